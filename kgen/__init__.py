@@ -1,0 +1,1 @@
+"""kgen: tensor formulas in Python, compiled to fast kernels for any GPU."""

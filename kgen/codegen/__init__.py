@@ -1,0 +1,1 @@
+"""Private. Printers from thread IR to shader languages. They make no decisions."""

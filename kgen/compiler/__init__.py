@@ -1,0 +1,1 @@
+"""Private. Python source to tensor IR, to stages and schedules, to thread IR."""

@@ -1,0 +1,1 @@
+"""A scheduled stage to thread IR."""

@@ -1,0 +1,57 @@
+"""Errors and warnings, and the source positions that they point at."""
+
+import unicodedata
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """A stretch of one line of a user's file. Columns count characters from 0."""
+
+    file: str
+    line: int
+    text: str
+    start: int
+    stop: int
+
+    def __str__(self) -> str:
+        indent = len(self.text) - len(self.text.lstrip())
+        prefix = f"  {self.file}:{self.line}:   "
+        before, marked = self.text[indent : self.start], self.text[self.start : self.stop]
+        shown = self.text.strip().replace("\t", " ")
+        return f"{prefix}{shown}\n{' ' * _columns(prefix + before)}^{'~' * (_columns(marked) - 1)}"
+
+
+def _columns(text: str) -> int:
+    return sum(1 + (unicodedata.east_asian_width(c) in "WF") - bool(unicodedata.combining(c)) for c in text)
+
+
+class Error(Exception):
+    """The base of every error that kgen raises."""
+
+    def __init__(self, message: str, at: Source | None = None, remedy: str | None = None) -> None:
+        super().__init__(message, at, remedy)
+        self.message, self.at, self.remedy = message, at, remedy
+
+    def __str__(self) -> str:
+        return "\n".join(str(part) for part in (self.message, self.at, self.remedy and f"  {self.remedy}") if part)
+
+
+class CompileError(Error):
+    """The kernel says something that the language does not allow."""
+
+
+class ShapeError(Error, ValueError):
+    """The arguments do not fit the kernel."""
+
+
+class BoundsError(Error, IndexError):
+    """An index is outside its tensor."""
+
+
+class DeviceError(Error):
+    """The device is missing, lost, out of memory or short of a feature."""
+
+
+class PrecisionWarning(UserWarning):
+    """A 64-bit argument was narrowed to 32 bits."""

@@ -1,0 +1,1 @@
+"""Private. Types, nodes and index algebra of the two IRs, with their verifiers and text form."""

@@ -1,0 +1,100 @@
+"""The structure that both IRs share: ordered SSA with nested blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from kgen.errors import Source
+from kgen.ir.index import Expr
+from kgen.ir.types import DType, Type
+
+
+@dataclass(eq=False, slots=True)
+class Axis:
+    """A named dimension of values, over `0..extent-1`. Only the axis of a `tiles` loop has no extent.
+
+    `number` is unique in a function, and orders axes wherever output must be deterministic.
+    """
+
+    number: int
+    name: str
+    extent: Expr | None = None
+
+    def __repr__(self) -> str:
+        return f"{self.name}.{self.number}"
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Node:
+    """One operation. `tensor.py` and `thread.py` list the ops of each IR, with their arguments and attributes.
+
+    `type` is None for a statement. `axes` is empty in the thread IR. `name` is a hint for readers, taken from
+    the user's variable where there is one; it need not be unique or valid in any language.
+    """
+
+    op: str
+    type: Type | None = None
+    args: tuple[Node, ...] = ()
+    attrs: dict[str, Any] = field(default_factory=dict)
+    axes: frozenset[Axis] = frozenset()
+    block: Block | None = None
+    at: Source | None = None
+    name: str = ""
+
+    @property
+    def dtype(self) -> DType:
+        assert isinstance(self.type, DType), f"{self} is no scalar"
+        return self.type
+
+    @property
+    def body(self) -> Block:
+        assert self.block is not None, f"{self} has no block"
+        return self.block
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.name} {self.type}>"
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    """Nodes in order. They see `params`, and all that comes before them in this block and those around it."""
+
+    nodes: list[Node] = field(default_factory=list)
+    params: tuple[Node, ...] = ()
+    results: tuple[Node, ...] = ()
+
+
+def in_order(axes: Iterable[Axis]) -> tuple[Axis, ...]:
+    return tuple(sorted(axes, key=lambda axis: axis.number))
+
+
+def walk(block: Block) -> Iterator[Node]:
+    """Every node at any depth, each before the parameters and nodes of its own block."""
+    for node in block.nodes:
+        yield node
+        if node.block:
+            yield from node.block.params
+            yield from walk(node.block)
+
+
+def remove_dead(block: Block, has_effect: Callable[[Node], bool]) -> None:
+    """Drops the nodes that no effect and no result of `block` needs."""
+    live = set(block.results)
+
+    def needed(node: Node) -> bool:
+        return node in live or has_effect(node) or (node.block is not None and any(map(has_effect, walk(node.block))))
+
+    def sweep(inner: Block) -> None:
+        kept = []
+        for node in reversed(inner.nodes):
+            if needed(node):
+                kept.append(node)
+                live.update(node.args)
+                if node.block:
+                    live.update(node.block.results)
+                    sweep(node.block)
+        inner.nodes = kept[::-1]
+
+    sweep(block)

@@ -1,0 +1,106 @@
+"""A plan: the dispatches that compute a kernel, and all that a host needs to launch them.
+
+Its `Expr`s and uniforms name the symbols of the arguments, integer scalars, and the counters of repeats.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from kgen.errors import Source
+from kgen.ir.index import INT_MAX, Expr
+from kgen.ir.tensor import Function, Tensor
+from kgen.ir.thread import Shader
+
+FLAG = "<flag>"
+"""The name under which the device's one-word error flag is bound."""
+
+FAULT_BASE = "<faults>"
+"""A u32 uniform. A shader reports `plan.faults[n]` by raising the flag to this value plus `n`; the host picks it >= 1."""
+
+MAX_ELEMENTS = 2**31 - 2**21
+"""The most elements in a buffer or along an axis: indices are i32, and the last tile may overhang."""
+
+
+@dataclass(frozen=True, slots=True)
+class Fact:
+    """What the compiler may assume of a symbol, and the value to be fast at. `low == high` makes it a literal."""
+
+    typical: int
+    low: int = 0
+    high: int = INT_MAX
+    multiple: int = 1
+
+    def admits(self, value: int) -> bool:
+        return self.low <= value <= self.high and value % self.multiple == 0
+
+
+Facts = Mapping[str, Fact]
+"""A fact for every extent symbol. An argument is dense and row-major unless its stride symbols have facts, and starts
+its buffer unless its offset symbol has one. An integer scalar may have one, for its typical value."""
+
+
+@dataclass(frozen=True, slots=True)
+class Binding:
+    """The part of a tensor's buffer that starts at `first_byte`, and is at most `max_binding_bytes` long."""
+
+    tensor: str
+    first_byte: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Dispatch:
+    """One launch, skipped when its grid is empty. `bindings` go with `shader.buffers`."""
+
+    shader: Shader
+    bindings: tuple[Binding, ...]
+    grid: tuple[Expr, Expr]
+    schedule: str
+    """How the work was laid out, for readers."""
+
+
+@dataclass(eq=False, slots=True)
+class Repeat:
+    """Runs its steps for each `counter` in `range(start, stop, step)`."""
+
+    counter: str
+    start: Expr
+    stop: Expr
+    step: int
+    steps: list[Dispatch | Repeat]
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    """What a raised flag means: a BoundsError, or a DeviceError if not `bounds`."""
+
+    message: str
+    at: Source | None
+    remedy: str
+    bounds: bool = True
+
+
+@dataclass(eq=False, slots=True)
+class Plan:
+    """The host runs the asserts of `function`, allocates `tensors`, then runs `steps` in order.
+
+    `tensors` are those that the function returns, and scratch. Each is dense, in a buffer of its own whose size is a
+    multiple of 16 bytes, and at least 16; so are the buffers of arguments. A bool takes one byte.
+    """
+
+    function: Function
+    tensors: list[Tensor]
+    steps: list[Dispatch | Repeat]
+    faults: list[Fault] = field(default_factory=list)
+    ranges: list[Expr] = field(default_factory=list)
+    """Sizes of index spaces, which the host refuses above MAX_ELEMENTS."""
+
+    def dispatches(self) -> Iterator[Dispatch]:
+        pending = self.steps[::-1]
+        while pending:
+            step = pending.pop()
+            if isinstance(step, Repeat):
+                pending += step.steps[::-1]
+            else:
+                yield step

@@ -1,0 +1,71 @@
+"""What the compiler may rely on in a device."""
+
+from dataclasses import dataclass
+
+from kgen.ir.types import DType, Fragment
+
+Bit = tuple[str, int]
+"""One bit of a fragment's coordinates: ("row", 2) or ("column", 0)."""
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """A device's limits. Sizes are in bytes."""
+
+    max_threads: int
+    max_groups: int
+    shared_bytes: int
+    max_bindings: int
+    max_binding_bytes: int
+    max_buffer_bytes: int | None
+    subgroup_width: int | None = None
+    """The fewest lanes that a subgroup has."""
+    compute_units: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class FragmentMap:
+    """Which coordinate bit each bit of a lane's number, and of an element's position in that lane, stands for."""
+
+    lanes: tuple[Bit, ...]
+    elements: tuple[Bit, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class MatrixUnit:
+    """One shape of cooperative matrix product, with the maps that a probe found on the device.
+
+    `a_map` is None where the elements of `a` follow no such map; then `a` can only be loaded from memory.
+    """
+
+    a: Fragment
+    b: Fragment
+    c: Fragment
+    c_map: FragmentMap
+    a_map: FragmentMap | None
+
+    @property
+    def operand(self) -> DType:
+        return self.a.element
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """Limits and features to compile for.
+
+    Features: "subgroups" (shuffles, with `thread % width` as the lane), "i64", "half_rounding" (`pack_half`), "f16"
+    (reported, but needed only by matrix units), and "addresses" (buffers are passed by address, so neither their
+    number nor their size is limited).
+    """
+
+    limits: Limits
+    features: frozenset[str] = frozenset()
+    matrix_units: tuple[MatrixUnit, ...] = ()
+    cuts_loops: bool = False
+    """The driver ends a thread's loops silently after some number of steps, so shaders must look out for that."""
+
+
+PROFILES = {
+    "webgpu": Target(Limits(256, 65535, 16 << 10, 8, 128 << 20, 256 << 20)),
+    "vulkan1.3": Target(Limits(128, 65535, 16 << 10, 4, 128 << 20, 1 << 30)),
+}

@@ -1,0 +1,172 @@
+"""The tensor IR: what a kernel means, with no word on how it runs.
+
+A value is a node with a type and a set of axes. It is strictly typed: pointwise ops, reductions, scans and loop
+variables use only f32, i32, u32, i64 and bool. The narrow types come out of `load`, `cast` and `bitcast`, and go
+only into `cast`, `bitcast` and `store`. Indices and loop bounds are i32.
+
+op        args                    attrs                meaning
+const                             value                A bool, int or float that the type holds exactly.
+size                              expr                 An `Expr` of argument extents and integer scalars, as i32.
+scalar                            name                 A run-time scalar argument, converted by the host to this type.
+index                             axis                 The position along an axis.
+(pointwise)  operands                                  See `pointwise.py`.
+load      *indices [fill]         tensor               With `fill`, gives it outside the tensor; without, raises.
+store     *indices value where    tensor, mode         `mode` is set, add, min or max. `value` has the tensor's type.
+          *spans                                       It runs once for each point of its node's axes.
+reduce    value *spans            kind, over           `kind` is one of REDUCTIONS. `over` is a tuple of axes, which
+                                                       `value` need not have. argmax and argmin count row-major
+                                                       through `over`; along a span, they give the axis's index.
+scan      *values [span]          over, kind           Inclusive, along `over` (one axis). Its block takes the earlier
+                                                       values, then the later ones, and gives their combination: it is
+                                                       pointwise, has no axes, and reads nothing outside itself but
+                                                       values with no axes. `kind` is sum, prod or max when the block is
+                                                       just that, else None.
+span      start stop              over                 Limits the axes `over`, taken as one row-major index, to
+                                                       `start..stop-1`. Its axes are those of its bounds.
+range     start stop *initial     step                 A loop with a literal, non-zero step. Block: counter *carried.
+tiles     span *initial                                A loop over chunks of a span. Block: chunk *carried, where
+                                                       `chunk` stands for the current part of the span.
+while     *initial                                     Block: *carried. Its results are the condition on the carried
+                                                       values, then their next values, which count where it holds.
+result    loop or scan            position             One of the values that a loop or scan ends with.
+param                                                  A block's parameter. A chunk has no type, and the attr `over`.
+assert    condition *shown        error, message,      Top level only, and of `const`, `size`, `scalar` and pointwise
+                                  remedy               nodes alone. `error` is shape or bounds; `message` is formatted
+                                                       with the shown values.
+
+Every reduce, scan and store that runs along the axis of a `tiles` loop takes that loop's chunk as a span, and so
+gains the axes of its bounds. A carried value has the same axes as its parameter and its result; its initial and next
+values may have fewer. It has the axes of its loop's bounds or condition, and of every loop around that. Bounds of a
+`range` may have axes too; then each element counts for itself, the counter has those axes, and so does every store
+inside.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from kgen.errors import Source
+from kgen.ir.index import Expr, product
+from kgen.ir.nodes import Axis, Block, Node
+from kgen.ir.types import DType
+
+REDUCTIONS = ("sum", "prod", "max", "min", "any", "all", "argmax", "argmin")
+LOOPS = ("range", "tiles", "while")
+
+
+@dataclass(eq=False, slots=True)
+class Tensor:
+    """An array in memory. Names are unique in a function. The shape of an argument is its `extent_symbol`s.
+
+    One that the kernel makes is dense and row-major, and starts with any content: `kg.zeros` is a store.
+    """
+
+    name: str
+    dtype: DType
+    shape: tuple[Expr, ...]
+
+    @property
+    def size(self) -> Expr:
+        return product(self.shape)
+
+    def __repr__(self) -> str:
+        return f"{self.name}: {self.dtype}{list(self.shape)}"
+
+
+@dataclass(frozen=True, slots=True)
+class Scalar:
+    """A run-time scalar argument. An integer one is also a variable of `Expr`s, under its name."""
+
+    name: str
+    kind: Literal["f", "i", "b"]
+
+
+@dataclass(eq=False, slots=True)
+class Function:
+    """A kernel, for one choice of types, ranks and constants."""
+
+    name: str
+    params: tuple[Tensor | Scalar, ...]
+    made: list[Tensor]
+    body: Block
+    returns: tuple[Tensor, ...]
+    fast_math: bool = False
+    doc: str = ""
+    at: Source | None = None
+
+
+def extent_symbol(tensor: str, dimension: int) -> str:
+    return f"{tensor}.shape{dimension}"
+
+
+def stride_symbol(tensor: str, dimension: int) -> str:
+    """Counts elements, and may be zero or negative."""
+    return f"{tensor}.stride{dimension}"
+
+
+def offset_symbol(tensor: str) -> str:
+    """Counts elements from the start of the buffer to the element whose indices are all 0."""
+    return f"{tensor}.offset"
+
+
+def has_effect(node: Node) -> bool:
+    return node.op in ("store", "assert")
+
+
+def indices(access: Node) -> tuple[Node, ...]:
+    """The indices of a load or store."""
+    return access.args[: len(access.attrs["tensor"].shape)]
+
+
+def fill_of(load: Node) -> Node | None:
+    return load.args[-1] if len(load.args) > len(load.attrs["tensor"].shape) else None
+
+
+def stored(store: Node) -> tuple[Node, Node]:
+    """The value of a store, and its `where`."""
+    rank = len(store.attrs["tensor"].shape)
+    return store.args[rank], store.args[rank + 1]
+
+
+def spans(node: Node) -> tuple[Node, ...]:
+    """The spans and chunks among the arguments of a reduce, scan or store."""
+    return tuple(arg for arg in node.args if arg.type is None and "over" in arg.attrs)
+
+
+def bound_axes(node: Node) -> tuple[Axis, ...]:
+    """The axes that a reduce, scan or tiles loop runs along."""
+    if node.op == "tiles":
+        node = node.args[0]
+    elif node.op not in ("reduce", "scan"):
+        return ()
+    over: tuple[Axis, ...] = node.attrs["over"]
+    return over
+
+
+def initial_values(loop: Node) -> tuple[Node, ...]:
+    return loop.args[{"range": 2, "tiles": 1, "while": 0}[loop.op] :]
+
+
+def carried(loop: Node) -> tuple[Node, ...]:
+    return loop.body.params[loop.op != "while" :]
+
+
+def next_values(loop: Node) -> tuple[Node, ...]:
+    return loop.body.results[loop.op == "while" :]
+
+
+def axes_of(node: Node) -> frozenset[Axis]:
+    """The axes that a node has, given its arguments. Parameters and results state their own."""
+    if node.op in ("param", "result"):
+        return node.axes
+    if node.op == "index":
+        return frozenset([node.attrs["axis"]])
+    parts = (*node.args, *carried(node)) if node.op in LOOPS else node.args
+    axes = frozenset[Axis]().union(*(part.axes for part in parts))
+    if node.op == "reduce":
+        return axes - set(node.attrs["over"])
+    if node.op == "scan":
+        return axes | set(node.attrs["over"])
+    # A store repeats along any further axes that it was given.
+    return axes | node.axes if node.op == "store" else axes

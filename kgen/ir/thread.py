@@ -1,0 +1,132 @@
+"""The thread IR: what one thread of one dispatch does.
+
+Values are f32, i32, u32, i64 and bool scalars; vectors only move data. Ops mean what the hardware does, and are
+undefined where noted, so `compiler/numerics` builds NumPy's meaning out of them.
+
+op              args                 attrs       meaning
+const                                value       Any value of the type, infinity and NaN too.
+uniform                              name        One of the shader's uniforms.
+builtin                              name        As i32: thread (in the workgroup), group_x, group_y, lane,
+                                                 subgroup_width.
+add sub mul neg                                  Integers wrap.
+div rem                                          Integers: only for a dividend >= 0 and a divisor > 0. No float rem.
+min max abs                                      Undefined on NaN.
+lt le eq ne                                      On NaN, as the device does. eq and ne take bools too.
+and or xor not                                   Bitwise on integers, logical on bools.
+shl shr         value count                      The count is a u32 below the width. shr follows the value's sign.
+select          condition yes no                 Scalars only.
+convert         value                            Between f32, i32, u32 and i64. Integers wrap or extend; a float must
+                                                 fit the integer, and is truncated.
+bitcast         value                            Between f32, i32 and u32.
+fma floor ceil trunc round sqrt rsqrt exp exp2 log log2 sin cos      On f32. round takes ties to even.
+popcount clz    value                            On u32. clz(0) is 32.
+unpack_half     word                             A u32 as a vector of two f32, the low half first.
+pack_half       low high                         Two f32 as a u32, rounded to nearest even. Needs "half_rounding".
+vector          *scalars
+extract         vector or fragment   position    Of a fragment: this thread's element, widened to f32 or i32.
+var             initial                          A variable of any type, set afresh each time that it is reached.
+get / set       var / var value
+load            index [guard]        buffer      One item of the buffer. Where the guard is false: zeros, and no access.
+store           index value          buffer
+atomic          index value          buffer,     `kind` is add, min, max, and, or. No result. On an atomic buffer,
+                                     kind        `load` and `store` are atomic too.
+exchange        index expected new   buffer      Compare and swap; true if it stored. It may fail for no reason.
+if              condition                        With a block, and no else.
+for             start stop           step        Block: counter. Runs while counter < stop; `step` is a literal > 0.
+loop                                             With a block, until a `break_if` directly in that block.
+break_if / exit_if  condition                    `exit_if` ends the thread, and stands only at the top level.
+barrier                              storage     For the workgroup and its shared memory; storage buffers too, if set.
+shuffle         value                mask        The value of lane `lane ^ mask`. Not bools or i64. Needs "subgroups".
+matrix_load     index                buffer,     A fragment from a shared buffer whose items hold packed elements.
+                                     stride,     `index` and `stride` count items. Each row is contiguous, or each
+                                     transposed  column if `transposed`.
+matrix          *scalars                         A fragment from this thread's elements, f32 or i32, narrowed to its
+                                                 type (to nearest even).
+matrix_multiply a b c                            a @ b + c.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from kgen.ir.nodes import Block, Node
+from kgen.ir.types import DType, Type, Vector
+
+EFFECTS = frozenset({"set", "store", "atomic", "exchange", "break_if", "exit_if", "barrier"})
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    """An array of items: a storage binding, or workgroup memory if it has a `length`.
+
+    Items are f32, i32, u32 or i64, or vectors of the first three. Atomic ones are i32 or u32.
+    """
+
+    name: str
+    element: DType
+    width: int = 1
+    access: Literal["read", "write", "atomic"] = "read"
+    length: int | None = None
+    note: str = ""
+
+    @property
+    def item(self) -> Type:
+        return self.element if self.width == 1 else Vector(self.element, self.width)
+
+
+@dataclass(frozen=True, slots=True)
+class Uniform:
+    """A value that the host gives at each launch: a symbol, a scalar argument or the counter of a repeat.
+
+    One name may come in several types. A bool travels as a u32, so the types are f32, i32, u32 and i64.
+    """
+
+    name: str
+    dtype: DType
+
+
+@dataclass(eq=False, slots=True)
+class Shader:
+    """One dispatch. Names of the shader, buffers and uniforms are hints, like those of nodes.
+
+    Buffers are bound in order from binding 0 of group 0, and the uniforms, if any, as one uniform buffer after them.
+    Where `addressed` is set there are no bindings: see `parameter_layout`.
+    """
+
+    name: str
+    threads: int
+    buffers: list[Buffer]
+    shared: list[Buffer]
+    uniforms: list[Uniform]
+    body: Block
+    addressed: bool = False
+    subgroup_width: int | None = None
+    """The width that the code relies on, if it has matrix ops. Shuffles work at any width above their masks."""
+    notes: tuple[str, ...] = ()
+    """Lines for the header comment."""
+
+    @property
+    def shared_bytes(self) -> int:
+        return sum(-(-(b.length or 0) * b.width * b.element.itemsize // 16) * 16 for b in self.shared)
+
+
+PUSH_CONSTANT_BYTES = 128
+
+
+def parameter_layout(shader: Shader) -> tuple[list[int], int]:
+    """The byte offset of each uniform in the shader's parameter block, and the block's size.
+
+    An addressed shader's block starts with the 64-bit address of each buffer. That block is its push constants if
+    it fits PUSH_CONSTANT_BYTES; otherwise it is in device memory, and the push constants are its address.
+    """
+    offsets, end = [], 8 * len(shader.buffers) if shader.addressed else 0
+    for uniform in shader.uniforms:
+        size = uniform.dtype.itemsize
+        offsets.append(-(-end // size) * size)
+        end = offsets[-1] + size
+    return offsets, end
+
+
+def has_effect(node: Node) -> bool:
+    return node.op in EFFECTS

@@ -1,0 +1,59 @@
+"""Element types, and the vector and matrix types that only the thread IR has."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class DType:
+    """An element type, such as `kg.f32`."""
+
+    name: str
+    kind: Literal["f", "i", "u", "b"]
+    itemsize: int
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+f32, f16, bf16 = DType("f32", "f", 4), DType("f16", "f", 2), DType("bf16", "f", 2)
+i64, i32, i16, i8 = DType("i64", "i", 8), DType("i32", "i", 4), DType("i16", "i", 2), DType("i8", "i", 1)
+u32, u16, u8 = DType("u32", "u", 4), DType("u16", "u", 2), DType("u8", "u", 1)
+boolean = DType("bool", "b", 1)
+
+DTYPES = {t.name: t for t in (f32, f16, bf16, i64, i32, u32, i16, u16, i8, u8, boolean)}
+
+
+def carrier(dtype: DType) -> DType:
+    """The type in which arithmetic on `dtype` is done."""
+    if dtype.itemsize >= 4 or dtype.kind == "b":
+        return dtype
+    return f32 if dtype.kind == "f" else i32
+
+
+def integer_range(dtype: DType) -> tuple[int, int]:
+    """The least and the greatest value of an integer or boolean type."""
+    bits = 1 if dtype.kind == "b" else 8 * dtype.itemsize
+    return (-(1 << bits - 1), (1 << bits - 1) - 1) if dtype.kind == "i" else (0, (1 << bits) - 1)
+
+
+@dataclass(frozen=True, slots=True)
+class Vector:
+    """Two or four scalars that move to or from memory together."""
+
+    element: DType
+    width: int
+
+
+@dataclass(frozen=True, slots=True)
+class Fragment:
+    """A cooperative matrix, spread over one subgroup. Each thread holds `length` of its elements."""
+
+    element: DType
+    rows: int
+    columns: int
+    use: Literal["a", "b", "c"]
+    length: int
+
+
+Type = DType | Vector | Fragment

@@ -1,0 +1,1 @@
+"""Private. Devices, arrays, memory and caches."""
