@@ -17,7 +17,7 @@ FLAG = "<flag>"
 """The name under which the device's one-word error flag is bound."""
 
 FAULT_BASE = "<faults>"
-"""A u32 uniform. A shader reports `plan.faults[n]` by raising the flag to this value plus `n`; the host picks it >= 1."""
+"""A u32 uniform. A shader reports `plan.faults[n]` by raising the flag to this plus `n`. It is at least 1."""
 
 MAX_ELEMENTS = 2**31 - 2**21
 """The most elements in a buffer or along an axis: indices are i32, and the last tile may overhang."""

@@ -47,7 +47,7 @@ class Backend(ABC):
 
     @abstractmethod
     def write(self, buffer: Any, data: Bytes) -> None:
-        """Copies `data` to the start of a buffer; up to three bytes after it may change. `data` may be reused at once."""
+        """Copies `data` to the start of a buffer; up to three bytes after it may change. `data` is free at once."""
 
     @abstractmethod
     def read(self, buffer: Any, offset: int, out: Bytes) -> None:
