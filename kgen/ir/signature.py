@@ -1,0 +1,87 @@
+"""Signatures, such as `f32[M, K], f16[K, 4096], f32`."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from kgen.errors import CompileError, Source
+from kgen.ir.index import INT_MAX
+from kgen.ir.types import DTYPES, DType
+
+if TYPE_CHECKING:
+    from lark import Lark, Token
+
+_GRAMMAR = r"""
+start: (parameter ("," parameter)* ","?)?
+parameter: NAME dimensions?
+dimensions: "[" (_dimension ("," _dimension)* ","?)? "]"
+_dimension: NAME | NUMBER
+NAME: /[^\W\d]\w*/
+NUMBER: /[0-9]+/
+%ignore /\s+/
+"""
+
+_EXAMPLE = 'A signature looks like "f32[M, K], f16[K, 4096], f32".'
+_KINDS = {"f": "float", "i": "int", "u": "uint"}
+_SPELLINGS = DTYPES | {
+    ("bfloat16" if t.name == "bf16" else f"{_KINDS[t.kind]}{8 * t.itemsize}"): t
+    for t in DTYPES.values()
+    if t.kind != "b"
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Parameter:
+    """One positional argument. `dims` is None for a scalar; a number in it is a literal, and a name a uniform."""
+
+    dtype: DType
+    dims: tuple[int | str, ...] | None
+
+    def __str__(self) -> str:
+        return self.dtype.name if self.dims is None else f"{self.dtype}[{', '.join(map(str, self.dims))}]"
+
+
+def parse_signature(text: str) -> list[Parameter]:
+    from lark import UnexpectedInput, UnexpectedToken
+
+    if not isinstance(text, str):
+        raise CompileError(f"a signature is a string, not {type(text).__name__}", remedy=_EXAMPLE)
+    line = "".join(" " if c.isspace() else c for c in text)
+
+    def error(message: str, start: int, length: int, remedy: str = _EXAMPLE) -> CompileError:
+        return CompileError(message, Source("signature", 1, line, start, start + length), remedy)
+
+    def dimension(token: Token) -> int | str:
+        if token.type == "NAME":
+            return str(token)
+        if len(token) > 20 or int(token) > INT_MAX:
+            remedy = f"An extent is at most {INT_MAX}."
+            raise error("an extent in the signature is too large", token.start_pos or 0, len(token), remedy)
+        return int(token)
+
+    try:
+        tree = _parser().parse(line)
+    except UnexpectedInput as problem:
+        if isinstance(problem, UnexpectedToken) and problem.token.type == "$END":
+            raise error("the signature ends too soon", len(line.rstrip()), 1) from None
+        start = problem.pos_in_stream or 0
+        found = str(problem.token) if isinstance(problem, UnexpectedToken) else line[start]
+        raise error(f"the signature has an unexpected {found!r}", start, len(found)) from None
+    parameters = []
+    for parameter in tree.children:
+        name, *shape = parameter.children
+        if name.lower() not in _SPELLINGS:
+            remedy = f"The types are {', '.join(DTYPES)}."
+            raise error(f"the signature has the unknown type {name}", name.start_pos, len(name), remedy)
+        dims = tuple(map(dimension, shape[0].children)) if shape else None
+        parameters.append(Parameter(_SPELLINGS[name.lower()], dims))
+    return parameters
+
+
+@functools.cache
+def _parser() -> Lark:
+    from lark import Lark
+
+    return Lark(_GRAMMAR, parser="lalr")
