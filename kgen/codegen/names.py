@@ -1,0 +1,67 @@
+"""Turns users' names and notes into identifiers and comments that WGSL and GLSL both accept."""
+
+import re
+import unicodedata
+
+_LONGEST_NAME = 48
+
+_WGSL_WORDS = """
+    alias break case const const_assert continue continuing default diagnostic discard else enable false fn for if let
+    loop override requires return struct switch true var while NULL Self abstract active alignas alignof as asm
+    asm_fragment async attribute auto await become binding_array cast catch class co_await co_return co_yield coherent
+    column_major common compile compile_fragment concept const_cast consteval constexpr constinit crate debugger
+    decltype delete demote demote_to_helper do dynamic_cast enum explicit export extends extern external fallthrough
+    filter final finally friend from fxgroup get goto groupshared highp impl implements import inline instanceof
+    interface layout lowp macro macro_rules match mediump meta mod module move mut mutable namespace new nil noexcept
+    noinline nointerpolation non_coherent noncoherent noperspective null nullptr of operator package packoffset
+    partition pass patch pixelfragment precise precision premerge priv protected pub public readonly ref regardless
+    register reinterpret_cast require resource restrict self set shared sizeof smooth snorm static static_assert
+    static_cast std subroutine super target template this thread_local throw trait try type typedef typeid typename
+    typeof union unless unorm unsafe unsized use using varying virtual volatile wgsl where with writeonly yield
+    array atomic bool ptr function private workgroup uniform storage handle read write read_write
+"""
+_GLSL_WORDS = """
+    buffer centroid flat in inout input invariant out output sample void int uint float double half fixed long short
+    unsigned superp packed row_major atomic_uint devicecoherent queuefamilycoherent workgroupcoherent subgroupcoherent
+    shadercallcoherent nonprivate nontemporal nonuniformEXT coopmat defined VULKAN
+"""
+_FUNCTIONS = """
+    main abs min max select fma floor ceil trunc round roundEven sqrt inverseSqrt inversesqrt exp exp2 log log2 sin cos
+    bitcast countOneBits countLeadingZeros bitCount findMSB pack2x16float unpack2x16float packFloat2x16 unpackHalf2x16
+    arrayLength barrier workgroupBarrier storageBarrier memoryBarrierBuffer controlBarrier workgroupUniformLoad
+    subgroupShuffleXor floatBitsToInt floatBitsToUint intBitsToFloat uintBitsToFloat
+"""
+_RESERVED = frozenset((_WGSL_WORDS + _GLSL_WORDS + _FUNCTIONS).split())
+_RESERVED_FAMILIES = re.compile(
+    r"\d|gl_|GL_|spirv_|atomic[A-Z]|coop[Mm]at|(\w{0,5}(vec|mat)\d\w{0,2}|[fiu]\d+|\w*(int|float)\w*\d_t)$"
+    r"|(i|u|f16|i64|u64)?(sampler|texture|image|subpassInput|attachment)([0-9A-Z_]|$)|\w*[a-z](EXT|NV|KHR|ARM|QCOM)$"
+)
+
+
+class Names:
+    """Hands out identifiers, each once, as close to its hint as the languages allow."""
+
+    def __init__(self, *taken: str) -> None:
+        self._taken = set(taken)
+        self._counts: dict[str, int] = {}
+
+    def fresh(self, hint: str) -> str:
+        stem = _identifier(hint)
+        name = stem
+        while name in self._taken or name in _RESERVED:
+            count = self._counts[stem] = self._counts.get(stem, 0) + 1
+            name = f"{stem}_{count}"
+        self._taken.add(name)
+        return name
+
+
+def _identifier(hint: str) -> str:
+    if not hint.isascii():
+        hint = unicodedata.normalize("NFKD", hint.replace("ß", "ss")).encode("ascii", "ignore").decode()
+    stem = "_".join(re.findall("[A-Za-z0-9]+", hint[:_LONGEST_NAME])) or "v"
+    return f"the_{stem}_v" if _RESERVED_FAMILIES.match(stem) else stem
+
+
+def comment(text: str) -> str:
+    """One line of comment. A line break would end it early, and in GLSL a last backslash would extend it."""
+    return ("// " + "".join(c if c.isprintable() else " " for c in text)).rstrip("\\ ")

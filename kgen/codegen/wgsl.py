@@ -1,0 +1,194 @@
+"""Prints the thread IR as WGSL."""
+
+from collections.abc import Mapping
+from typing import ClassVar, Literal
+
+from kgen.codegen.clike import ATOM, UNARY, Code, Printer, call, float_bits, float_digits
+from kgen.codegen.uniformity import unproven_branches
+from kgen.errors import CompileError
+from kgen.ir.nodes import Node
+from kgen.ir.thread import Buffer, Shader
+from kgen.ir.types import DType, Fragment, Type, Vector, boolean, f32, i32, i64, integer_range, u32
+
+Dialect = Literal["browser", "naga"]
+
+_BUILTINS = {
+    "thread": ("local_invocation_index", "u32", ""),
+    "group_x": ("workgroup_id", "vec3<u32>", ".x"),
+    "group_y": ("workgroup_id", "vec3<u32>", ".y"),
+    "lane": ("subgroup_invocation_id", "u32", ""),
+    "subgroup_width": ("subgroup_size", "u32", ""),
+}
+_SUFFIXES = {i32: "i", u32: "u", i64: "li"}
+_FROM_BITS = """\
+// Infinity and NaN may not be constants.
+fn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits); }"""
+_AGREE = """\
+// Every thread passes the same value. This proves it, so that barriers may depend on it.
+var<workgroup> agreed: atomic<i32>;
+fn agree(value: i32) -> i32 { atomicStore(&agreed, value); return workgroupUniformLoad(&agreed); }"""
+
+
+def print_wgsl(shader: Shader, dialect: Dialect = "browser") -> str:
+    """The "naga" dialect is for wgpu, which has i64 and refuses the directives that browsers need for subgroups."""
+    if shader.addressed:
+        raise CompileError("WGSL cannot pass buffers by address", remedy="Use the spirv or glsl target.")
+    return _WgslPrinter(shader, dialect).module()
+
+
+class _WgslPrinter(Printer):
+    functions: ClassVar[Mapping[str, str]] = {
+        **{op: op for op in ("min", "max", "abs", "fma", "floor", "ceil", "trunc", "round")},
+        **{op: op for op in ("sqrt", "exp", "exp2", "log", "log2", "sin", "cos")},
+        "rsqrt": "inverseSqrt",
+        "popcount": "countOneBits",
+        "clz": "countLeadingZeros",
+        "unpack_half": "unpack2x16float",
+    }
+    logical: ClassVar[Mapping[str, str]] = {"xor": "!="}
+
+    def __init__(self, shader: Shader, dialect: Dialect) -> None:
+        super().__init__(shader, "from_bits", "agree", "agreed", *(name for name, _, _ in _BUILTINS.values()))
+        self._dialect = dialect
+        self._unproven = unproven_branches(shader.body) if dialect == "browser" else set()
+        self._needs_from_bits = False
+
+    def module(self) -> str:
+        shader = self.shader
+        inputs = {}
+        for builtin in self.builtins:
+            name, type, part = _BUILTINS[builtin]
+            inputs[name] = f"@builtin({name}) {name}: {type}"
+            self.line(f"let {self.builtin_names[builtin]} = i32({name}{part});")
+        self._mention_unused_bindings()
+        self.block(shader.body)
+        entry = f"@compute @workgroup_size({shader.threads})\nfn main({', '.join(inputs.values())}) {{"
+        sections = [
+            self.header([f"binding {n}" for n in range(len(shader.buffers))]),
+            self._directives(),
+            self._globals(),
+            [_FROM_BITS] * self._needs_from_bits,
+            [_AGREE] * bool(self._unproven),
+            [entry, *self.lines, "}"],
+        ]
+        return "\n\n".join("\n".join(section) for section in sections if section) + "\n"
+
+    def _directives(self) -> list[str]:
+        shuffles = any(node.op == "shuffle" for node in self.nodes)
+        if self._dialect == "browser" and (shuffles or {"lane", "subgroup_width"} & set(self.builtins)):
+            return ["enable subgroups;", "diagnostic(off, subgroup_uniformity);"]
+        return []
+
+    def _globals(self) -> list[str]:
+        lines = []
+        for binding, buffer in enumerate(self.shader.buffers):
+            space = "storage, read" if buffer.access == "read" else "storage, read_write"
+            array = f"array<{self._item_name(buffer)}>"
+            lines.append(f"@group(0) @binding({binding}) var<{space}> {self.buffer_names[buffer]}: {array};")
+        if self.uniform_names:
+            members = [f"  {name}: {self.type_name(dtype)}," for (_, dtype), name in self.uniform_names.items()]
+            lines += [f"@group(0) @binding({len(self.shader.buffers)}) var<uniform> params: Params;"]
+            lines += ["struct Params {", *members, "}"]
+        for buffer in self.shader.shared:
+            array = f"array<{self._item_name(buffer)}, {buffer.length}>"
+            lines.append(f"var<workgroup> {self.buffer_names[buffer]}: {array};")
+        return lines
+
+    def _mention_unused_bindings(self) -> None:
+        """An automatic pipeline layout drops the bindings that a shader never mentions."""
+        used = {node.attrs.get("buffer") for node in self.nodes}
+        for buffer in self.shader.buffers:
+            if buffer not in used:
+                self.line(f"_ = arrayLength(&{self.buffer_names[buffer]});")
+        if self.uniform_names and not any(node.op == "uniform" for node in self.nodes):
+            self.line(f"_ = params.{next(iter(self.uniform_names.values()))};")
+
+    def _item_name(self, buffer: Buffer) -> str:
+        name = self.type_name(buffer.item)
+        return f"atomic<{name}>" if buffer.access == "atomic" else name
+
+    def type_name(self, type: Type) -> str:
+        if isinstance(type, Fragment):
+            raise CompileError("WGSL has no cooperative matrices", remedy="Use the spirv or glsl target.")
+        return f"vec{type.width}<{type.element.name}>" if isinstance(type, Vector) else type.name
+
+    def unsigned_name(self, dtype: DType) -> str:
+        return "u64" if dtype == i64 else "u32"
+
+    def literal(self, value: bool | int | float, dtype: DType) -> Code:
+        if dtype == boolean:
+            return Code("true" if value else "false")
+        if dtype == f32:
+            digits = float_digits(value)
+            if digits is None:
+                self._needs_from_bits = True
+                return Code(f"from_bits({float_bits(value):#010x}u)")
+            return Code(f"{digits}f", UNARY if value < 0 else ATOM)
+        suffix = _SUFFIXES[dtype]
+        if value < 0 and value == integer_range(dtype)[0]:
+            return Code(f"({value + 1}{suffix} - 1{suffix})")
+        digits = f"{value:#x}" if dtype == u32 and value >= 0xFFFF else str(value)
+        return Code(digits + suffix, UNARY if value < 0 else ATOM)
+
+    def declaration(self, name: str, type: Type, value: str, mutable: bool) -> str:
+        return f"{'var' if mutable else 'let'} {name} = {value}"
+
+    def zero(self, type: Type) -> str:
+        return f"{self.type_name(type)}()"
+
+    def read(self, buffer: Buffer, index: Code) -> str:
+        item = f"{self.buffer_names[buffer]}[{index.text}]"
+        return f"atomicLoad(&{item})" if buffer.access == "atomic" else item
+
+    def operands(self, node: Node) -> list[Code]:
+        """WGSL evaluates constant operands early, and fails on what would be harmless or unreached at run time."""
+        args = super().operands(node)
+        if node in self._unproven:
+            return [self._agree(arg, code) for arg, code in zip(node.args, args, strict=True)]
+        if "buffer" in node.attrs:
+            index = node.args[0]
+            if index.op == "const" and not 0 <= index.attrs["value"] < (node.attrs["buffer"].length or 1 << 31):
+                args[0] = self.bind("outside", index.dtype, args[0].text, mutable=True)
+        elif node.type and node.op not in ("var", "vector") and node.args[-1].op == "const":
+            if _is_refused(node.op, node.args[0].dtype, node.args[-1].attrs["value"]):
+                args[-1] = self.bind("undefined", node.args[-1].dtype, args[-1].text, mutable=True)
+            elif all(arg.op == "const" for arg in node.args):
+                args[0] = self.bind("constant", node.args[0].dtype, args[0].text, mutable=True)
+        return args
+
+    def _agree(self, node: Node, code: Code) -> Code:
+        if node.op == "const":
+            return code
+        value = f"agree(i32({code.text})) != 0i" if node.type == boolean else f"agree({code.text})"
+        return self.bind("common", node.dtype, value)
+
+    def special(self, node: Node, args: list[Code]) -> Code:
+        match node.op:
+            case "select":
+                return call("select", *reversed(args))
+            case "bitcast":
+                return call(f"bitcast<{node.dtype.name}>", *args)
+            case "pack_half":
+                return call("pack2x16float", call("vec2<f32>", *args))
+            case "shuffle":
+                return call("subgroupShuffleXor", args[0], self.literal(node.attrs["mask"], u32))
+            case "exchange":
+                item = Code(f"&{self.buffer_names[node.attrs['buffer']]}[{args[0].text}]")
+                return Code(call("atomicCompareExchangeWeak", item, *args[1:]).text + ".exchanged")
+        raise CompileError(f"WGSL has no {node.op} operation", remedy="Use the spirv or glsl target.")
+
+    def effect(self, node: Node, args: list[Code]) -> str:
+        if node.op == "barrier":
+            return "storageBarrier(); workgroupBarrier();" if node.attrs.get("storage") else "workgroupBarrier();"
+        buffer = node.attrs["buffer"]
+        item = f"{self.buffer_names[buffer]}[{args[0].text}]"
+        if buffer.access != "atomic":
+            return f"{item} = {args[1].text};"
+        return f"atomic{node.attrs.get('kind', 'store').title()}(&{item}, {args[1].text});"
+
+
+def _is_refused(op: str, dtype: DType, right: float) -> bool:
+    """Whether this constant is an error as a right operand, whatever the left one is."""
+    if op in ("shl", "shr"):
+        return right >= 8 * dtype.itemsize
+    return op in ("div", "rem") and (right == 0 or (dtype.kind == "i" and right < 0))
