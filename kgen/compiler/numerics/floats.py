@@ -1,0 +1,96 @@
+"""Float operations that are exact: classification, minimum and maximum, and floor division."""
+
+import math
+
+from kgen.compiler.numerics.terms import INFINITY, SIGN, SMALLEST_NORMAL, Term, Variable, where
+from kgen.ir.types import f32, i32, u32
+
+
+def is_infinite(x: Term) -> Term:
+    return x.magnitude_bits.eq(INFINITY)
+
+
+def is_finite(x: Term) -> Term:
+    return x.magnitude_bits < INFINITY
+
+
+def sign(x: Term) -> Term:
+    neither_zero_nor_nan = x.magnitude_bits - 1 < INFINITY
+    return where(neither_zero_nor_nan, x.number(1.0).with_sign_of(x), x)
+
+
+def extremum(op: str, a: Term, b: Term) -> Term:
+    """The hardware's `min` or `max`, or NaN if an operand is.
+
+    A sum of absolute values is NaN just when one of them is, and `abs` is free on GPUs. Nested extrema extend one
+    sum, so that the inner tests die: a fold over n values costs 2n operations.
+    """
+    if a.constant is not None:
+        a, b = b, a
+    if b.constant is not None and math.isnan(b.constant):
+        return b
+    if b.constant == (math.inf if op == "min" else -math.inf):
+        return a
+    if b.constant == 0:
+        # In the order of their bits, the NaNs of either sign lie next to the numbers that are kept.
+        kept = a.view(i32) > (SIGN | INFINITY) - 2**32 if op == "max" else a.bits > INFINITY
+        return where(kept, a, b)
+    plain, witness = _plain_and_witness(a)
+    if b.constant is None:
+        b, other_witness = _plain_and_witness(b)
+        witness += other_witness
+    plain = plain.op(op, b)
+    result = where(witness.bits > INFINITY, witness, plain)
+    a.emitter.remember(("extremum", result.node), (plain, witness))
+    return result
+
+
+def _plain_and_witness(x: Term) -> tuple[Term, Term]:
+    """A term that equals `x` unless it is NaN, and one that is NaN if it is, and otherwise not negative."""
+    known: tuple[Term, Term] | None = x.emitter.recall(("extremum", x.node))
+    return known or (x, abs(x))
+
+
+def mod(a: Term, b: Term) -> Term:
+    if b.constant == 1:
+        return where(is_finite(a), a - a.op("floor"), math.nan)
+    remainder = _truncated_remainder(a, b)
+    return where(_signs_differ(remainder, b), remainder + b, remainder)
+
+
+def floordiv(a: Term, b: Term) -> Term:
+    if b.constant == 1:
+        return where(is_finite(a), a.op("floor"), math.nan)
+    remainder = _truncated_remainder(a, b)
+    quotient = ((a - remainder) / b).op("round")
+    return where(b.magnitude_bits.eq(0), a / b, where(_signs_differ(remainder, b), quotient - 1, quotient))
+
+
+def _signs_differ(remainder: Term, b: Term) -> Term:
+    return remainder.magnitude_bits.ne(0) & (remainder.bits ^ b.bits >= SIGN)
+
+
+def _truncated_remainder(a: Term, b: Term) -> Term:
+    """C's fmod, which is exact: long division of the significands, eight bits a round."""
+    emitter, key = a.emitter, ("fmod", a.node, b.node)
+    result: Term | None = emitter.recall(key)
+    if result is not None:
+        return result
+    (dividend, high), (divisor, low) = _significand_and_exponent(a), _significand_and_exponent(b)
+    divisor, distance = divisor.op("max", 1), high - low
+    rest = Variable(dividend % divisor, "remainder")
+    with emitter.count(emitter.const(0, i32), distance.node, 8, "bit") as done:
+        rest.set((rest.get() << (distance - Term(emitter, done)).op("min", 8).to(u32)) % divisor)
+    whole = rest.get()
+    scaled = whole.to(f32).view(i32) + (low - 150 << 23)
+    size = where(whole.eq(0), 0, where(scaled < SMALLEST_NORMAL, 0, scaled)).view(f32)
+    undefined = ~is_finite(a) | (b.magnitude_bits - 1 >= INFINITY)
+    result = where(undefined, math.nan, where(a.magnitude_bits < b.magnitude_bits, a, size.with_sign_of(a)))
+    emitter.remember(key, result)
+    return result
+
+
+def _significand_and_exponent(x: Term) -> tuple[Term, Term]:
+    """Integers such that `abs(x) == significand * 2 ** (exponent - 150)`."""
+    exponent = (x.magnitude_bits >> 23).op("max", 1)
+    return x.magnitude_bits - (exponent - 1 << 23), exponent.to(i32)

@@ -1,0 +1,121 @@
+"""Casts, and narrow elements in 32-bit words."""
+
+import functools
+import operator
+from collections.abc import Sequence
+
+import numpy as np
+
+from kgen.compiler.numerics.terms import INFINITY, Term, where
+from kgen.ir.pointwise import storage_type, to_storage
+from kgen.ir.types import DType, Vector, bf16, boolean, carrier, f16, f32, i32, integer_range, u32
+
+_HALF_INFINITY, _HALF_NAN = 0x7C00, 0x7E00
+_REBIAS = 127 - 15 << 23
+_SMALLEST_NORMAL_HALF = 127 - 14 << 23
+
+
+class Storage:
+    """Converts between types, and between words and the carriers of their elements."""
+
+    def __init__(self, half_rounding: bool, guarded: bool) -> None:
+        self._half_rounding, self._guarded = half_rounding, guarded
+
+    def cast(self, x: Term, source: DType, dtype: DType) -> Term:
+        if source == dtype:
+            return x
+        if dtype == boolean:
+            return (x.magnitude_bits if x.dtype == f32 else x).ne(0)
+        if source == boolean:
+            return where(x, 1, 0, carrier(dtype))
+        if dtype.kind == "f":
+            exact = dtype == f32 or source.itemsize == 1
+            return x.to(f32) if exact else self._round(x.to(f32), dtype)
+        if source.kind == "f":
+            return self._saturate(x, dtype)
+        (low, high), (least, most) = integer_range(dtype), integer_range(source)
+        if dtype.itemsize >= 4 or (low <= least and most <= high):
+            return x.to(carrier(dtype))
+        return unpack(x.to(u32), 0, dtype)
+
+    def bitcast(self, x: Term, source: DType, dtype: DType) -> Term:
+        if source == dtype:
+            return x
+        return x.view(dtype) if dtype.itemsize == 4 else unpack(self.pack([x], source, rounds=False), 0, dtype)
+
+    def _round(self, x: Term, dtype: DType) -> Term:
+        rounded = unpack(self.pack([x], dtype, rounds=True), 0, dtype)
+        x.emitter.remember(("unrounded", dtype, rounded.node), x)
+        return rounded
+
+    def _saturate(self, x: Term, dtype: DType) -> Term:
+        low, high = integer_range(dtype)
+        if self._guarded:
+            x = where(x.is_nan(), 0, x)
+        if dtype.itemsize < 4:
+            return x.clamp(low, high).to(i32)
+        largest_float = (high + 1) * (1 - 2.0**-24)
+        return where(x > largest_float, high, x.clamp(low, largest_float).to(dtype))
+
+    def pack(self, values: Sequence[Term], dtype: DType, rounds: bool) -> Term:
+        """A word of `values`. Floats may be any f32 if it `rounds`; otherwise the values must fit the type."""
+        first, emitter = values[0], values[0].emitter
+        if all(value.constant is not None for value in values):
+            numbers = np.array([value.constant for value in values], storage_type(carrier(dtype)))
+            return first.number(int.from_bytes(to_storage(numbers, dtype).tobytes(), "little"), u32)
+        origins = [emitter.recall(("origin", dtype, value.node)) for value in values]
+        if origins[0] and origins == [(origins[0][0], n) for n in range(4 // dtype.itemsize)]:
+            return Term(emitter, origins[0][0])
+        if dtype == f16 and self._half_rounding:
+            low, high, *_ = (emitter.recall(("unrounded", f16, v.node)) or v for v in (*values, first.number(0)))
+            return Term(emitter, emitter.pure("pack_half", u32, low.node, high.node))
+        parts = [self._element_bits(v, dtype, rounds) << 8 * dtype.itemsize * n for n, v in enumerate(values)]
+        return functools.reduce(operator.or_, parts)
+
+    def _element_bits(self, x: Term, dtype: DType, rounds: bool) -> Term:
+        if dtype == boolean:
+            return where(x, 1, 0, u32)
+        if dtype.kind != "f":
+            return x.bits if dtype.kind == "u" else x.bits & (1 << 8 * dtype.itemsize) - 1
+        if origin := x.emitter.recall(("origin", dtype, x.node)):
+            word, position = Term(x.emitter, origin[0]), origin[1]
+            return word >> 16 if position else word & 0xFFFF
+        if dtype == f16:
+            return self._half_bits(x)
+        if not rounds:
+            return x.bits >> 16
+        rounded = x.bits + (x.bits >> 16 & 1) + 0x7FFF >> 16
+        return where(x.is_nan(), 0x7FC0, rounded) if self._guarded else rounded
+
+    def _half_bits(self, x: Term) -> Term:
+        """Rounds to nearest even, which the hardware's packing does not promise."""
+        size = x.magnitude_bits
+        normal = (size + (size >> 13 & 1) + (0xFFF - _REBIAS) >> 13).op("min", _HALF_INFINITY)
+        denormal = (size.op("min", _SMALLEST_NORMAL_HALF).view(f32) * 2.0**24).op("round").to(u32)
+        bits = where(size < _SMALLEST_NORMAL_HALF, denormal, normal)
+        if self._guarded:
+            bits = where(size > INFINITY, _HALF_NAN, bits)
+        return bits | x.bits >> 16 & 0x8000
+
+
+def unpack(word: Term, position: int | Term, dtype: DType) -> Term:
+    """Element `position` of a word, as its carrier."""
+    emitter, width = word.emitter, 8 * dtype.itemsize
+    if isinstance(position, Term):
+        if position.constant is None:
+            return unpack(word >> position.to(u32) * width, 0, dtype)
+        position = int(position.constant)
+    start, mask = position * width, (1 << width) - 1
+    if dtype == boolean:
+        return (word & mask << start).ne(0)
+    if dtype == f16:
+        element = Term(emitter, emitter.extract(emitter.pure("unpack_half", Vector(f32, 2), word.node), position))
+    elif dtype == bf16:
+        element = (word & 0xFFFF0000 if position else word << 16).view(f32)
+    elif dtype.kind == "i":
+        element = (word << 32 - width - start).view(i32) >> 32 - width
+    else:
+        element = (word >> start if start + width == 32 else word >> start & mask).view(i32)
+    # Packing an element again then costs nothing, and keeps every bit.
+    emitter.remember(("origin", dtype, element.node), (word.node, position))
+    return element

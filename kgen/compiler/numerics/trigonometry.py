@@ -1,0 +1,97 @@
+"""Trigonometry over the whole range of f32. The hardware promises only 11 bits, and only within one turn.
+
+Each polynomial is a minimax fit, to within half a unit in the last place on the range that its comment gives.
+"""
+
+import math
+
+from kgen.compiler.numerics.floats import is_finite
+from kgen.compiler.numerics.integers import high_product
+from kgen.compiler.numerics.terms import INFINITY, SIGN, SMALLEST_NORMAL, Term, Variable, polynomial, where
+from kgen.ir.types import f32, i32, u32
+
+# sin(x) / x and cos(x) in x^2, for |x| <= 0.79.
+_SIN = (1.0, -0.16666654, 0.008332106, -0.00019507846)
+_COS = (1.0, -0.5, 0.041666646, -0.0013887304, 2.4431201e-05)
+# atan(x) / x in x^2, for |x| <= 1.
+_ATAN = (1.0, -0.33333153, 0.19993769, -0.14211024, 0.10665893, -0.075519934, 0.043209426, -0.01636652, 0.0029203598)
+
+_MODERATE = 8192.0
+# They add up to pi / 2. All but the last have 11 bits, so that their products with a moderate count are exact.
+_QUARTER_TURN = (1.5703125, 0.0004837512969970703, 7.549533620476723e-08, 2.5633440682570896e-12)
+# The words of 1 / (2 pi), from its integer part on.
+_TURNS_PER_RADIAN = (0, 0x28BE60DB, 0x9391054A, 0x7F09D5F4, 0x7D4D3770, 0x36D8A566, 0x4F10E410, 0x7F9458EA)
+
+
+def circular(op: str, x: Term, any_range: bool) -> Term:
+    """`sin`, `cos` or `tan`. Without `any_range`, it is right only for moderate angles."""
+    angle, quarters = _reduce(x, any_range)
+    square = angle * angle
+    sine, cosine = angle * polynomial(square, _SIN), polynomial(square, _COS)
+    if op == "cos":
+        quarters += 1
+    even = (quarters & 1).eq(0)
+    if op == "tan":
+        return where(even, sine, -cosine) / where(even, cosine, sine)
+    return (where(even, sine, cosine).bits ^ (quarters.bits << 30) & SIGN).view(f32)
+
+
+def _reduce(x: Term, any_range: bool) -> tuple[Term, Term]:
+    """`x` as an angle of at most about pi / 4, plus a number of quarter turns."""
+    if not any_range:
+        return _reduce_moderate(x)
+    emitter, key = x.emitter, ("angle", x.node)
+    reduced: tuple[Term, Term] | None = emitter.recall(key)
+    if reduced is None:
+        large = x.magnitude_bits > x.number(_MODERATE).bits
+        moderate_angle, moderate_quarters = _reduce_moderate(where(large, 0, x))
+        angle, quarters = Variable(moderate_angle, "angle"), Variable(moderate_quarters, "quarters")
+        with emitter.when(large.node):
+            large_angle, large_quarters = _reduce_large(x)
+            angle.set(where(is_finite(x), large_angle, math.nan))
+            quarters.set(large_quarters)
+        reduced = angle.get(), quarters.get()
+        emitter.remember(key, reduced)
+    return reduced
+
+
+def _reduce_moderate(x: Term) -> tuple[Term, Term]:
+    """Cody and Waite's method. The `min` changes no value, but stops a driver from summing the parts first."""
+    quarters = (x * (2 / math.pi)).op("round")
+    angle = quarters.op("fma", -_QUARTER_TURN[0], x)
+    for part in _QUARTER_TURN[1:]:
+        angle = quarters.op("fma", -part, angle.op("min", 4.0))
+    return angle, quarters.to(i32)
+
+
+def _reduce_large(x: Term) -> tuple[Term, Term]:
+    """Payne and Hanek's method: the significand times those 96 bits of 1 / (2 pi) that give the fraction of a turn."""
+    significand = x.bits & SMALLEST_NORMAL - 1 | SMALLEST_NORMAL
+    first_bit = (x.magnitude_bits >> 23) - (150 - 32)
+    word, shift = first_bit >> 5, first_bit & 31
+    words = [x.number(value, u32) for value in _TURNS_PER_RADIAN[:4]]
+    for start in range(1, 5):
+        words = [where(word.eq(start), _TURNS_PER_RADIAN[start + n], other) for n, other in enumerate(words)]
+    first, second, third = (words[n] << shift | words[n + 1] >> 1 >> 31 - shift for n in range(3))
+    carried = high_product(significand, third)
+    low = significand * second + carried
+    high = significand * first + high_product(significand, second) + where(low < carried, 1, 0, u32)
+    quarters = (high + (1 << 29) >> 30).view(i32)
+    # The sign comes off first, since two floats of opposite signs would cancel.
+    upper = (high << 2 | low >> 30).view(i32)
+    negative = (upper >> 31).bits
+    fraction = (upper.bits ^ negative).to(f32) + (low << 2 ^ negative).to(f32) * 2.0**-32
+    angle = ((fraction * (math.pi / 2 * 2.0**-32)).bits | (negative ^ x.bits) & SIGN).view(f32)
+    return angle, where(x < 0, -quarters, quarters)
+
+
+def atan2(y: Term, x: Term) -> Term:
+    low, high = x.magnitude_bits.op("min", y.magnitude_bits), x.magnitude_bits.op("max", y.magnitude_bits)
+    # Division goes through a reciprocal, which would underflow. Lowering both exponents keeps the ratio.
+    lowered = where(high > x.number(2.0**125).bits, 4 << 23, 0, u32)
+    ratio = (low.op("max", lowered) - lowered).view(f32) / (high - lowered).view(f32)
+    ratio = where(high < SMALLEST_NORMAL, 0, where(low.eq(high), 1, where(high.eq(INFINITY), 0, ratio)))
+    angle = ratio * polynomial(ratio * ratio, _ATAN)
+    angle = where(x.magnitude_bits < y.magnitude_bits, math.pi / 2 - angle, angle)
+    angle = where(x.bits >= SIGN, math.pi - angle, angle)
+    return where(high > INFINITY, math.nan, angle.with_sign_of(y))
