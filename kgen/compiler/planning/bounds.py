@@ -1,0 +1,99 @@
+"""Decides, for each index, whether it is proved in range, checked by the host, or checked on the device."""
+
+from kgen.compiler.planning.graph import host_value
+from kgen.compiler.planning.intervals import Interval, Intervals
+from kgen.compiler.planning.work import Work, Writer
+from kgen.ir.index import Expr, at_most, minimum
+from kgen.ir.nodes import Axis, Block, Node, in_order
+from kgen.ir.plan import Fault
+from kgen.ir.tensor import fill_of, indices, stored
+from kgen.ir.types import boolean, i32
+
+
+def check_bounds(work: Work) -> list[Node]:
+    """Marks the accesses that the device must check, and returns asserts for those that the host can."""
+    checker = _Checker(work)
+    checker.block(work.body, ())
+    return checker.asserts.nodes
+
+
+class _Checker:
+    def __init__(self, work: Work) -> None:
+        self.work = work
+        self.asserts = Writer()
+        self.interval = Intervals(self._leaf)
+        self.counters: dict[Node | Axis, Interval] = {}
+        self.bounded_by: dict[Axis, frozenset[Axis]] = {}
+
+    def _leaf(self, node: Node) -> Interval | None:
+        if node.op != "index":
+            return self.counters.get(node)
+        axis = node.attrs["axis"]
+        return self.counters.get(axis) or Interval(Expr(0), axis.extent - 1, frozenset([axis]))
+
+    def block(self, block: Block, rounds: tuple[Expr, ...] | None) -> None:
+        """The block runs if all of `rounds` are positive; None if the host cannot tell."""
+        for node in block.nodes:
+            if node.op == "store" or (node.op == "load" and fill_of(node) is None):
+                self._access(node, rounds)
+            elif node.block:
+                count = self._enter(node) if node.op in ("range", "tiles") else None
+                self.block(node.block, None if rounds is None or count is None else (*rounds, count))
+
+    def _enter(self, loop: Node) -> Expr | None:
+        bounds = loop.args[0].args if loop.op == "tiles" else loop.args[:2]
+        start, stop = map(self.interval, bounds)
+        step = loop.attrs.get("step", 1)
+        low, high = (start.low, stop.high - 1) if step > 0 else (stop.low + 1, start.high)
+        length = high - low + 1
+        counter: Node | Axis = loop.body.params[0]
+        exact = host_value(bounds[0]) is not None and host_value(bounds[1]) is not None
+        if loop.op == "tiles":
+            (counter,) = loop.args[0].attrs["over"]
+            assert isinstance(counter, Axis)
+            self.bounded_by[counter] = loop.args[0].axes
+            exact = host_value(bounds[0]) is not None and stop.exact is not None and stop.exact <= loop.args[0].axes
+            if length.high < 2**31 - 1 or exact:
+                self.work.lengths[counter] = self.work.typical(length)
+        if exact:
+            slack = (length - 1) % abs(step)
+            low, high = (low, high - slack) if step > 0 else (low + slack, high)
+        self.counters[counter] = Interval(low, high, frozenset([counter]) if exact else None)
+        return length if exact else None
+
+    def _access(self, access: Node, rounds: tuple[Expr, ...] | None) -> None:
+        tensor = access.attrs["tensor"]
+        if access.op == "store" and (where := stored(access)[1]).attrs.get("value") is not True:
+            rounds = (Expr(0),) if where.op == "const" else None
+        # An axis in the bounds of a loop may have positions at which the loop is empty.
+        ragged = frozenset[Axis]().union(*self.bounded_by.values())
+        for dimension, (node, extent) in enumerate(zip(indices(access), tensor.shape, strict=True)):
+            low, high, exact = self.interval(node)
+            if (at_most(0, low) and at_most(high, extent - 1)) or (node.op == "index" and self._is_whole(node, extent)):
+                continue
+            remedy = f"Keep the index in range, or read with {tensor.name}.get(..., fill=0)."
+            if access.op == "store":
+                remedy = "Keep the index in range, or rule positions out with kg.scatter(..., where=...)."
+            if exact is None or rounds is None or exact & ragged:
+                message = f"an index is outside {tensor.name}"
+                access.attrs["fault"] = self.work.fault(Fault(message, access.at, remedy))
+                continue
+            name = tensor.name.replace("{", "{{").replace("}", "}}")
+            message = f"the index runs from {{0}} to {{1}} in dimension {dimension} of {name}, whose extent is {{2}}"
+            lengths = [*rounds, *(a.extent for a in in_order(access.axes | ragged) if a.extent is not None)]
+            self._assert_inside(low, high, extent, lengths, error="bounds", message=message, remedy=remedy)
+            self.asserts.nodes[-1].at = access.at
+
+    @staticmethod
+    def _is_whole(node: Node, extent: Expr) -> bool:
+        return bool(node.attrs["axis"].extent == extent)
+
+    def _assert_inside(self, low: Expr, high: Expr, extent: Expr, lengths: list[Expr], **attrs: str) -> None:
+        write = self.asserts
+        shortest = Expr(1)
+        for length in lengths:
+            shortest = minimum(shortest, length)
+        zero, shown = write.add("const", i32, value=0), [write.size(e) for e in (low, high, extent)]
+        inside = write.add("and", boolean, write.add("le", boolean, zero, shown[0]), write.add("lt", boolean, *shown[1:]))
+        never_runs = write.add("le", boolean, write.size(shortest), zero)
+        write.add("assert", None, write.add("or", boolean, inside, never_runs), *shown, **attrs)

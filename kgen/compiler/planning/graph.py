@@ -1,0 +1,155 @@
+"""Questions about the graph of a function's nodes, and edits to it."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
+
+from kgen.ir import index
+from kgen.ir.index import Expr
+from kgen.ir.nodes import Block, Node, walk
+from kgen.ir.tensor import axes_of, indices, spans
+from kgen.ir.types import i32
+
+HEAVY = frozenset({"reduce", "scan", "range", "tiles", "while"})
+"""The ops that loop, and so are worth computing only once."""
+
+
+def inputs(node: Node) -> tuple[Node, ...]:
+    """A node's arguments, and what its block reads from outside."""
+    if node.block is None:
+        return node.args
+    inside = [*node.block.params, *walk(node.block)]
+    used = [*node.block.results]
+    for inner in inside:
+        used += inner.args + (inner.block.results if inner.block else ())
+    defined = set(inside)
+    return tuple(dict.fromkeys([*node.args, *(n for n in used if n not in defined)]))
+
+
+def cone(roots: Iterable[Node], enter: Callable[[Node], bool] = lambda _: True) -> list[Node]:
+    """The roots and all that they are computed from, with the insides of blocks. Stops at nodes not to `enter`."""
+    found = dict.fromkeys(roots)
+    pending = list(found)
+    while pending:
+        node = pending.pop()
+        if enter(node):
+            inside = (*node.block.nodes, *node.block.results) if node.block else ()
+            fresh = [n for n in dict.fromkeys((*node.args, *inside)) if n not in found]
+            found.update(dict.fromkeys(fresh))
+            pending += fresh
+    return list(found)
+
+
+def surface(roots: Iterable[Node]) -> list[Node]:
+    """The cone of `roots`, as far as the first heavy nodes."""
+    return cone(roots, lambda node: node.op not in HEAVY)
+
+
+def stores_in(node: Node) -> list[Node]:
+    return [n for n in (walk(node.block) if node.block else [node]) if n.op == "store"]
+
+
+def host_blocks(block: Block) -> Iterator[Block]:
+    """The blocks whose statements are dispatches: this one, and those of repeats at any depth."""
+    yield block
+    for node in block.nodes:
+        if node.op == "repeat":
+            yield from host_blocks(node.body)
+
+
+def replace(block: Block, new: dict[Node, Node]) -> None:
+    """Redirects every use of the keys of `new`."""
+
+    def latest(node: Node) -> Node:
+        while node in new:
+            node = new[node]
+        return node
+
+    for node in walk(block):
+        node.args = tuple(map(latest, node.args))
+        node.axes = axes_of(node)
+        if node.block:
+            node.block.results = tuple(map(latest, node.block.results))
+
+
+def become(node: Node, other: Node) -> None:
+    """Turns `node` into a copy of `other`, for all of its users."""
+    node.op, node.type, node.args, node.attrs = other.op, other.type, other.args, other.attrs
+    node.axes, node.block = other.axes, other.block
+
+
+def duplicate(node: Node) -> Node:
+    return Node(node.op, node.type, node.args, dict(node.attrs), node.axes, node.block, node.at, node.name)
+
+
+def index_op(op: str, operands: list[Expr]) -> Expr | None:
+    """An i32 op in the index algebra, where it has a form there. The result may be too large for i32."""
+    a, b = operands[0], operands[-1]
+    count = b.literal
+    match op:
+        case "add":
+            return a + b
+        case "sub":
+            return a - b
+        case "neg":
+            return -a
+        case "mul":
+            return a * b
+        case "minimum":
+            return index.minimum(a, b)
+        case "maximum":
+            return index.maximum(a, b)
+        case "floordiv" if b.low > 0:
+            return a // b
+        case "mod" if b.low > 0:
+            return a % b
+        case "shl" if count is not None and 0 <= count < 31:
+            return a * (1 << count)
+        case "shr" if count is not None and 0 <= count < 31:
+            return a // (1 << count)
+        case "and" if count is not None and count >= 0 and count & count + 1 == 0:
+            return a % (count + 1)
+    return None
+
+
+INDEX_OPS = frozenset({"add", "sub", "neg", "mul", "minimum", "maximum", "floordiv", "mod", "shl", "shr", "and"})
+_HOST_DEPTH = 16
+
+
+def fits_i32(value: Expr) -> bool:
+    return value.low >= index.INT_MIN and value.high <= index.INT_MAX
+
+
+def host_value(node: Node, depth: int = _HOST_DEPTH) -> Expr | None:
+    """An i32 value as an expression that the host can work out, if it is one."""
+    if node.type != i32 or node.axes or depth == 0:
+        return None
+    if node.op == "const":
+        return Expr(node.attrs["value"])
+    if node.op == "size":
+        expr: Expr = node.attrs["expr"]
+        return expr
+    if node.op == "scalar":
+        return index.variable(node.attrs["name"], index.INT_MIN)
+    if node.op not in INDEX_OPS:
+        return None
+    operands = [value for arg in node.args if (value := host_value(arg, depth - 1)) is not None]
+    return index_op(node.op, operands) if len(operands) == len(node.args) else None
+
+
+def position(access: Node) -> tuple[Hashable, ...]:
+    """Equal for two accesses of a tensor that touch the same element at each point."""
+    return tuple(n.attrs["axis"] if n.op == "index" else host_value(n) or n for n in indices(access))
+
+
+def is_injective(store: Node) -> bool:
+    """Whether no two points of a store can fall on one element."""
+    told_apart = {axis for node in indices(store) if (axis := _monotonic_axis(node))}
+    windows = {axis for span in spans(store) if "length" in span.attrs for axis in span.axes}
+    return store.axes - windows <= told_apart
+
+
+def _monotonic_axis(node: Node) -> object:
+    while node.op in ("add", "sub", "neg", "mul") and len(moving := [a for a in node.args if a.axes]) == 1:
+        if node.op == "mul" and not any(a.op == "const" and 0 < abs(a.attrs["value"]) <= 64 for a in node.args):
+            return None
+        node = moving[0]
+    return node.attrs["axis"] if node.op == "index" else None

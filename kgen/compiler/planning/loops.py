@@ -1,0 +1,208 @@
+"""Decides where each loop runs: inside a dispatch, as repeated dispatches, or not at all.
+
+The result of a `tiles` loop may not depend on its chunk size, so one chunk is always a right way to run it. Such a
+loop is kept only where a single pass saves work.
+"""
+
+from kgen.compiler.planning.graph import HEAVY, become, cone, host_value, inputs, position, replace, stores_in
+from kgen.compiler.planning.products import find_product
+from kgen.compiler.planning.work import Work, Writer, is_storable
+from kgen.errors import CompileError
+from kgen.ir.index import INT_MAX, INT_MIN, Expr, maximum, variable
+from kgen.ir.nodes import Axis, Block, Node, in_order, walk
+from kgen.ir.tensor import LOOPS, Tensor, bound_axes, carried, indices, initial_values, next_values, spans, stored
+from kgen.ir.types import boolean, i32
+
+REGISTER_POINTS = 64
+"""The most points of a carried value that one thread holds, when the loop reduces along them."""
+_FEW_THREADS, _LONG_ROUND = 4096, 2048
+
+
+def coupled_axes(loop: Node) -> frozenset[Axis]:
+    """The axes of carried values along which the loop also reduces or scans them."""
+    reaching = {param: param.axes for param in carried(loop)}
+    coupled: set[Axis] = set()
+    for node in walk(loop.body):
+        axes = frozenset[Axis]().union(*(reaching.get(n, ()) for n in (node, *inputs(node))))
+        reaching[node] = axes
+        reaching.update(dict.fromkeys(node.block.params if node.block else (), axes))
+        coupled |= axes & set(bound_axes(node))
+    return frozenset(coupled)
+
+
+def flatten_tiles(work: Work) -> None:
+    """Replaces each `tiles` loop that is not worth keeping by its body, run once."""
+    new: dict[Node, Node] = {}
+
+    def visit(block: Block) -> None:
+        write = Writer()
+        finals: dict[Node, list[Node]] = {}
+        for node in block.nodes:
+            if node.block:
+                visit(node.block)
+            if node.op == "tiles" and not _is_worth_a_pass(work, node):
+                finals[node] = _inline(node, write, new)
+            elif node.op == "result" and node.args[0] in finals:
+                new[node] = finals[node.args[0]][node.attrs["position"]]
+            else:
+                write.nodes.append(node)
+        block.nodes = write.nodes
+        if finals:
+            replace(block, new)
+
+    visit(work.body)
+    replace(work.body, new)
+
+
+def _is_worth_a_pass(work: Work, loop: Node) -> bool:
+    inside = list(walk(loop.body))
+    if coupled_axes(loop) or any(n.op in ("store", "scan") or (n.op == "range" and coupled_axes(n)) for n in inside):
+        return False
+    return any(find_product(work, node) for node in inside)
+
+
+def _inline(loop: Node, write: Writer, new: dict[Node, Node]) -> list[Node]:
+    span, chunk = loop.args[0], loop.body.params[0]
+    start, stop = map(host_value, span.args)
+    whole = start == 0 and stop is not None
+    if whole and stop is not None:
+        span.attrs["over"][0].extent = maximum(stop, 0)
+    runs = write.add("lt", boolean, *span.args)
+    for node in walk(loop.body):
+        if node.op == "store" and chunk not in node.args:
+            value, where = stored(node)
+            guard = Node("and", boolean, (where, runs), axes=where.axes | runs.axes)
+            node.args = (*indices(node), value, guard, *spans(node))
+        if whole and chunk in node.args:
+            node.args = tuple(arg for arg in node.args if arg is not chunk)
+    new[chunk] = span
+    new.update(zip(carried(loop), initial_values(loop), strict=True))
+    write.nodes += loop.body.nodes
+    pairs = zip(next_values(loop), initial_values(loop), strict=True)
+    return [write.add("where", last.dtype, runs, last, first) for last, first in pairs]
+
+
+def place_loops(work: Work, block: Block) -> None:
+    """Turns into repeats the loops that cannot run inside one dispatch, or should not.
+
+    A loop that stays and has stores gives its results through memory, since it must run exactly once.
+    """
+    write = Writer()
+    homes: dict[Node, list[Tensor]] = {}
+    for node in block.nodes:
+        if node.op == "range" and _should_repeat(work, node):
+            homes[node] = _to_repeat(work, node, write)
+        elif node.op in LOOPS and stores_in(node):
+            homes[node] = node.attrs["homes"] = [_home(work, param) for param in carried(node)]
+            write.nodes.append(node)
+        else:
+            if node.op == "result" and node.args[0] in homes:
+                become(node, write.load(homes[node.args[0]][node.attrs["position"]], in_order(node.axes)))
+                write.nodes.pop()
+            write.nodes.append(node)
+    block.nodes = write.nodes
+
+
+def _home(work: Work, param: Node) -> Tensor:
+    return work.scratch_over(param.name, param.dtype, in_order(param.axes))
+
+
+def _should_repeat(work: Work, loop: Node) -> bool:
+    nested = [loop, *(node for node in walk(loop.body) if node.op == "range")]
+    can_stay = all(map(_fits_registers, nested)) and (not stores_in(loop) or _has_owners(loop))
+    has_homes = all(is_storable(param.axes) for param in carried(loop))
+    can_repeat = has_homes and all(host_value(bound) is not None for bound in loop.args[:2])
+    if not can_stay and not can_repeat:
+        raise CompileError(
+            "one round of this loop reads what other positions computed in another, so each round is a dispatch",
+            loop.at,
+            "Take its bounds from shapes and scalar arguments alone, and keep it out of kg.tiles.",
+        )
+    return can_repeat and not (can_stay and _is_busy_enough(work, loop))
+
+
+def _fits_registers(loop: Node) -> bool:
+    points = 1
+    for axis in coupled_axes(loop):
+        points *= INT_MAX if axis.extent is None else axis.extent.high
+    return points <= REGISTER_POINTS and not (coupled_axes(loop) and stores_in(loop))
+
+
+def owner_axes(loop: Node) -> frozenset[Axis]:
+    """The axes along which threads share out a loop that has stores. Each runs its own part, start to end."""
+    stores = stores_in(loop)
+    axes = frozenset.intersection(*(store.axes for store in stores))
+    axes -= {axis for node in cone([loop]) for axis in bound_axes(node)}
+    axes -= {axis for store in stores for span in spans(store) for axis in span.attrs["over"]}
+    return axes
+
+
+def _has_owners(loop: Node) -> bool:
+    """Whether threads can run the whole loop with no word between them."""
+    owners, inside = owner_axes(loop), list(walk(loop.body))
+    if any(not node.axes <= owners for node in (loop, *inside) if node.op == "range" and stores_in(node)):
+        return False
+    has_loaded_bounds = any(host_value(bound) is None for bound in loop.args[:2])
+    for tensor in dict.fromkeys(store.attrs["tensor"] for store in stores_in(loop)):
+        accesses = [node for node in inside if node.attrs.get("tensor") is tensor]
+        modes = {node.attrs.get("mode", "load") for node in accesses}
+        columns = list(zip(*map(position, accesses), strict=True))
+        if all(any(set(column) == {axis} for column in columns) for axis in owners):
+            if any(node.op == "load" and not node.axes <= owners and _outlives(node, inside, owners) for node in accesses):
+                return False
+        elif modes == {"set"}:
+            one_round_each = accesses[0] in loop.body.nodes and loop.body.params[0] in indices(accesses[0])
+            if len(accesses) > 1 or not (one_round_each or has_loaded_bounds):
+                return False
+        elif len(modes) > 1:
+            return False
+    return True
+
+
+def _outlives(load: Node, inside: list[Node], owners: frozenset[Axis]) -> bool:
+    """Whether a load with more points than a thread keeps is still needed once its tensor is next written."""
+    waiting, overwritten = {load}, False
+    for node in inside[inside.index(load) + 1 :]:
+        writes = any(store.attrs["tensor"] is load.attrs["tensor"] for store in stores_in(node))
+        if not waiting.isdisjoint(inputs(node)):
+            in_place = node.op == "store" and node.attrs["mode"] == "set" and position(node) == position(load)
+            if overwritten or (writes and not (in_place and HEAVY.isdisjoint(n.op for n in waiting))):
+                return True
+            if not node.axes <= owners:
+                waiting.add(node)
+        overwritten |= writes
+    return False
+
+
+def _is_busy_enough(work: Work, loop: Node) -> bool:
+    """Whether the loop keeps the device busy from inside one dispatch, or has too little work to matter."""
+    inside = list(walk(loop.body))
+    if not stores_in(loop):
+        longest = max((work.points(bound_axes(node)) for node in inside), default=1)
+        return longest < 16 * _LONG_ROUND or work.points(loop.axes) >= work.units
+    owners = owner_axes(loop)
+    each = max(work.points(node.axes - owners) for node in inside)
+    return each < _LONG_ROUND // 32 or (work.points(owners) >= _FEW_THREADS and each < _LONG_ROUND)
+
+
+def _to_repeat(work: Work, loop: Node, write: Writer) -> list[Tensor]:
+    start, stop = (host_value(bound) or Expr() for bound in loop.args[:2])
+    step, name = loop.attrs["step"], f"<round {len(work.typical_values)}>"
+    low, high = (start.low, stop.high - 1) if step > 0 else (stop.low + 1, start.high)
+    counter = variable(name, max(low, INT_MIN), min(max(low, high), INT_MAX))
+    work.typical_values[name] = (work.typical(start) + work.typical(stop)) // 2
+    homes = [_home(work, param) for param in carried(loop)]
+    head, tail = Writer(), Writer()
+    become(loop.body.params[0], Node("size", i32, attrs={"expr": counter}))
+    head.nodes.append(loop.body.params[0])
+    for param, home, first, last in zip(carried(loop), homes, initial_values(loop), next_values(loop), strict=True):
+        axes = in_order(param.axes)
+        write.store(home, axes, first)
+        become(param, head.load(home, axes))
+        head.nodes[-1] = param
+        tail.store(home, axes, last)
+    body = Block(head.nodes + loop.body.nodes + tail.nodes)
+    place_loops(work, body)
+    attrs = {"counter": name, "start": start, "stop": stop, "step": step}
+    write.nodes.append(Node("repeat", attrs=attrs, block=body, at=loop.at))
+    return homes

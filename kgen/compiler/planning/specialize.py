@@ -1,0 +1,106 @@
+"""Copies a function with the facts about its arguments put in."""
+
+from collections.abc import Iterator
+
+from kgen.compiler.planning.graph import fits_i32, host_value
+from kgen.compiler.planning.work import Storage, Work, dense_strides
+from kgen.ir.index import Expr, variable
+from kgen.ir.nodes import Axis, Block, Node, remove_dead, walk
+from kgen.ir.plan import Fact, Facts
+from kgen.ir.target import Target
+from kgen.ir.tensor import Function, Scalar, Tensor, offset_symbol, stride_symbol
+
+
+def specialize(function: Function, facts: Facts, target: Target) -> Work:
+    """Leaves a body with no asserts, in which symbols that the asserts make equal are one."""
+    work = Work(function.name, target, function.fast_math, {name: fact.typical for name, fact in facts.items()})
+    scalars = {p.name for p in function.params if isinstance(p, Scalar)}
+    values = _symbol_values(function, {name: fact for name, fact in facts.items() if name not in scalars})
+    tensors: dict[Tensor, Tensor] = {}
+    for old in [p for p in function.params if isinstance(p, Tensor)] + function.made:
+        tensors[old] = new = Tensor(old.name, old.dtype, tuple(e.substitute(values) for e in old.shape))
+        if old in function.made:
+            work.adopt(new)
+        else:
+            work.storage[new] = _argument_storage(work, new, values, facts)
+    work.returned = {tensors[t] for t in function.returns}
+    work.body = _Copier(work, values, tensors).block(function.body)
+    remove_dead(work.body, lambda node: node.op == "store")
+    for node in walk(work.body):
+        if node.op == "size":
+            work.ranges += _overflow_risks(node.attrs["expr"])
+    return work
+
+
+def _symbol_values(function: Function, facts: Facts) -> dict[str, Expr]:
+    groups = {name: [name] for name in facts}
+    for node in function.body.nodes:
+        if node.op == "assert" and node.args[0].op == "eq":
+            atoms = [(value := host_value(arg)) and value.atom for arg in node.args[0].args]
+            a, b = (groups.get(atom.text) if atom else None for atom in atoms)
+            if a and b and a is not b:
+                a += b
+                groups.update(dict.fromkeys(b, a))
+    values = {}
+    for name, group in groups.items():
+        surest = min(group, key=lambda other: (facts[other].high - facts[other].low, -facts[other].multiple))
+        values[name] = _value_of(surest, facts[surest])
+    return values
+
+
+def _value_of(name: str, fact: Fact) -> Expr:
+    return variable(name, fact.low, fact.high) // fact.multiple * fact.multiple
+
+
+def _argument_storage(work: Work, tensor: Tensor, values: dict[str, Expr], facts: Facts) -> Storage:
+    dense = dense_strides(tensor.shape)
+    strides = tuple(values.get(stride_symbol(tensor.name, d), stride) for d, stride in enumerate(dense))
+    span = facts.get(f"{tensor.name}.span")
+    elements = span.typical if span else work.typical(tensor.size)
+    offset = values.get(offset_symbol(tensor.name), Expr(0))
+    return Storage(tensor.name, strides, offset, elements * tensor.dtype.itemsize, made=False)
+
+
+def _overflow_risks(value: Expr) -> Iterator[Expr]:
+    """Sums and products wrap alike on the host and the device, but what is divided or compared must fit."""
+    for monomial, _ in value.terms:
+        for operand in (e for atom in monomial for e in atom.operands):
+            if not fits_i32(operand):
+                yield from (operand, -operand)
+            yield from _overflow_risks(operand)
+
+
+class _Copier:
+    def __init__(self, work: Work, values: dict[str, Expr], tensors: dict[Tensor, Tensor]) -> None:
+        self.work, self.values, self.tensors = work, values, tensors
+        self.axes: dict[Axis, Axis] = {}
+        self.nodes: dict[Node, Node] = {}
+
+    def block(self, block: Block) -> Block:
+        params = tuple(map(self.node, block.params))
+        nodes = [self.node(node) for node in block.nodes if node.op != "assert"]
+        return Block(nodes, params, tuple(self.nodes[n] for n in block.results))
+
+    def node(self, old: Node) -> Node:
+        attrs = {key: self.attribute(value) for key, value in old.attrs.items()}
+        args, axes = tuple(self.nodes[a] for a in old.args), frozenset(map(self.axis, old.axes))
+        self.nodes[old] = Node(old.op, old.type, args, attrs, axes, old.block and self.block(old.block), old.at, old.name)
+        return self.nodes[old]
+
+    def attribute(self, value: object) -> object:
+        match value:
+            case Expr():
+                return value.substitute(self.values)
+            case Axis():
+                return self.axis(value)
+            case Tensor():
+                return self.tensors[value]
+            case tuple():
+                return tuple(map(self.attribute, value))
+        return value
+
+    def axis(self, old: Axis) -> Axis:
+        if old not in self.axes:
+            self.axes[old] = Axis(old.number, old.name, old.extent and old.extent.substitute(self.values))
+            self.work.last_axis = max(self.work.last_axis, old.number)
+        return self.axes[old]

@@ -1,0 +1,190 @@
+"""Splits long reductions and scans that would leave most of the device idle.
+
+Each part of the long axis is a window. One dispatch reduces the windows, and another combines them in a fixed
+order, so no workgroup ever waits for another.
+"""
+
+import math
+
+from kgen.compiler.planning.graph import become, cone, duplicate, host_blocks, surface
+from kgen.compiler.planning.materialize import send_to_memory
+from kgen.compiler.planning.products import find_product
+from kgen.compiler.planning.strides import memory_order, traffic
+from kgen.compiler.planning.work import Work, Writer, extent_of, is_storable
+from kgen.ir.index import Expr, ceil_div, product
+from kgen.ir.nodes import Axis, Node, in_order
+from kgen.ir.tensor import axes_of, bound_axes, spans
+from kgen.ir.types import boolean, i32
+
+_GROUPS_A_UNIT = 16
+_ROW_WINDOW, _LONGEST_ROW = 4096, 2**18
+_COLUMN_WINDOW, _LONGEST_COLUMN, _COLUMNS_A_GROUP = 64, 4096, 128
+_PRODUCT_WINDOW, _LONGEST_PRODUCT = 128, 2**15
+
+Windows = dict[tuple[tuple[Axis, ...], int], Node]
+
+
+def _window_length(work: Work, node: Node) -> int | None:
+    """The length of the parts that a reduction or scan is best cut into, if it is."""
+    over = bound_axes(node)
+    if node.op not in ("reduce", "scan") or spans(node) or not is_storable([*node.axes, *over]):
+        return None
+    length, outputs = work.points(over), work.points(node.axes - set(over))
+    if length < 4 * _COLUMN_WINDOW:
+        return None
+    moved = traffic(work, surface(node.args))
+    if found := find_product(work, node):
+        sides = [work.points(found.rows), work.points(found.columns)]
+        groups = outputs // math.prod(sides) * math.prod(-(-side // 64) for side in sides)
+        parts = 2 * work.units // groups if groups <= work.units // 2 and length >= 8 * _PRODUCT_WINDOW else 1
+        shortest, longest = _PRODUCT_WINDOW, _LONGEST_PRODUCT
+    elif not moved or moved.most_common(1)[0][0] in over or outputs < 8:
+        parts = length if outputs < 2 * work.units and length > 4 * _ROW_WINDOW else 1
+        shortest, longest = _ROW_WINDOW * (2 if node.op == "reduce" and length >= 2**24 else 1), _LONGEST_ROW
+    else:
+        parts = _GROUPS_A_UNIT * work.units // -(-outputs // _COLUMNS_A_GROUP)
+        parts = parts if parts >= 4 and length * outputs >= 2**18 else 1
+        shortest, longest = _COLUMN_WINDOW, _LONGEST_COLUMN
+    if parts <= 1 and length <= longest:
+        return None
+    window = min(longest, max(shortest, 1 << (length // max(parts, 1) - 1).bit_length()))
+    return window if window < length else None
+
+
+def split_long(work: Work) -> bool:
+    """Splits each long reduction and scan once. True if there was one; the new, shorter ones may need it again."""
+    hosted = [node for block in host_blocks(work.body) for node in block.nodes]
+    lengths = {node: length for node in hosted if (length := _window_length(work, node))}
+    if not lengths:
+        return False
+    # Inside a window, nothing else can run along the whole of its axes.
+    results = {node: node.args[0] for node in hosted if node.op == "result"}
+    blocking = {inner for node in lengths for inner in _along(surface(node.args), bound_axes(node))}
+    for store in (node for node in hosted if node.op == "store"):
+        reached = surface([store])
+        scans = [node for node in reached if node.op == "scan" and node in lengths]
+        if scans:
+            fuses = len(scans) == 1 and store.axes == scans[0].axes and not spans(store)
+            others = [node for node in _along(reached, bound_axes(scans[0])) if node is not scans[0]]
+            blocking.update(others if fuses else scans)
+    chosen = {node for node in hosted if results.get(node, node) in blocking and node.type and is_storable(node.axes)}
+    if chosen:
+        send_to_memory(work, chosen)
+        return True
+    return _split(work, {n: length for n, length in lengths.items() if not _along(surface(n.args), bound_axes(n))})
+
+
+def _along(nodes: list[Node], axes: tuple[Axis, ...]) -> list[Node]:
+    """The heavy ones of `nodes` that run along any of `axes`, at any depth."""
+    heavy = [node for node in nodes if node.op == "reduce" or node.block]
+    return [node for node in heavy if any(set(bound_axes(inner)) & set(axes) for inner in cone([node]))]
+
+
+def _split(work: Work, lengths: dict[Node, int]) -> bool:
+    windows: Windows = {}
+    joined: dict[Node, list[Node]] = {}
+    for block in list(host_blocks(work.body)):
+        write = Writer()
+        for node in block.nodes:
+            if node in lengths:
+                window = _window(work, node, lengths[node], windows, write)
+                if node.op == "reduce":
+                    _split_reduction(work, node, window, write)
+                else:
+                    joined[node] = _split_scan(work, node, window, write)
+                continue
+            if node.op == "result" and node.args[0] in joined:
+                become(node, joined[node.args[0]][node.attrs["position"]])
+            elif node.op == "store" and (scans := [n for n in surface([node]) if n.op == "scan" and _is_windowed(n)]):
+                node.args += () if spans(node) else spans(scans[0])
+            node.axes = axes_of(node)
+            write.nodes.append(node)
+        block.nodes = write.nodes
+    return bool(lengths)
+
+
+def _is_windowed(scan: Node) -> bool:
+    return any("length" in span.attrs for span in spans(scan))
+
+
+def _window(work: Work, node: Node, length: int, known: Windows, write: Writer) -> Node:
+    """Reductions that are cut alike get the same window, so that they can share a dispatch."""
+    over = bound_axes(node)
+    if node.attrs["kind"] not in ("argmax", "argmin"):
+        over = memory_order(work, over, surface(node.args))
+    if (over, length) not in known:
+        total = product(map(extent_of, over))
+        part = write.index(work.axis("part", ceil_div(total, length)))
+        start = write.add("mul", i32, part, write.size(Expr(length)))
+        stop = write.add("minimum", i32, write.add("add", i32, start, write.size(Expr(length))), write.size(total))
+        known[over, length] = write.add("span", None, start, stop, over=over, length=length)
+    return known[over, length]
+
+
+def _partial_axes(work: Work, node: Node, part: Axis) -> tuple[Axis, ...]:
+    """Parts lie in memory as the axis that they cut does, so that both dispatches read well."""
+    reached = surface(node.args)
+    kept = memory_order(work, node.axes - set(bound_axes(node)), reached)
+    moved = traffic(work, reached)
+    if found := find_product(work, node):
+        return (part, *sorted(in_order(kept), key=lambda axis: (axis in found.columns, axis in found.rows)))
+    return (part, *kept) if moved and moved.most_common(1)[0][0] in kept else (*kept, part)
+
+
+def _split_reduction(work: Work, node: Node, window: Node, write: Writer) -> None:
+    (part,), kind, value = window.axes, node.attrs["kind"], node.args[0]
+    axes = _partial_axes(work, node, part)
+
+    def partial(kind: str, like: Node) -> Node:
+        home = work.scratch_over(f"{node.name or kind}_parts", like.dtype, axes)
+        write.store(home, axes, write.add("reduce", like.dtype, value, window, kind=kind, over=node.attrs["over"]))
+        return write.load(home, axes)
+
+    final = partial(kind, node)
+    if kind.startswith("arg"):
+        extreme = {"max": "any", "min": "all"}[kind[3:]] if value.type == boolean else kind[3:]
+        winner = write.add("reduce", i32, partial(extreme, value), kind=kind, over=(part,))
+        become(node, write.load(final.attrs["tensor"], [winner if axis is part else axis for axis in axes]))
+    else:
+        become(node, write.add("reduce", node.dtype, final, kind=kind, over=(part,)))
+    write.nodes[-1] = node
+
+
+def _split_scan(work: Work, scan: Node, window: Node, write: Writer) -> list[Node]:
+    """Reduces each window, scans those totals, then scans each window again from the total before it."""
+    (part,), (axis,), kind, values = window.axes, bound_axes(scan), scan.attrs["kind"], scan.args
+    axes = _partial_axes(work, scan, part)
+
+    def scanned(operands: list[Node], over: Axis, *limits: Node) -> list[Node]:
+        node = write.add("scan", None, *operands, *limits, over=(over,), kind=kind)
+        node.block = scan.block
+        results = [write.add("result", v.dtype, node, position=n) for n, v in enumerate(values)]
+        for result in results:
+            result.axes = node.axes
+        return results
+
+    def through_memory(value: Node, hint: str, *rest: Node) -> Node:
+        home = work.scratch_over(hint, value.dtype, axes)
+        write.store(home, axes, value, *rest)
+        return write.load(home, axes)
+
+    one = write.size(Expr(1))
+    if kind:
+        total = write.add("reduce", values[0].dtype, values[0], window, kind=kind, over=(axis,))
+        totals = [through_memory(total, "totals")]
+    else:
+        is_last = write.add("eq", boolean, write.add("add", i32, write.index(axis), one), window.args[1])
+        totals = [through_memory(v, "totals", is_last, window) for v in scanned(list(values), axis, window)]
+    previous = write.add("sub", i32, write.index(part), one)
+    homes = [through_memory(v, "running").attrs["tensor"] for v in scanned(totals, part)]
+    earlier = [write.load(home, [previous if a is part else a for a in axes]) for home in homes]
+    local = scanned(list(values), axis, window)
+    copies = dict(zip(scan.body.params, earlier + local, strict=True))
+    for old in scan.body.nodes:
+        new = copies[old] = duplicate(old)
+        new.args = tuple(copies.get(arg, arg) for arg in old.args)
+        new.axes = axes_of(new)
+        write.nodes.append(new)
+    is_first = write.add("lt", boolean, write.index(part), one)
+    pairs = zip(local, scan.body.results, strict=True)
+    return [write.add("where", alone.dtype, is_first, alone, copies.get(after, after)) for alone, after in pairs]

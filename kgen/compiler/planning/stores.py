@@ -1,0 +1,88 @@
+"""Rewrites of stores that save atomics, rounding and trips through memory."""
+
+from kgen.compiler.planning.graph import host_blocks, is_injective, position, replace, stores_in
+from kgen.compiler.planning.work import Work, Writer
+from kgen.errors import CompileError
+from kgen.ir.nodes import Block, Node, remove_dead, walk
+from kgen.ir.tensor import Tensor, fill_of, indices, spans, stored
+from kgen.ir.types import boolean, carrier, f32, i64
+
+
+def combining_op(store: Node) -> str:
+    """The pointwise op with which an accumulating store joins its value to the old one."""
+    on_bools = store.attrs["tensor"].dtype == boolean
+    ops = {"add": "or", "max": "or", "min": "and"} if on_bools else {"add": "add", "max": "maximum", "min": "minimum"}
+    return ops[store.attrs["mode"]]
+
+
+def avoid_atomics(block: Block) -> None:
+    """Turns an accumulating store that has no duplicate positions into a load and a plain store."""
+    write = Writer()
+    for node in block.nodes:
+        if node.block:
+            avoid_atomics(node.block)
+        elif node.op == "store" and node.attrs["mode"] != "set":
+            tensor: Tensor = node.attrs["tensor"]
+            if is_injective(node):
+                value, where = stored(node)
+                operands = [write.cast(v, carrier(tensor.dtype)) for v in (write.load(tensor, indices(node)), value)]
+                joined = write.cast(write.add(combining_op(node), carrier(tensor.dtype), *operands), tensor.dtype)
+                node.args = (*indices(node), joined, where, *spans(node))
+                node.attrs["mode"] = "set"
+            elif tensor.dtype == i64:
+                remedy = "Accumulate into an i32, u32 or f32 tensor."
+                raise CompileError("devices cannot accumulate i64 at positions that may repeat", node.at, remedy)
+        write.nodes.append(node)
+    block.nodes = write.nodes
+
+
+def widen_accumulation(work: Work) -> None:
+    """Sums into f16 and bf16 through an f32 copy, so that they are rounded once and not at every term."""
+    for block in host_blocks(work.body):
+        write = Writer()
+        for node in block.nodes:
+            tensor = node.attrs["tensor"] if node.op == "store" and node.attrs["mode"] == "add" else None
+            if tensor and tensor.dtype.kind == "f" and tensor.dtype != f32:
+                wide = node.attrs["tensor"] = work.scratch(tensor.name, f32, tensor.shape)
+                write.copy(work, tensor, wide)
+                value, where = stored(node)
+                node.args = (*indices(node), write.cast(value, f32), where, *spans(node))
+                write.nodes.append(node)
+                write.copy(work, wide, tensor)
+            else:
+                write.nodes.append(node)
+        block.nodes = write.nodes
+
+
+def forward_stores(work: Work) -> None:
+    """Gives a load the value that was just stored at its position, and drops stores that nothing then reads."""
+    forwarded: dict[Node, Node] = {}
+    for block in host_blocks(work.body):
+        latest: dict[Tensor, Node] = {}
+        for node in block.nodes:
+            if node.op == "load" and fill_of(node) is None:
+                store = latest.get(node.attrs["tensor"])
+                if store and position(store) == position(node):
+                    forwarded[node] = stored(store)[0]
+            for store in stores_in(node):
+                latest.pop(store.attrs["tensor"], None)
+            if node.op == "store" and _always_lands(node):
+                latest[node.attrs["tensor"]] = node
+    replace(work.body, forwarded)
+    remove_unused(work)
+
+
+def _always_lands(store: Node) -> bool:
+    unconditional = stored(store)[1].attrs.get("value") is True and not spans(store) and "fault" not in store.attrs
+    return unconditional and store.attrs["mode"] == "set" and is_injective(store)
+
+
+def remove_unused(work: Work) -> None:
+    remove_dead(work.body, lambda node: node.op == "store")
+    read = {node.attrs["tensor"] for node in walk(work.body) if node.op == "load"} | work.returned
+
+    def matters(node: Node) -> bool:
+        tensor = node.attrs.get("tensor")
+        return node.op == "store" and (tensor in read or "fault" in node.attrs or not work.storage[node.attrs["tensor"]].made)
+
+    remove_dead(work.body, matters)

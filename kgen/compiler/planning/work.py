@@ -1,0 +1,144 @@
+"""The planner's own copy of a function, specialised to what is known of the arguments.
+
+Passes add to the tensor IR:
+- `repeat`, a host loop with the attrs `counter`, `start`, `stop` and `step`, and a block with no parameters;
+- `length` on a span, which makes it a window: one of equal parts of some axes, numbered by the span's one axis;
+- `fault` on a load or store that the device must check: its number among the plan's faults.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from kgen.ir.index import Expr, product
+from kgen.ir.nodes import Axis, Block, Node
+from kgen.ir.plan import Fault
+from kgen.ir.target import Target
+from kgen.ir.tensor import Tensor, axes_of
+from kgen.ir.types import DType, boolean, i32
+
+_UNKNOWN_LENGTH = 64
+"""A guess at the length of a loop whose bounds are data."""
+
+
+@dataclass(frozen=True, slots=True)
+class Storage:
+    """Where a tensor's elements are: `offset` plus `strides` times the indices, in the buffer named `home`."""
+
+    home: str
+    strides: tuple[Expr, ...]
+    offset: Expr
+    typical_bytes: int
+    made: bool
+    """The buffer is the plan's own, so the padding after the last element may be written."""
+    pooled: bool = False
+    """The buffer is shared with other tensors, and each element takes a whole u32."""
+
+
+def dense_strides(shape: Sequence[Expr]) -> tuple[Expr, ...]:
+    return tuple(product(shape[d + 1 :]) for d in range(len(shape)))
+
+
+@dataclass(eq=False)
+class Work:
+    name: str
+    target: Target
+    fast_math: bool
+    typical_values: dict[str, int]
+    body: Block = field(default_factory=Block)
+    returned: set[Tensor] = field(default_factory=set)
+    made: list[Tensor] = field(default_factory=list)
+    storage: dict[Tensor, Storage] = field(default_factory=dict)
+    faults: list[Fault] = field(default_factory=list)
+    ranges: list[Expr] = field(default_factory=list)
+    lengths: dict[Axis, int] = field(default_factory=dict)
+    """Typical lengths of the axes that have no extent."""
+    last_axis: int = 0
+
+    def typical(self, value: Expr) -> int:
+        return value.evaluate({a.text: self.typical_values.get(a.text, _UNKNOWN_LENGTH) for a in value.variables()})
+
+    def points(self, axes: Iterable[Axis]) -> int:
+        """The typical number of points that some axes span; an empty axis counts as one."""
+        return math.prod(
+            max(1, self.lengths.get(a, _UNKNOWN_LENGTH) if a.extent is None else self.typical(a.extent)) for a in axes
+        )
+
+    @property
+    def units(self) -> int:
+        """Compute units to fill. A device that does not say is taken to be a large one."""
+        return self.target.limits.compute_units or 128
+
+    def axis(self, name: str, extent: Expr) -> Axis:
+        self.last_axis += 1
+        return Axis(self.last_axis, name, extent)
+
+    def adopt(self, tensor: Tensor) -> Tensor:
+        """Gives a tensor of the plan's own a dense buffer."""
+        size = self.typical(tensor.size) * tensor.dtype.itemsize
+        self.storage[tensor] = Storage(tensor.name, dense_strides(tensor.shape), Expr(0), size, made=True)
+        self.made.append(tensor)
+        return tensor
+
+    def scratch(self, hint: str, dtype: DType, shape: Iterable[Expr]) -> Tensor:
+        # No Python name has a "#", so this cannot clash with one of the function's.
+        return self.adopt(Tensor(f"{hint or 'scratch'}#{len(self.storage)}", dtype, tuple(shape)))
+
+    def scratch_over(self, hint: str, dtype: DType, axes: Iterable[Axis]) -> Tensor:
+        return self.scratch(hint, dtype, map(extent_of, axes))
+
+    def fault(self, fault: Fault) -> int:
+        if fault not in self.faults:
+            self.faults.append(fault)
+        return self.faults.index(fault)
+
+
+def extent_of(axis: Axis) -> Expr:
+    assert axis.extent is not None, f"{axis} has no extent"
+    return axis.extent
+
+
+def is_storable(axes: Iterable[Axis]) -> bool:
+    return all(axis.extent is not None for axis in axes)
+
+
+class Writer:
+    """Makes nodes of the tensor IR, and keeps them in order."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+
+    def add(self, op: str, type: DType | None, *args: Node, **attrs: Any) -> Node:
+        node = Node(op, type, args, attrs)
+        node.axes = axes_of(node)
+        self.nodes.append(node)
+        return node
+
+    def size(self, value: Expr) -> Node:
+        return self.add("size", i32, expr=value)
+
+    def index(self, axis: Axis) -> Node:
+        return self.add("index", i32, axis=axis)
+
+    def cast(self, value: Node, dtype: DType) -> Node:
+        return value if value.type == dtype else self.add("cast", dtype, value)
+
+    def load(self, tensor: Tensor, at: Iterable[Axis | Node]) -> Node:
+        return self.add("load", tensor.dtype, *self._indices(at), tensor=tensor)
+
+    def store(self, tensor: Tensor, at: Iterable[Axis | Node], value: Node, *rest: Node) -> Node:
+        """`rest` is the store's `where`, then its spans."""
+        rest = rest or (self.add("const", boolean, value=True),)
+        return self.add("store", None, *self._indices(at), value, *rest, tensor=tensor, mode="set")
+
+    def copy(self, work: Work, source: Tensor, target: Tensor, order: Sequence[int] | None = None) -> Node:
+        """Fills `target`, whose dimensions are those of `source` in `order`."""
+        axes = [work.axis(f"d{d}", extent) for d, extent in enumerate(source.shape)]
+        value = self.cast(self.load(source, axes), target.dtype)
+        return self.store(target, axes if order is None else [axes[d] for d in order], value)
+
+    def _indices(self, at: Iterable[Axis | Node]) -> list[Node]:
+        return [self.index(x) if isinstance(x, Axis) else x for x in at]

@@ -1,0 +1,1 @@
+"""How a stage is spread over workgroups, threads and registers."""
