@@ -1,0 +1,297 @@
+"""Runs the nodes of a function in order. Loops run all their elements together, under masks."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from kgen.errors import BoundsError, ShapeError
+from kgen.ir import tensor as ir
+from kgen.ir.nodes import Axis, Node, walk
+from kgen.ir.pointwise import POINTWISE, Array, Number, evaluate, evaluate_host, evaluate_leaf, storage_type
+from kgen.ir.tensor import Function, Tensor
+from kgen.ir.types import carrier
+from kgen.runtime.oracle import memory, reductions
+from kgen.runtime.oracle.liveness import Step, analyse
+from kgen.runtime.oracle.products import sum_of
+from kgen.runtime.oracle.reductions import project, reduce_all, value_range
+from kgen.runtime.oracle.values import (
+    BUDGET,
+    Dim,
+    Dims,
+    Held,
+    Linear,
+    Value,
+    apply,
+    both,
+    combine_linear,
+    hold,
+    hold_if_fits,
+    scalar,
+    select,
+    size_of,
+    union,
+)
+
+_SHORTEST_CHUNK = 128
+_DEEPEST_SHARED_FORMULA = 16
+
+
+def run(function: Function, arguments: Sequence[Array | Number], chunk: int | None = None) -> list[Array]:
+    """Gives the tensors that the function returns, and updates written arguments in place.
+
+    `chunk` is the size of the chunks of `tiles` loops. Arrays of bf16 hold its bits, as uint16.
+    """
+    symbols: dict[str, Any] = {}
+    arrays: dict[Tensor, Array] = {}
+    for param, argument in zip(function.params, arguments, strict=True):
+        if isinstance(param, Tensor):
+            arrays[param] = np.asarray(argument)
+            symbols.update((ir.extent_symbol(param.name, n), size) for n, size in enumerate(arrays[param].shape))
+        else:
+            symbols[param.name] = np.asarray(argument).item()
+    check_asserts(function, symbols)
+    written = {node.attrs["tensor"] for node in walk(function.body) if node.op == "store"} & arrays.keys()
+    for tensor in arrays.keys() - written:
+        if any(np.may_share_memory(arrays[tensor], arrays[other]) for other in written):
+            arrays[tensor] = arrays[tensor].copy()
+    for tensor in function.made:
+        arrays[tensor] = np.zeros([max(0, e.evaluate(symbols)) for e in tensor.shape], storage_type(tensor.dtype))
+    interpreter = _Interpreter(function, symbols, arrays, chunk)
+    with np.errstate(all="ignore"):
+        interpreter.run(interpreter.liveness.steps[function.body], None)
+    return [arrays[tensor] for tensor in function.returns]
+
+
+def check_asserts(function: Function, values: Mapping[str, Any]) -> None:
+    """Raises the error of the first assert that fails, given extents and scalars by name."""
+    for node in function.body.nodes:
+        if node.op == "assert" and not evaluate_host(node.args[0], values):
+            message = node.attrs["message"].format(*(evaluate_host(arg, values) for arg in node.args[1:]))
+            raise (BoundsError if node.attrs["error"] == "bounds" else ShapeError)(
+                message, node.at, node.attrs.get("remedy")
+            )
+
+
+class _Interpreter:
+    """`active`, wherever it is passed, is the mask of the elements and positions that the loops around are running."""
+
+    def __init__(
+        self, function: Function, symbols: Mapping[str, Any], arrays: Mapping[Tensor, Array], chunk: int | None
+    ) -> None:
+        self.symbols, self.arrays, self.chunk = symbols, arrays, chunk
+        self.liveness = analyse(function.body)
+        self.values: dict[Node, Any] = {}
+        """A Value; a list of them for a loop or scan; the bounds of a span; the mask of a chunk."""
+        self.known_dims: dict[Axis, Dim] = {}
+        self.chunk_positions: dict[Axis, Value] = {}
+
+    def run(self, steps: Iterable[Step], active: Value | None) -> None:
+        values = self.values
+        for node, dead in steps:
+            value = self.evaluate(node, [values[arg] for arg in node.args], active)
+            if isinstance(value, Value) and value.depth and node in self.liveness.shared:
+                value = self.share(value)
+            values[node] = value
+            for name in dead:
+                del values[name]
+
+    def share(self, value: Value) -> Value:
+        """Computing a large, short formula again in the cache is quicker than a trip through memory."""
+        return hold_if_fits(value) if value.size <= BUDGET.block or value.depth > _DEEPEST_SHARED_FORMULA else value
+
+    def evaluate(self, node: Node, args: list[Any], active: Value | None) -> Any:
+        if node.op in POINTWISE:
+            return _pointwise(node, args)
+        match node.op:
+            case "const" | "size" | "scalar":
+                return Held((), evaluate_leaf(node, self.symbols))
+            case "index":
+                return self.position([node.attrs["axis"]])
+            case "load":
+                return self.load(node, args, active)
+            case "store":
+                return self.store(node, args, active)
+            case "reduce":
+                return self.reduce(node, args[0])
+            case "scan":
+                return self.scan(node, args[: len(node.body.results)])
+            case "range":
+                return self.run_range(node, args[0], args[1], args[2:], active)
+            case "tiles":
+                return self.run_tiles(node, args[0], args[1:], active)
+            case "while":
+                return self.run_while(node, args, active)
+            case "result":
+                return args[0][node.attrs["position"]]
+            case "span":
+                return args
+        assert node.op == "assert", f"the tensor IR has no op {node.op}"
+        return None
+
+    def dims(self, axes: Iterable[Axis]) -> Dims:
+        axes = list(axes)
+        for axis in axes:
+            if axis not in self.known_dims:
+                assert axis.extent is not None, f"{axis} is used outside its loop"
+                self.known_dims[axis] = Dim(axis.number, max(0, axis.extent.evaluate(self.symbols)))
+        return tuple(self.known_dims[axis] for axis in axes)
+
+    def position(self, axes: Sequence[Axis]) -> Value:
+        """The row-major index through `axes`."""
+        total: Value = Linear(0, {})
+        for n, (axis, dim) in enumerate(zip(axes, self.dims(axes), strict=True)):
+            index = self.chunk_positions.get(axis) or Linear(0, {dim: 1})
+            total = _index_op("add", _index_op("mul", total, Linear(dim.size, {})), index) if n else index
+        return total
+
+    def present(self, node: Node) -> Value | None:
+        """The mask of the positions within all the spans of a node."""
+        masks = []
+        for span in ir.spans(node):
+            given = self.values[span]
+            masks.append(_within(self.position(span.attrs["over"]), *given) if span.op == "span" else given)
+        return both(*masks)
+
+    def load(self, node: Node, args: list[Value], active: Value | None) -> Value:
+        if not size_of(self.dims(node.axes)):
+            return scalar(0, storage_type(carrier(node.dtype)))
+        array = self.arrays[node.attrs["tensor"]]
+        fill = args[-1] if ir.fill_of(node) else None
+        return memory.load(node, array, args[: array.ndim], fill, active, node in self.liveness.overwritten)
+
+    def store(self, node: Node, args: list[Any], active: Value | None) -> None:
+        array = self.arrays[node.attrs["tensor"]]
+        *indices, value, where = args[: array.ndim + 2]
+        if isinstance(where, Held) and where.array.all():
+            where = None
+        mask = both(where, self.present(node))
+        dims = union([self.dims(node.axes), *(x.dims for x in (*indices, value, mask) if x)])
+        if size_of(dims):
+            memory.store(node, array, dims, indices, value, both(mask, project(active, dims)))
+
+    def reduce(self, node: Node, value: Value) -> Value:
+        kind, over, mask = node.attrs["kind"], self.dims(node.attrs["over"]), self.present(node)
+        if kind in ("argmax", "argmin"):
+            return reductions.arg_extreme(kind[3:], value, over, self.position(node.attrs["over"]), mask)
+        return sum_of(value, over, mask) if kind == "sum" else reductions.reduce(kind, value, over, mask)
+
+    def scan(self, node: Node, values: list[Value]) -> list[Value]:
+        (dim,), mask = self.dims(node.attrs["over"]), self.present(node)
+        if node.attrs["kind"] and len(values) == 1:
+            return [reductions.cumulate(node.attrs["kind"], values[0], dim, mask)]
+        return reductions.scan(lambda pair: self.run_block(node, pair, None), values, dim, mask)
+
+    def run_block(self, node: Node, params: Sequence[Value | None], active: Value | None) -> list[Value]:
+        self.values.update(zip(node.body.params, params, strict=True))
+        self.run(self.liveness.steps[node.body], active)
+        return [self.values[result] for result in node.body.results]
+
+    def run_range(
+        self, node: Node, start: Value, stop: Value, carried: list[Value], active: Value | None
+    ) -> list[Value]:
+        step = node.attrs["step"]
+        if not size_of(self.dims(node.args[0].axes | node.args[1].axes)):
+            return carried
+        start = hold(start)
+        trips = hold(apply(lambda a, b: -((a.astype(np.int64) - b) // step), np.int64, start, stop))
+        fewest = reduce_all("min", trips)
+        for trip in range(reduce_all("max", select(project(active, trips.dims), trips, scalar(0, np.int64)))):
+            running = apply(np.less, bool, scalar(trip, np.int64), trips) if trip >= fewest else None
+            counter = Held(start.dims, np.asarray(start.array + np.int64(trip * step)).astype(np.int32))
+            carried = _advance(running, self.run_block(node, [counter, *carried], both(active, running)), carried)
+        return carried
+
+    def run_while(self, node: Node, carried: list[Value], active: Value | None) -> list[Value]:
+        steps, split = self.liveness.steps[node.body], self.liveness.condition_steps[node.body]
+        condition = node.body.results[0]
+        while size_of(self.dims(condition.axes)):
+            self.values.update(zip(node.body.params, carried, strict=True))
+            self.run(steps[:split], active)
+            running = hold(self.values[condition])
+            inside = both(active, running)
+            if inside is None or not reduce_all("any", inside):
+                break
+            self.run(steps[split:], inside)
+            carried = _advance(running, [self.values[x] for x in ir.next_values(node)], carried)
+        return carried
+
+    def run_tiles(self, node: Node, bounds: list[Value], carried: list[Value], active: Value | None) -> list[Value]:
+        span = node.args[0]
+        if not size_of(self.dims(span.axes)):
+            return carried
+        start, stop = map(hold, bounds)
+        wanted = both(project(active, union([start.dims, stop.dims])), apply(np.less, bool, start, stop))
+        low, high = _extreme("min", start, wanted), _extreme("max", stop, wanted)
+        origin: Value = Linear(0, {})
+        axis = span.attrs["over"][0]
+        if axis.extent is None and start.dims and not self.reduces_along(node, start.dims):
+            # Short spans far apart, as in the rows of a sparse matrix: each element counts from its own start.
+            longest = _extreme(
+                "max", apply(functools.partial(np.subtract, dtype=np.int64), np.int64, stop, start), wanted
+            )
+            if 16 * longest < high - low:
+                origin, low, high = start, 0, longest
+        length = self.chunk or self.chunk_length(node)
+        for first in range(low, high, length):
+            last = min(first + length, high)
+            if axis.extent is None:
+                dim = self.known_dims[axis] = Dim(axis.number, last - first)
+                position = self.chunk_positions[axis] = _index_op("add", origin, Linear(first, {dim: 1}))
+                present = _within(position, start, stop)
+            else:
+                position = self.position(span.attrs["over"])
+                present = both(_within(position, start, stop), _within(position, Linear(first, {}), Linear(last, {})))
+            inside = both(active, present)
+            if inside is None or reduce_all("any", inside):
+                results = self.run_block(node, [present, *carried], inside)
+                carried = _advance(project(present, union([start.dims, stop.dims])), results, carried)
+        return carried
+
+    def reduces_along(self, loop: Node, dims: Dims) -> bool:
+        return any(self.known_dims.get(axis) in dims for node in walk(loop.body) for axis in ir.bound_axes(node))
+
+    def chunk_length(self, loop: Node) -> int:
+        """Long enough to be worth a round in Python, and short enough for the values in it to be held."""
+        (axis, *_), widest = ir.bound_axes(loop), 1
+        for node in itertools.chain([loop.args[0]], walk(loop.body)):
+            if node.op == "span" or (axis in node.axes and node.op != "mul"):
+                others = (other for other in node.axes if other is not axis and other.extent is not None)
+                widest = max(widest, size_of(self.dims(others)))
+        return max(_SHORTEST_CHUNK, BUDGET.block // widest)
+
+
+def _pointwise(node: Node, args: list[Value]) -> Value:
+    wide = storage_type(carrier(node.dtype))
+    if function := POINTWISE[node.op].function:
+        return combine_linear(node.op, args) or apply(function, wide, *args)
+    source = node.args[0].dtype
+    if node.dtype == source or (node.op == "cast" and node.dtype == carrier(source)):
+        return args[0]
+    return apply(lambda x: evaluate(node.op, node.dtype, [x], [source]), wide, *args)
+
+
+def _index_op(op: str, a: Value, b: Value) -> Value:
+    return combine_linear(op, [a, b]) or apply(np.add if op == "add" else np.multiply, np.int32, a, b)
+
+
+def _extreme(kind: str, value: Value, mask: Value | None) -> int:
+    return int(reduce_all(kind, select(mask, value, reductions.identity(kind, value.dtype))))
+
+
+def _within(position: Value, start: Value, stop: Value) -> Value | None:
+    low, high = value_range(position)
+    mask = both(
+        None if value_range(start)[1] <= low else apply(np.less_equal, bool, start, position),
+        None if high < value_range(stop)[0] else apply(np.less, bool, position, stop),
+    )
+    return mask and hold_if_fits(mask)
+
+
+def _advance(running: Value | None, new: Sequence[Value], old: Sequence[Value]) -> list[Value]:
+    """The carried values after a round. They are held, or formulas would grow with every round."""
+    return [hold(select(running, a, b)) for a, b in zip(new, old, strict=True)]

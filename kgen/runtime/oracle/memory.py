@@ -1,0 +1,180 @@
+"""Loads and stores. Linear indices make strided views; any others gather and scatter."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from kgen.errors import BoundsError
+from kgen.ir.index import INT_MAX
+from kgen.ir.nodes import Node
+from kgen.ir.pointwise import Array, from_storage, storage_type, to_storage
+from kgen.ir.types import DType, carrier
+from kgen.runtime.oracle.reductions import UFUNCS, accumulator, reduce_all, value_range
+from kgen.runtime.oracle.values import (
+    BUDGET,
+    Dims,
+    Held,
+    Linear,
+    Value,
+    apply,
+    as_linear,
+    both,
+    hold,
+    hold_if_fits,
+    scalar,
+    select,
+    shape_of,
+    size_of,
+    slices,
+    union,
+    windows,
+)
+
+
+def load(
+    node: Node, array: Array, indices: Sequence[Value], fill: Value | None, mask: Value | None, snapshot: bool
+) -> Value:
+    """Checks the positions where `mask` holds. With `snapshot`, the result does not depend on `array` afterwards."""
+    indices = [hold_if_fits(index) for index in indices]
+    ranges = [value_range(index) for index in indices]
+    strays = [n for n, (low, high) in enumerate(ranges) if low < 0 or high >= array.shape[n]]
+    if fill is None:
+        _check(node, array, indices, strays, mask)
+    wide = storage_type(carrier(node.dtype))
+    if not array.size:
+        return fill or scalar(0, wide)
+    size = size_of(union(index.dims for index in indices))
+    if snapshot and size > array.size:
+        array, snapshot = array.copy(), False
+    linear = _all_linear(indices)
+    if linear is not None and not strays:
+        view = _view(array, linear)
+        return _widen(Held(view.dims, view.array.copy(order="K")) if snapshot else view, node.dtype)
+    margins = [(max(0, -low), max(0, high + 1 - n)) for (low, high), n in zip(ranges, array.shape, strict=True)]
+    padded = np.prod([sum(m) + n for m, n in zip(margins, array.shape, strict=True)], dtype=float)
+    if linear is not None and not (fill and fill.dims) and BUDGET.eager < size and padded <= 2 * size:
+        larger = np.empty([sum(m) + n for m, n in zip(margins, array.shape, strict=True)], storage_type(node.dtype))
+        larger[...] = to_storage(hold(fill).array, node.dtype) if fill else 0
+        larger[tuple(slice(m[0], m[0] + n) for m, n in zip(margins, array.shape, strict=True))] = array
+        shifted = [Linear(index.constant + m[0], index.steps) for index, m in zip(linear, margins, strict=True)]
+        return _widen(_view(larger, shifted), node.dtype)
+    inside = both(*(_inside(indices[n], array.shape[n]) for n in strays)) if fill else None
+    for n in strays:
+        indices[n] = apply(np.minimum, np.int32, indices[n], scalar(array.shape[n] - 1, np.int32))
+        indices[n] = apply(np.maximum, np.int32, indices[n], scalar(0, np.int32))
+    value = apply(lambda *position: array[position], array.dtype, *indices)
+    value = _widen(hold(value) if snapshot else value, node.dtype)
+    return select(inside, value, fill) if fill else value
+
+
+def store(node: Node, array: Array, dims: Dims, indices: Sequence[Value], value: Value, mask: Value | None) -> None:
+    """Stores at each point of `dims` where `mask` holds."""
+    indices = [hold_if_fits(index) for index in indices]
+    ranges = map(value_range, indices)
+    strays = [n for n, (low, high) in enumerate(ranges) if low < 0 or high >= array.shape[n]]
+    _check(node, array, indices, strays, mask)
+    if not array.size:
+        return
+    dtype, kind = node.attrs["tensor"].dtype, "sum" if node.attrs["mode"] == "add" else node.attrs["mode"]
+    linear = _all_linear(indices)
+    if linear is not None and not strays and _distinct(linear, dims):
+        _store_view(_view(array, linear), dtype, kind, value, mask)
+    elif not indices:
+        _scatter(array[None], dtype, kind, dims, [Linear(0, {})], value, mask)
+    else:
+        _scatter(array, dtype, kind, dims, indices, value, mask)
+
+
+def _check(node: Node, array: Array, indices: Sequence[Value], strays: Sequence[int], mask: Value | None) -> None:
+    for n in strays:
+        extent = array.shape[n]
+        low, high = value_range(indices[n] if mask is None else select(mask, indices[n], scalar(0, np.int32)))
+        if low < 0 or (high >= extent and (extent or mask is None or reduce_all("any", mask))):
+            name = node.attrs["tensor"].name
+            raise BoundsError(
+                f"index {low if low < 0 else high} is outside dimension {n} of {name}, whose extent is {extent}",
+                node.at,
+                "Keep the index in range, or read with .get(..., fill=0)."
+                if node.op == "load"
+                else "Keep the index in range, or rule positions out with kg.scatter(..., where=...).",
+            )
+
+
+def _inside(index: Value, extent: int) -> Value:
+    return apply(lambda x: (x >= 0) & (x <= min(extent - 1, INT_MAX)), bool, index)
+
+
+def _widen(value: Value, dtype: DType) -> Value:
+    wide = storage_type(carrier(dtype))
+    return value if value.dtype == wide else apply(functools.partial(from_storage, dtype=dtype), wide, value)
+
+
+def _all_linear(indices: Sequence[Value]) -> list[Linear] | None:
+    linear = [form for index in indices if (form := as_linear(index))]
+    return linear if len(linear) == len(indices) else None
+
+
+def _view(array: Array, indices: Sequence[Linear]) -> Held:
+    """The indices must be in range."""
+    dims = union(index.dims for index in indices)
+    if not dims:
+        position: Any = (*(index.constant for index in indices), ...)
+        return Held((), array[position])
+    corner = array[tuple(slice(index.constant, None) for index in indices)]
+    strides = [sum(i.steps.get(dim, 0) * s for i, s in zip(indices, array.strides, strict=True)) for dim in dims]
+    return Held(dims, as_strided(corner, shape_of(dims, {}), strides))
+
+
+def _distinct(indices: Sequence[Linear], dims: Dims) -> bool:
+    """True only if the indices have all of `dims`, and no two points share a position."""
+    determined = {dim for index in indices for dim in index.dims if dim.size == 1}
+    for index in indices:
+        reach = 0
+        for dim in sorted(index.dims, key=lambda dim: abs(index.steps[dim])):
+            if dim.size > 1 and abs(index.steps[dim]) <= reach:
+                break
+            reach += abs(index.steps[dim]) * (dim.size - 1)
+        else:
+            determined.update(index.dims)
+    return determined == set(dims)
+
+
+def _store_view(view: Held, dtype: DType, kind: str, value: Value, mask: Value | None) -> None:
+    for window in windows(view.dims, [value, view], {}):
+        target, part = view.array[slices(view.dims, window)], value.along(view.dims, window)
+        if kind != "set":
+            part = np.asarray(UFUNCS[kind](from_storage(target, dtype), part))
+        np.copyto(target, to_storage(part, dtype), where=mask.along(view.dims, window) if mask else True)
+
+
+def _scatter(
+    array: Array, dtype: DType, kind: str, dims: Dims, indices: Sequence[Value], value: Value, mask: Value | None
+) -> None:
+    def parts() -> Iterator[tuple[tuple[Array, ...], Array]]:
+        for window in windows(dims, [*indices, value], {}):
+            shape = shape_of(dims, window)
+            arrays = [np.broadcast_to(x.along(dims, window), shape) for x in (*indices, value)]
+            chosen = np.broadcast_to(mask.along(dims, window), shape) if mask else None
+            *position, part = (x.ravel() if chosen is None else x[chosen] for x in arrays)
+            yield tuple(position), part
+
+    if kind == "set":
+        for position, part in parts():
+            array[position] = to_storage(part, dtype)
+        return
+    updates = ((np.ravel_multi_index(position, array.shape), part) for position, part in parts())
+    touched: Any = ...
+    if 16 * size_of(dims) < array.size:
+        # Widening the whole tensor would cost more than sorting the positions.
+        flat, values = map(np.concatenate, zip(*updates, strict=True))
+        distinct, slots = np.unique(flat, return_inverse=True)
+        touched, updates = np.unravel_index(distinct, array.shape), (pair for pair in [(slots, values)])
+    totals = from_storage(array[touched], dtype).astype(accumulator(kind, value.dtype), order="C")
+    for slots, part in updates:
+        UFUNCS[kind].at(totals.reshape(-1), slots, part.astype(totals.dtype, copy=False))
+    array[touched] = to_storage(totals.astype(value.dtype, copy=False), dtype)
