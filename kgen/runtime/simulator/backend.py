@@ -1,0 +1,201 @@
+"""The simulator as a device. It holds its caller to the target's limits and to the rules of the strictest API."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from kgen.ir.nodes import Node, walk
+from kgen.ir.pointwise import Array, storage_type
+from kgen.ir.target import Target
+from kgen.ir.thread import Buffer, Shader, Uniform, parameter_layout
+from kgen.ir.types import Fragment, i64
+from kgen.runtime.backend import Adapter, Backend, Bytes
+from kgen.runtime.simulator.batch import Batch, SimulationError
+from kgen.runtime.simulator.interpreter import Interpreter, Program
+from kgen.runtime.simulator.lanes import Causes
+from kgen.runtime.simulator.matrices import map_of
+from kgen.runtime.simulator.memory import GARBAGE, Allocation, Memory, item_bytes
+from kgen.runtime.simulator.races import MOST_GROUPS, MOST_THREADS, History
+
+_WIDTHS = (4, 8, 16, 32, 64, 128)
+_BINDING_ALIGNMENT = 256
+_BATCH_THREADS, _BATCH_SHARED_BYTES = 1 << 15, 1 << 22
+_CONTENDED_BATCH_THREADS = 1 << 10
+"""Each round of a compare-and-swap loop lets one thread through a place, and costs as much as the whole batch."""
+
+
+class SimulatorBackend(Backend):
+    """Runs each launch at once, and raises a SimulationError for what a real device would leave undefined.
+
+    `subgroup_width` is by default the least that the target allows. With `duplicate_stores`, unordered stores to one
+    place of a storage buffer are no race: any one wins.
+
+    An undefined value raises where it decides an address or a branch, or is stored to a storage buffer. It may pass
+    through shared memory, or be stored as part of an item, like padding; then it raises if `read` comes upon it.
+    """
+
+    def __init__(self, target: Target, subgroup_width: int | None = None, *, duplicate_stores: bool = False) -> None:
+        self._width = subgroup_width or target.limits.subgroup_width or 32
+        if self._width not in _WIDTHS:
+            raise SimulationError(f"a subgroup has 4, 8, 16, 32, 64 or 128 lanes, not {self._width}")
+        self.target, self._duplicate_stores = target, duplicate_stores
+        self.adapter = Adapter("simulator", 0, f"simulator with subgroups of {self._width}", "cpu", "kgen")
+        self._causes = Causes()
+
+    def allocate(self, size: int) -> Allocation:
+        if size <= 0 or size % 16:
+            raise SimulationError(f"a buffer's size is a positive multiple of 16, not {size}")
+        if size > (self.target.limits.max_buffer_bytes or size):
+            raise SimulationError(f"{size} bytes exceed max_buffer_bytes, {self.target.limits.max_buffer_bytes}")
+        return Allocation(size)
+
+    def free(self, buffer: Allocation) -> None:
+        _check_range(buffer, 0, 0)
+        buffer.freed = True
+
+    def write(self, buffer: Allocation, data: Bytes) -> None:
+        end = len(data)
+        _check_range(buffer, 0, end)
+        padded = end + -end % 4
+        buffer.data[:end], buffer.poison[:end] = data, 0
+        buffer.data[end:padded], buffer.poison[end:padded] = GARBAGE, 0xFF
+        buffer.cause[: padded // 4] = 0
+
+    def read(self, buffer: Allocation, offset: int, out: Bytes) -> None:
+        """Bytes that nothing wrote come back as garbage, as those of `kg.empty` may."""
+        _check_range(buffer, offset, len(out))
+        undefined = np.flatnonzero(buffer.poison[offset : offset + len(out)]) + offset
+        if (causes := buffer.cause[undefined // 4]).any():
+            first = np.argmax(causes != 0)
+            cause = self._causes.text(causes[first])
+            raise SimulationError(f"the value stored at byte {undefined[first]} is undefined: it comes from {cause}")
+        out[:] = buffer.data[offset : offset + len(out)]
+
+    def build(self, shader: Shader) -> Program:
+        width = shader.subgroup_width or self._width
+        for problem in _excesses(shader, self.target, width):
+            raise SimulationError(f"shader {shader.name} {problem}")
+        return Program(shader, self.target, width)
+
+    def launch(
+        self,
+        pipeline: Program,
+        buffers: Sequence[Allocation],
+        starts: Sequence[int] | None,
+        uniforms: bytes,
+        x: int,
+        y: int,
+    ) -> None:
+        shader, most = pipeline.shader, self.target.limits.max_groups
+        if not (0 <= x <= most and 0 <= y <= most):
+            raise SimulationError(f"the grid of shader {shader.name}, {x} by {y}, exceeds max_groups, {most}")
+        if x * y > MOST_GROUPS:
+            raise SimulationError(f"the simulator runs at most {MOST_GROUPS} workgroups, not {x * y}")
+        storage, values = self._bind(shader, buffers, starts or [0] * len(buffers)), _unpack(shader, uniforms)
+        contended = any(node.op == "exchange" for node in walk(shader.body))
+        threads = _CONTENDED_BATCH_THREADS if contended else _BATCH_THREADS
+        count = max(1, min(threads // shader.threads, _BATCH_SHARED_BYTES // max(1, shader.shared_bytes)))
+        with np.errstate(all="ignore"):
+            for first in range(0, x * y, count):
+                batch = Batch(shader, pipeline.width, range(first, min(first + count, x * y)), x, self._causes)
+                Interpreter(pipeline, batch, storage, values, self._duplicate_stores).run(shader.body, None)
+
+    def _bind(self, shader: Shader, allocations: Sequence[Allocation], starts: Sequence[int]) -> dict[Buffer, Memory]:
+        if not len(shader.buffers) == len(allocations) == len(starts):
+            raise SimulationError(f"shader {shader.name} has {len(shader.buffers)} buffers, not {len(allocations)}")
+        bound: dict[Allocation, list[tuple[Buffer, int, int]]] = {}
+        for buffer, allocation, start in zip(shader.buffers, allocations, starts, strict=True):
+            _check_range(allocation, start, item_bytes(buffer))
+            if start % (alignment := item_bytes(buffer) if shader.addressed else _BINDING_ALIGNMENT):
+                raise SimulationError(f"{buffer.name} is bound at byte {start}, which is no multiple of {alignment}")
+            size = len(allocation.data)
+            stop = size if shader.addressed else min(size, start + self.target.limits.max_binding_bytes)
+            bound.setdefault(allocation, []).append((buffer, start, stop))
+        storage: dict[Buffer, Memory] = {}
+        for allocation, views in bound.items():
+            if not shader.addressed:
+                _check_aliases(shader, views)
+            cell = min(item_bytes(buffer) for buffer, _, _ in views)
+            safe = {buffer.access for buffer, _, _ in views} in ({"read"}, {"atomic"})
+            history = None if safe else History(len(allocation.data) // cell)
+            for buffer, start, stop in views:
+                storage[buffer] = Memory(buffer, allocation, start, stop, history, cell)
+        return storage
+
+    def flush(self) -> None:
+        """Nothing is ever queued."""
+
+    def synchronize(self) -> None:
+        """Nothing is ever queued."""
+
+    def close(self) -> None:
+        """There is nothing to release."""
+
+
+def _check_range(buffer: Allocation, offset: int, size: int) -> None:
+    if buffer.freed:
+        raise SimulationError("a buffer is used after it was freed")
+    if offset < 0 or offset + size > len(buffer.data):
+        raise SimulationError(f"{size} bytes at {offset} are out of range for a buffer of {len(buffer.data)}")
+
+
+def _check_aliases(shader: Shader, views: list[tuple[Buffer, int, int]]) -> None:
+    for (a, a_start, a_stop), (b, b_start, b_stop) in itertools.combinations(views, 2):
+        reads = (a.access == "read") + (b.access == "read")
+        if reads == 1 or (reads == 0 and max(a_start, b_start) < min(a_stop, b_stop)):
+            raise SimulationError(f"shader {shader.name} binds one written buffer as both {a.name} and {b.name}")
+
+
+def _unpack(shader: Shader, block: bytes) -> dict[Uniform, Array]:
+    (offsets, size), skipped = parameter_layout(shader), 8 * len(shader.buffers) * shader.addressed
+    if len(block) < size - skipped:
+        raise SimulationError(f"shader {shader.name} has {size - skipped} bytes of uniforms, not {len(block)}")
+    return {
+        uniform: np.frombuffer(block, storage_type(uniform.dtype), 1, offset - skipped)[None]
+        for uniform, offset in zip(shader.uniforms, offsets, strict=True)
+    }
+
+
+def _excesses(shader: Shader, target: Target, width: int) -> Iterator[str]:
+    """The ways in which a shader asks for more than the target has."""
+    limits, nodes = target.limits, list(walk(shader.body))
+    for used, what, name, limit in (
+        (shader.threads, "threads", "max_threads", min(limits.max_threads, MOST_THREADS)),
+        (shader.shared_bytes, "bytes of shared memory", "shared_bytes", limits.shared_bytes),
+        (0 if shader.addressed else len(shader.buffers), "bindings", "max_bindings", limits.max_bindings),
+    ):
+        if used > limit:
+            yield f"has {used} {what}, which exceeds {name}, {limit}"
+    types = {node.type for node in nodes} | {b.element for b in (*shader.buffers, *shader.shared)}
+    needs = {
+        "addresses": shader.addressed,
+        "i64": i64 in types or any(uniform.dtype == i64 for uniform in shader.uniforms),
+        "half_rounding": any(node.op == "pack_half" for node in nodes),
+        "subgroups": any(map(_uses_subgroups, nodes)),
+    }
+    yield from (f'needs the feature "{name}"' for name, used in needs.items() if used and name not in target.features)
+    for node in nodes:
+        if node.op == "shuffle" and node.attrs["mask"] >= width:
+            yield f"shuffles with the mask {node.attrs['mask']} in subgroups of {width}"
+        if isinstance(fragment := node.args[0].type if node.op == "extract" else node.type, Fragment):
+            yield from _matrix_excesses(node, fragment, shader, target)
+
+
+def _uses_subgroups(node: Node) -> bool:
+    return node.op == "shuffle" or (node.op == "builtin" and node.attrs["name"] in ("lane", "subgroup_width"))
+
+
+def _matrix_excesses(node: Node, fragment: Fragment, shader: Shader, target: Target) -> Iterator[str]:
+    units = [(unit.a, unit.b, unit.c) for unit in target.matrix_units]
+    width = fragment.rows * fragment.columns // fragment.length
+    if not any(fragment in unit for unit in units):
+        yield f"uses {fragment}, which no matrix unit has"
+    if node.op == "matrix_multiply" and tuple(arg.type for arg in node.args) not in units:
+        yield "multiplies fragments of different matrix units"
+    if node.op in ("matrix", "extract") and not map_of(fragment, target):
+        yield f"takes {fragment} by its elements, whose places the target does not give"
+    if shader.subgroup_width != width or shader.threads % width:
+        yield f"has matrix ops, so it must pin subgroups to {width} lanes, and fill them"

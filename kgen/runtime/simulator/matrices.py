@@ -1,0 +1,116 @@
+"""Cooperative matrices. A fragment is held whole; a unit's maps say which of its elements each thread sees."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+from kgen.ir.nodes import Node
+from kgen.ir.pointwise import Array, from_storage, storage_type, to_storage
+from kgen.ir.target import FragmentMap, Limits, MatrixUnit, Target
+from kgen.ir.types import DType, Fragment, bf16, f16, f32, i8, i32
+from kgen.runtime.simulator.batch import Batch
+from kgen.runtime.simulator.lanes import Lanes, Mask, depending_on, every_bit, gather, within
+from kgen.runtime.simulator.memory import Memory, item_bytes
+
+
+def tensor_core_target() -> Target:
+    """A device like one of NVIDIA's, with matrix units for f16, bf16 and i8."""
+    lanes = ("column", 1), ("column", 2), ("row", 0), ("row", 1), ("row", 2)
+    spread = FragmentMap(lanes, (("column", 0), ("row", 3), ("column", 3)))
+
+    def unit(operand: DType, depth: int, total: DType, a_map: FragmentMap | None) -> MatrixUnit:
+        a, b = Fragment(operand, 16, depth, "a", depth // 2), Fragment(operand, depth, 16, "b", depth // 2)
+        return MatrixUnit(a, b, Fragment(total, 16, 16, "c", 8), spread, a_map)
+
+    return Target(
+        Limits(1024, 65535, 48 << 10, 32, 2 << 30, None, subgroup_width=32, compute_units=132),
+        frozenset({"subgroups", "i64", "half_rounding", "f16"}),
+        (unit(f16, 16, f32, spread), unit(bf16, 16, f32, spread), unit(i8, 32, i32, None)),
+    )
+
+
+def map_of(fragment: Fragment, target: Target) -> FragmentMap | None:
+    for unit in target.matrix_units:
+        if fragment in (unit.a, unit.c):
+            return unit.c_map if fragment == unit.c else unit.a_map
+    return None
+
+
+@functools.cache
+def _coordinates(spread: FragmentMap) -> tuple[Array, Array]:
+    """The row and the column of each lane's each element."""
+    numbers = np.arange(1 << len(spread.lanes) + len(spread.elements)).reshape(1 << len(spread.lanes), -1)
+    found = {"row": np.zeros_like(numbers), "column": np.zeros_like(numbers)}
+    for position, (coordinate, bit) in enumerate((*spread.elements, *spread.lanes)):
+        found[coordinate] |= (numbers >> position & 1) << bit
+    return found["row"], found["column"]
+
+
+def extract(whole: Lanes, fragment: Fragment, spread: FragmentMap, position: int, batch: Batch) -> Lanes:
+    subgroups, lanes = np.divmod(batch.threads[0], batch.width)
+    rows, columns = _coordinates(spread)
+    shape = batch.shape[1] // batch.width, fragment.rows, fragment.columns
+    return gather(whole, shape, (subgroups, rows[lanes, position], columns[lanes, position]))
+
+
+def assemble(elements: list[Lanes], fragment: Fragment, spread: FragmentMap, batch: Batch) -> Lanes:
+    def arrange(parts: list[Array]) -> Array:
+        stacked = np.stack(np.broadcast_arrays(*parts, batch.threads)[:-1], -1)
+        shape = len(stacked), batch.shape[1] // batch.width
+        whole = np.empty((*shape, fragment.rows, fragment.columns), stacked.dtype)
+        whole[:, :, *_coordinates(spread)] = stacked.reshape(*shape, batch.width, -1)
+        return whole
+
+    data = from_storage(to_storage(arrange([x.data for x in elements]), fragment.element), fragment.element)
+    if all(x.poison is None for x in elements):
+        return Lanes(data)
+    poison = every_bit(arrange([x.bits != 0 for x in elements]), data)
+    return Lanes(data, poison, arrange([x.cause for x in elements]))
+
+
+def load(node: Node, memory: Memory, index: Lanes, stamps: Array, mask: Mask, batch: Batch) -> Lanes:
+    fragment, stride, size = node.type, node.attrs["stride"], item_bytes(memory.buffer)
+    assert isinstance(fragment, Fragment)
+    subgroups = batch.together(node, mask, batch.width)
+    starts = batch.defined(node, index, mask, "the address") + 0 * batch.threads
+    leaders = starts[:, :: batch.width]
+    if (apart := within(mask, leaders.repeat(batch.width, 1) != starts)).any():
+        raise batch.error(node, "the address differs within a subgroup", apart)
+    lines, length = (fragment.rows, fragment.columns)[:: -1 if node.attrs["transposed"] else 1]
+    line_bytes = length * fragment.element.itemsize
+    alignment = min(16, line_bytes)
+    if (misaligned := within(mask, (starts | stride) * size % alignment != 0)).any():
+        raise batch.error(node, f"address {{}} or the stride is not aligned to {alignment} bytes", misaligned, starts)
+    offsets = (np.arange(lines)[:, None] * stride + np.arange(-(-line_bytes // size))).ravel().astype(np.int32)
+    items = (leaders[..., None] + offsets).reshape(len(leaders), -1)
+    if subgroups is not None and subgroups.shape[1] > 1:
+        subgroups = subgroups.repeat(len(offsets), 1)
+    parts = memory.load(node, Lanes(items), stamps, subgroups, batch)
+
+    def arrange(words: list[Array], dtype: np.dtype[np.generic]) -> Array:
+        stacked = np.stack([np.broadcast_to(x, parts[0].data.shape) for x in words], -1)
+        whole = stacked.reshape(batch.shape[0], leaders.shape[1], lines, -1).view(dtype)[..., :length]
+        return whole.swapaxes(2, 3) if node.attrs["transposed"] else whole
+
+    data = from_storage(arrange([x.data for x in parts], storage_type(fragment.element)), fragment.element)
+    if all(x.poison is None for x in parts):
+        return Lanes(data)
+    poison = arrange([x.bits for x in parts], np.dtype(f"u{fragment.element.itemsize}"))
+    return Lanes(data, every_bit(poison != 0, data), _any_cause(parts))
+
+
+def multiply(a: Lanes, b: Lanes, c: Lanes) -> Lanes:
+    total = a.data.astype(np.float64) @ b.data.astype(np.float64) + c.data
+    data = (total if c.data.dtype.kind == "f" else total.astype(np.int64)).astype(c.data.dtype)
+    lines = [
+        Lanes(x.data, np.asarray(x.poison.any(along, keepdims=True)), _any_cause([x]))
+        for x, along in ((a, 3), (b, 2))
+        if x.poison is not None
+    ]
+    return depending_on(data, [c, *lines])
+
+
+def _any_cause(values: list[Lanes]) -> int:
+    return max(int(np.where(x.bits != 0, x.cause, 0).max()) for x in values)

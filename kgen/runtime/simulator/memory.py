@@ -1,0 +1,166 @@
+"""Storage and shared memory. Each bit is defined or not, and each access is checked."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from kgen.ir.nodes import Node
+from kgen.ir.pointwise import Array, storage_type
+from kgen.ir.thread import Buffer
+from kgen.runtime.simulator.batch import Batch
+from kgen.runtime.simulator.lanes import Lanes, Mask, Value, bit_type, bits_of, within
+from kgen.runtime.simulator.races import Access, History, race_error
+
+GARBAGE = 0xFD
+"""The bytes of fresh memory: huge as a float, and NaN as an f16."""
+
+_ATOMICS: dict[str, np.ufunc] = {
+    "add": np.add,
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+}
+
+
+class Allocation:
+    """Bytes, their undefined bits, and the cause of those in each 32-bit word."""
+
+    def __init__(self, size: int) -> None:
+        self.data, self.poison = np.full(size, GARBAGE, np.uint8), np.full(size, 0xFF, np.uint8)
+        self.cause = np.zeros(size // 4, np.int32)
+        self.freed = False
+
+
+class Memory:
+    """Bytes `start..stop-1` of an allocation, as the items of a buffer.
+
+    `history` has a cell for each `cell_bytes` of the allocation, and is None where no race is possible. Shared memory
+    holds the buffer once for each workgroup of a batch.
+    """
+
+    def __init__(
+        self, buffer: Buffer, allocation: Allocation, start: int, stop: int, history: History | None, cell_bytes: int
+    ) -> None:
+        self.buffer, self.history = buffer, history
+        size = item_bytes(buffer)
+        stop -= (stop - start) % size
+        self._data = allocation.data[start:stop].view(storage_type(buffer.element)).reshape(-1, buffer.width)
+        self._poison = allocation.poison[start:stop].view(bit_type(self._data)).reshape(-1, buffer.width)
+        self._cause = allocation.cause[start // 4 : stop // 4].reshape(-1, buffer.width, buffer.element.itemsize // 4)
+        self._length = len(self._data) if buffer.length is None else buffer.length
+        self._first_cells = start // cell_bytes + np.arange(size // cell_bytes)
+        self._all_defined = buffer.access == "read" and history is None and not self._poison.any()
+
+    def _locate(self, node: Node, index: Lanes, mask: Mask, batch: Batch) -> Array:
+        items = batch.defined(node, index, mask, "the address")
+        if (outside := bits_of(items) >= self._length).any():
+            if (bad := within(mask, outside)).any():
+                raise batch.error(node, f"address {{}} is out of range for {self._length} items", bad, items)
+            items = np.where(outside, 0, items)
+        if self.buffer.length is None:
+            return items.astype(np.intp)
+        return np.asarray(items + (batch.groups - batch.groups[0]) * self._length)
+
+    def _access(self, node: Node, items: Array, stamps: Array, mask: Mask) -> Access:
+        count = len(self._first_cells)
+        plain = count == 1 and not self._first_cells[0]
+        return Access(node, items[..., None] if plain else items[..., None] * count + self._first_cells, stamps, mask)
+
+    def load(self, node: Node, index: Lanes, stamps: Array, mask: Mask, batch: Batch) -> list[Lanes]:
+        """The components of the items."""
+        items = self._locate(node, index, mask, batch)
+        if self.history and self.buffer.access == "atomic":
+            self.history.write("atomic", self._access(node, items, stamps, mask), batch)
+        elif self.history:
+            self.history.read(self._access(node, items, stamps, mask), batch)
+        data = self._data.take(items, 0)
+        parts = [Lanes(np.ascontiguousarray(data[..., n])) for n in range(self.buffer.width)]
+        if self._all_defined or not (poison := self._poison.take(items, 0)).any():
+            return parts
+        fresh = batch.causes.number(f"uninitialised memory, read by {batch.describe(node)}")
+        for n, part in enumerate(parts):
+            if within(mask, poison[..., n] != 0).any():
+                cause = self._cause[items, n, 0]
+                part.poison, part.cause = np.ascontiguousarray(poison[..., n]), np.where(cause, cause, fresh)
+        return parts
+
+    def store(
+        self, node: Node, index: Lanes, value: Value, stamps: Array, mask: Mask, batch: Batch, any_wins: bool
+    ) -> None:
+        """With `any_wins`, unordered stores of different values are no race."""
+        parts = value if isinstance(value, tuple) else (value,)
+        if self.buffer.length is None and all(part.poison is not None for part in parts):
+            # An item that is defined in part may end in padding. Its other bits are followed until they are used.
+            useless = np.all(np.broadcast_arrays(*(~part.bits == 0 for part in parts)), 0)
+            if (useless := within(mask, useless)).any():
+                raise batch.undefined_error(node, "the stored value", useless, parts[0].cause)
+        places = self._locate(node, index, mask, batch)
+        items = _running(places, mask, batch)
+        data = np.stack([_running(bits_of(part.data), mask, batch) for part in parts], 1)
+        memory, exact = bits_of(self._data), self.buffer.access != "atomic" and not any_wins
+        if self.history:
+            changes = np.repeat((memory[items] != data).any(1), len(self._first_cells)) if exact else None
+            kind = "atomic" if self.buffer.access == "atomic" else "write"
+            self.history.write(kind, self._access(node, places, stamps, mask), batch, changes)
+        memory[items] = data
+        if exact and (lost := (memory[items] != data).any(1)).any():
+            loser, owners = np.argmax(lost), _running(stamps, mask, batch)
+            raise race_error(node, owners[loser], "write", owners[(items == items[loser]) & ~lost][0], batch)
+        self._poison[items] = 0
+        for n, part in enumerate(parts):
+            if part.poison is not None:
+                self._poison[items, n] = _running(part.poison, mask, batch)
+                self._cause[items, n] = _running(part.cause, mask, batch)[:, None]
+
+    def _atomic_items(self, node: Node, index: Lanes, stamps: Array, mask: Mask, batch: Batch) -> Array:
+        places = self._locate(node, index, mask, batch)
+        if self.history:
+            self.history.write("atomic", self._access(node, places, stamps, mask), batch)
+        return _running(places, mask, batch)
+
+    def atomic(self, node: Node, index: Lanes, value: Lanes, stamps: Array, mask: Mask, batch: Batch) -> None:
+        items, kind = self._atomic_items(node, index, stamps, mask, batch), node.attrs["kind"]
+        operands = _running(batch.defined(node, value, mask, "the stored value"), mask, batch)
+        _ATOMICS[kind].at(self._data[:, 0], items, operands)
+        poison = self._poison[:, 0]
+        if not (bad := poison[items] != 0).any():
+            return
+        if kind in ("and", "or"):
+            np.bitwise_and.at(poison, items, bits_of(operands if kind == "and" else ~operands))
+        else:
+            poison[items[bad]] = 0xFFFFFFFF
+            self._cause[items[bad]] = batch.causes.number(f"uninitialised memory, read by {batch.describe(node)}")
+
+    def exchange(self, node: Node, args: list[Lanes], stamps: Array, mask: Mask, batch: Batch) -> Lanes:
+        """Undefined bits may be expected: they are whatever the thread loaded, and wants to keep."""
+        index, expected, new = args
+        items = self._atomic_items(node, index, stamps, mask, batch)
+        (matches,) = np.nonzero(self._data[items, 0] == _running(expected.data, mask, batch))
+        items, first = np.unique(items[matches], return_index=True)
+        winners = matches[first]
+        poison = _running(new.bits, mask, batch)[winners]
+        added = poison & ~self._poison[items, 0] != 0
+        self._cause[items[added], 0, 0] = _running(new.cause, mask, batch)[winners[added]]
+        self._data[items, 0], self._poison[items, 0] = _running(new.data, mask, batch)[winners], poison
+        stored = np.zeros(batch.shape, bool)
+        stored.flat[_running(np.arange(stored.size).reshape(batch.shape), mask, batch)[winners]] = True
+        return Lanes(stored)
+
+
+def item_bytes(buffer: Buffer) -> int:
+    return buffer.width * buffer.element.itemsize
+
+
+def shared_memory(buffer: Buffer, groups: int) -> Memory:
+    items, size = groups * (buffer.length or 0), item_bytes(buffer)
+    history = None if buffer.access == "atomic" else History(items)
+    return Memory(buffer, Allocation(items * size), 0, items * size, history, size)
+
+
+def _running(array: Any, mask: Mask, batch: Batch) -> Array:
+    """One element for each running thread."""
+    full = np.broadcast_to(array, batch.shape)
+    return full.ravel() if mask is None else full[np.broadcast_to(mask, batch.shape)]
