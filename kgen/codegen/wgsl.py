@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import ClassVar, Literal
 
+from kgen.codegen.analysis import is_outside, is_refused
 from kgen.codegen.clike import ATOM, UNARY, Code, Printer, call, float_bits, float_digits
 from kgen.codegen.uniformity import unproven_branches
 from kgen.errors import CompileError
@@ -146,11 +147,10 @@ class _WgslPrinter(Printer):
         if node in self._unproven:
             return [self._agree(arg, code) for arg, code in zip(node.args, args, strict=True)]
         if "buffer" in node.attrs:
-            index = node.args[0]
-            if index.op == "const" and not 0 <= index.attrs["value"] < (node.attrs["buffer"].length or 1 << 31):
-                args[0] = self.bind("outside", index.dtype, args[0].text, mutable=True)
+            if is_outside(node.attrs["buffer"], node.args[0]):
+                args[0] = self.bind("outside", i32, args[0].text, mutable=True)
         elif node.type and node.op not in ("var", "vector") and node.args[-1].op == "const":
-            if _is_refused(node.op, node.args[0].dtype, node.args[-1].attrs["value"]):
+            if is_refused(node.op, node.args[0].dtype, node.args[-1].attrs["value"]):
                 args[-1] = self.bind("undefined", node.args[-1].dtype, args[-1].text, mutable=True)
             elif all(arg.op == "const" for arg in node.args):
                 args[0] = self.bind("constant", node.args[0].dtype, args[0].text, mutable=True)
@@ -185,10 +185,3 @@ class _WgslPrinter(Printer):
         if buffer.access != "atomic":
             return f"{item} = {args[1].text};"
         return f"atomic{node.attrs.get('kind', 'store').title()}(&{item}, {args[1].text});"
-
-
-def _is_refused(op: str, dtype: DType, right: float) -> bool:
-    """Whether this constant is an error as a right operand, whatever the left one is."""
-    if op in ("shl", "shr"):
-        return right >= 8 * dtype.itemsize
-    return op in ("div", "rem") and (right == 0 or (dtype.kind == "i" and right < 0))

@@ -1,0 +1,26 @@
+"""Facts about a shader that more than one printer needs."""
+
+from collections.abc import Iterable
+
+from kgen.ir.nodes import Node
+from kgen.ir.thread import Buffer, Shader
+from kgen.ir.types import DType
+
+
+def coherent_buffers(shader: Shader, nodes: Iterable[Node]) -> set[Buffer]:
+    """The storage buffers through which threads may pass data across a barrier."""
+    if any(node.op == "barrier" and node.attrs.get("storage") for node in nodes):
+        return {buffer for buffer in shader.buffers if buffer.access == "write"}
+    return set()
+
+
+def is_outside(buffer: Buffer, index: Node) -> bool:
+    """Whether a constant index is out of range. Validators refuse that, even in an access that is never reached."""
+    return index.op == "const" and not 0 <= index.attrs["value"] < (buffer.length or 1 << 31)
+
+
+def is_refused(op: str, dtype: DType, right: float) -> bool:
+    """Whether validators refuse this constant as a right operand, whatever the left one is."""
+    if op in ("shl", "shr"):
+        return right >= 8 * dtype.itemsize
+    return op in ("div", "rem") and (right == 0 or (dtype.kind == "i" and right < 0))

@@ -1,0 +1,19 @@
+"""Writes the thread IR as SPIR-V for Vulkan. The entry point is `main`.
+
+A shader needs of the device only what it uses:
+
+shuffle, lane, subgroup_width   basic and shuffle subgroup operations
+i64                             shaderInt64
+addressed                       bufferDeviceAddress, shaderInt64
+pack_half                       shaderFloat16, shaderRoundingModeRTEFloat16
+fragments                       cooperativeMatrix, vulkanMemoryModel, and by element: what pack_half needs (f16),
+                                shaderBFloat16Type and shaderBFloat16CooperativeMatrix (bf16), or shaderInt8
+"""
+
+from kgen.codegen.spirv.function import FunctionWriter
+from kgen.ir.thread import Shader
+
+
+def write_spirv(shader: Shader) -> bytes:
+    """SPIR-V 1.3, or 1.6 if the shader has cooperative matrices."""
+    return FunctionWriter(shader).write()

@@ -1,0 +1,122 @@
+"""How a SPIR-V shader reaches its parameters, storage buffers and shared memory."""
+
+from kgen.codegen.spirv.module import Module, u64
+from kgen.codegen.spirv.spec import Access, Capability, Decoration, Op, Scope, Storage
+from kgen.ir.thread import PUSH_CONSTANT_BYTES, Buffer, Shader, parameter_layout
+from kgen.ir.types import DType, i64
+
+_READ_ONLY = (Decoration.NonWritable, Decoration.Restrict)
+
+
+class Memory:
+    """Declares a shader's interface, and loads the addresses of its buffers at the start of its code."""
+
+    def __init__(self, module: Module, shader: Shader, coherent: set[Buffer]) -> None:
+        self._module, self._addressed, self._coherent = module, shader.addressed, coherent
+        first = len(shader.buffers) if shader.addressed else 0
+        self._members = {(u.name, u.dtype): first + n for n, u in enumerate(shader.uniforms)}
+        self._bases: dict[Buffer, int] = {}
+        self._item_pointers: dict[Buffer, int] = {}
+        self._cell_pointers: dict[Buffer, int] = {}
+        self._operands: dict[tuple[Buffer, bool], tuple[int, ...]] = {}
+        if first or shader.uniforms:
+            self._declare_parameters(shader, first)
+        for number, buffer in enumerate(shader.buffers):
+            self._declare_storage(buffer, number)
+        for buffer in shader.shared:
+            item = module.type(buffer.item)
+            self._bases[buffer] = module.variable(
+                Storage.Workgroup, module.array(item, buffer.length or 1), buffer.name
+            )
+            self._item_pointers[buffer] = module.pointer(Storage.Workgroup, item)
+
+    def _declare_parameters(self, shader: Shader, addresses: int) -> None:
+        module = self._module
+        offsets, size = parameter_layout(shader)
+        members = [module.type(dtype) for dtype in [u64] * addresses + [u.dtype for u in shader.uniforms]]
+        offsets = [8 * n for n in range(addresses)] + offsets
+        if shader.addressed and size > PUSH_CONSTANT_BYTES:
+            self._parameter_storage = Storage.PushConstant
+            self._parameters = module.variable(Storage.PushConstant, module.structure([module.type(u64)], [0]))
+            address = self._parameter(0, u64)
+            self._parameter_storage = Storage.PhysicalStorageBuffer
+            pointer = self._physical_pointer(module.structure(members, offsets, *_READ_ONLY))
+            self._parameters = module.value(Op.ConvertUToPtr, pointer, address)
+            return
+        self._parameter_storage = Storage.PushConstant if shader.addressed else Storage.Uniform
+        self._parameters = module.variable(self._parameter_storage, module.structure(members, offsets), "params")
+        if not shader.addressed:
+            self._bind(self._parameters, len(shader.buffers))
+
+    def _declare_storage(self, buffer: Buffer, number: int) -> None:
+        module, item = self._module, self._module.type(buffer.item)
+        decorations: tuple[int, ...] = _READ_ONLY if buffer.access == "read" else ()
+        if buffer in self._coherent and not module.has_matrices:
+            decorations = (Decoration.Coherent,)
+        if self._addressed:
+            self._bases[buffer] = self._parameter(number, u64)
+            # Only a member of a structure can say that it is read-only, so each item is seen as one.
+            self._cell_pointers[buffer] = self._physical_pointer(module.structure([item], [0], *decorations))
+            self._item_pointers[buffer] = self._physical_pointer(item)
+            return
+        structure = module.structure([module.runtime_array(item, _item_bytes(buffer))], [0], *decorations)
+        self._bases[buffer] = module.variable(Storage.StorageBuffer, structure, buffer.name)
+        self._item_pointers[buffer] = module.pointer(Storage.StorageBuffer, item)
+        self._bind(self._bases[buffer], number)
+
+    def _physical_pointer(self, pointee: int) -> int:
+        self._module.capabilities.add(Capability.PhysicalStorageBufferAddresses)
+        return self._module.pointer(Storage.PhysicalStorageBuffer, pointee)
+
+    def _bind(self, variable: int, binding: int) -> None:
+        self._module.decorate(variable, Decoration.DescriptorSet, 0)
+        self._module.decorate(variable, Decoration.Binding, binding)
+
+    def uniform(self, name: str, dtype: DType) -> int:
+        return self._parameter(self._members[name, dtype], dtype)
+
+    def _parameter(self, member: int, dtype: DType) -> int:
+        module, storage, type = self._module, self._parameter_storage, self._module.type(dtype)
+        pointer = module.value(Op.AccessChain, module.pointer(storage, type), self._parameters, module.word(member))
+        aligned = (Access.Aligned, dtype.itemsize) if storage == Storage.PhysicalStorageBuffer else ()
+        return module.value(Op.Load, type, pointer, *aligned)
+
+    def has_address(self, buffer: Buffer) -> bool:
+        return buffer in self._cell_pointers
+
+    def item(self, buffer: Buffer, index: int, further: int = 0) -> int:
+        """A pointer to an item. In a buffer with an address, it may lie a number of items `further` on."""
+        module, base, pointer = self._module, self._bases[buffer], self._item_pointers[buffer]
+        if buffer.length is not None:
+            return module.value(Op.AccessChain, pointer, base, index)
+        if not self._addressed:
+            return module.value(Op.AccessChain, pointer, base, module.word(0), index)
+        # An access chain may compute its offset in 32 bits, and so reach only 4 GiB.
+        long, address_type, size = module.type(i64), module.type(u64), _item_bytes(buffer)
+        offset = module.value(Op.IMul, long, module.value(Op.SConvert, long, index), module.constant(size, i64))
+        address = module.value(Op.IAdd, address_type, base, module.value(Op.Bitcast, address_type, offset))
+        if further:
+            address = module.value(Op.IAdd, address_type, address, module.constant(further * size, u64))
+        cell = module.value(Op.ConvertUToPtr, self._cell_pointers[buffer], address)
+        return module.value(Op.AccessChain, pointer, cell, module.word(0))
+
+    def operands(self, buffer: Buffer, writes: bool) -> tuple[int, ...]:
+        """The memory operands of a plain load or store."""
+        if (buffer, writes) not in self._operands:
+            mask, extra = (Access.Aligned, [_item_bytes(buffer)]) if self.has_address(buffer) else (0, [])
+            if self._module.has_matrices and (buffer.length is not None or buffer in self._coherent):
+                mask |= Access.NonPrivatePointer | (
+                    Access.MakePointerAvailable if writes else Access.MakePointerVisible
+                )
+                extra.append(self._module.word(Scope.Workgroup))
+            self._operands[buffer, writes] = (mask, *extra) if mask else ()
+        return self._operands[buffer, writes]
+
+    def atomic_operands(self, buffer: Buffer) -> tuple[int, int]:
+        """The scope and the semantics, which are relaxed."""
+        device = Scope.QueueFamily if self._module.has_matrices else Scope.Device
+        return self._module.word(device if buffer.length is None else Scope.Workgroup), self._module.word(0)
+
+
+def _item_bytes(buffer: Buffer) -> int:
+    return buffer.width * buffer.element.itemsize

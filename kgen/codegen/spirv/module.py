@@ -1,0 +1,198 @@
+"""A SPIR-V module under construction: its sections, types and constants."""
+
+import struct
+from collections.abc import Hashable
+
+from kgen.codegen.spirv.spec import Addressing, Capability, Decoration, MemoryModel, Mode, Model, Op, Scope, Storage
+from kgen.ir.types import DType, Fragment, Type, Vector, bf16, f16, u32
+
+u64 = DType("u64", "u", 8)
+
+_MAGIC, _VERSION_1_3, _VERSION_1_6 = 0x07230203, 0x00010300, 0x00010600
+_BFLOAT16_ENCODING = 0
+_MATRIX_USES = {"a": 0, "b": 1, "c": 2}
+_LONGEST_NAME = 64
+_TYPE_CAPABILITIES = {
+    "f16": Capability.Float16,
+    "bf16": Capability.BFloat16TypeKHR,
+    "i8": Capability.Int8,
+    "u8": Capability.Int8,
+    "i64": Capability.Int64,
+    "u64": Capability.Int64,
+}
+_EXTENSIONS = {
+    Capability.RoundingModeRTE: "SPV_KHR_float_controls",
+    Capability.BFloat16TypeKHR: "SPV_KHR_bfloat16",
+    Capability.PhysicalStorageBufferAddresses: "SPV_KHR_physical_storage_buffer",
+    Capability.CooperativeMatrixKHR: "SPV_KHR_cooperative_matrix",
+}
+
+
+def instruction(opcode: int, *operands: int) -> tuple[int, ...]:
+    return (len(operands) + 1 << 16 | opcode, *operands)
+
+
+def _string(text: str) -> tuple[int, ...]:
+    data = text.encode("ascii", "replace").replace(b"\0", b"?")
+    count = len(data) // 4 + 1
+    return struct.unpack(f"<{count}I", data.ljust(4 * count, b"\0"))
+
+
+class Module:
+    """One compute shader. Methods that declare or compute something give its id."""
+
+    def __init__(self, has_matrices: bool) -> None:
+        self.has_matrices = has_matrices
+        """Cooperative matrices bring the Vulkan memory model with them."""
+        self.capabilities = {Capability.Shader, Capability.VulkanMemoryModel} if has_matrices else {Capability.Shader}
+        self.code: list[int] = []
+        self.glsl = self._last_id = 1
+        self._names: list[int] = []
+        self._decorations: list[int] = []
+        self._declarations: list[int] = []
+        self._locals: list[int] = []
+        self._interface: list[int] = []
+        self._known: dict[Hashable, int] = {}
+        self.entry = self.block = self.new_id()
+        """The labels of the first block, and of the one that is open."""
+
+    def new_id(self) -> int:
+        self._last_id += 1
+        return self._last_id
+
+    def value(self, opcode: int, type: int, *operands: int) -> int:
+        self._last_id = result = self._last_id + 1
+        self.code += (len(operands) + 3 << 16 | opcode, type, result, *operands)
+        return result
+
+    def statement(self, opcode: int, *operands: int) -> None:
+        self.code += (len(operands) + 1 << 16 | opcode, *operands)
+
+    def label(self, block: int) -> None:
+        self.statement(Op.Label, block)
+        self.block = block
+
+    def decorate(self, target: int, *decoration: int) -> None:
+        self._decorations += instruction(Op.Decorate, target, *decoration)
+
+    def type(self, type: Type) -> int:
+        key = type.name if isinstance(type, DType) else type
+        known = self._known.get(key)
+        if known is None:
+            known = self._known[key] = self._declare_type(*self._spell(type))
+        return known
+
+    def _spell(self, type: Type) -> tuple[int, ...]:
+        if isinstance(type, Vector):
+            return Op.TypeVector, self.type(type.element), type.width
+        if isinstance(type, Fragment):
+            self.capabilities.add(Capability.CooperativeMatrixKHR)
+            if type.element == bf16:
+                self.capabilities.add(Capability.BFloat16CooperativeMatrixKHR)
+            shape = (Scope.Subgroup, type.rows, type.columns, _MATRIX_USES[type.use])
+            return Op.TypeCooperativeMatrixKHR, self.type(type.element), *map(self.word, shape)
+        if type.name in _TYPE_CAPABILITIES:
+            self.capabilities.add(_TYPE_CAPABILITIES[type.name])
+        if type == bf16:
+            return Op.TypeFloat, 16, _BFLOAT16_ENCODING
+        if type.kind == "f":
+            return Op.TypeFloat, 8 * type.itemsize
+        return (Op.TypeBool,) if type.kind == "b" else (Op.TypeInt, 8 * type.itemsize, int(type.kind == "i"))
+
+    def _declare_type(self, opcode: int, *operands: int) -> int:
+        result = self.new_id()
+        self._declarations += instruction(opcode, result, *operands)
+        return result
+
+    def _shared_type(self, *spelling: int) -> int:
+        if spelling not in self._known:
+            self._known[spelling] = self._declare_type(*spelling)
+        return self._known[spelling]
+
+    def pointer(self, storage: int, pointee: int) -> int:
+        return self._shared_type(Op.TypePointer, storage, pointee)
+
+    def array(self, item: int, length: int) -> int:
+        return self._shared_type(Op.TypeArray, item, self.word(length))
+
+    def runtime_array(self, item: int, stride: int) -> int:
+        array = self._declare_type(Op.TypeRuntimeArray, item)
+        self.decorate(array, Decoration.ArrayStride, stride)
+        return array
+
+    def structure(self, members: list[int], offsets: list[int], *decorations: int) -> int:
+        """A block of memory that the host lays out. Each member gets the decorations."""
+        structure = self._declare_type(Op.TypeStruct, *members)
+        self.decorate(structure, Decoration.Block)
+        for member, offset in enumerate(offsets):
+            self._decorations += instruction(Op.MemberDecorate, structure, member, Decoration.Offset, offset)
+            for decoration in decorations:
+                self._decorations += instruction(Op.MemberDecorate, structure, member, decoration)
+        return structure
+
+    def _constant(self, opcode: int, type: int, *words: int) -> int:
+        key = (opcode, type, *words)
+        known = self._known.get(key)
+        if known is None:
+            known = self._known[key] = self.new_id()
+            self._declarations += instruction(opcode, type, known, *words)
+        return known
+
+    def constant(self, value: bool | int | float, dtype: DType) -> int:
+        type = self.type(dtype)
+        if dtype.kind == "b":
+            return self._constant(Op.ConstantTrue if value else Op.ConstantFalse, type)
+        bits = int.from_bytes(struct.pack("<f", value), "little") if dtype.kind == "f" else int(value)
+        if dtype.itemsize == 8:
+            return self._constant(Op.Constant, type, bits & 0xFFFFFFFF, bits >> 32 & 0xFFFFFFFF)
+        return self._constant(Op.Constant, type, bits & 0xFFFFFFFF)
+
+    def word(self, value: int) -> int:
+        return self._constant(Op.Constant, self.type(u32), value)
+
+    def zero(self, type: int) -> int:
+        return self._constant(Op.ConstantNull, type)
+
+    def variable(self, storage: int, type: int, name: str = "") -> int:
+        pointer, result = self.pointer(storage, type), self.new_id()
+        section = self._locals if storage == Storage.Function else self._declarations
+        section += instruction(Op.Variable, pointer, result, storage)
+        # From version 1.4 on, the entry point lists every global.
+        if storage == Storage.Input or (self.has_matrices and storage != Storage.Function):
+            self._interface.append(result)
+        if name:
+            self._names += instruction(Op.Name, result, *_string(name[:_LONGEST_NAME]))
+        return result
+
+    def narrow(self, value: int, type: DType | Vector) -> int:
+        """From f32 to a 16-bit float type, to nearest even."""
+        if (type.element if isinstance(type, Vector) else type) == f16:
+            self.capabilities.add(Capability.RoundingModeRTE)
+        return self.value(Op.FConvert, self.type(type), value)
+
+    def finish(self, threads: int) -> bytes:
+        void = self._declare_type(Op.TypeVoid)
+        signature, main = self._declare_type(Op.TypeFunction, void), self.new_id()
+        words = [_MAGIC, _VERSION_1_6 if self.has_matrices else _VERSION_1_3, 0, self._last_id + 1, 0]
+        capabilities = sorted(self.capabilities)
+        for capability in capabilities:
+            words += instruction(Op.Capability, capability)
+        for capability in capabilities:
+            if capability in _EXTENSIONS:
+                words += instruction(Op.Extension, *_string(_EXTENSIONS[capability]))
+        words += instruction(Op.ExtInstImport, self.glsl, *_string("GLSL.std.450"))
+        addressed = Capability.PhysicalStorageBufferAddresses in capabilities
+        words += instruction(
+            Op.MemoryModel,
+            Addressing.PhysicalStorageBuffer64 if addressed else Addressing.Logical,
+            MemoryModel.Vulkan if self.has_matrices else MemoryModel.GLSL450,
+        )
+        words += instruction(Op.EntryPoint, Model.GLCompute, main, *_string("main"), *self._interface)
+        words += instruction(Op.ExecutionMode, main, Mode.LocalSize, threads, 1, 1)
+        if Capability.RoundingModeRTE in capabilities:
+            words += instruction(Op.ExecutionMode, main, Mode.RoundingModeRTE, 16)
+        words += self._names + self._decorations + self._declarations
+        words += instruction(Op.Function, void, main, 0, signature) + instruction(Op.Label, self.entry)
+        words += self._locals + self.code
+        words += instruction(Op.Return) + instruction(Op.FunctionEnd)
+        return struct.pack(f"<{len(words)}I", *words)
