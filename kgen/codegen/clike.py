@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import ClassVar, NamedTuple
 
+from kgen.codegen.analysis import is_outside, is_refused
 from kgen.codegen.names import Names, comment
 from kgen.ir.nodes import Block, Node, walk
 from kgen.ir.thread import Buffer, Shader
@@ -32,7 +33,7 @@ _OPERATORS = {
     "ne": ("!=", OTHER),
 }
 _COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
-_STAYS_IN_PLACE = frozenset({"shuffle", "exchange", "matrix_load", "matrix_multiply"})
+_STAYS_IN_PLACE = frozenset({"shuffle", "exchange", "matrix_multiply"})
 _LONGEST_INLINED = 48
 _F32_MAX = 3.4028234663852886e38
 
@@ -119,7 +120,17 @@ class Printer(ABC):
         """A store, an atomic or a barrier."""
 
     def operands(self, node: Node) -> list[Code]:
-        return [self._code[arg] for arg in node.args]
+        """Compilers fold constants by rules of their own, and fail on what would be harmless or unreached."""
+        args = [self._code[arg] for arg in node.args]
+        if "buffer" in node.attrs:
+            if is_outside(node.attrs["buffer"], node.args[0]):
+                args[0] = self.bind("outside", i32, args[0].text, mutable=True)
+        elif node.type and node.args[-1].op == "const" and node.op not in ("var", "vector", "matrix"):
+            if is_refused(node.op, node.args[0].dtype, node.args[-1].attrs["value"]):
+                args[-1] = self.bind("undefined", node.args[-1].dtype, args[-1].text, mutable=True)
+            elif all(arg.op == "const" for arg in node.args):
+                args[0] = self.bind("constant", node.args[0].dtype, args[0].text, mutable=True)
+        return args
 
     def header(self, places: list[str]) -> list[str]:
         """Comment lines on the shader and its buffers, each of which is at one of `places`."""
@@ -179,6 +190,8 @@ class Printer(ABC):
         if node.op == "load":
             return self._load(node, args)
         code = args[0] if node.op == "get" else self.expression(node, args)
+        if node.op in ("matrix", "matrix_load"):
+            return code
         if not inlinable or len(code.text) > _LONGEST_INLINED:
             hint = node.name or (node.args[0].name if node.op == "get" else "")
             return self.bind(hint, node.type, code.text)

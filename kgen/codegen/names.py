@@ -28,7 +28,7 @@ _GLSL_WORDS = """
 _FUNCTIONS = """
     main abs min max select fma floor ceil trunc round roundEven sqrt inverseSqrt inversesqrt exp exp2 log log2 sin cos
     bitcast countOneBits countLeadingZeros bitCount findMSB pack2x16float unpack2x16float packFloat2x16 unpackHalf2x16
-    arrayLength barrier workgroupBarrier storageBarrier memoryBarrierBuffer controlBarrier workgroupUniformLoad
+    arrayLength barrier workgroupBarrier storageBarrier groupMemoryBarrier length workgroupUniformLoad
     subgroupShuffleXor floatBitsToInt floatBitsToUint intBitsToFloat uintBitsToFloat
 """
 _RESERVED = frozenset((_WGSL_WORDS + _GLSL_WORDS + _FUNCTIONS).split())

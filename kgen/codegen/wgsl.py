@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import ClassVar, Literal
 
-from kgen.codegen.analysis import is_outside, is_refused
 from kgen.codegen.clike import ATOM, UNARY, Code, Printer, call, float_bits, float_digits
 from kgen.codegen.uniformity import unproven_branches
 from kgen.errors import CompileError
@@ -142,18 +141,9 @@ class _WgslPrinter(Printer):
         return f"atomicLoad(&{item})" if buffer.access == "atomic" else item
 
     def operands(self, node: Node) -> list[Code]:
-        """WGSL evaluates constant operands early, and fails on what would be harmless or unreached at run time."""
         args = super().operands(node)
         if node in self._unproven:
             return [self._agree(arg, code) for arg, code in zip(node.args, args, strict=True)]
-        if "buffer" in node.attrs:
-            if is_outside(node.attrs["buffer"], node.args[0]):
-                args[0] = self.bind("outside", i32, args[0].text, mutable=True)
-        elif node.type and node.op not in ("var", "vector") and node.args[-1].op == "const":
-            if is_refused(node.op, node.args[0].dtype, node.args[-1].attrs["value"]):
-                args[-1] = self.bind("undefined", node.args[-1].dtype, args[-1].text, mutable=True)
-            elif all(arg.op == "const" for arg in node.args):
-                args[0] = self.bind("constant", node.args[0].dtype, args[0].text, mutable=True)
         return args
 
     def _agree(self, node: Node, code: Code) -> Code:

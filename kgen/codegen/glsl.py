@@ -1,0 +1,221 @@
+"""Prints the thread IR as GLSL 4.50 for Vulkan. It needs of a device what the same shader's SPIR-V does."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from kgen.codegen.analysis import coherent_buffers
+from kgen.codegen.clike import ATOM, OTHER, SUM, UNARY, Code, Printer, call, float_bits, float_digits
+from kgen.codegen.spirv.spec import Capability, Mode
+from kgen.ir.nodes import Node
+from kgen.ir.thread import PUSH_CONSTANT_BYTES, Buffer, Shader, parameter_layout
+from kgen.ir.types import DType, Fragment, Type, Vector, bf16, boolean, f16, f32, i8, i32, i64, integer_range, u8, u32
+
+_BUILTINS = {
+    "thread": "gl_LocalInvocationIndex",
+    "group_x": "gl_WorkGroupID.x",
+    "group_y": "gl_WorkGroupID.y",
+    "lane": "gl_SubgroupInvocationID",
+    "subgroup_width": "gl_SubgroupSize",
+}
+_SCALARS = {f32: "float", i32: "int", u32: "uint", i64: "int64_t", boolean: "bool"}
+_ELEMENTS = {f16: "float16_t", bf16: "bfloat16_t", i8: "int8_t", u8: "uint8_t"}
+_VECTORS = {f32: "vec", i32: "ivec", u32: "uvec"}
+_MATRIX_USES = {"a": "gl_MatrixUseA", "b": "gl_MatrixUseB", "c": "gl_MatrixUseAccumulator"}
+_SUFFIXES = {i32: "", u32: "u", i64: "l"}
+_BITCASTS = {
+    (f32, i32): "floatBitsToInt",
+    (f32, u32): "floatBitsToUint",
+    (i32, f32): "intBitsToFloat",
+    (u32, f32): "uintBitsToFloat",
+}
+_TYPE_EXTENSIONS = {
+    i64: "GL_EXT_shader_explicit_arithmetic_types_int64",
+    f16: "GL_EXT_shader_explicit_arithmetic_types_float16",
+    bf16: "GL_EXT_bfloat16",
+    i8: "GL_EXT_shader_explicit_arithmetic_types_int8",
+    u8: "GL_EXT_shader_explicit_arithmetic_types_int8",
+}
+_ROUND_TO_EVEN = f"""\
+// Conversions to f16 round to nearest even.
+spirv_execution_mode(extensions = ["SPV_KHR_float_controls"], capabilities = [{Capability.RoundingModeRTE}], \
+{Mode.RoundingModeRTE}, 16);"""
+
+
+def print_glsl(shader: Shader) -> str:
+    return _GlslPrinter(shader).module()
+
+
+class _GlslPrinter(Printer):
+    functions: ClassVar[Mapping[str, str]] = {
+        **{op: op for op in ("min", "max", "abs", "fma", "floor", "ceil", "trunc")},
+        **{op: op for op in ("sqrt", "exp", "exp2", "log", "log2", "sin", "cos")},
+        "round": "roundEven",
+        "rsqrt": "inversesqrt",
+        "unpack_half": "unpackHalf2x16",
+        "matrix_multiply": "coopMatMulAdd",
+    }
+    logical: ClassVar[Mapping[str, str]] = {"and": "&&", "or": "||", "xor": "!="}
+
+    def __init__(self, shader: Shader) -> None:
+        super().__init__(shader, "Push")
+        self._extensions: set[str] = set()
+        self._rounds_halves = False
+        self._block_names = {b: self.names.fresh(f"{self.buffer_names[b]}_memory") for b in shader.buffers}
+
+    def module(self) -> str:
+        shader = self.shader
+        declarations = [*self._buffers(), *self._parameters()]
+        for buffer in shader.shared:
+            declarations.append(f"shared {self.type_name(buffer.item)} {self.buffer_names[buffer]}[{buffer.length}];")
+        for builtin in self.builtins:
+            self.line(f"int {self.builtin_names[builtin]} = int({_BUILTINS[builtin]});")
+        self.block(shader.body)
+        place = "address" if shader.addressed else "binding"
+        sections = [
+            ["#version 450", *self.header([f"{place} {n}" for n in range(len(shader.buffers))])],
+            self._directives(),
+            [f"layout(local_size_x = {shader.threads}) in;", *declarations],
+            ["void main() {", *self.lines, "}"],
+        ]
+        return "\n\n".join("\n".join(section) for section in sections if section) + "\n"
+
+    def _directives(self) -> list[str]:
+        if {"lane", "subgroup_width"} & set(self.builtins):
+            self._extensions.add("GL_KHR_shader_subgroup_basic")
+        if self._rounds_halves:
+            self._extensions |= {"GL_EXT_spirv_intrinsics", _TYPE_EXTENSIONS[f16]}
+        lines = [f"#extension {name} : require" for name in sorted(self._extensions)]
+        if "GL_KHR_cooperative_matrix" in self._extensions:
+            lines.append("#pragma use_vulkan_memory_model")
+        return lines + [_ROUND_TO_EVEN] * self._rounds_halves
+
+    def _buffers(self) -> list[str]:
+        lines, coherent = [], coherent_buffers(self.shader, self.nodes)
+        for binding, buffer in enumerate(self.shader.buffers):
+            qualifiers = "readonly restrict " if buffer.access == "read" else "coherent " if buffer in coherent else ""
+            block, item = f"{qualifiers}buffer {self._block_names[buffer]}", self.type_name(buffer.item)
+            if self.shader.addressed:
+                self._extensions |= {"GL_EXT_buffer_reference", _TYPE_EXTENSIONS[i64]}
+                layout = f"std430, buffer_reference, buffer_reference_align = {buffer.width * buffer.element.itemsize}"
+                lines.append(f"layout({layout}) {block} {{ {item} item; }};")
+            else:
+                lines.append(
+                    f"layout(std430, binding = {binding}) {block} {{ {item} {self.buffer_names[buffer]}[]; }};"
+                )
+        return lines
+
+    def _parameters(self) -> list[str]:
+        shader = self.shader
+        members = [f"  uint64_t {self.buffer_names[buffer]};" for buffer in shader.buffers if shader.addressed]
+        members += [f"  {self.type_name(dtype)} {name};" for (_, dtype), name in self.uniform_names.items()]
+        if not members:
+            return []
+        if not shader.addressed:
+            return [f"layout(std140, binding = {len(shader.buffers)}) uniform Params {{", *members, "} params;"]
+        if parameter_layout(shader)[1] <= PUSH_CONSTANT_BYTES:
+            return ["layout(push_constant) uniform Params {", *members, "} params;"]
+        self._extensions.add("GL_EXT_buffer_reference")
+        opening = "layout(std430, buffer_reference, buffer_reference_align = 8) readonly restrict buffer Params {"
+        return [opening, *members, "};", "layout(push_constant) uniform Push { Params params; };"]
+
+    def type_name(self, type: Type) -> str:
+        if isinstance(type, Vector):
+            return f"{_VECTORS[type.element]}{type.width}"
+        if isinstance(type, Fragment):
+            self._extensions |= {"GL_KHR_cooperative_matrix", "GL_KHR_memory_scope_semantics"}
+            shape = f"gl_ScopeSubgroup, {type.rows}, {type.columns}, {_MATRIX_USES[type.use]}"
+            return f"coopmat<{self.type_name(type.element)}, {shape}>"
+        if type in _TYPE_EXTENSIONS:
+            self._extensions.add(_TYPE_EXTENSIONS[type])
+        return _SCALARS.get(type) or _ELEMENTS[type]
+
+    def unsigned_name(self, dtype: DType) -> str:
+        return "u" + self.type_name(dtype)
+
+    def literal(self, value: bool | int | float, dtype: DType) -> Code:
+        if dtype == boolean:
+            return Code("true" if value else "false")
+        if dtype == f32:
+            digits = float_digits(value)
+            if digits is None:
+                return Code(f"uintBitsToFloat({float_bits(value):#010x}u)")
+            return Code(digits, UNARY if value < 0 else ATOM)
+        if dtype == i64:
+            self._extensions.add(_TYPE_EXTENSIONS[i64])
+        suffix = _SUFFIXES[dtype]
+        if value < 0 and value == integer_range(dtype)[0]:
+            return Code(f"({value + 1}{suffix} - 1{suffix})")
+        digits = f"{value:#x}" if dtype == u32 and value >= 0xFFFF else str(value)
+        return Code(digits + suffix, UNARY if value < 0 else ATOM)
+
+    def declaration(self, name: str, type: Type, value: str, mutable: bool) -> str:
+        return f"{self.type_name(type)} {name} = {value}"
+
+    def zero(self, type: Type) -> str:
+        return f"{self.type_name(type)}(0)"
+
+    def _item(self, buffer: Buffer, index: Code) -> Code:
+        name = self.buffer_names[buffer]
+        if buffer.length is not None or not self.shader.addressed:
+            return Code(f"{name}[{index.text}]")
+        # A subscript may compute its offset in 32 bits, and so reach only 4 GiB.
+        offset = f"uint64_t({index.text}) * {buffer.width * buffer.element.itemsize}ul"
+        return Code(f"{self._block_names[buffer]}(params.{name} + {offset}).item")
+
+    def read(self, buffer: Buffer, index: Code) -> str:
+        item = self._item(buffer, index)
+        return (call("atomicOr", item, self.literal(0, buffer.element)) if buffer.access == "atomic" else item).text
+
+    def special(self, node: Node, args: list[Code]) -> Code:
+        match node.op:
+            case "select":
+                return Code("{} ? {} : {}".format(*(arg.within(SUM) for arg in args)), OTHER)
+            case "bitcast":
+                return call(_BITCASTS.get((node.args[0].dtype, node.dtype)) or self.type_name(node.dtype), *args)
+            case "popcount":
+                return call("uint", call("bitCount", *args))
+            case "clz":
+                return Code(f"uint(31 - findMSB({args[0].text}))")
+            case "pack_half":
+                self._rounds_halves = True
+                return call("packFloat2x16", call("f16vec2", call("vec2", *args)))
+            case "shuffle":
+                self._extensions.add("GL_KHR_shader_subgroup_shuffle")
+                return call("subgroupShuffleXor", args[0], self.literal(node.attrs["mask"], u32))
+            case "exchange":
+                found = call("atomicCompSwap", self._item(node.attrs["buffer"], args[0]), *args[1:])
+                return Code(f"{found.text} == {args[1].within(SUM)}", OTHER)
+            case "extract":
+                return Code(f"{self.type_name(node.dtype)}({args[0].text}[{node.attrs['position']}])")
+        return self._load_matrix(node, args[0]) if node.op == "matrix_load" else self._build_matrix(node, args)
+
+    def _load_matrix(self, node: Node, index: Code) -> Code:
+        assert node.type is not None
+        name, buffer = self.names.fresh(node.name or "fragment"), self.buffer_names[node.attrs["buffer"]]
+        layout = f"gl_CooperativeMatrixLayout{'Column' if node.attrs['transposed'] else 'Row'}Major"
+        self.line(f"{self.type_name(node.type)} {name};")
+        self.line(f"coopMatLoad({name}, {buffer}, uint({index.text}), {node.attrs['stride']}u, {layout});")
+        return Code(name)
+
+    def _build_matrix(self, node: Node, args: list[Code]) -> Code:
+        assert isinstance(node.type, Fragment)
+        element, elements = node.type.element, []
+        self._rounds_halves |= element == f16
+        for arg, code in zip(node.args, args, strict=True):
+            if element in (f16, bf16) and arg.op == "const" and arg.attrs["value"]:
+                # glslang would narrow the constant itself, toward zero.
+                code = self.bind("constant", f32, code.text)
+            elements.append(code if element == arg.type else call(self.type_name(element), code))
+        matrix = self.bind(node.name or "fragment", node.type, call(self.type_name(node.type), elements[0]).text)
+        for position, arg in enumerate(node.args):
+            if arg is not node.args[0]:
+                self.line(f"{matrix.text}[{position}] = {elements[position].text};")
+        return matrix
+
+    def effect(self, node: Node, args: list[Code]) -> str:
+        if node.op == "barrier":
+            return "groupMemoryBarrier(); barrier();" if node.attrs.get("storage") else "barrier();"
+        item = self._item(node.attrs["buffer"], args[0]).text
+        if node.attrs["buffer"].access != "atomic":
+            return f"{item} = {args[1].text};"
+        return f"atomic{node.attrs.get('kind', 'exchange').title()}({item}, {args[1].text});"

@@ -1,0 +1,43 @@
+"""Translates a shader to Metal or HLSL with the `naga` command, by way of WGSL."""
+
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Literal
+
+from kgen.codegen.wgsl import print_wgsl
+from kgen.errors import CompileError
+from kgen.ir.thread import Shader
+
+Language = Literal["msl", "hlsl"]
+
+_OUTPUTS = {"msl": ("shader.metal", "--metal-version", "2.4"), "hlsl": ("shader.hlsl", "--shader-model", "60")}
+_PATIENCE_SECONDS = 120
+
+
+def translate(shader: Shader, language: Language) -> str:
+    """The shader's source text, under the header comment of its WGSL."""
+    command = shutil.which("naga")
+    if command is None:
+        raise CompileError(
+            f"the {language} target needs the naga command, which is not on PATH",
+            remedy="Install it with `cargo install naga-cli`. The wgsl, glsl and spirv targets work without it.",
+        )
+    wgsl = print_wgsl(shader, "naga")
+    output, *options = _OUTPUTS[language]
+    with tempfile.TemporaryDirectory(prefix="kgen-") as folder:
+        Path(folder, "shader.wgsl").write_text(wgsl, encoding="utf-8")
+        arguments = [str(Path(command).absolute()), *options, "shader.wgsl", output]
+        try:
+            done = subprocess.run(arguments, cwd=folder, capture_output=True, timeout=_PATIENCE_SECONDS)
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise CompileError(f"{command} did not run to its end: {error}") from None
+        if done.returncode or not Path(folder, output).exists():
+            complaint = (done.stderr or done.stdout).decode(errors="replace").strip()
+            raise CompileError(
+                f"naga could not translate {shader.name} to {language}:\n{complaint}",
+                remedy="A newer naga may: `cargo install naga-cli`.",
+            )
+        header = wgsl[: wgsl.index("\n\n") + 2]
+        return header + Path(folder, output).read_text(encoding="utf-8")
