@@ -50,19 +50,20 @@ class Memory:
 
     def _declare_storage(self, buffer: Buffer, number: int) -> None:
         module, item = self._module, self._module.type(buffer.item)
-        decorations: tuple[int, ...] = _READ_ONLY if buffer.access == "read" else ()
-        if buffer in self._coherent and not module.has_matrices:
-            decorations = (Decoration.Coherent,)
+        coherent = [Decoration.Coherent] * (buffer in self._coherent and not module.has_matrices)
         if self._addressed:
+            decorations = _READ_ONLY if buffer.access == "read" else coherent
             self._bases[buffer] = self._parameter(number, u64)
             # Only a member of a structure can say that it is read-only, so each item is seen as one.
             self._cell_pointers[buffer] = self._physical_pointer(module.structure([item], [0], *decorations))
             self._item_pointers[buffer] = self._physical_pointer(item)
             return
-        structure = module.structure([module.runtime_array(item, _item_bytes(buffer))], [0], *decorations)
+        structure = module.structure([module.runtime_array(item, _item_bytes(buffer))], [0])
         self._bases[buffer] = module.variable(Storage.StorageBuffer, structure, buffer.name)
         self._item_pointers[buffer] = module.pointer(Storage.StorageBuffer, item)
         self._bind(self._bases[buffer], number)
+        for decoration in [Decoration.NonWritable] if buffer.access == "read" else coherent:
+            module.decorate(self._bases[buffer], decoration)
 
     def _physical_pointer(self, pointee: int) -> int:
         self._module.capabilities.add(Capability.PhysicalStorageBufferAddresses)
