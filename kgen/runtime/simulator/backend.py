@@ -12,6 +12,7 @@ from kgen.ir.pointwise import Array, storage_type
 from kgen.ir.target import Target
 from kgen.ir.thread import Buffer, Shader, Uniform, parameter_layout
 from kgen.ir.types import Fragment, i64
+from kgen.ir.verify import verify_shader
 from kgen.runtime.backend import Adapter, Backend, Bytes
 from kgen.runtime.simulator.batch import Batch, SimulationError
 from kgen.runtime.simulator.interpreter import Interpreter, Program
@@ -75,6 +76,7 @@ class SimulatorBackend(Backend):
         out[:] = buffer.data[offset : offset + len(out)]
 
     def build(self, shader: Shader) -> Program:
+        verify_shader(shader)
         width = shader.subgroup_width or self._width
         for problem in _excesses(shader, self.target, width):
             raise SimulationError(f"shader {shader.name} {problem}")
@@ -197,5 +199,5 @@ def _matrix_excesses(node: Node, fragment: Fragment, shader: Shader, target: Tar
         yield "multiplies fragments of different matrix units"
     if node.op in ("matrix", "extract") and not map_of(fragment, target):
         yield f"takes {fragment} by its elements, whose places the target does not give"
-    if shader.subgroup_width != width or shader.threads % width:
-        yield f"has matrix ops, so it must pin subgroups to {width} lanes, and fill them"
+    if shader.threads % width:
+        yield f"has matrix ops, so its threads must fill subgroups of {width}"
