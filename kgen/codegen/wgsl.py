@@ -152,6 +152,12 @@ class _WgslPrinter(Printer):
         value = f"agree(i32({code.text})) != 0i" if node.type == boolean else f"agree({code.text})"
         return self.bind("common", node.dtype, value)
 
+    def expression(self, node: Node, args: list[Code]) -> Code:
+        if node.op == "convert" and node.type == i64 and node.args[0].type == u32:
+            # naga would extend the top bit as a sign.
+            args = [call("u64", *args)]
+        return super().expression(node, args)
+
     def special(self, node: Node, args: list[Code]) -> Code:
         match node.op:
             case "select":

@@ -8,6 +8,8 @@ addressed                       bufferDeviceAddress, shaderInt64
 pack_half                       shaderFloat16, shaderRoundingModeRTEFloat16
 fragments                       cooperativeMatrix, vulkanMemoryModel, and by element: what pack_half needs (f16),
                                 shaderBFloat16Type and shaderBFloat16CooperativeMatrix (bf16), or shaderInt8
+
+One that needs none of these loads in wgpu too, unless it has an `exchange`: naga before version 30 crashes on that.
 """
 
 from kgen.codegen.spirv.function import FunctionWriter

@@ -50,8 +50,8 @@ class Memory:
 
     def _declare_storage(self, buffer: Buffer, number: int) -> None:
         module, item = self._module, self._module.type(buffer.item)
-        coherent = [Decoration.Coherent] * (buffer in self._coherent and not module.has_matrices)
         if self._addressed:
+            coherent = [Decoration.Coherent] * (buffer in self._coherent and not module.has_matrices)
             decorations = _READ_ONLY if buffer.access == "read" else coherent
             self._bases[buffer] = self._parameter(number, u64)
             # Only a member of a structure can say that it is read-only, so each item is seen as one.
@@ -62,8 +62,9 @@ class Memory:
         self._bases[buffer] = module.variable(Storage.StorageBuffer, structure, buffer.name)
         self._item_pointers[buffer] = module.pointer(Storage.StorageBuffer, item)
         self._bind(self._bases[buffer], number)
-        for decoration in [Decoration.NonWritable] if buffer.access == "read" else coherent:
-            module.decorate(self._bases[buffer], decoration)
+        # wgpu refuses Coherent. Like its own SPIR-V, this relies on the barrier alone within a workgroup.
+        if buffer.access == "read":
+            module.decorate(self._bases[buffer], Decoration.NonWritable)
 
     def _physical_pointer(self, pointee: int) -> int:
         self._module.capabilities.add(Capability.PhysicalStorageBufferAddresses)
