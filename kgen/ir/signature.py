@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from kgen.errors import CompileError, Source
 from kgen.ir.index import INT_MAX
@@ -62,7 +62,7 @@ def parse_signature(text: str) -> list[Parameter]:
         return int(token)
 
     try:
-        tree = _parser().parse(line)
+        tree: Any = _parser().parse(line)
     except UnexpectedInput as problem:
         if isinstance(problem, UnexpectedToken) and problem.token.type == "$END":
             raise error("the signature ends too soon", len(line.rstrip()), 1) from None

@@ -172,8 +172,8 @@ class _FunctionVerifier(Verifier):
             self.require_types(node.args[:2], [i32, i32], "its bounds")
             self.require(node.attrs["step"] != 0, "its step is 0")
         self.require(node.op != "tiles" or node.args[0].op == "span", "it runs over a span")
-        leading = {"range": [i32], "tiles": [None], "while": []}[node.op]
-        self.require_types(block.params, [*leading, *types], "its parameters")
+        leading: list[DType | None] = [] if node.op == "while" else [i32 if node.op == "range" else None]
+        self.require_types(block.params, leading + list(types), "its parameters")
         self.require_types(block.results, [boolean] * (node.op == "while") + types, "its results")
         if leading:
             self.require(block.params[0].axes == _control_axes(node), "its first parameter has the axes of its bounds")
@@ -181,8 +181,8 @@ class _FunctionVerifier(Verifier):
             self.require(block.params[0].attrs.get("over") == ir.bound_axes(node), "its chunk is not of its span")
         control = frozenset[Axis]().union(*map(_control_axes, (*self.around, node)))
         for param, first, later in zip(ir.carried(node), ir.initial_values(node), ir.next_values(node), strict=True):
-            self.require(first.axes | later.axes <= param.axes, "a carried value lacks an axis that it is given")
             self.require(control <= param.axes, "a carried value lacks an axis of a loop's bounds or condition")
+            self.require(first.axes | later.axes <= param.axes, "a carried value lacks an axis that it is given")
             self.require(param.axes.isdisjoint(ir.bound_axes(node)), "a carried value has the loop's own axis")
 
     def _check_result(self, node: Node) -> None:

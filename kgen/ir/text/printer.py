@@ -1,0 +1,148 @@
+"""Writes IR as text. It need not be valid, so that a broken pass's output can be read."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from kgen.errors import Source
+from kgen.ir.index import INT_MAX, Atom, Expr
+from kgen.ir.nodes import Axis, Block, Node, in_order, walk
+from kgen.ir.tensor import Function, Tensor
+from kgen.ir.thread import Buffer, Shader
+from kgen.ir.types import Fragment, Type, Vector
+
+VERSION = 1
+PLAIN_NAME = r"[^\W\d][\w.]*"
+
+
+def print_function(function: Function, positions: bool = False) -> str:
+    """With `positions`, the text also says where in the user's source each node comes from."""
+    printer = _Printer(function.body, positions)
+
+    def declare(keyword: str, tensor: Tensor) -> str:
+        return f"{keyword} {printer.label(tensor)}: {tensor.dtype}[{', '.join(map(_expr, tensor.shape))}]"
+
+    lines = [
+        declare("argument", param) if isinstance(param, Tensor) else f"scalar {_string(param.name)}: {param.kind}"
+        for param in function.params
+    ]
+    lines += [declare("tensor", tensor) for tensor in function.made]
+    body = list(printer.block(function.body, "  "))
+    for axis in in_order(printer.axes):
+        lines.append(f"axis {printer.label(axis)}" + ("" if axis.extent is None else f" < {_expr(axis.extent)}"))
+    lines += [f"returns {printer.label(tensor)}" for tensor in function.returns]
+    options = printer.options(fast_math=function.fast_math, doc=function.doc)
+    return _document(f"function {_string(function.name)}{options}{printer.position(function.at)}", lines, body)
+
+
+def print_shader(shader: Shader, positions: bool = False) -> str:
+    printer = _Printer(shader.body, positions)
+    lines = [
+        f"{keyword} {printer.label(b)}: {_type(b.item)}{printer.options(access=b.access, length=b.length, note=b.note)}"
+        for keyword, buffers in (("buffer", shader.buffers), ("shared", shader.shared))
+        for b in buffers
+    ]
+    lines += [f"uniform {_string(uniform.name)}: {uniform.dtype}" for uniform in shader.uniforms]
+    options = printer.options(
+        threads=shader.threads, addressed=shader.addressed, subgroup_width=shader.subgroup_width, notes=shader.notes
+    )
+    return _document(f"shader {_string(shader.name)}{options}", lines, printer.block(shader.body, "  "))
+
+
+def _document(title: str, declarations: Iterable[str], body: Iterable[str]) -> str:
+    return "\n".join([f"kgen ir {VERSION}", title, *(f"  {line}" for line in declarations), "{", *body, "}", ""])
+
+
+class _Printer:
+    def __init__(self, body: Block, positions: bool) -> None:
+        self.axes: dict[Axis, None] = {}
+        self._positions = positions
+        self._numbers: dict[str, dict[object, int]] = {"%": {}, "@": {}}
+        self._used = {arg for node in walk(body) for arg in (*node.args, *(node.block.results if node.block else ()))}
+        self._used.update(body.results)
+
+    def label(self, thing: Node | Tensor | Buffer | Axis) -> str:
+        if isinstance(thing, Axis):
+            self.axes[thing] = None
+            sigil, number = "$", thing.number
+        else:
+            sigil = "%" if isinstance(thing, Node) else "@"
+            number = self._numbers[sigil].setdefault(thing, len(self._numbers[sigil]))
+        return f"{sigil}{_name(thing.name)}.{number}" if thing.name else f"{sigil}{number}"
+
+    def block(self, block: Block, indent: str) -> Iterator[str]:
+        for node in (*block.params, *block.nodes):
+            label = f"{self.label(node)} = " if node.type or node.name or node in self._used else ""
+            line = f"{indent}{label}{node.op}({', '.join([*map(self.label, node.args), *self._attrs(node.attrs)])})"
+            line += f": {_type(node.type)}" if node.type else ""
+            line += f" [{', '.join(map(self.label, in_order(node.axes)))}]" if node.axes else ""
+            yield line + self.position(node.at) + (" {" if node.block else "")
+            if node.block:
+                yield from self.block(node.block, indent + "  ")
+                yield indent + "}"
+        if block.results:
+            yield f"{indent}-> {', '.join(map(self.label, block.results))}"
+
+    def options(self, **options: Any) -> str:
+        """Those that are empty, false or None are left out."""
+        given = self._attrs({key: value for key, value in options.items() if value or type(value) is int})
+        return f" ({', '.join(given)})" if given else ""
+
+    def position(self, at: Source | None) -> str:
+        if not (at and self._positions):
+            return ""
+        return f" ^{_string(at.file)}:{at.line}:{at.start}:{at.stop} {_string(at.text)}"
+
+    def _attrs(self, attrs: Mapping[str, Any]) -> list[str]:
+        return [f"{key}={self._value(attrs[key])}" for key in sorted(attrs)]
+
+    def _value(self, value: Any) -> str:
+        match value:
+            case Axis() | Tensor() | Buffer():
+                return self.label(value)
+            case Expr():
+                return f"<{_expr(value)}>"
+            case tuple():
+                return f"[{', '.join(map(self._value, value))}]"
+            case str():
+                return _string(value)
+            case float():
+                return "-" * (math.copysign(1, value) < 0) + repr(abs(float(value)))
+            case bool() | None:
+                return str(value).lower()
+        return str(value)
+
+
+def _string(text: str) -> str:
+    return json.dumps(text, ensure_ascii=not text.isprintable())
+
+
+def _name(name: str) -> str:
+    return name if re.fullmatch(PLAIN_NAME, name) else _string(name)
+
+
+def _type(type: Type) -> str:
+    if isinstance(type, Fragment):
+        return f"fragment<{type.element}, {type.rows}, {type.columns}, {type.use}, {type.length}>"
+    return f"vector<{type.element}, {type.width}>" if isinstance(type, Vector) else type.name
+
+
+def _expr(expr: Expr) -> str:
+    terms = [(coefficient, [_atom(atom) for atom in monomial]) for monomial, coefficient in expr.terms]
+    terms += [(expr.constant, [])] if expr.constant or not terms else []
+    text = "".join(
+        (" - " if c < 0 else " + ") + " * ".join(factors if factors and abs(c) == 1 else [str(abs(c)), *factors])
+        for c, factors in terms
+    )
+    return text[3:] if text[1] == "+" else "-" + text[3:]
+
+
+def _atom(atom: Atom) -> str:
+    if atom.operator is None:
+        return _name(atom.text) + ("" if (atom.low, atom.high) == (0, INT_MAX) else f"[{atom.low}:{atom.high}]")
+    function = {"//": "div", "%": "mod"}.get(atom.operator, atom.operator)
+    return f"{function}({', '.join(map(_expr, atom.operands))})"
