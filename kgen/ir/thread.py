@@ -10,7 +10,7 @@ builtin                              name        As i32: thread (in the workgrou
                                                  subgroup_width.
 add sub mul neg                                  Integers wrap.
 div rem                                          Integers: only for a dividend >= 0 and a divisor > 0. No float rem.
-min max abs                                      Undefined on NaN.
+min max abs                                      min and max are undefined on NaN.
 lt le eq ne                                      On NaN, as the device does. eq and ne take bools too.
 and or xor not                                   Bitwise on integers, logical on bools.
 shl shr         value count                      The count is a u32 below the width. shr follows the value's sign.

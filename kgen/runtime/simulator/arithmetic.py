@@ -113,7 +113,7 @@ def _undefined(node: Node, args: list[Array]) -> tuple[Array, str] | None:
     op, is_float = node.op, args[0].dtype.kind == "f"
     if op in ("div", "rem") and not is_float:
         return (args[0] < 0) | (args[1] <= 0), "a negative dividend, or a divisor that is not positive"
-    if op in ("min", "max", "abs") and is_float:
+    if op in ("min", "max") and is_float:
         return np.isnan(args[0]) | np.isnan(args[-1]), "a NaN operand"
     if op in ("shl", "shr"):
         return args[1] >= 8 * args[0].itemsize, "a shift by the width or more"
