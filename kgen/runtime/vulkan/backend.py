@@ -48,6 +48,7 @@ class VulkanBackend(Backend):
 
     def _find_target(self, physical: PhysicalDevice) -> Target:
         probed, units = probe(self, physical, self._pipelines.matrix_shapes)
+        self._device.ensure_usable()
         features = set(probed)
         if "shaderInt64" in physical.features:
             features |= {"i64", "addresses"}

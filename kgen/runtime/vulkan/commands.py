@@ -9,7 +9,8 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from kgen.runtime.vulkan.api import NULL, OutOfMemoryError, Structs, ffi, vk
+from kgen.errors import DeviceError
+from kgen.runtime.vulkan.api import NULL, Structs, ffi, vk
 from kgen.runtime.vulkan.blocks import MAPPABLE, PARAMETERS, Block
 from kgen.runtime.vulkan.device import Device
 from kgen.runtime.vulkan.interrupts import uninterrupted
@@ -94,7 +95,7 @@ class Queue:
         )
         try:
             self.parameters = Block(device, RING * PARAMETER_BYTES, PARAMETERS)
-        except OutOfMemoryError:  # Other programs can fill a card's small mappable window.
+        except DeviceError:  # Other programs can fill a card's small mappable window.
             self.parameters = Block(device, RING * PARAMETER_BYTES, (MAPPABLE,))
         assert self.parameters.host is not None
         self._parameter_view = self.parameters.host.data

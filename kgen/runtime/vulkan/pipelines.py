@@ -21,7 +21,6 @@ class Layout:
     """How shaders with so many storage bindings, and perhaps a uniform buffer, are bound."""
 
     def __init__(self, device: Device, bindings: int, has_uniforms: bool) -> None:
-        self._structs = structs = Structs()
         kinds = [vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER] * bindings
         kinds += [vk.VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER] * has_uniforms
         slots = [{"descriptorType": kind, "descriptorCount": 1} for kind in kinds]
@@ -36,10 +35,7 @@ class Layout:
         self.template = device.create_lasting(
             "DescriptorUpdateTemplate",
             descriptorUpdateEntryCount=len(slots),
-            pDescriptorUpdateEntries=structs.array(
-                "VkDescriptorUpdateTemplateEntry",
-                [{"dstBinding": n, "offset": 24 * n, **slot} for n, slot in enumerate(slots)],
-            ),
+            pDescriptorUpdateEntries=[{"dstBinding": n, "offset": 24 * n, **slot} for n, slot in enumerate(slots)],
             descriptorSetLayout=self.set_layout,
         )
 

@@ -47,11 +47,12 @@ def lane_shader(threads: int, masks: list[int]) -> Shader:
 
 
 def half_shader(threads: int) -> Shader:
-    """Writes two inputs packed as halves, and the first unpacked again: a driver may take that for doing nothing."""
+    """Writes two inputs packed as halves, and a third packed and unpacked again, which is how casts round."""
     probe = _Probe(threads)
-    word = probe.code.pure("pack_half", u32, probe.take(f32), probe.take(f32))
-    probe.put(word)
-    probe.put(probe.code.extract(probe.code.pure("unpack_half", Vector(f32, 2), word), 0))
+    code = probe.code
+    probe.put(code.pure("pack_half", u32, probe.take(f32), probe.take(f32)))
+    word = code.pure("pack_half", u32, probe.take(f32), code.const(0, f32))
+    probe.put(code.extract(code.pure("unpack_half", Vector(f32, 2), word), 0))
     return probe.shader("probe_halves")
 
 

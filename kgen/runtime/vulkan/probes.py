@@ -53,7 +53,7 @@ def probe(
     verdicts = _verdicts(physical, probes)
     for name, verdict in verdicts.items():
         if isinstance(verdict, str):
-            level = log.info if verdict.startswith("it lacks") else log.warning
+            level = log.info if name == "half_rounding" else log.warning  # Rounding without it costs little.
             level("%s: not using %s: %s", backend.adapter.name, name, verdict)
     passed = {name: verdict for name, verdict in verdicts.items() if not isinstance(verdict, str)}
     units = [
@@ -72,6 +72,7 @@ def _verdicts(physical: PhysicalDevice, probes: dict[str, tuple[Shader, Callable
         return dict(json.loads(saved))
     verdicts, lasting = {}, True
     for name, (shader, judge) in probes.items():
+        log.debug("%s: probing %s", physical.adapter.name, name)
         try:
             # A matrix probe has a second form that needs less.
             if not shader.subgroup_width and (missing := missing_abilities(physical, capabilities(codes[name]))):
@@ -117,13 +118,14 @@ def _judge_halves(backend: Backend, shader: Shader) -> None:
     edges = [1.0007, 2049.001, 65519.996, 65520, 1e9, 2**-24, 1.0001 * 2**-25, np.inf, np.nan]
     values = np.array([*ties, *edges], np.float32)
     values = np.concatenate([values, -values])
-    pairs = np.stack([values, values[::-1]])
-    packed, unpacked = _run(backend, backend.build(shader), pairs, 2)
+    inputs = np.stack([values, values[::-1], values])
+    packed, unpacked = _run(backend, backend.build(shader), inputs, 2)
     with np.errstate(over="ignore", under="ignore"):
-        halves = pairs.astype(np.float16)
-    got = np.concatenate([packed.view(np.float16).reshape(-1, 2).T, unpacked.view(np.float32)[None]])
-    if not np.array_equal(got, halves[[0, 1, 0]], equal_nan=True):
+        halves = inputs.astype(np.float16)
+    if not np.array_equal(packed.view(np.float16).reshape(-1, 2).T, halves[:2], equal_nan=True):
         raise _ProbeError("f32 is not rounded to the nearest f16, ties to even")
+    if not np.array_equal(unpacked.view(np.float32), halves[2], equal_nan=True):
+        raise _ProbeError("the driver drops a conversion to f16 and back")
 
 
 def _judge_matrices(backend: Backend, shape: MatrixShape, width: int, shader: Shader) -> dict[str, Any]:
