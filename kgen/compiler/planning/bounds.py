@@ -94,6 +94,8 @@ class _Checker:
         for length in lengths:
             shortest = minimum(shortest, length)
         zero, shown = write.add("const", i32, value=0), [write.size(e) for e in (low, high, extent)]
-        inside = write.add("and", boolean, write.add("le", boolean, zero, shown[0]), write.add("lt", boolean, *shown[1:]))
+        inside = write.add(
+            "and", boolean, write.add("le", boolean, zero, shown[0]), write.add("lt", boolean, *shown[1:])
+        )
         never_runs = write.add("le", boolean, write.size(shortest), zero)
         write.add("assert", None, write.add("or", boolean, inside, never_runs), *shown, **attrs)

@@ -68,11 +68,13 @@ def _inline(loop: Node, write: Writer, new: dict[Node, Node]) -> list[Node]:
     if whole and stop is not None:
         span.attrs["over"][0].extent = maximum(stop, 0)
     runs = write.add("lt", boolean, *span.args)
-    for node in walk(loop.body):
+    blocks = [loop.body, *(node.block for node in walk(loop.body) if node.block)]
+    for block, node in [(inner, node) for inner in blocks for node in inner.nodes]:
         if node.op == "store" and chunk not in node.args:
             value, where = stored(node)
             guard = Node("and", boolean, (where, runs), axes=where.axes | runs.axes)
             node.args = (*indices(node), value, guard, *spans(node))
+            block.nodes.insert(block.nodes.index(node), guard)
         if whole and chunk in node.args:
             node.args = tuple(arg for arg in node.args if arg is not chunk)
     new[chunk] = span
@@ -148,7 +150,9 @@ def _has_owners(loop: Node) -> bool:
         modes = {node.attrs.get("mode", "load") for node in accesses}
         columns = list(zip(*map(position, accesses), strict=True))
         if all(any(set(column) == {axis} for column in columns) for axis in owners):
-            if any(node.op == "load" and not node.axes <= owners and _outlives(node, inside, owners) for node in accesses):
+            if any(
+                node.op == "load" and not node.axes <= owners and _outlives(node, inside, owners) for node in accesses
+            ):
                 return False
         elif modes == {"set"}:
             one_round_each = accesses[0] in loop.body.nodes and loop.body.params[0] in indices(accesses[0])

@@ -84,7 +84,9 @@ class _Copier:
     def node(self, old: Node) -> Node:
         attrs = {key: self.attribute(value) for key, value in old.attrs.items()}
         args, axes = tuple(self.nodes[a] for a in old.args), frozenset(map(self.axis, old.axes))
-        self.nodes[old] = Node(old.op, old.type, args, attrs, axes, old.block and self.block(old.block), old.at, old.name)
+        self.nodes[old] = Node(
+            old.op, old.type, args, attrs, axes, old.block and self.block(old.block), old.at, old.name
+        )
         return self.nodes[old]
 
     def attribute(self, value: object) -> object:

@@ -213,7 +213,10 @@ def _merge(work: Work, statements: list[Node]) -> Stage | None:
         heavy = [{node for node in nodes if node.op in HEAVY} for nodes in cones]
         products = [{node for node in nodes if find_product(work, node)} for nodes in heavy]
         shares_work = bool(set.intersection(*heavy))
-        extras = {(space - grid, tuple(n for n in spans(s) if n is not window)) for s, space in zip(statements, spaces, strict=True)}
+        extras = {
+            (space - grid, tuple(n for n in spans(s) if n is not window))
+            for s, space in zip(statements, spaces, strict=True)
+        }
         if len(extras - {(frozenset(), ())}) > 1 or any(found != products[0] for found in products):
             return None
         lost = frozenset[Axis]().union(*(space - inner - grid for space, inner in zip(spaces, inners, strict=True)))

@@ -83,6 +83,8 @@ def remove_unused(work: Work) -> None:
 
     def matters(node: Node) -> bool:
         tensor = node.attrs.get("tensor")
-        return node.op == "store" and (tensor in read or "fault" in node.attrs or not work.storage[node.attrs["tensor"]].made)
+        return node.op == "store" and (
+            tensor in read or "fault" in node.attrs or not work.storage[node.attrs["tensor"]].made
+        )
 
     remove_dead(work.body, matters)

@@ -1,0 +1,143 @@
+"""Loads and stores of a tile: addresses, guards and bounds checks.
+
+Every access is guarded unless it is proved in range, at absent positions too. So a driver's own checks can be off.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from kgen.compiler.lowering.context import Context
+from kgen.compiler.lowering.indexing import Guard, both
+from kgen.compiler.lowering.memory import Fetched
+from kgen.compiler.lowering.tiles import Frame, occupied
+from kgen.compiler.planning.graph import is_injective
+from kgen.compiler.planning.stores import combining_op
+from kgen.compiler.scheduling.dims import Dim, Run, address_runs
+from kgen.ir.index import Expr
+from kgen.ir.nodes import Node
+from kgen.ir.tensor import Tensor, fill_of, stored
+from kgen.ir.types import carrier, i32, u32
+
+
+class _Addressed(NamedTuple):
+    addresses: list[Expr]
+    exists: list[Guard]
+    """Along the axes that index the tensor bare."""
+    in_range: list[Guard]
+    """For the other indices."""
+
+
+def _address(context: Context, access: Node, tensor: Tensor, dims: Sequence[Dim], frame: Frame) -> _Addressed:
+    count = context.count(dims, frame)
+    addresses = [context.work.storage[tensor].offset] * count
+    exists: list[Guard] = [()] * count
+    in_range = list(exists)
+    for run in address_runs(context.work, context.dims, access, tensor):
+        own, terms, guards, is_bare = _terms(context, run, frame)
+        spread = context.spread([term * run.stride for term in terms], own, dims, frame)
+        addresses = [address + term for address, term in zip(addresses, spread, strict=True)]
+        if any(guards):
+            kept = exists if is_bare else in_range
+            kept[:] = map(both, kept, context.spread(guards, own, dims, frame))
+    return _Addressed(addresses, exists, in_range)
+
+
+def _terms(context: Context, run: Run, frame: Frame) -> tuple[tuple[Dim, ...], list[Expr], list[Guard], bool]:
+    if run.index is None:
+        tile = frame[context.dims.holding[run.axes[0]]]
+        return (tile.dim,), tile.coordinates(run.axes), context.inside(tile), True
+    own = context.dims_of(run.index)
+    terms = context.exprs(run.index, own, frame)
+    if run.index.op == "index" and own[0].extent is None:
+        tile = frame[own[0]]
+        if tile.stretch.start.low >= 0 and tile.stretch.stop == run.extent:
+            return own, terms, context.inside(tile), True
+    return own, terms, [context.index.within(term, run.extent) for term in terms], False
+
+
+def _check(context: Context, access: Node, live: Sequence[Guard], in_range: Sequence[Guard]) -> None:
+    index = context.index
+    pairs = [(a, b) for a, b in dict.fromkeys(zip(live, in_range, strict=True)) if b]
+    if pairs:
+        bad = (index.holds((*a, context.emitter.op("not", index.holds(b)))) for a, b in pairs)
+        context.memory.report(access.attrs["fault"], index.join("or", bad))
+
+
+def fetch(context: Context, load: Node, frame: Frame) -> tuple[list[Fetched], list[Guard]]:
+    """Starts a load, and does nothing that would wait for it. Also gives where its indices are in range."""
+    key = ("fetched", context.key(load, frame))
+    known: tuple[list[Fetched], list[Guard]] | None = context.emitter.recall(key)
+    if known is None:
+        tensor, dims = _source(context, load), context.dims_of(load)
+        addresses, exists, in_range = _address(context, load, tensor, dims, frame)
+        if "fault" in load.attrs:
+            _check(context, load, context.present(dims, dims, frame), in_range)
+        known = context.memory.fetch(tensor, addresses, list(map(both, exists, in_range)), load), in_range
+        context.emitter.remember(key, known)
+    return known
+
+
+def _source(context: Context, load: Node) -> Tensor:
+    return context.stage.redirected.get(load.attrs["tensor"], load.attrs["tensor"])
+
+
+def load(context: Context, node: Node, frame: Frame) -> list[Node]:
+    fetched, in_range = fetch(context, node, frame)
+    values = [context.memory.element(_source(context, node), item) for item in fetched]
+    if fill := fill_of(node):
+        fills = context.nodes(fill, context.dims_of(node), frame)
+    elif "fault" in node.attrs:
+        fills = [context.emitter.const(0, carrier(node.dtype))] * len(values)
+    else:
+        return values
+    return list(map(context.index.masked, values, in_range, fills))
+
+
+def prepare_store(context: Context, store: Node, dims: Sequence[Dim], frame: Frame) -> Callable[[], None]:
+    """Evaluates all that a store needs, and returns what then writes it. `dims` are those that it runs over."""
+    tensor, (value, where) = store.attrs["tensor"], stored(store)
+    values = context.nodes(value, dims, frame)
+    addresses, _, in_range = _address(context, store, tensor, dims, frame)
+    live = context.present(dims, dims, frame)
+    is_plain = where.op == "const" and where.attrs["value"]
+    if not is_plain:
+        live = [both(guard, (c,)) for guard, c in zip(live, context.nodes(where, dims, frame), strict=True)]
+    if "fault" in store.attrs:
+        _check(context, store, live, in_range)
+    leads = context.team.leads(occupied(frame[dim] for dim in dims))
+    guards = [both(leads, a, b) for a, b in zip(live, in_range, strict=True)]
+    overhangs = (
+        is_plain
+        and context.work.storage[tensor].made
+        and not any(in_range)
+        and any(
+            frame[d].positions == addresses and frame[d].limits == (tensor.size,) and not frame[d].stretch.loose
+            for d in dims
+        )
+    )
+    return functools.partial(_write, context, store, addresses, values, guards, overhangs)
+
+
+def _write(
+    context: Context, store: Node, addresses: list[Expr], values: list[Node], guards: list[Guard], overhangs: bool
+) -> None:
+    tensor, mode, memory = store.attrs["tensor"], store.attrs["mode"], context.memory
+    if mode == "set" and memory.store(tensor, addresses, values, guards, overhangs):
+        return
+    for address, value, guard in zip(addresses, values, guards, strict=True):
+        if mode == "set" and is_injective(store):
+            memory.store_part(tensor, address, value, guard)
+        elif mode != "set" and tensor.dtype in (i32, u32):
+            memory.accumulate(tensor, address, value, guard, mode)
+        else:
+            memory.update(tensor, address, guard, functools.partial(_joined, context, store, value))
+
+
+def _joined(context: Context, store: Node, value: Node, old: Node) -> Node:
+    if store.attrs["mode"] == "set":
+        return value
+    dtype = store.attrs["tensor"].dtype
+    wide = carrier(dtype)
+    joined = context.numerics.apply(combining_op(store), wide, [old, value], [wide, wide])
+    return context.numerics.apply("cast", dtype, [joined], [wide])

@@ -1,0 +1,183 @@
+"""Evaluates nodes of the tensor IR a tile at a time.
+
+A value has no layout of its own. It is computed on demand in the frame of whatever needs it, as one thread-IR value
+for each register, and is remembered for as long as that code stays in scope.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
+
+from kgen.compiler.lowering.indexing import Guard, Indexer, Value, both
+from kgen.compiler.lowering.memory import Memory
+from kgen.compiler.lowering.team import Team
+from kgen.compiler.lowering.tiles import Frame, Tile, broadcast
+from kgen.compiler.numerics import Numerics
+from kgen.compiler.planning.graph import INDEX_OPS, fits_i32, index_op, inputs
+from kgen.compiler.planning.stages import Stage
+from kgen.compiler.planning.work import Work
+from kgen.compiler.scheduling.dims import Dim
+from kgen.compiler.scheduling.schedule import Schedule, Unfit, thread_bits
+from kgen.ir.emit import Emitter
+from kgen.ir.index import Expr
+from kgen.ir.nodes import Node
+from kgen.ir.pointwise import POINTWISE
+from kgen.ir.tensor import bound_axes
+from kgen.ir.types import boolean, carrier, i32, u32
+
+T = TypeVar("T")
+Handler = Callable[["Context", Node, Frame], Sequence[Value]]
+
+_LONGEST_INDEX = 200
+"""An integer whose expression has more characters than this is data, and no index."""
+
+
+class Context:
+    """What the lowering of one stage under one schedule shares. `handlers` evaluate the ops that are not pointwise."""
+
+    def __init__(
+        self, work: Work, stage: Stage, schedule: Schedule, widths: Mapping[str, int], handlers: Mapping[str, Handler]
+    ) -> None:
+        self.work, self.stage, self.schedule, self.dims = work, stage, schedule, schedule.dims
+        self.emitter = Emitter()
+        self.numerics = Numerics(self.emitter, work.target, work.fast_math)
+        self.index = Indexer(self.emitter, self.numerics)
+        self.team = Team(self.emitter, self.index, work.target, schedule.threads)
+        self.memory = Memory(work, stage, self.emitter, self.index, self.numerics, widths)
+        self._handlers = handlers
+        self.special: dict[Node, Handler] = {}
+        """Pointwise nodes that something else evaluates."""
+
+    def dims_of(self, node: Node) -> tuple[Dim, ...]:
+        return self.dims.of(node.axes)
+
+    def key(self, node: Node, frame: Frame) -> Hashable:
+        return (node, *(frame[dim] for dim in self.dims_of(node)))
+
+    def define(self, node: Node, frame: Frame, values: Sequence[Value]) -> None:
+        _check_apart(self.dims_of(node), frame)
+        if node.name:
+            for value in values:
+                if isinstance(value, Node) and not value.name:
+                    value.name = node.name
+        self.emitter.remember(self.key(node, frame), values)
+
+    def evaluate(self, root: Node, frame: Frame) -> Sequence[Value]:
+        """The registers of `root`, row-major over its dimensions."""
+        recall, pending = self.emitter.recall, [root]
+        while pending:
+            node = pending[-1]
+            if recall(self.key(node, frame)) is not None:
+                pending.pop()
+            elif handler := self.special.get(node) or self._handlers.get(node.op):
+                self.define(node, frame, handler(self, node, frame))
+            elif node.op == "param":
+                raise Unfit("a loop carries this value in another layout")
+            elif missing := [arg for arg in node.args if recall(self.key(arg, frame)) is None]:
+                pending += missing[::-1]
+            else:
+                self.define(node, frame, self._plain(node, frame))
+        values: Sequence[Value] = recall(self.key(root, frame))
+        return values
+
+    def _plain(self, node: Node, frame: Frame) -> Sequence[Value]:
+        if node.op in POINTWISE:
+            dims = self.dims_of(node)
+            return [
+                self.apply(node, args) for args in zip(*(self.values(a, dims, frame) for a in node.args), strict=True)
+            ]
+        if node.op == "index":
+            axis = node.attrs["axis"]
+            return frame[self.dims.holding[axis]].coordinates((axis,))
+        if node.op == "size":
+            expr = node.attrs["expr"]
+            return [expr if fits_i32(expr) else self.index.node(expr)]
+        if node.op == "const":
+            value = node.attrs["value"]
+            return [Expr(value) if node.type == i32 else self.emitter.const(value, carrier(node.dtype))]
+        uniform = self.emitter.pure("uniform", u32 if node.type == boolean else node.dtype, name=node.attrs["name"])
+        return [self.emitter.op("ne", uniform, 0) if node.type == boolean else uniform]
+
+    def apply(self, node: Node, args: Sequence[Value]) -> Value:
+        """The pointwise op of `node`, on one register of each operand."""
+        exprs = [arg for arg in args if isinstance(arg, Expr)]
+        if len(exprs) == len(args):
+            if node.op in ("lt", "le") and all(map(fits_i32, (*exprs, exprs[1] + 1))):
+                return self.index.holds(self.index.less(exprs[0], exprs[1] + (node.op == "le")))
+            result = index_op(node.op, exprs) if node.op in INDEX_OPS else None
+            if result is not None and fits_i32(result) and _spelled_length(result) <= _LONGEST_INDEX:
+                return result
+        operands = [self.index.node(arg) for arg in args]
+        return self.numerics.apply(node.op, node.dtype, operands, [arg.dtype for arg in node.args])
+
+    def spread(self, items: Sequence[T], own: Sequence[Dim], dims: Sequence[Dim], frame: Frame) -> Sequence[T]:
+        """`items` has one for each register over `own`; this has one for each over `dims`."""
+        if own == dims:
+            return items
+        counts = tuple(len(frame[dim].offsets) for dim in dims)
+        return [items[n] for n in broadcast(counts, tuple(map(dims.index, own)))]
+
+    def values(self, node: Node, dims: Sequence[Dim], frame: Frame) -> Sequence[Value]:
+        return self.spread(self.evaluate(node, frame), self.dims_of(node), dims, frame)
+
+    def nodes(self, node: Node, dims: Sequence[Dim], frame: Frame) -> list[Node]:
+        return [self.index.node(value) for value in self.values(node, dims, frame)]
+
+    def exprs(self, node: Node, dims: Sequence[Dim], frame: Frame) -> list[Expr]:
+        return [self.index.expr(value) for value in self.values(node, dims, frame)]
+
+    def count(self, dims: Iterable[Dim], frame: Frame) -> int:
+        return math.prod(len(frame[dim].offsets) for dim in dims)
+
+    def inside(self, tile: Tile) -> list[Guard]:
+        """For each register, that it does not overhang the end."""
+        return [both(*(self.index.less(position, limit) for limit in tile.limits)) for position in tile.positions]
+
+    def present(self, along: Iterable[Dim], dims: Sequence[Dim], frame: Frame) -> list[Guard]:
+        """For each register over `dims`, that its position exists along the dimensions `along`."""
+        _check_apart(dims, frame)
+        columns: list[Sequence[Guard]] = [[()] * self.count(dims, frame)]
+        for dim in along:
+            tile = frame[dim]
+            if tile.limits:
+                columns.append(self.spread(self.inside(tile), (dim,), dims, frame))
+            if tile.stretch.loose and (span := tile.stretch.span) and set(self.dims_of(span)) <= set(dims):
+                starts, stops = (self.exprs(bound, dims, frame) for bound in span.args)
+                points = zip(starts, self.spread(tile.positions, (dim,), dims, frame), stops, strict=True)
+                columns.append([self.index.less(a, p + 1) + self.index.less(p, b) for a, p, b in points])
+        return [both(*guards) for guards in zip(*columns, strict=True)]
+
+    def ready(self, roots: Iterable[Node], bound: Iterable[Dim]) -> Iterator[Node]:
+        """The last values on the way to `roots` that need no dimensions but those `bound`."""
+        pending = [(root, frozenset(bound)) for root in roots][::-1]
+        seen = set()
+        while pending:
+            node, available = item = pending.pop()
+            if item in seen:
+                continue
+            seen.add(item)
+            # One result of a loop waits for the others, so that the loop runs once.
+            needs = node.axes | node.args[0].axes if node.op == "result" else node.axes
+            if node.type is not None and available.issuperset(self.dims.of(needs)):
+                yield node
+            elif node.op != "param":
+                inside = available.difference(self.dims.of(bound_axes(node)))
+                pending += [(operand, inside) for operand in inputs(node)[::-1]]
+
+    def hoist(self, roots: Iterable[Node], frame: Frame) -> None:
+        """Evaluates, ahead of a loop, what `roots` need that will not change in it."""
+        for node in self.ready(roots, frame):
+            if node.op != "param":
+                self.evaluate(node, frame)
+
+
+def _spelled_length(value: Expr) -> int:
+    return sum(len(atom.text) + 16 for monomial, _ in value.terms for atom in monomial)
+
+
+def _check_apart(dims: Sequence[Dim], frame: Frame) -> None:
+    """Two dimensions on one thread bit would cover only a diagonal."""
+    if len(dims) > 1 and len(bits := [b for dim in dims for b in thread_bits(frame[dim].bits)]) > len(set(bits)):
+        raise Unfit("two dimensions of a value share a thread bit")

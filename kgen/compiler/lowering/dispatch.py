@@ -1,0 +1,113 @@
+"""Lowers one stage under one schedule to a dispatch."""
+
+from kgen.compiler.lowering import accesses, loops, products, reductions, scans
+from kgen.compiler.lowering.cleanup import prune
+from kgen.compiler.lowering.context import Context, Handler
+from kgen.compiler.lowering.statements import emit_statements
+from kgen.compiler.lowering.sweeps import chunk_tile, stretch_of
+from kgen.compiler.lowering.tiles import Frame
+from kgen.compiler.planning.stages import Stage
+from kgen.compiler.planning.work import Work
+from kgen.compiler.scheduling.schedule import Schedule, Unfit
+from kgen.ir.index import Expr, ceil_div, product
+from kgen.ir.nodes import walk
+from kgen.ir.plan import FAULT_BASE, MAX_ELEMENTS, Dispatch, Fault
+from kgen.ir.thread import Shader, Uniform
+from kgen.ir.types import i32, u32
+
+_HANDLERS: dict[str, Handler] = {
+    "load": accesses.load,
+    "reduce": reductions.reduce,
+    "scan": scans.scan,
+    "result": loops.result,
+}
+_SAFE_STEPS = 16384
+"""Well below what a driver that cuts loops allows, since pointwise ops have short loops of their own."""
+_CUT_LOOP = Fault(
+    "this driver ends a thread's loops after about 65,535 rounds in all, and the kernel needs more",
+    None,
+    'Run it on a GPU, or on kg.device("cpu").',
+    bounds=False,
+)
+
+
+def lower(work: Work, stage: Stage, schedule: Schedule, name: str) -> Dispatch:
+    """Raises Unfit if the schedule cannot run the stage."""
+    widths: dict[str, int] = {}
+    while True:
+        context = Context(work, stage, schedule, widths, _HANDLERS)
+        products.claim_products(context)
+        frame, grid = _bind_grid(context)
+        emit_statements(context, frame)
+        if not (clashes := context.memory.clashes()):
+            break
+        widths = widths | clashes
+    if work.target.cuts_loops and context.team.steps > _SAFE_STEPS:
+        _watch_loops(context)
+    shader = _shader(context, name)
+    if shader.shared_bytes > work.target.limits.shared_bytes:
+        raise Unfit("the tiles need too much shared memory")
+    return Dispatch(shader, tuple(context.memory.bindings[buffer] for buffer in shader.buffers), grid, str(schedule))
+
+
+def _bind_grid(context: Context) -> tuple[Frame, tuple[Expr, Expr]]:
+    """Numbers the workgroups row-major over the tiles of the grid, folded in two where one axis is too short."""
+    emitter, index, most = context.emitter, context.index, context.work.target.limits.max_groups
+    tiles = {dim: context.schedule.tiles.get(dim, ()) for dim in context.dims.grid}
+    stretches = {dim: stretch_of(context, dim, None, {}, together=True) for dim in tiles}
+    counts = {dim: ceil_div(stretches[dim].length, 1 << len(bits)) for dim, bits in tiles.items()}
+    groups = product(counts.values())
+    context.work.ranges += [groups, *(dim.extent for dim in context.dims.all if dim.extent is not None)]
+    number, grid = emitter.builtin("group_x"), (groups, Expr(1))
+    if groups.high > most:
+        rows = ceil_div(
+            groups, 1 << most.bit_length() - 1 if groups.literal and groups.constant.bit_count() == 1 else most
+        )
+        grid = ceil_div(groups, rows), rows
+        number = emitter.op("add", emitter.op("mul", emitter.builtin("group_y"), index.node(grid[0])), number)
+        if grid[0] * grid[1] != groups:
+            emitter.add("exit_if", None, emitter.op("le", index.node(groups), number))
+    rest, frame = index.name(number, 0, min(groups.high, MAX_ELEMENTS) - 1), {}
+    for dim in reversed(tiles):
+        size = 1 << len(tiles[dim])
+        block, rest = (rest, Expr(0)) if dim is context.dims.grid[0] else divmod(rest, counts[dim])[::-1]
+        node = index.node(block)
+        node.name = node.name or f"{dim}_tile"
+        last = min(counts[dim].high - 1, MAX_ELEMENTS // size)
+        frame[dim] = chunk_tile(context, dim, tiles[dim], stretches[dim], index.name(node, 0, max(last, 0)))
+    return frame, grid
+
+
+def _watch_loops(context: Context) -> None:
+    """Once a thread's loops have been cut, so is this one. The driver cannot tell that it has just two rounds."""
+    emitter = context.emitter
+    two = emitter.convert(
+        emitter.op("min", emitter.op("add", emitter.pure("uniform", u32, name=FAULT_BASE), 1), 2), i32
+    )
+    rounds = emitter.var(emitter.const(0, i32), "rounds")
+    with emitter.count(emitter.const(0, i32), two):
+        emitter.set(rounds, emitter.op("add", emitter.get(rounds), 1))
+    context.memory.report(_CUT_LOOP, emitter.op("ne", emitter.get(rounds), 2))
+
+
+def _shader(context: Context, name: str) -> Shader:
+    body = context.emitter.root
+    prune(body)
+    nodes = list(walk(body))
+    used = {node.attrs["buffer"] for node in nodes if "buffer" in node.attrs}
+    buffers = sorted(
+        (b for b in context.memory.bindings if b in used), key=lambda b: ("read", "write", "atomic").index(b.access)
+    )
+    uniforms = {Uniform(node.attrs["name"], node.dtype): None for node in nodes if node.op == "uniform"}
+    unit = context.schedule.unit if any(node.op == "matrix_multiply" for node in nodes) else None
+    return Shader(
+        name,
+        context.schedule.threads,
+        buffers,
+        [arena for arena in context.team.arenas.values() if arena in used],
+        list(uniforms),
+        body,
+        addressed="addresses" in context.work.target.features,
+        subgroup_width=unit and 1 << len(unit.c_map.lanes),
+        notes=tuple(str(context.schedule).split("; ")),
+    )

@@ -1,0 +1,145 @@
+"""Turns index expressions and their comparisons into thread IR."""
+
+import functools
+from collections.abc import Iterable
+
+from kgen.compiler.numerics import Numerics
+from kgen.compiler.planning.graph import fits_i32
+from kgen.ir.emit import Emitter
+from kgen.ir.index import INT_MAX, INT_MIN, Atom, Expr, Monomial, as_expr, less, variable
+from kgen.ir.nodes import Node
+from kgen.ir.types import boolean, i32, u32
+
+Value = Node | Expr
+"""An i32 stays an expression for as long as it can, since only those can be proved in range or aligned."""
+
+Guard = tuple[Node, ...]
+"""Conditions that must all hold. They are kept apart so that equal guards can be told."""
+
+
+def both(*guards: Guard) -> Guard:
+    return tuple(dict.fromkeys(condition for guard in guards for condition in guard))
+
+
+class Indexer:
+    """A variable that it has not named itself is a uniform."""
+
+    def __init__(self, emitter: Emitter, numerics: Numerics) -> None:
+        self._emitter, self._numerics = emitter, numerics
+        self._nodes: dict[str, Node] = {}
+        self._ages: dict[Atom, int] = {}
+
+    def name(self, node: Node, low: int = INT_MIN, high: int = INT_MAX) -> Expr:
+        """A variable that stands for `node`, whose value lies in `low..high`."""
+        if node.op == "const":
+            return Expr(node.attrs["value"])
+        key = ("variable", node, low, high)
+        known: Expr | None = self._emitter.recall(key)
+        if known is None:
+            name = f"#{len(self._nodes) + 1}"
+            self._nodes[name] = node
+            self._emitter.remember(key, known := variable(name, low, max(low, high)))
+        return known
+
+    def expr(self, value: Value) -> Expr:
+        return value if isinstance(value, Expr) else self.name(value)
+
+    def node(self, value: Value | int) -> Node:
+        if isinstance(value, Node):
+            return value
+        value, emitter = as_expr(value), self._emitter
+        if not value.terms:
+            return emitter.const(value.constant, i32)
+        key = ("terms", value.terms)
+        total: Node | None = emitter.recall(key)
+        if total is None:
+            # What changes least is summed first, so that the driver can keep it out of loops.
+            for monomial, coefficient in sorted(
+                value.terms, key=lambda term: (max(map(self._age, term[0])), term[1] < 0)
+            ):
+                term = self._term(monomial, abs(coefficient) if total else coefficient)
+                total = emitter.op("add" if coefficient > 0 else "sub", total, term) if total else term
+            emitter.remember(key, total)
+        assert total is not None
+        return (
+            emitter.op("add" if value.constant > 0 else "sub", total, abs(value.constant)) if value.constant else total
+        )
+
+    def _age(self, atom: Atom) -> int:
+        if atom not in self._ages:
+            inner = [self._age(a) for operand in atom.operands for a in operand.variables()]
+            self._ages[atom] = int(atom.text[1:]) if atom.text in self._nodes else max(inner, default=0)
+        return self._ages[atom]
+
+    def _term(self, monomial: Monomial, coefficient: int) -> Node:
+        factors = map(self._atom, sorted(monomial, key=self._age))
+        term = functools.reduce(lambda a, b: self._emitter.op("mul", a, b), factors)
+        return term if coefficient == 1 else self._emitter.op("mul", term, coefficient)
+
+    def _atom(self, atom: Atom) -> Node:
+        emitter = self._emitter
+        if atom.operator is None:
+            return self._nodes.get(atom.text) or emitter.pure("uniform", i32, name=atom.text)
+        (a, b), is_quotient = atom.operands, atom.operator == "//"
+        if atom.operator in ("min", "max"):
+            return emitter.op(atom.operator, self.node(a), self.node(b))
+        if b.literal is not None and b.literal.bit_count() == 1:
+            shift, mask = b.literal.bit_length() - 1, b.literal - 1
+            return emitter.op("shr", self.node(a), shift) if is_quotient else emitter.op("and", self.node(a), mask)
+        if a.low < 0:
+            return self._numerics.apply(
+                "floordiv" if is_quotient else "mod", i32, [self.node(a), self.node(b)], [i32] * 2
+            )
+        divisor = self.node(b) if b.low > 0 else emitter.op("max", self.node(b), 1)
+        operands = [
+            emitter.const(n.attrs["value"], u32) if n.op == "const" else emitter.bitcast(n, u32)
+            for n in (self.node(a), divisor)
+        ]
+        quotient = emitter.bitcast(emitter.op("div", *operands), i32)
+        result = quotient if is_quotient else emitter.op("sub", self.node(a), emitter.op("mul", quotient, divisor))
+        return result if b.low > 0 else emitter.select(emitter.op("lt", 0, self.node(b)), result, 0)
+
+    def less(self, a: Expr | int, b: Expr | int) -> Guard:
+        key = ("less", a, b)
+        known: Guard | None = self._emitter.recall(key)
+        if known is None:
+            self._emitter.remember(key, known := self._less(as_expr(a), as_expr(b)))
+        return known
+
+    def _less(self, a: Expr, b: Expr) -> Guard:
+        difference = less(a, b)
+        if isinstance(difference, bool):
+            return () if difference else (self._emitter.const(False, boolean),)
+        left = Expr(0, tuple(term for term in difference.terms if term[1] > 0))
+        right = left - difference
+        if not left.terms:
+            left, right = left - right.constant, right - right.constant
+        if not (fits_i32(left) and fits_i32(right)):
+            left, right = a, b
+        return (self._emitter.op("lt", self.node(left), self.node(right)),)
+
+    def within(self, index: Expr, extent: Expr) -> Guard:
+        return self.less(-1, index) + self.less(index, extent)
+
+    def condition(self, guard: Guard) -> Node | None:
+        """None if the guard always holds."""
+        return self.join("and", guard) if guard else None
+
+    def holds(self, guard: Guard) -> Node:
+        return self.condition(guard) or self._emitter.const(True, boolean)
+
+    def join(self, op: str, conditions: Iterable[Node]) -> Node:
+        return functools.reduce(lambda a, b: self._emitter.op(op, a, b), dict.fromkeys(conditions))
+
+    def either(self, guards: Iterable[Guard]) -> Guard:
+        distinct = list(dict.fromkeys(guards))
+        common = tuple(c for c in distinct[0] if all(c in guard for guard in distinct))
+        rests = [tuple(c for c in guard if c not in common) for guard in distinct]
+        return (*common, self.join("or", map(self.holds, rests))) if all(rests) else common
+
+    def masked(self, value: Node, guard: Guard, otherwise: Node) -> Node:
+        """`value` where the guard holds. It is selected and never multiplied, since the rest may be NaN."""
+        is_zero = otherwise.op == "const" and str(otherwise.attrs["value"]) in ("0", "0.0", "False")
+        if is_zero and set(guard) <= set(self._emitter.recall(("zero unless", value)) or ()):
+            return value
+        return self._emitter.select(self.holds(guard), value, otherwise) if guard else value

@@ -1,0 +1,126 @@
+"""The user's loops, with their carried values in variables."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from kgen.compiler.lowering.context import Context
+from kgen.compiler.lowering.indexing import Value
+from kgen.compiler.lowering.sweeps import Sweep, own_bounds
+from kgen.compiler.lowering.tiles import Frame, occupied
+from kgen.compiler.planning.graph import cone, inputs
+from kgen.compiler.planning.loops import coupled_axes
+from kgen.compiler.scheduling.schedule import Unfit
+from kgen.ir.index import INT_MAX, ceil_div, maximum, minimum
+from kgen.ir.nodes import Node, walk
+from kgen.ir.tensor import bound_axes, carried, initial_values, next_values
+
+
+def result(context: Context, node: Node, frame: Frame) -> Sequence[Value]:
+    source, position = node.args[0], node.attrs["position"]
+    if source.op == "scan":
+        count = context.count(context.dims_of(node), frame)
+        return context.evaluate(source, frame)[position * count : (position + 1) * count]
+    key = ("final", context.key(carried(source)[position], frame))
+    if context.emitter.recall(key) is None:
+        run_loop(context, source, frame)
+    values: Sequence[Value] | None = context.emitter.recall(key)
+    if values is None:
+        raise Unfit("a loop carries this value in another layout")
+    return values
+
+
+def run_loop(context: Context, loop: Node, frame: Frame, effects: Callable[[Frame], None] | None = None) -> None:
+    """Runs the loop for each carried value whose dimensions are bound. `effects` emits the stores of a round."""
+    whole = Sweep(context, context.dims.of(coupled_axes(loop)), (), frame, ())
+    if whole.loops:
+        raise Unfit("a carried value does not fit in registers")
+    with whole.run([]) as frame:
+        emitter, params = context.emitter, carried(loop)
+        live = _runnable(context, loop, frame)
+        dims = {n: context.dims_of(params[n]) for n in live}
+        firsts = {n: context.nodes(initial_values(loop)[n], dims[n], frame) for n in live}
+        context.hoist(inputs(loop), frame)
+        variables = {n: [emitter.var(value, params[n].name) for value in firsts[n]] for n in live}
+
+        def begin_round(inner: Frame) -> None:
+            for n in live:
+                context.define(params[n], inner, list(map(emitter.get, variables[n])))
+
+        with _ROUNDS[loop.op](context, loop, frame, begin_round) as inner:
+            if effects:
+                effects(inner)
+            lasts = {n: _next(context, loop, n, inner) for n in live}
+            for n in live:
+                for variable, value in zip(variables[n], lasts[n], strict=True):
+                    emitter.set(variable, value)
+        for n in live:
+            emitter.remember(("final", context.key(params[n], frame)), list(map(emitter.get, variables[n])))
+
+
+def _runnable(context: Context, loop: Node, frame: Frame) -> list[int]:
+    params, inside = carried(loop), set(walk(loop.body))
+    live = {param for param in params if all(dim in frame for dim in context.dims_of(param))}
+    if len(live) < len(params):
+        needs = {
+            p: set(cone([v], inside.__contains__)) & set(params) for p, v in zip(params, next_values(loop), strict=True)
+        }
+        while stuck := {param for param in live if not needs[param] <= live}:
+            live -= stuck
+    return [n for n, param in enumerate(params) if param in live]
+
+
+def _next(context: Context, loop: Node, position: int, frame: Frame) -> list[Node]:
+    param = carried(loop)[position]
+    dims = context.dims_of(param)
+    values = context.nodes(next_values(loop)[position], dims, frame)
+    tile = frame[context.dims.of(bound_axes(loop))[0]] if loop.op == "tiles" else None
+    if tile is None or not tile.stretch.loose:
+        return values
+    starts, stops = (context.exprs(bound, dims, frame) for bound in loop.args[0].args)
+    overlaps = {
+        (a, b): context.index.less(maximum(a, tile.base), minimum(b, tile.base + tile.size))
+        for a, b in dict.fromkeys(zip(starts, stops, strict=True))
+    }
+    guards = [overlaps[pair] for pair in zip(starts, stops, strict=True)]
+    return list(map(context.index.masked, values, guards, context.nodes(param, dims, frame)))
+
+
+@contextmanager
+def _range(context: Context, loop: Node, frame: Frame, begin_round: Callable[[Frame], None]) -> Iterator[Frame]:
+    counter, step = loop.body.params[0], loop.attrs["step"]
+    start, stop = own_bounds(context, loop.args[:2], frame)
+    rounds = ceil_div(maximum(stop, start) - start if step > 0 else start - minimum(stop, start), abs(step))
+    diverges = bool(occupied(frame[dim] for dim in context.dims.of(loop.args[0].axes | loop.args[1].axes)))
+    with context.team.count(rounds, counter.name, diverges) as number:
+        value = start + number * step
+        low, high = (start.low, stop.high - 1) if step > 0 else (stop.low + 1, start.high)
+        if value.low < low or value.high > high:
+            value = context.index.name(context.index.node(value), low, min(high, INT_MAX))
+        context.define(counter, frame, [value] * context.count(context.dims_of(counter), frame))
+        begin_round(frame)
+        yield frame
+
+
+@contextmanager
+def _tiles(context: Context, loop: Node, frame: Frame, begin_round: Callable[[Frame], None]) -> Iterator[Frame]:
+    (dim,) = context.dims.of(bound_axes(loop))
+    with Sweep(context, [dim], loop.args[:1], frame, context.dims_of(loop.args[0])).run([], together=True) as inner:
+        begin_round(inner)
+        yield inner
+
+
+@contextmanager
+def _while(context: Context, loop: Node, frame: Frame, begin_round: Callable[[Frame], None]) -> Iterator[Frame]:
+    condition, emitter = loop.body.results[0], context.emitter
+    dims = context.dims_of(condition)
+    if context.count(dims, frame) > 1:
+        raise Unfit("elements of one thread would loop for different lengths")
+    (present,) = context.present(dims, dims, frame)
+    with context.team.looping(INT_MAX, bool(occupied(frame[dim] for dim in dims))), emitter.loop():
+        begin_round(frame)
+        holds = context.index.holds((*present, *context.nodes(condition, dims, frame)))
+        emitter.add("break_if", None, emitter.op("not", holds))
+        yield frame
+
+
+_ROUNDS = {"range": _range, "tiles": _tiles, "while": _while}

@@ -1,0 +1,216 @@
+"""Moves elements between registers and storage buffers, in the widest items that their addresses allow.
+
+Narrow elements are packed in u32 words on every device. A buffer that is larger than one binding is bound in pages.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from kgen.compiler.lowering.indexing import Guard, Indexer
+from kgen.compiler.numerics import Numerics
+from kgen.compiler.planning.stages import Stage, page_bytes, pages
+from kgen.compiler.planning.work import Work
+from kgen.ir.emit import Emitter
+from kgen.ir.index import Expr
+from kgen.ir.nodes import Node
+from kgen.ir.plan import FAULT_BASE, FLAG, Binding, Fault
+from kgen.ir.tensor import Tensor
+from kgen.ir.thread import Buffer
+from kgen.ir.types import DType, boolean, carrier, f32, i64, u32
+
+
+class Fetched(NamedTuple):
+    """An element that is still inside the item that was loaded. The item is zero where `guard` fails."""
+
+    item: Node
+    place: int | Expr
+    guard: Guard
+
+
+class Memory:
+    """A binding has one item type. `widths` caps those of buffers that an earlier try used in several."""
+
+    def __init__(
+        self, work: Work, stage: Stage, emitter: Emitter, index: Indexer, numerics: Numerics, widths: Mapping[str, int]
+    ) -> None:
+        self._work, self._emitter, self._index, self._numerics, self._caps = work, emitter, index, numerics, widths
+        self._written = {work.storage[tensor].home for tensor in stage.writes}
+        self._summed = {n.attrs["tensor"] for n in stage.nodes if n.op == "store" and n.attrs["mode"] != "set"}
+        self._pages: dict[tuple[str, int], list[Buffer]] = {}
+        self._flag = Buffer("flag", u32, access="atomic", note="raised by a bad index")
+        self.bindings = {self._flag: Binding(FLAG)}
+
+    def clashes(self) -> dict[str, int]:
+        """The narrowest width of each buffer that was used in several."""
+        used: dict[str, list[int]] = {}
+        for home, width in self._pages:
+            used.setdefault(home, []).append(width)
+        return {home: min(widths) for home, widths in used.items() if len(widths) > 1}
+
+    def report(self, fault: int | Fault, condition: Node) -> None:
+        emitter = self._emitter
+        number = fault if isinstance(fault, int) else self._work.fault(fault)
+        if condition.op != "const" or condition.attrs["value"]:
+            with emitter.when(condition):
+                code = emitter.op("add", emitter.pure("uniform", u32, name=FAULT_BASE), number)
+                emitter.add("atomic", None, self._index.node(0), code, buffer=self._flag, kind="max")
+
+    def _word_type(self, tensor: Tensor) -> DType:
+        is_raw = self._per_word(tensor) > 1 or self._work.storage[tensor].pooled
+        return u32 if is_raw or (tensor in self._summed and tensor.dtype == f32) else tensor.dtype
+
+    def _per_word(self, tensor: Tensor) -> int:
+        return 1 if self._work.storage[tensor].pooled else max(4 // tensor.dtype.itemsize, 1)
+
+    def _widths(self, tensor: Tensor) -> list[int]:
+        cap = 1 if tensor.dtype == i64 or tensor in self._summed else self._caps.get(self._work.storage[tensor].home, 4)
+        return [width for width in (4, 2, 1) if width <= cap]
+
+    def _places(self, tensor: Tensor, width: int, item: Expr) -> Iterator[tuple[Buffer, Node, Guard]]:
+        """For each page: its buffer, the item's index in it, and whether the item is there."""
+        home = self._work.storage[tensor].home
+        if (home, width) not in self._pages:
+            note = f"{tensor.dtype}[{', '.join(map(str, tensor.shape))}]" if home == tensor.name else "several inputs"
+            self._pages[home, width] = []
+            for page in range(pages(self._work, tensor)):
+                buffer = Buffer(home, self._word_type(tensor), width, "write" if home in self._written else "read")
+                buffer.note = f"{note}, from byte {page * page_bytes(self._work)}" if page else note
+                self._pages[home, width].append(buffer)
+                self.bindings[buffer] = Binding(home, page * page_bytes(self._work))
+        buffers = self._pages[home, width]
+        size = page_bytes(self._work) // (width * buffers[0].element.itemsize)
+        for page, buffer in enumerate(buffers):
+            after = self._index.less(page * size - 1, item) if page else ()
+            before = self._index.less(item, (page + 1) * size) if buffer is not buffers[-1] else ()
+            yield buffer, self._index.node(item - page * size), after + before
+
+    def _items(self, addresses: Sequence[Expr], length: int) -> dict[Expr, list[int]] | None:
+        """The registers in each item of `length` elements, if their places in it are known now."""
+        if any(address.step % length for address in addresses):
+            return None
+        items: dict[Expr, list[int]] = {}
+        for register, address in enumerate(addresses):
+            terms = tuple((monomial, c // length) for monomial, c in address.terms)
+            items.setdefault(Expr(address.constant // length, terms), []).append(register)
+        return items
+
+    def fetch(self, tensor: Tensor, addresses: Sequence[Expr], guards: Sequence[Guard], load: Node) -> list[Fetched]:
+        """Buffers are whole items long, so an item may be loaded if any one of its elements may."""
+        per_word, distinct = self._per_word(tensor), len(set(addresses))
+        is_written = self._work.storage[tensor].home in self._written
+        moment = load if is_written else None
+        for width in self._widths(tensor):
+            length = width * per_word
+            items = self._items(addresses, length)
+            if items and (width == 1 or distinct * (1 if is_written or width == 2 else 2) >= len(items) * length):
+                found = {}
+                for item, registers in items.items():
+                    guard = self._index.either(guards[r] for r in registers)
+                    loaded = self._load(tensor, width, item, guard, moment)
+                    found.update({r: Fetched(loaded, addresses[r].constant % length, guard) for r in registers})
+                return [found[register] for register in range(len(addresses))]
+        return [
+            Fetched(self._load(tensor, 1, address // per_word, guard, moment), address % per_word, guard)
+            for address, guard in zip(addresses, guards, strict=True)
+        ]
+
+    def _load(self, tensor: Tensor, width: int, item: Expr, guard: Guard, moment: Hashable) -> Node:
+        emitter, key = self._emitter, ("item", tensor, width, item, guard, moment)
+        found: Node | None = emitter.recall(key)
+        if found is None:
+            for buffer, index, is_here in self._places(tensor, width, item):
+                loaded = emitter.load(buffer, index, self._index.condition(guard + is_here))
+                if found:
+                    pairs = [(emitter.extract(loaded, n), emitter.extract(found, n)) for n in range(width)]
+                    loaded = emitter.vector([emitter.select(self._index.holds(is_here), *pair) for pair in pairs])
+                found = loaded
+            emitter.remember(key, found)
+        assert found is not None
+        return found
+
+    def element(self, tensor: Tensor, fetched: Fetched) -> Node:
+        (item, place, guard), per_word, emitter = fetched, self._per_word(tensor), self._emitter
+        if isinstance(place, Expr):
+            value = self._numerics.unpack(item, self._index.node(place), tensor.dtype)
+        elif per_word > 1:
+            value = self._numerics.unpack(emitter.extract(item, place // per_word), place % per_word, tensor.dtype)
+        elif tensor.dtype == boolean:
+            value = emitter.op("ne", emitter.extract(item, place), 0)
+        else:
+            value = emitter.bitcast(emitter.extract(item, place), carrier(tensor.dtype))
+        emitter.remember(("zero unless", value), guard)
+        return value
+
+    def store(
+        self, tensor: Tensor, addresses: Sequence[Expr], values: list[Node], guards: Sequence[Guard], overhangs: bool
+    ) -> bool:
+        """Stores whole words, if the addresses allow. With `overhangs`, what a guard rules out is only padding."""
+        emitter, per_word = self._emitter, self._per_word(tensor)
+        for width in self._widths(tensor):
+            length = width * per_word
+            items = self._items(addresses, length) if length > 1 else {}
+            groups = [(item, sorted(rs, key=lambda r: addresses[r].constant)) for item, rs in (items or {}).items()]
+            if length == 1:
+                groups = [(address, [register]) for register, address in enumerate(addresses)]
+            if groups and all(
+                [addresses[r].constant % length for r in rs] == list(range(length))
+                and (overhangs or len({guards[r] for r in rs}) == 1)
+                for _, rs in groups
+            ):
+                break
+        else:
+            return False
+        zero = emitter.const(0, carrier(tensor.dtype))
+        for item, rs in groups:
+            guard = guards[rs[0]]
+            kept = [values[r] if guards[r] == guard else self._index.masked(values[r], guards[r], zero) for r in rs]
+            whole = emitter.vector([self._word(tensor, kept[n : n + per_word]) for n in range(0, length, per_word)])
+            for buffer, index, is_here in self._places(tensor, width, item):
+                with emitter.when(self._index.condition(guard + is_here)):
+                    emitter.store(buffer, index, whole)
+        return True
+
+    def _word(self, tensor: Tensor, values: list[Node]) -> Node:
+        if self._per_word(tensor) > 1:
+            return self._numerics.pack(values, tensor.dtype)
+        if tensor.dtype == boolean:
+            return self._emitter.select(values[0], 1, 0, u32)
+        return self._emitter.bitcast(values[0], self._word_type(tensor))
+
+    def _atomically(self, tensor: Tensor, address: Expr, guard: Guard) -> Iterator[tuple[Buffer, Node]]:
+        for buffer, index, is_here in self._places(tensor, 1, address // self._per_word(tensor)):
+            buffer.access = "atomic"
+            with self._emitter.when(self._index.condition(guard + is_here)):
+                yield buffer, index
+
+    def _field(self, tensor: Tensor, address: Expr, value: Node) -> tuple[Node, Node]:
+        """The bits of a word that are not the element's, and the element's new bits in their place."""
+        emitter, width = self._emitter, 8 * tensor.dtype.itemsize
+        shift = emitter.convert(self._index.node(address % self._per_word(tensor) * width), u32)
+        mask = emitter.op("shl", emitter.const((1 << width) - 1, u32), shift)
+        return emitter.op("not", mask), emitter.op("shl", self._numerics.pack([value], tensor.dtype), shift)
+
+    def store_part(self, tensor: Tensor, address: Expr, value: Node, guard: Guard) -> None:
+        """Stores a narrow element that no other thread stores, in a word that others may."""
+        others, bits = self._field(tensor, address, value)
+        for buffer, index in self._atomically(tensor, address, guard):
+            self._emitter.add("atomic", None, index, others, buffer=buffer, kind="and")
+            self._emitter.add("atomic", None, index, bits, buffer=buffer, kind="or")
+
+    def accumulate(self, tensor: Tensor, address: Expr, value: Node, guard: Guard, kind: str) -> None:
+        for buffer, index in self._atomically(tensor, address, guard):
+            self._emitter.add("atomic", None, index, value, buffer=buffer, kind=kind)
+
+    def update(self, tensor: Tensor, address: Expr, guard: Guard, change: Callable[[Node], Node]) -> None:
+        """Replaces an element by `change` of it, trying again until no other thread came between."""
+        emitter, per_word = self._emitter, self._per_word(tensor)
+        for buffer, index in self._atomically(tensor, address, guard):
+            with emitter.loop():
+                old = emitter.load(buffer, index)
+                value = change(self.element(tensor, Fetched(old, address % per_word if per_word > 1 else 0, ())))
+                if per_word > 1:
+                    others, bits = self._field(tensor, address, value)
+                    new = emitter.op("or", emitter.op("and", old, others), bits)
+                else:
+                    new = self._word(tensor, [value])
+                emitter.add("break_if", None, emitter.add("exchange", boolean, index, old, new, buffer=buffer))

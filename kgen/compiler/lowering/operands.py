@@ -1,0 +1,102 @@
+"""The two sides of a tiled product, and what an engine that multiplies them must offer."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kgen.compiler.lowering.context import Context
+from kgen.compiler.lowering.indexing import Guard
+from kgen.compiler.lowering.tiles import Frame, Tile
+from kgen.compiler.planning.graph import surface
+from kgen.compiler.planning.strides import traffic
+from kgen.compiler.scheduling.dims import Dim, vector_length
+from kgen.compiler.scheduling.schedule import Bits, bits_for
+from kgen.ir.index import Expr
+from kgen.ir.nodes import Node
+from kgen.ir.thread import Buffer
+from kgen.ir.types import DType
+
+
+@dataclass(eq=False)
+class Operand:
+    """A product of `factors`, as a matrix of `side` by `depth`. Along all other `dims` it has one position."""
+
+    factors: tuple[Node, ...]
+    side: Tile
+    depth: Dim
+    dims: tuple[Dim, ...]
+    resident: Tile | None
+    """Its tile of the depth, if it comes from values that are already in the threads, and not from memory."""
+
+    def source(self, context: Context) -> tuple[bool, int]:
+        """Whether memory is contiguous along the depth, and how many elements load together along the way it is."""
+        nodes = surface(self.factors)
+        moved = traffic(context.work, nodes)
+        along_depth = sum(moved[a] for a in self.depth.axes) > sum(moved[a] for a in self.side.dim.axes)
+        return along_depth, vector_length(
+            context.work, context.dims, self.depth if along_depth else self.side.dim, nodes
+        )
+
+    def values(self, context: Context, frame: Frame, factors: Sequence[Node] = ()) -> list[Node]:
+        """Row-major over the registers of the side, then of the depth."""
+        columns = [context.nodes(factor, self.dims, frame) for factor in factors or self.factors]
+        return [
+            functools.reduce(lambda a, b: context.emitter.op("mul", a, b), row) for row in zip(*columns, strict=True)
+        ]
+
+
+class Slot(NamedTuple):
+    """Where a panel is in shared memory."""
+
+    arena: Buffer
+    first: Expr
+
+
+class Panel(ABC):
+    """A slab of an operand in shared memory, and the layout of the threads that write it."""
+
+    side_bits: Bits
+    depth_bits: Bits
+    item: tuple[DType, int]
+    length: int
+
+    @abstractmethod
+    def write(self, slot: Slot, values: list[Node], guards: list[Guard]) -> None:
+        """`values` are as `Operand.values` gives them. Those whose guard fails count as zero."""
+
+
+class Engine(ABC):
+    """Holds the accumulators of one product."""
+
+    least_slab = 1
+
+    @abstractmethod
+    def panel(self, operand: Operand, slab: int) -> Panel | None:
+        """None for an operand that the engine takes straight from registers."""
+
+    def hold(self, operand: Operand, frame: Frame, guards: list[Guard]) -> None:
+        """Takes an operand that has no panel."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def start(self, values: list[Node]) -> None:
+        """`values` are row-major over the registers of the left side, then of the right."""
+
+    @abstractmethod
+    def multiply(self, places: dict[Operand, tuple[Slot, Expr]], slab: int) -> None:
+        """Adds one slab, which begins at the given depth in each operand's panel."""
+
+    @abstractmethod
+    def finish(self) -> list[Node]: ...
+
+
+def deal_threads(context: Context, first: tuple[int, Iterable[int]], second: tuple[int, Iterable[int]]) -> list[Bits]:
+    """Bits for two tiles, each given as its size and the bits that must be registers. The first gets the lanes."""
+    free = list(range(bits_for(context.schedule.threads)))
+    dealt = []
+    for size, held in first, second:
+        kept = set(held)
+        dealt.append(tuple(None if n in kept or not free else free.pop(0) for n in range(bits_for(size))))
+    return dealt

@@ -1,0 +1,107 @@
+"""Multiplies tiles on the ordinary arithmetic units, as unrolled outer products of vectors from shared memory."""
+
+from contextlib import nullcontext
+
+from kgen.compiler.lowering.context import Context
+from kgen.compiler.lowering.indexing import Guard
+from kgen.compiler.lowering.operands import Engine, Operand, Panel, Slot, deal_threads
+from kgen.compiler.lowering.tiles import register_offsets, thread_offset
+from kgen.compiler.scheduling.schedule import Bits, bits_for, thread_bits
+from kgen.ir.index import Expr
+from kgen.ir.nodes import Node
+from kgen.ir.types import DType, f32
+
+_UNROLLED_STEPS = 16
+_BANK_ITEMS = 8
+"""Shared memory serves this many vectors at once, if their indices differ modulo this."""
+
+
+class _VectorPanel(Panel):
+    """One row for each position of the depth. An item holds the positions of the reader's two lowest register bits."""
+
+    def __init__(self, context: Context, operand: Operand, slab: int, dtype: DType) -> None:
+        self._context, self._reader, size = context, operand.side.bits, operand.side.size
+        self._packed = [n for n, bit in enumerate(self._reader) if bit is None][:2]
+        self.item = dtype, 1 << len(self._packed)
+        along_depth, vector = operand.source(context)
+        if operand.resident:
+            self.side_bits, self.depth_bits = self._reader, operand.resident.bits
+        elif along_depth:
+            each = size * slab // context.schedule.threads // self.item[1]
+            held = range(bits_for(min(vector, each, slab)))
+            self.depth_bits, self.side_bits = deal_threads(context, (slab, held), (size, self._packed))
+        else:
+            self.side_bits, self.depth_bits = deal_threads(context, (size, self._packed), (slab, ()))
+        lanes = sum(bit < bits_for(_BANK_ITEMS) for bit in thread_bits(self.depth_bits))
+        self._pitch, self._padding = size // self.item[1], _BANK_ITEMS >> lanes if lanes else 0
+        self._run = 1 << next((n for n, bit in enumerate(self.depth_bits) if bit is not None), 0)
+        self.length = self._row(Expr((1 << len(self.depth_bits)) - 1)).constant + self._pitch
+
+    def _row(self, depth: Expr) -> Expr:
+        return depth * self._pitch + depth // self._run * self._padding
+
+    def _items(self, bits: Bits) -> list[tuple[Expr, list[int]]]:
+        """Each item of a row that a thread holds under `bits`, and the registers in it."""
+        offsets, mask = register_offsets(bits), sum(1 << n for n in self._packed)
+        rest = tuple(bit for n, bit in enumerate(bits) if n not in self._packed)
+        first = thread_offset(self._context.team.thread, rest)
+        corners = [offset for offset in offsets if not offset & mask]
+        return [
+            (first + item, [register for register, offset in enumerate(offsets) if offset & ~mask == corner])
+            for item, corner in zip(register_offsets(rest), corners, strict=True)
+        ]
+
+    def write(self, slot: Slot, values: list[Node], guards: list[Guard]) -> None:
+        context, emitter = self._context, self._context.emitter
+        zero, depths = emitter.const(0, self.item[0]), register_offsets(self.depth_bits)
+        values = [context.index.masked(value, guard, zero) for value, guard in zip(values, guards, strict=True)]
+        first = thread_offset(context.team.thread, self.depth_bits)
+        with emitter.when(
+            context.index.condition(context.team.leads({*thread_bits(self.side_bits + self.depth_bits)}))
+        ):
+            for item, members in self._items(self.side_bits):
+                for n, depth in enumerate(depths):
+                    vector = emitter.vector([values[register * len(depths) + n] for register in members])
+                    emitter.store(slot.arena, context.index.node(slot.first + self._row(first + depth) + item), vector)
+
+    def read(self, slot: Slot, first: Expr, steps: int) -> list[list[tuple[Expr, list[int]]]]:
+        items = self._items(self._reader)
+        return [[(slot.first + self._row(first + n) + item, members) for item, members in items] for n in range(steps)]
+
+
+class OuterProducts(Engine):
+    def __init__(self, context: Context, node: Node, left: Operand, right: Operand) -> None:
+        self._context, self._node, self._operands = context, node, (left, right)
+        self._panels: dict[Operand, _VectorPanel] = {}
+
+    def panel(self, operand: Operand, slab: int) -> Panel:
+        self._panels[operand] = _VectorPanel(self._context, operand, slab, self._node.dtype)
+        return self._panels[operand]
+
+    def start(self, values: list[Node]) -> None:
+        self._totals = [self._context.emitter.var(value, self._node.name or "total") for value in values]
+
+    def multiply(self, places: dict[Operand, tuple[Slot, Expr]], slab: int) -> None:
+        context, emitter, steps = self._context, self._context.emitter, min(slab, _UNROLLED_STEPS)
+        with context.team.count(Expr(slab // steps), "step") if slab > steps else nullcontext(Expr(0)) as turn:
+            reads = [self._panels[o].read(places[o][0], places[o][1] + turn * steps, steps) for o in self._operands]
+            totals = self.finish()
+            for items in zip(*reads, strict=True):
+                rows, columns = (self._load(places[o][0], own) for o, own in zip(self._operands, items, strict=True))
+                pairs = ((a, b) for a in rows for b in columns)
+                if self._node.type == f32:
+                    totals = [emitter.add("fma", f32, a, b, total) for (a, b), total in zip(pairs, totals, strict=True)]
+                else:
+                    totals = [emitter.op("add", t, emitter.op("mul", *p)) for p, t in zip(pairs, totals, strict=True)]
+            for variable, total in zip(self._totals, totals, strict=True):
+                emitter.set(variable, total)
+
+    def _load(self, slot: Slot, items: list[tuple[Expr, list[int]]]) -> list[Node]:
+        emitter, found = self._context.emitter, {}
+        for address, members in items:
+            vector = emitter.load(slot.arena, self._context.index.node(address))
+            found.update({register: emitter.extract(vector, n) for n, register in enumerate(members)})
+        return [found[register] for register in range(len(found))]
+
+    def finish(self) -> list[Node]:
+        return list(map(self._context.emitter.get, self._totals))

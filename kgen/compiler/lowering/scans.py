@@ -1,0 +1,100 @@
+"""Scans, bit by bit: blocks of 1, 2, 4... positions each take in the total of the block before them.
+
+Absent positions come last, so they need no identity, and the user's function need not commute.
+"""
+
+from collections.abc import Sequence
+
+from kgen.compiler.lowering.context import Context
+from kgen.compiler.lowering.indexing import Guard, Value
+from kgen.compiler.lowering.sweeps import chunk_tile
+from kgen.compiler.lowering.team import State
+from kgen.compiler.lowering.tiles import Frame, thread_offset
+from kgen.compiler.scheduling.dims import Dim
+from kgen.compiler.scheduling.schedule import Unfit, thread_bits
+from kgen.ir.nodes import Node
+from kgen.ir.tensor import bound_axes
+
+
+def scan(context: Context, node: Node, frame: Frame) -> list[Node]:
+    """The registers of each result in turn."""
+    (dim,), emitter = context.dims.of(bound_axes(node)), context.emitter
+    tile, scanner = frame[dim], _Scanner(context, node, dim)
+    if tile.stretch.loose:
+        raise Unfit("a scan cannot start at positions that differ within a workgroup")
+    rows, totals = scanner.chunk(frame)
+    if not tile.is_whole:
+        carries = emitter.recall(("carry", context.key(node, frame))) or scanner.rescan(frame, totals)
+        has_earlier = context.index.less(tile.stretch.start, tile.base)
+        for row, total, variables in zip(rows, totals, carries, strict=True):
+            earlier = tuple(map(emitter.get, variables))
+            row[:] = [scanner.after(earlier, state, has_earlier) for state in row]
+            scanner.keep(variables, scanner.after(earlier, total, has_earlier))
+    states = context.spread([state for row in rows for state in row], scanner.dims, context.dims_of(node), frame)
+    return [state[position] for position in range(len(node.body.results)) for state in states]
+
+
+class _Scanner:
+    def __init__(self, context: Context, node: Node, dim: Dim) -> None:
+        self._context, self._node, self._dim = context, node, dim
+        self.dims = (*(other for other in context.dims_of(node) if other is not dim), dim)
+
+    def combine(self, earlier: State, later: State) -> State:
+        context, block = self._context, self._node.body
+        known: dict[Node, Value] = dict(zip(block.params, earlier + later, strict=True))
+
+        def value(node: Node) -> Value:
+            return known[node] if node in known else context.evaluate(node, {})[0]
+
+        for node in block.nodes:
+            if node.args:
+                known[node] = context.apply(node, [value(arg) for arg in node.args])
+        return tuple(context.index.node(value(result)) for result in block.results)
+
+    def choose(self, guard: Guard, yes: State, no: State) -> State:
+        return tuple(self._context.index.masked(a, guard, b) for a, b in zip(yes, no, strict=True))
+
+    def after(self, earlier: State, state: State, guard: Guard) -> State:
+        return self.choose(guard, self.combine(earlier, state), state)
+
+    def keep(self, variables: Sequence[Node], state: State) -> None:
+        for variable, value in zip(variables, state, strict=True):
+            self._context.emitter.set(variable, value)
+
+    def chunk(self, frame: Frame) -> tuple[list[list[State]], list[State]]:
+        """The scan of each row of this chunk alone, and each row's total."""
+        context, tile = self._context, frame[self._dim]
+        operands = self._node.args[: len(self._node.body.results)]
+        totals: list[State] = list(zip(*(context.nodes(value, self.dims, frame) for value in operands), strict=True))
+        blocks = [[state] for state in totals]
+        bits = list(tile.bits)
+        while bits:
+            if bits[0] is None:
+                bits.pop(0)
+                pairs = range(0, len(blocks), 2)
+                blocks = [blocks[n] + [self.combine(totals[n], state) for state in blocks[n + 1]] for n in pairs]
+                totals = [self.combine(totals[n], totals[n + 1]) for n in pairs]
+                continue
+            crossed = next(context.team.rounds(thread_bits(tuple(bits[: [*bits, None].index(None)]))))
+            del bits[: len(crossed)]
+            rank = thread_offset(context.team.thread, crossed)
+            for n, copies in enumerate(context.team.gather(totals, crossed, ordered=True)):
+                before = total = copies[0]
+                for count, copy in enumerate(copies[1:], 1):
+                    before = self.choose(context.index.less(count - 1, rank), total, before)
+                    total = self.combine(total, copy)
+                blocks[n] = [self.after(before, state, context.index.less(0, rank)) for state in blocks[n]]
+                totals[n] = total
+        return blocks, totals
+
+    def rescan(self, frame: Frame, like: list[State]) -> list[State]:
+        """Variables with the totals of all earlier chunks, for a scan that no loop carries along."""
+        context, tile = self._context, frame[self._dim]
+        carries = [tuple(context.emitter.var(value, "carry") for value in state) for state in like]
+        earlier = (tile.base - tile.stretch.start) // tile.size
+        with context.team.count(earlier, f"{self._dim}_earlier", tile.stretch.diverges) as number:
+            _, totals = self.chunk(frame | {self._dim: chunk_tile(context, self._dim, tile.bits, tile.stretch, number)})
+            for variables, total in zip(carries, totals, strict=True):
+                so_far = tuple(map(context.emitter.get, variables))
+                self.keep(variables, self.after(so_far, total, context.index.less(0, number)))
+        return carries

@@ -1,0 +1,69 @@
+"""The statements of a stage, in an order that keeps the meaning of stores in place."""
+
+from collections.abc import Callable, Sequence
+
+from kgen.compiler.lowering.accesses import prepare_store
+from kgen.compiler.lowering.context import Context
+from kgen.compiler.lowering.loops import run_loop
+from kgen.compiler.lowering.sweeps import Sweep
+from kgen.compiler.lowering.tiles import Frame, occupied
+from kgen.compiler.planning.graph import HEAVY, stores_in
+from kgen.compiler.planning.work import Writer
+from kgen.compiler.scheduling.dims import Dim
+from kgen.ir.nodes import Node, in_order
+from kgen.ir.tensor import carried, spans
+
+
+def emit_statements(context: Context, frame: Frame) -> None:
+    first = context.stage.statements[0]
+    if first.block is None:
+        _emit_stores(context, context.stage.statements, frame)
+        return
+    _emit_loop(context, first, frame)
+    for position, (param, home) in enumerate(zip(carried(first), first.attrs["homes"], strict=True)):
+        final = Node("result", param.type, (first,), {"position": position}, param.axes)
+        _emit_stores(context, [Writer().store(home, in_order(param.axes), final)], frame)
+
+
+def _emit_stores(context: Context, stores: Sequence[Node], frame: Frame) -> None:
+    """Stores with no axes beyond the grid are evaluated before the others write, and write after they have read."""
+    grid, window = tuple(context.dims.grid), context.stage.window
+    wide = [store for store in stores if store.axes - context.stage.grid]
+    extra = context.dims.of(wide[0].axes - context.stage.grid) if wide else ()
+    limits = [*spans(wide[0]), *([window] if window else [])] if wide else []
+    sweep = Sweep(context, extra, limits, frame, grid)
+    narrow = [store for store in stores if store not in wide]
+    lasts = [prepare_store(context, store, grid, frame) for store in narrow] if sweep.loops else []
+    with sweep.run(wide) as inner:
+        writes = [prepare_store(context, store, (*grid, *extra), inner) for store in wide]
+        if not sweep.loops:
+            writes += [prepare_store(context, store, grid, inner) for store in narrow]
+        _write(context, writes, (*grid, *extra), inner)
+    _write(context, lasts, grid, frame)
+
+
+def _write(context: Context, writes: list[Callable[[], None]], dims: Sequence[Dim], frame: Frame) -> None:
+    stage = context.stage
+    if writes and stage.reads & stage.writes:
+        # Another thread may hold the same position, or have read it on the way to a reduction.
+        is_copied = 1 << len(occupied(frame[dim] for dim in dims)) < context.schedule.threads
+        is_shared = any(b is not None for dim in context.dims.inner for b in context.schedule.tiles.get(dim, ()))
+        if is_copied or (is_shared and any(node.op in HEAVY for node in stage.nodes)):
+            context.team.barrier(storage=True)
+    for write in writes:
+        write()
+
+
+def _emit_loop(context: Context, loop: Node, frame: Frame) -> None:
+    """Each thread runs its own part of the loop, in the order that the user wrote."""
+
+    def one_round(inner: Frame) -> None:
+        for node in loop.body.nodes:
+            if node.op == "store":
+                _emit_stores(context, [node], inner)
+            elif stores_in(node):
+                _emit_loop(context, node, inner)
+            elif node.type is not None and node.axes <= context.stage.grid:
+                context.evaluate(node, inner)
+
+    run_loop(context, loop, frame, one_round)

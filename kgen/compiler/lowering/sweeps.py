@@ -1,0 +1,165 @@
+"""Covers inner dimensions, a tile at a time."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from kgen.compiler.lowering.context import Context
+from kgen.compiler.lowering.tiles import Frame, Stretch, Tile, occupied
+from kgen.compiler.planning.graph import HEAVY, cone, surface
+from kgen.compiler.planning.intervals import ANYTHING, Interval, Intervals
+from kgen.compiler.scheduling.dims import Dim
+from kgen.compiler.scheduling.schedule import Bits, Unfit, thread_bits
+from kgen.ir.index import INT_MAX, Expr, ceil_div, maximum
+from kgen.ir.nodes import Node
+from kgen.ir.tensor import bound_axes
+
+
+def stretch_of(context: Context, dim: Dim, span: Node | None, frame: Frame, together: bool) -> Stretch:
+    """What a loop over `dim` covers. With `together`, all threads take the same rounds if they can."""
+    if span is None:
+        assert dim.extent is not None
+        return Stretch(Expr(0), dim.extent, dim.extent)
+    tiles = [frame[d] for d in context.dims_of(span)]
+    if length := span.attrs.get("length"):
+        assert dim.extent is not None
+        return Stretch(
+            tiles[0].base * length, Expr(length), dim.extent, span, ends_evenly=dim.extent.divisible_by(length)
+        )
+    several = any(len(tile.offsets) > 1 for tile in tiles)
+    if (several or (together and occupied(tiles))) and (hull := _hull(context, span, frame)):
+        return hull
+    start, stop = own_bounds(context, span.args, frame)
+    return Stretch(start, maximum(stop, start) - start, stop, span, diverges=bool(occupied(tiles)))
+
+
+def own_bounds(context: Context, bounds: Sequence[Node], frame: Frame) -> tuple[Expr, Expr]:
+    """The start and stop of this thread's one element. One that is absent gets an empty range."""
+    dims = context.dims.of(bounds[0].axes | bounds[1].axes)
+    if context.count(dims, frame) > 1:
+        raise Unfit("elements of one thread would loop for different lengths")
+    (start,), (stop,) = (context.exprs(bound, dims, frame) for bound in bounds)
+    (present,) = context.present(dims, dims, frame)
+    if present:
+        chosen = context.index.masked(context.index.node(stop), present, context.index.node(start))
+        stop = context.index.name(chosen, min(start.low, stop.low), max(start.high, stop.high))
+    return start, stop
+
+
+def _hull(context: Context, span: Node, frame: Frame) -> Stretch | None:
+    """From the least start to the greatest stop in the workgroup, where the bounds are formulas of the axes."""
+    if any("fault" in node.attrs and not node.axes.isdisjoint(span.attrs["over"]) for node in context.stage.nodes):
+        return None
+
+    def leaf(node: Node) -> Interval | None:
+        tiles = [frame[dim] for dim in context.dims_of(node)]
+        if all(tile.size == 1 for tile in tiles):
+            value = context.index.expr(context.evaluate(node, frame)[0])
+            return Interval(value, value)
+        if node.op == "index" and len(tiles[0].dim.axes) == 1:
+            return Interval(tiles[0].base, tiles[0].base + (tiles[0].size - 1))
+        return None
+
+    first, last = map(Intervals(leaf), span.args)
+    if first.low == ANYTHING.low or last.high == ANYTHING.high:
+        return None
+    return Stretch(first.low, maximum(last.high, first.low) - first.low, last.high, span, loose=True)
+
+
+def chunk_tile(context: Context, dim: Dim, bits: Bits, stretch: Stretch, number: Expr | None) -> Tile:
+    """One chunk of a stretch, or with no `number`, the only one."""
+    size = 1 << len(bits)
+    base = stretch.start if number is None else stretch.start + number * size
+    tile = Tile(dim, bits, base, context.team.thread, stretch, stretch.limits(size), number is None)
+    key = ("tile", dim, bits, stretch, number)
+    context.emitter.remember(key, tile)
+    known: Tile = context.emitter.recall(key)
+    return known
+
+
+@contextmanager
+def chunk_numbers(context: Context, dim: Dim, stretch: Stretch, size: int) -> Iterator[Expr]:
+    with context.team.count(
+        ceil_div(stretch.length, size), f"{dim}_chunk", stretch.diverges, INT_MAX // size
+    ) as number:
+        yield number
+
+
+class Sweep:
+    """Loops over `dims`, within `spans`, around what uses the dimensions `beside` of a frame.
+
+    A dimension whose span is the chunk of a `tiles` loop is already bound, and stays as it is.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        dims: Iterable[Dim],
+        spans: Iterable[Node],
+        frame: Frame,
+        beside: Iterable[Dim],
+        serial: bool = False,
+    ) -> None:
+        self._context = context
+        self._spans = {context.dims.holding[span.attrs["over"][0]]: span for span in spans}
+        self.dims = tuple(dims)
+        chunked = [dim for dim in self.dims if dim in self._spans and self._spans[dim].op == "param"]
+        fresh = [dim for dim in self.dims if dim not in chunked]
+        self._frame = {dim: tile for dim, tile in frame.items() if dim not in fresh}
+        taken = occupied(frame[dim] for dim in (*beside, *chunked) if dim not in fresh)
+        self.bits = {dim: frame[dim].bits for dim in chunked}
+        wanted = {dim: () if serial else context.schedule.tiles.get(dim, ()) for dim in fresh}
+        for dim in sorted(fresh, key=lambda dim: -len(thread_bits(wanted[dim]))):
+            self.bits[dim] = tuple(bit for bit in wanted[dim] if bit not in taken)
+            taken.update(thread_bits(self.bits[dim]))
+        self._fresh = fresh
+
+    def _loops_over(self, dim: Dim) -> bool:
+        span = self._spans.get(dim)
+        longest = span.attrs.get("length") if span else dim.extent and dim.extent.high
+        return longest is None or longest > 1 << len(self.bits[dim])
+
+    @property
+    def loops(self) -> bool:
+        return any(map(self._loops_over, self._fresh))
+
+    @contextmanager
+    def run(self, roots: Sequence[Node], together: bool = False) -> Iterator[Frame]:
+        """Gives the frame inside the loops. `roots` are what will be evaluated there."""
+        context, frame = self._context, dict(self._frame)
+        scanned = context.dims.of(a for node in surface(roots) if node.op == "scan" for a in bound_axes(node))
+
+        def nesting(dim: Dim) -> tuple[bool, int, bool, bool]:
+            # The bounds of a span may depend on any axis that was made before its own.
+            age = dim.axes[0].number if dim.extent is None else -1
+            return self._loops_over(dim), age, dim in scanned, bool(thread_bits(self.bits[dim]))
+
+        with ExitStack() as stack:
+            for dim in sorted(self._fresh, key=nesting):
+                bits, span, number = self.bits[dim], self._spans.get(dim), None
+                shares = together or (span is not None and dim not in scanned and _has_products(context, roots))
+                stretch = stretch_of(context, dim, span, frame, shares)
+                carries = {}
+                if self._loops_over(dim):
+                    context.hoist(roots, frame)
+                    carries = self._carries(roots, dim, frame)
+                    number = stack.enter_context(chunk_numbers(context, dim, stretch, 1 << len(bits)))
+                frame = frame | {dim: chunk_tile(context, dim, bits, stretch, number)}
+                for scan, variables in carries.items():
+                    context.emitter.remember(("carry", context.key(scan, frame)), variables)
+                    context.evaluate(scan, frame)
+            yield frame
+
+    def _carries(self, roots: Sequence[Node], dim: Dim, frame: Frame) -> dict[Node, list[tuple[Node, ...]]]:
+        """Variables in which each scan along `dim` hands its total from one chunk to the next."""
+        context, emitter = self._context, self._context.emitter
+        carries = {}
+        for scan in reversed(surface(context.ready(roots, [*frame, dim]))):
+            if scan.op == "scan" and dim.axes == bound_axes(scan):
+                rows = context.count((d for d in context.dims_of(scan) if d is not dim), frame)
+                zeros = [emitter.const(0, result.dtype) for result in scan.body.results]
+                carries[scan] = [tuple(emitter.var(zero, "carry") for zero in zeros) for _ in range(rows)]
+        return carries
+
+
+def _has_products(context: Context, roots: Sequence[Node]) -> bool:
+    return bool(context.schedule.slab) and any(node.op in HEAVY for node in cone(roots))

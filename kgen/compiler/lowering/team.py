@@ -1,0 +1,145 @@
+"""How the threads of a workgroup exchange values: shuffles, shared memory and barriers."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from kgen.compiler.lowering.indexing import Guard, Indexer
+from kgen.compiler.lowering.tiles import register_offsets, thread_offset
+from kgen.compiler.scheduling.schedule import Unfit, bits_for
+from kgen.ir.emit import Emitter
+from kgen.ir.index import INT_MAX, Expr
+from kgen.ir.nodes import Node
+from kgen.ir.target import Target
+from kgen.ir.thread import Buffer
+from kgen.ir.types import DType, boolean, i64, u32
+
+_EXCHANGE_WORDS = 1024
+_BITS_A_ROUND = 3
+
+State = tuple[Node, ...]
+
+
+class Team:
+    """Shared memory is used in phases: `begin`, write, `barrier`, read. So every use can have the same bytes."""
+
+    def __init__(self, emitter: Emitter, index: Indexer, target: Target, threads: int) -> None:
+        self._emitter, self._index, self.threads = emitter, index, threads
+        self.thread = index.name(emitter.builtin("thread"), 0, threads - 1)
+        self._lane_bits = bits_for(target.limits.subgroup_width or 1) if "subgroups" in target.features else 0
+        self.arenas: dict[tuple[DType, int], Buffer] = {}
+        self._tops: dict[Buffer, int] = {}
+        self._loops: list[tuple[bool, int]] = []
+        self._has_phase = False
+        self.steps = 0
+        """The most rounds that a thread's loops can take in all."""
+
+    @contextmanager
+    def looping(self, rounds: int, diverges: bool) -> Iterator[None]:
+        rounds = max(rounds, 1) * (self._loops[-1][1] if self._loops else 1)
+        self.steps += rounds
+        self._loops.append((diverges, rounds))
+        yield
+        self._loops.pop()
+
+    @contextmanager
+    def count(self, rounds: Expr, name: str, diverges: bool = False, most: int = INT_MAX) -> Iterator[Expr]:
+        """A loop from 0, whose counter stays below `most`."""
+        bounds = self._index.node(0), self._index.node(rounds)
+        with self.looping(rounds.high, diverges), self._emitter.count(*bounds, name=name) as counter:
+            yield self._index.name(counter, 0, min(rounds.high, most) - 1)
+
+    def _meet(self) -> None:
+        if any(diverges for diverges, _ in self._loops):
+            raise Unfit("threads that loop for different lengths cannot work together")
+
+    def barrier(self, storage: bool = False) -> None:
+        if self.threads > 1:
+            self._meet()
+            self._emitter.add("barrier", storage=storage)
+
+    def begin(self) -> None:
+        """Waits until no thread still reads what an earlier phase wrote."""
+        if self._has_phase or self._loops:
+            self.barrier()
+        self._has_phase = True
+
+    @contextmanager
+    def reserve(self, element: DType, width: int, length: int) -> Iterator[tuple[Buffer, int]]:
+        """A shared array, and the first of `length` items in it."""
+        name = "exchange" if (element, width) == (u32, 1) else "slabs"
+        arena = self.arenas.setdefault((element, width), Buffer(name, element, width, "write", 0))
+        first = self._tops.get(arena, 0)
+        self._tops[arena] = first + length
+        arena.length = max(arena.length or 0, first + length)
+        yield arena, first
+        self._tops[arena] = first
+
+    def leads(self, used: set[int]) -> Guard:
+        """Holds in one thread out of each set that differ only in bits that are not `used`."""
+        mask = sum(1 << bit for bit in range(bits_for(self.threads)) if bit not in used)
+        thread = self._index.node(self.thread)
+        return (self._emitter.op("eq", self._emitter.op("and", thread, mask), 0),) if mask else ()
+
+    def rounds(self, bits: Sequence[int]) -> Iterator[tuple[int, ...]]:
+        """Cuts thread bits, in order, into what one shuffle or one trip through shared memory can cross."""
+        group: tuple[int, ...] = ()
+        for bit in bits:
+            if group and (bit < self._lane_bits or group[0] < self._lane_bits or len(group) == _BITS_A_ROUND):
+                yield group
+                group = ()
+            group += (bit,)
+        if group:
+            yield group
+
+    def gather(self, states: Sequence[State], bits: tuple[int, ...], ordered: bool) -> list[list[State]]:
+        """For each state, its copies in the threads that differ in one round's bits. `ordered` sorts them by those."""
+        words = [word for state in states for value in state for word in self._words(value, bits[0] < self._lane_bits)]
+        copies = self._shuffled(words, bits[0], ordered) if bits[0] < self._lane_bits else self._shared(words, bits)
+        sources = [iter(copy) for copy in copies]
+        return [[tuple(self._value(source, value.dtype) for value in state) for source in sources] for state in states]
+
+    def _shuffled(self, words: list[Node], bit: int, ordered: bool) -> list[list[Node]]:
+        self._meet()
+        emitter = self._emitter
+        theirs = [emitter.add("shuffle", word.type, word, mask=1 << bit) for word in words]
+        if not ordered:
+            return [words, theirs]
+        is_upper = self._index.holds(self._index.less(0, self.thread // (1 << bit) % 2))
+        pairs = list(zip(words, theirs, strict=True))
+        return [[emitter.select(is_upper, b, a) for a, b in pairs], [emitter.select(is_upper, a, b) for a, b in pairs]]
+
+    def _shared(self, words: list[Node], bits: tuple[int, ...]) -> list[list[Node]]:
+        emitter, node = self._emitter, self._index.node
+        others = tuple(None if bit in bits else bit for bit in range(bits_for(self.threads)))
+        first_partner = thread_offset(self.thread, others)
+        partners = sorted(register_offsets(others), key=lambda p: [p >> bit & 1 for bit in bits[::-1]])
+        copies: list[list[Node]] = [[] for _ in partners]
+        batch = max(_EXCHANGE_WORDS // self.threads, 1)
+        for start in range(0, len(words), batch):
+            some = words[start : start + batch]
+            with self.reserve(u32, 1, len(some) * self.threads) as (arena, first):
+                rows = range(first, first + len(some) * self.threads, self.threads)
+                self.begin()
+                for row, word in zip(rows, some, strict=True):
+                    emitter.store(arena, node(self.thread + row), word)
+                self.barrier()
+                for copy, partner in zip(copies, partners, strict=True):
+                    copy += [emitter.load(arena, node(first_partner + partner + row)) for row in rows]
+        return copies
+
+    def _words(self, value: Node, keeps_type: bool) -> list[Node]:
+        emitter = self._emitter
+        if value.type == boolean:
+            return [emitter.select(value, 1, 0, u32)]
+        if value.type == i64:
+            return [emitter.convert(value, u32), emitter.convert(emitter.op("shr", value, 32), u32)]
+        return [value if keeps_type else emitter.bitcast(value, u32)]
+
+    def _value(self, words: Iterator[Node], dtype: DType) -> Node:
+        emitter = self._emitter
+        if dtype == boolean:
+            return emitter.op("ne", next(words), 0)
+        if dtype == i64:
+            low, high = (emitter.convert(next(words), i64) for _ in range(2))
+            return emitter.op("or", low, emitter.op("shl", high, 32))
+        return emitter.bitcast(next(words), dtype)

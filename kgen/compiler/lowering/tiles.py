@@ -1,0 +1,114 @@
+"""A tile: the positions along one dimension that a workgroup holds at one time."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from kgen.compiler.scheduling.dims import Dim, length_of
+from kgen.compiler.scheduling.schedule import Bits, thread_bits
+from kgen.ir.index import Expr
+from kgen.ir.nodes import Axis, Node
+
+
+@dataclass(frozen=True, slots=True)
+class Stretch:
+    """The `length` positions from `start` that a loop covers. Those from `stop` on are absent."""
+
+    start: Expr
+    length: Expr
+    stop: Expr
+    span: Node | None = None
+    loose: bool = False
+    """It covers the span of every element of the workgroup, so each must still be masked by its own."""
+    diverges: bool = False
+    """Threads do not agree on it, so they cannot wait for each other inside."""
+    ends_evenly: bool = True
+    """No position that it covers is absent."""
+
+    def limits(self, size: int) -> tuple[Expr, ...]:
+        """What a position must be below, when the stretch is taken `size` at a time."""
+        fills = self.length.divisible_by(size) and (self.length.low > 0 or self.length.high > size)
+        overhang = () if fills else (self.start + self.length,)
+        return overhang if self.ends_evenly else (*overhang, self.stop)
+
+
+@dataclass(eq=False)
+class Tile:
+    dim: Dim
+    bits: Bits
+    base: Expr
+    thread: Expr
+    stretch: Stretch
+    limits: tuple[Expr, ...]
+    is_whole: bool = False
+    """There is no other chunk."""
+    _coordinates: dict[tuple[Axis, ...], list[Expr]] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        return 1 << len(self.bits)
+
+    @functools.cached_property
+    def offsets(self) -> list[int]:
+        return register_offsets(self.bits)
+
+    @functools.cached_property
+    def positions(self) -> list[Expr]:
+        first = self.base + thread_offset(self.thread, self.bits)
+        return [first + offset for offset in self.offsets]
+
+    def coordinates(self, axes: tuple[Axis, ...]) -> list[Expr]:
+        """For each register, the row-major index along some neighbouring axes of the dimension."""
+        if axes not in self._coordinates:
+            self._coordinates[axes] = [self.coordinate(position, axes) for position in self.positions]
+        return self._coordinates[axes]
+
+    def coordinate(self, position: Expr, axes: tuple[Axis, ...]) -> Expr:
+        fused = self.dim.axes
+        after = fused[fused.index(axes[-1]) + 1 :]
+        index = position // length_of(after) if after else position
+        return index if axes[0] is fused[0] else index % length_of(axes)
+
+    def placed(self, bits: Bits) -> Tile:
+        """The same positions, in other threads."""
+        return Tile(self.dim, bits, self.base, self.thread, self.stretch, self.limits, self.is_whole)
+
+
+Frame = dict[Dim, Tile]
+
+
+def register_offsets(bits: Bits) -> list[int]:
+    offsets = [0]
+    for place, bit in enumerate(bits):
+        if bit is None:
+            offsets += [offset + (1 << place) for offset in offsets]
+    return offsets
+
+
+def thread_offset(thread: Expr, bits: Sequence[int | None]) -> Expr:
+    """The part of a position that the thread's number gives."""
+    total = Expr(0)
+    placed = [(place, bit) for place, bit in enumerate(bits) if bit is not None]
+    for _, group in itertools.groupby(enumerate(placed), lambda item: (item[1][0] - item[0], item[1][1] - item[0])):
+        run = [pair for _, pair in group]
+        total += thread // (1 << run[0][1]) % (1 << len(run)) * (1 << run[0][0])
+    return total
+
+
+def occupied(tiles: Iterable[Tile]) -> set[int]:
+    return {bit for tile in tiles for bit in thread_bits(tile.bits)}
+
+
+@functools.lru_cache(maxsize=1024)
+def broadcast(counts: tuple[int, ...], places: tuple[int, ...]) -> list[int]:
+    """For each register of a value with `counts` along its dimensions, that of one which has only those at `places`."""
+    found = []
+    for point in itertools.product(*map(range, counts)):
+        number = 0
+        for place in places:
+            number = number * counts[place] + point[place]
+        found.append(number)
+    return found

@@ -1,0 +1,127 @@
+"""Dimensions: runs of axes that a stage treats as one row-major index, so that short axes still fill a tile."""
+
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kgen.compiler.planning.stages import Stage
+from kgen.compiler.planning.strides import contiguous_axis, memory_order, strides
+from kgen.compiler.planning.work import Work, extent_of, is_storable
+from kgen.ir.index import Expr, maximum, product
+from kgen.ir.nodes import Axis, Node, in_order
+from kgen.ir.tensor import Tensor, bound_axes, indices
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dim:
+    number: int
+    axes: tuple[Axis, ...]
+    extent: Expr | None
+    points: int
+    """Its typical extent."""
+
+    def __repr__(self) -> str:
+        return "_".join(axis.name for axis in self.axes)
+
+
+def length_of(axes: Iterable[Axis]) -> Expr:
+    return product(maximum(extent_of(axis), 0) for axis in axes)
+
+
+class Dims:
+    """Fuses the axes of a stage that have the same `kind` and that every loop takes together."""
+
+    def __init__(self, work: Work, stage: Stage, kind: Callable[[Axis], Hashable] = lambda _: None) -> None:
+        binders: dict[Axis, list[Node]] = {axis: [] for axis in stage.grid}
+        for node in stage.nodes:
+            for axis in node.axes:
+                binders.setdefault(axis, [])
+            for axis in node.axes - stage.grid if node.op == "store" else bound_axes(node):
+                binders.setdefault(axis, []).append(node)
+        cut = stage.window.attrs["over"] if stage.window else ()
+        groups: dict[Hashable, list[Axis]] = {}
+        for axis in in_order(binders.keys() - set(cut)):
+            is_apart = axis.extent is None or (stage.window and axis in stage.window.axes)
+            key = axis if is_apart else (axis in stage.grid, *binders[axis], kind(axis))
+            groups.setdefault(key, []).append(axis)
+        runs = [memory_order(work, axes, stage.nodes) for axes in groups.values()] + ([cut] if cut else [])
+        place = {axis: n for n, axis in enumerate(memory_order(work, binders, stage.nodes))}
+        runs.sort(key=lambda axes: place[axes[-1]])
+        self.all = [
+            Dim(n, axes, length_of(axes) if is_storable(axes) else None, work.points(axes))
+            for n, axes in enumerate(runs)
+        ]
+        self.grid = [dim for dim in self.all if dim.axes[0] in stage.grid]
+        self.inner = [dim for dim in self.all if dim.axes[0] not in stage.grid]
+        self.holding = {axis: dim for dim in self.all for axis in dim.axes}
+        self._known: dict[frozenset[Axis], tuple[Dim, ...]] = {}
+
+    def of(self, axes: Iterable[Axis]) -> tuple[Dim, ...]:
+        key = frozenset(axes)
+        if key not in self._known:
+            self._known[key] = tuple(dim for dim in self.all if not key.isdisjoint(dim.axes))
+        return self._known[key]
+
+
+class Run(NamedTuple):
+    """One term of an address. Either `index` is a node, or `axes` are neighbours both in memory and in a `Dim`."""
+
+    index: Node | None
+    axes: tuple[Axis, ...]
+    stride: Expr
+    extent: Expr
+
+
+def address_runs(work: Work, dims: Dims, access: Node, tensor: Tensor) -> list[Run]:
+    """Keeping runs whole spares the division that takes a fused index apart, only to put it together again."""
+    runs: list[Run] = []
+    for node, stride, extent in zip(indices(access), work.storage[tensor].strides, tensor.shape, strict=True):
+        axis = node.attrs["axis"] if node.op == "index" else None
+        if axis is None or axis.extent != extent:
+            runs.append(Run(node, (), stride, extent))
+            continue
+        fused, last = dims.holding[axis].axes, runs[-1] if runs else None
+        if last and last.axes and fused[: fused.index(axis)][-1:] == last.axes[-1:] and last.stride == stride * extent:
+            runs[-1] = Run(None, (*last.axes, axis), stride, last.extent * extent)
+        else:
+            runs.append(Run(None, (axis,), stride, extent))
+    return runs
+
+
+def vector_length(work: Work, dims: Dims, dim: Dim, nodes: Iterable[Node]) -> int:
+    """How many neighbouring positions of `dim` a thread should hold, for most accesses to move whole vectors."""
+    accesses = [n for n in nodes if n.op in ("load", "store") and contiguous_axis(work, n) in dim.axes]
+    accesses = [n for n in accesses if min(strides(work, n).values()) >= 1]
+    weights = {n: work.points(n.axes) * n.attrs["tensor"].dtype.itemsize for n in accesses}
+    if not accesses:
+        return 1
+    length = max(16 // int(max(accesses, key=lambda n: work.points(n.axes)).attrs["tensor"].dtype.itemsize), 1)
+    while length > 1 and (
+        length > dim.points
+        or 2 * sum(weights[n] for n in accesses if _is_aligned(work, dims, dim, n, length)) <= sum(weights.values())
+    ):
+        length //= 2
+    return length
+
+
+def _is_aligned(work: Work, dims: Dims, dim: Dim, access: Node, length: int) -> bool:
+    tensor = access.attrs["tensor"]
+    storage, runs = work.storage[tensor], address_runs(work, dims, access, tensor)
+    length = min(length, 16 // tensor.dtype.itemsize)
+    axis = contiguous_axis(work, access)
+    for run in runs:
+        if run.stride == 1 and (axis in run.axes or (run.index and run.index.axes == {axis})):
+            if run.index and run.index.op == "index" and dim.extent is None:
+                span = run.extent
+            elif any(work.points([a]) > 1 for a in dim.axes[dim.axes.index((run.axes or (axis,))[-1]) + 1 :]):
+                return False
+            else:
+                span = length_of(run.axes or [axis]) if axis and axis.extent is not None else Expr(1)
+            may_overhang = len(run.axes or [axis]) == len(dim.axes) and (
+                access.op == "load" or (storage.made and len(runs) == 1)
+            )
+            if not (span.divisible_by(length) or may_overhang):
+                return False
+        elif not (run.stride.divisible_by(length) or run.extent == 1):
+            return False
+    return storage.offset.divisible_by(length)

@@ -1,0 +1,60 @@
+"""A schedule: the tile of each dimension, bit by bit.
+
+Tile sizes are powers of two, and each bit of a position in the tile is either a bit of the thread's number or a bit
+of a register's number. With the bits `(None, None, 0, 1, 2, None)`, a tile has 64 positions, and thread 1 holds
+positions 4 to 7 and 36 to 39. A value is the same in all threads that differ only in bits which its dimensions lack.
+"""
+
+from dataclasses import dataclass
+
+from kgen.compiler.scheduling.dims import Dim, Dims
+from kgen.ir.target import MatrixUnit
+
+Bits = tuple[int | None, ...]
+"""From the lowest bit of a position up: the thread bit that it is, or None for a register bit."""
+
+
+class Unfit(Exception):
+    """A schedule cannot run its stage on this device. The next one is tried."""
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    """A dimension that `tiles` leaves out is taken one position at a time.
+
+    Two grid dimensions never share a thread bit. An inner one gives up the bits that are taken where it is used.
+    """
+
+    dims: Dims
+    threads: int
+    tiles: dict[Dim, Bits]
+    slab: int = 0
+    """How much of a product's sum passes through shared memory at a time. With 0, products are plain reductions."""
+    buffers: int = 1
+    """With 2, one slab is written while the last is read."""
+    unit: MatrixUnit | None = None
+
+    def __str__(self) -> str:
+        parts = [f"{self.threads} threads"]
+        for dim in self.dims.all:
+            bits = self.tiles.get(dim, ())
+            spelled = " ".join("r" if bit is None else f"t{bit}" for bit in bits)
+            role = "grid" if dim in self.dims.grid else "inner"
+            parts.append(f"{dim}: {role}, tile {1 << len(bits)}" + (f" ({spelled})" if bits else ""))
+        if self.slab:
+            engine = f"{self.unit.operand} matrices" if self.unit else "FMA"
+            parts.append(f"products by {engine}, in {self.buffers} x {self.slab} slabs")
+        return "; ".join(parts)
+
+
+def registers(count: int) -> Bits:
+    return (None,) * count
+
+
+def thread_bits(bits: Bits) -> list[int]:
+    return [bit for bit in bits if bit is not None]
+
+
+def bits_for(points: int) -> int:
+    """The fewest bits that number so many points."""
+    return max(points - 1, 0).bit_length()

@@ -1,0 +1,191 @@
+"""Schedules for stages with matrix products, ranked by a model of their time.
+
+Every product has a row and a column dimension. All row dimensions share one set of thread bits, and all column
+dimensions the other, so that the result of one product lies where the next one needs it.
+"""
+
+import itertools
+import math
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+from kgen.compiler.planning.products import Product
+from kgen.compiler.planning.stages import Stage
+from kgen.compiler.planning.strides import traffic
+from kgen.compiler.planning.work import Work
+from kgen.compiler.scheduling.dims import Dim, Dims, vector_length
+from kgen.compiler.scheduling.schedule import Bits, Schedule, bits_for, registers, thread_bits
+from kgen.compiler.scheduling.streaming import register_tiles, unshared_axes
+from kgen.ir.nodes import Axis, Node
+from kgen.ir.target import MatrixUnit
+from kgen.ir.tensor import bound_axes
+
+_KEPT = 24
+_REGISTERS_A_THREAD, _REGISTERS_A_UNIT, _SHARED_A_UNIT = 255, 65536, 200 << 10
+
+
+class _Shape(NamedTuple):
+    node: Node
+    rows: Dim
+    columns: Dim
+    depth: Dim
+
+
+def product_schedules(work: Work, stage: Stage, products: dict[Node, Product]) -> list[Schedule]:
+    varying = unshared_axes(stage)
+
+    def kind(axis: Axis) -> Hashable:
+        return axis if axis in varying else tuple((axis in p.rows, axis in p.columns) for p in products.values())
+
+    tiler = _Tiler(work, stage, Dims(work, stage, kind), products)
+    found: list[Schedule] = []
+    for candidates in (*map(tiler.with_matrices, tiler.units(products)[:1]), tiler.with_fma()):
+        timed = [(time, schedule) for schedule in candidates if (time := tiler.time(schedule)) < math.inf]
+        found += [schedule for _, schedule in sorted(timed, key=lambda pair: pair[0])[:_KEPT]]
+    return found
+
+
+class _Tiler:
+    def __init__(self, work: Work, stage: Stage, dims: Dims, products: dict[Node, Product]) -> None:
+        self.work, self.stage, self.dims = work, stage, dims
+        self.fixed = register_tiles(stage, dims)
+        self.chunked = set(dims.of(a for node in stage.nodes if node.op == "tiles" for a in bound_axes(node)))
+        self.is_column: dict[Dim, bool] = {}
+        self.shapes: list[_Shape] = []
+        written = traffic(work, stage.statements)
+        reduced = {a for node in stage.nodes if node not in products for a in bound_axes(node)}
+        for node, product in products.items():
+            first, second = (max(dims.of(side), key=lambda d: d.points) for side in (product.rows, product.columns))
+            pull = [(not reduced.isdisjoint(d.axes), sum(written[a] for a in d.axes)) for d in (first, second)]
+            if self.is_column.get(first, not self.is_column.get(second, pull[1] >= pull[0])):
+                first, second = second, first
+            if not (
+                self.is_column.get(first) or self.is_column.get(second) is False or {first, second} & {*self.fixed}
+            ):
+                self.is_column |= {first: False, second: True}
+                depth = max(dims.of(bound_axes(node)), key=lambda d: (d in self.chunked, d.points))
+                self.shapes.append(_Shape(node, first, second, depth))
+        self.reduces = any(not reduced.isdisjoint(dim.axes) for dim in self.is_column)
+        self.vectors = {dim: self._takes_vectors(dim) for dim in self.is_column}
+
+    def _takes_vectors(self, dim: Dim) -> bool:
+        moved = traffic(self.work, self.stage.nodes)
+        return not any(moved[a] for a in dim.axes) or vector_length(self.work, self.dims, dim, self.stage.nodes) > 1
+
+    def units(self, products: dict[Node, Product]) -> list[MatrixUnit]:
+        wanted = {(product.narrow_type, node.dtype) for node, product in products.items()}
+        usable = [unit for unit in self.work.target.matrix_units if (unit.operand, unit.c.element) in wanted]
+        return sorted(usable, key=lambda unit: (-unit.c.rows * unit.c.columns, -unit.a.columns))
+
+    def _sizes(self, taken: tuple[int, int], most: int) -> Iterator[dict[Dim, int]]:
+        """Each choice of register bits for the dimensions, beyond the bits `taken` on each side."""
+        options = []
+        for dim, side in self.is_column.items():
+            top = min(max(bits_for(dim.points) - taken[side], 0), most)
+            options.append(range(max(top - (2 if len(self.is_column) <= 3 else 1), 0), top + 1))
+        for counts in itertools.islice(itertools.product(*options), 64):
+            yield dict(zip(self.is_column, counts, strict=True))
+
+    def _fits(self, taken: tuple[int, int], least: tuple[int, int]) -> bool:
+        longest = [max(bits_for(d.points) for d, s in self.is_column.items() if s == side) for side in (False, True)]
+        return all(count <= max(limit, floor) for count, limit, floor in zip(taken, longest, least, strict=True))
+
+    def _schedule(
+        self, count: int, tiles: dict[Dim, Bits], slab: int, buffers: int, unit: MatrixUnit | None
+    ) -> Schedule:
+        lanes = tuple(sorted(thread_bits(tiles[self.shapes[0].columns])))
+        others = {dim: lanes[: bits_for(dim.points)] for dim in self.dims.inner}
+        return Schedule(self.dims, 1 << count, others | tiles | self.fixed, slab, buffers, unit)
+
+    def with_fma(self) -> Iterator[Schedule]:
+        for down, across in ((4, 4), (4, 3), (3, 4), (3, 3), (5, 3), (3, 5), (2, 4), (2, 3)):
+            count = down + across
+            if not self.shapes or 1 << count > self.work.target.limits.max_threads:
+                continue
+            if not self._fits((down, across), (3, 3)):
+                continue
+            # Lanes that span 4 rows and 8 columns read the least shared memory; a reduction wants its row in lanes.
+            low = across if self.reduces else 3
+            rows = [*range(low, min(low + 2, low + down)), *range(across + 2, count)]
+            sides = rows, [bit for bit in range(count) if bit not in rows]
+            for counts in self._sizes((down, across), 3):
+                tiles = {}
+                for dim, held in counts.items():
+                    below = min(held, 2) if self.vectors[dim] else 0
+                    tiles[dim] = (*registers(below), *sides[self.is_column[dim]], *registers(held - below))
+                for slab, buffers in ((16, 1), (16, 2), (8, 1), (8, 2), (32, 1)):
+                    yield self._schedule(count, tiles, slab, buffers, None)
+
+    def with_matrices(self, unit: MatrixUnit) -> Iterator[Schedule]:
+        lanes = unit.c_map.lanes
+        own = [
+            tuple(lanes.index((side, n)) if (side, n) in lanes else None for n in range(bits_for(size)))
+            for side, size in (("row", unit.c.rows), ("column", unit.c.columns))
+        ]
+        for down, across in ((1, 1), (2, 1), (1, 2), (2, 0), (3, 0), (1, 0), (0, 1), (0, 2), (0, 0)):
+            count = len(lanes) + down + across
+            if not self.shapes or 1 << count > self.work.target.limits.max_threads:
+                continue
+            taken = len(own[0]) + down, len(own[1]) + across
+            if not self._fits(taken, (len(own[0]), len(own[1]))) or (self.chunked and across):
+                continue
+            sides = range(len(lanes) + across, count), range(len(lanes), len(lanes) + across)
+            for counts in self._sizes(taken, 3):
+                tiles = {
+                    dim: (*own[self.is_column[dim]], *registers(held), *sides[self.is_column[dim]])
+                    for dim, held in counts.items()
+                }
+                for steps, buffers in ((2, 1), (4, 1), (2, 2), (1, 1), (8, 1)):
+                    yield self._schedule(count, tiles, steps * unit.a.columns, buffers, unit)
+
+    def _length(self, dim: Dim) -> int:
+        window = self.stage.window
+        return int(window.attrs["length"]) if window and dim.axes == window.attrs["over"] else dim.points
+
+    def time(self, schedule: Schedule) -> float:
+        """Cycles on the busiest compute unit, or infinity if the schedule would not fit."""
+        size = {dim: 1 << len(bits) for dim, bits in schedule.tiles.items() if dim in self.is_column}
+        groups = math.prod(-(-dim.points // size.get(dim, 1)) for dim in self.dims.grid)
+        unit, threads = schedule.unit, schedule.threads
+        itemsize = unit.operand.itemsize if unit else 4
+        busy = waits = 0.0
+        shared = held = passing = 0
+        for node, rows, columns, depth in self.shapes:
+            down, across = size[rows], size[columns]
+            is_resident = depth in self.chunked and depth in size
+            length = size[depth] if is_resident else self._length(depth)
+            slab = length if is_resident and unit else min(schedule.slab, 1 << bits_for(length))
+            staged = across if is_resident else down + across
+            kept = down * length * (not unit) if is_resident else 0
+            padding = staged * 16 if unit else slab * 32
+            copies = schedule.buffers if length > slab else 1
+            shared = max(shared, (staged * slab * itemsize + padding) * copies + kept * 4 + bool(kept) * length * 16)
+            held += down * across // threads
+            passing = max(passing, staged * slab * itemsize // 4 // threads)
+            outer = [d for d in self.dims.of(node.axes) if d not in self.dims.grid]
+            runs = math.prod(-(-self._length(d) // size.get(d, 1)) for d in outer)
+            runs *= -(-self._length(depth) // length) if is_resident else 1
+            slabs = runs * -(-length // slab)
+            busy += slabs * slab * _step_cycles(schedule, rows, columns, staged, is_resident)
+            busy += runs * down * across / 8
+            waits += slabs * 120 * (2 if schedule.buffers == 1 else 1.5) + runs * 600
+        registers_used = held + passing + 40
+        if shared > self.work.target.limits.shared_bytes or registers_used > _REGISTERS_A_THREAD - 32:
+            return math.inf
+        each = -(-groups // self.work.units)
+        together = min(each, _REGISTERS_A_UNIT // (registers_used * threads), _SHARED_A_UNIT // shared, 16)
+        subgroups = max(together, 1) * threads / 32
+        return each * (busy * max(4 / subgroups, 1) * (1 + 1 / subgroups) + waits / max(together, 1))
+
+
+def _step_cycles(schedule: Schedule, rows: Dim, columns: Dim, staged: int, is_resident: bool) -> float:
+    """A workgroup's cycles for one position of the sum, on a unit with 128 lanes and 128 bytes a cycle of shared."""
+    tiles = [schedule.tiles[dim] for dim in (rows, columns)]
+    outputs, subgroups = 1 << sum(map(len, tiles)), schedule.threads / 32
+    if unit := schedule.unit:
+        lanes = len(unit.c_map.lanes)
+        own = [1 << sum(bit is None or bit < lanes for bit in bits) for bits in tiles]
+        reads = subgroups * sum(own[is_resident:]) * unit.operand.itemsize / 128
+        return outputs * unit.operand.itemsize / 2800 + reads / 2 + staged * unit.operand.itemsize / 64
+    vectors = sum(max(1 << bits.count(None), 4) / 4 for bits in tiles)
+    return outputs / 128 + subgroups * vectors * 0.9 + staged / 24
