@@ -67,7 +67,9 @@ def test_simplifying_keeps_values_ranges_and_divisors(random):
     grid, pairs = world(random)
     for expr, values in pairs:
         assert (at(expr, grid) == values).all(), expr
-        assert (at(recombine(expr), grid) == values).all(), expr
+        divisors = [atom.operands[1] for monomial, _ in expr.terms for atom in monomial if atom.operator == "%"]
+        empty = np.any([at(divisor, grid) == 0 for divisor in divisors], 0)
+        assert (empty | (at(recombine(expr), grid) == values)).all(), expr
         assert expr.low <= values.min() and values.max() <= expr.high, expr
         assert not any(expr.divisible_by(n) and (values % n).any() for n in (2, 3, 4, 8)), expr
         point = random.randrange(len(grid))
@@ -104,6 +106,16 @@ def test_expressions_survive_text_and_pickling(random):
     function = Function("f", (), [], Block([Node("size", i32, attrs={"expr": expr}) for expr in exprs]), ())
     assert [node.attrs["expr"] for node in parse_function(print_function(function)).body.nodes] == exprs
     assert pickle.loads(pickle.dumps(exprs)) == exprs
+
+
+def test_a_remainder_by_an_empty_extent_stays_zero():
+    assert (variable("x") % (2 * variable("n")) % 2).evaluate({"x": 1, "n": 0}) == 0
+
+
+def test_a_minimum_that_is_used_twice_is_not_taken_for_either_operand():
+    least = index.minimum(variable("z", -3, 9), 3)
+    assert not at_most(least, least * least * least)
+    assert not at_most(least + 1, 9 * least * least)
 
 
 def test_what_vector_loads_and_masks_rely_on():

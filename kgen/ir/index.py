@@ -140,7 +140,11 @@ class Expr:
         def replace(atom: Atom) -> Expr:
             if atom.operator is None:
                 return values.get(atom.text, _of(atom))
-            return OPERATORS[atom.operator](*(e.substitute(values) for e in atom.operands))
+            a, b = (e.substitute(values) for e in atom.operands)
+            # A divisor is still not negative, but its range may no longer show that.
+            if b.low < 0 and atom.operator in ("//", "%"):
+                b = _apply("max", b, Expr(0), 0, max(b.high, 0))
+            return OPERATORS[atom.operator](a, b)
 
         return self._map(replace)
 
@@ -238,7 +242,10 @@ def less(a: Expr | int, b: Expr | int) -> Expr | bool:
 
 
 def recombine(value: Expr) -> Expr:
-    """Undoes divisions that cancel, as in `(f // w) * w + f % w`. The result's range may be looser."""
+    """Undoes divisions that cancel, as in `(f // w) * w + f % w`. The result's range may be looser.
+
+    It is equal wherever no divisor is 0, which is everywhere in an index space that is not empty.
+    """
     best = value
     remainders = {a for m, _ in value.terms for a in m if a.operator == "%"}
     for atom in sorted(remainders, key=lambda a: (-len(a.text), a.text)):
@@ -319,8 +326,10 @@ def _quotient(a: Expr, b: Expr) -> Expr:
 
 def _remainder(a: Expr, b: Expr) -> Expr:
     inner = a.atom
-    if inner and inner.operator == "%" and b.literal and inner.operands[1].divisible_by(b.constant):
-        return inner.operands[0] % b
+    if inner and inner.operator == "%" and b.literal:
+        dividend, divisor = inner.operands
+        if divisor.low > 0 and divisor.divisible_by(b.constant):
+            return dividend % b
     return _apply("%", a, b, 0, min(b.high - 1, a.high) if a.low >= 0 else b.high - 1)
 
 
@@ -342,7 +351,8 @@ def _never_positive(value: Expr, depth: int) -> bool:
     for monomial, coefficient in value.terms:
         atom = monomial[0]
         if len(monomial) == 1 and atom.operator in ("min", "max"):
-            cases = (_never_positive(_replace(value, atom, e), depth - 1) for e in atom.operands)
+            # Only this term changes: the value need not be monotone in the atom's other uses.
+            cases = (_never_positive(value + (e - _of(atom)) * coefficient, depth - 1) for e in atom.operands)
             if any(cases) if (atom.operator == "min") == (coefficient > 0) else all(cases):
                 return True
     return False
