@@ -28,7 +28,7 @@ class Program(Emitter):
     def __init__(self, threads=8, groups=(1, 1)):
         super().__init__()
         self.shader, self.groups = Shader("test", threads, [], [], [], self.root), groups
-        self.data, self.values = {}, []
+        self.data, self.values, self.starts = {}, [], None
         self.thread = self.builtin("thread")
         self.index = self.op("add", self.op("mul", self.builtin("group_x"), threads), self.thread)
 
@@ -102,7 +102,7 @@ class Route:
             results = _run_in_wgpu(_wgpu_device(self.device), code, shader, arrays, uniforms, program.groups)
         else:
             backend = _backend(self.api, self.device)
-            results = _run_in_backend(backend, self._build(backend, shader), arrays, uniforms, program.groups)
+            results = _run_in_backend(backend, self._build(backend, shader), arrays, uniforms, program)
         return {
             buffer: np.frombuffer(result, array.dtype).reshape(array.shape)
             for buffer, array, result in zip(shader.buffers, arrays, results, strict=True)
@@ -156,12 +156,12 @@ def _backend(api, place):
     return vulkan.open_backend(usable[place].number)
 
 
-def _run_in_backend(backend, pipeline, arrays, uniforms, groups):
+def _run_in_backend(backend, pipeline, arrays, uniforms, program):
     buffers = [backend.allocate(array.nbytes + -array.nbytes % 16) for array in arrays]
     results = [np.empty(array.nbytes, np.uint8) for array in arrays]
     for buffer, array in zip(buffers, arrays, strict=True):
         backend.write(buffer, array.reshape(-1).view(np.uint8))
-    backend.launch(pipeline, buffers, None, uniforms, *groups)
+    backend.launch(pipeline, buffers, program.starts, uniforms, *program.groups)
     for buffer, result in zip(buffers, results, strict=True):
         backend.read(buffer, 0, result)
         backend.free(buffer)

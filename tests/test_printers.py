@@ -2,13 +2,15 @@
 
 import operator
 
+import judges
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from routes import Program, Route, vulkan_route
 
+from kgen.codegen.glsl import print_glsl
 from kgen.ir.pointwise import from_storage, storage_type, to_storage
-from kgen.ir.types import Vector, boolean, carrier, f32, i32, i64, integer_range, u32
+from kgen.ir.types import Fragment, Vector, bf16, boolean, carrier, f16, f32, i8, i32, i64, integer_range, u32
 
 WGSL = [Route("wgsl", "wgpu", 0), Route("wgsl", "wgpu", -1)]
 VULKAN = [
@@ -200,6 +202,16 @@ def test_vectors_and_guarded_loads(route, kind, width):
     assert_array_equal(route.run(p)[out], expected)
 
 
+@pytest.mark.parametrize("route", [route for route in VULKAN if route.addressed], ids=str)
+def test_addresses_reach_past_4_gib(route):
+    """The buffer is given as if it began 4 GiB earlier, so none that large is needed."""
+    p, data = Program(), np.arange(32, dtype=np.float32)
+    source, out = p.buffer(data, width=4), p.output(32, np.float32, 4)
+    p.starts = [-(2**32), 0]
+    p.store(out, p.thread, p.load(source, p.op("or", p.thread, 2**28)))
+    assert_array_equal(route.run(p)[out], data)
+
+
 @every_route
 def test_loops_and_variables(route):
     p = Program()
@@ -341,3 +353,17 @@ def test_cooperative_matrices(language, built):
             for place, (axis, bit) in enumerate(bits):
                 where[axis] = where[axis] | (numbers >> place & 1) << bit
         assert_array_equal(route.run(p)[out], expected[where["row"], where["column"]], err_msg=str(unit.a))
+
+
+@pytest.mark.parametrize(("operand", "result", "depth"), [(f16, f32, 16), (bf16, f32, 16), (i8, i32, 32)], ids=str)
+@pytest.mark.parametrize("addressed", [False, True])
+def test_the_matrices_of_tensor_cores_are_valid(operand, result, depth, addressed):
+    """No software driver has these shapes, or bf16. Atomics and barriers differ under their memory model."""
+    judges.require("spirv-val", "glslang")
+    a, b = Fragment(operand, 16, depth, "a", depth // 2), Fragment(operand, depth, 16, "b", depth // 2)
+    p, out, _ = matrix_program(a, b, Fragment(result, 16, 16, "c", 8), 32, built=True)
+    p.barrier(storage=True)
+    flag = p.buffer(np.zeros(1, np.int32), "atomic")
+    p.add("atomic", None, p.int(0), p.bitcast(p.load(out, p.int(0)), i32), buffer=flag, kind="max")
+    shader, _ = p.finish(addressed)
+    judges.validate_spirv(judges.compile_glsl(print_glsl(shader)))

@@ -25,6 +25,7 @@ _INTEGER_OPS: dict[str, Callable[..., Term]] = {
     "mulhi": integers.high_product,
 }
 _FLOAT_OPS: dict[str, Callable[..., Term]] = {
+    "div": Term.__truediv__,
     "floordiv": floats.floordiv,
     "mod": floats.mod,
     "sign": floats.sign,
@@ -83,6 +84,9 @@ class Numerics:
             return floats.extremum(op[:3], *terms)
         if op in ("eq", "ne") and x.node is terms[1].node:
             return x.is_nan() if op == "ne" else ~x.is_nan()
+        if op == "ne":
+            # wgpu's own `!=` is false on NaN.
+            return ~x.eq(terms[1])
         return _hardware_op(op, terms)
 
     def unpack(self, word: Node, position: int | Node, dtype: DType) -> Node:

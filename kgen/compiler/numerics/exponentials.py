@@ -78,8 +78,12 @@ def power(x: Term, y: Term) -> Term:
     if exponent is not None and abs(exponent) < limit and exponent.is_integer():
         product = repeated_product(x, abs(int(exponent)))
         return 1 / product if exponent < 0 else product
-    if exponent in (0.5, -0.5):
-        return where(x.eq(-math.inf), abs(x), x).op("sqrt" if exponent > 0 else "rsqrt")
+    if exponent == 0.5:
+        return x.op("sqrt")
+    if exponent == -0.5:
+        return where(x.eq(-math.inf) | x.eq(0), abs(x), x).op("rsqrt")
+    if exponent is not None and math.isnan(exponent):
+        return where(x.eq(1), 1, y)
     whole = y.op("floor").eq(y)
     general = _power_by_logarithm(x, y, whole)
     if exponent is not None:
@@ -96,7 +100,11 @@ def power(x: Term, y: Term) -> Term:
 def _power_by_logarithm(x: Term, y: Term, whole: Term) -> Term:
     if x.constant is not None and 0 < x.constant < math.inf:
         return x if x.constant == 1 else (y * math.log2(x.constant)).op("exp2")
-    size = where(x.magnitude_bits.eq(x.number(1).bits), 1, (y * log2(abs(x))).op("exp2"))
+    if x.constant == 0:
+        # Drivers fold a constant log2(0) to anything.
+        size = where(y.is_nan(), y, where(y < 0, math.inf, 0, f32))
+    else:
+        size = where(x.magnitude_bits.eq(x.number(1).bits), 1, (y * log2(abs(x))).op("exp2"))
     odd = whole & ((y * 0.5).op("floor") * 2).ne(y)
     signed = where(odd, (size.bits | x.bits & SIGN).view(f32), size)
     return where((x < 0) & is_finite(x) & (~whole | y.is_nan()), math.nan, signed)

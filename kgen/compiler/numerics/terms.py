@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -94,6 +95,9 @@ class Term:
         return self.op("mul", other)
 
     def __truediv__(self, other: Value) -> Term:
+        if isinstance(other, Term) and self.dtype == f32 and other.constant == 0:
+            # lavapipe gives garbage for a division by a constant zero.
+            return self * math.copysign(math.inf, other.constant)
         return self.op("div", other)
 
     def __rtruediv__(self, other: float) -> Term:
