@@ -7,7 +7,18 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "kgen"
-LAYERS = ["errors", "ir", "language", "compiler codegen", "runtime", "kernel", "ops testing", "cli", "__main__"]
+LAYERS = [
+    "errors",
+    "ir",
+    "language",
+    "compiler codegen",
+    "runtime",
+    "kernel",
+    "program",
+    "ops testing",
+    "cli",
+    "__main__",
+]
 HEIGHTS = {part: height for height, layer in enumerate(LAYERS) for part in layer.split()}
 MODULES = [path for path in sorted(PACKAGE.rglob("*.py")) if path != PACKAGE / "__init__.py"]
 

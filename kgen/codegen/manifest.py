@@ -1,0 +1,177 @@
+"""A plan as JSON data: all that a host in another language needs to launch it. docs/cli.md describes the format."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kgen.errors import Source
+from kgen.ir.index import Atom, Expr
+from kgen.ir.nodes import Node, walk
+from kgen.ir.plan import FAULT_BASE, FLAG, MAX_ELEMENTS, Dispatch, Plan, Repeat
+from kgen.ir.signature import Parameter
+from kgen.ir.target import Target
+from kgen.ir.tensor import extent_symbol
+from kgen.ir.thread import Shader, parameter_layout
+from kgen.ir.types import Fragment, i64
+
+VERSION = 1
+
+Json = Any
+
+
+def manifest_of(
+    plan: Plan,
+    signature: Sequence[Parameter],
+    written: frozenset[str],
+    target: Target,
+    files: Sequence[str],
+    heading: Mapping[str, Json],
+) -> dict[str, Json]:
+    """`files` holds the name of each dispatch's shader. `heading` says what was compiled, and how."""
+    function, dispatches = plan.function, list(plan.dispatches())
+    shaders = [dispatch.shader for dispatch in dispatches]
+    features = sorted(set[str]().union(*map(_features, shaders)))
+    has_flag = any(binding.tensor == FLAG for dispatch in dispatches for binding in dispatch.bindings)
+    faults = [
+        {"error": "bounds" if f.bounds else "device", "message": f.message, "remedy": f.remedy, "source": _source(f.at)}
+        for f in plan.faults
+    ]
+    return {
+        "format": "kgen-plan",
+        "version": VERSION,
+        **heading,
+        "doc": function.doc,
+        "signature": ", ".join(map(str, signature)),
+        "features": features,
+        "limits": {
+            "threads": max((shader.threads for shader in shaders), default=0),
+            "shared_bytes": max((shader.shared_bytes for shader in shaders), default=0),
+            "bindings": max((len(shader.buffers) for shader in shaders), default=0),
+            "subgroup_width": target.limits.subgroup_width if "subgroups" in features else None,
+            "max_groups": target.limits.max_groups,
+            "max_binding_bytes": target.limits.max_binding_bytes // 256 * 256,
+            "max_elements": MAX_ELEMENTS,
+        },
+        "arguments": [_argument(p.name, s, p.name in written) for p, s in zip(function.params, signature, strict=True)],
+        "checks": [_check(node) for node in function.body.nodes if node.op == "assert"],
+        "ranges": [expression(size) for size in plan.ranges],
+        "tensors": [
+            {"name": t.name, "dtype": t.dtype.name, "shape": [expression(e) for e in t.shape]} for t in plan.tensors
+        ],
+        "results": [tensor.name for tensor in function.returns],
+        "flag": {"tensor": FLAG, "base": FAULT_BASE, "faults": faults} if has_flag else None,
+        "dispatches": [_dispatch(dispatch, file) for dispatch, file in zip(dispatches, files, strict=True)],
+        "steps": _steps(plan.steps, {dispatch: number for number, dispatch in enumerate(dispatches)}),
+    }
+
+
+def expression(value: Expr) -> Json:
+    """A number, a name, or a list of an operator and its operands."""
+    terms = [_apply("*", [factor] * (factor != 1) + [_atom(a) for a in atoms]) for atoms, factor in value.terms]
+    return _apply("+", terms + [value.constant] * (value.constant != 0 or not terms))
+
+
+def _atom(atom: Atom) -> Json:
+    return [atom.operator, *map(expression, atom.operands)] if atom.operator else atom.text
+
+
+def _apply(operator: str, operands: list[Json]) -> Json:
+    return operands[0] if len(operands) == 1 else [operator, *operands]
+
+
+def _value(node: Node) -> Json:
+    if node.op == "size":
+        return expression(node.attrs["expr"])
+    fields: dict[str, Json] = {"op": node.op, "type": node.dtype.name}
+    if node.op == "const":
+        value = node.attrs["value"]
+        return fields | {"value": value if math.isfinite(value) else repr(value)}
+    return fields | ({"name": node.attrs["name"]} if node.op == "scalar" else {"args": [_value(a) for a in node.args]})
+
+
+def _check(node: Node) -> Json:
+    return {
+        "condition": _value(node.args[0]),
+        "error": node.attrs["error"],
+        "message": node.attrs["message"],
+        "shown": [_value(arg) for arg in node.args[1:]],
+        "remedy": node.attrs.get("remedy"),
+        "source": _source(node.at),
+    }
+
+
+def _source(at: Source | None) -> str | None:
+    """With no directory, so that the output is the same wherever the file lies."""
+    return f"{os.path.basename(at.file)}:{at.line}" if at else None
+
+
+def _argument(name: str, parameter: Parameter, written: bool) -> Json:
+    if parameter.dims is None:
+        return {"name": name, "kind": "scalar", "dtype": parameter.dtype.name}
+    return {
+        "name": name,
+        "kind": "tensor",
+        "dtype": parameter.dtype.name,
+        "shape": list(parameter.dims),
+        "symbols": [extent_symbol(name, d) for d in range(len(parameter.dims))],
+        "written": written,
+    }
+
+
+def _features(shader: Shader) -> set[str]:
+    found = {"addresses"} if shader.addressed else set()
+    for node in walk(shader.body):
+        if node.op == "shuffle" or (node.op == "builtin" and node.attrs["name"] in ("lane", "subgroup_width")):
+            found.add("subgroups")
+        if node.op == "pack_half":
+            found.add("half_rounding")
+        if node.type == i64:
+            found.add("i64")
+        if isinstance(node.type, Fragment):
+            found.add("cooperative_matrix")
+    return found
+
+
+def _dispatch(dispatch: Dispatch, file: str) -> Json:
+    shader = dispatch.shader
+    offsets, size = parameter_layout(shader)
+    fields = [
+        {"name": u.name, "type": u.dtype.name, "offset": n} for u, n in zip(shader.uniforms, offsets, strict=True)
+    ]
+    return {
+        "file": file,
+        "entry_point": "main",
+        "threads": shader.threads,
+        "shared_bytes": shader.shared_bytes,
+        "subgroup_width": shader.subgroup_width,
+        "bindings": [
+            {
+                "binding": number,
+                "tensor": binding.tensor,
+                "first_byte": binding.first_byte,
+                "access": "read" if buffer.access == "read" else "read_write",
+            }
+            for number, (binding, buffer) in enumerate(zip(dispatch.bindings, shader.buffers, strict=True))
+        ],
+        "uniforms": {"binding": len(shader.buffers), "size": -(-size // 16) * 16, "fields": fields} if fields else None,
+        "grid": [expression(extent) for extent in dispatch.grid],
+        "schedule": dispatch.schedule,
+    }
+
+
+def _steps(steps: Sequence[Dispatch | Repeat], numbers: Mapping[Dispatch, int]) -> Json:
+    return [
+        {
+            "counter": step.counter,
+            "start": expression(step.start),
+            "stop": expression(step.stop),
+            "step": step.step,
+            "steps": _steps(step.steps, numbers),
+        }
+        if isinstance(step, Repeat)
+        else {"dispatch": numbers[step]}
+        for step in steps
+    ]

@@ -1,0 +1,195 @@
+"""Arrays that stay on a device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from kgen.errors import DeviceError, ShapeError
+from kgen.ir.plan import MAX_ELEMENTS
+from kgen.ir.pointwise import storage_type
+from kgen.ir.types import DType, i64
+from kgen.runtime import conversion, discovery
+from kgen.runtime.conversion import Host
+from kgen.runtime.device import Device
+from kgen.runtime.layout import Layout, Shape, layout_of, permuted, reshaped, resolve_shape, sliced
+from kgen.runtime.memory import Storage
+
+_SPARSEST_READ = 1 << 20
+"""A view whose elements are spread over this many more bytes than they fill is gathered on the device first."""
+
+
+class Array:
+    """A tensor on a device. `kg.asarray` makes one, and so does a kernel that is called on one.
+
+    Slices, `.T` and most reshapes are views: they share its memory.
+    """
+
+    __slots__ = ("__weakref__", "_layout", "_storage")
+
+    def __init__(self, storage: Storage, layout: Layout) -> None:
+        self._storage, self._layout = storage, layout
+
+    @property
+    def shape(self) -> Shape:
+        return self._layout.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self._layout.shape)
+
+    @property
+    def size(self) -> int:
+        return self._layout.size
+
+    @property
+    def dtype(self) -> DType:
+        return self._layout.dtype
+
+    @property
+    def device(self) -> Device:
+        return self._layout.device
+
+    @property
+    def T(self) -> Array:
+        return Array(self._storage, permuted(self._layout, range(self.ndim)[::-1]))
+
+    def reshape(self, *shape: Any) -> Array:
+        """A view where the strides allow one, else a copy. One extent may be -1."""
+        wanted = resolve_shape(self._layout, shape[0] if len(shape) == 1 and np.ndim(shape[0]) else shape)
+        layout = reshaped(self._layout, wanted)
+        return self.copy().reshape(wanted) if layout is None else Array(self._storage, layout)
+
+    def copy(self) -> Array:
+        """A row-major copy, made on the device."""
+        from kgen.runtime.copies import copy_of
+
+        return copy_of(self)
+
+    def __getitem__(self, index: object) -> Array:
+        return Array(self._storage, sliced(self._layout, index))
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("an array with no dimensions has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Array]:
+        return map(self.__getitem__, range(len(self)))
+
+    def numpy(self) -> Host:
+        """A copy on the host. Waits for the device, and raises what its kernels found wrong."""
+        return conversion.from_elements(download(self), self.dtype)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Host:
+        if copy is False:
+            raise ShapeError("a kg.Array cannot become a NumPy array without a copy")
+        return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
+
+    def item(self) -> Any:
+        if self.size != 1:
+            raise ShapeError(f"an array of shape {self.shape} is not one number")
+        return self.numpy().item()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __repr__(self) -> str:
+        return f"<kg.Array {self.dtype}{list(self.shape)} on {self.device.name}>"
+
+    def __copy__(self) -> Array:
+        return self.copy()
+
+    def __deepcopy__(self, _: object) -> Array:
+        return self.copy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Unpickles onto the default device."""
+        return asarray, (self.numpy(), self.dtype)
+
+
+def asarray(x: Any, dtype: Any = None, device: Device | str | None = None) -> Array:
+    """Copies `x` to a device: the given one, or else the default. An Array that already fits is returned as it is."""
+    wanted = None if dtype is None else conversion.as_dtype(dtype)
+    place = None if device is None else discovery.device(device)
+    if isinstance(x, Array):
+        return _converted(x, wanted or x.dtype, place or x.device)
+    what = "the argument of kg.asarray"
+    host = conversion.as_host(x, what)
+    kept = wanted or conversion.argument_type(host.dtype, what)
+    elements = conversion.to_elements(host, kept, what)
+    if wanted is None and not isinstance(x, list | tuple | range | int | float):
+        conversion.warn_if_narrowed(host, kept, what)
+    return upload(elements, layout_of(place or discovery.current_device(), kept, host.shape), what)
+
+
+def _converted(array: Array, dtype: DType, device: Device) -> Array:
+    from kgen.runtime.copies import copy_of
+
+    layout = array._layout
+    if device._link is not array.device._link:
+        return asarray(array.numpy(), dtype, device)
+    if device is not array.device:
+        check_fits(device, array.dtype, array.shape, "the array")
+        array = Array(array._storage, layout_of(device, layout.dtype, layout.shape, layout.strides, layout.offset))
+    return array if dtype == array.dtype else copy_of(array, dtype)
+
+
+def check_fits(device: Device, dtype: DType, shape: Shape, what: str) -> None:
+    """Refuses a tensor that the device cannot hold or index."""
+    if dtype == i64 and "i64" not in device.features:
+        raise DeviceError(f"{what} is i64, and {device.name} lacks the feature i64", remedy="Use i32.")
+    size = math.prod(shape)
+    if max(size, *shape, 0) > MAX_ELEMENTS:
+        raise ShapeError(
+            f"{what} has the shape {shape}, and kgen indexes at most {MAX_ELEMENTS} elements", remedy="Split the work."
+        )
+    most = device.limits and device.limits.max_buffer_bytes
+    if most and size * dtype.itemsize > most // 16 * 16:
+        raise DeviceError(
+            f"{what} takes {size * dtype.itemsize} bytes, and max_buffer_bytes of {device.name} is {most}",
+            remedy="Split the work, or use a device with larger buffers.",
+        )
+
+
+def upload(elements: Host, layout: Layout, what: str) -> Array:
+    """A new array with a dense layout."""
+    check_fits(layout.device, layout.dtype, layout.shape, what)
+    if link := layout.device._link:
+        return Array(link.upload(np.ascontiguousarray(elements).reshape(-1).view(np.uint8)), layout)
+    return adopt(elements.copy(order="C"), layout)
+
+
+def adopt(elements: Host, layout: Layout) -> Array:
+    """An array of the CPU device, on row-major elements that nothing else holds."""
+    storage = Storage()
+    storage.handle = elements.reshape(-1)
+    return Array(storage, layout)
+
+
+def host_view(array: Array) -> Host:
+    """The elements of an array of the CPU device."""
+    return array._layout.over(array._storage.handle)
+
+
+def download(array: Array) -> Host:
+    """A row-major copy of the stored elements."""
+    layout, link = array._layout, array.device._link
+    if link is None:
+        return host_view(array).copy(order="C")
+    first, end = layout.reach
+    itemsize = layout.dtype.itemsize
+    if (end - first - 2 * layout.size) * itemsize > _SPARSEST_READ:
+        return download(array.copy())
+    elements = np.empty(layout.shape if layout.is_dense else end - first, storage_type(layout.dtype))
+    link.read(array._storage, first * itemsize, elements.reshape(-1).view(np.uint8))
+    return elements if layout.is_dense else layout.over(elements, first).copy(order="C")

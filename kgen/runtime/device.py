@@ -1,0 +1,94 @@
+"""A device: a backend seen through a profile, or the CPU interpreter."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+from kgen.errors import DeviceError
+from kgen.ir.target import PROFILES, Limits, Target
+from kgen.runtime.backend import Adapter, Backend
+from kgen.runtime.link import Link
+
+if TYPE_CHECKING:
+    from kgen.compiler.pipeline import Chooser
+
+entered: ContextVar[tuple[Device, ...]] = ContextVar("entered", default=())
+"""The devices of the `with` blocks that are open, the innermost last."""
+
+CPU_ADAPTER = Adapter("cpu", 0, "NumPy interpreter", "cpu", "kgen")
+
+
+class Device:
+    """Where kernels run and arrays live. `kg.device` makes one; in a `with` block it is the default."""
+
+    def __init__(self, link: Link | None, profile: str | None = None, fallback: bool = False) -> None:
+        self._link, self._profile, self._fallback = link, profile, fallback
+        self._adapter = link.backend.adapter if link else CPU_ADAPTER
+        self._target = lowered(link.backend.target, profile) if link else None
+        self._choose: Chooser | None = None
+        self._chunk: int | None = None
+
+    @property
+    def name(self) -> str:
+        """Such as "vulkan:0 NVIDIA H200", or "cpu"."""
+        adapter = self._adapter
+        return f"{adapter.api}:{adapter.number} {adapter.name}" if self._link else "cpu"
+
+    @property
+    def limits(self) -> Limits | None:
+        """None for the CPU, which has no driver to report any."""
+        return self._target.limits if self._target else None
+
+    @property
+    def features(self) -> frozenset[str]:
+        return self._target.features if self._target else frozenset({"f16", "i64"})
+
+    def synchronize(self) -> None:
+        """Waits for all queued work, and raises what it found wrong."""
+        if self._link:
+            self._link.synchronize()
+
+    def __enter__(self) -> Device:
+        entered.set((*entered.get(), self))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        entered.set(entered.get()[:-1])
+
+    def __repr__(self) -> str:
+        return f"<kgen device {self.name}{f', profile {self._profile}' if self._profile else ''}>"
+
+
+def check_profile(profile: str | None) -> None:
+    if profile is not None and (not isinstance(profile, str) or profile not in PROFILES):
+        raise DeviceError(f"there is no profile {profile!r}", remedy=f"The profiles are {' and '.join(PROFILES)}.")
+
+
+def lowered(target: Target, profile: str | None) -> Target:
+    """What both the device and the profile offer."""
+    check_profile(profile)
+    if profile is None:
+        return target
+    ceiling = PROFILES[profile]
+    least = {
+        name: min(most, getattr(target.limits, name) or most)
+        for name, most in dataclasses.asdict(ceiling.limits).items()
+        if most is not None
+    }
+    limits = dataclasses.replace(target.limits, subgroup_width=None, **least)
+    return Target(limits, target.features & ceiling.features, (), target.cuts_loops)
+
+
+def from_backend(backend: Backend, profile: str | None = None, fallback: bool = False) -> Device:
+    """A device on any backend, such as the simulator."""
+    return Device(Link(backend), profile, fallback)
+
+
+def steered(device: Device, *, choose: Chooser | None = None, chunk: int | None = None) -> Device:
+    """A device on the same memory, whose plans are compiled with `choose`, or whose interpreter uses `chunk`."""
+    twin = copy.copy(device)
+    twin._choose, twin._chunk = choose, chunk
+    return twin

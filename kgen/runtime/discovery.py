@@ -1,0 +1,184 @@
+"""Finds and opens devices. No driver is touched until one is asked for."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import re
+import threading
+import warnings
+
+from kgen.errors import DeviceError
+from kgen.runtime.backend import Adapter
+from kgen.runtime.device import Device, check_profile, entered
+from kgen.runtime.link import FORK_PROBLEM, FORK_REMEDY, Link
+
+APIS = {"vulkan": "kgen.runtime.vulkan", "wgpu": "kgen.runtime.webgpu"}
+"""The preferred one first."""
+
+_KINDS = ("discrete", "integrated", "virtual", "unknown", "cpu")
+_NAMES = 'The devices are "auto", "cpu", "wgpu" and "vulkan"; "wgpu:1" picks an adapter. `kgen devices` lists them.'
+
+
+class _Opened:
+    """What this process has found and opened."""
+
+    def __init__(self, inherits_driver: bool = False) -> None:
+        self.lock = threading.RLock()
+        self.inherits_driver = inherits_driver
+        self.touched_driver = inherits_driver
+        self.adapters: dict[str, list[Adapter]] = {}
+        self.links: dict[Adapter, Link] = {}
+        self.devices: dict[tuple[Link | None, str | None, bool], Device] = {}
+        self.best: tuple[Link | None, str] | None = None
+        self.has_warned = False
+
+
+_opened = _Opened()
+_inherited: list[_Opened] = []
+"""Kept alive, since a child must not destroy its parent's driver objects."""
+
+
+def device(name: str | Device = "auto", profile: str | None = None, *, fallback: bool = False) -> Device:
+    """Opens "cpu", "wgpu", "vulkan", an adapter such as "wgpu:1", or "auto", the best that there is.
+
+    `profile` lowers the limits to those of "webgpu" or "vulkan1.3". With `fallback`, "auto" reruns on the CPU a call on
+    NumPy inputs that the GPU fails.
+    """
+    if isinstance(name, Device):
+        return _device(name._link, profile or name._profile, fallback) if profile or fallback else name
+    profile = profile or os.environ.get("KGEN_PROFILE") or None
+    check_profile(profile)
+    parts = re.fullmatch(r"auto|cpu|(wgpu|vulkan)(?::([0-9]{1,9}))?", name) if isinstance(name, str) else None
+    if parts is None:
+        raise DeviceError(f"there is no device {name!r}", remedy=_NAMES)
+    if fallback and name != "auto":
+        raise DeviceError(f"{name} is never swapped for another device", remedy='Only "auto" takes fallback=True.')
+    with _opened.lock:
+        if name == "auto":
+            link, reason = _best()
+            if (link is None or link.backend.adapter.kind == "cpu") and not _opened.has_warned:
+                _opened.has_warned = True
+                warnings.warn(f"kgen: {reason}", RuntimeWarning, stacklevel=2)
+        else:
+            link = None if name == "cpu" else open_link(_named(parts[1], parts[2]))
+        return _device(link, profile, fallback)
+
+
+def best_device() -> tuple[Device, str]:
+    """The device that "auto" means, and why. It never raises: without a usable driver it is the CPU."""
+    with _opened.lock:
+        link, reason = _best()
+        try:
+            return _device(link, os.environ.get("KGEN_PROFILE") or None, False), reason
+        except DeviceError as error:
+            return _device(link, None, False), f"{reason}; KGEN_PROFILE is ignored: {error.message}"
+
+
+def current_device() -> Device:
+    """That of the innermost `with` block, else the one that KGEN_DEVICE names, else the best."""
+    if stack := entered.get():
+        return stack[-1]
+    return device(os.environ.get("KGEN_DEVICE") or "auto")
+
+
+def adapters(api: str) -> list[Adapter]:
+    """Raises a DeviceError if the API itself is missing."""
+    with _opened.lock:
+        if _opened.inherits_driver:
+            raise DeviceError(FORK_PROBLEM, remedy=FORK_REMEDY)
+        if api not in _opened.adapters:
+            _opened.touched_driver = True
+            try:
+                _opened.adapters[api] = importlib.import_module(APIS[api]).adapters()
+            except (ImportError, OSError) as error:
+                raise DeviceError(f"{api} cannot be loaded: {error}") from error
+        if not _opened.adapters[api]:
+            remedy = "Install a GPU driver, or Mesa's software one (mesa-vulkan-drivers on Debian)."
+            raise DeviceError(f"{api} finds no adapter", remedy=remedy)
+        return _opened.adapters[api]
+
+
+def open_link(adapter: Adapter) -> Link:
+    if adapter.problem:
+        raise DeviceError(f"{adapter.api}:{adapter.number} ({adapter.name}) is unusable: {adapter.problem}")
+    with _opened.lock:
+        if adapter not in _opened.links:
+            _opened.links[adapter] = Link(importlib.import_module(APIS[adapter.api]).open_backend(adapter.number))
+        return _opened.links[adapter]
+
+
+def _device(link: Link | None, profile: str | None, fallback: bool) -> Device:
+    check_profile(profile)
+    key = (link, profile, fallback) if link else (None, None, False)
+    if key not in _opened.devices:
+        _opened.devices[key] = Device(*key)
+    return _opened.devices[key]
+
+
+def _rank(adapter: Adapter) -> tuple[bool, int]:
+    return adapter.problem is not None, _KINDS.index(adapter.kind)
+
+
+def _named(api: str, number: str | None) -> Adapter:
+    found = adapters(api)
+    if number is None:
+        return min(found, key=_rank)
+    for adapter in found:
+        if adapter.number == int(number):
+            return adapter
+    listed = ", ".join(f"{api}:{adapter.number} ({adapter.name})" for adapter in found)
+    raise DeviceError(f"there is no adapter {api}:{number}", remedy=f"This machine has {listed}.")
+
+
+def _best() -> tuple[Link | None, str]:
+    if _opened.best is None:
+        _opened.best = _search()
+    return _opened.best
+
+
+def _search() -> tuple[Link | None, str]:
+    found: list[Adapter] = []
+    problems: list[str] = []
+
+    def note(error: Exception) -> None:
+        text = error.message if isinstance(error, DeviceError) else repr(error)
+        if text not in problems:
+            problems.append(text)
+
+    # A broken driver can raise anything, and the search must go on.
+    for api in APIS:
+        try:
+            found += adapters(api)
+        except Exception as error:
+            note(error)
+        if any(adapter.kind == "discrete" and not adapter.problem for adapter in found):
+            try:
+                best = min(found, key=_rank)
+                return open_link(best), _reason(best, problems)
+            except Exception as error:
+                note(error)
+    for adapter in sorted(found, key=_rank):
+        try:
+            return open_link(adapter), _reason(adapter, problems)
+        except Exception as error:
+            note(error)
+    return None, f"no GPU driver was found, so kernels run on the CPU interpreter ({'; '.join(problems)})"
+
+
+def _reason(adapter: Adapter, problems: list[str]) -> str:
+    if adapter.kind == "cpu":
+        text = f"no hardware GPU was found, so kernels run on the software driver {adapter.name}"
+    else:
+        text = f"{adapter.name} is the best GPU here ({adapter.kind})"
+    return f"{text}, through {adapter.api}" + (f" ({'; '.join(problems)})" if problems else "")
+
+
+def _start_afresh() -> None:
+    global _opened
+    _inherited.append(_opened)
+    _opened = _Opened(_opened.touched_driver)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_afresh)

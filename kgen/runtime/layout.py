@@ -1,0 +1,161 @@
+"""Where the elements of an array are in its storage, and the views that only change that."""
+
+from __future__ import annotations
+
+import math
+import operator
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+from numpy.typing import NDArray
+
+from kgen.errors import BoundsError, ShapeError
+from kgen.ir.types import DType
+from kgen.runtime.device import Device
+
+Shape = tuple[int, ...]
+
+
+class Layout:
+    """All that a call depends on in an array, bar its content. Strides and the offset count elements.
+
+    `layout_of` gives equal layouts one object, so that a warm call hashes only addresses.
+    """
+
+    __slots__ = ("__weakref__", "device", "dtype", "is_dense", "offset", "shape", "size", "strides")
+
+    def __init__(self, device: Device, dtype: DType, shape: Shape, strides: Shape | None, offset: int) -> None:
+        self.device, self.dtype, self.shape, self.offset = device, dtype, shape, offset
+        self.size = math.prod(shape)
+        self.is_dense = strides is None
+        self.strides = dense_strides(shape) if strides is None else strides
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        """The first element of the storage that this touches, and the one after the last."""
+        if not self.size:
+            return 0, 0
+        ends = [stride * (extent - 1) for extent, stride in zip(self.shape, self.strides, strict=True)]
+        return self.offset + sum(min(end, 0) for end in ends), self.offset + sum(max(end, 0) for end in ends) + 1
+
+    def view(self, shape: Sequence[int], strides: Sequence[int] | None, offset: int) -> Layout:
+        return layout_of(self.device, self.dtype, tuple(shape), strides, offset)
+
+    def over(self, elements: NDArray[Any], first: int = 0) -> NDArray[Any]:
+        """This as a NumPy view, given the elements of the storage from `first` on."""
+        size = elements.itemsize
+        strides = [stride * size for stride in self.strides]
+        return np.ndarray(self.shape, elements.dtype, elements, (self.offset - first) * size, strides)
+
+    def phantom(self) -> NDArray[Any]:
+        """A NumPy view that lies as this does, for NumPy to judge overlaps by. Its elements must not be touched."""
+        shifted = as_strided(_ANCHOR, (2,), (self.offset,))[1:]
+        return as_strided(shifted, self.shape, self.strides, writeable=False)
+
+
+_ANCHOR = np.zeros(1, np.uint8)
+_layouts: weakref.WeakValueDictionary[tuple[object, ...], Layout] = weakref.WeakValueDictionary()
+
+
+def layout_of(
+    device: Device, dtype: DType, shape: Shape, strides: Sequence[int] | None = None, offset: int = 0
+) -> Layout:
+    """`strides` is None for row-major."""
+    steps = None
+    if 0 in shape:
+        offset = 0
+    elif strides is not None:
+        steps = tuple(stride if extent > 1 else 0 for extent, stride in zip(shape, strides, strict=True))
+        if all(extent == 1 or a == b for extent, a, b in zip(shape, steps, dense_strides(shape), strict=True)):
+            steps = None
+    key = (device, dtype.name, shape, steps, offset)
+    layout = _layouts.get(key)
+    if layout is None:
+        layout = _layouts[key] = Layout(device, dtype, shape, steps, offset)
+    return layout
+
+
+def dense_strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[d + 1 :]) for d in range(len(shape)))
+
+
+def sliced(layout: Layout, index: object) -> Layout:
+    """NumPy's basic indexing: integers, slices, `...` and None."""
+    items = list(index) if isinstance(index, tuple) else [index]
+    used = sum(item is not None and item is not ... for item in items)
+    gaps = [n for n, item in enumerate(items) if item is ...]
+    if used > len(layout.shape):
+        raise BoundsError(f"{used} indices are too many for an array of shape {layout.shape}")
+    if len(gaps) > 1:
+        raise BoundsError("an index may have only one ...")
+    gap = gaps[0] if gaps else len(items)
+    items[gap : gap + 1] = [slice(None)] * (len(layout.shape) - used)
+    shape, strides, offset = [], [], layout.offset
+    dimensions = enumerate(zip(layout.shape, layout.strides, strict=True))
+    for item in items:
+        if item is None:
+            shape.append(1)
+            strides.append(0)
+            continue
+        dimension, (extent, stride) = next(dimensions)
+        if isinstance(item, slice):
+            try:
+                positions = range(extent)[item]
+            except (TypeError, ValueError) as error:
+                raise ShapeError(f"an array cannot be indexed by {item}: {error}") from None
+            shape.append(len(positions))
+            strides.append(stride * positions.step)
+            offset += stride * positions.start
+        elif isinstance(item, int | np.integer) and not isinstance(item, bool):
+            if not -extent <= item < extent:
+                raise BoundsError(f"index {item} is outside dimension {dimension}, whose extent is {extent}")
+            offset += stride * (int(item) % extent)
+        else:
+            remedy = "Index with integers, slices, ... and None, or gather in a kernel: table[ids[i]]."
+            raise ShapeError(f"an array cannot be indexed by a {type(item).__name__}", remedy=remedy)
+    return layout.view(shape, strides, offset)
+
+
+def permuted(layout: Layout, order: Sequence[int]) -> Layout:
+    rank = len(layout.shape)
+    if sorted(d + rank if d < 0 else d for d in order) != list(range(rank)):
+        raise ShapeError(f"{tuple(order)} is no order of the dimensions of an array of shape {layout.shape}")
+    return layout.view([layout.shape[d] for d in order], [layout.strides[d] for d in order], layout.offset)
+
+
+def resolve_shape(layout: Layout, wanted: Sequence[Any]) -> Shape:
+    """A shape with as many elements as `layout`; one extent may be -1."""
+    problem = ShapeError(f"an array of shape {layout.shape} cannot be reshaped to {tuple(wanted)}")
+    try:
+        shape = [operator.index(extent) for extent in wanted]
+    except TypeError:
+        raise problem from None
+    if shape.count(-1) == 1 and (known := -math.prod(shape)) > 0:
+        shape[shape.index(-1)] = layout.size // known
+    if min(shape, default=0) < 0 or math.prod(shape) != layout.size:
+        raise problem
+    return tuple(shape)
+
+
+def reshaped(layout: Layout, shape: Shape) -> Layout | None:
+    """None if no strides give that shape, so that it takes a copy."""
+    if layout.is_dense:
+        return layout.view(shape, None, layout.offset)
+    runs: list[tuple[int, int]] = []
+    for extent, stride in zip(layout.shape, layout.strides, strict=True):
+        if runs and runs[-1][1] == extent * stride:
+            runs[-1] = (runs[-1][0] * extent, stride)
+        elif extent > 1:
+            runs.append((extent, stride))
+    strides, left, stride = [], 1, 0
+    for extent in reversed(shape):
+        if left == 1 and extent > 1:
+            left, stride = runs.pop()
+        if left % extent:
+            return None
+        strides.append(stride)
+        left, stride = left // extent, stride * extent
+    return layout.view(shape, strides[::-1], layout.offset)

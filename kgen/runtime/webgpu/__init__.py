@@ -1,0 +1,18 @@
+"""The wgpu backend. It calls wgpu-native's C interface directly, since wgpu-py's objects cost more than a launch."""
+
+from kgen.runtime.backend import Adapter, Backend
+
+
+def adapters() -> list[Adapter]:
+    from kgen.runtime.webgpu.instance import listed
+
+    return [native.adapter for native in listed()]
+
+
+def open_backend(number: int) -> Backend:
+    from kgen.runtime.interrupts import uninterrupted
+    from kgen.runtime.webgpu.backend import WebGpuBackend
+    from kgen.runtime.webgpu.instance import listed
+
+    with uninterrupted():
+        return WebGpuBackend(listed()[number])

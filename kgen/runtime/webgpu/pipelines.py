@@ -1,0 +1,84 @@
+"""Compute pipelines, and the bind group layouts that they share."""
+
+import os
+from typing import Any
+
+from kgen.codegen.wgsl import print_wgsl
+from kgen.errors import DeviceError
+from kgen.ir.thread import Shader, parameter_layout
+from kgen.runtime.webgpu.device import Device
+from kgen.runtime.webgpu.native import COMPUTE_STAGE, NULL, ffi, lib
+
+_ENTRY_POINT = ffi.new("char[]", b"main")
+
+
+class Layout:
+    """Storage buffers, then a uniform buffer with a dynamic offset if `uniform_bytes` is not 0."""
+
+    def __init__(self, device: Device, writable: tuple[bool, ...], uniform_bytes: int) -> None:
+        self.uniform_bytes = uniform_bytes
+        kinds = {True: lib.WGPUBufferBindingType_Storage, False: lib.WGPUBufferBindingType_ReadOnlyStorage}
+        buffers: list[dict[str, Any]] = [{"type": kinds[flag]} for flag in writable]
+        if uniform_bytes:
+            buffers.append({"type": lib.WGPUBufferBindingType_Uniform, "hasDynamicOffset": True})
+        entries = ffi.new(
+            "WGPUBindGroupLayoutEntry[]",
+            [{"binding": n, "visibility": COMPUTE_STAGE, "buffer": b} for n, b in enumerate(buffers)],
+        )
+        descriptor = ffi.new("WGPUBindGroupLayoutDescriptor *", {"entryCount": len(entries), "entries": entries})
+        self.group = lib.wgpuDeviceCreateBindGroupLayout(device.handle, descriptor)
+        groups = ffi.new("WGPUBindGroupLayout[]", [self.group])
+        descriptor = ffi.new("WGPUPipelineLayoutDescriptor *", {"bindGroupLayoutCount": 1, "bindGroupLayouts": groups})
+        self.pipeline = lib.wgpuDeviceCreatePipelineLayout(device.handle, descriptor)
+        device.check("lay out a shader's bindings")
+
+
+class Pipeline:
+    """wgpu keeps a pipeline alive for the work that uses it, so this may go at any time, on any thread."""
+
+    __slots__ = ("handle", "layout")
+
+    def __init__(self, handle: Any, layout: Layout, process: int) -> None:
+        self.layout = layout
+        self.handle = ffi.gc(handle, lambda old: os.getpid() != process or lib.wgpuComputePipelineRelease(old))
+
+
+class Builder:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._layouts: dict[tuple[tuple[bool, ...], int], Layout] = {}
+
+    def build(self, shader: Shader) -> Pipeline:
+        """wgpu-native never zeroes workgroup memory, so there is nothing to turn off."""
+        device = self._device
+        device.check("build a shader")
+        key = tuple(buffer.access != "read" for buffer in shader.buffers), -(-parameter_layout(shader)[1] // 16) * 16
+        if key not in self._layouts:
+            self._layouts[key] = Layout(device, *key)
+        module = self._module(print_wgsl(shader, "naga").encode())
+        handle = NULL
+        try:
+            device.check(f"compile the shader {shader.name}")
+            stage = {"module": module, "entryPoint": {"data": _ENTRY_POINT, "length": len(_ENTRY_POINT) - 1}}
+            fields = {"layout": self._layouts[key].pipeline, "compute": stage}
+            handle = lib.wgpuDeviceCreateComputePipeline(
+                device.handle, ffi.new("WGPUComputePipelineDescriptor *", fields)
+            )
+            device.check(f"build the shader {shader.name}")
+        except DeviceError:
+            if handle:
+                lib.wgpuComputePipelineRelease(handle)
+            raise
+        finally:
+            lib.wgpuShaderModuleRelease(module)
+        return Pipeline(handle, self._layouts[key], device.process)
+
+    def _module(self, text: bytes) -> Any:
+        code = ffi.new("char[]", text)
+        fields = {"chain": {"sType": lib.WGPUSType_ShaderSourceWGSL}, "code": {"data": code, "length": len(text)}}
+        source = ffi.new("WGPUShaderSourceWGSL *", fields)
+        descriptor = ffi.new("WGPUShaderModuleDescriptor *", {"nextInChain": ffi.addressof(source, "chain")})
+        # The compiler has proved or guarded every access, and wgpu's own checks cost up to two thirds of the speed.
+        if trusted := getattr(lib, "wgpuDeviceCreateShaderModuleTrusted", None):
+            return trusted(self._device.handle, descriptor, 0)
+        return lib.wgpuDeviceCreateShaderModule(self._device.handle, descriptor)
