@@ -85,14 +85,15 @@ def test_undefined_constants_are_harmless_where_never_reached(route):
 
 NAMES = """filter storage f32 main gl_x __x größe _ 变量 x__y 2d params Params Push length size vec4 mat2x2 uint64_t
     half sampler2D texture min select dot step mix abs float_ thread group_x item x x x_1 from_bits agree bitcast
-    shared GL_core_profile atomicAdd true a.b a_memory a subgroupBarrier i64vec2 float16_t image2D buffer"""
+    shared GL_core_profile atomicAdd true a.b a_memory a subgroupBarrier i64vec2 float16_t image2D buffer
+    gl gl GL GL length64"""
 
 
 @every_route
 @pytest.mark.parametrize("role", ["uniform", "shared", "buffer", "value"])
 def test_any_name_works(route, role):
     names = [*NAMES.split(), "", "n" * 2000, "line\nbreak\\"]
-    for batch in np.array_split(names, 9) if role == "buffer" else [names]:
+    for batch in np.array_split(names, 10) if role == "buffer" else [names]:
         p = Program(threads=1)
         p.shader.name, p.shader.notes = "größe\n*/", ("a note\r\nthat ends in \\", "\u2028\0\u202e")
         total = p.op("abs", p.op("min", p.index, 7))

@@ -28,12 +28,12 @@ _GLSL_WORDS = """
 _FUNCTIONS = """
     main abs min max select fma floor ceil trunc round roundEven sqrt inverseSqrt inversesqrt exp exp2 log log2 sin cos
     bitcast countOneBits countLeadingZeros bitCount findMSB pack2x16float unpack2x16float packFloat2x16 unpackHalf2x16
-    arrayLength barrier workgroupBarrier storageBarrier groupMemoryBarrier length workgroupUniformLoad
+    arrayLength barrier workgroupBarrier storageBarrier groupMemoryBarrier length length64 workgroupUniformLoad
     subgroupShuffleXor floatBitsToInt floatBitsToUint intBitsToFloat uintBitsToFloat
 """
 _RESERVED = frozenset((_WGSL_WORDS + _GLSL_WORDS + _FUNCTIONS).split())
 _RESERVED_FAMILIES = re.compile(
-    r"\d|gl_|GL_|spirv_|atomic[A-Z]|coop[Mm]at|(\w{0,5}(vec|mat)\d\w{0,2}|[fiu]\d+|\w*(int|float)\w*\d_t)$"
+    r"\d|(gl|GL|spirv)(_|$)|atomic[A-Z]|coop[Mm]at|(\w{0,5}(vec|mat)\d\w{0,2}|[fiu]\d+|\w*(int|float)\w*\d_t)$"
     r"|(i|u|f16|i64|u64)?(sampler|texture|image|subpassInput|attachment)([0-9A-Z_]|$)|\w*[a-z](EXT|NV|KHR|ARM|QCOM)$"
 )
 

@@ -29,7 +29,7 @@ def _floor_by_positive(a: Term, b: Term) -> Term:
 
 
 def mod(a: Term, b: Term) -> Term:
-    divisor = b.constant
+    divisor: int | None = b.constant
     if divisor is not None and divisor > 0 and divisor.bit_count() == 1:
         return a & divisor - 1
     if a.dtype == u32:
