@@ -1,5 +1,7 @@
 """Translates a shader to Metal or HLSL with the `naga` command, by way of WGSL."""
 
+import itertools
+import re
 import shutil
 import subprocess
 import tempfile
@@ -14,6 +16,11 @@ Language = Literal["msl", "hlsl"]
 
 _OUTPUTS = {"msl": ("shader.metal", "--metal-version", "2.4"), "hlsl": ("shader.hlsl", "--shader-model", "60")}
 _PATIENCE_SECONDS = 120
+_METAL_NOTE = """\
+// Binding n is buffer(n). The host also gives _buffer_sizes, if present, the bytes in each storage binding,
+// and sets the length of each threadgroup argument.
+
+"""
 
 
 def translate(shader: Shader, language: Language) -> str:
@@ -39,5 +46,12 @@ def translate(shader: Shader, language: Language) -> str:
                 f"naga could not translate {shader.name} to {language}:\n{complaint}",
                 remedy="A newer naga may: `cargo install naga-cli`.",
             )
-        header = wgsl[: wgsl.index("\n\n") + 2]
-        return header + Path(folder, output).read_text(encoding="utf-8")
+        text = Path(folder, output).read_text(encoding="utf-8")
+    header = wgsl[: wgsl.index("\n\n") + 1]
+    return header + (_bind_metal_buffers(text) if language == "msl" else "\n" + text)
+
+
+def _bind_metal_buffers(text: str) -> str:
+    """The command leaves a placeholder on each buffer. They come in the order of the bindings."""
+    numbers = itertools.count()
+    return _METAL_NOTE + re.sub(r"\[\[user\(fake0\)\]\]", lambda _: f"[[buffer({next(numbers)})]]", text)
