@@ -1,0 +1,174 @@
+"""What the builder computes with: Python numbers, values and tensors. Python's operators work on all of them."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from kgen.ir.index import Expr
+from kgen.ir.nodes import Axis, Node
+from kgen.ir.tensor import Tensor
+from kgen.ir.types import DType
+
+if TYPE_CHECKING:
+    from kgen.compiler.frontend.builder import Builder
+
+Number = bool | int | float
+NO_AXES: frozenset[Axis] = frozenset()
+
+
+class Strength(enum.IntEnum):
+    """How firmly a value holds to its type when it meets another."""
+
+    WEAK = 0
+    """Adapts to the other operand, as a Python number does."""
+    INDEX = 1
+    """An i32 that adapts to u32, as an axis does."""
+    STRONG = 2
+
+
+class Round(int):
+    """The counter of an unrolled range, or an integer made from it.
+
+    It never counts from the end of a tensor, so that a loop means the same whether or not it is unrolled.
+    """
+
+
+def _operator(op: str, swapped: bool = False) -> Callable[..., Any]:
+    def method(self: Value, *others: object) -> Operand:
+        return self.builder.apply(op, *others, self) if swapped else self.builder.apply(op, self, *others)
+
+    return method
+
+
+class Value:
+    """A run-time value. Its node has the type `dtype`, or the carrier of `dtype` while it is not yet rounded.
+
+    An integer that the index algebra can express has an `expr`, and may have no node: it gets one of the type that each
+    use needs. A value made of extents and numbers alone has a `recipe`, from which Python can work it out exactly.
+    """
+
+    __slots__ = ("axis", "builder", "dtype", "expr", "node", "recipe", "strength")
+    __array_ufunc__ = None
+
+    def __init__(
+        self,
+        builder: Builder,
+        node: Node | None,
+        dtype: DType,
+        strength: Strength = Strength.STRONG,
+        *,
+        expr: Expr | None = None,
+        axis: Axis | None = None,
+    ) -> None:
+        self.builder, self.node, self.dtype, self.strength = builder, node, dtype, strength
+        self.expr, self.axis = expr, axis
+        self.recipe: tuple[str, tuple[Operand, ...]] | None = None
+
+    @property
+    def axes(self) -> frozenset[Axis]:
+        return self.node.axes if self.node else NO_AXES
+
+    def astype(self, dtype: object) -> Value:
+        return self.builder.cast(self, dtype)
+
+    def order(self, *axes: object) -> TensorValue:
+        return self.builder.order(self, axes)
+
+    def __repr__(self) -> str:
+        if self.axis or self.expr is not None:
+            return self.axis.name if self.axis else str(self.expr)
+        return f"<{self.dtype} value over ({', '.join(sorted(axis.name for axis in self.axes))})>"
+
+    def __bool__(self) -> bool:
+        return self.builder.truth(self)
+
+    def __index__(self) -> int:
+        return self.builder.static_integer(self, "this integer")
+
+    def __float__(self) -> float:
+        return float(self.builder.static(self, "this number"))
+
+    def __hash__(self) -> int:
+        return id(self) if self.axis else hash(self.builder.static(self, "a key"))
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
+    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", True)
+    __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
+    __pow__, __rpow__ = _operator("pow"), _operator("pow", True)
+    __and__, __rand__ = _operator("and"), _operator("and", True)
+    __or__, __ror__ = _operator("or"), _operator("or", True)
+    __xor__, __rxor__ = _operator("xor"), _operator("xor", True)
+    __lshift__, __rlshift__ = _operator("shl"), _operator("shl", True)
+    __rshift__, __rrshift__ = _operator("shr"), _operator("shr", True)
+    __lt__, __gt__ = _operator("lt"), _operator("lt", True)
+    __le__, __ge__ = _operator("le"), _operator("le", True)
+    __eq__ = _operator("eq")
+    __ne__ = _operator("ne")
+    __neg__, __invert__, __abs__ = _operator("neg"), _operator("not"), _operator("abs")
+
+
+Operand = Value | Number
+
+
+class TensorValue:
+    """A tensor, as a kernel sees it."""
+
+    __slots__ = ("builder", "tensor")
+
+    def __init__(self, builder: Builder, tensor: Tensor) -> None:
+        self.builder, self.tensor = builder, tensor
+
+    @property
+    def dtype(self) -> DType:
+        return self.tensor.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.tensor.shape)
+
+    @property
+    def shape(self) -> tuple[Operand, ...]:
+        return tuple(map(self.builder.size, self.tensor.shape))
+
+    def get(self, *indices: object, fill: object = 0) -> Value:
+        return self.builder.load(self, indices, self.builder.operand(fill))
+
+    def __getitem__(self, index: object) -> Value:
+        return self.builder.load(self, index)
+
+    def __setitem__(self, index: object, value: object) -> None:
+        self.builder.scatter(self, index, value)
+
+    def __iter__(self) -> NoReturn:
+        self.builder.fail(f"the tensor {self.tensor.name} cannot be iterated", "Index it with axes from kg.axes.")
+
+    def __bool__(self) -> bool:
+        return self.builder.truth(self.builder.operand(self))
+
+    def __repr__(self) -> str:
+        return f"<tensor {self.tensor.name}>"
+
+
+def axes_in(*operands: Operand) -> frozenset[Axis]:
+    return NO_AXES.union(*(x.axes for x in operands if isinstance(x, Value)))
+
+
+def describe(thing: object) -> str:
+    """What something is, for a message."""
+    if isinstance(thing, TensorValue):
+        return f"the tensor {thing.tensor.name}"
+    if isinstance(thing, Value):
+        return f"the axis {thing.axis.name}" if thing.axis else f"a value of type {thing.dtype}"
+    if thing is None or isinstance(thing, int | float | str | DType):
+        return repr(thing)
+    name = "function" if callable(thing) and not isinstance(thing, type) else type(thing).__name__
+    return f"{'an' if name[0] in 'aeiouAEIOU' else 'a'} {name}"
+
+
+def counted(count: int, one: str, many: str = "") -> str:
+    return f"{count} {one if count == 1 else many or one + 's'}"

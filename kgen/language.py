@@ -1,0 +1,239 @@
+"""The names that a kernel is written with.
+
+The compiler reads a kernel's source and never runs it, so these hold only signatures and documentation.
+"""
+
+from __future__ import annotations
+
+import builtins
+import math
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
+
+from kgen.errors import CompileError
+from kgen.ir.types import DType, bf16, boolean, f16, f32, i8, i16, i32, i64, u8, u16, u32
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator, Sequence
+
+    from numpy.typing import DTypeLike
+
+
+__all__ = [
+    "Tensor", "Value", "abs", "all", "any", "arange", "argmax", "argmin", "atan2", "axes", "bf16", "bitcast", "bool",
+    "cast", "ceil", "clip", "clz", "cos", "cummax", "cumprod", "cumsum", "empty", "erf", "erfc", "exp", "exp2", "expm1",
+    "f16", "f32", "floor", "i8", "i16", "i32", "i64", "inf", "isfinite", "isinf", "isnan", "log", "log1p", "log2",
+    "max", "maximum", "mean", "min", "minimum", "mulhi", "pi", "popcount", "prod", "round", "rsqrt", "scan", "scatter",
+    "sigmoid", "sign", "sin", "sqrt", "sum", "tan", "tanh", "tiles", "u8", "u16", "u32", "where", "zeros",
+]  # fmt: skip
+
+bool = boolean
+inf = math.inf
+pi = math.pi
+
+
+def _outside(name: str) -> CompileError:
+    remedy = "Call it from a function marked @kg.kernel, or from one that such a function calls."
+    return CompileError(f"kg.{name} works only inside a kernel", remedy=remedy)
+
+
+class Value:
+    """An array whose dimensions are named axes. It lives nowhere, and broadcasts by axis. An axis is one too."""
+
+    dtype: DType
+
+    def __init__(self) -> None:
+        raise _outside("Value")
+
+    def astype(self, dtype: DType | DTypeLike) -> Value:
+        """This value in another type. Floats round to nearest even; to an integer, they truncate and saturate."""
+        raise _outside("Value")
+
+    def order(self, *axes: Value | Sequence[Value]) -> Tensor:
+        """A new tensor with one dimension for each of `axes`. A tuple of axes merges into one dimension."""
+        raise _outside("Value")
+
+    if TYPE_CHECKING:
+
+        def __add__(self, other: Value | float) -> Value: ...
+        def __eq__(self, other: Value | float) -> Value: ...  # type: ignore[override]
+        def __ne__(self, other: Value | float) -> Value: ...  # type: ignore[override]
+        def __neg__(self) -> Value: ...
+        def __index__(self) -> int: ...
+
+        __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __add__
+        __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __pow__ = __rpow__ = __add__
+        __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = __add__
+        __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = __lt__ = __le__ = __gt__ = __ge__ = __add__
+        __pos__ = __abs__ = __invert__ = __neg__
+
+
+class Tensor:
+    """An array in memory: an argument of a kernel, or one that the kernel makes."""
+
+    shape: tuple[int, ...]
+    ndim: int
+    dtype: DType
+
+    def __init__(self) -> None:
+        raise _outside("Tensor")
+
+    def get(self, *indices: Value | int, fill: Value | float = 0) -> Value:
+        """A load that gives `fill` outside the tensor."""
+        raise _outside("Tensor")
+
+    if TYPE_CHECKING:
+
+        def __getitem__(self, index: Value | int | tuple[Value | int, ...]) -> Value: ...
+        def __setitem__(self, index: Value | int | tuple[Value | int, ...], value: Value | float) -> None: ...
+        def __len__(self) -> int: ...
+
+
+def axes(count: int) -> tuple[Value, ...]:
+    """New axes. Each takes its extent from the dimensions that it indexes bare, which must agree."""
+    raise _outside("axes")
+
+
+def arange(extent: Value | int) -> Value:
+    """A new axis over `0..extent-1`. The extent comes from shapes, constants and integer arguments."""
+    raise _outside("arange")
+
+
+def tiles(start: Value | int, stop: Value | int | None = None, /) -> Iterator[Value]:
+    """`for j in tiles([start,] stop)` loops over chunks of a new axis. The result must not depend on their size."""
+    raise _outside("tiles")
+
+
+def empty(shape: Value | int | Sequence[Value | int], dtype: DType | DTypeLike = f32) -> Tensor:
+    """A new tensor with any content."""
+    raise _outside("empty")
+
+
+def zeros(shape: Value | int | Sequence[Value | int], dtype: DType | DTypeLike = f32) -> Tensor:
+    """A new tensor of zeros."""
+    raise _outside("zeros")
+
+
+def scatter(
+    out: Tensor,
+    index: Value | int | Sequence[Value | int],
+    value: Value | float,
+    op: Literal["set", "add", "min", "max"] = "set",
+    where: Value | builtins.bool = True,
+) -> None:
+    """The general store. Positions that `where` rules out are neither checked nor written."""
+    raise _outside("scatter")
+
+
+_Values = TypeVar("_Values", bound="Value | tuple[Value, ...]")
+
+
+def scan(combine: Callable[[_Values, _Values], _Values], values: _Values, over: Value) -> _Values:
+    """An inclusive scan. `combine(earlier, later)` takes two tuples like `values`, and must be associative."""
+    raise _outside("scan")
+
+
+def where(condition: Value | builtins.bool, a: Value | float, b: Value | float) -> Value:
+    """`a` where the condition holds, else `b`. Both are computed, so the indices of both must be in range."""
+    raise _outside("where")
+
+
+def clip(x: Value | float, low: Value | float | None, high: Value | float | None) -> Value:
+    """`minimum(maximum(x, low), high)`. A bound that is None is left out."""
+    raise _outside("clip")
+
+
+def cast(x: Value | float, dtype: DType | DTypeLike) -> Value:
+    """`x.astype(dtype)`, for numbers and extents too."""
+    raise _outside("cast")
+
+
+def bitcast(x: Value | float, dtype: DType | DTypeLike) -> Value:
+    """The bits of `x`, as another type of the same size."""
+    raise _outside("bitcast")
+
+
+class _Unary(Protocol):
+    def __call__(self, x: Value | float, /) -> Value: ...
+
+
+class _Binary(Protocol):
+    def __call__(self, a: Value | float, b: Value | float, /) -> Value: ...
+
+
+class _Reduction(Protocol):
+    def __call__(self, value: Value | float, over: Value | Sequence[Value]) -> Value: ...
+
+
+def _named(function: Any, name: str, doc: str) -> Any:
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
+    return function
+
+
+def _unary(name: str, doc: str) -> _Unary:
+    def function(x: Value | float, /) -> Value:
+        raise _outside(name)
+
+    _named(function, name, doc)
+    return function
+
+
+def _binary(name: str, doc: str) -> _Binary:
+    def function(a: Value | float, b: Value | float, /) -> Value:
+        raise _outside(name)
+
+    _named(function, name, doc)
+    return function
+
+
+def _reduction(name: str, doc: str) -> _Reduction:
+    def function(value: Value | float, over: Value | Sequence[Value]) -> Value:
+        raise _outside(name)
+
+    _named(function, name, doc)
+    return function
+
+
+sum = _reduction("sum", "The sum along an axis or a tuple of axes. Narrow integers and bools give i32.")
+prod = _reduction("prod", "The product along an axis or a tuple of axes. Narrow integers and bools give i32.")
+mean = _reduction("mean", "The mean along an axis or a tuple of axes. Over nothing, it is NaN.")
+max = _reduction("max", "The greatest value, or NaN if there is one. Over nothing, the least value of the type.")
+min = _reduction("min", "The least value, or NaN if there is one. Over nothing, the greatest value of the type.")
+any = _reduction("any", "Whether some value is not zero.")
+all = _reduction("all", "Whether no value is zero.")
+argmax = _reduction("argmax", "The lowest index of the greatest value. It counts row-major through several axes.")
+argmin = _reduction("argmin", "The lowest index of the least value. It counts row-major through several axes.")
+cumsum = _reduction("cumsum", "The inclusive running sum along one axis, which stays.")
+cumprod = _reduction("cumprod", "The inclusive running product along one axis, which stays.")
+cummax = _reduction("cummax", "The inclusive running maximum along one axis, which stays.")
+
+minimum = _binary("minimum", "The lesser of two values, or NaN if either is.")
+maximum = _binary("maximum", "The greater of two values, or NaN if either is.")
+atan2 = _binary("atan2", "The angle of the point whose y is `a` and whose x is `b`.")
+mulhi = _binary("mulhi", "The upper half of the full product of two integers.")
+
+abs = _unary("abs", "The magnitude.")
+sign = _unary("sign", "-1, 0 or 1, in the type of `x`.")
+floor = _unary("floor", "Rounds down, and keeps the type.")
+ceil = _unary("ceil", "Rounds up, and keeps the type.")
+round = _unary("round", "Rounds to the nearest integer, ties to even, and keeps the type.")
+sqrt = _unary("sqrt", "The square root.")
+rsqrt = _unary("rsqrt", "`1 / sqrt(x)`.")
+exp = _unary("exp", "`e ** x`.")
+exp2 = _unary("exp2", "`2 ** x`.")
+expm1 = _unary("expm1", "`exp(x) - 1`, accurate near 0.")
+log = _unary("log", "The natural logarithm.")
+log2 = _unary("log2", "The logarithm to base 2.")
+log1p = _unary("log1p", "`log(1 + x)`, accurate near 0.")
+sin = _unary("sin", "The sine of an angle in radians.")
+cos = _unary("cos", "The cosine of an angle in radians.")
+tan = _unary("tan", "The tangent of an angle in radians.")
+tanh = _unary("tanh", "The hyperbolic tangent.")
+sigmoid = _unary("sigmoid", "`1 / (1 + exp(-x))`.")
+erf = _unary("erf", "The error function.")
+erfc = _unary("erfc", "`1 - erf(x)`, accurate for large `x`.")
+isnan = _unary("isnan", "Whether `x` is NaN.")
+isinf = _unary("isinf", "Whether `x` is infinite.")
+isfinite = _unary("isfinite", "Whether `x` is neither NaN nor infinite.")
+popcount = _unary("popcount", "The number of one bits of an integer.")
+clz = _unary("clz", "The number of leading zero bits of an integer, in the width of its type.")
