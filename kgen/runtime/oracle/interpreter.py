@@ -229,7 +229,7 @@ class _Interpreter:
         low, high = _extreme("min", start, wanted), _extreme("max", stop, wanted)
         origin: Value = Linear(0, {})
         axis = span.attrs["over"][0]
-        if axis.extent is None and start.dims and not self.reduces_along(node, start.dims):
+        if axis.extent is None and start.dims and not self.elements_interact(node, start.dims):
             # Short spans far apart, as in the rows of a sparse matrix: each element counts from its own start.
             longest = _extreme(
                 "max", apply(functools.partial(np.subtract, dtype=np.int64), np.int64, stop, start), wanted
@@ -252,8 +252,13 @@ class _Interpreter:
                 carried = _advance(project(present, union([start.dims, stop.dims])), results, carried)
         return carried
 
-    def reduces_along(self, loop: Node, dims: Dims) -> bool:
-        return any(self.known_dims.get(axis) in dims for node in walk(loop.body) for axis in ir.bound_axes(node))
+    def elements_interact(self, loop: Node, dims: Dims) -> bool:
+        """Whether the elements along `dims` may meet in a loop, through a reduction or through memory."""
+        nodes = list(walk(loop.body))
+        stored = {node.attrs["tensor"] for node in nodes if node.op == "store"}
+        return any(node.op == "load" and node.attrs["tensor"] in stored for node in nodes) or any(
+            self.known_dims.get(axis) in dims for node in nodes for axis in ir.bound_axes(node)
+        )
 
     def chunk_length(self, loop: Node) -> int:
         """Long enough to be worth a round in Python, and short enough for the values in it to be held."""
