@@ -161,13 +161,7 @@ def _trace(
         else TensorArgument(name, p.dtype, len(p.dims))
         for name, p in zip(names, parameters, strict=True)
     ]
-    try:
-        traced = trace(body, arguments, constants, _literals(names, parameters), fast_math=kernel._fast_math)
-    except CompileError as error:
-        if signature is not None:
-            raise
-        advice = f'With no signature, kgen assumed "{", ".join(map(str, parameters))}". If that is wrong, give one.'
-        raise CompileError(error.message, error.at, "\n  ".join(filter(None, (error.remedy, advice)))) from None
+    traced = trace(body, arguments, constants, _literals(names, parameters), fast_math=kernel._fast_math)
     return parameters, traced.function, frozenset(traced.written)
 
 

@@ -1,6 +1,5 @@
 """An open wgpu device and its errors."""
 
-import os
 from typing import Any
 
 from kgen.errors import DeviceError
@@ -18,7 +17,7 @@ class Device:
     """
 
     def __init__(self, native: NativeAdapter) -> None:
-        self.name, self.process = native.adapter.name, os.getpid()
+        self.name = native.adapter.name
         self.lost: str | None = None
         self._errors: list[tuple[int, str]] = []
         opened: list[tuple[Any, str]] = []

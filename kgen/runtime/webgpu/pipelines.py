@@ -1,6 +1,6 @@
 """Compute pipelines, and the bind group layouts that they share."""
 
-import os
+import weakref
 from typing import Any
 
 from kgen.codegen.wgsl import print_wgsl
@@ -34,24 +34,27 @@ class Layout:
 
 
 class Pipeline:
-    """wgpu keeps a pipeline alive for the work that uses it, so this may go at any time, on any thread."""
+    __slots__ = ("__weakref__", "handle", "layout")
 
-    __slots__ = ("handle", "layout")
-
-    def __init__(self, handle: Any, layout: Layout, process: int) -> None:
-        self.layout = layout
-        self.handle = ffi.gc(handle, lambda old: os.getpid() != process or lib.wgpuComputePipelineRelease(old))
+    def __init__(self, handle: Any, layout: Layout) -> None:
+        self.handle, self.layout = handle, layout
 
 
 class Builder:
+    """Releases unreferenced pipelines at the next build: a finaliser could run at exit, or in a forked child."""
+
     def __init__(self, device: Device) -> None:
         self._device = device
         self._layouts: dict[tuple[tuple[bool, ...], int], Layout] = {}
+        self._built: dict[weakref.ref[Pipeline], Any] = {}
+        self._unreferenced: list[weakref.ref[Pipeline]] = []
 
     def build(self, shader: Shader) -> Pipeline:
         """wgpu-native never zeroes workgroup memory, so there is nothing to turn off."""
         device = self._device
         device.check("build a shader")
+        while self._unreferenced:
+            lib.wgpuComputePipelineRelease(self._built.pop(self._unreferenced.pop()))
         key = tuple(buffer.access != "read" for buffer in shader.buffers), -(-parameter_layout(shader)[1] // 16) * 16
         if key not in self._layouts:
             self._layouts[key] = Layout(device, *key)
@@ -71,7 +74,9 @@ class Builder:
             raise
         finally:
             lib.wgpuShaderModuleRelease(module)
-        return Pipeline(handle, self._layouts[key], device.process)
+        pipeline = Pipeline(handle, self._layouts[key])
+        self._built[weakref.ref(pipeline, self._unreferenced.append)] = handle
+        return pipeline
 
     def _module(self, text: bytes) -> Any:
         code = ffi.new("char[]", text)
