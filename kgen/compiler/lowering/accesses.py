@@ -44,12 +44,12 @@ def _address(context: Context, access: Node, tensor: Tensor, dims: Sequence[Dim]
 
 
 def _terms(context: Context, run: Run, frame: Frame) -> tuple[tuple[Dim, ...], list[Expr], list[Guard], bool]:
-    if run.index is None:
+    if run.node is None:
         tile = frame[context.dims.holding[run.axes[0]]]
         return (tile.dim,), tile.coordinates(run.axes), context.inside(tile), True
-    own = context.dims_of(run.index)
-    terms = context.exprs(run.index, own, frame)
-    if run.index.op == "index" and own[0].extent is None:
+    own = context.dims_of(run.node)
+    terms = context.exprs(run.node, own, frame)
+    if run.node.op == "index" and own[0].extent is None:
         tile = frame[own[0]]
         if tile.stretch.start.low >= 0 and tile.stretch.stop == run.extent:
             return own, terms, context.inside(tile), True

@@ -108,6 +108,6 @@ def _shader(context: Context, name: str) -> Shader:
         list(uniforms),
         body,
         addressed="addresses" in context.work.target.features,
-        subgroup_width=unit and 1 << len(unit.c_map.lanes),
+        subgroup_width=1 << len(unit.c_map.lanes) if unit else None,
         notes=tuple(str(context.schedule).split("; ")),
     )

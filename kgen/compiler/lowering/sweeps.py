@@ -7,7 +7,7 @@ from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.tiles import Frame, Stretch, Tile, occupied
 from kgen.compiler.planning.graph import HEAVY, cone, surface
 from kgen.compiler.planning.intervals import ANYTHING, Interval, Intervals
-from kgen.compiler.scheduling.dims import Dim
+from kgen.compiler.scheduling.dims import Dim, length_of
 from kgen.compiler.scheduling.schedule import Bits, Unfit, thread_bits
 from kgen.ir.index import INT_MAX, Expr, ceil_div, maximum
 from kgen.ir.nodes import Node
@@ -115,7 +115,7 @@ class Sweep:
 
     def _loops_over(self, dim: Dim) -> bool:
         span = self._spans.get(dim)
-        longest = span.attrs.get("length") if span else dim.extent and dim.extent.high
+        longest = span.attrs.get("length") if span else length_of(dim.axes).high
         return longest is None or longest > 1 << len(self.bits[dim])
 
     @property

@@ -60,7 +60,8 @@ def _checked(result: Interval) -> Interval:
 
 def _combine(node: Node, operands: list[Interval]) -> Interval:
     if node.op == "cast" and node.type == i32 and node.args[0].dtype.itemsize < 4 and node.args[0].dtype.kind != "f":
-        return Interval(*map(Expr, integer_range(node.args[0].dtype)))
+        least, most = integer_range(node.args[0].dtype)
+        return Interval(Expr(least), Expr(most))
     if not operands:
         return ANYTHING
     a, b = operands[0], operands[-1]

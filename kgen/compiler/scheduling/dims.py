@@ -42,7 +42,7 @@ class Dims:
         groups: dict[Hashable, list[Axis]] = {}
         for axis in in_order(binders.keys() - set(cut)):
             is_apart = axis.extent is None or (stage.window and axis in stage.window.axes)
-            key = axis if is_apart else (axis in stage.grid, *binders[axis], kind(axis))
+            key = axis if is_apart else (axis in stage.grid, *binders[axis], kind(axis), _is_single(axis, stage))
             groups.setdefault(key, []).append(axis)
         runs = [memory_order(work, axes, stage.nodes) for axes in groups.values()] + ([cut] if cut else [])
         place = {axis: n for n, axis in enumerate(memory_order(work, binders, stage.nodes))}
@@ -63,10 +63,15 @@ class Dims:
         return self._known[key]
 
 
-class Run(NamedTuple):
-    """One term of an address. Either `index` is a node, or `axes` are neighbours both in memory and in a `Dim`."""
+def _is_single(axis: Axis, stage: Stage) -> bool:
+    """Kept apart, so that a value with only this axis is seen to be the same all over the grid."""
+    return axis in stage.grid and axis.extent == 1
 
-    index: Node | None
+
+class Run(NamedTuple):
+    """One term of an address. Either `node` is its index, or `axes` are neighbours both in memory and in a `Dim`."""
+
+    node: Node | None
     axes: tuple[Axis, ...]
     stride: Expr
     extent: Expr
@@ -110,8 +115,8 @@ def _is_aligned(work: Work, dims: Dims, dim: Dim, access: Node, length: int) -> 
     length = min(length, 16 // tensor.dtype.itemsize)
     axis = contiguous_axis(work, access)
     for run in runs:
-        if run.stride == 1 and (axis in run.axes or (run.index and run.index.axes == {axis})):
-            if run.index and run.index.op == "index" and dim.extent is None:
+        if run.stride == 1 and (axis in run.axes or (run.node and run.node.axes == {axis})):
+            if run.node and run.node.op == "index" and dim.extent is None:
                 span = run.extent
             elif any(work.points([a]) > 1 for a in dim.axes[dim.axes.index((run.axes or (axis,))[-1]) + 1 :]):
                 return False

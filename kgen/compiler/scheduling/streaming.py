@@ -56,6 +56,7 @@ def serial_schedule(work: Work, stage: Stage) -> Schedule:
     dims = Dims(work, stage)
     tiles = register_tiles(stage, dims)
     shared = [dim for dim in dims.grid if not (stage.window and dim.axes[0] in stage.window.axes)]
+    shared = sorted(shared, key=lambda dim: dim.points)[-1:]
     count = min(most_thread_bits(work, 7), bits_for(shared[0].points)) if shared else 0
     return Schedule(dims, 1 << count, tiles | dict.fromkeys(shared, tuple(range(count))))
 
@@ -86,7 +87,8 @@ class _Layout:
         self.crossing = dims.holding[crossing] if crossing else None
         self.reused = next(iter(dims.of(reused)), None)
         apart = (self.crossing, self.reused)
-        self.grid = next((d for d in dims.grid if d not in apart and not self._is_part(d.axes[0])), None)
+        shared = [dim for dim in dims.grid if dim not in apart and not self._is_part(dim.axes[0])]
+        self.grid = max(shared, key=lambda dim: dim.points, default=None)
         self.free = [dim for dim in dims.inner if dim not in self.fixed]
         self.inner = max(self.free, key=lambda dim: (lane in dim.axes, self._length(dim)), default=None)
         self.lane = self.inner if self.inner and (lane in self.inner.axes or not self.grid) else self.grid
@@ -112,7 +114,9 @@ class _Layout:
         loads = [node for node in self.stage.nodes if node.op == "load" and node.axes - self.stage.grid]
         largest = max(loads, key=lambda node: self.work.points(node.axes), default=None)
         lacked = (
-            frozenset(a for a in self.stage.grid - largest.axes if not self._is_part(a)) if largest else frozenset()
+            frozenset(a for a in self.stage.grid - largest.axes if not self._is_part(a) and a.extent != 1)
+            if largest
+            else frozenset()
         )
         return lacked if 1 < self.work.points(lacked) <= 8 and lacked != self.stage.grid else frozenset()
 

@@ -1,0 +1,1 @@
+"""kgen beside PyTorch on one GPU. Run `python -m benchmarks`."""
