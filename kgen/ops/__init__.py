@@ -1,0 +1,1 @@
+"""The op library. Each op is kernels in the public language, and ordinary Python that picks among them."""

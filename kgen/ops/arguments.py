@@ -1,0 +1,223 @@
+"""What every op does with its arguments, so that its body sees only `kg.Array`s on one device."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+import linecache
+import operator
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec
+
+import numpy as np
+
+from kgen.errors import DeviceError, Error, ShapeError, Source
+from kgen.ir.types import DType, boolean, f32, i32
+from kgen.runtime import conversion, discovery
+from kgen.runtime.array import Array, upload
+from kgen.runtime.device import Device
+from kgen.runtime.layout import Shape, layout_of
+
+Data = Any
+"""A `kg.Array`, or anything that NumPy reads as an array."""
+Axes = int | Sequence[int] | None
+
+NUMBERS = (int, float, np.number, np.bool_)
+_READY = frozenset({Array, type(None)})
+_READY_OPERANDS = _READY | {int, float, bool}
+_PYTHON_TYPES: dict[type, DType] = {float: f32, int: i32, bool: boolean}
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+_P = ParamSpec("_P")
+
+
+def op(
+    *tensors: str, indices: Sequence[str] = (), operands: Sequence[str] = (), lists: Sequence[str] = ()
+) -> Callable[[Callable[_P, Any]], Callable[_P, Any]]:
+    """Makes a function of Arrays an op: NumPy in gives NumPy out, and errors name it and point at its caller.
+
+    The arguments name the parameters that hold data; each may be None, and a `*rest` one may be named too. `indices`
+    are narrowed from 64 bits with no warning, `operands` may also stay numbers, and `lists` hold several tensors.
+    """
+    roles = dict.fromkeys(tensors, "tensor")
+    for role, names in (("indices", indices), ("operand", operands), ("list", lists)):
+        roles |= dict.fromkeys(names, role)
+
+    def decorate(function: Callable[_P, Any]) -> Callable[_P, Any]:
+        signature = inspect.signature(function)
+        assert roles.keys() <= signature.parameters.keys()
+        # A parameter that holds several arrays is never ready: nothing is of a type in the empty set.
+        ready = {name: _READY_OPERANDS if role == "operand" else _READY for name, role in roles.items()}
+        ready |= {name: frozenset() for name in roles if name in lists or _is_rest(signature, name)}
+        places = [(n, name, ready[name]) for n, name in enumerate(signature.parameters) if name in roles]
+
+        @functools.wraps(function)
+        def call(*args: _P.args, **keywords: _P.kwargs) -> Any:
+            try:
+                is_resident = not places
+                for place, name, kinds in places:
+                    kind = type(args[place] if place < len(args) else keywords.get(name))
+                    if kind not in kinds:
+                        break
+                    is_resident = is_resident or kind is Array
+                else:
+                    if is_resident:
+                        return function(*args, **keywords)
+                return _call_with_uploads(function, signature.bind(*args, **keywords), roles)
+            except Error as error:
+                raise blamed(error, function.__name__) from None
+
+        return call
+
+    return decorate
+
+
+def _is_rest(signature: inspect.Signature, name: str) -> bool:
+    return signature.parameters[name].kind == inspect.Parameter.VAR_POSITIONAL
+
+
+def _call_with_uploads(function: Callable[..., Any], bound: inspect.BoundArguments, roles: dict[str, str]) -> Any:
+    given = {name: value for name, value in bound.arguments.items() if name in roles and value is not None}
+    several = {name for name in given if roles[name] == "list" or _is_rest(bound.signature, name)}
+    for name in several:
+        if not isinstance(given[name], list | tuple | Array | np.ndarray):
+            raise ShapeError(f"{name} must be a list of arrays, not a {type(given[name]).__name__}")
+        given[name] = tuple(given[name])
+    every = [item for name, value in given.items() for item in (value if name in several else [value])]
+
+    def run(device: Device) -> Any:
+        for name, value in given.items():
+            if name in several:
+                bound.arguments[name] = tuple(resident(item, name, device, roles[name]) for item in value)
+            else:
+                bound.arguments[name] = resident(value, name, device, roles[name])
+        with device:
+            return function(*bound.args, **bound.kwargs)
+
+    for item in every:
+        if isinstance(item, Array):
+            return run(item.device)
+    device = discovery.current_device()
+    try:
+        return _downloaded(run(device))
+    except DeviceError as error:
+        if not device._fallback:
+            raise
+        import logging
+
+        message = "%s failed on %s, and runs on the CPU: %s"
+        logging.getLogger("kgen").warning(message, function.__name__, device.name, error.message)
+    return _downloaded(run(discovery.device("cpu")))
+
+
+def resident(value: Data, name: str, device: Device, role: str = "tensor") -> Any:
+    """`value` as an Array, uploaded to `device` if it is not one."""
+    if isinstance(value, Array) or (role == "operand" and isinstance(value, NUMBERS)):
+        return value
+    host = conversion.as_host(value, name)
+    dtype = conversion.argument_type(host.dtype, name)
+    if role == "indices" and not host.size and isinstance(value, list | tuple):
+        dtype = i32
+    elements = conversion.to_elements(host, dtype, name)
+    if role != "indices" and isinstance(value, np.ndarray):
+        conversion.warn_if_narrowed(host, dtype, name)
+    return upload(elements, layout_of(device, dtype, host.shape), name)
+
+
+def _downloaded(result: Any) -> Any:
+    if isinstance(result, tuple):
+        parts = [_downloaded(part) for part in result]
+        return result._make(parts) if hasattr(result, "_make") else tuple(parts)
+    return result.numpy() if isinstance(result, Array) else result
+
+
+def blamed(error: Error, name: str) -> Error:
+    """Makes `error` name the op that the user called, and point at that call unless it points at their code."""
+    cause = error.__dict__.setdefault("_cause", error.message)
+    error.message = f"{name}: {cause}"
+    if error.at is None or os.path.abspath(error.at.file).startswith(_PACKAGE):
+        error.at = _caller()
+    error.args = error.message, error.at, error.remedy
+    return error.with_traceback(None)
+
+
+def _caller() -> Source | None:
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    code = frame.f_code
+    line, last, start, stop = next(itertools.islice(code.co_positions(), frame.f_lasti // 2, None))
+    text = linecache.getline(code.co_filename, line or 0).rstrip()
+    if not line or not text:
+        return None
+    # Python counts these columns in bytes.
+    first = len(text.encode()[: start or 0].decode(errors="ignore"))
+    end = len(text.encode()[:stop].decode(errors="ignore")) if last == line else len(text)
+    return Source(code.co_filename, line, text, max(first, len(text) - len(text.lstrip())), end)
+
+
+def integer(value: Any, name: str, least: int | None = None) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise ShapeError(f"{name} must be an integer, not {value!r}") from None
+    if least is not None and number < least:
+        raise ShapeError(f"{name} must be at least {least}, not {number}")
+    return number
+
+
+def number(value: Any, name: str) -> float:
+    if not isinstance(value, NUMBERS):
+        raise ShapeError(f"{name} must be a number, not a {type(value).__name__}")
+    return float(value)
+
+
+def integers(value: Any, name: str) -> tuple[int, ...]:
+    """One integer or a sequence of them."""
+    is_sequence = isinstance(value, tuple | list | range) or (isinstance(value, np.ndarray) and value.ndim > 0)
+    return tuple([integer(item, name) for item in value]) if is_sequence else (integer(value, name),)
+
+
+def as_shape(value: Any, name: str = "shape") -> Shape:
+    shape = integers(value, name)
+    if min(shape, default=0) < 0:
+        raise ShapeError(f"{name} is {shape}, and no extent may be negative")
+    return shape
+
+
+def as_dtype(value: Any) -> DType:
+    """A `dtype=` argument. Python's float and int stand for f32 and i32."""
+    return (isinstance(value, type) and _PYTHON_TYPES.get(value)) or conversion.as_dtype(value)
+
+
+def axis_of(axis: Any, ndim: int, name: str = "axis") -> int:
+    """`axis` counted from the front."""
+    place = axis if type(axis) is int else integer(axis, name)
+    if not -ndim <= place < ndim:
+        raise ShapeError(f"{name} {place} is out of range for an array of {ndim} dimension{'s' * (ndim != 1)}")
+    return place % ndim
+
+
+def axes_of(axis: Axes, ndim: int, name: str = "axis") -> tuple[int, ...]:
+    """One axis, several, or with None all of them, counted from the front and in the order given."""
+    if axis is None:
+        return tuple(range(ndim))
+    axes = tuple([axis_of(item, ndim, name) for item in integers(axis, name)])
+    if len(set(axes)) < len(axes):
+        raise ShapeError(f"{name} {axis} names a dimension twice")
+    return axes
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    """The shape that NumPy broadcasts these to."""
+    result = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for place, extent in enumerate(shape, len(result) - len(shape)):
+            if extent != 1 and result[place] not in (1, extent):
+                raise ShapeError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast together")
+            if extent != 1:
+                result[place] = extent
+    return tuple(result)
