@@ -44,7 +44,10 @@ def run(options: argparse.Namespace) -> int:
             programs.append(program.compile(kernel, *settings, features=features, name=name))
         except Error as error:
             report(error)
-    if len(programs) < len(kernels):
+    if failed := len(kernels) - len(programs):
+        if programs:
+            advice = "--kernel NAME compiles one, with its own --signature and --set"
+            print(f"{failed} of {len(kernels)} kernels failed, so there is no output. {advice}.", file=sys.stderr)
         return 1
     if options.emit:
         print("\n".join(_describe(compiled, options.emit) for compiled in programs), end="")

@@ -11,6 +11,7 @@ from kgen.errors import DeviceError
 from kgen.ir.target import PROFILES, Limits, Target
 from kgen.runtime.backend import Adapter, Backend
 from kgen.runtime.link import Link
+from kgen.runtime.memory import FreshPool, Pool
 
 if TYPE_CHECKING:
     from kgen.compiler.pipeline import Chooser
@@ -82,9 +83,9 @@ def lowered(target: Target, profile: str | None) -> Target:
     return Target(limits, target.features & ceiling.features, (), target.cuts_loops)
 
 
-def from_backend(backend: Backend, profile: str | None = None, fallback: bool = False) -> Device:
-    """A device on any backend, such as the simulator."""
-    return Device(Link(backend), profile, fallback)
+def from_backend(backend: Backend, profile: str | None = None, *, pooled: bool = False) -> Device:
+    """A device on any backend, such as the simulator. Unless `pooled`, every tensor gets a new buffer."""
+    return Device(Link(backend, Pool if pooled else FreshPool), profile)
 
 
 def steered(device: Device, *, choose: Chooser | None = None, chunk: int | None = None) -> Device:

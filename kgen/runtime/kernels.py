@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from kgen.compiler.frontend import ScalarArgument, TensorArgument
     from kgen.ir.plan import Plan
 
-_NUMBERS = (int, float, np.number, np.bool_)
+_NUMBERS = (int, float, np.generic)
 _PLAIN_CONSTANTS = frozenset({int, bool, str, type(None)})
 
 

@@ -21,10 +21,10 @@ FORK_REMEDY = 'Start processes with multiprocessing\'s "spawn" method, or use kg
 
 
 class Link:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, pool: type[Pool] = Pool) -> None:
         self.backend = backend
         self.lock: AbstractContextManager[Any] = threading.RLock()
-        self.pool = Pool(backend)
+        self.pool = pool(backend)
         self.may_have_faulted = False
         self._faults: list[Fault] = []
         self._bases: dict[tuple[Fault, ...], int] = {}

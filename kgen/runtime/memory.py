@@ -109,3 +109,11 @@ class Pool:
                 self.held_bytes -= shelf.size
                 wanted -= shelf.size
                 self._backend.free(block.handle)
+
+
+class FreshPool(Pool):
+    """Never hands a buffer out twice, so that the simulator sees a read of what no one wrote."""
+
+    def take(self, shelf: Shelf) -> Storage:
+        self._release(self.held_bytes)
+        return super().take(shelf)

@@ -1,0 +1,304 @@
+"""Compiling ahead of time: `kg.compile`, the manifest and the command."""
+
+import json
+import math
+import operator
+import os
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from conftest import open_device
+
+import kgen as kg
+from kgen.cli import main
+
+ROOT = Path(__file__).parents[1]
+SOURCE = """\
+import kgen as kg
+from neighbour import twice
+
+print("loading")
+
+@kg.kernel
+def scale(x, by, *, negate=False):
+    (i,) = kg.axes(1)
+    return ((-by if negate else by) * twice(x[i])).order(i)
+
+@kg.kernel(signature="f32[M, K], f32[K, 8]")
+def matmul(a, b):
+    m, n, k = kg.axes(3)
+    return kg.sum(a[m, k] * b[k, n], over=k).order(m, n)
+
+if __name__ == "__main__":
+    raise RuntimeError("the script ran")
+"""
+
+
+@kg.kernel(signature="i32[N], i32[M], i32")
+def smear(x, ids, rounds):
+    """A gather, then a loop of dispatches, then a sum."""
+    (i,) = kg.axes(1)
+    y = x[ids[i]].order(i)
+    for t in range(rounds):
+        y[i] = y.get(i - 1, fill=0) + y[i] + t
+    return y, kg.sum(y[i], over=i)
+
+
+@kg.kernel
+def add(x, y):
+    (i,) = kg.axes(1)
+    return (x[i] + y[i]).order(i)
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs the command in a folder with op.py, and gives its status, output and error output."""
+    folder = tmp_path / "my kernels"
+    folder.mkdir()
+    (folder / "op.py").write_text(SOURCE)
+    (folder / "neighbour.py").write_text("def twice(v):\n    return 2 * v\n")
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(*arguments):
+        try:
+            status = main(arguments)
+        except SystemExit as stop:
+            status = stop.code
+        for name in "op", "neighbour":
+            sys.modules.pop(name, None)
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def test_with_no_flags_it_prints_every_kernel(command):
+    status, out, err = command("compile", "op.py")
+    assert status == 0 and err == "loading\n" and "loading" not in out
+    assert "scale.0.wgsl" in out and "matmul.0.wgsl" in out and out.count("@compute") >= 2
+
+
+@pytest.mark.parametrize(
+    ("target", "file", "mark"),
+    [("wgsl", "wgsl", b"@compute"), ("glsl", "comp", b"#version"), ("spirv", "spv", b"\x03\x02\x23\x07")],
+)
+def test_files_for_each_target(command, target, file, mark):
+    flags = "--kernel", "scale", "--signature", " Float16[ n ], f32", "--set", "negate=True", "--target", target
+    assert command("compile", "op.py", *flags, "-o", "out/deep")[:2] == (0, "")
+    files = contents("out/deep")
+    assert set(files) == {"scale.json", f"scale.0.{file}"} and mark in files[f"scale.0.{file}"]
+    manifest = json.loads(files["scale.json"])
+    assert (manifest["version"], manifest["signature"], manifest["constants"]) == (1, "f16[n], f32", {"negate": "True"})
+
+
+def test_emit(command):
+    assert command("compile", "op.py", "--emit", "schedule")[1].startswith("scale.0.wgsl: ")
+    status, out, _ = command("compile", "op.py", "--kernel", "matmul", "--emit", "ir")
+    assert status == 0 and "reduce" in out and "@compute" not in out
+
+
+def test_output_is_the_same_in_every_process_and_place(command):
+    assert command("compile", "op.py", "-o", "first")[0] == 0
+    arguments = [sys.executable, "-m", "kgen", "compile", Path("op.py").resolve(), "-o", Path("second").resolve()]
+    subprocess.run(arguments, cwd=ROOT, env=os.environ | {"PYTHONHASHSEED": "7"}, check=True, capture_output=True)
+    assert contents("first") == contents("second")
+
+
+def test_a_failed_compile_leaves_earlier_files_whole(command):
+    command("compile", "op.py", "-o", "out")
+    before = contents("out")
+    Path("op.py").write_text(SOURCE.replace("-by", "-2 * by").replace("order(m, n)", "order(m)"))
+    status, _, err = command("compile", "op.py", "--set", "negate=True", "-o", "out")
+    assert status == 1 and "op.py:14" in err and "Traceback" not in err
+    assert contents("out") == before
+
+
+def test_saving_removes_the_shaders_of_an_older_version(tmp_path):
+    kg.compile(smear, name="k").save(tmp_path)
+    assert len(contents(tmp_path)) > 2
+    kg.compile(add, name="k").save(tmp_path)
+    assert set(contents(tmp_path)) == {"k.json", "k.0.wgsl"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text"),
+    [
+        ("", "required"),
+        ("compile missing.py", "cannot read missing.py"),
+        ("compile .", "cannot read ."),
+        ("compile op.py --target cuda", "invalid choice"),
+        ("compile op.py --kernel other", "it has scale, matmul"),
+        ("compile op.py --signature f32", "needs --kernel"),
+        ("compile op.py --kernel scale --signature f32[", "ends too soon"),
+        ("compile op.py --set negate", "NAME=VALUE"),
+        ("compile op.py --set negate=Flase", "Flase is no Python literal"),
+        ("compile op.py --set other=1", "no constant other"),
+        ("compile op.py --features fast", "no feature fast"),
+        ("compile op.py --target spirv", "add -o"),
+        ("compile op.py -o op.py", "cannot write to op.py"),
+    ],
+)
+def test_wrong_usage_is_status_2(command, arguments, text):
+    status, out, err = command(*arguments.split())
+    assert (status, out) == (2, "") and text in err
+
+
+@pytest.mark.parametrize(
+    ("source", "text"),
+    [
+        ("def f(:\n", "SyntaxError"),
+        ("import no_such_module\n", "line 1"),
+        ("raise SystemExit(0)\n", "exits when it is imported"),
+        ("x = 1\n", "has no kernel"),
+        ("import kgen as kg\nkg.axes(1)\n", "only inside a kernel"),
+        (SOURCE.replace("[K, 8]", "[K]"), "op.py:14"),
+        (SOURCE.replace(", f32[K, 8]", ""), "lists 1 arguments, but matmul takes 2"),
+        (SOURCE.replace("[M, K], f32[K,", "[M, 3], f32[4,"), "ShapeError: axis k is"),
+        (SOURCE.replace("negate=False", "negate"), "negate"),
+    ],
+    ids=range(9),
+)
+def test_a_mistake_in_the_file_is_status_1(command, source, text):
+    Path("op.py").write_text(source)
+    status, out, err = command("compile", "op.py")
+    assert (status, out) == (1, "") and text in err
+    assert "Traceback" not in err and str(ROOT / "kgen") not in err
+
+
+def test_devices(command):
+    open_device("wgpu")
+    status, out, _ = command("devices", "--json")
+    listing = json.loads(out)
+    entries = {entry["device"]: entry for entry in listing["devices"]}
+    assert status == 0 and listing["best"] in entries and entries["cpu"]["limits"] is None
+    assert entries["wgpu:0"]["limits"]["max_threads"] >= 128
+    assert "shared_bytes" in command("devices")[1]
+
+
+def test_the_device_profile_uses_the_device_s_limits(plain_gpu):
+    limits = kg.compile(add, profile="device").manifest["limits"]
+    assert limits["max_groups"] == plain_gpu.limits.max_groups
+
+
+@pytest.mark.parametrize(
+    ("options", "text"),
+    [
+        ({"target": "ptx"}, "no target"),
+        ({"profile": "metal"}, "no profile"),
+        ({"features": ["fast"]}, "no feature"),
+        ({"signature": "i64[N], i64[N]"}, "uses i64"),
+        ({"signature": "f32[2147483647], f32[N]"}, "indexes at most"),
+    ],
+)
+def test_misuse_of_compile_is_named(options, text):
+    with pytest.raises(kg.CompileError, match=text):
+        kg.compile(add, **options)
+
+
+OPERATORS = {
+    "+": lambda *terms: sum(terms),
+    "*": lambda *factors: math.prod(factors),
+    "//": lambda a, b: a // b if b else 0,
+    "%": lambda a, b: a % b if b else 0,
+    "min": min,
+    "max": max,
+}
+
+
+def evaluate(value, names):
+    match value:
+        case [op, *operands]:
+            return OPERATORS[op](*(evaluate(operand, names) for operand in operands))
+        case {"op": "const"}:
+            return value["value"]
+        case {"op": op, "args": args}:
+            return getattr(operator, f"__{op}__")(*(evaluate(arg, names) for arg in args))
+    return names[value] if isinstance(value, str) else value
+
+
+def launch(folder, name, *args):
+    """A host that knows only the files and WebGPU."""
+    import wgpu
+
+    manifest = json.loads((folder / f"{name}.json").read_text())
+    device = wgpu.utils.get_default_device()
+    usage = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.UNIFORM
+
+    def buffer(data):
+        return device.create_buffer_with_data(data=data + bytes(16 - len(data) % 16), usage=usage)
+
+    flag, names, buffers, shapes = manifest["flag"], {}, {}, {}
+    for argument, value in zip(manifest["arguments"], args, strict=True):
+        if argument["kind"] == "tensor":
+            names.update(zip(argument["symbols"], value.shape, strict=True))
+            buffers[argument["name"]] = buffer(value.tobytes())
+        else:
+            names[argument["name"]] = value
+    for check in manifest["checks"]:
+        if not evaluate(check["condition"], names):
+            return check["message"].format(*(evaluate(shown, names) for shown in check["shown"]))
+    for tensor in manifest["tensors"]:
+        shapes[tensor["name"]] = [evaluate(extent, names) for extent in tensor["shape"]]
+        buffers[tensor["name"]] = buffer(bytes(4 * math.prod(shapes[tensor["name"]])))
+    if flag:
+        buffers[flag["tensor"]], names[flag["base"]] = buffer(b""), 1
+
+    def dispatch(entry):
+        bound = [buffers[binding["tensor"]] for binding in entry["bindings"]]
+        if entry["uniforms"]:
+            block = bytearray(entry["uniforms"]["size"])
+            for field in entry["uniforms"]["fields"]:
+                struct.pack_into(
+                    {"i32": "<i", "u32": "<I"}[field["type"]], block, field["offset"], names[field["name"]]
+                )
+            bound.append(buffer(bytes(block)))
+        module = device.create_shader_module(code=(folder / entry["file"]).read_text())
+        stage = {"module": module, "entry_point": entry["entry_point"]}
+        pipeline, encoder = (
+            device.create_compute_pipeline(layout="auto", compute=stage),
+            device.create_command_encoder(),
+        )
+        entries = [{"binding": n, "resource": {"buffer": each}} for n, each in enumerate(bound)]
+        work = encoder.begin_compute_pass()
+        work.set_pipeline(pipeline)
+        work.set_bind_group(0, device.create_bind_group(layout=pipeline.get_bind_group_layout(0), entries=entries))
+        work.dispatch_workgroups(*(evaluate(extent, names) for extent in entry["grid"]))
+        work.end()
+        device.queue.submit([encoder.finish()])
+
+    def run(steps):
+        for step in steps:
+            if "dispatch" in step:
+                dispatch(manifest["dispatches"][step["dispatch"]])
+                continue
+            for count in range(evaluate(step["start"], names), evaluate(step["stop"], names), step["step"]):
+                names[step["counter"]] = count
+                run(step["steps"])
+
+    def read(tensor, shape):
+        return np.frombuffer(device.queue.read_buffer(buffers[tensor]), "i4", math.prod(shape)).reshape(shape).tolist()
+
+    run(manifest["steps"])
+    if flag and (raised := read(flag["tensor"], ())):
+        return flag["faults"][raised - 1]["message"]
+    return [read(result, shapes[result]) for result in manifest["results"]]
+
+
+def test_the_manifest_is_enough_to_launch_a_plan(tmp_path):
+    open_device("wgpu")
+    kg.compile(smear).save(tmp_path)
+    x, ids = np.arange(50, dtype="i4"), np.arange(777, dtype="i4") * 7 % 50
+    with kg.device("cpu"):
+        assert launch(tmp_path, "smear", x, ids, 2) == [result.tolist() for result in smear(x, ids, 2)]
+    assert launch(tmp_path, "smear", x, ids + 1, 0) == "an index is outside x"
+    kg.compile(add, "i32[N], i32[4]").save(tmp_path)
+    assert launch(tmp_path, "add", x[:4], x[:4]) == [[0, 2, 4, 6]]
+    assert launch(tmp_path, "add", x[:5], x[:5]) == "y.shape0 is 5, but the signature has 4"
