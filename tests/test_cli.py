@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import judges
 import numpy as np
 import pytest
 from conftest import open_device
@@ -97,6 +98,13 @@ def test_files_for_each_target(command, target, file, mark):
     assert set(files) == {"scale.json", f"scale.0.{file}"} and mark in files[f"scale.0.{file}"]
     manifest = json.loads(files["scale.json"])
     assert (manifest["version"], manifest["signature"], manifest["constants"]) == (1, "f16[n], f32", {"negate": "True"})
+
+
+@pytest.mark.parametrize("target", ["msl", "hlsl"])
+def test_the_manifest_names_the_entry_point_that_naga_writes(target):
+    judges.require("naga")
+    program = kg.compile(add, target=target)
+    assert f"void {program.manifest['dispatches'][0]['entry_point']}(" in program.dispatches[0].code
 
 
 def test_emit(command):

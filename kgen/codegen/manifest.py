@@ -143,7 +143,8 @@ def _dispatch(dispatch: Dispatch, file: str) -> Json:
     ]
     return {
         "file": file,
-        "entry_point": "main",
+        # naga renames it, since Metal reserves the name.
+        "entry_point": "main_" if file.endswith(".metal") else "main",
         "threads": shader.threads,
         "shared_bytes": shader.shared_bytes,
         "subgroup_width": shader.subgroup_width,
