@@ -1,0 +1,1 @@
+"""Random programs of the whole language, whose results on any device must equal the oracle's exactly."""

@@ -1,0 +1,45 @@
+"""The devices that programs run on: simulated ones with odd limits, and real ones."""
+
+import dataclasses
+import functools
+
+import kgen as kg
+from kgen.ir.target import PROFILES, Limits, Target
+from kgen.runtime.device import from_backend
+from kgen.runtime.simulator import SimulatorBackend, tensor_core_target
+
+
+def _subgroups(width, units, *features):
+    return Target(Limits(1024, 65535, 32 << 10, 16, 1 << 30, None, width, units), frozenset({"subgroups", *features}))
+
+
+def _limited(target, **limits):
+    return dataclasses.replace(target, limits=dataclasses.replace(target.limits, **limits))
+
+
+TARGETS = {
+    "tensor-cores": tensor_core_target(),
+    "small-tensor-cores": _limited(tensor_core_target(), compute_units=2),
+    "width-4": _subgroups(4, 1, "i64"),
+    "width-8": _subgroups(8, 4, "i64", "addresses"),
+    "width-16": _subgroups(16, 16, "half_rounding"),
+    "width-64": _subgroups(64, 60, "i64"),
+    "width-128": _subgroups(128, 1),
+    "webgpu": PROFILES["webgpu"],
+    "vulkan1.3": PROFILES["vulkan1.3"],
+    "few-groups": _limited(_subgroups(32, 2), max_groups=7),
+    "small-pages": _limited(PROFILES["webgpu"], max_binding_bytes=4096, max_bindings=24, compute_units=1),
+}
+
+
+@functools.cache
+def open_device(name):
+    """`name` is one of TARGETS, or a real device with an optional profile, as in "vulkan:1/webgpu"."""
+    if name in TARGETS:
+        return from_backend(SimulatorBackend(TARGETS[name]))
+    return kg.device(*name.split("/"))
+
+
+def expand(names):
+    """A list with commas, in which "simulator" stands for all of TARGETS."""
+    return [each for name in names.split(",") for each in (TARGETS if name == "simulator" else [name])]

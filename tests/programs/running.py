@@ -1,0 +1,125 @@
+"""Runs a program's source on a device and on the oracle, and compares all that it returns or changes."""
+
+import hashlib
+import linecache
+import random
+
+import ml_dtypes
+import numpy as np
+
+import kgen as kg
+from kgen.runtime.device import steered
+
+_TYPES = {
+    "f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16, "i64": np.int64, "i32": np.int32,
+    "u32": np.uint32, "i16": np.int16, "u16": np.uint16, "i8": np.int8, "u8": np.uint8, "bool": np.bool_,
+}  # fmt: skip
+_REFUSALS = ("so each round is a dispatch", "storage bindings", "and max_groups is", "ends a thread's loops")
+"""The documented limits of a device, which the oracle does not have."""
+
+
+class Refused(Exception):
+    """The program is past a documented limit."""
+
+
+class Data:
+    """Makes the arguments of one call, as views of arrays that stay on the device."""
+
+    def __init__(self, device, seed):
+        self._device, self._random, self.bases = device, np.random.default_rng(seed), []
+
+    def tensor(self, dtype, shape, most=None, view="dense"):
+        """Floats are whole and at most `most`, or with None, anything."""
+        if not shape or (view == "broadcast" and 0 in shape):
+            view = "dense"
+        *rest, last = shape or (1,)
+        size, cut = {
+            "dense": lambda: (shape, lambda x: x),
+            "transposed": lambda: (shape[::-1], lambda x: x.T),
+            "offset": lambda: ((shape[0] + 3, *shape[1:]), lambda x: x[3:]),
+            "padded": lambda: ((*rest, last + 4), lambda x: x[..., :last]),
+            "stepped": lambda: ((*rest, 2 * last + 1), lambda x: x[..., 1::2]),
+            "reversed": lambda: (shape, lambda x: x[..., ::-1]),
+            "broadcast": lambda: ((1, *shape[1:]), lambda x: _broadcast(x, shape)),
+        }[view]()
+        self.bases.append(kg.asarray(self._elements(dtype, size, most), dtype, self._device))
+        return cut(self.bases[-1])
+
+    def _elements(self, dtype, shape, most):
+        draw, kind = self._random, _TYPES[dtype]
+        if dtype == "bool":
+            return np.asarray(draw.random(shape) < draw.choice([0.02, 0.5, 0.98]))
+        if "f" not in dtype:
+            low, high = np.iinfo(kind).min, np.iinfo(kind).max
+            low, high = (max(low, -9), 9) if draw.random() < 0.6 else (low, high)
+            return np.asarray(draw.integers(low, high, shape, kind, endpoint=True))
+        if most is not None:
+            return np.asarray(draw.integers(-most, most, shape, endpoint=True)).astype(kind)
+        # Quarters leave no denormals, which may flush.
+        plain = np.round(draw.standard_normal(shape) * draw.choice([8, 10000])) / 4
+        special = draw.choice([np.nan, np.inf, -np.inf, -0.0], shape)
+        return np.where(draw.random(shape) < draw.choice([0, 0.01, 0.3]), special, plain).astype(kind)
+
+
+def _broadcast(array, shape):
+    from kgen.runtime.layout import layout_of
+
+    strides = (0, *array._layout.strides[1:])
+    return kg.Array(array._storage, layout_of(array.device, array.dtype, tuple(shape), strides, 0))
+
+
+def load(source):
+    """The names that a module's text defines. kgen reads a kernel's source, so Python is told where that is."""
+    path = f"<program {hashlib.sha256(source.encode()).hexdigest()[:8]}>"
+    linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
+    names = {"__name__": "program"}
+    exec(compile(source, path, "exec"), names)
+    return names
+
+
+def _outcome(module, device, sizes, seed):
+    data = Data(device, seed)
+    arguments = module["arguments"](data, *sizes)
+    try:
+        with device:
+            results = module["program"](*arguments)
+        device.synchronize()
+    except kg.BoundsError:
+        return None
+    except (kg.CompileError, kg.DeviceError) as error:
+        if device.limits and any(text in error.message for text in _REFUSALS):
+            raise Refused(error.message) from None
+        raise
+    results = results if isinstance(results, tuple) else () if results is None else (results,)
+    named = {f"result {n}": result for n, result in enumerate(results)}
+    named |= {f"tensor argument {n}": base for n, base in enumerate(data.bases)}
+    return {name: np.asarray(array) for name, array in named.items()}
+
+
+def _difference(got, want):
+    if got is None or want is None:
+        return None if got is want else f"only the {'device' if got is None else 'oracle'} raises a BoundsError"
+    for name, expected in want.items():
+        actual = got[name]
+        if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+            return f"{name} is {actual.dtype}{actual.shape}, not {expected.dtype}{expected.shape}"
+        with np.errstate(invalid="ignore"):
+            wrong = (actual != expected) & ((actual == actual) | (expected == expected))
+        if wrong.any():
+            at = tuple(map(int, np.argwhere(wrong)[0]))
+            return f"{name} has {actual[at]} at {at}, not {expected[at]}; {wrong.sum()} of {wrong.size} differ"
+    return None
+
+
+def disagreement(source, device, seed):
+    """None if the device gives just what the oracle does. `seed` decides the data and the schedules."""
+    module, draw = load(source), random.Random(seed)
+    if draw.random() < 0.6:
+        device = steered(device, choose=lambda schedules: draw.randrange(len(schedules)))
+    longest = max(map(max, module["CALLS"]))
+    oracle = steered(kg.device("cpu"), chunk=draw.choice([None, longest // 3 + 1]))
+    for sizes in module["CALLS"]:
+        want = _outcome(module, oracle, sizes, seed)
+        if wrong := _difference(_outcome(module, device, sizes, seed), want):
+            return f"with sizes {sizes}, {wrong}"
+    return None
