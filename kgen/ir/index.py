@@ -222,6 +222,15 @@ def maximum(a: Expr | int, b: Expr | int) -> Expr:
     return _extreme("max", as_expr(a), as_expr(b))
 
 
+def clamped(value: Expr) -> Expr:
+    """`max(value, 0)` with no term that subtracts, so that a product of such has a tight range."""
+    if value.constant >= 0 and all(c > 0 and all(atom.low >= 0 for atom in m) for m, c in value.terms):
+        return value
+    factor = math.gcd(value.step, value.constant)
+    rest = _split(value, factor)[0]
+    return _apply("max", Expr(0), rest, max(rest.low, 0), max(rest.high, 0)) * factor
+
+
 def at_most(a: Expr | int, b: Expr | int) -> bool:
     """True only if `a <= b` can be proved."""
     return _never_positive(as_expr(a) - b, 4)

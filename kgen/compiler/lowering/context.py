@@ -48,7 +48,9 @@ class Context:
         self.memory = Memory(work, stage, self.emitter, self.index, self.numerics, widths)
         self._handlers = handlers
         self.special: dict[Node, Handler] = {}
-        """Pointwise nodes that something else evaluates."""
+        """Nodes that something other than their op's handler evaluates."""
+        self.preludes: dict[Node, list[Callable[[Context, Node, Frame], None]]] = {}
+        """What to do ahead of a loop."""
 
     def dims_of(self, node: Node) -> tuple[Dim, ...]:
         return self.dims.of(node.axes)

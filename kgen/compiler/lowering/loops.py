@@ -40,6 +40,8 @@ def run_loop(context: Context, loop: Node, frame: Frame, effects: Callable[[Fram
         dims = {n: context.dims_of(params[n]) for n in live}
         firsts = {n: context.nodes(initial_values(loop)[n], dims[n], frame) for n in live}
         context.hoist(inputs(loop), frame)
+        for prelude in context.preludes.get(loop, ()):
+            prelude(context, loop, frame)
         variables = {n: [emitter.var(value, params[n].name) for value in firsts[n]] for n in live}
 
         def begin_round(inner: Frame) -> None:

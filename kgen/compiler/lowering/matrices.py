@@ -31,10 +31,35 @@ def suits(unit: MatrixUnit, left: Operand, right: Operand) -> bool:
     """Whether the unit can take `left` as its first matrix."""
     if right.resident or not _agrees(unit.c_map, unit.c, left.side, right.side):
         return False
-    held = left.resident
-    return not held or (
-        _agrees(unit.a_map, unit.a, left.side, held) and not thread_bits(held.bits[bits_for(unit.a.columns) :])
-    )
+    return not left.resident or can_hold(unit, left)
+
+
+def can_hold(unit: MatrixUnit, left: Operand) -> bool:
+    """Whether the registers of a resident operand are whole fragments, each in the subgroup that needs it."""
+    assert left.resident
+    is_local = not thread_bits(left.resident.bits[bits_for(unit.a.columns) :])
+    return is_local and _agrees(unit.a_map, unit.a, left.side, left.resident)
+
+
+def depth_bits(unit: MatrixUnit, length: int) -> Bits:
+    """The bits of a depth of `length` that make a left operand's registers its fragments."""
+    lanes = unit.a_map.lanes if unit.a_map else ()
+    places = (("column", n) for n in range(bits_for(max(length, unit.a.columns))))
+    return tuple(lanes.index(place) if place in lanes else None for place in places)
+
+
+def held(context: Context, unit: MatrixUnit, left: Operand, frame: Frame, guards: list[Guard]) -> dict[Corner, Node]:
+    """The fragments of a resident operand, by row and depth."""
+    assert unit.a_map and left.resident
+    narrow, zero = left.factors[0].args[0], context.emitter.const(0, carrier(unit.operand))
+    # Making a fragment rounds, so a cast that would round first is left out.
+    is_rounded = narrow.op == "cast" and narrow.args[0].type == f32 and narrow.dtype.kind == "f"
+    values = left.values(context, frame, narrow.args if is_rounded else ())
+    values = [context.index.masked(value, guard, zero) for value, guard in zip(values, guards, strict=True)]
+    return {
+        corner: context.emitter.add("matrix", unit.a, *(values[register] for register in members))
+        for corner, members in _fragments(unit.a_map, unit.a, left.side.bits, left.resident.bits).items()
+    }
 
 
 def _fragments(layout: FragmentMap, fragment: Fragment, rows: Bits, columns: Bits) -> dict[Corner, list[int]]:
@@ -114,16 +139,10 @@ class Matrices(Engine):
         self._panels[operand] = _PackedPanel(self._context, self._unit, operand, slab)
         return self._panels[operand]
 
-    def hold(self, operand: Operand, frame: Frame, guards: list[Guard]) -> None:
-        context, unit, narrow = self._context, self._unit, operand.factors[0].args[0]
-        assert unit.a_map and operand.resident
-        # Making a fragment rounds, so a cast that would round first is left out.
-        is_rounded = narrow.op == "cast" and narrow.args[0].type == f32 and narrow.dtype.kind == "f"
-        zero = context.emitter.const(0, carrier(unit.operand))
-        values = operand.values(context, frame, narrow.args if is_rounded else ())
-        values = [context.index.masked(value, guard, zero) for value, guard in zip(values, guards, strict=True)]
-        for corner, members in _fragments(unit.a_map, unit.a, operand.side.bits, operand.resident.bits).items():
-            self.held[corner] = context.emitter.add("matrix", unit.a, *(values[register] for register in members))
+    def hold(self, operand: Operand, frame: Frame) -> None:
+        if not self.held:
+            guards = self._context.present([operand.depth], operand.dims, frame)
+            self.held = held(self._context, self._unit, operand, frame, guards)
 
     def start(self, values: list[Node]) -> None:
         emitter, name = self._context.emitter, self._node.name or "total"

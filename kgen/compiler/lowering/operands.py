@@ -51,7 +51,7 @@ class Slot(NamedTuple):
     """Where a panel is in shared memory."""
 
     arena: Buffer
-    first: Expr
+    first: int
 
 
 class Panel(ABC):
@@ -76,7 +76,7 @@ class Engine(ABC):
     def panel(self, operand: Operand, slab: int) -> Panel | None:
         """None for an operand that the engine takes straight from registers."""
 
-    def hold(self, operand: Operand, frame: Frame, guards: list[Guard]) -> None:
+    def hold(self, operand: Operand, frame: Frame) -> None:
         """Takes an operand that has no panel."""
         raise NotImplementedError
 

@@ -1,7 +1,8 @@
 """A sum of products as a tiled matrix product.
 
 Each operand is evaluated a slab at a time, in a layout that suits its source, and written to shared memory. While
-one slab is multiplied, the loads of the next are in flight.
+one slab is multiplied, the loads of the next are in flight. There is one buffer and two barriers a slab: with two
+buffers and one barrier, NVIDIA's compiler moves the loads down to their use, and a product runs a fifth slower.
 """
 
 from collections import Counter
@@ -13,14 +14,15 @@ from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.indexing import Value
 from kgen.compiler.lowering.operands import Engine, Operand, Panel, Slot
 from kgen.compiler.lowering.outer_products import OuterProducts
-from kgen.compiler.lowering.sweeps import Sweep, stretch_of
+from kgen.compiler.lowering.sweeps import Sweep, chunk_tile, stretch_of
 from kgen.compiler.lowering.tiles import Frame, Tile
-from kgen.compiler.planning.graph import HEAVY, surface
+from kgen.compiler.planning.graph import HEAVY, cone, surface
 from kgen.compiler.planning.products import Product, find_product
 from kgen.compiler.scheduling.dims import Dim
-from kgen.compiler.scheduling.schedule import bits_for
+from kgen.compiler.scheduling.schedule import PINNED_DEPTH, bits_for
 from kgen.ir.index import INT_MAX, Expr, ceil_div, minimum
-from kgen.ir.nodes import Node
+from kgen.ir.nodes import Node, walk
+from kgen.ir.target import MatrixUnit
 from kgen.ir.tensor import bound_axes, spans
 
 
@@ -30,7 +32,10 @@ def claim_products(context: Context) -> None:
     found = {node: product for node in nodes if context.schedule.slab and (product := find_product(context.work, node))}
     uses = Counter(arg for node in nodes for arg in (*node.args, *(node.block.results if node.block else ())))
     for node, product in found.items():
-        context.special[node] = _Evaluator(node, product)
+        context.special[node] = evaluator = _Evaluator(node, product)
+        for loop in nodes if context.schedule.pins else ():
+            if loop.op == "tiles" and node in loop.body.nodes:
+                context.preludes.setdefault(loop, []).append(evaluator.pin)
     for node in nodes if found else ():
         for total, other in (node.args, node.args[::-1]) if node.op == "add" else ():
             is_carried = any(n.op == "param" and n.axes == node.axes for n in surface([other]))
@@ -59,6 +64,10 @@ class _Evaluator:
         for operand in left, right:
             if operand.resident:
                 operand.values(context, frame)
+        if isinstance(engine, matrices.Matrices) and (
+            pinned := context.emitter.recall(("pinned", self.node, left.side))
+        ):
+            left.resident, engine.held = pinned
         engine.start(context.nodes(self.addend, order, frame) if self.addend else zeros)
         others = [dim for dim in context.dims.of(bound_axes(self.node)) if dim is not left.depth]
         narrow = {dim: tile for dim, tile in frame.items() if tile.size == 1}
@@ -66,6 +75,28 @@ class _Evaluator:
         with Sweep(context, others, (), frame, dims, serial=True).run([]) as inner:
             _Pipeline(context, self.node, engine, (left, right), inner).run()
         return context.spread(engine.finish(), order, dims, frame)
+
+    def pin(self, context: Context, loop: Node, frame: Frame) -> None:
+        """Ahead of a `tiles` loop, loads as fragments the operand that is the same for every chunk."""
+        unit, over = context.schedule.unit, context.dims.of(bound_axes(self.node))
+        if not (unit and unit.a_map and self._takes(unit)) or spans(self.node) or len(over) > 1:
+            return
+        (depth,), changing = over, {*loop.body.params, *(n for n in walk(loop.body) if n.block or n.op == "reduce")}
+        for factors in self.product.left, self.product.right:
+            dims = [dim for dim in context.dims_of(factors[0]) if dim is not depth]
+            sides = [frame[dim] for dim in dims if dim in frame and frame[dim].size > 1]
+            if len(sides) == 1 and all(dim in frame for dim in dims) and changing.isdisjoint(cone(factors)):
+                stretch = stretch_of(context, depth, None, frame, together=True)
+                tile = chunk_tile(context, depth, matrices.depth_bits(unit, stretch.length.high), stretch, None)
+                thin = (dim for dim in dims if dim is not sides[0].dim)
+                operand = Operand(factors, sides[0], depth, (*thin, sides[0].dim, depth), tile)
+                if tile.size <= PINNED_DEPTH and matrices.can_hold(unit, operand):
+                    inner = frame | {depth: tile}
+                    held = matrices.held(context, unit, operand, inner, context.present(over, operand.dims, inner))
+                    context.emitter.remember(("pinned", self.node, sides[0]), (tile, held))
+
+    def _takes(self, unit: MatrixUnit) -> bool:
+        return (self.product.narrow_type, self.node.dtype) == (unit.operand, unit.c.element)
 
     def _operands(self, context: Context, frame: Frame) -> tuple[Operand, Operand] | None:
         """None if the frame has no tile of rows by columns here."""
@@ -92,7 +123,7 @@ class _Evaluator:
 
     def _engine(self, context: Context, left: Operand, right: Operand) -> tuple[Engine, tuple[Operand, Operand]]:
         unit = context.schedule.unit
-        if unit and (self.product.narrow_type, self.node.dtype) == (unit.operand, unit.c.element):
+        if unit and self._takes(unit):
             chunk = spans(self.node) and spans(self.node)[0].op == "param"
             is_deep = not chunk or 1 << len(context.schedule.tiles.get(left.depth, ())) >= unit.a.columns
             for pair in (left, right), (right, left):
@@ -111,11 +142,11 @@ class _Pipeline:
         self.stretch = chunk.stretch if chunk else stretch_of(context, self.depth, span, frame, together=True)
         self.start, length = (chunk.base, Expr(chunk.size)) if chunk else (self.stretch.start, self.stretch.length)
         self.slab = max(min(context.schedule.slab, 1 << bits_for(length.high)), engine.least_slab)
-        if chunk and (all(o.resident for o in operands) or (engine.least_slab > 1 and operands[0].resident)):
-            self.slab = chunk.size
+        held = operands[0].resident
+        if held and (operands[1].resident or engine.least_slab > 1):
+            self.slab = held.size
         self.limits = chunk.limits if chunk else self.stretch.limits(self.slab)
         self.rounds = ceil_div(length, self.slab) if length.high > self.slab else Expr(1)
-        self.copies = context.schedule.buffers if self.rounds != 1 else 1
         self.panels: dict[Operand, Panel] = {}
         self.slots: dict[Operand, Slot] = {}
 
@@ -125,15 +156,14 @@ class _Pipeline:
             stack.enter_context(context.emitter.when(context.index.condition(context.index.less(0, self.rounds))))
             for operand in self.operands:
                 if panel := self.engine.panel(operand, self.slab):
-                    length = panel.length * (1 if operand.resident else self.copies)
-                    arena, first = stack.enter_context(team.reserve(*panel.item, length))
-                    self.panels[operand], self.slots[operand] = panel, Slot(arena, Expr(first))
+                    self.panels[operand] = panel
+                    self.slots[operand] = Slot(*stack.enter_context(team.reserve(*panel.item, panel.length)))
             frames = self._fetch(Expr(0))
             for operand in self.operands:
                 if operand not in self.panels:
-                    self.engine.hold(operand, self.frame, context.present(self.over, operand.dims, self.frame))
+                    self.engine.hold(operand, self.frame)
             team.begin()
-            self._write({o: self.frame for o in self.panels if o.resident} | frames, Expr(0))
+            self._write({o: self.frame for o in self.panels if o.resident} | frames)
             team.barrier()
             if self.rounds == 1:
                 self._multiply(Expr(0))
@@ -147,14 +177,9 @@ class _Pipeline:
         ahead = context.index.node(minimum(number + 1, self.rounds - 1))
         frames = self._fetch(context.index.name(ahead, 0, number.high))
         self._multiply(number)
-        if self.copies == 1:
-            team.barrier()
-        self._write(frames, number + 1)
         team.barrier()
-
-    def _slot(self, operand: Operand, number: Expr) -> Slot:
-        arena, first = self.slots[operand]
-        return Slot(arena, first if operand.resident else first + number % self.copies * self.panels[operand].length)
+        self._write(frames)
+        team.barrier()
 
     def _fetch(self, number: Expr) -> dict[Operand, Frame]:
         frames = {}
@@ -169,11 +194,11 @@ class _Pipeline:
                 frames[operand] = frame
         return frames
 
-    def _write(self, frames: dict[Operand, Frame], number: Expr) -> None:
+    def _write(self, frames: dict[Operand, Frame]) -> None:
         for operand, frame in frames.items():
             guards = self.context.present(self.over, operand.dims, frame)
-            self.panels[operand].write(self._slot(operand, number), operand.values(self.context, frame), guards)
+            self.panels[operand].write(self.slots[operand], operand.values(self.context, frame), guards)
 
     def _multiply(self, number: Expr) -> None:
-        places = {o: (self._slot(o, number), number * self.slab if o.resident else Expr(0)) for o in self.panels}
+        places = {o: (self.slots[o], number * self.slab if o.resident else Expr(0)) for o in self.panels}
         self.engine.multiply(places, self.slab)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.strides import contiguous_axis, memory_order, strides
 from kgen.compiler.planning.work import Work, extent_of, is_storable
-from kgen.ir.index import Expr, maximum, product
+from kgen.ir.index import Expr, clamped, product
 from kgen.ir.nodes import Axis, Node, in_order
 from kgen.ir.tensor import Tensor, bound_axes, indices
 
@@ -25,7 +25,7 @@ class Dim:
 
 
 def length_of(axes: Iterable[Axis]) -> Expr:
-    return product(maximum(extent_of(axis), 0) for axis in axes)
+    return product(clamped(extent_of(axis)) for axis in axes)
 
 
 class Dims:

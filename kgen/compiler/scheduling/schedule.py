@@ -14,6 +14,9 @@ Bits = tuple[int | None, ...]
 """From the lowest bit of a position up: the thread bit that it is, or None for a register bit."""
 
 
+PINNED_DEPTH = 256
+
+
 class Unfit(Exception):
     """A schedule cannot run its stage on this device. The next one is tried."""
 
@@ -30,9 +33,9 @@ class Schedule:
     tiles: dict[Dim, Bits]
     slab: int = 0
     """How much of a product's sum passes through shared memory at a time. With 0, products are plain reductions."""
-    buffers: int = 1
-    """With 2, one slab is written while the last is read."""
     unit: MatrixUnit | None = None
+    pins: bool = False
+    """A left operand that a `tiles` loop does not change is loaded once, and stays in registers."""
 
     def __str__(self) -> str:
         parts = [f"{self.threads} threads"]
@@ -43,7 +46,7 @@ class Schedule:
             parts.append(f"{dim}: {role}, tile {1 << len(bits)}" + (f" ({spelled})" if bits else ""))
         if self.slab:
             engine = f"{self.unit.operand} matrices" if self.unit else "FMA"
-            parts.append(f"products by {engine}, in {self.buffers} x {self.slab} slabs")
+            parts.append(f"products by {engine}, in slabs of {self.slab}" + ", pinned" * self.pins)
         return "; ".join(parts)
 
 

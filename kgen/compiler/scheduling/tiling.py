@@ -14,14 +14,14 @@ from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.strides import traffic
 from kgen.compiler.planning.work import Work
 from kgen.compiler.scheduling.dims import Dim, Dims, vector_length
-from kgen.compiler.scheduling.schedule import Bits, Schedule, bits_for, registers, thread_bits
+from kgen.compiler.scheduling.schedule import PINNED_DEPTH, Bits, Schedule, bits_for, registers, thread_bits
 from kgen.compiler.scheduling.streaming import register_tiles, unshared_axes
 from kgen.ir.nodes import Axis, Node
 from kgen.ir.target import MatrixUnit
 from kgen.ir.tensor import bound_axes
 
 _KEPT = 24
-_REGISTERS_A_THREAD, _REGISTERS_A_UNIT, _SHARED_A_UNIT = 255, 65536, 200 << 10
+_REGISTERS_A_THREAD, _REGISTERS_A_UNIT, _SHARED_A_UNIT = 255, 65536, 100 << 10
 
 
 class _Shape(NamedTuple):
@@ -91,11 +91,11 @@ class _Tiler:
         return all(count <= max(limit, floor) for count, limit, floor in zip(taken, longest, least, strict=True))
 
     def _schedule(
-        self, count: int, tiles: dict[Dim, Bits], slab: int, buffers: int, unit: MatrixUnit | None
+        self, count: int, tiles: dict[Dim, Bits], slab: int, unit: MatrixUnit | None, pins: bool = False
     ) -> Schedule:
         lanes = tuple(sorted(thread_bits(tiles[self.shapes[0].columns])))
         others = {dim: lanes[: bits_for(dim.points)] for dim in self.dims.inner}
-        return Schedule(self.dims, 1 << count, others | tiles | self.fixed, slab, buffers, unit)
+        return Schedule(self.dims, 1 << count, others | tiles | self.fixed, slab, unit, pins)
 
     def with_fma(self) -> Iterator[Schedule]:
         for down, across in ((4, 4), (4, 3), (3, 4), (3, 3), (5, 3), (3, 5), (2, 4), (2, 3)):
@@ -113,8 +113,8 @@ class _Tiler:
                 for dim, held in counts.items():
                     below = min(held, 2) if self.vectors[dim] else 0
                     tiles[dim] = (*registers(below), *sides[self.is_column[dim]], *registers(held - below))
-                for slab, buffers in ((16, 1), (16, 2), (8, 1), (8, 2), (32, 1)):
-                    yield self._schedule(count, tiles, slab, buffers, None)
+                for slab in (16, 8, 32):
+                    yield self._schedule(count, tiles, slab, None)
 
     def with_matrices(self, unit: MatrixUnit) -> Iterator[Schedule]:
         lanes = unit.c_map.lanes
@@ -135,8 +135,14 @@ class _Tiler:
                     dim: (*own[self.is_column[dim]], *registers(held), *sides[self.is_column[dim]])
                     for dim, held in counts.items()
                 }
-                for steps, buffers in ((2, 1), (4, 1), (2, 2), (1, 1), (8, 1)):
-                    yield self._schedule(count, tiles, steps * unit.a.columns, buffers, unit)
+                for steps in (2, 4, 1, 8):
+                    yield self._schedule(count, tiles, steps * unit.a.columns, unit)
+                if unit.a_map and any(map(self._can_pin, self.shapes)):
+                    yield self._schedule(count, tiles, 2 * unit.a.columns, unit, pins=True)
+
+    def _can_pin(self, shape: _Shape) -> bool:
+        extent = shape.depth.extent
+        return shape.columns in self.chunked and extent is not None and extent.high <= PINNED_DEPTH
 
     def _length(self, dim: Dim) -> int:
         window = self.stage.window
@@ -150,32 +156,37 @@ class _Tiler:
         itemsize = unit.operand.itemsize if unit else 4
         busy = waits = 0.0
         shared = held = passing = 0
-        for node, rows, columns, depth in self.shapes:
+        for shape in self.shapes:
+            node, rows, columns, depth = shape
             down, across = size[rows], size[columns]
-            is_resident = depth in self.chunked and depth in size
-            length = size[depth] if is_resident else self._length(depth)
+            is_chunk, is_pinned = depth in self.chunked and depth in size, schedule.pins and self._can_pin(shape)
+            is_resident = is_chunk or is_pinned
+            length = size[depth] if is_chunk else self._length(depth)
+            if is_pinned and depth.extent is not None:
+                length = 1 << bits_for(depth.extent.high)
+                held += down * length * itemsize // 4 // threads
             slab = length if is_resident and unit else min(schedule.slab, 1 << bits_for(length))
             staged = across if is_resident else down + across
             kept = down * length * (not unit) if is_resident else 0
             padding = staged * 16 if unit else slab * 32
-            copies = schedule.buffers if length > slab else 1
-            shared = max(shared, (staged * slab * itemsize + padding) * copies + kept * 4 + bool(kept) * length * 16)
+            shared = max(shared, staged * slab * itemsize + padding + kept * 4 + bool(kept) * length * 16)
             held += down * across // threads
-            passing = max(passing, staged * slab * itemsize // 4 // threads)
+            passing = max(passing, staged * slab * itemsize // 4 // threads * (length > slab))
             outer = [d for d in self.dims.of(node.axes) if d not in self.dims.grid]
             runs = math.prod(-(-self._length(d) // size.get(d, 1)) for d in outer)
-            runs *= -(-self._length(depth) // length) if is_resident else 1
+            runs *= -(-self._length(depth) // length) if is_chunk else 1
             slabs = runs * -(-length // slab)
             busy += slabs * slab * _step_cycles(schedule, rows, columns, staged, is_resident)
             busy += runs * down * across / 8
-            waits += slabs * 120 * (2 if schedule.buffers == 1 else 1.5) + runs * 600
+            waits += slabs * 240 + runs * 1000
         registers_used = held + passing + 40
-        if shared > self.work.target.limits.shared_bytes or registers_used > _REGISTERS_A_THREAD - 32:
+        if shared > self.work.target.limits.shared_bytes or registers_used > _REGISTERS_A_THREAD - 16:
             return math.inf
         each = -(-groups // self.work.units)
         together = min(each, _REGISTERS_A_UNIT // (registers_used * threads), _SHARED_A_UNIT // shared, 16)
         subgroups = max(together, 1) * threads / 32
-        return each * (busy * max(4 / subgroups, 1) * (1 + 1 / subgroups) + waits / max(together, 1))
+        spills = 1.2 if not unit and held > 64 else 1
+        return each * (busy * spills * max(4 / subgroups, 1) * (1 + 0.5 / subgroups) + waits / max(together, 1))
 
 
 def _step_cycles(schedule: Schedule, rows: Dim, columns: Dim, staged: int, is_resident: bool) -> float:
