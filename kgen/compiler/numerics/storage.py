@@ -44,7 +44,9 @@ class Storage:
         return x.view(dtype) if dtype.itemsize == 4 else unpack(self.pack([x], source, rounds=False), 0, dtype)
 
     def _round(self, x: Term, dtype: DType) -> Term:
-        rounded = unpack(self.pack([x], dtype, rounds=True), 0, dtype)
+        """Drivers drop a conversion to f16 and back, so the hardware's only serves where the result is packed."""
+        word = self._half_bits(x) if dtype == f16 and x.constant is None else self.pack([x], dtype, rounds=True)
+        rounded = unpack(word, 0, dtype)
         x.emitter.remember(("unrounded", dtype, rounded.node), x)
         return rounded
 

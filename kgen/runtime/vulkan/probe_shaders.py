@@ -3,7 +3,7 @@
 from kgen.ir.emit import Emitter
 from kgen.ir.nodes import Node
 from kgen.ir.thread import Buffer, Shader
-from kgen.ir.types import DType, Fragment, Vector, carrier, f32, i32, u32
+from kgen.ir.types import DType, Fragment, carrier, f32, i32, u32
 from kgen.runtime.vulkan.physical import MatrixShape
 
 ITEM_BYTES = 16
@@ -47,12 +47,10 @@ def lane_shader(threads: int, masks: list[int]) -> Shader:
 
 
 def half_shader(threads: int) -> Shader:
-    """Writes two inputs packed as halves, and a third packed and unpacked again, which is how casts round."""
+    """Writes two inputs packed as halves."""
     probe = _Probe(threads)
     code = probe.code
     probe.put(code.pure("pack_half", u32, probe.take(f32), probe.take(f32)))
-    word = code.pure("pack_half", u32, probe.take(f32), code.const(0, f32))
-    probe.put(code.extract(code.pure("unpack_half", Vector(f32, 2), word), 0))
     return probe.shader("probe_halves")
 
 

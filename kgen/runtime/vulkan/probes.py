@@ -118,14 +118,12 @@ def _judge_halves(backend: Backend, shader: Shader) -> None:
     edges = [1.0007, 2049.001, 65519.996, 65520, 1e9, 2**-24, 1.0001 * 2**-25, np.inf, np.nan]
     values = np.array([*ties, *edges], np.float32)
     values = np.concatenate([values, -values])
-    inputs = np.stack([values, values[::-1], values])
-    packed, unpacked = _run(backend, backend.build(shader), inputs, 2)
+    inputs = np.stack([values, values[::-1]])
+    (packed,) = _run(backend, backend.build(shader), inputs, 1)
     with np.errstate(over="ignore", under="ignore"):
         halves = inputs.astype(np.float16)
-    if not np.array_equal(packed.view(np.float16).reshape(-1, 2).T, halves[:2], equal_nan=True):
+    if not np.array_equal(packed.view(np.float16).reshape(-1, 2).T, halves, equal_nan=True):
         raise _ProbeError("f32 is not rounded to the nearest f16, ties to even")
-    if not np.array_equal(unpacked.view(np.float32), halves[2], equal_nan=True):
-        raise _ProbeError("the driver drops a conversion to f16 and back")
 
 
 def _judge_matrices(backend: Backend, shape: MatrixShape, width: int, shader: Shader) -> dict[str, Any]:
