@@ -28,6 +28,8 @@ class Arithmetic(Graph):
         values = [x for x in args if isinstance(x, Value)]
         if not values and (number := self.fold(op, args)) is not None:
             return number
+        if op in ("and", "or") and values and values[0].dtype == boolean and any(x is (op == "and") for x in args):
+            return values[0]
         weak = all(x.strength == Strength.WEAK for x in values)
         result = self._on_extents(op, args) if weak and values else None
         if result is None:
@@ -52,7 +54,7 @@ class Arithmetic(Graph):
         """`int(x)` or `float(x)`. What adapts to other operands goes on doing so."""
         operand, dtype = self.operand(thing), self.dtype(kind)
         if not isinstance(operand, Value):
-            return self.fold(kind.__name__, [operand]) or kind()
+            return self.apply(kind.__name__, operand)
         if operand.strength != Strength.WEAK:
             return self.cast(operand, dtype)
         if operand.dtype == dtype:
@@ -128,6 +130,8 @@ class Arithmetic(Graph):
                 return self.value(self.constant(op == "isfinite", boolean), None, strength)
             if rule.kinds == "f":
                 dtype = f32
+            elif op == "add" and self.frames[-1].op == "scan":
+                dtype = i32
             elif op in _ON_BOOLS and (strength != Strength.WEAK or op in ("minimum", "maximum")):
                 op = _ON_BOOLS[op]
             elif op in ("sub", "neg") and strength != Strength.WEAK:

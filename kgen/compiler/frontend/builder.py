@@ -20,7 +20,7 @@ from kgen.compiler.frontend.memory import axis_names
 from kgen.compiler.frontend.reductions import Reductions
 from kgen.compiler.frontend.values import Strength, TensorValue, Value, describe
 from kgen.errors import Source
-from kgen.ir.index import INT_MIN, variable
+from kgen.ir.index import INT_MIN, Expr, variable
 from kgen.ir.nodes import Axis, Block, in_order, walk
 from kgen.ir.tensor import Function, Scalar, Tensor, extent_symbol
 from kgen.ir.types import DType, boolean, carrier, f32, i32
@@ -92,6 +92,8 @@ class Builder(Reductions):
             if axis.extent is None and axis in self._free_axes:
                 raise self.no_extent(axis, self._free_axes[axis])
         made = [tensor for tensor in self._made if tensor in used]
+        if self._awaited:
+            self._settle_extents(body, made, axes)
         self._make_names_unique(made)
         return Function(name, tuple(self._params), made, body, tuple(returns), fast_math, doc, at)
 
@@ -108,6 +110,22 @@ class Builder(Reductions):
                 f"Say how to lay it out, with .order({names}).",
             )
         return self.order(operand, ()).tensor
+
+    def _settle_extents(self, body: Block, made: Sequence[Tensor], axes: set[Axis]) -> None:
+        def settled(expr: Expr) -> Expr:
+            expr = self.resolve(expr)
+            for atom in expr.variables():
+                if axis := self._awaited.get(atom.text):
+                    raise self.no_extent(axis, self._free_axes[axis])
+            return expr
+
+        for node in body.nodes:
+            if node.op == "size":
+                node.attrs["expr"] = settled(node.attrs["expr"])
+        for tensor in made:
+            tensor.shape = tuple(map(settled, tensor.shape))
+        for axis in in_order(axes):
+            axis.extent = axis.extent and settled(axis.extent)
 
     def _make_names_unique(self, made: Sequence[Tensor]) -> None:
         taken = {param.name for param in self._params}

@@ -98,6 +98,8 @@ class Calls(Expressions):
         self.scope = Scope(outer.file, outer.function, outer, local_names, variables, nonlocals)
         self.call_depth += 1
         result = self.evaluate(node.body) if isinstance(node, ast.Lambda) else self.run_body(node.body)
+        if isinstance(node, ast.Lambda):
+            self.point_at(node.body)
         self.call_depth -= 1
         self.scope = caller
         if self.call_depth:
@@ -154,6 +156,8 @@ class Calls(Expressions):
         if isinstance(function, FunctionType):
             if function in _LANGUAGE:
                 return self._call_language(function, args, keywords)
+            if vars(sys.modules["kgen"]).get(name := function.__name__, False) is function:
+                builder.fail(f"kg.{name} cannot be used in a kernel", "Do it outside the kernel.")
             if _is_users(function):
                 return self.inline(self.closure_of(function), args, keywords)
         elif isinstance(function, DType):
@@ -187,12 +191,11 @@ class Calls(Expressions):
             return builder.apply(name, *args)
         return getattr(builder, name)(*args)
 
-    def language_arguments(self, function: Any, args: Any, keywords: dict[str, Any]) -> tuple[Any, ...]:
-        signature = _signature(function)
+    def language_arguments(self, function: Callable[..., Any], args: Any, keywords: dict[str, Any]) -> tuple[Any, ...]:
+        signature, name = _signature(function), f"kg.{function.__name__}"
         try:
             bound = signature.bind(*args, **keywords)
         except TypeError:
-            name = f"kg.{function.__name__}"
             parts = [
                 p.name if p.default is p.empty else f"{p.name}={p.default!r}" for p in signature.parameters.values()
             ]
@@ -203,10 +206,13 @@ class Calls(Expressions):
     def _call_on_values(self, function: Any, args: tuple[Any, ...]) -> Any:
         """The built-in functions that mean something for run-time values. NotImplemented for the rest."""
         builder, first = self.builder, args[0] if len(args) == 1 else None
+        name = getattr(function, "__name__", "")
         if function is len and isinstance(first, TensorValue) and first.ndim:
             return first.shape[0]
         if function is len and isinstance(first, Value):
             self.refuse_as_tensor(first, "have a length", 1)
+        if isinstance(first, Value) and any(function is each for each in (sum, min, max, any, all)):
+            builder.fail(f"Python's {name} takes a sequence, not a value", f"Reduce with kg.{name}(v, over=...).")
         if (function is all or function is any) and isinstance(first, tuple | list):
             return self.connect("and" if function is all else "or", map(self.as_condition, self.items(first)))
         if function is min or function is max:
@@ -216,7 +222,7 @@ class Calls(Expressions):
                 and all(isinstance(x, NUMERIC) for x in items)
                 and any(isinstance(x, RUN_TIME | Round) for x in items)
             ):
-                return functools.reduce(functools.partial(builder.apply, f"{function.__name__}imum"), items)
+                return functools.reduce(functools.partial(builder.apply, f"{name}imum"), items)
         if function is divmod and len(args) == 2:
             return builder.apply("floordiv", *args), builder.apply("mod", *args)
         if function is isinstance and len(args) == 2 and isinstance(args[0], RUN_TIME):
@@ -266,7 +272,7 @@ class Calls(Expressions):
         if self.is_outside_loop(container):
             self.builder.frames[-1].unroll()
             self.builder.fail(
-                f"{describe(container)} from outside a run-time loop cannot be reshaped inside it",
+                f"{describe(container)} from outside a run-time loop cannot grow, shrink or be reordered in it",
                 "Store into a tensor, or give the range literal bounds so that it can be unrolled.",
             )
 

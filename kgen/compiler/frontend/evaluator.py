@@ -23,11 +23,11 @@ from kgen.compiler.frontend.loops import Carry, Loop
 from kgen.compiler.frontend.scopes import Container, Unavailable, assigned_names
 from kgen.compiler.frontend.statements import Exit, Statements, name_after
 from kgen.compiler.frontend.values import Round, Strength, TensorValue, Value, describe
-from kgen.errors import CompileError
+from kgen.errors import CompileError, Source
 
 _Shape = Carry | tuple[Any, ...] | None
 """What is carried of a variable: a value, the shapes of a sequence's items, or nothing because it does not change."""
-_CARRIED = Value | int | float | np.number | np.bool_
+_CARRIED = Value | int | float | np.generic
 
 
 @dataclass(eq=False, slots=True)
@@ -41,6 +41,8 @@ class _Place:
     refusal: CompileError | None = None
     start: Any = None
     """What it holds when the body starts."""
+    at: Source | None = None
+    """Where it is last assigned."""
 
     @property
     def name(self) -> str:
@@ -84,16 +86,13 @@ class Evaluator(Statements):
         builder = self.builder
         start, stop = (x.item() if isinstance(x, np.integer) else builder.operand(x) for x in (start, stop))
         step = builder.loop_step(step)
-        if not (isinstance(start, int) and isinstance(stop, int)):
+        if not (isinstance(start, int) and isinstance(stop, int)) or -((start - stop) // step) > MAX_UNROLL:
             loop = Loop(builder, "range", (start, stop), step)
             loop.frame.unroll = lambda: builder.unroll_sources(start, stop)
             return self._run_time(node, loop)
-        rounds = -((start - stop) // step)
-        if rounds > SHORT_RANGE and node not in self._unrolled:
+        if -((start - stop) // step) > SHORT_RANGE and node not in self._unrolled:
             with contextlib.suppress(_Abandoned):
-                return self._unless_unrolled(node, Loop(builder, "range", (start, stop), step), rounds <= MAX_UNROLL)
-        self.point_at(node.iter)
-        self.check_length(rounds)
+                return self._unless_unrolled(node, Loop(builder, "range", (start, stop), step), True)
         return self._unroll(node, map(Round, range(start, stop, step)))
 
     def _on_While(self, node: ast.While) -> Exit | None:
@@ -154,13 +153,12 @@ class Evaluator(Statements):
             self.open_loop()
             self._fill(places.values(), iter(params), loop)
             self._one_round(node, loop, counter)
-            for container, key, old in self.journal[mark:]:
-                if (id(container), key) not in places and self.is_outside_loop(container):
-                    places[id(container), key] = _Place(container, key, old, start=old)
+            for container, key, old, at in self.journal[mark:]:
+                if self.is_outside_loop(container):
+                    places.setdefault((id(container), key), _Place(container, key, old, start=old)).at = at
             ends = [place.container[place.key] for place in places.values()]
             self.rewind(mark)
             self.loop_starts.pop()
-            self.builder.at = loop.at
             changes = [self._learn(place, end, loop, guessed) for place, end in zip(places.values(), ends, strict=True)]
             if not any(changes):
                 break
@@ -200,7 +198,7 @@ class Evaluator(Statements):
             mark = len(self.journal)
             condition = self.evaluate(node.test)
             builder = self.point_at(node.test)
-            if any(self.is_outside_loop(container) for container, _, _ in self.journal[mark:]):
+            if any(self.is_outside_loop(container) for container, *_ in self.journal[mark:]):
                 loop.frame.unroll()
                 builder.fail("the condition of a run-time while cannot assign", "Assign before the loop, and in it.")
             loop.continue_while(condition)
@@ -216,7 +214,7 @@ class Evaluator(Statements):
         """Updates what is carried of a place, given what one round left in it. True if the body must be built again."""
         if place.refusal:
             return False
-        before = place.shape
+        before, self.builder.at = place.shape, place.at
         if place.initial is MISSING or isinstance(place.initial, Unavailable):
             message = f"{place.name} is assigned only inside a run-time loop, so it has no value after it"
             place.refusal = CompileError(message, remedy="Give it a value before the loop.")

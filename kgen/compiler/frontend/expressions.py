@@ -28,7 +28,7 @@ OPERATORS: dict[type[ast.AST], str] = {
     ast.Pow: "pow", ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor", ast.LShift: "shl", ast.RShift: "shr",
     ast.Lt: "lt", ast.LtE: "le", ast.Gt: "lt", ast.GtE: "le", ast.Eq: "eq", ast.NotEq: "ne",
 }  # fmt: skip
-NUMERIC = Value | TensorValue | int | float | np.number | np.bool_
+NUMERIC = Value | TensorValue | int | float | np.generic
 RUN_TIME = Value | TensorValue
 _CONSTRUCTS = {
     "Try": "try", "TryStar": "try", "With": "with", "ClassDef": "a class", "Import": "import", "ImportFrom": "import",
@@ -78,7 +78,10 @@ class Expressions(State):
         try:
             result = function(*args, **keywords)
             return self.items(result) if isinstance(result, Iterator) else result
-        except (Error, Unroll, RecursionError):
+        except Error as error:
+            error.at = error.at or at
+            raise
+        except (Unroll, RecursionError):
             raise
         except Exception as error:
             self.builder.at = at
@@ -119,8 +122,11 @@ class Expressions(State):
         return self.look_up(node.id)
 
     def _on_NamedExpr(self, node: ast.NamedExpr) -> Any:
-        value = self.evaluate(node.value)
+        value, inner = self.evaluate(node.value), self.scope
+        while self.scope.is_comprehension and self.scope.parent:
+            self.scope = self.scope.parent
         self.assign(node.target, value)
+        self.scope = inner
         return value
 
     def spread(self, nodes: Sequence[ast.expr]) -> list[Any]:
@@ -163,7 +169,7 @@ class Expressions(State):
 
     def _comprehend(self, clauses: Sequence[ast.comprehension], item: Callable[[], Any]) -> list[Any]:
         outer, found = self.scope, []
-        self.scope = Scope(outer.file, outer.function, outer, frozenset(), self.note({}))
+        self.scope = Scope(outer.file, outer.function, outer, frozenset(), self.note({}), is_comprehension=True)
 
         def run(clause: ast.comprehension, *rest: ast.comprehension) -> None:
             sequence = self.evaluate(clause.iter)
@@ -217,10 +223,11 @@ class Expressions(State):
                     times = self.builder.static_integer(count, "the count of a repeated sequence")
                     self.check_length(len(sequence) * times)
                     return self.note(sequence * times)
-        numbers = isinstance(left, NUMERIC) and isinstance(right, NUMERIC)
+        numbers = isinstance(left, int | float) and isinstance(right, int | float)
         if numbers or isinstance(left, RUN_TIME) or isinstance(right, RUN_TIME):
             return self.builder.apply(op, left, right)
-        return self.note(self.python(PYTHON_OPERATORS[op], left, right))
+        with np.errstate(all="ignore"):
+            return self.note(self.python(PYTHON_OPERATORS[op], left, right))
 
     def _on_UnaryOp(self, node: ast.UnaryOp) -> Any:
         value = self.evaluate(node.operand)
@@ -283,12 +290,20 @@ class Expressions(State):
         for symbol, right_node in zip(node.ops, node.comparators, strict=True):
             right = self.evaluate(right_node)
             builder = self.point_at(node)
+            if isinstance(right, Value) and right_node is not node.comparators[-1] and self._is_bare_mask(right_node):
+                builder.fail("& and | bind more tightly than comparisons", "Add parentheses: (a < b) & (c < d).")
             link = self._compare(symbol, left, right)
+            link = bool(link) if isinstance(link, np.bool_) else link
             result = link if result is True else builder.apply("and", result, link)
             if result is False:
                 break
             left = right
         return result
+
+    def _is_bare_mask(self, node: ast.expr) -> bool:
+        at = self.scope.file.at(node)
+        is_mask = isinstance(node, ast.BinOp) and isinstance(node.op, ast.BitAnd | ast.BitOr)
+        return is_mask and not at.text[: at.start].rstrip().endswith("(")
 
     def _compare(self, symbol: ast.cmpop, left: Any, right: Any) -> Any:
         if isinstance(symbol, ast.Is | ast.IsNot):
@@ -304,7 +319,7 @@ class Expressions(State):
 
     def _equal(self, left: Any, right: Any) -> Any:
         if isinstance(left, NUMERIC) and isinstance(right, NUMERIC):
-            return self.builder.apply("eq", left, right)
+            return self.binary(ast.Eq(), left, right)
         if any(isinstance(left, kind) and isinstance(right, kind) for kind in (tuple, list)):
             return len(left) == len(right) and self.connect("and", map(self._equal, left, right))
         if isinstance(left, DType) or isinstance(right, DType):
@@ -390,6 +405,8 @@ class Expressions(State):
         operand = builder.operand(owner)
         if name == "dtype":
             return typing_of(operand)[0]
+        if name in ("astype", "order") and isinstance(operand, Value):
+            return getattr(operand, name)
         if name == "astype":
             return lambda dtype: builder.cast(operand, dtype)
         if name == "order":

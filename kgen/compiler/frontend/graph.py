@@ -54,6 +54,8 @@ class Graph:
         """The loop that each parameter and result comes from."""
         self._extents = extents or {}
         self._scalars: set[str] = set()
+        self._awaited: dict[str, Axis] = {}
+        """The symbols that stand for the extents of axes that had not yet indexed a tensor."""
         self._host: dict[Node, None] = {}
         """The nodes that the host can work out. They go first, where asserts and all blocks see them."""
         self._asserts: list[Node] = []
@@ -100,7 +102,7 @@ class Graph:
         dtype = as_dtype(thing)
         if dtype is None:
             name = getattr(thing, "__name__", None) or (thing if isinstance(thing, np.dtype) else describe(thing))
-            self.fail(f"{name} is not one of kgen's types", f"The types are kg.{', '.join(DTYPES)}.")
+            self.fail(f"{name} is not one of kgen's types", f"They are {', '.join(DTYPES)}, as in kg.f32.")
         return dtype
 
     def operand(self, thing: object) -> Operand:
@@ -118,8 +120,10 @@ class Graph:
         if isinstance(thing, np.float64 | np.int64 | np.uint64 | np.bool_):
             return thing.item()
         if isinstance(thing, np.generic) and (dtype := as_dtype(thing.dtype)):
-            number: Any = thing
-            return self.value(self.convert(float(number) if dtype.kind == "f" else int(number), dtype))
+            kind: Any = float if dtype.kind == "f" else int
+            result = self.value(self.convert(kind(thing), dtype))
+            result.recipe = kind.__name__, (kind(thing),)
+            return result
         self.fail(f"expected a number or a value, not {describe(thing)}")
 
     def constant(self, number: Number, dtype: DType) -> Node:
@@ -204,7 +208,8 @@ class Graph:
         while pending:
             top = pending[-1]
             if top.expr is not None:
-                known[id(top)] = top.expr.evaluate({atom.text: self._pin(atom.text) for atom in top.expr.variables()})
+                expr = self.resolve(top.expr)
+                known[id(top)] = expr.evaluate({atom.text: self._pin(atom.text) for atom in expr.variables()})
             elif top.recipe and id(top) not in known:
                 op, args = top.recipe
                 if missing := [x for x in args if isinstance(x, Value) and id(x) not in known]:
@@ -230,8 +235,23 @@ class Graph:
     def truth(self, operand: Operand) -> bool:
         return bool(self.static(operand, "this condition", _SELECT))
 
+    def resolve(self, expr: Expr) -> Expr:
+        """`expr`, with the awaited extents that are known by now put in."""
+        axes = {atom.text: self._awaited[atom.text] for atom in expr.variables() if atom.text in self._awaited}
+        known = {symbol: self.resolve(axis.extent) for symbol, axis in axes.items() if axis.extent is not None}
+        return expr.substitute(known) if known else expr
+
+    @staticmethod
+    def no_extent(axis: Axis, at: Source | None) -> CompileError:
+        remedy = f"Index a tensor with it bare, as in x[{axis.name}], or make it with kg.arange(extent)."
+        return CompileError(f"the axis {axis.name} has no extent", at, remedy)
+
     def _pin(self, symbol: str) -> int:
+        if symbol in self._awaited:
+            raise self.no_extent(self._awaited[symbol], self.at)
         if symbol not in self._extents:
+            if symbol in self._scalars:
+                self.fail(f"{symbol} is known only at run time, but is needed at compile time", _KNOWN)
             tensor, _, dimension = symbol.rpartition(".shape")
             self.fail(
                 f"{tensor}.shape[{dimension}] is needed at compile time, but the signature leaves it open",

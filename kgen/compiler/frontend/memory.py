@@ -69,14 +69,11 @@ class Memory(Arithmetic):
                 f"the axis {axis.name} runs over one chunk of kg.tiles, so it has no extent",
                 "Store into a tensor that is made before the loop.",
             )
-        if axis.extent is None:
-            raise self.no_extent(axis, self.at)
-        return axis.extent
-
-    @staticmethod
-    def no_extent(axis: Axis, at: Source | None) -> CompileError:
-        remedy = f"First index a tensor with it bare, as in x[{axis.name}], or make it with kg.arange(extent)."
-        return CompileError(f"the axis {axis.name} has no extent", at, remedy)
+        if axis.extent is not None:
+            return axis.extent
+        symbol = f"<extent of axis {axis.number}>"
+        self._awaited[symbol] = axis
+        return index.variable(symbol)
 
     def empty(self, shape: object, dtype: object = f32) -> TensorValue:
         extents = [self.extent(x) for x in (shape if isinstance(shape, tuple | list) else [shape])]
@@ -238,12 +235,13 @@ class Memory(Arithmetic):
         return f"{tensor.name}[{', '.join(x.axis.name if isinstance(x, Value) and x.axis else '_' for x in things)}]"
 
     def _bind(self, axis: Axis, extent: Expr, spelling: str) -> None:
-        if axis.extent is None:
+        extent = self.resolve(extent)
+        if axis.extent is None and not any(self._awaited.get(atom.text) is axis for atom in extent.variables()):
             axis.extent, self._first_uses[axis] = extent, spelling
             self.undo.append(functools.partial(setattr, axis, "extent", None))
-        elif axis.extent != extent:
-            sizes = self.size(axis.extent), self.size(extent)
-            first, second = literally(self._first_uses[axis]), literally(spelling)
+        elif (own := self.resolve(self.extent_of(axis))) != extent:
+            sizes = self.size(own), self.size(extent)
+            first, second = literally(self._first_uses.get(axis, "its other uses")), literally(spelling)
             message = f"axis {axis.name} is {{0}} in {first} but {{1}} in {second}"
             self.require(self.apply("eq", *sizes), message, sizes)
 

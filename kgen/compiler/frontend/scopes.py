@@ -13,7 +13,7 @@ from typing import Any
 from kgen.compiler.frontend.builder import Builder
 from kgen.compiler.frontend.constants import MISSING, Guards, constant_key
 from kgen.compiler.frontend.sources import File
-from kgen.errors import CompileError
+from kgen.errors import CompileError, Source
 
 Container = dict[Any, Any] | list[Any]
 
@@ -28,6 +28,7 @@ class Scope:
     local_names: frozenset[str]
     variables: dict[str, Any] = field(default_factory=dict)
     nonlocals: frozenset[str] = frozenset()
+    is_comprehension: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -42,10 +43,11 @@ class State:
     def __init__(self, builder: Builder) -> None:
         self.builder, self.guards = builder, Guards()
         self.scope: Scope
-        self.journal: list[tuple[Container, Any, Any]] = []
-        """The old contents of each place that was written while a run-time loop was open."""
+        self.journal: list[tuple[Container, Any, Any, Source | None]] = []
+        """Each write while a run-time loop was open: the place, its old contents, and the source."""
         self.loop_starts: list[int] = []
         """For each open run-time loop, how many containers there were before it."""
+        self._immutables: dict[int, object] = {}
         self._births: dict[int, tuple[int, object]] = {}
 
     def note(self, thing: Any) -> Any:
@@ -63,13 +65,13 @@ class State:
     def write(self, container: Container, key: Any, value: object) -> None:
         if self.loop_starts:
             old = container[key] if isinstance(container, list) else container.get(key, MISSING)
-            self.journal.append((container, key, old))
+            self.journal.append((container, key, old, self.builder.at))
         container[key] = value
 
     def rewind(self, mark: int) -> None:
         """Takes back what the innermost loop wrote to containers outside it."""
         while len(self.journal) > mark:
-            container, key, old = self.journal.pop()
+            container, key, old, _ = self.journal.pop()
             if self.is_outside_loop(container):
                 container[key] = old
                 if old is MISSING:
@@ -112,10 +114,12 @@ class State:
         return self.immutable(value, name)
 
     def immutable(self, value: Any, name: str) -> Any:
-        try:
-            constant_key(value, name)
-        except CompileError as error:
-            self.builder.fail(error.message, error.remedy)
+        if id(value) not in self._immutables:
+            try:
+                constant_key(value, name)
+            except CompileError as error:
+                self.builder.fail(error.message, error.remedy)
+            self._immutables[id(value)] = value
         return value
 
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 import __future__
 
 import ast
+import contextlib
 import dis
 import functools
 import linecache
 import os
+import re
 from collections.abc import Iterator, Sequence
 from types import CodeType, FunctionType
 from typing import Any
@@ -17,7 +19,10 @@ from kgen.errors import CompileError, Source
 
 Definition = ast.FunctionDef | ast.Lambda
 
-_CALL_PLUMBING = frozenset({"CACHE", "EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL", "RESUME", "COPY_FREE_VARS"})
+_CALL_PLUMBING = frozenset(
+    {"CACHE", "EXTENDED_ARG", "NOP", "NOT_TAKEN", "PRECALL", "PUSH_NULL", "RESUME", "COPY_FREE_VARS"}
+)
+_VARIANTS = re.compile("_BORROW|(?<=FAST)_CHECK")
 _JUMPS = frozenset({*dis.hasjrel, *dis.hasjabs})
 
 
@@ -99,28 +104,39 @@ def _find(function: FunctionType) -> tuple[Definition, File]:
 def _match(code: CodeType, lines: list[str]) -> Definition | ast.AsyncFunctionDef | None:
     if len(lines) < code.co_firstlineno:
         return None
-    # Parsing the function alone is quicker than parsing its file, and nearly always works.
-    for text in _excerpt(code, lines), "".join(lines):
-        try:
-            tree, compiled = _compile(text.removeprefix("\ufeff"), code.co_flags & __future__.annotations.compiler_flag)
-        except (SyntaxError, ValueError):
-            continue
-        twins = [twin for twin in _nested(compiled) if (twin.co_name, twin.co_firstlineno) == _place(code)]
-        for twin in twins:
-            node = _node_of(twin, tree) if text else None
-            if node and _same_code(code, twin, node):
-                return node
+    flags = code.co_flags & __future__.annotations.compiler_flag | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    # Parsing a function alone is quicker than parsing its file, and nearly always works.
+    is_lambda = code.co_name == "<lambda>"
+    for text in ["".join(lines)] if is_lambda else [_excerpt(code, lines), "".join(lines)]:
+        with contextlib.suppress(SyntaxError, ValueError):
+            for node, compiled in (_lambdas if is_lambda else _definitions)(code, text.removeprefix("\ufeff"), flags):
+                if _same_code(code, compiled, node):
+                    return node
     return None
 
 
-def _place(code: CodeType) -> tuple[str, int]:
-    return code.co_name, code.co_firstlineno
+def _definitions(code: CodeType, text: str, flags: int) -> Iterator[tuple[Definition | ast.AsyncFunctionDef, CodeType]]:
+    """The `def` in `text` that has the name and line of `code`, and what it compiles to."""
+    place = code.co_name, code.co_firstlineno
+    for node in ast.walk(_parse(text, flags)):
+        if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            continue
+        if (node.name, min(n.lineno for n in (node, *node.decorator_list))) == place:
+            every = _nested(compile(text, "<kgen>", "exec", flags, dont_inherit=True))
+            yield from ((node, twin) for twin in every if (twin.co_name, twin.co_firstlineno) == place)
+
+
+def _lambdas(code: CodeType, text: str, flags: int) -> Iterator[tuple[Definition | ast.AsyncFunctionDef, CodeType]]:
+    """The lambdas on the line of `code`, each compiled alone. Where two compile alike, either will do."""
+    for node in ast.walk(_parse(text, flags)):
+        if isinstance(node, ast.Lambda) and node.lineno == code.co_firstlineno:
+            alone = f"lambda {', '.join(code.co_freevars)}: {ast.unparse(node)}"
+            wrapper = next(_nested(compile(alone, "<kgen>", "eval", flags, dont_inherit=True)))
+            yield node, [constant for constant in wrapper.co_consts if isinstance(constant, CodeType)][-1]
 
 
 def _excerpt(code: CodeType, lines: list[str]) -> str:
     """The lines of a `def`, at their own line numbers, inside a function that has its closure's variables."""
-    if code.co_name == "<lambda>":
-        return ""
     first = code.co_firstlineno - 1
     indent = lines[first][: len(lines[first]) - len(lines[first].lstrip(" \t"))]
     last = max((end or 0 for _, end, _, _ in code.co_positions()), default=0)
@@ -135,10 +151,9 @@ def _is_blank(line: str) -> bool:
 
 
 @functools.lru_cache(maxsize=4)
-def _compile(text: str, flags: int) -> tuple[ast.AST, CodeType]:
-    flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-    tree = compile(text, "<kgen>", "exec", flags | ast.PyCF_ONLY_AST, dont_inherit=True)
-    return tree, compile(text, "<kgen>", "exec", flags, dont_inherit=True)
+def _parse(text: str, flags: int) -> ast.AST:
+    tree: ast.AST = compile(text, "<kgen>", "exec", flags | ast.PyCF_ONLY_AST, dont_inherit=True)
+    return tree
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
@@ -146,31 +161,6 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
         if isinstance(constant, CodeType):
             yield constant
             yield from _nested(constant)
-
-
-def _node_of(code: CodeType, tree: ast.AST) -> Definition | ast.AsyncFunctionDef | None:
-    """The definition that `code` was compiled from."""
-    lambdas = []
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-            if (node.name, min(n.lineno for n in (node, *node.decorator_list))) == _place(code):
-                return node
-        elif isinstance(node, ast.Lambda) and ("<lambda>", node.lineno) == _place(code):
-            lambdas.append(node)
-    spans = [((line, start), (end, stop)) for line, end, start, stop in code.co_positions() if stop]
-
-    def holds_the_code(body: Any) -> bool:
-        first, last = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
-        return any(first <= start and stop <= last for start, stop in spans)
-
-    if len(lambdas) > 1:
-        # A lambda's code also covers the lambdas inside it, and the walk meets the outer ones first.
-        widest = min(spans, key=lambda span: (span[0], [-(n or 0) for n in span[1]]), default=None)
-        spans = [widest] if widest else []
-        lambdas = [node for node in lambdas if holds_the_code(node.body)] or [
-            node for node in lambdas if holds_the_code(node)
-        ]
-    return lambdas[-1] if lambdas else None
 
 
 def _same_code(running: CodeType, compiled: CodeType, node: ast.AST) -> bool:
@@ -201,18 +191,20 @@ def _exactly(code: CodeType) -> object:
 
 def _loosely(code: CodeType, skipped: set[int]) -> object:
     """What is left when the ways of calling `module.function()` are ignored: they depend on the rest of the file."""
-    steps: list[tuple[str, object]] = []
+    steps: list[tuple[str, Any]] = []
     numbers: dict[int, int] = {}
     for step in dis.get_instructions(code):
         numbers[step.offset] = len(steps)
-        value, name = step.argval, step.opname.replace("LOAD_METHOD", "LOAD_ATTR")
+        name, value = _VARIANTS.sub("", step.opname).replace("LOAD_METHOD", "LOAD_ATTR"), step.argval
         if name in _CALL_PLUMBING or (step.positions and step.positions.lineno in skipped):
             continue
-        if skipped and (step.opcode in _JUMPS or value is None):
+        if skipped and (step.opcode in _JUMPS or name == "RETURN_VALUE" or ("CONST" in name and value is None)):
             continue
         if step.opcode in _JUMPS:
             steps.append(("jump " + name, value))
+        elif len(pair := re.findall("LOAD_FAST|STORE_FAST", name)) == 2:
+            steps += zip(pair, map(repr, value), strict=True)
         else:
+            value = code.co_consts[step.arg or 0] if name == "KW_NAMES" else value
             steps.append((name, _loosely(value, skipped) if isinstance(value, CodeType) else _constant(value)))
-    targets: Any = numbers
-    return _parameters(code), [(name, targets.get(x) if name.startswith("jump ") else x) for name, x in steps]
+    return _parameters(code), [(name, numbers.get(x) if name.startswith("jump ") else x) for name, x in steps]

@@ -15,7 +15,7 @@ from kgen.compiler.frontend.evaluator import Evaluator
 from kgen.compiler.frontend.expressions import Unroll
 from kgen.compiler.frontend.sources import definition_of
 from kgen.compiler.frontend.values import describe
-from kgen.errors import CompileError, Error
+from kgen.errors import CompileError, Error, Source
 from kgen.ir.tensor import Function
 from kgen.ir.types import DType, f32
 
@@ -109,6 +109,7 @@ def _evaluate(
         else builder.scalar(a.name, a.kind, a.dtype)
         for a in arguments
     )
+    _require_constants(function, constants, at)
     keywords = {name: evaluator.immutable(value, f"the constant {name}") for name, value in constants.items()}
     returned = evaluator.inline(closure, args, keywords)
     name, doc = function.__name__.strip("<>"), inspect.cleandoc(function.__doc__ or "")
@@ -119,6 +120,14 @@ def _evaluate(
     )
     single = not (returned is None or isinstance(returned, tuple | list))
     return Trace(result, builder.pinned, single, written, index_only, evaluator.guards.hold)
+
+
+def _require_constants(function: FunctionType, constants: Mapping[str, object], at: Source) -> None:
+    code = function.__code__
+    for name in code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]:
+        if name not in constants and name not in (function.__kwdefaults__ or {}):
+            remedy = f"Give it as {name}=... in a call or in `constants`, or with --set {name}=... in a command."
+            raise CompileError(f"{function.__name__} needs the constant {name}", at, remedy)
 
 
 def infer_arguments(fn: Callable[..., Any], constants: Mapping[str, object]) -> list[Argument]:
@@ -134,6 +143,7 @@ def infer_arguments(fn: Callable[..., Any], constants: Mapping[str, object]) -> 
     if code.co_flags & inspect.CO_VARARGS:
         message = f"{function.__name__} takes any number of arguments, so it needs a signature"
         raise CompileError(message, file.at(node), _suggestion({**ranks, "a": 1, "b": 1}, types))
+    _require_constants(function, constants, file.at(node))
     failure: Error | None = None
     tried = set()
     while (guess := tuple(_guess(name, types[name], ranks[name]) for name in names)) not in tried:
