@@ -85,6 +85,11 @@ def _source(context: Context, load: Node) -> Tensor:
 def load(context: Context, node: Node, frame: Frame) -> list[Node]:
     fetched, in_range = fetch(context, node, frame)
     values = [context.memory.element(_source(context, node), item) for item in fetched]
+    if node in context.steering:
+        # An item may end in padding, which must not send a thread to a stray address or down a slow path.
+        exists = _address(context, node, _source(context, node), context.dims_of(node), frame).exists
+        zeros = [context.emitter.const(0, carrier(node.dtype))] * len(values)
+        values = list(map(context.index.masked, values, exists, zeros))
     if fill := fill_of(node):
         fills = context.nodes(fill, context.dims_of(node), frame)
     elif "fault" in node.attrs:

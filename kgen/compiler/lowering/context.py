@@ -15,7 +15,7 @@ from kgen.compiler.lowering.memory import Memory
 from kgen.compiler.lowering.team import Team
 from kgen.compiler.lowering.tiles import Frame, Tile, broadcast
 from kgen.compiler.numerics import Numerics
-from kgen.compiler.planning.graph import INDEX_OPS, fits_i32, index_op, inputs
+from kgen.compiler.planning.graph import INDEX_OPS, fits_i32, index_op, inputs, steering
 from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.work import Work
 from kgen.compiler.scheduling.dims import Dim
@@ -47,6 +47,7 @@ class Context:
         self.team = Team(self.emitter, self.index, work.target, schedule.threads)
         self.memory = Memory(work, stage, self.emitter, self.index, self.numerics, widths)
         self._handlers = handlers
+        self.steering = steering(stage.nodes)
         self.special: dict[Node, Handler] = {}
         """Nodes that something other than their op's handler evaluates."""
         self.preludes: dict[Node, list[Callable[[Context, Node, Frame], None]]] = {}

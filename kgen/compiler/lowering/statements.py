@@ -20,7 +20,8 @@ def emit_statements(context: Context, frame: Frame) -> None:
         _emit_stores(context, context.stage.statements, frame)
         return
     _emit_loop(context, first, frame)
-    for position, (param, home) in enumerate(zip(carried(first), first.attrs["homes"], strict=True)):
+    for position, home in first.attrs["homes"].items():
+        param = carried(first)[position]
         final = Node("result", param.type, (first,), {"position": position}, param.axes)
         _emit_stores(context, [Writer().store(home, in_order(param.axes), final)], frame)
 

@@ -43,6 +43,23 @@ def surface(roots: Iterable[Node]) -> list[Node]:
     return cone(roots, lambda node: node.op not in HEAVY)
 
 
+def steering(nodes: Iterable[Node]) -> set[Node]:
+    """The nodes whose values, at each position, decide a load's address or a branch inside a pointwise op."""
+    roots: list[Node] = []
+    for node in nodes:
+        if node.op == "load":
+            roots += indices(node)
+        elif any(map(_branches, walk(node.block) if node.block else [node])):
+            roots.append(node)
+    return set(cone(roots, lambda node: node.op not in ("reduce", "scan")))
+
+
+def _branches(node: Node) -> bool:
+    if node.op in ("mod", "floordiv", "pow"):
+        return (node.dtype.kind == "f") != (node.op == "pow")
+    return node.op in ("sin", "cos", "tan")
+
+
 def stores_in(node: Node) -> list[Node]:
     return [n for n in (walk(node.block) if node.block else [node]) if n.op == "store"]
 

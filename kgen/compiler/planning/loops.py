@@ -90,12 +90,17 @@ def place_loops(work: Work, block: Block) -> None:
     A loop that stays and has stores gives its results through memory, since it must run exactly once.
     """
     write = Writer()
-    homes: dict[Node, list[Tensor]] = {}
+    homes: dict[Node, dict[int, Tensor]] = {}
+    wanted: dict[Node, set[int]] = {}
     for node in block.nodes:
-        if node.op == "range" and _should_repeat(work, node):
-            homes[node] = _to_repeat(work, node, write)
+        if node.op == "result":
+            wanted.setdefault(node.args[0], set()).add(node.attrs["position"])
+    for node in block.nodes:
+        results = sorted(wanted.get(node, ()))
+        if node.op == "range" and _should_repeat(work, node, len(results)):
+            homes[node] = dict(enumerate(_to_repeat(work, node, write)))
         elif node.op in LOOPS and stores_in(node):
-            homes[node] = node.attrs["homes"] = [_home(work, param) for param in carried(node)]
+            homes[node] = node.attrs["homes"] = {n: _home(work, carried(node)[n]) for n in results}
             write.nodes.append(node)
         else:
             if node.op == "result" and node.args[0] in homes:
@@ -109,7 +114,7 @@ def _home(work: Work, param: Node) -> Tensor:
     return work.scratch_over(param.name, param.dtype, in_order(param.axes))
 
 
-def _should_repeat(work: Work, loop: Node) -> bool:
+def _should_repeat(work: Work, loop: Node, results: int) -> bool:
     nested = [loop, *(node for node in walk(loop.body) if node.op == "range")]
     can_stay = all(map(_fits_registers, nested)) and (not stores_in(loop) or _has_owners(loop))
     has_homes = all(is_storable(param.axes) for param in carried(loop))
@@ -120,7 +125,15 @@ def _should_repeat(work: Work, loop: Node) -> bool:
             loop.at,
             "Take its bounds from shapes and scalar arguments alone, and keep it out of kg.tiles.",
         )
-    return can_repeat and not (can_stay and _is_busy_enough(work, loop))
+    return can_repeat and not (can_stay and _is_busy_enough(work, loop) and _fits_bindings(work, loop, results))
+
+
+def _fits_bindings(work: Work, loop: Node, results: int) -> bool:
+    """Inputs can be pooled into one binding and the flag may need another, but each written tensor takes its own."""
+    written = {store.attrs["tensor"] for store in stores_in(loop)}
+    if not written or "addresses" in work.target.features:
+        return True
+    return len(written) + results + 2 <= work.target.limits.max_bindings
 
 
 def _fits_registers(loop: Node) -> bool:

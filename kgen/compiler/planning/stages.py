@@ -38,7 +38,7 @@ class Stage:
     def __post_init__(self) -> None:
         self.reads = {node.attrs["tensor"] for node in self.nodes if node.op == "load"}
         self.writes = {node.attrs["tensor"] for node in self.nodes if node.op == "store"}
-        self.writes.update(home for node in self.statements for home in node.attrs.get("homes", ()))
+        self.writes.update(home for node in self.statements for home in node.attrs.get("homes", {}).values())
 
 
 @dataclass(eq=False)
