@@ -97,7 +97,8 @@ class Indexer:
         ]
         quotient = emitter.bitcast(emitter.op("div", *operands), i32)
         result = quotient if is_quotient else emitter.op("sub", self.node(a), emitter.op("mul", quotient, divisor))
-        return result if b.low > 0 else emitter.select(emitter.op("lt", 0, self.node(b)), result, 0)
+        # A position is divided by an empty extent only where it is absent, so any result in range will do there.
+        return result if b.low > 0 or self._age(atom) else emitter.select(emitter.op("lt", 0, self.node(b)), result, 0)
 
     def less(self, a: Expr | int, b: Expr | int) -> Guard:
         key = ("less", a, b)

@@ -12,7 +12,7 @@ from kgen.compiler.lowering.tiles import Frame, Tile
 from kgen.compiler.planning.graph import surface
 from kgen.compiler.planning.strides import traffic
 from kgen.compiler.scheduling.dims import Dim, vector_length
-from kgen.compiler.scheduling.schedule import Bits, bits_for
+from kgen.compiler.scheduling.schedule import LANE_BITS, Bits, bits_for
 from kgen.ir.index import Expr
 from kgen.ir.nodes import Node
 from kgen.ir.thread import Buffer
@@ -94,9 +94,9 @@ class Engine(ABC):
 
 def deal_threads(context: Context, first: tuple[int, Iterable[int]], second: tuple[int, Iterable[int]]) -> list[Bits]:
     """Bits for two tiles, each given as its size and the bits that must be registers. The first gets the lanes."""
-    free = list(range(bits_for(context.schedule.threads)))
-    dealt = []
-    for size, held in first, second:
-        kept = set(held)
-        dealt.append(tuple(None if n in kept or not free else free.pop(0) for n in range(bits_for(size))))
-    return dealt
+    sizes = bits_for(first[0]), bits_for(second[0])
+    ours, theirs = ([(n, b) for b in range(sizes[n]) if b not in {*tile[1]}] for n, tile in enumerate((first, second)))
+    # Past the lanes, the second tile comes first: a square of registers shares the most index arithmetic.
+    order = ours[:LANE_BITS] + theirs + ours[LANE_BITS:]
+    dealt = dict(zip(order, range(bits_for(context.schedule.threads)), strict=False))
+    return [tuple(dealt.get((n, bit)) for bit in range(size)) for n, size in enumerate(sizes)]

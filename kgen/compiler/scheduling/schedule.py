@@ -14,6 +14,9 @@ Bits = tuple[int | None, ...]
 """From the lowest bit of a position up: the thread bit that it is, or None for a register bit."""
 
 
+LANE_BITS = 5
+"""So many neighbouring threads are taken to load together."""
+
 PINNED_DEPTH = 256
 
 

@@ -12,10 +12,9 @@ from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.strides import traffic
 from kgen.compiler.planning.work import Work
 from kgen.compiler.scheduling.dims import Dim, Dims, vector_length
-from kgen.compiler.scheduling.schedule import Bits, Schedule, bits_for, registers, thread_bits
+from kgen.compiler.scheduling.schedule import LANE_BITS, Bits, Schedule, bits_for, registers, thread_bits
 from kgen.ir.nodes import Axis
 
-_LANE_BITS = 5
 _THREADS_A_UNIT = 1024
 """Enough to hide the latency of memory."""
 _UNROLLED_NODES = 4096
@@ -171,16 +170,16 @@ class _Layout:
         count = max(rest - unroll, min(rest, 3))
         count = min(count + max(-self._spare_bits(rows << count), 0), rest, knobs.thread_bits)
         above = min(knobs.thread_bits - count, bits_for(self.grid.points)) if self.grid else 0
-        above = max(min(above, bits_for(rows // self.work.units)), min(above, _LANE_BITS + 1 - count))
+        above = max(min(above, bits_for(rows // self.work.units)), min(above, LANE_BITS + 1 - count))
         shares = self.grid and any(
             n.op == "load" and row in (held := self.dims.of(n.axes)) and self.grid not in held for n in self.stage.nodes
         )
         passes = sum(n.op in HEAVY or (n.op == "store" and row in self.dims.of(n.axes)) for n in self.stage.nodes)
-        if self.grid and shares and passes == 1 and rest > _LANE_BITS + 2 and rows >= 64 * self.work.units:
+        if self.grid and shares and passes == 1 and rest > LANE_BITS + 2 and rows >= 64 * self.work.units:
             # Each thread takes several rows, and loads what they have in common once.
-            count, unroll = _LANE_BITS, max(unroll - 1, 0)
-            above = max(knobs.thread_bits - 1 - count, 0)
-            tiles[self.grid] = (*self._take(self.grid, 2), *range(count, count + above))
+            count = min(max(LANE_BITS, bits_for(self.work.target.limits.subgroup_width or 1)), knobs.thread_bits)
+            above, unroll = 0, max(unroll - 1, 0)
+            tiles[self.grid] = self._take(self.grid, 2 + (knobs.thread_bits < most_thread_bits(self.work)))
         elif self.grid:
             tiles[self.grid] = tuple(range(count, count + above))
         whole = max(bits_for(self._longest(row)) - len(vector) - count, 0)
@@ -198,7 +197,7 @@ class _Layout:
         if self.inner:
             # Where the outputs are too few, threads share out the reduction as well.
             depth = bits_for(self._length(self.inner))
-            helpers = max(min(1 - spare, depth - 3, knobs.thread_bits - min(rest, 3 if spare < -4 else _LANE_BITS)), 0)
+            helpers = max(min(1 - spare, depth - 3, knobs.thread_bits - min(rest, 3 if spare < -4 else LANE_BITS)), 0)
             count = min(rest, knobs.thread_bits - helpers)
             is_short = self._longest(self.inner) <= 8
             unrolled = bits_for(self._longest(self.inner)) if is_short else min(knobs.unroll_bits, depth - helpers)

@@ -82,7 +82,7 @@ class _Tiler:
         options = []
         for dim, side in self.is_column.items():
             top = min(max(bits_for(dim.points) - taken[side], 0), most)
-            options.append(range(max(top - (2 if len(self.is_column) <= 3 else 1), 0), top + 1))
+            options.append(range(top + 1) if len(self.is_column) <= 3 else range(max(top - 1, 0), top + 1))
         for counts in itertools.islice(itertools.product(*options), 64):
             yield dict(zip(self.is_column, counts, strict=True))
 
@@ -178,15 +178,16 @@ class _Tiler:
             slabs = runs * -(-length // slab)
             busy += slabs * slab * _step_cycles(schedule, rows, columns, staged, is_resident)
             busy += runs * down * across / 8
-            waits += slabs * 240 + runs * 1000
+            waits += slabs * (400 if unit else 240) + runs * 1000
         registers_used = held + passing + 40
         if shared > self.work.target.limits.shared_bytes or registers_used > _REGISTERS_A_THREAD - 16:
             return math.inf
         each = -(-groups // self.work.units)
         together = min(each, _REGISTERS_A_UNIT // (registers_used * threads), _SHARED_A_UNIT // shared, 16)
         subgroups = max(together, 1) * threads / 32
-        spills = 1.2 if not unit and held > 64 else 1
-        return each * (busy * spills * max(4 / subgroups, 1) * (1 + 0.5 / subgroups) + waits / max(together, 1))
+        # Matrix units idle while a lone workgroup stages; large tiles of scalars spill.
+        stalls = 1 + 0.3 / max(together, 1) if unit else 1.2 if held > 64 else 1
+        return each * (busy * stalls * max(4 / subgroups, 1) * (1 + 0.5 / subgroups) + waits / max(together, 1))
 
 
 def _step_cycles(schedule: Schedule, rows: Dim, columns: Dim, staged: int, is_resident: bool) -> float:
@@ -197,6 +198,6 @@ def _step_cycles(schedule: Schedule, rows: Dim, columns: Dim, staged: int, is_re
         lanes = len(unit.c_map.lanes)
         own = [1 << sum(bit is None or bit < lanes for bit in bits) for bits in tiles]
         reads = subgroups * sum(own[is_resident:]) * unit.operand.itemsize / 128
-        return outputs * unit.operand.itemsize / 2800 + reads / 2 + staged * unit.operand.itemsize / 64
+        return outputs * unit.operand.itemsize / 2800 + reads / 2 + staged * unit.operand.itemsize / 32
     vectors = sum(max(1 << bits.count(None), 4) / 4 for bits in tiles)
     return outputs / 128 + subgroups * vectors * 0.9 + staged / 24
