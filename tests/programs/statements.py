@@ -161,7 +161,7 @@ class Statements(Expressions):
         return self.let(f"kg.cast({text}, kg.{kind})", kind, {*space, *self.pinned}, 50 if kind == "f32" else WILD)
 
     def _range_bounds(self, space):
-        """The arguments of a range, the most rounds, the size that its counter indexes, and the axes it varies along."""
+        """The arguments of a range, its most rounds, the size that it counts through, and the axes of its bounds."""
         short = [s for s in self.sizes if s.most <= _MOST_ROUNDS and self.fits([*space, Axis("", s)])]
         if short and self.chance(0.45):
             size = self.pick(*short)

@@ -13,7 +13,7 @@ from kgen.ir.types import boolean, i32
 def check_bounds(work: Work) -> list[Node]:
     """Marks the accesses that the device must check, and returns asserts for those that the host can."""
     checker = _Checker(work)
-    checker.block(work.body, ())
+    checker.block(work.body, (), frozenset())
     return checker.asserts.nodes
 
 
@@ -23,7 +23,6 @@ class _Checker:
         self.asserts = Writer()
         self.interval = Intervals(self._leaf)
         self.counters: dict[Node | Axis, Interval] = {}
-        self.bounded_by: dict[Axis, frozenset[Axis]] = {}
 
     def _leaf(self, node: Node) -> Interval | None:
         if node.op != "index":
@@ -31,14 +30,18 @@ class _Checker:
         axis = node.attrs["axis"]
         return self.counters.get(axis) or Interval(Expr(0), axis.extent - 1, frozenset([axis]))
 
-    def block(self, block: Block, rounds: tuple[Expr, ...] | None) -> None:
-        """The block runs if all of `rounds` are positive; None if the host cannot tell."""
+    def block(self, block: Block, rounds: tuple[Expr, ...] | None, ragged: frozenset[Axis]) -> None:
+        """The block runs if all of `rounds` are positive; None if the host cannot tell.
+
+        `ragged` are the axes in the bounds of the loops around, which may be empty at some of their positions.
+        """
         for node in block.nodes:
             if node.op == "store" or (node.op == "load" and fill_of(node) is None):
-                self._access(node, rounds)
+                self._access(node, rounds, ragged)
             elif node.block:
                 count = self._enter(node) if node.op in ("range", "tiles") else None
-                self.block(node.block, None if rounds is None or count is None else (*rounds, count))
+                inner = None if rounds is None or count is None else (*rounds, count)
+                self.block(node.block, inner, ragged | node.args[0].axes if node.op == "tiles" else ragged)
 
     def _enter(self, loop: Node) -> Expr | None:
         bounds = loop.args[0].args if loop.op == "tiles" else loop.args[:2]
@@ -47,12 +50,12 @@ class _Checker:
         low, high = (start.low, stop.high - 1) if step > 0 else (stop.low + 1, start.high)
         length = high - low + 1
         counter: Node | Axis = loop.body.params[0]
-        exact = host_value(bounds[0]) is not None and host_value(bounds[1]) is not None
+        # A bound that might wrap has no exact interval, although the host can work it out.
+        exact = start.exact == stop.exact == frozenset()
         if loop.op == "tiles":
             (counter,) = loop.args[0].attrs["over"]
             assert isinstance(counter, Axis)
-            self.bounded_by[counter] = loop.args[0].axes
-            exact = host_value(bounds[0]) is not None and stop.exact is not None and stop.exact <= loop.args[0].axes
+            exact = start.exact == frozenset() and stop.exact is not None and stop.exact <= loop.args[0].axes
             if length.high < 2**31 - 1 or exact:
                 self.work.lengths[counter] = self.work.typical(length)
         if exact:
@@ -61,12 +64,10 @@ class _Checker:
         self.counters[counter] = Interval(low, high, frozenset([counter]) if exact else None)
         return length if exact else None
 
-    def _access(self, access: Node, rounds: tuple[Expr, ...] | None) -> None:
+    def _access(self, access: Node, rounds: tuple[Expr, ...] | None, ragged: frozenset[Axis]) -> None:
         tensor = access.attrs["tensor"]
         if access.op == "store" and (where := stored(access)[1]).attrs.get("value") is not True:
             rounds = (Expr(0),) if where.op == "const" else None
-        # An axis in the bounds of a loop may have positions at which the loop is empty.
-        ragged = frozenset[Axis]().union(*self.bounded_by.values())
         for dimension, (node, extent) in enumerate(zip(indices(access), tensor.shape, strict=True)):
             low, high, exact = self.interval(node)
             if (at_most(0, low) and at_most(high, extent - 1)) or (node.op == "index" and self._is_whole(node, extent)):
