@@ -18,7 +18,7 @@ from tests.programs.devices import expand, open_device
 from tests.programs.running import Refused, disagreement
 from tests.programs.statements import generate
 
-_MOST_SECONDS = 120
+_MOST_SECONDS = 30
 
 
 def _give_up(*_):

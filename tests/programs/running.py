@@ -1,7 +1,9 @@
 """Runs a program's source on a device and on the oracle, and compares all that it returns or changes."""
 
+import functools
 import hashlib
 import linecache
+import math
 import random
 
 import ml_dtypes
@@ -111,11 +113,17 @@ def _difference(got, want):
     return None
 
 
+def _any_schedule(draw, schedules):
+    """The last one gives a thread whole loops to itself, which is too slow to simulate where they are long."""
+    is_short = math.prod(dim.points for dim in schedules[-1].dims.inner) <= 1000
+    return draw.randrange(max(len(schedules) - (not is_short), 1))
+
+
 def disagreement(source, device, seed):
     """None if the device gives just what the oracle does. `seed` decides the data and the schedules."""
     module, draw = load(source), random.Random(seed)
     if draw.random() < 0.6:
-        device = steered(device, choose=lambda schedules: draw.randrange(len(schedules)))
+        device = steered(device, choose=functools.partial(_any_schedule, draw))
     longest = max(map(max, module["CALLS"]))
     oracle = steered(kg.device("cpu"), chunk=draw.choice([None, longest // 3 + 1]))
     for sizes in module["CALLS"]:

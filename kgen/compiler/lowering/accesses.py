@@ -89,7 +89,7 @@ def load(context: Context, node: Node, frame: Frame) -> list[Node]:
         # An item may end in padding, which must not send a thread to a stray address or down a slow path.
         exists = _address(context, node, _source(context, node), context.dims_of(node), frame).exists
         zeros = [context.emitter.const(0, carrier(node.dtype))] * len(values)
-        values = list(map(context.index.masked, values, exists, zeros))
+        values = list(map(context.index.masked, values, map(both, exists, in_range), zeros))
     if fill := fill_of(node):
         fills = context.nodes(fill, context.dims_of(node), frame)
     elif "fault" in node.attrs:

@@ -51,7 +51,7 @@ def steering(nodes: Iterable[Node]) -> set[Node]:
             roots += indices(node)
         elif any(map(_branches, walk(node.block) if node.block else [node])):
             roots.append(node)
-    return set(cone(roots, lambda node: node.op not in ("reduce", "scan")))
+    return set(cone(roots))
 
 
 def _branches(node: Node) -> bool:
