@@ -1,5 +1,8 @@
 """kgen: tensor formulas in Python, compiled to fast kernels for any GPU."""
 
+import importlib as _importlib
+import typing as _typing
+
 from kgen import language as _language
 from kgen.errors import BoundsError, CompileError, DeviceError, Error, PrecisionWarning, ShapeError
 from kgen.kernel import kernel
@@ -9,6 +12,7 @@ from kgen.runtime.array import Array, asarray
 from kgen.runtime.device import Device
 from kgen.runtime.discovery import best_device, device
 from kgen.runtime.kernels import Kernel
+from kgen.runtime.methods import library as _library
 
 __version__ = "0.1.0"
 __all__ = [
@@ -16,3 +20,15 @@ __all__ = [
     "Program", "ShapeError", "asarray", "best_device", "compile", "device", "kernel",
 ]  # fmt: skip
 __all__ += _language.__all__
+
+_library.load = lambda: _importlib.import_module("kgen.ops.methods")
+
+if _typing.TYPE_CHECKING:
+    from kgen import ops as ops
+else:
+
+    def __getattr__(name):
+        """`kgen.ops` is loaded when it is first used."""
+        if name != "ops":
+            raise AttributeError(f"module 'kgen' has no attribute {name!r}")
+        return _importlib.import_module("kgen.ops")

@@ -154,8 +154,8 @@ def test_copies_and_pickles_own_their_memory(device):
     [
         (lambda a: a[2], kg.BoundsError, "index 2 is outside dimension 0"),
         (lambda a: a[0, 0, 0], kg.BoundsError, "too many"),
-        (lambda a: a[[0, 1]], kg.ShapeError, "indexed by a list"),
-        (lambda a: a[True], kg.ShapeError, "indexed by a bool"),
+        (lambda a: a[[0, 2]], kg.BoundsError, "index 2 is outside dimension 0"),
+        (lambda a: a[0.5], kg.ShapeError, "an index must be integers"),
         (lambda a: a[::0], kg.ShapeError, "step cannot be zero"),
         (lambda a: a.reshape(4, -1), kg.ShapeError, "cannot be reshaped"),
         (lambda a: a.reshape(-2, -3), kg.ShapeError, "cannot be reshaped"),

@@ -10,6 +10,7 @@ import operator
 import os
 import sys
 from collections.abc import Callable, Sequence
+from types import NoneType
 from typing import Any, ParamSpec
 
 import numpy as np
@@ -26,8 +27,6 @@ Data = Any
 Axes = int | Sequence[int] | None
 
 NUMBERS = (int, float, np.number, np.bool_)
-_READY = frozenset({Array, type(None)})
-_READY_OPERANDS = _READY | {int, float, bool}
 _PYTHON_TYPES: dict[type, DType] = {float: f32, int: i32, bool: boolean}
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -39,7 +38,7 @@ def op(
 ) -> Callable[[Callable[_P, Any]], Callable[_P, Any]]:
     """Makes a function of Arrays an op: NumPy in gives NumPy out, and errors name it and point at its caller.
 
-    The arguments name the parameters that hold data; each may be None, and a `*rest` one may be named too. `indices`
+    The arguments name the parameters that hold data; one whose default is None may be None. `indices`
     are narrowed from 64 bits with no warning, `operands` may also stay numbers, and `lists` hold several tensors.
     """
     roles = dict.fromkeys(tensors, "tensor")
@@ -48,11 +47,10 @@ def op(
 
     def decorate(function: Callable[_P, Any]) -> Callable[_P, Any]:
         signature = inspect.signature(function)
-        assert roles.keys() <= signature.parameters.keys()
-        # A parameter that holds several arrays is never ready: nothing is of a type in the empty set.
-        ready = {name: _READY_OPERANDS if role == "operand" else _READY for name, role in roles.items()}
-        ready |= {name: frozenset() for name in roles if name in lists or _is_rest(signature, name)}
-        places = [(n, name, ready[name]) for n, name in enumerate(signature.parameters) if name in roles]
+        places = [
+            (list(signature.parameters).index(name), name, _ready_types(signature.parameters[name], role))
+            for name, role in roles.items()
+        ]
 
         @functools.wraps(function)
         def call(*args: _P.args, **keywords: _P.kwargs) -> Any:
@@ -75,13 +73,25 @@ def op(
     return decorate
 
 
-def _is_rest(signature: inspect.Signature, name: str) -> bool:
-    return signature.parameters[name].kind == inspect.Parameter.VAR_POSITIONAL
+def _holds_several(parameter: inspect.Parameter, role: str) -> bool:
+    return role == "list" or parameter.kind == parameter.VAR_POSITIONAL
+
+
+def _ready_types(parameter: inspect.Parameter, role: str) -> set[type]:
+    """The types of an argument that needs no upload."""
+    if _holds_several(parameter, role):
+        return set()
+    return {Array, *([int, float, bool] if role == "operand" else []), *([NoneType] * (parameter.default is None))}
 
 
 def _call_with_uploads(function: Callable[..., Any], bound: inspect.BoundArguments, roles: dict[str, str]) -> Any:
-    given = {name: value for name, value in bound.arguments.items() if name in roles and value is not None}
-    several = {name for name in given if roles[name] == "list" or _is_rest(bound.signature, name)}
+    parameters = bound.signature.parameters
+    given = {
+        name: value
+        for name, value in bound.arguments.items()
+        if name in roles and (value is not None or parameters[name].default is not None)
+    }
+    several = {name for name in given if _holds_several(parameters[name], roles[name])}
     for name in several:
         if not isinstance(given[name], list | tuple | Array | np.ndarray):
             raise ShapeError(f"{name} must be a list of arrays, not a {type(given[name]).__name__}")
@@ -191,6 +201,11 @@ def as_shape(value: Any, name: str = "shape") -> Shape:
 def as_dtype(value: Any) -> DType:
     """A `dtype=` argument. Python's float and int stand for f32 and i32."""
     return (isinstance(value, type) and _PYTHON_TYPES.get(value)) or conversion.as_dtype(value)
+
+
+def holds_kind(target: DType, source: DType) -> bool:
+    """Whether `source` can be stored as `target` with no change of kind: not a float as an integer, say."""
+    return target.kind == "f" or source.kind == "b" or (target.kind != "b" and source.kind != "f")
 
 
 def axis_of(axis: Any, ndim: int, name: str = "axis") -> int:

@@ -15,14 +15,15 @@ from kgen.ir.types import DType, i64
 from kgen.runtime import conversion, discovery
 from kgen.runtime.conversion import Host
 from kgen.runtime.device import Device
-from kgen.runtime.layout import Layout, Shape, layout_of, permuted, reshaped, resolve_shape, sliced
+from kgen.runtime.layout import Layout, Shape, ViewKind, is_basic, layout_of, rearranged, resolve_shape, sliced
 from kgen.runtime.memory import Storage
+from kgen.runtime.methods import Methods, library
 
 _SPARSEST_READ = 1 << 20
 """A view whose elements are spread over this many more bytes than they fill is gathered on the device first."""
 
 
-class Array:
+class Array(Methods):
     """A tensor on a device. `kg.asarray` makes one, and so does a kernel that is called on one.
 
     Slices, `.T` and most reshapes are views: they share its memory.
@@ -46,6 +47,10 @@ class Array:
         return self._layout.size
 
     @property
+    def nbytes(self) -> int:
+        return self._layout.size * self._layout.dtype.itemsize
+
+    @property
     def dtype(self) -> DType:
         return self._layout.dtype
 
@@ -55,13 +60,18 @@ class Array:
 
     @property
     def T(self) -> Array:
-        return Array(self._storage, permuted(self._layout, range(self.ndim)[::-1]))
+        return view(self, "permute", tuple(range(self.ndim)[::-1]))
 
     def reshape(self, *shape: Any) -> Array:
         """A view where the strides allow one, else a copy. One extent may be -1."""
         wanted = resolve_shape(self._layout, shape[0] if len(shape) == 1 and np.ndim(shape[0]) else shape)
-        layout = reshaped(self._layout, wanted)
-        return self.copy().reshape(wanted) if layout is None else Array(self._storage, layout)
+        return view(self, "reshape", wanted)
+
+    def ravel(self) -> Array:
+        return view(self, "reshape", (self.size,))
+
+    def flatten(self) -> Array:
+        return self.copy().ravel()
 
     def copy(self) -> Array:
         """A row-major copy, made on the device."""
@@ -70,7 +80,7 @@ class Array:
         return copy_of(self)
 
     def __getitem__(self, index: object) -> Array:
-        return Array(self._storage, sliced(self._layout, index))
+        return view(self, "index", index) if is_basic(index) else library.getitem(self, index)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -94,6 +104,14 @@ class Array:
             raise ShapeError(f"an array of shape {self.shape} is not one number")
         return self.numpy().item()
 
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def __index__(self) -> int:
+        if self.shape or self.dtype.kind not in "iu":
+            raise TypeError("only an integer array with no dimensions is an integer")
+        return int(self)
+
     def __bool__(self) -> bool:
         return bool(self.item())
 
@@ -103,8 +121,8 @@ class Array:
     def __float__(self) -> float:
         return float(self.item())
 
-    def __repr__(self) -> str:
-        return f"<kg.Array {self.dtype}{list(self.shape)} on {self.device.name}>"
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
 
     def __copy__(self) -> Array:
         return self.copy()
@@ -115,6 +133,25 @@ class Array:
     def __reduce__(self) -> tuple[Any, ...]:
         """Unpickles onto the default device."""
         return asarray, (self.numpy(), self.dtype)
+
+
+def view(array: Array, kind: ViewKind, how: Any) -> Array:
+    """Every view is made here. `how` is a basic index, a tuple that orders the dimensions, or a shape of equal size.
+
+    A reshape that the strides do not allow is a view of a copy.
+    """
+    layout = sliced(array._layout, how) if kind == "index" else rearranged(array._layout, kind, how)
+    return view(array.copy(), kind, how) if layout is None else Array(array._storage, layout)
+
+
+def allocate(device: Device, dtype: DType, shape: Shape) -> Array:
+    """A row-major array with any content."""
+    check_fits(device, dtype, shape, "the result")
+    layout = layout_of(device, dtype, shape)
+    if link := device._link:
+        with link.lock:
+            return Array(link.pool.take(link.pool.shelf(layout.size * dtype.itemsize)), layout)
+    return adopt(np.empty(shape, storage_type(dtype)), layout)
 
 
 def asarray(x: Any, dtype: Any = None, device: Device | str | None = None) -> Array:

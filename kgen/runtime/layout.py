@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -17,6 +18,7 @@ from kgen.ir.types import DType
 from kgen.runtime.device import Device
 
 Shape = tuple[int, ...]
+ViewKind = Literal["index", "permute", "reshape", "broadcast"]
 
 
 class Layout:
@@ -82,6 +84,14 @@ def dense_strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[d + 1 :]) for d in range(len(shape)))
 
 
+def is_basic(index: object) -> bool:
+    """Whether an index gives a view."""
+    for item in index if isinstance(index, tuple) else (index,):
+        if not (item is None or item is ... or isinstance(item, (slice, int, np.integer))) or type(item) is bool:
+            return False
+    return True
+
+
 def sliced(layout: Layout, index: object) -> Layout:
     """NumPy's basic indexing: integers, slices, `...` and None."""
     items = list(index) if isinstance(index, tuple) else [index]
@@ -114,8 +124,7 @@ def sliced(layout: Layout, index: object) -> Layout:
                 raise BoundsError(f"index {item} is outside dimension {dimension}, whose extent is {extent}")
             offset += stride * (int(item) % extent)
         else:
-            remedy = "Index with integers, slices, ... and None, or gather in a kernel: table[ids[i]]."
-            raise ShapeError(f"an array cannot be indexed by a {type(item).__name__}", remedy=remedy)
+            raise ShapeError(f"a view cannot be indexed by a {type(item).__name__}")
     return layout.view(shape, strides, offset)
 
 
@@ -159,3 +168,19 @@ def reshaped(layout: Layout, shape: Shape) -> Layout | None:
         strides.append(stride)
         left, stride = left // extent, stride * extent
     return layout.view(shape, strides[::-1], layout.offset)
+
+
+def broadcast(layout: Layout, shape: Shape) -> Layout:
+    added = len(shape) - len(layout.shape)
+    if added < 0 or any(old not in (1, new) for old, new in zip(layout.shape, shape[added:], strict=True)):
+        raise ShapeError(f"an array of shape {layout.shape} cannot be broadcast to {shape}")
+    strides = [stride if extent > 1 else 0 for extent, stride in zip(layout.shape, layout.strides, strict=True)]
+    return layout.view(shape, [0] * added + strides, layout.offset)
+
+
+@functools.lru_cache(1024)
+def rearranged(layout: Layout, kind: ViewKind, how: Shape) -> Layout | None:
+    """Any view but one by an index. None for a reshape that takes a copy."""
+    if kind == "reshape":
+        return reshaped(layout, how)
+    return permuted(layout, how) if kind == "permute" else broadcast(layout, how)

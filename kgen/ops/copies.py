@@ -1,0 +1,174 @@
+"""Ops that move or select elements, and compute nothing."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import kgen as kg
+from kgen.errors import ShapeError
+from kgen.ir.types import DTYPES, DType
+from kgen.ops.arguments import NUMBERS, Data, as_dtype, axis_of, integer, op
+from kgen.ops.creation import fitted
+from kgen.ops.elementwise import Function, apply, assign
+from kgen.ops.shaping import broadcast, reshaped
+from kgen.runtime.array import Array, allocate, view
+
+
+@functools.cache
+def _cast_to(dtype: DType) -> Function:
+    return lambda x: x.astype(dtype)
+
+
+@op("x")
+def astype(x: Data, dtype: Any, *, copy: bool = True) -> Any:
+    """`x` in another type. Floats round to nearest even; to an integer, they truncate and saturate."""
+    dtype = as_dtype(dtype)
+    return x if dtype == x.dtype and not copy else apply(_cast_to(dtype), x)
+
+
+@op("x")
+def ascontiguousarray(x: Data, dtype: Any = None) -> Any:
+    """`x` itself if it is row-major and of that type, else such a copy. It has at least one dimension."""
+    return astype(reshaped(x, x.shape or (1,)), x.dtype if dtype is None else dtype, copy=not x._layout.is_dense)
+
+
+def common_type(a: DType, b: DType) -> DType:
+    """What the language promotes two loads to."""
+    low, high = sorted((a, b), key=lambda dtype: "buif".index(dtype.kind))
+    if low.kind == "b" or low == high or (high.kind == "f" and low.kind != "f"):
+        return high
+    if high.kind == "f":
+        return kg.f32
+    if low.kind == high.kind:
+        return low if low.itemsize > high.itemsize else high
+    if low == kg.u32:
+        raise ShapeError(f"{a} and {b} have no common type", remedy="Convert one of them with .astype.")
+    return DTYPES[f"i{8 * max(high.itemsize, 2 * low.itemsize)}"]
+
+
+@op(lists=("arrays",))
+def concatenate(arrays: Sequence[Data], axis: int | None = 0, *, dtype: Any = None) -> Any:
+    """Joins arrays along a dimension that they have. With `axis=None`, they are flattened first."""
+    if not arrays:
+        raise ShapeError("there must be at least one array")
+    if axis is None:
+        arrays, axis = [x.ravel() for x in arrays], 0
+    first = arrays[0]
+    axis = axis_of(axis, first.ndim)
+    before, after = first.shape[:axis], first.shape[axis + 1 :]
+    for x in arrays:
+        if x.ndim != first.ndim or (x.shape[:axis], x.shape[axis + 1 :]) != (before, after):
+            raise ShapeError(f"the shapes {first.shape} and {x.shape} may differ only along axis {axis}")
+    dtype = functools.reduce(common_type, [x.dtype for x in arrays]) if dtype is None else as_dtype(dtype)
+    out, start = allocate(first.device, dtype, (*before, sum(x.shape[axis] for x in arrays), *after)), 0
+    for x in arrays:
+        assign(view(out, "index", (*[slice(None)] * axis, slice(start, start + x.shape[axis]))), x)
+        start += x.shape[axis]
+    return out
+
+
+@op(lists=("arrays",))
+def stack(arrays: Sequence[Data], axis: int = 0, *, dtype: Any = None) -> Any:
+    """Joins arrays of one shape along a new dimension."""
+    shapes = list(dict.fromkeys(x.shape for x in arrays))
+    if len(shapes) > 1:
+        raise ShapeError(f"the arrays must have one shape, and have {shapes[0]} and {shapes[1]}")
+    shape = shapes[0] if shapes else ()
+    axis = axis_of(axis, len(shape) + 1)
+    return concatenate([reshaped(x, (*shape[:axis], 1, *shape[axis:])) for x in arrays], axis, dtype=dtype)
+
+
+def _edge(at: Any, extent: Any) -> Any:
+    return kg.clip(at, 0, extent - 1)
+
+
+def _wrap(at: Any, extent: Any) -> Any:
+    return at % extent
+
+
+def _reflect(at: Any, extent: Any) -> Any:
+    return extent - 1 - kg.abs(at % (2 * extent - 2) - (extent - 1))
+
+
+def _symmetric(at: Any, extent: Any) -> Any:
+    turned = at % (2 * extent)
+    return kg.minimum(turned, 2 * extent - 1 - turned)
+
+
+_PAD_MODES = {"constant": None, "edge": _edge, "reflect": _reflect, "symmetric": _symmetric, "wrap": _wrap}
+
+
+@kg.kernel
+def _pad(x: kg.Tensor, fill: float, *widths: int, padded: tuple[int, ...], source: Function | None) -> kg.Tensor:
+    """`widths` has a pair for each dimension in `padded`, and `source` takes a position outside one to one inside."""
+    axes = [kg.arange(extent) for extent in x.shape]
+    at = list(axes)
+    for n, d in enumerate(padded):
+        axes[d] = kg.arange(widths[2 * n] + x.shape[d] + widths[2 * n + 1])
+        at[d] = source(axes[d] - widths[2 * n], x.shape[d]) if source else axes[d] - widths[2 * n]
+    return x.get(*at, fill=kg.cast(fill, x.dtype)).order(*axes)
+
+
+@op("x")
+def pad(x: Data, pad_width: Any, mode: str = "constant", *, constant_values: float = 0) -> Any:
+    """`pad_width` is one width, one pair `(before, after)`, or a pair for each dimension."""
+    if mode not in _PAD_MODES:
+        raise ShapeError(f"there is no mode {mode!r}", remedy=f"The modes are {', '.join(_PAD_MODES)}.")
+    if not isinstance(constant_values, NUMBERS):
+        raise ShapeError(f"constant_values must be one number, not {constant_values!r}")
+    try:
+        pairs = np.broadcast_to(np.asarray(pad_width), (x.ndim, 2)).tolist()
+    except ValueError:
+        raise ShapeError(f"pad_width {pad_width} does not give a pair for each of {x.ndim} dimensions") from None
+    padded = tuple(d for d, pair in enumerate(pairs) if any(pair))
+    widths = [integer(width, "pad_width", 0) for d in padded for width in pairs[d]]
+    if mode != "constant" and any(x.shape[d] == 0 for d in padded):
+        raise ShapeError(f"mode {mode!r} cannot extend an empty dimension of an array of shape {x.shape}")
+    return _pad(x, fitted(constant_values, x.dtype, "constant_values"), *widths, padded=padded, source=_PAD_MODES[mode])
+
+
+@kg.kernel
+def _triangle(x: kg.Tensor, k: int, *, lower: bool) -> kg.Tensor:
+    *batch, row, column = kg.axes(x.ndim)
+    value = x[*batch, row, column]
+    is_kept = column - row <= k if lower else column - row >= k
+    return kg.where(is_kept, value, kg.cast(0, x.dtype)).order(*batch, row, column)
+
+
+def _triangle_of(x: Array, k: int, lower: bool) -> Any:
+    if not x.ndim:
+        raise ShapeError("x must have at least one dimension")
+    x = broadcast(x, x.shape * 2) if x.ndim == 1 else x
+    return _triangle(x, integer(k, "k"), lower=lower)
+
+
+@op("x")
+def tril(x: Data, k: int = 0) -> Any:
+    """Zeroes what is above diagonal `k` of the last two dimensions."""
+    return _triangle_of(x, k, lower=True)
+
+
+@op("x")
+def triu(x: Data, k: int = 0) -> Any:
+    """Zeroes what is below diagonal `k` of the last two dimensions."""
+    return _triangle_of(x, k, lower=False)
+
+
+@op(operands=("condition", "a", "b"))
+def where(condition: Data, a: Data, b: Data) -> Any:
+    """`a` where the condition holds, else `b`."""
+    return apply(kg.where, condition, a, b)
+
+
+def filled(x: Any, mask: Any, value: Any) -> Any:
+    return kg.where(mask, kg.cast(value, x.dtype), x)
+
+
+@op("x", "mask", operands=("value",))
+def masked_fill(x: Data, mask: Data, value: Data) -> Any:
+    """`value`, in the type of `x`, where `mask` is true, and `x` elsewhere."""
+    if mask.dtype != kg.bool:
+        raise ShapeError(f"mask must be bool, not {mask.dtype}")
+    return apply(filled, x, mask, fitted(value, x.dtype, "value"))

@@ -1,0 +1,144 @@
+"""Ops that make arrays. Those that are given no array return a `kg.Array`, on `device` or else the default one."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+import kgen as kg
+from kgen.errors import ShapeError
+from kgen.ir.types import DType, integer_range
+from kgen.ops.arguments import NUMBERS, Data, as_dtype, as_shape, integer, number, op, resident
+from kgen.ops.elementwise import assign
+from kgen.runtime import conversion, discovery
+from kgen.runtime.array import Array, allocate
+from kgen.runtime.device import Device
+
+Place = Device | str | None
+
+
+@op()
+def empty(shape: Any, dtype: Any = kg.f32, *, device: Place = None) -> Array:
+    """An array with any content."""
+    place = discovery.current_device() if device is None else discovery.device(device)
+    return allocate(place, kg.f32 if dtype is None else as_dtype(dtype), as_shape(shape))
+
+
+def _type_of(value: Any) -> DType:
+    if isinstance(value, np.generic):
+        return conversion.argument_type(value.dtype, "fill_value")
+    return kg.bool if isinstance(value, bool) else kg.i32 if isinstance(value, int) else kg.f32
+
+
+@op()
+def full(shape: Any, fill_value: Data, dtype: Any = None, *, device: Place = None) -> Array:
+    """An array of one number, or of an array that broadcasts to `shape`. Its type is the default `dtype`."""
+    if isinstance(fill_value, NUMBERS):
+        out: Array = empty(shape, _type_of(fill_value) if dtype is None else dtype, device=device)
+    else:
+        place = discovery.current_device() if device is None else discovery.device(device)
+        fill_value = resident(fill_value, "fill_value", place)
+        out = empty(shape, fill_value.dtype if dtype is None else dtype, device=device or fill_value.device)
+    assign(out, fitted(fill_value, out.dtype, "fill_value"))
+    return out
+
+
+def fitted(value: Any, dtype: DType, name: str) -> Any:
+    """Refuses a Python integer that `dtype` cannot hold, as NumPy does."""
+    if type(value) is int and dtype.kind in "iu":
+        low, high = integer_range(dtype)
+        if not low <= value <= high:
+            raise ShapeError(f"{name} is {value}, which does not fit {dtype}")
+    return value
+
+
+@op()
+def zeros(shape: Any, dtype: Any = kg.f32, *, device: Place = None) -> Any:
+    """An array of zeros."""
+    return full(shape, 0.0, dtype, device=device)
+
+
+@op()
+def ones(shape: Any, dtype: Any = kg.f32, *, device: Place = None) -> Any:
+    """An array of ones."""
+    return full(shape, 1.0, dtype, device=device)
+
+
+@op("x")
+def empty_like(x: Data, dtype: Any = None) -> Any:
+    """As `empty`, with the shape and the device of `x`, and by default its type."""
+    return empty(x.shape, x.dtype if dtype is None else dtype, device=x.device)
+
+
+@op("x", operands=("fill_value",))
+def full_like(x: Data, fill_value: Data, dtype: Any = None) -> Any:
+    """As `full`, with the shape and the device of `x`, and by default its type."""
+    return full(x.shape, fill_value, x.dtype if dtype is None else dtype, device=x.device)
+
+
+@op("x")
+def zeros_like(x: Data, dtype: Any = None) -> Any:
+    """As `zeros`, with the shape and the device of `x`, and by default its type."""
+    return full_like(x, 0.0, dtype)
+
+
+@op("x")
+def ones_like(x: Data, dtype: Any = None) -> Any:
+    """As `ones`, with the shape and the device of `x`, and by default its type."""
+    return full_like(x, 1.0, dtype)
+
+
+@kg.kernel
+def _count(out: kg.Tensor, start: float, step: float) -> None:
+    (i,) = kg.axes(1)
+    out[i] = start + step * i
+
+
+@kg.kernel
+def _count_wide(out: kg.Tensor, start: int, step: int) -> None:
+    (i,) = kg.axes(1)
+    out[i] = kg.cast(start, kg.i64) + kg.cast(step, kg.i64) * i
+
+
+@kg.kernel
+def _count_unsigned(out: kg.Tensor, start: int, step: int) -> None:
+    (i,) = kg.axes(1)
+    out[i] = kg.cast(start, kg.u32) + kg.cast(step, kg.u32) * i
+
+
+@op()
+def arange(start: float, stop: float | None = None, step: float = 1, dtype: Any = None, *, device: Place = None) -> Any:
+    """`start, start + step, ...` up to but not including `stop`. One argument is the stop, and the start is 0."""
+    start, stop = (0, start) if stop is None else (start, stop)
+    if not all(math.isfinite(number(x, "a bound or step")) for x in (start, stop, step)) or not step:
+        raise ShapeError(f"there is no range from {start} to {stop} in steps of {step}")
+    is_whole = all(isinstance(x, int | np.integer) for x in (start, stop, step))
+    dtype = as_dtype(dtype) if dtype is not None else kg.i32 if is_whole else kg.f32
+    if not is_whole or dtype.kind not in "iu":
+        out = empty(max(math.ceil((stop - start) / step), 0), dtype, device=device)
+        _count(out, float(start), float(step))
+        return out
+    start, stop, step = int(start), int(stop), int(step)
+    length = max(-((start - stop) // step), 0)
+    for end in (start, start + (length - 1) * step) if length else ():
+        fitted(end, dtype, "an element")
+    out = empty(length, dtype, device=device)
+    if dtype == kg.i64:
+        _count_wide(out, start, step)
+    else:
+        _count_unsigned(out, start % 2**32, step % 2**32)
+    return out
+
+
+@kg.kernel
+def _diagonal(out: kg.Tensor, k: int) -> None:
+    row, column = kg.axes(2)
+    out[row, column] = column - row == k
+
+
+@op()
+def eye(N: int, M: int | None = None, k: int = 0, dtype: Any = kg.f32, *, device: Place = None) -> Any:
+    """An `N` by `M` matrix with ones on the diagonal that lies `k` above the main one."""
+    out = empty((N, N if M is None else M), dtype, device=device)
+    _diagonal(out, integer(k, "k"))
+    return out

@@ -1,0 +1,113 @@
+"""Ops that only change how an array's memory is seen. A NumPy array gives a NumPy view, and goes to no device."""
+
+from typing import Any
+
+import numpy as np
+
+from kgen.errors import ShapeError
+from kgen.ir.types import u8
+from kgen.ops.arguments import Axes, Data, as_shape, axes_of, axis_of, integers, op
+from kgen.runtime import conversion, discovery
+from kgen.runtime.array import Array, view
+from kgen.runtime.layout import Layout, ViewKind, broadcast, layout_of, resolve_shape
+
+_ON_HOST: dict[ViewKind, Any] = {
+    "index": np.ndarray.__getitem__,
+    "permute": np.transpose,
+    "reshape": np.reshape,
+    "broadcast": np.broadcast_to,
+}
+
+
+def _array(x: Data) -> Any:
+    return x if type(x) is Array else conversion.as_host(x, "x")
+
+
+def _view(x: Any, kind: ViewKind, how: Any) -> Any:
+    return view(x, kind, how) if type(x) is Array else _ON_HOST[kind](x, how)
+
+
+def _outline(x: Any) -> Layout:
+    """A layout of the shape of `x`, so that NumPy arrays are refused in the same words."""
+    return x._layout if type(x) is Array else layout_of(discovery.device("cpu"), u8, x.shape)
+
+
+@op()
+def reshape(x: Data, shape: Any) -> Any:
+    """A view where the strides allow one, else a copy. One extent may be -1."""
+    x = _array(x)
+    return _view(x, "reshape", resolve_shape(_outline(x), integers(shape, "shape")))
+
+
+@op()
+def transpose(x: Data, axes: Axes = None) -> Any:
+    """Dimension `n` of the result is dimension `axes[n]` of `x`. With no `axes`, they are reversed."""
+    x = _array(x)
+    order = tuple(range(x.ndim)[::-1]) if axes is None else axes_of(axes, x.ndim)
+    if len(order) != x.ndim:
+        raise ShapeError(f"axes must name each of the {x.ndim} dimensions, and is {axes}")
+    return _view(x, "permute", order)
+
+
+@op()
+def permute_dims(x: Data, axes: Axes) -> Any:
+    """As `transpose`."""
+    return transpose(x, axes)
+
+
+@op()
+def swapaxes(x: Data, axis1: int, axis2: int) -> Any:
+    """Exchanges two dimensions."""
+    x = _array(x)
+    a, b = axis_of(axis1, x.ndim), axis_of(axis2, x.ndim)
+    return _view(x, "permute", tuple({a: b, b: a}.get(d, d) for d in range(x.ndim)))
+
+
+@op()
+def moveaxis(x: Data, source: Axes, destination: Axes) -> Any:
+    """Moves dimensions to new places. The others keep their order."""
+    x = _array(x)
+    moved, places = axes_of(source, x.ndim, "source"), axes_of(destination, x.ndim, "destination")
+    if len(moved) != len(places):
+        raise ShapeError(f"source names {len(moved)} dimensions, and destination {len(places)}")
+    order = [d for d in range(x.ndim) if d not in moved]
+    for place, dimension in sorted(zip(places, moved, strict=True)):
+        order.insert(place, dimension)
+    return _view(x, "permute", tuple(order))
+
+
+@op()
+def squeeze(x: Data, axis: Axes = None) -> Any:
+    """Drops dimensions of extent 1: those given, or all."""
+    x = _array(x)
+    dropped = [d for d in axes_of(axis, x.ndim) if axis is not None or x.shape[d] == 1]
+    if any(x.shape[d] != 1 for d in dropped):
+        raise ShapeError(f"axis {axis} of an array of shape {x.shape} does not have extent 1")
+    return _view(x, "reshape", tuple(extent for d, extent in enumerate(x.shape) if d not in dropped))
+
+
+@op()
+def expand_dims(x: Data, axis: Axes) -> Any:
+    """Adds dimensions of extent 1, at these places of the result."""
+    x = _array(x)
+    shape = list(x.shape)
+    for place in sorted(axes_of(axis, x.ndim + len(integers(axis, "axis")))):
+        shape.insert(place, 1)
+    return _view(x, "reshape", tuple(shape))
+
+
+@op()
+def broadcast_to(x: Data, shape: Any) -> Any:
+    """A view that repeats `x`, and so cannot be written to."""
+    x, shape = _array(x), as_shape(shape)
+    if type(x) is not Array:
+        broadcast(_outline(x), shape)
+    return _view(x, "broadcast", shape)
+
+
+@op()
+def flip(x: Data, axis: Axes = None) -> Any:
+    """Reverses these dimensions, or all."""
+    x = _array(x)
+    flipped = axes_of(axis, x.ndim)
+    return _view(x, "index", (*(slice(None, None, -1 if d in flipped else 1) for d in range(x.ndim)), ...))
