@@ -10,10 +10,11 @@ from typing import Any
 from kgen.errors import DeviceError, ShapeError
 from kgen.ir.index import Expr
 from kgen.ir.nodes import Node
-from kgen.ir.plan import FAULT_BASE, FLAG, MAX_ELEMENTS, Dispatch, Plan, Repeat
+from kgen.ir.plan import FAULT_BASE, FLAG, MAX_ELEMENTS, Binding, Dispatch, Plan, Repeat
 from kgen.ir.pointwise import evaluate_leaf
 from kgen.ir.tensor import Tensor
 from kgen.ir.thread import Shader, parameter_layout
+from kgen.ir.types import u32
 from kgen.runtime.array import Array, check_fits
 from kgen.runtime.checks import checks_of
 from kgen.runtime.device import Device
@@ -62,7 +63,12 @@ class Launches:
         self._counted_ranges = [size for size in plan.ranges if not _names(size) <= symbols.keys()]
         self._check_ranges(plan.ranges, symbols)
         made = {tensor.name: self._layout(tensor) for tensor in plan.tensors}
-        self._bytes = {name: _bytes_reached(layout) for name, layout in (*layouts.items(), *made.items())} | {FLAG: 4}
+        self._bytes = {name: _bytes_reached(layout) for name, layout in (*layouts.items(), *made.items())}
+        # A page past the end of a smaller tensor is never touched, but it needs a buffer that no other binding writes.
+        for binding in (b for dispatch in plan.dispatches() for b in dispatch.bindings):
+            if (name := self._bound_name(binding)) != binding.tensor:
+                made[name], self._bytes[name] = layout_of(device, u32, (4,)), 16
+        self._bytes[FLAG] = 4
         self._check_pages()
         self._slots = {name: slot for slot, name in enumerate(self._bytes)}
         with self._link.lock:
@@ -122,13 +128,16 @@ class Launches:
                 yield _Loop(step, list(self._prepare(step.steps)))
                 continue
             launch = _Launch(step, self._executable.pipelines[step.shader], self._symbols, self._scalars)
-            launch.slots = [self._slots[binding.tensor] for binding in step.bindings]
-            # A page past the end of a smaller tensor is never touched, but something must be bound.
-            starts = tuple(b.first_byte if b.first_byte < self._bytes[b.tensor] else 0 for b in step.bindings)
+            launch.slots = [self._slots[self._bound_name(binding)] for binding in step.bindings]
+            starts = tuple(b.first_byte if self._bound_name(b) == b.tensor else 0 for b in step.bindings)
             launch.starts = starts if any(starts) else None
             if all(_names(extent) <= self._symbols.keys() for extent in step.grid):
                 launch.grid = self._grid(step, self._symbols)
             yield launch
+
+    def _bound_name(self, binding: Binding) -> str:
+        is_absent = binding.first_byte and binding.first_byte >= self._bytes[binding.tensor]
+        return f"{binding.tensor} from {binding.first_byte}" if is_absent else binding.tensor
 
     def _layout(self, tensor: Tensor) -> Layout:
         device, shape = self._executable.device, tuple(max(0, e.evaluate(self._symbols)) for e in tensor.shape)

@@ -1,0 +1,72 @@
+"""Small kernels that were once compiled wrongly, with NumPy's answers. The simulator also checks how they run."""
+
+import numpy as np
+import pytest
+
+import kgen as kg
+from tests.programs.devices import open_device
+
+
+@pytest.fixture(params=["tensor-cores", "vulkan1.3"])
+def simulator(request):
+    with open_device(request.param) as device:
+        yield device
+
+
+def ramp(*shape, dtype=np.float32):
+    return (np.arange(np.prod(shape)) % 7).reshape(shape).astype(dtype)
+
+
+def test_a_loop_down_from_a_scalar_stays_in_range(simulator):
+    @kg.kernel
+    def horner(x, n):
+        total = 0.0
+        for t in range(n - 1, -1, -1):
+            total = 2 * total + x[t]
+        return total
+
+    assert horner(ramp(4), 4) == 34
+    with pytest.raises(kg.BoundsError):
+        horner(ramp(4), 5)
+
+
+def test_an_empty_axis_of_an_earlier_loop_hides_no_bad_index(simulator):
+    @kg.kernel
+    def two(x, y):
+        i, k = kg.arange(x.shape[0]), kg.arange(y.shape[0])
+        total = 0.0
+        for j in kg.tiles(i + 1):
+            total += kg.sum(x[j], over=j)
+        return total.order(i), y[k + 1].order(k)
+
+    with pytest.raises(kg.BoundsError):
+        two(ramp(0), ramp(3))
+
+
+def test_padding_past_an_arange_is_no_index(simulator):
+    @kg.kernel
+    def gathered(x, ids, n):
+        i = kg.arange(n)
+        return kg.cumsum(x[ids[i] % 5], over=i).order(i)
+
+    ids = ramp(9, dtype=np.uint16)
+    np.testing.assert_array_equal(gathered(ramp(5), ids, 9), np.cumsum(ids % 5))
+
+
+def test_padding_that_passes_through_a_reduction_decides_no_branch(simulator):
+    @kg.kernel
+    def turned(x):
+        r, c = kg.axes(2)
+        return kg.sin(kg.sum(x[r, c], over=r)).order(c)
+
+    np.testing.assert_allclose(turned(ramp(1, 3, dtype=np.float16)), np.sin([0, 1, 2]), rtol=1e-3)
+
+
+def test_a_page_past_the_end_of_a_smaller_tensor_aliases_nothing():
+    @kg.kernel(shapes="uniform")
+    def doubled(x):
+        r, c = kg.axes(2)
+        return (2 * x[r, c]).order(r, c)
+
+    with open_device("small-pages"):
+        np.testing.assert_array_equal(doubled(ramp(600, 1)), 2 * ramp(600, 1))
