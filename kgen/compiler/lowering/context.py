@@ -24,7 +24,7 @@ from kgen.ir.emit import Emitter
 from kgen.ir.index import Expr
 from kgen.ir.nodes import Node
 from kgen.ir.pointwise import POINTWISE
-from kgen.ir.tensor import bound_axes
+from kgen.ir.tensor import bound_axes, indices
 from kgen.ir.types import boolean, carrier, i32, u32
 
 T = TypeVar("T")
@@ -74,6 +74,8 @@ class Context:
             node = pending[-1]
             if recall(self.key(node, frame)) is not None:
                 pending.pop()
+            elif node.op == "load" and (missing := self._missing_indices(node, frame)):
+                pending += missing[::-1]
             elif handler := self.special.get(node) or self._handlers.get(node.op):
                 self.define(node, frame, handler(self, node, frame))
             elif node.op == "param":
@@ -84,6 +86,13 @@ class Context:
                 self.define(node, frame, self._plain(node, frame))
         values: Sequence[Value] = recall(self.key(root, frame))
         return values
+
+    def _missing_indices(self, load: Node, frame: Frame) -> list[Node]:
+        """Its handler would evaluate them too, but by recursion, which a long chain of lookups would exhaust."""
+        recall = self.emitter.recall
+        if recall(("fetched", self.key(load, frame))) is not None:
+            return []
+        return [node for node in indices(load) if node.op != "index" and recall(self.key(node, frame)) is None]
 
     def _plain(self, node: Node, frame: Frame) -> Sequence[Value]:
         if node.op in POINTWISE:

@@ -58,18 +58,36 @@ def forward_stores(work: Work) -> None:
     """Gives a load the value that was just stored at its position, and drops stores that nothing then reads."""
     forwarded: dict[Node, Node] = {}
     for block in host_blocks(work.body):
-        latest: dict[Tensor, Node] = {}
-        for node in block.nodes:
-            if node.op == "load" and fill_of(node) is None:
-                store = latest.get(node.attrs["tensor"])
-                if store and position(store) == position(node):
-                    forwarded[node] = stored(store)[0]
-            for store in stores_in(node):
-                latest.pop(store.attrs["tensor"], None)
-            if node.op == "store" and _always_lands(node):
-                latest[node.attrs["tensor"]] = node
+        forwarded |= _forward(block)
     replace(work.body, forwarded)
     remove_unused(work)
+
+
+def _forward(block: Block) -> dict[Node, Node]:
+    latest: dict[Tensor, Node] = {}
+    sources: dict[Node, Node] = {}
+    replaced, read_elsewhere, read_in_loops = set[Node](), set[Node](), set[Node]()
+    for node in block.nodes:
+        store = latest.get(node.attrs["tensor"]) if "tensor" in node.attrs else None
+        if node.block:
+            tensors = {inner.attrs["tensor"] for inner in walk(node.block) if inner.op == "load"}
+            read_in_loops.update(latest[tensor] for tensor in tensors if tensor in latest)
+        elif store and node.op == "load":
+            if fill_of(node) is None and position(store) == position(node):
+                sources[node] = store
+            else:
+                read_elsewhere.add(store)
+        for written in stores_in(node):
+            latest.pop(written.attrs["tensor"], None)
+        if node.op == "store" and _always_lands(node):
+            if store and position(store) == position(node) and store.axes == node.axes:
+                replaced.add(store)
+            latest[node.attrs["tensor"]] = node
+    unread = replaced - read_elsewhere - read_in_loops
+    block.nodes = [node for node in block.nodes if node not in unread]
+    # What must be read from memory anyway is not also computed afresh: a chain of stencils would redo all before it.
+    values = {load: stored(store)[0] for load, store in sources.items()}
+    return {load: value for load, value in values.items() if sources[load] not in read_elsewhere or value.op == "const"}
 
 
 def _always_lands(store: Node) -> bool:

@@ -90,6 +90,8 @@ class _Layout:
         self.grid = max(shared, key=lambda dim: dim.points, default=None)
         self.free = [dim for dim in dims.inner if dim not in self.fixed]
         self.inner = max(self.free, key=lambda dim: (lane in dim.axes, self._length(dim)), default=None)
+        together = (dims.of(node.axes) for node in stage.nodes)
+        self.meets_inner = {dim for held in together if self.inner in held for dim in held}
         self.lane = self.inner if self.inner and (lane in self.inner.axes or not self.grid) else self.grid
         self.vectors = {d: bits_for(vector_length(work, dims, d, stage.nodes)) for d in (self.lane, self.crossing) if d}
         used = sum(len(bits) for bits in self.fixed.values())
@@ -174,7 +176,9 @@ class _Layout:
         shares = self.grid and any(
             n.op == "load" and row in (held := self.dims.of(n.axes)) and self.grid not in held for n in self.stage.nodes
         )
-        passes = sum(n.op in HEAVY or (n.op == "store" and row in self.dims.of(n.axes)) for n in self.stage.nodes)
+        passes = sum(
+            row in self.dims.of(n.axes) if n.op == "store" else n.op in HEAVY - {"scan"} for n in self.stage.nodes
+        )
         if self.grid and shares and passes == 1 and rest > LANE_BITS + 2 and rows >= 64 * self.work.units:
             # Each thread takes several rows, and loads what they have in common once.
             count = min(max(LANE_BITS, bits_for(self.work.target.limits.subgroup_width or 1)), knobs.thread_bits)
@@ -220,7 +224,6 @@ class _Layout:
         return count
 
     def _other_inner(self, dim: Dim, tiles: dict[Dim, Bits]) -> Bits:
-        meets = any({dim, self.inner} <= set(self.dims.of(node.axes)) for node in self.stage.nodes)
-        if self.inner in tiles and self.inner and not meets and thread_bits(tiles[self.inner]):
+        if self.inner in tiles and self.inner and dim not in self.meets_inner and thread_bits(tiles[self.inner]):
             return tuple(thread_bits(tiles[self.inner])[: bits_for(dim.points)])
         return self._take(dim, bits_for(self._longest(dim))) if self._longest(dim) <= 4 else ()
