@@ -14,6 +14,7 @@ _CHEAP = 8
 _TOLERATED_REPEATS = 4
 _DEEPEST_NESTING = 16
 _MOST_USES = 8
+_FEWEST_ROWS, _MOST_ROWS = 64, 2**22
 
 
 class _Use(NamedTuple):
@@ -60,7 +61,10 @@ def materialize(work: Work) -> None:
             mine = list(uses.pop(node, ()))
             source = node.args[0] if node.op == "result" else node
             is_value = node.type is not None and is_storable(node.axes)
-            if is_value and source.op in HEAVY and _repeats_work(work, node, source, mine, block, scan_axes):
+            if is_value and (
+                any(_starves(work, node, use.user) for use in mine)
+                or (source.op in HEAVY and _repeats_work(work, node, source, mine, block, scan_axes))
+            ):
                 chosen.add(node)
                 mine = [_Use(node, node.axes, block)]
             if stores_in(node):
@@ -74,6 +78,17 @@ def materialize(work: Work) -> None:
 
     visit(work.body)
     send_to_memory(work, chosen)
+
+
+def _starves(work: Work, value: Node, user: Node) -> bool:
+    """Whether a reduction with few outputs would take one after another the rows that `value` itself reduces."""
+    if user.op != "reduce" or user.args[0] is not value or work.points(user.axes) >= work.units:
+        return False
+    over = value.axes.intersection(bound_axes(user))
+    if work.points(over) < _FEWEST_ROWS or work.points(value.axes) > _MOST_ROWS:
+        return False
+    inner = (node for node in surface([value]) if node.op == "reduce" and node.axes == value.axes)
+    return any(work.points(bound_axes(node)) > _CHEAP for node in inner)
 
 
 def _repeats_work(

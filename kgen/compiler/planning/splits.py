@@ -97,7 +97,7 @@ def _split(work: Work, lengths: dict[Node, int]) -> bool:
                 become(node, joined[node.args[0]][node.attrs["position"]])
             elif node.op == "store" and (scans := [n for n in surface([node]) if n.op == "scan" and _is_windowed(n)]):
                 node.args += () if spans(node) else spans(scans[0])
-            node.axes = axes_of(node)
+            node.axes |= axes_of(node)
             write.nodes.append(node)
         block.nodes = write.nodes
     return bool(lengths)
@@ -128,7 +128,8 @@ def _partial_axes(work: Work, node: Node, part: Axis) -> tuple[Axis, ...]:
     moved = traffic(work, reached)
     if found := find_product(work, node):
         return (part, *sorted(in_order(kept), key=lambda axis: (axis in found.columns, axis in found.rows)))
-    return (part, *kept) if moved and moved.most_common(1)[0][0] in kept else (*kept, part)
+    fastest = moved.most_common(1)[0][0] if moved else None
+    return (part, *sorted(kept, key=lambda axis: axis is fastest)) if fastest in kept else (*kept, part)
 
 
 def _split_reduction(work: Work, node: Node, window: Node, write: Writer) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from kgen.compiler.planning.disjoint import are_disjoint
 from kgen.compiler.planning.graph import HEAVY, cone, host_blocks, is_injective, position, stores_in
 from kgen.compiler.planning.loops import owner_axes
 from kgen.compiler.planning.materialize import to_memory
@@ -176,7 +177,7 @@ class _Grouper:
             stage = steps[number] if number < len(steps) else None
             if not isinstance(stage, Stage) or statement.block or stage.statements[0].block:
                 continue
-            if statement.attrs["tensor"] in stage.writes or (number < first and self._follows(statement, stage)):
+            if _collides(statement, stage) or (number < first and self._follows(statement, stage)):
                 continue
             merged = _merge(self.work, [*stage.statements, statement])
             if merged and spare_bindings(self.work, merged) >= 0 and _races(self.work, merged) <= self.overwritten:
@@ -189,6 +190,16 @@ class _Grouper:
         written = {store.attrs["tensor"]: self.order[store] for store in stage.statements}
         loads = (node for node in cone([statement]) if node.op == "load" and node.attrs["tensor"] in written)
         return any(self.order[load] > written[load.attrs["tensor"]] for load in loads)
+
+
+def _collides(store: Node, stage: Stage) -> bool:
+    """Whether the stage stores into the same tensor, in a way that needs a dispatch between the two."""
+    tensor = store.attrs["tensor"]
+    return any(
+        not (other.axes == store.axes and other.attrs["mode"] == store.attrs["mode"] and are_disjoint(other, store))
+        for other in stage.statements
+        if other.attrs["tensor"] is tensor
+    )
 
 
 def _merge(work: Work, statements: list[Node]) -> Stage | None:
@@ -235,6 +246,7 @@ def _races(work: Work, stage: Stage) -> set[Node]:
     One is safe if it reads just the element that its own point overwrites, and does so before any store runs.
     """
     stores = {store.attrs["tensor"]: store for store in stage.statements}
+    shared = {store.attrs["tensor"] for store in stage.statements if stores[store.attrs["tensor"]] is not store}
     loads = {node for node in stage.nodes if node.op == "load" and node.attrs["tensor"] in stores}
     if not loads:
         return loads
@@ -249,7 +261,7 @@ def _races(work: Work, stage: Stage) -> set[Node]:
     def is_safe(load: Node) -> bool:
         store = stores[load.attrs["tensor"]]
         same = position(load) == position(store) and store.attrs["mode"] == "set" and is_injective(store)
-        return same and load not in out_of_turn
+        return same and load not in out_of_turn and load.attrs["tensor"] not in shared
 
     return {load for load in loads if not is_safe(load)}
 
