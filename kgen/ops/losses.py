@@ -1,0 +1,183 @@
+"""Losses, with PyTorch's arguments. Each is computed in f32, and rounded once to the type of its input."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import kgen as kg
+from kgen.errors import ShapeError
+from kgen.ops.arguments import Data, integer, number, op
+from kgen.ops.normalising import float_type, log_shares
+from kgen.ops.stretching import broadcast, stretched_to, stretched_together
+
+_REDUCTIONS = ("mean", "sum", "none")
+
+
+def _reduction(name: Any, known: tuple[str, ...] = _REDUCTIONS) -> str:
+    if not isinstance(name, str) or name not in known:
+        raise ShapeError(f"reduction must be one of {', '.join(map(repr, known))}, not {name!r}")
+    return name
+
+
+def _reduced(loss: kg.Value, axes: Sequence[kg.Value], reduction: str, dtype: Any) -> kg.Tensor:
+    if reduction == "none":
+        return loss.astype(dtype).order(*axes)
+    if reduction == "batchmean":
+        return (kg.sum(loss, over=axes) / kg.sum(1, over=axes[:1])).astype(dtype).order()
+    return (kg.mean if reduction == "mean" else kg.sum)(loss, over=axes).astype(dtype).order()
+
+
+@kg.kernel
+def _pointwise_loss(
+    input: kg.Tensor,
+    target: kg.Tensor,
+    *settings: float,
+    formula: Callable[..., kg.Value],
+    reduction: str = "mean",
+    input_stretched: int = 0,
+    target_stretched: int = 0,
+) -> kg.Tensor:
+    axes = kg.axes(max(input.ndim, target.ndim))
+    x, y = broadcast(input, axes, input_stretched), broadcast(target, axes, target_stretched)
+    return _reduced(formula(x.astype(kg.f32), y.astype(kg.f32), *settings), axes, reduction, float_type((x * y).dtype))
+
+
+def _apply(formula: Callable[..., kg.Value], input: Data, target: Data, reduction: str, *settings: float) -> Any:
+    a, b = stretched_together(input.shape, target.shape)
+    return _pointwise_loss(
+        input, target, *settings, formula=formula, reduction=reduction, input_stretched=a, target_stretched=b
+    )
+
+
+def _squared(x: kg.Value, y: kg.Value) -> kg.Value:
+    return (x - y) ** 2
+
+
+@op("input", "target")
+def mse_loss(input: Data, target: Data, reduction: str = "mean") -> Any:
+    """The squared difference."""
+    return _apply(_squared, input, target, _reduction(reduction))
+
+
+def _huber(x: kg.Value, y: kg.Value, delta: float) -> kg.Value:
+    gap = kg.abs(x - y)
+    return kg.where(gap < delta, 0.5 * gap * gap, delta * (gap - 0.5 * delta))
+
+
+@op("input", "target")
+def huber_loss(input: Data, target: Data, reduction: str = "mean", delta: float = 1.0) -> Any:
+    """Half the squared difference up to `delta`, and linear beyond."""
+    if not (delta := number(delta, "delta")) > 0:
+        raise ShapeError(f"delta must be positive, not {delta}")
+    return _apply(_huber, input, target, _reduction(reduction), delta)
+
+
+def _divergence(x: kg.Value, y: kg.Value) -> kg.Value:
+    # The logarithm never sees 0, so neither does its derivative.
+    return kg.where(y == 0, 0.0, y * (kg.log(kg.where(y == 0, 1.0, y)) - x))
+
+
+def _divergence_of_logs(x: kg.Value, y: kg.Value) -> kg.Value:
+    return kg.where(y == -kg.inf, 0.0, kg.exp(y) * (y - x))
+
+
+@op("input", "target")
+def kl_div(input: Data, target: Data, reduction: str = "mean", log_target: bool = False) -> Any:
+    """`target * (log(target) - input)`, and 0 where the target is. "batchmean" divides the sum by the first extent."""
+    formula = _divergence_of_logs if log_target else _divergence
+    return _apply(formula, input, target, _reduction(reduction, (*_REDUCTIONS, "batchmean")))
+
+
+@kg.kernel
+def _binary_cross_entropy(
+    input: kg.Tensor,
+    target: kg.Tensor,
+    *weights: kg.Tensor,
+    reduction: str = "mean",
+    weight: int | None = None,
+    pos_weight: int | None = None,
+) -> kg.Tensor:
+    """`weight` and `pos_weight` say which dimensions of each are stretched, if it is among `weights`."""
+    assert input.shape == target.shape, f"input has the shape {input.shape}, but target {target.shape}"
+    axes = kg.axes(input.ndim)
+    x, y = input[*axes].astype(kg.f32), target[*axes].astype(kg.f32)
+    positive = y if pos_weight is None else y * broadcast(weights[-1], axes, pos_weight)
+    # One comparison picks every branch, so that the derivative is right at 0 too.
+    tail = kg.log1p(kg.exp(kg.where(x < 0, x, -x)))
+    loss = positive * (tail + kg.where(x < 0, -x, 0.0)) + (1 - y) * (tail + kg.where(x < 0, 0.0, x))
+    if weight is not None:
+        loss *= broadcast(weights[0], axes, weight)
+    return _reduced(loss, axes, reduction, float_type(input.dtype))
+
+
+@op("input", "target", "weight", "pos_weight")
+def binary_cross_entropy_with_logits(
+    input: Data, target: Data, weight: Data = None, reduction: str = "mean", pos_weight: Data = None
+) -> Any:
+    """The cross entropy of `sigmoid(input)` against probabilities, with no overflow at large logits."""
+    return _binary_cross_entropy(
+        input,
+        target,
+        *[given for given in (weight, pos_weight) if given is not None],
+        reduction=_reduction(reduction),
+        weight=None if weight is None else stretched_to(weight.shape, input.shape, "weight"),
+        pos_weight=None if pos_weight is None else stretched_to(pos_weight.shape, input.shape, "pos_weight"),
+    )
+
+
+@kg.kernel
+def _cross_entropy(
+    input: kg.Tensor,
+    target: kg.Tensor,
+    ignore_index: int,
+    smoothing: float,
+    *weight: kg.Tensor,
+    reduction: str = "mean",
+    smooths: bool = False,
+) -> kg.Tensor:
+    assert input.ndim, "input must be [classes] or [batch, classes, ...], not a single number"
+    batch, (c,), rest = kg.axes(input.ndim > 1), kg.axes(1), kg.axes(max(input.ndim - 2, 0))
+    classes, samples, dtype = input.shape[len(batch)], (*batch, *rest), float_type(input.dtype)
+    if weight:
+        assert weight[0].shape == (classes,), f"weight must have the shape ({classes},), not {weight[0].shape}"
+    log_share = log_shares(input[*batch, c, *rest], c)
+
+    def surprise(label: kg.Value) -> kg.Value:
+        value = -log_share(input[*batch, label, *rest])
+        return value * weight[0][label] if weight else value
+
+    if target.dtype.kind == "f":
+        assert target.shape == input.shape, f"probabilities must have the shape {input.shape}, not {target.shape}"
+        share = target[*batch, c, *rest].astype(kg.f32) * (1 - smoothing) + smoothing / classes
+        return _reduced(kg.sum(kg.where(share == 0, 0.0, share * surprise(c)), over=c), samples, reduction, dtype)
+    wanted = (*input.shape[: len(batch)], *input.shape[2:])
+    assert target.dtype != kg.bool, "target must hold integer labels or float probabilities, not bools"
+    assert target.shape == wanted, (
+        f"labels for an input of {input.shape} must have the shape {wanted}, not {target.shape}"
+    )
+    given = target[*samples]
+    counts = (given if given.dtype == kg.i64 else given.astype(kg.i32)) != ignore_index
+    label = kg.where(counts, given, 0)
+    loss = surprise(label)
+    if smooths:
+        loss = (1 - smoothing) * loss + smoothing * kg.mean(surprise(c), over=c)
+    loss = kg.where(counts, loss, 0.0)
+    if reduction != "mean":
+        return _reduced(loss, samples, reduction, dtype)
+    total = kg.sum(kg.where(counts, weight[0][label].astype(kg.f32) if weight else 1.0, 0.0), over=samples)
+    return (kg.sum(loss, over=samples) / total).astype(dtype).order()
+
+
+@op("input", "weight", indices=["target"])
+def cross_entropy(
+    input: Data,
+    target: Data,
+    weight: Data = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Any:
+    """Of logits `[batch, classes, ...]`, against integer labels or against probabilities of the same shape."""
+    if not 0 <= (smoothing := number(label_smoothing, "label_smoothing")) <= 1:
+        raise ShapeError(f"label_smoothing must be from 0 to 1, not {smoothing}")
+    arguments = (input, target, integer(ignore_index, "ignore_index"), smoothing, *(() if weight is None else [weight]))
+    return _cross_entropy(*arguments, reduction=_reduction(reduction), smooths=smoothing > 0)
