@@ -14,6 +14,7 @@ LAYERS = [
     "compiler codegen",
     "runtime",
     "kernel",
+    "export",
     "program",
     "ops testing",
     "cli",

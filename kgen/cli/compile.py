@@ -1,49 +1,66 @@
-"""Compile the kernels of a Python file to shaders. Needs no GPU."""
+"""Compile the kernels of a Python file, or an op, to shaders. Needs no GPU."""
 
 import argparse
+import contextlib
 import sys
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from kgen import program
-from kgen.cli.sources import UsageError, find_kernels, load, read_constants, report
+from kgen.cli.progress import progress
+from kgen.cli.sources import UsageError, find_functions, read_constants, report
 from kgen.errors import Error
+from kgen.export import EXTENSIONS, HOSTS
+from kgen.export.machines import FEATURES, VARIANTS
 from kgen.ir.signature import parse_signature
 from kgen.ir.target import PROFILES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("file", help="a Python file with @kg.kernel functions")
+    add("file", help="a Python file with @kg.kernel functions, or MODULE:NAME, such as kgen.ops:attention")
     add("--kernel", metavar="NAME", help="compile only this one")
     add("--signature", metavar="SIG", help='the positional arguments, such as "f32[M, K], f16[K, 4096], f32"')
     add("--set", metavar="NAME=VALUE", action="append", default=[], help="a keyword-only constant; may be repeated")
-    add("--target", choices=list(program.EXTENSIONS), default="wgsl", help="the shader language (default: wgsl)")
+    add("--target", choices=list(EXTENSIONS), default="wgsl", help="the shader language (default: wgsl)")
     add("--profile", choices=[*PROFILES, "device"], default="webgpu", help="the limits to keep to (default: webgpu)")
-    add("--features", metavar="LIST", default="", help=f"optional features to rely on: {','.join(program.FEATURES)}")
+    add("--features", metavar="LIST", default="", help=f"optional features to rely on: {','.join(FEATURES)}")
+    add("--variants", metavar="LIST", default="", help=f"faster plans for the host to pick: {','.join(VARIANTS)}")
+    add("--typical", metavar="LIST", default="", help="the named extents to be fast at, such as M=1,K=4096")
+    add("--host", choices=HOSTS, help="also write an ES module that launches the shaders, and its types")
     add("--emit", choices=["ir", "schedule"], help="print this in place of the shaders")
     add("-o", "--output", metavar="DIR", help="write shaders and manifests here, and do not print them")
 
 
 def run(options: argparse.Namespace) -> int:
-    features = options.features.replace(",", " ").split()
-    if unknown := [feature for feature in features if feature not in program.FEATURES]:
-        raise UsageError(f"there is no feature {unknown[0]}; the features are {', '.join(program.FEATURES)}")
+    features, variants = _names(options.features, "feature", FEATURES), _names(options.variants, "variant", VARIANTS)
+    typical = _extents(options.typical)
+    if options.host and (options.output is None or options.target != "wgsl"):
+        raise UsageError(f"--host {options.host} needs -o DIR, and the wgsl target")
     if options.signature is not None:
         try:
             parse_signature(options.signature)
         except Error as error:
             raise UsageError(str(error)) from None
-    module = load(options.file)
-    kernels = find_kernels(module, options.kernel)
-    if options.signature is not None and len(kernels) > 1:
-        raise UsageError(f"--signature needs --kernel, since {options.file} has several: {', '.join(kernels)}")
+    module, kernels = find_functions(options.file, options.kernel)
+    if (options.signature is not None or typical) and len(kernels) > 1:
+        flag = "--signature" if options.signature is not None else "--typical"
+        raise UsageError(f"{flag} needs --kernel, since {options.file} has several: {', '.join(kernels)}")
     constants = read_constants(options.set, kernels, module)
-    programs = []
-    for name, kernel in kernels.items():
+
+    def compiled(name: str, kernel: Callable[..., Any]) -> program.Program | None:
         settings = options.signature, options.target, options.profile, constants[name]
         try:
-            programs.append(program.compile(kernel, *settings, features=features, name=name))
+            # What a recorded function prints must not end up among the shaders.
+            with progress(), contextlib.redirect_stdout(sys.stderr):
+                return program.compile(
+                    kernel, *settings, features=features, variants=variants, typical=typical, name=name
+                )
         except Error as error:
             report(error)
+        return None
+
+    programs = [result for name, kernel in kernels.items() if (result := compiled(name, kernel))]
     if failed := len(kernels) - len(programs):
         if programs:
             advice = "--kernel NAME compiles one, with its own --signature and --set"
@@ -52,10 +69,24 @@ def run(options: argparse.Namespace) -> int:
     if options.emit:
         print("\n".join(_describe(compiled, options.emit) for compiled in programs), end="")
     if options.output is not None:
-        _save(programs, options.output)
+        _save(programs, options.output, options.host)
     elif not options.emit:
         _print_shaders([dispatch for compiled in programs for dispatch in compiled.dispatches])
     return 0
+
+
+def _names(text: str, what: str, known: Sequence[str]) -> list[str]:
+    names = text.replace(",", " ").split()
+    if unknown := [name for name in names if name not in known]:
+        raise UsageError(f"there is no {what} {unknown[0]}; the {what}s are {', '.join(known)}")
+    return names
+
+
+def _extents(text: str) -> dict[str, int]:
+    try:
+        return {name.strip(): int(n) for name, n in (item.split("=") for item in text.split(",") if item.strip())}
+    except ValueError:
+        raise UsageError(f"--typical takes a list such as M=1,K=4096, not {text!r}") from None
 
 
 def _describe(compiled: program.Program, what: str) -> str:
@@ -63,14 +94,18 @@ def _describe(compiled: program.Program, what: str) -> str:
 
     if what == "schedule":
         return "".join(f"{dispatch.file}: {dispatch.schedule}\n" for dispatch in compiled.dispatches)
-    plan = compiled._plan
-    parts = [print_function(plan.function), *(print_shader(dispatch.shader) for dispatch in plan.dispatches())]
+    parts: list[str] = []
+    for plan in compiled._bundle.plans:
+        parts += print_function(plan.function), *(print_shader(dispatch.shader) for dispatch in plan.dispatches())
     return "\n".join(part.rstrip("\n") + "\n" for part in parts)
 
 
-def _save(programs: list[program.Program], directory: str) -> None:
+def _save(programs: list[program.Program], directory: str, host: str | None) -> None:
     try:
-        paths = [path for compiled in programs for path in compiled.save(directory)]
+        # Whatever refuses one program must do so before the files of any other are replaced.
+        for compiled in programs:
+            compiled._files(directory, host)
+        paths = [path for compiled in programs for path in compiled.save(directory, host)]
     except OSError as error:
         raise UsageError(f"cannot write to {directory}: {error.strerror}") from None
     for path in paths:

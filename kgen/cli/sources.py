@@ -2,12 +2,14 @@
 
 import ast
 import contextlib
+import importlib
 import inspect
 import os
+import re
 import sys
 import traceback
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -75,8 +77,39 @@ def find_kernels(module: types.ModuleType, wanted: str | None) -> dict[str, Kern
     return {name: k for name, k in own.items() if next(n for n in own if own[n] is k) == name}
 
 
+def find_functions(source: str, wanted: str | None) -> tuple[types.ModuleType, Mapping[str, Callable[..., Any]]]:
+    """The kernels of a file, or the one kernel, op or function that `FILE.py:NAME` or `MODULE:NAME` names."""
+    named = None if os.path.exists(source) else re.fullmatch(r"(.{2,}):([^:/\\]+)", source)
+    if named is None:
+        module = load(source)
+        return module, find_kernels(module, wanted)
+    place, name = named.groups()
+    if wanted is not None:
+        raise UsageError(f"{source} names a function already, so --kernel has no use")
+    module = load(place) if place.endswith(".py") or os.path.isfile(place) else _imported(place)
+    found: Any = module
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    if not callable(found):
+        raise UsageError(f"{place} has no function {name}")
+    return module, {name.rpartition(".")[2]: found}
+
+
+def _imported(name: str) -> types.ModuleType:
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise UsageError(f"{name} is no file, and no module")
+    sys.path.append(os.getcwd())
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            return importlib.import_module(name)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            raise UsageError(f"there is no module {name}") from None
+        raise UserCodeError(f"{name} fails when it is imported: {type(error).__name__}: {error}") from None
+
+
 def read_constants(
-    settings: Sequence[str], kernels: Mapping[str, Kernel], module: types.ModuleType
+    settings: Sequence[str], kernels: Mapping[str, Callable[..., Any]], module: types.ModuleType
 ) -> dict[str, dict[str, Any]]:
     """For each kernel, the `NAME=VALUE` settings that it has a keyword-only parameter for."""
     constants: dict[str, dict[str, Any]] = {name: {} for name in kernels}
@@ -93,9 +126,14 @@ def read_constants(
     return constants
 
 
-def _keywords(kernel: Kernel) -> dict[str, inspect.Parameter]:
-    parameters = inspect.signature(kernel.__kgen_function__).parameters
-    return {name: p for name, p in parameters.items() if p.kind == p.KEYWORD_ONLY}
+def _keywords(kernel: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """Any parameter of an op can be a constant."""
+    parameters = inspect.signature(getattr(kernel, "__kgen_function__", kernel)).parameters
+    kinds = [
+        inspect.Parameter.KEYWORD_ONLY,
+        *[inspect.Parameter.POSITIONAL_OR_KEYWORD] * (not isinstance(kernel, Kernel)),
+    ]
+    return {name: p for name, p in parameters.items() if p.kind in kinds}
 
 
 def _value(text: str, parameter: inspect.Parameter, module: types.ModuleType) -> Any:

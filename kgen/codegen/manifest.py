@@ -1,13 +1,14 @@
-"""A plan as JSON data: all that a host in another language needs to launch it. docs/cli.md describes the format."""
+"""A plan as JSON data: all that a host in another language needs to launch it. docs/export.md has the format."""
 
 from __future__ import annotations
 
+import json
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from kgen.errors import Source
+from kgen.errors import CompileError, Source
 from kgen.ir.index import Atom, Expr
 from kgen.ir.nodes import Node, walk
 from kgen.ir.plan import FAULT_BASE, FLAG, MAX_ELEMENTS, Dispatch, Plan, Repeat
@@ -15,22 +16,21 @@ from kgen.ir.signature import Parameter
 from kgen.ir.target import Target
 from kgen.ir.tensor import extent_symbol
 from kgen.ir.thread import Shader, parameter_layout
-from kgen.ir.types import Fragment, i64
+from kgen.ir.types import DType, Fragment, bf16, f16, i64, integer_range
 
-VERSION = 1
+FORMAT, VERSION = "kgen-plan", 1
+
+HOST_OPS = frozenset({
+    "add", "sub", "mul", "div", "floordiv", "mod", "pow", "neg", "abs", "minimum", "maximum", "lt", "le", "eq", "ne",
+    "and", "or", "xor", "not", "shl", "shr", "where", "floor", "ceil", "sqrt", "isnan", "isinf", "isfinite", "cast",
+})  # fmt: skip
+"""The pointwise ops that a host must know. Each is one line in any language."""
 
 Json = Any
 
 
-def manifest_of(
-    plan: Plan,
-    signature: Sequence[Parameter],
-    written: frozenset[str],
-    target: Target,
-    files: Sequence[str],
-    heading: Mapping[str, Json],
-) -> dict[str, Json]:
-    """`files` holds the name of each dispatch's shader. `heading` says what was compiled, and how."""
+def describe_plan(plan: Plan, target: Target) -> dict[str, Json]:
+    """The fields that a manifest and each of its variants have. The dispatches do not name their files yet."""
     function, dispatches = plan.function, list(plan.dispatches())
     shaders = [dispatch.shader for dispatch in dispatches]
     features = sorted(set[str]().union(*map(_features, shaders)))
@@ -40,11 +40,6 @@ def manifest_of(
         for f in plan.faults
     ]
     return {
-        "format": "kgen-plan",
-        "version": VERSION,
-        **heading,
-        "doc": function.doc,
-        "signature": ", ".join(map(str, signature)),
         "features": features,
         "limits": {
             "threads": max((shader.threads for shader in shaders), default=0),
@@ -55,7 +50,7 @@ def manifest_of(
             "max_binding_bytes": target.limits.max_binding_bytes // 256 * 256,
             "max_elements": MAX_ELEMENTS,
         },
-        "arguments": [_argument(p.name, s, p.name in written) for p, s in zip(function.params, signature, strict=True)],
+        "values": [],
         "checks": [_check(node) for node in function.body.nodes if node.op == "assert"],
         "ranges": [expression(size) for size in plan.ranges],
         "tensors": [
@@ -63,7 +58,7 @@ def manifest_of(
         ],
         "results": [tensor.name for tensor in function.returns],
         "flag": {"tensor": FLAG, "base": FAULT_BASE, "faults": faults} if has_flag else None,
-        "dispatches": [_dispatch(dispatch, file) for dispatch, file in zip(dispatches, files, strict=True)],
+        "dispatches": [_dispatch(dispatch) for dispatch in dispatches],
         "steps": _steps(plan.steps, {dispatch: number for number, dispatch in enumerate(dispatches)}),
     }
 
@@ -82,22 +77,31 @@ def _apply(operator: str, operands: list[Json]) -> Json:
     return operands[0] if len(operands) == 1 else [operator, *operands]
 
 
-def _value(node: Node) -> Json:
+def constant(value: float, dtype: DType) -> Json:
+    return {"op": "const", "type": dtype.name, "value": value if math.isfinite(value) else repr(value)}
+
+
+def _value(node: Node, at: Source | None) -> Json:
     if node.op == "size":
         return expression(node.attrs["expr"])
-    fields: dict[str, Json] = {"op": node.op, "type": node.dtype.name}
+    if node.dtype in (f16, bf16, i64) or (node.args and node.op not in HOST_OPS):
+        what = node.op if node.args and node.op not in HOST_OPS else node.dtype.name
+        remedy = "Assert with arithmetic and comparisons on 32-bit numbers, or check this in the caller."
+        raise CompileError(f"an exported assert cannot use {what}, since the host evaluates it", at, remedy)
     if node.op == "const":
-        value = node.attrs["value"]
-        return fields | {"value": value if math.isfinite(value) else repr(value)}
-    return fields | ({"name": node.attrs["name"]} if node.op == "scalar" else {"args": [_value(a) for a in node.args]})
+        return constant(node.attrs["value"], node.dtype)
+    fields: dict[str, Json] = {"op": node.op, "type": node.dtype.name}
+    if node.op == "scalar":
+        return fields | {"name": node.attrs["name"]}
+    return fields | {"args": [_value(arg, at) for arg in node.args]}
 
 
 def _check(node: Node) -> Json:
     return {
-        "condition": _value(node.args[0]),
+        "condition": _value(node.args[0], node.at),
         "error": node.attrs["error"],
         "message": node.attrs["message"],
-        "shown": [_value(arg) for arg in node.args[1:]],
+        "shown": [_value(arg, node.at) for arg in node.args[1:]],
         "remedy": node.attrs.get("remedy"),
         "source": _source(node.at),
     }
@@ -108,9 +112,14 @@ def _source(at: Source | None) -> str | None:
     return f"{os.path.basename(at.file)}:{at.line}" if at else None
 
 
-def _argument(name: str, parameter: Parameter, written: bool) -> Json:
+def describe_argument(name: str, parameter: Parameter, written: bool, uses: Iterable[DType]) -> Json:
+    """`uses` are the types that an integer scalar travels as. It must fit them all."""
     if parameter.dims is None:
-        return {"name": name, "kind": "scalar", "dtype": parameter.dtype.name}
+        fields = {"name": name, "kind": "scalar", "dtype": parameter.dtype.name}
+        if parameter.dtype.kind not in "iu":
+            return fields
+        lows, highs = zip(*(integer_range(t) for t in (parameter.dtype, *uses) if t.kind in "iu"), strict=True)
+        return fields | {"range": [max(lows), min(highs)]}
     return {
         "name": name,
         "kind": "tensor",
@@ -135,16 +144,13 @@ def _features(shader: Shader) -> set[str]:
     return found
 
 
-def _dispatch(dispatch: Dispatch, file: str) -> Json:
+def _dispatch(dispatch: Dispatch) -> Json:
     shader = dispatch.shader
     offsets, size = parameter_layout(shader)
     fields = [
         {"name": u.name, "type": u.dtype.name, "offset": n} for u, n in zip(shader.uniforms, offsets, strict=True)
     ]
     return {
-        "file": file,
-        # naga renames it, since Metal reserves the name.
-        "entry_point": "main_" if file.endswith(".metal") else "main",
         "threads": shader.threads,
         "shared_bytes": shader.shared_bytes,
         "subgroup_width": shader.subgroup_width,
@@ -176,3 +182,16 @@ def _steps(steps: Sequence[Dispatch | Repeat], numbers: Mapping[Dispatch, int]) 
         else {"dispatch": numbers[step]}
         for step in steps
     ]
+
+
+def format_json(value: object, indent: str = "") -> str:
+    """JSON in which whatever fits on a line stays on one."""
+    flat = json.dumps(value, ensure_ascii=False, allow_nan=False)
+    if len(indent) + len(flat) <= 100 or not isinstance(value, dict | list):
+        return flat
+    inner = indent + "  "
+    if isinstance(value, list):
+        items = [format_json(item, inner) for item in value]
+    else:
+        items = [f"{json.dumps(key, ensure_ascii=False)}: {format_json(item, inner)}" for key, item in value.items()]
+    return f"{flat[0]}\n{inner}" + f",\n{inner}".join(items) + f"\n{indent}{flat[-1]}"

@@ -111,6 +111,13 @@ class Shader:
         return sum(-(-(b.length or 0) * b.width * b.element.itemsize // 16) * 16 for b in self.shared)
 
 
+@dataclass(eq=False, slots=True)
+class Printed(Shader):
+    """A shader that was read from a bundle. It has no body, but `code` in the language of the backend that runs it."""
+
+    code: bytes = b""
+
+
 PUSH_CONSTANT_BYTES = 128
 
 

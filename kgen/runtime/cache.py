@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -138,7 +139,9 @@ class Cache:
         for name, value in scalars.items():
             if type(value) is int and INT_MIN <= value <= INT_MAX:
                 facts[name] = Fact(value, INT_MIN, INT_MAX)
+        start = time.perf_counter()
         executable = Executable(compile_plan(function, facts, device._target, device._choose), device)
+        _log_compilation(executable, layouts, time.perf_counter() - start)
         self._keep(key, executable, True)
         call = GpuCall(traced, executable, layouts)
         try:
@@ -156,6 +159,14 @@ class Cache:
             for place, call in list(self.calls.items()):
                 if call.traced is traced and call.device is device and call.plan is (dropped and dropped.plan):
                     del self.calls[place]
+
+
+def _log_compilation(executable: Executable, layouts: Mapping[str, Layout], seconds: float) -> None:
+    import logging
+
+    shapes = ", ".join(f"{layout.dtype}{list(layout.shape)}" for layout in layouts.values())
+    name, device = executable.plan.function.name, executable.device.name
+    logging.getLogger("kgen.runtime").info("compiled %s(%s) for %s in %.2f s", name, shapes, device, seconds)
 
 
 def _largest(traced: Traced, layouts: Mapping[str, Layout], extents: Mapping[str, int]) -> int:

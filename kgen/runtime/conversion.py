@@ -56,12 +56,43 @@ def as_host(value: object, what: str) -> Host:
             raise ShapeError(f"{what} is a masked array, and its mask would be lost", remedy="Pass .filled(...).")
         return np.asarray(value)
     try:
-        array = np.asarray(value)
-    except (TypeError, ValueError) as error:
+        array = _foreign(value)
+    except (TypeError, ValueError, BufferError, RuntimeError) as error:
         raise ShapeError(f"{what} cannot be read as an array: {error}") from None
     if array.dtype.kind in "OSU":
         raise ShapeError(f"{what} is a {type(value).__name__}, which is no number and no array of numbers")
     return array
+
+
+def _foreign(value: Any) -> Host:
+    if hasattr(value, "__dlpack__"):
+        try:
+            return _through_dlpack(value)
+        except (TypeError, ValueError, BufferError, RuntimeError):
+            # JAX can copy from its GPU, and PyTorch says better why it cannot.
+            if not hasattr(value, "__array__"):
+                raise
+    return np.asarray(memoryview(value) if isinstance(value, bytes) else value)
+
+
+def _through_dlpack(value: Any) -> Host:
+    from kgen.runtime.dlpack import view_of
+
+    # PyTorch negates some views lazily, and DLPack would drop the sign.
+    if getattr(value, "is_neg", bool)():
+        raise BufferError("it is a negated view")
+    return view_of(value)
+
+
+def shares_memory(value: Any) -> bool:
+    """Whether a write to `as_host(value)` reaches `value`. What `__array__` gives may be a copy."""
+    if isinstance(value, np.ndarray):
+        return True
+    try:
+        (_through_dlpack if hasattr(value, "__dlpack__") else memoryview)(value)
+    except (TypeError, ValueError, BufferError, RuntimeError):
+        return False
+    return True
 
 
 def to_elements(array: Host, dtype: DType, what: str) -> Host:

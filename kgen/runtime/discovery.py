@@ -5,8 +5,10 @@ from __future__ import annotations
 import importlib
 import os
 import re
+import sys
 import threading
 import warnings
+from typing import Any
 
 from kgen.errors import DeviceError
 from kgen.runtime.backend import Adapter
@@ -29,6 +31,7 @@ class _Opened:
         self.touched_driver = inherits_driver
         self.adapters: dict[str, list[Adapter]] = {}
         self.links: dict[Adapter, Link] = {}
+        self.adopted: dict[Any, Link] = {}
         self.devices: dict[tuple[Link | None, str | None, bool], Device] = {}
         self.best: tuple[Link | None, str] | None = None
         self.has_warned = False
@@ -39,16 +42,18 @@ _inherited: list[_Opened] = []
 """Kept alive, since a child must not destroy its parent's driver objects."""
 
 
-def device(name: str | Device = "auto", profile: str | None = None, *, fallback: bool = False) -> Device:
+def device(name: str | Device | Any = "auto", profile: str | None = None, *, fallback: bool = False) -> Device:
     """Opens "cpu", "wgpu", "vulkan", an adapter such as "wgpu:1", or "auto", the best that there is.
 
     `profile` lowers the limits to those of "webgpu" or "vulkan1.3". With `fallback`, "auto" reruns on the CPU a call on
-    NumPy inputs that the GPU fails.
+    NumPy inputs that the GPU fails. An application's own `wgpu.GPUDevice` may stand in place of a name.
     """
     if isinstance(name, Device):
         return _device(name._link, profile or name._profile, fallback) if profile or fallback else name
     profile = profile or os.environ.get("KGEN_PROFILE") or None
     check_profile(profile)
+    if isinstance(name, getattr(sys.modules.get("wgpu"), "GPUDevice", ())) and not fallback:
+        return _adopted(name, profile)
     parts = re.fullmatch(r"auto|cpu|(wgpu|vulkan)(?::([0-9]{1,9}))?", name) if isinstance(name, str) else None
     if parts is None:
         raise DeviceError(f"there is no device {name!r}", remedy=_NAMES)
@@ -106,6 +111,16 @@ def open_link(adapter: Adapter) -> Link:
         if adapter not in _opened.links:
             _opened.links[adapter] = Link(importlib.import_module(APIS[adapter.api]).open_backend(adapter.number))
         return _opened.links[adapter]
+
+
+def _adopted(owner: Any, profile: str | None) -> Device:
+    with _opened.lock:
+        if _opened.inherits_driver:
+            raise DeviceError(FORK_PROBLEM, remedy=FORK_REMEDY)
+        if owner not in _opened.adopted:
+            _opened.touched_driver = True
+            _opened.adopted[owner] = Link(importlib.import_module(APIS["wgpu"]).adopt_backend(owner))
+        return _device(_opened.adopted[owner], profile, False)
 
 
 def _device(link: Link | None, profile: str | None, fallback: bool) -> Device:

@@ -19,6 +19,7 @@ from kgen.runtime.conversion import Host
 from kgen.runtime.device import Device
 from kgen.runtime.facts import Shapes, extents_of
 from kgen.runtime.layout import Layout, layout_of
+from kgen.runtime.recording import recorder
 from kgen.runtime.runner import Outgrown
 from kgen.runtime.traces import Parameters, Traced
 
@@ -58,8 +59,10 @@ class Kernel:
     def __repr__(self) -> str:
         return f"<kgen kernel {self.__kgen_function__.__name__}>"
 
-    def __reduce__(self) -> str:
-        return self.__kgen_function__.__qualname__
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        from kgen.runtime.pickling import reduce_kernel
+
+        return reduce_kernel(self)
 
     def __call__(self, /, *args: Any, **constants: Any) -> Any:
         if len(args) < self._arity or (constants and not self._parameters.named.isdisjoint(constants)):
@@ -87,6 +90,8 @@ class Kernel:
     def _call_anew(self, args: Sequence[Any], constants: dict[str, Any], device: Device | None = None) -> Any:
         """Any call but a warm one on Arrays. With `device`, the results stay on it."""
         self._parameters.check(args, constants)
+        if record := recorder.get():
+            return record(self, args, constants)
         names = self._parameters.names(len(args))
         given = [
             arg if isinstance(arg, (Array, *_NUMBERS)) else conversion.as_host(arg, name)
@@ -218,7 +223,7 @@ def _check_written(traced: Traced, originals: Sequence[Any], given: Sequence[Any
         arg, name = given[n], traced.names[n]
         if isinstance(arg, Array):
             check_distinct(traced, n, arg.shape, arg._layout.strides)
-        elif not isinstance(originals[n], np.ndarray):
+        elif not conversion.shares_memory(originals[n]):
             message = f"{function.name} writes to {name}, which is a {type(originals[n]).__name__}"
             raise ShapeError(message, function.at, "Pass a NumPy array or a kg.Array.")
         else:

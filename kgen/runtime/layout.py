@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from kgen.errors import BoundsError, ShapeError
 from kgen.ir.types import DType
 from kgen.runtime.device import Device
+from kgen.runtime.recording import as_integer
 
 Shape = tuple[int, ...]
 ViewKind = Literal["index", "permute", "reshape", "broadcast"]
@@ -58,6 +59,7 @@ class Layout:
         return as_strided(shifted, self.shape, self.strides, writeable=False)
 
 
+_PLAIN_INDICES = frozenset({int, type(None), type(...)})
 _ANCHOR = np.zeros(1, np.uint8)
 _layouts: weakref.WeakValueDictionary[tuple[object, ...], Layout] = weakref.WeakValueDictionary()
 
@@ -94,7 +96,23 @@ def is_basic(index: object) -> bool:
 
 def sliced(layout: Layout, index: object) -> Layout:
     """NumPy's basic indexing: integers, slices, `...` and None."""
-    items = list(index) if isinstance(index, tuple) else [index]
+    items = index if isinstance(index, tuple) else (index,)
+    key = []
+    for item in items:
+        # Slices cannot be hashed before Python 3.12, and 1.0 must not be taken for 1.
+        parts = (item.start, item.stop, item.step) if type(item) is slice else (item,)
+        if not _PLAIN_INDICES.issuperset(map(type, parts)):
+            return _slice(layout, list(items))
+        key.append(parts)
+    return _slice_plainly(layout, *key)
+
+
+@functools.lru_cache(1024)
+def _slice_plainly(layout: Layout, *items: tuple[Any, ...]) -> Layout:
+    return _slice(layout, [slice(*parts) if len(parts) > 1 else parts[0] for parts in items])
+
+
+def _slice(layout: Layout, items: list[Any]) -> Layout:
     used = sum(item is not None and item is not ... for item in items)
     gaps = [n for n, item in enumerate(items) if item is ...]
     if used > len(layout.shape):
@@ -111,6 +129,12 @@ def sliced(layout: Layout, index: object) -> Layout:
             strides.append(0)
             continue
         dimension, (extent, stride) = next(dimensions)
+        if isinstance(item, slice) and item == slice(None):
+            shape.append(extent)
+            strides.append(stride)
+            continue
+        # An exported function's named extent refuses this: no host would check the index against it.
+        extent = operator.index(extent)
         if isinstance(item, slice):
             try:
                 positions = range(extent)[item]
@@ -139,7 +163,7 @@ def resolve_shape(layout: Layout, wanted: Sequence[Any]) -> Shape:
     """A shape with as many elements as `layout`; one extent may be -1."""
     problem = ShapeError(f"an array of shape {layout.shape} cannot be reshaped to {tuple(wanted)}")
     try:
-        shape = [operator.index(extent) for extent in wanted]
+        shape = [as_integer(extent) for extent in wanted]
     except TypeError:
         raise problem from None
     if shape.count(-1) == 1 and (known := -math.prod(shape)) > 0:

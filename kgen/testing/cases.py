@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from kgen.compiler.frontend import ScalarArgument, TensorArgument, infer_arguments, trace
 from kgen.compiler.planning.graph import host_value
 from kgen.errors import CompileError
+from kgen.export.subjects import default_parameter
 from kgen.ir.nodes import walk
 from kgen.ir.signature import Parameter, parse_signature
 from kgen.ir.tensor import LOOPS, Function, extent_symbol
-from kgen.program import _default_parameter
 from kgen.runtime.facts import Shapes
 from kgen.runtime.kernels import Kernel
 from kgen.testing.data import FLOAT_PATTERNS, INDEX_PATTERNS, INTEGER_PATTERNS, Sample, sample
@@ -42,7 +42,7 @@ class Cases:
     def __init__(self, kernel: Kernel, signature: str | None, constants: Mapping[str, Any]) -> None:
         body, signature = kernel.__kgen_function__, kernel._signature if signature is None else signature
         if signature is None:
-            parameters = [_default_parameter(argument) for argument in infer_arguments(body, constants)]
+            parameters = [default_parameter(argument) for argument in infer_arguments(body, constants)]
         else:
             parameters = parse_signature(signature)
         expected = kernel._parameters.positional

@@ -6,7 +6,7 @@ from typing import Any
 
 from kgen.codegen.spirv import write_spirv
 from kgen.codegen.spirv.spec import Capability
-from kgen.ir.thread import PUSH_CONSTANT_BYTES, Shader, parameter_layout
+from kgen.ir.thread import PUSH_CONSTANT_BYTES, Printed, Shader, parameter_layout
 from kgen.runtime.vulkan.api import NULL, Structs, ffi, vk
 from kgen.runtime.vulkan.commands import Queue
 from kgen.runtime.vulkan.device import Device
@@ -77,7 +77,8 @@ class Pipelines:
         )
 
     def build(self, shader: Shader) -> Pipeline:
-        device, structs, code = self._device, Structs(), write_spirv(shader)
+        device, structs = self._device, Structs()
+        code = shader.code if isinstance(shader, Printed) else write_spirv(shader)
         needed = capabilities(code)
         check_shader(device.physical, self.matrix_shapes, shader, needed)
         self.collect()

@@ -1,5 +1,7 @@
 """The wgpu backend. It calls wgpu-native's C interface directly, since wgpu-py's objects cost more than a launch."""
 
+from typing import Any
+
 from kgen.runtime.backend import Adapter, Backend
 
 
@@ -16,3 +18,11 @@ def open_backend(number: int) -> Backend:
 
     with uninterrupted():
         return WebGpuBackend(listed()[number])
+
+
+def adopt_backend(device: Any) -> Backend:
+    from kgen.runtime.interrupts import uninterrupted
+    from kgen.runtime.webgpu.adopted import AdoptedBackend
+
+    with uninterrupted():
+        return AdoptedBackend(device)

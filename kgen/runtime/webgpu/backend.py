@@ -49,9 +49,9 @@ class Buffer:
 
 
 class WebGpuBackend(Backend):
-    def __init__(self, native: NativeAdapter) -> None:
+    def __init__(self, native: NativeAdapter, device: Device | None = None) -> None:
         self.adapter, self.target = native.adapter, native.target
-        self._device = Device(native)
+        self._device = device or Device(native)
         self._builder, self._transfers = Builder(self._device), Transfers(self._device)
         self._groups: dict[_GroupKey, Any] = {}
         self._encoder: Any = None

@@ -44,7 +44,7 @@ class NativeAdapter:
 def listed() -> list[NativeAdapter]:
     """OpenGL is tried only where no better API has an adapter."""
     handles = _enumerate(Api.VULKAN | Api.METAL | Api.DX12) or _enumerate(Api.GL)
-    return [_describe(number, handle) for number, handle in enumerate(handles)]
+    return [describe(number, handle) for number, handle in enumerate(handles)]
 
 
 def _enumerate(backends: int) -> list[Any]:
@@ -58,10 +58,14 @@ def _enumerate(backends: int) -> list[Any]:
     return list(handles)
 
 
-def _describe(number: int, handle: Any) -> NativeAdapter:
+def describe(number: int, handle: Any, device: Any = None) -> NativeAdapter:
+    """With an open `device`, the limits and features are those that it was opened with."""
+    asked, get_limits, has_feature = handle, lib.wgpuAdapterGetLimits, lib.wgpuAdapterHasFeature
+    if device:
+        asked, get_limits, has_feature = device, lib.wgpuDeviceGetLimits, lib.wgpuDeviceHasFeature
     info, reported = ffi.new("WGPUAdapterInfo *"), ffi.new("WGPULimits *")
     lib.wgpuAdapterGetInfo(handle, info)
-    lib.wgpuAdapterGetLimits(handle, reported)
+    get_limits(asked, reported)
     limits = Limits(
         max_threads=min(reported.maxComputeInvocationsPerWorkgroup, reported.maxComputeWorkgroupSizeX),
         max_groups=reported.maxComputeWorkgroupsPerDimension,
@@ -76,7 +80,7 @@ def _describe(number: int, handle: Any) -> NativeAdapter:
     features = frozenset(
         feature
         for feature, code in (FEATURES | {"f16": lib.WGPUFeatureName_ShaderF16}).items()
-        if lib.wgpuAdapterHasFeature(handle, code)
+        if has_feature(asked, code)
     )
     target = Target(limits, features, cuts_loops="llvmpipe" in name.lower() or "lavapipe" in name.lower())
     vendor = _APPLE if name.startswith("Apple") else info.vendorID

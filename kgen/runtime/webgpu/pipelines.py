@@ -5,7 +5,7 @@ from typing import Any
 
 from kgen.codegen.wgsl import print_wgsl
 from kgen.errors import DeviceError
-from kgen.ir.thread import Shader, parameter_layout
+from kgen.ir.thread import Printed, Shader, parameter_layout
 from kgen.runtime.webgpu.device import Device
 from kgen.runtime.webgpu.native import COMPUTE_STAGE, NULL, ffi, lib
 
@@ -55,15 +55,17 @@ class Builder:
         device.check("build a shader")
         while self._unreferenced:
             lib.wgpuComputePipelineRelease(self._built.pop(self._unreferenced.pop()))
-        key = tuple(buffer.access != "read" for buffer in shader.buffers), -(-parameter_layout(shader)[1] // 16) * 16
-        if key not in self._layouts:
-            self._layouts[key] = Layout(device, *key)
-        module = self._module(print_wgsl(shader, "naga").encode())
+        writable = tuple(buffer.access != "read" for buffer in shader.buffers)
+        layout = self.layout(writable, -(-parameter_layout(shader)[1] // 16) * 16)
+        if isinstance(shader, Printed):
+            module = self._module(shader.code, is_proved=False)
+        else:
+            module = self._module(print_wgsl(shader, "naga").encode(), is_proved=True)
         handle = NULL
         try:
             device.check(f"compile the shader {shader.name}")
             stage = {"module": module, "entryPoint": {"data": _ENTRY_POINT, "length": len(_ENTRY_POINT) - 1}}
-            fields = {"layout": self._layouts[key].pipeline, "compute": stage}
+            fields = {"layout": layout.pipeline, "compute": stage}
             handle = lib.wgpuDeviceCreateComputePipeline(
                 device.handle, ffi.new("WGPUComputePipelineDescriptor *", fields)
             )
@@ -74,16 +76,22 @@ class Builder:
             raise
         finally:
             lib.wgpuShaderModuleRelease(module)
-        pipeline = Pipeline(handle, self._layouts[key])
+        pipeline = Pipeline(handle, layout)
         self._built[weakref.ref(pipeline, self._unreferenced.append)] = handle
         return pipeline
 
-    def _module(self, text: bytes) -> Any:
+    def layout(self, writable: tuple[bool, ...], uniform_bytes: int) -> Layout:
+        key = writable, uniform_bytes
+        if key not in self._layouts:
+            self._layouts[key] = Layout(self._device, *key)
+        return self._layouts[key]
+
+    def _module(self, text: bytes, is_proved: bool) -> Any:
         code = ffi.new("char[]", text)
         fields = {"chain": {"sType": lib.WGPUSType_ShaderSourceWGSL}, "code": {"data": code, "length": len(text)}}
         source = ffi.new("WGPUShaderSourceWGSL *", fields)
         descriptor = ffi.new("WGPUShaderModuleDescriptor *", {"nextInChain": ffi.addressof(source, "chain")})
         # The compiler has proved or guarded every access, and wgpu's own checks cost up to two thirds of the speed.
-        if trusted := getattr(lib, "wgpuDeviceCreateShaderModuleTrusted", None):
+        if is_proved and (trusted := getattr(lib, "wgpuDeviceCreateShaderModuleTrusted", None)):
             return trusted(self._device.handle, descriptor, 0)
         return lib.wgpuDeviceCreateShaderModule(self._device.handle, descriptor)

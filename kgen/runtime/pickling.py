@@ -1,0 +1,67 @@
+"""Pickles a kernel by name where another process can import it, and otherwise with its function and source."""
+
+from __future__ import annotations
+
+import functools
+import io
+import linecache
+import pickle
+import sys
+from types import FunctionType
+from typing import Any
+
+
+def reduce_kernel(kernel: Any) -> str | tuple[Any, ...]:
+    """Neither way takes plans or devices along. The second needs cloudpickle, which Dask, Ray and joblib bring."""
+    function = kernel.__kgen_function__
+    found = _looked_up(function)
+    if function.__module__ == "__main__" or not (found is kernel or found is function):
+        try:
+            import cloudpickle
+        except ImportError:
+            pass
+        else:
+            return _restore, _by_value(kernel, cloudpickle.Pickler)
+    return function.__qualname__ if found is kernel else _from_function(kernel)
+
+
+def _looked_up(function: FunctionType) -> object:
+    found: object = sys.modules.get(function.__module__)
+    for part in function.__qualname__.split("."):
+        found = getattr(found, part, None)
+    return found
+
+
+def _from_function(kernel: Any) -> tuple[Any, ...]:
+    return type(kernel), (kernel.__kgen_function__, kernel._shapes, kernel._signature, kernel._fast_math)
+
+
+def _by_value(kernel: Any, base: Any) -> tuple[bytes, tuple[tuple[str, str], ...]]:
+    """kgen compiles source text, so that of every function that travels goes with it."""
+    sources: dict[str, str] = {}
+
+    class Pickler(base):  # type: ignore[misc]
+        def reducer_override(self, thing: Any) -> Any:
+            if type(thing) is type(kernel):
+                function = thing.__kgen_function__
+                is_named = function.__module__ != "__main__" and _looked_up(function) is thing
+                return function.__qualname__ if is_named else _from_function(thing)
+            reduced = super().reducer_override(thing)
+            if isinstance(thing, FunctionType) and reduced is not NotImplemented:
+                file = thing.__code__.co_filename
+                sources[file] = "".join(linecache.getlines(file, thing.__globals__))
+            return reduced
+
+    stream = io.BytesIO()
+    Pickler(stream).dump(kernel)
+    return stream.getvalue(), tuple(sources.items())
+
+
+@functools.lru_cache(256)
+def _restore(data: bytes, sources: tuple[tuple[str, str], ...]) -> Any:
+    """Cached, since a worker gets the kernel with each task, and should compile it once."""
+    for file, text in sources:
+        if text:
+            # With no time stamp, linecache never drops the entry.
+            linecache.cache[file] = len(text), None, io.StringIO(text).readlines(), file
+    return pickle.loads(data)
