@@ -78,10 +78,12 @@ class _Scanner:
             crossed = next(context.team.rounds(thread_bits(tuple(bits[: [*bits, None].index(None)]))))
             del bits[: len(crossed)]
             rank = thread_offset(context.team.thread, crossed)
-            for n, copies in enumerate(context.team.gather(totals, crossed, ordered=True)):
-                before = total = copies[0]
+            # With a function that commutes, a shuffle's two copies need no sorting: only the partner's can be before.
+            is_swap = bool(self._node.attrs["kind"]) and context.team.shuffles(crossed[0])
+            for n, copies in enumerate(context.team.gather(totals, crossed, ordered=not is_swap)):
+                before, total = copies[is_swap], copies[0]
                 for count, copy in enumerate(copies[1:], 1):
-                    before = self.choose(context.index.less(count - 1, rank), total, before)
+                    before = before if is_swap else self.choose(context.index.less(count - 1, rank), total, before)
                     total = self.combine(total, copy)
                 blocks[n] = [self.after(before, state, context.index.less(0, rank)) for state in blocks[n]]
                 totals[n] = total

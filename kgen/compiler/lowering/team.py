@@ -80,6 +80,10 @@ class Team:
         thread = self._index.node(self.thread)
         return (self._emitter.op("eq", self._emitter.op("and", thread, mask), 0),) if mask else ()
 
+    def shuffles(self, bit: int) -> bool:
+        """Whether threads that differ in this bit are in one subgroup."""
+        return bit < self._lane_bits
+
     def rounds(self, bits: Sequence[int]) -> Iterator[tuple[int, ...]]:
         """Cuts thread bits, in order, into what one shuffle or one trip through shared memory can cross."""
         group: tuple[int, ...] = ()
