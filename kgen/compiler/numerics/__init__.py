@@ -11,7 +11,7 @@ from kgen.ir.emit import Emitter
 from kgen.ir.nodes import Node
 from kgen.ir.pointwise import evaluate, storage_type
 from kgen.ir.target import Target
-from kgen.ir.types import DType, boolean, carrier, f32
+from kgen.ir.types import DType, boolean, carrier, f32, i64
 
 _INTEGER_OPS: dict[str, Callable[..., Term]] = {
     "floordiv": integers.floordiv,
@@ -54,6 +54,7 @@ class Numerics:
     def __init__(self, emitter: Emitter, target: Target, fast_math: bool = False) -> None:
         self._emitter, self._guarded = emitter, not fast_math
         self._storage = storage.Storage("half_rounding" in target.features, self._guarded)
+        self._has_i64 = "i64" in target.features
 
     def apply(self, op: str, dtype: DType, args: Sequence[Node], arg_types: Sequence[DType]) -> Node:
         """One op of `POINTWISE`, whose result has the type `dtype`."""
@@ -70,6 +71,8 @@ class Numerics:
             return self._storage.cast(terms[0], arg_types[0], dtype).node
         if op == "bitcast":
             return self._storage.bitcast(terms[0], arg_types[0], dtype).node
+        if op == "mulhi" and self._has_i64 and dtype != i64:
+            return (terms[0].to(i64) * terms[1].to(i64) >> 32).to(terms[0].dtype).node
         if op == "where":
             return where(terms[0], terms[1], terms[2]).node
         return (self._float_op(op, terms) if terms[0].dtype == f32 else _exact_op(op, terms)).node
