@@ -233,6 +233,9 @@ def test_ranges_and_diagonals():
     for bounds in (1031,), (5, -7, -3), (4, 2), (-(2**31), 2**31 - 1, 2**30 + 1), (0.5, 300, 0.25):
         same(ops.arange(*bounds), np.arange(*bounds))
     same(ops.arange(2**32 - 3, 2**32, dtype=kg.u32), np.arange(2**32 - 3, 2**32, dtype="u4"))
+    same(ops.arange(2.0**24, 2.0**24 + 3.5, dtype=int), 2**24 + np.arange(4))
+    same(ops.arange(-(2**25) - 1, 2**25, 2**24, dtype=float), np.arange(-(2**25) - 1, 2**25, 2**24).astype("f4"))
+    same(ops.full(1, 2.0**24 + 1, int), [2**24 + 1])
     same(ops.eye(5, 67, -2, dtype=bool), np.eye(5, 67, -2, dtype=bool))
     same(ops.full((2, 3), [1, 2, 3]), np.full((2, 3), [1, 2, 3]))
     same(ops.full(1, 2**32 - 1, kg.u32), np.full(1, 2**32 - 1, "u4"))

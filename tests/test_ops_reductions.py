@@ -22,6 +22,8 @@ from hypothesis import strategies as st
 
 import kgen as kg
 from kgen import ops
+from kgen.runtime.device import from_backend
+from kgen.runtime.simulator import SimulatorBackend, tensor_core_target
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -151,13 +153,13 @@ def test_sort(case_and_axis):
 @spread()
 def test_long_sorts():
     check_sort(Input((2, 20011)), 1)
-    check_sort(Input((2560,), "bool"), 0)
+    check_sort(Input((6144,), "bool"), 0)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int32", "uint32", "int8", "uint16", "int64"])
 def test_radix_keys_of_each_type(dtype):
     with kg.device("cpu"):
-        host = with_ties_and_nan(values(2100, dtype))
+        host = with_ties_and_nan(values(3000, dtype))
         array = kg.asarray(host, dtype)
         same(ops.argsort(array, None), np.argsort(host.astype("f4") if is_float(dtype) else host, kind="stable"))
         same(ops.sort(array), np.sort(host.astype("f4")) if is_float(dtype) else np.sort(host), dtype)
@@ -253,3 +255,35 @@ def test_nonzero(case):
     host, array = case.made()
     for got, want in zip(ops.nonzero(array), np.nonzero(host), strict=True):
         same(got, want)
+
+
+@spread()
+def test_sort_of_64_bit_keys():
+    if "i64" not in ops.empty(0).device.features:
+        with pytest.raises(kg.DeviceError, match="i64"):
+            ops.empty(1, kg.i64)
+        return
+    host = values(12000, "int64")
+    same(ops.sort(kg.asarray(host, kg.i64)), np.sort(host), "int64")
+    same(ops.topk(kg.asarray(host, kg.i64), 3).values, np.sort(host)[:-4:-1], "int64")
+
+
+class Counting(SimulatorBackend):
+    """Counts launches, and runs none."""
+
+    launches = 0
+
+    def allocate(self, size):
+        return super().allocate(256)
+
+    def launch(self, *_):
+        self.launches += 1
+
+
+def test_large_sorts_take_few_dispatches():
+    with from_backend(backend := Counting(tensor_core_target(), 32)):
+        ops.sort(ops.empty(2**24), return_indices=True)
+        assert backend.launches <= 8 * 6
+        backend.launches = 0
+        ops.topk(ops.empty((64, 50257)), 50)
+        assert backend.launches <= 16

@@ -6,7 +6,6 @@ import functools
 import inspect
 import itertools
 import linecache
-import operator
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -15,12 +14,13 @@ from typing import Any, ParamSpec
 
 import numpy as np
 
-from kgen.errors import DeviceError, Error, ShapeError, Source
+from kgen.errors import BoundsError, DeviceError, Error, ShapeError, Source
 from kgen.ir.types import DType, boolean, f32, i32
 from kgen.runtime import conversion, discovery
 from kgen.runtime.array import Array, upload
 from kgen.runtime.device import Device
 from kgen.runtime.layout import Shape, layout_of
+from kgen.runtime.recording import as_integer
 
 Data = Any
 """A `kg.Array`, or anything that NumPy reads as an array."""
@@ -149,6 +149,8 @@ def blamed(error: Error, name: str) -> Error:
     cause = error.__dict__.setdefault("_cause", error.message)
     error.message = f"{name}: {cause}"
     if error.at is None or os.path.abspath(error.at.file).startswith(_PACKAGE):
+        if error.at and isinstance(error, BoundsError):
+            error.remedy = "Keep each index within its dimension."
         error.at = _caller()
     error.args = error.message, error.at, error.remedy
     return error.with_traceback(None)
@@ -171,7 +173,7 @@ def _caller() -> Source | None:
 
 def integer(value: Any, name: str, least: int | None = None) -> int:
     try:
-        number = operator.index(value)
+        number: int = as_integer(value)
     except TypeError:
         raise ShapeError(f"{name} must be an integer, not {value!r}") from None
     if least is not None and number < least:

@@ -44,7 +44,12 @@ def full(shape: Any, fill_value: Data, dtype: Any = None, *, device: Place = Non
 
 
 def fitted(value: Any, dtype: DType, name: str) -> Any:
-    """Refuses a Python integer that `dtype` cannot hold, as NumPy does."""
+    """A number to store as `dtype`. Refuses one that an integer type cannot hold, as NumPy does."""
+    if isinstance(value, float) and dtype.kind in "iu":
+        if not math.isfinite(value):
+            raise ShapeError(f"{name} is {value}, which does not fit {dtype}")
+        # As a scalar of a kernel, it would be rounded to f32 first.
+        value = int(value)
     if type(value) is int and dtype.kind in "iu":
         low, high = integer_range(dtype)
         if not low <= value <= high:
@@ -101,9 +106,11 @@ def _count_wide(out: kg.Tensor, start: int, step: int) -> None:
 
 
 @kg.kernel
-def _count_unsigned(out: kg.Tensor, start: int, step: int) -> None:
+def _count_exactly(out: kg.Tensor, start: int, step: int) -> None:
+    """Modulo 2^32, so that a step may be longer than the greatest i32."""
     (i,) = kg.axes(1)
-    out[i] = kg.cast(start, kg.u32) + kg.cast(step, kg.u32) * i
+    count = kg.cast(start, kg.u32) + kg.cast(step, kg.u32) * i
+    out[i] = count if out.dtype == kg.u32 else count.astype(kg.i32)
 
 
 @op()
@@ -112,21 +119,22 @@ def arange(start: float, stop: float | None = None, step: float = 1, dtype: Any 
     start, stop = (0, start) if stop is None else (start, stop)
     if not all(math.isfinite(number(x, "a bound or step")) for x in (start, stop, step)) or not step:
         raise ShapeError(f"there is no range from {start} to {stop} in steps of {step}")
-    is_whole = all(isinstance(x, int | np.integer) for x in (start, stop, step))
-    dtype = as_dtype(dtype) if dtype is not None else kg.i32 if is_whole else kg.f32
-    if not is_whole or dtype.kind not in "iu":
-        out = empty(max(math.ceil((stop - start) / step), 0), dtype, device=device)
-        _count(out, float(start), float(step))
-        return out
-    start, stop, step = int(start), int(stop), int(step)
-    length = max(-((start - stop) // step), 0)
-    for end in (start, start + (length - 1) * step) if length else ():
+    if dtype is None:
+        dtype = kg.i32 if all(isinstance(x, int | np.integer) for x in (start, stop, step)) else kg.f32
+    is_whole = start % 1 == step % 1 == 0
+    if is_whole:
+        start, stop, step = int(start), math.ceil(stop) if step > 0 else math.floor(stop), int(step)
+    length = max(-((start - stop) // step) if is_whole else math.ceil((stop - start) / step), 0)
+    dtype, ends = as_dtype(dtype), (start, start + (length - 1) * step) if length else ()
+    for end in ends:
         fitted(end, dtype, "an element")
     out = empty(length, dtype, device=device)
-    if dtype == kg.i64:
+    if is_whole and dtype == kg.i64:
         _count_wide(out, start, step)
+    elif is_whole and (dtype.kind in "iu" or all(abs(end) < 2**31 for end in ends)):
+        _count_exactly(out, start % 2**32, step % 2**32)
     else:
-        _count_unsigned(out, start % 2**32, step % 2**32)
+        _count(out, float(start), float(step))
     return out
 
 

@@ -18,8 +18,11 @@ from kgen.runtime.array import Array
 _DIGIT_BITS = 4
 _BLOCK = 256
 """What comes before an element of a block can be counted in a byte, so that one u32 holds the counts of four digits."""
-_SHORT_ROW, _FEW_COMPARISONS = 512, 2**22
-"""Comparing all pairs is less work than the passes up to this length, and less waiting up to this many pairs."""
+_COMPARISONS_A_PASS = 64
+"""A pass costs each element about as much as this many comparisons."""
+_COMPARISONS_A_WAIT = 2**18
+"""What one compute unit can compare while the dispatches of a pass start."""
+_SHORT_ROW = 512
 
 Key = Callable[[Any], Any]
 """Gives a signed integer that fits the width of the element's type."""
@@ -118,10 +121,12 @@ def _distribute(x: kg.Tensor, starts: kg.Tensor, shift: int, *origins: kg.Tensor
 def _sort_rows(x: Array, key: Key = _ascending, tracks: bool = True, bits: int | None = None) -> tuple[Array, ...]:
     """The rows of a matrix in order, and with `tracks`, where each element was. Only the low `bits` of keys differ."""
     rows, length = x.shape
-    if length <= _SHORT_ROW or rows * length**2 <= _FEW_COMPARISONS:
+    shifts = range(0, bits or (1 if x.dtype == kg.bool else _width(x.dtype)), _DIGIT_BITS)
+    units = (x.device.limits.compute_units or 32) if x.device.limits else 2
+    if rows * length**2 <= len(shifts) * max(rows * length * _COMPARISONS_A_PASS, units * _COMPARISONS_A_WAIT):
         return tuple(_sort_by_counting(x, key=key))
     origins: list[Array] = []
-    for shift in range(0, bits or (1 if x.dtype == kg.bool else _width(x.dtype)), _DIGIT_BITS):
+    for shift in shifts:
         counts = _count_digits(x, shift, key=key)
         starts = reshaped(_starts(reshaped(counts, (rows, counts.size // rows))), counts.shape)
         x, *origins = _distribute(x, starts, shift, *origins, key=key, tracks=tracks)
@@ -188,7 +193,7 @@ def _first(x: Array, k: int, key: Key) -> tuple[Array, ...]:
     length = x.shape[1]
     if not k or length <= _SHORT_ROW or length < 16 * k:
         return tuple(result[:, :k] for result in _sort_rows(x, key))
-    chunk = 4 ** ((length // k).bit_length() // 4)
+    chunk = 2 ** ((length // k).bit_length() // 2)
     best = _first(_chunk_keys(x, key=key, chunk=chunk), k, _ascending)[1]
     # In the order of the row, so that ties still go to the lowest index.
     chosen = _sort_rows(best, tracks=False, bits=length.bit_length())[0]
