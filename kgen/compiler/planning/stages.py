@@ -6,6 +6,7 @@ no later than the first store over what it reads; where that cannot be, the load
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from kgen.compiler.planning.disjoint import are_disjoint
@@ -79,12 +80,12 @@ def form_stages(work: Work) -> list[Stage | Repeated]:
 
 
 def _copy_aside(work: Work, loads: set[Node]) -> None:
+    sparse = _sparsely_read(work, loads)
     for block in list(host_blocks(work.body)):
         write = Writer()
         copies: dict[Tensor, Tensor] = {}
         for node in block.nodes:
-            tensor: Tensor | None = node.attrs.get("tensor")
-            if node in loads and tensor and is_storable(node.axes) and _is_smaller(work, node, loads):
+            if node in loads and node.attrs["tensor"] in sparse and is_storable(node.axes):
                 to_memory(work, node, write)
                 continue
             for load in (n for n in (walk(node.block) if node.block and node.op != "repeat" else [node]) if n in loads):
@@ -99,11 +100,12 @@ def _copy_aside(work: Work, loads: set[Node]) -> None:
         block.nodes = write.nodes
 
 
-def _is_smaller(work: Work, load: Node, loads: set[Node]) -> bool:
-    """Whether the loads of a tensor are together less to copy than the tensor itself."""
-    tensor = load.attrs["tensor"]
-    wanted = sum(work.points(other.axes) for other in loads if other.attrs.get("tensor") is tensor)
-    return 2 * wanted <= work.typical(tensor.size)
+def _sparsely_read(work: Work, loads: set[Node]) -> set[Tensor]:
+    """The tensors whose loads are together less to copy than the tensor itself."""
+    wanted = Counter[Tensor]()
+    for load in loads:
+        wanted[load.attrs["tensor"]] += work.points(load.axes)
+    return {tensor for tensor, points in wanted.items() if 2 * points <= work.typical(tensor.size)}
 
 
 class _Grouper:
@@ -111,6 +113,7 @@ class _Grouper:
         self.work = work
         self.order = {node: n for n, node in enumerate(walk(work.body))}
         self.overwritten: set[Node] = set()
+        self.touched: set[Tensor] = set()
         self.writers: dict[Tensor, list[tuple[Node, Stage | Repeated]]] = {}
 
     def block(self, block: Block) -> list[Stage | Repeated]:
@@ -154,18 +157,19 @@ class _Grouper:
             if first > last:
                 self.overwritten.update(load for load in loads if self._later_writers(load))
             steps.insert(max(first, last), home := alone)
+        self.touched |= alone.reads | alone.writes
         for tensor in alone.writes:
             self.writers.setdefault(tensor, []).append((statement, home))
 
     def _allowed_places(self, alone: Stage, loads: list[Node], steps: list[Stage | Repeated]) -> tuple[int, int]:
         """The first and the last position in `steps` at which a new stage could be inserted."""
         first, last = 0, len(steps)
-        for number in reversed(range(len(steps))):
+        for number in reversed(range(len(steps) if alone.writes & self.touched else 0)):
             if alone.writes & (steps[number].reads | steps[number].writes):
                 first = number + 1
                 break
         for load in loads:
-            for node, step in self.writers.get(load.attrs["tensor"], [])[::-1]:
+            for node, step in reversed(self.writers.get(load.attrs["tensor"], [])):
                 if self.order[node] < self.order[load]:
                     first = max(first, steps.index(step) + 1)
                     break
