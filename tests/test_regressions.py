@@ -70,3 +70,46 @@ def test_a_page_past_the_end_of_a_smaller_tensor_aliases_nothing():
 
     with open_device("small-pages"):
         np.testing.assert_array_equal(doubled(ramp(600, 1)), 2 * ramp(600, 1))
+
+
+def test_a_loop_whose_stores_nothing_reads_still_gives_its_result(simulator):
+    @kg.kernel
+    def doubling(x, steps):
+        (i,) = kg.axes(1)
+        value = x[i]
+        for _ in range(steps):
+            value.order(i)
+            value = 2 * value
+        return value.order(i)
+
+    np.testing.assert_array_equal(doubling(ramp(9), 3), 8 * ramp(9))
+
+
+@pytest.mark.parametrize("length", [0, 300])
+def test_a_result_without_the_axis_of_a_loops_stores(simulator, length):
+    @kg.kernel
+    def ticking(x, steps):
+        (i,) = kg.axes(1)
+        time = 0.0
+        for _ in range(steps):
+            x[i] += time
+            time += 0.5
+        return time
+
+    x = ramp(length)
+    assert ticking(x, 3) == 1.5
+    np.testing.assert_array_equal(x, ramp(length) + 1.5)
+
+
+def test_a_loop_is_not_spread_over_threads_after_it_was_proved_for_one(simulator):
+    @kg.kernel
+    def spreading(x, steps):
+        i, unused = kg.arange(20), kg.zeros((), kg.f32)
+        for t in range(steps):
+            unused[()] = 1.0
+            x[t + 1, i] = x[t, 19 - i] + 1
+
+    x = np.zeros((4, 20), np.float32)
+    x[0] = np.arange(20)
+    spreading(x, 3)
+    np.testing.assert_array_equal(x[3], np.arange(20)[::-1] + 3)

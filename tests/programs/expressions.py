@@ -24,12 +24,13 @@ _COMBINERS = (
 )
 
 
-def _has_no_ties(function):
-    """Whether no error within the documented bounds can change 10 f(x), rounded, for x from 1 to 7."""
-    return np.abs(10 * function(np.arange(1.0, 8.0)) % 1 - 0.5).min() > 0.01
+def _tieless_scale(function):
+    """A scale at which no error within the documented bounds can change f(x), rounded, for x from 1 to 7."""
+    results = function(np.arange(1.0, 8.0))
+    return next(scale for scale in range(10, 0, -1) if np.abs(scale * results % 1 - 0.5).min() > 0.01)
 
 
-_SMOOTH_NAMES = [name for name, function in _SMOOTH.items() if _has_no_ties(function)]
+_SCALED = [f"{_tieless_scale(function)} * kg.{name}" for name, function in _SMOOTH.items()]
 
 
 def joined(text, kind, parts, bound=WILD):
@@ -114,7 +115,7 @@ class Expressions(Draft):
         fill = self.pick(0, 0, 1) if tensor.kind != "bool" else self.pick(False, True)
         return joined(f"{tensor.name}.get({listed}, fill={fill})", tensor.kind, indices, tensor.bound)
 
-    def index(self, size, axis, space):
+    def index(self, size, axis, space, is_stored=False):
         """An index other than a bare axis, and whether it stays inside `size`."""
         n, roll = size.name, self.random.random()
         if axis and roll < 0.6:
@@ -128,6 +129,9 @@ class Expressions(Draft):
         if roll > 0.85 or not space:
             return Value(self.pick("0", "-1", f"{n} // 2"), "i32"), not size.may_be_zero
         wide = convert(self.leaf(self.some(space, 1, 2), "i32"), "i32")
+        if is_stored and wide.axes:
+            # A value may have fewer axes than are noted for it, but an index must have all of the stored value's.
+            wide = wide._replace(text=f"({wide} + {' + '.join(sorted(axis.name for axis in wide.axes))})")
         if self.chance(0.3):
             return wide._replace(text=f"{wide}.astype(kg.i32) % ({n} + 2) - 1"), False
         return wide._replace(text=f"{wide}.astype(kg.i32) % {n}"), not size.may_be_zero
@@ -156,7 +160,7 @@ class Expressions(Draft):
     def _condition(self, space, depth):
         kind = self.pick(*self.kinds)
         a, b = self.value(space, kind, depth), self.leaf(space, kind)
-        if kind == "f32" and a.bound == WILD:
+        if kind == "f32" and (a.bound == WILD or self.chance(0.1)):
             return joined(f"kg.{self.pick('isnan', 'isinf', 'isfinite')}({a})", "bool", [a])
         operators = ("&", "|", "^", "& ~", "==") if kind == "bool" else ("<", "<=", ">", ">=", "==", "!=")
         return joined(f"({a} {self.pick(*operators)} {tame(b, EXACT)})", "bool", (a, b))
@@ -177,7 +181,7 @@ class Expressions(Draft):
             op = self.pick("floor", "ceil", "round", "sign", "abs")
             return a._replace(text=f"(kg.{op}({a} * 0.5) * 2)", bound=8)
         if form == "smooth":
-            return a._replace(text=f"kg.round(10 * kg.{self.pick(*_SMOOTH_NAMES)}(kg.abs({a}) + 1))", bound=11000)
+            return a._replace(text=f"kg.round({self.pick(*_SCALED)}(kg.abs({a}) + 1))", bound=11000)
         quotients = ("({} // (kg.abs({}) + 1))", "({} % (kg.abs({}) + 1))", "kg.round({} * 420 / (kg.abs({}) + 1))")
         others = ("({} ** 2 + {})", "(kg.round(kg.atan2({}, 1.0)) + {})")
         return joined(self.pick(*quotients, *others).format(a, b), "f32", (a, b), 2520)

@@ -4,6 +4,8 @@ from tests.programs.draft import EXACT, STORAGE, WILD, Axis, Tensor, Value, name
 from tests.programs.expressions import Expressions, convert, narrowed, tame
 
 _MOST_ROUNDS = 20
+_MOST_SWAPS = 5000
+"""Stores that compare and swap are slow to simulate where many meet."""
 _ROOM = EXACT // 16
 """What one statement may add to a float tensor in all."""
 
@@ -18,7 +20,7 @@ def generate(random, has_i64=True):
 
 class Statements(Expressions):
     def statement(self):
-        forms = [self.new_tensor] * 5 + [self.store] * 4 + [self.product_tensor] * 2
+        forms = [self.new_tensor] * 5 + [self.store] * 4 + [self.product_tensor] * 2 + [self.matrix_tiles, self.sweeps]
         self.pick(*forms, self.range_statement, self.range_statement, self.tiles_statement, self.tiles_statement)()
 
     def new_tensor(self):
@@ -92,7 +94,7 @@ class Statements(Expressions):
                 index, stays = Value(text, "i32", frozenset([axis])), n in text or text == i
                 unused.remove(axis)
             else:
-                index, stays = self.index(size, axis, space if scatters else [])
+                index, stays = self.index(size, axis, space if scatters else [], is_stored=True)
             indices.append(index)
             is_inside &= stays
         used = frozenset().union(*(index.axes for index in indices))
@@ -119,6 +121,8 @@ class Statements(Expressions):
         ops = ["min", "max"] + ["set"] * (0 if repeats else 8)
         if tensor.kind != "f32" or (tensor.bound == EXACT and terms <= _ROOM):
             ops += ["add"] * 4
+        if repeats and terms > _MOST_SWAPS and tensor.dtype not in ("i32", "u32"):
+            ops = []
         if tensor.dtype == "i64":
             ops = [] if repeats else ["set"]
         return self.pick(*ops) if ops else None
@@ -154,6 +158,18 @@ class Statements(Expressions):
         space = self.more_axes(self.axes[:1], 0, 3)
         self.keep(self.tiles_loop(space, 1, stores=self.chance(0.4)), space)
 
+    def matrix_tiles(self):
+        """A tiles loop with sides long enough for tiled products."""
+        space = [self.pick(*self.axes[:4]), self.pick(*self.axes[2:])]
+        space = list(dict.fromkeys(space)) if self.fits([*space, self.axes[1]]) else space[1:]
+        space = self.more_axes([*space, self.axes[1]], 0, 1, [a for a in self.axes[4:] if a not in space]) + space
+        self.keep(self.tiles_loop(space, 0, forms=(self._attention, self._attention, self._total)), space)
+
+    def sweeps(self):
+        """Loops, at times nested, that read and write the same few tensors."""
+        space = self.more_axes([], 0, 2)
+        self.range_loop(space, 0, stores=self.pick(1, 2), nests=True)
+
     def carry(self, space, kind):
         first = tame(self.leaf(space, kind), 50)
         first = Value("1.0", kind, bound=1) if kind == "f32" and self.chance(0.3) else first
@@ -172,7 +188,7 @@ class Statements(Expressions):
             return self.pick("{}", "1, {}", "{}, 0, -2").format(f"{count}.astype(kg.i32) % 4"), 3, None, count.axes
         return self.scalar(self.pick(0, 1, 2, 3, 3)), 3, None, frozenset()
 
-    def range_loop(self, space, depth, stores=0):
+    def range_loop(self, space, depth, stores=0, nests=False):
         bounds, rounds, size, varying = self._range_bounds(space)
         counter = Axis(self.name("r"), size, "counter")
         inner = [*space, counter] if size else list(space)
@@ -188,7 +204,23 @@ class Statements(Expressions):
                     self.store_into(step, inner, depth, pinned)
                 else:
                     self._advance(step, inner, depth)
+                if nests and self.chance(0.3):
+                    self._nested(inner, pinned)
         return carried[0]
+
+    def _nested(self, space, pinned):
+        """A further loop or store in a loop. What it makes is gone after that loop."""
+        tensors, returned = list(self.tensors), list(self.returned)
+        roll = self.random.random()
+        if pinned or roll < 0.3:
+            wider = space + self.more_axes(space, 0, 1, [axis for axis in self.axes if axis not in space])
+            self.store_into(self.pick(*(t for t in self.tensors if t.writable)), wider, 1, pinned)
+        elif roll < 0.7:
+            self.range_loop(space, 0, stores=1)
+        else:
+            self.tiles_loop(space, 0, stores=True)
+        self.tensors[:] = [tensor for tensor in self.tensors if tensor in tensors or tensor.name in self.parameters]
+        self.returned = returned
 
     def _through_memory(self, carried, space):
         """A carried value as a tensor that the round makes, read at other positions."""
@@ -226,7 +258,7 @@ class Statements(Expressions):
         ends = [self.leaf(self.some(space, 0, 2), "i32") for _ in range(self.pick(1, 2))]
         return ", ".join(f"{end}.astype(kg.i32) % ({n} + 1)" for end in ends), ends[0].axes | ends[-1].axes
 
-    def tiles_loop(self, space, depth, stores=False):
+    def tiles_loop(self, space, depth, stores=False, forms=()):
         """Each round is one whose effect does not depend on where chunks end."""
         options = [Axis(self.name("c"), size, "chunk") for size in self.sizes]
         chunk = next(iter(self.more_axes(space, 1, 1, options)), None)
@@ -236,7 +268,7 @@ class Statements(Expressions):
         pinned = self.pinned | {axis for axis in varying if axis.role != "counter"}
         inner = [*space, chunk]
         target = self.target(inner) if stores else None
-        form = self.pick(self._total, self._extreme, self._attention, self._attention, self._running)
+        form = self.pick(*forms or (self._total, self._extreme, self._attention, self._running))
         first = {"best": "-kg.inf", "count": "0.0", "total": "0.0"}
         state = {role: self.name(role) for role in first}
         self.write(f"{', '.join(state.values())} = {', '.join(f'kg.cast({x}, kg.f32)' for x in first.values())}")
@@ -270,7 +302,8 @@ class Statements(Expressions):
 
     def _running(self, space, chunk, depth, best, count, total):
         term, j = self._term(space, chunk, depth, 6), chunk.name
-        self.write(f"{best} = kg.maximum({best}, kg.max({total} + kg.cumsum({term}, over={j}), over={j}))")
+        running = self.let(f"{total} + kg.cumsum({term}, over={j})", "f32", [*space, chunk], 6 * points([chunk]))
+        self.write(f"{best} = kg.maximum({best}, kg.max({running}, over={j}))")
         self.write(f"{total} = {total} + kg.sum({term}, over={j})")
         return best, WILD
 

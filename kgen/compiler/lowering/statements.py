@@ -10,8 +10,10 @@ from kgen.compiler.lowering.tiles import Frame, occupied
 from kgen.compiler.planning.graph import HEAVY, stores_in
 from kgen.compiler.planning.work import Writer
 from kgen.compiler.scheduling.dims import Dim
+from kgen.ir.index import Expr
 from kgen.ir.nodes import Node, in_order
 from kgen.ir.tensor import carried, spans
+from kgen.ir.types import boolean
 
 
 def emit_statements(context: Context, frame: Frame) -> None:
@@ -23,7 +25,13 @@ def emit_statements(context: Context, frame: Frame) -> None:
     for position, home in first.attrs["homes"].items():
         param = carried(first)[position]
         final = Node("result", param.type, (first,), {"position": position}, param.axes)
-        _emit_stores(context, [Writer().store(home, in_order(param.axes), final)], frame)
+        write = Writer()
+        # Along the axes that the result lacks, every thread has it, and the first stores it.
+        is_first = write.add("const", boolean, value=True)
+        for axis in in_order(context.stage.grid - param.axes):
+            at_start = write.add("le", boolean, write.index(axis), write.size(Expr(0)))
+            is_first = write.add("and", boolean, is_first, at_start)
+        _emit_stores(context, [write.store(home, in_order(param.axes), final, is_first)], frame)
 
 
 def _emit_stores(context: Context, stores: Sequence[Node], frame: Frame) -> None:

@@ -6,7 +6,7 @@ loop is kept only where a single pass saves work.
 
 from kgen.compiler.planning.graph import HEAVY, become, cone, host_value, inputs, position, replace, stores_in
 from kgen.compiler.planning.products import find_product
-from kgen.compiler.planning.work import Work, Writer, is_storable
+from kgen.compiler.planning.work import Work, Writer, extent_of, is_storable
 from kgen.errors import CompileError
 from kgen.ir.index import INT_MAX, INT_MIN, Expr, maximum, variable
 from kgen.ir.nodes import Axis, Block, Node, in_order, walk
@@ -97,6 +97,8 @@ def place_loops(work: Work, block: Block) -> None:
             wanted.setdefault(node.args[0], set()).add(node.attrs["position"])
     for node in block.nodes:
         results = sorted(wanted.get(node, ()))
+        if node.op in LOOPS and stores_in(node):
+            node.attrs["owners"] = _find_owners(node, results)
         if node.op == "range" and _should_repeat(work, node, len(results)):
             homes[node] = dict(enumerate(_to_repeat(work, node, write)))
         elif node.op in LOOPS and stores_in(node):
@@ -144,12 +146,22 @@ def _fits_registers(loop: Node) -> bool:
 
 
 def owner_axes(loop: Node) -> frozenset[Axis]:
-    """The axes along which threads share out a loop that has stores. Each runs its own part, start to end."""
+    """The axes along which threads share out a loop that has stores. Each runs its own part, start to end.
+
+    They are found once, as the loop is placed: what later passes leave of it might suggest others, which are unproved.
+    """
+    owners: frozenset[Axis] = loop.attrs["owners"]
+    return owners
+
+
+def _find_owners(loop: Node, results: list[int]) -> frozenset[Axis]:
     stores = stores_in(loop)
     axes = frozenset.intersection(*(store.axes for store in stores))
     axes -= {axis for node in cone([loop]) for axis in bound_axes(node)}
     axes -= {axis for store in stores for span in spans(store) for axis in span.attrs["over"]}
-    return axes
+    # Along an empty axis no thread runs, but a result that lacks the axis must still be computed.
+    kept = axes.intersection(*(carried(loop)[n].axes for n in results))
+    return frozenset(axis for axis in axes if axis in kept or extent_of(axis).low > 0)
 
 
 def _has_owners(loop: Node) -> bool:

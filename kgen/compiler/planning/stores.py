@@ -98,6 +98,9 @@ def _always_lands(store: Node) -> bool:
 def remove_unused(work: Work) -> None:
     remove_dead(work.body, lambda node: node.op == "store")
     read = {node.attrs["tensor"] for node in walk(work.body) if node.op == "load"} | work.returned
+    # A loop gives its results through memory only for as long as it has stores.
+    feeding = [node for node in walk(work.body) if not read.isdisjoint(node.attrs.get("homes", {}).values())]
+    read |= {store.attrs["tensor"] for loop in feeding for store in stores_in(loop)}
 
     def matters(node: Node) -> bool:
         tensor = node.attrs.get("tensor")
