@@ -1,6 +1,5 @@
 """Decides, for each index, whether it is proved in range, checked by the host, or checked on the device."""
 
-from kgen.compiler.planning.graph import host_value
 from kgen.compiler.planning.intervals import Interval, Intervals
 from kgen.compiler.planning.work import Work, Writer
 from kgen.ir.index import Expr, at_most, minimum
