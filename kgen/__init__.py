@@ -9,6 +9,7 @@ from kgen.kernel import kernel
 from kgen.language import *  # noqa: F403
 from kgen.program import Program, compile, load_program
 from kgen.runtime.array import Array, asarray
+from kgen.runtime.capturing.captured import capture
 from kgen.runtime.device import Device
 from kgen.runtime.discovery import best_device, device
 from kgen.runtime.kernels import Kernel
@@ -18,7 +19,8 @@ from kgen.runtime.wrapping import from_wgpu
 __version__ = "0.1.0"
 __all__ = [
     "Array", "BoundsError", "CompileError", "Device", "DeviceError", "Error", "Kernel", "PrecisionWarning",
-    "Program", "ShapeError", "asarray", "best_device", "compile", "device", "from_wgpu", "kernel", "load_program",
+    "Program", "ShapeError", "asarray", "best_device", "capture", "compile", "device", "from_wgpu", "kernel",
+    "load_program",
 ]  # fmt: skip
 __all__ += _language.__all__
 

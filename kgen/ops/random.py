@@ -15,6 +15,7 @@ from kgen.ops.creation import Place, empty
 from kgen.ops.elementwise import Function, update
 from kgen.runtime import discovery
 from kgen.runtime.array import Array
+from kgen.runtime.capturing.state import refreshed
 
 __all__ = ["bernoulli", "bits", "get_state", "normal", "seed", "set_state", "uniform"]
 
@@ -59,6 +60,8 @@ class _Default:
 
 
 def _checked(value: int, name: str) -> int:
+    if isinstance(value, int) and 0 <= value < 2**64:
+        return value  # Unconverted, so that a captured function's scalar stays free to change.
     if integer(value, name, 0) >= 2**64:
         raise ShapeError(f"{name} must be below 2**64, and is {value}")
     return int(value)
@@ -79,8 +82,14 @@ def get_state() -> tuple[int, int]:
 @op()
 def set_state(state: tuple[int, int]) -> None:
     """Takes what `get_state` gave."""
+    checked = int(_checked(state[0], "seed")), int(_checked(state[1], "offset"))
+    refreshed(lambda: _exchange_state(checked), _exchange_state)
+
+
+def _exchange_state(state: tuple[int, int]) -> tuple[int, int]:
     with _Default.lock:
-        _Default.seed, _Default.offset = _checked(state[0], "seed"), _checked(state[1], "offset")
+        before, (_Default.seed, _Default.offset) = (_Default.seed, _Default.offset), state
+    return before
 
 
 def next_stream(seed: int | None = None, offset: int = 0) -> Words:
@@ -88,10 +97,24 @@ def next_stream(seed: int | None = None, offset: int = 0) -> Words:
     if seed is None:
         if offset:
             raise ShapeError("an offset needs a seed")
-        with _Default.lock:
-            seed, offset = _Default.seed, _Default.offset
-            _Default.offset = (offset + 1) % 2**64
-    seed, offset = _checked(seed, "seed"), _checked(offset, "offset")
+        words: Words = refreshed(_draw, _draw_back)
+        return words
+    return _words(_checked(seed, "seed"), _checked(offset, "offset"))
+
+
+def _draw() -> Words:
+    with _Default.lock:
+        seed, offset = _Default.seed, _Default.offset
+        _Default.offset = (offset + 1) % 2**64
+    return _words(seed, offset)
+
+
+def _draw_back(_: Words) -> None:
+    with _Default.lock:
+        _Default.offset = (_Default.offset - 1) % 2**64
+
+
+def _words(seed: int, offset: int) -> Words:
     return seed % 2**32, seed >> 32, offset % 2**32, offset >> 32
 
 

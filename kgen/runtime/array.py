@@ -13,6 +13,7 @@ from kgen.ir.plan import MAX_ELEMENTS
 from kgen.ir.pointwise import storage_type
 from kgen.ir.types import DType, i64
 from kgen.runtime import conversion, discovery
+from kgen.runtime.capturing.state import listening, refuse_read_back
 from kgen.runtime.conversion import Host
 from kgen.runtime.device import Device
 from kgen.runtime.layout import Layout, Shape, ViewKind, is_basic, layout_of, rearranged, resolve_shape, sliced
@@ -210,6 +211,8 @@ def adopt(elements: Host, layout: Layout) -> Array:
     """An array of the CPU device, on row-major elements that nothing else holds."""
     storage = Storage()
     storage.handle = elements.reshape(-1)
+    if recorder := listening.get():
+        recorder.adopted(storage)
     return Array(storage, layout)
 
 
@@ -222,6 +225,7 @@ def download(array: Array) -> Host:
     """A row-major copy of the stored elements."""
     layout, link = array._layout, array.device._link
     if link is None:
+        refuse_read_back()
         return host_view(array).copy(order="C")
     first, end = layout.reach
     itemsize = layout.dtype.itemsize

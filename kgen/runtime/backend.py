@@ -1,13 +1,14 @@
 """The small interface that a GPU API implements. Arrays, caches and plans are written once, above it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kgen.ir.plan import Dispatch
 from kgen.ir.target import Target
 from kgen.ir.thread import Shader
 
@@ -26,6 +27,50 @@ class Adapter:
     """discrete, integrated, virtual, cpu or unknown."""
     driver: str
     problem: str | None = None
+
+
+class Step(NamedTuple):
+    """One launch of a replay. `slots` number its buffers."""
+
+    kernel: str
+    dispatch: Dispatch
+    pipeline: Any
+    slots: Sequence[int]
+    starts: Sequence[int] | None
+    uniforms: bytes
+    x: int
+    y: int
+    patches: Sequence[tuple[int, int]] = ()
+    """Offsets in `uniforms`, each with the number of the 32-bit word that a run puts there."""
+
+
+class Replay:
+    """Launches to run again and again. Each run gives the first `given` buffers, and the `fixed` ones follow."""
+
+    def __init__(self, launch: Callable[..., None], steps: Sequence[Step], given: int, fixed: Sequence[Any]) -> None:
+        self._launch, self.steps, self.given, self.fixed = launch, steps, given, fixed
+        every = [*[None] * given, *fixed]
+        self._ready = [self._arguments(step, every, b"") for step in steps]
+        self._changing = [(n, s) for n, s in enumerate(steps) if s.patches or any(slot < given for slot in s.slots)]
+
+    def run(self, buffers: Sequence[Any], words: bytes) -> None:
+        launch = self._launch
+        for arguments in self.launches(buffers, words):
+            launch(*arguments)
+
+    def launches(self, buffers: Sequence[Any], words: bytes) -> list[tuple[Any, ...]]:
+        """The arguments of `Backend.launch` for each step."""
+        every = [*buffers, *self.fixed]
+        for n, step in self._changing:
+            self._ready[n] = self._arguments(step, every, words)
+        return self._ready
+
+    @staticmethod
+    def _arguments(step: Step, buffers: Sequence[Any], words: bytes) -> tuple[Any, ...]:
+        uniforms = step.uniforms
+        for offset, word in step.patches:
+            uniforms = uniforms[:offset] + words[4 * word : 4 * word + 4] + uniforms[offset + 4 :]
+        return step.pipeline, [buffers[slot] for slot in step.slots], step.starts, uniforms, step.x, step.y
 
 
 class Backend(ABC):
@@ -66,6 +111,10 @@ class Backend(ABC):
         `starts` holds the first byte of each binding, or is None if all are 0. `uniforms` is the shader's parameter
         block, less the addresses at its start.
         """
+
+    def record(self, steps: Sequence[Step], given: int, fixed: Sequence[Any]) -> Replay:
+        """The caller keeps the fixed buffers for as long as it runs the replay."""
+        return Replay(self.launch, steps, given, fixed)
 
     @abstractmethod
     def flush(self) -> None:

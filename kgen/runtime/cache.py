@@ -15,6 +15,7 @@ from kgen.ir.index import INT_MAX, INT_MIN
 from kgen.ir.plan import MAX_ELEMENTS, Fact
 from kgen.runtime.array import check_fits
 from kgen.runtime.calls import Call, CpuCall, GpuCall
+from kgen.runtime.capturing.scalars import plain
 from kgen.runtime.device import Device
 from kgen.runtime.facts import History, Shapes, extents_of, literal_key, placement_of
 from kgen.runtime.layout import Layout
@@ -73,6 +74,7 @@ class Cache:
                 if (known := self._traces.get(place)) and known.trace.is_current():
                     self._traces.move_to_end(place)
                     return known
+            constants = {name: plain(value) for name, value in constants.items()}
             traced = Traced(trace(self._function, arguments, constants, extents, fast_math=self._fast_math))
             pinned = tuple(sorted(traced.trace.pinned.items()))
             self._traces[key, pinned] = traced

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from kgen.errors import ShapeError
-from kgen.ir.plan import Plan
+from kgen.ir.index import Expr
+from kgen.ir.plan import Dispatch, Plan, Repeat
 from kgen.runtime.array import Array, adopt, check_fits, host_view
+from kgen.runtime.capturing.state import listening, refuse_read_back
 from kgen.runtime.checks import Check
 from kgen.runtime.conversion import Host
 from kgen.runtime.device import Device
@@ -25,6 +27,8 @@ _MOST_SIZINGS = 256
 
 class Call(ABC):
     plan: Plan | None = None
+    symbols: dict[str, int]
+    checks: list[Check]
 
     def __init__(self, traced: Traced, device: Device) -> None:
         self.traced, self.device = traced, device
@@ -39,27 +43,45 @@ class Call(ABC):
     @abstractmethod
     def run(self, args: Sequence[Any]) -> list[Array]: ...
 
+    @abstractmethod
+    def run_for_recording(self, args: Sequence[Any]) -> tuple[list[Array], Launches | None]: ...
+
+    @abstractmethod
+    def sizes(self) -> tuple[list[Expr], list[Expr]]:
+        """Those that decide buffers and launches, and those that need only fit an index."""
+
 
 class CpuCall(Call):
     def __init__(self, traced: Traced, device: Device, layouts: Mapping[str, Layout]) -> None:
         super().__init__(traced, device)
-        self._extents = extents_of(layouts)
+        self.symbols, self.checks = extents_of(layouts), traced.checks
 
     def run(self, args: Sequence[Any]) -> list[Array]:
+        recorder = listening.get()
+        return recorder.run(self, args) if recorder else self.run_for_recording(args)[0]
+
+    def sizes(self) -> tuple[list[Expr], list[Expr]]:
+        return [extent for tensor in self.traced.function.returns for extent in tensor.shape], []
+
+    def run_for_recording(self, args: Sequence[Any]) -> tuple[list[Array], None]:
         given = [host_view(arg) if isinstance(arg, Array) else arg for arg in args]
         arrays = {id(given[n]): args[n] for n in self.traced.tensors}
-        results = self.interpret(given)
+        results = self._interpret(given)
         for tensor, elements in zip(self.traced.function.returns, results, strict=True):
             if id(elements) not in arrays:
                 arrays[id(elements)] = adopt(elements, layout_of(self.device, tensor.dtype, elements.shape))
-        return [arrays[id(elements)] for elements in results]
+        return [arrays[id(elements)] for elements in results], None
 
     def interpret(self, args: Sequence[Any]) -> list[Host]:
         """Runs on NumPy arrays of stored elements."""
+        refuse_read_back()
+        return self._interpret(args)
+
+    def _interpret(self, args: Sequence[Any]) -> list[Host]:
         from kgen.runtime import oracle
 
         function, scalars = self.traced.function, self.traced.scalar_values(args)
-        values = self._extents | scalars
+        values = self.symbols | scalars
         for check in self.traced.checks:
             check.enforce(values)
         for tensor in function.made:
@@ -73,7 +95,7 @@ class GpuCall(Call):
     def __init__(self, traced: Traced, executable: Executable, layouts: Mapping[str, Layout]) -> None:
         super().__init__(traced, executable.device)
         self.executable, self.plan, self._layouts = executable, executable.plan, layouts
-        self._symbols = extents_of(layouts) | placement_of(layouts)
+        self.symbols, self.checks = extents_of(layouts) | placement_of(layouts), executable.checks
         self._scalars = [name for _, name, _ in traced.scalars]
         self._sizing = [name for name in self._scalars if name in executable.sizing_names]
         self._late_checks: list[Check] = [c for c in executable.checks if not c.names.isdisjoint(self._scalars)]
@@ -81,8 +103,19 @@ class GpuCall(Call):
         self._fixed: Launches | None = None
 
     def run(self, args: Sequence[Any]) -> list[Array]:
+        if recorder := listening.get():
+            return recorder.run(self, args)
         scalars = self.traced.scalar_values(args) if self._scalars else {}
         return (self._fixed or self.prepare(scalars)).run(args, scalars)
+
+    def run_for_recording(self, args: Sequence[Any]) -> tuple[list[Array], Launches]:
+        scalars = self.traced.scalar_values(args)
+        launches = self._fixed or self.prepare(scalars)
+        return launches.run(args, scalars), launches
+
+    def sizes(self) -> tuple[list[Expr], list[Expr]]:
+        plan = self.executable.plan
+        return [*self.executable.sizes, *_bounds(plan.steps)], plan.ranges
 
     def admits(self, args: Sequence[Any]) -> bool:
         try:
@@ -94,11 +127,11 @@ class GpuCall(Call):
         """Runs the asserts, unless they are known to hold."""
         key = tuple([scalars[name] for name in self._sizing])
         launches = self._by_sizing.get(key)
-        values = self._symbols | scalars
+        values = self.symbols | scalars
         for check in self._late_checks if self._by_sizing else self.executable.checks:
             check.enforce(values)
         if launches is None:
-            known = self._symbols | {name: scalars[name] for name in self._sizing}
+            known = self.symbols | {name: scalars[name] for name in self._sizing}
             launches = Launches(self.executable, self._layouts, known, self._scalars)
             if len(self._by_sizing) >= _MOST_SIZINGS:
                 self._by_sizing.clear()
@@ -106,6 +139,10 @@ class GpuCall(Call):
         if not self._sizing and not self._late_checks:
             self._fixed = launches
         return launches
+
+
+def _bounds(steps: Sequence[Dispatch | Repeat]) -> list[Expr]:
+    return [bound for s in steps if isinstance(s, Repeat) for bound in (s.start, s.stop, *_bounds(s.steps))]
 
 
 def overlap(a: Host, b: Host) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -13,7 +13,8 @@ import numpy as np
 
 from kgen.errors import BoundsError, DeviceError
 from kgen.ir.plan import Fault
-from kgen.runtime.backend import Backend, Bytes
+from kgen.runtime.backend import Backend, Bytes, Step
+from kgen.runtime.capturing.state import listening, refuse_read_back
 from kgen.runtime.memory import Pool, Storage
 
 FORK_PROBLEM = "a GPU driver that was started before a fork cannot be used in the child process"
@@ -26,6 +27,8 @@ class Link:
         self.lock: AbstractContextManager[Any] = threading.RLock()
         self.pool = pool(backend)
         self.may_have_faulted = False
+        self.timer: Callable[[Step], None] | None = None
+        """While a profile is taken: is told of each launch, and each is timed."""
         self._faults: list[Fault] = []
         self._bases: dict[tuple[Fault, ...], int] = {}
         self.flag = backend.allocate(16)
@@ -41,14 +44,21 @@ class Link:
                 self._bases[key] = len(self._faults) - len(key) + 1
             return self._bases[key]
 
+    def launch(self, step: Step, arguments: Sequence[Any]) -> None:
+        """`Backend.launch`, where there is time to see to profiles."""
+        self.backend.launch(*arguments)
+
     def upload(self, data: Bytes) -> Storage:
         with self.lock:
             storage = self.pool.take(self.pool.shelf(data.size))
             if data.size:
                 self.backend.write(storage.handle, data)
+        if recorder := listening.get():
+            recorder.uploaded(storage, data)
         return storage
 
     def read(self, storage: Storage, offset: int, out: Bytes) -> None:
+        refuse_read_back()
         with self.lock:
             if out.size:
                 self.backend.read(storage.handle, offset, out)

@@ -7,6 +7,7 @@ from typing import Any
 
 from kgen.errors import DeviceError
 from kgen.runtime.backend import Backend
+from kgen.runtime.capturing.state import listening
 
 _SMALLEST = 256
 _ALWAYS_KEPT = 32 << 20
@@ -78,6 +79,8 @@ class Pool:
         lease = _Lease(storage, shelf.append)
         lease.block = block
         block.lease = lease
+        if recorder := listening.get():
+            recorder.made(storage, shelf.size)
         return storage
 
     def _allocate(self, shelf: Shelf) -> _Block:

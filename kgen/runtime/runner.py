@@ -14,13 +14,14 @@ from kgen.ir.plan import FAULT_BASE, FLAG, MAX_ELEMENTS, Binding, Dispatch, Plan
 from kgen.ir.pointwise import evaluate_leaf
 from kgen.ir.tensor import Tensor
 from kgen.ir.thread import Shader, parameter_layout
-from kgen.ir.types import u32
+from kgen.ir.types import DType, u32
 from kgen.runtime.array import Array, check_fits
+from kgen.runtime.backend import Step
 from kgen.runtime.checks import checks_of
 from kgen.runtime.device import Device
 from kgen.runtime.layout import Layout, layout_of
 
-_CODES = {"f32": "f", "i32": "i", "u32": "I", "i64": "q"}
+UNIFORM_CODES = {"f32": "f", "i32": "i", "u32": "I", "i64": "q"}
 
 
 class Outgrown(DeviceError):
@@ -40,8 +41,8 @@ class Executable:
         for shader in dict.fromkeys(dispatch.shader for dispatch in dispatches):
             with self.link.lock:
                 self.pipelines[shader] = self.link.backend.build(shader)
-        sizes = [*plan.ranges, *(e for t in plan.tensors for e in t.shape), *(e for d in dispatches for e in d.grid)]
-        self.sizing_names = {name for size in sizes for name in _names(size)}
+        self.sizes = [*(e for t in plan.tensors for e in t.shape), *(e for d in dispatches for e in d.grid)]
+        self.sizing_names = {name for size in (*plan.ranges, *self.sizes) for name in names_in(size)}
         """The symbols and scalars that decide buffers and grids."""
         self.last_pages: dict[str, int] = {}
         for binding in (b for d in dispatches if not d.shader.addressed for b in d.bindings):
@@ -60,7 +61,7 @@ class Launches:
         self._symbols = {**symbols, FAULT_BASE: executable.fault_base}
         self._scalars = frozenset(scalars)
         self._has_faults = bool(plan.faults)
-        self._counted_ranges = [size for size in plan.ranges if not _names(size) <= symbols.keys()]
+        self._counted_ranges = [size for size in plan.ranges if not names_in(size) <= symbols.keys()]
         self._check_ranges(plan.ranges, symbols)
         made = {tensor.name: self._layout(tensor) for tensor in plan.tensors}
         self._bytes = {name: _bytes_reached(layout) for name, layout in (*layouts.items(), *made.items())}
@@ -80,6 +81,8 @@ class Launches:
             for t in plan.function.returns
         ]
         self._steps = list(self._prepare(plan.steps))
+        self._plain = [s for s in self._steps if isinstance(s, _Launch) and s.grid and min(s.grid) > 0]
+        self._is_plain = all(isinstance(step, _Launch) and step.grid for step in self._steps)
 
     def run(self, args: Sequence[Any], scalars: dict[str, Any]) -> list[Array]:
         """Queues the launches. Tensor arguments are Arrays; none shares its storage with a written one."""
@@ -96,31 +99,41 @@ class Launches:
             if self._has_faults:
                 link.may_have_faulted = True
             handles.append(link.flag)
-            self._launch(self._steps, handles, scalars)
+            if self._is_plain and not link.timer:
+                self._launch(handles, scalars)
+            else:
+                for step in self.unrolled(scalars):
+                    buffers = [handles[slot] for slot in step.slots]
+                    link.launch(step, (step.pipeline, buffers, step.starts, step.uniforms, step.x, step.y))
         results = []
         for place, layout in self._results:
             results.append(args[place] if layout is None else Array(storages[place], layout))
         return results
 
-    def _launch(self, steps: Sequence[_Launch | _Loop], handles: list[Any], values: dict[str, Any]) -> None:
+    def _launch(self, handles: list[Any], values: dict[str, Any]) -> None:
+        """The quick way, for a plan with no repeats and with grids that are known."""
         launch = self._link.backend.launch
-        for step in steps:
+        for step in self._plain:
+            buffers = []
+            for slot in step.slots:
+                buffers.append(handles[slot])
+            x, y = step.grid  # type: ignore[misc]
+            launch(step.pipeline, buffers, step.starts, step.pack(values) if step.late else step.uniforms, x, y)
+
+    def unrolled(self, values: dict[str, Any], steps: Sequence[_Launch | _Loop] | None = None) -> Iterator[Step]:
+        """Every launch for these scalars. Slots number the tensor arguments, then the plan's tensors, then the flag."""
+        name = self._executable.plan.function.name
+        for step in self._steps if steps is None else steps:
             if isinstance(step, _Loop):
-                self._repeat(step, handles, values)
+                repeat, known = step.repeat, self._symbols | values
+                for count in range(repeat.start.evaluate(known), repeat.stop.evaluate(known), repeat.step):
+                    known[repeat.counter] = count
+                    self._check_ranges(self._counted_ranges, known)
+                    yield from self.unrolled(values | {repeat.counter: count}, step.steps)
                 continue
             x, y = step.grid or self._grid(step.dispatch, self._symbols | values)
             if x > 0 and y > 0:
-                buffers = []
-                for slot in step.slots:
-                    buffers.append(handles[slot])
-                launch(step.pipeline, buffers, step.starts, step.pack(values) if step.late else step.uniforms, x, y)
-
-    def _repeat(self, loop: _Loop, handles: list[Any], values: dict[str, Any]) -> None:
-        repeat, known = loop.repeat, self._symbols | values
-        for count in range(repeat.start.evaluate(known), repeat.stop.evaluate(known), repeat.step):
-            known[repeat.counter] = count
-            self._check_ranges(self._counted_ranges, known)
-            self._launch(loop.steps, handles, values | {repeat.counter: count})
+                yield Step(name, step.dispatch, step.pipeline, step.slots, step.starts, step.pack(values), x, y)
 
     def _prepare(self, steps: Sequence[Dispatch | Repeat]) -> Iterator[_Launch | _Loop]:
         for step in steps:
@@ -131,7 +144,7 @@ class Launches:
             launch.slots = [self._slots[self._bound_name(binding)] for binding in step.bindings]
             starts = tuple(b.first_byte if self._bound_name(b) == b.tensor else 0 for b in step.bindings)
             launch.starts = starts if any(starts) else None
-            if all(_names(extent) <= self._symbols.keys() for extent in step.grid):
+            if all(names_in(extent) <= self._symbols.keys() for extent in step.grid):
                 launch.grid = self._grid(step, self._symbols)
             yield launch
 
@@ -155,7 +168,7 @@ class Launches:
 
     def _check_ranges(self, ranges: Sequence[Expr], values: Mapping[str, Any]) -> None:
         for size in ranges:
-            if _names(size) <= values.keys() and (count := size.evaluate(values)) > MAX_ELEMENTS:
+            if names_in(size) <= values.keys() and (count := size.evaluate(values)) > MAX_ELEMENTS:
                 function = self._executable.plan.function
                 message = f"{function.name} would count to {count}, and kgen's indices end at {MAX_ELEMENTS}"
                 raise ShapeError(message, function.at, "Split the work.")
@@ -192,8 +205,7 @@ class _Launch:
             return self._format.pack(*fields)
         except (struct.error, OverflowError):
             for place, name in self.late:
-                leaf = Node("scalar", self.dispatch.shader.uniforms[place].dtype, attrs={"name": name})
-                fields[place] = evaluate_leaf(leaf, values).item()
+                fields[place] = narrowed(values[name], self.dispatch.shader.uniforms[place].dtype)
             return self._format.pack(*fields)
 
 
@@ -202,15 +214,20 @@ class _Loop:
         self.repeat, self.steps = repeat, steps
 
 
+def narrowed(value: Any, dtype: DType) -> Any:
+    """A scalar that `struct` refuses to pack, as a uniform of `dtype` holds it."""
+    return evaluate_leaf(Node("scalar", dtype, attrs={"name": "value"}), {"value": value}).item()
+
+
 def _uniform_format(shader: Shader) -> struct.Struct:
     text, end = "<", 8 * len(shader.buffers) if shader.addressed else 0
     for uniform, offset in zip(shader.uniforms, parameter_layout(shader)[0], strict=True):
-        text += "x" * (offset - end) + _CODES[uniform.dtype.name]
+        text += "x" * (offset - end) + UNIFORM_CODES[uniform.dtype.name]
         end = offset + uniform.dtype.itemsize
     return struct.Struct(text)
 
 
-def _names(value: Expr) -> set[str]:
+def names_in(value: Expr) -> set[str]:
     return {atom.text for atom in value.variables()}
 
 

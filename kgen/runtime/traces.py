@@ -11,6 +11,7 @@ from kgen.errors import ShapeError
 from kgen.ir.nodes import walk
 from kgen.ir.tensor import Function, Scalar
 from kgen.ir.types import DType, i32, i64, integer_range
+from kgen.runtime.capturing.scalars import peek
 from kgen.runtime.checks import checks_of, names_read
 from kgen.runtime.device import Device
 from kgen.runtime.facts import History
@@ -73,11 +74,11 @@ class Traced:
         self.needs_i64 = any(node.type == i64 for node in walk(self.function.body))
         self.histories: WeakKeyDictionary[Device, History] = WeakKeyDictionary()
 
-    def scalar_values(self, args: Sequence[Any]) -> dict[str, Any]:
+    def scalar_values(self, args: Sequence[Any] | Mapping[int, Any]) -> dict[str, Any]:
         """As Python numbers, by name."""
         values = {}
         for position, name, convert in self.scalars:
-            values[name] = convert(args[position])
+            values[name] = convert(peek(args[position]))
         for name, low, high, dtype in self.integer_limits:
             if not low <= values[name] <= high:
                 shown = values[name] if abs(values[name]) < 2**128 else "huge"

@@ -9,15 +9,16 @@ from dataclasses import replace
 from kgen.errors import DeviceError
 from kgen.ir.target import Target
 from kgen.ir.thread import Shader
-from kgen.runtime.backend import Backend, Bytes
+from kgen.runtime.backend import Backend, Bytes, Replay, Step
+from kgen.runtime.interrupts import uninterrupted
 from kgen.runtime.vulkan.api import NULL, vk
-from kgen.runtime.vulkan.commands import Queue
+from kgen.runtime.vulkan.commands import Queue, weight_of
 from kgen.runtime.vulkan.device import Device
-from kgen.runtime.vulkan.interrupts import uninterrupted
 from kgen.runtime.vulkan.memory import Allocator, Buffer
 from kgen.runtime.vulkan.physical import PhysicalDevice
 from kgen.runtime.vulkan.pipelines import STAGE, Layout, Pipeline, Pipelines
 from kgen.runtime.vulkan.probes import probe
+from kgen.runtime.vulkan.replays import RecordedReplay, Replays, can_record
 from kgen.runtime.vulkan.transfers import Transfers
 
 _BIND_POINT: int = vk.VK_PIPELINE_BIND_POINT_COMPUTE
@@ -40,6 +41,8 @@ class VulkanBackend(Backend):
             parts.callback(self._transfers.close)
             self._pipelines = Pipelines(device, queue)
             parts.callback(self._pipelines.close)
+            self._replays = Replays(device, queue, self._memory, self._pipelines)
+            parts.callback(self._replays.close)
             parts.callback(vk.vkDeviceWaitIdle, device.handle)
             self._push_layout = self._pipelines.push_layout
             self.target = self._find_target(physical)
@@ -129,7 +132,7 @@ class VulkanBackend(Backend):
             vk.vkCmdBindPipeline(commands, _BIND_POINT, pipeline.handle)
             queue.bound = pipeline.handle
         vk.vkCmdDispatch(commands, x, y, 1)
-        queue.spend(1 + (x * y * pipeline.threads >> 16))
+        queue.spend(weight_of(x * y * pipeline.threads))
 
     def _bind_descriptors(
         self,
@@ -151,11 +154,18 @@ class VulkanBackend(Backend):
         vk.vkUpdateDescriptorSetWithTemplate(self._device.handle, made[0], layout.template, layout.ranges.pack(*ranges))
         vk.vkCmdBindDescriptorSets(queue.commands, _BIND_POINT, layout.handle, 0, 1, made, 0, NULL)
 
+    def record(self, steps: Sequence[Step], given: int, fixed: Sequence[Buffer]) -> Replay:
+        self._device.ensure_usable()
+        if steps and all(can_record(step.dispatch.shader) for step in steps):
+            return RecordedReplay(self, steps, given, fixed, self._replays)
+        return super().record(steps, given, fixed)
+
     def flush(self) -> None:
         self._queue.submit()
 
     def synchronize(self) -> None:
         self._queue.synchronize()
+        self._replays.collect()
         self._memory.collect()
         self._pipelines.collect()
 

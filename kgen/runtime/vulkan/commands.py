@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from kgen.errors import DeviceError
+from kgen.runtime.interrupts import uninterrupted
 from kgen.runtime.vulkan.api import NULL, Structs, ffi, vk
 from kgen.runtime.vulkan.blocks import MAPPABLE, PARAMETERS, Block
 from kgen.runtime.vulkan.device import Device
-from kgen.runtime.vulkan.interrupts import uninterrupted
 from kgen.runtime.vulkan.physical import MAX_BINDINGS
 
 RING = 8
@@ -31,6 +31,10 @@ _WAIT_NANOSECONDS = 100_000_000
 
 COMPUTE: int = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT
 _ALL_WORK: int = COMPUTE | vk.VK_PIPELINE_STAGE_TRANSFER_BIT
+
+
+def weight_of(threads: int) -> int:
+    return 1 + (threads >> 16) if threads < _HEAVIEST << 16 else _HEAVIEST
 
 
 @dataclass(slots=True)
@@ -138,6 +142,10 @@ class Queue:
             self.epoch += 1
         return self.epoch
 
+    def record_launch_barrier(self, commands: Any) -> None:
+        """Into a command buffer of the caller's, which counts no epochs."""
+        vk.vkCmdPipelineBarrier(commands, COMPUTE, COMPUTE, 0, 1, self._between_launches, 0, NULL, 0, NULL)
+
     def _barrier(self) -> None:
         vk.vkCmdPipelineBarrier(self.commands, _ALL_WORK, _ALL_WORK, 0, 1, self._between_any, 0, NULL, 0, NULL)
         self.epoch += 1
@@ -176,7 +184,7 @@ class Queue:
         return self._set
 
     def spend(self, weight: int) -> None:
-        self._budget -= weight if weight < _HEAVIEST else _HEAVIEST
+        self._budget -= weight
         if self._budget <= 0:
             self._next_budget = min(2 * self._next_budget, FULL_BUDGET)
             self.submit()

@@ -4,11 +4,11 @@ import heapq
 import itertools
 
 from kgen.errors import DeviceError
+from kgen.runtime.interrupts import uninterrupted
 from kgen.runtime.vulkan.api import OutOfMemoryError
 from kgen.runtime.vulkan.blocks import DEVICE_ONLY, UNIFIED, Block, choose_type
 from kgen.runtime.vulkan.commands import Queue
 from kgen.runtime.vulkan.device import Device
-from kgen.runtime.vulkan.interrupts import uninterrupted
 from kgen.runtime.vulkan.ranges import FreeRanges
 
 ALIGNMENT = 256

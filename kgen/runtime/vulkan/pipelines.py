@@ -43,7 +43,7 @@ class Layout:
 class Pipeline:
     """A built shader, with all that a launch needs worked out. `layout` is None if it has no descriptors."""
 
-    __slots__ = ("_dropped", "handle", "layout", "pack", "spills", "threads", "uniform_bytes", "writes")
+    __slots__ = ("_dropped", "handle", "layout", "pack", "spills", "threads", "twin", "uniform_bytes", "writes")
 
     def __init__(self, shader: Shader, handle: Any, layout: Layout | None, dropped: list[Any]) -> None:
         self.handle, self._dropped, self.layout, self.threads = handle, dropped, layout, shader.threads
@@ -52,6 +52,8 @@ class Pipeline:
         self.uniform_bytes = size - 8 * addresses
         self.pack = struct.Struct(f"{addresses}Q{self.uniform_bytes}s").pack
         self.spills = size > PUSH_CONSTANT_BYTES
+        self.twin: Pipeline | None = None
+        """The same shader with a block that spills, once a replay has needed it."""
 
     def __del__(self) -> None:
         # This may run on any thread, with no lock held.

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from kgen.runtime.backend import Bytes
+from kgen.runtime.interrupts import uninterrupted
 from kgen.runtime.vulkan.api import OutOfMemoryError, ffi, vk
 from kgen.runtime.vulkan.blocks import STAGING, Block
 from kgen.runtime.vulkan.commands import Queue
 from kgen.runtime.vulkan.device import Device
-from kgen.runtime.vulkan.interrupts import uninterrupted
 from kgen.runtime.vulkan.memory import Buffer
 
 SEGMENT_BYTES = 32 << 20
