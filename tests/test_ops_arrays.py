@@ -24,7 +24,7 @@ def cpu():
         yield
 
 
-@pytest.mark.parametrize("name", [*ARITHMETIC, "truediv", "lt", "le", "gt", "ge", "eq", "ne"])
+@pytest.mark.parametrize("name", [*ARITHMETIC, "truediv", "lt", "le", "gt", "ge", "eq", "ne", "matmul"])
 def test_operators(cpu, name):
     a, b = np.array([[1, 2], [4, 8]], "i4"), np.array([2, 4], "i4")
     x, y, use = kg.asarray(a), kg.asarray(b), getattr(operator, f"__{name}__")
