@@ -3,9 +3,11 @@
 import dataclasses
 
 import pytest
+from conftest import open_device
 from example_cases import cases, disagreement
 
 import kgen as kg
+from kgen.runtime import vulkan
 from kgen.runtime.device import from_backend
 from kgen.runtime.simulator import SimulatorBackend, tensor_core_target
 
@@ -35,4 +37,13 @@ def test_example_in_the_simulator(name, width):
         limits = dataclasses.replace(target.limits, subgroup_width=width)
         target = dataclasses.replace(target, limits=limits, matrix_units=())
     with from_backend(SimulatorBackend(target, width)):
+        check(name)
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if "float16" in name])
+def test_example_on_the_last_vulkan_driver(name):
+    """In CI that is the lavapipe with matrix units, which also folds away constant infinities."""
+    open_device("vulkan")
+    usable = [adapter.number for adapter in vulkan.adapters() if not adapter.problem]
+    with open_device(f"vulkan:{usable[-1]}"):
         check(name)

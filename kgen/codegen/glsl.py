@@ -14,6 +14,7 @@ _BUILTINS = {
     "thread": "gl_LocalInvocationIndex",
     "group_x": "gl_WorkGroupID.x",
     "group_y": "gl_WorkGroupID.y",
+    "group_z": "gl_WorkGroupID.z",
     "lane": "gl_SubgroupInvocationID",
     "subgroup_width": "gl_SubgroupSize",
 }

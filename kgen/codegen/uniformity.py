@@ -38,7 +38,7 @@ def _is_source(node: Node) -> bool:
     if node.op == "load":
         return bool(node.attrs["buffer"].access != "read" or node.attrs["buffer"].length is not None)
     if node.op == "builtin":
-        return node.attrs["name"] not in ("group_x", "group_y")
+        return node.attrs["name"] not in ("group_x", "group_y", "group_z")
     return node.op in ("shuffle", "exchange")
 
 

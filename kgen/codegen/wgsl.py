@@ -16,6 +16,7 @@ _BUILTINS = {
     "thread": ("local_invocation_index", "u32", ""),
     "group_x": ("workgroup_id", "vec3<u32>", ".x"),
     "group_y": ("workgroup_id", "vec3<u32>", ".y"),
+    "group_z": ("workgroup_id", "vec3<u32>", ".z"),
     "lane": ("subgroup_invocation_id", "u32", ""),
     "subgroup_width": ("subgroup_size", "u32", ""),
 }

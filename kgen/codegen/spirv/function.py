@@ -64,6 +64,7 @@ _BUILTINS = {
     "thread": BuiltIn.LocalInvocationIndex,
     "group_x": BuiltIn.WorkgroupId,
     "group_y": BuiltIn.WorkgroupId,
+    "group_z": BuiltIn.WorkgroupId,
     "lane": BuiltIn.SubgroupLocalInvocationId,
     "subgroup_width": BuiltIn.SubgroupSize,
 }
@@ -131,7 +132,7 @@ class FunctionWriter:
             module.decorate(self._inputs[builtin], Decoration.BuiltIn, builtin)
         value = module.value(Op.Load, type, self._inputs[builtin])
         if builtin == BuiltIn.WorkgroupId:
-            value = module.value(Op.CompositeExtract, module.type(u32), value, int(node.attrs["name"] == "group_y"))
+            value = module.value(Op.CompositeExtract, module.type(u32), value, "xyz".index(node.attrs["name"][-1]))
         elif builtin != BuiltIn.LocalInvocationIndex:
             module.capabilities.add(Capability.GroupNonUniform)
         return self._bitcast(value, i32)

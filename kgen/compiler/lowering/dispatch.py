@@ -1,7 +1,7 @@
 """Lowers one stage under one schedule to a dispatch."""
 
 from kgen.compiler.lowering import accesses, loops, products, reductions, scans
-from kgen.compiler.lowering.cleanup import prune
+from kgen.compiler.lowering.cleanup import hide_infinities, prune
 from kgen.compiler.lowering.context import Context, Handler
 from kgen.compiler.lowering.statements import emit_statements
 from kgen.compiler.lowering.sweeps import chunk_tile, stretch_of
@@ -93,6 +93,7 @@ def _watch_loops(context: Context) -> None:
 def _shader(context: Context, name: str) -> Shader:
     body = context.emitter.root
     prune(body)
+    hide_infinities(body)
     nodes = list(walk(body))
     used = {node.attrs["buffer"] for node in nodes if "buffer" in node.attrs}
     buffers = sorted(

@@ -131,8 +131,8 @@ class Interpreter:
         batch = self._batch
         if name in ("group_x", "group_y"):
             return np.asarray(np.divmod(batch.groups, batch.columns)[name == "group_x"])
-        if name == "subgroup_width":
-            return np.array([[batch.width]])
+        if name in ("subgroup_width", "group_z"):
+            return np.array([[batch.width if name == "subgroup_width" else 0]])
         return batch.threads if name == "thread" else batch.threads % batch.width
 
     def _set(self, node: Node, old: Any, new: Any, mask: Mask) -> None:
