@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 
 from kgen.compiler.lowering.dispatch import lower
+from kgen.compiler.planning.addresses import align_operands, simplify_indices
 from kgen.compiler.planning.bounds import check_bounds
+from kgen.compiler.planning.chains import cut_chains
 from kgen.compiler.planning.loops import flatten_tiles, place_loops
 from kgen.compiler.planning.materialize import materialize
 from kgen.compiler.planning.pooling import fit_bindings
@@ -34,6 +36,9 @@ def compile_plan(function: Function, facts: Facts, target: Target, choose: Choos
     place_loops(work, work.body)
     widen_accumulation(work)
     forward_stores(work)
+    simplify_indices(work)
+    align_operands(work)
+    cut_chains(work)
     materialize(work)
     while split_long(work):
         remove_unused(work)

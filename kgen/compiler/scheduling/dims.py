@@ -98,6 +98,8 @@ def vector_length(work: Work, dims: Dims, dim: Dim, nodes: Iterable[Node]) -> in
     accesses = [n for n in nodes if n.op in ("load", "store") and contiguous_axis(work, n) in dim.axes]
     accesses = [n for n in accesses if min(strides(work, n).values()) >= 1]
     weights = {n: work.points(n.axes) * n.attrs["tensor"].dtype.itemsize for n in accesses}
+    # Storing part of a word costs more than any load.
+    weights |= {n: 4 * w for n, w in weights.items() if n.op == "store" and n.attrs["tensor"].dtype.itemsize < 4}
     if not accesses:
         return 1
     length = max(16 // int(max(accesses, key=lambda n: work.points(n.axes)).attrs["tensor"].dtype.itemsize), 1)

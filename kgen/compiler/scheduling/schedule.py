@@ -39,6 +39,8 @@ class Schedule:
     unit: MatrixUnit | None = None
     pins: bool = False
     """A left operand that a `tiles` loop does not change is loaded once, and stays in registers."""
+    depths: frozenset[Dim] = frozenset()
+    """The dimensions that only products run along, in slabs."""
 
     def __str__(self) -> str:
         parts = [f"{self.threads} threads"]
@@ -46,7 +48,8 @@ class Schedule:
             bits = self.tiles.get(dim, ())
             spelled = " ".join("r" if bit is None else f"t{bit}" for bit in bits)
             role = "grid" if dim in self.dims.grid else "inner"
-            parts.append(f"{dim}: {role}, tile {1 << len(bits)}" + (f" ({spelled})" if bits else ""))
+            if dim.extent != 1 and dim not in self.depths:
+                parts.append(f"{dim}: {role}, tile {1 << len(bits)}" + (f" ({spelled})" if bits else ""))
         if self.slab:
             engine = f"{self.unit.operand} matrices" if self.unit else "FMA"
             parts.append(f"products by {engine}, in slabs of {self.slab}" + ", pinned" * self.pins)

@@ -66,6 +66,8 @@ class _Tiler:
                 depth = max(dims.of(bound_axes(node)), key=lambda d: (d in self.chunked, d.points))
                 self.shapes.append(_Shape(node, first, second, depth))
         self.reduces = any(not reduced.isdisjoint(dim.axes) for dim in self.is_column)
+        summed = {shape.depth for shape in self.shapes if reduced.isdisjoint(shape.depth.axes)}
+        self.depths = frozenset(summed - self.is_column.keys())
         self.vectors = {dim: self._takes_vectors(dim) for dim in self.is_column}
 
     def _takes_vectors(self, dim: Dim) -> bool:
@@ -95,7 +97,7 @@ class _Tiler:
     ) -> Schedule:
         lanes = tuple(sorted(thread_bits(tiles[self.shapes[0].columns])))
         others = {dim: lanes[: bits_for(dim.points)] for dim in self.dims.inner}
-        return Schedule(self.dims, 1 << count, others | tiles | self.fixed, slab, unit, pins)
+        return Schedule(self.dims, 1 << count, others | tiles | self.fixed, slab, unit, pins, self.depths)
 
     def with_fma(self) -> Iterator[Schedule]:
         for down, across in ((4, 4), (4, 3), (3, 4), (3, 3), (5, 3), (3, 5), (2, 4), (2, 3)):
