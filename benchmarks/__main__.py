@@ -2,43 +2,61 @@
 
 import argparse
 import functools
+import importlib.util
 import json
+import subprocess
+import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import kgen as kg
-from benchmarks import measure, overheads
+from benchmarks import measure, overheads, report
 from benchmarks.cases import CASES, Case
 
 
 def run_case(case: Case, routes: list[str], warm_up: float) -> dict[str, Any]:
     inputs = case.inputs()
     answer, peer = case.answer(inputs), measure.seconds(case.peer_call(inputs), torch.cuda.synchronize, warm_up)
-    row: dict[str, Any] = {"name": case.name, "unit": case.unit, "amount": case.amount, "torch_seconds": peer}
+    row = {"name": case.name, "unit": case.unit, "amount": case.amount, "targets": case.targets, "torch": peer}
     hosted = [x.cpu().numpy() for x in inputs]
-    for route in (route for route in routes if route in case.targets):
+    for route in filter(case.runs_on, routes):
         device = kg.device(route)
-        arrays, row[route] = [kg.asarray(x, device=device) for x in hosted], {"target": case.targets[route]}
-        for shapes in ("literal", "uniform") if route == routes[-1] else ("literal",):
-            call = functools.partial(kg.kernel(case.kernel, shapes=shapes), *arrays, **case.constants)
+        arrays = [kg.asarray(x, device=device) for x in hosted]
+        calls: dict[str, Callable[[], Any]] = {"op": functools.partial(_launched, case.op, *arrays)}
+        for shapes in ("literal", "uniform")[: 1 + (route == routes[-1])] if case.formula else ():
+            calls[shapes] = functools.partial(kg.kernel(case.formula, shapes=shapes), *arrays, **case.constants)
+        row[route] = {"extra_bytes": _extra_bytes(device, calls["op"])}
+        for label, call in calls.items():
             off = measure.error(call(), answer)
-            row[route][shapes] = {"error": off, "seconds": measure.seconds(call, device.synchronize, warm_up)}
+            row[route][label] = {"error": off, "seconds": measure.seconds(call, device.synchronize, warm_up)}
     return row
 
 
-def show(row: dict[str, Any], routes: list[str]) -> str:
-    def speed(time: float) -> str:
-        return f"{measure.rate(row['amount'], row['unit'], time):,.{0 if row['unit'] == 'GB/s' else 1}f}"
+def _launched(op: Callable[..., Any], *arrays: kg.Array) -> Any:
+    """A pointwise op is deferred until something needs it."""
+    result = op(*arrays)
+    kg.eval(*(result if isinstance(result, tuple) else [result]))
+    return result
 
-    cells = [row["name"], row["unit"], speed(row["torch_seconds"])]
-    for route in routes:
-        time = row[route]["literal"]["seconds"] if route in row else None
-        cells += [speed(time), f"{row['torch_seconds'] / time:.2f} ({row[route]['target']})"] if time else ["", ""]
-    last = row.get(routes[-1])
-    cells.append(f"{last['literal']['seconds'] / last['uniform']['seconds']:.2f}" if last else "")
-    return f"| {' | '.join(cells)} |"
+
+def _extra_bytes(device: kg.Device, call: Callable[[], Any]) -> int:
+    """The device memory that one call takes beyond its inputs: its results, and all scratch."""
+    pool = device._link.pool
+    pool._release(pool.held_bytes)
+    before = pool.held_bytes
+    call()
+    return pool.held_bytes - before
+
+
+def add_second_peer(rows: list[dict[str, Any]]) -> None:
+    wanted = {row["name"]: row for row in rows if row["targets"]}
+    work = json.dumps([(case.name, case.shapes) for case in CASES if case.name in wanted])
+    done = subprocess.run([sys.executable, "-m", "benchmarks.second_peer", work], stdout=subprocess.PIPE, check=False)
+    for name, time in map(json.loads, done.stdout.splitlines()):
+        wanted[name]["tinygrad"] = time
 
 
 def main() -> None:
@@ -49,27 +67,19 @@ def main() -> None:
     parser.add_argument("--json", type=Path, default=Path("benchmark.json"))
     options = parser.parse_args()
     routes, words = options.routes.split(","), options.words or [""]
-    report: dict[str, Any] = {"card": measure.prepare_peer(), "torch": torch.__version__, "cases": [], "overheads": []}
-    print(f"{report['card']}, PyTorch {report['torch']};", *(kg.device(route).name for route in routes), "\n")
-    columns = [
-        "work",
-        "unit",
-        "PyTorch",
-        *(c for route in routes for c in (route, "ratio (target)")),
-        "uniform / literal",
-    ]
-    print(f"| {' | '.join(columns)} |\n{'| --- ' * len(columns)}|")
+    found: dict[str, Any] = {"card": measure.prepare_peer(), "torch": torch.__version__, "cases": [], "overheads": []}
     for case in CASES:
         if any(word in case.name for word in words):
-            report["cases"].append(run_case(case, routes, options.warm_up))
-            print(show(report["cases"][-1], routes), flush=True)
+            print(case.name, file=sys.stderr)
+            found["cases"].append(run_case(case, routes, options.warm_up))
     if not options.words or "overheads" in words:
-        print("\n| overhead | measured | target |\n| --- | --- | --- |")
-        for rows in (*map(overheads.on_device, routes), overheads.on_host()):
-            for name, figure, unit, target in rows:
-                report["overheads"].append({"name": name, "figure": figure, "unit": unit, "target": target})
-                print(f"| {name} | {figure:.1f} {unit} | {target} |", flush=True)
-    options.json.write_text(json.dumps(report, indent=1) + "\n")
+        found["overheads"] = [row for rows in (*map(overheads.on_device, routes), overheads.on_host()) for row in rows]
+    if importlib.util.find_spec("tinygrad"):
+        torch.cuda.empty_cache()
+        add_second_peer(found["cases"])
+    options.json.write_text(json.dumps(found, indent=1) + "\n")
+    print(report.tables(found, routes))
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -1,5 +1,7 @@
 """The work that is timed. Each case's PyTorch function, in float64, is also its answer."""
 
+import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,29 +9,40 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+import kgen as kg
 from benchmarks import kernels
 from examples import kernels as examples
+from kgen import ops
+
+Shape = tuple[int, ...]
+F16, F32 = torch.float16, torch.float32
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
-    kernel: Callable[..., Any]
-    peer: Callable[..., torch.Tensor]
-    shapes: tuple[tuple[int, ...], ...]
+    op: Callable[..., Any]
+    peer: Callable[..., Any]
+    shapes: tuple[Shape, ...]
     amount: float
     unit: str
     """`amount` counts bytes for GB/s, and operations for TFLOP/s."""
-    targets: dict[str, float]
-    """The wanted ratio to PyTorch's speed, for each route that the case runs on."""
-    dtype: torch.dtype = torch.float32
+    dtype: torch.dtype = F32
+    targets: dict[str, float] = field(default_factory=dict)
+    """The wanted ratio to PyTorch's speed, on each route that has one."""
+    formula: kg.Kernel | None = None
+    """The same work as a user would write it."""
     constants: dict[str, Any] = field(default_factory=dict)
+
+    def runs_on(self, route: str) -> bool:
+        """wgpu cannot reach tensor cores."""
+        return route == "vulkan" or self.dtype == F32 or self.unit == "GB/s"
 
     def inputs(self) -> list[torch.Tensor]:
         torch.manual_seed(0)
         return [torch.randn(shape, device="cuda", dtype=self.dtype) for shape in self.shapes]
 
-    def answer(self, inputs: list[torch.Tensor]) -> torch.Tensor:
+    def answer(self, inputs: list[torch.Tensor]) -> Any:
         return self.peer(*(x.double() for x in inputs))
 
     def peer_call(self, inputs: list[torch.Tensor]) -> Callable[[], object]:
@@ -43,7 +56,7 @@ class QuantisedProduct(Case):
         x, w, scales = super().inputs()
         return [x, (w * 40).clamp(-127, 127).to(torch.int8), scales]
 
-    def answer(self, inputs: list[torch.Tensor]) -> torch.Tensor:
+    def answer(self, inputs: list[torch.Tensor]) -> Any:
         x, quants, scales = (t.double() for t in inputs)
         return self.peer(x, quants * scales.repeat_interleave(32, 1))
 
@@ -52,67 +65,119 @@ class QuantisedProduct(Case):
         return lambda: self.peer(x, w)
 
 
-def _both(wgpu: float, vulkan: float) -> dict[str, float]:
-    return {"wgpu": wgpu, "vulkan": vulkan}
+def _named(work: str, dtype: torch.dtype, *shapes: Shape) -> str:
+    return f"{work} {'f16' if dtype == F16 else 'f32'} {' by '.join('x'.join(map(str, s)) for s in shapes)}"
 
 
-def _matmul(m: int, k: int, n: int, targets: dict[str, float], dtype: torch.dtype = torch.float32) -> Case:
-    name = f"matmul {_name(dtype)} {m}x{k}x{n}"
-    return Case(name, examples.matmul, torch.matmul, ((m, k), (k, n)), 2 * m * k * n, "TFLOP/s", targets, dtype)
+_STREAMS: dict[str, tuple[Callable[..., Any], Callable[..., Any], int, int]] = {
+    # The op, the peer, and how many tensors are read and written.
+    "add": (lambda x, y: ops.add(x, y), torch.add, 2, 1),
+    "sum": (ops.sum, torch.sum, 1, 0),
+    "row sum": (lambda x: ops.sum(x, -1), lambda x: x.sum(-1), 1, 0),
+    "column sum": (lambda x: ops.sum(x, 0), lambda x: x.sum(0), 1, 0),
+    "softmax": (ops.softmax, lambda x: x.softmax(-1), 1, 1),
+    "layer norm": (ops.layer_norm, lambda x: functional.layer_norm(x, x.shape[-1:]), 1, 1),
+    "transpose": (lambda x: ops.ascontiguousarray(x.T), lambda x: x.T.contiguous(), 1, 1),
+    "cumsum": (lambda x: ops.cumsum(x, -1), lambda x: x.cumsum(-1), 1, 1),
+    "sort": (lambda x: ops.sort(x, return_indices=True), lambda x: x.sort(stable=True), 1, 2),
+}
 
 
-def _conv(targets: dict[str, float], dtype: torch.dtype) -> Case:
-    def peer(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
-        return functional.conv2d(x, w, padding=1)
-
-    shapes, amount = ((32, 128, 56, 56), (128, 128, 3, 3)), 2 * 32 * 56 * 56 * 128 * 128 * 9
-    return Case(f"conv2d {_name(dtype)}", examples.conv2d, peer, shapes, amount, "TFLOP/s", targets, dtype, {"pad": 1})
+def _stream(work: str, shape: Shape, dtype: torch.dtype = F32, **rest: Any) -> Case:
+    op, peer, read, written = _STREAMS[work]
+    amount = (read + written) * math.prod(shape) * dtype.itemsize
+    return Case(_named(work, dtype, shape), op, peer, (shape,) * read, amount, "GB/s", dtype, **rest)
 
 
-def _attention(width: int, targets: dict[str, float], dtype: torch.dtype) -> Case:
-    name, peer = f"attention {_name(dtype)} width {width}", functional.scaled_dot_product_attention
-    shapes = ((1, 32, 4096, width),) * 3
-    return Case(name, examples.attention, peer, shapes, 4 * 32 * 4096**2 * width, "TFLOP/s", targets, dtype)
+def _matmul(a: Shape, b: Shape, dtype: torch.dtype = F32, **rest: Any) -> Case:
+    amount = 2 * math.prod(a) * b[-1]
+    return Case(_named("matmul", dtype, a, b), ops.matmul, torch.matmul, (a, b), amount, "TFLOP/s", dtype, **rest)
 
 
-def _name(dtype: torch.dtype) -> str:
-    return "f16" if dtype == torch.float16 else "f32"
+def _linear(x: Shape, w: Shape, dtype: torch.dtype) -> Case:
+    amount = math.prod(w) * dtype.itemsize
+    return Case(_named("linear", dtype, x, w), ops.linear, functional.linear, (x, w), amount, "GB/s", dtype)
 
 
-_LONG, _ROWS = ((2**27,),), ((16384, 4096),)
+def _conv(x: Shape, w: Shape, dtype: torch.dtype = F32, stride: int = 1, **rest: Any) -> Case:
+    op, peer = (functools.partial(f, stride=stride, padding=w[-1] // 2) for f in (ops.conv2d, functional.conv2d))
+    amount = 2 * x[0] * math.prod(-(-side // stride) for side in x[2:]) * math.prod(w)
+    name = _named("conv2d", dtype, x, w) + f" stride {stride}" * (stride > 1)
+    return Case(name, op, peer, (x, w), amount, "TFLOP/s", dtype, constants={"pad": w[-1] // 2}, **rest)
 
-CASES = [
-    Case("add", kernels.add, torch.add, _LONG * 2, 12 * 2**27, "GB/s", _both(0.95, 0.95)),
-    Case("sum", kernels.total, torch.sum, _LONG, 4 * 2**27, "GB/s", _both(0.9, 0.95)),
-    Case("column sum", kernels.column_sum, lambda x: x.sum(0), _ROWS, 4 * 2**26, "GB/s", _both(1, 1)),
-    Case("softmax", examples.softmax, lambda x: x.softmax(-1), _ROWS, 8 * 2**26, "GB/s", _both(1.4, 1.4)),
-    Case(
-        "layer norm",
-        kernels.layer_norm,
-        lambda x: functional.layer_norm(x, x.shape[1:]),
-        _ROWS,
-        8 * 2**26,
-        "GB/s",
-        _both(1.2, 1.2),
-    ),
-    Case("transpose", kernels.transpose, lambda x: x.T.contiguous(), _ROWS, 8 * 2**26, "GB/s", _both(2.5, 2.5)),
-    Case("cumsum", kernels.cumsum, lambda x: x.cumsum(0), _LONG, 8 * 2**27, "GB/s", _both(0.9, 0.9)),
-    _matmul(4096, 4096, 4096, _both(0.8, 0.85)),
-    _matmul(1024, 1024, 1024, _both(0.7, 0.7)),
-    _matmul(1000, 1001, 1003, _both(0.6, 0.6)),
-    _matmul(64, 16384, 64, _both(0.6, 0.7)),
-    _matmul(4096, 4096, 4096, {"vulkan": 0.38}, torch.float16),
-    _conv(_both(0.7, 0.75), torch.float32),
-    _conv({"vulkan": 0.45}, torch.float16),
-    _attention(64, _both(0.7, 0.7), torch.float32),
-    _attention(128, {"vulkan": 0.25}, torch.float16),
+
+def _attention(q: Shape, dtype: torch.dtype = F32, keys: int = 0, causal: bool = False, **rest: Any) -> Case:
+    op = functools.partial(ops.attention, causal=causal)
+    peer = functools.partial(functional.scaled_dot_product_attention, is_causal=causal)
+    k = (*q[:2], keys or q[2], q[3])
+    amount, unit = (2 * math.prod(k) * dtype.itemsize, "GB/s") if keys else (4 * math.prod(q) * k[2], "TFLOP/s")
+    name = _named("attention", dtype, q) + " causal" * causal + f" on {keys} keys" * bool(keys)
+    return Case(name, op, peer, (q, k, k), amount / (1 + causal), unit, dtype, **rest)
+
+
+def _aim(wgpu: float | None, vulkan: float, formula: kg.Kernel | None = None) -> dict[str, Any]:
+    return {"targets": {"vulkan": vulkan} | ({"wgpu": wgpu} if wgpu else {}), "formula": formula}
+
+
+_LONG, _ROWS, _SQUARE = (2**27,), (16384, 4096), (4096, 4096)
+_IMAGES, _FILTERS = (32, 128, 56, 56), (128, 128, 3, 3)
+
+TARGETED = [
+    _stream("add", _LONG, **_aim(0.95, 0.95, kernels.add)),
+    _stream("sum", _LONG, **_aim(0.9, 0.95, kernels.total)),
+    _stream("column sum", _ROWS, **_aim(1.0, 1.0, kernels.column_sum)),
+    _stream("softmax", _ROWS, **_aim(1.4, 1.4, examples.softmax)),
+    _stream("layer norm", _ROWS, **_aim(1.2, 1.2, kernels.layer_norm)),
+    _stream("transpose", _ROWS, **_aim(2.5, 2.5, kernels.transpose)),
+    _stream("cumsum", _LONG, **_aim(0.9, 0.9, kernels.cumsum)),
+    _stream("sort", (2**24,), **_aim(0.3, 0.4)),
+    _matmul(_SQUARE, _SQUARE, **_aim(0.8, 0.85, examples.matmul)),
+    _matmul((1024, 1024), (1024, 1024), **_aim(0.7, 0.7, examples.matmul)),
+    _matmul((1000, 1001), (1001, 1003), **_aim(0.6, 0.6, examples.matmul)),
+    _matmul((64, 16384), (16384, 64), **_aim(0.6, 0.7, examples.matmul)),
+    _matmul(_SQUARE, _SQUARE, F16, **_aim(None, 0.38, examples.matmul)),
+    _conv(_IMAGES, _FILTERS, **_aim(0.7, 0.75, examples.conv2d)),
+    _conv(_IMAGES, _FILTERS, F16, **_aim(None, 0.45, examples.conv2d)),
+    _attention((1, 32, 4096, 64), **_aim(0.7, 0.7, examples.attention)),
+    _attention((1, 32, 4096, 128), F16, **_aim(None, 0.25, examples.attention)),
     QuantisedProduct(
-        "Q8 matrix-vector",
-        examples.q8_linear,
+        "Q8 1x4096 by 49152x4096",
+        ops.matmul_q8,
         functional.linear,
         ((1, 4096), (49152, 4096), (49152, 128)),
         49152 * 4096 * 9 / 8,
         "GB/s",
-        _both(1.5, 1.5),
+        **_aim(1.5, 1.5, examples.q8_linear),
     ),
 ]
+
+NEARBY = [
+    _stream("add", (8191, 8193), F16),
+    _stream("row sum", (2**22, 13)),
+    _stream("column sum", (16383, 4099)),
+    _stream("softmax", (1024, 50257)),
+    _stream("softmax", (1024, 50257), F16),
+    _stream("softmax", (8, 2**22)),
+    _stream("softmax", (2**19, 100)),
+    _stream("layer norm", (65536, 768), F16),
+    _stream("transpose", (8191, 4099)),
+    _stream("cumsum", (16384, 4099)),
+    _stream("sort", (4096, 1000)),
+    _matmul((4095, 4097), (4097, 4093)),
+    _matmul((64, 512, 512), (64, 512, 512)),
+    _matmul((16384, 32, 32), (16384, 32, 32)),
+    _matmul((4095, 4097), (4097, 4093), F16),
+    _matmul((1024, 1024), (1024, 1024), F16),
+    _linear((1, 4096), (14336, 4096), F16),
+    _linear((4, 4096), (14336, 4096), F16),
+    _linear((16, 4096), (14336, 4096), F16),
+    _conv((32, 3, 224, 224), (64, 3, 7, 7), stride=2),
+    _conv((32, 256, 14, 14), (256, 256, 3, 3)),
+    _conv((32, 256, 28, 28), (512, 256, 1, 1), F16),
+    _attention((4, 12, 1000, 80), causal=True),
+    _attention((1, 32, 4096, 128), F16, causal=True),
+    _attention((8, 12, 1024, 64), F16),
+    _attention((1, 32, 1, 128), F16, keys=32768),
+]
+
+CASES = TARGETED + NEARBY

@@ -39,7 +39,7 @@ def sweep(case: Case, route: str, stage: int, count: int) -> None:
         pick = _Pick(stage, number)
         twin = steered(device, choose=pick)
         call = functools.partial(
-            kg.kernel(case.kernel), *(kg.asarray(a, device=twin) for a in arrays), **case.constants
+            kg.kernel(case.formula), *(kg.asarray(a, device=twin) for a in arrays), **case.constants
         )
         measure.error(call(), answer)
         if not pick.taken:
@@ -57,7 +57,7 @@ def main() -> None:
     options = parser.parse_args()
     print(measure.prepare_peer())
     for case in CASES:
-        if options.route in case.targets and any(word in case.name for word in options.words or [""]):
+        if case.formula and case.runs_on(options.route) and any(word in case.name for word in options.words or [""]):
             sweep(case, options.route, options.stage, options.count)
 
 
