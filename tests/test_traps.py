@@ -367,6 +367,25 @@ def test_a_grid_is_folded_to_fit_any_limit():
         same(pointwise(x.ravel(), fn=lambda x: x + 1), x.ravel() + 1)
 
 
+@pytest.mark.parametrize("profile", PROFILES)
+def test_more_large_tensors_than_bindings(profile):
+    """Too large to be packed into one binding, which is made small here."""
+
+    @kg.kernel
+    def total(*terms):
+        (i,) = kg.axes(1)
+        summed = sum([term[i] for term in terms])
+        return summed.order(i), kg.max(summed * terms[0][i], over=i)
+
+    plain = PROFILES[profile]
+    limits = dataclasses.replace(plain.limits, max_binding_bytes=4096)
+    terms = np.arange(12_000, dtype=i32).reshape(12, 1000)
+    with from_backend(SimulatorBackend(dataclasses.replace(plain, limits=limits))):
+        summed, peak = total(*(term.copy() for term in terms))
+    same(summed, terms.sum(0))
+    same(peak, (terms.sum(0) * terms[0]).max())
+
+
 def test_a_gather_from_more_than_the_bindings_hold_is_refused_by_name():
     @kg.kernel
     def gather(table, ids):

@@ -6,6 +6,7 @@ from itertools import count
 
 from kgen.compiler.lowering.dispatch import lower
 from kgen.compiler.planning.addresses import align_operands, simplify_indices
+from kgen.compiler.planning.bindings import split_wide_statements
 from kgen.compiler.planning.bounds import check_bounds
 from kgen.compiler.planning.chains import cut_chains
 from kgen.compiler.planning.loops import flatten_tiles, place_loops
@@ -40,6 +41,7 @@ def compile_plan(function: Function, facts: Facts, target: Target, choose: Choos
     align_operands(work)
     cut_chains(work)
     materialize(work)
+    split_wide_statements(work)
     while split_long(work):
         remove_unused(work)
         materialize(work)
