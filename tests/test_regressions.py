@@ -113,3 +113,29 @@ def test_a_loop_is_not_spread_over_threads_after_it_was_proved_for_one(simulator
     x[0] = np.arange(20)
     spreading(x, 3)
     np.testing.assert_array_equal(x[3], np.arange(20)[::-1] + 3)
+
+
+def test_a_scan_of_a_value_that_was_broadcast_through_a_tensor():
+    @kg.kernel
+    def spread(x):
+        (i,), j = kg.axes(1), kg.arange(16)
+        wide = x[i].order(i, j)
+        return kg.cumsum(wide[i, j], over=i).order(i, j)
+
+    with open_device("width-16"):
+        np.testing.assert_array_equal(spread(ramp(16)), np.cumsum(ramp(16))[:, None].repeat(16, 1))
+
+
+def test_an_empty_tiles_loop_checks_no_index(simulator):
+    @kg.kernel
+    def scaled_sums(x, lengths, ids):
+        (row,) = kg.axes(1)
+        total = 0.0
+        for j in kg.tiles(lengths[row]):
+            total += kg.sum(x[j], over=j) * x[ids[row]]
+        return total.order(row)
+
+    ids = np.int32([2, -1])
+    np.testing.assert_array_equal(scaled_sums(ramp(5), np.int32([4, 0]), ids), [12, 0])
+    with pytest.raises(kg.BoundsError):
+        scaled_sums(ramp(5), np.int32([4, 1]), ids)

@@ -157,7 +157,9 @@ def next_values(loop: Node) -> tuple[Node, ...]:
 
 
 def axes_of(node: Node) -> frozenset[Axis]:
-    """The axes that a node has, given its arguments. Parameters and results state their own."""
+    """The axes that a node has, given its arguments. Parameters and the results of loops state their own."""
+    if node.op == "result" and node.args[0].op == "scan":
+        return node.args[0].axes
     if node.op in ("param", "result"):
         return node.axes
     if node.op == "index":

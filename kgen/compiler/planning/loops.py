@@ -75,6 +75,8 @@ def _inline(loop: Node, write: Writer, new: dict[Node, Node]) -> list[Node]:
             guard = Node("and", boolean, (where, runs), axes=where.axes | runs.axes)
             node.args = (*indices(node), value, guard, *spans(node))
             block.nodes.insert(block.nodes.index(node), guard)
+        if node.op == "load" and "fault" in node.attrs and node.axes.isdisjoint(span.attrs["over"]):
+            _check_only_if(runs, node, block)
         if whole and chunk in node.args:
             node.args = tuple(arg for arg in node.args if arg is not chunk)
     new[chunk] = span
@@ -82,6 +84,23 @@ def _inline(loop: Node, write: Writer, new: dict[Node, Node]) -> list[Node]:
     write.nodes += loop.body.nodes
     pairs = zip(next_values(loop), initial_values(loop), strict=True)
     return [write.add("where", last.dtype, runs, last, first) for last, first in pairs]
+
+
+def _check_only_if(runs: Node, load: Node, block: Block) -> None:
+    """A loop with no rounds has no bad index, so where its body now runs regardless, a load reads position 0."""
+    write, lacked = Writer(), in_order(runs.axes - load.axes)
+    if not is_storable(lacked):
+        return
+    if lacked:
+        runs = write.add("reduce", boolean, runs, kind="any", over=lacked)
+    load.args = tuple(
+        index
+        if index.op == "index" and index.attrs["axis"].extent == extent
+        else write.add("where", i32, runs, index, write.size(Expr(0)))
+        for index, extent in zip(load.args, load.attrs["tensor"].shape, strict=True)
+    )
+    place = block.nodes.index(load)
+    block.nodes[place:place] = write.nodes
 
 
 def place_loops(work: Work, block: Block) -> None:
