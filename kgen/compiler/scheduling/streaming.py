@@ -63,7 +63,8 @@ def serial_schedule(work: Work, stage: Stage) -> Schedule:
 def streaming_schedules(work: Work, stage: Stage) -> list[Schedule]:
     layout = _Layout(work, stage)
     most = most_thread_bits(work)
-    knobs = [_Knobs(most, 2), _Knobs(most, 0), _Knobs(most, 1), _Knobs(most, 3), _Knobs(most - 1, 2)]
+    knobs = [_Knobs(most_thread_bits(work, 10), 2)] if layout.rereads_long_rows() else []
+    knobs += [_Knobs(most, 2), _Knobs(most, 0), _Knobs(most, 1), _Knobs(most, 3), _Knobs(most - 1, 2)]
     knobs += [_Knobs(most_thread_bits(work, 9), 1), _Knobs(most - 2, 3), _Knobs(most, 2, vectors=False)]
     found = [layout.schedule(knob) for knob in knobs]
     return list({(s.threads, *s.tiles.items()): s for s in found}.values())
@@ -129,6 +130,15 @@ class _Layout:
         is_cut = self.stage.window and dim.axes == self.stage.window.attrs["over"]
         return self._length(dim) if is_cut else 2**31 if dim.extent is None else dim.extent.high
 
+    def _passes(self, row: Dim) -> int:
+        nodes = self.stage.nodes
+        return sum(row in self.dims.of(n.axes) if n.op == "store" else n.op in HEAVY - {"scan"} for n in nodes)
+
+    def rereads_long_rows(self) -> bool:
+        """Then the largest workgroup is best: it may hold the row, and else fewer rows compete for the cache."""
+        row = self.inner
+        return bool(row and row is self.lane and self._passes(row) > 1 and self._length(row) > 256 << _WHOLE_ROW_BITS)
+
     def schedule(self, knobs: _Knobs) -> Schedule:
         self.left = self.register_bits
         tiles = dict(self.fixed)
@@ -176,9 +186,7 @@ class _Layout:
         shares = self.grid and any(
             n.op == "load" and row in (held := self.dims.of(n.axes)) and self.grid not in held for n in self.stage.nodes
         )
-        passes = sum(
-            row in self.dims.of(n.axes) if n.op == "store" else n.op in HEAVY - {"scan"} for n in self.stage.nodes
-        )
+        passes = self._passes(row)
         if self.grid and shares and passes == 1 and rest > LANE_BITS + 2 and rows >= 64 * self.work.units:
             # Each thread takes several rows, and loads what they have in common once.
             count = min(max(LANE_BITS, bits_for(self.work.target.limits.subgroup_width or 1)), knobs.thread_bits)

@@ -9,6 +9,7 @@ import math
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
+from kgen.compiler.planning.graph import surface
 from kgen.compiler.planning.products import Product
 from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.strides import traffic
@@ -18,9 +19,11 @@ from kgen.compiler.scheduling.schedule import PINNED_DEPTH, Bits, Schedule, bits
 from kgen.compiler.scheduling.streaming import register_tiles, unshared_axes
 from kgen.ir.nodes import Axis, Node
 from kgen.ir.target import MatrixUnit
-from kgen.ir.tensor import bound_axes
+from kgen.ir.tensor import bound_axes, fill_of
 
 _KEPT = 24
+_SOFTWARE_UNROLLING = 128
+"""Multiplications in a slab. A software driver takes up to minutes to compile the tiles that suit a GPU."""
 _REGISTERS_A_THREAD, _REGISTERS_A_UNIT, _SHARED_A_UNIT = 255, 65536, 100 << 10
 
 
@@ -29,6 +32,8 @@ class _Shape(NamedTuple):
     rows: Dim
     columns: Dim
     depth: Dim
+    efforts: dict[Dim, int]
+    """What it costs to stage an element of each side, where one that comes in a vector costs 1."""
 
 
 def product_schedules(work: Work, stage: Stage, products: dict[Node, Product]) -> list[Schedule]:
@@ -64,11 +69,23 @@ class _Tiler:
             ):
                 self.is_column |= {first: False, second: True}
                 depth = max(dims.of(bound_axes(node)), key=lambda d: (d in self.chunked, d.points))
-                self.shapes.append(_Shape(node, first, second, depth))
+                efforts = {
+                    side: self._effort(
+                        product.left if product.rows.issuperset(side.axes) else product.right, side, depth
+                    )
+                    for side in (first, second)
+                }
+                self.shapes.append(_Shape(node, first, second, depth, efforts))
         self.reduces = any(not reduced.isdisjoint(dim.axes) for dim in self.is_column)
         summed = {shape.depth for shape in self.shapes if reduced.isdisjoint(shape.depth.axes)}
         self.depths = frozenset(summed - self.is_column.keys())
         self.vectors = {dim: self._takes_vectors(dim) for dim in self.is_column}
+
+    def _effort(self, factors: tuple[Node, ...], *dims: Dim) -> int:
+        nodes = surface(factors)
+        if any(vector_length(self.work, self.dims, dim, nodes) > 1 for dim in dims):
+            return 1
+        return 4 if any(node.op == "load" and fill_of(node) for node in nodes) else 2
 
     def _takes_vectors(self, dim: Dim) -> bool:
         moved = traffic(self.work, self.stage.nodes)
@@ -157,9 +174,9 @@ class _Tiler:
         unit, threads = schedule.unit, schedule.threads
         itemsize = unit.operand.itemsize if unit else 4
         busy = waits = 0.0
-        shared = held = passing = 0
+        shared = held = passing = unrolled = 0
         for shape in self.shapes:
-            node, rows, columns, depth = shape
+            node, rows, columns, depth, efforts = shape
             down, across = size[rows], size[columns]
             is_chunk, is_pinned = depth in self.chunked and depth in size, schedule.pins and self._can_pin(shape)
             is_resident = is_chunk or is_pinned
@@ -173,17 +190,21 @@ class _Tiler:
             padding = staged * 16 if unit else slab * 32
             shared = max(shared, staged * slab * itemsize + padding + kept * 4 + bool(kept) * length * 16)
             held += down * across // threads
+            unrolled += down * across * slab // threads
             passing = max(passing, staged * slab * itemsize // 4 // threads * (length > slab))
             outer = [d for d in self.dims.of(node.axes) if d not in self.dims.grid]
             runs = math.prod(-(-self._length(d) // size.get(d, 1)) for d in outer)
             runs *= -(-self._length(depth) // length) if is_chunk else 1
             slabs = runs * -(-length // slab)
-            busy += slabs * slab * _step_cycles(schedule, rows, columns, staged, is_resident)
+            effort = across * efforts[columns] + (not is_resident) * down * efforts[rows]
+            busy += slabs * slab * _step_cycles(schedule, rows, columns, effort, is_resident)
             busy += runs * down * across / 8
             waits += slabs * (400 if unit else 240) + runs * 1000
         registers_used = held + passing + 40
         if shared > self.work.target.limits.shared_bytes or registers_used > _REGISTERS_A_THREAD - 16:
             return math.inf
+        if self.work.target.cuts_loops and unrolled > _SOFTWARE_UNROLLING * len(self.shapes):
+            busy *= unrolled
         each = -(-groups // self.work.units)
         together = min(each, _REGISTERS_A_UNIT // (registers_used * threads), _SHARED_A_UNIT // shared, 16)
         subgroups = max(together, 1) * threads / 32
