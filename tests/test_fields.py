@@ -8,6 +8,7 @@ from field_cases import CASES
 from spread import spread
 
 import kgen as kg
+from examples import images, sequences, simulation, sparse
 from kgen.ir.target import PROFILES
 from kgen.runtime.device import from_backend, steered
 from kgen.runtime.simulator import SimulatorBackend, tensor_core_target
@@ -44,6 +45,16 @@ def test_on_a_driver(name, api, profile, shapes):
 def test_padding_decides_no_address_and_no_branch(name):
     with from_backend(SimulatorBackend(tensor_core_target())):
         check(name)
+
+
+@pytest.mark.parametrize("module", [images, sequences, simulation, sparse])
+@pytest.mark.parametrize("profile", PROFILES)
+def test_the_examples_compile_ahead_of_time(module, profile):
+    """Guessed extents must not make a result, or the partial sums of a split, too large for the bindings."""
+    kernels = [value for value in vars(module).values() if isinstance(value, kg.Kernel)]
+    assert len(kernels) >= 3
+    for kernel in kernels:
+        assert all("@compute" in dispatch.code for dispatch in kg.compile(kernel, profile=profile).dispatches)
 
 
 def test_a_loop_may_write_more_tensors_than_there_are_bindings():

@@ -49,6 +49,7 @@ class Signature:
             if type(extent) is not int or not 0 < extent <= MAX_ELEMENTS:
                 raise CompileError(f"the typical {dim} must be an integer from 1 to {MAX_ELEMENTS}, not {extent!r}")
         self.typical = self._guess_extents(typical) | dict(typical)
+        self._guessed = self.typical.keys() - typical.keys()
 
     def __str__(self) -> str:
         return ", ".join(map(str, self.parameters.values()))
@@ -66,6 +67,16 @@ class Signature:
                 bits = max((_TYPICAL_ELEMENTS // max(fixed, 1)).bit_length() - 1, 0) // len(free)
                 typical[dim] = min(typical.get(dim, _TYPICAL_ELEMENTS), max(1 << bits, 2))
         return typical
+
+    def fit_guesses(self, function: Function) -> None:
+        """Shrinks the guessed extents of a result that multiplies them, as an outer product does."""
+        for size in (tensor.size for tensor in function.made):
+            dims = {atom.text: self.dimensions.get(atom.text, 1) for atom in size.variables()}
+            while free := [dim for dim in self._guessed if dim in dims.values() and self.typical[dim] > 2]:
+                extents = {symbol: self.typical[dim] if isinstance(dim, str) else dim for symbol, dim in dims.items()}
+                if size.evaluate(extents) <= 4 * _TYPICAL_ELEMENTS:
+                    break
+                self.typical[max(sorted(free), key=self.typical.__getitem__)] //= 2
 
     def multiples(self, multiple: int) -> dict[str, int]:
         """By symbol, for the named extents that end some tensor: those are what vector loads depend on."""
@@ -142,6 +153,7 @@ class KernelSubject(Subject):
         ]
         traced = Traced(trace(body, arguments, constants, self.signature.literals, fast_math=kernel._fast_math))
         self._function, self.written = traced.function, traced.trace.written
+        self.signature.fit_guesses(self._function)
         self.name, self.doc = traced.function.name, traced.function.doc
         self.uses = [(name, dtype) for name, _, _, dtype in traced.integer_limits]
 

@@ -20,6 +20,8 @@ _GROUPS_A_UNIT = 16
 _ROW_WINDOW, _LONGEST_ROW = 4096, 2**18
 _COLUMN_WINDOW, _LONGEST_COLUMN, _COLUMNS_A_GROUP = 64, 4096, 128
 _PRODUCT_WINDOW, _LONGEST_PRODUCT = 128, 2**15
+_MOST_PARTIALS = 2**24
+"""So that the partial results fit one binding on any device."""
 
 Windows = dict[tuple[tuple[Axis, ...], int], Node]
 
@@ -48,6 +50,7 @@ def _window_length(work: Work, node: Node) -> int | None:
     if parts <= 1 and length <= longest:
         return None
     window = min(longest, max(shortest, 1 << (length // max(parts, 1) - 1).bit_length()))
+    window = max(window, 1 << ((length * outputs - 1) // _MOST_PARTIALS).bit_length())
     return window if window < length else None
 
 
