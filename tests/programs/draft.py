@@ -119,6 +119,7 @@ class Draft:
             "row": lambda: [pick(between(100, 1100), 256, 1024), between(1, 14), pick(0, 1, 3, 4, 9)],
             "long": lambda: [pick(between(4000, 20000), between(16385, 40000), 32768), between(1, 3), between(1, 3)],
             "deep": lambda: [pick(between(1024, 1500), 1024), between(8, 14), between(8, 14)],
+            "flat": lambda: [between(512, 530), between(64, 69), 8],
             "wide": lambda: [between(520, 700), between(400, 420), between(1, 2)],
         }
         first = regimes[pick(*["tiny"] * 6, *["ragged"] * 7, *["aligned"] * 4, *["row"] * 3, *regimes)]()

@@ -1,6 +1,6 @@
 """Random statements: new tensors, stores and loops."""
 
-from tests.programs.draft import EXACT, STORAGE, WILD, Axis, Tensor, Value, names, points, tupled
+from tests.programs.draft import EXACT, KIND, STORAGE, WILD, Axis, Tensor, Value, names, points, tupled
 from tests.programs.expressions import Expressions, convert, narrowed, tame
 
 _MOST_ROUNDS = 20
@@ -21,6 +21,7 @@ def generate(random, has_i64=True):
 class Statements(Expressions):
     def statement(self):
         forms = [self.new_tensor] * 5 + [self.store] * 4 + [self.product_tensor] * 2 + [self.matrix_tiles, self.sweeps]
+        forms += [self.interleave, self.reread]
         self.pick(*forms, self.range_statement, self.range_statement, self.tiles_statement, self.tiles_statement)()
 
     def new_tensor(self):
@@ -29,11 +30,10 @@ class Statements(Expressions):
             self.keep(self.value(space, None, self.pick(1, 2, 2, 3)), space)
 
     def product_tensor(self):
-        first = [
-            self.pick(*self.axes[2:4]),
-            self.pick(*self.axes[4:] if points(self.axes[:1]) > 200 else self.axes[:2]),
-        ]
-        space = first + self.more_axes([*first, self.axes[0]], 0, 1, [a for a in self.axes[4:] if a not in first])
+        long = [axis for axis in self.axes if axis.size.most >= 8]
+        depth = self.more_axes([], 1, 1, long)
+        space = self.more_axes(depth, 2, 2, [axis for axis in long if axis not in depth])
+        space += self.more_axes(space + depth, 0, 1, [axis for axis in self.axes if axis not in space + depth])
         self.product(space, "f32", self.pick(0, 0, 1))
         total = self.values[-1] if self.values and self.values[-1].axes <= set(space) else self.leaf(space, "f32")
         if self.chance(0.5):
@@ -41,6 +41,37 @@ class Statements(Expressions):
         if self.chance(0.15):
             total, space = self.reduce(total, space[:1]), space[1:]
         self.keep(total, space)
+
+    def interleave(self):
+        """Stores into parts of one tensor, which may or may not overlap."""
+        space = self.more_axes([], 1, 2)
+        dtype, i, n = self.pick(*STORAGE[self.pick(*self.kinds)]), space[-1].name, space[-1].size.name
+        name, rest = self.name("t"), [axis.name for axis in space[:-1]]
+        shape = tupled([*(axis.size for axis in space[:-1]), f"2 * {n} + 2"])
+        self.write(f"{name} = kg.zeros({shape}, kg.{dtype})")
+        places = [
+            f"2 * {i}",
+            f"2 * {i} + 1",
+            f"2 * {i} + 2",
+            f"{i} + 0",
+            f"{i} + {n}",
+            f"{i} + {space[-1].size.most // 9}",
+        ]
+        for place in self.some(places[: 5 + (len(space[-1].size.values) == 1)], 2, 3):
+            value = tame(self.value(space, KIND[dtype], 1), 50)
+            self.write(
+                f"{name}[{tupled([*rest, place])}] {self.pick('=', '=', '+=' if dtype != 'i64' else '=')} {value}"
+            )
+        self.returned.append(name)
+
+    def reread(self):
+        """A tensor that is read just where it was stored, along more axes than its value had."""
+        space = self.more_axes([], 1, 3)
+        value, name = self.value(self.some(space, 0, 2), None, 1), self.name("t")
+        self.write(f"{name} = {value}.astype(kg.{value.kind}).order({names(space)})")
+        self.returned += [name] * self.risky
+        self.values += [value._replace(text=f"{name}[{names(space)}]", axes=frozenset(space))] * 4
+        self.keep(self.pick(self.scan, self.reduction, self.loop_result)(space, value.kind, 0), space)
 
     def keep(self, value, space):
         """Puts a value into a new tensor."""
