@@ -9,7 +9,9 @@ from kgen.kernel import kernel
 from kgen.language import *  # noqa: F403
 from kgen.program import Program, compile, load_program
 from kgen.runtime.array import Array, asarray
+from kgen.runtime.autograd.history import no_grad
 from kgen.runtime.capturing.captured import capture
+from kgen.runtime.deferred import eval
 from kgen.runtime.device import Device
 from kgen.runtime.discovery import best_device, device
 from kgen.runtime.kernels import Kernel
@@ -18,9 +20,9 @@ from kgen.runtime.wrapping import from_wgpu
 
 __version__ = "0.1.0"
 __all__ = [
-    "Array", "BoundsError", "CompileError", "Device", "DeviceError", "Error", "Kernel", "PrecisionWarning",
-    "Program", "ShapeError", "asarray", "best_device", "capture", "compile", "device", "from_wgpu", "kernel",
-    "load_program",
+    "Array", "BoundsError", "CompileError", "Device", "DeviceError", "Error", "Kernel", "PrecisionWarning", "Program",
+    "ShapeError", "asarray", "best_device", "capture", "compile", "device", "eval", "from_wgpu", "kernel",
+    "load_program", "no_grad",
 ]  # fmt: skip
 __all__ += _language.__all__
 

@@ -1,35 +1,58 @@
-"""Runs a scalar function at every element of broadcast operands. All pointwise ops go through `apply`."""
+"""Runs a scalar function at every element of broadcast operands. All pointwise ops go through `apply` or `update`."""
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
-import kgen as kg
-from kgen.errors import ShapeError
-from kgen.ops.arguments import broadcast_shapes
-from kgen.ops.shaping import merge_runs, reshaped
-from kgen.runtime.array import Array
-from kgen.runtime.layout import Layout, Shape
+from kgen.ops.broadcasting import Function, layouts_of, pointwise_plan
+from kgen.ops.chains import chained, unboxed
+from kgen.ops.shaping import broadcast
+from kgen.runtime.array import Array, deferred_array
+from kgen.runtime.autograd.backward import check_writable, overwritten
+from kgen.runtime.autograd.history import edge_of, is_recorded, no_grad
+from kgen.runtime.deferred import Pending, launch_readers
+from kgen.runtime.recording import recorder
 
-Function = Callable[..., Any]
-"""Takes one value for each operand. Kernels are kept by its identity, so it should be made once."""
-Pattern = tuple[tuple[int, ...] | None, ...]
-"""For each operand, the axes of the result that it has; None for a number."""
+__all__ = ["Function", "apply", "assign", "replacement", "update"]
 
 
 def apply(function: Function, *operands: Any) -> Any:
-    """A new array of `function(*operands)`. Each operand is an Array or a number."""
-    plan = _plan(function, False, *[x._layout if type(x) is Array else None for x in operands])
-    if plan.shapes is None:
-        return plan.kernel(*operands)
-    return reshaped(plan.kernel(*_merged(operands, plan.shapes)), plan.result)
+    """A new array of `function(*operands)`, computed when it is needed. Each operand is an Array or a number."""
+    is_tracked = is_recorded(operands)
+    chain, inputs = (None, []) if recorder.get() else chained(function, operands, is_tracked)
+    if chain is None:
+        return pointwise_plan(function, False, *layouts_of(operands)).run(operands)
+    if is_tracked and chain.result.dtype.kind != "f":
+        is_tracked, inputs = False, [x.detach() if type(x) is Array else x for x in inputs]
+    return deferred_array(Pending((chain, inputs), is_tracked), chain.result)
 
 
 def update(function: Function, target: Array, *operands: Any) -> None:
     """Overwrites `target` with `function(target, *operands)`."""
     operands = (target, *operands)
-    plan = _plan(function, True, *[x._layout if type(x) is Array else None for x in operands])
-    plan.kernel(*(operands if plan.shapes is None else _merged(operands, plan.shapes)))
+    plan = pointwise_plan(function, True, *layouts_of(operands))
+    if target.dtype.kind == "f" and is_recorded(operands):
+        _update_with_history(function, target, operands)
+        return
+    if target._storage.has_readers:
+        launch_readers(target._storage)
+    if any(type(x) is Array and x._pending for x in operands):
+        chain, inputs = chained(function, operands, False)
+        if chain:
+            plan, operands = pointwise_plan(chain.function, True, *chain.layouts), tuple(unboxed(inputs))
+    plan.run(operands)
+
+
+def _update_with_history(function: Function, target: Array, operands: Sequence[Any]) -> None:
+    check_writable(target)
+    value = operands[-1]
+    if function is not replacement:
+        # The gradient may need the elements that are about to go.
+        storage = target._storage
+        value = apply(function, *[x.copy() if type(x) is Array and x._storage is storage else x for x in operands])
+    source = edge_of(broadcast(value, target.shape)) if type(value) is Array else None
+    with no_grad():
+        assign(target, value)
+    overwritten(target, source)
 
 
 def assign(target: Array, source: Any) -> None:
@@ -39,57 +62,3 @@ def assign(target: Array, source: Any) -> None:
 
 def replacement(_: Any, value: Any) -> Any:
     return value
-
-
-def _at(operands: Sequence[Any], pattern: Pattern, axes: Sequence[kg.Value]) -> list[Any]:
-    return [x if own is None else x[*[axes[d] for d in own]] for x, own in zip(operands, pattern, strict=True)]
-
-
-@functools.lru_cache(1024)
-def _kernel(function: Function, in_place: bool, rank: int, pattern: Pattern) -> kg.Kernel:
-    """Closure variables are constants too, and cost a warm call less than keywords do."""
-
-    def pointwise(*operands: Any) -> Any:
-        axes = kg.axes(rank)
-        value = function(*_at(operands, pattern, axes))
-        return value.order(*axes)
-
-    def pointwise_in_place(*operands: Any) -> None:
-        axes = kg.axes(rank)
-        operands[0][*axes] = function(*_at(operands, pattern, axes))
-
-    return kg.kernel(pointwise_in_place if in_place else pointwise)
-
-
-class _Plan(NamedTuple):
-    kernel: kg.Kernel
-    shapes: list[Shape | None] | None
-    """What the kernel takes each operand as; None if it takes them all as they are."""
-    result: Shape
-
-
-@functools.lru_cache(4096)
-def _plan(function: Function, in_place: bool, *layouts: Layout | None) -> _Plan:
-    arrays = [layout for layout in layouts if layout]
-    result = broadcast_shapes(*(layout.shape for layout in arrays))
-    if in_place and result != arrays[0].shape:
-        raise ShapeError(f"a result of shape {result} does not fit a target of shape {arrays[0].shape}")
-
-    def has(layout: Layout, dimension: int) -> bool:
-        return dimension >= -len(layout.shape) and layout.shape[dimension] != 1
-
-    dimensions = range(-len(result), 0)
-    roles = [[has(layout, d) for layout in arrays] for d in dimensions]
-    strides = [tuple(layout.strides[d] if has(layout, d) else 0 for d in dimensions) for layout in arrays]
-    runs = merge_runs(result, [tuple(role) for role in roles], strides)
-    pattern = tuple(
-        None if layout is None else tuple(n for n, (d, _) in enumerate(runs) if has(layout, dimensions[d]))
-        for layout in layouts
-    )
-    shapes = [None if own is None else tuple(runs[n][1] for n in own) for own in pattern]
-    is_merged = shapes == [layout and layout.shape for layout in layouts] and len(runs) == len(result)
-    return _Plan(_kernel(function, in_place, len(runs), pattern), None if is_merged else shapes, result)
-
-
-def _merged(operands: Sequence[Any], shapes: Sequence[Shape | None]) -> list[Any]:
-    return [x if shape is None else reshaped(x, shape) for x, shape in zip(operands, shapes, strict=True)]

@@ -8,11 +8,12 @@ import kgen as kg
 from kgen.errors import BoundsError, ShapeError
 from kgen.ops.arguments import Data, axis_of, broadcast_shapes, holds_kind, op
 from kgen.ops.copies import astype
-from kgen.ops.elementwise import apply
+from kgen.ops.elementwise import apply, assign
 from kgen.ops.scans import cumsum
 from kgen.ops.shaping import around, broadcast, reshaped
 from kgen.ops.sorting import sorted_along
 from kgen.runtime.array import Array, allocate, view
+from kgen.runtime.autograd.history import is_recorded
 from kgen.runtime.layout import Shape
 
 
@@ -49,6 +50,22 @@ def _scatter(x: kg.Tensor, values: kg.Tensor, *indices: kg.Tensor, place: int) -
     x[*at] = values[*axes]
 
 
+@kg.kernel
+def _stored_into_copy(x: kg.Tensor, *rest: kg.Tensor, kernel: kg.Kernel, place: int) -> kg.Tensor:
+    axes = kg.axes(x.ndim)
+    copy = x[*axes].order(*axes)
+    kernel(copy, *rest, place=place)
+    return copy
+
+
+def _store(kernel: kg.Kernel, x: Array, *rest: Array, place: int) -> None:
+    """Calls a kernel that stores into `x`. The compiler derives a gradient only where it stores into a copy."""
+    if is_recorded((x, *rest)):
+        assign(x, _stored_into_copy(x, *rest, kernel=kernel, place=place))
+    else:
+        kernel(x, *rest, place=place)
+
+
 def picked_shape(x: Array, indices: Sequence[Array], place: int) -> Shape:
     picked = broadcast_shapes(*[index.shape for index in indices])
     if 0 in x.shape[place : place + len(indices)] and 0 not in picked:
@@ -72,7 +89,8 @@ def gather(x: Array, indices: Sequence[Array], place: int) -> Array:
 def scatter(x: Array, indices: Sequence[Array], place: int, values: Array) -> None:
     """`x[:, ..., i, j] = values`. Among duplicate positions, any one wins."""
     values, flat = broadcast(values, picked_shape(x, indices, place)), _flattened(indices)
-    _scatter(x, reshaped(values, (*x.shape[:place], flat[0].size, *x.shape[place + len(flat) :])), *flat, place=place)
+    values = reshaped(values, (*x.shape[:place], flat[0].size, *x.shape[place + len(flat) :]))
+    _store(_scatter, x, values, *flat, place=place)
 
 
 @op("x", indices=("indices",))
@@ -170,10 +188,10 @@ def scatter_add(x: Data, axis: int, index: Data, src: Data, *, deterministic: bo
         extent = x.shape[axis]
         order = sorted_along(apply(_wrapped, _unrepeated(index, axis), extent), axis, bits=extent.bit_length())
         place, merged = around(axis, target, *[broadcast(a, index.shape) for a in order], src)
-        _add_in_order(*merged, place=place)
+        _store(_add_in_order, *merged, place=place)
     else:
         place, merged = around(axis, target, index, src)
-        _add_atomically(*merged, place=place)
+        _store(_add_atomically, *merged, place=place)
     return astype(out, x.dtype, copy=False)
 
 

@@ -10,6 +10,8 @@ import kgen as kg
 from kgen.errors import ShapeError
 from kgen.ir.types import DType
 from kgen.ops.arguments import Axes, Data, as_dtype, axes_of, integers, number, op
+from kgen.ops.broadcasting import reducing_plan
+from kgen.ops.chains import chain_of
 from kgen.ops.shaping import merge_runs, reshaped
 from kgen.runtime.array import Array
 from kgen.runtime.layout import Layout, Shape
@@ -24,6 +26,9 @@ def reduce(function: Reduction, x: Array, axis: Axes, keepdims: bool, *scalars: 
     """Every reduction goes through here."""
     named = axis if axis is None or type(axis) is int else integers(axis, "axis")
     plan = _plan(function, x._layout, named, bool(keepdims))
+    if deferred := chain_of(x):
+        chain, inputs = deferred
+        return reducing_plan(chain.function, function, plan.over, plan.result, *chain.layouts).run(inputs, *scalars)
     return reshaped(plan.kernel(reshaped(x, plan.merged), *scalars), plan.result)
 
 
@@ -41,6 +46,7 @@ def _kernel(function: Reduction, is_reduced: tuple[bool, ...]) -> kg.Kernel:
 class _Plan(NamedTuple):
     kernel: kg.Kernel
     merged: Shape
+    over: tuple[int, ...]
     result: Shape
 
 
@@ -55,7 +61,7 @@ def _plan(function: Reduction, layout: Layout, axis: Axes, keepdims: bool) -> _P
         runs.append((True, 1))
     is_reduced, merged = zip(*runs, strict=True)
     result = tuple(1 if d in over else extent for d, extent in enumerate(shape) if keepdims or d not in over)
-    return _Plan(_kernel(function, is_reduced), merged, result)
+    return _Plan(_kernel(function, is_reduced), merged, over, result)
 
 
 @functools.cache

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,8 +15,10 @@ from kgen.ir.plan import MAX_ELEMENTS
 from kgen.ir.pointwise import storage_type
 from kgen.ir.types import DType, i64
 from kgen.runtime import conversion, discovery
+from kgen.runtime.autograd.history import is_recorded, no_grad
 from kgen.runtime.capturing.state import listening, refuse_read_back
 from kgen.runtime.conversion import Host
+from kgen.runtime.deferred import Pending
 from kgen.runtime.device import Device
 from kgen.runtime.layout import Layout, Shape, ViewKind, is_basic, layout_of, rearranged, resolve_shape, sliced
 from kgen.runtime.memory import Storage
@@ -30,10 +34,23 @@ class Array(Methods):
     Slices, `.T` and most reshapes are views: they share its memory.
     """
 
-    __slots__ = ("__weakref__", "_layout", "_storage")
+    __slots__ = ("__weakref__", "_is_detached", "_layout", "_pending", "_storage")
 
-    def __init__(self, storage: Storage, layout: Layout) -> None:
-        self._storage, self._layout = storage, layout
+    def __init__(self, storage: Storage, layout: Layout, is_detached: bool = False) -> None:
+        self._storage, self._layout, self._is_detached = storage, layout, is_detached
+        self._pending: Pending | None = None
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            """A deferred array gets its storage when that is first asked for."""
+            if name != "_storage":
+                raise AttributeError(f"'Array' object has no attribute {name!r}", name=name, obj=self)
+            pending = self._pending
+            if pending:
+                self._storage = pending.launch()
+                self._pending = None
+            return object.__getattribute__(self, name)
 
     @property
     def shape(self) -> Shape:
@@ -62,6 +79,44 @@ class Array(Methods):
     @property
     def T(self) -> Array:
         return view(self, "permute", tuple(range(self.ndim)[::-1]))
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether gradients flow through it. Setting it freezes or thaws an array that was made with it."""
+        if (pending := self._pending) and pending.work:
+            return pending.is_tracked
+        return self._storage.origin is not None and not self._is_detached
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        _autograd().set_requires_grad(self, bool(wanted))
+
+    @property
+    def is_leaf(self) -> bool:
+        """False if it was computed from an array that requires a gradient."""
+        return not self.requires_grad or self._storage.leaf is not None
+
+    @property
+    def grad(self) -> Array | None:
+        """What `backward` calls have added up, for an array that was made with `requires_grad`. It may be set."""
+        leaf = self._storage.leaf
+        return leaf.grad_of(self._layout) if leaf and not self._is_detached else None
+
+    @grad.setter
+    def grad(self, value: Any) -> None:
+        _autograd().set_grad(self, value)
+
+    def backward(self, gradient: Any = None, retain_graph: bool = False) -> None:
+        """Adds this array's gradients to the `.grad` of those that it was computed from. It does not wait.
+
+        An array of several elements needs the `gradient` of a loss with respect to it. What the pass needs is freed as
+        it goes, unless `retain_graph` keeps that for another.
+        """
+        _autograd().backward(self, gradient, retain_graph)
+
+    def detach(self) -> Array:
+        """A view through which no gradient flows."""
+        return Array(self._storage, self._layout, True)
 
     def reshape(self, *shape: Any) -> Array:
         """A view where the strides allow one, else a copy. One extent may be -1."""
@@ -129,11 +184,24 @@ class Array(Methods):
         return self.copy()
 
     def __deepcopy__(self, _: object) -> Array:
-        return self.copy()
+        return _new_leaf(self, self.dtype, self.device) if self.requires_grad else self.copy()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Unpickles onto the default device."""
-        return asarray, (self.numpy(), self.dtype)
+        return asarray, (self.numpy(), self.dtype, None, self.requires_grad)
+
+
+@functools.cache
+def _autograd() -> ModuleType:
+    from kgen.runtime.autograd import backward
+
+    return backward
+
+
+def deferred_array(pending: Pending, layout: Layout) -> Array:
+    array = Array.__new__(Array)
+    array._layout, array._pending, array._is_detached = layout, pending, False
+    return array
 
 
 def view(array: Array, kind: ViewKind, how: Any) -> Array:
@@ -142,7 +210,7 @@ def view(array: Array, kind: ViewKind, how: Any) -> Array:
     A reshape that the strides do not allow is a view of a copy.
     """
     layout = sliced(array._layout, how) if kind == "index" else rearranged(array._layout, kind, how)
-    return view(array.copy(), kind, how) if layout is None else Array(array._storage, layout)
+    return view(array.copy(), kind, how) if layout is None else Array(array._storage, layout, array._is_detached)
 
 
 def allocate(device: Device, dtype: DType, shape: Shape) -> Array:
@@ -155,19 +223,33 @@ def allocate(device: Device, dtype: DType, shape: Shape) -> Array:
     return adopt(np.empty(shape, storage_type(dtype)), layout)
 
 
-def asarray(x: Any, dtype: Any = None, device: Device | str | None = None) -> Array:
-    """Copies `x` to a device: the given one, or else the default. An Array that already fits is returned as it is."""
+def asarray(x: Any, dtype: Any = None, device: Device | str | None = None, requires_grad: bool = False) -> Array:
+    """Copies `x` to a device: the given one, or else the default. An Array that already fits is returned as it is.
+
+    With `requires_grad`, the result is always a new array, and `backward` adds to its `.grad`.
+    """
     wanted = None if dtype is None else conversion.as_dtype(dtype)
     place = None if device is None else discovery.device(device)
     if isinstance(x, Array):
-        return _converted(x, wanted or x.dtype, place or x.device)
+        return (_new_leaf if requires_grad else _converted)(x, wanted or x.dtype, place or x.device)
     what = "the argument of kg.asarray"
     host = conversion.as_host(x, what)
     kept = wanted or conversion.argument_type(host.dtype, what)
     elements = conversion.to_elements(host, kept, what)
     if wanted is None and not isinstance(x, list | tuple | range | int | float):
         conversion.warn_if_narrowed(host, kept, what)
-    return upload(elements, layout_of(place or discovery.current_device(), kept, host.shape), what)
+    array = upload(elements, layout_of(place or discovery.current_device(), kept, host.shape), what)
+    if requires_grad:
+        _autograd().make_leaf(array)
+    return array
+
+
+def _new_leaf(source: Array, dtype: DType, device: Device) -> Array:
+    with no_grad():
+        array = _converted(source, dtype, device)
+        array = array.copy() if array._storage is source._storage else array
+    _autograd().make_leaf(array)
+    return array
 
 
 def _converted(array: Array, dtype: DType, device: Device) -> Array:
@@ -175,10 +257,14 @@ def _converted(array: Array, dtype: DType, device: Device) -> Array:
 
     layout = array._layout
     if device._link is not array.device._link:
-        return asarray(array.numpy(), dtype, device)
+        moved = asarray(array.numpy(), dtype, device)
+        if is_recorded([array]):
+            _autograd().transferred(array, moved)
+        return moved
     if device is not array.device:
         check_fits(device, array.dtype, array.shape, "the array")
-        array = Array(array._storage, layout_of(device, layout.dtype, layout.shape, layout.strides, layout.offset))
+        layout = layout_of(device, layout.dtype, layout.shape, layout.strides, layout.offset)
+        array = Array(array._storage, layout, array._is_detached)
     return array if dtype == array.dtype else copy_of(array, dtype)
 
 
@@ -230,7 +316,7 @@ def download(array: Array) -> Host:
     first, end = layout.reach
     itemsize = layout.dtype.itemsize
     if (end - first - 2 * layout.size) * itemsize > _SPARSEST_READ:
-        return download(array.copy())
+        return download(array.detach().copy())
     elements = np.empty(layout.shape if layout.is_dense else end - first, storage_type(layout.dtype))
     link.read(array._storage, first * itemsize, elements.reshape(-1).view(np.uint8))
     return elements if layout.is_dense else layout.over(elements, first).copy(order="C")

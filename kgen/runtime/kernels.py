@@ -5,17 +5,19 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from kgen.errors import DeviceError, ShapeError
+from kgen.errors import CompileError, DeviceError, ShapeError
 from kgen.ir.tensor import Tensor
 from kgen.runtime import conversion, discovery
 from kgen.runtime.array import Array, download, upload
+from kgen.runtime.autograd.history import edge_of, tracking
 from kgen.runtime.cache import Cache, CacheInfo
 from kgen.runtime.calls import Call, CpuCall, check_distinct, overlap, refuse_overlap
 from kgen.runtime.conversion import Host
+from kgen.runtime.deferred import before_write
 from kgen.runtime.device import Device
 from kgen.runtime.facts import Shapes, extents_of
 from kgen.runtime.layout import Layout, layout_of
@@ -29,6 +31,8 @@ if TYPE_CHECKING:
 
 _NUMBERS = (int, float, np.generic)
 _PLAIN_CONSTANTS = frozenset({int, bool, str, type(None)})
+
+_Rule = TypeVar("_Rule", bound=Callable[..., Any])
 
 
 class Kernel:
@@ -48,6 +52,18 @@ class Kernel:
         self._arity = len(self._parameters.positional)
         self._cache = Cache(function, shapes, fast_math)
         self._last_call: Call | None = None
+        self._rule: Callable[..., Any] | None = None
+
+    def backward(self, rule: _Rule) -> _Rule:
+        """Decorates the kernel's own gradient rule, which is a kernel or a function of arrays.
+
+        It is called as `rule(*gradients, *results, *arguments, **constants)`, with a gradient for each result of
+        floats. It returns one for each argument, in order: None where there is none, which may be left off the end.
+        """
+        if not callable(rule):
+            raise CompileError(f"a backward rule is a function or a kernel, not a {type(rule).__name__}")
+        self._rule = rule
+        return rule
 
     def cache_info(self) -> CacheInfo:
         """`misses` counts compilations, and `currsize` the plans that are kept."""
@@ -68,17 +84,29 @@ class Kernel:
         if len(args) < self._arity or (constants and not self._parameters.named.isdisjoint(constants)):
             args, constants = self._parameters.bind(args, constants)
         parts: list[object] = []
+        is_tracked = False
         for arg in args:
-            parts.append(arg._layout if type(arg) is Array else type(arg))
+            if type(arg) is Array:
+                parts.append(arg._layout)
+                if arg._storage.origin:
+                    is_tracked = True
+            else:
+                parts.append(type(arg))
         if constants:
             parts.append(_constants_key(constants))
         cache = self._cache
         call = cache.calls.get(tuple(parts))
-        if call is None or not call.is_current():
+        if call is not None and not call.is_current():
+            call = None
+        if is_tracked and tracking.get() and any(type(arg) is Array and edge_of(arg) for arg in args):
+            return _record_call()(self, call.traced if call else self._traced_for(args, constants), args, constants)
+        if call is None:
             return self._call_anew(args, constants)
         for written, other in call.pairs:
             if args[written]._storage is args[other]._storage:
                 return self._call_anew(args, constants)
+        for written in call.traced.written:
+            before_write(args[written]._storage)
         try:
             results = call.run(args)
         except Outgrown:
@@ -87,16 +115,21 @@ class Kernel:
         self._last_call = call
         return results[0] if call.single else tuple(results) or None
 
+    def _traced_for(self, args: Sequence[Any], constants: dict[str, Any]) -> Traced:
+        """The trace that a call would run."""
+        self._parameters.check(args, constants)
+        names = self._parameters.names(len(args))
+        given = _given(names, args)
+        device = _common_device(names, given) or discovery.current_device()
+        return self._trace(names, given, _layouts(names, given, device), constants)
+
     def _call_anew(self, args: Sequence[Any], constants: dict[str, Any], device: Device | None = None) -> Any:
         """Any call but a warm one on Arrays. With `device`, the results stay on it."""
         self._parameters.check(args, constants)
         if record := recorder.get():
             return record(self, args, constants)
         names = self._parameters.names(len(args))
-        given = [
-            arg if isinstance(arg, (Array, *_NUMBERS)) else conversion.as_host(arg, name)
-            for name, arg in zip(names, args, strict=True)
-        ]
+        given = _given(names, args)
         device = _common_device(names, given) or device
         if device is not None:
             return self._call_on(device, args, given, constants, stay=True)
@@ -118,11 +151,7 @@ class Kernel:
         self, device: Device, originals: Sequence[Any], given: list[Any], constants: dict[str, Any], stay: bool
     ) -> Any:
         names = self._parameters.names(len(given))
-        layouts = {
-            name: _layout(name, arg, device)
-            for name, arg in zip(names, given, strict=True)
-            if not isinstance(arg, _NUMBERS)
-        }
+        layouts = _layouts(names, given, device)
         traced = self._trace(names, given, layouts, constants)
         _check_written(traced, originals, given)
         hosts = {n: arg for n, arg in enumerate(given) if isinstance(arg, np.ndarray)}
@@ -130,6 +159,9 @@ class Kernel:
         args, copied = _separated(traced, given)
         layouts.update((names[n], arg._layout) for n, arg in enumerate(args) if isinstance(arg, Array))
         call = self._last_call = self._find(traced, device, layouts, args, constants)
+        for n in traced.written:
+            if isinstance(args[n], Array):
+                before_write(args[n]._storage)
         if isinstance(call, CpuCall) and not stay:
             results = _interpret(call, args, hosts, elements)
         else:
@@ -149,7 +181,7 @@ class Kernel:
     def _trace(
         self, names: Sequence[str], args: Sequence[Any], layouts: dict[str, Layout], constants: dict[str, Any]
     ) -> Traced:
-        from kgen.compiler.frontend import ScalarArgument, TensorArgument
+        from kgen.compiler.frontend import TensorArgument
 
         arguments: list[TensorArgument | ScalarArgument] = []
         key: list[object] = [_constants_key(constants)]
@@ -157,14 +189,9 @@ class Kernel:
             if layout := layouts.get(name):
                 arguments.append(TensorArgument(name, layout.dtype, len(layout.shape)))
                 key.append((layout.dtype.name, len(layout.shape)))
-            elif isinstance(arg, np.generic):
-                dtype = conversion.argument_type(arg.dtype, name)
-                arguments.append(ScalarArgument(name, "i" if dtype.kind == "u" else dtype.kind, dtype))
-                key.append(dtype.name)
             else:
-                kind = "b" if isinstance(arg, bool) else "i" if isinstance(arg, int) else "f"
-                arguments.append(ScalarArgument(name, kind))  # type: ignore[arg-type, unused-ignore]
-                key.append(kind)
+                arguments.append(scalar := scalar_argument(name, arg.__class__))
+                key.append(scalar.dtype.name if scalar.dtype else scalar.kind)
         return self._cache.trace(tuple(key), arguments, constants, extents_of(layouts))
 
     def _find(
@@ -186,6 +213,16 @@ def last_plan(kernel: Kernel) -> Plan | None:
     return kernel._last_call.plan if kernel._last_call else None
 
 
+def scalar_argument(name: str, kind: type) -> ScalarArgument:
+    """For a number of this Python or NumPy type."""
+    from kgen.compiler.frontend import ScalarArgument
+
+    if issubclass(kind, np.generic):
+        dtype = conversion.argument_type(np.dtype(kind), name)
+        return ScalarArgument(name, "i" if dtype.kind == "u" else dtype.kind, dtype)
+    return ScalarArgument(name, "b" if issubclass(kind, bool) else "i" if issubclass(kind, int) else "f")
+
+
 def _constants_key(constants: dict[str, Any]) -> Hashable:
     key: list[object] = []
     for name, value in constants.items():
@@ -199,6 +236,23 @@ def _constant_key() -> Callable[[Any], Hashable]:
     from kgen.compiler.frontend import constant_key
 
     return constant_key
+
+
+@functools.cache
+def _record_call() -> Callable[..., Any]:
+    from kgen.runtime.autograd.calls import record_call
+
+    return record_call
+
+
+def _given(names: Sequence[str], args: Sequence[Any]) -> list[Any]:
+    pairs = zip(names, args, strict=True)
+    return [arg if isinstance(arg, (Array, *_NUMBERS)) else conversion.as_host(arg, name) for name, arg in pairs]
+
+
+def _layouts(names: Sequence[str], given: Sequence[Any], device: Device) -> dict[str, Layout]:
+    pairs = zip(names, given, strict=True)
+    return {name: _layout(name, arg, device) for name, arg in pairs if not isinstance(arg, _NUMBERS)}
 
 
 def _layout(name: str, arg: Array | Host, device: Device) -> Layout:

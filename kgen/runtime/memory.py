@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kgen.errors import DeviceError
 from kgen.runtime.backend import Backend
 from kgen.runtime.capturing.state import listening
+
+if TYPE_CHECKING:
+    from kgen.runtime.autograd.backward import Leaf
+    from kgen.runtime.autograd.history import Origin
 
 _SMALLEST = 256
 _ALWAYS_KEPT = 32 << 20
@@ -17,8 +21,16 @@ _ALWAYS_KEPT = 32 << 20
 class Storage:
     """The memory that an array and its views share: a backend's buffer, or bytes on the host."""
 
-    __slots__ = ("__weakref__", "handle")
     handle: Any
+    # These defaults cost a new storage nothing, as slots would.
+    version = 0
+    """Counts the kernel calls that wrote to it."""
+    has_readers = False
+    """Whether deferred work may read it."""
+    origin: Origin | None = None
+    """Set if its content requires a gradient."""
+    leaf: Leaf | None = None
+    """Set if its gradient is kept."""
 
 
 class _Block:

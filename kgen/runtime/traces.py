@@ -72,6 +72,7 @@ class Traced:
         self.checks = checks_of(self.function)
         self.integer_limits = _integer_limits(self.function)
         self.needs_i64 = any(node.type == i64 for node in walk(self.function.body))
+        self.backward_kernels: dict[Any, Any] = {}
         self.histories: WeakKeyDictionary[Device, History] = WeakKeyDictionary()
 
     def scalar_values(self, args: Sequence[Any] | Mapping[int, Any]) -> dict[str, Any]:

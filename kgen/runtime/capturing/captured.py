@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kgen.errors import CompileError, ShapeError
-from kgen.runtime import conversion, discovery
+from kgen.runtime import conversion, deferred, discovery
 from kgen.runtime.array import Array, asarray, download
+from kgen.runtime.autograd.history import tracking
 from kgen.runtime.capturing import trees
 from kgen.runtime.capturing.recorder import Recorder
 from kgen.runtime.capturing.recordings import Recording
@@ -90,8 +91,10 @@ class Captured:
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         if listening.get():
             return self._captured(*args, **keywords)
+        # Deferred work must be neither recorded with the function, nor overtaken by a replay's writes.
+        deferred.launch_all()
         leaves: list[Any] = []
-        key: list[object] = [entered.get()[-1:]]
+        key: list[object] = [entered.get()[-1:], tracking.get()]
         trees.flatten((args, keywords) if keywords else args, leaves, key)
         hosts = {n: leaf for n, leaf in enumerate(leaves) if isinstance(leaf, np.ndarray)}
         stays = not hosts or _upload(leaves, hosts)
@@ -99,7 +102,7 @@ class Captured:
         scalars, objects = [], []
         for leaf in leaves:
             if isinstance(leaf, Array):
-                key += leaf._layout, numbers.setdefault(leaf._storage, len(numbers))
+                key += leaf._layout, leaf.requires_grad, numbers.setdefault(leaf._storage, len(numbers))
             elif is_scalar(leaf):
                 scalars.append(peek(leaf))
                 key.append(leaf.__class__)
@@ -169,6 +172,7 @@ class Captured:
         token = listening.set(recorder)
         try:
             outcome = [self._captured(*args, **keywords)]
+            deferred.launch_all()
         finally:
             listening.reset(token)
             recorder.tape.is_open = False

@@ -1,0 +1,162 @@
+"""The gradient of a tensor, from those of its loads. Each element gathers what falls on it, so no two stores meet."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kgen.compiler.gradients.graph import Term
+from kgen.compiler.gradients.inversion import Condition, Inversion
+from kgen.compiler.gradients.positions import Positions
+from kgen.compiler.gradients.scatters import scatter_sum
+from kgen.compiler.planning.work import extent_of
+from kgen.ir.nodes import Axis, Node
+from kgen.ir.tensor import Tensor, fill_of
+from kgen.ir.types import DType, boolean, f32
+
+_MOST_FACTORS = 16
+
+
+class Read(NamedTuple):
+    """A gradient at each point of a load."""
+
+    at: tuple[Node, ...]
+    term: Term
+
+
+Part = Read | Tensor
+
+
+class Gatherer:
+    def __init__(self, positions: Positions, reduced: set[Axis]) -> None:
+        self._positions, self._graph, self._reduced = positions, positions.graph, reduced
+
+    def gradient(self, tensor: Tensor, parts: Sequence[Part], dtype: DType) -> Tensor:
+        """A new tensor that holds the sum of the parts."""
+        graph = self._graph
+        reads = [self._ungated(part) for part in parts if isinstance(part, Read)]
+        frame = self._frame(tensor, reads)
+        at = [graph.index(axis) for axis in frame]
+        values = [graph.load(part, at) for part in parts if isinstance(part, Tensor)]
+        for read in reads:
+            product = self._product(read.term.value)
+            inversion = Inversion(self._positions, read.at, frame, self._reduced, phased=product is not None)
+            if not inversion.is_gather:
+                values.append(scatter_sum(graph, tensor, read.at, read.term, at))
+                continue
+            value = self._gathered(read.term, product, inversion)
+            elements = [self._positions.node(element) for element in inversion.elements]
+            if elements == at:
+                values.append(value)
+                continue
+            home = graph.tensor(f"{tensor.name}_grad", dtype if len(parts) == 1 else f32, tensor.shape)
+            inside = [graph.op("le", 0, elements[d]) for d in inversion.overhangs]
+            inside += [graph.op("lt", elements[d], graph.size(tensor.shape[d])) for d in inversion.overhangs]
+            graph.store(home, elements, value, inside)
+            if len(parts) == 1:
+                return home
+            values.append(graph.load(home, at))
+        home = graph.tensor(f"{tensor.name}_grad", dtype, map(extent_of, frame))
+        graph.store(home, at, graph.fold("add", values) if values else graph.const(0))
+        return home
+
+    def is_injective(self, tensor: Tensor, at: Sequence[Node], axes: frozenset[Axis]) -> bool:
+        """True only if no two points along `axes` fall on one element."""
+        inversion = Inversion(self._positions, at, self._frame(tensor, []), self._reduced)
+        return all(extent_of(axis) == 1 for axis in (*inversion.over, *axes.difference(inversion.places)))
+
+    def _ungated(self, read: Read) -> Read:
+        """An index `where(condition, index, -1)` is that index, with a gate."""
+        at, gates = list(read.at), read.term.gates
+        for d in range(len(at)):
+            while at[d].op == "where" and at[d].args[2].op == "const" and at[d].args[2].attrs["value"] < 0:
+                condition, index, _ = at[d].args
+                if not condition.axes <= index.axes.union(*(other.axes for other in at[:d] + at[d + 1 :])):
+                    break
+                at[d], gates = index, (*gates, condition)
+        return Read(tuple(at), Term(read.term.value, gates))
+
+    def _frame(self, tensor: Tensor, reads: Sequence[Read]) -> list[Axis]:
+        """An axis for each dimension. Where it can, it is the forward one, so that gradients share their nodes."""
+        frame: list[Axis] = []
+        for d, extent in enumerate(tensor.shape):
+            bare = (read.at[d].attrs["axis"] for read in reads if read.at[d].op == "index")
+            fits = (axis for axis in bare if axis not in frame and self._positions.same(extent_of(axis), extent))
+            frame.append(next(fits, None) or self._graph.axis(f"i{d}", extent))
+        return frame
+
+    def _product(self, value: Node) -> tuple[Node, list[Node]] | None:
+        """The one sum of products among the factors of `value`, and the other factors."""
+        factors = _factors(value)
+        sums = [factor for factor in factors if factor in self._graph.sums and factor.args[0].op == "mul"]
+        return (sums[0], [factor for factor in factors if factor is not sums[0]]) if len(sums) == 1 else None
+
+    def _gathered(self, term: Term, product: tuple[Node, list[Node]] | None, inversion: Inversion) -> Node:
+        graph, positions, places = self._graph, self._positions, inversion.places
+        conditions = inversion.conditions() + [Condition(positions.moved(gate, places)) for gate in term.gates]
+        inner = [condition for condition in conditions if not condition.holds.axes.isdisjoint(inversion.over)]
+        outer = [condition.holds for condition in conditions if condition not in inner]
+        if product and not all(positions.renamed(axis, place) for axis, place in places.items()):
+            return graph.gated(self._gathered_product(*product, inversion, inner), outer)
+        value = graph.gated(positions.moved(term.value, places), [condition.holds for condition in inner])
+        return graph.gated(graph.reduce("sum", value, inversion.over), outer)
+
+    def _gathered_product(self, total: Node, scales: list[Node], inversion: Inversion, masks: list[Condition]) -> Node:
+        """Joins the sum over the points with the product's own, and masks the factors, so that it can be tiled."""
+        graph, positions, places = self._graph, self._positions, inversion.places
+        bound = {axis: graph.axis(axis.name, extent_of(axis)) for axis in total.attrs["over"]}
+        within = {**places, **{axis: positions.new(fresh) for axis, fresh in bound.items()}}
+        pairs = [(factor, positions.moved(factor, within), bound) for factor in _factors(total.args[0])]
+        outside = []
+        for scale in scales:
+            moved = positions.moved(scale, places)
+            if moved.axes.isdisjoint(inversion.over):
+                outside.append(moved)
+            else:
+                pairs.append((scale, moved, {}))
+        factors, unused = [], list(masks)
+        for factor, moved, hidden in pairs:
+            own = [
+                mask
+                for mask in masks
+                if (mask.axis in factor.axes.difference(hidden) if mask.axis else mask.holds.axes <= moved.axes)
+            ]
+            unused = [mask for mask in unused if mask not in own]
+            factors.append(self._masked(moved, [mask.holds for mask in own if not self._is_implied(mask, factor)]))
+        factors += [graph.where(mask.holds, 1, 0) for mask in unused]
+        value = graph.reduce("sum", graph.fold("mul", factors), [*bound.values(), *inversion.over])
+        if not outside or not inversion.over:
+            return graph.fold("mul", [value, *outside])
+        # An element that nothing reads gets 0, even if its own factor is not finite.
+        exists = graph.fold("and", [graph.const(True, boolean), *(mask.holds for mask in masks)])
+        return graph.gated(graph.fold("mul", [value, *outside]), [graph.reduce("any", exists, inversion.over)])
+
+    def _is_implied(self, mask: Condition, factor: Node) -> bool:
+        """Whether the factor is a load that gives 0 by itself where the axis is out of range."""
+        load = factor.args[0] if factor.op == "cast" else factor
+        if not (mask.is_range and mask.axis and load.op == "load") or fill_of(load) or load in self._graph.stale:
+            return False
+        length = extent_of(mask.axis)
+        return any(
+            index.attrs.get("axis") is mask.axis and self._positions.same(length, extent)
+            for index, extent in zip(load.args, load.attrs["tensor"].shape, strict=True)
+        )
+
+    def _masked(self, factor: Node, gates: list[Node]) -> Node:
+        graph, masked = self._graph, self._graph.gated(factor, gates)
+        # Matrix units take only factors that are seen to be narrow.
+        if gates and factor.op == "cast" and factor.args[0].dtype.kind == "f":
+            return graph.cast(graph.cast(masked, factor.args[0].dtype), f32)
+        return masked
+
+
+def _factors(value: Node) -> list[Node]:
+    factors: list[Node] = []
+    pending = [value]
+    while pending:
+        node = pending.pop()
+        if node.op == "mul" and len(factors) + len(pending) < _MOST_FACTORS:
+            pending += node.args[::-1]
+        else:
+            factors.append(node)
+    return factors

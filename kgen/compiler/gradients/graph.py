@@ -1,0 +1,217 @@
+"""The nodes of a backward function as it grows. They follow those of the forward function, which are never changed."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kgen.compiler.planning.graph import inputs, stores_in
+from kgen.compiler.planning.work import extent_of
+from kgen.errors import Source
+from kgen.ir.index import Expr
+from kgen.ir.nodes import Axis, Node, in_order, walk
+from kgen.ir.pointwise import POINTWISE
+from kgen.ir.tensor import Function, Tensor, axes_of
+from kgen.ir.types import DType, boolean, carrier, f32, i32
+
+Operand = Node | int | float
+_PURE = frozenset({"const", "size", "scalar", "index", "reduce", *POINTWISE})
+
+
+class Term(NamedTuple):
+    """A part of a gradient: `value` where all `gates` hold, and elsewhere 0, even if `value` is not finite there."""
+
+    value: Node
+    gates: tuple[Node, ...] = ()
+
+
+class Graph:
+    def __init__(self, function: Function) -> None:
+        self.nodes: list[Node] = []
+        self.places: dict[Node, int] = {}
+        self.made = list(function.made)
+        self.at: Source | None = function.at
+        self.sums: set[Node] = set()
+        """The reductions that add up gradients."""
+        self.stale: set[Node] = set()
+        """The loads whose tensors were overwritten afterwards, so that they cannot be repeated."""
+        self._names = {x.name for x in (*function.params, *function.made)}
+        self._known: dict[Hashable, Node] = {}
+        self._loads: dict[Tensor, list[Node]] = {}
+        self._spilled: dict[Node, Node] = {}
+        axes = (axis for node in walk(function.body) for axis in (*node.axes, *node.attrs.get("over", ())))
+        self._last_axis = max((axis.number for axis in axes), default=0)
+
+    def append(self, node: Node) -> Node:
+        self.places[node] = len(self.nodes)
+        self.nodes.append(node)
+        if node.op in _PURE or node.op == "load":
+            self._known.setdefault(_key(node), node)
+        if node.op == "load":
+            self._loads.setdefault(node.attrs["tensor"], []).append(node)
+        for store in stores_in(node):
+            for load in self._loads.pop(store.attrs["tensor"], ()):
+                self.stale.add(load)
+                self._known.pop(_key(load), None)
+        return node
+
+    def add(self, op: str, dtype: DType | None, *args: Node, **attrs: Any) -> Node:
+        node = Node(op, dtype, args, attrs, at=self.at)
+        node.axes = axes_of(node)
+        return self._known.get(_key(node)) or self.append(node)
+
+    def const(self, value: float, dtype: DType = f32) -> Node:
+        wide = carrier(dtype)
+        held = float(np.float32(value)) if wide == f32 else bool(value) if wide == boolean else int(value)
+        return self.cast(self.add("const", wide, value=held), dtype)
+
+    def size(self, value: Expr) -> Node:
+        return self.add("size", i32, expr=value) if value.terms else self.const(value.constant, i32)
+
+    def index(self, axis: Axis) -> Node:
+        return self.add("index", i32, axis=axis)
+
+    def cast(self, value: Node, dtype: DType) -> Node:
+        return value if value.type == dtype else self.add("cast", dtype, value)
+
+    def op(self, op: str, *operands: Operand) -> Node:
+        """Numbers take the type of the first node."""
+        dtype = next(x.dtype for x in operands if isinstance(x, Node))
+        args = [x if isinstance(x, Node) else self.const(x, dtype) for x in operands]
+        if op == "mul" and (others := [x for x in args if x.op != "const" or x.attrs["value"] != 1]) != args:
+            return (others or args)[0]
+        return self.add(op, boolean if POINTWISE[op].gives_bool else dtype, *args)
+
+    def fold(self, op: str, nodes: Iterable[Node]) -> Node:
+        return functools.reduce(functools.partial(self.op, op), nodes)
+
+    def where(self, condition: Node, yes: Operand, no: Operand, dtype: DType = f32) -> Node:
+        arms = [x if isinstance(x, Node) else self.const(x, dtype) for x in (yes, no)]
+        return self.add("where", arms[0].dtype, condition, *arms)
+
+    def gated(self, value: Node, gates: Sequence[Node]) -> Node:
+        return self.where(self.fold("and", gates), value, 0, value.dtype) if gates else value
+
+    def total(self, terms: Sequence[Term]) -> Term:
+        """Keeps the gates that all the terms share."""
+        shared = tuple(gate for gate in terms[0].gates if all(gate in term.gates for term in terms))
+        parts = [self.gated(term.value, [gate for gate in term.gates if gate not in shared]) for term in terms]
+        return Term(self.fold("add", parts), shared)
+
+    def reduce(self, kind: str, value: Node, over: Sequence[Axis]) -> Node:
+        dtype = i32 if kind.startswith("arg") else value.dtype
+        return self.add("reduce", dtype, value, kind=kind, over=tuple(over)) if over else value
+
+    def summed(self, term: Term, over: frozenset[Axis]) -> Term:
+        if not over:
+            return term
+        inner = [gate for gate in term.gates if gate.axes & over]
+        total = self.reduce("sum", self.gated(term.value, inner), in_order(over))
+        self.sums.add(total)
+        return Term(total, tuple(gate for gate in term.gates if gate not in inner))
+
+    def axis(self, name: str, extent: Expr) -> Axis:
+        self._last_axis += 1
+        return Axis(self._last_axis, name, extent)
+
+    def name(self, hint: str) -> str:
+        """One that no other tensor or scalar has."""
+        name, count = hint, 1
+        while name in self._names:
+            count += 1
+            name = f"{hint}_{count}"
+        self._names.add(name)
+        return name
+
+    def tensor(self, hint: str, dtype: DType, shape: Iterable[Expr]) -> Tensor:
+        self.made.append(Tensor(self.name(hint), dtype, tuple(shape)))
+        return self.made[-1]
+
+    def every(self, tensor: Tensor) -> list[Node]:
+        """Indices that cover a tensor, along new axes."""
+        return [self.index(self.axis(f"i{d}", extent)) for d, extent in enumerate(tensor.shape)]
+
+    def filled(self, hint: str, dtype: DType, shape: Iterable[Expr], value: int) -> Tensor:
+        tensor = self.tensor(hint, dtype, shape)
+        self.store(tensor, self.every(tensor), self.const(value, dtype))
+        return tensor
+
+    def copy(self, source: Tensor, hint: str) -> Tensor:
+        target, at = self.tensor(hint, carrier(source.dtype), source.shape), self.every(source)
+        self.store(target, at, self.load(source, at))
+        return target
+
+    def load(self, tensor: Tensor, at: Sequence[Node], guarded: bool = False) -> Node:
+        """In the tensor's carrier. If `guarded`, it is 0 outside the tensor."""
+        fill = [self.const(0, tensor.dtype)] if guarded and at else []
+        return self.cast(self.add("load", tensor.dtype, *at, *fill, tensor=tensor), carrier(tensor.dtype))
+
+    def store(
+        self,
+        tensor: Tensor,
+        at: Sequence[Node],
+        value: Node,
+        gates: Sequence[Node] = (),
+        mode: str = "set",
+        along: frozenset[Axis] = frozenset(),
+    ) -> None:
+        where = self.fold("and", gates) if gates else self.const(True, boolean)
+        args = (*at, self.cast(value, tensor.dtype), where)
+        node = Node("store", None, args, {"tensor": tensor, "mode": mode}, along, at=self.at)
+        node.axes = axes_of(node)
+        self.append(node)
+
+    def inside(self, tensor: Tensor, at: Sequence[Node]) -> list[Node]:
+        """The conditions under which a position is in a tensor."""
+        tests = []
+        for node, extent in zip(at, tensor.shape, strict=True):
+            if node.op != "index" or node.attrs["axis"].extent != extent:
+                tests += [self.op("le", 0, node), self.op("lt", node, self.size(extent))]
+        return tests
+
+    def flat_index(self, axes: Sequence[Axis]) -> Node:
+        flat = self.index(axes[0])
+        for axis in axes[1:]:
+            flat = self.op("add", self.op("mul", flat, self.size(extent_of(axis))), self.index(axis))
+        return flat
+
+    def spill(self, node: Node) -> Node:
+        """A load of `node` from a tensor of its own, which can be read at other positions too."""
+        if node not in self._spilled:
+            axes = self._memory_order(node)
+            tensor = self.tensor(node.name or "saved", node.dtype, map(extent_of, axes))
+            at = [self.index(axis) for axis in axes]
+            self.store(tensor, at, node)
+            self._spilled[node] = self.add("load", node.dtype, *at, tensor=tensor)
+        return self._spilled[node]
+
+    def _memory_order(self, node: Node) -> Sequence[Axis]:
+        """That of the last access that runs along all the node's axes."""
+        for access in reversed(self.nodes):
+            if access.op in ("load", "store") and node.axes <= access.axes:
+                axes = dict.fromkeys(axis for arg in access.args for axis in in_order(arg.axes & node.axes))
+                if len(axes) == len(node.axes):
+                    return list(axes)
+        return in_order(node.axes)
+
+    def needed(self, returns: Sequence[Tensor]) -> list[Node]:
+        """The asserts, and what the returned tensors are computed from."""
+        tensors, live, kept = set(returns), set[Node](), []
+        for node in reversed(self.nodes):
+            if node in live or node.op == "assert" or any(s.attrs["tensor"] in tensors for s in stores_in(node)):
+                kept.append(node)
+                live.update(inputs(node))
+                tensors.update(tensors_read(node))
+        return kept[::-1]
+
+
+def tensors_read(node: Node) -> list[Tensor]:
+    return [inner.attrs["tensor"] for inner in (walk(node.block) if node.block else [node]) if inner.op == "load"]
+
+
+def _key(node: Node) -> Hashable:
+    attrs = (repr(node.attrs["value"]),) if node.op == "const" else sorted(node.attrs.items())
+    return node.op, node.type, node.args, *attrs

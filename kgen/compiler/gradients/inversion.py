@@ -1,0 +1,177 @@
+"""Solves the indices of an access for its axes: which points of it fall on a given element?
+
+For `x[2 * i + r - 1]` and the element `y`, they are `r = 2 * back + (y + 1) % 2` and `i = (y + 1) // 2 - back`, for
+each `back` that keeps both in range.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kgen.compiler.gradients.positions import Positions, old_name
+from kgen.compiler.planning.work import extent_of
+from kgen.ir.index import Expr, at_most, ceil_div, maximum, total
+from kgen.ir.nodes import Axis, Node, in_order
+
+
+class Condition(NamedTuple):
+    """`holds` is about the value of `axis`, if there is one; with `is_range`, only about its range."""
+
+    holds: Node
+    axis: Axis | None = None
+    is_range: bool = False
+
+
+class Inversion:
+    """`elements` gives the position in each dimension, in the new variables, and `places` each axis of the access.
+
+    With `phased`, a strided dimension is counted in steps and phases, not by its axis in `frame`. Elements of one phase
+    share their taps, which keeps a product whole.
+    """
+
+    def __init__(
+        self, positions: Positions, at: Sequence[Node], frame: Sequence[Axis], reduced: set[Axis], phased: bool = False
+    ) -> None:
+        self._positions, self._graph, self._reduced = positions, positions.graph, reduced
+        self.elements = [positions.new(axis) for axis in frame]
+        self.overhangs: list[int] = []
+        """The dimensions whose steps and phases reach outside the tensor."""
+        self._own = in_order(frozenset[Axis]().union(*(node.axes for node in at)))
+        self.places = {axis: positions.old(axis) for axis in self._own}
+        self._zeros: list[tuple[Expr, Axis | None]] = []
+        self._unsolved: list[tuple[Node, int]] = []
+        self._summed: list[Axis] = []
+        met: set[Axis] = set()
+        for d in sorted(range(len(at)), key=lambda d: (at[d].op != "index", len(at[d].axes))):
+            if self._dimension(d, at[d], extent_of(frame[d]), phased):
+                met |= at[d].axes
+            else:
+                self._unsolved.append((at[d], d))
+        self.is_gather = all(extent_of(axis) == 1 for axis in self._own if axis not in met)
+        """False if only a search through a whole axis would find the points."""
+        self.over = self._close()
+        """The new axes that number the points on one element."""
+
+    def _dimension(self, d: int, index: Node, extent: Expr, phased: bool) -> bool:
+        positions, form = self._positions, self._positions.form(index)
+        if form is None:
+            return False
+        form, target = form.substitute(self._by_name()), self.elements[d]
+        divisor = form.atom.operands[1] if form.atom and form.atom.operator == "//" else None
+        if form.atom and divisor is not None and divisor.literal and positions.unknowns(form):
+            if not (linear := positions.linear(form.atom.operands[0])) or not self._can_solve(linear[0]):
+                return False
+            self._summed.append(within := self._graph.axis("within", divisor))
+            self._solve(linear[0], target * divisor + positions.new(within) - linear[1], extent)
+            return True
+        if not (linear := positions.linear(form)) or not self._can_solve(linear[0]):
+            return False
+        terms, offset = linear
+        lead = self._lead(terms, extent)
+        if phased and lead and terms[lead] != 1 and not positions.has_axes(offset) and self._has_phases(terms, lead):
+            stride = terms[lead]
+            if stride.literal or offset == 0:
+                self._by_phase(terms, lead, *self._split(d, extent, stride, offset, lead), extent)
+                return True
+        self._solve(terms, target - offset, extent)
+        return True
+
+    def _can_solve(self, terms: dict[Axis, Expr]) -> bool:
+        return not terms or self._lead(terms, Expr(0)) is not None
+
+    def _lead(self, terms: dict[Axis, Expr], extent: Expr) -> Axis | None:
+        """The axis to solve for. The others are summed over, so it should be the longest."""
+        for axis in terms:
+            if len(terms) > 1 and self._is_outermost(terms, axis):
+                return axis
+        symbols = set(extent.variables())
+
+        def rank(axis: Axis) -> tuple[bool, bool, int, int]:
+            length = extent_of(axis)
+            spans_it = not symbols.isdisjoint(length.variables())
+            return spans_it, axis not in self._reduced, length.high, abs(terms[axis].constant)
+
+        return max((axis for axis in terms if terms[axis].literal), key=rank, default=None)
+
+    def _is_outermost(self, terms: dict[Axis, Expr], lead: Axis) -> bool:
+        """Whether the other terms together stay below the coefficient of `lead`, as digits do."""
+        reach = total(c * (extent_of(axis) - 1) for axis, c in terms.items() if axis is not lead)
+        canonical = self._positions.canonical
+        others = {axis: c for axis, c in terms.items() if axis is not lead}
+        are_digits = all(c.low >= 0 for c in terms.values()) and at_most(canonical(reach), canonical(terms[lead] - 1))
+        return are_digits and self._can_solve(others)
+
+    def _has_phases(self, terms: dict[Axis, Expr], lead: Axis) -> bool:
+        others = [c for axis, c in terms.items() if axis is not lead]
+        return self._is_outermost(terms, lead) or (others == [1] and (terms[lead].literal or 0) > 1)
+
+    def _split(self, d: int, extent: Expr, stride: Expr, offset: Expr, lead: Axis) -> tuple[Expr, Expr]:
+        """Counts a dimension in strides. Gives the quotient and remainder of `element - offset`."""
+        positions, graph = self._positions, self._graph
+        if offset == 0 and positions.same(stride * extent_of(lead), extent):
+            steps, skipped = extent_of(lead), Expr(0)
+        else:
+            stride = maximum(stride, 1)
+            skipped = ceil_div(offset, stride) if offset != 0 else offset
+            steps = maximum(ceil_div(extent - offset + skipped * stride, stride), 0)
+            self.overhangs.append(d)
+        step, phase = positions.new(graph.axis(lead.name, steps)), positions.new(graph.axis("phase", stride))
+        self.elements[d] = (step - skipped) * stride + phase + offset
+        return step - skipped, phase
+
+    def _solve(self, terms: dict[Axis, Expr], target: Expr, extent: Expr) -> None:
+        """Makes the sum of the terms equal `target`."""
+        lead = self._lead(terms, extent)
+        if lead is None:
+            self._zeros.append((target, None))
+        elif len(terms) > 1 and terms[lead] != 1 and self._has_phases(terms, lead):
+            self._by_phase(terms, lead, *divmod(target, maximum(terms[lead], 1)), extent)
+        else:
+            left = target - total(c * self._positions.old(axis) for axis, c in terms.items() if axis is not lead)
+            stride = terms[lead].constant
+            quotient, remainder = divmod(left if stride > 0 else -left, abs(stride))
+            self._zeros.append((remainder, lead))
+            self._assign(lead, quotient)
+
+    def _by_phase(self, terms: dict[Axis, Expr], lead: Axis, step: Expr, phase: Expr, extent: Expr) -> None:
+        others = {axis: c for axis, c in terms.items() if axis is not lead}
+        if self._is_outermost(terms, lead):
+            self._assign(lead, step)
+            self._solve(others, phase, extent)
+            return
+        (tap,) = others
+        self._summed.append(back := self._graph.axis(tap.name, ceil_div(extent_of(tap), terms[lead])))
+        self._assign(lead, step - self._positions.new(back))
+        self._assign(tap, self._positions.new(back) * terms[lead] + phase)
+
+    def _by_name(self) -> dict[str, Expr]:
+        return {old_name(axis): place for axis, place in self.places.items()}
+
+    def _assign(self, axis: Axis, place: Expr) -> None:
+        values = {old_name(axis): place}
+        self.places = {own: known.substitute(values) for own, known in self.places.items()}
+        self._zeros = [(zero.substitute(values), about) for zero, about in self._zeros]
+
+    def _close(self) -> list[Axis]:
+        for axis in self._own:
+            if self.places[axis] == self._positions.old(axis):
+                self._summed.append(self._graph.axis(axis.name, extent_of(axis)))
+                self._assign(axis, self._positions.new(self._summed[-1]))
+        return self._summed
+
+    def conditions(self) -> list[Condition]:
+        """Together, they hold at just the points that exist and fall on the element."""
+        positions, graph = self._positions, self._graph
+        found = [Condition(graph.op("eq", positions.node(zero), 0), axis) for zero, axis in self._zeros if zero != 0]
+        for axis, place in self.places.items():
+            if positions.renamed(axis, place):
+                continue
+            if not at_most(0, place):
+                found.append(Condition(graph.op("le", 0, positions.node(place)), axis, True))
+            if not at_most(place + 1, extent_of(axis)):
+                found.append(Condition(graph.op("lt", positions.node(place), graph.size(extent_of(axis))), axis, True))
+        for index, d in self._unsolved:
+            sides = positions.moved(index, self.places), positions.node(self.elements[d])
+            found.append(Condition(graph.op("eq", *sides)))
+        return found

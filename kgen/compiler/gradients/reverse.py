@@ -1,0 +1,203 @@
+"""Walks a function backwards, handing each node's gradient to what it was computed from."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NoReturn
+
+from kgen.compiler.gradients.derivatives import pull_back, pull_back_reduction
+from kgen.compiler.gradients.gathers import Gatherer, Part, Read
+from kgen.compiler.gradients.graph import Graph, Term, tensors_read
+from kgen.compiler.gradients.positions import Positions
+from kgen.compiler.gradients.scans import pull_back_scan
+from kgen.compiler.planning.disjoint import are_disjoint
+from kgen.compiler.planning.graph import inputs, stores_in
+from kgen.errors import CompileError, Source
+from kgen.ir.index import variable
+from kgen.ir.nodes import Axis, Block, Node, in_order, walk
+from kgen.ir.tensor import LOOPS, Function, Tensor, bound_axes, extent_symbol, fill_of, indices, stored
+from kgen.ir.types import f32, i32
+
+_MOST_COMPARED_STORES = 64
+
+
+def differentiate(function: Function, wanted: Sequence[int], seeded: Sequence[int]) -> Function:
+    """The backward function, for the float tensors at these positions among the parameters and the results.
+
+    It takes the forward arguments, then the gradient of each seeded result, and returns those of the wanted arguments.
+    """
+    params = [param for n in wanted if isinstance(param := function.params[n], Tensor)]
+    reverse = _Reverse(function, params)
+    seeds = [reverse.seed(function.returns[n], "grad" if len(seeded) == 1 else f"grad{n}") for n in seeded]
+    reverse.run()
+    returns = tuple(reverse.gatherer.gradient(p, reverse.parts.get(p, []), p.dtype) for p in params)
+    body = Block(reverse.graph.needed(returns))
+    used = {node.attrs["tensor"] for node in walk(body) if "tensor" in node.attrs}
+    made = [tensor for tensor in reverse.graph.made if tensor in used]
+    doc = f"The gradients of {', '.join(param.name for param in params)} in {function.name}."
+    name = f"{function.name}_backward"
+    return Function(name, (*function.params, *seeds), made, body, returns, function.fast_math, doc, function.at)
+
+
+class _Reverse:
+    def __init__(self, function: Function, wanted: Sequence[Tensor]) -> None:
+        self.function, self.graph = function, Graph(function)
+        self.positions = Positions(self.graph)
+        reduced = {axis for node in function.body.nodes if node.op == "reduce" for axis in bound_axes(node)}
+        self.gatherer = Gatherer(self.positions, reduced)
+        self.terms: dict[Node, list[Term]] = {}
+        self.parts: dict[Tensor, list[Part]] = {}
+        """The gradient of what each tensor holds at the current point of the walk."""
+        self.active: set[Node | Tensor] = set(wanted)
+        """What varies smoothly with the wanted arguments."""
+        self.bits: set[Node | Tensor] = set()
+        """The integers that hold bits of something active."""
+        self.active_stores: dict[Tensor, list[Node]] = {}
+        self.contents: dict[Node, tuple[Tensor, Tensor]] = {}
+        """Copies of a tensor before and after a store of minima or maxima."""
+        self.scan_seeds: dict[Node, dict[int, Node]] = {}
+        for node in function.body.nodes:
+            self._forward(node)
+
+    def _refuse(self, reason: str, at: Source | None) -> NoReturn:
+        name = self.function.name
+        remedy = f"Give it a rule with @{name}.backward, or call it on detached arrays."
+        raise CompileError(f"the gradient of {name} cannot be derived: {reason}", at or self.function.at, remedy)
+
+    def _forward(self, node: Node) -> None:
+        sources, written = [*inputs(node), *tensors_read(node)], [s.attrs["tensor"] for s in stores_in(node)]
+        for tensor in written:
+            if tensor in self.function.params:
+                self._refuse(f"it stores into its argument {tensor.name}", node.at)
+        is_active, has_bits = not self.active.isdisjoint(sources), not self.bits.isdisjoint(sources)
+        kind = node.type and node.dtype.kind
+        if node.op == "bitcast" or (node.block and any(inner.op == "bitcast" for inner in walk(node.block))):
+            is_active = has_bits = is_active or has_bits
+        if is_active and kind in ("f", None):
+            self.active.update([node, *(tensor for tensor in written if tensor.dtype.kind == "f")])
+        if has_bits and kind in ("i", "u", None):
+            self.bits.update([node, *(tensor for tensor in written if tensor.dtype.kind in "iu")])
+        for tensor in written if is_active else ():
+            self.active_stores.setdefault(tensor, []).append(node)
+        if node.op == "assert":
+            self.positions.learn(node.args[0])
+        if node.op == "store" and node.attrs["mode"] in ("min", "max") and written[0] in self.active:
+            before = self.graph.copy(written[0], "before")
+            self.graph.append(node)
+            self.contents[node] = before, self.graph.copy(written[0], "after")
+        else:
+            self.graph.append(node)
+
+    def seed(self, result: Tensor, hint: str) -> Tensor:
+        graph, name = self.graph, self.graph.name(hint)
+        seed = Tensor(name, result.dtype, tuple(variable(extent_symbol(name, d)) for d in range(len(result.shape))))
+        for d, (own, wanted) in enumerate(zip(seed.shape, result.shape, strict=True)):
+            sizes = graph.size(own), graph.size(wanted)
+            message = f"dimension {d} of {name} is {{0}}, but that of its result is {{1}}"
+            graph.add("assert", None, graph.op("eq", *sizes), *sizes, error="shape", message=message, remedy=None)
+            self.positions.equate(extent_symbol(name, d), self.positions.canonical(wanted))
+        self.parts.setdefault(result, []).append(seed)
+        return seed
+
+    def run(self) -> None:
+        for node in reversed(self.function.body.nodes):
+            self.graph.at = node.at
+            if node.op == "store":
+                self._store(node)
+            elif node.op in LOOPS:
+                tensors = [store.attrs["tensor"] for store in stores_in(node)]
+                if any(tensor in self.parts and self.active_stores.get(tensor) for tensor in tensors):
+                    self._refuse("it has a loop", node.at)
+            elif node in self.scan_seeds:
+                for operand, term in pull_back_scan(self.positions, node, self.scan_seeds[node]):
+                    self._give(operand, term, node.axes)
+            elif node in self.terms:
+                self._value(node, self.terms.pop(node))
+        self.graph.at = self.function.at
+
+    def _give(self, node: Node, term: Term, axes: frozenset[Axis]) -> None:
+        """`term` counts once at each point along `axes`."""
+        if node in self.active:
+            self.terms.setdefault(node, []).append(self.graph.summed(term, axes - node.axes))
+
+    def _value(self, node: Node, terms: list[Term]) -> None:
+        graph = self.graph
+        if node.op == "load":
+            self._load(node, terms)
+        elif node.op == "cast":
+            for term in terms:
+                self._give(node.args[0], term, node.axes)
+        elif node.op == "reduce":
+            term = pull_back_reduction(graph, node, graph.total(terms))
+            self._give(node.args[0], term, node.axes.union(bound_axes(node)))
+        elif node.op == "result" and node.args[0].op == "scan":
+            self.scan_seeds.setdefault(node.args[0], {})[node.attrs["position"]] = graph.gated(*graph.total(terms))
+        elif node.op == "result":
+            self._refuse("it has a loop", node.args[0].at)
+        elif node.op == "bitcast" and node.args[0].type != node.type:
+            self._refuse("it builds a float from the bits of another", node.at)
+        else:
+            whole = graph.total(terms)
+            for position, arg in enumerate(node.args):
+                if arg in self.active and (part := pull_back(graph, node.op, node.args, node, position, whole)):
+                    self._give(arg, part, node.axes)
+
+    def _load(self, load: Node, terms: list[Term]) -> None:
+        graph, tensor, at, fill = self.graph, load.attrs["tensor"], indices(load), fill_of(load)
+        if fill and fill in self.active and (inside := graph.inside(tensor, at)):
+            value, gates = graph.total(terms)
+            self._give(fill, Term(value, (*gates, graph.op("not", graph.fold("and", inside)))), load.axes)
+        if tensor in self.active:
+            extra = load.axes.difference(*(index.axes for index in at))
+            # Sums stay apart, so that each can be gathered as a product.
+            plain = [term for term in terms if term.value not in graph.sums]
+            apart = [term for term in terms if term not in plain] + ([graph.total(plain)] if plain else [])
+            self.parts.setdefault(tensor, []).extend(Read(at, graph.summed(term, extra)) for term in apart)
+
+    def _store(self, store: Node) -> None:
+        graph, tensor, mode, at = self.graph, store.attrs["tensor"], store.attrs["mode"], indices(store)
+        earlier = self.active_stores.get(tensor, [])
+        if is_active := bool(earlier) and earlier[-1] is store:
+            earlier.pop()
+        if tensor not in self.parts or not (is_active or earlier):
+            return
+        parts, (value, where) = self.parts[tensor], stored(store)
+        whole = parts[0] if len(parts) == 1 and isinstance(parts[0], Tensor) else None
+        whole = whole or self.gatherer.gradient(tensor, parts, f32)
+        self.parts[tensor] = [whole]
+        gates: tuple[Node, ...] = () if where.attrs.get("value") is True else (where,)
+        is_plain = not gates and all(self.positions.form(index) is not None for index in at)
+        gradient = graph.load(whole, at, guarded=not is_plain)
+        lands = [*gates, *graph.inside(tensor, at)]
+        if mode in ("min", "max"):
+            self._share_among_extremes(store, whole, lands)
+            return
+        if is_active:
+            if mode == "set" and store.axes and not self.gatherer.is_injective(tensor, at, store.axes):
+                gates += (self._wins(store, lands),)
+            self._give(value, Term(gradient, gates), store.axes)
+        is_apart = len(earlier) <= _MOST_COMPARED_STORES and all(
+            other.op == "store" and are_disjoint(store, other) for other in earlier
+        )
+        if mode == "set" and not is_apart:
+            left = graph.copy(whole, f"{tensor.name}_grad")
+            graph.store(left, at, graph.const(0), lands, along=store.axes)
+            self.parts[tensor] = [left]
+
+    def _wins(self, store: Node, lands: list[Node]) -> Node:
+        """Among points that store to one element, the last one is taken to have won."""
+        graph, at, point = self.graph, indices(store), self.graph.flat_index(in_order(store.axes))
+        winners = graph.filled("winners", i32, store.attrs["tensor"].shape, -1)
+        graph.store(winners, at, point, lands, "max")
+        return graph.op("eq", graph.load(winners, at, guarded=True), point)
+
+    def _share_among_extremes(self, store: Node, whole: Tensor, lands: list[Node]) -> None:
+        """An element that kept its value keeps its gradient. Else that goes to the last point that gave the extreme."""
+        graph, at, tensor, value = self.graph, indices(store), store.attrs["tensor"], stored(store)[0]
+        before, after = (graph.load(content, at, guarded=True) for content in self.contents[store])
+        gives = [*lands, graph.op("ne", before, after), graph.op("eq", graph.cast(value, f32), after)]
+        wins = (*gives, self._wins(store, gives)) if store.axes else tuple(gives)
+        self._give(value, Term(graph.load(whole, at, guarded=True), wins), store.axes)
+        left = graph.copy(whole, f"{tensor.name}_grad")
+        graph.store(left, at, graph.const(0), gives, along=store.axes)
+        self.parts[tensor] = [left]

@@ -1,0 +1,86 @@
+"""Sums at positions that only the data tells, with the same bits on every run.
+
+Float atomics land in any order, and float addition depends on the order. Integer addition does not. So one pass finds
+each element's largest term and counts its terms, and the next adds them as fixed-point numbers on that scale, in limbs
+that are as wide as that count leaves room for.
+"""
+
+import math
+from collections.abc import Sequence
+
+from kgen.compiler.gradients.graph import Graph, Term
+from kgen.ir.nodes import Axis, Node
+from kgen.ir.tensor import Tensor
+from kgen.ir.types import f32, i32
+
+_LIMBS = 3
+_INFINITY = 0x7F800000
+
+
+def scatter_sum(graph: Graph, like: Tensor, at: Sequence[Node], term: Term, element: Sequence[Node]) -> Node:
+    """At `element` of a tensor shaped `like`, the sum of the terms whose position `at` is that element."""
+    do, axes = graph.op, frozenset[Axis]().union(*(index.axes for index in at))
+    value = graph.gated(*term)
+    if (value.args[0] if value.op == "cast" else value).op != "load":
+        # The limbs must all be cut from the very same bits.
+        value = graph.spill(value)
+    inside = graph.inside(like, at)
+    magnitude = do("and", graph.add("bitcast", i32, value), 2**31 - 1)
+    peaks = graph.filled("peaks", i32, like.shape, 0)
+    graph.store(peaks, at, magnitude, [*inside, do("ne", magnitude, 0)], "max", axes)
+    # Along a dimension that an axis of its own indexes, all elements have the same count.
+    varying = [
+        d
+        for d, index in enumerate(at)
+        if index.op != "index" or any(index.axes <= other.axes for other in (*at[:d], *at[d + 1 :]))
+    ]
+    counts = graph.filled("counts", i32, [like.shape[d] for d in varying], 0)
+    counted = [at[d] for d in varying]
+    graph.store(counts, counted, graph.const(1, i32), graph.inside(counts, counted), "add")
+
+    def scale_at(position: Sequence[Node]) -> tuple[Node, Node, Node]:
+        """Whether all terms are finite, a power of two above the largest, and the bits that a limb may take."""
+        peak = graph.load(peaks, position, guarded=position is at)
+        count = graph.load(counts, [position[d] for d in varying], guarded=position is at)
+        exponent = do("sub", do("shr", peak, 23), 126)
+        return do("lt", peak, _INFINITY), exponent, do("clz", count)
+
+    def power_of_two(exponent: Node) -> Node:
+        return graph.add("bitcast", f32, do("shl", do("add", exponent, 127), 23))
+
+    is_finite, exponent, width = scale_at(at)
+    # Beside a term that is not finite, the first limb counts those that may be +inf, and the second -inf.
+    is_nan, is_wild = do("lt", _INFINITY, magnitude), do("le", _INFINITY, magnitude)
+    signs = [do("or", is_nan, do("and", is_wild, test)) for test in (do("lt", 0, value), do("lt", value, 0))]
+    # Shifting the exponent in the bits cannot overflow or flush, however a driver orders multiplications.
+    rest = _times_power(graph, value, do("sub", do("sub", width, 1), exponent))
+    limbs, digits = [], []
+    for number in range(_LIMBS):
+        whole = do("round", rest)
+        wild = graph.where(signs[number], 1, 0, i32) if number < len(signs) else 0
+        digits.append(graph.where(is_finite, graph.cast(whole, i32), wild, i32))
+        limbs.append(graph.filled("limb", i32, like.shape, 0))
+        rest = do("mul", do("sub", rest, whole), power_of_two(width))
+    for limb, digit in zip(limbs, digits, strict=True):
+        graph.store(limb, at, digit, [*inside, do("ne", digit, 0)], "add", axes)
+    is_finite, exponent, width = scale_at(element)
+    sums = [graph.load(limb, element) for limb in limbs]
+    total = graph.cast(sums[-1], f32)
+    for higher in sums[-2::-1]:
+        total = do("add", do("mul", total, power_of_two(do("neg", width))), graph.cast(higher, f32))
+    total = _times_power(graph, total, do("sub", exponent, do("sub", width, 1)))
+    wild_total = graph.where(do("eq", sums[1], 0), math.inf, graph.where(do("eq", sums[0], 0), -math.inf, math.nan))
+    return graph.where(is_finite, total, wild_total)
+
+
+def _times_power(graph: Graph, value: Node, power: Node) -> Node:
+    """`value * 2**power`, for a finite value. What is or becomes denormal gives 0."""
+    do, bits = graph.op, graph.add("bitcast", i32, value)
+    field = do("and", do("shr", bits, 23), 255)
+    moved = do("add", field, power)
+    scaled = graph.where(do("lt", moved, 255), do("add", bits, do("shl", power, 23)), _signed_infinity(graph, bits))
+    return graph.gated(graph.add("bitcast", f32, scaled), [do("lt", 0, field), do("lt", 0, moved)])
+
+
+def _signed_infinity(graph: Graph, bits: Node) -> Node:
+    return graph.op("or", graph.op("and", bits, -(2**31)), _INFINITY)

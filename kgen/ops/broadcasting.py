@@ -1,0 +1,105 @@
+"""The kernels that run a scalar function at every element of broadcast operands."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import kgen as kg
+from kgen.errors import ShapeError
+from kgen.ops.arguments import broadcast_shapes
+from kgen.ops.shaping import merge_runs, reshaped
+from kgen.runtime.array import Array
+from kgen.runtime.layout import Layout, Shape
+
+Function = Callable[..., Any]
+"""Takes one value for each operand. Kernels are kept by its identity, so it should be made once."""
+Pattern = tuple[tuple[int, ...] | None, ...]
+"""For each operand, the axes of the result that it has; None for a number."""
+
+
+class Plan(NamedTuple):
+    kernel: kg.Kernel
+    shapes: list[Shape | None] | None
+    """What the kernel takes each operand as; None if it takes them all as they are."""
+    result: Shape
+
+    def run(self, operands: Sequence[Any], *scalars: float) -> Any:
+        if self.shapes is not None:
+            operands = [x if to is None else reshaped(x, to) for x, to in zip(operands, self.shapes, strict=True)]
+        result = self.kernel(*operands, *scalars)
+        return reshaped(result, self.result) if type(result) is Array else result
+
+
+def layouts_of(operands: Sequence[Any]) -> list[Layout | None]:
+    return [x._layout if type(x) is Array else None for x in operands]
+
+
+def _at(operands: Sequence[Any], pattern: Pattern, axes: Sequence[kg.Value]) -> list[Any]:
+    return [x if own is None else x[*[axes[d] for d in own]] for x, own in zip(operands, pattern, strict=True)]
+
+
+@functools.lru_cache(1024)
+def pointwise_kernel(function: Function, in_place: bool, rank: int, pattern: Pattern) -> kg.Kernel:
+    """Closure variables are constants too, and cost a warm call less than keywords do."""
+
+    def pointwise(*operands: Any) -> Any:
+        axes = kg.axes(rank)
+        value = function(*_at(operands, pattern, axes))
+        return value.order(*axes)
+
+    def pointwise_in_place(*operands: Any) -> None:
+        axes = kg.axes(rank)
+        operands[0][*axes] = function(*_at(operands, pattern, axes))
+
+    return kg.kernel(pointwise_in_place if in_place else pointwise)
+
+
+@functools.lru_cache(4096)
+def pointwise_plan(function: Function, in_place: bool, *layouts: Layout | None) -> Plan:
+    """In place, the first operand is the target."""
+    shapes = [layout.shape for layout in layouts if layout]
+    result = broadcast_shapes(*shapes)
+    if in_place and result != shapes[0]:
+        raise ShapeError(f"a result of shape {result} does not fit a target of shape {shapes[0]}")
+    runs, pattern, merged = _merged(result, (), layouts)
+    return Plan(pointwise_kernel(function, in_place, len(runs), pattern), merged, result)
+
+
+@functools.lru_cache(1024)
+def _reducing_kernel(function: Function, reduce: Function, is_reduced: tuple[bool, ...], pattern: Pattern) -> kg.Kernel:
+    def pointwise_reduction(*operands: Any) -> Any:
+        axes = kg.axes(len(is_reduced))
+        over = tuple([axis for axis, gone in zip(axes, is_reduced, strict=True) if gone]) or (kg.arange(1),)
+        kept = [axis for axis, gone in zip(axes, is_reduced, strict=True) if not gone]
+        value = function(*_at(operands[: len(pattern)], pattern, axes))
+        return reduce(value, over, *operands[len(pattern) :]).order(*kept)
+
+    return kg.kernel(pointwise_reduction)
+
+
+@functools.lru_cache(4096)
+def reducing_plan(function: Function, reduce: Function, over: Shape, result: Shape, *layouts: Layout | None) -> Plan:
+    """Reduces the function's values along the dimensions `over`. The reduction's own scalars follow the operands."""
+    runs, pattern, merged = _merged(broadcast_shapes(*(x.shape for x in layouts if x)), over, layouts)
+    return Plan(_reducing_kernel(function, reduce, tuple(d in over for d in runs), pattern), merged, result)
+
+
+def _merged(
+    whole: Shape, over: Shape, layouts: Sequence[Layout | None]
+) -> tuple[list[int], Pattern, list[Shape | None] | None]:
+    """Joins dimensions into runs. Gives the last dimension of each, and each operand's runs and their extents."""
+    arrays = [layout for layout in layouts if layout]
+
+    def has(layout: Layout, dimension: int) -> bool:
+        return dimension >= -len(layout.shape) and layout.shape[dimension] != 1
+
+    dimensions = range(-len(whole), 0)
+    roles = [(d + len(whole) in over, *(has(layout, d) for layout in arrays)) for d in dimensions]
+    strides = [tuple(layout.strides[d] if has(layout, d) else 0 for d in dimensions) for layout in arrays]
+    runs = merge_runs(whole, roles, strides)
+    pattern = tuple(
+        None if layout is None else tuple(n for n, (d, _) in enumerate(runs) if has(layout, dimensions[d]))
+        for layout in layouts
+    )
+    shapes = [None if own is None else tuple(runs[n][1] for n in own) for own in pattern]
+    return [d for d, _ in runs], pattern, None if shapes == [x and x.shape for x in layouts] else shapes

@@ -1,0 +1,76 @@
+"""Where the content of a tracked storage came from."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from kgen.runtime.array import Array
+    from kgen.runtime.layout import Layout
+
+tracking: ContextVar[bool] = ContextVar("tracking", default=True)
+_numbers = itertools.count()
+
+
+@contextlib.contextmanager
+def no_grad() -> Iterator[None]:
+    """In this block, or in a function that it decorates, nothing is recorded for gradients. It holds for one thread."""
+    token = tracking.set(False)
+    try:
+        yield
+    finally:
+        tracking.reset(token)
+
+
+class Origin(NamedTuple):
+    """One of the results of a step."""
+
+    step: Step
+    position: int
+
+
+class Edge(NamedTuple):
+    """An array as a step read it."""
+
+    origin: Origin
+    layout: Layout
+
+
+class Piece(NamedTuple):
+    """The gradient of such an array. If `is_owned`, nothing else holds its memory."""
+
+    edge: Edge
+    gradient: Array
+    is_owned: bool = False
+
+
+class Step(ABC):
+    """Steps are numbered in the order that they ran, so each comes after all that it read."""
+
+    def __init__(self) -> None:
+        self.number = next(_numbers)
+
+    @abstractmethod
+    def pull(self, pieces: dict[int, list[Piece]]) -> Iterable[Piece]:
+        """From the gradients of views of its results, by position, those of what it read."""
+
+    def release(self) -> None:  # noqa: B027
+        """Drops the arrays that it saved."""
+
+
+def edge_of(array: Array) -> Edge | None:
+    origin = array._storage.origin
+    return Edge(origin, array._layout) if origin and not array._is_detached and array.dtype.kind == "f" else None
+
+
+def is_recorded(operands: Sequence[object]) -> bool:
+    """Whether work on these would leave a history."""
+    for operand in operands:
+        if getattr(operand, "requires_grad", False):
+            return tracking.get()
+    return False
