@@ -178,6 +178,22 @@ NEARBY = [
     _attention((1, 32, 4096, 128), F16, causal=True),
     _attention((8, 12, 1024, 64), F16),
     _attention((1, 32, 1, 128), F16, keys=32768),
+    Case(
+        "histogram formula, 2^26 into 256",
+        functools.partial(examples.histogram, bins=256),
+        lambda x: torch.bincount((x * 256).int().clamp(0, 255), minlength=256),
+        ((2**26,),),
+        4 * 2**26,
+        "GB/s",
+    ),
+    Case(
+        "Manhattan distance formula, 2048^2 x 512",
+        kernels.manhattan,
+        functools.partial(torch.cdist, p=1),
+        ((2048, 512),) * 2,
+        2 * 2048**2 * 512,
+        "TFLOP/s",
+    ),
 ]
 
 CASES = TARGETED + NEARBY

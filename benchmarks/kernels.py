@@ -38,3 +38,9 @@ def transpose(x):
 def cumsum(x):
     (i,) = kg.axes(1)
     return kg.cumsum(x[i], over=i).order(i)
+
+
+@kg.kernel
+def manhattan(a, b):
+    m, n, k = kg.axes(3)
+    return kg.sum(kg.abs(a[m, k] - b[n, k]), over=k).order(m, n)

@@ -121,10 +121,10 @@ def prepare_store(context: Context, store: Node, dims: Sequence[Dim], frame: Fra
             for d in dims
         )
     )
-    return functools.partial(_write, context, store, addresses, values, guards, overhangs)
+    return functools.partial(write_tile, context, store, addresses, values, guards, overhangs)
 
 
-def _write(
+def write_tile(
     context: Context, store: Node, addresses: list[Expr], values: list[Node], guards: list[Guard], overhangs: bool
 ) -> None:
     tensor, mode, memory = store.attrs["tensor"], store.attrs["mode"], context.memory

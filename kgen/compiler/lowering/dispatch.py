@@ -5,6 +5,7 @@ from kgen.compiler.lowering.cleanup import hide_infinities, prune
 from kgen.compiler.lowering.context import Context, Handler
 from kgen.compiler.lowering.statements import emit_statements
 from kgen.compiler.lowering.sweeps import chunk_tile, stretch_of
+from kgen.compiler.lowering.tallies import tallied
 from kgen.compiler.lowering.tiles import Frame
 from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.work import Work
@@ -38,7 +39,8 @@ def lower(work: Work, stage: Stage, schedule: Schedule, name: str) -> Dispatch:
         context = Context(work, stage, schedule, widths, _HANDLERS)
         products.claim_products(context)
         frame, grid = _bind_grid(context)
-        emit_statements(context, frame)
+        with tallied(context):
+            emit_statements(context, frame)
         if not (clashes := context.memory.clashes()):
             break
         widths = widths | clashes
@@ -105,7 +107,7 @@ def _shader(context: Context, name: str) -> Shader:
         name,
         context.schedule.threads,
         buffers,
-        [arena for arena in context.team.arenas.values() if arena in used],
+        [arena for arena in (*context.team.arenas.values(), *context.team.others) if arena in used],
         list(uniforms),
         body,
         addressed="addresses" in context.work.target.features,

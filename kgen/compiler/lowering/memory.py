@@ -39,6 +39,8 @@ class Memory:
         self._pages: dict[tuple[str, int], list[Buffer]] = {}
         self._flag = Buffer("flag", u32, access="atomic", note="raised by a bad index")
         self.bindings = {self._flag: Binding(FLAG)}
+        self.tallies: dict[Tensor, Buffer] = {}
+        """Shared arrays that stand in for tensors."""
 
     def clashes(self) -> dict[str, int]:
         """The narrowest width of each buffer that was used in several."""
@@ -69,6 +71,9 @@ class Memory:
     def _places(self, tensor: Tensor, width: int, item: Expr) -> Iterator[tuple[Buffer, Node, Guard]]:
         """For each page: its buffer, the item's index in it, and whether the item is there."""
         home = self._work.storage[tensor].home
+        if tensor in self.tallies:
+            yield self.tallies[tensor], self._index.node(item), ()
+            return
         if (home, width) not in self._pages:
             note = f"{tensor.dtype}[{', '.join(map(str, tensor.shape))}]" if home == tensor.name else "several inputs"
             self._pages[home, width] = []

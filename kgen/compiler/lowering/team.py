@@ -27,6 +27,8 @@ class Team:
         self.thread = index.name(emitter.builtin("thread"), 0, threads - 1)
         self._lane_bits = bits_for(target.limits.subgroup_width or 1) if "subgroups" in target.features else 0
         self.arenas: dict[tuple[DType, int], Buffer] = {}
+        self.others: list[Buffer] = []
+        """Shared arrays that last for the whole shader."""
         self._tops: dict[Buffer, int] = {}
         self._loops: list[tuple[bool, int]] = []
         self._has_phase = False

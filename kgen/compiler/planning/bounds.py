@@ -57,6 +57,8 @@ class _Checker:
             exact = start.exact == frozenset() and stop.exact is not None and stop.exact <= loop.args[0].axes
             if length.high < 2**31 - 1 or exact:
                 self.work.lengths[counter] = self.work.typical(length)
+            else:
+                self.work.ragged[counter] = loop.args[0].axes
         if exact:
             slack = (length - 1) % abs(step)
             low, high = (low, high - slack) if step > 0 else (low + slack, high)

@@ -1,11 +1,13 @@
 """Rewrites of stores that save atomics, rounding and trips through memory."""
 
 from kgen.compiler.planning.graph import host_blocks, is_injective, position, replace, stores_in
-from kgen.compiler.planning.work import Work, Writer
+from kgen.compiler.planning.work import Work, Writer, dense_strides
 from kgen.errors import CompileError
 from kgen.ir.nodes import Block, Node, remove_dead, walk
 from kgen.ir.tensor import Tensor, fill_of, indices, spans, stored
 from kgen.ir.types import boolean, carrier, f32, i64
+
+_LARGEST_TALLY = 2048
 
 
 def combining_op(store: Node) -> str:
@@ -13,6 +15,16 @@ def combining_op(store: Node) -> str:
     on_bools = store.attrs["tensor"].dtype == boolean
     ops = {"add": "or", "max": "or", "min": "and"} if on_bools else {"add": "add", "max": "maximum", "min": "minimum"}
     return ops[store.attrs["mode"]]
+
+
+def is_tally(work: Work, node: Node) -> bool:
+    """Whether a statement accumulates very many values into a small, dense tensor."""
+    if node.op != "store" or node.attrs["mode"] == "set":
+        return False
+    tensor, storage = node.attrs["tensor"], work.storage[node.attrs["tensor"]]
+    is_dense = storage.offset == 0 and storage.strides == dense_strides(tensor.shape)
+    is_small = tensor.dtype.itemsize == 4 and 0 < tensor.size.high <= _LARGEST_TALLY
+    return is_dense and is_small and work.points(node.axes) >= 64 * work.typical(tensor.size)
 
 
 def avoid_atomics(block: Block) -> None:

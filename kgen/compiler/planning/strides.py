@@ -49,7 +49,8 @@ def traffic(work: Work, nodes: Iterable[Node]) -> Counter[Axis]:
     moved = Counter[Axis]()
     for node in nodes:
         if node.op in ("load", "store") and (axis := contiguous_axis(work, node)):
-            moved[axis] += work.points(node.axes) * node.attrs["tensor"].dtype.itemsize
+            space = node.axes.union(*(work.ragged.get(a, ()) for a in node.axes))
+            moved[axis] += work.points(space) * node.attrs["tensor"].dtype.itemsize
     return moved
 
 

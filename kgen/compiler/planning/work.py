@@ -57,6 +57,8 @@ class Work:
     ranges: list[Expr] = field(default_factory=list)
     lengths: dict[Axis, int] = field(default_factory=dict)
     """Typical lengths of the axes that have no extent."""
+    ragged: dict[Axis, frozenset[Axis]] = field(default_factory=dict)
+    """For an axis whose bounds are loaded, the axes of those: each of their points has positions of its own."""
     last_axis: int = 0
 
     def typical(self, value: Expr) -> int:

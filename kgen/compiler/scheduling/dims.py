@@ -116,6 +116,8 @@ def _is_aligned(work: Work, dims: Dims, dim: Dim, access: Node, length: int) -> 
     storage, runs = work.storage[tensor], address_runs(work, dims, access, tensor)
     length = min(length, 16 // tensor.dtype.itemsize)
     axis = contiguous_axis(work, access)
+    if axis in work.ragged:
+        return False
     for run in runs:
         if run.stride == 1 and (axis in run.axes or (run.node and run.node.axes == {axis})):
             if run.node and run.node.op == "index" and dim.extent is None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from kgen.compiler.planning.graph import HEAVY, host_value
 from kgen.compiler.planning.loops import coupled_axes
 from kgen.compiler.planning.stages import Stage
+from kgen.compiler.planning.stores import is_tally
 from kgen.compiler.planning.strides import traffic
 from kgen.compiler.planning.work import Work
 from kgen.compiler.scheduling.dims import Dim, Dims, vector_length
@@ -90,10 +91,11 @@ class _Layout:
         shared = [dim for dim in dims.grid if dim not in apart and not self._is_part(dim.axes[0])]
         self.grid = max(shared, key=lambda dim: dim.points, default=None)
         self.free = [dim for dim in dims.inner if dim not in self.fixed]
-        self.inner = max(self.free, key=lambda dim: (lane in dim.axes, self._length(dim)), default=None)
+        self.inner = max(self.free, key=lambda d: (lane in d.axes and d.points > 8, self._length(d)), default=None)
         together = (dims.of(node.axes) for node in stage.nodes)
         self.meets_inner = {dim for held in together if self.inner in held for dim in held}
-        self.lane = self.inner if self.inner and (lane in self.inner.axes or not self.grid) else self.grid
+        is_inner = (lane is not None and lane not in stage.grid) or not self.grid
+        self.lane = self.inner if self.inner and is_inner else self.grid
         self.vectors = {d: bits_for(vector_length(work, dims, d, stage.nodes)) for d in (self.lane, self.crossing) if d}
         used = sum(len(bits) for bits in self.fixed.values())
         self.register_bits = max((_UNROLLED_NODES // len(stage.nodes)).bit_length() - 1 - used, 0)
@@ -179,7 +181,7 @@ class _Layout:
         rows = self._reuse(tiles)
         rest = max(bits_for(self._length(row)) - len(vector), 0)
         unroll = max(knobs.unroll_bits + min(2 - len(vector), 1), 0)
-        count = max(rest - unroll, min(rest, 3))
+        count = max(rest - unroll, min(rest, 3)) if self._longest(row) > 4 else 0
         count = min(count + max(-self._spare_bits(rows << count), 0), rest, knobs.thread_bits)
         above = min(knobs.thread_bits - count, bits_for(self.grid.points)) if self.grid else 0
         above = max(min(above, bits_for(rows // self.work.units)), min(above, LANE_BITS + 1 - count))
@@ -215,6 +217,8 @@ class _Layout:
             unrolled = bits_for(self._longest(self.inner)) if is_short else min(knobs.unroll_bits, depth - helpers)
             tiles[self.inner] = (*self._take(self.inner, unrolled), *range(count, count + helpers))
         unroll = 0 if loops else min(knobs.unroll_bits - min(len(vector), 2), spare - 1, rest - count)
+        if any(is_tally(self.work, store) for store in self.stage.statements):
+            unroll = min(knobs.unroll_bits + 3 - len(vector), spare, rest - count)
         tiles[grid] = (*vector, *range(count), *self._take(grid, unroll))
         return count + helpers
 

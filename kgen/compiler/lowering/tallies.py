@@ -1,0 +1,50 @@
+"""Accumulates into a small tensor through a copy in shared memory, so that workgroups seldom meet on its elements."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from kgen.compiler.lowering.accesses import write_tile
+from kgen.compiler.lowering.context import Context
+from kgen.compiler.lowering.indexing import Guard
+from kgen.compiler.planning.stores import is_tally
+from kgen.ir.index import Expr, ceil_div
+from kgen.ir.nodes import Node
+from kgen.ir.thread import Buffer
+from kgen.ir.types import f32, integer_range, u32
+
+
+@contextmanager
+def tallied(context: Context) -> Iterator[None]:
+    """Around the statements of a stage."""
+    emitter, stage, shared = context.emitter, context.stage, context.memory.tallies
+    stores = [s for s in stage.statements if is_tally(context.work, s) and s.attrs["tensor"] not in stage.reads]
+    # One copy always fits beside what a reduction exchanges.
+    store = stores[0] if stores and context.schedule.threads > 1 and not context.schedule.slab else None
+    if store is None:
+        yield
+        return
+    tensor, mode = store.attrs["tensor"], store.attrs["mode"]
+    word = u32 if tensor.dtype == f32 else tensor.dtype
+    tally = shared[tensor] = Buffer(f"own_{tensor.name}", word, 1, "atomic", tensor.size.high)
+    context.team.others.append(tally)
+    extremes = (-math.inf, math.inf) if tensor.dtype == f32 else integer_range(tensor.dtype)
+    nothing = emitter.bitcast(emitter.const(0 if mode == "add" else extremes[mode == "min"], tensor.dtype), word)
+    with _each_element(context, tensor.size) as (address, guard), emitter.when(context.index.condition(guard)):
+        emitter.store(tally, context.index.node(address), nothing)
+    context.team.barrier()
+    yield
+    context.team.barrier()
+    del shared[tensor]
+    with _each_element(context, tensor.size) as (address, guard):
+        total: Node = emitter.load(tally, context.index.node(address), context.index.condition(guard))
+        counts = (*guard, emitter.op("ne", total, nothing))
+        write_tile(context, store, [address], [emitter.bitcast(total, tensor.dtype)], [counts], overhangs=False)
+
+
+@contextmanager
+def _each_element(context: Context, size: Expr) -> Iterator[tuple[Expr, Guard]]:
+    team = context.team
+    with team.count(ceil_div(size, team.threads), "turn") as turn:
+        address = turn * team.threads + team.thread
+        yield address, context.index.less(address, size)
