@@ -38,6 +38,7 @@ def softmax_of_extremes():
     x = f32([[-100000, -100001], [0, -np.inf], [200, 0]])
     np.testing.assert_allclose(ops.softmax(x), [[0.7310586, 0.2689414], [1, 0], [1, 0]], rtol=2e-6, atol=1e-37)
     close(ops.log_softmax(x)[1:], [[0, -np.inf], [0, -200]])
+    close(ops.log_softmax(f32([[0, -18], [3, 3]])), [[-np.exp(-18), -18], [-np.log(2)] * 2])
 
 
 @on_devices
@@ -171,11 +172,11 @@ def oracle():
 
 @np.errstate(all="ignore")
 def test_causal_attention_over_parts_of_the_keys():
-    with simulator():
+    with open_device("vulkan"):
         assert check_attention(1030, 1100, 1, causal=True)
 
 
-@pytest.mark.parametrize("n", [1, 2 * 3 * 5 * 7 * 11, 4096, 100_003])
+@pytest.mark.parametrize("n", [1, 2 * 3 * 5 * 7 * 11, 4096, 47_017])
 def test_complex_numbers_of_any_length(oracle, n):
     x = normal(n, 2, 2).view(np.complex64)[..., 0]
     for ours, theirs in (ops.fft, np.fft.fft), (ops.ifft, np.fft.ifft):

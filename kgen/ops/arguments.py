@@ -51,10 +51,13 @@ def op(
             (list(signature.parameters).index(name), name, _ready_types(signature.parameters[name], role))
             for name, role in roles.items()
         ]
+        is_variadic = [signature.parameters[name].kind for name in roles] == [inspect.Parameter.VAR_POSITIONAL]
 
         @functools.wraps(function)
         def call(*args: _P.args, **keywords: _P.kwargs) -> Any:
             try:
+                if is_variadic and set(map(type, args[places[0][0] :])) == {Array}:
+                    return function(*args, **keywords)
                 is_resident = not places
                 for place, name, kinds in places:
                     kind = type(args[place] if place < len(args) else keywords.get(name))

@@ -10,6 +10,7 @@ from kgen.errors import ShapeError
 from kgen.ops.arguments import Data, integer, number, op
 from kgen.ops.stretching import broadcast, stretched_to
 from kgen.runtime.layout import Shape
+from kgen.runtime.recording import typical
 
 _ROWS_A_TILE, _ENOUGH_TILES, _SHORTEST_PART = 64, 256, 256
 """Queries that make fewer tiles than this leave a large GPU idle, so their keys are cut into parts."""
@@ -23,7 +24,7 @@ def _finite(peak: kg.Value) -> kg.Value:
 
 
 def _running_softmax(
-    score_at: Callable[[kg.Value], kg.Value], value_at: Callable[[kg.Value], kg.Value], count: Any
+    score_at: Callable[[kg.Value], kg.Value], value_at: Callable[[kg.Value], kg.Value], count: Any, tiled: bool
 ) -> tuple[kg.Value, kg.Value, kg.Value]:
     """The peak score, and the sums of `exp(score - peak)` and of the values weighted by that."""
     peak: Any = -kg.inf
@@ -34,7 +35,8 @@ def _running_softmax(
         top = kg.maximum(peak, kg.max(score, over=j))
         weight, decay = kg.exp(score - _finite(top)), kg.exp(peak - _finite(top))
         total = total * decay + kg.sum(weight, over=j)
-        weighted = weighted * decay + kg.sum(weight.astype(value.dtype) * value, over=j)
+        # Matrix units need both factors narrow. With no tile, that rounding would buy nothing.
+        weighted = weighted * decay + kg.sum((weight.astype(value.dtype) if tiled else weight) * value, over=j)
         peak = top
     return peak, total, weighted
 
@@ -49,6 +51,7 @@ def _attention(
     scale: float | None = None,
     sharing: int = 1,
     stretched: int = 0,
+    tiled: bool = True,
     part: int = 0,
     logsumexp: bool = False,
 ) -> kg.Tensor | tuple[kg.Tensor, kg.Tensor]:
@@ -76,10 +79,13 @@ def _attention(
 
     stop: Any = kg.minimum(i + 1, k.shape[2]) if causal else k.shape[2]
     if not part:
-        peak, total, weighted = _running_softmax(score_at, lambda j: v[b, h, j, e], stop)
+        peak, total, weighted = _running_softmax(score_at, lambda j: v[b, h, j, e], stop, tiled)
     else:
         peaks, totals, parts = _running_softmax(
-            lambda j: score_at(p * part + j), lambda j: v[b, h, p * part + j, e], kg.minimum(stop - p * part, part)
+            lambda j: score_at(p * part + j),
+            lambda j: v[b, h, p * part + j, e],
+            kg.minimum(stop - p * part, part),
+            tiled,
         )
         peak = kg.max(peaks, over=p)
         share = kg.exp(peaks - _finite(peak))
@@ -88,19 +94,24 @@ def _attention(
     return (out, (peak + kg.log(total)).order(b, heads, i)) if logsumexp else out
 
 
+def _how_to_cut(heads: int, rows: int, keys: int) -> dict[str, Any]:
+    """For `rows` queries of each key head. Any answer is right at any size: this only decides speed."""
+    tiles = heads * -(-rows // _ROWS_A_TILE)
+    if rows < _FEWEST_ROWS or not 0 < tiles < _ENOUGH_TILES // 2 or keys < 4 * _SHORTEST_PART:
+        return {"tiled": rows >= _FEWEST_ROWS, "part": 0}
+    # A power of two, so that a growing cache seldom compiles.
+    return {"tiled": True, "part": max(_SHORTEST_PART, 1 << (keys * tiles // _ENOUGH_TILES).bit_length() >> 1)}
+
+
 @functools.lru_cache(1024)
 def _attention_constants(q: Shape, k: Shape, v: Shape, mask: Shape | None, causal: bool) -> dict[str, Any]:
     if not len(q) == len(k) == len(v) == 4:
         raise ShapeError(f"q, k and v must be [batch, heads, length, width], not {q}, {k} and {v}")
-    sharing = q[1] // k[1] if k[1] else 1
-    tiles = q[0] * k[1] * -(-sharing * q[2] // _ROWS_A_TILE)
-    keys = min(q[2], k[2]) if causal else k[2]
-    part = 0
-    if sharing * q[2] >= _FEWEST_ROWS and 0 < tiles < _ENOUGH_TILES // 2 and keys >= 4 * _SHORTEST_PART:
-        # A power of two, so that a growing cache seldom compiles.
-        part = max(_SHORTEST_PART, 1 << (keys * tiles // _ENOUGH_TILES).bit_length() >> 1)
+    sharing = 1 if q[1] == k[1] or not k[1] else q[1] // k[1]
     stretched = 0 if mask is None else stretched_to(mask, (*q[:3], k[2]), "mask")
-    return {"causal": causal, "sharing": sharing, "stretched": stretched, "part": part}
+    heads, rows, queries, keys = typical((q[0] * k[1], sharing * q[2], q[2], k[2]))
+    cut = _how_to_cut(heads, rows, min(queries, keys) if causal else keys)
+    return {"causal": causal, "sharing": sharing, "stretched": stretched, **cut}
 
 
 @op("q", "k", "v", "mask")

@@ -55,9 +55,9 @@ def _convolve(
     return _conv(
         *((x, w) if bias is None else (x, w, bias)),
         rank=rank,
-        stride=sizes(stride, "stride"),
-        padding=padding if isinstance(padding, str) else sizes(padding, "padding"),
-        dilation=sizes(dilation, "dilation"),
+        stride=sizes(stride, "stride", rank),
+        padding=padding if isinstance(padding, str) else sizes(padding, "padding", rank),
+        dilation=sizes(dilation, "dilation", rank),
         groups=integer(groups, "groups", 1),
     )
 

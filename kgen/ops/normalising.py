@@ -18,7 +18,10 @@ def float_type(dtype: Any) -> Any:
 def log_shares(logits: kg.Value, over: kg.Value) -> Callable[[kg.Value], kg.Value]:
     """In a kernel: the function that takes any of `logits` to the logarithm of its softmax."""
     peak = kg.max(logits.astype(kg.f32), over=over)
-    log_total = kg.log(kg.sum(kg.exp(logits - peak), over=over))
+    gap = logits - peak
+    # The peak's own 1 is kept out of the sum, where it would swallow small terms. There, `gap` is exp(gap) - 1.
+    rest = kg.sum(kg.where(gap == 0, gap, kg.exp(gap)), over=over) + (kg.sum(gap == 0, over=over) - 1)
+    log_total = kg.log1p(rest)
     return lambda logit: logit - peak - log_total
 
 

@@ -10,8 +10,10 @@ Sizes = int | Sequence[int]
 """One number for all spatial dimensions, or one for each."""
 
 
-def sizes(value: Sizes, name: str) -> int | tuple[int, ...]:
-    """`value` as a constant for a kernel. A plain integer stays one, which is the cheapest to look up."""
+def sizes(value: Sizes, name: str, rank: int = 2) -> int | tuple[int, ...]:
+    """`value` as a constant for a kernel: one integer where that says the same, since it is the cheapest to look up."""
+    if type(value) is tuple and value and value == value[:1] * rank:
+        value = value[0]
     return value if type(value) is int else integers(value, name)
 
 
