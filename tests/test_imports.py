@@ -15,8 +15,10 @@ LAYERS = [
     "runtime",
     "kernel",
     "export",
-    "program",
+    "program checkpoints",
     "ops testing",
+    "nn optim data",
+    "performance",
     "cli",
     "__main__",
 ]

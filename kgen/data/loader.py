@@ -1,0 +1,91 @@
+"""Batches on the device, in an order that depends only on a seed and the epoch."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+import kgen as kg
+from kgen.data.datasets import Dataset, Indices, batch_of
+from kgen.data.transforms import batch_generator
+from kgen.errors import ShapeError
+from kgen.ops.arguments import integer
+from kgen.ops.creation import Place
+from kgen.ops.random import next_stream
+
+
+class DataLoader:
+    """Each iteration is the next epoch. With no `seed`, one is drawn from `kgen.ops.random`.
+
+    The order and the random transforms of a batch are functions of the seed, the epoch and the batch's number.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        batch_size: int = 1,
+        shuffle: bool = False,
+        *,
+        drop_last: bool = False,
+        seed: int | None = None,
+        device: Place = None,
+    ) -> None:
+        if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
+            raise ShapeError(f"a dataset needs __len__ and __getitem__, which a {type(dataset).__name__} lacks")
+        self.dataset, self.batch_size = dataset, integer(batch_size, "batch_size", 1)
+        self.shuffle, self.drop_last, self.device = bool(shuffle), bool(drop_last), device
+        drawn = seed if seed is not None else np.random.SeedSequence(next_stream()).generate_state(1, np.uint64)[0]
+        self.seed = integer(drawn, "seed", 0)
+        self.epoch = 0
+        """That of the next batch, from 0."""
+        self._batch, self._is_resuming = 0, False
+
+    def __len__(self) -> int:
+        whole, rest = divmod(len(self.dataset), self.batch_size)
+        return whole + (rest > 0 and not self.drop_last)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._batch and not self._is_resuming:
+            self.epoch, self._batch = self.epoch + 1, 0
+        epoch, count, size, self._is_resuming = self.epoch, len(self), len(self.dataset), False
+        order = self._generator(epoch, 0).permutation(size) if self.shuffle else np.arange(size)
+        for number in range(self._batch, count):
+            batch = self._gathered(order[number * self.batch_size :][: self.batch_size], epoch, number)
+            self.epoch, self._batch = (epoch, number + 1) if number + 1 < count else (epoch + 1, 0)
+            yield batch
+
+    def _generator(self, *place: int) -> np.random.Generator:
+        return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=place))
+
+    def _gathered(self, indices: Indices, epoch: int, number: int) -> Any:
+        token = batch_generator.set(self._generator(epoch, number + 1))
+        try:
+            return self._uploaded(batch_of(self.dataset, indices))
+        finally:
+            batch_generator.reset(token)
+
+    def _uploaded(self, batch: Any) -> Any:
+        if isinstance(batch, dict):
+            return {key: self._uploaded(part) for key, part in batch.items()}
+        if isinstance(batch, tuple):
+            return tuple(map(self._uploaded, batch))
+        return kg.asarray(batch, kg.i32 if batch.dtype == np.int64 else None, self.device)
+
+    def _plan(self) -> dict[str, int]:
+        """What gives a position its meaning."""
+        plan = {"batch_size": self.batch_size, "shuffle": self.shuffle, "drop_last": self.drop_last}
+        return {"samples": len(self.dataset)} | plan
+
+    def state_dict(self) -> dict[str, int]:
+        """The seed, and the place of the next batch."""
+        return {"seed": self.seed, "epoch": self.epoch, "batch": self._batch} | self._plan()
+
+    def load_state_dict(self, state_dict: Mapping[str, int]) -> None:
+        """The next iteration gives the rest of the epoch that was under way."""
+        if lacking := [name for name in self.state_dict() if name not in state_dict]:
+            raise ShapeError(f"the state is not that of a DataLoader: it lacks {', '.join(lacking)}")
+        for name, own in self._plan().items():
+            if state_dict[name] != own:
+                raise ShapeError(f"the state is that of a loader with {name}={state_dict[name]}, and this has {own}")
+        place = [integer(state_dict[name], name, 0) for name in ("seed", "epoch", "batch")]
+        (self.seed, self.epoch, self._batch), self._is_resuming = place, True

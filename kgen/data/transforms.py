@@ -1,0 +1,86 @@
+"""Changes to one sample on the host. Images have their height and width last."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from kgen.errors import ShapeError
+from kgen.ops.arguments import integers, number
+from kgen.ops.random import next_stream
+from kgen.runtime.conversion import Host, as_host
+
+batch_generator: ContextVar[np.random.Generator | None] = ContextVar("batch_generator", default=None)
+"""A loader sets this for each batch, so that its seed decides the transforms too."""
+
+_PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
+
+
+def _generator() -> np.random.Generator:
+    return batch_generator.get() or np.random.default_rng(next_stream())
+
+
+def _image(value: Any, taker: object) -> Host:
+    image = as_host(value, "the image")
+    if image.ndim < 2:
+        raise ShapeError(f"{type(taker).__name__} takes an image of [..., height, width], not {image.shape}")
+    return image
+
+
+class Compose:
+    """Applies functions of one sample in turn."""
+
+    def __init__(self, transforms: Iterable[Callable[[Any], Any]]) -> None:
+        self.transforms = list(transforms)
+
+    def __call__(self, sample: Any) -> Any:
+        for transform in self.transforms:
+            sample = transform(sample)
+        return sample
+
+
+class RandomCrop:
+    """Pads an image, then cuts out `size`. `padding` is one number, or (sides, ends), or (left, top, right, bottom)."""
+
+    def __init__(
+        self,
+        size: int | Sequence[int],
+        padding: int | Sequence[int] | None = None,
+        *,
+        fill: float = 0,
+        padding_mode: str = "constant",
+    ) -> None:
+        sizes, margins = integers(size, "size"), integers(0 if padding is None else padding, "padding")
+        if len(sizes) not in (1, 2) or min(sizes) < 1:
+            raise ShapeError(f"size must be one or two positive integers, not {size}")
+        if len(margins) not in (1, 2, 4) or min(margins) < 0:
+            raise ShapeError(f"padding must be one, two or four integers of at least 0, not {padding}")
+        if padding_mode not in _PADDING_MODES:
+            raise ShapeError(f"padding_mode must be one of {', '.join(_PADDING_MODES)}, not {padding_mode!r}")
+        self.size, self.padding = (sizes * 2)[:2], (margins * 4)[:4]
+        self._how: dict[str, Any] = {"mode": padding_mode}
+        if padding_mode == "constant":
+            self._how["constant_values"] = number(fill, "fill")
+
+    def __call__(self, image: Any) -> Host:
+        padded, (left, top, right, bottom), (height, width) = _image(image, self), self.padding, self.size
+        if any(self.padding):
+            padded = np.pad(padded, [(0, 0)] * (padded.ndim - 2) + [(top, bottom), (left, right)], **self._how)
+        if padded.shape[-2] < height or padded.shape[-1] < width:
+            raise ShapeError(f"a crop of {self.size} does not fit an image of {padded.shape[-2:]}, with its padding")
+        y, x = _generator().integers([padded.shape[-2] - height + 1, padded.shape[-1] - width + 1])
+        return padded[..., y : y + height, x : x + width]
+
+
+class RandomHorizontalFlip:
+    """Mirrors an image from left to right, with the probability `p`."""
+
+    def __init__(self, p: float = 0.5) -> None:
+        self.p = number(p, "p")
+        if not 0 <= self.p <= 1:
+            raise ShapeError(f"p must be from 0 to 1, not {p}")
+
+    def __call__(self, image: Any) -> Host:
+        plain = _image(image, self)
+        return plain[..., ::-1] if _generator().random() < self.p else plain

@@ -1,0 +1,116 @@
+"""Linear, embedding, dropout and activation layers."""
+
+import math
+from typing import Any
+
+import kgen as kg
+from kgen import ops
+from kgen.errors import ShapeError
+from kgen.nn import initial
+from kgen.nn.module import Module
+from kgen.ops.arguments import Data, axis_of, integer, number
+from kgen.ops.creation import Place
+
+
+def probability(value: Any, name: str) -> float:
+    if not 0 <= number(value, name) <= 1:
+        raise ShapeError(f"{name} must be from 0 to 1, not {value}")
+    return float(value)
+
+
+class Linear(Module):
+    """`x @ weight.T + bias`, over the last dimension."""
+
+    def __init__(
+        self, in_features: int, out_features: int, bias: bool = True, device: Place = None, dtype: Any = None
+    ) -> None:
+        self.in_features = integer(in_features, "in_features", 0)
+        self.out_features = integer(out_features, "out_features", 0)
+        self.weight = initial.uniform((out_features, in_features), in_features, device, dtype)
+        self.bias = initial.uniform((out_features,), in_features, device, dtype) if bias else None
+
+    def forward(self, x: Data) -> Any:
+        return ops.linear(x, self.weight, self.bias)
+
+
+class Embedding(Module):
+    """A row of `weight` for each index. The row at `padding_idx` starts as zeros, and gets no gradient."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        device: Place = None,
+        dtype: Any = None,
+    ) -> None:
+        self.num_embeddings = integer(num_embeddings, "num_embeddings", 0)
+        self.embedding_dim = integer(embedding_dim, "embedding_dim", 0)
+        self.padding_idx = None
+        shape, dtype = (num_embeddings, embedding_dim), kg.f32 if dtype is None else dtype
+        weight = ops.random.normal(size=shape, dtype=dtype, device=device)
+        if padding_idx is not None:
+            if not -num_embeddings <= integer(padding_idx, "padding_idx") < num_embeddings:
+                raise ShapeError(f"padding_idx is {padding_idx}, and there are {num_embeddings} embeddings")
+            self.padding_idx = padding_idx % num_embeddings
+            weight[self.padding_idx] = 0.0
+        self.weight = initial.trained(weight)
+
+    def forward(self, indices: Data) -> Any:
+        rows = ops.embedding(indices, self.weight)
+        if self.padding_idx is None or not rows.requires_grad:
+            return rows
+        is_padding = kg.asarray(indices, kg.i32, rows.device)[..., None] == self.padding_idx
+        return ops.where(is_padding, rows.detach(), rows)
+
+
+class Dropout(Module):
+    """In training, zeros each element with the probability `p`, and divides the rest by `1 - p`."""
+
+    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
+        self.p = probability(p, "p")
+
+    def forward(self, x: Data) -> Any:
+        return ops.dropout(x, self.p, self.training)
+
+
+class Flatten(Module):
+    """Merges the dimensions from `start_dim` to `end_dim`."""
+
+    def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
+        self.start_dim, self.end_dim = start_dim, end_dim
+
+    def forward(self, x: Data) -> Any:
+        first, last = axis_of(self.start_dim, x.ndim, "start_dim"), axis_of(self.end_dim, x.ndim, "end_dim")
+        if first > last:
+            raise ShapeError(f"start_dim is {self.start_dim}, which comes after end_dim, {self.end_dim}")
+        return x.reshape(*x.shape[:first], math.prod(x.shape[first : last + 1]), *x.shape[last + 1 :])
+
+
+class ReLU(Module):
+    """`inplace` is accepted, but the result is always a new array."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        pass
+
+    def forward(self, x: Data) -> Any:
+        return ops.relu(x)
+
+
+class GELU(Module):
+    def __init__(self, approximate: str = "none") -> None:
+        self.approximate = approximate
+
+    def forward(self, x: Data) -> Any:
+        return ops.gelu(x, approximate=self.approximate)
+
+
+class Tanh(Module):
+    def forward(self, x: Data) -> Any:
+        return ops.tanh(x)
+
+
+class Sigmoid(Module):
+    def forward(self, x: Data) -> Any:
+        return ops.sigmoid(x)

@@ -1,0 +1,265 @@
+"""Modules: trees of parameters, found through their attributes."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import reprlib
+import textwrap
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+import kgen as kg
+from kgen.errors import ShapeError
+from kgen.ir.types import DType
+from kgen.ops.arguments import as_dtype
+from kgen.ops.creation import Place
+from kgen.runtime import conversion, discovery
+from kgen.runtime.array import Array
+from kgen.runtime.device import Device
+
+_PARAMETER, _BUFFER, _TRANSIENT = "parameter", "buffer", "transient buffer"
+
+
+class Mismatch(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+class _Member(NamedTuple):
+    key: str
+    role: str
+    array: Array
+    holder: Any
+    """The attributes, list or dict that has the array at `place`."""
+    place: Any
+
+
+def _leaves(value: Any, key: str, holder: Any, place: Any) -> Iterator[tuple[str, Any, Any, Any]]:
+    """The Arrays and Modules in an attribute, through lists, tuples and dicts."""
+    if isinstance(value, Array | Module):
+        yield key, value, holder, place
+    elif isinstance(value, list | tuple | dict):
+        for inner, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _leaves(item, f"{key}.{inner}", value, inner)
+
+
+def _is_parameter(value: Any) -> bool:
+    """Whether it was made with `requires_grad`. A view of such an array was not."""
+    if not isinstance(value, Array) or value._is_detached or value._pending:
+        return False
+    leaf = value._storage.leaf
+    return leaf is not None and leaf.is_whole and leaf.layout is value._layout
+
+
+def _parameter_like(old: Array, dtype: DType | None = None, device: Device | None = None) -> Array:
+    new = kg.asarray(old, dtype, device, requires_grad=True)
+    new.requires_grad = old.requires_grad
+    return new
+
+
+class Module:
+    """Subclass it and write `forward`.
+
+    An attribute that holds an array made with `requires_grad=True` is a parameter, and stays one if it is frozen
+    later. One that holds a Module is a child. Lists, tuples and dicts of either are searched too.
+    """
+
+    training = True
+
+    def forward(self, *args: Any, **keywords: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} has no forward method")
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        return self.forward(*args, **keywords)
+
+    @property
+    def _buffer_roles(self) -> dict[str, str]:
+        roles: dict[str, str] = self.__dict__.setdefault("_buffer_roles", {})
+        return roles
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if value is not None and _is_parameter(vars(self).get(name)) and not _is_parameter(value):
+            remedy = "Assign kg.asarray(x, requires_grad=True), or copy into it with load_state_dict."
+            raise ShapeError(f"{name} is a parameter, and its new value is not", remedy=remedy)
+        if name in self._buffer_roles and not isinstance(value, Array | None):
+            raise ShapeError(f"{name} is a buffer, and cannot become a {type(value).__name__}")
+        super().__setattr__(name, value)
+
+    def register_buffer(self, name: str, tensor: Any, persistent: bool = True) -> None:
+        """Sets an attribute to an array that is not trained. It is in the `state_dict` if `persistent`."""
+        self._buffer_roles[name] = _BUFFER if persistent else _TRANSIENT
+        setattr(self, name, None if tensor is None else kg.asarray(tensor))
+
+    def _own(self) -> Iterator[tuple[str, Any, Any, Any]]:
+        for name, value in list(vars(self).items()):
+            yield from _leaves(value, name, vars(self), name)
+
+    def named_children(self) -> Iterator[tuple[str, Module]]:
+        return ((key, leaf) for key, leaf, _, _ in self._own() if isinstance(leaf, Module))
+
+    def children(self) -> Iterator[Module]:
+        return (child for _, child in self.named_children())
+
+    def _tree(self, name: str = "", above: tuple[Module, ...] = ()) -> Iterator[tuple[str, Module]]:
+        """A shared module comes once for each name. A reference to an ancestor is no child."""
+        yield name, self
+        for key, child in self.named_children():
+            if not any(child is module for module in (self, *above)):
+                yield from child._tree(f"{name}.{key}" if name else key, (self, *above))
+
+    def named_modules(self) -> Iterator[tuple[str, Module]]:
+        """This one, and all below it."""
+        return _distinct(self._tree())
+
+    def modules(self) -> Iterator[Module]:
+        return (module for _, module in self.named_modules())
+
+    def _members(self, *roles: str) -> Iterator[_Member]:
+        for name, module in self._tree():
+            own = list(module._own())
+            for role in roles:
+                for key, leaf, holder, place in own:
+                    if role == module._buffer_roles.get(key, _is_parameter(leaf) and _PARAMETER):
+                        yield _Member(f"{name}.{key}" if name else key, role, leaf, holder, place)
+
+    def named_parameters(self) -> Iterator[tuple[str, Array]]:
+        """A parameter that several layers share comes once."""
+        return _distinct((member.key, member.array) for member in self._members(_PARAMETER))
+
+    def parameters(self) -> Iterator[Array]:
+        return (array for _, array in self.named_parameters())
+
+    def named_buffers(self) -> Iterator[tuple[str, Array]]:
+        return _distinct((member.key, member.array) for member in self._members(_BUFFER, _TRANSIENT))
+
+    def buffers(self) -> Iterator[Array]:
+        return (array for _, array in self.named_buffers())
+
+    def state_dict(self) -> dict[str, Array]:
+        """Parameters and buffers by name. They share the module's memory, so later steps change them."""
+        return {member.key: member.array.detach() for member in self._members(_PARAMETER, _BUFFER)}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Mismatch:
+        """Copies arrays of any kind into the module's own. If they do not fit, nothing is changed."""
+        if not isinstance(state_dict, Mapping):
+            raise ShapeError(f"the state of a module is a dict of arrays, not a {type(state_dict).__name__}")
+        own = self.state_dict()
+        found = Mismatch([key for key in own if key not in state_dict], [key for key in state_dict if key not in own])
+        problems = [f"{what}: {', '.join(map(str, keys))}" for what, keys in found._asdict().items() if keys and strict]
+        given = {key: state_dict[key] for key in own if key in state_dict}
+        for key, value in given.items():
+            given[key] = value = value if isinstance(value, Array) else conversion.as_host(value, key)
+            if value.shape != own[key].shape:
+                problems.append(f"{key} has the shape {value.shape}, and must have {own[key].shape}")
+        if problems:
+            raise ShapeError(f"the state does not fit this {type(self).__name__}; {'; '.join(problems)}")
+        with kg.no_grad():
+            for key, value in given.items():
+                own[key][...] = kg.asarray(value, own[key].dtype, own[key].device)
+        return found
+
+    def train(self, mode: bool = True) -> Self:
+        """Sets `training` in every module, which dropout and batch norm follow."""
+        for module in self.modules():
+            module.training = bool(mode)
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def zero_grad(self) -> None:
+        for parameter in self.parameters():
+            parameter.grad = None
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freezes or thaws every parameter."""
+        for parameter in self.parameters():
+            parameter.requires_grad = requires_grad
+        return self
+
+    def apply(self, function: Callable[[Module], object]) -> Self:
+        """Calls `function` on every module, children before their parent."""
+        for child in self.children():
+            child.apply(function)
+        function(self)
+        return self
+
+    def to(self, device: Place | DType = None, dtype: Any = None) -> Self:
+        """Replaces parameters and buffers by ones on `device`, with floats as `dtype`. Make an optimiser afterwards."""
+        if isinstance(device, DType):
+            device, dtype = None, device
+        place = None if device is None else discovery.device(device)
+        floats = None if dtype is None else as_dtype(dtype)
+        if floats and floats.kind != "f":
+            raise ShapeError(f"the parameters of a module are floats, and cannot become {floats}")
+        members = list(self._members(_PARAMETER, _BUFFER, _TRANSIENT))
+        for member in members:
+            if isinstance(member.holder, tuple):
+                raise ShapeError(f"{member.key} is in a tuple, and cannot be replaced", remedy="Use a list.")
+        moved: dict[int, Array] = {}
+        for _, role, old, holder, key in members:
+            where, kind = place or old.device, floats if floats and old.dtype.kind == "f" else old.dtype
+            if id(old) not in moved and (where, kind) != (old.device, old.dtype):
+                moved[id(old)] = (_parameter_like if role == _PARAMETER else kg.asarray)(old, kind, where)
+            holder[key] = moved.get(id(old), old)
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Frozen parameters stay parameters."""
+        for member in self._members(_PARAMETER):
+            if id(member.array) not in memo:
+                memo[id(member.array)] = _parameter_like(member.array)
+        memo[id(self)] = clone = object.__new__(type(self))
+        vars(clone).update(copy.deepcopy(vars(self), memo))
+        return clone
+
+    @reprlib.recursive_repr()
+    def __repr__(self) -> str:
+        if children := "".join(f"({key}): {child!r}\n" for key, child in self.named_children()):
+            return f"{type(self).__name__}(\n{textwrap.indent(children, '  ')})"
+        given = {name: vars(self).get(name) for name in inspect.signature(type(self).__init__).parameters}
+        shown = [f"{name}={value!r}" for name, value in given.items() if not isinstance(value, Array | None)]
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def _distinct(pairs: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    seen = set()
+    for name, thing in pairs:
+        if id(thing) not in seen:
+            seen.add(id(thing))
+            yield name, thing
+
+
+class Sequential(Module):
+    """Applies its modules in turn. They are named by their places, or by the keys of one dict."""
+
+    def __init__(self, *modules: Module | Mapping[str, Module]) -> None:
+        named = modules[0] if len(modules) == 1 and isinstance(modules[0], Mapping) else dict(enumerate(modules))
+        for name, module in named.items():
+            self._add(str(name), module)
+
+    def _add(self, name: str, module: object) -> None:
+        if not isinstance(module, Module):
+            raise ShapeError(f"Sequential takes modules, but its item {name} is a {type(module).__name__}")
+        setattr(self, name, module)
+
+    def append(self, module: Module) -> Self:
+        self._add(str(len(self)), module)
+        return self
+
+    def __iter__(self) -> Iterator[Module]:
+        return (value for value in vars(self).values() if isinstance(value, Module))
+
+    def __len__(self) -> int:
+        return len(list(self.__iter__()))
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return Sequential(dict(list(self.named_children())[index]))
+        return list(self)[index]
+
+    def forward(self, x: Any) -> Any:
+        for module in self:
+            x = module(x)
+        return x

@@ -1,0 +1,124 @@
+"""Normalising layers."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import kgen as kg
+from kgen import ops
+from kgen.errors import ShapeError
+from kgen.nn import initial
+from kgen.nn.module import Module
+from kgen.ops.arguments import Data, as_shape, integer
+from kgen.ops.creation import Place
+from kgen.runtime.array import Array
+from kgen.runtime.layout import Shape
+
+
+@kg.kernel
+def _average_in(running: kg.Tensor, seen: kg.Tensor, count: kg.Tensor) -> None:
+    (c,) = kg.axes(1)
+    running[c] += (seen[c] - running[c]) / count[()]
+
+
+class BatchNorm2d(Module):
+    """Normalises each channel of `[batch, channels, height, width]`. With no `momentum`, all batches count alike."""
+
+    running_mean: Array | None
+    running_var: Array | None
+    num_batches_tracked: Array | None
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: Place = None,
+        dtype: Any = None,
+    ) -> None:
+        self.num_features, self.eps, self.momentum = integer(num_features, "num_features", 1), eps, momentum
+        self.affine, self.track_running_stats = affine, track_running_stats
+        self.weight = initial.filled((num_features,), 1.0, device, dtype) if affine else None
+        self.bias = initial.filled((num_features,), 0.0, device, dtype) if affine else None
+        for name, shape, start, kind in (
+            ("running_mean", num_features, 0.0, dtype),
+            ("running_var", num_features, 1.0, dtype),
+            ("num_batches_tracked", (), 0, kg.i32),
+        ):
+            self.register_buffer(name, ops.full(shape, start, kind, device=device) if track_running_stats else None)
+
+    def forward(self, x: Data) -> Any:
+        if x.ndim != 4 or x.shape[1] != self.num_features:
+            raise ShapeError(f"BatchNorm2d takes [batch, {self.num_features}, height, width], not {x.shape}")
+        running, count = (self.running_mean, self.running_var), self.num_batches_tracked
+        if count is None or not self.training:
+            return ops.batch_norm(x, *running, self.weight, self.bias, count is None, eps=self.eps)
+        if self.momentum is not None:
+            out = ops.batch_norm(x, *running, self.weight, self.bias, True, self.momentum, self.eps)
+            count += 1
+            return out
+        seen = [ops.zeros_like(statistic) for statistic in running]
+        out = ops.batch_norm(x, seen[0], seen[1], self.weight, self.bias, True, 1.0, self.eps)
+        count += 1
+        for statistic, now in zip(running, seen, strict=True):
+            _average_in(statistic, now.detach(), count)
+        return out
+
+
+def _over_last(norm: Callable[..., Any], shape: Shape, x: Data, *affine: Array | None, eps: float) -> Any:
+    """Applies a norm of the last dimension to the last few."""
+    if x.shape[-len(shape) :] != shape:
+        raise ShapeError(f"the input has the shape {x.shape}, which does not end in the normalized_shape {shape}")
+    if len(shape) == 1:
+        return norm(x, *affine, eps=eps)
+    rows = x.reshape(*x.shape[: -len(shape)], math.prod(shape))
+    return norm(rows, *[None if part is None else part.ravel() for part in affine], eps=eps).reshape(x.shape)
+
+
+def _normalized_shape(value: Any) -> Shape:
+    if not (shape := as_shape(value, "normalized_shape")):
+        raise ShapeError("normalized_shape needs at least one dimension")
+    return shape
+
+
+class LayerNorm(Module):
+    """Gives the last dimensions together a mean of 0 and a variance of 1."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: Place = None,
+        dtype: Any = None,
+    ) -> None:
+        self.normalized_shape = shape = _normalized_shape(normalized_shape)
+        self.eps, self.elementwise_affine = eps, elementwise_affine
+        self.weight = initial.filled(shape, 1.0, device, dtype) if elementwise_affine else None
+        self.bias = initial.filled(shape, 0.0, device, dtype) if elementwise_affine and bias else None
+
+    def forward(self, x: Data) -> Any:
+        return _over_last(ops.layer_norm, self.normalized_shape, x, self.weight, self.bias, eps=self.eps)
+
+
+class RMSNorm(Module):
+    """Gives the last dimensions together a mean square of 1. The default `eps` is that of f32."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: Place = None,
+        dtype: Any = None,
+    ) -> None:
+        self.normalized_shape = _normalized_shape(normalized_shape)
+        self.eps, self.elementwise_affine = eps, elementwise_affine
+        self.weight = initial.filled(self.normalized_shape, 1.0, device, dtype) if elementwise_affine else None
+
+    def forward(self, x: Data) -> Any:
+        eps = 2.0**-23 if self.eps is None else self.eps
+        return _over_last(ops.rms_norm, self.normalized_shape, x, self.weight, eps=eps)

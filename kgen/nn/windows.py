@@ -1,0 +1,130 @@
+"""Convolution and pooling layers. Each also takes one sample with no batch dimension."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+from kgen import ops
+from kgen.errors import ShapeError
+from kgen.nn import initial
+from kgen.nn.module import Module
+from kgen.ops.arguments import Data, integer, integers
+from kgen.ops.creation import Place
+
+Sizes = int | Sequence[int]
+
+_PAD_MODES = {"zeros": None, "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+
+
+def _each(value: Sizes, rank: int, name: str, least: int) -> tuple[int, ...]:
+    sizes = integers(value, name)
+    if len(sizes) not in (1, rank) or min(sizes) < least:
+        raise ShapeError(f"{name} must be one or {rank} integers of at least {least}, not {value}")
+    return (sizes * rank)[:rank]
+
+
+def _batched(function: Callable[[Data], Any], x: Data, rank: int) -> Any:
+    if x.ndim != rank + 1:
+        return function(x)
+    result = function(x[None])
+    return tuple([part[0] for part in result]) if isinstance(result, tuple) else result[0]
+
+
+class _Convolution(Module):
+    _rank: ClassVar[int]
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes | str = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: Place = None,
+        dtype: Any = None,
+    ) -> None:
+        self.in_channels = integer(in_channels, "in_channels", 0)
+        self.out_channels = integer(out_channels, "out_channels", 0)
+        self.kernel_size = _each(kernel_size, self._rank, "kernel_size", 1)
+        self.stride, self.dilation = _each(stride, self._rank, "stride", 1), _each(dilation, self._rank, "dilation", 1)
+        self.padding = padding if isinstance(padding, str) else _each(padding, self._rank, "padding", 0)
+        self.groups, self.padding_mode = integer(groups, "groups", 1), padding_mode
+        if in_channels % groups or out_channels % groups:
+            raise ShapeError(f"{groups} groups do not divide both {in_channels} and {out_channels} channels")
+        if isinstance(padding, str) and padding != "valid" and (padding != "same" or max(self.stride) > 1):
+            raise ShapeError(f'padding is {padding!r}, and must be numbers, "valid", or with a stride of 1 "same"')
+        if padding_mode not in _PAD_MODES:
+            raise ShapeError(f"padding_mode must be one of {', '.join(_PAD_MODES)}, not {padding_mode!r}")
+        shape = (in_channels // groups, *self.kernel_size)
+        self.weight = initial.uniform((out_channels, *shape), math.prod(shape), device, dtype)
+        self.bias = initial.uniform((out_channels,), math.prod(shape), device, dtype) if bias else None
+
+    def forward(self, x: Data) -> Any:
+        return _batched(self._convolved, x, self._rank)
+
+    def _convolved(self, x: Data) -> Any:
+        padding: Sizes | str = self.padding
+        if (mode := _PAD_MODES[self.padding_mode]) and padding != "valid":
+            spans = [step * (size - 1) for step, size in zip(self.dilation, self.kernel_size, strict=True)]
+            pairs = [(n // 2, n - n // 2) for n in spans] if padding == "same" else [(n, n) for n in self.padding]
+            x, padding = ops.pad(x, [(0, 0), (0, 0), *pairs], mode), 0
+        convolve = (ops.conv1d, ops.conv2d, ops.conv3d)[self._rank - 1]
+        return convolve(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
+
+
+class Conv1d(_Convolution):
+    """Of `[batch, channels, length]`."""
+
+    _rank = 1
+
+
+class Conv2d(_Convolution):
+    """Of `[batch, channels, height, width]`."""
+
+    _rank = 2
+
+
+class Conv3d(_Convolution):
+    """Of `[batch, channels, depth, height, width]`."""
+
+    _rank = 3
+
+
+class MaxPool2d(Module):
+    def __init__(
+        self,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
+        dilation: Sizes = 1,
+        return_indices: bool = False,
+        ceil_mode: bool = False,
+    ) -> None:
+        self.kernel_size, self.stride, self.padding, self.dilation = kernel_size, stride, padding, dilation
+        self.return_indices, self.ceil_mode = return_indices, ceil_mode
+
+    def forward(self, x: Data) -> Any:
+        window = self.kernel_size, self.stride, self.padding, self.dilation
+        return _batched(lambda x: ops.max_pool2d(x, *window, self.ceil_mode, self.return_indices), x, 2)
+
+
+class AvgPool2d(Module):
+    def __init__(
+        self,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+    ) -> None:
+        self.kernel_size, self.stride, self.padding, self.ceil_mode = kernel_size, stride, padding, ceil_mode
+        self.count_include_pad, self.divisor_override = count_include_pad, divisor_override
+
+    def forward(self, x: Data) -> Any:
+        window = self.kernel_size, self.stride, self.padding, self.ceil_mode
+        return _batched(lambda x: ops.avg_pool2d(x, *window, self.count_include_pad, self.divisor_override), x, 2)

@@ -1,0 +1,259 @@
+"""Parameter groups, their state on the device, and the loop of a step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+import kgen as kg
+from kgen import ops
+from kgen.errors import DeviceError, ShapeError
+from kgen.ops.arguments import NUMBERS
+from kgen.ops.random import next_stream
+from kgen.optim.terms import CLOCK_WORDS
+from kgen.runtime.array import Array
+from kgen.runtime.capturing.scalars import peek
+
+Options = Mapping[str, Any]
+Parameters = Iterable[Array] | Iterable[Options]
+
+_AT_MOST = {"betas": math.nextafter(1, 0), "alpha": 1}
+
+
+@kg.kernel
+def _tick(clocks: kg.Tensor, start: int, stop: int) -> None:
+    (slot,) = kg.axes(1)
+    clocks[slot, 0] += ((slot >= start) & (slot < stop)).astype(kg.i32)
+
+
+@kg.kernel
+def _write(settings: kg.Tensor, *values: float) -> None:
+    (place,) = kg.axes(1)
+    value: Any = 0.0
+    for number, given in enumerate(values):
+        value = kg.where(place == number, given, value)
+    settings[place] = value
+
+
+class _Slot:
+    """A parameter and its state. That is made at once, so that no recording of a step can hold its making."""
+
+    def __init__(self, param: Array, state: dict[str, Array]) -> None:
+        self.param, self.state = param, state
+        self.flat = [array.ravel() for array in (param.detach(), *state.values())]
+        """One rank for every parameter means one compilation for most of them."""
+
+
+class Group(MutableMapping[str, Any]):
+    """One of `param_groups`. A new value of an option goes to the device at once, so a captured step sees it too."""
+
+    def __init__(self, owner: type[Optimizer], options: dict[str, Any]) -> None:
+        params = options["params"]
+        self._owner, self._options = owner, owner._checked(options)
+        self.constants = owner._constants(options) | {"stochastic": bool(options["stochastic_rounding"])}
+        self.slots = [_Slot(param, owner._initial_state(param, options)) for param in params]
+        device = params[0].device
+        self.settings = kg.asarray(np.array(owner._settings(options), np.float32), device=device)
+        clocks = np.zeros((len(params), CLOCK_WORDS), np.uint32)
+        if options["stochastic_rounding"]:
+            clocks[:, 1:] = np.random.SeedSequence(next_stream()).generate_state(2 * len(params)).reshape(-1, 2)
+        self.clocks = kg.asarray(clocks.view(np.int32), device=device)
+
+    def __getitem__(self, name: str) -> Any:
+        return self._options[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._options)
+
+    def __len__(self) -> int:
+        return len(self._options)
+
+    def __repr__(self) -> str:
+        return repr(self._options | {"params": f"{len(self.slots)} arrays"})
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name == "params":
+            raise ShapeError("the parameters of a group are fixed", remedy="Use add_param_group.")
+        self.adopt(self.changed({name: value}))
+
+    def __delitem__(self, name: str) -> None:
+        raise ShapeError(f"the option {name} cannot be removed")
+
+    def changed(self, changes: Options) -> dict[str, Any]:
+        """The options with these changes, which must leave the kernel and its state as they are."""
+        options = self._owner._checked(self._options | dict(changes))
+        constants = self._owner._constants(options) | {"stochastic": bool(options["stochastic_rounding"])}
+        for name, value in constants.items():
+            if value != self.constants[name]:
+                message = f"{name} is {self.constants[name]!r} in this {self._owner.__name__}, and cannot be {value!r}"
+                raise ShapeError(message, remedy="It decides the kernel and its state: make a new optimiser.")
+        return options
+
+    def adopt(self, options: dict[str, Any]) -> None:
+        # Unlike float(), this leaves a captured function's scalar free to change.
+        _write(self.settings, *[x * 1.0 for x in self._owner._settings(options)])
+        self._options = options
+
+
+class Optimizer:
+    """What all optimisers share, with PyTorch's interface. State is f32, whatever the type of the parameters."""
+
+    _numbers: ClassVar[tuple[str, ...]]
+    """The options that are numbers, none of which may be negative."""
+
+    def __init__(self, params: Parameters, **defaults: Any) -> None:
+        if isinstance(params, Array | Mapping | set) or not isinstance(params, Iterable):
+            raise ShapeError(f"params must be a sequence of arrays or of groups, not a {type(params).__name__}")
+        self.defaults = defaults
+        self.param_groups: list[Group] = []
+        given: list[Any] = list(params)
+        for group in given if given and isinstance(given[0], Mapping) else [{"params": given}]:
+            self.add_param_group(group)
+
+    def add_param_group(self, param_group: Options) -> None:
+        """Takes `{"params": arrays}`, with any options that differ from the optimiser's own."""
+        if not isinstance(param_group, Mapping) or "params" not in param_group:
+            raise ShapeError('a parameter group must be a dict with the key "params"')
+        given = param_group["params"]
+        params = (given,) if isinstance(given, Array) else tuple(given)
+        if not params:
+            raise ShapeError(f"{type(self).__name__} was given no parameters")
+        seen = {slot.param._storage for group in self.param_groups for slot in group.slots}
+        for number, param in enumerate(params):
+            if not isinstance(param, Array) or param.dtype.kind != "f":
+                kind = f"an array of {param.dtype}" if isinstance(param, Array) else f"a {type(param).__name__}"
+                remedy = "Make it with kg.asarray(x, requires_grad=True)."
+                raise ShapeError(f"parameter {number} is {kind}, and not a kg.Array of floats", remedy=remedy)
+            if param._is_detached or (param.requires_grad and not param._storage.leaf) or _is_view(param):
+                remedy = "Pass the array that was made with requires_grad=True."
+                raise ShapeError(f"parameter {number} is a view, or is computed from other arrays", remedy=remedy)
+            if param._storage in seen:
+                raise ShapeError(f"parameter {number} is given twice")
+            if param.device._link is not params[0].device._link:
+                message = f"parameter {number} is on {param.device.name}, but the first on {params[0].device.name}"
+                raise DeviceError(message, remedy="Give each device a group.")
+            seen.add(param._storage)
+        self.param_groups.append(Group(type(self), self.defaults | dict(param_group) | {"params": params}))
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops every parameter's gradient, or else makes it zeros."""
+        for group in self.param_groups:
+            for param in group["params"]:
+                if param.grad is not None:
+                    param.grad = None if set_to_none else ops.zeros_like(param.grad)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates each parameter that has a gradient, in place, and does not wait. Returns what `closure` does."""
+        loss = closure() if closure else None
+        with kg.no_grad():
+            for group in self.param_groups:
+                grads = [slot.param.grad for slot in group.slots]
+                for start, stop in _runs([grad is not None for grad in grads]):
+                    _tick(group.clocks, start, stop)
+                for number, (slot, grad) in enumerate(zip(group.slots, grads, strict=True)):
+                    if grad is not None and grad.size:
+                        self._update(group.settings, group.clocks, number, grad.ravel(), *slot.flat, **group.constants)
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """In PyTorch's layout. The arrays are the optimiser's own, so later steps change them."""
+        state: dict[int, dict[str, Array]] = {}
+        groups = []
+        for group in self.param_groups:
+            options = {name: peek(value) for name, value in group.items()}
+            groups.append(options | {"params": list(range(len(state), len(state) + len(group.slots)))})
+            for number in range(len(group.slots)):
+                state[len(state)] = _state_of(group, number)
+        return {"state": state, "param_groups": groups}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Copies in what `state_dict` gave, here or in PyTorch. If that does not fit, nothing is changed."""
+        if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= state_dict.keys():
+            raise ShapeError('the state of an optimiser must be a dict with the keys "state" and "param_groups"')
+        saved_groups = state_dict["param_groups"]
+        sizes, wanted = ([len(group["params"]) for group in groups] for groups in (saved_groups, self.param_groups))
+        if sizes != wanted:
+            raise ShapeError(f"the state has groups of {sizes} parameters, but the optimiser of {wanted}")
+        options, copies = [], []
+        for group, saved in zip(self.param_groups, saved_groups, strict=True):
+            if lacking := [name for name in self._numbers if name not in saved]:
+                raise ShapeError(f"the state is not that of {type(self).__name__}: it lacks {', '.join(lacking)}")
+            options.append(group.changed({name: value for name, value in saved.items() if name != "params"}))
+            for number, key in enumerate(saved["params"]):
+                copies += self._matched(group, number, state_dict["state"].get(key), key)
+        for group, checked in zip(self.param_groups, options, strict=True):
+            group.adopt(checked)
+        with kg.no_grad():
+            for target, source in copies:
+                target[...] = kg.asarray(source, target.dtype, target.device)
+
+    def _matched(self, group: Group, number: int, saved: Options | None, key: int) -> list[tuple[Array, Any]]:
+        """Pairs each array of a parameter's state with its saved value."""
+        state = _state_of(group, number)
+        if not saved:
+            saved = self._initial_state(group.slots[number].param, group) | {"step": 0}
+        # PyTorch's SGD keeps no count, and has a buffer only after its first step.
+        saved = {"step": 1, "rounding_key": state.get("rounding_key"), **saved}
+        for name, target in state.items():
+            if saved.get(name) is None:
+                raise ShapeError(f"the state of parameter {key} lacks {name}")
+            if (shape := tuple(np.shape(saved[name]))) != target.shape:
+                raise ShapeError(f"{name} of parameter {key} has the shape {shape}, and must have {target.shape}")
+        return [(target, saved[name]) for name, target in state.items()]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.param_groups})"
+
+    @classmethod
+    def _checked(cls, options: dict[str, Any]) -> dict[str, Any]:
+        for name in cls._numbers:
+            value, most = options[name], _AT_MOST.get(name, math.inf)
+            if name == "betas" and not (isinstance(value, tuple | list) and len(value) == 2):
+                raise ShapeError(f"betas must be two numbers, not {value!r}")
+            for x in value if name == "betas" else [value]:
+                if not isinstance(x, NUMBERS) or not 0 <= x <= most or x == math.inf:
+                    limit = "" if most == math.inf else " and at most 1" if most == 1 else " and below 1"
+                    raise ShapeError(f"{name} must be finite, at least 0{limit}, not {value!r}")
+        return options
+
+    @staticmethod
+    def _settings(options: Options) -> tuple[float, ...]:
+        """The numbers that the kernel reads from the device."""
+        raise NotImplementedError
+
+    @staticmethod
+    def _constants(options: Options) -> dict[str, Any]:
+        """The kernel's compile-time constants."""
+        raise NotImplementedError
+
+    @staticmethod
+    def _initial_state(param: Array, options: Options) -> dict[str, Array]:
+        """In the order in which the kernel takes it."""
+        raise NotImplementedError
+
+    _update: ClassVar[Callable[..., None]]
+    """Takes the settings, the clocks, the slot, the gradient, the parameter and its state, as vectors."""
+
+
+def moments(param: Array, fill: float = 0.0, **wanted: bool) -> dict[str, Array]:
+    """An f32 array of the parameter's shape for each name that is wanted."""
+    return {name: ops.full(param.shape, fill, kg.f32, device=param.device) for name in wanted if wanted[name]}
+
+
+def _is_view(param: Array) -> bool:
+    layout, leaf = param._layout, param._storage.leaf
+    return not layout.is_dense or layout.offset != 0 or (leaf is not None and leaf.layout.size != layout.size)
+
+
+def _state_of(group: Group, number: int) -> dict[str, Array]:
+    key = {"rounding_key": group.clocks[number, 1:]} if group["stochastic_rounding"] else {}
+    return {"step": group.clocks[number, 0]} | group.slots[number].state | key
+
+
+def _runs(flags: list[bool]) -> Iterator[tuple[int, int]]:
+    """The start and the stop of each stretch of true flags."""
+    edges = [n for n, (before, flag) in enumerate(zip([False, *flags], [*flags, False], strict=True)) if before != flag]
+    return zip(edges[::2], edges[1::2], strict=True)
