@@ -5,13 +5,13 @@ Program N is the same on every run with the same devices. `--seed N --count 1 --
 
 import argparse
 import collections
+import contextlib
 import functools
 import multiprocessing
 import random
 import signal
 import sys
 import traceback
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from tests.programs.devices import expand, open_device
@@ -62,13 +62,16 @@ def main():
     from tests.programs.__main__ import run
 
     seeds, counts = range(options.seed, options.seed + options.count), collections.Counter()
-    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-        for verdict, text in (pool.map if options.jobs > 1 else map)(functools.partial(run, options), seeds):
+    # A run that is stopped still gives its count.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    pool = multiprocessing.get_context("spawn").Pool(options.jobs) if options.jobs > 1 else None
+    with pool or contextlib.nullcontext(), contextlib.suppress(KeyboardInterrupt):
+        for verdict, text in (pool.imap_unordered if pool else map)(functools.partial(run, options), seeds):
             counts[verdict] += 1
             if text:
                 print(text, flush=True)
     print(f"{counts['agree']} agree, {counts['disagree']} disagree, {counts['refused']} are past a documented limit")
-    return bool(counts["disagree"])
+    return bool(counts["disagree"]) or counts.total() < options.count
 
 
 if __name__ == "__main__":

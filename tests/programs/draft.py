@@ -119,10 +119,12 @@ class Draft:
             "row": lambda: [pick(between(100, 1100), 256, 1024), between(1, 14), pick(0, 1, 3, 4, 9)],
             "long": lambda: [pick(between(4000, 20000), between(16385, 40000), 32768), between(1, 3), between(1, 3)],
             "deep": lambda: [pick(between(1024, 1500), 1024), between(8, 14), between(8, 14)],
+            "matrices": lambda: [pick(between(17, 80), 32, 64), pick(between(8, 40), 16, 32), pick(between(8, 24), 16)],
             "flat": lambda: [between(512, 530), between(64, 69), 8],
             "wide": lambda: [between(520, 700), between(400, 420), between(1, 2)],
         }
-        first = regimes[pick(*["tiny"] * 6, *["ragged"] * 7, *["aligned"] * 4, *["row"] * 3, *regimes)]()
+        self.regime = pick(*["tiny"] * 7, *["ragged"] * 5, *["aligned", "row", "matrices"] * 3, "long", *regimes)
+        first = regimes[self.regime]()
         calls = [first]
         if self.chance(0.15):
             calls.append([pick(n, max(n - 1, 0), between(0, n), between(n // 2, n)) for n in first])

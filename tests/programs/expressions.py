@@ -226,14 +226,15 @@ class Expressions(Draft):
 
     def factor(self, space, dtype, depth):
         kind = "f32" if dtype in STORAGE["f32"] else "u32" if dtype == "u32" else "i32"
-        if self.chance(0.55):
+        if self.chance(0.55 if depth else 0.8):
             axes = self.some(space, 9, 9)
             return self.load_from(self.argument(dtype, [axis.size for axis in axes], 4), space, axes)
         value = tame(self.value(space, kind, depth), 4)
         return narrowed(value, dtype) if dtype != kind else value
 
-    def product(self, space, kind, depth):
-        over = self.more_axes(space, 1, self.pick(1, 1, 1, 2), [a for a in self._free(self.axes) if a not in space])
+    def product(self, space, kind, depth, over=None):
+        free = [axis for axis in self._free(self.axes) if axis not in space]
+        over = over or self.more_axes(space, 1, self.pick(1, 1, 1, 2), free)
         if len(space) < 2 or not over or points(over) > 50_000:
             return self.reduction(space, kind, depth)
         row, column, *rest = self.some(space, 9, 9)
@@ -249,10 +250,10 @@ class Expressions(Draft):
         text, bound = f"kg.sum({term}, over={tupled(over)})", 4 ** len(factors) * points(over)
         return convert(self.let(text, term.kind, term.axes - set(over), bound), kind)
 
-    def scan(self, space, kind, depth):
+    def scan(self, space, kind, depth, axis=None):
         if not self._free(space):
             return self.leaf(space, kind)
-        axis, op = self.pick(*self._free(space)), self.pick("cumsum", "cumsum", "cummax", "cumprod", "scan")
+        axis, op = axis or self.pick(*self._free(space)), self.pick("cumsum", "cumsum", "cummax", "cumprod", "scan")
         if op == "scan":
             a, b = self.value(space, "i32", depth), self.leaf(space, "i32")
             combine = self.pick(*_COMBINERS)

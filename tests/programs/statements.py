@@ -13,7 +13,14 @@ _ROOM = EXACT // 16
 def generate(random, has_i64=True):
     """The source of a module with a kernel `program`, a function `arguments`, and the sizes of its `CALLS`."""
     draft = Statements(random, has_i64)
-    for _ in range(draft.pick(1, 1, 1, 2, 2, 3)):
+    aimed = {
+        "matrices": (draft.matrix_tiles, draft.matrix_tiles, draft.product_tensor),
+        "flat": (draft.product_tensor,),
+        **dict.fromkeys(("long", "wide", "deep"), (draft.long_pass,)),
+    }.get(draft.regime)
+    if aimed and draft.chance(0.85):
+        draft.pick(*aimed)()
+    for _ in range(draft.pick(0, 0, 1) if draft.returned else draft.pick(1, 1, 1, 2, 2, 3)):
         draft.statement()
     return draft.source()
 
@@ -41,6 +48,20 @@ class Statements(Expressions):
         if self.chance(0.15):
             total, space = self.reduce(total, space[:1]), space[1:]
         self.keep(total, space)
+
+    def long_pass(self):
+        """Reductions and scans along the longest axis, which are split."""
+        long = self.axes[0]
+        others = self.more_axes([long], 2 if self.regime == "deep" else 0, 2, self.axes[2:])
+        for _ in range(self.pick(1, 1, 2)):
+            kind, space = self.pick(*self.kinds), [*others, long]
+            if self.regime == "deep":
+                self.keep(self.product(others, "f32", 0, [long]), others)
+            elif self.chance(0.4):
+                self.keep(self.scan(space, kind, 1, long), space)
+            else:
+                total = self.reduce(self.value(space, kind, 1), [long, *others[: self.pick(0, 0, 1)]])
+                self.keep(self.pointwise(space, total.kind, 0) if self.chance(0.3) else total, others)
 
     def interleave(self):
         """Stores into parts of one tensor, which may or may not overlap."""
@@ -191,9 +212,10 @@ class Statements(Expressions):
 
     def matrix_tiles(self):
         """A tiles loop with sides long enough for tiled products."""
-        space = [self.pick(*self.axes[:4]), self.pick(*self.axes[2:])]
-        space = list(dict.fromkeys(space)) if self.fits([*space, self.axes[1]]) else space[1:]
-        space = self.more_axes([*space, self.axes[1]], 0, 1, [a for a in self.axes[4:] if a not in space]) + space
+        space = self.more_axes(self.axes[1:2], 2, 2, [self.axes[0], *self.axes[2:]])
+        space = (
+            self.more_axes([*space, self.axes[1]], 0, self.pick(0, 1), [a for a in self.axes if a not in space]) + space
+        )
         self.keep(self.tiles_loop(space, 0, forms=(self._attention, self._attention, self._total)), space)
 
     def sweeps(self):
@@ -315,7 +337,7 @@ class Statements(Expressions):
         return tame(self.value([*space, chunk], "f32", depth), limit)
 
     def _total(self, space, chunk, depth, best, count, total):
-        if len(space) > 1 and self.chance(0.6):
+        if len(space) > 1 and self.chance(0.75):
             dtype = self.pick("f32", "f16", "bf16")
             term = " * ".join(str(self.factor([*side, chunk], dtype, 0)) for side in (space[:-1], space[-1:]))
         else:
