@@ -2,10 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 READY := $(VENV)/.installed
 
-.PHONY: demo test lint
+.PHONY: demo browser test lint
 
 demo: $(READY)
 	$(VENV)/bin/python examples/demo.py
+
+browser: $(READY)
+	$(VENV)/bin/python examples/browser/build.py
 
 test: $(READY)
 	$(VENV)/bin/python -m pytest -n auto -rfEs $(ARGS)

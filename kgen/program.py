@@ -50,9 +50,8 @@ class Program:
         drafts = {path: path.with_name(f".{path.name}.{os.urandom(6).hex()}") for path in files}
         try:
             for path, content in files.items():
-                # A docstring may hold a lone surrogate, whose escape means the same in JSON and JavaScript.
-                data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
-                drafts[path].write_bytes(data)
+                # A docstring may hold a lone surrogate, which other languages' JSON parsers refuse.
+                drafts[path].write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
             for path, draft in drafts.items():
                 draft.replace(path)
         finally:

@@ -1,16 +1,12 @@
 """Compiling ahead of time: `kg.compile`, the manifest and the command."""
 
 import json
-import math
-import operator
 import os
-import struct
 import subprocess
 import sys
 from pathlib import Path
 
 import judges
-import numpy as np
 import pytest
 from conftest import open_device
 
@@ -209,104 +205,3 @@ def test_the_device_profile_uses_the_device_s_limits(plain_gpu):
 def test_misuse_of_compile_is_named(options, text):
     with pytest.raises(kg.CompileError, match=text):
         kg.compile(add, **options)
-
-
-OPERATORS = {
-    "+": lambda *terms: sum(terms),
-    "*": lambda *factors: math.prod(factors),
-    "//": lambda a, b: a // b if b else 0,
-    "%": lambda a, b: a % b if b else 0,
-    "min": min,
-    "max": max,
-}
-
-
-def evaluate(value, names):
-    match value:
-        case [op, *operands]:
-            return OPERATORS[op](*(evaluate(operand, names) for operand in operands))
-        case {"op": "const"}:
-            return value["value"]
-        case {"op": op, "args": args}:
-            return getattr(operator, f"__{op}__")(*(evaluate(arg, names) for arg in args))
-    return names[value] if isinstance(value, str) else value
-
-
-def launch(folder, name, *args):
-    """A host that knows only the files and WebGPU."""
-    import wgpu
-
-    manifest = json.loads((folder / f"{name}.json").read_text())
-    device = wgpu.utils.get_default_device()
-    usage = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.UNIFORM
-
-    def buffer(data):
-        return device.create_buffer_with_data(data=data + bytes(16 - len(data) % 16), usage=usage)
-
-    flag, names, buffers, shapes = manifest["flag"], {}, {}, {}
-    for argument, value in zip(manifest["arguments"], args, strict=True):
-        if argument["kind"] == "tensor":
-            names.update(zip(argument["symbols"], value.shape, strict=True))
-            buffers[argument["name"]] = buffer(value.tobytes())
-        else:
-            names[argument["name"]] = value
-    for check in manifest["checks"]:
-        if not evaluate(check["condition"], names):
-            return check["message"].format(*(evaluate(shown, names) for shown in check["shown"]))
-    for tensor in manifest["tensors"]:
-        shapes[tensor["name"]] = [evaluate(extent, names) for extent in tensor["shape"]]
-        buffers[tensor["name"]] = buffer(bytes(4 * math.prod(shapes[tensor["name"]])))
-    if flag:
-        buffers[flag["tensor"]], names[flag["base"]] = buffer(b""), 1
-
-    def dispatch(entry):
-        bound = [buffers[binding["tensor"]] for binding in entry["bindings"]]
-        if entry["uniforms"]:
-            block = bytearray(entry["uniforms"]["size"])
-            for field in entry["uniforms"]["fields"]:
-                struct.pack_into(
-                    {"i32": "<i", "u32": "<I"}[field["type"]], block, field["offset"], names[field["name"]]
-                )
-            bound.append(buffer(bytes(block)))
-        module = device.create_shader_module(code=(folder / entry["file"]).read_text())
-        stage = {"module": module, "entry_point": entry["entry_point"]}
-        pipeline, encoder = (
-            device.create_compute_pipeline(layout="auto", compute=stage),
-            device.create_command_encoder(),
-        )
-        entries = [{"binding": n, "resource": {"buffer": each}} for n, each in enumerate(bound)]
-        work = encoder.begin_compute_pass()
-        work.set_pipeline(pipeline)
-        work.set_bind_group(0, device.create_bind_group(layout=pipeline.get_bind_group_layout(0), entries=entries))
-        work.dispatch_workgroups(*(evaluate(extent, names) for extent in entry["grid"]))
-        work.end()
-        device.queue.submit([encoder.finish()])
-
-    def run(steps):
-        for step in steps:
-            if "dispatch" in step:
-                dispatch(manifest["dispatches"][step["dispatch"]])
-                continue
-            for count in range(evaluate(step["start"], names), evaluate(step["stop"], names), step["step"]):
-                names[step["counter"]] = count
-                run(step["steps"])
-
-    def read(tensor, shape):
-        return np.frombuffer(device.queue.read_buffer(buffers[tensor]), "i4", math.prod(shape)).reshape(shape).tolist()
-
-    run(manifest["steps"])
-    if flag and (raised := read(flag["tensor"], ())):
-        return flag["faults"][raised - 1]["message"]
-    return [read(result, shapes[result]) for result in manifest["results"]]
-
-
-def test_the_manifest_is_enough_to_launch_a_plan(tmp_path):
-    open_device("wgpu")
-    kg.compile(smear).save(tmp_path)
-    x, ids = np.arange(50, dtype="i4"), np.arange(777, dtype="i4") * 7 % 50
-    with kg.device("cpu"):
-        assert launch(tmp_path, "smear", x, ids, 2) == [result.tolist() for result in smear(x, ids, 2)]
-    assert launch(tmp_path, "smear", x, ids + 1, 0) == "an index is outside x"
-    kg.compile(add, "i32[N], i32[4]").save(tmp_path)
-    assert launch(tmp_path, "add", x[:4], x[:4]) == [[0, 2, 4, 6]]
-    assert launch(tmp_path, "add", x[:5], x[:5]) == "y.shape0 is 5, but the signature has 4"

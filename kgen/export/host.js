@@ -111,8 +111,10 @@ function bindArguments(args) {
       continue;
     }
     const extents = value?.shape;
-    if (!Array.isArray(extents) || extents.length !== shape.length || ![...extents].every((n) => isInteger(n, 0, Infinity))) {
-      throw shapeError(`${name} is ${dtype}[${shape.join(", ")}], so its shape must be ${shape.length} whole numbers, not [${extents}]`);
+    const isShape = Array.isArray(extents) && [...extents].every((extent) => isInteger(extent, 0, Infinity));
+    if (!isShape || extents.length !== shape.length) {
+      const type = `${dtype}[${shape.join(", ")}]`;
+      throw shapeError(`${name} is ${type}, so its shape must be ${shape.length} whole numbers, not [${extents}]`);
     }
     symbols.forEach((symbol, d) => scope.numbers.set(symbol, extents[d]));
     tensors.set(name, {...describeTensor(name, dtype, [...extents]), given: value, written});
@@ -129,7 +131,8 @@ function lackOf(device, {features, limits}) {
     maxComputeWorkgroupStorageSize: limits.shared_bytes, maxStorageBuffersPerShaderStage: limits.bindings,
   };
   for (const [limit, need] of Object.entries(needs)) {
-    if (device.limits[limit] < need) return `it needs a ${limit} of ${need}, and the device has ${device.limits[limit]}`;
+    const most = device.limits[limit];
+    if (most < need) return `it needs a ${limit} of ${need}, and the device has ${most}`;
   }
   const lanes = device.adapterInfo?.subgroupMinSize ?? 4;
   return limits.subgroup_width > lanes ? `it needs subgroups of ${limits.subgroup_width}, not ${lanes}` : null;
@@ -259,8 +262,12 @@ class Call {
     const {plan} = this, {bindings, uniforms} = plan.dispatches[number];
     const entries = bindings.map(({binding, tensor, first_byte}) => {
       const {buffer, bytes} = this.tensors.get(tensor) ?? {buffer: flag, bytes: 4};
-      const offset = first_byte < bytes ? first_byte : 0;
-      return {binding, resource: {buffer, offset, size: Math.min(padded(bytes) - offset, plan.limits.max_binding_bytes)}};
+      // A page past the tensor's end is never touched, but it needs a buffer that no other binding writes.
+      if (first_byte && first_byte >= bytes) {
+        return {binding, resource: {buffer: this.device.createBuffer({size: 16, usage: GPUBufferUsage.STORAGE})}};
+      }
+      const size = Math.min(padded(bytes) - first_byte, plan.limits.max_binding_bytes);
+      return {binding, resource: {buffer, offset: first_byte, size}};
     });
     if (uniforms) entries.push({binding: uniforms.binding, resource: {buffer: block, size: uniforms.size}});
     return this.device.createBindGroup({layout: plan.built[number].layout, entries});
@@ -268,8 +275,9 @@ class Call {
 }
 
 function hostBytes({name, dtype, shape, given: {data}}) {
-  if (!ArrayBuffer.isView(data) || ![ARRAYS[dtype].name, ALSO_ACCEPTED[dtype]].includes(data[Symbol.toStringTag] ?? "")) {
-    throw shapeError(`${name} is ${dtype}, so its data must be a ${ARRAYS[dtype].name}, not ${data?.constructor?.name}`);
+  const wanted = ARRAYS[dtype].name;
+  if (!ArrayBuffer.isView(data) || ![wanted, ALSO_ACCEPTED[dtype]].includes(data[Symbol.toStringTag])) {
+    throw shapeError(`${name} is ${dtype}, so its data must be a ${wanted}, not ${data?.constructor?.name}`);
   }
   if (data.length !== product(shape)) {
     throw shapeError(`${name} has ${data.length} elements, but its shape [${shape}] has ${product(shape)}`);
@@ -280,7 +288,7 @@ function hostBytes({name, dtype, shape, given: {data}}) {
 function checkedBuffer({name, bytes}, buffer) {
   if (!(buffer?.usage & GPUBufferUsage.STORAGE)) throw shapeError(`${name} needs a GPUBuffer with the STORAGE usage`);
   if (buffer.size < padded(bytes)) {
-    throw shapeError(`${name} needs a buffer of ${padded(bytes)} bytes, a multiple of 16, and has one of ${buffer.size}`);
+    throw shapeError(`${name} needs a buffer of ${padded(bytes)} bytes (a multiple of 16), not ${buffer.size}`);
   }
   return buffer;
 }
@@ -406,6 +414,8 @@ export default async function load(device) {
   const usable = [...MANIFEST.variants, MANIFEST].filter((plan) => !lackOf(device, plan));
   const key = (plan) => JSON.stringify(plan.multiples ?? {});
   const plans = usable.filter((plan) => usable.find((other) => key(other) === key(plan)) === plan);
-  const build = async (plan) => ({...plan, built: await Promise.all(plan.dispatches.map((d) => buildDispatch(device, d)))});
+  const build = async (plan) => {
+    return {...plan, built: await Promise.all(plan.dispatches.map((dispatch) => buildDispatch(device, dispatch)))};
+  };
   return new Kernel(device, await watched(device, () => Promise.all(plans.map(build))));
 }

@@ -5,20 +5,22 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from kgen.codegen.manifest import Json
 from kgen.compiler.frontend import Trace
-from kgen.errors import DeviceError, ShapeError
+from kgen.errors import CompileError, DeviceError, ShapeError
 from kgen.export.reading import Variant, read_bundle
 from kgen.ir.plan import FAULT_BASE
 from kgen.ir.pointwise import evaluate_host
 from kgen.ir.types import DTYPES
 from kgen.runtime import conversion, discovery
 from kgen.runtime.array import Array
+from kgen.runtime.autograd.history import is_recorded
 from kgen.runtime.calls import Call
+from kgen.runtime.capturing.state import listening
 from kgen.runtime.copies import assign
 from kgen.runtime.device import Device
 from kgen.runtime.facts import extents_of
@@ -49,6 +51,9 @@ class LoadedProgram:
         if len(args) > len(names) or named.keys() != set(names[len(args) :]):
             raise ShapeError(f"{self.name} takes the arguments ({', '.join(names)}), each once")
         given = [*args, *(named[name] for name in names[len(args) :])]
+        if is_recorded(given):
+            message = f"{self.name} is a loaded program, which has no gradient"
+            raise CompileError(message, remedy="Call it under kg.no_grad(), or on detached arrays.")
         for name, arg in zip(names, given, strict=True):
             if isinstance(arg, Array) and arg.device._link is not self.device._link:
                 message = f"{name} is on {arg.device.name}, but {self.name} is loaded on {self.device.name}"
@@ -162,7 +167,16 @@ class _LoadedCall(Call):
         self._variant, self._executable, self._layouts, self.plan = variant, executable, layouts, variant.plan
         self._latest: tuple[str, Launches, dict[str, Any]] | None = None
 
+    def run_for_recording(self, args: Sequence[Any]) -> NoReturn:
+        self.sizes()
+
+    def sizes(self) -> NoReturn:
+        message = f"{self.traced.function.name} is a loaded program, which kg.capture cannot record"
+        raise CompileError(message, remedy="Call it outside the captured function.")
+
     def run(self, args: Sequence[Any]) -> list[Array]:
+        if listening.get():
+            self.run_for_recording(args)
         scalars = self.traced.scalar_values(args)
         # As text, since 0.0 and -0.0 are equal numbers.
         key, latest = repr(scalars), self._latest

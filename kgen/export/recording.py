@@ -120,6 +120,7 @@ class RecordedSubject(Subject):
             raise CompileError(message, remedy="Numbers in place of the signature's names may help.") from error
         finally:
             recorder.reset(token)
+        self.signature.fit(buffer.bytes // 4 for buffer in self._memory.made)
 
     def _names(self, function: Callable[..., Any], count: int, constants: Mapping[str, Any]) -> list[str]:
         signature = inspect.signature(function)
@@ -195,6 +196,7 @@ class RecordedSubject(Subject):
         tensors = {name: array._storage.handle.name for name, array in arrays.items()}
         self._calls.append(_Call(function, symbols, scalars, buffers, tensors))
         values = symbols | {name: value for name, value in scalars.items() if isinstance(value, Expr)}
+        self.signature.fit(tensor.size.substitute(values) for tensor in function.made)
         made = {}
         for tensor in function.returns:
             if tensor in function.made:

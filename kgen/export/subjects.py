@@ -6,14 +6,14 @@ import contextlib
 import dataclasses
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from kgen.codegen.manifest import Json, describe_argument, describe_plan
 from kgen.compiler.frontend import ScalarArgument, TensorArgument, infer_arguments, trace
 from kgen.compiler.pipeline import compile_plan
 from kgen.errors import CompileError
-from kgen.ir.index import variable
+from kgen.ir.index import Expr, variable
 from kgen.ir.nodes import Block, Node, walk
 from kgen.ir.plan import MAX_ELEMENTS, Fact, Facts, Plan
 from kgen.ir.signature import Parameter, parse_signature
@@ -48,8 +48,8 @@ class Signature:
                 raise CompileError(f"the signature has no extent {dim}", remedy=f"Its named extents are: {known}.")
             if type(extent) is not int or not 0 < extent <= MAX_ELEMENTS:
                 raise CompileError(f"the typical {dim} must be an integer from 1 to {MAX_ELEMENTS}, not {extent!r}")
+        self._guessed = [dim for dim in self.symbols if dim not in typical]
         self.typical = self._guess_extents(typical) | dict(typical)
-        self._guessed = self.typical.keys() - typical.keys()
 
     def __str__(self) -> str:
         return ", ".join(map(str, self.parameters.values()))
@@ -68,15 +68,15 @@ class Signature:
                 typical[dim] = min(typical.get(dim, _TYPICAL_ELEMENTS), max(1 << bits, 2))
         return typical
 
-    def fit_guesses(self, function: Function) -> None:
-        """Shrinks the guessed extents of a result that multiplies them, as an outer product does."""
-        for size in (tensor.size for tensor in function.made):
+    def fit(self, sizes: Iterable[Expr]) -> None:
+        """Lowers the guessed extents until tensors of these sizes are usual too: an outer product would not be."""
+        for size in sizes:
             dims = {atom.text: self.dimensions.get(atom.text, 1) for atom in size.variables()}
             while free := [dim for dim in self._guessed if dim in dims.values() and self.typical[dim] > 2]:
-                extents = {symbol: self.typical[dim] if isinstance(dim, str) else dim for symbol, dim in dims.items()}
-                if size.evaluate(extents) <= 4 * _TYPICAL_ELEMENTS:
+                values = {symbol: self.typical[d] if isinstance(d, str) else d for symbol, d in dims.items()}
+                if size.evaluate(values) <= 4 * _TYPICAL_ELEMENTS:
                     break
-                self.typical[max(sorted(free), key=self.typical.__getitem__)] //= 2
+                self.typical[max(free, key=self.typical.__getitem__)] //= 2
 
     def multiples(self, multiple: int) -> dict[str, int]:
         """By symbol, for the named extents that end some tensor: those are what vector loads depend on."""
@@ -152,8 +152,8 @@ class KernelSubject(Subject):
             for name, p in self.signature.parameters.items()
         ]
         traced = Traced(trace(body, arguments, constants, self.signature.literals, fast_math=kernel._fast_math))
+        self.signature.fit(tensor.size for tensor in traced.function.made)
         self._function, self.written = traced.function, traced.trace.written
-        self.signature.fit_guesses(self._function)
         self.name, self.doc = traced.function.name, traced.function.doc
         self.uses = [(name, dtype) for name, _, _, dtype in traced.integer_limits]
 

@@ -19,7 +19,7 @@ from kgen.ir.index import Expr, as_expr, at_most, total
 from kgen.runtime.recording import Symbolic
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LAYOUT_CODE = (f"{_PACKAGE}runtime{os.sep}", os.path.join(_PACKAGE, "ops", "shaping.py"))
+_LAYOUT_CODE = tuple(_PACKAGE + part.replace("/", os.sep) for part in ("runtime/", "ops/shaping", "ops/broadcasting"))
 """These compare extents only to find shortcuts, and their general path is right for all."""
 
 _SIGNS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}

@@ -198,7 +198,7 @@ def integers(value: Any, name: str) -> tuple[int, ...]:
 
 def as_shape(value: Any, name: str = "shape") -> Shape:
     shape = integers(value, name)
-    if min(shape, default=0) < 0:
+    if any(extent < 0 for extent in shape):
         raise ShapeError(f"{name} is {shape}, and no extent may be negative")
     return shape
 

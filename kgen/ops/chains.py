@@ -82,6 +82,8 @@ def chained(function: Function, operands: Sequence[Any], is_tracked: bool) -> tu
             parts.append(work[0])
         else:
             storage = operand._storage
+            if storage.is_foreign:
+                return None, []
             storage.has_readers = True
             inputs.append(operand.detach() if storage.origin and not is_tracked else operand)
             parts.append(operand._layout)

@@ -14,6 +14,7 @@ from kgen.ir.types import DType
 from kgen.ops.arguments import Data, axis_of, integer, op
 from kgen.ops.shaping import permuted, reshaped
 from kgen.runtime.array import Array
+from kgen.runtime.recording import typical
 
 _DIGIT_BITS = 4
 _BLOCK = 256
@@ -123,7 +124,8 @@ def _sort_rows(x: Array, key: Key = _ascending, tracks: bool = True, bits: int |
     rows, length = x.shape
     shifts = range(0, bits or (1 if x.dtype == kg.bool else _width(x.dtype)), _DIGIT_BITS)
     units = (x.device.limits.compute_units or 32) if x.device.limits else 2
-    if rows * length**2 <= len(shifts) * max(rows * length * _COMPARISONS_A_PASS, units * _COMPARISONS_A_WAIT):
+    elements, pairs = typical((rows * length, rows * length**2))
+    if pairs <= len(shifts) * max(elements * _COMPARISONS_A_PASS, units * _COMPARISONS_A_WAIT):
         return tuple(_sort_by_counting(x, key=key))
     origins: list[Array] = []
     for shift in shifts:

@@ -27,6 +27,8 @@ class Storage:
     """Counts the kernel calls that wrote to it."""
     has_readers = False
     """Whether deferred work may read it."""
+    is_foreign = False
+    """Whether an application may write to it unseen, so that no read of it can be deferred."""
     origin: Origin | None = None
     """Set if its content requires a gradient."""
     leaf: Leaf | None = None

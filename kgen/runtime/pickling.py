@@ -7,8 +7,12 @@ import io
 import linecache
 import pickle
 import sys
-from types import FunctionType
+import zlib
+from collections.abc import Callable
+from types import CodeType, FunctionType
 from typing import Any
+
+_MARK = "@pickled-"
 
 
 def reduce_kernel(kernel: Any) -> str | tuple[Any, ...]:
@@ -45,16 +49,29 @@ def _by_value(kernel: Any, base: Any) -> tuple[bytes, tuple[tuple[str, str], ...
             if type(thing) is type(kernel):
                 function = thing.__kgen_function__
                 is_named = function.__module__ != "__main__" and _looked_up(function) is thing
-                return function.__qualname__ if is_named else _from_function(thing)
-            reduced = super().reducer_override(thing)
-            if isinstance(thing, FunctionType) and reduced is not NotImplemented:
-                file = thing.__code__.co_filename
-                sources[file] = "".join(linecache.getlines(file, thing.__globals__))
-            return reduced
+                kind, settings = _from_function(thing)
+                # A kernel may call itself, so it must exist before its function is complete.
+                return function.__qualname__ if is_named else (object.__new__, (kind,), settings, None, None, _set_up)
+            if isinstance(thing, CodeType):
+                # The other process may have another file of this name.
+                text = "".join(linecache.getlines(thing.co_filename))
+                file = f"{thing.co_filename.partition(_MARK)[0]}{_MARK}{zlib.crc32(ascii(text).encode()):08x}"
+                sources[file] = text
+                return _code_in, (file, *self.dispatch_table[CodeType](thing))
+            return super().reducer_override(thing)
 
     stream = io.BytesIO()
     Pickler(stream).dump(kernel)
     return stream.getvalue(), tuple(sources.items())
+
+
+def _code_in(file: str, make: Callable[..., CodeType], fields: tuple[Any, ...]) -> CodeType:
+    """cloudpickle drops the name of the file."""
+    return make(*fields).replace(co_filename=file)
+
+
+def _set_up(kernel: Any, settings: tuple[Any, ...]) -> None:
+    kernel.__init__(*settings)
 
 
 @functools.lru_cache(256)

@@ -37,4 +37,6 @@ def from_wgpu(buffer: Any, dtype: Any, shape: int | Sequence[int], offset: int =
     check_fits(device, element, (first + math.prod(extents),), "the buffer")
     link: Any = device._link
     with link.lock:
-        return Array(link.backend.wrap(buffer), layout_of(device, element, extents, None, first))
+        storage = link.backend.wrap(buffer)
+    storage.is_foreign = True
+    return Array(storage, layout_of(device, element, extents, None, first))

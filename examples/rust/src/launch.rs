@@ -1,0 +1,326 @@
+//! Launches a manifest's plan on a wgpu device.
+
+use crate::manifest::{Dispatch, Manifest, Number, Plan, Scope, Step, element_bytes};
+use anyhow::{Context, Result, bail, ensure};
+use std::collections::HashMap;
+use std::path::Path;
+use wgpu::util::{BufferInitDescriptor, DeviceExt};
+use wgpu::{BufferBindingType, BufferUsages, Features};
+
+/// Row-major, and little-endian.
+#[derive(Clone)]
+pub struct HostTensor {
+    pub dtype: String,
+    pub shape: Vec<u64>,
+    pub data: Vec<u8>,
+}
+
+pub enum Input {
+    Tensor(HostTensor),
+    Scalar(Number),
+}
+
+pub struct Gpu {
+    device: wgpu::Device,
+    queue: wgpu::Queue,
+    pub info: wgpu::AdapterInfo,
+}
+
+struct Resident {
+    dtype: String,
+    shape: Vec<u64>,
+    bytes: u64,
+    buffer: wgpu::Buffer,
+}
+
+struct Call<'a> {
+    gpu: &'a Gpu,
+    plan: &'a Plan,
+    scope: Scope,
+    tensors: HashMap<&'a str, Resident>,
+    pipelines: Vec<(wgpu::BindGroupLayout, wgpu::ComputePipeline)>,
+}
+
+impl Gpu {
+    pub fn open() -> Result<Self> {
+        let instance = wgpu::Instance::default();
+        let power_preference = wgpu::PowerPreference::HighPerformance;
+        let options = wgpu::RequestAdapterOptions { power_preference, ..Default::default() };
+        let adapter = pollster::block_on(instance.request_adapter(&options))?;
+        let (device, queue) = pollster::block_on(adapter.request_device(&wgpu::DeviceDescriptor {
+            required_features: adapter.features() & (Features::SUBGROUP | Features::SHADER_INT64),
+            required_limits: adapter.limits(),
+            ..Default::default()
+        }))?;
+        Ok(Self { device, queue, info: adapter.get_info() })
+    }
+
+    fn require(&self, plan: &Plan) -> Result<()> {
+        for feature in &plan.features {
+            let needed = match feature.as_str() {
+                "subgroups" => Features::SUBGROUP,
+                "i64" => Features::SHADER_INT64,
+                _ => bail!("wgpu lacks the feature {feature}"),
+            };
+            ensure!(self.device.features().contains(needed), "the device lacks the feature {feature}");
+        }
+        let (has, needs) = (self.device.limits(), &plan.limits);
+        let threads = has.max_compute_invocations_per_workgroup.min(has.max_compute_workgroup_size_x);
+        for (what, need, most) in [
+            ("threads in a workgroup", needs.threads, threads),
+            ("bytes of shared memory", needs.shared_bytes, has.max_compute_workgroup_storage_size),
+            ("bindings", needs.bindings, has.max_storage_buffers_per_shader_stage),
+            ("lanes in a subgroup", needs.subgroup_width.unwrap_or(0), self.info.subgroup_min_size),
+        ] {
+            ensure!(need <= most, "the plan needs {need} {what}, and the device has {most}");
+        }
+        Ok(())
+    }
+
+    /// Gives the results, and updates the inputs that the kernel writes. `folder` holds the shaders.
+    pub fn run(&self, manifest: &Manifest, folder: &Path, inputs: &mut [Input]) -> Result<Vec<HostTensor>> {
+        let filters = [wgpu::ErrorFilter::Validation, wgpu::ErrorFilter::OutOfMemory];
+        let scopes = filters.map(|filter| self.device.push_error_scope(filter));
+        let mut outcome = self.run_unwatched(manifest, folder, inputs);
+        for scope in scopes.into_iter().rev() {
+            if let Some(error) = pollster::block_on(scope.pop()) {
+                outcome = Err(anyhow::anyhow!("{error}"));
+            }
+        }
+        outcome
+    }
+
+    fn run_unwatched(&self, manifest: &Manifest, folder: &Path, inputs: &mut [Input]) -> Result<Vec<HostTensor>> {
+        let scope = bind_names(manifest, inputs)?;
+        let divides = |(name, multiple): (&String, &u64)| matches!(scope.get(name), Ok(Number::Integer(n)) if n.checked_rem((*multiple).into()) == Some(0));
+        let fits = |plan: &&Plan| self.require(plan).is_ok() && plan.multiples.iter().all(divides);
+        let plan = manifest.variants.iter().find(fits).unwrap_or(&manifest.baseline);
+        self.require(plan)?;
+
+        let mut call = Call { gpu: self, plan, scope, tensors: HashMap::new(), pipelines: Vec::new() };
+        if let Some(flag) = &plan.flag {
+            call.scope.0.insert(flag.base.clone(), Number::Integer(1));
+            call.allocate(&flag.tensor, "u32", vec![], &[])?;
+        }
+        for named in &plan.values {
+            let value = call.scope.evaluate(&named.value)?;
+            call.scope.0.insert(named.name.clone(), value);
+        }
+        plan.checks.iter().try_for_each(|check| call.scope.enforce(check))?;
+        call.check_ranges()?;
+        for (argument, input) in manifest.arguments.iter().zip(&*inputs) {
+            if let Input::Tensor(tensor) = input {
+                call.allocate(&argument.name, &argument.dtype, tensor.shape.clone(), &tensor.data)?;
+            }
+        }
+        for tensor in &plan.tensors {
+            let extents = tensor.shape.iter().map(|extent| Ok(call.scope.integer(extent)?.max(0).try_into()?));
+            let shape = extents.collect::<Result<_>>()?;
+            call.allocate(&tensor.name, &tensor.dtype, shape, &[])?;
+        }
+        for dispatch in &plan.dispatches {
+            call.pipelines.push(self.build(dispatch, &manifest.target, folder)?);
+        }
+
+        call.run(&plan.steps)?;
+
+        if let Some(flag) = &plan.flag {
+            let word = u32::from_le_bytes(call.read(&flag.tensor)?.data[..].try_into()?) as usize;
+            if word > 0 {
+                bail!("{}", flag.faults.get(word - 1).context("the flag has an unknown value")?.message);
+            }
+        }
+        for (argument, input) in manifest.arguments.iter().zip(inputs) {
+            if argument.written {
+                *input = Input::Tensor(call.read(&argument.name)?);
+            }
+        }
+        plan.results.iter().map(|name| call.read(name)).collect()
+    }
+
+    fn build(
+        &self,
+        dispatch: &Dispatch,
+        target: &str,
+        folder: &Path,
+    ) -> Result<(wgpu::BindGroupLayout, wgpu::ComputePipeline)> {
+        let file = dispatch.file.as_str();
+        ensure!(Path::new(file).file_name() == Some(file.as_ref()), "{file} is not beside the manifest");
+        let code = std::fs::read(folder.join(file)).with_context(|| format!("cannot read {file}"))?;
+        let source = match target {
+            "wgsl" => {
+                // Browsers need these two lines, and wgpu refuses them.
+                let text = String::from_utf8(code)?.replace("enable subgroups;", "");
+                wgpu::ShaderSource::Wgsl(text.replace("diagnostic(off, subgroup_uniformity);", "").into())
+            }
+            "spirv" if code.len() % 4 == 0 && code.starts_with(&[3, 2, 0x23, 7]) => wgpu::util::make_spirv(&code),
+            _ => bail!("{file} is neither WGSL nor SPIR-V"),
+        };
+        let storage = dispatch.bindings.iter();
+        let entries: Vec<_> = storage
+            .map(|each| (each.binding, BufferBindingType::Storage { read_only: each.access == "read" }))
+            .chain(dispatch.uniforms.iter().map(|block| (block.binding, BufferBindingType::Uniform)))
+            .map(|(binding, ty)| wgpu::BindGroupLayoutEntry {
+                binding,
+                visibility: wgpu::ShaderStages::COMPUTE,
+                ty: wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None },
+                count: None,
+            })
+            .collect();
+        let (device, label) = (&self.device, Some(file));
+        let group = device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label, entries: &entries });
+        let layout = wgpu::PipelineLayoutDescriptor { bind_group_layouts: &[Some(&group)], ..Default::default() };
+        let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+            label,
+            layout: Some(&device.create_pipeline_layout(&layout)),
+            module: &device.create_shader_module(wgpu::ShaderModuleDescriptor { label, source }),
+            entry_point: Some(&dispatch.entry_point),
+            compilation_options: Default::default(),
+            cache: None,
+        });
+        Ok((group, pipeline))
+    }
+}
+
+fn bind_names(manifest: &Manifest, inputs: &[Input]) -> Result<Scope> {
+    let (mut scope, signature) = (Scope::default(), &manifest.signature);
+    ensure!(inputs.len() == manifest.arguments.len(), "the arguments must be {signature}");
+    for (argument, input) in manifest.arguments.iter().zip(inputs) {
+        let name = &argument.name;
+        match (input, &argument.symbols) {
+            (Input::Scalar(number), None) => {
+                if let Some((low, high)) = argument.range {
+                    let fits = matches!(number, Number::Integer(n) if (low.into()..=high.into()).contains(n));
+                    ensure!(fits, "{name} must be an integer from {low} to {high}");
+                }
+                scope.0.insert(name.clone(), *number);
+            }
+            (Input::Tensor(tensor), Some(symbols))
+                if tensor.dtype == argument.dtype && tensor.shape.len() == symbols.len() =>
+            {
+                let bytes = tensor.shape.iter().fold(element_bytes(&tensor.dtype)?, |a, b| b.saturating_mul(a));
+                let given = tensor.data.len() as u64;
+                ensure!(given == bytes, "{name} has {given} bytes, but its shape {:?} takes {bytes}", tensor.shape);
+                scope.0.extend(symbols.iter().cloned().zip(tensor.shape.iter().map(|&n| Number::Integer(n.into()))));
+            }
+            _ => bail!("{name} does not fit the signature {signature}"),
+        }
+    }
+    Ok(scope)
+}
+
+impl<'a> Call<'a> {
+    /// wgpu zeroes what `data` leaves.
+    fn allocate(&mut self, name: &'a str, dtype: &str, shape: Vec<u64>, data: &[u8]) -> Result<()> {
+        let (limits, count) = (&self.plan.limits, shape.iter().fold(1, |a, b| b.saturating_mul(a)));
+        ensure!(shape.iter().chain([&count]).all(|&n| n <= limits.max_elements), "{name} has too many elements");
+        let bytes = count * element_bytes(dtype)?;
+        let bindings = self.plan.dispatches.iter().flat_map(|dispatch| &dispatch.bindings);
+        if let Some(last) = bindings.filter(|each| each.tensor == name).map(|each| each.first_byte).max() {
+            let most = last + limits.max_binding_bytes;
+            ensure!(bytes <= most, "{name} takes {bytes} bytes, and the bundle binds at most {most}");
+        }
+        let size = bytes.max(1).next_multiple_of(16);
+        let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
+        let descriptor = wgpu::BufferDescriptor { label: Some(name), size, usage, mapped_at_creation: false };
+        let (buffer, mut words) = (self.gpu.device.create_buffer(&descriptor), data.to_vec());
+        words.resize(data.len().next_multiple_of(4), 0);
+        self.gpu.queue.write_buffer(&buffer, 0, &words);
+        self.tensors.insert(name, Resident { dtype: dtype.into(), shape, bytes, buffer });
+        Ok(())
+    }
+
+    fn tensor(&self, name: &str) -> Result<&Resident> {
+        self.tensors.get(name).with_context(|| format!("there is no tensor {name}"))
+    }
+
+    /// A range that reads a counter has no value until its repeat starts.
+    fn check_ranges(&self) -> Result<()> {
+        let most = self.plan.limits.max_elements;
+        for count in self.plan.ranges.iter().filter_map(|range| self.scope.integer(range).ok()) {
+            ensure!(count <= most.into(), "it would count to {count}, and kgen's indices end at {most}");
+        }
+        Ok(())
+    }
+
+    fn run(&mut self, steps: &[Step]) -> Result<()> {
+        for step in steps {
+            match step {
+                Step::Launch { dispatch } => self.launch(*dispatch)?,
+                Step::Repeat { counter, start, stop, step, steps } => {
+                    let (mut count, stop) = (self.scope.integer(start)?, self.scope.integer(stop)?);
+                    while if step.get() > 0 { count < stop } else { count > stop } {
+                        self.scope.0.insert(counter.clone(), Number::Integer(count));
+                        self.check_ranges()?;
+                        self.run(steps)?;
+                        count += i128::from(step.get());
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn launch(&self, number: usize) -> Result<()> {
+        let (device, limits) = (&self.gpu.device, &self.plan.limits);
+        let dispatch = self.plan.dispatches.get(number).with_context(|| format!("there is no dispatch {number}"))?;
+        let (x, y) = (self.scope.integer(&dispatch.grid[0])?, self.scope.integer(&dispatch.grid[1])?);
+        if x <= 0 || y <= 0 {
+            return Ok(());
+        }
+        ensure!(x.max(y) <= limits.max_groups.into(), "{x} by {y} workgroups are more than {}", limits.max_groups);
+
+        let mut bound = Vec::new();
+        for each in &dispatch.bindings {
+            let Resident { buffer, bytes, .. } = self.tensor(&each.tensor)?;
+            bound.push(if each.first_byte == 0 || each.first_byte < *bytes {
+                (buffer.clone(), each.first_byte)
+            } else {
+                // A page past the tensor's end is never touched, but it needs a buffer that no other binding writes.
+                let usage = BufferUsages::STORAGE;
+                (device.create_buffer_init(&BufferInitDescriptor { label: None, contents: &[0; 16], usage }), 0)
+            });
+        }
+        let mut entries = Vec::new();
+        for (each, &(ref buffer, offset)) in dispatch.bindings.iter().zip(&bound) {
+            let size = wgpu::BufferSize::new((buffer.size() - offset).min(limits.max_binding_bytes));
+            let resource = wgpu::BindingResource::Buffer(wgpu::BufferBinding { buffer, offset, size });
+            entries.push(wgpu::BindGroupEntry { binding: each.binding, resource });
+        }
+        let block;
+        if let Some(uniforms) = &dispatch.uniforms {
+            let mut contents = vec![0; uniforms.size.into()];
+            for field in &uniforms.fields {
+                let (bytes, offset) = (self.scope.get(&field.name)?.bytes(&field.r#type)?, usize::from(field.offset));
+                let place = contents.get_mut(offset..offset + bytes.len());
+                place.context("a uniform is outside its block")?.copy_from_slice(&bytes);
+            }
+            let usage = BufferUsages::UNIFORM;
+            block = device.create_buffer_init(&BufferInitDescriptor { label: None, contents: &contents, usage });
+            entries.push(wgpu::BindGroupEntry { binding: uniforms.binding, resource: block.as_entire_binding() });
+        }
+
+        let (layout, pipeline) = &self.pipelines[number];
+        let group = device.create_bind_group(&wgpu::BindGroupDescriptor { label: None, layout, entries: &entries });
+        let mut encoder = device.create_command_encoder(&Default::default());
+        let mut pass = encoder.begin_compute_pass(&Default::default());
+        pass.set_pipeline(pipeline);
+        pass.set_bind_group(0, &group, &[]);
+        pass.dispatch_workgroups(x as u32, y as u32, 1);
+        drop(pass);
+        self.gpu.queue.submit([encoder.finish()]);
+        Ok(())
+    }
+
+    fn read(&self, name: &str) -> Result<HostTensor> {
+        let (device, Resident { dtype, shape, bytes, buffer }) = (&self.gpu.device, self.tensor(name)?);
+        let (sender, receiver) = std::sync::mpsc::channel();
+        wgpu::util::DownloadBuffer::read_buffer(device, &self.gpu.queue, &buffer.slice(..), move |mapped| {
+            sender.send(mapped.map(|view| view.to_vec())).ok();
+        });
+        device.poll(wgpu::PollType::wait_indefinitely())?;
+        let mut data = receiver.recv()??;
+        data.truncate(*bytes as usize);
+        Ok(HostTensor { dtype: dtype.clone(), shape: shape.clone(), data })
+    }
+}

@@ -1,0 +1,62 @@
+//! Launches any kgen bundle of WGSL or SPIR-V from its manifest, with no Python.
+
+mod launch;
+mod manifest;
+
+use anyhow::{Context, Result, bail, ensure};
+use launch::{Gpu, HostTensor, Input};
+use manifest::{Argument, Manifest, Number};
+use std::fs;
+use std::path::Path;
+
+const USAGE: &str = "usage: kgen-host NAME.json OUTPUT_DIR ARGUMENT...
+A scalar is a number, true or false. A tensor is FILE:SHAPE, such as a.bin:2x3: raw, row-major, little-endian elements.";
+
+fn main() -> Result<()> {
+    let words: Vec<String> = std::env::args().skip(1).collect();
+    let [path, output, texts @ ..] = &words[..] else { bail!(USAGE) };
+    let (path, output) = (Path::new(path), Path::new(output));
+    let text = fs::read_to_string(path).map_err(anyhow::Error::from);
+    let manifest = text.and_then(|text| Manifest::parse(&text)).with_context(|| format!("cannot open {path:?}"))?;
+    ensure!(texts.len() == manifest.arguments.len(), "{} takes {}\n{USAGE}", manifest.name, manifest.signature);
+    let pairs = manifest.arguments.iter().zip(texts);
+    let mut inputs = pairs
+        .map(|(argument, text)| {
+            read(argument, text).with_context(|| format!("cannot read {} from {text}", argument.name))
+        })
+        .collect::<Result<Vec<_>>>()?;
+
+    let gpu = Gpu::open()?;
+    eprintln!("{} on {}", manifest.name, gpu.info.name);
+    let results = gpu.run(&manifest, path.parent().unwrap_or(path), &mut inputs)?;
+
+    fs::create_dir_all(output)?;
+    for (number, tensor) in results.iter().enumerate() {
+        write(output, &format!("result{number}.bin"), tensor)?;
+    }
+    for (number, input) in inputs.iter().enumerate() {
+        if let (true, Input::Tensor(tensor)) = (manifest.arguments[number].written, input) {
+            write(output, &format!("argument{number}.bin"), tensor)?;
+        }
+    }
+    Ok(())
+}
+
+fn read(argument: &Argument, text: &str) -> Result<Input> {
+    if argument.symbols.is_some() {
+        let (file, extents) = text.rsplit_once(':').context("a tensor is FILE:SHAPE")?;
+        let shape = extents.split_terminator('x').map(str::parse).collect::<Result<_, _>>()?;
+        return Ok(Input::Tensor(HostTensor { dtype: argument.dtype.clone(), shape, data: fs::read(file)? }));
+    }
+    Ok(Input::Scalar(match argument.dtype.as_str() {
+        "bool" => Number::Integer(text.parse::<bool>()?.into()),
+        "f32" | "f16" | "bf16" => Number::Float(text.parse()?),
+        _ => Number::Integer(text.parse()?),
+    }))
+}
+
+fn write(folder: &Path, file: &str, tensor: &HostTensor) -> Result<()> {
+    fs::write(folder.join(file), &tensor.data)?;
+    println!("{file} {} {:?}", tensor.dtype, tensor.shape);
+    Ok(())
+}
