@@ -139,3 +139,18 @@ def test_an_empty_tiles_loop_checks_no_index(simulator):
     np.testing.assert_array_equal(scaled_sums(ramp(5), np.int32([4, 0]), ids), [12, 0])
     with pytest.raises(kg.BoundsError):
         scaled_sums(ramp(5), np.int32([4, 1]), ids)
+
+
+def test_a_range_across_all_of_i32(simulator):
+    @kg.kernel
+    def rounds(low, high):
+        (i,) = kg.axes(1)
+        up, down = 0, 0
+        for _ in range(low[i], high[i], 2**29):
+            up += 1
+        for _ in range(high[i], low[i], -(10**9)):
+            down += 1
+        return up.order(i), down.order(i)
+
+    up, down = rounds(np.int32([-(2**31), 2**31 - 8, 0, 5]), np.int32([2**31 - 1] * 3 + [-(2**31)]))
+    assert (up.tolist(), down.tolist()) == ([8, 1, 4, 0], [5, 1, 3, 0])

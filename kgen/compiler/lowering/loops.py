@@ -13,6 +13,7 @@ from kgen.compiler.scheduling.schedule import Unfit
 from kgen.ir.index import INT_MAX, ceil_div, maximum, minimum
 from kgen.ir.nodes import Node, walk
 from kgen.ir.tensor import bound_axes, carried, initial_values, next_values
+from kgen.ir.types import i32, u32
 
 
 def result(context: Context, node: Node, frame: Frame) -> Sequence[Value]:
@@ -87,11 +88,22 @@ def _next(context: Context, loop: Node, position: int, frame: Frame) -> list[Nod
     return list(map(context.index.masked, values, guards, context.nodes(param, dims, frame)))
 
 
+def _rounds(context: Context, low: Expr, high: Expr, step: int) -> Expr:
+    """The distance between two i32 needs all 32 bits, so a long one is divided unsigned."""
+    rounds, emitter = ceil_div(maximum(high, low) - low, step), context.emitter
+    if step == 1 or max(high.high, high.high - low.low, -low.low) + step <= INT_MAX:
+        return rounds
+    first, end = context.index.node(low), context.index.node(high)
+    last = emitter.op("div", emitter.op("sub", emitter.bitcast(emitter.op("sub", end, first), u32), 1), step)
+    count = emitter.select(emitter.op("lt", first, end), emitter.op("add", emitter.bitcast(last, i32), 1), 0)
+    return context.index.name(count, 0, min(rounds.high, INT_MAX))
+
+
 @contextmanager
 def _range(context: Context, loop: Node, frame: Frame, begin_round: Callable[[Frame], None]) -> Iterator[Frame]:
     counter, step = loop.body.params[0], loop.attrs["step"]
     start, stop = own_bounds(context, loop.args[:2], frame)
-    rounds = ceil_div(maximum(stop, start) - start if step > 0 else start - minimum(stop, start), abs(step))
+    rounds = _rounds(context, *((start, stop) if step > 0 else (stop, start)), abs(step))
     diverges = bool(occupied(frame[dim] for dim in context.dims.of(loop.args[0].axes | loop.args[1].axes)))
     with context.team.count(rounds, counter.name, diverges) as number:
         value = start + number * step

@@ -11,6 +11,7 @@ from kgen.compiler.scheduling.dims import Dim, length_of
 from kgen.compiler.scheduling.schedule import Bits, Unfit, thread_bits
 from kgen.ir.index import INT_MAX, Expr, ceil_div, maximum
 from kgen.ir.nodes import Node
+from kgen.ir.plan import MAX_ELEMENTS
 from kgen.ir.tensor import bound_axes
 
 
@@ -29,7 +30,18 @@ def stretch_of(context: Context, dim: Dim, span: Node | None, frame: Frame, toge
     if (several or (together and occupied(tiles))) and (hull := _hull(context, span, frame)):
         return hull
     start, stop = own_bounds(context, span.args, frame)
-    return Stretch(start, maximum(stop, start) - start, stop, span, diverges=bool(occupied(tiles)))
+    return Stretch(start, distance(context, start, stop), stop, span, diverges=bool(occupied(tiles)))
+
+
+def distance(context: Context, start: Expr, stop: Expr) -> Expr:
+    """How many positions lie from `start` up to `stop`.
+
+    Near the end of i32 it gets a name, so that what is worked out from it cannot be rearranged to overflow.
+    """
+    length = maximum(stop, start) - start
+    if start == 0 or length.literal is not None or stop.high <= MAX_ELEMENTS:
+        return length
+    return context.index.name(context.index.node(length), 0, min(length.high, MAX_ELEMENTS))
 
 
 def own_bounds(context: Context, bounds: Sequence[Node], frame: Frame) -> tuple[Expr, Expr]:
@@ -62,7 +74,7 @@ def _hull(context: Context, span: Node, frame: Frame) -> Stretch | None:
     first, last = map(Intervals(leaf), span.args)
     if first.low == ANYTHING.low or last.high == ANYTHING.high:
         return None
-    return Stretch(first.low, maximum(last.high, first.low) - first.low, last.high, span, loose=True)
+    return Stretch(first.low, distance(context, first.low, last.high), last.high, span, loose=True)
 
 
 def chunk_tile(context: Context, dim: Dim, bits: Bits, stretch: Stretch, number: Expr | None) -> Tile:

@@ -1,0 +1,193 @@
+"""Shows that the tests can fail: breaks a temporary copy of kgen in one way at a time, and runs them on it.
+
+python tools/mutate.py [WORD ...]    only the mutations whose names hold one of the words
+"""
+
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parents[1]
+COMPILER_TESTS = ("tests/test_programs_aimed.py", "tests/test_regressions.py")
+
+
+class Mutation(NamedTuple):
+    name: str
+    file: str
+    old: str
+    new: str
+    tests: tuple[str, ...] = COMPILER_TESTS
+
+
+MUTATIONS = [
+    Mutation(
+        "no barrier before an exchange is read",
+        "compiler/lowering/team.py",
+        "word)\n                self.barrier()",
+        "word)",
+    ),
+    Mutation(
+        "no barrier before shared memory is reused",
+        "compiler/lowering/team.py",
+        "if self._has_phase or self._loops:",
+        "if False:",
+    ),
+    Mutation(
+        "no barrier between slabs",
+        "compiler/lowering/products.py",
+        "(number)\n        team.barrier()",
+        "(number)",
+    ),
+    Mutation(
+        "no barrier before a store in place",
+        "compiler/lowering/statements.py",
+        "context.team.barrier(storage=True)",
+        "pass",
+    ),
+    Mutation(
+        "no tail mask in reductions",
+        "compiler/lowering/reductions.py",
+        "context.present(context.dims.of(over), dims, frame)",
+        "context.present((), dims, frame)",
+    ),
+    Mutation(
+        "no tail mask in products",
+        "compiler/lowering/products.py",
+        "guards = self.context.present(self.over,",
+        "guards = self.context.present((),",
+    ),
+    Mutation("no causal mask", "compiler/lowering/context.py", "if tile.stretch.loose and", "if False and"),
+    Mutation(
+        "the identity of a float max is finite",
+        "compiler/lowering/reductions.py",
+        "(-math.inf, math.inf)",
+        "(-3e38, math.inf)",
+    ),
+    Mutation(
+        "argmax ties go to the last",
+        "compiler/lowering/reductions.py",
+        'emitter.op("lt", b[1], a[1])',
+        'emitter.op("lt", a[1], b[1])',
+    ),
+    Mutation(
+        "a scan swaps its operands",
+        "compiler/lowering/scans.py",
+        "self.combine(earlier, state), state",
+        "self.combine(state, earlier), state",
+    ),
+    Mutation(
+        "a split scan carries its own window",
+        "compiler/planning/splits.py",
+        "[previous if a is part else a for a in axes]",
+        "axes",
+    ),
+    Mutation(
+        "a store in place never races",
+        "compiler/planning/stages.py",
+        "same = position(load) == position(store) and",
+        "same =",
+    ),
+    Mutation(
+        "a load moves past a store",
+        "compiler/planning/stages.py",
+        "last = min(last, steps.index(step))",
+        "pass",
+    ),
+    Mutation(
+        "a conditional store is forwarded",
+        "compiler/planning/stores.py",
+        "return unconditional and",
+        "return",
+    ),
+    Mutation(
+        "duplicate positions need no atomics",
+        "compiler/planning/stores.py",
+        "if is_injective(node):",
+        "if True:",
+    ),
+    Mutation(
+        "every loop stays in one dispatch",
+        "compiler/planning/loops.py",
+        "elif len(modes) > 1:",
+        "elif False:",
+    ),
+    Mutation(
+        "an index may equal its extent",
+        "compiler/planning/bounds.py",
+        "at_most(high, extent - 1)",
+        "at_most(high, extent)",
+    ),
+    Mutation(
+        "a folded grid runs its spare workgroups",
+        "compiler/lowering/dispatch.py",
+        "if grid[0] * grid[1] != groups:",
+        "if False:",
+    ),
+    Mutation(
+        "a page ends one item late",
+        "compiler/lowering/memory.py",
+        "self._index.less(page * size - 1, item)",
+        "self._index.less(page * size, item)",
+    ),
+    Mutation(
+        "the cache key lacks divisibility",
+        "runtime/facts.py",
+        "(name, fact.low, fact.high, fact.multiple) for",
+        "(name, fact.low, fact.high, 1) for",
+        (COMPILER_TESTS[0], "tests/test_cache.py"),
+    ),
+    Mutation(
+        "the cache key lacks a constant's type",
+        "runtime/kernels.py",
+        "(name, kind, value) if",
+        "(name, value) if",
+        ("tests/test_cache.py",),
+    ),
+]
+
+
+def first_failure(copy: Path, tests: tuple[str, ...]) -> str | None:
+    command = [sys.executable, "-m", "pytest", "-xq", "--tb=no", "-rf", "-p", "no:cacheprovider", *tests]
+    run = subprocess.run(command, cwd=copy, capture_output=True, text=True)
+    failed = re.search(r"^FAILED (\S+)", run.stdout, re.MULTILINE)
+    if run.returncode and not failed:
+        sys.exit(f"the tests could not run:\n{run.stdout}{run.stderr}")
+    return failed and failed[1]
+
+
+def main(words: list[str]) -> int:
+    chosen = [m for m in MUTATIONS if not words or any(word in m.name for word in words)]
+    if not chosen:
+        sys.exit(f"no mutation has any of {words} in its name")
+    caught = 0
+    with tempfile.TemporaryDirectory() as directory:
+        copy = Path(directory)
+        for folder in "kgen", "tests", "examples":
+            shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__", "target"))
+        shutil.copy(ROOT / "pyproject.toml", copy)
+        if failure := first_failure(copy, tuple(dict.fromkeys(test for m in chosen for test in m.tests))):
+            sys.exit(f"{failure} fails before anything is broken")
+        for mutation in chosen:
+            path = copy / "kgen" / mutation.file
+            text = path.read_text(encoding="utf-8")
+            if text.count(mutation.old) != 1:
+                print(f"STALE     {mutation.name}: its text is not in {mutation.file} just once")
+                continue
+            # Python trusts its bytecode for a file of the same size that was changed in the same second.
+            shutil.rmtree(path.parent / "__pycache__", ignore_errors=True)
+            path.write_text(text.replace(mutation.old, mutation.new), encoding="utf-8")
+            failure = first_failure(copy, mutation.tests)
+            path.write_text(text, encoding="utf-8")
+            shutil.rmtree(path.parent / "__pycache__", ignore_errors=True)
+            caught += bool(failure)
+            print(f"caught    {mutation.name}: {failure}" if failure else f"SURVIVED  {mutation.name}", flush=True)
+    print(f"{caught} of {len(chosen)} mutations were caught")
+    return caught < len(chosen)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
