@@ -10,7 +10,7 @@ from kgen.compiler.lowering.tiles import Frame, occupied
 from kgen.compiler.planning.graph import cone, inputs
 from kgen.compiler.planning.loops import coupled_axes
 from kgen.compiler.scheduling.schedule import Unfit
-from kgen.ir.index import INT_MAX, ceil_div, maximum, minimum
+from kgen.ir.index import INT_MAX, Expr, ceil_div, maximum, minimum
 from kgen.ir.nodes import Node, walk
 from kgen.ir.tensor import bound_axes, carried, initial_values, next_values
 from kgen.ir.types import i32, u32
