@@ -73,3 +73,19 @@ def test_a_small_tally_goes_through_shared_memory(request, plain_gpu, where, op,
 def test_threads_lie_along_the_entries_of_a_sparse_row():
     (dispatch,) = kg.compile(sparse_matvec, "i32[100001], i32[3000000], f32[3000000], f32[100000]").dispatches
     assert "(t0" in next(line for line in dispatch.code.splitlines() if "entry: inner" in line)
+
+
+def blocks(out, x, *, step):
+    block, j = kg.axes(2)
+    out[block * step + j] += x[block, j]
+
+
+@pytest.mark.parametrize("step", [4, 5, 6])
+def test_blocks_need_atomics_only_if_they_overlap(simulator, step):
+    x, out, kernel = whole_numbers(70, 5), np.zeros(420, np.float32), kg.kernel(blocks)
+    expected = out.copy()
+    np.add.at(expected, np.arange(70)[:, None] * step + np.arange(5), x)
+    kernel(out, x, step=step)
+    np.testing.assert_array_equal(out, expected)
+    (dispatch,) = last_plan(kernel).steps
+    assert any(buffer.access == "atomic" for buffer in dispatch.shader.buffers) == (step < 5)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 
 from kgen.ir import index
 from kgen.ir.index import Expr
-from kgen.ir.nodes import Block, Node, walk
+from kgen.ir.nodes import Axis, Block, Node, walk
 from kgen.ir.tensor import axes_of, indices, spans
 from kgen.ir.types import i32
 
@@ -160,6 +160,7 @@ def position(access: Node) -> tuple[Hashable, ...]:
 def is_injective(store: Node) -> bool:
     """Whether no two points of a store can fall on one element."""
     told_apart = {axis for node in indices(store) if (axis := _monotonic_axis(node))}
+    told_apart.update(*(_digits(node, "fault" in store.attrs) for node in indices(store) if len(node.axes) > 1))
     windows = {axis for span in spans(store) if "length" in span.attrs for axis in span.axes}
     return store.axes - windows <= told_apart
 
@@ -170,3 +171,29 @@ def _monotonic_axis(node: Node) -> object:
             return None
         node = moving[0]
     return node.attrs["axis"] if node.op == "index" else None
+
+
+def _digits(node: Node, may_wrap: bool) -> set[Axis]:
+    """The axes of an index like `block * n + j`, if each steps over all that the lesser ones reach."""
+    steps = _steps(node, _HOST_DEPTH) or {}
+    reach = Expr(0)
+    for axis in sorted(steps, key=lambda axis: (steps[axis].low, steps[axis].high, -axis.number)):
+        if axis.extent is None or not (axis.extent == 1 or index.at_most(reach + 1, steps[axis])):
+            return set()
+        reach += steps[axis] * (axis.extent - 1)
+    return set() if may_wrap and not fits_i32(reach) else set(steps)
+
+
+def _steps(node: Node, depth: int) -> dict[Axis, Expr] | None:
+    """What each axis is multiplied by, in a sum of such products."""
+    if node.op == "index" or not node.axes:
+        return dict.fromkeys(node.axes, Expr(1))
+    if node.op not in ("add", "mul") or depth == 0:
+        return None
+    first, second = (_steps(arg, depth - 1) for arg in node.args)
+    if first is None or second is None or first.keys() & second.keys():
+        return None
+    if node.op == "add":
+        return first | second
+    factor = host_value(node.args[bool(first)])
+    return None if factor is None else {axis: step * factor for axis, step in (first | second).items()}

@@ -55,6 +55,7 @@ class _Tiler:
         self.work, self.stage, self.dims = work, stage, dims
         self.fixed = register_tiles(stage, dims)
         self.chunked = set(dims.of(a for node in stage.nodes if node.op == "tiles" for a in bound_axes(node)))
+        self.stored = [dim for dim in dims.inner if any(dim.axes[0] in store.axes for store in stage.statements)]
         self.is_column: dict[Dim, bool] = {}
         self.shapes: list[_Shape] = []
         written = traffic(work, stage.statements)
@@ -194,6 +195,10 @@ class _Tiler:
             passing = max(passing, staged * slab * itemsize // 4 // threads * (length > slab))
             outer = [d for d in self.dims.of(node.axes) if d not in self.dims.grid]
             runs = math.prod(-(-self._length(d) // size.get(d, 1)) for d in outer)
+            # A loop runs afresh for each chunk of a stored dimension, and once more for the stores that lack it.
+            for dim in self.stored if self.chunked else ():
+                chunks = -(-dim.points // size.get(dim, 1))
+                runs *= (1 if dim in outer else chunks) * (1 + (chunks > 1))
             runs *= -(-self._length(depth) // length) if is_chunk else 1
             slabs = runs * -(-length // slab)
             effort = across * efforts[columns] + (not is_resident) * down * efforts[rows]
