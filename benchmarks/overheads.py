@@ -56,6 +56,22 @@ def on_device(route: str) -> Iterator[Row]:
         "us",
         "at most 20" if route == "vulkan" else "at most 40",
     )
+
+    @kg.capture
+    def chain(y: kg.Array) -> kg.Array:
+        """Each launch waits for the one before, as in decoding."""
+        for _ in range(1000):
+            y = add(y, x)
+        return y
+
+    def ten_replays() -> None:
+        for _ in range(10):
+            chain(x)
+        device.synchronize()
+
+    replay = _median(ten_replays) * 1e2
+    np.testing.assert_array_equal(chain(x).numpy(), np.full(256, 1001))
+    yield f"replay of a captured launch, {route}", replay, "us", "at most 2.5" if route == "vulkan" else "none"
     data, target = np.random.default_rng(0).random(2**27, np.float32), "at least " + ("5" if route == "vulkan" else "3")
 
     def upload() -> kg.Array:

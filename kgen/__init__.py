@@ -16,13 +16,14 @@ from kgen.runtime.device import Device
 from kgen.runtime.discovery import best_device, device
 from kgen.runtime.kernels import Kernel
 from kgen.runtime.methods import library as _library
+from kgen.runtime.profiling import profile
 from kgen.runtime.wrapping import from_wgpu
 
 __version__ = "0.1.0"
 __all__ = [
     "Array", "BoundsError", "CompileError", "Device", "DeviceError", "Error", "Kernel", "PrecisionWarning", "Program",
     "ShapeError", "asarray", "best_device", "capture", "compile", "device", "eval", "from_wgpu", "kernel",
-    "load_program", "no_grad",
+    "load_program", "no_grad", "profile",
 ]  # fmt: skip
 __all__ += _language.__all__
 

@@ -10,6 +10,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from conftest import open_device
+from vulkan_support import open_device as open_backend  # noqa: F401
+from vulkan_support import physical, private_cache  # noqa: F401
 
 import kgen as kg
 from kgen import ops
@@ -329,6 +331,58 @@ def test_rebound_variables_and_attributes(either):
     assert runs == 3
 
 
+def test_a_training_step_is_that_of_plain_calls(either):
+    def train(wrap):
+        w = kg.asarray(np.ones(3, np.float32), requires_grad=True)
+
+        @wrap
+        def step(x, rate):
+            w.grad = None
+            loss = ((w * x - 1) ** 2).sum()
+            loss.backward()
+            with kg.no_grad():
+                w[...] -= rate * w.grad
+            return loss
+
+        losses = [step(array(1, 2, n), 0.01 * n) for n in range(1, 7)]
+        return step, [loss.item() for loss in losses] + w.tolist() + w.grad.tolist()
+
+    step, captured = train(kg.capture)
+    assert captured == train(lambda step: step)[1]
+    assert step.cache_info() == (4, 2)
+
+
+def test_gradients_reach_the_argument_of_each_call(either):
+    step = kg.capture(lambda w: (w * w).sum().backward())
+    a, b = (kg.asarray(np.full(3, n, np.float32), requires_grad=True) for n in (1, 2))
+    for w in a, a, a, b, a, b, b:
+        step(w)
+    assert (a.grad.tolist(), b.grad.tolist()) == ([8] * 3, [12] * 3)
+    a.grad = None
+    step(a)
+    assert a.grad.tolist() == [2] * 3
+
+
+def test_a_gradient_is_never_silently_lost(either):
+    w = kg.asarray(np.ones(3, np.float32), requires_grad=True)
+    forward = kg.capture(lambda x: (w * x).sum())
+    for _ in range(3):
+        with pytest.raises(kg.CompileError, match="no gradient flows back"):
+            (forward(array(1, 2, 3)) + w.sum()).backward()
+    assert forward.cache_info() == (2, 1)
+
+
+def test_a_replay_overwrites_in_order_with_deferred_work_and_backward_passes(either):
+    x, w = array(1, 1, 1), kg.asarray(np.ones(3, np.float32), requires_grad=True)
+    step = kg.capture(lambda: bump(x, 1.0))
+    step()
+    before, loss = x * 2, (w * x).sum()
+    step()
+    assert before.tolist() == [4] * 3
+    with pytest.raises(kg.Error, match=r"overwr|written|changed"):
+        loss.backward()
+
+
 def test_random_numbers_are_those_of_plain_calls(either):
     def draw(n):
         return ops.random.bits(4), ops.random.bits(4) if n > 2 else None, ops.random.bits(4, seed=n)
@@ -386,6 +440,26 @@ def test_another_thread_is_not_recorded(either):
 
     step(), step()
     assert (x.tolist()[0], y.tolist()[0]) == (2, 1)
+
+
+@pytest.mark.parametrize("force_staging", [False, True])
+def test_replays_and_timestamps_pass_the_validation_layer(private_cache, open_backend, force_staging):  # noqa: F811
+    @kg.kernel
+    def total(*xs):
+        """Has more parameters than push constants hold."""
+        (i,) = kg.axes(1)
+        return sum([x[i] for x in xs]).order(i)
+
+    with from_backend(open_backend(force_staging), pooled=True) as device:
+        ones = [array(1, 1, 1) for _ in range(17)]
+        step = kg.capture(lambda x, a: axpy(a, total(*ones), total(x, *ones[1:])))
+        results = [step(array(n, n, n), float(n)) for n in range(4)]
+        with kg.profile() as profile:
+            results.append(step(array(4, 4, 4), 4.0))
+        assert [r.tolist()[0] for r in results] == [18 * n + 16 for n in range(5)]
+        assert len(profile.events) == 3
+        del step
+        device.synchronize()
 
 
 def test_memory_stays_flat_and_is_given_back():

@@ -7,11 +7,11 @@ import sys
 from collections.abc import Sequence
 
 import kgen
-from kgen.cli import check, compile, devices
+from kgen.cli import bench, check, compile, devices, explain, tune
 from kgen.cli.sources import UsageError, UserCodeError, report
 from kgen.errors import Error
 
-_COMMANDS = {"compile": compile, "check": check, "devices": devices}
+_COMMANDS = {"compile": compile, "check": check, "explain": explain, "bench": bench, "tune": tune, "devices": devices}
 """Each is a module with `add_arguments(parser)` and `run(options) -> int`, and its help as its docstring."""
 
 

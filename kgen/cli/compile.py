@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kgen import program
-from kgen.cli.progress import progress
 from kgen.cli.sources import UsageError, find_functions, read_constants, report
 from kgen.errors import Error
 from kgen.export import EXTENSIONS, HOSTS
 from kgen.export.machines import FEATURES, VARIANTS
 from kgen.ir.signature import parse_signature
 from kgen.ir.target import PROFILES
+from kgen.runtime.progress import progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     features, variants = _names(options.features, "feature", FEATURES), _names(options.variants, "variant", VARIANTS)
-    typical = _extents(options.typical)
+    typical = read_extents(options.typical)
     if options.host and (options.output is None or options.target != "wgsl"):
         raise UsageError(f"--host {options.host} needs -o DIR, and the wgsl target")
     if options.signature is not None:
@@ -82,7 +82,7 @@ def _names(text: str, what: str, known: Sequence[str]) -> list[str]:
     return names
 
 
-def _extents(text: str) -> dict[str, int]:
+def read_extents(text: str) -> dict[str, int]:
     try:
         return {name.strip(): int(n) for name, n in (item.split("=") for item in text.split(",") if item.strip())}
     except ValueError:

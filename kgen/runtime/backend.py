@@ -1,5 +1,6 @@
 """The small interface that a GPU API implements. Arrays, caches and plans are written once, above it."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,9 @@ class Adapter:
     """discrete, integrated, virtual, cpu or unknown."""
     driver: str
     problem: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.api}:{self.number} {self.name}"
 
 
 class Step(NamedTuple):
@@ -81,6 +85,9 @@ class Backend(ABC):
 
     adapter: Adapter
     target: Target
+    has_timestamps = False
+    """If not, launches are timed on the host, between two waits."""
+    _host_times: list[float] | None = None
 
     @abstractmethod
     def allocate(self, size: int) -> Any:
@@ -111,6 +118,24 @@ class Backend(ABC):
         `starts` holds the first byte of each binding, or is None if all are 0. `uniforms` is the shader's parameter
         block, less the addresses at its start.
         """
+
+    def launch_timed(self, *arguments: Any) -> None:
+        """As `launch`, but no other work overlaps it, and `take_times` tells when it started and ended."""
+        self.synchronize()
+        start = time.perf_counter()
+        self.launch(*arguments)
+        self.synchronize()
+        self._host_times = self._host_times or []
+        self._host_times += start, time.perf_counter()
+
+    def take_times(self) -> list[float]:
+        """Waits, and gives two times in seconds for each timed launch since the last call."""
+        times, self._host_times = self._host_times or [], None
+        return times
+
+    def registers(self, shader: Shader) -> int | None:
+        """How many a thread takes, if the driver tells."""
+        return None
 
     def record(self, steps: Sequence[Step], given: int, fixed: Sequence[Any]) -> Replay:
         """The caller keeps the fixed buffers for as long as it runs the replay."""

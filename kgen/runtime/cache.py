@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import threading
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kgen.errors import DeviceError
 from kgen.ir.index import INT_MAX, INT_MIN
-from kgen.ir.plan import MAX_ELEMENTS, Fact
+from kgen.ir.plan import MAX_ELEMENTS, Fact, Facts
 from kgen.runtime.array import check_fits
 from kgen.runtime.calls import Call, CpuCall, GpuCall
 from kgen.runtime.capturing.scalars import plain
@@ -24,6 +25,7 @@ from kgen.runtime.traces import Traced
 
 if TYPE_CHECKING:
     from kgen.compiler.frontend import ScalarArgument, TensorArgument
+    from kgen.runtime.tuning.search import Search
 
 MOST_PLANS = 256
 _MOST_TRACES = 256
@@ -48,6 +50,9 @@ class Cache:
         self._pinned: dict[Hashable, set[tuple[str, ...]]] = {}
         self._plans: OrderedDict[tuple[Traced, Device, Hashable], Executable | None] = OrderedDict()
         self.hits = self.misses = 0
+        self.tuner: Callable[[Search], Executable | None] | None = None
+        """Is asked for each plan that has no tuned schedules on file, or for every plan if `retunes`."""
+        self.retunes = False
 
     def info(self) -> CacheInfo:
         return CacheInfo(self.hits, self.misses, MOST_PLANS, len(self._plans))
@@ -95,7 +100,7 @@ class Cache:
         with _compiling:
             call: Call
             if device._link:
-                call = self._gpu_call(traced, device, layouts, scalars)
+                call = self._gpu_call(traced, device, layouts, args, scalars)
             else:
                 call = CpuCall(traced, device, layouts)
                 self._keep((traced, device, None), None, (traced, device, None) not in self._plans)
@@ -105,11 +110,13 @@ class Cache:
         return call
 
     def _gpu_call(
-        self, traced: Traced, device: Device, layouts: Mapping[str, Layout], scalars: dict[str, Any]
+        self,
+        traced: Traced,
+        device: Device,
+        layouts: Mapping[str, Layout],
+        args: Sequence[Any],
+        scalars: dict[str, Any],
     ) -> GpuCall:
-        from kgen.compiler.pipeline import compile_plan
-
-        assert device._target is not None
         function, extents, placement = traced.function, extents_of(layouts), placement_of(layouts)
         if traced.needs_i64 and "i64" not in device.features:
             message = f"{function.name} uses i64, and {device.name} lacks the feature i64"
@@ -142,7 +149,7 @@ class Cache:
             if type(value) is int and INT_MIN <= value <= INT_MAX:
                 facts[name] = Fact(value, INT_MIN, INT_MAX)
         start = time.perf_counter()
-        executable = Executable(compile_plan(function, facts, device._target, device._choose), device)
+        executable = self._compile(traced, facts, device, layouts, args)
         _log_compilation(executable, layouts, time.perf_counter() - start)
         self._keep(key, executable, True)
         call = GpuCall(traced, executable, layouts)
@@ -151,6 +158,24 @@ class Cache:
         except Outgrown as error:
             raise DeviceError(error.message, error.at, error.remedy) from None
         return call
+
+    def _compile(
+        self, traced: Traced, facts: Facts, device: Device, layouts: Mapping[str, Layout], args: Sequence[Any]
+    ) -> Executable:
+        from kgen.compiler.pipeline import compile_plan
+        from kgen.runtime.tuning.choices import remembered_plan
+
+        assert device._target is not None
+        if device._choose is None:
+            if not self.retunes and (plan := remembered_plan(traced.function, facts, device, layouts)):
+                with contextlib.suppress(DeviceError):  # The driver refuses it.
+                    return Executable(plan, device)
+            if self.tuner:
+                from kgen.runtime.tuning.search import Search
+
+                if tuned := self.tuner(Search(traced, facts, device, layouts, args)):
+                    return tuned
+        return Executable(compile_plan(traced.function, facts, device._target, device._choose), device)
 
     def _keep(self, key: tuple[Traced, Device, Hashable], executable: Executable | None, is_new: bool) -> None:
         self.hits, self.misses = self.hits + (not is_new), self.misses + is_new

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from kgen.runtime.conversion import Host
 from kgen.runtime.device import Device
 from kgen.runtime.facts import extents_of, placement_of
 from kgen.runtime.layout import Layout, layout_of
+from kgen.runtime.link import profiles
 from kgen.runtime.runner import Executable, Launches, Outgrown
 from kgen.runtime.traces import Traced
 
@@ -88,7 +90,11 @@ class CpuCall(Call):
             shape = tuple(max(0, extent.evaluate(values)) for extent in tensor.shape)
             check_fits(self.device, tensor.dtype, shape, f"the tensor {tensor.name} of {function.name}")
         given = [scalars.get(name, arg) for name, arg in zip(self.traced.names, args, strict=True)]
-        return oracle.run(function, given, self.device._chunk)
+        start = time.perf_counter()
+        results = oracle.run(function, given, self.device._chunk)
+        for profile in profiles.get():
+            profile._add(function.name, function.name, "", "cpu", start=start, seconds=time.perf_counter() - start)
+        return results
 
 
 class GpuCall(Call):

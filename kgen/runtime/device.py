@@ -35,8 +35,7 @@ class Device:
     @property
     def name(self) -> str:
         """Such as "vulkan:0 NVIDIA H200", or "cpu"."""
-        adapter = self._adapter
-        return f"{adapter.api}:{adapter.number} {adapter.name}" if self._link else "cpu"
+        return str(self._adapter) if self._link else "cpu"
 
     @property
     def limits(self) -> Limits | None:

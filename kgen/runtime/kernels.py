@@ -44,13 +44,16 @@ class Kernel:
         shapes: Shapes = "auto",
         signature: str | None = None,
         fast_math: bool = False,
+        tuning_seconds: float = 0.0,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self.__kgen_function__ = function
         self._shapes, self._signature, self._fast_math = shapes, signature, fast_math
         self._parameters = Parameters(function)
         self._arity = len(self._parameters.positional)
-        self._cache = Cache(function, shapes, fast_math)
+        self._cache, self._tuning_seconds = Cache(function, shapes, fast_math), tuning_seconds
+        if tuning_seconds:
+            self._cache.tuner = lambda search: search.run_and_remember(tuning_seconds)
         self._last_call: Call | None = None
         self._rule: Callable[..., Any] | None = None
 

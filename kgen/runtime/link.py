@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,7 +16,14 @@ from kgen.errors import BoundsError, DeviceError
 from kgen.ir.plan import Fault
 from kgen.runtime.backend import Backend, Bytes, Step
 from kgen.runtime.capturing.state import listening, refuse_read_back
+from kgen.runtime.interrupts import uninterrupted
 from kgen.runtime.memory import Pool, Storage
+
+if TYPE_CHECKING:
+    from kgen.runtime.profiling import Profile
+
+profiles: ContextVar[tuple[Profile, ...]] = ContextVar("profiles", default=())
+"""Those that are open."""
 
 FORK_PROBLEM = "a GPU driver that was started before a fork cannot be used in the child process"
 FORK_REMEDY = 'Start processes with multiprocessing\'s "spawn" method, or use kg.device("cpu") in them.'
@@ -27,8 +35,7 @@ class Link:
         self.lock: AbstractContextManager[Any] = threading.RLock()
         self.pool = pool(backend)
         self.may_have_faulted = False
-        self.timer: Callable[[Step], None] | None = None
-        """While a profile is taken: is told of each launch, and each is timed."""
+        self._timed: list[tuple[Step, tuple[Profile, ...]]] = []
         self._faults: list[Fault] = []
         self._bases: dict[tuple[Fault, ...], int] = {}
         self.flag = backend.allocate(16)
@@ -45,8 +52,28 @@ class Link:
             return self._bases[key]
 
     def launch(self, step: Step, arguments: Sequence[Any]) -> None:
-        """`Backend.launch`, where there is time to see to profiles."""
-        self.backend.launch(*arguments)
+        """`Backend.launch`, timed if a profile is open."""
+        if not (opened := profiles.get()):
+            self.backend.launch(*arguments)
+            return
+        for profile in opened:
+            profile._links.add(self)
+        with uninterrupted():
+            self.backend.launch_timed(*arguments)
+            self._timed.append((step, opened))
+
+    def report_times(self) -> None:
+        """Waits for the timed launches, and gives each to the profiles that were open for it."""
+        adapter = self.backend.adapter
+        with self.lock:
+            self.backend.synchronize()
+            with uninterrupted():
+                timed, self._timed = self._timed, []
+                times = self.backend.take_times()
+        for (step, opened), start, end in zip(timed, times[::2], times[1::2], strict=True):
+            names = step.kernel, step.dispatch.shader.name, step.dispatch.schedule, str(adapter)
+            for profile in opened:
+                profile._add(*names, start=start, seconds=end - start)
 
     def upload(self, data: Bytes) -> Storage:
         with self.lock:

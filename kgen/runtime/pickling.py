@@ -37,7 +37,8 @@ def _looked_up(function: FunctionType) -> object:
 
 
 def _from_function(kernel: Any) -> tuple[Any, ...]:
-    return type(kernel), (kernel.__kgen_function__, kernel._shapes, kernel._signature, kernel._fast_math)
+    settings = kernel._shapes, kernel._signature, kernel._fast_math, kernel._tuning_seconds
+    return type(kernel), (kernel.__kgen_function__, *settings)
 
 
 def _by_value(kernel: Any, base: Any) -> tuple[bytes, tuple[tuple[str, str], ...]]:

@@ -20,6 +20,7 @@ from kgen.runtime.backend import Step
 from kgen.runtime.checks import checks_of
 from kgen.runtime.device import Device
 from kgen.runtime.layout import Layout, layout_of
+from kgen.runtime.link import profiles
 
 UNIFORM_CODES = {"f32": "f", "i32": "i", "u32": "I", "i64": "q"}
 
@@ -99,7 +100,7 @@ class Launches:
             if self._has_faults:
                 link.may_have_faulted = True
             handles.append(link.flag)
-            if self._is_plain and not link.timer:
+            if self._is_plain and not profiles.get():
                 self._launch(handles, scalars)
             else:
                 for step in self.unrolled(scalars):

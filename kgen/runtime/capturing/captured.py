@@ -20,7 +20,7 @@ from kgen.runtime.array import Array, asarray, download
 from kgen.runtime.autograd.history import tracking
 from kgen.runtime.capturing import trees
 from kgen.runtime.capturing.recorder import Recorder
-from kgen.runtime.capturing.recordings import Recording
+from kgen.runtime.capturing.recordings import Forgotten, Recording
 from kgen.runtime.capturing.scalars import exact, is_scalar, peek
 from kgen.runtime.capturing.state import listening
 from kgen.runtime.device import entered
@@ -103,6 +103,10 @@ class Captured:
         for leaf in leaves:
             if isinstance(leaf, Array):
                 key += leaf._layout, leaf.requires_grad, numbers.setdefault(leaf._storage, len(numbers))
+                # What a backward pass launches for an argument belongs to that very argument.
+                step = leaf._storage.leaf or (leaf.requires_grad and leaf._storage.origin and leaf._storage.origin.step)
+                if step and type(step) is not Forgotten:
+                    key.append(step)
             elif is_scalar(leaf):
                 scalars.append(peek(leaf))
                 key.append(leaf.__class__)
@@ -176,7 +180,7 @@ class Captured:
         finally:
             listening.reset(token)
             recorder.tape.is_open = False
-        recording = Recording(recorder, slots, outcome)
+        recording = Recording(recorder, slots, outcome, collects=form.misses < _PATIENCE // 2)
         if recording.is_replayable:
             # A variable that the function rebinds itself, such as a count of its runs, would outdate every recording.
             variables = [(r, r()) for r, was in zip(self._readers, first, strict=True) if _identity(r()) == was]

@@ -7,13 +7,14 @@ import sys
 import weakref
 from collections.abc import Callable, Sequence
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from kgen.errors import ShapeError
+from kgen.errors import CompileError, ShapeError
 from kgen.ir.types import DType
 from kgen.runtime.array import Array
+from kgen.runtime.autograd.history import Origin, Piece, Step
 from kgen.runtime.capturing.recorder import Recorder, Slot
 from kgen.runtime.capturing.replays import CpuReplay, GpuReplay
 from kgen.runtime.capturing.scalars import peek
@@ -29,10 +30,23 @@ class _Result(NamedTuple):
     slot: Slot
     layout: Layout
     array: weakref.ref[Array]
+    is_detached: bool
 
 
 class _Scalar(NamedTuple):
     place: int
+
+
+class Forgotten(Step):
+    """Stands for the history of a result, which a replay lacks. Without it, a gradient would be silently lost."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self._name = name
+
+    def pull(self, pieces: dict[int, list[Piece]]) -> NoReturn:
+        remedy = "Call backward inside the captured function, or detach its result."
+        raise CompileError(f"{self._name} is captured, so no gradient flows back through its results", remedy=remedy)
 
 
 class Recording:
@@ -45,12 +59,19 @@ class Recording:
     scratch     the rest
     """
 
-    def __init__(self, recorder: Recorder, given: list[Slot], outcome: list[Any]) -> None:
-        """`outcome` holds the only reference to the function's result, which is replaced by one built anew."""
+    def __init__(self, recorder: Recorder, given: list[Slot], outcome: list[Any], collects: bool) -> None:
+        """`outcome` holds the only reference to the function's result, which is replaced by one built anew.
+
+        Unless it `collects` garbage, which is slow, arrays that only cycles hold count as left behind.
+        """
         self._recorder, self.tape, self.given = recorder, recorder.tape, given
         held = self._take_apart(outcome)
+        self._tracked = [slot for slot in held if slot.size is not None and held[slot].origin and not held[slot].leaf]
+        self._origin = Origin(Forgotten(recorder.name), 0)
+        for slot in self._tracked:
+            held[slot].origin = self._origin
         made = [slot for slot in recorder.slots if slot.size is not None]
-        if self._find_left(made, held):
+        if collects and self._find_left(made, held):
             gc.collect()
         self.left = self._find_left(made, held)
         self._fresh = [slot for slot in held if slot.size is not None and slot not in self.left]
@@ -60,6 +81,8 @@ class Recording:
         self._watchers = [weakref.ref(s, self._dropped.append) for slot in self._kept if (s := slot.storage())]
         self._closed_over = {id(slot.storage()): slot for slot in self.closed_over}
         self._are_current = list({note.call.traced: note.call.is_current for note in recorder.notes}.values())
+        self._leaves = [(s.storage, _gradient_state(s.storage())) for s in (*given, *self.closed_over) if _has_leaf(s)]
+        self._written = [slot for slot in (*given, *self.closed_over) if slot.is_written] + self.left
         self._replay: CpuReplay | GpuReplay | None = None
         self.is_replayable = bool(recorder.notes) and all(
             result.layout.device._link is recorder.link for result in self._results if type(result) is _Result
@@ -75,7 +98,7 @@ class Recording:
             if isinstance(leaf, Array):
                 slot = self._recorder.slot(leaf._storage)
                 held[slot] = leaf._storage
-                self._results.append(_Result(slot, leaf._layout, weakref.ref(leaf)))
+                self._results.append(_Result(slot, leaf._layout, weakref.ref(leaf), leaf._is_detached))
             elif self.tape.owns(leaf):
                 self._results.append(_Scalar(leaf._place))
             elif isinstance(leaf, _CONSTANTS):
@@ -100,7 +123,7 @@ class Recording:
             if type(result) is _Result:
                 storage, array = storage_of(result.slot), result.array()
                 if array is None or array._storage is not storage:
-                    array = Array(storage, result.layout)
+                    array = Array(storage, result.layout, result.is_detached)
                 leaves.append(array.copy() if result.slot in self.left else array)
             else:
                 leaves.append(values[result.place] if type(result) is _Scalar else result)
@@ -109,8 +132,12 @@ class Recording:
     def is_stale(self) -> bool:
         if self._dropped:
             return True
-        for is_current in self._are_current:  # noqa: SIM110
+        for is_current in self._are_current:
             if not is_current():
+                return True
+        for reference, (origin, gradient) in self._leaves:
+            storage = reference()
+            if storage and storage.leaf and (storage.origin is not origin or storage.leaf.grad is not gradient()):
                 return True
         return False
 
@@ -134,4 +161,20 @@ class Recording:
             self._replay = GpuReplay(link, *parts) if link else CpuReplay(*parts)
         storages = dict(zip(self._fresh, self._replay.run(given, values), strict=True))
         storages.update(zip(self.given, given, strict=True))
+        for slot in self._written:
+            if storage := storages.get(slot) or slot.storage():
+                storage.version += 1
+        for slot in self._tracked:
+            if slot in storages:
+                storages[slot].origin = self._origin
         return self._rebuild(lambda slot: storages.get(slot) or slot.storage(), values)
+
+
+def _has_leaf(slot: Slot) -> bool:
+    return bool(getattr(slot.storage(), "leaf", None))
+
+
+def _gradient_state(storage: Any) -> tuple[object, Callable[[], object]]:
+    """Whether a parameter is frozen, and which `.grad` it has, decide what a step launches."""
+    gradient = storage.leaf.grad
+    return storage.origin, (lambda: None) if gradient is None else weakref.ref(gradient)

@@ -14,7 +14,7 @@ from kgen.runtime.array import Array
 from kgen.runtime.backend import Step
 from kgen.runtime.capturing.recorder import Note, Slot, View
 from kgen.runtime.capturing.scalars import Live
-from kgen.runtime.link import Link
+from kgen.runtime.link import Link, profiles
 from kgen.runtime.memory import Storage
 from kgen.runtime.runner import UNIFORM_CODES, narrowed
 
@@ -105,7 +105,7 @@ class GpuReplay:
                 link.backend.write([*buffers, *self._replay.fixed][number], data)
             if self._has_faults:
                 link.may_have_faulted = True
-            if link.timer:
+            if profiles.get():
                 for step, arguments in zip(self._replay.steps, self._replay.launches(buffers, words), strict=True):
                     link.launch(step, arguments)
             else:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from typing import Any
 
 from kgen.errors import DeviceError
 from kgen.ir.target import Target
@@ -19,6 +20,7 @@ from kgen.runtime.vulkan.physical import PhysicalDevice
 from kgen.runtime.vulkan.pipelines import STAGE, Layout, Pipeline, Pipelines
 from kgen.runtime.vulkan.probes import probe
 from kgen.runtime.vulkan.replays import RecordedReplay, Replays, can_record
+from kgen.runtime.vulkan.timestamps import Timestamps
 from kgen.runtime.vulkan.transfers import Transfers
 
 _BIND_POINT: int = vk.VK_PIPELINE_BIND_POINT_COMPUTE
@@ -44,6 +46,7 @@ class VulkanBackend(Backend):
             self._replays = Replays(device, queue, self._memory, self._pipelines)
             parts.callback(self._replays.close)
             parts.callback(vk.vkDeviceWaitIdle, device.handle)
+            self._timestamps, self.has_timestamps = Timestamps(device, queue), physical.timestamp_bits > 0
             self._push_layout = self._pipelines.push_layout
             self.target = self._find_target(physical)
             self._parts: ExitStack | None = parts.pop_all()
@@ -153,6 +156,23 @@ class VulkanBackend(Backend):
         made = queue.descriptor_set(layout.set_layout, len(buffers))
         vk.vkUpdateDescriptorSetWithTemplate(self._device.handle, made[0], layout.template, layout.ranges.pack(*ranges))
         vk.vkCmdBindDescriptorSets(queue.commands, _BIND_POINT, layout.handle, 0, 1, made, 0, NULL)
+
+    def launch_timed(self, *arguments: Any) -> None:
+        if not self.has_timestamps:
+            super().launch_timed(*arguments)
+            return
+        pipeline, buffers, *_ = arguments
+        with self._timestamps.around(
+            pipeline.uniform_bytes + 8 * len(buffers) + 16, len(buffers) * bool(pipeline.layout)
+        ):
+            self.launch(*arguments)
+
+    def take_times(self) -> list[float]:
+        return self._timestamps.take() if self.has_timestamps else super().take_times()
+
+    def registers(self, shader: Shader) -> int | None:
+        self._device.ensure_usable()
+        return self._pipelines.registers(shader)
 
     def record(self, steps: Sequence[Step], given: int, fixed: Sequence[Buffer]) -> Replay:
         self._device.ensure_usable()

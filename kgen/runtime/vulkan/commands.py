@@ -6,6 +6,8 @@ buffer says both whether the next command needs a barrier, and whether the devic
 """
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -188,6 +190,15 @@ class Queue:
         if self._budget <= 0:
             self._next_budget = min(2 * self._next_budget, FULL_BUDGET)
             self.submit()
+
+    @contextmanager
+    def held_open(self) -> Iterator[None]:
+        """Keeps one command's weight from closing the open submission until the block ends."""
+        self._budget += _HEAVIEST
+        try:
+            yield
+        finally:
+            self.spend(_HEAVIEST)
 
     def submit(self) -> None:
         device, commands = self._device, self.commands

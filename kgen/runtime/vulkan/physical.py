@@ -20,6 +20,7 @@ _KINDS = {
 }
 _REQUIRED = ("timelineSemaphore", "bufferDeviceAddress")
 _MATRICES, _BFLOAT16 = "VK_KHR_cooperative_matrix", "VK_KHR_shader_bfloat16"
+_STATISTICS = "VK_KHR_pipeline_executable_properties"
 _CORE_FEATURES = {
     "VkPhysicalDeviceVulkan11Features": ("storageBuffer16BitAccess",),
     "VkPhysicalDeviceVulkan12Features": (
@@ -70,6 +71,8 @@ class FeatureChain:
         groups = dict(_CORE_FEATURES)
         if _MATRICES in extensions:
             groups["VkPhysicalDeviceCooperativeMatrixFeaturesKHR"] = ("cooperativeMatrix",)
+        if _STATISTICS in extensions:
+            groups["VkPhysicalDevicePipelineExecutablePropertiesFeaturesKHR"] = ("pipelineExecutableInfo",)
         for struct, names in groups.items():
             links.append(structs.new(struct))
             self._flags |= {name: ffi.addressof(links[-1], name) for name in names}
@@ -108,7 +111,8 @@ class PhysicalDevice:
     def _query(self) -> str | None:
         found = listed("VkExtensionProperties", vk.vkEnumerateDeviceExtensionProperties, self.handle, ffi.NULL)
         offered = {text(extension.extensionName) for extension in found}
-        self.extensions = [name for name in (_MATRICES, _BFLOAT16, "VK_KHR_portability_subset") if name in offered]
+        wanted = _MATRICES, _BFLOAT16, _STATISTICS, "VK_KHR_portability_subset"
+        self.extensions = [name for name in wanted if name in offered]
         features = FeatureChain(self.extensions)
         vk.vkGetPhysicalDeviceFeatures2(self.handle, features.head)
         self.features = features.names()
@@ -118,6 +122,7 @@ class PhysicalDevice:
         if not computing:
             return "it has no compute queue"
         self.queue_family = computing[0]
+        self.timestamp_bits: int = families[self.queue_family].timestampValidBits
         memory = ffi.new("VkPhysicalDeviceMemoryProperties *")
         vk.vkGetPhysicalDeviceMemoryProperties(self.handle, memory)
         self.memory_types: list[tuple[int, int]] = [

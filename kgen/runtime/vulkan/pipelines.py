@@ -7,7 +7,7 @@ from typing import Any
 from kgen.codegen.spirv import write_spirv
 from kgen.codegen.spirv.spec import Capability
 from kgen.ir.thread import PUSH_CONSTANT_BYTES, Printed, Shader, parameter_layout
-from kgen.runtime.vulkan.api import NULL, Structs, ffi, vk
+from kgen.runtime.vulkan.api import NULL, Structs, ffi, listed, text, vk
 from kgen.runtime.vulkan.commands import Queue
 from kgen.runtime.vulkan.device import Device
 from kgen.runtime.vulkan.disk import CacheFile
@@ -15,6 +15,8 @@ from kgen.runtime.vulkan.requirements import capabilities, check_shader
 
 STAGE: int = vk.VK_SHADER_STAGE_COMPUTE_BIT
 _MAX_CACHE_BYTES = 64 << 20
+_REGISTER_STATISTICS = ("Register Count", "VGPRs", "numUsedVgprs")
+"""As NVIDIA's driver names it, then Mesa's and AMD's own for Radeons."""
 
 
 class Layout:
@@ -78,7 +80,7 @@ class Pipelines:
             "PipelineCache", initialDataSize=len(saved), pInitialData=ffi.from_buffer(saved)
         )
 
-    def build(self, shader: Shader) -> Pipeline:
+    def build(self, shader: Shader, flags: int = 0) -> Pipeline:
         device, structs = self._device, Structs()
         code = shader.code if isinstance(shader, Printed) else write_spirv(shader)
         needed = capabilities(code)
@@ -91,16 +93,37 @@ class Pipelines:
             if needed & {Capability.GroupNonUniform, Capability.CooperativeMatrixKHR}:
                 self._fix_subgroups(stage, shader.threads, structs)
             info = structs.new(
-                "VkComputePipelineCreateInfo", stage=stage[0], layout=layout.handle if layout else self.push_layout
+                "VkComputePipelineCreateInfo",
+                flags=flags,
+                stage=stage[0],
+                layout=layout.handle if layout else self.push_layout,
             )
             made = ffi.new("VkPipeline *")
-            result = vk.vkCreateComputePipelines(device.handle, self._cache, 1, info, NULL, made)
+            result = vk.vkCreateComputePipelines(device.handle, NULL if flags else self._cache, 1, info, NULL, made)
             device.check(result, f"building {shader.name} on {device.name}")
             handle = made[0]
             self.live.add(handle)
         finally:
             device.destroy("ShaderModule", module)
         return Pipeline(shader, handle, layout, self._dropped)
+
+    def registers(self, shader: Shader) -> int | None:
+        device, structs = self._device, Structs()
+        if "pipelineExecutableInfo" not in device.physical.features:
+            return None
+        pipeline = self.build(shader, vk.VK_PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR)
+        function = device.physical.instance.function
+        whole = structs.new("VkPipelineInfoKHR", pipeline=pipeline.handle)
+        parts = listed(
+            "VkPipelineExecutablePropertiesKHR", function("vkGetPipelineExecutablePropertiesKHR"), device.handle, whole
+        )
+        counts = []
+        for number in range(len(parts)):
+            part = structs.new("VkPipelineExecutableInfoKHR", pipeline=pipeline.handle, executableIndex=number)
+            query = function("vkGetPipelineExecutableStatisticsKHR")
+            found = listed("VkPipelineExecutableStatisticKHR", query, device.handle, part)
+            counts += [each.value.u64 & 0xFFFF_FFFF for each in found if text(each.name) in _REGISTER_STATISTICS]
+        return max(counts, default=0) or None
 
     def _layout(self, shader: Shader) -> Layout | None:
         key = (len(shader.buffers), bool(shader.uniforms))

@@ -12,7 +12,7 @@ from wgpu.backends.wgpu_native._api import error_handler
 
 from kgen.errors import DeviceError
 from kgen.ir.thread import Shader
-from kgen.runtime.backend import Bytes
+from kgen.runtime.backend import Bytes, Replay, Step
 from kgen.runtime.memory import Storage
 from kgen.runtime.webgpu.backend import Buffer, WebGpuBackend
 from kgen.runtime.webgpu.device import Device
@@ -133,6 +133,9 @@ class AdoptedBackend(WebGpuBackend):
                     self._require_usable(buffer, Usage.STORAGE)
             super().launch(pipeline, buffers, starts, uniforms, x, y)
             self._submit()
+
+    def record(self, steps: Sequence[Step], given: int, fixed: Sequence[Any]) -> Replay:
+        return Replay(self.launch, steps, given, fixed)
 
     def flush(self) -> None:
         with self._device.watched():

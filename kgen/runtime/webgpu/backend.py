@@ -14,12 +14,13 @@ from kgen.ir.emit import Emitter
 from kgen.ir.thread import Buffer as ShaderBuffer
 from kgen.ir.thread import Shader
 from kgen.ir.types import i32
-from kgen.runtime.backend import Backend, Bytes
+from kgen.runtime.backend import Backend, Bytes, Replay, Step
 from kgen.runtime.interrupts import uninterrupted
 from kgen.runtime.webgpu.device import Device
 from kgen.runtime.webgpu.instance import NativeAdapter
 from kgen.runtime.webgpu.native import NULL, Usage, ffi, lib
 from kgen.runtime.webgpu.pipelines import Builder, Layout, Pipeline
+from kgen.runtime.webgpu.timestamps import Timestamps
 from kgen.runtime.webgpu.transfers import Transfers
 
 _FIRST_BATCH, _LARGEST_BATCH = 2, 128
@@ -28,6 +29,7 @@ _FIRST_BATCH, _LARGEST_BATCH = 2, 128
 _GROUPS_PER_LAUNCH = 4096
 """A launch counts once more for each so many workgroups, which keeps a submission short of the driver's watchdog."""
 
+_FIRST_REPLAYED = 32
 _MOST_IN_FLIGHT = 64
 _MOST_BIND_GROUPS = 8192
 _RING_BYTES = 64 << 10
@@ -53,6 +55,8 @@ class WebGpuBackend(Backend):
         self.adapter, self.target = native.adapter, native.target
         self._device = device or Device(native)
         self._builder, self._transfers = Builder(self._device), Transfers(self._device)
+        self.has_timestamps = self._device.has_timestamps
+        self._timestamps: Timestamps | None = None
         self._groups: dict[_GroupKey, Any] = {}
         self._encoder: Any = None
         self._pass: Any = None
@@ -129,6 +133,22 @@ class WebGpuBackend(Backend):
         if self._room <= 0:
             self._submit()
 
+    def launch_timed(self, *arguments: Any) -> None:
+        if not self.has_timestamps:
+            super().launch_timed(*arguments)
+            return
+        self._submit()
+        self._timestamps = self._timestamps or Timestamps(self._device, self._transfers.read)
+        self._begin(self._timestamps.next_pass())
+        self.launch(*arguments)
+        self._submit()
+
+    def take_times(self) -> list[float]:
+        return self._timestamps.take() if self._timestamps else super().take_times()
+
+    def record(self, steps: Sequence[Step], given: int, fixed: Sequence[Any]) -> Replay:
+        return _TightReplay(self, steps, given, fixed)
+
     def flush(self) -> None:
         if self._has_writes and self._pass is None:
             self._begin()
@@ -148,16 +168,18 @@ class WebGpuBackend(Backend):
             for key in list(self._groups):
                 self._drop_group(key)
             self._transfers.close()
+            if self._timestamps:
+                self._timestamps.close()
             lib.wgpuBufferRelease(self._ring)
             self._device.lose("it was closed")
             lib.wgpuQueueRelease(self._device.queue)
             lib.wgpuDeviceRelease(self._device.handle)
 
-    def _begin(self) -> None:
+    def _begin(self, descriptor: Any = NULL) -> None:
         self._submit()
         with uninterrupted():
             self._encoder = lib.wgpuDeviceCreateCommandEncoder(self._device.handle, NULL)
-            self._pass = lib.wgpuCommandEncoderBeginComputePass(self._encoder, NULL)
+            self._pass = lib.wgpuCommandEncoderBeginComputePass(self._encoder, descriptor)
             self._room = self._batch
 
     def _submit(self) -> None:
@@ -221,3 +243,53 @@ class WebGpuBackend(Backend):
         self.read(buffer, 0, width.view(np.uint8))
         self.free(buffer)
         return int(width[0])
+
+
+class _TightReplay(Replay):
+    """WebGPU cannot run a command buffer twice, so this encodes anew, with all else worked out before."""
+
+    def __init__(self, backend: WebGpuBackend, steps: Sequence[Step], given: int, fixed: Sequence[Any]) -> None:
+        super().__init__(backend.launch, steps, given, fixed)
+        self._backend = backend
+        self._commands: list[list[Any]] = []
+        """The key of its bind group, its pipeline unless that is set, its uniforms' offset, and its grid."""
+        self._batches: list[tuple[list[list[Any]], bytearray]] = []
+        self._places: list[tuple[bytearray, int]] = []
+        room, bound = 0, None
+        for pipeline, buffers, starts, uniforms, x, y in self._ready:
+            size = pipeline.layout.uniform_bytes
+            if room <= 0 or len(self._batches[-1][1]) + size > _RING_BYTES:
+                # The first batches are short, so that the device works while the rest are encoded.
+                room, bound = min(_FIRST_REPLAYED << len(self._batches), _LARGEST_BATCH), None
+                self._batches.append(([], bytearray()))
+            commands, block = self._batches[-1]
+            key = (pipeline.layout, starts and tuple(starts), *buffers)
+            offset = ffi.new("uint32_t[1]", [len(block)]) if size else NULL
+            commands.append([key, None if pipeline is bound else pipeline.handle, int(size > 0), offset, x, y])
+            self._commands.append(commands[-1])
+            self._places.append((block, len(block)))
+            block += uniforms.ljust(size + -size % backend._alignment, b"\0")
+            room, bound = room - 1 - x * y // _GROUPS_PER_LAUNCH, pipeline
+
+    def run(self, buffers: Sequence[Any], words: bytes) -> None:
+        backend, launches = self._backend, self.launches(buffers, words)
+        if len(launches) < _FIRST_REPLAYED:  # So few are better off sharing a submission with other work.
+            for arguments in launches:
+                backend.launch(*arguments)
+            return
+        for n, _ in self._changing:
+            (_, bound, _, uniforms, _, _), (block, at), command = launches[n], self._places[n], self._commands[n]
+            command[0] = (*command[0][:2], *bound)
+            block[at : at + len(uniforms)] = uniforms
+        groups = backend._groups
+        with uninterrupted():
+            for commands, block in self._batches:
+                backend._begin()
+                encoder, backend._cursor = backend._pass, len(block)
+                backend._uniforms[: len(block)] = block
+                for key, pipeline, count, offset, x, y in commands:
+                    if pipeline is not None:
+                        _set_pipeline(encoder, pipeline)
+                    _set_bind_group(encoder, 0, groups.get(key) or backend._make_group(key), count, offset)
+                    _dispatch(encoder, x, y, 1)
+            backend._submit()

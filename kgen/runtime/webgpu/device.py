@@ -16,6 +16,8 @@ class Device:
     Nothing that failed may reach a submission: wgpu-native would end the process.
     """
 
+    has_timestamps = False
+
     def __init__(self, native: NativeAdapter) -> None:
         self.name = native.adapter.name
         self.lost: str | None = None
@@ -27,7 +29,9 @@ class Device:
             "WGPUUncapturedErrorCallback", lambda _, kind, why, *__: self._errors.append((kind, text_of(why)))
         )
         _callbacks.extend((on_lost, on_error))
-        features = ffi.new("WGPUFeatureName[]", [v for k, v in FEATURES.items() if k in native.target.features])
+        wanted = [v for k, v in FEATURES.items() if k in native.target.features]
+        self.has_timestamps = bool(lib.wgpuAdapterHasFeature(native.handle, lib.WGPUFeatureName_TimestampQuery))
+        features = ffi.new("WGPUFeatureName[]", wanted + [lib.WGPUFeatureName_TimestampQuery] * self.has_timestamps)
         now = lib.WGPUCallbackMode_AllowSpontaneous
         descriptor = {
             "requiredFeatureCount": len(features),

@@ -21,6 +21,7 @@ class Usage:
     """Of a buffer. The first two are also the modes of mapping."""
 
     MAP_READ, MAP_WRITE, COPY_SRC, COPY_DST, UNIFORM, STORAGE = 1, 2, 4, 8, 64, 128
+    QUERY_RESOLVE = 512
 
 
 class Api:

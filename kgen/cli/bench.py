@@ -1,0 +1,87 @@
+"""Time each kernel by the device's clock: GB/s, FLOP/s, and the share of the device's measured peak."""
+
+import argparse
+import functools
+import logging
+from pathlib import Path
+
+from kgen.cli import workloads
+from kgen.cli.sources import UsageError
+from kgen.cli.workloads import Workload
+from kgen.ir.nodes import walk
+from kgen.ir.types import DType, Fragment
+from kgen.performance import roofline
+from kgen.performance.costs import costs_of
+from kgen.performance.roofline import Point, scaled
+from kgen.runtime.device import Device
+from kgen.runtime.kernels import Kernel, last_plan
+from kgen.runtime.profiling import duration
+
+_F32 = "f32 arithmetic"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    workloads.add_arguments(parser)
+    parser.add_argument("-o", "--roofline", metavar="FILE.svg", help="draw the kernels against the peaks")
+
+
+def run(options: argparse.Namespace) -> int:
+    bench = _Bench(workloads.open_device(options))
+    status = workloads.for_each(options, bench.measure)
+    if not bench.points:
+        return status
+    rates = [
+        f"memory {scaled(bench.bandwidth, 'B/s')}",
+        *(f"{n} {scaled(p, 'FLOP/s')}" for n, p in bench.peaks.items()),
+    ]
+    link = bench.device._link
+    clock = "device timestamps" if link and link.backend.has_timestamps else "the host's clock"
+    print(f"Timed on {bench.device.name} by {clock}. Measured peaks: {', '.join(rates)}.")
+    if options.roofline is not None:
+        picture = roofline.draw(bench.device.name, bench.bandwidth, bench.peaks, bench.points)
+        try:
+            Path(options.roofline).write_text(picture, encoding="utf-8")
+        except OSError as error:
+            raise UsageError(f"cannot write {options.roofline}: {error.strerror}") from None
+        print(f"wrote {options.roofline}")
+    return status
+
+
+class _Bench:
+    def __init__(self, device: Device) -> None:
+        self.device, self.bandwidth = device, 0.0
+        self.peaks: dict[str, float] = {}
+        self.points: list[Point] = []
+
+    def measure(self, workload: Workload) -> str:
+        from kgen.performance import timing
+
+        device, log = self.device, logging.getLogger("kgen.bench")
+        traced, values = workload.traced(device)
+        flops, moved, is_exact = costs_of(traced.function, values)
+        log.info("timing %s", workload)
+        call = functools.partial(workload.kernel, *workload.arguments(device), **workload.constants)
+        with device:
+            seconds = timing.seconds_of(call, device)
+        if not seconds:
+            return f"{workload}: launches nothing"
+        log.info("measuring the peaks of %s", device.name)
+        self.bandwidth, self.peaks[_F32] = timing.bandwidth(device), timing.arithmetic(device)
+        units = _F32
+        if operand := _matrix_operand(workload.kernel):
+            units = f"{operand} product"
+            self.peaks[units] = timing.matrices(device, operand)
+        share, bound = max((moved / seconds / self.bandwidth, "memory"), (flops / seconds / self.peaks[units], units))
+        self.points.append(Point(workload.name, flops / max(moved, 1), flops / seconds))
+        rates = f"{moved / seconds / 1e9:,.{1 if moved > 1e9 * seconds else 3}f} GB/s, "
+        rates += f"{'at least ' * (not is_exact)}{scaled(flops / seconds, 'FLOP/s')}"
+        return f"{workload}: {duration(seconds)}, {rates}, {share:.0%} of the {bound} peak"
+
+
+def _matrix_operand(kernel: Kernel) -> DType | None:
+    plan = last_plan(kernel)
+    for dispatch in plan.dispatches() if plan else ():
+        for node in walk(dispatch.shader.body):
+            if node.op == "matrix_multiply" and isinstance(operand := node.args[0].type, Fragment):
+                return operand.element
+    return None

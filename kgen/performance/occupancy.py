@@ -1,0 +1,101 @@
+"""How many workgroups one multiprocessor of an NVIDIA GPU holds at a time, and what stops it from holding more."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from typing import NamedTuple
+
+from kgen.ir.nodes import Block, Node, walk
+from kgen.ir.thread import Shader
+from kgen.ir.types import Fragment, Vector, boolean
+
+_WARP, _REGISTER_FILE, _REGISTER_UNIT = 32, 65536, 256
+_FEWEST_REGISTERS, _MOST_REGISTERS, _SPARE_REGISTERS = 16, 255, 8
+
+
+class Architecture(NamedTuple):
+    max_warps: int
+    max_groups: int
+    shared_bytes: int
+
+
+ARCHITECTURES = {
+    "sm_70": Architecture(64, 32, 96 << 10),
+    "sm_75": Architecture(32, 16, 64 << 10),
+    "sm_80": Architecture(64, 32, 164 << 10),
+    "sm_86": Architecture(48, 16, 100 << 10),
+    "sm_89": Architecture(48, 24, 100 << 10),
+    "sm_90": Architecture(64, 32, 228 << 10),
+}
+_CARDS = {
+    "sm_90": r"G?H(20|100|200|800)",
+    "sm_89": r"GeForce RTX 40[5-9]0|L(4|20|40S?)|Ada",
+    "sm_80": r"A(30|100|800)",
+    "sm_86": r"GeForce RTX 30[5-9]0|A(2|10G?|16|40)|RTX A\d+",
+    "sm_75": r"GeForce RTX 20[678]0|GTX 16[3-6]0|T4|TITAN RTX|Quadro RTX \d+",
+    "sm_70": r"V100S?|GV100|TITAN V",
+}
+"""Neither API reports the architecture, so it is told from the card's name."""
+
+
+class Occupancy(NamedTuple):
+    groups: int
+    share: float
+    limiters: tuple[str, ...]
+
+
+def architecture_of(card: str) -> str | None:
+    if not re.search(r"NVIDIA|Tesla|GeForce|Quadro|TITAN", card):
+        return None
+    return next((name for name, pattern in _CARDS.items() if re.search(rf"\b({pattern})\b", card)), None)
+
+
+def occupancy(architecture: str, threads: int, registers: int, shared_bytes: int) -> Occupancy:
+    """`registers` are those of a thread, and `shared_bytes` those of a workgroup."""
+    limits, warps = ARCHITECTURES[architecture], -(-threads // _WARP)
+    terms = {"warps": limits.max_warps // warps}
+    if registers:
+        terms["registers"] = _REGISTER_FILE // (-(-registers * threads // _REGISTER_UNIT) * _REGISTER_UNIT)
+    if shared_bytes:
+        terms["shared memory"] = limits.shared_bytes // shared_bytes
+    terms["workgroups"] = limits.max_groups
+    groups = min(terms.values())
+    return Occupancy(groups, groups * warps / limits.max_warps, tuple(name for name in terms if terms[name] == groups))
+
+
+def estimate_registers(shader: Shader) -> int:
+    """The most words that are live at once, in the order of the shader. Drivers reorder, so it is rough."""
+    nodes = list(walk(shader.body))
+    places = {node: place for place, node in enumerate(nodes)}
+    ends = places.copy()
+
+    def note_uses(block: Block, loops: list[tuple[int, int]]) -> None:
+        for node in block.nodes:
+            for arg in map(_holder, node.args):
+                # What a loop reads from outside it stays live to the loop's end.
+                ends[arg] = max(ends[arg], places[node], *(last for first, last in loops if places[arg] < first))
+            if node.block:
+                extent = places[node], places[node] + sum(1 for _ in walk(node.block))
+                note_uses(node.block, loops if node.op == "if" else [*loops, extent])
+
+    note_uses(shader.body, [])
+    changes = [0] * (len(nodes) + 1)
+    for node in nodes:
+        changes[places[node]] += _words(node)
+        changes[ends[node]] -= _words(node)
+    return min(max(max(itertools.accumulate(changes)) + _SPARE_REGISTERS, _FEWEST_REGISTERS), _MOST_REGISTERS)
+
+
+def _holder(node: Node) -> Node:
+    """The node whose register holds this one's value."""
+    return _holder(node.args[0]) if node.op in ("get", "extract", "bitcast") else node
+
+
+def _words(node: Node) -> int:
+    kind = node.type
+    if kind is None or kind == boolean or node.op in ("const", "uniform") or _holder(node) is not node:
+        return 0
+    if isinstance(kind, Fragment):
+        return kind.length * kind.element.itemsize // 4
+    return kind.width if isinstance(kind, Vector) else max(kind.itemsize // 4, 1)

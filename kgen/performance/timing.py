@@ -1,0 +1,94 @@
+"""Times calls by the device's clock, and measures the peaks that they are held against."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import kgen as kg
+from kgen import ops
+from kgen.ir.types import DType
+from kgen.runtime.device import Device
+
+_WARM_SECONDS, _TIMED_SECONDS = 0.3, 0.2
+_FEWEST_CALLS, _MOST_CALLS = 3, 200
+_CHAINS, _UNROLLED = 16, 32
+
+
+def seconds_of(call: Callable[[], object], device: Device) -> float:
+    """The median over calls of the time in their launches. A GPU is first kept busy, so that its clocks are up."""
+    patience = 0.1 if _is_software(device) else 1.0
+    call()
+    device.synchronize()
+    start, calls = time.perf_counter(), 0
+    while not calls or time.perf_counter() - start < patience * _WARM_SECONDS:
+        for _ in range(batch := min(max(calls, 1), 16)):
+            call()
+        device.synchronize()
+        calls += batch
+    count = int(patience * _TIMED_SECONDS * calls / (time.perf_counter() - start))
+    count = min(max(count, _FEWEST_CALLS), _MOST_CALLS)
+    with kg.profile() as profile:
+        for _ in range(count):
+            call()
+    device.synchronize()
+    times, each = [event.seconds for event in profile.events], len(profile.events) // count
+    return statistics.median(sum(times[n * each : (n + 1) * each]) for n in range(count))
+
+
+def _is_software(device: Device) -> bool:
+    return device._adapter.kind == "cpu"
+
+
+@kg.kernel
+def _add(x: Any, y: Any) -> Any:
+    (i,) = kg.axes(1)
+    return (x[i] + y[i]).order(i)
+
+
+@kg.kernel
+def _multiply_add(x: Any, a: Any, b: Any, rounds: Any) -> Any:
+    """Many independent chains, so that no unit waits for a result."""
+    (i,) = kg.axes(1)
+    chain = kg.arange(_CHAINS)
+    value = x[i] + chain
+    for _ in range(rounds):
+        for _step in (None,) * _UNROLLED:
+            value = value * a + b
+    return value.order(i, chain)
+
+
+@functools.cache
+def bandwidth(device: Device) -> float:
+    """Bytes a second in an addition of arrays that no cache holds."""
+    most = device.limits.max_binding_bytes if device.limits else 1 << 30
+    size = min({"cpu": 16 << 20, "discrete": 512 << 20}.get(device._adapter.kind, 128 << 20), most) // 4096 * 1024
+    x, y = (ops.random.uniform(size=size, seed=seed, device=device) for seed in (0, 1))
+    return 12 * size / seconds_of(lambda: _add(x, y), device)
+
+
+@functools.cache
+def arithmetic(device: Device) -> float:
+    """FLOPs a second in f32 multiply-adds that touch no memory."""
+    size, rounds = (1 << 10, 8) if _is_software(device) else (1 << 19, 128)
+    x = ops.random.uniform(size=size, seed=0, device=device)
+    flops = 2 * size * _CHAINS * _UNROLLED * rounds
+    return flops / seconds_of(lambda: _multiply_add(x, 0.5, 0.25, rounds), device)
+
+
+@functools.cache
+def matrices(device: Device, dtype: DType) -> float:
+    """FLOPs a second in kgen's own large product of `dtype`. The language has no other way to the matrix units."""
+    size = 128 if _is_software(device) else 4096
+    a = ops.random.uniform(-2.0, 2.0, (size, size), seed=0, device=device).astype(dtype)
+    kg.eval(a)
+    return 2 * size**3 / seconds_of(lambda: _product(a, a), device)
+
+
+@kg.kernel
+def _product(a: Any, b: Any) -> Any:
+    m, n, k = kg.axes(3)
+    return kg.sum(a[m, k] * b[n, k], over=k).order(m, n)

@@ -1,0 +1,162 @@
+"""The JSON files that remember tuned schedules. Whatever is wrong with one, it reads as having fewer entries."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kgen.ir.tensor import Function
+from kgen.runtime.device import Device
+from kgen.runtime.layout import Layout
+
+FORMAT, VERSION = "kgen-tuning", 1
+SHIPPED_NAME = "kgen-tuning.json"
+"""A file of this name beside a kernel's source is read too."""
+
+log = logging.getLogger("kgen.tuning")
+
+
+class Key(NamedTuple):
+    kernel: str
+    digest: str
+    """Of the kernel's IR, which has its types and constants."""
+    device: str
+    driver: str
+    profile: str
+    shapes: str
+
+
+class Entry(NamedTuple):
+    schedules: list[str]
+    """The description of one for each dispatch."""
+    seconds: float
+    default_seconds: float
+
+
+def key_of(function: Function, device: Device, layouts: Mapping[str, Layout]) -> Key:
+    import dataclasses
+    import hashlib
+
+    from kgen.ir.text.printer import print_function
+
+    digest = hashlib.sha256(print_function(dataclasses.replace(function, doc="")).encode()).hexdigest()[:16]
+    adapter, shapes = device._adapter, ", ".join(map(_shape_class, layouts.values()))
+    return Key(function.name, digest, f"{adapter.api} {adapter.name}", adapter.driver, device._profile or "", shapes)
+
+
+def _shape_class(layout: Layout) -> str:
+    """Each extent up to a power of two, with the greatest of 16 and 4 that divides it: f32[1024/16, 64]."""
+    parts = []
+    for extent in layout.shape:
+        multiple = next((f"/{m}" for m in (16, 4) if extent % m == 0), "")
+        parts.append(f"{1 << max(extent - 1, 0).bit_length()}{multiple}")
+    units = [str(d) for d, stride in enumerate(layout.strides) if abs(stride) == 1]
+    placement = "" if layout.is_dense else f" strided along {' '.join(units) or 'none'}"
+    return f"{layout.dtype}[{', '.join(parts)}]{placement}" + " unaligned" * bool(layout.offset % 8)
+
+
+def own_file() -> Path:
+    """Where tuning writes, unless it is told otherwise."""
+    if chosen := os.environ.get("KGEN_TUNING"):
+        return Path(chosen)
+    shared = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("KGEN_CACHE_DIR") or Path(shared, "kgen"), "tuning.json")
+
+
+def find(function: Function, device: Device, layouts: Mapping[str, Layout]) -> Iterator[Entry]:
+    """The entries for this call: first that of the user's own file, then a shipped one."""
+    paths = [own_file(), *([Path(function.at.file).parent / SHIPPED_NAME] if function.at else [])]
+    tables = [table for table in map(read, paths) if any(key.kernel == function.name for key in table)]
+    if tables:
+        key = key_of(function, device, layouts)
+        yield from (table[key] for table in tables if key in table)
+
+
+def read(path: Path) -> dict[Key, Entry]:
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return {}
+    return _parsed(path, (status.st_ino, status.st_mtime_ns, status.st_size))
+
+
+@functools.lru_cache(16)
+def _parsed(path: Path, _: object) -> dict[Key, Entry]:
+    document = _document(path)
+    if not (_is_ours(document) and isinstance(document.get("entries"), list)):
+        log.info("ignoring %s: it is damaged, or no %s file of version %d", path, FORMAT, VERSION)
+        return {}
+    return dict(filter(None, map(_entry, document["entries"])))
+
+
+def _document(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return None
+
+
+def _is_ours(document: Any) -> bool:
+    return isinstance(document, dict) and (document.get("format"), document.get("version")) == (FORMAT, VERSION)
+
+
+def _entry(item: Any) -> tuple[Key, Entry] | None:
+    if not (isinstance(item, dict) and isinstance(item.get("schedules"), list)):
+        return None
+    texts: list[Any] = [item.get(name) for name in Key._fields]
+    times: list[Any] = [item.get(name) for name in Entry._fields[1:]]
+    if all(isinstance(text, str) for text in texts + item["schedules"]) and all(type(t) in (int, float) for t in times):
+        return Key(*texts), Entry(item["schedules"], *times)
+    return None
+
+
+def store(path: Path, key: Key, entry: Entry) -> None:
+    """Adds an entry. A reader sees the old file or the new. Raises OSError, also for another program's file."""
+    import tempfile
+
+    path = Path(os.path.realpath(path))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with _locked(path.parent):
+        if path.exists() and not _is_replaceable(path):
+            raise FileExistsError(0, f"it is no {FORMAT} file of version {VERSION}")
+        entries = [key._asdict() | e._asdict() for key, e in sorted((read(path) | {key: entry}).items())]
+        descriptor, draft = tempfile.mkstemp(".tmp", dir=path.parent)
+        try:
+            with open(descriptor, "w", encoding="utf-8") as file:
+                json.dump({"format": FORMAT, "version": VERSION, "entries": entries}, file, indent=1)
+                file.write("\n")
+                file.flush()
+                os.fsync(descriptor)
+            os.chmod(draft, 0o644)
+            os.replace(draft, path)
+        finally:
+            Path(draft).unlink(missing_ok=True)
+
+
+def _is_replaceable(path: Path) -> bool:
+    """Whether it is of this version, or damaged: empty, cut short, or unreadable in kgen's own place."""
+    if not path.is_file():
+        return False
+    if (document := _document(path)) is not None:
+        return _is_ours(document)
+    start = path.read_bytes()[:100]
+    return not start.strip() or FORMAT.encode() in start or path.name in (SHIPPED_NAME, "tuning.json")
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Keeps two processes from losing each other's entries, where the system can lock a folder."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(ImportError, OSError):
+            import fcntl
+
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
