@@ -1,9 +1,12 @@
 """Small kernels that were once compiled wrongly, with NumPy's answers. The simulator also checks how they run."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
 import kgen as kg
+from kgen.runtime.device import steered
 from tests.programs.devices import open_device
 
 
@@ -154,3 +157,22 @@ def test_a_range_across_all_of_i32(simulator):
 
     up, down = rounds(np.int32([-(2**31), 2**31 - 8, 0, 5]), np.int32([2**31 - 1] * 3 + [-(2**31)]))
     assert (up.tolist(), down.tolist()) == ([8, 1, 4, 0], [5, 1, 3, 0])
+
+
+@kg.kernel
+def first_row(x):
+    (c,) = kg.axes(1)
+    return x.get(0, c).order(c)
+
+
+def test_only_the_first_page_of_a_large_tensor_is_read():
+    with open_device("small-pages"):
+        np.testing.assert_array_equal(first_row(ramp(400, 9)), ramp(9))
+
+
+def test_a_driver_takes_a_page_that_the_shader_never_uses(plain_gpu):
+    paged, target = steered(plain_gpu), plain_gpu._target
+    limits = dataclasses.replace(target.limits, max_binding_bytes=4096)
+    paged._target = dataclasses.replace(target, limits=limits, features=target.features - {"addresses"})
+    with paged:
+        np.testing.assert_array_equal(first_row(ramp(400, 9)), ramp(9))

@@ -98,6 +98,7 @@ def _shader(context: Context, name: str) -> Shader:
     hide_infinities(body)
     nodes = list(walk(body))
     used = {node.attrs["buffer"] for node in nodes if "buffer" in node.attrs}
+    used |= context.memory.last_pages(used)
     buffers = sorted(
         (b for b in context.memory.bindings if b in used), key=lambda b: ("read", "write", "atomic").index(b.access)
     )

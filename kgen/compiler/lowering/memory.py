@@ -49,6 +49,10 @@ class Memory:
             used.setdefault(home, []).append(width)
         return {home: min(widths) for home, widths in used.items() if len(widths) > 1}
 
+    def last_pages(self, used: set[Buffer]) -> set[Buffer]:
+        """These are bound even if no access can reach them, since they tell the host how large a tensor may be."""
+        return {buffers[-1] for buffers in self._pages.values() if not used.isdisjoint(buffers)}
+
     def report(self, fault: int | Fault, condition: Node) -> None:
         emitter = self._emitter
         number = fault if isinstance(fault, int) else self._work.fault(fault)
