@@ -8,7 +8,9 @@ from typing import Any
 import kgen as kg
 from kgen.errors import ShapeError
 from kgen.ops.arguments import Data, integer, number, op
+from kgen.ops.attention_gradients import attention_backward
 from kgen.ops.stretching import broadcast, stretched_to
+from kgen.runtime.autograd.history import is_recorded
 from kgen.runtime.layout import Shape
 from kgen.runtime.recording import typical
 
@@ -103,6 +105,9 @@ def _how_to_cut(heads: int, rows: int, keys: int) -> dict[str, Any]:
     return {"tiled": True, "part": max(_SHORTEST_PART, 1 << (keys * tiles // _ENOUGH_TILES).bit_length() >> 1)}
 
 
+_attention.backward(attention_backward)
+
+
 @functools.lru_cache(1024)
 def _attention_constants(q: Shape, k: Shape, v: Shape, mask: Shape | None, causal: bool) -> dict[str, Any]:
     if not len(q) == len(k) == len(v) == 4:
@@ -123,7 +128,10 @@ def attention(q: Data, k: Data, v: Data, mask: Data = None, causal: bool = False
     """
     constants = _attention_constants(q.shape, k.shape, v.shape, None if mask is None else mask.shape, bool(causal))
     tensors = (q, k, v) if mask is None else (q, k, v, mask)
-    return _attention(*tensors, **constants, scale=None if scale is None else number(scale, "scale"))
+    scale = None if scale is None else number(scale, "scale")
+    if is_recorded(tensors):
+        return _attention(*tensors, **constants, scale=scale, logsumexp=True)[0]
+    return _attention(*tensors, **constants, scale=scale)
 
 
 def _rotated(

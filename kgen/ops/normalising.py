@@ -157,7 +157,7 @@ def batch_norm(
         return _batch_norm(x, running_mean, running_var, *rest, weighted=weighted)
     out, mean, variance = _batch_norm_training(x, *rest, weighted=weighted)
     if running_mean is not None:
-        _track(running_mean, running_var, mean, variance, number(momentum, "momentum"))
+        _track(running_mean, running_var, mean.detach(), variance.detach(), number(momentum, "momentum"))
     return out
 
 

@@ -88,7 +88,7 @@ def pull_back_reduction(graph: Graph, node: Node, term: Term) -> Term:
     """The gradient of what a sum, prod, max or min runs over."""
     do, operand, kind, over = graph.op, node.args[0], node.attrs["kind"], node.attrs["over"]
     # A gate left open would wrap the terms of a sum of products, which then could not be tiled.
-    value = graph.gated(*term)
+    value = graph.masked(*term)
     if kind == "sum":
         return Term(value)
     if kind == "prod":

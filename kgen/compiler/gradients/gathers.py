@@ -122,7 +122,7 @@ class Gatherer:
                 if (mask.axis in factor.axes.difference(hidden) if mask.axis else mask.holds.axes <= moved.axes)
             ]
             unused = [mask for mask in unused if mask not in own]
-            factors.append(self._masked(moved, [mask.holds for mask in own if not self._is_implied(mask, factor)]))
+            factors.append(graph.masked(moved, [mask.holds for mask in own if not self._is_implied(mask, factor)]))
         factors += [graph.where(mask.holds, 1, 0) for mask in unused]
         value = graph.reduce("sum", graph.fold("mul", factors), [*bound.values(), *inversion.over])
         if not outside or not inversion.over:
@@ -141,13 +141,6 @@ class Gatherer:
             index.attrs.get("axis") is mask.axis and self._positions.same(length, extent)
             for index, extent in zip(load.args, load.attrs["tensor"].shape, strict=True)
         )
-
-    def _masked(self, factor: Node, gates: list[Node]) -> Node:
-        graph, masked = self._graph, self._graph.gated(factor, gates)
-        # Matrix units take only factors that are seen to be narrow.
-        if gates and factor.op == "cast" and factor.args[0].dtype.kind == "f":
-            return graph.cast(graph.cast(masked, factor.args[0].dtype), f32)
-        return masked
 
 
 def _factors(value: Node) -> list[Node]:

@@ -95,6 +95,13 @@ class Graph:
     def gated(self, value: Node, gates: Sequence[Node]) -> Node:
         return self.where(self.fold("and", gates), value, 0, value.dtype) if gates else value
 
+    def masked(self, factor: Node, gates: Sequence[Node]) -> Node:
+        """As `gated`, but a narrow float is still seen to be one, as the factors of matrix units must be."""
+        masked = self.gated(factor, gates)
+        if gates and factor.op == "cast" and factor.args[0].dtype.kind == "f":
+            return self.cast(self.cast(masked, factor.args[0].dtype), f32)
+        return masked
+
     def total(self, terms: Sequence[Term]) -> Term:
         """Keeps the gates that all the terms share."""
         shared = tuple(gate for gate in terms[0].gates if all(gate in term.gates for term in terms))
