@@ -176,3 +176,13 @@ def test_a_driver_takes_a_page_that_the_shader_never_uses(plain_gpu):
     paged._target = dataclasses.replace(target, limits=limits, features=target.features - {"addresses"})
     with paged:
         np.testing.assert_array_equal(first_row(ramp(400, 9)), ramp(9))
+
+
+def test_a_pool_that_cannot_be_filled_is_refused():
+    @kg.kernel
+    def running(x, y):
+        (i,) = kg.axes(1)
+        return kg.scan(lambda a, b: (a[0] * b[0], a[1] * b[0] + b[1]), (x[i], y[i]), over=i)[1].order(i)
+
+    with open_device("small-pages"), pytest.raises(kg.DeviceError, match="24 storage bindings"):
+        running(kg.asarray(ramp(14738, dtype=np.int32))[::2], kg.asarray(ramp(7369, dtype=np.uint16)))

@@ -153,7 +153,7 @@ MUTATIONS = [
 def first_failure(copy: Path, tests: tuple[str, ...]) -> str | None:
     command = [sys.executable, "-m", "pytest", "-xq", "--tb=no", "-rf", "-p", "no:cacheprovider", *tests]
     run = subprocess.run(command, cwd=copy, capture_output=True, text=True)
-    failed = re.search(r"^FAILED (\S+)", run.stdout, re.MULTILINE)
+    failed = re.search(r"^FAILED (.+?)(?: - .*)?$", run.stdout, re.MULTILINE)
     if run.returncode and not failed:
         sys.exit(f"the tests could not run:\n{run.stdout}{run.stderr}")
     return failed and failed[1]

@@ -29,8 +29,10 @@ def _pool(work: Work, stage: Stage, excess: int) -> list[Stage]:
     for tensor in chosen:
         offsets.append(offsets[-1] + ceil_div(tensor.size, 4) * 4)
     pool = work.scratch("pool", u32, offsets[-1:])
-    if sum(pages(work, tensor) for tensor in chosen) - pages(work, pool) < excess:
-        limits = work.target.limits
+    limits, taken = work.target.limits, [pages(work, tensor) for tensor in chosen]
+    # The stage that copies a tensor in binds both it and the pool.
+    filling = max(taken, default=0) + pages(work, pool) + work.target.cuts_loops
+    if sum(taken) - pages(work, pool) < excess or filling > limits.max_bindings:
         raise DeviceError(
             f"{work.name} needs more than the device's {limits.max_bindings} storage bindings "
             f"of {limits.max_binding_bytes >> 20} MiB each",
