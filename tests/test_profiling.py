@@ -169,11 +169,32 @@ def test_explain_counts_loops(command):
     assert ten - none == 10 * (one - none) > 0
 
 
+def _tell_registers(backend, monkeypatch, count):
+    """Answers the two queries of VK_KHR_pipeline_executable_properties as NVIDIA's driver would."""
+    from kgen.runtime.vulkan.api import ffi, vk
+
+    def executables(device, pipeline, number, items):
+        number[0] = 1
+        return 0
+
+    def statistics(device, executable, number, items):
+        number[0] = 2
+        for n, (name, value) in enumerate([(b"Binary Size", 4096), (b"Register Count", count)] if items else []):
+            assert items[n].sType == vk.VK_STRUCTURE_TYPE_PIPELINE_EXECUTABLE_STATISTIC_KHR
+            items[n].name, items[n].value.u64 = name, value
+        return 0
+
+    answers = {"vkGetPipelineExecutablePropertiesKHR": executables, "vkGetPipelineExecutableStatisticsKHR": statistics}
+    physical = backend._device.physical
+    monkeypatch.setattr(physical, "features", physical.features | {"pipelineExecutableInfo"})
+    monkeypatch.setattr(physical.instance, "function", lambda name: ffi.callback(f"PFN_{name}", answers[name], -1))
+
+
 def test_explain_takes_registers_from_a_driver_that_tells(command, monkeypatch):
     backend = open_device("vulkan")._link.backend
     arguments = "explain", EXAMPLES, "--device", "vulkan", "--kernel", "saxpy", "--arch", "sm_80"
     assert "(an estimate)" in command(*arguments)[1] or "pipelineExecutableInfo" in backend._device.physical.features
-    monkeypatch.setattr(backend, "registers", lambda shader: 64)
+    _tell_registers(backend, monkeypatch, 64)
     out = command(*arguments)[1]
     assert "64 a thread (from the driver)" in out and re.search("50% on sm_80: .* limited by registers", out)
 

@@ -62,6 +62,8 @@ class _GlslPrinter(Printer):
         self._extensions: set[str] = set()
         self._rounds_halves = False
         self._block_names = {b: self.names.fresh(f"{self.buffer_names[b]}_memory") for b in shader.buffers}
+        parts = dict.fromkeys((n.attrs["buffer"], n.attrs["size"]) for n in self.nodes if n.op == "store_part")
+        self._part_names = {(b, size): self.names.fresh(f"{self.buffer_names[b]}_part") for b, size in parts}
 
     def module(self) -> str:
         shader = self.shader
@@ -103,6 +105,14 @@ class _GlslPrinter(Printer):
                 lines.append(
                     f"layout(std430, binding = {binding}) {block} {{ {item} {self.buffer_names[buffer]}[]; }};"
                 )
+        for (buffer, size), name in self._part_names.items():
+            bits, qualifiers = 8 * size, "coherent " * (buffer in coherent)
+            self._extensions |= {
+                f"GL_EXT_shader_{bits}bit_storage",
+                f"GL_EXT_shader_explicit_arithmetic_types_int{bits}",
+            }
+            layout = f"std430, buffer_reference, buffer_reference_align = {size}"
+            lines.append(f"layout({layout}) {qualifiers}buffer {name} {{ uint{bits}_t item; }};")
         return lines
 
     def _parameters(self) -> list[str]:
@@ -216,6 +226,10 @@ class _GlslPrinter(Printer):
     def effect(self, node: Node, args: list[Code]) -> str:
         if node.op == "barrier":
             return "groupMemoryBarrier(); barrier();" if node.attrs.get("storage") else "barrier();"
+        if node.op == "store_part":
+            buffer, size = node.attrs["buffer"], node.attrs["size"]
+            address = f"params.{self.buffer_names[buffer]} + uint64_t({args[0].text}) * {size}ul"
+            return f"{self._part_names[buffer, size]}({address}).item = uint{8 * size}_t({args[1].text});"
         item = self._item(node.attrs["buffer"], args[0]).text
         if node.attrs["buffer"].access != "atomic":
             return f"{item} = {args[1].text};"

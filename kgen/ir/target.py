@@ -54,8 +54,8 @@ class Target:
     """Limits and features to compile for.
 
     Features: "subgroups" (shuffles, with `thread % width` as the lane), "i64", "half_rounding" (`pack_half`), "f16"
-    (reported, but needed only by matrix units), and "addresses" (buffers are passed by address, so neither their
-    number nor their size is limited).
+    (reported, but needed only by matrix units), "addresses" (buffers are passed by address, so neither their
+    number nor their size is limited), and with that, "narrow_stores" (`store_part`).
     """
 
     limits: Limits

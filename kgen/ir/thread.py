@@ -28,6 +28,9 @@ var             initial                          A variable of any type, set afr
 get / set       var / var value
 load            index [guard]        buffer      One item of the buffer. Where the guard is false: zeros, and no access.
 store           index value          buffer
+store_part      index bits           buffer,     Stores only the low `size` bytes of a u32, 1 or 2. `index` counts such
+                                     size        parts. Other threads may load the item meanwhile, for its other parts.
+                                                 For addressed shaders, and needs "narrow_stores".
 atomic          index value          buffer,     `kind` is add, min, max, and, or. No result. On an atomic buffer,
                                      kind        `load` and `store` are atomic too.
 exchange        index expected new   buffer      Compare and swap; true if it stored. It may fail for no reason.
@@ -53,7 +56,7 @@ from typing import Literal
 from kgen.ir.nodes import Block, Node
 from kgen.ir.types import DType, Type, Vector
 
-EFFECTS = frozenset({"set", "store", "atomic", "exchange", "break_if", "exit_if", "barrier"})
+EFFECTS = frozenset({"set", "store", "store_part", "atomic", "exchange", "break_if", "exit_if", "barrier"})
 
 
 @dataclass(eq=False, slots=True)

@@ -22,6 +22,7 @@ TARGETS = {
     "small-tensor-cores": _limited(tensor_core_target(), compute_units=2),
     "width-4": _subgroups(4, 1, "i64"),
     "width-8": _subgroups(8, 4, "i64", "addresses"),
+    "narrow-stores": _subgroups(32, 4, "i64", "addresses", "narrow_stores"),
     "width-16": _subgroups(16, 16, "half_rounding"),
     "width-64": _subgroups(64, 60, "i64"),
     "width-128": _subgroups(128, 1),

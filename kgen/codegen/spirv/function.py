@@ -9,7 +9,7 @@ from kgen.codegen.spirv.module import Module, u64
 from kgen.codegen.spirv.spec import BuiltIn, Capability, Decoration, Glsl, Op, Scope, Semantics, Storage
 from kgen.ir.nodes import Block, Node, walk
 from kgen.ir.thread import Shader
-from kgen.ir.types import DType, Fragment, Type, Vector, boolean, f16, f32, i32, u32
+from kgen.ir.types import DType, Fragment, Type, Vector, boolean, f16, f32, i32, u8, u16, u32
 
 # By op, then by the kind of the first operand.
 _INSTRUCTIONS = {
@@ -225,12 +225,17 @@ class FunctionWriter:
         buffer, index = node.attrs["buffer"], node.args[0]
         if is_outside(buffer, index):
             return self._memory.item(buffer, self._module.constant(0, i32))
-        # A driver cannot know that `i + 4` does not wrap, and would compute each such address afresh.
-        if index.op == "add" and self._memory.has_address(buffer):
+        if self._memory.has_address(buffer):
+            return self._memory.item(buffer, *self._split(index))
+        return self._memory.item(buffer, self._ids[index])
+
+    def _split(self, index: Node) -> tuple[int, int]:
+        """A driver cannot know that `i + 4` does not wrap, and would compute each such address afresh."""
+        if index.op == "add":
             for rest, last in index.args, index.args[::-1]:
                 if last.op == "const" and last.attrs["value"] > 0:
-                    return self._memory.item(buffer, self._ids[rest], last.attrs["value"])
-        return self._memory.item(buffer, self._ids[index])
+                    return self._ids[rest], last.attrs["value"]
+        return self._ids[index], 0
 
     def _write_load(self, node: Node) -> int:
         module = self._module
@@ -253,6 +258,12 @@ class FunctionWriter:
             self._module.statement(Op.AtomicStore, pointer, *self._memory.atomic_operands(buffer), value)
         else:
             self._module.statement(Op.Store, pointer, value, *self._memory.operands(buffer, writes=True))
+
+    def _write_store_part(self, node: Node) -> None:
+        module, buffer, dtype = self._module, node.attrs["buffer"], u8 if node.attrs["size"] == 1 else u16
+        pointer = self._memory.part(buffer, dtype, *self._split(node.args[0]))
+        bits = module.value(Op.UConvert, module.type(dtype), self._ids[node.args[1]])
+        module.statement(Op.Store, pointer, bits, *self._memory.operands(buffer, writes=True, size=dtype.itemsize))
 
     def _write_atomic(self, node: Node) -> None:
         buffer = node.attrs["buffer"]

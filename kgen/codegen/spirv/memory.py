@@ -6,6 +6,7 @@ from kgen.ir.thread import PUSH_CONSTANT_BYTES, Buffer, Shader, parameter_layout
 from kgen.ir.types import DType, i64
 
 _READ_ONLY = (Decoration.NonWritable, Decoration.Restrict)
+_NARROW_ACCESS = {1: Capability.StorageBuffer8BitAccess, 2: Capability.StorageBuffer16BitAccess}
 
 
 class Memory:
@@ -18,7 +19,8 @@ class Memory:
         self._bases: dict[Buffer, int] = {}
         self._item_pointers: dict[Buffer, int] = {}
         self._cell_pointers: dict[Buffer, int] = {}
-        self._operands: dict[tuple[Buffer, bool], tuple[int, ...]] = {}
+        self._operands: dict[tuple[Buffer, bool, int], tuple[int, ...]] = {}
+        self._part_cells: dict[tuple[Buffer, DType], int] = {}
         if first or shader.uniforms:
             self._declare_parameters(shader, first)
         for number, buffer in enumerate(shader.buffers):
@@ -51,8 +53,7 @@ class Memory:
     def _declare_storage(self, buffer: Buffer, number: int) -> None:
         module, item = self._module, self._module.type(buffer.item)
         if self._addressed:
-            coherent = [Decoration.Coherent] * (buffer in self._coherent and not module.has_matrices)
-            decorations = _READ_ONLY if buffer.access == "read" else coherent
+            decorations = self._decorations(buffer)
             self._bases[buffer] = self._parameter(number, u64)
             # Only a member of a structure can say that it is read-only, so each item is seen as one.
             self._cell_pointers[buffer] = self._physical_pointer(module.structure([item], [0], *decorations))
@@ -65,6 +66,10 @@ class Memory:
         # wgpu refuses Coherent. Like its own SPIR-V, this relies on the barrier alone within a workgroup.
         if buffer.access == "read":
             module.decorate(self._bases[buffer], Decoration.NonWritable)
+
+    def _decorations(self, buffer: Buffer) -> tuple[int, ...]:
+        is_coherent = buffer in self._coherent and not self._module.has_matrices
+        return _READ_ONLY if buffer.access == "read" else (Decoration.Coherent,) * is_coherent
 
     def _physical_pointer(self, pointee: int) -> int:
         self._module.capabilities.add(Capability.PhysicalStorageBufferAddresses)
@@ -93,26 +98,42 @@ class Memory:
             return module.value(Op.AccessChain, pointer, base, index)
         if not self._addressed:
             return module.value(Op.AccessChain, pointer, base, module.word(0), index)
+        address = self._address(buffer, index, further, _item_bytes(buffer))
+        cell = module.value(Op.ConvertUToPtr, self._cell_pointers[buffer], address)
+        return module.value(Op.AccessChain, pointer, cell, module.word(0))
+
+    def part(self, buffer: Buffer, dtype: DType, index: int, further: int = 0) -> int:
+        """As `item`, with the buffer seen as an array of the narrow type."""
+        module, narrow = self._module, self._module.type(dtype)
+        module.capabilities.add(_NARROW_ACCESS[dtype.itemsize])
+        if (buffer, dtype) not in self._part_cells:
+            cell = module.structure([narrow], [0], *self._decorations(buffer))
+            self._part_cells[buffer, dtype] = self._physical_pointer(cell)
+        address = self._address(buffer, index, further, dtype.itemsize)
+        cell = module.value(Op.ConvertUToPtr, self._part_cells[buffer, dtype], address)
+        return module.value(Op.AccessChain, self._physical_pointer(narrow), cell, module.word(0))
+
+    def _address(self, buffer: Buffer, index: int, further: int, size: int) -> int:
         # An access chain may compute its offset in 32 bits, and so reach only 4 GiB.
-        long, address_type, size = module.type(i64), module.type(u64), _item_bytes(buffer)
+        module, base = self._module, self._bases[buffer]
+        long, address_type = module.type(i64), module.type(u64)
         offset = module.value(Op.IMul, long, module.value(Op.SConvert, long, index), module.constant(size, i64))
         address = module.value(Op.IAdd, address_type, base, module.value(Op.Bitcast, address_type, offset))
         if further:
             address = module.value(Op.IAdd, address_type, address, module.constant(further * size, u64))
-        cell = module.value(Op.ConvertUToPtr, self._cell_pointers[buffer], address)
-        return module.value(Op.AccessChain, pointer, cell, module.word(0))
+        return address
 
-    def operands(self, buffer: Buffer, writes: bool) -> tuple[int, ...]:
-        """The memory operands of a plain load or store."""
-        if (buffer, writes) not in self._operands:
-            mask, extra = (Access.Aligned, [_item_bytes(buffer)]) if self.has_address(buffer) else (0, [])
+    def operands(self, buffer: Buffer, writes: bool, size: int = 0) -> tuple[int, ...]:
+        """The memory operands of a plain load or store: of an item, or else of `size` bytes."""
+        if (buffer, writes, size) not in self._operands:
+            mask, extra = (Access.Aligned, [size or _item_bytes(buffer)]) if self.has_address(buffer) else (0, [])
             if self._module.has_matrices and (buffer.length is not None or buffer in self._coherent):
                 mask |= Access.NonPrivatePointer | (
                     Access.MakePointerAvailable if writes else Access.MakePointerVisible
                 )
                 extra.append(self._module.word(Scope.Workgroup))
-            self._operands[buffer, writes] = (mask, *extra) if mask else ()
-        return self._operands[buffer, writes]
+            self._operands[buffer, writes, size] = (mask, *extra) if mask else ()
+        return self._operands[buffer, writes, size]
 
     def atomic_operands(self, buffer: Buffer) -> tuple[int, int]:
         """The scope and the semantics, which are relaxed."""

@@ -17,10 +17,12 @@ _TYPE_CAPABILITIES = {
     "bf16": Capability.BFloat16TypeKHR,
     "i8": Capability.Int8,
     "u8": Capability.Int8,
+    "u16": Capability.Int16,
     "i64": Capability.Int64,
     "u64": Capability.Int64,
 }
 _EXTENSIONS = {
+    Capability.StorageBuffer8BitAccess: "SPV_KHR_8bit_storage",
     Capability.RoundingModeRTE: "SPV_KHR_float_controls",
     Capability.BFloat16TypeKHR: "SPV_KHR_bfloat16",
     Capability.PhysicalStorageBufferAddresses: "SPV_KHR_physical_storage_buffer",

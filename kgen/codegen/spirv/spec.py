@@ -107,9 +107,12 @@ class Capability:
     Shader = 1
     Float16 = 9
     Int64 = 11
+    Int16 = 22
     Int8 = 39
     GroupNonUniform = 61
     GroupNonUniformShuffle = 65
+    StorageBuffer16BitAccess = 4433
+    StorageBuffer8BitAccess = 4448
     RoundingModeRTE = 4467
     BFloat16TypeKHR = 5116
     BFloat16CooperativeMatrixKHR = 5118

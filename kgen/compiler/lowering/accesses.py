@@ -131,7 +131,9 @@ def write_tile(
     if mode == "set" and memory.store(tensor, addresses, values, guards, overhangs):
         return
     for address, value, guard in zip(addresses, values, guards, strict=True):
-        if mode == "set" and is_injective(store):
+        if memory.stores_directly(tensor):
+            memory.store_directly(tensor, address, value, guard)
+        elif mode == "set" and is_injective(store):
             memory.store_part(tensor, address, value, guard)
         elif mode != "set" and tensor.dtype in (i32, u32):
             memory.accumulate(tensor, address, value, guard, mode)

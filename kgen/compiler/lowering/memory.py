@@ -37,6 +37,8 @@ class Memory:
         self._written = {work.storage[tensor].home for tensor in stage.writes}
         self._summed = {n.attrs["tensor"] for n in stage.nodes if n.op == "store" and n.attrs["mode"] != "set"}
         self._pages: dict[tuple[str, int], list[Buffer]] = {}
+        self._unsized: dict[str, list[Buffer]] = {}
+        """Buffers to which only single narrow elements have been stored, which fits any width."""
         self._flag = Buffer("flag", u32, access="atomic", note="raised by a bad index")
         self.bindings = {self._flag: Binding(FLAG)}
         self.tallies: dict[Tensor, Buffer] = {}
@@ -72,6 +74,16 @@ class Memory:
         cap = 1 if tensor.dtype == i64 or tensor in self._summed else self._caps.get(self._work.storage[tensor].home, 4)
         return [width for width in (4, 2, 1) if width <= cap]
 
+    def _bind(self, tensor: Tensor) -> list[Buffer]:
+        home, buffers = self._work.storage[tensor].home, []
+        note = f"{tensor.dtype}[{', '.join(map(str, tensor.shape))}]" if home == tensor.name else "several inputs"
+        for page in range(pages(self._work, tensor)):
+            buffer = Buffer(home, self._word_type(tensor), 1, "write" if home in self._written else "read")
+            buffer.note = f"{note}, from byte {page * page_bytes(self._work)}" if page else note
+            self.bindings[buffer] = Binding(home, page * page_bytes(self._work))
+            buffers.append(buffer)
+        return buffers
+
     def _places(self, tensor: Tensor, width: int, item: Expr) -> Iterator[tuple[Buffer, Node, Guard]]:
         """For each page: its buffer, the item's index in it, and whether the item is there."""
         home = self._work.storage[tensor].home
@@ -79,13 +91,9 @@ class Memory:
             yield self.tallies[tensor], self._index.node(item), ()
             return
         if (home, width) not in self._pages:
-            note = f"{tensor.dtype}[{', '.join(map(str, tensor.shape))}]" if home == tensor.name else "several inputs"
-            self._pages[home, width] = []
-            for page in range(pages(self._work, tensor)):
-                buffer = Buffer(home, self._word_type(tensor), width, "write" if home in self._written else "read")
-                buffer.note = f"{note}, from byte {page * page_bytes(self._work)}" if page else note
-                self._pages[home, width].append(buffer)
-                self.bindings[buffer] = Binding(home, page * page_bytes(self._work))
+            self._pages[home, width] = self._unsized.pop(home) if home in self._unsized else self._bind(tensor)
+            for buffer in self._pages[home, width]:
+                buffer.width = width
         buffers = self._pages[home, width]
         size = page_bytes(self._work) // (width * buffers[0].element.itemsize)
         for page, buffer in enumerate(buffers):
@@ -198,6 +206,20 @@ class Memory:
         shift = emitter.convert(self._index.node(address % self._per_word(tensor) * width), u32)
         mask = emitter.op("shl", emitter.const((1 << width) - 1, u32), shift)
         return emitter.op("not", mask), emitter.op("shl", self._numerics.pack([value], tensor.dtype), shift)
+
+    def stores_directly(self, tensor: Tensor) -> bool:
+        """Whether the device can store one narrow element of it with no atomics."""
+        is_offered = self._work.target.features >= {"addresses", "narrow_stores"}
+        return is_offered and self._per_word(tensor) > 1 and tensor not in self._summed
+
+    def store_directly(self, tensor: Tensor, address: Expr, value: Node, guard: Guard) -> None:
+        home, bits = self._work.storage[tensor].home, self._numerics.pack([value], tensor.dtype)
+        sized = next((buffers for (other, _), buffers in self._pages.items() if other == home), None)
+        if sized is None and home not in self._unsized:
+            self._unsized[home] = self._bind(tensor)
+        (buffer,), index = sized or self._unsized[home], self._index.node(address)
+        with self._emitter.when(self._index.condition(guard)):
+            self._emitter.add("store_part", None, index, bits, buffer=buffer, size=tensor.dtype.itemsize)
 
     def store_part(self, tensor: Tensor, address: Expr, value: Node, guard: Guard) -> None:
         """Stores a narrow element that no other thread stores, in a word that others may."""

@@ -58,6 +58,7 @@ _FORMS = {op: Form(arity) for op, (arity, _) in _ALIKE.items()} | {
     "set": Form(2, typed=False),
     "load": Form(range(1, 3), {"buffer": Buffer}),
     "store": Form(2, {"buffer": Buffer}, typed=False),
+    "store_part": Form(2, {"buffer": Buffer, "size": (1, 2)}, typed=False),
     "atomic": Form(2, {"buffer": Buffer, "kind": ("add", "min", "max", "and", "or")}, typed=False),
     "exchange": Form(3, {"buffer": Buffer}),
     "if": Form(1, typed=False, block=True),
@@ -137,6 +138,10 @@ class _ShaderVerifier(Verifier):
         if op == "load":
             self.require_types(node.args, [i32, boolean][: len(node.args)])
             self.require_type(buffer.item)
+        elif op == "store_part":
+            self.require_types(node.args, [i32, u32])
+            is_stored = buffer.length is None and buffer.access == "write" and buffer.element == u32
+            self.require(is_stored and self._shader.addressed, "it needs a written buffer of u32, with an address")
         elif op == "matrix_load":
             self.require_types(node.args, [i32])
             self.require(isinstance(node.type, Fragment) and node.attrs["stride"] > 0, "it needs a fragment, a stride")

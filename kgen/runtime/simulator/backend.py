@@ -117,14 +117,17 @@ class SimulatorBackend(Backend):
             stop = size if shader.addressed else min(size, start + self.target.limits.max_binding_bytes)
             bound.setdefault(allocation, []).append((buffer, start, stop))
         storage: dict[Buffer, Memory] = {}
+        stores = [(node.attrs["buffer"], node.attrs["size"]) for node in walk(shader.body) if node.op == "store_part"]
+        parts = dict(sorted(stores, key=lambda store: -store[1]))
         for allocation, views in bound.items():
             if not shader.addressed:
                 _check_aliases(shader, views)
-            cell = min(item_bytes(buffer) for buffer, _, _ in views)
+            cell = min(parts.get(buffer) or item_bytes(buffer) for buffer, _, _ in views)
             safe = {buffer.access for buffer, _, _ in views} in ({"read"}, {"atomic"})
             history = None if safe else History(len(allocation.data) // cell)
             for buffer, start, stop in views:
                 storage[buffer] = Memory(buffer, allocation, start, stop, history, cell)
+                storage[buffer].has_parts = buffer in parts
         return storage
 
     def flush(self) -> None:
@@ -176,6 +179,7 @@ def _excesses(shader: Shader, target: Target, width: int) -> Iterator[str]:
         "addresses": shader.addressed,
         "i64": i64 in types or any(uniform.dtype == i64 for uniform in shader.uniforms),
         "half_rounding": any(node.op == "pack_half" for node in nodes),
+        "narrow_stores": any(node.op == "store_part" for node in nodes),
         "subgroups": any(map(_uses_subgroups, nodes)),
     }
     yield from (f'needs the feature "{name}"' for name, used in needs.items() if used and name not in target.features)

@@ -186,6 +186,8 @@ class Interpreter:
             case "store":
                 any_wins = self._duplicate_stores and memory.buffer.length is None
                 memory.store(node, args[0], args[1], stamps, mask, batch, any_wins)
+            case "store_part":
+                memory.store_part(node, args[0], args[1], stamps, mask, batch, self._duplicate_stores)
             case "atomic":
                 memory.atomic(node, args[0], args[1], stamps, mask, batch)
             case "exchange":

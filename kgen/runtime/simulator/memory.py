@@ -41,6 +41,9 @@ class Memory:
     holds the buffer once for each workgroup of a batch.
     """
 
+    has_parts = False
+    """Parts of items are stored. Nothing tells which parts a load is for, so only stores can be seen to race."""
+
     def __init__(
         self, buffer: Buffer, allocation: Allocation, start: int, stop: int, history: History | None, cell_bytes: int
     ) -> None:
@@ -50,6 +53,7 @@ class Memory:
         self._data = allocation.data[start:stop].view(storage_type(buffer.element)).reshape(-1, buffer.width)
         self._poison = allocation.poison[start:stop].view(bit_type(self._data)).reshape(-1, buffer.width)
         self._cause = allocation.cause[start // 4 : stop // 4].reshape(-1, buffer.width, buffer.element.itemsize // 4)
+        self._allocation, self._start, self._cell_bytes = allocation, start, cell_bytes
         self._length = len(self._data) if buffer.length is None else buffer.length
         self._first_cells = start // cell_bytes + np.arange(size // cell_bytes)
         self._all_defined = buffer.access == "read" and history is None and not self._poison.any()
@@ -74,7 +78,7 @@ class Memory:
         items = self._locate(node, index, mask, batch)
         if self.history and self.buffer.access == "atomic":
             self.history.write("atomic", self._access(node, items, stamps, mask), batch)
-        elif self.history:
+        elif self.history and not self.has_parts:
             self.history.read(self._access(node, items, stamps, mask), batch)
         data = self._data.take(items, 0)
         parts = [Lanes(np.ascontiguousarray(data[..., n])) for n in range(self.buffer.width)]
@@ -114,6 +118,26 @@ class Memory:
             if part.poison is not None:
                 self._poison[items, n] = _running(part.poison, mask, batch)
                 self._cause[items, n] = _running(part.cause, mask, batch)[:, None]
+
+    def store_part(
+        self, node: Node, index: Lanes, value: Lanes, stamps: Array, mask: Mask, batch: Batch, any_wins: bool
+    ) -> None:
+        size, allocation, places = node.attrs["size"], self._allocation, batch.defined(node, index, mask, "the address")
+        length, narrow = self._data.nbytes // size, np.dtype(f"u{size}")
+        if (outside := within(mask, bits_of(places) >= length)).any():
+            raise batch.error(node, f"address {{}} is out of range for {length} parts", outside, places)
+        if (undefined := within(mask, value.bits.astype(narrow) != 0)).any():
+            raise batch.undefined_error(node, "the stored value", undefined, value.cause)
+        places = places.astype(np.intp) + self._start // size
+        parts, data = _running(places, mask, batch), _running(value.data, mask, batch).astype(narrow)
+        memory, count = allocation.data.view(narrow), size // self._cell_bytes
+        if self.history:
+            access = Access(node, places[..., None] * count + np.arange(count), stamps, mask)
+            self.history.write("write", access, batch, None if any_wins else np.repeat(memory[parts] != data, count))
+        memory[parts], allocation.poison.view(narrow)[parts] = data, 0
+        if not any_wins and (lost := memory[parts] != data).any():
+            loser, owners = np.argmax(lost), _running(stamps, mask, batch)
+            raise race_error(node, owners[loser], "write", owners[(parts == parts[loser]) & ~lost][0], batch)
 
     def _atomic_items(self, node: Node, index: Lanes, stamps: Array, mask: Mask, batch: Batch) -> Array:
         places = self._locate(node, index, mask, batch)

@@ -24,6 +24,7 @@ from kgen.runtime.vulkan.timestamps import Timestamps
 from kgen.runtime.vulkan.transfers import Transfers
 
 _BIND_POINT: int = vk.VK_PIPELINE_BIND_POINT_COMPUTE
+_NARROW_STORES = {"storageBuffer8BitAccess", "storageBuffer16BitAccess", "shaderInt8", "shaderInt16"}
 
 
 class VulkanBackend(Backend):
@@ -58,6 +59,8 @@ class VulkanBackend(Backend):
         features = set(probed)
         if "shaderInt64" in physical.features:
             features |= {"i64", "addresses"}
+            if physical.features >= _NARROW_STORES:
+                features.add("narrow_stores")
         if "shaderFloat16" in physical.features:
             features.add("f16")
         limits = replace(physical.limits, max_buffer_bytes=self._memory.max_buffer_bytes)
