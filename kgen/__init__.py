@@ -11,7 +11,7 @@ from kgen.language import *  # noqa: F403
 from kgen.program import Program, compile, load_program
 from kgen.runtime.array import Array, asarray
 from kgen.runtime.autograd.history import no_grad
-from kgen.runtime.capturing.captured import capture
+from kgen.runtime.capturing import capture
 from kgen.runtime.deferred import eval
 from kgen.runtime.device import Device
 from kgen.runtime.discovery import best_device, device

@@ -14,7 +14,7 @@ from vulkan_support import open_device as open_backend  # noqa: F401
 from vulkan_support import physical, private_cache  # noqa: F401
 
 import kgen as kg
-from kgen import ops
+from kgen import nn, ops
 from kgen.runtime.device import from_backend
 from kgen.runtime.simulator import SimulatorBackend, tensor_core_target
 
@@ -329,6 +329,46 @@ def test_rebound_variables_and_attributes(either):
     model.w = array(2, 2, 2)
     assert [step().tolist()[0] for _ in range(2)] == [6, 6]
     assert runs == 3
+
+
+def test_attributes_and_items_that_the_function_names():
+    @dataclasses.dataclass(frozen=True)
+    class Batch:
+        x: object
+
+    with kg.device("cpu"):
+        options, state = {"rates": [1.0]}, SimpleNamespace(inner=SimpleNamespace(shift=0.0))
+        step = kg.capture(lambda batch, given: batch.x * options["rates"][0] + given.inner.shift)
+        batch, results = Batch(array(2)), []
+        for rate, shift in (1.0, 0.0), (1.0, 0.0), (3.0, 0.0), (3.0, 1.0), (3.0, 1.0):
+            options["rates"][0], state.inner.shift = rate, shift
+            results.append(step(batch, state).item())
+        assert results == [2, 2, 6, 7, 7] and step.cache_info() == (2, 3)
+        assert step(Batch(array(5)), state).item() == 16
+
+
+def test_a_scalar_in_the_closure_of_a_kernel_and_empty_arrays(either):
+    def step(x, by):
+        @kg.kernel
+        def scaled(x):
+            (i,) = kg.axes(1)
+            return (x[i] * by).order(i)
+
+        return scaled(x), scaled(x[:0])
+
+    captured, x = kg.capture(step), array(1)
+    for by in 2, 3, 2, 0.5, 1.5, 0.5:
+        assert [result.tolist() for result in captured(x, by)] == [[by], []]
+
+
+def test_a_module_is_recorded_for_each_mode():
+    with kg.device("cpu"):
+        model, x = nn.Sequential(nn.Dropout(1.0)), array(3)
+        step, results = kg.capture(lambda x: model(x) + 0), []
+        for mode in True, False, True, False:
+            model.train(mode)
+            results.append(step(x).item())
+        assert results == [0, 3, 0, 3] and step.cache_info() == (2, 2)
 
 
 def test_a_training_step_is_that_of_plain_calls(either):

@@ -16,6 +16,7 @@ from kgen.ops.arguments import as_dtype
 from kgen.ops.creation import Place
 from kgen.runtime import conversion, discovery
 from kgen.runtime.array import Array
+from kgen.runtime.capturing.state import refreshed
 from kgen.runtime.device import Device
 
 _PARAMETER, _BUFFER, _TRANSIENT = "parameter", "buffer", "transient buffer"
@@ -65,7 +66,17 @@ class Module:
     later. One that holds a Module is a child. Lists, tuples and dicts of either are searched too.
     """
 
-    training = True
+    _training = True
+
+    @property
+    def training(self) -> bool:
+        """A captured function that reads it is recorded for each mode."""
+        mode: bool = refreshed(lambda: self._training)
+        return mode
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        self._training = bool(mode)
 
     def forward(self, *args: Any, **keywords: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no forward method")

@@ -124,6 +124,8 @@ class Graph:
             result = self.value(self.convert(kind(thing), dtype))
             result.recipe = kind.__name__, (kind(thing),)
             return result
+        if isinstance(thing, float):
+            return float(thing)
         self.fail(f"expected a number or a value, not {describe(thing)}")
 
     def constant(self, number: Number, dtype: DType) -> Node:

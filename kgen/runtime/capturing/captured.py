@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import dis
 import functools
 import threading
 import types
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from kgen.errors import CompileError, ShapeError
+from kgen.errors import ShapeError
 from kgen.runtime import conversion, deferred, discovery
 from kgen.runtime.array import Array, asarray, download
 from kgen.runtime.autograd.history import tracking
@@ -23,6 +22,7 @@ from kgen.runtime.capturing.recorder import Recorder
 from kgen.runtime.capturing.recordings import Forgotten, Recording
 from kgen.runtime.capturing.scalars import exact, is_scalar, peek
 from kgen.runtime.capturing.state import listening
+from kgen.runtime.capturing.variables import Variables
 from kgen.runtime.device import entered
 from kgen.runtime.memory import Storage
 
@@ -40,7 +40,7 @@ class CaptureInfo(NamedTuple):
 class _Entry:
     recording: Recording
     variables: list[tuple[Callable[[], Any], Any]]
-    """How to read each global and closure variable of the function, and what it held."""
+    """How to read each variable that the function names, and what it held."""
     suspects: list[int]
     """Arguments that the function may also have closed over. The recording cannot tell the two roles apart."""
     is_trusted: bool
@@ -65,7 +65,7 @@ class Captured:
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._captured, self._name = function, getattr(function, "__name__", type(function).__name__)
-        self._readers = list(_variable_readers(function))
+        self._variables = Variables(function)
         self._forms: dict[Hashable, _Form] = {}
         self._left: weakref.WeakSet[Storage] = weakref.WeakSet()
         self._lock = threading.RLock()
@@ -112,7 +112,7 @@ class Captured:
                 key.append(leaf.__class__)
             else:
                 objects.append(leaf)
-                key.append((type(leaf), leaf if isinstance(leaf, Hashable) else id(leaf)))
+                key.append(_constant_key(leaf))
         given = list(numbers)
         with self._lock:
             form = self._form(tuple(key), objects)
@@ -172,7 +172,8 @@ class Captured:
         slots = list(map(recorder.slot, given))
         live = (recorder.tape.live(peek(leaf)) if is_scalar(leaf) else leaf for leaf in leaves)
         args, keywords = trees.replaced(arguments, live)
-        first = [_identity(read()) for read in self._readers]
+        readers = self._variables.readers(args, keywords, form.objects)
+        first = [_identity(read()) for read in readers]
         token = listening.set(recorder)
         try:
             outcome = [self._captured(*args, **keywords)]
@@ -183,7 +184,7 @@ class Captured:
         recording = Recording(recorder, slots, outcome, collects=form.misses < _PATIENCE // 2)
         if recording.is_replayable:
             # A variable that the function rebinds itself, such as a count of its runs, would outdate every recording.
-            variables = [(r, r()) for r, was in zip(self._readers, first, strict=True) if _identity(r()) == was]
+            variables = [(r, r()) for r, was in zip(readers, first, strict=True) if _identity(r()) == was]
             suspects = [n for n in range(len(given)) if not any(_clears(e, n, given[n]) for e in form.entries)]
             self._keep(form, before, _Entry(recording, variables, suspects, not recording.left))
         return recording, outcome[0]
@@ -205,17 +206,6 @@ class Captured:
             warnings.warn(message, RuntimeWarning, stacklevel=4)
 
 
-def capture(function: Callable[..., Any]) -> Captured:
-    """Wraps a function of arrays: its launches are recorded once for each set of shapes, and then replayed.
-
-    Scalar arguments are refreshed, results are fresh arrays, and updates in place land. The function's Python runs
-    only while it is recorded, and it may not read an array back.
-    """
-    if not callable(function):
-        raise CompileError(f"kg.capture takes a function, not a {type(function).__name__}")
-    return Captured(function)
-
-
 def _clears(entry: _Entry, position: int, storage: Storage) -> bool:
     """Whether an earlier recording, which had another argument there, shows that `storage` is not closed over."""
     recording = entry.recording
@@ -226,7 +216,7 @@ def _clears(entry: _Entry, position: int, storage: Storage) -> bool:
 def _outdated(entry: _Entry) -> str | None:
     for read, value in entry.variables:
         if (now := read()) is not value and _identity(now) != _identity(value):
-            return "a global or closure variable of it is rebound between calls"
+            return "a variable or attribute that it reads is rebound between calls"
     if entry.recording.is_stale():
         return "an array that it uses is replaced, where a replay needs an update in place"
     return None
@@ -236,24 +226,13 @@ def _identity(value: Any) -> Hashable:
     return exact(peek(value)) if is_scalar(value) else id(value)
 
 
-def _variable_readers(function: Any) -> Iterator[Callable[[], Any]]:
-    function = getattr(function, "func", function) if isinstance(function, functools.partial) else function
-    function = function.__func__ if isinstance(function, types.MethodType) else function
-    if isinstance(function, types.FunctionType):
-        yield from (functools.partial(_contents, cell) for cell in function.__closure__ or ())
-        yield from (functools.partial(function.__globals__.get, name) for name in _globals_read(function.__code__))
-
-
-def _contents(cell: types.CellType) -> Any:
+def _constant_key(value: Any) -> object:
+    """An object that cannot be hashed is known by its identity."""
     try:
-        return cell.cell_contents
-    except ValueError:
-        return None
-
-
-def _globals_read(code: types.CodeType) -> set[str]:
-    own = {instruction.argval for instruction in dis.get_instructions(code) if instruction.opname == "LOAD_GLOBAL"}
-    return own.union(*(_globals_read(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
+        hash(value)
+    except TypeError:
+        return id(value)
+    return type(value), value
 
 
 def _upload(leaves: list[Any], hosts: dict[int, Any]) -> bool:

@@ -25,8 +25,9 @@ def refuse_read_back() -> None:
 def refreshed(produce: Callable[[], Any], undo: Callable[[Any], object] | None = None) -> Any:
     """`produce()`, a number or a tuple of them, for state on the host such as a learning rate or a random offset.
 
-    In a captured function, each replay calls `produce` again and launches with what it gives. If it has an effect,
-    `undo` takes its result and reverses that, for a replay that is given up.
+    In a captured function, each replay calls `produce` again and launches with what it gives. What is no number,
+    a flag for one, must be the same as in the recording. If `produce` has an effect, `undo` takes its result and
+    reverses that, for a replay that is given up.
     """
     recorder = listening.get()
     return recorder.tape.produced(produce, undo) if recorder else produce()
