@@ -98,13 +98,15 @@ def compile(
     variants: Iterable[str] = (),
     typical: Mapping[str, int] | None = None,
     name: str | None = None,
+    grad: bool = False,
 ) -> Program:
     """Compiles a kernel for the arguments that `signature` lists, such as "f32[M, K], f16[K, 4096], f32".
 
     An op, or any Python function that calls kernels and ops on its arguments, compiles to one plan of all their
     dispatches. `profile` is "webgpu", "vulkan1.3", or "device" for the default device. `features` adds to what the
     profile promises. `variants` adds faster plans, for the host to pick where they fit. `typical` gives the values of
-    named extents to be fast at. `name` is for the files, and is the function's by default.
+    named extents to be fast at. `name` is for the files, and is the function's by default. `grad` gives
+    the kernel's backward kernel in its place.
     """
     from kgen.export.bundles import build
     from kgen.export.machines import machine_of
@@ -115,7 +117,11 @@ def compile(
     constants = dict(constants or {})
     machine = machine_of(profile, target, _listed(features))
     subject: Subject
-    if isinstance(kernel, Kernel):
+    if grad:
+        from kgen.export.gradients import backward_subject
+
+        subject = backward_subject(kernel, signature, constants, typical or {})
+    elif isinstance(kernel, Kernel):
         subject = KernelSubject(kernel, signature, constants, typical or {})
     else:
         from kgen.export.recording import RecordedSubject

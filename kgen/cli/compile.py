@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--features", metavar="LIST", default="", help=f"optional features to rely on: {','.join(FEATURES)}")
     add("--variants", metavar="LIST", default="", help=f"faster plans for the host to pick: {','.join(VARIANTS)}")
     add("--typical", metavar="LIST", default="", help="the named extents to be fast at, such as M=1,K=4096")
+    add("--grad", action="store_true", help="compile the backward kernel, NAME_backward, in place of each kernel")
     add("--host", choices=HOSTS, help="also write an ES module that launches the shaders, and its types")
     add("--emit", choices=["ir", "schedule"], help="print this in place of the shaders")
     add("-o", "--output", metavar="DIR", help="write shaders and manifests here, and do not print them")
@@ -50,11 +51,12 @@ def run(options: argparse.Namespace) -> int:
 
     def compiled(name: str, kernel: Callable[..., Any]) -> program.Program | None:
         settings = options.signature, options.target, options.profile, constants[name]
+        name, grad = name + "_backward" * options.grad, options.grad
         try:
             # What a recorded function prints must not end up among the shaders.
             with progress(), contextlib.redirect_stdout(sys.stderr):
                 return program.compile(
-                    kernel, *settings, features=features, variants=variants, typical=typical, name=name
+                    kernel, *settings, features=features, variants=variants, typical=typical, name=name, grad=grad
                 )
         except Error as error:
             report(error)

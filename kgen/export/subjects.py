@@ -153,7 +153,7 @@ class KernelSubject(Subject):
         ]
         traced = Traced(trace(body, arguments, constants, self.signature.literals, fast_math=kernel._fast_math))
         self.signature.fit(tensor.size for tensor in traced.function.made)
-        self._function, self.written = traced.function, traced.trace.written
+        self.traced, self._function, self.written = traced, traced.function, traced.trace.written
         self.name, self.doc = traced.function.name, traced.function.doc
         self.uses = [(name, dtype) for name, _, _, dtype in traced.integer_limits]
 

@@ -36,7 +36,7 @@ class Chain:
         device, dtype, shape = arrays[0].device, links[-1][2], broadcast_shapes(*(x.shape for x in arrays))
         check_fits(device, dtype, shape, "the result")
         self.result = layout_of(device, dtype, shape)
-        self.function = _composed(links, len(kinds))
+        self.function = _composed(links)
         self.check_numbers = last.scalar_values if last.integer_limits else None
         """Takes the operands of the last op, and refuses an integer that does not fit."""
         self.is_short = (
@@ -45,7 +45,10 @@ class Chain:
 
     @functools.cached_property
     def _plan(self) -> Plan:
-        return pointwise_plan(self.function, False, *self.layouts)
+        (first, operands, _), *others = self.links
+        # A lone op is its own function, whose kernel has less to check at each call.
+        is_lone = not others and operands == tuple(~n for n in range(len(self.kinds)))
+        return pointwise_plan(first if is_lone else self.function, False, *self.layouts)
 
     def __call__(self, inputs: list[Any]) -> Array:
         result: Array = self._plan.run(unboxed(inputs))
@@ -134,10 +137,7 @@ def _traced(function: Function, *types: DType | type) -> Traced:
 
 
 @functools.lru_cache(1024)
-def _composed(links: tuple[Link, ...], count: int) -> Function:
-    if len(links) == 1 and links[0][1] == tuple(~n for n in range(count)):
-        return links[0][0]
-
+def _composed(links: tuple[Link, ...]) -> Function:
     def chain(*inputs: Any) -> Any:
         values: list[Any] = []
         for function, operands, dtype in links:

@@ -15,7 +15,7 @@ from kgen.ir.plan import MAX_ELEMENTS
 from kgen.ir.pointwise import storage_type
 from kgen.ir.types import DType, i64
 from kgen.runtime import conversion, discovery
-from kgen.runtime.autograd.history import is_recorded, no_grad
+from kgen.runtime.autograd.history import is_recorded, no_grad, tracking
 from kgen.runtime.capturing.state import listening, refuse_read_back
 from kgen.runtime.conversion import Host
 from kgen.runtime.deferred import Pending
@@ -210,7 +210,10 @@ def view(array: Array, kind: ViewKind, how: Any) -> Array:
     A reshape that the strides do not allow is a view of a copy.
     """
     layout = sliced(array._layout, how) if kind == "index" else rearranged(array._layout, kind, how)
-    return view(array.copy(), kind, how) if layout is None else Array(array._storage, layout, array._is_detached)
+    if layout is None:
+        return view(array.copy(), kind, how)
+    storage = array._storage
+    return Array(storage, layout, array._is_detached or (storage.origin is not None and not tracking.get()))
 
 
 def allocate(device: Device, dtype: DType, shape: Shape) -> Array:

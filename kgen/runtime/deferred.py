@@ -80,9 +80,9 @@ def before_write(storage: Storage) -> None:
 def eval(*arrays: Any) -> None:
     """Launches the deferred work of these arrays, and does not wait. Tuples, lists and dicts are looked into."""
     for array in arrays:
-        if isinstance(array, tuple | list | dict):
-            eval(*(array.values() if isinstance(array, dict) else array))
-        elif hasattr(type(array), "_storage"):
+        if hasattr(type(array), "_storage"):
             array._storage  # noqa: B018
+        elif isinstance(array, tuple | list | dict):
+            eval(*(array.values() if isinstance(array, dict) else array))
         elif not (array is None or isinstance(array, int | float) or hasattr(array, "__array__")):
             raise ShapeError(f"kg.eval takes arrays, not a {type(array).__name__}")

@@ -54,6 +54,8 @@ class Calls(Expressions):
     def __init__(self, builder: Builder) -> None:
         super().__init__(builder)
         self.call_depth = 0
+        self.inlined: list[object] = []
+        """The kernels and caches that were called."""
         self._closures: dict[FunctionType, Closure] = {}
 
     def run_body(self, body: list[ast.stmt]) -> Any:
@@ -165,6 +167,7 @@ class Calls(Expressions):
         elif not callable(function):
             builder.fail(f"{describe(function)} cannot be called")
         elif inner := _inner_function(function):
+            self.inlined.append(function)
             return self.call(inner, *args, **keywords)
         elif isinstance(function, functools.partial):
             return self.call(function.func, *function.args, *args, **(function.keywords | keywords))

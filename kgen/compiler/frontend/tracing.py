@@ -50,6 +50,8 @@ class Trace:
     index_only: frozenset[str]
     is_current: Callable[[], bool]
     """False once a global, closure variable or function that the kernel read has been rebound."""
+    inlined: tuple[object, ...] = ()
+    """The other kernels that it calls."""
 
 
 def trace(
@@ -119,7 +121,8 @@ def _evaluate(
         for tensors in (stored_tensors(result.body), index_only_tensors(result.body))
     )
     single = not (returned is None or isinstance(returned, tuple | list))
-    return Trace(result, builder.pinned, single, written, index_only, evaluator.guards.hold)
+    inlined = tuple(dict.fromkeys(evaluator.inlined))
+    return Trace(result, builder.pinned, single, written, index_only, evaluator.guards.hold, inlined)
 
 
 def _require_constants(function: FunctionType, constants: Mapping[str, object], at: Source) -> None:

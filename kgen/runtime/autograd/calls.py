@@ -12,6 +12,7 @@ from kgen.compiler.gradients import differentiate
 from kgen.errors import CompileError, ShapeError
 from kgen.ir.nodes import walk
 from kgen.ir.pointwise import storage_type
+from kgen.ir.tensor import Function
 from kgen.ir.types import DType
 from kgen.runtime.array import Array, asarray
 from kgen.runtime.autograd.backward import check_writable, gathered, overwritten
@@ -75,7 +76,8 @@ class _Call(Step):
             raise ShapeError(message, remedy="Compute it again, or pass retain_graph=True to the earlier backward.")
         for n, version in self._versions:
             if self._saved[n]._storage.version != version:
-                message = f"the gradient of {function.name} needs {self.traced.names[n]}, which has been overwritten"
+                what = f"its argument {self.traced.names[n]}, {self._saved[n].dtype}{list(self._saved[n].shape)}"
+                message = f"the gradient of {function.name} needs {what}, which has been overwritten"
                 raise ShapeError(message, function.at, "Write to a copy of it, or call backward first.")
         return self._saved
 
@@ -141,11 +143,21 @@ class _RuleCall(_Call):
         return found
 
 
+def derive(traced: Traced, wanted: Sequence[int], seeded: Sequence[int]) -> Function:
+    """As `differentiate`, but refuses a trace whose function alone would give a wrong gradient."""
+    function, name = traced.function, traced.function.name
+    for inner in traced.trace.inlined:
+        if isinstance(inner, Kernel) and inner._rule:
+            message = f"the gradient of {name} cannot be derived: it calls {inner!r}, whose rule cannot be inlined"
+            raise CompileError(message, function.at, f"Give it a rule with @{name}.backward, or call the two apart.")
+    return differentiate(function, wanted, seeded)
+
+
 class _Derived(Kernel):
     """The backward kernel of one trace. It has a function of the tensor IR, and no source."""
 
     def __init__(self, forward: Kernel, traced: Traced, wanted: Positions, seeded: Positions) -> None:
-        function = differentiate(traced.function, wanted, seeded)
+        function = derive(traced, wanted, seeded)
 
         def backward(*_: Any) -> None: ...
 
