@@ -70,7 +70,8 @@ class _Bench:
         units = _F32
         if operand := _matrix_operand(workload.kernel):
             units = f"{operand} product"
-            self.peaks[units] = timing.matrices(device, operand)
+            # This peak is only the best that was seen, so the kernel itself may raise it.
+            self.peaks[units] = max(timing.matrices(device, operand), self.peaks.get(units, 0), flops / seconds)
         share, bound = max((moved / seconds / self.bandwidth, "memory"), (flops / seconds / self.peaks[units], units))
         self.points.append(Point(workload.name, flops / max(moved, 1), flops / seconds))
         rates = f"{moved / seconds / 1e9:,.{1 if moved > 1e9 * seconds else 3}f} GB/s, "
