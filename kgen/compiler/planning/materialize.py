@@ -12,6 +12,8 @@ from kgen.ir.tensor import bound_axes
 _CHEAP = 8
 """A reduction over this many points costs less than a trip through memory."""
 _TOLERATED_REPEATS = 4
+_DISPATCH_POINTS = 2**22
+"""A GPU reduces about this many cached points in the time that one more dispatch takes."""
 _DEEPEST_NESTING = 16
 _MOST_USES = 8
 _FEWEST_ROWS, _MOST_ROWS = 64, 2**22
@@ -91,6 +93,13 @@ def _starves(work: Work, value: Node, user: Node) -> bool:
     return any(work.points(bound_axes(node)) > _CHEAP for node in inner)
 
 
+def _is_extra_pass(work: Work, source: Node, use: _Use) -> bool:
+    """Whether repeating a reduction only adds a pass over rows that a small user reduces anyway, as in norm(x) @ w."""
+    if not source.op == use.user.op == "reduce" or find_product(work, source):
+        return False
+    return set(bound_axes(source)) == set(bound_axes(use.user)) and work.points(use.space) <= _DISPATCH_POINTS
+
+
 def _repeats_work(
     work: Work, value: Node, source: Node, uses: list[_Use], block: Block, scan_axes: dict[Node, tuple[Axis, ...]]
 ) -> bool:
@@ -100,7 +109,9 @@ def _repeats_work(
     if source.op in ("reduce", "scan") and work.points(along) <= _CHEAP:
         return False
     own = value.axes | along | source.axes
-    if any(use.block is not block or work.points(use.space - own) > _TOLERATED_REPEATS for use in uses):
+    if any(use.block is not block for use in uses):
+        return True
+    if any(work.points(u.space - own) > _TOLERATED_REPEATS and not _is_extra_pass(work, source, u) for u in uses):
         return True
     nested = [use.user for use in uses if use.depth]
     if source.op == "scan":
