@@ -186,3 +186,19 @@ def test_a_pool_that_cannot_be_filled_is_refused():
 
     with open_device("small-pages"), pytest.raises(kg.DeviceError, match="24 storage bindings"):
         running(kg.asarray(ramp(14738, dtype=np.int32))[::2], kg.asarray(ramp(7369, dtype=np.uint16)))
+
+
+def test_a_product_within_one_slab_whose_rows_end_at_different_places():
+    @kg.kernel
+    def ragged(q, v, marks, n):
+        b, row, (e,) = kg.arange(n), kg.arange(n), kg.axes(1)
+        total = 0.0
+        for c in kg.tiles(row % 8):
+            total += kg.sum((q[b, row] + c) * v[b, c, e], over=c)
+            marks[0] = 1.0
+        return total.order(b, row, e)
+
+    q, v, c = ramp(25, 25), ramp(25, 7, 17), np.arange(7)
+    weights = (q[..., None] + c) * (c < np.arange(25)[:, None] % 8)
+    with open_device("webgpu"):
+        np.testing.assert_array_equal(ragged(q, v, ramp(1), 25), weights @ v)

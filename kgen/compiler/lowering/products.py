@@ -19,7 +19,7 @@ from kgen.compiler.lowering.tiles import Frame, Tile
 from kgen.compiler.planning.graph import HEAVY, cone, surface
 from kgen.compiler.planning.products import Product, find_product
 from kgen.compiler.scheduling.dims import Dim
-from kgen.compiler.scheduling.schedule import PINNED_DEPTH, bits_for
+from kgen.compiler.scheduling.schedule import PINNED_DEPTH, Unfit, bits_for
 from kgen.ir.index import INT_MAX, Expr, ceil_div, minimum
 from kgen.ir.nodes import Node, walk
 from kgen.ir.target import MatrixUnit
@@ -140,6 +140,8 @@ class _Pipeline:
         span = next(iter(spans(node)), None)
         chunk = frame[self.depth] if span and span.op == "param" else None
         self.stretch = chunk.stretch if chunk else stretch_of(context, self.depth, span, frame, together=True)
+        if self.stretch.diverges:
+            raise Unfit("threads stage a slab for each other, so they must agree on where the sum ends")
         self.start, length = (chunk.base, Expr(chunk.size)) if chunk else (self.stretch.start, self.stretch.length)
         self.slab = max(min(context.schedule.slab, 1 << bits_for(length.high)), engine.least_slab)
         held = operands[0].resident
