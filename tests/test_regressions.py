@@ -196,9 +196,9 @@ def test_a_product_within_one_slab_whose_rows_end_at_different_places():
         for c in kg.tiles(row % 8):
             total += kg.sum((q[b, row] + c) * v[b, c, e], over=c)
             marks[0] = 1.0
-        return total.order(b, row, e)
+        return total.order(e, b, row)
 
     q, v, c = ramp(25, 25), ramp(25, 7, 17), np.arange(7)
     weights = (q[..., None] + c) * (c < np.arange(25)[:, None] % 8)
     with open_device("webgpu"):
-        np.testing.assert_array_equal(ragged(q, v, ramp(1), 25), weights @ v)
+        np.testing.assert_array_equal(ragged(q, v, ramp(1), 25), (weights @ v).transpose(2, 0, 1))

@@ -60,6 +60,7 @@ MUTATIONS = [
         "guards = self.context.present(self.over,",
         "guards = self.context.present((),",
     ),
+    Mutation("rows of a slab end apart", "compiler/lowering/products.py", "if self.stretch.diverges:", "if False:"),
     Mutation("no causal mask", "compiler/lowering/context.py", "if tile.stretch.loose and", "if False and"),
     Mutation(
         "the identity of a float max is finite",
