@@ -96,7 +96,8 @@ def test_a_bad_bundle_is_named(stored, old, new, text):
         kg.load_program(stored)
 
 
-def test_a_bundle_opens_as_windows_saves_it(stored):
+def test_a_bundle_opens_as_other_tools_save_it(stored):
+    stored.write_text(json.dumps(json.loads(stored.read_bytes(), parse_int=float), indent=1, sort_keys=True))
     for file in stored.parent.iterdir():
         file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))
     with open_device("wgpu"):
@@ -244,6 +245,7 @@ def test_scalars_and_extents_pass_through_a_function_to_its_kernels(loaded):
         (lambda x, y: x * y, "f32[N], f32", "y is known only at run time"),
         (lambda x: x if x.sum() > 0 else -x, "f32[4]", "cannot read an array back"),
         (lambda x: x + np.ones(4, "f4"), "f32[4]", "cannot hold data from the host"),
+        (lambda x: ops.dropout(x, 0.5), "f32[4]", "would repeat one draw"),
         (lambda x: 3, "f32[4]", "no kernel made"),
         (lambda x: x.missing, "f32[4]", "AttributeError"),
     ],

@@ -48,7 +48,7 @@ def read_bundle(path: Path) -> tuple[dict[str, Json], list[Variant]]:
         path = found[0]
     try:
         try:
-            manifest = json.loads(_contents(path), object_pairs_hook=_unique)
+            manifest = json.loads(_contents(path), object_pairs_hook=_unique, parse_float=_number)
         except ValueError as error:
             raise _Damaged(f"it is not JSON: {error}") from None
         if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
@@ -70,6 +70,12 @@ def _contents(path: Path) -> bytes:
         return path.read_bytes()
     except (OSError, ValueError) as error:
         raise Error(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+
+
+def _number(text: str) -> float:
+    """To JSON Schema, 1.0 is an integer, and some tools write it so."""
+    number = float(text)
+    return int(number) if number.is_integer() and abs(number) <= 2**53 and repr(number) != "-0.0" else number
 
 
 def _unique(pairs: list[tuple[str, Json]]) -> dict[str, Json]:

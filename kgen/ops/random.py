@@ -9,13 +9,14 @@ import threading
 from typing import Any
 
 import kgen as kg
-from kgen.errors import ShapeError
+from kgen.errors import CompileError, ShapeError
 from kgen.ops.arguments import NUMBERS, Data, as_shape, broadcast_shapes, integer, op, resident
 from kgen.ops.creation import Place, empty
 from kgen.ops.elementwise import Function, update
 from kgen.runtime import discovery
 from kgen.runtime.array import Array
 from kgen.runtime.capturing.state import refreshed
+from kgen.runtime.recording import recorder
 
 __all__ = ["bernoulli", "bits", "get_state", "normal", "seed", "set_state", "uniform"]
 
@@ -97,6 +98,9 @@ def next_stream(seed: int | None = None, offset: int = 0) -> Words:
     if seed is None:
         if offset:
             raise ShapeError("an offset needs a seed")
+        if recorder.get():
+            remedy = "Give it a seed, or pass the random numbers in as an argument."
+            raise CompileError("a bundle has no default stream, and would repeat one draw", remedy=remedy)
         words: Words = refreshed(_draw, _draw_back)
         return words
     return _words(_checked(seed, "seed"), _checked(offset, "offset"))
