@@ -43,15 +43,16 @@ def check(kernel, args, draw, device=None):
             kernel, [moved.get(n, np.array(arg) if isinstance(arg, np.ndarray) else arg) for n, arg in enumerate(args)]
         )
 
-    samples = [np.stack(values) for values in zip(*map(at, (-2, -1, 0, 1, 2)), strict=True)]
+    samples = [np.stack(values) for values in zip(*map(at, (-2, -1, 0, 1, 2, 0.37)), strict=True)]
     if not samples or not all(np.isfinite(values).all() for values in samples):
         return False
     seeds, expected, scale, noise = [], 0.0, 0.0, 0.0
     for values in samples:
         slope = (values[0] - 8 * values[1] + 8 * values[3] - values[4]) / (12 * STEP)
         rounding = 2.0**-22 * np.maximum(np.abs(values).max(0), 1) / STEP
-        # A kink or a jump within reach shows in the third differences.
-        roughness = np.abs(np.diff(values, 3, axis=0)).max(0) / STEP
+        # A kink or a jump within reach shows in the third differences, and an even staircase between the steps.
+        between = values[2] + 0.37 * STEP * slope + 0.37**2 / 2 * (values[1] - 2 * values[2] + values[3])
+        roughness = np.abs([*np.diff(values[:5], 3, axis=0), values[5] - between]).max(0) / STEP
         seed = np.asarray(draw.standard_normal(slope.shape) * (roughness <= 1e-3 * np.abs(slope) + 4 * rounding))
         seeds.append(seed.astype(np.float32))
         expected += (seed * slope).sum()

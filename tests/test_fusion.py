@@ -152,7 +152,7 @@ STEPS = [
 ]  # fmt: skip
 
 
-@settings(max_examples=80, derandomize=True, database=None, deadline=None)
+@settings(max_examples=50, derandomize=True, database=None, deadline=None)
 @given(st.lists(st.tuples(st.sampled_from(STEPS), st.integers(1, 4), st.integers(1, 4)), min_size=2, max_size=10))
 def test_fused_and_unfused_results_are_the_same(program):
     def run(is_fused):

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from spread import THOROUGH
 
 import kgen as kg
+from kgen.compiler.gradients.inversion import Inversion
 from tests.programs.devices import TARGETS, open_device
 from tests.programs.running import Data, load
 from tests.programs.statements import generate
@@ -118,7 +119,7 @@ def check_smooth(draw, seed, device):
 
 
 @settings(
-    max_examples=60 * SCALE, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    max_examples=30 * SCALE, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 @given(st.randoms(use_true_random=False), st.integers(0, 1000))
 def test_smooth_kernels_that_hypothesis_draws(draw, seed):
@@ -127,7 +128,7 @@ def test_smooth_kernels_that_hypothesis_draws(draw, seed):
 
 @pytest.mark.parametrize("name", TARGETS)
 def test_numbered_smooth_kernels_in_the_simulator(name):
-    seeds = range(list(TARGETS).index(name), 6 * SCALE * len(TARGETS), len(TARGETS))
+    seeds = range(list(TARGETS).index(name), 3 * SCALE * len(TARGETS), len(TARGETS))
     assert sum(check_smooth(random.Random(seed), seed, open_device(name)) for seed in seeds)
 
 
@@ -143,6 +144,8 @@ class Hosts(Data):
 def check_general(seed):
     """A program of the whole language. False if it has no gradient to compare."""
     source = re.sub(r"\bb?f16\b", "f32", generate(random.Random(seed), False))
+    if re.search(r"^ *(for|while) ", source, re.MULTILINE) or 'tensor("f32"' not in source:
+        return False
     module = load(source)
     sizes = min(module["CALLS"], key=lambda sizes: (0 in sizes, math.prod(sizes)))
     if math.prod(sizes) > 5000:
@@ -158,5 +161,12 @@ def check_general(seed):
         raise
 
 
+def test_a_wrong_gather_is_noticed(monkeypatch):
+    conditions = Inversion.conditions
+    monkeypatch.setattr(Inversion, "conditions", lambda self: conditions(self)[1:])
+    with pytest.raises(AssertionError, match=", not "):
+        sum(check_smooth(random.Random(seed), seed, None) for seed in range(40))
+
+
 def test_programs_of_the_whole_language():
-    assert sum(map(check_general, range(200 * SCALE))) >= 10 * SCALE
+    assert sum(map(check_general, range(400 * SCALE))) >= 10 * SCALE

@@ -10,8 +10,9 @@ import weakref
 import ml_dtypes
 import numpy as np
 import pytest
-from conftest import open_device
+from conftest import GPUS, open_device
 from differences import check
+from spread import spread
 
 import kgen as kg
 from examples import kernels as examples
@@ -235,17 +236,18 @@ def rewritten(x):
     return out, (before * out.get(i - 1) * x.get(i + 2)).order(i), x
 
 
-@pytest.mark.parametrize(
-    ("kernel", "shapes", "constants"),
-    [
-        (rewritten, [(9,)], {}),
-        (examples.norm_linear, [(9, 8), (8,), (10, 8), (10,)], {}),
-        (examples.running_share, [(2, 300)], {}),
-    ],
-)
-def test_kernels_match_differences(kernel, shapes, constants, plain_gpu):
+KERNELS = [
+    (rewritten, [(9,)]),
+    (examples.norm_linear, [(9, 8), (8,), (10, 8), (10,)]),
+    (examples.running_share, [(2, 300)]),
+]
+
+
+@pytest.mark.parametrize(("case", "api", "profile"), spread(KERNELS, GPUS[::-1]))
+def test_kernels_match_differences(case, api, profile):
+    kernel, shapes = case
     args = [np.abs(normal(*shape)) + np.float32(0.1 * n) for n, shape in enumerate(shapes, 1)]
-    assert check(kernel, args, np.random.default_rng(0), plain_gpu)
+    assert check(kernel, args, np.random.default_rng(0), open_device(api, profile))
 
 
 @pytest.mark.parametrize(("dtype", "host"), [(kg.f16, np.float16), (kg.bf16, ml_dtypes.bfloat16)])

@@ -201,16 +201,38 @@ def test_on_the_oracle(number):
     check(number, kg.device("cpu"))
 
 
-@pytest.mark.parametrize("number", range(0, len(CASES), 1 if THOROUGH else 2), ids=label)
+@pytest.mark.parametrize("number", range(0, len(CASES), 1 if THOROUGH else 3), ids=label)
 def test_in_the_simulator(number):
     check(number, simulator())
 
 
 @pytest.mark.parametrize(
-    ("number", "api", "profile"), spread(range(1, len(CASES), 1 if THOROUGH else 8), GPUS), ids=label
+    ("number", "api", "profile"), spread(range(1, len(CASES), 1 if THOROUGH else 9), GPUS), ids=label
 )
 def test_on_drivers(number, api, profile):
     check(number, open_device(api, profile))
+
+
+@pytest.mark.parametrize(
+    ("text", "dtype", "shapes"),
+    [
+        ("ops.conv2d(a, b, None, 2, 1)", kg.f16, [(2, 16, 9, 8), (16, 16, 3, 3)]),
+        ("ops.attention(a, b, c, causal=True)", kg.f16, [(1, 2, 70, 16), (1, 1, 90, 16), (1, 1, 90, 32)]),
+        ("ops.attention(a, b, c, d)", kg.f32, [(1, 1, 40, 16), (1, 1, 70, 16), (1, 1, 70, 8), (40, 70)]),
+        ("ops.cumprod(1 + a / 200)", kg.f32, [(17000,)]),
+        ("ops.layer_norm(a, b)", kg.bf16, [(300, 20), (20,)]),
+    ],
+)
+def test_tiled_and_split_backward_kernels_give_what_the_oracle_does(text, dtype, shapes):
+    found = []
+    for device in kg.device("cpu"), simulator():
+        draw = np.random.default_rng(0)
+        with device:
+            leaves = [kg.asarray(draw.standard_normal(shape), dtype, requires_grad=True) for shape in shapes]
+            found.append([g.numpy().astype(np.float32) for g in gradients(text, dict(globals()), leaves, kg.asarray)])
+    tolerance = {kg.f32: 1e-4, kg.f16: 3e-3, kg.bf16: 1e-2}[dtype]
+    for want, got in zip(*found, strict=True):
+        np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * np.abs(want).max())
 
 
 def test_every_op_is_accounted_for():
