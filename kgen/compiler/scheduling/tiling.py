@@ -192,7 +192,10 @@ class _Tiler:
             shared = max(shared, staged * slab * itemsize + padding + kept * 4 + bool(kept) * length * 16)
             held += down * across // threads
             unrolled += down * across * slab // threads
-            passing = max(passing, staged * slab * itemsize // 4 // threads * (length > slab))
+            # An element that is loaded alone takes a whole register while it is in flight.
+            sides = [columns] if is_resident else [rows, columns]
+            in_flight = sum(size[side] * (4 if efforts[side] > 1 else itemsize) for side in sides) * slab // 4
+            passing = max(passing, in_flight // threads * (length > slab))
             outer = [d for d in self.dims.of(node.axes) if d not in self.dims.grid]
             runs = math.prod(-(-self._length(d) // size.get(d, 1)) for d in outer)
             # A loop runs afresh for each chunk of a stored dimension, and once more for the stores that lack it.
