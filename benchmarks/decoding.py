@@ -62,7 +62,7 @@ class Graphed:
         if self.graph is not None:
             # Libraries set themselves up in the first calls, which must be outside the graph, on a side stream.
             torch.cuda.synchronize()
-            with torch.cuda.stream(torch.cuda.Stream()):
+            with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
                 for _ in range(3):
                     self._forward(self.token, self.position)
             torch.cuda.synchronize()
@@ -105,7 +105,7 @@ def random_model(config: Config, device: str) -> Any:
     for parameter in model.parameters():
         if parameter.ndim == 1:
             parameter.add_(0.02 * torch.randn_like(parameter))
-    return model.eval()
+    return model.train(False)
 
 
 def error(decoder: Decoder, prompt: list[int], judge: Any) -> float:
