@@ -207,6 +207,8 @@ def test_the_command_continues_a_text_from_a_folder(folder, capsys):
 def test_the_command_names_what_is_wrong(folder):
     with pytest.raises(SystemExit, match="but has 0"):
         run_command(folder, "")
+    with pytest.raises(SystemExit, match="neither a folder nor"):
+        run_command(folder / "missing", "w1")
     config = folder / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"activation_function": "relu"}))
     with pytest.raises(SystemExit, match="activation_function = 'relu'"):

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import HFValidationError
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
@@ -25,8 +26,11 @@ def locate(source: str) -> Path:
     """A folder, or a model on the Hub, which is downloaded once into the Hub's own cache."""
     folder = Path(source)
     if not folder.is_dir():
-        for name in _FILES:
-            folder = Path(hf_hub_download(source, name)).parent
+        try:
+            for name in _FILES:
+                folder = Path(hf_hub_download(source, name)).parent
+        except HFValidationError:
+            raise FileNotFoundError(f"{source} is neither a folder nor a name that the Hub allows") from None
     if missing := [name for name in _FILES if not (folder / name).is_file()]:
         raise FileNotFoundError(f"{folder} has no {' or '.join(missing)}")
     return folder
