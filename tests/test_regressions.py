@@ -202,3 +202,17 @@ def test_a_product_within_one_slab_whose_rows_end_at_different_places():
     weights = (q[..., None] + c) * (c < np.arange(25)[:, None] % 8)
     with open_device("webgpu"):
         np.testing.assert_array_equal(ragged(q, v, ramp(1), 25), (weights @ v).transpose(2, 0, 1))
+
+
+def test_padding_that_a_loop_carries_is_no_index(simulator):
+    @kg.kernel
+    def alternating(x, flags, steps):
+        (i,) = kg.axes(1)
+        total, flag = 0.0, flags[i]
+        for _ in range(steps):
+            total += x[flag.astype(kg.i32) % x.shape[0]]
+            flag = ~flag
+        return total.order(i)
+
+    flags = ramp(7) > 2
+    np.testing.assert_array_equal(alternating(ramp(2), flags, 3), 1 + flags)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from kgen.ir import index
 from kgen.ir.index import Expr
 from kgen.ir.nodes import Axis, Block, Node, walk
-from kgen.ir.tensor import axes_of, indices, spans
+from kgen.ir.tensor import LOOPS, axes_of, carried, indices, spans
 from kgen.ir.types import i32
 
 HEAVY = frozenset({"reduce", "scan", "range", "tiles", "while"})
@@ -46,12 +46,19 @@ def surface(roots: Iterable[Node]) -> list[Node]:
 def steering(nodes: Iterable[Node]) -> set[Node]:
     """The nodes whose values, at each position, decide a load's address or a branch inside a pointwise op."""
     roots: list[Node] = []
+    loops: dict[Node, Node] = {}
     for node in nodes:
+        if node.op in LOOPS:
+            loops.update(dict.fromkeys(carried(node), node))
         if node.op == "load":
             roots += indices(node)
         elif any(map(_branches, walk(node.block) if node.block else [node])):
             roots.append(node)
-    return set(cone(roots))
+    found = set(cone(roots))
+    # A carried value comes from the loop's first values, and from its earlier rounds.
+    while fresh := {loop for param, loop in loops.items() if param in found} - found:
+        found.update(cone(fresh))
+    return found
 
 
 def _branches(node: Node) -> bool:
