@@ -5,6 +5,7 @@ import copy
 import functools
 import json
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -245,12 +246,20 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error(f"there is no part {unknown.pop()}")
     routes, found, start = options.routes.split(","), [], time.perf_counter()
     print(f"{'CPU' if options.small else measure.prepare_peer()}, PyTorch {torch.__version__}\n\n{heading(routes)}")
-    for row in rows(routes, SMALL if options.small else None, options.parts or tuple(PARTS)):
-        print(line(row, routes), flush=True)
-        found.append(row)
-        if options.json:
-            options.json.write_text(json.dumps(found, indent=1) + "\n")
+    failed = []
+    for part in options.parts or PARTS:
+        try:
+            for row in rows(routes, SMALL if options.small else None, [part]):
+                print(line(row, routes), flush=True)
+                found.append(row)
+        except (AssertionError, kg.Error):
+            traceback.print_exc()
+            failed.append(part)
+    if options.json:
+        options.json.write_text(json.dumps(found, indent=1) + "\n")
     print(f"\nThe run took {time.perf_counter() - start:.0f} s.")
+    if failed:
+        raise SystemExit(f"Failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -187,6 +187,15 @@ class TestOnTheOracle:
             layer(x, x, x, need_weights=False, is_causal=True)[0].numpy(), out.numpy(), atol=1e-5
         )
 
+    @pytest.mark.parametrize("need_weights", [True, False])
+    def test_a_sequence_of_nothing_but_padding_gives_no_nan(self, need_weights):
+        layer, x = nn.MultiheadAttention(8, 2), kg.asarray(SEQUENCE, requires_grad=True)
+        out, _ = layer(x, x, x, PADDING | [[True], [False], [False]], need_weights)
+        out.sum().backward()
+        assert not out.numpy()[:, 0].any()
+        assert not x.grad.numpy()[:, 0].any()
+        assert all(np.isfinite(parameter.grad.numpy()).all() for parameter in layer.parameters())
+
     def test_a_module_finds_its_parameters_and_keeps_them_tied(self):
         class Net(nn.Module):
             def __init__(self):

@@ -1,5 +1,7 @@
 """The optimisers against PyTorch, `luminamoon` and their formulas, and the cost of a step."""
 
+import copy
+
 import numpy as np
 import peers
 import pytest
@@ -172,6 +174,18 @@ def test_an_empty_parameter_and_a_transposed_gradient(name):
         empty.grad = empty.detach()
         run(getattr(optim, name)([empty, param], lr=0.02), [param], range(STEPS), lambda g: kg.asarray(g.T.copy()).T)
     assert_close([param.numpy()], wanted)
+
+
+def test_a_deep_copy_steps_its_own_parameters():
+    with kg.device("cpu"):
+        (param,) = parameters([np.ones((2, 1), np.float32)])
+        twin, stepper = copy.deepcopy((param, optim.SGD([param], lr=0.5, momentum=0.5)))
+        with pytest.warns(RuntimeWarning, match="no parameter has a gradient"):
+            stepper.step()
+        twin.sum().backward()
+        stepper.step()
+    assert (twin.tolist(), param.tolist()) == ([[0.5]] * 2, [[1]] * 2)
+    assert stepper.state_dict()["state"][0]["momentum_buffer"].tolist() == [[1]] * 2
 
 
 def test_groups_have_their_own_options():

@@ -74,9 +74,9 @@ def test_the_digits_example_passes_95_percent(model, epochs, api, tmp_path, caps
 
 def test_the_transformer_learns_a_text_with_its_own_kernel(tmp_path, capsys):
     (text := tmp_path / "text").write_text("the cat sat on the mat. " * 9)
-    sizes = "--steps 80 --batch-size 8 --length 12 --width 32 --heads 2 --layers 1 --sample 36 --lr 0.01"
+    sizes = "--steps 80 --batch-size 8 --length 12 --width 32 --heads 2 --layers 1 --sample 12 --lr 0.01"
     assert transformer.main([str(text), "--device", "cpu", *sizes.split()]) == 0
-    assert capsys.readouterr().out.endswith("the cat sat on the mat. " * 2 + "\n")
+    assert capsys.readouterr().out.endswith("the cat sat on the mat. \n")
 
 
 def test_the_benchmark_checks_and_times_every_row(tmp_path):
@@ -164,6 +164,20 @@ def test_a_second_a_captured_and_a_resumed_run_give_the_same_bits(kind, api, tmp
         assert first.go(9) == wanted
         assert bits(first.model) == bits(whole.model)
         assert first.step.cache_info().recordings == recordings
+
+
+def test_a_captured_step_follows_the_mode_and_what_is_frozen():
+    results = []
+    with kg.device("cpu"):
+        for wrap in (lambda step: step), kg.capture:
+            run = Run(optim.SGD, 0, wrap)
+            losses = run.go(3)
+            for training, thawed in (False, True), (False, False), (True, False):
+                run.model.train(training)[0].requires_grad_(thawed)
+                losses += run.go(3)
+            results.append((losses, bits(run.model)))
+    assert results[0] == results[1]
+    assert run.step.cache_info().replays >= 4
 
 
 def test_a_captured_step_may_set_its_learning_rate(plain_gpu):

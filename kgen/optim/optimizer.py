@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, ClassVar
 
@@ -16,6 +17,7 @@ from kgen.ops.random import next_stream
 from kgen.optim.terms import CLOCK_WORDS
 from kgen.runtime.array import Array
 from kgen.runtime.capturing.scalars import peek
+from kgen.runtime.capturing.state import refreshed
 
 Options = Mapping[str, Any]
 Parameters = Iterable[Array] | Iterable[Options]
@@ -45,6 +47,10 @@ class _Slot:
         self.param, self.state = param, state
         self.flat = [array.ravel() for array in (param.detach(), *state.values())]
         """One rank for every parameter means one compilation for most of them."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of a view would be a view no longer."""
+        return _Slot, (self.param, self.state)
 
 
 class Group(MutableMapping[str, Any]):
@@ -127,7 +133,7 @@ class Optimizer:
                 kind = f"an array of {param.dtype}" if isinstance(param, Array) else f"a {type(param).__name__}"
                 remedy = "Make it with kg.asarray(x, requires_grad=True)."
                 raise ShapeError(f"parameter {number} is {kind}, and not a kg.Array of floats", remedy=remedy)
-            if param._is_detached or (param.requires_grad and not param._storage.leaf) or _is_view(param):
+            if param._is_detached or not param.is_leaf or _is_view(param):
                 remedy = "Pass the array that was made with requires_grad=True."
                 raise ShapeError(f"parameter {number} is a view, or is computed from other arrays", remedy=remedy)
             if param._storage in seen:
@@ -148,9 +154,14 @@ class Optimizer:
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates each parameter that has a gradient, in place, and does not wait. Returns what `closure` does."""
         loss = closure() if closure else None
+        # A captured step is recorded again when a parameter is frozen, thawed or added.
+        refreshed(lambda: tuple([slot.param.requires_grad for group in self.param_groups for slot in group.slots]))
+        every = [[slot.param.grad for slot in group.slots] for group in self.param_groups]
+        if all(grad is None for grads in every for grad in grads):
+            message = "no parameter has a gradient: call backward first, and make the optimiser after any Module.to"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
         with kg.no_grad():
-            for group in self.param_groups:
-                grads = [slot.param.grad for slot in group.slots]
+            for group, grads in zip(self.param_groups, every, strict=True):
                 for start, stop in _runs([grad is not None for grad in grads]):
                     _tick(group.clocks, start, stop)
                 for number, (slot, grad) in enumerate(zip(group.slots, grads, strict=True)):
