@@ -254,11 +254,12 @@ def test_words_unpack_and_pack(route):
             bench.wanted[dtype, name] = numerics.pack(parts[order], dtype)
             expected[dtype, name] = kept.view(np.uint32)[:, 0]
     for dtype in f16, bf16:
-        packed = numerics.pack_rounding(wide, dtype)
-        for position in 0, 1:
-            bench.wanted[dtype, "rounded", position] = numerics.unpack(packed, position, dtype)
-            expected[dtype, "rounded", position] = evaluate("cast", dtype, [floats[position]], [f32])
+        rounded = [numerics.apply("cast", dtype, [x], [f32]) for x in wide]
+        bench.wanted[dtype, "rounded"] = numerics.pack(rounded, dtype)
+        expected[dtype, "rounded"] = np.stack([evaluate("cast", dtype, [x], [f32]) for x in floats], 1)
     for key, found in bench.results().items():
+        if key[1] == "rounded":
+            found = from_storage(found.view(storage_type(key[0])), key[0]).reshape(-1, 2)
         with np.errstate(invalid="ignore"):
             np.testing.assert_array_equal(found, expected[key], err_msg=str(key))
 

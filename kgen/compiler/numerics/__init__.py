@@ -83,6 +83,8 @@ class Numerics:
             return _FLOAT_OPS[op](*terms)
         if op in ("sin", "cos", "tan"):
             return trigonometry.circular(op, x, any_range=self._guarded)
+        if op == "div" and self._guarded:
+            return floats.divide(*terms)
         if op in ("minimum", "maximum") and self._guarded:
             return floats.extremum(op[:3], *terms)
         if op in ("eq", "ne") and x.node is terms[1].node:
@@ -100,10 +102,6 @@ class Numerics:
     def pack(self, values: Sequence[Node], dtype: DType) -> Node:
         """Values that already fit `dtype`, as a u32 word from bit 0. The rest of it is zero."""
         return self._storage.pack(self._terms(values), dtype, rounds=False).node
-
-    def pack_rounding(self, values: Sequence[Node], dtype: DType) -> Node:
-        """Like `pack`, from any f32 values to f16 or bf16."""
-        return self._storage.pack(self._terms(values), dtype, rounds=True).node
 
     def is_nan(self, x: Node) -> Node:
         return Term(self._emitter, x).is_nan().node if x.type == f32 else self._emitter.const(False, boolean)

@@ -5,6 +5,8 @@ import math
 from kgen.compiler.numerics.terms import INFINITY, SIGN, SMALLEST_NORMAL, Term, Variable, where
 from kgen.ir.types import f32, i32, u32
 
+_LARGEST_DIVISOR = 2.0**126
+
 
 def is_infinite(x: Term) -> Term:
     return x.magnitude_bits.eq(INFINITY)
@@ -51,6 +53,16 @@ def _plain_and_witness(x: Term) -> tuple[Term, Term]:
     return known or (x, abs(x))
 
 
+def divide(a: Term, b: Term) -> Term:
+    """GPUs multiply by the reciprocal, which flushes to zero for a divisor above 2^126."""
+    if b.node.op == "convert" or (b.constant is not None and not abs(b.constant) > _LARGEST_DIVISOR):
+        return a / b
+    if b.constant is not None and math.isinf(b.constant):
+        return where(is_finite(a), 0.0, math.nan, f32)
+    scale = where(abs(b) > _LARGEST_DIVISOR, 0.25, 1.0, f32)
+    return (a * scale) / (b * scale)
+
+
 def mod(a: Term, b: Term) -> Term:
     if b.constant == 1:
         return where(is_finite(a), a - a.op("floor"), math.nan)
@@ -62,7 +74,7 @@ def floordiv(a: Term, b: Term) -> Term:
     if b.constant == 1:
         return where(is_finite(a), a.op("floor"), math.nan)
     remainder = _truncated_remainder(a, b)
-    quotient = ((a - remainder) / b).op("round")
+    quotient = divide(a - remainder, b).op("round")
     return where(b.magnitude_bits.eq(0), a / b, where(_signs_differ(remainder, b), quotient - 1, quotient))
 
 

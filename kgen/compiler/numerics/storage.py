@@ -41,7 +41,11 @@ class Storage:
     def bitcast(self, x: Term, source: DType, dtype: DType) -> Term:
         if source == dtype:
             return x
-        return x.view(dtype) if dtype.itemsize == 4 else unpack(self.pack([x], source, rounds=False), 0, dtype)
+        if dtype.itemsize == 4:
+            return x.view(dtype)
+        # The hardware's conversion would change the payload of a NaN.
+        is_half = source == f16 and x.constant is None
+        return unpack(self._element_bits(x, f16, False) if is_half else self.pack([x], source, rounds=False), 0, dtype)
 
     def _round(self, x: Term, dtype: DType) -> Term:
         """Drivers drop a conversion to f16 and back, so the hardware's only serves where the result is packed."""
@@ -68,7 +72,8 @@ class Storage:
         origins = [emitter.recall(("origin", dtype, value.node)) for value in values]
         if origins[0] and origins == [(origins[0][0], n) for n in range(4 // dtype.itemsize)]:
             return Term(emitter, origins[0][0])
-        if dtype == f16 and self._half_rounding:
+        is_copy = all(origins) and not any(emitter.recall(("unrounded", dtype, value.node)) for value in values)
+        if dtype == f16 and self._half_rounding and not is_copy:
             low, high, *_ = (emitter.recall(("unrounded", f16, v.node)) or v for v in (*values, first.number(0)))
             return Term(emitter, emitter.pure("pack_half", u32, low.node, high.node))
         parts = [self._element_bits(v, dtype, rounds) << 8 * dtype.itemsize * n for n, v in enumerate(values)]
