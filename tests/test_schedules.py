@@ -89,3 +89,19 @@ def test_blocks_need_atomics_only_if_they_overlap(simulator, step):
     np.testing.assert_array_equal(out, expected)
     (dispatch,) = last_plan(kernel).steps
     assert any(buffer.access == "atomic" for buffer in dispatch.shader.buffers) == (step < 5)
+
+
+def prefix_total(x, position):
+    (row,) = kg.axes(1)
+    total = 0.0
+    for j in kg.tiles(kg.minimum(position, x.shape[1] - 1) + 1):
+        total += kg.sum(x[row, j], over=j)
+    return total.order(row)
+
+
+def test_a_loop_up_to_a_scalar_is_not_scheduled_for_its_first_value(simulator):
+    x, kernel = whole_numbers(3, 1024), kg.kernel(prefix_total)
+    for position in 0, 700:
+        np.testing.assert_array_equal(kernel(x, position), x[:, : position + 1].sum(1))
+    assert kernel.cache_info().misses == 1
+    assert last_plan(kernel).steps[0].shader.threads >= 32

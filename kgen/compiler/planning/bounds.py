@@ -8,6 +8,8 @@ from kgen.ir.plan import Fault
 from kgen.ir.tensor import fill_of, indices, stored
 from kgen.ir.types import boolean, i32
 
+_GROWN_LENGTH = 256
+
 
 def check_bounds(work: Work) -> list[Node]:
     """Marks the accesses that the device must check, and returns asserts for those that the host can."""
@@ -56,8 +58,10 @@ class _Checker:
             assert isinstance(counter, Axis)
             exact = start.exact == frozenset() and stop.exact is not None and stop.exact <= loop.args[0].axes
             if length.high < 2**31 - 1 or exact:
-                self.work.lengths[counter] = self.work.typical(length)
-            else:
+                # A scalar such as a decoder's position starts small, and grows with no new compilation.
+                grows = any(atom.low < 0 for atom in length.variables())
+                self.work.lengths[counter] = max(self.work.typical(length), _GROWN_LENGTH * grows)
+            elif not start.is_point:
                 self.work.ragged[counter] = loop.args[0].axes
         if exact:
             slack = (length - 1) % abs(step)

@@ -58,8 +58,10 @@ class Work:
     lengths: dict[Axis, int] = field(default_factory=dict)
     """Typical lengths of the axes that have no extent."""
     ragged: dict[Axis, frozenset[Axis]] = field(default_factory=dict)
-    """For an axis whose bounds are loaded, the axes of those: each of their points has positions of its own."""
+    """For an axis whose start is loaded, the axes of its bounds: each of their points has positions of its own."""
     last_axis: int = 0
+    sectioned: bool = False
+    """A stage may be several dispatches, each of which binds only the part of a large tensor that it reaches."""
 
     def typical(self, value: Expr) -> int:
         return value.evaluate({a.text: self.typical_values.get(a.text, _UNKNOWN_LENGTH) for a in value.variables()})
