@@ -1,11 +1,16 @@
 """The `device` fixture: a test that takes it runs on the oracle, wgpu and Vulkan, plain and under both profiles."""
 
 import functools
+import os
+from pathlib import Path
 
 import judges
 import pytest
 
 import kgen as kg
+
+IMPORT_PATH = os.pathsep.join(filter(None, [str(Path(__file__).parent.parent), os.environ.get("PYTHONPATH")]))
+"""PYTHONPATH for a process that must import this checkout."""
 
 PROFILES = (None, "webgpu", "vulkan1.3")
 GPUS = [(api, profile) for api in ("wgpu", "vulkan") for profile in PROFILES]

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from conftest import IMPORT_PATH
 
 import kgen as kg
 from kgen.runtime.backend import Adapter
@@ -22,7 +23,7 @@ def demo(monkeypatch):
 
 
 def test_the_script_reports_the_device_the_errors_and_the_speeds(tmp_path):
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    environment = os.environ | {"PYTHONPATH": IMPORT_PATH}
     command = [sys.executable, ROOT / "examples/demo.py"]
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import open_device
+from conftest import IMPORT_PATH, open_device
 from numpy.testing import assert_array_equal
 
 import kgen as kg
@@ -46,7 +46,7 @@ def take(table, ids):
 def run_script(folder, text, **environment):
     script = folder / "script.py"
     script.write_text(textwrap.dedent(text))
-    environment = os.environ | {"PYTHONPATH": str(ROOT)} | environment
+    environment = os.environ | {"PYTHONPATH": IMPORT_PATH} | environment
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, env=environment, timeout=100)
     assert done.returncode == 0, done.stderr
     return done.stdout.splitlines()

@@ -16,7 +16,7 @@ import judges
 import ml_dtypes
 import numpy as np
 import pytest
-from conftest import open_device
+from conftest import IMPORT_PATH, open_device
 
 import kgen as kg
 
@@ -57,7 +57,7 @@ def somewhere(request):
 
 
 def python(*arguments, **options):
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "KGEN_DEVICE": "wgpu"}
+    environment = os.environ | {"PYTHONPATH": IMPORT_PATH, "KGEN_DEVICE": "wgpu"}
     done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

@@ -92,7 +92,7 @@ def reached(roots: list[Any], storages: list[Storage]) -> set[Storage]:
                 found = [item.__globals__[name] for name in names if name in item.__globals__]
                 modules = [vars(module) for module in found if isinstance(module, ModuleType)]
                 pending += found + [module[name] for module in modules for name in names if name in module]
-        elif not isinstance(item, ModuleType) and not type(item).__module__.startswith("kgen.runtime"):
+        elif not isinstance(item, ModuleType) and not str(type(item).__module__).startswith("kgen.runtime"):
             pending += filter(gc.is_tracked, gc.get_referents(item))
         elif wrapped := getattr(item, "__dict__", {}).get("_captured"):
             pending.append(wrapped)
