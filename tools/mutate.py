@@ -131,8 +131,8 @@ MUTATIONS = [
     Mutation(
         "a page ends one item late",
         "compiler/lowering/memory.py",
-        "self._index.less(page * size - 1, item)",
-        "self._index.less(page * size, item)",
+        "self._index.less(first - 1, item)",
+        "self._index.less(first, item)",
     ),
     Mutation(
         "the cache key lacks divisibility",

@@ -11,7 +11,7 @@ from kgen.compiler.planning.bounds import check_bounds
 from kgen.compiler.planning.chains import cut_chains
 from kgen.compiler.planning.loops import flatten_tiles, place_loops
 from kgen.compiler.planning.materialize import materialize
-from kgen.compiler.planning.pooling import fit_bindings
+from kgen.compiler.planning.pooling import OutOfBindings, fit_bindings
 from kgen.compiler.planning.specialize import specialize
 from kgen.compiler.planning.splits import split_long
 from kgen.compiler.planning.stages import Repeated, Stage, form_stages
@@ -30,7 +30,15 @@ Chooser = Callable[[Sequence[Schedule]], int]
 
 def compile_plan(function: Function, facts: Facts, target: Target, choose: Chooser | None = None) -> Plan:
     """Plans `function` for every call that `facts` admit. `function` is left as it is."""
-    work = specialize(function, facts, target)
+    try:
+        return _plan(function, specialize(function, facts, target), choose)
+    except OutOfBindings:
+        work = specialize(function, facts, target)
+        work.sectioned = True
+    return _plan(function, work, choose)
+
+
+def _plan(function: Function, work: Work, choose: Chooser | None) -> Plan:
     asserts = check_bounds(work)
     flatten_tiles(work)
     avoid_atomics(work.body)
@@ -54,15 +62,16 @@ def compile_plan(function: Function, facts: Facts, target: Target, choose: Choos
 def _lower_steps(
     work: Work, stages: list[Stage | Repeated], choose: Chooser | None, numbers: Iterator[int]
 ) -> list[Dispatch | Repeat]:
-    return [
-        Repeat(**stage.loop.attrs, steps=_lower_steps(work, stage.steps, choose, numbers))
-        if isinstance(stage, Repeated)
-        else _lower_stage(work, stage, choose, f"{work.name}_{next(numbers)}")
-        for stage in stages
-    ]
+    steps: list[Dispatch | Repeat] = []
+    for stage in stages:
+        if isinstance(stage, Repeated):
+            steps.append(Repeat(**stage.loop.attrs, steps=_lower_steps(work, stage.steps, choose, numbers)))
+        else:
+            steps += _lower_stage(work, stage, choose, f"{work.name}_{next(numbers)}")
+    return steps
 
 
-def _lower_stage(work: Work, stage: Stage, choose: Chooser | None, name: str) -> Dispatch:
+def _lower_stage(work: Work, stage: Stage, choose: Chooser | None, name: str) -> list[Dispatch]:
     candidates = schedules(work, stage)
     if choose:
         candidates.insert(0, candidates[choose(candidates)])

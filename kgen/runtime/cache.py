@@ -117,6 +117,8 @@ class Cache:
         args: Sequence[Any],
         scalars: dict[str, Any],
     ) -> GpuCall:
+        from kgen.compiler.planning.pooling import OutOfBindings
+
         function, extents, placement = traced.function, extents_of(layouts), placement_of(layouts)
         if traced.needs_i64 and "i64" not in device.features:
             message = f"{function.name} uses i64, and {device.name} lacks the feature i64"
@@ -149,7 +151,15 @@ class Cache:
             if type(value) is int and INT_MIN <= value <= INT_MAX:
                 facts[name] = Fact(value, INT_MIN, INT_MAX)
         start = time.perf_counter()
-        executable = self._compile(traced, facts, device, layouts, args)
+        try:
+            executable = self._compile(traced, facts, device, layouts, args)
+        except OutOfBindings:
+            # Only with literal shapes can a dispatch bind just the part of a tensor that it reaches.
+            exact = {name: Fact(value, value, value) for name, value in (extents | placement).items()}
+            if exact.items() <= facts.items():
+                raise
+            key = (traced, device, (literal_key(extents | placement), pages))
+            executable = self._compile(traced, facts | exact, device, layouts, args)
         _log_compilation(executable, layouts, time.perf_counter() - start)
         self._keep(key, executable, True)
         call = GpuCall(traced, executable, layouts)

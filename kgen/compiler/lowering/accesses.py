@@ -135,7 +135,7 @@ def write_tile(
             memory.store_directly(tensor, address, value, guard)
         elif mode == "set" and is_injective(store):
             memory.store_part(tensor, address, value, guard)
-        elif mode != "set" and tensor.dtype in (i32, u32):
+        elif mode != "set" and tensor.dtype in (i32, u32) and not context.work.storage[tensor].pooled:
             memory.accumulate(tensor, address, value, guard, mode)
         else:
             memory.update(tensor, address, guard, functools.partial(_joined, context, store, value))

@@ -38,14 +38,20 @@ class Context:
     """What the lowering of one stage under one schedule shares. `handlers` evaluate the ops that are not pointwise."""
 
     def __init__(
-        self, work: Work, stage: Stage, schedule: Schedule, widths: Mapping[str, int], handlers: Mapping[str, Handler]
+        self,
+        work: Work,
+        stage: Stage,
+        schedule: Schedule,
+        widths: Mapping[str, int],
+        parts: Mapping[str, range],
+        handlers: Mapping[str, Handler],
     ) -> None:
         self.work, self.stage, self.schedule, self.dims = work, stage, schedule, schedule.dims
         self.emitter = Emitter()
         self.numerics = Numerics(self.emitter, work.target, work.fast_math)
         self.index = Indexer(self.emitter, self.numerics)
         self.team = Team(self.emitter, self.index, work.target, schedule.threads)
-        self.memory = Memory(work, stage, self.emitter, self.index, self.numerics, widths)
+        self.memory = Memory(work, stage, self.emitter, self.index, self.numerics, widths, parts)
         self._handlers = handlers
         self.steering = steering(stage.nodes)
         self.special: dict[Node, Handler] = {}

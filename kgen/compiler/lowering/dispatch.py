@@ -1,4 +1,4 @@
-"""Lowers one stage under one schedule to a dispatch."""
+"""Lowers one stage under one schedule to a dispatch, or to several if it reaches more than the bindings hold."""
 
 from kgen.compiler.lowering import accesses, loops, products, reductions, scans
 from kgen.compiler.lowering.cleanup import hide_infinities, prune
@@ -7,6 +7,7 @@ from kgen.compiler.lowering.statements import emit_statements
 from kgen.compiler.lowering.sweeps import chunk_tile, stretch_of
 from kgen.compiler.lowering.tallies import tallied
 from kgen.compiler.lowering.tiles import Frame
+from kgen.compiler.planning.pooling import out_of_bindings
 from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.work import Work
 from kgen.compiler.scheduling.schedule import Schedule, Unfit
@@ -22,6 +23,7 @@ _HANDLERS: dict[str, Handler] = {
     "scan": scans.scan,
     "result": loops.result,
 }
+_MOST_HALVINGS = 6
 _SAFE_STEPS = 16384
 """Well below what a driver that cuts loops allows, since pointwise ops have short loops of their own."""
 _CUT_LOOP = Fault(
@@ -32,33 +34,55 @@ _CUT_LOOP = Fault(
 )
 
 
-def lower(work: Work, stage: Stage, schedule: Schedule, name: str) -> Dispatch:
+def lower(work: Work, stage: Stage, schedule: Schedule, name: str) -> list[Dispatch]:
     """Raises Unfit if the schedule cannot run the stage."""
+
+    def sections(section: range | None, suffix: str) -> list[Dispatch]:
+        """Workgroups never wait for each other, so any run of them can be a dispatch."""
+        dispatch, groups = _lower(work, stage, schedule, f"{name}_{suffix}" if suffix else name, section)
+        if not work.sectioned or len(dispatch.bindings) <= work.target.limits.max_bindings:
+            return [dispatch]
+        section = section or range(groups.literal or 0)
+        if len(section) < 2 or len(suffix) == _MOST_HALVINGS:
+            raise out_of_bindings(work, stage)
+        half = len(section) // 2
+        return sections(section[:half], suffix + "a") + sections(section[half:], suffix + "b")
+
+    return sections(None, "")
+
+
+def _lower(work: Work, stage: Stage, schedule: Schedule, name: str, section: range | None) -> tuple[Dispatch, Expr]:
+    """The dispatch of a section of the workgroups, or of them all, and how many it has."""
     widths: dict[str, int] = {}
+    parts: dict[str, range] = {}
     while True:
-        context = Context(work, stage, schedule, widths, _HANDLERS)
+        context = Context(work, stage, schedule, widths, parts, _HANDLERS)
         products.claim_products(context)
-        frame, grid = _bind_grid(context)
+        frame, groups, grid = _bind_grid(context, section)
         with tallied(context):
             emit_statements(context, frame)
-        if not (clashes := context.memory.clashes()):
+        if clashes := context.memory.clashes():
+            widths, parts = widths | clashes, {}
+        elif context.memory.reached and not parts:
+            parts = context.memory.reached
+        else:
             break
-        widths = widths | clashes
     if work.target.cuts_loops and context.team.steps > _SAFE_STEPS:
         _watch_loops(context)
     shader = _shader(context, name)
     if shader.shared_bytes > work.target.limits.shared_bytes:
         raise Unfit("the tiles need too much shared memory")
-    return Dispatch(shader, tuple(context.memory.bindings[buffer] for buffer in shader.buffers), grid, str(schedule))
+    bindings = tuple(context.memory.bindings[buffer] for buffer in shader.buffers)
+    return Dispatch(shader, bindings, grid, str(schedule)), groups
 
 
-def _bind_grid(context: Context) -> tuple[Frame, tuple[Expr, Expr]]:
+def _bind_grid(context: Context, section: range | None) -> tuple[Frame, Expr, tuple[Expr, Expr]]:
     """Numbers the workgroups row-major over the tiles of the grid, folded in two where one axis is too short."""
     emitter, index, most = context.emitter, context.index, context.work.target.limits.max_groups
     tiles = {dim: context.schedule.tiles.get(dim, ()) for dim in context.dims.grid}
     stretches = {dim: stretch_of(context, dim, None, {}, together=True) for dim in tiles}
     counts = {dim: ceil_div(stretches[dim].length, 1 << len(bits)) for dim, bits in tiles.items()}
-    groups = product(counts.values())
+    groups = Expr(len(section)) if section else product(counts.values())
     context.work.ranges += [groups, *(dim.extent for dim in context.dims.all if dim.extent is not None)]
     number, grid = emitter.builtin("group_x"), (groups, Expr(1))
     if groups.high > most:
@@ -70,14 +94,18 @@ def _bind_grid(context: Context) -> tuple[Frame, tuple[Expr, Expr]]:
         if grid[0] * grid[1] != groups:
             emitter.add("exit_if", None, emitter.op("le", index.node(groups), number))
     rest, frame = index.name(number, 0, min(groups.high, MAX_ELEMENTS) - 1), {}
+    if section:
+        rest += section.start
     for dim in reversed(tiles):
         size = 1 << len(tiles[dim])
         block, rest = (rest, Expr(0)) if dim is context.dims.grid[0] else divmod(rest, counts[dim])[::-1]
         node = index.node(block)
         node.name = node.name or f"{dim}_tile"
-        last = min(counts[dim].high - 1, MAX_ELEMENTS // size)
-        frame[dim] = chunk_tile(context, dim, tiles[dim], stretches[dim], index.name(node, 0, max(last, 0)))
-    return frame, grid
+        first, last = 0, min(counts[dim].high - 1, MAX_ELEMENTS // size)
+        if section:
+            first, last = max(first, block.low), min(last, block.high)
+        frame[dim] = chunk_tile(context, dim, tiles[dim], stretches[dim], index.name(node, first, max(last, 0)))
+    return frame, groups, grid
 
 
 def _watch_loops(context: Context) -> None:

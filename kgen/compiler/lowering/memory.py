@@ -28,12 +28,25 @@ class Fetched(NamedTuple):
 
 
 class Memory:
-    """A binding has one item type. `widths` caps those of buffers that an earlier try used in several."""
+    """A binding has one item type. `widths` caps those of buffers that an earlier try used in several.
+
+    Of a buffer in `parts`, only those bytes are bound: an earlier try `reached` no others.
+    """
 
     def __init__(
-        self, work: Work, stage: Stage, emitter: Emitter, index: Indexer, numerics: Numerics, widths: Mapping[str, int]
+        self,
+        work: Work,
+        stage: Stage,
+        emitter: Emitter,
+        index: Indexer,
+        numerics: Numerics,
+        widths: Mapping[str, int],
+        parts: Mapping[str, range],
     ) -> None:
         self._work, self._emitter, self._index, self._numerics, self._caps = work, emitter, index, numerics, widths
+        self._parts = parts
+        self.reached: dict[str, range] = {}
+        """The bytes that accesses may touch, in each buffer of a fixed size that is larger than one binding."""
         self._written = {work.storage[tensor].home for tensor in stage.writes}
         self._summed = {n.attrs["tensor"] for n in stage.nodes if n.op == "store" and n.attrs["mode"] != "set"}
         self._pages: dict[tuple[str, int], list[Buffer]] = {}
@@ -77,10 +90,11 @@ class Memory:
     def _bind(self, tensor: Tensor) -> list[Buffer]:
         home, buffers = self._work.storage[tensor].home, []
         note = f"{tensor.dtype}[{', '.join(map(str, tensor.shape))}]" if home == tensor.name else "several inputs"
-        for page in range(pages(self._work, tensor)):
+        page = page_bytes(self._work)
+        for start in self._parts.get(home, range(pages(self._work, tensor) * page))[::page]:
             buffer = Buffer(home, self._word_type(tensor), 1, "write" if home in self._written else "read")
-            buffer.note = f"{note}, from byte {page * page_bytes(self._work)}" if page else note
-            self.bindings[buffer] = Binding(home, page * page_bytes(self._work))
+            buffer.note = f"{note}, from byte {start}" if start else note
+            self.bindings[buffer] = Binding(home, start)
             buffers.append(buffer)
         return buffers
 
@@ -95,11 +109,24 @@ class Memory:
             for buffer in self._pages[home, width]:
                 buffer.width = width
         buffers = self._pages[home, width]
-        size = page_bytes(self._work) // (width * buffers[0].element.itemsize)
-        for page, buffer in enumerate(buffers):
-            after = self._index.less(page * size - 1, item) if page else ()
-            before = self._index.less(item, (page + 1) * size) if buffer is not buffers[-1] else ()
-            yield buffer, self._index.node(item - page * size), after + before
+        item_bytes = width * buffers[0].element.itemsize
+        self._reach(tensor, item.low * item_bytes, (item.high + 1) * item_bytes)
+        size = page_bytes(self._work) // item_bytes
+        for buffer in buffers:
+            first = self.bindings[buffer].first_byte // item_bytes
+            after = self._index.less(first - 1, item) if buffer is not buffers[0] else ()
+            before = self._index.less(item, first + size) if buffer is not buffers[-1] else ()
+            yield buffer, self._index.node(item - first), after + before
+
+    def _reach(self, tensor: Tensor, start: int, stop: int) -> None:
+        storage = self._work.storage[tensor]
+        if not self._work.sectioned or storage.pooled or pages(self._work, tensor) == 1:
+            return
+        if all(value.literal is not None for value in (*tensor.shape, *storage.strides, storage.offset)):
+            start = min(max(start, 0), storage.typical_bytes - 1) // 256 * 256
+            stop = max(min(stop, storage.typical_bytes), start + 1)
+            known = self.reached.get(storage.home, range(start, stop))
+            self.reached[storage.home] = range(min(start, known.start), max(stop, known.stop))
 
     def _items(self, addresses: Sequence[Expr], length: int) -> dict[Expr, list[int]] | None:
         """The registers in each item of `length` elements, if their places in it are known now."""

@@ -66,5 +66,5 @@ def _bindings(work: Work, buffers: Buffers) -> int:
     page = page_bytes(work)
     small = [size for size in buffers.values() if size <= page // _POOLED_SHARE]
     # In a pool, even a byte takes a word.
-    pages = sum(max(-(-size // page), 1) for size in buffers.values())
+    pages = len(buffers) if work.sectioned else sum(max(-(-size // page), 1) for size in buffers.values())
     return pages - len(small) + 1 if small and 4 * sum(small) <= page else pages

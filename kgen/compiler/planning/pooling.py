@@ -1,11 +1,28 @@
-"""Packs a stage's inputs into one scratch buffer when it has more tensors than the device has bindings."""
+"""Packs a stage's tensors into one scratch buffer when it has more tensors than the device has bindings."""
 
-from kgen.compiler.planning.stages import Repeated, Stage, pages, spare_bindings
+import dataclasses
+
+from kgen.compiler.planning.stages import Repeated, Stage, planned_pages, spare_bindings
 from kgen.compiler.planning.work import Storage, Work, Writer, dense_strides
 from kgen.errors import DeviceError
 from kgen.ir.index import Expr, ceil_div
+from kgen.ir.nodes import Node
 from kgen.ir.tensor import Tensor
 from kgen.ir.types import i64, u32
+
+
+class OutOfBindings(DeviceError):
+    """A plan in sections, or one for literal shapes, may still fit."""
+
+
+def out_of_bindings(work: Work, stage: Stage) -> OutOfBindings:
+    limits = work.target.limits
+    return OutOfBindings(
+        f"{work.name} needs more than the device's {limits.max_bindings} storage bindings "
+        f"of {limits.max_binding_bytes >> 20} MiB each",
+        stage.statements[0].at,
+        "Pass smaller or fewer tensors, or use the Vulkan device, which has neither limit.",
+    )
 
 
 def fit_bindings(work: Work, steps: list[Stage | Repeated]) -> list[Stage | Repeated]:
@@ -14,38 +31,54 @@ def fit_bindings(work: Work, steps: list[Stage | Repeated]) -> list[Stage | Repe
         if isinstance(step, Repeated):
             step.steps = fit_bindings(work, step.steps)
         elif (spare := spare_bindings(work, step)) < 0:
-            fitted += _pool(work, step, -spare)
+            fitted += _pooled(work, step, -spare)
+            continue
         fitted.append(step)
     return fitted
 
 
-def _pool(work: Work, stage: Stage, excess: int) -> list[Stage]:
-    """Redirects the stage's smallest inputs to a pool, and returns the stages that fill it."""
-    loads = [node for node in stage.nodes if node.op == "load"]
-    read = dict.fromkeys(load.attrs["tensor"] for load in loads)
-    movable = [tensor for tensor in read if tensor not in stage.writes and tensor.dtype != i64]
-    chosen: list[Tensor] = sorted(movable, key=lambda tensor: work.typical(tensor.size))[: excess + 1]
+def _pooled(work: Work, stage: Stage, excess: int) -> list[Stage]:
+    """The stages that fill a pool, this one with its smallest tensors in it, and those that copy out what it wrote.
+
+    Inputs go first. Only a loop runs out of those: other stores get a stage each.
+    """
+    accessed = [node.attrs["tensor"] for node in stage.nodes if node.op in ("load", "store")]
+    homes = stage.statements[0].attrs.get("homes", {}).values()
+    movable = [t for t in dict.fromkeys([*accessed, *homes]) if t.dtype != i64]
+    if not stage.statements[0].block:
+        movable = [tensor for tensor in movable if tensor not in stage.writes]
+    chosen = sorted(movable, key=lambda tensor: (tensor in stage.writes, work.typical(tensor.size)))[: excess + 1]
     offsets = [Expr(0)]
     for tensor in chosen:
         offsets.append(offsets[-1] + ceil_div(tensor.size, 4) * 4)
     pool = work.scratch("pool", u32, offsets[-1:])
-    limits, taken = work.target.limits, [pages(work, tensor) for tensor in chosen]
+    taken, own = [planned_pages(work, tensor) for tensor in chosen], planned_pages(work, pool)
     # The stage that copies a tensor in binds both it and the pool.
-    filling = max(taken, default=0) + pages(work, pool) + work.target.cuts_loops
-    if sum(taken) - pages(work, pool) < excess or filling > limits.max_bindings:
-        raise DeviceError(
-            f"{work.name} needs more than the device's {limits.max_bindings} storage bindings "
-            f"of {limits.max_binding_bytes >> 20} MiB each",
-            stage.statements[0].at,
-            "Pass smaller or fewer tensors, or use the Vulkan device, which has neither limit.",
-        )
-    copies = []
+    filling = max(taken, default=0) + own + work.target.cuts_loops
+    if sum(taken) - own < excess or filling > work.target.limits.max_bindings:
+        raise out_of_bindings(work, stage)
+    members = {}
     for tensor, offset in zip(chosen, offsets, strict=False):
-        member = Tensor(f"{tensor.name} in {pool.name}", tensor.dtype, tensor.shape)
+        member = members[tensor] = Tensor(f"{tensor.name} in {pool.name}", tensor.dtype, tensor.shape)
         size = work.storage[pool].typical_bytes
         work.storage[member] = Storage(pool.name, dense_strides(tensor.shape), offset, size, made=False, pooled=True)
-        write = Writer()
-        store = write.copy(work, tensor, member)
-        copies.append(Stage([store], store.axes, write.nodes))
-        stage.redirected[tensor] = member
-    return copies
+    written = {tensor: member for tensor, member in members.items() if tensor in stage.writes}
+    before = [_copy(work, tensor, member) for tensor, member in members.items() if tensor in accessed]
+    after = [_copy(work, member, tensor) for tensor, member in written.items()]
+    _move(stage.nodes, written)
+    return [*before, dataclasses.replace(stage, redirected=members), *after]
+
+
+def _copy(work: Work, source: Tensor, target: Tensor) -> Stage:
+    write = Writer()
+    store = write.copy(work, source, target)
+    return Stage([store], store.axes, write.nodes)
+
+
+def _move(nodes: list[Node], members: dict[Tensor, Tensor]) -> None:
+    """No other stage has these accesses: a loop's loads of what it writes are all inside it."""
+    for node in nodes:
+        if node.attrs.get("tensor") in members:
+            node.attrs["tensor"] = members[node.attrs["tensor"]]
+        elif "homes" in node.attrs:
+            node.attrs["homes"] = {n: members.get(home, home) for n, home in node.attrs["homes"].items()}

@@ -58,6 +58,11 @@ def pages(work: Work, tensor: Tensor) -> int:
     return max(1, -(-work.storage[tensor].typical_bytes // page_bytes(work)))
 
 
+def planned_pages(work: Work, tensor: Tensor) -> int:
+    """How many bindings to allow for a tensor. Lowering finds out whether sections can do with one."""
+    return 1 if work.sectioned else pages(work, tensor)
+
+
 def page_bytes(work: Work) -> int:
     return work.target.limits.max_binding_bytes // 256 * 256
 
@@ -65,7 +70,7 @@ def page_bytes(work: Work) -> int:
 def spare_bindings(work: Work, stage: Stage) -> int:
     if "addresses" in work.target.features:
         return 1
-    homes = {work.storage[tensor].home: pages(work, tensor) for tensor in stage.reads | stage.writes}
+    homes = {work.storage[tensor].home: planned_pages(work, tensor) for tensor in stage.reads | stage.writes}
     has_flag = work.target.cuts_loops or any("fault" in node.attrs for node in stage.nodes)
     return work.target.limits.max_bindings - sum(homes.values()) - has_flag
 
