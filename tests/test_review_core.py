@@ -9,6 +9,7 @@ from conftest import open_device
 import kgen as kg
 from kgen.ir.target import PROFILES
 from kgen.runtime.device import from_backend
+from kgen.runtime.kernels import Kernel
 from kgen.runtime.simulator import SimulatorBackend
 
 same = np.testing.assert_array_equal
@@ -114,3 +115,31 @@ def test_a_loop_with_loaded_bounds_writes_more_tensors_than_bindings(api):
     same(counts, -np.bincount(values[1:12] + 9, minlength=19))
     same(totals, [row.sum() for row in rows])
     same(lasts, [3, -1, 8, 11])
+
+
+def test_a_split_may_leave_the_end_of_a_tensor_unread():
+    @kg.kernel
+    def first_halves(a, b):
+        i = kg.arange(a.shape[0] // 2)
+        return (a[i] + b[i]).order(i)
+
+    a, b = numbers(30000), numbers(30000, seed=1)
+    with small_bindings():
+        same(first_halves(a, b), (a + b)[:15000])
+
+
+def test_split_work_can_be_tuned(tmp_path, monkeypatch):
+    monkeypatch.setenv("KGEN_CACHE_DIR", str(tmp_path))
+    tuned = Kernel(add.__wrapped__, tuning_seconds=0.01)
+    a, b = numbers(8200), numbers(8200, seed=1)
+    with small_bindings():
+        same(tuned(a, b), a + b)
+
+
+def test_a_mean_of_nothing_is_nan_in_every_column(plain_gpu):
+    @kg.kernel
+    def column_means(x):
+        i, j = kg.axes(2)
+        return kg.mean(x[i, j], over=i).order(j)
+
+    same(column_means(np.zeros((0, 3), np.float32)), [np.nan] * 3)

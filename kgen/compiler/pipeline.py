@@ -11,7 +11,7 @@ from kgen.compiler.planning.bounds import check_bounds
 from kgen.compiler.planning.chains import cut_chains
 from kgen.compiler.planning.loops import flatten_tiles, place_loops
 from kgen.compiler.planning.materialize import materialize
-from kgen.compiler.planning.pooling import OutOfBindings, fit_bindings
+from kgen.compiler.planning.pooling import fit_bindings
 from kgen.compiler.planning.specialize import specialize
 from kgen.compiler.planning.splits import split_long
 from kgen.compiler.planning.stages import Repeated, Stage, form_stages
@@ -19,6 +19,7 @@ from kgen.compiler.planning.stores import avoid_atomics, forward_stores, remove_
 from kgen.compiler.planning.work import Work
 from kgen.compiler.scheduling import schedules
 from kgen.compiler.scheduling.schedule import Schedule, Unfit
+from kgen.errors import DeviceError
 from kgen.ir.nodes import Block
 from kgen.ir.plan import MAX_ELEMENTS, Dispatch, Facts, Plan, Repeat
 from kgen.ir.target import Target
@@ -32,7 +33,7 @@ def compile_plan(function: Function, facts: Facts, target: Target, choose: Choos
     """Plans `function` for every call that `facts` admit. `function` is left as it is."""
     try:
         return _plan(function, specialize(function, facts, target), choose)
-    except OutOfBindings:
+    except DeviceError:  # The bindings ran out.
         work = specialize(function, facts, target)
         work.sectioned = True
     return _plan(function, work, choose)
@@ -53,7 +54,7 @@ def _plan(function: Function, work: Work, choose: Chooser | None) -> Plan:
     while split_long(work):
         remove_unused(work)
         materialize(work)
-    stages = fit_bindings(work, form_stages(work))
+    stages = fit_bindings(work, form_stages(work), set(work.made))
     steps = _lower_steps(work, stages, choose, count())
     checked = dataclasses.replace(function, body=Block(function.body.nodes + asserts))
     return _finish(work, Plan(checked, [], steps, work.faults))

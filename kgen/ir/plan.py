@@ -47,6 +47,8 @@ class Binding:
 
     tensor: str
     first_byte: int = 0
+    proved: bool = False
+    """The dispatch is known to reach nothing past its bindings of this tensor, which may go on further."""
 
 
 @dataclass(eq=False, slots=True)
@@ -58,6 +60,8 @@ class Dispatch:
     grid: tuple[Expr, Expr]
     schedule: str
     """How the work was laid out, for readers."""
+    continues: bool = False
+    """A further section of the same stage as the dispatch before it."""
 
 
 @dataclass(eq=False, slots=True)

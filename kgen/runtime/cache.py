@@ -117,8 +117,6 @@ class Cache:
         args: Sequence[Any],
         scalars: dict[str, Any],
     ) -> GpuCall:
-        from kgen.compiler.planning.pooling import OutOfBindings
-
         function, extents, placement = traced.function, extents_of(layouts), placement_of(layouts)
         if traced.needs_i64 and "i64" not in device.features:
             message = f"{function.name} uses i64, and {device.name} lacks the feature i64"
@@ -131,7 +129,8 @@ class Cache:
                 shape = tuple(max(0, extent.evaluate(extents | scalars)) for extent in tensor.shape)
                 check_fits(device, tensor.dtype, shape, f"the result of {function.name}")
         history = traced.histories.setdefault(device, History(self._shapes, traced.trace.pinned))
-        shape_class, facts = history.classify(extents, placement, _largest(traced, layouts, extents))
+        largest = _largest(traced, layouts, extents)
+        shape_class, facts = history.classify(extents, placement, largest)
         pages = _pages(device, layouts)
         key = (traced, device, (literal_key(extents | placement), pages))
         if key not in self._plans:
@@ -153,10 +152,11 @@ class Cache:
         start = time.perf_counter()
         try:
             executable = self._compile(traced, facts, device, layouts, args)
-        except OutOfBindings:
+        except DeviceError:
             # Only with literal shapes can a dispatch bind just the part of a tensor that it reaches.
             exact = {name: Fact(value, value, value) for name, value in (extents | placement).items()}
-            if exact.items() <= facts.items():
+            is_paged = any(pages) or (pages and device.limits and 4 * largest > device.limits.max_binding_bytes)
+            if not is_paged or exact.items() <= facts.items():
                 raise
             key = (traced, device, (literal_key(extents | placement), pages))
             executable = self._compile(traced, facts | exact, device, layouts, args)

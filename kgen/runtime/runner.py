@@ -46,7 +46,7 @@ class Executable:
         self.sizing_names = {name for size in (*plan.ranges, *self.sizes) for name in names_in(size)}
         """The symbols and scalars that decide buffers and grids."""
         self.last_pages: dict[str, int] = {}
-        for binding in (b for d in dispatches if not d.shader.addressed for b in d.bindings):
+        for binding in (b for d in dispatches if not d.shader.addressed for b in d.bindings if not b.proved):
             self.last_pages[binding.tensor] = max(self.last_pages.get(binding.tensor, 0), binding.first_byte)
 
 

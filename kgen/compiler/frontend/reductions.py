@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -45,11 +46,15 @@ class Reductions(Memory):
         present = self._presence(node, axes)
         if present or self.chunks_along(axes):
             count = self._reduce("sum", self.emit("cast", f32, present) if present else self.constant(1, f32), axes)
+            is_empty = self.emit("eq", boolean, count, self.constant(0, f32))
         else:
             count = self.convert(self.size(index.product(map(self.extent_of, axes))), f32)
-        return self.value(
-            self.emit("div", f32, self._reduce("sum", node, axes), count), dtype if dtype.kind == "f" else f32
-        )
+            shortest = functools.reduce(index.minimum, map(self.extent_of, axes), index.Expr(1))
+            is_empty = self.emit("lt", boolean, self.convert(self.size(shortest), i32), self.constant(1, i32))
+        mean = self.emit("div", f32, self._reduce("sum", node, axes), count)
+        # A driver that sees a sum of nothing may fold 0 / 0 to 0.
+        mean = self.emit("where", f32, is_empty, self.constant(math.nan, f32), mean)
+        return self.value(mean, dtype if dtype.kind == "f" else f32)
 
     def _along(self, over: object, what: str) -> list[Axis]:
         self.forbid_in_elementwise_blocks(what)

@@ -73,7 +73,7 @@ def _lower(work: Work, stage: Stage, schedule: Schedule, name: str, section: ran
     if shader.shared_bytes > work.target.limits.shared_bytes:
         raise Unfit("the tiles need too much shared memory")
     bindings = tuple(context.memory.bindings[buffer] for buffer in shader.buffers)
-    return Dispatch(shader, bindings, grid, str(schedule)), groups
+    return Dispatch(shader, bindings, grid, str(schedule), continues=bool(section and section.start)), groups
 
 
 def _bind_grid(context: Context, section: range | None) -> tuple[Frame, Expr, tuple[Expr, Expr]]:

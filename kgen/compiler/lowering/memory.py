@@ -94,7 +94,7 @@ class Memory:
         for start in self._parts.get(home, range(pages(self._work, tensor) * page))[::page]:
             buffer = Buffer(home, self._word_type(tensor), 1, "write" if home in self._written else "read")
             buffer.note = f"{note}, from byte {start}" if start else note
-            self.bindings[buffer] = Binding(home, start)
+            self.bindings[buffer] = Binding(home, start, proved=home in self._parts)
             buffers.append(buffer)
         return buffers
 

@@ -11,13 +11,9 @@ from kgen.ir.tensor import Tensor
 from kgen.ir.types import i64, u32
 
 
-class OutOfBindings(DeviceError):
-    """A plan in sections, or one for literal shapes, may still fit."""
-
-
-def out_of_bindings(work: Work, stage: Stage) -> OutOfBindings:
+def out_of_bindings(work: Work, stage: Stage) -> DeviceError:
     limits = work.target.limits
-    return OutOfBindings(
+    return DeviceError(
         f"{work.name} needs more than the device's {limits.max_bindings} storage bindings "
         f"of {limits.max_binding_bytes >> 20} MiB each",
         stage.statements[0].at,
@@ -25,19 +21,21 @@ def out_of_bindings(work: Work, stage: Stage) -> OutOfBindings:
     )
 
 
-def fit_bindings(work: Work, steps: list[Stage | Repeated]) -> list[Stage | Repeated]:
+def fit_bindings(work: Work, steps: list[Stage | Repeated], blank: set[Tensor]) -> list[Stage | Repeated]:
+    """`blank` has the tensors that hold nothing yet."""
     fitted: list[Stage | Repeated] = []
     for step in steps:
         if isinstance(step, Repeated):
-            step.steps = fit_bindings(work, step.steps)
-        elif (spare := spare_bindings(work, step)) < 0:
-            fitted += _pooled(work, step, -spare)
-            continue
-        fitted.append(step)
+            step.steps = fit_bindings(work, step.steps, blank - step.writes)
+            fitted.append(step)
+        else:
+            spare = spare_bindings(work, step)
+            fitted += _pooled(work, step, -spare, blank) if spare < 0 else [step]
+        blank -= step.writes
     return fitted
 
 
-def _pooled(work: Work, stage: Stage, excess: int) -> list[Stage]:
+def _pooled(work: Work, stage: Stage, excess: int, blank: set[Tensor]) -> list[Stage]:
     """The stages that fill a pool, this one with its smallest tensors in it, and those that copy out what it wrote.
 
     Inputs go first. Only a loop runs out of those: other stores get a stage each.
@@ -63,7 +61,9 @@ def _pooled(work: Work, stage: Stage, excess: int) -> list[Stage]:
         size = work.storage[pool].typical_bytes
         work.storage[member] = Storage(pool.name, dense_strides(tensor.shape), offset, size, made=False, pooled=True)
     written = {tensor: member for tensor, member in members.items() if tensor in stage.writes}
-    before = [_copy(work, tensor, member) for tensor, member in members.items() if tensor in accessed]
+    before = [
+        _copy(work, tensor, member) for tensor, member in members.items() if tensor in accessed and tensor not in blank
+    ]
     after = [_copy(work, member, tensor) for tensor, member in written.items()]
     _move(stage.nodes, written)
     return [*before, dataclasses.replace(stage, redirected=members), *after]

@@ -27,7 +27,7 @@ class Choice:
 
 
 def names_of(plan: Plan) -> list[str]:
-    return [dispatch.schedule for dispatch in plan.dispatches()]
+    return [dispatch.schedule for dispatch in plan.dispatches() if not dispatch.continues]
 
 
 def remembered_plan(function: Function, facts: Facts, device: Device, layouts: Mapping[str, Layout]) -> Plan | None:

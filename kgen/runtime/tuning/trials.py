@@ -91,7 +91,7 @@ class Trials:
         return True
 
     def times(self, call: GpuCall) -> list[float]:
-        """The median seconds that each dispatch takes in a call."""
+        """The median seconds that each stage takes in a call."""
         assert call.plan is not None
         names, start = [dispatch.shader.name for dispatch in call.plan.dispatches()], time.perf_counter()
         samples: dict[str, list[float]] = defaultdict(list)
@@ -107,4 +107,8 @@ class Trials:
                 rounds = len(each) // count
                 samples[name] += [sum(each[n * rounds : (n + 1) * rounds]) for n in range(count)]
             runs += count
-        return [statistics.median(samples[name]) for name in names]
+        stages: list[float] = []
+        for dispatch in call.plan.dispatches():
+            earlier = stages.pop() if dispatch.continues else 0.0
+            stages.append(earlier + statistics.median(samples[dispatch.shader.name]))
+        return stages
