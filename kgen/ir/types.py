@@ -1,7 +1,9 @@
 """Element types, and the vector and matrix types that only the thread IR has."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -14,6 +16,26 @@ class DType:
 
     def __repr__(self) -> str:
         return self.name
+
+    def __eq__(self, other: Any) -> bool:
+        """It also equals NumPy's type for it, so that `x.dtype == np.float32` means what it says."""
+        if type(other) is DType:
+            return self.name == other.name
+        if isinstance(other, np.dtype) or (isinstance(other, type) and issubclass(other, np.generic | bool)):
+            return np.dtype(other).name == self._numpy_name
+        return NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    @property
+    def _numpy_name(self) -> str:
+        return self.name.replace("i", "int").replace("u", "uint").replace("f", "float")
+
+    @property
+    def __numpy_dtype__(self) -> np.dtype[Any]:
+        """NumPy 2.4 and later take it as a `dtype`."""
+        return np.dtype(self._numpy_name)
 
 
 f32, f16, bf16 = DType("f32", "f", 4), DType("f16", "f", 2), DType("bf16", "f", 2)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 import reprlib
 import textwrap
@@ -15,9 +14,8 @@ from kgen.ir.types import DType
 from kgen.ops.arguments import as_dtype
 from kgen.ops.creation import Place
 from kgen.runtime import conversion, discovery
-from kgen.runtime.array import Array
+from kgen.runtime.array import Array, is_parameter, parameter_like
 from kgen.runtime.capturing.state import refreshed
-from kgen.runtime.device import Device
 
 _PARAMETER, _BUFFER, _TRANSIENT = "parameter", "buffer", "transient buffer"
 
@@ -43,20 +41,6 @@ def _leaves(value: Any, key: str, holder: Any, place: Any) -> Iterator[tuple[str
     elif isinstance(value, list | tuple | dict):
         for inner, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _leaves(item, f"{key}.{inner}", value, inner)
-
-
-def _is_parameter(value: Any) -> bool:
-    """Whether it was made with `requires_grad`. A view of such an array was not."""
-    if not isinstance(value, Array) or value._is_detached or value._pending:
-        return False
-    leaf = value._storage.leaf
-    return leaf is not None and leaf.is_whole and leaf.layout is value._layout
-
-
-def _parameter_like(old: Array, dtype: DType | None = None, device: Device | None = None) -> Array:
-    new = kg.asarray(old, dtype, device, requires_grad=True)
-    new.requires_grad = old.requires_grad
-    return new
 
 
 class Module:
@@ -90,7 +74,7 @@ class Module:
         return roles
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if value is not None and _is_parameter(vars(self).get(name)) and not _is_parameter(value):
+        if value is not None and is_parameter(vars(self).get(name)) and not is_parameter(value):
             remedy = "Assign kg.asarray(x, requires_grad=True), or copy into it with load_state_dict."
             raise ShapeError(f"{name} is a parameter, and its new value is not", remedy=remedy)
         if name in self._buffer_roles and not isinstance(value, Array | None):
@@ -131,7 +115,7 @@ class Module:
             own = list(module._own())
             for role in roles:
                 for key, leaf, holder, place in own:
-                    if role == module._buffer_roles.get(key, _is_parameter(leaf) and _PARAMETER):
+                    if role == module._buffer_roles.get(key, is_parameter(leaf) and _PARAMETER):
                         yield _Member(f"{name}.{key}" if name else key, role, leaf, holder, place)
 
     def named_parameters(self) -> Iterator[tuple[str, Array]]:
@@ -212,18 +196,9 @@ class Module:
         for _, role, old, holder, key in members:
             where, kind = place or old.device, floats if floats and old.dtype.kind == "f" else old.dtype
             if id(old) not in moved and (where, kind) != (old.device, old.dtype):
-                moved[id(old)] = (_parameter_like if role == _PARAMETER else kg.asarray)(old, kind, where)
+                moved[id(old)] = (parameter_like if role == _PARAMETER else kg.asarray)(old, kind, where)
             holder[key] = moved.get(id(old), old)
         return self
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """Frozen parameters stay parameters."""
-        for member in self._members(_PARAMETER):
-            if id(member.array) not in memo:
-                memo[id(member.array)] = _parameter_like(member.array)
-        memo[id(self)] = clone = object.__new__(type(self))
-        vars(clone).update(copy.deepcopy(vars(self), memo))
-        return clone
 
     @reprlib.recursive_repr()
     def __repr__(self) -> str:

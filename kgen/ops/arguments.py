@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import functools
 import inspect
-import itertools
-import linecache
 import os
-import sys
 from collections.abc import Callable, Sequence
 from types import NoneType
 from typing import Any, ParamSpec
 
 import numpy as np
 
-from kgen.errors import BoundsError, DeviceError, Error, ShapeError, Source
-from kgen.ir.types import DType, boolean, f32, i32
+from kgen.errors import BoundsError, DeviceError, Error, ShapeError
+from kgen.ir.types import DType, i32
 from kgen.runtime import conversion, discovery
 from kgen.runtime.array import Array, upload
+from kgen.runtime.callers import PACKAGE, located
 from kgen.runtime.device import Device
 from kgen.runtime.layout import Shape, layout_of
 from kgen.runtime.recording import as_integer
@@ -27,10 +25,9 @@ Data = Any
 Axes = int | Sequence[int] | None
 
 NUMBERS = (int, float, np.number, np.bool_)
-_PYTHON_TYPES: dict[type, DType] = {float: f32, int: i32, bool: boolean}
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 _P = ParamSpec("_P")
+as_dtype = conversion.as_dtype
 
 
 def op(
@@ -151,27 +148,11 @@ def blamed(error: Error, name: str) -> Error:
     """Makes `error` name the op that the user called, and point at that call unless it points at their code."""
     cause = error.__dict__.setdefault("_cause", error.message)
     error.message = f"{name}: {cause}"
-    if error.at is None or os.path.abspath(error.at.file).startswith(_PACKAGE):
+    if error.at is None or os.path.abspath(error.at.file).startswith(PACKAGE):
         if error.at and isinstance(error, BoundsError):
             error.remedy = "Keep each index within its dimension."
-        error.at = _caller()
-    error.args = error.message, error.at, error.remedy
-    return error.with_traceback(None)
-
-
-def _caller() -> Source | None:
-    frame = sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame = frame.f_back
-    code = frame.f_code
-    line, last, start, stop = next(itertools.islice(code.co_positions(), frame.f_lasti // 2, None))
-    text = linecache.getline(code.co_filename, line or 0).rstrip()
-    if not line or not text:
-        return None
-    # Python counts these columns in bytes.
-    first = len(text.encode()[: start or 0].decode(errors="ignore"))
-    end = len(text.encode()[:stop].decode(errors="ignore")) if last == line else len(text)
-    return Source(code.co_filename, line, text, max(first, len(text) - len(text.lstrip())), end)
+        error.at = None
+    return located(error)
 
 
 def integer(value: Any, name: str, least: int | None = None) -> int:
@@ -201,11 +182,6 @@ def as_shape(value: Any, name: str = "shape") -> Shape:
     if any(extent < 0 for extent in shape):
         raise ShapeError(f"{name} is {shape}, and no extent may be negative")
     return shape
-
-
-def as_dtype(value: Any) -> DType:
-    """A `dtype=` argument. Python's float and int stand for f32 and i32."""
-    return (isinstance(value, type) and _PYTHON_TYPES.get(value)) or conversion.as_dtype(value)
 
 
 def holds_kind(target: DType, source: DType) -> bool:

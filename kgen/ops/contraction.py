@@ -60,8 +60,8 @@ def _einsum(*operands: kg.Tensor, equation: str, path: Path = ((0, 1),)) -> kg.T
 
 
 @op("operands")
-def einsum(subscripts: str, *operands: Data) -> Any:
-    """NumPy's `einsum`. Three or more operands are multiplied two at a time, the cheapest pair first."""
+def einsum(subscripts: str, *operands: Data, optimize: Any = True) -> Any:
+    """NumPy's `einsum`. Operands are multiplied two at a time, the cheapest pair first, whatever `optimize` is."""
     if not isinstance(subscripts, str):
         raise ShapeError(f'subscripts must be a string such as "ij,jk->ik", not a {type(subscripts).__name__}')
     return _einsum(*operands, **_constants(subscripts, *[x.shape for x in operands]))

@@ -70,27 +70,27 @@ def ones(shape: Any, dtype: Any = kg.f32, *, device: Place = None) -> Any:
 
 
 @op("x")
-def empty_like(x: Data, dtype: Any = None) -> Any:
-    """As `empty`, with the shape and the device of `x`, and by default its type."""
-    return empty(x.shape, x.dtype if dtype is None else dtype, device=x.device)
+def empty_like(x: Data, dtype: Any = None, *, shape: Any = None) -> Any:
+    """As `empty`, on the device of `x`, and by default with its shape and type."""
+    return empty(x.shape if shape is None else shape, x.dtype if dtype is None else dtype, device=x.device)
 
 
 @op("x", operands=("fill_value",))
-def full_like(x: Data, fill_value: Data, dtype: Any = None) -> Any:
-    """As `full`, with the shape and the device of `x`, and by default its type."""
-    return full(x.shape, fill_value, x.dtype if dtype is None else dtype, device=x.device)
+def full_like(x: Data, fill_value: Data, dtype: Any = None, *, shape: Any = None) -> Any:
+    """As `full`, on the device of `x`, and by default with its shape and type."""
+    return full(x.shape if shape is None else shape, fill_value, x.dtype if dtype is None else dtype, device=x.device)
 
 
 @op("x")
-def zeros_like(x: Data, dtype: Any = None) -> Any:
-    """As `zeros`, with the shape and the device of `x`, and by default its type."""
-    return full_like(x, 0.0, dtype)
+def zeros_like(x: Data, dtype: Any = None, *, shape: Any = None) -> Any:
+    """As `zeros`, on the device of `x`, and by default with its shape and type."""
+    return full_like(x, 0.0, dtype, shape=shape)
 
 
 @op("x")
-def ones_like(x: Data, dtype: Any = None) -> Any:
-    """As `ones`, with the shape and the device of `x`, and by default its type."""
-    return full_like(x, 1.0, dtype)
+def ones_like(x: Data, dtype: Any = None, *, shape: Any = None) -> Any:
+    """As `ones`, on the device of `x`, and by default with its shape and type."""
+    return full_like(x, 1.0, dtype, shape=shape)
 
 
 @kg.kernel
@@ -114,7 +114,9 @@ def _count_exactly(out: kg.Tensor, start: int, step: int) -> None:
 
 
 @op()
-def arange(start: float, stop: float | None = None, step: float = 1, dtype: Any = None, *, device: Place = None) -> Any:
+def arange(
+    start: float = 0, stop: float | None = None, step: float = 1, dtype: Any = None, *, device: Place = None
+) -> Any:
     """`start, start + step, ...` up to but not including `stop`. One argument is the stop, and the start is 0."""
     start, stop = (0, start) if stop is None else (start, stop)
     if not all(math.isfinite(number(x, "a bound or step")) for x in (start, stop, step)) or not step:

@@ -150,16 +150,26 @@ def sorted_along(x: Array, axis: int | None, tracks: bool = True, bits: int | No
     return _by_rows(lambda rows: _sort_rows(rows, _ascending, tracks, bits), x, axis_of(axis, x.ndim))
 
 
+def _check_kind(kind: str | None) -> None:
+    """A stable sort serves for each of NumPy's kinds."""
+    if kind not in (None, "stable", "mergesort", "quicksort", "heapsort"):
+        raise ShapeError(f"there is no kind of sort {kind!r}", remedy="Leave it out: every sort is stable.")
+
+
 @op("x")
-def sort(x: Data, axis: int | None = -1, *, return_indices: bool = False) -> Any:
+def sort(
+    x: Data, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None, return_indices: bool = False
+) -> Any:
     """The elements in ascending order, NaN last. With `return_indices`, also what `argsort` gives."""
+    _check_kind(kind)
     results = sorted_along(x, axis, bool(return_indices))
     return tuple(results) if return_indices else results[0]
 
 
 @op("x")
-def argsort(x: Data, axis: int | None = -1) -> Any:
+def argsort(x: Data, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None) -> Any:
     """The indices that sort `x`. Equal elements keep their order."""
+    _check_kind(kind)
     return sorted_along(x, axis)[1]
 
 

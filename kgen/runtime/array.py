@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from kgen.errors import DeviceError, ShapeError
+from kgen.errors import DeviceError, Error, ShapeError
 from kgen.ir.plan import MAX_ELEMENTS
 from kgen.ir.pointwise import storage_type
 from kgen.ir.types import DType, i64
 from kgen.runtime import conversion, discovery
 from kgen.runtime.autograd.history import is_recorded, no_grad, tracking
+from kgen.runtime.callers import located
 from kgen.runtime.capturing.state import listening, refuse_read_back
 from kgen.runtime.conversion import Host
 from kgen.runtime.deferred import Pending
@@ -65,6 +66,10 @@ class Array(Methods):
         return self._layout.size
 
     @property
+    def itemsize(self) -> int:
+        return self._layout.dtype.itemsize
+
+    @property
     def nbytes(self) -> int:
         return self._layout.size * self._layout.dtype.itemsize
 
@@ -112,7 +117,10 @@ class Array(Methods):
         An array of several elements needs the `gradient` of a loss with respect to it. What the pass needs is freed as
         it goes, unless `retain_graph` keeps that for another.
         """
-        _autograd().backward(self, gradient, retain_graph)
+        try:
+            _autograd().backward(self, gradient, retain_graph)
+        except Error as error:
+            raise located(error) from None
 
     def detach(self) -> Array:
         """A view through which no gradient flows."""
@@ -120,7 +128,10 @@ class Array(Methods):
 
     def reshape(self, *shape: Any) -> Array:
         """A view where the strides allow one, else a copy. One extent may be -1."""
-        wanted = resolve_shape(self._layout, shape[0] if len(shape) == 1 and np.ndim(shape[0]) else shape)
+        try:
+            wanted = resolve_shape(self._layout, shape[0] if len(shape) == 1 and np.ndim(shape[0]) else shape)
+        except Error as error:
+            raise located(error) from None
         return view(self, "reshape", wanted)
 
     def ravel(self) -> Array:
@@ -136,7 +147,10 @@ class Array(Methods):
         return copy_of(self)
 
     def __getitem__(self, index: object) -> Array:
-        return view(self, "index", index) if is_basic(index) else library.getitem(self, index)
+        try:
+            return view(self, "index", index) if is_basic(index) else library.getitem(self, index)
+        except Error as error:
+            raise located(error) from None
 
     def __len__(self) -> int:
         if not self.shape:
@@ -177,6 +191,9 @@ class Array(Methods):
     def __float__(self) -> float:
         return float(self.item())
 
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.item(), digits)
+
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else str(self)
 
@@ -184,11 +201,34 @@ class Array(Methods):
         return self.copy()
 
     def __deepcopy__(self, _: object) -> Array:
-        return _new_leaf(self, self.dtype, self.device) if self.requires_grad else self.copy()
+        return parameter_like(self) if self.requires_grad or is_parameter(self) else self.copy()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Unpickles onto the default device."""
+        if is_parameter(self) and not self.requires_grad:
+            return _frozen, (self.numpy(), self.dtype)
         return asarray, (self.numpy(), self.dtype, None, self.requires_grad)
+
+
+def is_parameter(value: Any) -> bool:
+    """Whether it is an Array that was made with `requires_grad`, frozen since or not. A view of one is not."""
+    if not isinstance(value, Array) or value._is_detached or value._pending:
+        return False
+    leaf = value._storage.leaf
+    return leaf is not None and leaf.is_whole and leaf.layout is value._layout
+
+
+def parameter_like(old: Array, dtype: DType | None = None, device: Device | None = None) -> Array:
+    """A copy that keeps its own gradient, and is frozen if `old` is."""
+    new = _new_leaf(old, dtype or old.dtype, device or old.device)
+    new.requires_grad = old.requires_grad
+    return new
+
+
+def _frozen(elements: Host, dtype: DType) -> Array:
+    array = asarray(elements, dtype, requires_grad=True)
+    array.requires_grad = False
+    return array
 
 
 @functools.cache

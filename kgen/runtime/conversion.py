@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import warnings
 from typing import Any
@@ -13,13 +12,14 @@ from numpy.typing import NDArray
 from kgen.errors import PrecisionWarning, ShapeError
 from kgen.ir.pointwise import from_storage, storage_type, to_storage
 from kgen.ir.types import DTYPES, DType, bf16, f32, i32, integer_range, u32
+from kgen.runtime.autograd.history import is_recorded
+from kgen.runtime.callers import PACKAGE
 
 Host = NDArray[Any]
 
 _BY_CODE: dict[tuple[str, int], DType] = {(t.kind, t.itemsize): t for t in DTYPES.values() if t != bf16}
 _NARROWED = {("f", 8): f32, ("i", 8): i32, ("u", 8): u32}
 _TYPES = f"The types are {', '.join(DTYPES)}."
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def exact_type(dtype: np.dtype[Any]) -> DType | None:
@@ -36,9 +36,11 @@ def argument_type(dtype: np.dtype[Any], what: str) -> DType:
 
 
 def as_dtype(value: Any) -> DType:
-    """A `dtype=` argument: one of kgen's types, its name, or NumPy's for it."""
+    """A `dtype=` argument: one of kgen's types, its name, or NumPy's for it. float and int are f32 and i32."""
     if isinstance(value, DType):
         return value
+    if value is float or value is int:
+        return f32 if value is float else i32
     if isinstance(value, str) and value in DTYPES:
         return DTYPES[value]
     try:
@@ -55,6 +57,9 @@ def as_host(value: object, what: str) -> Host:
         if type(value) is not np.ndarray and hasattr(value, "mask"):
             raise ShapeError(f"{what} is a masked array, and its mask would be lost", remedy="Pass .filled(...).")
         return np.asarray(value)
+    if isinstance(value, list | tuple) and _holds_tracked(value):
+        message = f"{what} is a {type(value).__name__} of arrays, and their gradients would be lost"
+        raise ShapeError(message, remedy="Join them with kgen.ops.stack, or detach them.")
     try:
         array = _foreign(value)
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
@@ -62,6 +67,14 @@ def as_host(value: object, what: str) -> Host:
     if array.dtype.kind in "OSU":
         raise ShapeError(f"{what} is a {type(value).__name__}, which is no number and no array of numbers")
     return array
+
+
+def _holds_tracked(items: list[Any] | tuple[Any, ...], depth: int = 8) -> bool:
+    kinds = set(map(type, items))
+    if any(hasattr(kind, "_storage") for kind in kinds) and is_recorded([x for x in items if hasattr(x, "_storage")]):
+        return True
+    is_nested = depth > 0 and (list in kinds or tuple in kinds)
+    return is_nested and any(_holds_tracked(item, depth - 1) for item in items if isinstance(item, list | tuple))
 
 
 def _foreign(value: Any) -> Host:
@@ -153,7 +166,7 @@ def warn_if_narrowed(array: Host, dtype: DType, what: str) -> None:
     if array.itemsize <= dtype.itemsize:
         return
     level, frame = 1, sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):
         level, frame = level + 1, frame.f_back
     remedy = f"pass {storage_type(dtype).name} to avoid this"
     warnings.warn(f"{what} is {array.dtype.name} and was narrowed to {dtype}; {remedy}", PrecisionWarning, level)

@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from kgen.errors import ShapeError
 from kgen.runtime.autograd.history import tracking
+from kgen.runtime.capturing.state import listening
 
 if TYPE_CHECKING:
     from kgen.runtime.array import Array
+    from kgen.runtime.capturing.recorder import Recorder
     from kgen.runtime.memory import Storage
 
 _MOST_WAITING = 1024
@@ -26,29 +28,42 @@ _waiting: set[weakref.ref[Pending]] = set()
 
 
 class Pending:
-    """Has `work` until it is launched, and `storage` from then on."""
+    """Has `work` until it is launched, and `storage` from then on.
 
-    __slots__ = ("__weakref__", "_entry", "is_tracked", "storage", "work")
+    Any thread may launch it, so it remembers whether gradients were tracked, and which capture was listening.
+    """
+
+    __slots__ = ("__weakref__", "_entry", "_recorder", "is_tracked", "storage", "work")
     storage: Storage
 
     def __init__(self, work: Work, is_tracked: bool) -> None:
         if len(_waiting) >= _MOST_WAITING:
             launch_all()
         self.work: Work | None = work
-        self.is_tracked = is_tracked
+        self.is_tracked, self._recorder = is_tracked, listening.get()
         self._entry = weakref.ref(self, _waiting.discard)
         _waiting.add(self._entry)
 
+    @property
+    def recorder(self) -> Recorder | None:
+        """That of the captured function which made it, while that runs."""
+        recorder = self._recorder
+        return recorder if recorder and recorder.tape.is_open else None
+
     def launch(self) -> Storage:
         if work := self.work:
+            recorder = self._recorder and self.recorder
+            switch = None if recorder is listening.get() else listening.set(recorder)
             token = tracking.set(self.is_tracked)
             try:
                 storage = work[0](work[1])._storage
             finally:
                 tracking.reset(token)
+                if switch:
+                    listening.reset(switch)
             # Another thread may have come first.
             if self.work:
-                self.storage, self.work = storage, None
+                self.storage, self.work, self._recorder = storage, None, None
             _waiting.discard(self._entry)
         return self.storage
 
@@ -58,9 +73,11 @@ def _alive() -> Iterator[Pending]:
 
 
 def launch_all() -> None:
+    """But for what another thread is recording."""
     if _waiting:
         for pending in _alive():
-            pending.launch()
+            if pending.recorder in (None, listening.get()):
+                pending.launch()
 
 
 def launch_readers(storage: Storage) -> None:

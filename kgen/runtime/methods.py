@@ -27,6 +27,11 @@ class Library:
 
 library = Library()
 _OPERANDS = (int, float, np.ndarray, np.generic, list, tuple)
+_OPERATOR_UFUNCS = frozenset({
+    "add", "subtract", "multiply", "divide", "floor_divide", "remainder", "power", "matmul", "bitwise_and",
+    "bitwise_or", "bitwise_xor", "left_shift", "right_shift", "less", "less_equal", "greater", "greater_equal", "equal",
+    "not_equal",
+})  # fmt: skip
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Any, Any], Array]:
@@ -55,10 +60,23 @@ def _method(name: str) -> Callable[..., Array]:
     return method
 
 
+def _on_host(value: Any) -> Any:
+    return np.asarray(value) if isinstance(value, Methods) else value
+
+
 class Methods:
     __slots__ = ()
-    __array_priority__ = 100.0
-    """Makes NumPy leave `host + array` to the array."""
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        """`host + array` runs on the device. All else reads the array back, so `host += array` writes to `host`."""
+        name, first = ufunc.__name__, inputs[0]
+        is_operator = method == "__call__" and not keywords and name in _OPERATOR_UFUNCS
+        if is_operator and isinstance(first, np.ndarray | np.generic):
+            return getattr(library, name)(first if first.ndim else np.asarray(first)[()], self)
+        if any(isinstance(x, Methods) for x in (*keywords.get("out", ()), first if method == "at" else None)):
+            return NotImplemented
+        keywords = {key: _on_host(x) for key, x in keywords.items()}
+        return getattr(ufunc, method)(*map(_on_host, inputs), **keywords)
 
     __add__, __radd__, __iadd__ = _operators("add")
     __sub__, __rsub__, __isub__ = _operators("subtract")
@@ -95,6 +113,9 @@ class Methods:
 
     def __setitem__(self, index: object, value: Any) -> None:
         library.setitem(self, index, value)
+
+    def __divmod__(self, other: Any) -> tuple[Array, Array]:
+        return library.floor_divide(self, other), library.remainder(self, other)
 
     def __contains__(self, value: Any) -> bool:
         return bool(library.any(library.equal(self, value)))

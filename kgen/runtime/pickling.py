@@ -9,7 +9,7 @@ import pickle
 import sys
 import zlib
 from collections.abc import Callable
-from types import CodeType, FunctionType
+from types import CodeType
 from typing import Any
 
 _MARK = "@pickled-"
@@ -18,8 +18,8 @@ _MARK = "@pickled-"
 def reduce_kernel(kernel: Any) -> str | tuple[Any, ...]:
     """Neither way takes plans or devices along. The second needs cloudpickle, which Dask, Ray and joblib bring."""
     function = kernel.__kgen_function__
-    found = _looked_up(function)
-    if function.__module__ == "__main__" or not (found is kernel or found is function):
+    found = looked_up(function)
+    if function.__module__ == "__main__" or not (found is kernel or (found is function and not kernel._rule)):
         try:
             import cloudpickle
         except ImportError:
@@ -29,16 +29,16 @@ def reduce_kernel(kernel: Any) -> str | tuple[Any, ...]:
     return function.__qualname__ if found is kernel else _from_function(kernel)
 
 
-def _looked_up(function: FunctionType) -> object:
+def looked_up(function: Callable[..., Any]) -> object:
     found: object = sys.modules.get(function.__module__)
-    for part in function.__qualname__.split("."):
+    for part in getattr(function, "__qualname__", "").split("."):
         found = getattr(found, part, None)
     return found
 
 
 def _from_function(kernel: Any) -> tuple[Any, ...]:
     settings = kernel._shapes, kernel._signature, kernel._fast_math, kernel._tuning_seconds
-    return type(kernel), (kernel.__kgen_function__, *settings)
+    return type(kernel), (kernel.__kgen_function__, *settings), {"_rule": kernel._rule}
 
 
 def _by_value(kernel: Any, base: Any) -> tuple[bytes, tuple[tuple[str, str], ...]]:
@@ -49,10 +49,10 @@ def _by_value(kernel: Any, base: Any) -> tuple[bytes, tuple[tuple[str, str], ...
         def reducer_override(self, thing: Any) -> Any:
             if type(thing) is type(kernel):
                 function = thing.__kgen_function__
-                is_named = function.__module__ != "__main__" and _looked_up(function) is thing
-                kind, settings = _from_function(thing)
+                is_named = function.__module__ != "__main__" and looked_up(function) is thing
+                kind, *state = _from_function(thing)
                 # A kernel may call itself, so it must exist before its function is complete.
-                return function.__qualname__ if is_named else (object.__new__, (kind,), settings, None, None, _set_up)
+                return function.__qualname__ if is_named else (object.__new__, (kind,), state, None, None, _set_up)
             if isinstance(thing, CodeType):
                 # The other process may have another file of this name.
                 text = "".join(linecache.getlines(thing.co_filename))
@@ -71,8 +71,10 @@ def _code_in(file: str, make: Callable[..., CodeType], fields: tuple[Any, ...]) 
     return make(*fields).replace(co_filename=file)
 
 
-def _set_up(kernel: Any, settings: tuple[Any, ...]) -> None:
+def _set_up(kernel: Any, state: list[Any]) -> None:
+    settings, attributes = state
     kernel.__init__(*settings)
+    vars(kernel).update(attributes)
 
 
 @functools.lru_cache(256)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
+import inspect
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 if TYPE_CHECKING:
     from kgen.runtime.array import Array
@@ -15,16 +16,45 @@ if TYPE_CHECKING:
 
 tracking: ContextVar[bool] = ContextVar("tracking", default=True)
 _numbers = itertools.count()
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-@contextlib.contextmanager
-def no_grad() -> Iterator[None]:
+class no_grad:
     """In this block, or in a function that it decorates, nothing is recorded for gradients. It holds for one thread."""
-    token = tracking.set(False)
-    try:
-        yield
-    finally:
-        tracking.reset(token)
+
+    def __init__(self) -> None:
+        self._before: list[bool] = []
+
+    def __enter__(self) -> None:
+        self._before.append(tracking.get())
+        tracking.set(False)
+
+    def __exit__(self, *_: object) -> None:
+        tracking.set(self._before.pop())
+
+    def __call__(self, function: _Function) -> _Function:
+        @functools.wraps(function)
+        def untracked(*args: Any, **keywords: Any) -> Any:
+            with no_grad():
+                return function(*args, **keywords)
+
+        @functools.wraps(function)
+        def stepwise(*args: Any, **keywords: Any) -> Any:
+            """The caller's own code, between the items, is tracked as before."""
+            generator = function(*args, **keywords)
+            resume, value = generator.send, None
+            while True:
+                try:
+                    with no_grad():
+                        item = resume(value)
+                except StopIteration as stop:
+                    return stop.value
+                try:
+                    resume, value = generator.send, (yield item)
+                except BaseException as error:
+                    resume, value = generator.throw, error
+
+        return cast(_Function, stepwise if inspect.isgeneratorfunction(function) else untracked)
 
 
 class Origin(NamedTuple):

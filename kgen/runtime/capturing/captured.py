@@ -88,6 +88,12 @@ class Captured:
     def __repr__(self) -> str:
         return f"<kgen captured {self._name}>"
 
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """A copy records anew, since recordings hold this process's memory."""
+        from kgen.runtime.pickling import looked_up
+
+        return self._captured.__qualname__ if looked_up(self._captured) is self else (Captured, (self._captured,))
+
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         if listening.get():
             return self._captured(*args, **keywords)
