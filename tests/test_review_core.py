@@ -143,3 +143,23 @@ def test_a_mean_of_nothing_is_nan_in_every_column(plain_gpu):
         return kg.mean(x[i, j], over=i).order(j)
 
     same(column_means(np.zeros((0, 3), np.float32)), [np.nan] * 3)
+
+
+def test_sums_down_the_rows_of_large_tensors_are_split():
+    @kg.kernel
+    def project(x, w):
+        m, n, k = kg.axes(3)
+        return kg.sum(x[m, k] * w[k, n], over=k).order(m, n)
+
+    x, w = numbers(2, 50), numbers(50, 500, seed=1)
+    with small_bindings():
+        same(project(x, w), x @ w)
+
+
+def test_sections_end_with_rows_of_tiles():
+    @kg.kernel
+    def shares(x):
+        r, c = kg.axes(2)
+        return (kg.cumsum(x[r, c], over=c) / kg.sum(x[r, c], over=c)).order(r, c)
+
+    assert len(kg.compile(shares, "f32[3, 30000000]", profile="vulkan1.3").dispatches) < 16

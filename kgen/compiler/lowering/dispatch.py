@@ -39,26 +39,35 @@ def lower(work: Work, stage: Stage, schedule: Schedule, name: str) -> list[Dispa
 
     def sections(section: range | None, suffix: str) -> list[Dispatch]:
         """Workgroups never wait for each other, so any run of them can be a dispatch."""
-        dispatch, groups = _lower(work, stage, schedule, f"{name}_{suffix}" if suffix else name, section)
+        dispatch, counts = _lower(work, stage, schedule, f"{name}_{suffix}" if suffix else name, section)
         if not work.sectioned or len(dispatch.bindings) <= work.target.limits.max_bindings:
             return [dispatch]
-        section = section or range(groups.literal or 0)
+        section = section or range(product(counts).literal or 0)
         if len(section) < 2 or len(suffix) == _MOST_HALVINGS:
             raise out_of_bindings(work, stage)
-        half = len(section) // 2
+        half = _middle(section, counts) - section.start
         return sections(section[:half], suffix + "a") + sections(section[half:], suffix + "b")
 
     return sections(None, "")
 
 
-def _lower(work: Work, stage: Stage, schedule: Schedule, name: str, section: range | None) -> tuple[Dispatch, Expr]:
-    """The dispatch of a section of the workgroups, or of them all, and how many it has."""
+def _middle(section: range, counts: list[Expr]) -> int:
+    """A cut between whole rows of tiles if there is one, since a section across two rows may reach all of both."""
+    rows = (product(counts[d + 1 :]).constant for d in range(len(counts)))
+    cuts = ((section.start + section.stop + row) // (2 * row) * row for row in rows)
+    return next(cut for cut in cuts if cut in section[1:])
+
+
+def _lower(
+    work: Work, stage: Stage, schedule: Schedule, name: str, section: range | None
+) -> tuple[Dispatch, list[Expr]]:
+    """The dispatch of a section of the workgroups, or of them all, and the tiles along each dimension of the grid."""
     widths: dict[str, int] = {}
     parts: dict[str, range] = {}
     while True:
         context = Context(work, stage, schedule, widths, parts, _HANDLERS)
         products.claim_products(context)
-        frame, groups, grid = _bind_grid(context, section)
+        frame, counts, grid = _bind_grid(context, section)
         with tallied(context):
             emit_statements(context, frame)
         if clashes := context.memory.clashes():
@@ -73,10 +82,10 @@ def _lower(work: Work, stage: Stage, schedule: Schedule, name: str, section: ran
     if shader.shared_bytes > work.target.limits.shared_bytes:
         raise Unfit("the tiles need too much shared memory")
     bindings = tuple(context.memory.bindings[buffer] for buffer in shader.buffers)
-    return Dispatch(shader, bindings, grid, str(schedule), continues=bool(section and section.start)), groups
+    return Dispatch(shader, bindings, grid, str(schedule), continues=bool(section and section.start)), counts
 
 
-def _bind_grid(context: Context, section: range | None) -> tuple[Frame, Expr, tuple[Expr, Expr]]:
+def _bind_grid(context: Context, section: range | None) -> tuple[Frame, list[Expr], tuple[Expr, Expr]]:
     """Numbers the workgroups row-major over the tiles of the grid, folded in two where one axis is too short."""
     emitter, index, most = context.emitter, context.index, context.work.target.limits.max_groups
     tiles = {dim: context.schedule.tiles.get(dim, ()) for dim in context.dims.grid}
@@ -105,7 +114,7 @@ def _bind_grid(context: Context, section: range | None) -> tuple[Frame, Expr, tu
         if section:
             first, last = max(first, block.low), min(last, block.high)
         frame[dim] = chunk_tile(context, dim, tiles[dim], stretches[dim], index.name(node, first, max(last, 0)))
-    return frame, groups, grid
+    return frame, list(counts.values()), grid
 
 
 def _watch_loops(context: Context) -> None:

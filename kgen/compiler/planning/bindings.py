@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable
 
-from kgen.compiler.planning.graph import cone, host_blocks, inputs
+from kgen.compiler.planning.graph import cone, host_blocks, inputs, surface
 from kgen.compiler.planning.materialize import send_to_memory
-from kgen.compiler.planning.stages import page_bytes
+from kgen.compiler.planning.stages import page_bytes, pages
+from kgen.compiler.planning.strides import memory_order
 from kgen.compiler.planning.work import Work, is_storable
 from kgen.ir.nodes import Block, Node, walk
-from kgen.ir.tensor import Tensor
+from kgen.ir.tensor import Tensor, bound_axes
 
 Buffers = dict[Tensor | Node, int]
 """The typical bytes of each tensor, and of each value that is to go through memory."""
@@ -19,6 +20,20 @@ _POOLED_SHARE = 32
 def split_wide_statements(work: Work) -> None:
     if "addresses" not in work.target.features:
         send_to_memory(work, {node for block in host_blocks(work.body) for node in _cuts(work, block)})
+
+
+def bindable_window(work: Work, node: Node) -> int | None:
+    """In sections, the longest window of a reduction down the rows of a large tensor that stays in one binding."""
+    over, needed = bound_axes(node), 1
+    for load in surface(node.args) if work.sectioned else ():
+        if load.op == "load" and len(load.axes) > len(over) and memory_order(work, load.axes, [load])[0] in over:
+            needed = max(needed, pages(work, load.attrs["tensor"]))
+    length = work.points(over)
+    if needed == 1 or length < 2 * needed:
+        return None
+    window = 1 << (length // needed).bit_length() - 1
+    partial_bytes = 4 * -(-length // window) * work.points(node.axes - set(over))
+    return window if partial_bytes <= 2 * page_bytes(work) else None
 
 
 def _cuts(work: Work, block: Block) -> list[Node]:
@@ -66,5 +81,5 @@ def _bindings(work: Work, buffers: Buffers) -> int:
     page = page_bytes(work)
     small = [size for size in buffers.values() if size <= page // _POOLED_SHARE]
     # In a pool, even a byte takes a word.
-    pages = len(buffers) if work.sectioned else sum(max(-(-size // page), 1) for size in buffers.values())
-    return pages - len(small) + 1 if small and 4 * sum(small) <= page else pages
+    taken = len(buffers) if work.sectioned else sum(max(-(-size // page), 1) for size in buffers.values())
+    return taken - len(small) + 1 if small and 4 * sum(small) <= page else taken

@@ -6,6 +6,7 @@ order, so no workgroup ever waits for another.
 
 import math
 
+from kgen.compiler.planning.bindings import bindable_window
 from kgen.compiler.planning.graph import become, cone, duplicate, host_blocks, surface
 from kgen.compiler.planning.materialize import send_to_memory
 from kgen.compiler.planning.products import find_product
@@ -32,8 +33,9 @@ def _window_length(work: Work, node: Node) -> int | None:
     if node.op not in ("reduce", "scan") or spans(node) or not is_storable([*node.axes, *over]):
         return None
     length, outputs = work.points(over), work.points(node.axes - set(over))
+    bindable = bindable_window(work, node)
     if length < 4 * _COLUMN_WINDOW:
-        return None
+        return bindable
     moved = traffic(work, surface(node.args))
     if found := find_product(work, node):
         sides = [work.points(found.rows), work.points(found.columns)]
@@ -48,9 +50,10 @@ def _window_length(work: Work, node: Node) -> int | None:
         parts = parts if parts >= 4 and length * outputs >= 2**18 else 1
         shortest, longest = _COLUMN_WINDOW, _LONGEST_COLUMN
     if parts <= 1 and length <= longest:
-        return None
+        return bindable
     window = min(longest, max(shortest, 1 << (length // max(parts, 1) - 1).bit_length()))
     window = max(window, 1 << ((length * outputs - 1) // _MOST_PARTIALS).bit_length())
+    window = min(window, bindable or window)
     return window if window < length else None
 
 

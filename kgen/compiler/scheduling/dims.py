@@ -46,6 +46,9 @@ class Dims:
             groups.setdefault(key, []).append(axis)
         runs = [memory_order(work, axes, stage.nodes) for axes in groups.values()] + ([cut] if cut else [])
         place = {axis: n for n, axis in enumerate(memory_order(work, binders, stage.nodes))}
+        if work.sectioned and stage.window:
+            # Neighbouring workgroups must be neighbours in memory, for a section to bind little.
+            place.update(dict.fromkeys(stage.window.axes, min(place[axis] for axis in cut)))
         runs.sort(key=lambda axes: place[axes[-1]])
         self.all = [
             Dim(n, axes, length_of(axes) if is_storable(axes) else None, work.points(axes))
