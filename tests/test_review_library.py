@@ -182,3 +182,42 @@ def test_an_arrays_own_errors_point_at_the_caller(mistake):
 def test_numpys_spellings(call):
     host = np.float32([2.75, -1.5, 2.75])
     np.testing.assert_array_equal(call(ops, kg.asarray(host)), call(np, host))
+
+
+def test_what_a_captured_function_writes_does_not_lose_its_gradient_in_silence():
+    w = floats(3, requires_grad=True)
+
+    @kg.capture
+    def fill(out):
+        out[...] = w * w
+
+    outs = [floats(0) for _ in range(3)]
+    for out in outs:
+        fill(out)
+    assert fill.cache_info() == (2, 1)
+    for out in outs:
+        assert out.item() == 9
+        with pytest.raises(kg.CompileError, match="fill is captured"):
+            (out + w).backward()
+
+
+@pytest.mark.parametrize(("low", "high", "slopes"), [(0, 2, [0, 1, 1, 0]), (0, None, [0, 1, 1, 1])])
+def test_an_element_on_a_bound_of_clip_keeps_its_gradient(low, high, slopes):
+    x = floats(-1, 0, 2, 3, requires_grad=True)
+    ops.clip(x, low, high).sum().backward()
+    assert x.grad.tolist() == slopes
+
+
+def test_the_deviation_of_equal_elements_has_a_zero_gradient():
+    x = kg.asarray(np.float32([[2, 2], [1, 3]]), requires_grad=True)
+    x.std(1).sum().backward()
+    assert x.grad.tolist() == [[0, 0], [-0.5, 0.5]]
+
+
+def test_std_exports_with_named_extents(tmp_path):
+    kg.compile(ops.std, "f32[M, N]", constants={"axis": 1, "ddof": 1}).save(tmp_path)
+    with open_device("wgpu"):
+        program = kg.load_program(tmp_path / "std.json")
+        for shape in (2, 3), (3, 70):
+            x = np.random.default_rng(0).standard_normal(shape, np.float32)
+            np.testing.assert_allclose(program(x), x.std(1, ddof=1), rtol=1e-5)

@@ -136,12 +136,25 @@ def round(x: Data, decimals: int = 0) -> Any:
     return apply(kg.round, x)
 
 
+def _at_least(x: Any, low: Any) -> Any:
+    """An element on the bound keeps all of its gradient, as in PyTorch. `maximum` alone would share it."""
+    return kg.where(x >= low, x, kg.maximum(x, low))
+
+
+def _at_most(x: Any, high: Any) -> Any:
+    return kg.where(x <= high, x, kg.minimum(x, high))
+
+
+def _between(x: Any, low: Any, high: Any) -> Any:
+    return _at_most(_at_least(x, low), high)
+
+
 @op(operands=("x", "min", "max"))
 def clip(x: Data, min: Data = None, max: Data = None) -> Any:
     """`minimum(maximum(x, min), max)`. A bound that is None is left out."""
     if min is None:
-        return positive(x) if max is None else apply(kg.minimum, x, max)
-    return apply(kg.maximum, x, min) if max is None else apply(kg.clip, x, min, max)
+        return positive(x) if max is None else apply(_at_most, x, max)
+    return apply(_at_least, x, min) if max is None else apply(_between, x, min, max)
 
 
 @functools.cache

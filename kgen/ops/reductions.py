@@ -124,29 +124,31 @@ def all(x: Data, axis: Axes = None, *, keepdims: bool = False) -> Any:
     return reduce(kg.all, x, axis, keepdims)
 
 
-def _variance(value: Any, over: Any, freedom: float) -> Any:
+def _variance(value: Any, over: Any, count: int, ddof: float) -> Any:
     # The mean of squares less the square of the mean would cancel where the mean is large.
-    return kg.sum((value - kg.mean(value, over)) ** 2, over) / freedom
+    return kg.sum((value - kg.mean(value, over)) ** 2, over) / kg.maximum(count - ddof, 0.0)
 
 
-def _deviation(value: Any, over: Any, freedom: float) -> Any:
-    return kg.sqrt(_variance(value, over, freedom))
+def _deviation(value: Any, over: Any, count: int, ddof: float) -> Any:
+    variance = _variance(value, over, count, ddof)
+    # The root's slope at 0 would make the gradient of equal elements NaN.
+    return kg.where(variance == 0, 0.0, kg.sqrt(variance))
 
 
-def _freedom(x: Array, axis: Axes, ddof: float) -> float:
-    return builtins.max(math.prod([x.shape[d] for d in axes_of(axis, x.ndim)]) - number(ddof, "ddof"), 0.0)
+def _count(x: Array, axis: Axes) -> int:
+    return math.prod([x.shape[d] for d in axes_of(axis, x.ndim)])
 
 
 @op("x")
 def var(x: Data, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Any:
     """The sum of squared distances from the mean, over the count less `ddof`."""
-    return reduce(_variance, x, axis, keepdims, _freedom(x, axis, ddof))
+    return reduce(_variance, x, axis, keepdims, _count(x, axis), number(ddof, "ddof"))
 
 
 @op("x")
 def std(x: Data, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Any:
     """The square root of `var`."""
-    return reduce(_deviation, x, axis, keepdims, _freedom(x, axis, ddof))
+    return reduce(_deviation, x, axis, keepdims, _count(x, axis), number(ddof, "ddof"))
 
 
 def _logsumexp(value: Any, over: Any) -> Any:

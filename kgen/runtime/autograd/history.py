@@ -83,7 +83,7 @@ class Step(ABC):
     """Steps are numbered in the order that they ran, so each comes after all that it read."""
 
     def __init__(self) -> None:
-        self.number = next(_numbers)
+        self.number = next_number()
 
     @abstractmethod
     def pull(self, pieces: dict[int, list[Piece]]) -> Iterable[Piece]:
@@ -91,6 +91,11 @@ class Step(ABC):
 
     def release(self) -> None:  # noqa: B027
         """Drops the arrays that it saved."""
+
+
+def next_number() -> int:
+    """Greater than that of every step so far."""
+    return next(_numbers)
 
 
 def edge_of(array: Array) -> Edge | None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kgen.errors import DeviceError
 from kgen.ir.plan import MAX_ELEMENTS
+from kgen.runtime.autograd.history import next_number
 from kgen.runtime.capturing.scalars import Tape, peek
 from kgen.runtime.layout import Layout
 from kgen.runtime.memory import Storage
@@ -50,6 +51,8 @@ class Recorder:
 
     def __init__(self, name: str) -> None:
         self.name, self.tape = name, Tape()
+        self.first_step = next_number()
+        """Steps of a history with greater numbers were made while it listened."""
         self.notes: list[Note] = []
         self.slots: list[Slot] = []
         self.link: Link | None = None

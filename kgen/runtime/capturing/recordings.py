@@ -70,6 +70,9 @@ class Recording:
         self._origin = Origin(Forgotten(recorder.name), 0)
         for slot in self._tracked:
             held[slot].origin = self._origin
+        for slot in recorder.slots:
+            if slot.size is None and slot.is_written and _forget_since(recorder.first_step, slot, self._origin):
+                self._tracked.append(slot)
         made = [slot for slot in recorder.slots if slot.size is not None]
         if collects and self._find_left(made, held):
             gc.collect()
@@ -165,9 +168,18 @@ class Recording:
             if storage := storages.get(slot) or slot.storage():
                 storage.version += 1
         for slot in self._tracked:
-            if slot in storages:
-                storages[slot].origin = self._origin
+            if storage := storages.get(slot) or (slot.storage() if slot.size is None else None):
+                storage.origin = self._origin
         return self._rebuild(lambda slot: storages.get(slot) or slot.storage(), values)
+
+
+def _forget_since(first_step: int, slot: Slot, forgotten: Origin) -> bool:
+    """Replaces a history that the function gave to an array by writing to it, and says whether there was one."""
+    storage = slot.storage()
+    if not (storage and storage.origin and not storage.leaf and storage.origin.step.number > first_step):
+        return False
+    storage.origin = forgotten
+    return True
 
 
 def _has_leaf(slot: Slot) -> bool:
