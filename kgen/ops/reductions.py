@@ -70,22 +70,26 @@ def in_type(function: Reduction, dtype: DType) -> Reduction:
     return lambda value, over: function(value.astype(dtype), over).astype(dtype)
 
 
+def _typed(function: Reduction, dtype: Any) -> Reduction:
+    return function if dtype is None else in_type(function, as_dtype(dtype))
+
+
 @op("x")
 def sum(x: Data, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
     """The sum. Narrow integers and bools give i32."""
-    return reduce(kg.sum if dtype is None else in_type(kg.sum, as_dtype(dtype)), x, axis, keepdims)
+    return reduce(_typed(kg.sum, dtype), x, axis, keepdims)
 
 
 @op("x")
 def prod(x: Data, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
     """The product. Narrow integers and bools give i32."""
-    return reduce(kg.prod if dtype is None else in_type(kg.prod, as_dtype(dtype)), x, axis, keepdims)
+    return reduce(_typed(kg.prod, dtype), x, axis, keepdims)
 
 
 @op("x")
 def mean(x: Data, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
     """The mean. Over nothing, it is NaN."""
-    return reduce(kg.mean if dtype is None else in_type(kg.mean, as_dtype(dtype)), x, axis, keepdims)
+    return reduce(_typed(kg.mean, dtype), x, axis, keepdims)
 
 
 @op("x")

@@ -87,7 +87,7 @@ def _blocks(x: kg.Tensor) -> tuple[Any, Any, Any]:
 
 
 @kg.kernel
-def _count_digits(x: kg.Tensor, shift: int, *, key: Key) -> kg.Tensor:
+def _count_digits(x: kg.Tensor, shift: int, *, key: Key) -> Any:
     """For each row, digit and block, how many elements of the block have that digit."""
     row, block, j = _blocks(x)
     d, at = kg.arange(2**_DIGIT_BITS), block * _BLOCK + j
@@ -186,7 +186,7 @@ def _key_at(x: kg.Tensor, row: Any, at: Any, key: Key) -> Any:
 
 
 @kg.kernel
-def _keys_of_chunks(x: kg.Tensor, chosen: kg.Tensor, *, key: Key, chunk: int) -> kg.Tensor:
+def _keys_of_chunks(x: kg.Tensor, chosen: kg.Tensor, *, key: Key, chunk: int) -> Any:
     row, c = kg.axes(2)
     j = kg.arange(chunk)
     return _key_at(x, row, chosen[row, c] * chunk + j, key).order(row, (c, j))
