@@ -1,5 +1,6 @@
 """Decides, for each index, whether it is proved in range, checked by the host, or checked on the device."""
 
+from kgen.compiler.planning.graph import host_value
 from kgen.compiler.planning.intervals import Interval, Intervals
 from kgen.compiler.planning.work import Work, Writer
 from kgen.ir.index import Expr, at_most, minimum
@@ -56,11 +57,10 @@ class _Checker:
         if loop.op == "tiles":
             (counter,) = loop.args[0].attrs["over"]
             assert isinstance(counter, Axis)
+            self._expect_growth(host_value(bounds[1]) or stop.high)
             exact = start.exact == frozenset() and stop.exact is not None and stop.exact <= loop.args[0].axes
             if length.high < 2**31 - 1 or exact:
-                # A scalar such as a decoder's position starts small, and grows with no new compilation.
-                grows = any(atom.low < 0 for atom in length.variables())
-                self.work.lengths[counter] = max(self.work.typical(length), _GROWN_LENGTH * grows)
+                self.work.lengths[counter] = self.work.typical(length)
             elif not start.is_point:
                 self.work.ragged[counter] = loop.args[0].axes
         if exact:
@@ -68,6 +68,12 @@ class _Checker:
             low, high = (low, high - slack) if step > 0 else (low + slack, high)
         self.counters[counter] = Interval(low, high, frozenset([counter]) if exact else None)
         return length if exact else None
+
+    def _expect_growth(self, stop: Expr) -> None:
+        """A scalar such as a decoder's position starts small, and grows with no new compilation."""
+        typical = self.work.typical_values
+        for scalar in (atom.text for atom in stop.variables() if atom.low < 0):
+            typical[scalar] = max(typical.get(scalar, 0), _GROWN_LENGTH)
 
     def _access(self, access: Node, rounds: tuple[Expr, ...] | None, ragged: frozenset[Axis]) -> None:
         tensor = access.attrs["tensor"]
