@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from pathlib import Path
 
 import judges
@@ -55,6 +56,14 @@ def _entered(request):
 def _no_device_settings(monkeypatch):
     monkeypatch.delenv("KGEN_DEVICE", raising=False)
     monkeypatch.delenv("KGEN_PROFILE", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def _no_stray_imports(monkeypatch):
+    """Scripts import examples/kernels.py as `kernels`, which Transformers would take for a package of that name."""
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    yield
+    sys.modules.pop("kernels", None)
 
 
 @pytest.fixture(params=[("cpu", None), *GPUS], ids=_label)
