@@ -31,8 +31,9 @@ def _targeted(row: Row, routes: list[str]) -> list[str]:
     for route in routes:
         cells += [str(row["targets"].get(route, "")), _ratio(row, route, "literal"), _ratio(row, route, "op")]
     last = row.get(routes[-1], {})
-    uniform = f"{last['literal']['seconds'] / last['uniform']['seconds']:.2f}" if "uniform" in last else ""
-    return [*cells, uniform, _memory(row, routes)]
+    for label in "uniform", "tuned":
+        cells.append(f"{last['literal']['seconds'] / last[label]['seconds']:.2f}" if label in last else "")
+    return [*cells, _memory(row, routes)]
 
 
 def _memory(row: Row, routes: list[str]) -> str:
@@ -45,7 +46,7 @@ def tables(found: dict[str, Any], routes: list[str]) -> str:
         f"{found['card']}, PyTorch {found['torch']}. Ratios are to PyTorch's speed.",
         _table(
             "Rows with targets",
-            ["work", "PyTorch", "tinygrad", *each, "uniform / literal", "MiB"],
+            ["work", "PyTorch", "tinygrad", *each, "uniform", "tuned", "MiB"],
             (_targeted(row, routes) for row in found["cases"] if row["targets"]),
         ),
         _table(
