@@ -15,10 +15,10 @@ from kgen.runtime.capturing import capture
 from kgen.runtime.deferred import eval
 from kgen.runtime.device import Device
 from kgen.runtime.discovery import best_device, device
+from kgen.runtime.gpu.profiling import profile
+from kgen.runtime.interop.wrapping import from_wgpu
 from kgen.runtime.kernels import Kernel
 from kgen.runtime.methods import library as _library
-from kgen.runtime.profiling import profile
-from kgen.runtime.wrapping import from_wgpu
 
 __version__ = "0.1.0"
 __all__ = [

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any, get_args, overload
 
 from kgen.errors import CompileError
-from kgen.runtime.facts import Shapes
 from kgen.runtime.kernels import Kernel
+from kgen.runtime.launching.facts import Shapes
 from kgen.runtime.tuning import BUDGET_SECONDS
 
 Body = Callable[..., Any]

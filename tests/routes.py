@@ -145,7 +145,7 @@ def _backend(api, place):
         from kgen.runtime.simulator import SimulatorBackend, tensor_core_target
 
         return SimulatorBackend(tensor_core_target())
-    from kgen.runtime import vulkan
+    from kgen.runtime.gpu import vulkan
 
     try:
         usable = [adapter for adapter in vulkan.adapters() if not adapter.problem]

@@ -13,7 +13,7 @@ from hypothesis.extra import numpy as hnp
 from numpy.testing import assert_array_equal
 
 import kgen as kg
-from kgen.runtime.calls import overlap
+from kgen.runtime.launching.calls import overlap
 
 
 @kg.kernel

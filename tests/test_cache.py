@@ -10,8 +10,8 @@ import kgen as kg
 from kgen.ir.plan import MAX_ELEMENTS
 from kgen.runtime import cache
 from kgen.runtime.device import from_backend, steered
-from kgen.runtime.facts import History
 from kgen.runtime.kernels import last_plan
+from kgen.runtime.launching.facts import History
 
 GAIN = 2
 

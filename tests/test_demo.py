@@ -10,8 +10,8 @@ import pytest
 from conftest import IMPORT_PATH
 
 import kgen as kg
-from kgen.runtime.backend import Adapter
 from kgen.runtime.discovery import _reason
+from kgen.runtime.gpu.backend import Adapter
 
 ROOT = Path(__file__).parent.parent
 

@@ -18,8 +18,8 @@ from numpy.testing import assert_array_equal
 import kgen as kg
 from kgen.ir.target import PROFILES, Limits, Target
 from kgen.runtime import discovery
-from kgen.runtime.backend import Adapter
 from kgen.runtime.device import from_backend, lowered
+from kgen.runtime.gpu.backend import Adapter
 from kgen.runtime.simulator import SimulatorBackend
 
 ROOT = Path(__file__).parents[1]
@@ -311,7 +311,7 @@ def test_importing_loads_no_driver_and_no_compiler(tmp_path):
 @pytest.fixture
 def own_wgpu():
     """A device that the test may ruin."""
-    from kgen.runtime import webgpu
+    from kgen.runtime.gpu import webgpu
 
     with from_backend(webgpu.open_backend(open_device("wgpu")._adapter.number), pooled=True) as device:
         yield device
@@ -338,7 +338,7 @@ def test_a_lost_wgpu_device_raises_and_never_gives_zeros(own_wgpu):
 
 
 def test_wgpu_survives_a_refused_allocation(own_wgpu):
-    from kgen.runtime.webgpu.native import lib
+    from kgen.runtime.gpu.webgpu.native import lib
 
     x, backend = plus_one(kg.asarray([1])), own_wgpu._link.backend
     with pytest.raises(kg.DeviceError, match="cannot allocate"):

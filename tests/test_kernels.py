@@ -7,8 +7,8 @@ from conftest import open_device
 from example_cases import cases, disagreement
 
 import kgen as kg
-from kgen.runtime import vulkan
 from kgen.runtime.device import from_backend
+from kgen.runtime.gpu import vulkan
 from kgen.runtime.simulator import SimulatorBackend, tensor_core_target
 
 NAMES = [name for name, *_ in cases()]

@@ -87,7 +87,7 @@ def test_a_profile_gives_the_time_by_kernel(device, tmp_path):
 def test_more_launches_than_queries(api, monkeypatch):
     with open_device(api) as device:
         assert device._link.backend.has_timestamps
-        monkeypatch.setattr(f"kgen.runtime.{api.replace('wgpu', 'webgpu')}.timestamps._QUERIES", 8)
+        monkeypatch.setattr(f"kgen.runtime.gpu.{api.replace('wgpu', 'webgpu')}.timestamps._QUERIES", 8)
         x = kg.asarray(np.zeros(4, np.float32))
         monkeypatch.setattr(device._link.backend, "_timestamps", _fresh_timestamps(device._link.backend))
         with kg.profile() as profile:
@@ -171,7 +171,7 @@ def test_explain_counts_loops(command):
 
 def _tell_registers(backend, monkeypatch, count):
     """Answers the two queries of VK_KHR_pipeline_executable_properties as NVIDIA's driver would."""
-    from kgen.runtime.vulkan.api import ffi, vk
+    from kgen.runtime.gpu.vulkan.api import ffi, vk
 
     def executables(device, pipeline, number, items):
         number[0] = 1

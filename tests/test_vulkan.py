@@ -18,10 +18,10 @@ from kgen.ir.thread import Buffer, Shader, Uniform
 from kgen.ir.types import f16, i32, i64, u32
 
 if ADAPTERS:
-    from kgen.runtime.vulkan import commands, transfers
-    from kgen.runtime.vulkan.api import vk
-    from kgen.runtime.vulkan.physical import MatrixShape
-    from kgen.runtime.vulkan.probe_shaders import matrix_shader
+    from kgen.runtime.gpu.vulkan import commands, transfers
+    from kgen.runtime.gpu.vulkan.api import vk
+    from kgen.runtime.gpu.vulkan.physical import MatrixShape
+    from kgen.runtime.gpu.vulkan.probe_shaders import matrix_shader
 
 pytestmark = pytest.mark.usefixtures("private_cache")
 private_cache, physical, open_device = vulkan_support.private_cache, vulkan_support.physical, vulkan_support.open_device

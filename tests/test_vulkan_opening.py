@@ -11,15 +11,15 @@ from judges import unavailable
 from vulkan_support import ADAPTERS, adder, can_validate, python, spy
 
 from kgen.errors import DeviceError
-from kgen.runtime import vulkan
+from kgen.runtime.gpu import vulkan
 
 if ADAPTERS:
-    from kgen.runtime.vulkan import blocks, probes
-    from kgen.runtime.vulkan.api import ffi, vk
-    from kgen.runtime.vulkan.backend import VulkanBackend
-    from kgen.runtime.vulkan.instance import shared_instance
-    from kgen.runtime.vulkan.physical import FeatureChain, physical_devices
-    from kgen.runtime.vulkan.probe_shaders import lane_shader
+    from kgen.runtime.gpu.vulkan import blocks, probes
+    from kgen.runtime.gpu.vulkan.api import ffi, vk
+    from kgen.runtime.gpu.vulkan.backend import VulkanBackend
+    from kgen.runtime.gpu.vulkan.instance import shared_instance
+    from kgen.runtime.gpu.vulkan.physical import FeatureChain, physical_devices
+    from kgen.runtime.gpu.vulkan.probe_shaders import lane_shader
 
 pytestmark = pytest.mark.usefixtures("private_cache")
 private_cache, physical, open_device = vulkan_support.private_cache, vulkan_support.physical, vulkan_support.open_device
@@ -148,13 +148,13 @@ def test_the_bfloat16_features_have_the_layout_of_the_header():
     ids=["package", "loader", "driver"],
 )
 def test_what_is_not_installed_is_named(setup, environment, cause):
-    code = f"import sys\n{setup}\nfrom kgen.runtime.vulkan import adapters, DeviceError\n"
+    code = f"import sys\n{setup}\nfrom kgen.runtime.gpu.vulkan import adapters, DeviceError\n"
     assert cause in python(code + "try: adapters()\nexcept DeviceError as error: print(error)", **environment)
 
 
 def test_opening_by_number_and_exiting_without_closing(tmp_path):
     with pytest.raises(DeviceError, match="there is no Vulkan device 99"):
         vulkan.open_backend(99)
-    code = f"import kgen.runtime.vulkan as v\nprint(v.open_backend({ADAPTERS[0].number}).allocate(16).block.host)"
+    code = f"import kgen.runtime.gpu.vulkan as v\nprint(v.open_backend({ADAPTERS[0].number}).allocate(16).block.host)"
     assert python(code, KGEN_CACHE_DIR=str(tmp_path), KGEN_VULKAN_STAGING="1") == "None\n"
     assert list(tmp_path.glob("vulkan/*.pipelines"))

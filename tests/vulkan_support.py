@@ -15,13 +15,13 @@ from kgen.errors import DeviceError
 from kgen.ir.emit import Emitter
 from kgen.ir.thread import Buffer, Shader, Uniform
 from kgen.ir.types import i32
-from kgen.runtime import vulkan
+from kgen.runtime.gpu import vulkan
 
 try:
-    from kgen.runtime.vulkan.api import vk
-    from kgen.runtime.vulkan.backend import VulkanBackend
-    from kgen.runtime.vulkan.instance import shared_instance
-    from kgen.runtime.vulkan.physical import physical_devices
+    from kgen.runtime.gpu.vulkan.api import vk
+    from kgen.runtime.gpu.vulkan.backend import VulkanBackend
+    from kgen.runtime.gpu.vulkan.instance import shared_instance
+    from kgen.runtime.gpu.vulkan.physical import physical_devices
 
     ADAPTERS = [adapter for adapter in vulkan.adapters() if not adapter.problem]
 except DeviceError:

@@ -136,7 +136,7 @@ MUTATIONS = [
     ),
     Mutation(
         "the cache key lacks divisibility",
-        "runtime/facts.py",
+        "runtime/launching/facts.py",
         "(name, fact.low, fact.high, fact.multiple) for",
         "(name, fact.low, fact.high, 1) for",
         (COMPILER_TESTS[0], "tests/test_cache.py"),

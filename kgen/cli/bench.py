@@ -14,8 +14,8 @@ from kgen.performance import roofline
 from kgen.performance.costs import costs_of
 from kgen.performance.roofline import Point, scaled
 from kgen.runtime.device import Device
+from kgen.runtime.gpu.profiling import duration
 from kgen.runtime.kernels import Kernel, last_plan
-from kgen.runtime.profiling import duration
 
 _F32 = "f32 arithmetic"
 

@@ -16,7 +16,7 @@ from kgen.performance.costs import costs_of
 from kgen.performance.occupancy import ARCHITECTURES, architecture_of, estimate_registers, occupancy
 from kgen.performance.roofline import scaled
 from kgen.runtime.device import Device
-from kgen.runtime.runner import names_in
+from kgen.runtime.launching.runner import names_in
 from kgen.runtime.tuning.choices import remembered_plan
 
 

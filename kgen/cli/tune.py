@@ -10,9 +10,9 @@ from kgen.cli.sources import UsageError
 from kgen.cli.workloads import Workload
 from kgen.errors import DeviceError
 from kgen.runtime.device import Device
+from kgen.runtime.gpu.profiling import duration
 from kgen.runtime.kernels import Kernel
-from kgen.runtime.profiling import duration
-from kgen.runtime.runner import Executable
+from kgen.runtime.launching.runner import Executable
 from kgen.runtime.tuning import BUDGET_SECONDS, records
 from kgen.runtime.tuning.search import Outcome, Search
 

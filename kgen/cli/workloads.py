@@ -19,8 +19,8 @@ from kgen.ir.tensor import extent_symbol
 from kgen.runtime.array import Array, check_fits
 from kgen.runtime.device import Device
 from kgen.runtime.discovery import current_device
-from kgen.runtime.facts import extents_of
 from kgen.runtime.kernels import Kernel
+from kgen.runtime.launching.facts import extents_of
 from kgen.runtime.layout import Layout, layout_of
 from kgen.runtime.progress import progress
 from kgen.runtime.traces import Traced

@@ -19,14 +19,14 @@ from kgen.ir.types import DTYPES
 from kgen.runtime import conversion, discovery
 from kgen.runtime.array import Array
 from kgen.runtime.autograd.history import is_recorded
-from kgen.runtime.calls import Call
 from kgen.runtime.capturing.state import listening
 from kgen.runtime.copies import assign
 from kgen.runtime.device import Device
-from kgen.runtime.facts import extents_of
 from kgen.runtime.kernels import Kernel
+from kgen.runtime.launching.calls import Call
+from kgen.runtime.launching.facts import extents_of
+from kgen.runtime.launching.runner import Executable, Launches
 from kgen.runtime.layout import Layout
-from kgen.runtime.runner import Executable, Launches
 from kgen.runtime.traces import Traced
 
 _APIS = {"wgsl": "wgpu", "spirv": "vulkan"}

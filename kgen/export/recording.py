@@ -28,11 +28,11 @@ from kgen.runtime.array import Array
 from kgen.runtime.conversion import argument_type
 from kgen.runtime.copies import assign
 from kgen.runtime.device import Device
-from kgen.runtime.facts import extents_of, placement_of
+from kgen.runtime.gpu.link import Link
+from kgen.runtime.gpu.memory import Storage
 from kgen.runtime.kernels import Kernel, _check_written, _separated
+from kgen.runtime.launching.facts import extents_of, placement_of
 from kgen.runtime.layout import layout_of
-from kgen.runtime.link import Link
-from kgen.runtime.memory import Storage
 from kgen.runtime.recording import recorder
 from kgen.runtime.traces import Traced
 

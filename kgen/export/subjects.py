@@ -20,8 +20,8 @@ from kgen.ir.signature import Parameter, parse_signature
 from kgen.ir.target import Target
 from kgen.ir.tensor import Function, extent_symbol
 from kgen.ir.types import DTYPES, DType, boolean, i32, i64
-from kgen.runtime.checks import checks_of
 from kgen.runtime.kernels import Kernel
+from kgen.runtime.launching.checks import checks_of
 from kgen.runtime.traces import Traced
 
 _TYPICAL_ELEMENTS = 1 << 22

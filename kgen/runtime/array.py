@@ -21,8 +21,8 @@ from kgen.runtime.capturing.state import listening, refuse_read_back
 from kgen.runtime.conversion import Host
 from kgen.runtime.deferred import Pending
 from kgen.runtime.device import Device
+from kgen.runtime.gpu.memory import Storage
 from kgen.runtime.layout import Layout, Shape, ViewKind, is_basic, layout_of, rearranged, resolve_shape, sliced
-from kgen.runtime.memory import Storage
 from kgen.runtime.methods import Methods, library
 
 _SPARSEST_READ = 1 << 20

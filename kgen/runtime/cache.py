@@ -15,12 +15,12 @@ from kgen.errors import DeviceError
 from kgen.ir.index import INT_MAX, INT_MIN
 from kgen.ir.plan import MAX_ELEMENTS, Fact, Facts
 from kgen.runtime.array import check_fits
-from kgen.runtime.calls import Call, CpuCall, GpuCall
 from kgen.runtime.capturing.scalars import plain
 from kgen.runtime.device import Device
-from kgen.runtime.facts import History, Shapes, extents_of, literal_key, placement_of
+from kgen.runtime.launching.calls import Call, CpuCall, GpuCall
+from kgen.runtime.launching.facts import History, Shapes, extents_of, literal_key, placement_of
+from kgen.runtime.launching.runner import Executable, Outgrown
 from kgen.runtime.layout import Layout
-from kgen.runtime.runner import Executable, Outgrown
 from kgen.runtime.traces import Traced
 
 if TYPE_CHECKING:

@@ -89,7 +89,7 @@ def _foreign(value: Any) -> Host:
 
 
 def _through_dlpack(value: Any) -> Host:
-    from kgen.runtime.dlpack import view_of
+    from kgen.runtime.interop.dlpack import view_of
 
     # PyTorch negates some views lazily, and DLPack would drop the sign.
     if getattr(value, "is_neg", bool)():

@@ -16,7 +16,7 @@ from kgen.runtime.capturing.state import listening
 if TYPE_CHECKING:
     from kgen.runtime.array import Array
     from kgen.runtime.capturing.recorder import Recorder
-    from kgen.runtime.memory import Storage
+    from kgen.runtime.gpu.memory import Storage
 
 _MOST_WAITING = 1024
 """Bounds the search at a write, and the inputs that are kept alive."""

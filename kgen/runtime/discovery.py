@@ -11,11 +11,11 @@ import warnings
 from typing import Any
 
 from kgen.errors import DeviceError
-from kgen.runtime.backend import Adapter
 from kgen.runtime.device import Device, check_profile, entered
-from kgen.runtime.link import FORK_PROBLEM, FORK_REMEDY, Link
+from kgen.runtime.gpu.backend import Adapter
+from kgen.runtime.gpu.link import FORK_PROBLEM, FORK_REMEDY, Link
 
-APIS = {"vulkan": "kgen.runtime.vulkan", "wgpu": "kgen.runtime.webgpu"}
+APIS = {"vulkan": "kgen.runtime.gpu.vulkan", "wgpu": "kgen.runtime.gpu.webgpu"}
 """The preferred one first."""
 
 _KINDS = ("discrete", "integrated", "virtual", "unknown", "cpu")

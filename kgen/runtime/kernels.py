@@ -15,14 +15,14 @@ from kgen.runtime import conversion, discovery
 from kgen.runtime.array import Array, download, upload
 from kgen.runtime.autograd.history import edge_of, tracking
 from kgen.runtime.cache import Cache, CacheInfo
-from kgen.runtime.calls import Call, CpuCall, check_distinct, overlap, refuse_overlap
 from kgen.runtime.conversion import Host
 from kgen.runtime.deferred import before_write
 from kgen.runtime.device import Device
-from kgen.runtime.facts import Shapes, extents_of
+from kgen.runtime.launching.calls import Call, CpuCall, check_distinct, overlap, refuse_overlap
+from kgen.runtime.launching.facts import Shapes, extents_of
+from kgen.runtime.launching.runner import Outgrown
 from kgen.runtime.layout import Layout, layout_of
 from kgen.runtime.recording import recorder
-from kgen.runtime.runner import Outgrown
 from kgen.runtime.traces import Parameters, Traced
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ class Kernel:
         return f"<kgen kernel {self.__kgen_function__.__name__}>"
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        from kgen.runtime.pickling import reduce_kernel
+        from kgen.runtime.interop.pickling import reduce_kernel
 
         return reduce_kernel(self)
 

@@ -12,9 +12,9 @@ from kgen.ir.nodes import walk
 from kgen.ir.tensor import Function, Scalar
 from kgen.ir.types import DType, i32, i64, integer_range
 from kgen.runtime.capturing.scalars import peek
-from kgen.runtime.checks import checks_of, names_read
 from kgen.runtime.device import Device
-from kgen.runtime.facts import History
+from kgen.runtime.launching.checks import checks_of, names_read
+from kgen.runtime.launching.facts import History
 
 if TYPE_CHECKING:
     from kgen.compiler.frontend import Trace

@@ -13,8 +13,8 @@ from kgen.export.subjects import default_parameter
 from kgen.ir.nodes import walk
 from kgen.ir.signature import Parameter, parse_signature
 from kgen.ir.tensor import LOOPS, Function, extent_symbol
-from kgen.runtime.facts import Shapes
 from kgen.runtime.kernels import Kernel
+from kgen.runtime.launching.facts import Shapes
 from kgen.testing.data import FLOAT_PATTERNS, INDEX_PATTERNS, INTEGER_PATTERNS, Sample, sample
 
 if TYPE_CHECKING:

@@ -18,8 +18,8 @@ from kgen.runtime import conversion, discovery
 from kgen.runtime.array import Array, asarray
 from kgen.runtime.conversion import Host
 from kgen.runtime.device import Device, steered
-from kgen.runtime.facts import Shapes
 from kgen.runtime.kernels import Kernel
+from kgen.runtime.launching.facts import Shapes
 from kgen.runtime.traces import Traced
 
 Answers = dict[str, Host]

@@ -17,10 +17,10 @@ from kgen.ir.types import DType
 from kgen.runtime.array import Array, asarray
 from kgen.runtime.autograd.backward import check_writable, gathered, overwritten
 from kgen.runtime.autograd.history import Edge, Origin, Piece, Step, edge_of, tracking
+from kgen.runtime.gpu.link import Link
+from kgen.runtime.gpu.memory import Storage
 from kgen.runtime.kernels import Kernel
 from kgen.runtime.layout import Layout, layout_of
-from kgen.runtime.link import Link
-from kgen.runtime.memory import Storage
 from kgen.runtime.traces import Traced
 
 Positions = tuple[int, ...]

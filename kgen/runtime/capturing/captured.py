@@ -24,7 +24,7 @@ from kgen.runtime.capturing.scalars import exact, is_scalar, peek
 from kgen.runtime.capturing.state import listening
 from kgen.runtime.capturing.variables import Variables
 from kgen.runtime.device import entered
-from kgen.runtime.memory import Storage
+from kgen.runtime.gpu.memory import Storage
 
 _MOST_FORMS, _MOST_RECORDINGS = 64, 16
 _PATIENCE = 8
@@ -90,7 +90,7 @@ class Captured:
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """A copy records anew, since recordings hold this process's memory."""
-        from kgen.runtime.pickling import looked_up
+        from kgen.runtime.interop.pickling import looked_up
 
         return self._captured.__qualname__ if looked_up(self._captured) is self else (Captured, (self._captured,))
 

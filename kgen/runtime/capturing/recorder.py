@@ -11,14 +11,14 @@ from kgen.errors import DeviceError
 from kgen.ir.plan import MAX_ELEMENTS
 from kgen.runtime.autograd.history import next_number
 from kgen.runtime.capturing.scalars import Tape, peek
+from kgen.runtime.gpu.memory import Storage
+from kgen.runtime.launching.runner import Launches, names_in
 from kgen.runtime.layout import Layout
-from kgen.runtime.memory import Storage
-from kgen.runtime.runner import Launches, names_in
 
 if TYPE_CHECKING:
     from kgen.runtime.array import Array
-    from kgen.runtime.calls import Call
-    from kgen.runtime.link import Link
+    from kgen.runtime.gpu.link import Link
+    from kgen.runtime.launching.calls import Call
 
 
 @dataclass(eq=False, slots=True)

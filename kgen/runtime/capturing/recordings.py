@@ -20,8 +20,8 @@ from kgen.runtime.capturing.replays import CpuReplay, GpuReplay
 from kgen.runtime.capturing.scalars import peek
 from kgen.runtime.capturing.trees import builder_of
 from kgen.runtime.device import Device
+from kgen.runtime.gpu.memory import Storage
 from kgen.runtime.layout import Layout
-from kgen.runtime.memory import Storage
 
 _CONSTANTS = (type(None), int, float, complex, str, bytes, np.generic, np.dtype, DType, Device, Enum)
 

@@ -11,12 +11,12 @@ import numpy as np
 from kgen.ir.thread import parameter_layout
 from kgen.ir.types import DType
 from kgen.runtime.array import Array
-from kgen.runtime.backend import Step
 from kgen.runtime.capturing.recorder import Note, Slot, View
 from kgen.runtime.capturing.scalars import Live
-from kgen.runtime.link import Link, profiles
-from kgen.runtime.memory import Storage
-from kgen.runtime.runner import UNIFORM_CODES, narrowed
+from kgen.runtime.gpu.backend import Step
+from kgen.runtime.gpu.link import Link, profiles
+from kgen.runtime.gpu.memory import Storage
+from kgen.runtime.launching.runner import UNIFORM_CODES, narrowed
 
 
 class GpuReplay:

@@ -10,7 +10,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from kgen.runtime.array import Array
-from kgen.runtime.memory import Storage
+from kgen.runtime.gpu.memory import Storage
 
 Builder = Callable[[Iterator[Any]], Any]
 

@@ -17,12 +17,12 @@ from kgen.compiler.scheduling.schedule import Schedule
 from kgen.errors import Error
 from kgen.ir.plan import Facts
 from kgen.runtime.autograd.history import no_grad
-from kgen.runtime.calls import GpuCall
 from kgen.runtime.device import Device
+from kgen.runtime.gpu.profiling import duration
+from kgen.runtime.launching.calls import GpuCall
+from kgen.runtime.launching.runner import Executable
 from kgen.runtime.layout import Layout
-from kgen.runtime.profiling import duration
 from kgen.runtime.progress import progress
-from kgen.runtime.runner import Executable
 from kgen.runtime.traces import Traced
 from kgen.runtime.tuning import records
 from kgen.runtime.tuning.choices import Choice, names_of

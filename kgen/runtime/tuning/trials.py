@@ -16,14 +16,14 @@ from kgen.ir.types import bf16, f16, u32
 from kgen.language import axes
 from kgen.runtime import conversion
 from kgen.runtime.array import Array, allocate, download, upload
-from kgen.runtime.calls import GpuCall
 from kgen.runtime.capturing.scalars import peek
 from kgen.runtime.conversion import Host
 from kgen.runtime.copies import assign
 from kgen.runtime.device import Device
+from kgen.runtime.gpu.profiling import Profile
 from kgen.runtime.kernels import Kernel
+from kgen.runtime.launching.calls import GpuCall
 from kgen.runtime.layout import Layout, layout_of
-from kgen.runtime.profiling import Profile
 from kgen.runtime.traces import Traced
 
 _TOLERANCES = {bf16: 2.0**-5, f16: 2.0**-8}

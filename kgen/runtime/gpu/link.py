@@ -1,0 +1,132 @@
+"""An open backend, with the state that all devices on it share: the lock, the pool and the error flag."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from kgen.errors import BoundsError, DeviceError
+from kgen.ir.plan import Fault
+from kgen.runtime.capturing.state import listening, refuse_read_back
+from kgen.runtime.gpu.backend import Backend, Bytes, Step
+from kgen.runtime.gpu.interrupts import uninterrupted
+from kgen.runtime.gpu.memory import Pool, Storage
+
+if TYPE_CHECKING:
+    from kgen.runtime.gpu.profiling import Profile
+
+profiles: ContextVar[tuple[Profile, ...]] = ContextVar("profiles", default=())
+"""Those that are open."""
+
+FORK_PROBLEM = "a GPU driver that was started before a fork cannot be used in the child process"
+FORK_REMEDY = 'Start processes with multiprocessing\'s "spawn" method, or use kg.device("cpu") in them.'
+
+
+class Link:
+    def __init__(self, backend: Backend, pool: type[Pool] = Pool) -> None:
+        self.backend = backend
+        self.lock: AbstractContextManager[Any] = threading.RLock()
+        self.pool = pool(backend)
+        self.may_have_faulted = False
+        self._timed: list[tuple[Step, tuple[Profile, ...]]] = []
+        self._faults: list[Fault] = []
+        self._bases: dict[tuple[Fault, ...], int] = {}
+        self.flag = backend.allocate(16)
+        backend.write(self.flag, np.zeros(16, np.uint8))
+        _links.add(self)
+
+    def fault_base(self, faults: Sequence[Fault]) -> int:
+        """The flag's value for the first of a plan's faults. Plans of one kernel share their numbers."""
+        key = tuple(faults)
+        with self.lock:
+            if key not in self._bases:
+                self._faults += key
+                self._bases[key] = len(self._faults) - len(key) + 1
+            return self._bases[key]
+
+    def launch(self, step: Step, arguments: Sequence[Any]) -> None:
+        """`Backend.launch`, timed if a profile is open."""
+        if not (opened := profiles.get()):
+            self.backend.launch(*arguments)
+            return
+        for profile in opened:
+            profile._links.add(self)
+        with uninterrupted():
+            self.backend.launch_timed(*arguments)
+            self._timed.append((step, opened))
+
+    def report_times(self) -> None:
+        """Waits for the timed launches, and gives each to the profiles that were open for it."""
+        adapter = self.backend.adapter
+        with self.lock:
+            self.backend.synchronize()
+            with uninterrupted():
+                timed, self._timed = self._timed, []
+                times = self.backend.take_times()
+        for (step, opened), start, end in zip(timed, times[::2], times[1::2], strict=True):
+            names = step.kernel, step.dispatch.shader.name, step.dispatch.schedule, str(adapter)
+            for profile in opened:
+                profile._add(*names, start=start, seconds=end - start)
+
+    def upload(self, data: Bytes) -> Storage:
+        with self.lock:
+            storage = self.pool.take(self.pool.shelf(data.size))
+            if data.size:
+                self.backend.write(storage.handle, data)
+        if recorder := listening.get():
+            recorder.uploaded(storage, data)
+        return storage
+
+    def read(self, storage: Storage, offset: int, out: Bytes) -> None:
+        refuse_read_back()
+        with self.lock:
+            if out.size:
+                self.backend.read(storage.handle, offset, out)
+            self.raise_fault()
+
+    def synchronize(self) -> None:
+        with self.lock:
+            self.backend.synchronize()
+            self.raise_fault()
+
+    def raise_fault(self) -> None:
+        """Waits for the device, but only if a plan that can raise the flag has run since the last look."""
+        if not self.may_have_faulted:
+            return
+        word = np.zeros(1, np.uint32)
+        self.backend.read(self.flag, 0, word.view(np.uint8))
+        if word[0]:
+            self.backend.write(self.flag, np.zeros(4, np.uint8))
+        self.may_have_faulted = False
+        if word[0] > len(self._faults):
+            raise DeviceError("the device's error flag holds a value that no kernel writes")
+        if word[0]:
+            fault = self._faults[word[0] - 1]
+            raise (BoundsError if fault.bounds else DeviceError)(fault.message, fault.at, fault.remedy)
+
+
+class _Forked(AbstractContextManager[None]):
+    """Takes the place of a lock, so that every use of the backend raises and a warm call checks nothing."""
+
+    def __enter__(self) -> None:
+        raise DeviceError(FORK_PROBLEM, remedy=FORK_REMEDY)
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+
+def _disable_links() -> None:
+    for link in _links:
+        link.lock = _Forked()
+
+
+_links: weakref.WeakSet[Link] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disable_links)

@@ -1,0 +1,1 @@
+"""Other libraries' tensors, an application's wgpu buffers, and kernels in other processes."""
