@@ -11,7 +11,7 @@ from kgen.codegen.analysis import is_outside, is_refused
 from kgen.codegen.names import Names, comment
 from kgen.ir.nodes import Block, Node, walk
 from kgen.ir.thread import Buffer, Shader
-from kgen.ir.types import DType, Type, Vector, boolean, i32, u32
+from kgen.ir.types import DType, Type, Vector, boolean, i32, integer_range, u32
 
 ATOM, UNARY, PRODUCT, SUM, OTHER = range(5)
 """How loosely an expression binds. WGSL lets few operators mix, so all of OTHER are bracketed inside one another."""
@@ -50,6 +50,13 @@ class Code(NamedTuple):
 
 def call(function: str, *args: Code) -> Code:
     return Code(f"{function}({', '.join(arg.text for arg in args)})")
+
+
+def integer_literal(value: int | float, dtype: DType, suffix: str) -> Code:
+    if value < 0 and value == integer_range(dtype)[0]:
+        return Code(f"({value + 1}{suffix} - 1{suffix})")
+    digits = f"{value:#x}" if dtype == u32 and value >= 0xFFFF else str(value)
+    return Code(digits + suffix, UNARY if value < 0 else ATOM)
 
 
 def float_digits(value: float) -> str | None:

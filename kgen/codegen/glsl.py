@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from kgen.codegen.analysis import coherent_buffers
-from kgen.codegen.clike import ATOM, OTHER, SUM, UNARY, Code, Printer, call, float_bits, float_digits
+from kgen.codegen.clike import ATOM, OTHER, SUM, UNARY, Code, Printer, call, float_bits, float_digits, integer_literal
 from kgen.codegen.spirv.spec import Capability, Mode
 from kgen.ir.nodes import Node
 from kgen.ir.thread import PUSH_CONSTANT_BYTES, Buffer, Shader, parameter_layout
-from kgen.ir.types import DType, Fragment, Type, Vector, bf16, boolean, f16, f32, i8, i32, i64, integer_range, u8, u32
+from kgen.ir.types import DType, Fragment, Type, Vector, bf16, boolean, f16, f32, i8, i32, i64, u8, u32
 
 _BUILTINS = {
     "thread": "gl_LocalInvocationIndex",
@@ -153,11 +153,7 @@ class _GlslPrinter(Printer):
             return Code(digits, UNARY if value < 0 else ATOM)
         if dtype == i64:
             self._extensions.add(_TYPE_EXTENSIONS[i64])
-        suffix = _SUFFIXES[dtype]
-        if value < 0 and value == integer_range(dtype)[0]:
-            return Code(f"({value + 1}{suffix} - 1{suffix})")
-        digits = f"{value:#x}" if dtype == u32 and value >= 0xFFFF else str(value)
-        return Code(digits + suffix, UNARY if value < 0 else ATOM)
+        return integer_literal(value, dtype, _SUFFIXES[dtype])
 
     def declaration(self, name: str, type: Type, value: str, mutable: bool) -> str:
         return f"{self.type_name(type)} {name} = {value}"

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import ClassVar, Literal
 
-from kgen.codegen.clike import ATOM, UNARY, Code, Printer, call, float_bits, float_digits
+from kgen.codegen.clike import ATOM, UNARY, Code, Printer, call, float_bits, float_digits, integer_literal
 from kgen.codegen.uniformity import unproven_branches
 from kgen.errors import CompileError
 from kgen.ir.nodes import Node
 from kgen.ir.thread import Buffer, Shader
-from kgen.ir.types import DType, Fragment, Type, Vector, boolean, f32, i32, i64, integer_range, u32
+from kgen.ir.types import DType, Fragment, Type, Vector, boolean, f32, i32, i64, u32
 
 Dialect = Literal["browser", "naga"]
 
@@ -125,11 +125,7 @@ class _WgslPrinter(Printer):
                 self._needs_from_bits = True
                 return Code(f"from_bits({float_bits(value):#010x}u)")
             return Code(f"{digits}f", UNARY if value < 0 else ATOM)
-        suffix = _SUFFIXES[dtype]
-        if value < 0 and value == integer_range(dtype)[0]:
-            return Code(f"({value + 1}{suffix} - 1{suffix})")
-        digits = f"{value:#x}" if dtype == u32 and value >= 0xFFFF else str(value)
-        return Code(digits + suffix, UNARY if value < 0 else ATOM)
+        return integer_literal(value, dtype, _SUFFIXES[dtype])
 
     def declaration(self, name: str, type: Type, value: str, mutable: bool) -> str:
         return f"{'var' if mutable else 'let'} {name} = {value}"

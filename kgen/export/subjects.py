@@ -135,18 +135,8 @@ class KernelSubject(Subject):
     def __init__(
         self, kernel: Kernel, signature: str | None, constants: Mapping[str, Any], typical: Mapping[str, int]
     ) -> None:
-        body, signature = kernel.__kgen_function__, kernel._signature if signature is None else signature
-        if signature is None:
-            parameters = [default_parameter(argument) for argument in infer_arguments(body, constants)]
-        else:
-            parameters = parse_signature(signature)
-        expected = kernel._parameters.positional
-        if len(parameters) < len(expected) or (len(parameters) > len(expected) and not kernel._parameters.rest):
-            raise CompileError(
-                f"the signature lists {len(parameters)} arguments, but {body.__name__} takes {len(expected)}",
-                remedy=f"List one type for each of: {', '.join(expected) or 'none'}.",
-            )
-        self.signature = Signature(kernel._parameters.names(len(parameters)), parameters, typical)
+        body, parameters = kernel.__kgen_function__, kernel_parameters(kernel, signature, constants)
+        self.signature = Signature(list(parameters), list(parameters.values()), typical)
         arguments = [
             scalar_argument(name, p.dtype) if p.dims is None else TensorArgument(name, p.dtype, len(p.dims))
             for name, p in self.signature.parameters.items()
@@ -177,7 +167,21 @@ def plan_for(function: Function, facts: Facts, machine: Target) -> Plan:
     return plan
 
 
-def default_parameter(argument: TensorArgument | ScalarArgument) -> Parameter:
+def kernel_parameters(kernel: Kernel, signature: str | None, constants: Mapping[str, Any]) -> dict[str, Parameter]:
+    """The type of each positional argument: from `signature`, else from the kernel's own, else from its body."""
+    body, signature = kernel.__kgen_function__, kernel._signature if signature is None else signature
+    if signature is None:
+        parameters = [_default_parameter(argument) for argument in infer_arguments(body, constants)]
+    else:
+        parameters = parse_signature(signature)
+    expected = kernel._parameters.positional
+    if len(parameters) < len(expected) or (len(parameters) > len(expected) and not kernel._parameters.rest):
+        message = f"the signature lists {len(parameters)} arguments, but {body.__name__} takes {len(expected)}"
+        raise CompileError(message, remedy=f"List one type for each of: {', '.join(expected) or 'none'}.")
+    return dict(zip(kernel._parameters.names(len(parameters)), parameters, strict=True))
+
+
+def _default_parameter(argument: TensorArgument | ScalarArgument) -> Parameter:
     if isinstance(argument, TensorArgument):
         return Parameter(argument.dtype, tuple(f"{argument.name}_{d}" for d in range(argument.ndim)))
     return Parameter(argument.dtype or DTYPES[{"f": "f32", "i": "i32", "b": "bool"}[argument.kind]], None)

@@ -6,12 +6,11 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kgen.compiler.frontend import ScalarArgument, TensorArgument, infer_arguments, trace
+from kgen.compiler.frontend import ScalarArgument, TensorArgument, trace
 from kgen.compiler.planning.graph import host_value
-from kgen.errors import CompileError
-from kgen.export.subjects import default_parameter
+from kgen.export.subjects import kernel_parameters
 from kgen.ir.nodes import walk
-from kgen.ir.signature import Parameter, parse_signature
+from kgen.ir.signature import Parameter
 from kgen.ir.tensor import LOOPS, Function, extent_symbol
 from kgen.runtime.kernels import Kernel
 from kgen.runtime.launching.facts import Shapes
@@ -40,16 +39,7 @@ class Cases:
     """Extents that the kernel requires to be equal are drawn as one."""
 
     def __init__(self, kernel: Kernel, signature: str | None, constants: Mapping[str, Any]) -> None:
-        body, signature = kernel.__kgen_function__, kernel._signature if signature is None else signature
-        if signature is None:
-            parameters = [default_parameter(argument) for argument in infer_arguments(body, constants)]
-        else:
-            parameters = parse_signature(signature)
-        expected = kernel._parameters.positional
-        if len(parameters) < len(expected) or (len(parameters) > len(expected) and not kernel._parameters.rest):
-            message = f"the signature lists {len(parameters)} arguments, but {body.__name__} takes {len(expected)}"
-            raise CompileError(message, remedy=f"List one type for each of: {', '.join(expected) or 'none'}.")
-        self._parameters = dict(zip(kernel._parameters.names(len(parameters)), parameters, strict=True))
+        body, self._parameters = kernel.__kgen_function__, kernel_parameters(kernel, signature, constants)
         self._dims = {
             extent_symbol(name, d): dim for name, p in self._parameters.items() for d, dim in enumerate(p.dims or ())
         }
