@@ -82,3 +82,10 @@ def gpu(request):
 def plain_gpu(request):
     """Each API with no profile."""
     yield from _entered(request)
+
+
+@pytest.fixture
+def on_the_oracle():
+    """For what no device has a part in."""
+    with kg.device("cpu"):
+        yield

@@ -13,6 +13,7 @@ from hypothesis.extra import numpy as hnp
 from numpy.testing import assert_array_equal
 
 import kgen as kg
+from kgen import ops
 from kgen.runtime.launching.calls import overlap
 
 
@@ -172,3 +173,47 @@ def test_copies_and_pickles_own_their_memory(device):
 def test_misuse_is_named(use, error, text):
     with kg.device("cpu"), pytest.raises(error, match=text):
         use(kg.asarray(np.ones((2, 3), "f4")))
+
+
+@pytest.mark.usefixtures("on_the_oracle")
+def test_an_in_place_operator_writes_to_a_numpy_array():
+    total = alias = np.ones(2, np.float32)
+    total += kg.asarray([1, 2], kg.f32)
+    assert total is alias
+    assert alias.tolist() == [2, 3]
+
+
+@pytest.mark.usefixtures("on_the_oracle")
+def test_a_dtype_equals_numpys():
+    pairs = [(kg.f32, np.float32), (kg.bf16, ml_dtypes.bfloat16), (kg.u8, np.uint8), (kg.i8, np.int8), (kg.bool, bool)]
+    for ours, _ in pairs:
+        for other, theirs in pairs:
+            assert (ours == theirs) == (theirs == ours) == (ours == np.dtype(theirs)) == (ours is other)
+    assert kg.f32 != np.float64
+    assert (kg.asarray([1], float).dtype, kg.asarray([1], int).dtype) == (kg.f32, kg.i32)
+
+
+@pytest.mark.usefixtures("on_the_oracle")
+@pytest.mark.parametrize("mistake", [lambda x: x.reshape(3), lambda x: x[2], lambda x: x[0, 0], lambda x: x.backward()])
+def test_an_arrays_own_errors_point_at_the_caller(mistake):
+    with pytest.raises(kg.Error) as caught:
+        mistake(kg.asarray([1, 2], kg.f32))
+    assert (caught.value.at.file, caught.value.at.line) == (__file__, mistake.__code__.co_firstlineno)
+
+
+@pytest.mark.usefixtures("on_the_oracle")
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda m, x: m.argsort(x, kind="stable"),
+        lambda m, x: m.sort(x, stable=True),
+        lambda m, x: m.einsum("i,j", x, x, optimize=True),
+        lambda m, x: m.ones_like(x, shape=(2, 1)),
+        lambda m, x: m.arange(stop=3),
+        lambda m, x: divmod(x, 2),
+        lambda m, x: (round(x[0]), round(x[1], 1), x.itemsize),
+    ],
+)
+def test_numpys_spellings(call):
+    host = np.float32([2.75, -1.5, 2.75])
+    np.testing.assert_array_equal(call(ops, kg.asarray(host)), call(np, host))

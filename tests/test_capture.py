@@ -519,3 +519,40 @@ def test_memory_stays_flat_and_is_given_back():
         assert in_use()[0] <= before[0] + 2 * 256
         del step
         assert in_use() == before
+
+
+def in_another_thread(function):
+    thread = threading.Thread(target=function)
+    thread.start()
+    thread.join()
+
+
+def test_a_recording_leaves_out_the_deferred_work_of_other_threads(either):
+    source, doubles = array(1), []
+
+    @kg.capture
+    def step(x):
+        in_another_thread(lambda: doubles.append(source * 2))
+        return x + 1
+
+    expected = []
+    for n in range(5):
+        assert step(array(n)).item() == n + 1
+        expected += [2 * source.item()] * (len(doubles) - len(expected))
+        source += 1
+    assert [double.item() for double in doubles] == expected
+    assert step.cache_info().recordings == 1
+
+
+@pytest.mark.usefixtures("on_the_oracle")
+def test_another_threads_replay_leaves_a_recordings_deferred_work_alone():
+    other, zero = kg.capture(lambda z: z + 1), array(0)
+
+    @kg.capture
+    def step(x):
+        double = x * 2
+        in_another_thread(lambda: other(zero))
+        return double.cumsum()
+
+    assert [step(array(n)).item() for n in range(4)] == [0, 2, 4, 6]
+    assert step.cache_info() == (3, 1)

@@ -10,10 +10,7 @@ IMAGES = np.arange(10 * 2 * 3 * 4, dtype=np.float32).reshape(10, 2, 3, 4) + 1
 LABELS = np.arange(10)
 
 
-@pytest.fixture(autouse=True)
-def _on_the_oracle():
-    with kg.device("cpu"):
-        yield
+pytestmark = pytest.mark.usefixtures("on_the_oracle")
 
 
 def augmented():

@@ -281,3 +281,12 @@ def test_progress_shows_only_on_a_terminal(capsys, monkeypatch):
     monkeypatch.setenv("KGEN_LOG", "debug")
     assert main(arguments) == 0 and "kgen.export: saxpy: 1 dispatches" in capsys.readouterr().err
     assert not logging.getLogger("kgen").handlers
+
+
+def test_std_exports_with_named_extents(tmp_path):
+    kg.compile(ops.std, "f32[M, N]", constants={"axis": 1, "ddof": 1}).save(tmp_path)
+    with open_device("wgpu"):
+        program = kg.load_program(tmp_path / "std.json")
+        for shape in (2, 3), (3, 70):
+            x = np.random.default_rng(0).standard_normal(shape, np.float32)
+            np.testing.assert_allclose(program(x), x.std(1, ddof=1), rtol=1e-5)

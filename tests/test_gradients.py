@@ -26,11 +26,7 @@ from kgen.ir.plan import Fact
 from kgen.ops import attention_gradients, convolution
 from kgen.runtime.simulator import tensor_core_target
 
-
-@pytest.fixture(autouse=True)
-def _on_the_oracle():
-    with kg.device("cpu"):
-        yield
+pytestmark = pytest.mark.usefixtures("on_the_oracle")
 
 
 def leaf(values, dtype=kg.f32):
@@ -445,3 +441,67 @@ def test_the_gradients_of_attention_store_no_scores(constants):
     plan, largest = planned(kernel, [full, rows, rows, full, full, full], types, stretched=0, **settings, **constants)
     assert ["f16 matrices" in str(dispatch.schedule) for dispatch in plan.dispatches()] == [True]
     assert largest == np.prod(full)
+
+
+@pytest.mark.parametrize("use", [ops.mean, kg.asarray, lambda items: ops.ones(2) * [items], examples.softmax])
+def test_a_list_of_tracked_arrays_does_not_lose_their_gradients_in_silence(use):
+    w = leaf([1, 2])
+    with pytest.raises(kg.ShapeError, match="gradients would be lost"):
+        use([w[0], w[1]])
+    assert ops.mean([w[0].detach(), 4.0]) == 2.5
+
+
+def test_numpy_operands_on_the_left_keep_the_device_and_the_gradient():
+    w = leaf([1, 2])
+    (np.float32([3, 5]) @ (np.float64(2) * w)).backward()
+    assert w.grad.tolist() == [6, 10]
+    assert (np.float64(1.5) < w).tolist() == [False, True]
+    assert type(np.exp(w)) is np.ndarray
+    with pytest.raises(TypeError):
+        np.add.at(w, [0], 1)
+
+
+def test_no_grad_covers_a_generator_and_not_its_caller():
+    w = leaf([1])
+
+    @kg.no_grad()
+    def multiples():
+        factor = 1
+        while factor := (yield w * factor):
+            pass
+
+    stream = multiples()
+    first, between, second = next(stream), w * 2, stream.send(3)
+    stream.close()
+    assert [x.requires_grad for x in (first, between, second, w * 2)] == [False, True, False, True]
+    assert second.item() == 3
+
+
+def test_what_a_captured_function_writes_does_not_lose_its_gradient_in_silence():
+    w = leaf([3])
+
+    @kg.capture
+    def fill(out):
+        out[...] = w * w
+
+    outs = [kg.asarray([0], kg.f32) for _ in range(3)]
+    for out in outs:
+        fill(out)
+    assert fill.cache_info() == (2, 1)
+    for out in outs:
+        assert out.item() == 9
+        with pytest.raises(kg.CompileError, match="fill is captured"):
+            (out + w).backward()
+
+
+@pytest.mark.parametrize(("low", "high", "slopes"), [(0, 2, [0, 1, 1, 0]), (0, None, [0, 1, 1, 1])])
+def test_an_element_on_a_bound_of_clip_keeps_its_gradient(low, high, slopes):
+    x = leaf([-1, 0, 2, 3])
+    ops.clip(x, low, high).sum().backward()
+    assert x.grad.tolist() == slopes
+
+
+def test_the_deviation_of_equal_elements_has_a_zero_gradient():
+    x = kg.asarray(np.float32([[2, 2], [1, 3]]), requires_grad=True)
+    x.std(1).sum().backward()
+    assert x.grad.tolist() == [[0, 0], [-0.5, 0.5]]

@@ -19,6 +19,7 @@ import pytest
 from conftest import IMPORT_PATH, open_device
 
 import kgen as kg
+from kgen import nn
 
 ROOT = Path(__file__).parents[1]
 
@@ -239,3 +240,59 @@ def mistakes(a: kg.Tensor) -> None:
 """)
     # As for an installed package, kgen's own files are read and not judged. Linting has filled the cache.
     python("-m", "mypy", "--follow-imports=silent", tmp_path / "user.py", cwd=ROOT)
+
+
+def floats(*values, **keywords):
+    return kg.asarray(np.array(values, np.float32), **keywords)
+
+
+def rounded(x):
+    (i,) = kg.axes(1)
+    return kg.round(x[i]).order(i)
+
+
+def straight_through(gradient, result, x):
+    return gradient
+
+
+@pytest.mark.usefixtures("on_the_oracle")
+@pytest.mark.parametrize("duplicate", [lambda x: pickle.loads(pickle.dumps(x)), copy.deepcopy])
+@pytest.mark.parametrize("is_local", [False, True])
+def test_a_copied_kernel_keeps_its_backward_rule(duplicate, is_local):
+    def local(x):
+        return rounded(x)
+
+    def rule(gradient, result, x):
+        (i,) = kg.axes(1)
+        return gradient[i].order(i)
+
+    kernel = kg.kernel(local if is_local else rounded)
+    kernel.backward(kg.kernel(rule) if is_local else straight_through)
+    x = floats(0.2, 1.7, requires_grad=True)
+    duplicate(kernel)(x).backward(floats(3, 4))
+    assert x.grad.tolist() == [3, 4]
+
+
+@pytest.mark.usefixtures("on_the_oracle")
+def test_a_pickled_frozen_parameter_stays_a_parameter():
+    layer = nn.Linear(2, 1)
+    layer.weight.requires_grad = False
+    clone = pickle.loads(pickle.dumps(layer))
+    assert {name: p.requires_grad for name, p in clone.named_parameters()} == {"weight": False, "bias": True}
+    assert clone.weight.tolist() == layer.weight.tolist()
+
+
+@kg.capture
+def captured_by_name(x):
+    return x * 2
+
+
+@pytest.mark.usefixtures("on_the_oracle")
+def test_a_captured_function_pickles_and_a_copy_follows_its_own_module():
+    assert pickle.loads(pickle.dumps(captured_by_name)) is captured_by_name
+    layer = nn.Linear(1, 1, bias=False)
+    layer.fast = kg.capture(layer.forward)
+    before = layer.fast(floats(1)).item()
+    for clone in pickle.loads(pickle.dumps(layer)), copy.deepcopy(layer):
+        clone.load_state_dict({"weight": np.float32([[5]])})
+        assert (clone.fast(floats(1)).item(), layer.fast(floats(1)).item()) == (5, before)

@@ -216,3 +216,12 @@ def test_padding_that_a_loop_carries_is_no_index(simulator):
 
     flags = ramp(7) > 2
     np.testing.assert_array_equal(alternating(ramp(2), flags, 3), 1 + flags)
+
+
+def test_a_mean_of_nothing_is_nan_in_every_column(plain_gpu):
+    @kg.kernel
+    def column_means(x):
+        i, j = kg.axes(2)
+        return kg.mean(x[i, j], over=i).order(j)
+
+    np.testing.assert_array_equal(column_means(np.zeros((0, 3), np.float32)), [np.nan] * 3)

@@ -1,4 +1,4 @@
-"""Kernels that need more bindings than a device has, and corners of the language."""
+"""Kernels that need more bindings than a device has."""
 
 import dataclasses
 
@@ -134,15 +134,6 @@ def test_split_work_can_be_tuned(tmp_path, monkeypatch):
     a, b = numbers(8200), numbers(8200, seed=1)
     with small_bindings():
         same(tuned(a, b), a + b)
-
-
-def test_a_mean_of_nothing_is_nan_in_every_column(plain_gpu):
-    @kg.kernel
-    def column_means(x):
-        i, j = kg.axes(2)
-        return kg.mean(x[i, j], over=i).order(j)
-
-    same(column_means(np.zeros((0, 3), np.float32)), [np.nan] * 3)
 
 
 def test_sums_down_the_rows_of_large_tensors_are_split():
