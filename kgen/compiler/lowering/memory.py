@@ -114,6 +114,10 @@ class Memory:
         size = page_bytes(self._work) // item_bytes
         for buffer in buffers:
             first = self.bindings[buffer].first_byte // item_bytes
+            if (item.high < first and buffer is not buffers[0]) or (
+                item.low >= first + size and buffer is not buffers[-1]
+            ):
+                continue
             after = self._index.less(first - 1, item) if buffer is not buffers[0] else ()
             before = self._index.less(item, first + size) if buffer is not buffers[-1] else ()
             yield buffer, self._index.node(item - first), after + before
