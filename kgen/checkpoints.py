@@ -1,4 +1,4 @@
-"""Checkpoints: safetensors files, whose metadata holds the format's version and the nesting as JSON.
+"""Private. Checkpoints: safetensors files, whose metadata holds the format's version and the nesting as JSON.
 
 In that JSON a number, a string, a bool or null is itself. Anything else is an object with one key:
 `{"dict": [[key, value], ...]}`, `{"list": [...]}`, `{"tuple": [...]}`, `{"float": "inf"}`, or, with the name of a

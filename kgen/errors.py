@@ -1,4 +1,4 @@
-"""Errors and warnings, and the source positions that they point at."""
+"""Private. Errors and warnings, and the source positions that they point at."""
 
 import unicodedata
 from dataclasses import dataclass

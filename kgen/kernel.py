@@ -1,4 +1,4 @@
-"""The `kg.kernel` decorator."""
+"""Private. The `kg.kernel` decorator."""
 
 import math
 import types

@@ -1,4 +1,4 @@
-"""The names that a kernel is written with.
+"""Private. The names that a kernel is written with, which `kgen` exports.
 
 The compiler reads a kernel's source and never runs it, so these hold only signatures and documentation.
 """

@@ -1,4 +1,4 @@
-"""`kg.compile` makes shaders and a manifest with no GPU, and `kg.load_program` runs them from their files."""
+"""Private. `kg.compile` makes shaders and a manifest with no GPU, and `kg.load_program` runs them from their files."""
 
 from __future__ import annotations
 

@@ -60,7 +60,7 @@ def test_imports_point_down():
     [
         "import kgen",
         "from kgen import runtime",
-        "def f():\n from ..runtime.backend import Backend",
+        "def f():\n from ..runtime.device import Device",
         "import kgen.codegen",
     ],
 )

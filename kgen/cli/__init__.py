@@ -1,4 +1,4 @@
-"""The `kgen` command. Exit status: 0 done, 1 an error in the user's kernel, 2 wrong usage."""
+"""Private. The `kgen` command. Exit status: 0 done, 1 an error in the user's kernel, 2 wrong usage."""
 
 import argparse
 import io

@@ -1,1 +1,1 @@
-"""Private. Devices, arrays, memory and caches."""
+"""Private. Arrays, devices and kernel calls. `docs/architecture.md` follows a call through these modules."""
