@@ -152,16 +152,12 @@ def test_the_default_signature():
 
 def test_the_builder_needs_no_source():
     b = Builder()
-    a, steps = b.tensor("a", kg.f32, 2), b.scalar("steps", "i")
+    a, scale = b.tensor("a", kg.f32, 2), b.scalar("scale", "f")
     r, c = b.axes(2)
-    (power,) = b.range_loop(0, steps, 1, [1], lambda t, p: [p * a[r, c]])
-    (total,) = b.tiles_loop(0, a.shape[1], [0], lambda j, s: [s + b.reduce("sum", a[r, j], j)])
-    (halved,) = b.while_loop([abs(total)], lambda v: [v > 0.25, v / 2])
-    function = b.finish("built", (power.order(r, c), total.order(r), halved.order(r)))
+    function = b.finish("built", ((a[r, c] * scale).order(r, c), b.reduce("sum", a[r, c], c).order(r)))
     verify_function(function)
-    power, total, halved = oracle.run(function, [A, 3], 2)
-    close(power, A**3), close(total, A.sum(1))
-    close(halved, np.abs(total) / 2 ** np.maximum(np.ceil(np.log2(np.abs(total) * 4)), 0))
+    scaled, total = oracle.run(function, [A, 3.0])
+    close(scaled, A * 3), close(total, A.sum(1))
 
 
 def test_tracing_takes_linear_time():

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kgen.ir import index
-from kgen.ir.index import Expr, at_most, less, recombine, variable
+from kgen.ir.index import Expr, at_most, less, variable
 from kgen.ir.nodes import Block, Node
 from kgen.ir.tensor import Function
 from kgen.ir.text import parse_function, print_function
@@ -67,9 +67,6 @@ def test_simplifying_keeps_values_ranges_and_divisors(random):
     grid, pairs = world(random)
     for expr, values in pairs:
         assert (at(expr, grid) == values).all(), expr
-        divisors = [atom.operands[1] for monomial, _ in expr.terms for atom in monomial if atom.operator == "%"]
-        empty = np.any([at(divisor, grid) == 0 for divisor in divisors], 0)
-        assert (empty | (at(recombine(expr), grid) == values)).all(), expr
         assert expr.low <= values.min() and values.max() <= expr.high, expr
         assert not any(expr.divisible_by(n) and (values % n).any() for n in (2, 3, 4, 8)), expr
         point = random.randrange(len(grid))
@@ -123,5 +120,4 @@ def test_what_vector_loads_and_masks_rely_on():
     assert divmod(4 * thread + lane, 4) == (thread, lane)
     assert len({less(4 * thread + k, 4 * n) for k in range(4)}) == 1
     assert less(4 * thread + lane, 1024) is True
-    assert recombine(n // width * width + n % width) == n
     assert at_most(index.minimum(n, width), width)

@@ -250,29 +250,6 @@ def less(a: Expr | int, b: Expr | int) -> Expr | bool:
     return Expr(difference.constant // step, tuple((m, c // step) for m, c in difference.terms))
 
 
-def recombine(value: Expr) -> Expr:
-    """Undoes divisions that cancel, as in `(f // w) * w + f % w`. The result's range may be looser.
-
-    It is equal wherever no divisor is 0, which is everywhere in an index space that is not empty.
-    """
-    best = value
-    remainders = {a for m, _ in value.terms for a in m if a.operator == "%"}
-    for atom in sorted(remainders, key=lambda a: (-len(a.text), a.text)):
-        dividend, divisor = atom.operands
-        trial = _replace(best, atom, dividend - dividend // divisor * divisor)
-        if _operator_count(trial) <= _operator_count(best):
-            best = trial
-    return best if _operator_count(best) < _operator_count(value) else value
-
-
-def _operator_count(value: Expr) -> int:
-    return sum(any(a.operator for a in m) for m, _ in value.terms)
-
-
-def _replace(value: Expr, old: Atom, new: Expr) -> Expr:
-    return value._map(lambda atom: new if atom == old else _of(atom))
-
-
 def _of(atom: Atom) -> Expr:
     return Expr(0, (((atom,), 1),))
 

@@ -11,11 +11,10 @@ The class is in layers, each in its own file: graph, arithmetic, memory, reducti
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from kgen.compiler.frontend.cleanup import remove_unneeded, share_equal_nodes
-from kgen.compiler.frontend.loops import Loop
 from kgen.compiler.frontend.memory import axis_names
 from kgen.compiler.frontend.reductions import Reductions
 from kgen.compiler.frontend.values import Strength, TensorValue, Value, describe
@@ -24,8 +23,6 @@ from kgen.ir.index import INT_MIN, Expr, variable
 from kgen.ir.nodes import Axis, Block, in_order, walk
 from kgen.ir.tensor import Function, Scalar, Tensor, extent_symbol
 from kgen.ir.types import DType, boolean, carrier, f32, i32
-
-_Body = Callable[..., Sequence[object]]
 
 
 class Builder(Reductions):
@@ -53,18 +50,6 @@ class Builder(Reductions):
         result = self.cast(self.value(self.emit("scalar", carrier(dtype), name=name)), dtype)
         result.expr = expr
         return result
-
-    def range_loop(self, start: object, stop: object, step: int, initial: Sequence[object], body: _Body) -> list[Value]:
-        """`body(counter, *carried)` gives the next values. It may be called more than once."""
-        return Loop(self, "range", (start, stop), self.loop_step(step)).run(initial, body)
-
-    def tiles_loop(self, start: object, stop: object, initial: Sequence[object], body: _Body) -> list[Value]:
-        """`body(axis, *carried)` gives the next values. It may be called more than once."""
-        return Loop(self, "tiles", (start, stop)).run(initial, body)
-
-    def while_loop(self, initial: Sequence[object], body: _Body) -> list[Value]:
-        """`body(*carried)` gives the condition, then the next values. It may be called more than once."""
-        return Loop(self, "while").run(initial, body)
 
     def loop_step(self, thing: object) -> int:
         step = self.static_integer(thing, "the step of a range")
