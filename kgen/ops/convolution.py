@@ -1,5 +1,6 @@
 """Convolutions, as sums of products that read the image in place, and the patches that they read."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import kgen as kg
@@ -49,59 +50,35 @@ def _conv(
     return _with_bias(total, bias, target, filters).order(*batch, f if groups == 1 else (g, f), *places)
 
 
-def _convolve(
-    rank: int, x: Data, w: Data, bias: Data, stride: Sizes, padding: Sizes | str, dilation: Sizes, groups: int
-) -> Any:
-    return _conv(
-        *((x, w) if bias is None else (x, w, bias)),
-        rank=rank,
-        stride=sizes(stride, "stride", rank),
-        padding=padding if isinstance(padding, str) else sizes(padding, "padding", rank),
-        dilation=sizes(dilation, "dilation", rank),
-        groups=integer(groups, "groups", 1),
-    )
+def _convolution(rank: int, doc: str) -> Callable[..., Any]:
+    def conv(
+        x: Data,
+        w: Data,
+        bias: Data = None,
+        stride: Sizes = 1,
+        padding: Sizes | str = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+    ) -> Any:
+        return _conv(
+            *((x, w) if bias is None else (x, w, bias)),
+            rank=rank,
+            stride=sizes(stride, "stride", rank),
+            padding=padding if isinstance(padding, str) else sizes(padding, "padding", rank),
+            dilation=sizes(dilation, "dilation", rank),
+            groups=integer(groups, "groups", 1),
+        )
+
+    conv.__name__ = conv.__qualname__ = f"conv{rank}d"
+    conv.__doc__ = doc
+    return op("x", "w", "bias")(conv)
 
 
-@op("x", "w", "bias")
-def conv1d(
-    x: Data,
-    w: Data,
-    bias: Data = None,
-    stride: Sizes = 1,
-    padding: Sizes | str = 0,
-    dilation: Sizes = 1,
-    groups: int = 1,
-) -> Any:
-    """Correlates `x[batch, channels, length]` with `w[filters, channels / groups, size]`."""
-    return _convolve(1, x, w, bias, stride, padding, dilation, groups)
-
-
-@op("x", "w", "bias")
-def conv2d(
-    x: Data,
-    w: Data,
-    bias: Data = None,
-    stride: Sizes = 1,
-    padding: Sizes | str = 0,
-    dilation: Sizes = 1,
-    groups: int = 1,
-) -> Any:
-    """Correlates `x[batch, channels, height, width]` with `w[filters, channels / groups, rows, columns]`."""
-    return _convolve(2, x, w, bias, stride, padding, dilation, groups)
-
-
-@op("x", "w", "bias")
-def conv3d(
-    x: Data,
-    w: Data,
-    bias: Data = None,
-    stride: Sizes = 1,
-    padding: Sizes | str = 0,
-    dilation: Sizes = 1,
-    groups: int = 1,
-) -> Any:
-    """As `conv2d`, with a depth before the height."""
-    return _convolve(3, x, w, bias, stride, padding, dilation, groups)
+conv1d = _convolution(1, "Correlates `x[batch, channels, length]` with `w[filters, channels / groups, size]`.")
+conv2d = _convolution(
+    2, "Correlates `x[batch, channels, height, width]` with `w[filters, channels / groups, rows, columns]`."
+)
+conv3d = _convolution(3, "As `conv2d`, with a depth before the height.")
 
 
 class _Spread(NamedTuple):

@@ -171,14 +171,20 @@ def _output(size: Any, dtype: Any, device: Place, **parameters: Data) -> tuple[A
     return empty(shape, dtype, device=place), given
 
 
-def _floats_only(out: Array) -> None:
+def _fill(out: Array, given: list[Any], kernel: kg.Kernel, place: Function, stream: Words, **constants: int) -> Array:
+    """Numbers for parameters go to the kernel. With Arrays, it draws standard values, which `place` then moves."""
+    is_fused = Array not in map(type, given)
+    kernel(out.ravel(), *(given if is_fused else (0.0, 1.0)), *stream, **constants)
+    if not is_fused:
+        update(place, out, *given)
+    return out
+
+
+def _float_output(size: Any, dtype: Any, device: Place, **parameters: Data) -> tuple[Array, list[Any]]:
+    out, given = _output(size, dtype, device, **parameters)
     if out.dtype.kind != "f":
         raise ShapeError(f"dtype must be a float type, not {out.dtype}")
-
-
-def _finished(out: Array, function: Function, given: list[Any]) -> Array:
-    update(function, out, *given)
-    return out
+    return out, given
 
 
 @op()
@@ -201,12 +207,9 @@ def uniform(
     device: Place = None,
 ) -> Any:
     """`low + (high - low) * u`, where `u` is uniform in [0, 1) and has as many bits as `dtype` holds."""
-    out, given = _output(size, dtype, device, low=low, high=high)
-    _floats_only(out)
-    is_fused = Array not in map(type, given)
-    stream, significant = next_stream(seed, offset), _SIGNIFICANT_BITS[out.dtype.name]
-    _uniform(out.ravel(), *(given if is_fused else (0.0, 1.0)), *stream, significant=significant)
-    return out if is_fused else _finished(out, _between, given)
+    out, given = _float_output(size, dtype, device, low=low, high=high)
+    significant = _SIGNIFICANT_BITS[out.dtype.name]
+    return _fill(out, given, _uniform, _between, next_stream(seed, offset), significant=significant)
 
 
 @op()
@@ -221,13 +224,10 @@ def normal(
     device: Place = None,
 ) -> Any:
     """Normal numbers with the mean `loc` and the standard deviation `scale`."""
-    out, given = _output(size, dtype, device, loc=loc, scale=scale)
-    _floats_only(out)
+    out, given = _float_output(size, dtype, device, loc=loc, scale=scale)
     if type(given[1]) is float and not given[1] >= 0:
         raise ShapeError(f"scale must be at least 0, not {scale}")
-    is_fused = Array not in map(type, given)
-    _normal(out.ravel(), *(given if is_fused else (0.0, 1.0)), *next_stream(seed, offset))
-    return out if is_fused else _finished(out, _stretched, given)
+    return _fill(out, given, _normal, _stretched, next_stream(seed, offset))
 
 
 @op()
@@ -244,7 +244,8 @@ def bernoulli(
     out, (chance,) = _output(size, dtype, device, p=p)
     if type(chance) is Array:
         unit = uniform(size=out.shape, seed=seed, offset=offset, device=out.device)
-        return _finished(out, _drawn, [unit, chance])
+        update(_drawn, out, unit, chance)
+        return out
     if not 0 <= chance <= 1:
         raise ShapeError(f"p must be between 0 and 1, not {p}")
     _bernoulli(out.ravel(), chance, *next_stream(seed, offset))
