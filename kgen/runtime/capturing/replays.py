@@ -104,7 +104,7 @@ class GpuReplay:
             for number, data in self._uploads:
                 link.backend.write([*buffers, *self._replay.fixed][number], data)
             if self._has_faults:
-                link.may_have_faulted = True
+                link.may_have_faulted = link.has_replayed = True
             if profiles.get():
                 for step, arguments in zip(self._replay.steps, self._replay.launches(buffers, words), strict=True):
                     link.launch(step, arguments)

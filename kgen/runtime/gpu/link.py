@@ -14,6 +14,7 @@ import numpy as np
 
 from kgen.errors import BoundsError, DeviceError
 from kgen.ir.plan import Fault
+from kgen.runtime.callers import PACKAGE, Site
 from kgen.runtime.capturing.state import listening, refuse_read_back
 from kgen.runtime.gpu.backend import Backend, Bytes, Step
 from kgen.runtime.gpu.interrupts import uninterrupted
@@ -34,7 +35,9 @@ class Link:
         self.backend = backend
         self.lock: AbstractContextManager[Any] = threading.RLock()
         self.pool = pool(backend)
-        self.may_have_faulted = False
+        self.may_have_faulted = self.has_replayed = False
+        self.sites: dict[tuple[int, int, int], Site] = {}
+        """The calls since the last look at the flag that ran a library kernel with guards, by its first fault."""
         self._timed: list[tuple[Step, tuple[Profile, ...]]] = []
         self._faults: list[Fault] = []
         self._bases: dict[tuple[Fault, ...], int] = {}
@@ -104,12 +107,34 @@ class Link:
         self.backend.read(self.flag, 0, word.view(np.uint8))
         if word[0]:
             self.backend.write(self.flag, np.zeros(4, np.uint8))
-        self.may_have_faulted = False
+        sites, self.sites, has_replayed = self.sites, {}, self.has_replayed
+        self.may_have_faulted = self.has_replayed = False
         if word[0] > len(self._faults):
             raise DeviceError("the device's error flag holds a value that no kernel writes")
         if word[0]:
             fault = self._faults[word[0] - 1]
+            if is_in_library(fault):
+                base = max(first for first in self._bases.values() if first <= word[0])
+                raise _late_error(fault, [site for key, site in sites.items() if key[0] == base], has_replayed)
             raise (BoundsError if fault.bounds else DeviceError)(fault.message, fault.at, fault.remedy)
+
+
+def is_in_library(fault: Fault) -> bool:
+    """Whether it is a bad index whose own line would tell the user nothing."""
+    return fault.bounds and fault.at is not None and os.path.abspath(fault.at.file).startswith(PACKAGE)
+
+
+def _late_error(fault: Fault, sites: list[Site], has_replayed: bool) -> BoundsError:
+    """The flag tells the kernel but not the launch, so where several calls ran that kernel, all are listed."""
+    names = [site.op or "a library kernel" for site in sites] + ["a captured function"] * has_replayed
+    sources = [source for site in sites if (source := site.source)]
+    remedy, at = "Keep each index within its dimension.", sources[0] if len(names) == len(sources) == 1 else None
+    if sources and not at:
+        remedy = "\n".join([f"{remedy} These calls may have held it:", *map(str, sources)])
+    error = BoundsError(f"{' or '.join(dict.fromkeys(names)) or 'an op'}: {fault.message}", at, remedy)
+    # The op that happens to read next must not take the blame.
+    error.__dict__["_is_late"] = True
+    return error
 
 
 class _Forked(AbstractContextManager[None]):

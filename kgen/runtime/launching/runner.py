@@ -16,9 +16,10 @@ from kgen.ir.tensor import Tensor
 from kgen.ir.thread import Shader, parameter_layout
 from kgen.ir.types import DType, u32
 from kgen.runtime.array import Array, check_fits
+from kgen.runtime.callers import note_site
 from kgen.runtime.device import Device
 from kgen.runtime.gpu.backend import Step
-from kgen.runtime.gpu.link import profiles
+from kgen.runtime.gpu.link import is_in_library, profiles
 from kgen.runtime.launching.checks import checks_of
 from kgen.runtime.layout import Layout, layout_of
 
@@ -62,6 +63,7 @@ class Launches:
         self._symbols = {**symbols, FAULT_BASE: executable.fault_base}
         self._scalars = frozenset(scalars)
         self._has_faults = bool(plan.faults)
+        self._notes_site, self._depth = any(map(is_in_library, plan.faults)), 0
         self._counted_ranges = [size for size in plan.ranges if not names_in(size) <= symbols.keys()]
         self._check_ranges(plan.ranges, symbols)
         made = {tensor.name: self._layout(tensor) for tensor in plan.tensors}
@@ -99,6 +101,8 @@ class Launches:
                 handles.append(storage.handle)
             if self._has_faults:
                 link.may_have_faulted = True
+                if self._notes_site:
+                    self._depth = note_site(link.sites, self._executable.fault_base, self._depth)
             handles.append(link.flag)
             if self._is_plain and not profiles.get():
                 self._launch(handles, scalars)
