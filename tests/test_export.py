@@ -198,8 +198,9 @@ def in_place(x, y):
         (ops.sort, "f32[M, 9]", {}, [[(1, 9)], [(3, 9)]]),
         (heads, "f32[M, 8], f32[]", {}, [[(1, 8), ()], [(5, 8), ()]]),
         (in_place, "f32[M, N], f32[N, M]", {}, [[(3, 3), (3, 3)], [(4, 1), (1, 4)], [(2, 5), (5, 2)]]),
+        (ops.flip, "f32[M, N]", {}, [[(1, 3)], [(7, 1)], [(0, 2)], [(5, 9)]]),
     ],
-    ids=["attention", "sum", "sort", "views", "in place"],
+    ids=["attention", "sum", "sort", "views", "in place", "flip"],
 )  # fmt: skip
 def test_an_exported_function_serves_every_size(loaded, function, signature, constants, calls):
     program = loaded(function, signature, constants=constants)
@@ -210,6 +211,15 @@ def test_an_exported_function_serves_every_size(loaded, function, signature, con
         pairs = zip(got, want, strict=True) if isinstance(want, tuple) else [(got, want)]
         for result, answer in (*pairs, *zip(args, arrays, strict=True)):
             np.testing.assert_allclose(result, answer.numpy(), rtol=0, atol=1e-5, strict=True)
+
+
+def test_ops_join_named_extents_and_take_scalars(loaded):
+    program = loaded(ops.concatenate, "f32[M, A], f32[M, B], f32[M, 2]", constants={"axis": 1})
+    for rows, first, second in (3, 5, 2), (1, 0, 1), (2, 1, 0):
+        parts = [normal(rows, first), normal(rows, second) + 1, normal(rows, 2) + 2]
+        np.testing.assert_array_equal(program(*parts), np.concatenate(parts, 1), strict=True)
+    program = loaded(lambda x, y: ops.add(y * x, y) / x.shape[0], "f32[N], f32")
+    assert program(np.float32([1, 3]), 0.5).tolist() == [0.5, 1]
 
 
 def test_a_branch_on_a_named_extent_becomes_a_check(loaded):
@@ -242,7 +252,7 @@ def test_scalars_and_extents_pass_through_a_function_to_its_kernels(loaded):
         (ops.exp, "f32[N], f32[N], f32[N]", "lists 3 arguments"),
         (lambda x: x[3], "f32[N]", "N is known only at run time"),
         (lambda x: x * len(x), "f32[N]", "N is known only at run time"),
-        (lambda x, y: x * y, "f32[N], f32", "y is known only at run time"),
+        (lambda x, y: x * (y + 1), "f32[N], f32", "y is known only at run time"),
         (lambda x: x if x.sum() > 0 else -x, "f32[4]", "cannot read an array back"),
         (lambda x: x + np.ones(4, "f4"), "f32[4]", "cannot hold data from the host"),
         (lambda x: ops.dropout(x, 0.5), "f32[4]", "would repeat one draw"),

@@ -102,6 +102,8 @@ class RecordedSubject(Subject):
             remedy = 'Give one, such as "f32[M, K], f32[K, N]". If it is a kernel, put @kg.kernel above it.'
             raise CompileError(f"{self.name} is no kernel, so it needs a signature", remedy=remedy)
         parameters = parse_signature(text)
+        if getattr(function, "takes_list", False):
+            function = _listing(function)
         self.signature = Signature(self._names(function, len(parameters), constants), parameters, typical)
         self._known = _assumptions(self.signature, typical)
         self._calls: list[_Call] = []
@@ -267,6 +269,11 @@ class RecordedSubject(Subject):
             "remedy": "Compile it for such a call too, with numbers in the signature or typical extents.",
             "source": None,
         }
+
+
+def _listing(op: Callable[..., Any]) -> Callable[..., Any]:
+    """An op of a list of arrays, as one that takes them in turn: a signature has no lists."""
+    return lambda *arrays, **constants: op(arrays, **constants)
 
 
 def _assumptions(signature: Signature, typical: Mapping[str, int]) -> Assumptions:

@@ -16,7 +16,8 @@ from typing import Any, NoReturn
 
 from kgen.errors import CompileError
 from kgen.ir.index import Expr, as_expr, at_most, total
-from kgen.runtime.recording import Symbolic
+from kgen.runtime.array import Array
+from kgen.runtime.recording import Placeholder, Symbolic
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LAYOUT_CODE = tuple(_PACKAGE + part.replace("/", os.sep) for part in ("runtime/", "ops/shaping", "ops/broadcasting"))
@@ -164,15 +165,19 @@ class Extent(Symbolic):
     __and__ = __rand__ = __or__ = __ror__ = __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = refuse
 
 
-class Scalar:
+class Scalar(Placeholder):
     """A float or a flag of the signature. Python can only pass it on to a kernel."""
 
     def __init__(self, name: str) -> None:
         self.name = name
 
     def refuse(self, *_: object, **__: object) -> NoReturn:
-        remedy = "Pass it straight to a kernel, or set it as a constant. Ops take it as a 0-d tensor, such as f32[]."
+        remedy = "Pass it straight to a kernel or a pointwise op, or set it as a constant."
         raise CompileError(f"{self.name} is known only at run time, but is needed at compile time", remedy=remedy)
 
-    __bool__ = __float__ = __int__ = __array__ = __neg__ = __eq__ = __lt__ = __le__ = __gt__ = __ge__ = refuse
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __pow__ = refuse
+    def _leave_to_array(self, other: object) -> Any:
+        return NotImplemented if isinstance(other, Array) else self.refuse()
+
+    __bool__ = __float__ = __int__ = __array__ = __neg__ = __radd__ = __rsub__ = __rmul__ = __rtruediv__ = refuse
+    __eq__ = __lt__ = __le__ = __gt__ = __ge__ = _leave_to_array
+    __add__ = __sub__ = __mul__ = __truediv__ = __pow__ = _leave_to_array

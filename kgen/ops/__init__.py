@@ -4,9 +4,9 @@ from kgen.ops import random
 from kgen.ops.attending import attention, rope
 from kgen.ops.contraction import einsum
 from kgen.ops.convolution import conv1d, conv2d, conv3d, conv_transpose2d, fold, unfold
-from kgen.ops.copies import ascontiguousarray, astype, concatenate, masked_fill, pad, stack, tril, triu, where
+from kgen.ops.copies import ascontiguousarray, astype, concatenate, masked_fill, pad, stack, tril, triu
 from kgen.ops.creation import arange, empty, empty_like, eye, full, full_like, ones, ones_like, zeros, zeros_like
-from kgen.ops.indexing import embedding, nonzero, scatter_add, take, take_along_axis
+from kgen.ops.indexing import embedding, nonzero, scatter_add, take, take_along_axis, where
 from kgen.ops.losses import binary_cross_entropy_with_logits, cross_entropy, huber_loss, kl_div, mse_loss
 from kgen.ops.normalising import batch_norm, dropout, layer_norm, log_softmax, rms_norm, softmax
 from kgen.ops.pointwise import (

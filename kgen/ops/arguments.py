@@ -12,13 +12,14 @@ from typing import Any, ParamSpec
 import numpy as np
 
 from kgen.errors import BoundsError, DeviceError, Error, ShapeError
-from kgen.ir.types import DType, i32
+from kgen.ir.types import i32
+from kgen.ops.keywords import call_translated, fits
 from kgen.runtime import conversion, discovery
 from kgen.runtime.array import Array, upload
 from kgen.runtime.callers import PACKAGE, located
 from kgen.runtime.device import Device
 from kgen.runtime.layout import Shape, layout_of
-from kgen.runtime.recording import as_integer
+from kgen.runtime.recording import Placeholder, as_integer
 
 Data = Any
 """A `kg.Array`, or anything that NumPy reads as an array."""
@@ -31,22 +32,28 @@ as_dtype = conversion.as_dtype
 
 
 def op(
-    *tensors: str, indices: Sequence[str] = (), operands: Sequence[str] = (), lists: Sequence[str] = ()
+    *tensors: str,
+    indices: Sequence[str] = (),
+    operands: Sequence[str] = (),
+    lists: Sequence[str] = (),
+    rare: Sequence[str] = (),
 ) -> Callable[[Callable[_P, Any]], Callable[_P, Any]]:
     """Makes a function of Arrays an op: NumPy in gives NumPy out, and errors name it and point at its caller.
 
     The arguments name the parameters that hold data; one whose default is None may be None. `indices`
     are narrowed from 64 bits with no warning, `operands` may also stay numbers, and `lists` hold several tensors.
+    `rare` operands are not looked at when the rest are Arrays, so the function passes them to `resident` itself.
     """
     roles = dict.fromkeys(tensors, "tensor")
-    for role, names in (("indices", indices), ("operand", operands), ("list", lists)):
+    for role, names in (("indices", indices), ("operand", operands), ("list", lists), ("operand", rare)):
         roles |= dict.fromkeys(names, role)
 
     def decorate(function: Callable[_P, Any]) -> Callable[_P, Any]:
-        signature = inspect.signature(function)
+        signature, op_name = inspect.signature(function), function.__name__
         places = [
             (list(signature.parameters).index(name), name, _ready_types(signature.parameters[name], role))
             for name, role in roles.items()
+            if name not in rare
         ]
         is_variadic = [signature.parameters[name].kind for name in roles] == [inspect.Parameter.VAR_POSITIONAL]
 
@@ -66,8 +73,16 @@ def op(
                         return function(*args, **keywords)
                 return _call_with_uploads(function, signature.bind(*args, **keywords), roles)
             except Error as error:
-                raise blamed(error, function.__name__) from None
+                raise blamed(error, op_name) from None
+            except TypeError:
+                if fits(signature, args, keywords):
+                    raise
+            try:
+                return call_translated(call, signature, args, keywords)
+            except Error as error:
+                raise blamed(error, op_name) from None
 
+        call.__dict__["takes_list"] = bool(lists)
         return call
 
     return decorate
@@ -125,7 +140,7 @@ def _call_with_uploads(function: Callable[..., Any], bound: inspect.BoundArgumen
 
 def resident(value: Data, name: str, device: Device, role: str = "tensor") -> Any:
     """`value` as an Array, uploaded to `device` if it is not one."""
-    if isinstance(value, Array) or (role == "operand" and isinstance(value, NUMBERS)):
+    if isinstance(value, Array) or (role == "operand" and isinstance(value, (NUMBERS, Placeholder))):
         return value
     host = conversion.as_host(value, name)
     dtype = conversion.argument_type(host.dtype, name)
@@ -146,6 +161,8 @@ def _downloaded(result: Any) -> Any:
 
 def blamed(error: Error, name: str) -> Error:
     """Makes `error` name the op that the user called, and point at that call unless it points at their code."""
+    if "_is_late" in error.__dict__:
+        return error
     cause = error.__dict__.setdefault("_cause", error.message)
     error.message = f"{name}: {cause}"
     if error.at is None or os.path.abspath(error.at.file).startswith(PACKAGE):
@@ -182,11 +199,6 @@ def as_shape(value: Any, name: str = "shape") -> Shape:
     if any(extent < 0 for extent in shape):
         raise ShapeError(f"{name} is {shape}, and no extent may be negative")
     return shape
-
-
-def holds_kind(target: DType, source: DType) -> bool:
-    """Whether `source` can be stored as `target` with no change of kind: not a float as an integer, say."""
-    return target.kind == "f" or source.kind == "b" or (target.kind != "b" and source.kind != "f")
 
 
 def axis_of(axis: Any, ndim: int, name: str = "axis") -> int:

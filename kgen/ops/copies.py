@@ -48,6 +48,15 @@ def common_type(a: DType, b: DType) -> DType:
     return DTYPES[f"i{8 * max(high.itemsize, 2 * low.itemsize)}"]
 
 
+def _stretch(x: Array, axis: int, start: int, length: int) -> Array:
+    """A view of positions that are known to be in `x`."""
+    if type(x.shape[axis]) is int:
+        return view(x, "index", (*[slice(None)] * axis, slice(start, start + length)))
+    # A slice would be clipped to the extent, which only the host of an exported function knows.
+    layout, shape = x._layout, (*x.shape[:axis], length, *x.shape[axis + 1 :])
+    return Array(x._storage, layout.view(shape, layout.strides, layout.offset + start * layout.strides[axis]))
+
+
 @op(lists=("arrays",))
 def concatenate(arrays: Sequence[Data], axis: int | None = 0, *, dtype: Any = None) -> Any:
     """Joins arrays along a dimension that they have. With `axis=None`, they are flattened first."""
@@ -64,7 +73,7 @@ def concatenate(arrays: Sequence[Data], axis: int | None = 0, *, dtype: Any = No
     dtype = functools.reduce(common_type, [x.dtype for x in arrays]) if dtype is None else as_dtype(dtype)
     out, start = allocate(first.device, dtype, (*before, sum(x.shape[axis] for x in arrays), *after)), 0
     for x in arrays:
-        assign(view(out, "index", (*[slice(None)] * axis, slice(start, start + x.shape[axis]))), x)
+        assign(_stretch(out, axis, start, x.shape[axis]), x)
         start += x.shape[axis]
     return out
 
@@ -111,22 +120,37 @@ def _pad(x: kg.Tensor, fill: float, *widths: int, padded: tuple[int, ...], sourc
     return x.get(*at, fill=kg.cast(fill, x.dtype)).order(*axes)
 
 
+def _pairs(given: Any, ndim: int, name: str) -> Any:
+    try:
+        pairs = np.broadcast_to(np.asarray(given), (ndim, 2))
+    except ValueError:
+        raise ShapeError(f"{name} {given} does not give a pair for each of {ndim} dimensions") from None
+    if pairs.dtype.kind not in "biuf":
+        raise ShapeError(f"{name} must hold numbers, and is {given!r}")
+    return pairs.tolist()
+
+
 @op("x")
-def pad(x: Data, pad_width: Any, mode: str = "constant", *, constant_values: float = 0) -> Any:
-    """`pad_width` is one width, one pair `(before, after)`, or a pair for each dimension."""
+def pad(x: Data, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
+    """`pad_width` and `constant_values` are each one number, a pair `(before, after)`, or a pair a dimension."""
     if mode not in _PAD_MODES:
         raise ShapeError(f"there is no mode {mode!r}", remedy=f"The modes are {', '.join(_PAD_MODES)}.")
-    if not isinstance(constant_values, NUMBERS):
-        raise ShapeError(f"constant_values must be one number, not {constant_values!r}")
-    try:
-        pairs = np.broadcast_to(np.asarray(pad_width), (x.ndim, 2)).tolist()
-    except ValueError:
-        raise ShapeError(f"pad_width {pad_width} does not give a pair for each of {x.ndim} dimensions") from None
+    pairs = _pairs(pad_width, x.ndim, "pad_width")
     padded = tuple(d for d, pair in enumerate(pairs) if any(pair))
     widths = [integer(width, "pad_width", 0) for d in padded for width in pairs[d]]
     if mode != "constant" and any(x.shape[d] == 0 for d in padded):
         raise ShapeError(f"mode {mode!r} cannot extend an empty dimension of an array of shape {x.shape}")
-    return _pad(x, fitted(constant_values, x.dtype, "constant_values"), *widths, padded=padded, source=_PAD_MODES[mode])
+    if isinstance(constant_values, NUMBERS):
+        fill = fitted(constant_values, x.dtype, "constant_values")
+        return _pad(x, fill, *widths, padded=padded, source=_PAD_MODES[mode])
+    if mode != "constant":
+        raise ShapeError(f"mode {mode!r} takes no constant_values")
+    fills, out = _pairs(constant_values, x.ndim, "constant_values"), _pad(x, 0, *widths, padded=padded, source=None)
+    # As in NumPy, a corner takes the fill of its last dimension.
+    for d in padded:
+        for start, width, fill in zip((0, pairs[d][0] + x.shape[d]), pairs[d], fills[d], strict=True):
+            assign(_stretch(out, d, start, width), fitted(fill, x.dtype, "constant_values"))
+    return out
 
 
 @kg.kernel
@@ -154,12 +178,6 @@ def tril(x: Data, k: int = 0) -> Any:
 def triu(x: Data, k: int = 0) -> Any:
     """Zeroes what is below diagonal `k` of the last two dimensions."""
     return _triangle_of(x, k, lower=False)
-
-
-@op(operands=("condition", "a", "b"))
-def where(condition: Data, a: Data, b: Data) -> Any:
-    """`a` where the condition holds, else `b`."""
-    return apply(kg.where, condition, a, b)
 
 
 def filled(x: Any, mask: Any, value: Any) -> Any:

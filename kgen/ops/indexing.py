@@ -6,9 +6,11 @@ from typing import Any
 
 import kgen as kg
 from kgen.errors import BoundsError, ShapeError
-from kgen.ops.arguments import Data, axis_of, broadcast_shapes, holds_kind, op
+from kgen.ops.arguments import Data, axis_of, broadcast_shapes, op
 from kgen.ops.copies import astype
 from kgen.ops.elementwise import apply, assign
+from kgen.ops.keywords import holds_kind
+from kgen.ops.pointwise import check_numbers
 from kgen.ops.scans import cumsum
 from kgen.ops.shaping import around, broadcast, reshaped
 from kgen.ops.sorting import sorted_along
@@ -93,11 +95,29 @@ def scatter(x: Array, indices: Sequence[Array], place: int, values: Array) -> No
     _store(_scatter, x, values, *flat, place=place)
 
 
+def _widened(index: Any) -> Any:
+    return index if index.dtype.itemsize >= 4 else index.astype(kg.i32)
+
+
+_TAKE_MODES = {
+    "wrap": lambda index, extent: _widened(index) % extent,
+    "clip": lambda index, extent: kg.clip(_widened(index), 0, extent - 1),
+}
+
+
 @op("x", indices=("indices",))
-def take(x: Data, indices: Data, axis: int | None = None) -> Any:
-    """The slices of `x` at `indices` along `axis`. With no `axis`, the elements of the flattened array."""
+def take(x: Data, indices: Data, axis: int | None = None, *, mode: str = "raise") -> Any:
+    """The slices of `x` at `indices` along `axis`. With no `axis`, the elements of the flattened array.
+
+    `mode` says what becomes of an index that is out of range: "raise", "wrap" or "clip".
+    """
     check_indices(indices)
-    return gather(x.ravel(), [indices], 0) if axis is None else gather(x, [indices], axis_of(axis, x.ndim))
+    x, place = (x.ravel(), 0) if axis is None else (x, axis_of(axis, x.ndim))
+    if mode != "raise":
+        if mode not in _TAKE_MODES:
+            raise ShapeError(f"there is no mode {mode!r}", remedy="The modes are raise, wrap and clip.")
+        indices = apply(_TAKE_MODES[mode], indices, x.shape[place])
+    return gather(x, [indices], place)
 
 
 @op("weight", indices=("indices",))
@@ -217,3 +237,14 @@ def nonzero(x: Data) -> Any:
     if x.ndim == 1:
         return (positions,)
     return tuple(apply(_coordinate, positions, math.prod(x.shape[d + 1 :]), n) for d, n in enumerate(x.shape))
+
+
+@op(operands=("condition", "a", "b"))
+def where(condition: Data, a: Data = None, b: Data = None) -> Any:
+    """`a` where the condition holds, else `b`. With neither, `nonzero(condition)`."""
+    if a is None or b is None:
+        if a is not b:
+            raise ShapeError("give both of the values to choose from, or neither")
+        return nonzero(condition)
+    check_numbers(a, b)
+    return apply(kg.where, condition, a, b)

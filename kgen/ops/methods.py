@@ -9,9 +9,10 @@ import numpy as np
 
 from kgen import ops
 from kgen.errors import ShapeError
-from kgen.ops.arguments import Data, holds_kind, op
+from kgen.ops.arguments import Data, op
 from kgen.ops.elementwise import Function, replacement, update
-from kgen.ops.pointwise import power_function
+from kgen.ops.keywords import holds_kind
+from kgen.ops.pointwise import check_number, power_function
 from kgen.ops.subscripts import assignment, indexing
 from kgen.runtime.array import Array
 
@@ -48,6 +49,8 @@ def _storable(function: Function) -> Function:
 
 def _in_place(name: str) -> Callable[[Array, Data], Any]:
     def in_place(target: Array, other: Data) -> Array:
+        if isinstance(other, int):
+            check_number(other, target)
         update(_storable(power_function(target, other) if name == "power" else _OPERATORS[name]), target, other)
         return target
 

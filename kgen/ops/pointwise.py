@@ -10,8 +10,10 @@ import numpy as np
 
 import kgen as kg
 from kgen.errors import ShapeError
+from kgen.ir.types import integer_range
 from kgen.ops.arguments import Data, as_dtype, integer, number, op
 from kgen.ops.elementwise import Function, apply
+from kgen.runtime.array import Array
 
 _LINEAR_SOFTPLUS = 20.0
 """From here on, softplus(x) rounds to x."""
@@ -31,6 +33,35 @@ def _unary(name: str, function: Function, doc: str | None = None) -> Callable[[D
 
 def _binary(name: str, function: Function, doc: str | None = None) -> Callable[[Data, Data], Any]:
     return _named(lambda a, b: apply(function, a, b), name, doc or function.__doc__, "a", "b")
+
+
+def _arithmetic(name: str, function: Function) -> Callable[[Data, Data], Any]:
+    """A binary op that gives an integer array's own type with a Python integer."""
+
+    def checked(a: Data, b: Data) -> Any:
+        if isinstance(b, int) or isinstance(a, int):
+            check_numbers(a, b)
+        return apply(function, a, b)
+
+    return _named(checked, name, function.__doc__, "a", "b")
+
+
+def _narrow_range(x: Any) -> tuple[int, int] | None:
+    """Kernels carry narrow integers in 32 bits, and so check a scalar only against those."""
+    return integer_range(x.dtype) if type(x) is Array and x.itemsize < 4 and x.dtype.kind in "iu" else None
+
+
+def check_number(value: int, x: Any) -> None:
+    """As NumPy does, refuses a Python integer that the type of `x` cannot hold."""
+    if (limits := _narrow_range(x)) and not limits[0] <= value <= limits[1]:
+        raise ShapeError(f"{x.dtype} cannot hold {value}", remedy="Widen the array with .astype(kg.i32).")
+
+
+def check_numbers(a: Any, b: Any) -> None:
+    if isinstance(b, int):
+        check_number(b, a)
+    elif isinstance(a, int):
+        check_number(a, b)
 
 
 abs = _unary("abs", kg.abs)
@@ -57,17 +88,17 @@ isinf = _unary("isinf", kg.isinf)
 isfinite = _unary("isfinite", kg.isfinite)
 popcount = _unary("popcount", kg.popcount)
 clz = _unary("clz", kg.clz)
-minimum = _binary("minimum", kg.minimum)
-maximum = _binary("maximum", kg.maximum)
+minimum = _arithmetic("minimum", kg.minimum)
+maximum = _arithmetic("maximum", kg.maximum)
 atan2 = _binary("atan2", kg.atan2)
 mulhi = _binary("mulhi", kg.mulhi)
 
-add = _binary("add", operator.add)
-subtract = _binary("subtract", operator.sub)
-multiply = _binary("multiply", operator.mul)
+add = _arithmetic("add", operator.add)
+subtract = _arithmetic("subtract", operator.sub)
+multiply = _arithmetic("multiply", operator.mul)
 divide = _binary("divide", operator.truediv)
-floor_divide = _binary("floor_divide", operator.floordiv)
-remainder = _binary("remainder", operator.mod)
+floor_divide = _arithmetic("floor_divide", operator.floordiv)
+remainder = _arithmetic("remainder", operator.mod)
 negative = _unary("negative", operator.neg)
 positive = _unary("positive", lambda x: +x, "A copy.")
 square = _unary("square", lambda x: x * x, "`x * x`.")
@@ -84,12 +115,12 @@ logical_and = _binary("logical_and", lambda a, b: (a != 0) & (b != 0), "Whether 
 logical_or = _binary("logical_or", lambda a, b: (a != 0) | (b != 0), "Whether either is not zero.")
 logical_xor = _binary("logical_xor", lambda a, b: (a != 0) ^ (b != 0), "Whether just one is zero.")
 logical_not = _unary("logical_not", lambda x: x == 0, "Whether `x` is zero.")
-bitwise_and = _binary("bitwise_and", operator.and_)
-bitwise_or = _binary("bitwise_or", operator.or_)
-bitwise_xor = _binary("bitwise_xor", operator.xor)
+bitwise_and = _arithmetic("bitwise_and", operator.and_)
+bitwise_or = _arithmetic("bitwise_or", operator.or_)
+bitwise_xor = _arithmetic("bitwise_xor", operator.xor)
 invert = _unary("invert", operator.invert)
-left_shift = _binary("left_shift", operator.lshift)
-right_shift = _binary("right_shift", operator.rshift)
+left_shift = _arithmetic("left_shift", operator.lshift)
+right_shift = _arithmetic("right_shift", operator.rshift)
 
 relu = _unary("relu", lambda x: kg.where(x <= 0, 0, x), "`maximum(x, 0)`.")
 silu = _unary("silu", lambda x: x * kg.sigmoid(x), "`x * sigmoid(x)`.")
@@ -102,7 +133,7 @@ def _raised_to(exponent: float) -> Function:
 
 def power_function(base: Any, exponent: Any) -> Function:
     """The scalar function for `base ** exponent`."""
-    is_integral = isinstance(base, int) or (not isinstance(base, float) and base.dtype.kind in "iub")
+    is_integral = isinstance(base, int) or (hasattr(base, "dtype") and base.dtype.kind in "iub")
     if is_integral and isinstance(exponent, int | np.integer) and exponent < 0:
         raise ShapeError("an integer cannot be raised to a negative power", remedy="Convert it with .astype(kg.f32).")
     return _raised_to(exponent) if type(exponent) in (int, float) and exponent in _EXACT_POWERS else operator.pow
@@ -111,6 +142,7 @@ def power_function(base: Any, exponent: Any) -> Function:
 @op(operands=("a", "b"))
 def power(a: Data, b: Data) -> Any:
     """`a ** b`."""
+    check_numbers(a, b)
     return apply(power_function(a, b), a, b)
 
 
@@ -152,6 +184,11 @@ def _between(x: Any, low: Any, high: Any) -> Any:
 @op(operands=("x", "min", "max"))
 def clip(x: Data, min: Data = None, max: Data = None) -> Any:
     """`minimum(maximum(x, min), max)`. A bound that is None is left out."""
+    # A bound beyond its own end of the type binds nothing, and is harmless.
+    if isinstance(min, int) and _narrow_range(x) and min > 0:
+        check_number(min, x)
+    if isinstance(max, int) and _narrow_range(x) and max < 0:
+        check_number(max, x)
     if min is None:
         return positive(x) if max is None else apply(_at_most, x, max)
     return apply(_at_least, x, min) if max is None else apply(_between, x, min, max)

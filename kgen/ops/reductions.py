@@ -3,16 +3,20 @@
 import builtins
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import kgen as kg
 from kgen.errors import ShapeError
 from kgen.ir.types import DType
-from kgen.ops.arguments import Axes, Data, as_dtype, axes_of, integers, number, op
+from kgen.ops.arguments import Axes, Data, as_dtype, axes_of, integers, number, op, resident
 from kgen.ops.broadcasting import reducing_plan
 from kgen.ops.chains import chain_of
-from kgen.ops.shaping import merge_runs, reshaped
+from kgen.ops.copies import astype
+from kgen.ops.creation import fitted
+from kgen.ops.elementwise import apply
+from kgen.ops.shaping import broadcast, merge_runs, reshaped
 from kgen.runtime.array import Array
 from kgen.runtime.layout import Layout, Shape
 
@@ -74,34 +78,112 @@ def _typed(function: Reduction, dtype: Any) -> Reduction:
     return function if dtype is None else in_type(function, as_dtype(dtype))
 
 
-@op("x")
-def sum(x: Data, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+def _kept(x: Any, mask: Any, fill: Any) -> Any:
+    return kg.where(mask, x, kg.cast(fill, x.dtype))
+
+
+def _mask(where: Data, x: Array) -> Array:
+    mask = resident(where, "where", x.device)
+    if mask.dtype != kg.bool:
+        raise ShapeError(f"where must be bool, not {mask.dtype}")
+    return broadcast(mask, x.shape)
+
+
+def _masked(x: Array, where: Data, fill: float) -> Any:
+    """`fill` where `where` is false. It is deferred, so the reduction's own kernel does it."""
+    return x if where is True else apply(_kept, x, _mask(where, x), fill)
+
+
+@functools.cache
+def _started(function: Reduction, combine: Callable[[Any, Any], Any]) -> Reduction:
+    def reduction(value: Any, over: Any, initial: Any) -> Any:
+        result = function(value, over)
+        return combine(result, kg.cast(initial, result.dtype))
+
+    return reduction
+
+
+def _initial(value: Any, dtype: DType) -> Any:
+    number(value, "initial")
+    return fitted(value, dtype, "initial")
+
+
+def _accumulate(
+    function: Reduction, x: Array, axis: Axes, dtype: Any, keepdims: bool, initial: float | None, where: Data
+) -> Any:
+    combine, identity = (operator.add, 0) if function is kg.sum else (operator.mul, 1)
+    x, function = _masked(x, where, identity), _typed(function, dtype)
+    if initial is None:
+        return reduce(function, x, axis, keepdims)
+    own = x.dtype if x.dtype.kind == "f" or x.itemsize >= 4 else kg.i32
+    initial = _initial(initial, own if dtype is None else as_dtype(dtype))
+    return reduce(_started(function, combine), x, axis, keepdims, initial)
+
+
+@op("x", rare=("where",))
+def sum(
+    x: Data, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, initial: Any = None, where: Data = True
+) -> Any:
     """The sum. Narrow integers and bools give i32."""
-    return reduce(_typed(kg.sum, dtype), x, axis, keepdims)
+    if initial is None and where is True:
+        return reduce(_typed(kg.sum, dtype), x, axis, keepdims)
+    return _accumulate(kg.sum, x, axis, dtype, keepdims, initial, where)
 
 
-@op("x")
-def prod(x: Data, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+@op("x", rare=("where",))
+def prod(
+    x: Data, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, initial: Any = None, where: Data = True
+) -> Any:
     """The product. Narrow integers and bools give i32."""
-    return reduce(_typed(kg.prod, dtype), x, axis, keepdims)
+    return _accumulate(kg.prod, x, axis, dtype, keepdims, initial, where)
 
 
-@op("x")
-def mean(x: Data, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+def _masked_mean(x: Array, mask: Array, axis: Axes, keepdims: bool, ddof: float = 0.0) -> Any:
+    """In f32. The count is less `ddof`."""
+    total = sum(astype(x, kg.f32, copy=False), axis, keepdims=keepdims, where=mask)
+    return apply(_per_count, total, sum(mask, axis, keepdims=keepdims), ddof)
+
+
+def _per_count(total: Any, count: Any, ddof: float) -> Any:
+    return total / kg.maximum(count - ddof, 0.0)
+
+
+def _as_float_of(result: Array, x: Array) -> Any:
+    return astype(result, x.dtype, copy=False) if x.dtype.kind == "f" else result
+
+
+@op("x", rare=("where",))
+def mean(x: Data, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, where: Data = True) -> Any:
     """The mean. Over nothing, it is NaN."""
-    return reduce(_typed(kg.mean, dtype), x, axis, keepdims)
+    if where is True:
+        return reduce(_typed(kg.mean, dtype), x, axis, keepdims)
+    result = _masked_mean(x if dtype is None else astype(x, dtype), _mask(where, x), axis, keepdims)
+    return _as_float_of(result, x) if dtype is None else astype(result, dtype)
 
 
-@op("x")
-def max(x: Data, axis: Axes = None, *, keepdims: bool = False) -> Any:
+def _extreme(function: Reduction, x: Array, axis: Axes, keepdims: bool, initial: Any, where: Data) -> Any:
+    if initial is None:
+        raise ShapeError("where may leave no elements, so it needs initial")
+    initial = _initial(initial, x.dtype)
+    combine: Callable[[Any, Any], Any] = kg.maximum if function is kg.max else kg.minimum
+    started = _started(function, combine)
+    return reduce(started, _masked(x, where, initial), axis, keepdims, initial)
+
+
+@op("x", rare=("where",))
+def max(x: Data, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, where: Data = True) -> Any:
     """The greatest element, or NaN if there is one."""
-    return reduce(kg.max, x, axis, keepdims)
+    if initial is None and where is True:
+        return reduce(kg.max, x, axis, keepdims)
+    return _extreme(kg.max, x, axis, keepdims, initial, where)
 
 
-@op("x")
-def min(x: Data, axis: Axes = None, *, keepdims: bool = False) -> Any:
+@op("x", rare=("where",))
+def min(x: Data, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, where: Data = True) -> Any:
     """The least element, or NaN if there is one."""
-    return reduce(kg.min, x, axis, keepdims)
+    if initial is None and where is True:
+        return reduce(kg.min, x, axis, keepdims)
+    return _extreme(kg.min, x, axis, keepdims, initial, where)
 
 
 @op("x")
@@ -116,16 +198,16 @@ def argmin(x: Data, axis: Axes = None, *, keepdims: bool = False) -> Any:
     return reduce(kg.argmin, x, axis, keepdims)
 
 
-@op("x")
-def any(x: Data, axis: Axes = None, *, keepdims: bool = False) -> Any:
+@op("x", rare=("where",))
+def any(x: Data, axis: Axes = None, *, keepdims: bool = False, where: Data = True) -> Any:
     """Whether some element is not zero."""
-    return reduce(kg.any, x, axis, keepdims)
+    return reduce(kg.any, _masked(x, where, 0), axis, keepdims)
 
 
-@op("x")
-def all(x: Data, axis: Axes = None, *, keepdims: bool = False) -> Any:
+@op("x", rare=("where",))
+def all(x: Data, axis: Axes = None, *, keepdims: bool = False, where: Data = True) -> Any:
     """Whether no element is zero."""
-    return reduce(kg.all, x, axis, keepdims)
+    return reduce(kg.all, _masked(x, where, 1), axis, keepdims)
 
 
 def _variance(value: Any, over: Any, count: int, ddof: float) -> Any:
@@ -134,7 +216,10 @@ def _variance(value: Any, over: Any, count: int, ddof: float) -> Any:
 
 
 def _deviation(value: Any, over: Any, count: int, ddof: float) -> Any:
-    variance = _variance(value, over, count, ddof)
+    return _root(_variance(value, over, count, ddof))
+
+
+def _root(variance: Any) -> Any:
     # The root's slope at 0 would make the gradient of equal elements NaN.
     return kg.where(variance == 0, 0.0, kg.sqrt(variance))
 
@@ -143,16 +228,31 @@ def _count(x: Array, axis: Axes) -> int:
     return math.prod([x.shape[d] for d in axes_of(axis, x.ndim)])
 
 
-@op("x")
-def var(x: Data, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Any:
+def _squared_distance(x: Any, mask: Any, centre: Any) -> Any:
+    """Masked before it is squared, so that a NaN which is left out stays out of the gradient too."""
+    return kg.where(mask, x - centre, 0.0) ** 2
+
+
+def _masked_variance(x: Array, where: Data, axis: Axes, keepdims: bool, ddof: float) -> Any:
+    mask = _mask(where, x)
+    squares = apply(_squared_distance, x, mask, _masked_mean(x, mask, axis, True))
+    return _masked_mean(squares, mask, axis, keepdims, number(ddof, "ddof"))
+
+
+@op("x", rare=("where",))
+def var(x: Data, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False, where: Data = True) -> Any:
     """The sum of squared distances from the mean, over the count less `ddof`."""
-    return reduce(_variance, x, axis, keepdims, _count(x, axis), number(ddof, "ddof"))
+    if where is True:
+        return reduce(_variance, x, axis, keepdims, _count(x, axis), number(ddof, "ddof"))
+    return _as_float_of(_masked_variance(x, where, axis, keepdims, ddof), x)
 
 
-@op("x")
-def std(x: Data, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Any:
+@op("x", rare=("where",))
+def std(x: Data, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False, where: Data = True) -> Any:
     """The square root of `var`."""
-    return reduce(_deviation, x, axis, keepdims, _count(x, axis), number(ddof, "ddof"))
+    if where is True:
+        return reduce(_deviation, x, axis, keepdims, _count(x, axis), number(ddof, "ddof"))
+    return _as_float_of(apply(_root, _masked_variance(x, where, axis, keepdims, ddof)), x)
 
 
 def _logsumexp(value: Any, over: Any) -> Any:

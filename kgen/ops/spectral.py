@@ -154,7 +154,7 @@ def _taking_complex(on_pairs: Callable[..., Any]) -> Callable[..., Any]:
         numbers = np.asarray(x)
         return on_pairs(numbers[..., None].view(numbers.real.dtype), axis).view(np.complex64)[..., 0]
 
-    return call
+    return op()(call)
 
 
 @_taking_complex

@@ -133,6 +133,11 @@ def _slice(layout: Layout, items: list[Any]) -> Layout:
             shape.append(extent)
             strides.append(stride)
             continue
+        if type(extent) is not int and isinstance(item, slice) and item == slice(None, None, -1):
+            shape.append(extent)
+            strides.append(-stride)
+            offset += stride * (extent - 1)
+            continue
         # An exported function's named extent refuses this: no host would check the index against it.
         extent = operator.index(extent)
         if isinstance(item, slice):

@@ -5,10 +5,15 @@ The op library stands above the runtime, so nothing here imports it: the package
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+from kgen.errors import ShapeError
+from kgen.runtime.autograd.history import is_recorded
+from kgen.runtime.callers import located
+from kgen.runtime.recording import Placeholder
 
 if TYPE_CHECKING:
     from kgen.runtime.array import Array
@@ -26,7 +31,7 @@ class Library:
 
 
 library = Library()
-_OPERANDS = (int, float, np.ndarray, np.generic, list, tuple)
+_OPERANDS = (int, float, np.ndarray, np.generic, list, tuple, Placeholder)
 _OPERATOR_UFUNCS = frozenset({
     "add", "subtract", "multiply", "divide", "floor_divide", "remainder", "power", "matmul", "bitwise_and",
     "bitwise_or", "bitwise_xor", "left_shift", "right_shift", "less", "less_equal", "greater", "greater_equal", "equal",
@@ -64,6 +69,22 @@ def _on_host(value: Any) -> Any:
     return np.asarray(value) if isinstance(value, Methods) else value
 
 
+def _keep_history(name: str, arguments: Iterable[Any]) -> None:
+    """Refuses to compute floats on the host from a tracked array: the gradient through them would be lost unseen."""
+    for argument in arguments:
+        if isinstance(argument, list | tuple):
+            _keep_history(name, argument)
+        elif isinstance(argument, Methods) and is_recorded([argument]):
+            message = f"np.{name} runs on the host, so no gradient would flow through it"
+            raise located(ShapeError(message, remedy="Use kgen.ops, or pass x.detach() if none should."))
+
+
+def _holds_floats(result: Any) -> bool:
+    if isinstance(result, list | tuple):
+        return any(map(_holds_floats, result))
+    return isinstance(result, np.ndarray | np.generic) and result.dtype.kind in "fcV"
+
+
 class Methods:
     __slots__ = ()
 
@@ -75,8 +96,19 @@ class Methods:
             return getattr(library, name)(first if first.ndim else np.asarray(first)[()], self)
         if any(isinstance(x, Methods) for x in (*keywords.get("out", ()), first if method == "at" else None)):
             return NotImplemented
+        if any("f" in types.partition("->")[2] for types in ufunc.types):
+            _keep_history(name, inputs)
         keywords = {key: _on_host(x) for key, x in keywords.items()}
         return getattr(ufunc, method)(*map(_on_host, inputs), **keywords)
+
+    def __array_function__(self, function: Any, types: Iterable[type], args: Any, keywords: Any) -> Any:
+        """NumPy's own code runs. It calls a method, as `np.sum` does, or reads the array back."""
+        if not all(issubclass(kind, Methods | np.ndarray) for kind in types):
+            return NotImplemented
+        result = np.empty(0).__array_function__(function, (np.ndarray,), args, keywords)
+        if _holds_floats(result) and not function.__name__.endswith("_like"):
+            _keep_history(function.__name__, (args, tuple(keywords.values())))
+        return result
 
     __add__, __radd__, __iadd__ = _operators("add")
     __sub__, __rsub__, __isub__ = _operators("subtract")

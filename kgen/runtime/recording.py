@@ -12,8 +12,12 @@ recorder: ContextVar[Callable[[Any, Sequence[Any], dict[str, Any]], Any] | None]
 """Takes a kernel, its arguments and its constants, in place of the call."""
 
 
-class Symbolic(ABC):
-    """An integer that only the host of an exported function will know."""
+class Placeholder:
+    """A number that only the host of an exported function will know. Ops pass it on to their kernels."""
+
+
+class Symbolic(Placeholder, ABC):
+    """One that is an integer, and can be computed with."""
 
     @abstractmethod
     def typical(self) -> int: ...
