@@ -456,7 +456,7 @@ def test_numpy_operands_on_the_left_keep_the_device_and_the_gradient():
     (np.float32([3, 5]) @ (np.float64(2) * w)).backward()
     assert w.grad.tolist() == [6, 10]
     assert (np.float64(1.5) < w).tolist() == [False, True]
-    assert type(np.exp(w)) is np.ndarray
+    assert type(np.exp(w.detach())) is np.ndarray
     with pytest.raises(TypeError):
         np.add.at(w, [0], 1)
 
