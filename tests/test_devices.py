@@ -1,6 +1,7 @@
 """Choosing devices, and keeping them healthy: memory, threads, fork, Ctrl-C and failures."""
 
 import dataclasses
+import gc
 import os
 import signal
 import subprocess
@@ -195,6 +196,10 @@ def test_the_pool_lets_go_as_sizes_grow():
 
 def test_2000_rounds_and_shapes_hold_memory_flat(plain_gpu):
     pool, held = plain_gpu._link.pool, []
+    # What earlier tests left would otherwise be given up in the middle of this one.
+    gc.collect()
+    plain_gpu.synchronize()
+    pool._release(pool.held_bytes)
     for _ in range(2):
         for length in range(1, 2001):
             assert plus_one(kg.asarray(np.ones(length, "f4"))).numpy()[-1] == 2
