@@ -2,6 +2,7 @@
 
 import functools
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -15,6 +16,9 @@ IMPORT_PATH = os.pathsep.join(filter(None, [str(Path(__file__).parent.parent), o
 
 PROFILES = (None, "webgpu", "vulkan1.3")
 GPUS = [(api, profile) for api in ("wgpu", "vulkan") for profile in PROFILES]
+
+# A shell starts background jobs with Ctrl-C ignored, and some tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _label(choice):
