@@ -188,20 +188,21 @@ def test_a_pool_that_cannot_be_filled_is_refused():
         running(kg.asarray(ramp(14738, dtype=np.int32))[::2], kg.asarray(ramp(7369, dtype=np.uint16)))
 
 
-def test_a_product_within_one_slab_whose_rows_end_at_different_places():
+@pytest.mark.parametrize("number", range(4))
+def test_a_product_within_one_slab_whose_rows_end_at_different_places(number):
     @kg.kernel
-    def ragged(q, v, marks, n):
-        b, row, (e,) = kg.arange(n), kg.arange(n), kg.axes(1)
+    def ragged(q, v, marks, picks):
+        b, row, e = kg.axes(3)
         total = 0.0
         for c in kg.tiles(row % 8):
-            total += kg.sum((q[b, row] + c) * v[b, c, e], over=c)
+            total += kg.sum((q[b, row] + c) * v[b, picks[c], e], over=c)
             marks[0] = 1.0
         return total.order(e, b, row)
 
-    q, v, c = ramp(25, 25), ramp(25, 7, 17), np.arange(7)
-    weights = (q[..., None] + c) * (c < np.arange(25)[:, None] % 8)
-    with open_device("webgpu"):
-        np.testing.assert_array_equal(ragged(q, v, ramp(1), 25), (weights @ v).transpose(2, 0, 1))
+    q, v, c = ramp(8, 8), ramp(8, 7, 17), np.arange(7)
+    weights = (q[..., None] + c) * (c < np.arange(8)[:, None])
+    with steered(open_device("webgpu"), choose=lambda candidates: number % len(candidates)):
+        np.testing.assert_array_equal(ragged(q, v, ramp(1), c), (weights @ v).transpose(2, 0, 1))
 
 
 def test_padding_that_a_loop_carries_is_no_index(simulator):
