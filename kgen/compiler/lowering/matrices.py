@@ -8,7 +8,7 @@ from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.indexing import Guard
 from kgen.compiler.lowering.operands import Engine, Operand, Panel, Slot, deal_threads
 from kgen.compiler.lowering.tiles import Frame, Tile, register_offsets, thread_offset
-from kgen.compiler.scheduling.schedule import Bits, bits_for, thread_bits
+from kgen.compiler.scheduling.schedule import Bits, bits_for, fragment_bits, thread_bits
 from kgen.ir.index import Expr
 from kgen.ir.nodes import Node
 from kgen.ir.target import FragmentMap, MatrixUnit
@@ -21,7 +21,7 @@ def _agrees(layout: FragmentMap | None, fragment: Fragment, rows: Tile, columns:
     if layout is None:
         return False
     for side, size, tile in ("row", fragment.rows, rows), ("column", fragment.columns, columns):
-        own = tuple(layout.lanes.index((side, n)) if (side, n) in layout.lanes else None for n in range(bits_for(size)))
+        own = fragment_bits(layout, side, size)
         if tile.bits[: len(own)] != own:
             return False
     return True
@@ -39,13 +39,6 @@ def can_hold(unit: MatrixUnit, left: Operand) -> bool:
     assert left.resident
     is_local = not thread_bits(left.resident.bits[bits_for(unit.a.columns) :])
     return is_local and _agrees(unit.a_map, unit.a, left.side, left.resident)
-
-
-def depth_bits(unit: MatrixUnit, length: int) -> Bits:
-    """The bits of a depth of `length` that make a left operand's registers its fragments."""
-    lanes = unit.a_map.lanes if unit.a_map else ()
-    places = (("column", n) for n in range(bits_for(max(length, unit.a.columns))))
-    return tuple(lanes.index(place) if place in lanes else None for place in places)
 
 
 def held(context: Context, unit: MatrixUnit, left: Operand, frame: Frame, guards: list[Guard]) -> dict[Corner, Node]:

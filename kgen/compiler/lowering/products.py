@@ -19,7 +19,7 @@ from kgen.compiler.lowering.tiles import Frame, Tile
 from kgen.compiler.planning.graph import HEAVY, cone, surface
 from kgen.compiler.planning.products import Product, find_product
 from kgen.compiler.scheduling.dims import Dim
-from kgen.compiler.scheduling.schedule import PINNED_DEPTH, Unfit, bits_for
+from kgen.compiler.scheduling.schedule import PINNED_DEPTH, Unfit, bits_for, fragment_bits
 from kgen.ir.index import INT_MAX, Expr, ceil_div, minimum
 from kgen.ir.nodes import Node, walk
 from kgen.ir.target import MatrixUnit
@@ -87,7 +87,8 @@ class _Evaluator:
             sides = [frame[dim] for dim in dims if dim in frame and frame[dim].size > 1]
             if len(sides) == 1 and all(dim in frame for dim in dims) and changing.isdisjoint(cone(factors)):
                 stretch = stretch_of(context, depth, None, frame, together=True)
-                tile = chunk_tile(context, depth, matrices.depth_bits(unit, stretch.length.high), stretch, None)
+                bits = fragment_bits(unit.a_map, "column", max(stretch.length.high, unit.a.columns))
+                tile = chunk_tile(context, depth, bits, stretch, None)
                 thin = (dim for dim in dims if dim is not sides[0].dim)
                 operand = Operand(factors, sides[0], depth, (*thin, sides[0].dim, depth), tile)
                 if tile.size <= PINNED_DEPTH and matrices.can_hold(unit, operand):

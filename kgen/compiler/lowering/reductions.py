@@ -18,7 +18,7 @@ _OPS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum", "any": 
 _ON_BOOLS = {"maximum": "or", "minimum": "and"}
 
 
-def _identity(op: str, dtype: DType) -> float:
+def identity_of(op: str, dtype: DType) -> float:
     if op in ("maximum", "minimum"):
         return ((-math.inf, math.inf) if dtype == f32 else integer_range(dtype))[op == "minimum"]
     return op in ("mul", "and")
@@ -33,10 +33,10 @@ class _Fold:
         self._op = _OPS[kind.removeprefix("arg")]
         if self.finds:
             key_type = i32 if self._source in (f32, boolean) else self._source
-            self.identity: State = emitter.const(_identity(self._op, key_type), key_type), emitter.const(INT_MAX, i32)
+            self.identity: State = emitter.const(identity_of(self._op, key_type), key_type), emitter.const(INT_MAX, i32)
         else:
             self._op = _ON_BOOLS.get(self._op, self._op) if node.type == boolean else self._op
-            self.identity = (emitter.const(_identity(self._op, node.dtype), node.dtype),)
+            self.identity = (emitter.const(identity_of(self._op, node.dtype), node.dtype),)
 
     def key(self, value: Node) -> Node:
         """Integers in the order of the values, where NaN wins and the two zeros tie."""

@@ -1,17 +1,17 @@
 """Accumulates into a small tensor through a copy in shared memory, so that workgroups seldom meet on its elements."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from kgen.compiler.lowering.accesses import write_tile
 from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.indexing import Guard
-from kgen.compiler.planning.stores import is_tally
+from kgen.compiler.lowering.reductions import identity_of
+from kgen.compiler.planning.stores import combining_op, is_tally
 from kgen.ir.index import Expr, ceil_div
 from kgen.ir.nodes import Node
 from kgen.ir.thread import Buffer
-from kgen.ir.types import f32, integer_range, u32
+from kgen.ir.types import f32, u32
 
 
 @contextmanager
@@ -24,12 +24,11 @@ def tallied(context: Context) -> Iterator[None]:
     if store is None:
         yield
         return
-    tensor, mode = store.attrs["tensor"], store.attrs["mode"]
+    tensor = store.attrs["tensor"]
     word = u32 if tensor.dtype == f32 else tensor.dtype
     tally = shared[tensor] = Buffer(f"own_{tensor.name}", word, 1, "atomic", tensor.size.high)
     context.team.others.append(tally)
-    extremes = (-math.inf, math.inf) if tensor.dtype == f32 else integer_range(tensor.dtype)
-    nothing = emitter.bitcast(emitter.const(0 if mode == "add" else extremes[mode == "min"], tensor.dtype), word)
+    nothing = emitter.bitcast(emitter.const(identity_of(combining_op(store), tensor.dtype), tensor.dtype), word)
     with _each_element(context, tensor.size) as (address, guard), emitter.when(context.index.condition(guard)):
         emitter.store(tally, context.index.node(address), nothing)
     context.team.barrier()

@@ -42,6 +42,14 @@ class Stage:
         self.writes = {node.attrs["tensor"] for node in self.nodes if node.op == "store"}
         self.writes.update(home for node in self.statements for home in node.attrs.get("homes", {}).values())
 
+    def is_part(self, axis: Axis) -> bool:
+        """Whether `axis` numbers the windows of a split reduction or scan."""
+        return self.window is not None and axis in self.window.axes
+
+    def window_length(self, axes: tuple[Axis, ...]) -> int | None:
+        """How much of `axes` a workgroup covers, if they are the ones that the window cuts."""
+        return self.window.attrs["length"] if self.window and axes == self.window.attrs["over"] else None
+
 
 @dataclass(eq=False)
 class Repeated:

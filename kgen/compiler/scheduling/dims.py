@@ -14,11 +14,12 @@ from kgen.ir.tensor import Tensor, bound_axes, indices
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Dim:
-    number: int
     axes: tuple[Axis, ...]
     extent: Expr | None
     points: int
     """Its typical extent."""
+    covered: int
+    """As `points`, or the length of the stage's window if that cuts it."""
 
     def __repr__(self) -> str:
         return "_".join(axis.name for axis in self.axes)
@@ -41,7 +42,7 @@ class Dims:
         cut = stage.window.attrs["over"] if stage.window else ()
         groups: dict[Hashable, list[Axis]] = {}
         for axis in in_order(binders.keys() - set(cut)):
-            is_apart = axis.extent is None or (stage.window and axis in stage.window.axes)
+            is_apart = axis.extent is None or stage.is_part(axis)
             key = axis if is_apart else (axis in stage.grid, *binders[axis], kind(axis), _is_single(axis, stage))
             groups.setdefault(key, []).append(axis)
         runs = [memory_order(work, axes, stage.nodes) for axes in groups.values()] + ([cut] if cut else [])
@@ -50,10 +51,10 @@ class Dims:
             # Neighbouring workgroups must be neighbours in memory, for a section to bind little.
             place.update(dict.fromkeys(stage.window.axes, min(place[axis] for axis in cut)))
         runs.sort(key=lambda axes: place[axes[-1]])
-        self.all = [
-            Dim(n, axes, length_of(axes) if is_storable(axes) else None, work.points(axes))
-            for n, axes in enumerate(runs)
-        ]
+        self.all: list[Dim] = []
+        for axes in runs:
+            extent, points = length_of(axes) if is_storable(axes) else None, work.points(axes)
+            self.all.append(Dim(axes, extent, points, stage.window_length(axes) or points))
         self.grid = [dim for dim in self.all if dim.axes[0] in stage.grid]
         self.inner = [dim for dim in self.all if dim.axes[0] not in stage.grid]
         self.holding = {axis: dim for dim in self.all for axis in dim.axes}

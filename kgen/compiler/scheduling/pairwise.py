@@ -57,8 +57,7 @@ def _schedule(
         tiles[dim] = (*registers(below), *range(count, count + threads), *registers(held - below))
         count, left = count + threads, left - held
     for dim in dims.all:
-        is_part = stage.window is not None and dim.axes[0] in stage.window.axes
-        if dim not in tiles and dim.extent is not None and not is_part:
+        if dim not in tiles and dim.extent is not None and not stage.is_part(dim.axes[0]):
             wanted = dim.extent.high if dim.extent.high <= 4 else min(vector_length(work, dims, dim, stage.nodes), 4)
             tiles[dim] = registers(bits_for(wanted) if bits_for(wanted) <= left else 0)
             left -= len(tiles[dim]) // 2

@@ -8,7 +8,7 @@ positions 4 to 7 and 36 to 39. A value is the same in all threads that differ on
 from dataclasses import dataclass
 
 from kgen.compiler.scheduling.dims import Dim, Dims
-from kgen.ir.target import MatrixUnit
+from kgen.ir.target import FragmentMap, MatrixUnit
 
 Bits = tuple[int | None, ...]
 """From the lowest bit of a position up: the thread bit that it is, or None for a register bit."""
@@ -58,6 +58,12 @@ class Schedule:
 
 def registers(count: int) -> Bits:
     return (None,) * count
+
+
+def fragment_bits(layout: FragmentMap, side: str, size: int) -> Bits:
+    """The bits of `size` rows or columns under which a tile's registers are the elements of fragments."""
+    places = ((side, n) for n in range(bits_for(size)))
+    return tuple(layout.lanes.index(place) if place in layout.lanes else None for place in places)
 
 
 def thread_bits(bits: Bits) -> list[int]:

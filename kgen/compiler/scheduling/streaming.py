@@ -55,7 +55,7 @@ def serial_schedule(work: Work, stage: Stage) -> Schedule:
     """One thread for each point of the grid. No two threads need to talk."""
     dims = Dims(work, stage)
     tiles = register_tiles(stage, dims)
-    shared = [dim for dim in dims.grid if not (stage.window and dim.axes[0] in stage.window.axes)]
+    shared = [dim for dim in dims.grid if not stage.is_part(dim.axes[0])]
     shared = sorted(shared, key=lambda dim: dim.points)[-1:]
     count = min(most_thread_bits(work, 7), bits_for(shared[0].points)) if shared else 0
     return Schedule(dims, 1 << count, tiles | dict.fromkeys(shared, tuple(range(count))))
@@ -74,7 +74,7 @@ def streaming_schedules(work: Work, stage: Stage) -> list[Schedule]:
 class _Layout:
     def __init__(self, work: Work, stage: Stage) -> None:
         self.work, self.stage = work, stage
-        ranked = [(a, n) for a, n in traffic(work, stage.nodes).most_common() if not self._is_part(a)]
+        ranked = [(a, n) for a, n in traffic(work, stage.nodes).most_common() if not self.stage.is_part(a)]
         lane = ranked[0][0] if ranked else None
         crossing = self._crossing_axis(ranked)
         reused = self._reused_axes() if crossing is None else frozenset()
@@ -88,10 +88,10 @@ class _Layout:
         self.crossing = dims.holding[crossing] if crossing else None
         self.reused = next(iter(dims.of(reused)), None)
         apart = (self.crossing, self.reused)
-        shared = [dim for dim in dims.grid if dim not in apart and not self._is_part(dim.axes[0])]
+        shared = [dim for dim in dims.grid if dim not in apart and not self.stage.is_part(dim.axes[0])]
         self.grid = max(shared, key=lambda dim: dim.points, default=None)
         self.free = [dim for dim in dims.inner if dim not in self.fixed]
-        self.inner = max(self.free, key=lambda d: (lane in d.axes and d.points > 8, self._length(d)), default=None)
+        self.inner = max(self.free, key=lambda d: (lane in d.axes and d.points > 8, d.covered), default=None)
         together = (dims.of(node.axes) for node in stage.nodes)
         self.meets_inner = {dim for held in together if self.inner in held for dim in held}
         is_inner = (lane is not None and lane not in stage.grid) or not self.grid
@@ -99,9 +99,6 @@ class _Layout:
         self.vectors = {d: bits_for(vector_length(work, dims, d, stage.nodes)) for d in (self.lane, self.crossing) if d}
         used = sum(len(bits) for bits in self.fixed.values())
         self.register_bits = max((_UNROLLED_NODES // len(stage.nodes)).bit_length() - 1 - used, 0)
-
-    def _is_part(self, axis: Axis) -> bool:
-        return self.stage.window is not None and axis in self.stage.window.axes
 
     def _crossing_axis(self, ranked: list[tuple[Axis, int]]) -> Axis | None:
         """A second axis of the grid along which much is contiguous, as in a transpose."""
@@ -118,19 +115,14 @@ class _Layout:
         loads = [node for node in self.stage.nodes if node.op == "load" and node.axes - self.stage.grid]
         largest = max(loads, key=lambda node: self.work.points(node.axes), default=None)
         lacked = (
-            frozenset(a for a in self.stage.grid - largest.axes if not self._is_part(a) and a.extent != 1)
+            frozenset(a for a in self.stage.grid - largest.axes if not self.stage.is_part(a) and a.extent != 1)
             if largest
             else frozenset()
         )
         return lacked if 1 < self.work.points(lacked) <= 8 and lacked != self.stage.grid else frozenset()
 
-    def _length(self, dim: Dim) -> int:
-        window = self.stage.window
-        return int(window.attrs["length"]) if window and dim.axes == window.attrs["over"] else dim.points
-
     def _longest(self, dim: Dim) -> int:
-        is_cut = self.stage.window and dim.axes == self.stage.window.attrs["over"]
-        return self._length(dim) if is_cut else 2**31 if dim.extent is None else dim.extent.high
+        return self.stage.window_length(dim.axes) or (2**31 if dim.extent is None else dim.extent.high)
 
     def _passes(self, row: Dim) -> int:
         nodes = self.stage.nodes
@@ -139,7 +131,7 @@ class _Layout:
     def rereads_long_rows(self) -> bool:
         """Then the largest workgroup is best: it may hold the row, and else fewer rows compete for the cache."""
         row = self.inner
-        return bool(row and row is self.lane and self._passes(row) > 1 and self._length(row) > 256 << _WHOLE_ROW_BITS)
+        return bool(row and row is self.lane and self._passes(row) > 1 and row.covered > 256 << _WHOLE_ROW_BITS)
 
     def schedule(self, knobs: _Knobs) -> Schedule:
         self.left = self.register_bits
@@ -179,7 +171,7 @@ class _Layout:
     def _along_rows(self, row: Dim, knobs: _Knobs, tiles: dict[Dim, Bits]) -> int:
         vector = self._vector(row, knobs)
         rows = self._reuse(tiles)
-        rest = max(bits_for(self._length(row)) - len(vector), 0)
+        rest = max(bits_for(row.covered) - len(vector), 0)
         unroll = max(knobs.unroll_bits + min(2 - len(vector), 1), 0)
         count = max(rest - unroll, min(rest, 3)) if self._longest(row) > 4 else 0
         count = min(count + max(-self._spare_bits(rows << count), 0), rest, knobs.thread_bits)
@@ -210,7 +202,7 @@ class _Layout:
         count, helpers = min(rest, knobs.thread_bits), 0
         if self.inner:
             # Where the outputs are too few, threads share out the reduction as well.
-            depth = bits_for(self._length(self.inner))
+            depth = bits_for(self.inner.covered)
             helpers = max(min(1 - spare, depth - 3, knobs.thread_bits - min(rest, 3 if spare < -4 else LANE_BITS)), 0)
             count = min(rest, knobs.thread_bits - helpers)
             is_short = self._longest(self.inner) <= 8

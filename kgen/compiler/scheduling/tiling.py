@@ -15,7 +15,15 @@ from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.strides import traffic
 from kgen.compiler.planning.work import Work
 from kgen.compiler.scheduling.dims import Dim, Dims, vector_length
-from kgen.compiler.scheduling.schedule import PINNED_DEPTH, Bits, Schedule, bits_for, registers, thread_bits
+from kgen.compiler.scheduling.schedule import (
+    PINNED_DEPTH,
+    Bits,
+    Schedule,
+    bits_for,
+    fragment_bits,
+    registers,
+    thread_bits,
+)
 from kgen.compiler.scheduling.streaming import register_tiles, unshared_axes
 from kgen.ir.nodes import Axis, Node
 from kgen.ir.target import MatrixUnit
@@ -138,10 +146,7 @@ class _Tiler:
 
     def with_matrices(self, unit: MatrixUnit) -> Iterator[Schedule]:
         lanes = unit.c_map.lanes
-        own = [
-            tuple(lanes.index((side, n)) if (side, n) in lanes else None for n in range(bits_for(size)))
-            for side, size in (("row", unit.c.rows), ("column", unit.c.columns))
-        ]
+        own = fragment_bits(unit.c_map, "row", unit.c.rows), fragment_bits(unit.c_map, "column", unit.c.columns)
         for down, across in ((1, 1), (2, 1), (1, 2), (2, 0), (3, 0), (1, 0), (0, 1), (0, 2), (0, 0)):
             count = len(lanes) + down + across
             if not self.shapes or 1 << count > self.work.target.limits.max_threads:
@@ -164,10 +169,6 @@ class _Tiler:
         extent = shape.depth.extent
         return shape.columns in self.chunked and extent is not None and extent.high <= PINNED_DEPTH
 
-    def _length(self, dim: Dim) -> int:
-        window = self.stage.window
-        return int(window.attrs["length"]) if window and dim.axes == window.attrs["over"] else dim.points
-
     def time(self, schedule: Schedule) -> float:
         """Cycles on the busiest compute unit, or infinity if the schedule would not fit."""
         size = {dim: 1 << len(bits) for dim, bits in schedule.tiles.items() if dim in self.is_column}
@@ -181,7 +182,7 @@ class _Tiler:
             down, across = size[rows], size[columns]
             is_chunk, is_pinned = depth in self.chunked and depth in size, schedule.pins and self._can_pin(shape)
             is_resident = is_chunk or is_pinned
-            length = size[depth] if is_chunk else self._length(depth)
+            length = size[depth] if is_chunk else depth.covered
             if is_pinned and depth.extent is not None:
                 length = 1 << bits_for(depth.extent.high)
                 held += down * length * itemsize // 4 // threads
@@ -197,12 +198,12 @@ class _Tiler:
             in_flight = sum(size[side] * (4 if efforts[side] > 1 else itemsize) for side in sides) * slab // 4
             passing = max(passing, in_flight // threads * (length > slab))
             outer = [d for d in self.dims.of(node.axes) if d not in self.dims.grid]
-            runs = math.prod(-(-self._length(d) // size.get(d, 1)) for d in outer)
+            runs = math.prod(-(-d.covered // size.get(d, 1)) for d in outer)
             # A loop runs afresh for each chunk of a stored dimension, and once more for the stores that lack it.
             for dim in self.stored if self.chunked else ():
                 chunks = -(-dim.points // size.get(dim, 1))
                 runs *= (1 if dim in outer else chunks) * (1 + (chunks > 1))
-            runs *= -(-self._length(depth) // length) if is_chunk else 1
+            runs *= -(-depth.covered // length) if is_chunk else 1
             slabs = runs * -(-length // slab)
             effort = across * efforts[columns] + (not is_resident) * down * efforts[rows]
             busy += slabs * slab * _step_cycles(schedule, rows, columns, effort, is_resident)
