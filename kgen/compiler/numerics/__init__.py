@@ -25,7 +25,6 @@ _INTEGER_OPS: dict[str, Callable[..., Term]] = {
     "mulhi": integers.high_product,
 }
 _FLOAT_OPS: dict[str, Callable[..., Term]] = {
-    "div": Term.__truediv__,
     "floordiv": floats.floordiv,
     "mod": floats.mod,
     "sign": floats.sign,
@@ -83,8 +82,8 @@ class Numerics:
             return _FLOAT_OPS[op](*terms)
         if op in ("sin", "cos", "tan"):
             return trigonometry.circular(op, x, any_range=self._guarded)
-        if op == "div" and self._guarded:
-            return floats.divide(*terms)
+        if op == "div":
+            return floats.divide(*terms) if self._guarded else x / terms[1]
         if op in ("minimum", "maximum") and self._guarded:
             return floats.extremum(op[:3], *terms)
         if op in ("eq", "ne") and x.node is terms[1].node:

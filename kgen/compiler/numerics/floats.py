@@ -58,7 +58,7 @@ def divide(a: Term, b: Term) -> Term:
     if b.node.op == "convert" or (b.constant is not None and not abs(b.constant) > _LARGEST_DIVISOR):
         return a / b
     if b.constant is not None and math.isinf(b.constant):
-        return where(is_finite(a), 0.0, math.nan, f32)
+        return where(is_finite(a), a.number(0.0).with_sign_of(a if b.constant > 0 else -a), math.nan)
     scale = where(abs(b) > _LARGEST_DIVISOR, 0.25, 1.0, f32)
     return (a * scale) / (b * scale)
 

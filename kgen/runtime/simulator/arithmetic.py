@@ -34,7 +34,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sub": np.subtract,
     "mul": np.multiply,
     "neg": np.negative,
-    "div": lambda a, b: a / b if a.dtype.kind == "f" else a // b,
+    "div": lambda a, b: _quotient(a, b) if a.dtype.kind == "f" else a // b,
     "rem": np.remainder,
     "min": np.minimum,
     "max": np.maximum,
@@ -69,6 +69,11 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 _PARTIAL = frozenset({"div", "rem", "min", "max", "abs", "shl", "shr", "convert"})
 OPS = frozenset({*FUNCTIONS, "select", "convert", "bitcast", "unpack_half"})
+
+
+def _quotient(a: Array, b: Array) -> Array:
+    """A GPU multiplies by the divisor's reciprocal, and flushes that to zero if it is denormal."""
+    return a / np.where(abs(b) > 2.0**126, b * np.float32(np.inf), b)
 
 
 def compute(node: Node, args: list[Lanes], mask: Mask, batch: Batch) -> Value:
