@@ -200,8 +200,8 @@ def test_a_kernel_from_a_script_runs_in_a_process_that_lacks_its_file(tmp_path):
 
 def test_the_dask_example_covers_more_than_a_worker_s_memory():
     open_device("wgpu")
-    sizes, devices, error = python(ROOT / "examples" / "cluster" / "blocks.py", "140000", timeout=300).splitlines()
-    assert sizes == "546 MiB in 35 blocks, on workers of 512 MiB each"
+    sizes, devices, error = python(ROOT / "examples" / "cluster" / "blocks.py", "270000", timeout=300).splitlines()
+    assert sizes == "1054 MiB in 66 blocks, on workers of 1024 MiB each"
     assert devices.count("llvmpipe") in (0, 2) and "cpu" not in devices and float(error.split()[-1]) < 1e-4
 
 

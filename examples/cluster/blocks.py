@@ -12,7 +12,9 @@ from dask.distributed import Client, LocalCluster
 
 import kgen as kg
 
-COLUMNS, BLOCK_ROWS, WORKER_BYTES = 1024, 4096, 512 << 20
+COLUMNS, BLOCK_ROWS = 1024, 4096
+WORKER_BYTES = 1 << 30
+"""Python and a GPU's driver take up to half of it, and Dask pauses a worker that comes near its limit."""
 
 
 @kg.kernel
