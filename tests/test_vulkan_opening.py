@@ -60,20 +60,21 @@ def matrix_device(tmp_path, monkeypatch):
     unavailable("no Vulkan device has cooperative matrices")
 
 
-@pytest.mark.parametrize("fault", ["wrong sums", "opaque a"])
+@pytest.mark.parametrize("fault", ["wrong sums", "opaque a", "opaque b"])
 def test_a_faulty_matrix_unit_is_dropped_or_restricted(matrix_device, fault, monkeypatch, caplog):
     real = probes._MatrixProbe._multiply
 
-    def multiply(self, a, b, c_elements, a_elements):
-        return real(self, a, b, *((c_elements * 0, a_elements) if fault == "wrong sums" else (c_elements, -a_elements)))
+    def multiply(self, a, b, *elements):
+        spoilt = ["wrong sums", "opaque a", "opaque b"].index(fault)
+        return real(self, a, b, *(-each if n == spoilt else each for n, each in enumerate(elements)))
 
     monkeypatch.setattr(probes._MatrixProbe, "_multiply", multiply)
     with caplog.at_level(logging.INFO, "kgen.vulkan"):
         backend = VulkanBackend(matrix_device)
     backend.close()
-    kept = len(matrix_device.matrix_shapes()) if fault == "opaque a" else 0
-    assert [unit.a_map for unit in backend.target.matrix_units] == [None] * kept
-    assert f"from {'its elements' if kept else 'memory'} is wrong" in caplog.text
+    kept = len(matrix_device.matrix_shapes()) if fault != "wrong sums" else 0
+    assert [unit.a_map or unit.b_map for unit in backend.target.matrix_units] == [None] * kept
+    assert (f"from the elements of `{fault[-1]}` is wrong" if kept else "from memory is wrong") in caplog.text
 
 
 def test_fragment_maps_are_fitted_to_coordinates():

@@ -35,7 +35,7 @@ class FragmentMap:
 class MatrixUnit:
     """One shape of cooperative matrix product, with the maps that a probe found on the device.
 
-    `a_map` is None where the elements of `a` follow no such map; then `a` can only be loaded from memory.
+    An operand's map is None where its elements follow none; then it can only be loaded from memory.
     """
 
     a: Fragment
@@ -43,6 +43,7 @@ class MatrixUnit:
     c: Fragment
     c_map: FragmentMap
     a_map: FragmentMap | None
+    b_map: FragmentMap | None
 
     @property
     def operand(self) -> DType:

@@ -19,10 +19,13 @@ def tensor_core_target() -> Target:
     """A device like one of NVIDIA's, with matrix units for f16, bf16 and i8."""
     lanes = ("column", 1), ("column", 2), ("row", 0), ("row", 1), ("row", 2)
     spread = FragmentMap(lanes, (("column", 0), ("row", 3), ("column", 3)))
+    turned = FragmentMap(
+        (("row", 1), ("row", 2), ("column", 0), ("column", 1), ("column", 2)), (("row", 0), ("row", 3), ("column", 3))
+    )
 
     def unit(operand: DType, depth: int, total: DType, a_map: FragmentMap | None) -> MatrixUnit:
         a, b = Fragment(operand, 16, depth, "a", depth // 2), Fragment(operand, depth, 16, "b", depth // 2)
-        return MatrixUnit(a, b, Fragment(total, 16, 16, "c", 8), spread, a_map)
+        return MatrixUnit(a, b, Fragment(total, 16, 16, "c", 8), spread, a_map, a_map and turned)
 
     return Target(
         Limits(1024, 65535, 48 << 10, 32, 2 << 30, None, subgroup_width=32, compute_units=132),
@@ -33,8 +36,9 @@ def tensor_core_target() -> Target:
 
 def map_of(fragment: Fragment, target: Target) -> FragmentMap | None:
     for unit in target.matrix_units:
-        if fragment in (unit.a, unit.c):
-            return unit.c_map if fragment == unit.c else unit.a_map
+        maps = {unit.a: unit.a_map, unit.b: unit.b_map, unit.c: unit.c_map}
+        if fragment in maps:
+            return maps[fragment]
     return None
 
 

@@ -71,10 +71,11 @@ def tile_items(shape: MatrixShape, width: int) -> tuple[int, int]:
     return stride, -(-side * stride // width) * width
 
 
-def matrix_shader(shape: MatrixShape, width: int, opens_a: bool) -> Shader:
+def matrix_shader(shape: MatrixShape, width: int, opens: bool) -> Shader:
     """Reads four tiles (a, b, and each transposed) and the elements of c; writes `a @ b + c` from each pair of tiles.
 
-    With `opens_a`, it also reads the elements of an `a`; and writes the product with that, then the first tile's.
+    If it `opens` the operands, it also reads the elements of an `a` and of a `b`. For each, it writes the product
+    with those in place of its tile, then the elements of the tile.
     """
     probe, (a, b, c), (stride, length) = _Probe(width), fragments(shape, width), tile_items(shape, width)
     code, tiles = probe.code, Buffer("tiles", u32, 4, "write", 4 * length)
@@ -96,7 +97,9 @@ def matrix_shader(shape: MatrixShape, width: int, opens_a: bool) -> Shader:
     addend = take(c)
     for pair in loaded[:2], loaded[2:]:
         put(code.add("matrix_multiply", c, *pair, addend), c)
-    if opens_a:
+    if opens:
         put(code.add("matrix_multiply", c, take(a), loaded[1], addend), c)
         put(loaded[0], a)
+        put(code.add("matrix_multiply", c, loaded[0], take(b), addend), c)
+        put(loaded[1], b)
     return probe.shader("probe_matrices", tiles, width=width)

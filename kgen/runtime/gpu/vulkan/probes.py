@@ -64,7 +64,9 @@ def probe(
             level("%s: not using %s: %s", backend.adapter.name, name, verdict)
     passed = {name: verdict for name, verdict in verdicts.items() if not isinstance(verdict, str)}
     units = [
-        MatrixUnit(*fragments(shape, width), _to_map(maps["c"]), _to_map(maps["a"]) if maps["a"] else None)
+        MatrixUnit(
+            *fragments(shape, width), _to_map(maps["c"]), *(_to_map(maps[use]) if use in maps else None for use in "ab")
+        )
         for shape in shapes
         if (maps := passed.get(str(shape))) and "subgroups" in passed
     ]
@@ -139,41 +141,46 @@ def _judge_matrices(backend: Backend, shape: MatrixShape, width: int, shader: Sh
     except OutOfMemoryError:
         raise
     except (DeviceError, _ProbeError) as error:
-        log.info("%s: cannot reach the elements of a in %s: %s", backend.adapter.name, shape, error)
+        log.info("%s: cannot reach the elements of the operands of %s: %s", backend.adapter.name, shape, error)
     return _MatrixProbe(backend, shape, width, matrix_shader(shape, width, False), False).maps()
 
 
 class _MatrixProbe:
     """Arrays of a fragment's elements are indexed by position, then by lane."""
 
-    def __init__(self, backend: Backend, shape: MatrixShape, width: int, shader: Shader, opens_a: bool) -> None:
-        self._backend, self._shape, self._width, self._opens_a = backend, shape, width, opens_a
-        self._a, _, self._c = fragments(shape, width)
+    def __init__(self, backend: Backend, shape: MatrixShape, width: int, shader: Shader, opens: bool) -> None:
+        self._backend, self._shape, self._width, self._opens = backend, shape, width, opens
+        self._a, self._b, self._c = fragments(shape, width)
         self._pipeline = backend.build(shader)
 
     def maps(self) -> dict[str, Any]:
         _, m, n, k = self._shape
-        zero_a, zero_c = np.zeros((self._a.length, self._width)), np.zeros((self._c.length, self._width))
-        row, column = np.indices((m, k))
+        zeros = [np.zeros((fragment.length, self._width)) for fragment in (self._c, self._a, self._b)]
         # With an `a` that holds row numbers, or a `b` that holds column numbers, so does the product.
-        c_rows, *_, a_rows = self._multiply(row, np.eye(k, 1) * np.ones(n), zero_c, zero_a)
-        c_columns, *_ = self._multiply(np.eye(1, k) * np.ones((m, 1)), np.indices((k, n))[1], zero_c, zero_a)
-        maps = {"c": fit_map(c_rows, c_columns, m, n), "a": None}
-        if self._opens_a:
-            a_columns = self._multiply(column, np.zeros((k, n)), zero_c, zero_a)[-1]
-            maps["a"] = fit_map(a_rows, a_columns, m, k)
+        c_rows = self._multiply(np.indices((m, k))[0], np.eye(k, 1) * np.ones(n), *zeros)[0]
+        c_columns = self._multiply(np.eye(1, k) * np.ones((m, 1)), np.indices((k, n))[1], *zeros)[0]
+        places = {"c": (c_rows, c_columns)}
+        if self._opens:
+            rows, columns = (
+                self._multiply(*pair, *zeros) for pair in zip(np.indices((m, k)), np.indices((k, n)), strict=True)
+            )
+            places |= {"a": (rows[3], columns[3]), "b": (rows[5], columns[5])}
+        sizes = {"c": (m, n), "a": (m, k), "b": (k, n)}
+        maps = {use: fit_map(*place, *sizes[use]) for use, place in places.items()}
 
         random = np.random.default_rng(0)
-        a, b, c = (random.integers(-100, 100, size) for size in ((m, k), (k, n), (m, n)))
-        in_c = (c_rows.astype(int), c_columns.astype(int))
-        a_elements = a[a_rows.astype(int), a_columns.astype(int)] if self._opens_a else zero_a
-        products = self._multiply(a, b, c[in_c], a_elements)[:3]
-        for got, source in zip(products, ("memory", "transposed memory", "its elements"), strict=False):
-            if not np.array_equal(got, (a @ b + c)[in_c]):
-                raise _ProbeError(f"a product with `a` from {source} is wrong")
+        c, a, b = whole = [random.integers(-100, 100, size) for size in sizes.values()]
+        indices = [(row.astype(int), column.astype(int)) for row, column in places.values()]
+        elements = [matrix[index] for matrix, index in zip(whole, indices, strict=False)]
+        results = self._multiply(a, b, *elements, *zeros[len(elements) :])
+        sources = {0: "memory", 1: "transposed memory", 2: "the elements of `a`", 4: "the elements of `b`"}
+        for number, got in enumerate(results):
+            if number in sources and not np.array_equal(got, (a @ b + c)[indices[0]]):
+                raise _ProbeError(f"a product from {sources[number]} is wrong")
         return maps
 
-    def _multiply(self, a: Array, b: Array, c_elements: Array, a_elements: Array) -> list[Array]:
+    def _multiply(self, a: Array, b: Array, *elements: Array) -> list[Array]:
+        """`elements` are those of `c`, `a` and `b`."""
         operand, width = self._shape.operand, self._width
         stride, length = tile_items(self._shape, width)
         tiles = np.zeros((4, length * ITEM_BYTES), np.uint8)
@@ -182,8 +189,8 @@ class _MatrixProbe:
             tile[: len(rows) * stride * ITEM_BYTES].reshape(len(rows), -1)[:, : rows.shape[1]] = rows
         wide = np.float32 if operand.kind == "f" else np.int32
         words = [tiles.view(wide).reshape(-1, width, 4).transpose(0, 2, 1).reshape(-1, width)]
-        words += [elements.astype(wide) for elements in (c_elements, a_elements)]
-        lengths = [self._c.length] * 2 + [self._c.length, self._a.length] * self._opens_a
+        words += [each.astype(wide) for each in elements]
+        lengths = [self._c.length] * 2 + [self._c.length, self._a.length, self._c.length, self._b.length] * self._opens
         result = _run(self._backend, self._pipeline, np.concatenate(words), sum(lengths))
         return np.split(result.view(wide), np.cumsum(lengths[:-1]))
 
