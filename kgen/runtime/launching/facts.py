@@ -92,7 +92,7 @@ def _extent_fact(value: int, elements: int) -> Fact:
         return Fact(typical, 0, _LARGE_CALL, _multiple(value, (4,)))
     place = bisect_left(_EXTENT_CLASSES, value)
     if place == 0:
-        return _literal(1) if value == 1 else Fact(typical, 0, _EXTENT_CLASSES[0])
+        return _literal(value) if value < 2 else Fact(value, 2, _EXTENT_CLASSES[0])
     multiple = _multiple(value, (16, 4))
     low, high = _EXTENT_CLASSES[place - 1] + 1, _EXTENT_CLASSES[place]
     return Fact(value, -(-low // multiple) * multiple, high // multiple * multiple, multiple)
