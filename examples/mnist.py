@@ -1,8 +1,8 @@
 """Trains an MLP or a CNN to read handwritten digits. Needs the extra "examples".
 
-    python examples/mnist.py cnn --download     MNIST, fetched into the folder mnist
-    python examples/mnist.py mlp --data FOLDER  MNIST's four files, gzipped or not
-    python examples/mnist.py cnn --digits       the 1,797 small digits that scikit-learn ships
+python examples/mnist.py cnn --download     MNIST, fetched into the folder mnist
+python examples/mnist.py mlp --data FOLDER  MNIST's four files, gzipped or not
+python examples/mnist.py cnn --digits       the 1,797 small digits that scikit-learn ships
 """
 
 import argparse

@@ -1,12 +1,14 @@
-"""Loads that are rewritten to move whole vectors give the same answers."""
+"""Addresses that are rewritten for speed give the same answers."""
 
 import numpy as np
 import pytest
 
 import kgen as kg
 from examples.kernels import conv2d, matmul
+from kgen.ir.nodes import walk
 from kgen.runtime.device import from_backend
 from kgen.runtime.kernels import last_plan
+from kgen.runtime.launching import facts
 from kgen.runtime.simulator import SimulatorBackend, tensor_core_target
 
 
@@ -36,3 +38,21 @@ def test_a_window_of_one_position_is_read_in_vectors():
     np.testing.assert_array_equal(kernel(x, w), np.einsum("bcyx,fc->bfyx", x, w[:, :, 0, 0]))
     (dispatch,) = last_plan(kernel).steps
     assert 1 not in read_widths(dispatch)
+
+
+def split_positions(x, n):
+    """The axes are fused, so each thread divides its position by the uniform."""
+    i, j = kg.arange(x.shape[0]), kg.arange(n.shape[0])
+    return (i * 1024 + j).order(i, j)
+
+
+def test_positions_that_are_divided_in_floats_are_exact(plain_gpu, monkeypatch):
+    monkeypatch.setattr(facts, "_SMALL_CALL", 4)
+    monkeypatch.setattr(facts, "_LARGE_CALL", 8)
+    monkeypatch.setattr(facts, "_EXTENT_CLASSES", (1, 724))  # Its square is the most that is divided so.
+    kernel = kg.kernel(split_positions, shapes="uniform")
+    with plain_gpu:
+        for width in range(8, 724, 11):
+            found = kernel(np.zeros(724, "f4"), np.zeros(width, "f4"))
+            np.testing.assert_array_equal(found, np.arange(724)[:, None] * 1024 + np.arange(width))
+    assert [node.type for node in walk(last_plan(kernel).steps[0].shader.body) if node.op == "div"] == [kg.f32]

@@ -413,7 +413,7 @@ def planned(kernel, shapes, dtypes, wanted=None, **constants):
         function = differentiate(function, wanted, [0])
     target = dataclasses.replace(target, limits=dataclasses.replace(target.limits, compute_units=132))
     plan = compile_plan(function, {name: Fact(n, n, n) for name, n in extents.items()}, target)
-    return plan, max(tensor.size.evaluate(extents) for tensor in plan.tensors)
+    return plan, max(tensor.size.evaluate(extents) for tensor in plan.tensors if not tensor.name.startswith("packed_"))
 
 
 @pytest.mark.parametrize(
@@ -431,6 +431,8 @@ def test_the_gradients_of_a_product_are_products_on_matrix_units(kernel, shapes,
     assert sum("f16 matrices" in str(dispatch.schedule) for dispatch in plan.dispatches()) == 2
     assert {node.attrs["mode"] for node in walk(plan.function.body) if node.op == "store"} == {"set"}
     assert largest == np.prod(shapes[0])
+    # A repacked operand gains only its border.
+    assert all(tensor.size.literal <= 32 * 128 * 58 * 58 for tensor in plan.tensors)
 
 
 @pytest.mark.parametrize("constants", [{}, {"of_values": False}, {"of_values": True}])

@@ -105,6 +105,19 @@ def test_expressions_survive_text_and_pickling(random):
     assert pickle.loads(pickle.dumps(exprs)) == exprs
 
 
+@seeded
+@given(worlds)
+def test_expanding_remainders_keeps_values(random):
+    grid, pairs = world(random)
+    for expr, values in pairs:
+        assert (at(index.without_remainders(expr), grid) == values).all(), expr
+
+
+def test_an_index_that_is_put_together_again_loses_its_divisions():
+    x, a, b = variable("x"), variable("a", 1, 9), variable("b", 1, 9)
+    assert index.without_remainders(x // (a * b) * a * b + x // a % b * a + x % a) == x
+
+
 def test_a_remainder_by_an_empty_extent_stays_zero():
     assert (variable("x") % (2 * variable("n")) % 2).evaluate({"x": 1, "n": 0}) == 0
 

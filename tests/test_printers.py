@@ -217,7 +217,7 @@ def test_loops_and_variables(route):
     p = Program()
     out = p.output((3, 8))
     a, b, total = p.var(p.int(0), "a"), p.var(p.int(1), "b"), p.var(p.int(0), "total")
-    with p.count(p.int(1), p.op("mul", p.thread, 2), step=2) as counter:
+    with p.count(p.int(1), p.op("mul", p.thread, 2), step=2, rolled=True) as counter:
         old_a, old_b = p.get(a), p.get(b)
         following = p.op("add", old_a, p.get(b))
         p.set(a, old_b)

@@ -242,6 +242,13 @@ def test_a_convolution_makes_no_matrix_of_patches(dtype):
     assert plan.count("matrix_multiply") > 0 if dtype == "f16" else plan.products_per_load >= 16
 
 
+@pytest.mark.parametrize(("batch", "dispatches"), [(1, 1), (32, 3)])
+def test_only_a_large_convolution_is_worth_repacking_for_matrix_units(batch, dispatches):
+    plan = Plan(kernels.conv2d, f"f16[{batch}, 128, 56, 56], f16[128, 128, 3, 3]", pad=1)
+    assert len(plan.dispatches) == dispatches
+    assert batch == 1 or plan.narrowest("packed_x#3", "packed_w#4") == 16
+
+
 @pytest.mark.parametrize(
     ("kernel", "signature", "constants"),
     [

@@ -38,9 +38,9 @@ MUTATIONS = [
     ),
     Mutation(
         "no barrier between slabs",
-        "compiler/lowering/products.py",
-        "(number)\n        team.barrier()",
-        "(number)",
+        "compiler/lowering/slabs.py",
+        "number * self._slab)\n            team.barrier()",
+        "number * self._slab)",
     ),
     Mutation(
         "no barrier before a store in place",
@@ -56,11 +56,11 @@ MUTATIONS = [
     ),
     Mutation(
         "no tail mask in products",
-        "compiler/lowering/products.py",
-        "guards = self.context.present(self.over,",
-        "guards = self.context.present((),",
+        "compiler/lowering/slabs.py",
+        "guards = self._context.present(self._over,",
+        "guards = self._context.present((),",
     ),
-    Mutation("rows of a slab end apart", "compiler/lowering/products.py", "if self.stretch.diverges:", "if False:"),
+    Mutation("rows of a slab end apart", "compiler/lowering/slabs.py", "if stretch.diverges:", "if False:"),
     Mutation("no causal mask", "compiler/lowering/context.py", "if tile.stretch.loose and", "if False and"),
     Mutation(
         "the identity of a float max is finite",
@@ -133,6 +133,27 @@ MUTATIONS = [
         "compiler/lowering/memory.py",
         "self._index.less(first - 1, item)",
         "self._index.less(first, item)",
+    ),
+    Mutation(
+        "a huge divisor is not scaled",
+        "compiler/numerics/__init__.py",
+        "floats.divide(*terms) if self._guarded else ",
+        "",
+        ("tests/test_numerics.py",),
+    ),
+    Mutation(
+        "a streamed operand's partner keeps its order",
+        "compiler/lowering/matrices.py",
+        "first.order if isinstance(first, StreamedPanel) else ",
+        "",
+        ("tests/test_products.py",),
+    ),
+    Mutation(
+        "whole words are stored at any address",
+        "compiler/lowering/accesses.py",
+        "addresses[::count])), count - 1)",
+        "addresses[::count])), 0)",
+        ("tests/test_products.py",),
     ),
     Mutation(
         "the cache key lacks divisibility",

@@ -306,4 +306,9 @@ class Printer(ABC):
         counter = self.names.fresh(node.body.params[0].name or "step")
         self._code[node.body.params[0]] = Code(counter)
         start, step = self.declaration(counter, i32, args[0].text, True), self.literal(node.attrs["step"], i32)
-        return f"for ({start}; {counter} < {args[1].within(SUM)}; {counter} += {step.text})"
+        hint = self.rolled() if node.attrs.get("rolled") else ""
+        return f"{hint}for ({start}; {counter} < {args[1].within(SUM)}; {counter} += {step.text})"
+
+    def rolled(self) -> str:
+        """What stands before a loop that the driver should not unroll, if the language can say so."""
+        return ""

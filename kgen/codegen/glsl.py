@@ -158,6 +158,10 @@ class _GlslPrinter(Printer):
     def declaration(self, name: str, type: Type, value: str, mutable: bool) -> str:
         return f"{self.type_name(type)} {name} = {value}"
 
+    def rolled(self) -> str:
+        self._extensions.add("GL_EXT_control_flow_attributes")
+        return "[[dont_unroll]] "
+
     def zero(self, type: Type) -> str:
         return f"{self.type_name(type)}(0)"
 

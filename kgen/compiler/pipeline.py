@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 
 from kgen.compiler.lowering.dispatch import lower
-from kgen.compiler.planning.addresses import align_operands, simplify_indices
+from kgen.compiler.planning.addresses import simplify_indices
 from kgen.compiler.planning.bindings import split_wide_statements
 from kgen.compiler.planning.bounds import check_bounds
 from kgen.compiler.planning.chains import cut_chains
 from kgen.compiler.planning.loops import flatten_tiles, place_loops
 from kgen.compiler.planning.materialize import materialize
 from kgen.compiler.planning.pooling import fit_bindings
+from kgen.compiler.planning.repacking import repack_operands
 from kgen.compiler.planning.specialize import specialize
 from kgen.compiler.planning.splits import split_long
 from kgen.compiler.planning.stages import Repeated, Stage, form_stages
@@ -47,7 +48,7 @@ def _plan(function: Function, work: Work, choose: Chooser | None) -> Plan:
     widen_accumulation(work)
     forward_stores(work)
     simplify_indices(work)
-    align_operands(work)
+    repack_operands(work)
     cut_chains(work)
     materialize(work)
     split_wide_statements(work)

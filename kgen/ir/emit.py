@@ -147,10 +147,10 @@ class Emitter:
                 yield
 
     @contextmanager
-    def count(self, start: Node, stop: Node, step: int = 1, name: str = "") -> Iterator[Node]:
+    def count(self, start: Node, stop: Node, step: int = 1, name: str = "", rolled: bool = False) -> Iterator[Node]:
         """A `for`; gives its counter."""
         counter = Node("param", i32, name=name)
-        with self._inside(self.add("for", None, start, stop, step=step), counter):
+        with self._inside(self.add("for", None, start, stop, step=step, rolled=rolled), counter):
             yield counter
 
     @contextmanager

@@ -231,6 +231,23 @@ def clamped(value: Expr) -> Expr:
     return _apply("max", Expr(0), rest, max(rest.low, 0), max(rest.high, 0)) * factor
 
 
+def without_remainders(value: Expr) -> Expr:
+    """An equal expression, with each remainder by a uniform as a difference, and quotients of quotients as one.
+
+    Its range is looser. But where an index was taken apart and is put together again, divisions cancel.
+    """
+
+    def expand(atom: Atom) -> Expr:
+        if atom.operator not in ("//", "%") or atom.operands[1].literal is not None or atom.operands[1].low <= 0:
+            return _of(atom)
+        a, b = atom.operands
+        inner = a.atom.operands if a.atom and a.atom.operator == "//" and a.atom.operands[1].low > 0 else (a, Expr(1))
+        quotient = inner[0] // (inner[1] * b)
+        return quotient if atom.operator == "//" else a - quotient * b
+
+    return value._map(expand)
+
+
 def at_most(a: Expr | int, b: Expr | int) -> bool:
     """True only if `a <= b` can be proved."""
     return _never_positive(as_expr(a) - b, 4)

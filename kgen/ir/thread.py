@@ -10,6 +10,7 @@ builtin                              name        As i32: thread (in the workgrou
                                                  subgroup_width, and group_z: a 0 that no driver knows to be one.
 add sub mul neg                                  Integers wrap.
 div rem                                          Integers: only for a dividend >= 0 and a divisor > 0. No float rem.
+                                                 A float divisor above 2^126 may count as infinite.
 min max abs                                      min and max are undefined on NaN.
 lt le eq ne                                      On NaN, as the device does. eq and ne take bools too.
 and or xor not                                   Bitwise on integers, logical on bools.
@@ -35,7 +36,8 @@ atomic          index value          buffer,     `kind` is add, min, max, and, o
                                      kind        `load` and `store` are atomic too.
 exchange        index expected new   buffer      Compare and swap; true if it stored. It may fail for no reason.
 if              condition                        With a block, and no else.
-for             start stop           step        Block: counter. Runs while counter < stop; `step` is a literal > 0.
+for             start stop           step,       Block: counter. Runs while counter < stop; `step` is a literal > 0.
+                                     rolled      `rolled` asks the driver not to unroll it.
 loop                                             With a block, until a `break_if` directly in that block.
 break_if / exit_if  condition                    `exit_if` ends the thread, and stands only at the top level.
 barrier                              storage     For the workgroup and its shared memory; storage buffers too, if set.

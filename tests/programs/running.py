@@ -1,16 +1,22 @@
 """Runs a program's source on a device and on the oracle, and compares all that it returns or changes."""
 
+import contextlib
 import functools
 import hashlib
 import linecache
 import math
 import random
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
 
 import kgen as kg
+from kgen.compiler.lowering import sweeps
+from kgen.compiler.planning import repacking
+from kgen.compiler.scheduling import tiling
 from kgen.runtime.device import steered
+from kgen.runtime.launching import facts
 
 _TYPES = {
     "f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16, "i64": np.int64, "i32": np.int32,
@@ -119,6 +125,18 @@ def _any_schedule(draw, schedules):
     return draw.randrange(max(len(schedules) - (not is_short), 1))
 
 
+@contextlib.contextmanager
+def as_if_large():
+    """Plans small calls with the means that only large ones are worth."""
+    with (
+        mock.patch.multiple(facts, _SMALL_CALL=4, _LARGE_CALL=8),
+        mock.patch.multiple(repacking, _REUSES=4, _WORTH_TWO_LAUNCHES=1),
+        mock.patch.multiple(tiling, _STREAMED_ROWS=1),
+        mock.patch.multiple(sweeps, _CHUNKS_TO_SPLIT=1),
+    ):
+        yield
+
+
 def disagreement(source, device, seed):
     """None if the device gives just what the oracle does. `seed` decides the data and the schedules."""
     module, draw = load(source), random.Random(seed)
@@ -126,8 +144,9 @@ def disagreement(source, device, seed):
         device = steered(device, choose=functools.partial(_any_schedule, draw))
     longest = max(map(max, module["CALLS"]))
     oracle = steered(kg.device("cpu"), chunk=draw.choice([None, longest // 3 + 1]))
-    for sizes in module["CALLS"]:
-        want = _outcome(module, oracle, sizes, seed)
-        if wrong := _difference(_outcome(module, device, sizes, seed), want):
-            return f"with sizes {sizes}, {wrong}"
+    with as_if_large() if draw.random() < 0.5 else contextlib.nullcontext():
+        for sizes in module["CALLS"]:
+            want = _outcome(module, oracle, sizes, seed)
+            if wrong := _difference(_outcome(module, device, sizes, seed), want):
+                return f"with sizes {sizes}, {wrong}"
     return None

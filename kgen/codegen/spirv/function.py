@@ -6,7 +6,7 @@ from collections.abc import Callable
 from kgen.codegen.analysis import coherent_buffers, is_outside, is_refused
 from kgen.codegen.spirv.memory import Memory
 from kgen.codegen.spirv.module import Module, u64
-from kgen.codegen.spirv.spec import BuiltIn, Capability, Decoration, Glsl, Op, Scope, Semantics, Storage
+from kgen.codegen.spirv.spec import BuiltIn, Capability, Decoration, Glsl, LoopControl, Op, Scope, Semantics, Storage
 from kgen.ir.nodes import Block, Node, walk
 from kgen.ir.thread import Shader
 from kgen.ir.types import DType, Fragment, Type, Vector, boolean, f16, f32, i32, u8, u16, u32
@@ -298,12 +298,18 @@ class FunctionWriter:
     def _write_matrix(self, node: Node) -> int:
         assert isinstance(node.type, Fragment)
         first, element = node.args[0], node.type.element
-        matrix = self._result(node, Op.CompositeConstruct, self._convert(self._ids[first], first.dtype, element))
+        matrix = self._result(node, Op.CompositeConstruct, self._element(first, element))
         for position, arg in enumerate(node.args):
             if arg is not first:
-                value = self._convert(self._ids[arg], arg.dtype, element)
-                matrix = self._result(node, Op.CompositeInsert, value, matrix, position)
+                matrix = self._result(node, Op.CompositeInsert, self._element(arg, element), matrix, position)
         return matrix
+
+    def _element(self, value: Node, dtype: DType) -> int:
+        """A half that was just unpacked is taken from its word, so that the driver need not move it."""
+        if dtype == f16 and value.op == "extract" and value.args[0].op == "unpack_half":
+            pair = self._bitcast(self._ids[value.args[0].args[0]], Vector(f16, 2))
+            return self._module.value(Op.CompositeExtract, self._module.type(f16), pair, value.attrs["position"])
+        return self._convert(self._ids[value], value.dtype, dtype)
 
     def _write_matrix_multiply(self, node: Node) -> int:
         types = [matrix.type for matrix in (*node.args, node) if isinstance(matrix.type, Fragment)]
@@ -338,12 +344,12 @@ class FunctionWriter:
         self._module.statement(Op.Branch, self._loop_ends[-1])
         self._module.label(end)
 
-    def _open_loop(self) -> tuple[int, int]:
+    def _open_loop(self, rolled: bool = False) -> tuple[int, int]:
         """Opens a loop's first block, and gives the labels of its header and of its last block."""
         module = self._module
         header, first, last, end = (module.new_id() for _ in range(4))
         self._go_on_to(header)
-        module.statement(Op.LoopMerge, end, last, 0)
+        module.statement(Op.LoopMerge, end, last, LoopControl.DontUnroll if rolled else 0)
         self._go_on_to(first)
         self._loop_ends.append(end)
         return header, last
@@ -363,7 +369,7 @@ class FunctionWriter:
         integer, inside = module.type(i32), module.new_id()
         variable = module.variable(Storage.Function, integer, counter.name)
         module.statement(Op.Store, variable, start)
-        header, last = self._open_loop()
+        header, last = self._open_loop(node.attrs.get("rolled", False))
         self._ids[counter] = module.value(Op.Load, integer, variable)
         goes_on = module.value(Op.SLessThan, module.type(boolean), self._ids[counter], stop)
         module.statement(Op.BranchConditional, goes_on, inside, self._loop_ends[-1])

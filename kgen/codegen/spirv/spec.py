@@ -151,6 +151,10 @@ class BuiltIn:
     SubgroupLocalInvocationId = 41
 
 
+class LoopControl:
+    DontUnroll = 2
+
+
 class Scope:
     Device = 1
     Workgroup = 2

@@ -13,8 +13,9 @@ from kgen.compiler.lowering.memory import Fetched
 from kgen.compiler.lowering.tiles import Frame, occupied
 from kgen.compiler.planning.graph import is_injective
 from kgen.compiler.planning.stores import combining_op
+from kgen.compiler.planning.strides import contiguous_axis
 from kgen.compiler.scheduling.dims import Dim, Run, address_runs
-from kgen.ir.index import Expr
+from kgen.ir.index import Expr, at_most
 from kgen.ir.nodes import Node
 from kgen.ir.tensor import Tensor, fill_of, stored
 from kgen.ir.types import carrier, i32, u32
@@ -34,7 +35,7 @@ def _address(context: Context, access: Node, tensor: Tensor, dims: Sequence[Dim]
     exists: list[Guard] = [()] * count
     in_range = list(exists)
     for run in address_runs(context.work, context.dims, access, tensor):
-        own, terms, guards, is_bare = _terms(context, run, frame)
+        own, terms, guards, is_bare = _terms(context, run, frame, "covered" in access.attrs)
         spread = context.spread([term * run.stride for term in terms], own, dims, frame)
         addresses = [address + term for address, term in zip(addresses, spread, strict=True)]
         if any(guards):
@@ -43,15 +44,19 @@ def _address(context: Context, access: Node, tensor: Tensor, dims: Sequence[Dim]
     return _Addressed(addresses, exists, in_range)
 
 
-def _terms(context: Context, run: Run, frame: Frame) -> tuple[tuple[Dim, ...], list[Expr], list[Guard], bool]:
+def _terms(
+    context: Context, run: Run, frame: Frame, is_covered: bool
+) -> tuple[tuple[Dim, ...], list[Expr], list[Guard], bool]:
     if run.node is None:
         tile = frame[context.dims.holding[run.axes[0]]]
         return (tile.dim,), tile.coordinates(run.axes), context.inside(tile), True
     own = context.dims_of(run.node)
     terms = context.exprs(run.node, own, frame)
+    if is_covered:
+        return own, terms, context.present(own, own, frame), True
     if run.node.op == "index" and own[0].extent is None:
         tile = frame[own[0]]
-        if tile.stretch.start.low >= 0 and tile.stretch.stop == run.extent:
+        if tile.stretch.start.low >= 0 and at_most(tile.stretch.stop, run.extent):
             return own, terms, context.inside(tile), True
     return own, terms, [context.index.within(term, run.extent) for term in terms], False
 
@@ -121,19 +126,68 @@ def prepare_store(context: Context, store: Node, dims: Sequence[Dim], frame: Fra
             for d in dims
         )
     )
-    return functools.partial(write_tile, context, store, addresses, values, guards, overhangs)
+    return functools.partial(
+        write_tile, context, store, addresses, values, guards, overhangs, _may_fill_words(context, store, dims, frame)
+    )
+
+
+def _may_fill_words(context: Context, store: Node, dims: Sequence[Dim], frame: Frame) -> bool:
+    """Whether neighbouring registers are the elements of a word, if the uniform strides turn out to be even."""
+    tensor, held = store.attrs["tensor"], [dim for dim in dims if len(frame[dim].offsets) > 1]
+    count = context.memory.per_word(tensor)
+    if count == 1 or not held or all(stride.literal is not None for stride in context.work.storage[tensor].strides):
+        return False
+    return frame[held[-1]].offsets[:count] == [*range(count)] and contiguous_axis(context.work, store) in held[-1].axes
 
 
 def write_tile(
-    context: Context, store: Node, addresses: list[Expr], values: list[Node], guards: list[Guard], overhangs: bool
+    context: Context,
+    store: Node,
+    addresses: list[Expr],
+    values: list[Node],
+    guards: list[Guard],
+    overhangs: bool,
+    may_fill_words: bool = False,
 ) -> None:
+    tensor, is_plain, emitter = store.attrs["tensor"], store.attrs["mode"] == "set", context.emitter
+    if is_plain and context.memory.store(tensor, addresses, values, guards, overhangs):
+        return
+    otherwise = None
+    if is_plain and may_fill_words:
+        count, index = context.memory.per_word(tensor), context.index
+        fills = _fill_words(context, addresses, guards, count)
+        aligned = [
+            index.expr(index.node(first)) // count * count + n for first in addresses[::count] for n in range(count)
+        ]
+        with emitter.when(fills):
+            shared = [guard for guard in guards[::count] for _ in range(count)]
+            is_stored = context.memory.store(tensor, aligned, values, shared, False)
+        otherwise = emitter.op("not", fills) if is_stored else None
+    with emitter.when(otherwise):
+        _write_each(context, store, addresses, values, guards)
+
+
+def _fill_words(context: Context, addresses: list[Expr], guards: list[Guard], count: int) -> Node:
+    """That each `count` registers of this thread are one word, of which all is stored or none."""
+    emitter, index = context.emitter, context.index
+    index.share(addresses)
+    low_bits = emitter.op("and", index.join("or", map(index.node, addresses[::count])), count - 1)
+    strays = dict.fromkeys(address - addresses[n - n % count] - n % count for n, address in enumerate(addresses))
+    conditions = [emitter.op("eq", index.join("or", [low_bits, *(index.node(s) for s in strays if s != 0)]), 0)]
+    for n, guard in enumerate(guards):
+        first = guards[n - n % count]
+        own, theirs = (tuple(c for c in a if c not in b) for a, b in ((guard, first), (first, guard)))
+        conditions += [emitter.op("eq", index.holds(own), index.holds(theirs))] if own or theirs else []
+    return index.join("and", conditions)
+
+
+def _write_each(context: Context, store: Node, addresses: list[Expr], values: list[Node], guards: list[Guard]) -> None:
     tensor, mode, memory = store.attrs["tensor"], store.attrs["mode"], context.memory
-    if mode == "set" and memory.store(tensor, addresses, values, guards, overhangs):
+    if memory.stores_directly(tensor):
+        memory.store_directly(tensor, addresses, values, guards)
         return
     for address, value, guard in zip(addresses, values, guards, strict=True):
-        if memory.stores_directly(tensor):
-            memory.store_directly(tensor, address, value, guard)
-        elif mode == "set" and is_injective(store):
+        if mode == "set" and is_injective(store):
             memory.store_part(tensor, address, value, guard)
         elif mode != "set" and tensor.dtype in (i32, u32) and not context.work.storage[tensor].pooled:
             memory.accumulate(tensor, address, value, guard, mode)

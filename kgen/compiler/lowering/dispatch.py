@@ -105,9 +105,10 @@ def _bind_grid(context: Context, section: range | None) -> tuple[Frame, list[Exp
     rest, frame = index.name(number, 0, min(groups.high, MAX_ELEMENTS) - 1), {}
     if section:
         rest += section.start
+    outermost = next((dim for dim in tiles if counts[dim] != 1), None)
     for dim in reversed(tiles):
         size = 1 << len(tiles[dim])
-        block, rest = (rest, Expr(0)) if dim is context.dims.grid[0] else divmod(rest, counts[dim])[::-1]
+        block, rest = (rest, Expr(0)) if dim is outermost else divmod(rest, counts[dim])[::-1]
         node = index.node(block)
         node.name = node.name or f"{dim}_tile"
         first, last = 0, min(counts[dim].high - 1, MAX_ELEMENTS // size)

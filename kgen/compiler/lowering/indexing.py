@@ -1,14 +1,15 @@
 """Turns index expressions and their comparisons into thread IR."""
 
 import functools
-from collections.abc import Iterable
+import math
+from collections.abc import Collection, Iterable, Iterator
 
 from kgen.compiler.numerics import Numerics
 from kgen.compiler.planning.graph import fits_i32
 from kgen.ir.emit import Emitter
-from kgen.ir.index import INT_MAX, INT_MIN, Atom, Expr, Monomial, as_expr, less, variable
+from kgen.ir.index import INT_MAX, INT_MIN, Atom, Expr, Monomial, Terms, as_expr, less, variable, without_remainders
 from kgen.ir.nodes import Node
-from kgen.ir.types import boolean, i32, u32
+from kgen.ir.types import boolean, f32, i32, u32
 
 Value = Node | Expr
 """An i32 stays an expression for as long as it can, since only those can be proved in range or aligned."""
@@ -17,8 +18,23 @@ Guard = tuple[Node, ...]
 """Conditions that must all hold. They are kept apart so that equal guards can be told."""
 
 
+_EXACT_IN_FLOATS = 2**19
+"""`(a + 0.5) / b` is at least `0.5 / b` from a whole number. Below this `a`, that is eight ulps or more."""
+
+
 def both(*guards: Guard) -> Guard:
     return tuple(dict.fromkeys(condition for guard in guards for condition in guard))
+
+
+def _divisions(value: Expr) -> int:
+    """How many distinct divisions by uniforms it takes."""
+    found, pending = set(), [value]
+    while pending:
+        for atom in (atom for monomial, _ in pending.pop().terms for atom in monomial):
+            pending += atom.operands
+            if atom.operator in ("//", "%") and atom.operands[1].terms:
+                found.add(atom.operands)
+    return len(found)
 
 
 class Indexer:
@@ -53,17 +69,40 @@ class Indexer:
         key = ("terms", value.terms)
         total: Node | None = emitter.recall(key)
         if total is None:
-            # What changes least is summed first, so that the driver can keep it out of loops.
-            for monomial, coefficient in sorted(
-                value.terms, key=lambda term: (max(map(self._age, term[0])), term[1] < 0)
-            ):
-                term = self._term(monomial, abs(coefficient) if total else coefficient)
-                total = emitter.op("add" if coefficient > 0 else "sub", total, term) if total else term
+            whole = Expr(0, value.terms)
+            shorter = without_remainders(whole) if _divisions(whole) > 1 else whole
+            total = self.node(shorter) if _divisions(shorter) < _divisions(whole) else self._sum(value.terms)
             emitter.remember(key, total)
-        assert total is not None
         return (
             emitter.op("add" if value.constant > 0 else "sub", total, abs(value.constant)) if value.constant else total
         )
+
+    def _sum(self, terms: Terms) -> Node:
+        """What changes least is summed first, so that the driver can keep it out of loops."""
+        total = None
+        for monomial, coefficient, factor in sorted(
+            self._factored(terms), key=lambda term: (max(map(self._age, term[0]), default=0), term[1] < 0)
+        ):
+            term = self._term(factor, monomial, abs(coefficient) if total else coefficient)
+            total = self._emitter.op("add" if coefficient > 0 else "sub", total, term) if total else term
+        assert total is not None
+        return total
+
+    def share(self, values: Collection[Expr]) -> None:
+        """Prepares the nodes of addresses that differ by more than constants, so that each costs one more sum."""
+        distinct = list(dict.fromkeys(value.terms for value in values))
+        common = set(distinct[0]).intersection(*distinct)
+        for terms in distinct if len(distinct) > 1 else ():
+            if self._emitter.recall(("terms", terms)) is None:
+                parts: list[Terms] = [(), (), ()]
+                for term in terms:
+                    parts[0 if term in common else 1 if any(map(self._age, term[0])) else 2] += (term,)
+                nodes = [self.node(Expr(0, part)) for part in parts if part]
+                if nodes:
+                    self._emitter.remember(("terms", terms), functools.reduce(self._add, nodes))
+
+    def _add(self, a: Node, b: Node) -> Node:
+        return self._emitter.op("add", a, b)
 
     def _age(self, atom: Atom) -> int:
         if atom not in self._ages:
@@ -71,8 +110,22 @@ class Indexer:
             self._ages[atom] = int(atom.text[1:]) if atom.text in self._nodes else max(inner, default=0)
         return self._ages[atom]
 
-    def _term(self, monomial: Monomial, coefficient: int) -> Node:
-        factors = map(self._atom, sorted(monomial, key=self._age))
+    def _factored(self, terms: Terms) -> Iterator[tuple[Monomial, int, Expr | None]]:
+        """Gathers terms that differ only in their uniforms, so that a stride which is a polynomial is computed once."""
+        groups: dict[Monomial, list[tuple[Monomial, int]]] = {}
+        for monomial, coefficient in terms:
+            moving = tuple(atom for atom in monomial if self._age(atom))
+            groups.setdefault(moving, []).append((tuple(atom for atom in monomial if atom not in moving), coefficient))
+        for moving, group in groups.items():
+            common = math.gcd(*(coefficient for _, coefficient in group))
+            if len(group) > 1 and (moving or len(groups) > 1 or common > 1):
+                rest = tuple(sorted((fixed, c // common) for fixed, c in group if fixed))
+                yield moving, common, Expr(dict(group).get((), 0) // common, rest)
+            else:
+                yield from ((fixed + moving, coefficient, None) for fixed, coefficient in group)
+
+    def _term(self, factor: Expr | None, monomial: Monomial, coefficient: int) -> Node:
+        factors = [*([self.node(factor)] if factor else []), *map(self._atom, sorted(monomial, key=self._age))]
         term = functools.reduce(lambda a, b: self._emitter.op("mul", a, b), factors)
         return term if coefficient == 1 else self._emitter.op("mul", term, coefficient)
 
@@ -91,14 +144,24 @@ class Indexer:
                 "floordiv" if is_quotient else "mod", i32, [self.node(a), self.node(b)], [i32] * 2
             )
         divisor = self.node(b) if b.low > 0 else emitter.op("max", self.node(b), 1)
-        operands = [
-            emitter.const(n.attrs["value"], u32) if n.op == "const" else emitter.bitcast(n, u32)
-            for n in (self.node(a), divisor)
-        ]
-        quotient = emitter.bitcast(emitter.op("div", *operands), i32)
+        quotient = self._quotient(a, divisor)
         result = quotient if is_quotient else emitter.op("sub", self.node(a), emitter.op("mul", quotient, divisor))
         # A position is divided by an empty extent only where it is absent, so any result in range will do there.
         return result if b.low > 0 or self._age(atom) else emitter.select(emitter.op("lt", 0, self.node(b)), result, 0)
+
+    def _quotient(self, dividend: Expr, divisor: Node) -> Node:
+        """GPUs have no integer division. Drivers turn one by a constant into a product, and others into 15 steps."""
+        emitter, node = self._emitter, self.node(dividend)
+        if divisor.op != "const" and dividend.high < _EXACT_IN_FLOATS:
+            reciprocal = emitter.op("div", 1.0, emitter.convert(divisor, f32))
+            return emitter.convert(
+                emitter.op("mul", emitter.op("add", emitter.convert(node, f32), 0.5), reciprocal), i32
+            )
+        operands = (
+            emitter.const(n.attrs["value"], u32) if n.op == "const" else emitter.bitcast(n, u32)
+            for n in (node, divisor)
+        )
+        return emitter.bitcast(emitter.op("div", *operands), i32)
 
     def less(self, a: Expr | int, b: Expr | int) -> Guard:
         key = ("less", a, b)

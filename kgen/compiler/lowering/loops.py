@@ -1,7 +1,6 @@
 """The user's loops, with their carried values in variables."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 
 from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.indexing import Value
@@ -49,7 +48,7 @@ def run_loop(context: Context, loop: Node, frame: Frame, effects: Callable[[Fram
             for n in live:
                 context.define(params[n], inner, list(map(emitter.get, variables[n])))
 
-        with _ROUNDS[loop.op](context, loop, frame, begin_round) as inner:
+        for inner in _ROUNDS[loop.op](context, loop, frame, begin_round):
             if effects:
                 effects(inner)
             lasts = {n: _next(context, loop, n, inner) for n in live}
@@ -99,7 +98,6 @@ def _rounds(context: Context, low: Expr, high: Expr, step: int) -> Expr:
     return context.index.name(count, 0, min(rounds.high, INT_MAX))
 
 
-@contextmanager
 def _range(context: Context, loop: Node, frame: Frame, begin_round: Callable[[Frame], None]) -> Iterator[Frame]:
     counter, step = loop.body.params[0], loop.attrs["step"]
     start, stop = own_bounds(context, loop.args[:2], frame)
@@ -115,15 +113,15 @@ def _range(context: Context, loop: Node, frame: Frame, begin_round: Callable[[Fr
         yield frame
 
 
-@contextmanager
 def _tiles(context: Context, loop: Node, frame: Frame, begin_round: Callable[[Frame], None]) -> Iterator[Frame]:
     (dim,) = context.dims.of(bound_axes(loop))
-    with Sweep(context, [dim], loop.args[:1], frame, context.dims_of(loop.args[0])).run([], together=True) as inner:
+    sweep = Sweep(context, [dim], loop.args[:1], frame, context.dims_of(loop.args[0]))
+    # Beside matrix units, masks are a large part of the work.
+    for inner in sweep.phases([], together=True, splits=bool(context.schedule.unit)):
         begin_round(inner)
         yield inner
 
 
-@contextmanager
 def _while(context: Context, loop: Node, frame: Frame, begin_round: Callable[[Frame], None]) -> Iterator[Frame]:
     condition, emitter = loop.body.results[0], context.emitter
     dims = context.dims_of(condition)
@@ -138,3 +136,4 @@ def _while(context: Context, loop: Node, frame: Frame, begin_round: Callable[[Fr
 
 
 _ROUNDS = {"range": _range, "tiles": _tiles, "while": _while}
+"""Each opens a loop, and gives the frame for its body. It may then open another, which goes on from there."""

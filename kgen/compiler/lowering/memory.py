@@ -3,7 +3,7 @@
 Narrow elements are packed in u32 words on every device. A buffer that is larger than one binding is bound in pages.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from kgen.compiler.lowering.indexing import Guard, Indexer
@@ -77,10 +77,10 @@ class Memory:
                 emitter.add("atomic", None, self._index.node(0), code, buffer=self._flag, kind="max")
 
     def _word_type(self, tensor: Tensor) -> DType:
-        is_raw = self._per_word(tensor) > 1 or self._work.storage[tensor].pooled
+        is_raw = self.per_word(tensor) > 1 or self._work.storage[tensor].pooled
         return u32 if is_raw or (tensor in self._summed and tensor.dtype == f32) else tensor.dtype
 
-    def _per_word(self, tensor: Tensor) -> int:
+    def per_word(self, tensor: Tensor) -> int:
         return 1 if self._work.storage[tensor].pooled else max(4 // tensor.dtype.itemsize, 1)
 
     def _widths(self, tensor: Tensor) -> list[int]:
@@ -144,7 +144,7 @@ class Memory:
 
     def fetch(self, tensor: Tensor, addresses: Sequence[Expr], guards: Sequence[Guard], load: Node) -> list[Fetched]:
         """Buffers are whole items long, so an item may be loaded if any one of its elements may."""
-        per_word, distinct = self._per_word(tensor), len(set(addresses))
+        per_word, distinct = self.per_word(tensor), len(set(addresses))
         is_written = self._work.storage[tensor].home in self._written
         moment = load if is_written else None
         for width in self._widths(tensor):
@@ -152,11 +152,13 @@ class Memory:
             items = self._items(addresses, length)
             if items and (width == 1 or distinct * (1 if is_written or width == 2 else 2) >= len(items) * length):
                 found = {}
+                self._index.share(items)
                 for item, registers in items.items():
                     guard = self._index.either(guards[r] for r in registers)
                     loaded = self._load(tensor, width, item, guard, moment)
                     found.update({r: Fetched(loaded, addresses[r].constant % length, guard) for r in registers})
                 return [found[register] for register in range(len(addresses))]
+        self._index.share(addresses)
         return [
             Fetched(self._load(tensor, 1, address // per_word, guard, moment), address % per_word, guard)
             for address, guard in zip(addresses, guards, strict=True)
@@ -177,7 +179,7 @@ class Memory:
         return found
 
     def element(self, tensor: Tensor, fetched: Fetched) -> Node:
-        (item, place, guard), per_word, emitter = fetched, self._per_word(tensor), self._emitter
+        (item, place, guard), per_word, emitter = fetched, self.per_word(tensor), self._emitter
         if isinstance(place, Expr):
             value = self._numerics.unpack(item, self._index.node(place), tensor.dtype)
         elif per_word > 1:
@@ -193,7 +195,7 @@ class Memory:
         self, tensor: Tensor, addresses: Sequence[Expr], values: list[Node], guards: Sequence[Guard], overhangs: bool
     ) -> bool:
         """Stores whole words, if the addresses allow. With `overhangs`, what a guard rules out is only padding."""
-        emitter, per_word = self._emitter, self._per_word(tensor)
+        emitter, per_word = self._emitter, self.per_word(tensor)
         for width in self._widths(tensor):
             length = width * per_word
             items = self._items(addresses, length) if length > 1 else {}
@@ -208,25 +210,36 @@ class Memory:
                 break
         else:
             return False
-        zero = emitter.const(0, carrier(tensor.dtype))
+        zero, writes = emitter.const(0, carrier(tensor.dtype)), []
+        self._index.share([item for item, _ in groups])
         for item, rs in groups:
             guard = guards[rs[0]]
             kept = [values[r] if guards[r] == guard else self._index.masked(values[r], guards[r], zero) for r in rs]
             whole = emitter.vector([self._word(tensor, kept[n : n + per_word]) for n in range(0, length, per_word)])
             for buffer, index, is_here in self._places(tensor, width, item):
-                with emitter.when(self._index.condition(guard + is_here)):
-                    emitter.store(buffer, index, whole)
+                writes.append((guard + is_here, Node("store", None, (index, whole), {"buffer": buffer})))
+        self._write(writes)
         return True
 
+    def _write(self, writes: Iterable[tuple[Guard, Node]]) -> None:
+        """Emits stores whose order is free, with one branch for all that have the same guard."""
+        branches: dict[Guard, list[Node]] = {}
+        for guard, store in writes:
+            branches.setdefault(guard, []).append(store)
+        for guard, stores in branches.items():
+            with self._emitter.when(self._index.condition(guard)):
+                for store in stores:
+                    self._emitter.add(store.op, None, *store.args, **store.attrs)
+
     def _word(self, tensor: Tensor, values: list[Node]) -> Node:
-        if self._per_word(tensor) > 1:
+        if self.per_word(tensor) > 1:
             return self._numerics.pack(values, tensor.dtype)
         if tensor.dtype == boolean:
             return self._emitter.select(values[0], 1, 0, u32)
         return self._emitter.bitcast(values[0], self._word_type(tensor))
 
     def _atomically(self, tensor: Tensor, address: Expr, guard: Guard) -> Iterator[tuple[Buffer, Node]]:
-        for buffer, index, is_here in self._places(tensor, 1, address // self._per_word(tensor)):
+        for buffer, index, is_here in self._places(tensor, 1, address // self.per_word(tensor)):
             buffer.access = "atomic"
             with self._emitter.when(self._index.condition(guard + is_here)):
                 yield buffer, index
@@ -234,23 +247,27 @@ class Memory:
     def _field(self, tensor: Tensor, address: Expr, value: Node) -> tuple[Node, Node]:
         """The bits of a word that are not the element's, and the element's new bits in their place."""
         emitter, width = self._emitter, 8 * tensor.dtype.itemsize
-        shift = emitter.convert(self._index.node(address % self._per_word(tensor) * width), u32)
+        shift = emitter.convert(self._index.node(address % self.per_word(tensor) * width), u32)
         mask = emitter.op("shl", emitter.const((1 << width) - 1, u32), shift)
         return emitter.op("not", mask), emitter.op("shl", self._numerics.pack([value], tensor.dtype), shift)
 
     def stores_directly(self, tensor: Tensor) -> bool:
         """Whether the device can store one narrow element of it with no atomics."""
         is_offered = self._work.target.features >= {"addresses", "narrow_stores"}
-        return is_offered and self._per_word(tensor) > 1 and tensor not in self._summed
+        return is_offered and self.per_word(tensor) > 1 and tensor not in self._summed
 
-    def store_directly(self, tensor: Tensor, address: Expr, value: Node, guard: Guard) -> None:
-        home, bits = self._work.storage[tensor].home, self._numerics.pack([value], tensor.dtype)
+    def store_directly(self, tensor: Tensor, addresses: list[Expr], values: list[Node], guards: list[Guard]) -> None:
+        home = self._work.storage[tensor].home
         sized = next((buffers for (other, _), buffers in self._pages.items() if other == home), None)
         if sized is None and home not in self._unsized:
             self._unsized[home] = self._bind(tensor)
-        (buffer,), index = sized or self._unsized[home], self._index.node(address)
-        with self._emitter.when(self._index.condition(guard)):
-            self._emitter.add("store_part", None, index, bits, buffer=buffer, size=tensor.dtype.itemsize)
+        (buffer,) = sized or self._unsized[home]
+        self._index.share(addresses)
+        attrs, pack = {"buffer": buffer, "size": tensor.dtype.itemsize}, self._numerics.pack
+        self._write(
+            (guard, Node("store_part", None, (self._index.node(address), pack([value], tensor.dtype)), attrs))
+            for address, value, guard in zip(addresses, values, guards, strict=True)
+        )
 
     def store_part(self, tensor: Tensor, address: Expr, value: Node, guard: Guard) -> None:
         """Stores a narrow element that no other thread stores, in a word that others may."""
@@ -265,7 +282,7 @@ class Memory:
 
     def update(self, tensor: Tensor, address: Expr, guard: Guard, change: Callable[[Node], Node]) -> None:
         """Replaces an element by `change` of it, trying again until no other thread came between."""
-        emitter, per_word = self._emitter, self._per_word(tensor)
+        emitter, per_word = self._emitter, self.per_word(tensor)
         for buffer, index in self._atomically(tensor, address, guard):
             with emitter.loop():
                 old = emitter.load(buffer, index)

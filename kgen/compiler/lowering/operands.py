@@ -55,22 +55,27 @@ class Slot(NamedTuple):
 
 
 class Panel(ABC):
-    """A slab of an operand in shared memory, and the layout of the threads that write it."""
+    """Where a slab of an operand waits to be multiplied, and the layout of the threads that write it."""
 
     side_bits: Bits
     depth_bits: Bits
     item: tuple[DType, int]
-    length: int
+    length = 0
+    """The items of shared memory that it needs, in `slot`."""
+    slot: Slot
 
     @abstractmethod
-    def write(self, slot: Slot, values: list[Node], guards: list[Guard]) -> None:
+    def write(self, values: list[Node], guards: list[Guard]) -> None:
         """`values` are as `Operand.values` gives them. Those whose guard fails count as zero."""
 
 
 class Engine(ABC):
     """Holds the accumulators of one product."""
 
+    operands: tuple[Operand, Operand]
     least_slab = 1
+    peels = False
+    """The code that multiplies a slab is short enough to stand twice."""
 
     @abstractmethod
     def panel(self, operand: Operand, slab: int) -> Panel | None:
@@ -85,8 +90,8 @@ class Engine(ABC):
         """`values` are row-major over the registers of the left side, then of the right."""
 
     @abstractmethod
-    def multiply(self, places: dict[Operand, tuple[Slot, Expr]], slab: int) -> None:
-        """Adds one slab, which begins at the given depth in each operand's panel."""
+    def multiply(self, slab: int, first: Expr) -> None:
+        """Adds one slab. The panel of a resident operand holds them all, and this one begins at `first`."""
 
     @abstractmethod
     def finish(self) -> list[Node]: ...

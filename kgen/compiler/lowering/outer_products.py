@@ -51,8 +51,8 @@ class _VectorPanel(Panel):
             for item, corner in zip(register_offsets(rest), corners, strict=True)
         ]
 
-    def write(self, slot: Slot, values: list[Node], guards: list[Guard]) -> None:
-        context, emitter = self._context, self._context.emitter
+    def write(self, values: list[Node], guards: list[Guard]) -> None:
+        context, emitter, slot = self._context, self._context.emitter, self.slot
         zero, depths = emitter.const(0, self.item[0]), register_offsets(self.depth_bits)
         values = [context.index.masked(value, guard, zero) for value, guard in zip(values, guards, strict=True)]
         first = thread_offset(context.team.thread, self.depth_bits)
@@ -64,14 +64,14 @@ class _VectorPanel(Panel):
                     vector = emitter.vector([values[register * len(depths) + n] for register in members])
                     emitter.store(slot.arena, context.index.node(slot.first + self._row(first + depth) + item), vector)
 
-    def read(self, slot: Slot, first: Expr, steps: int) -> list[list[tuple[Expr, list[int]]]]:
-        items = self._items(self._reader)
-        return [[(slot.first + self._row(first + n) + item, members) for item, members in items] for n in range(steps)]
+    def read(self, first: Expr, steps: int) -> list[list[tuple[Expr, list[int]]]]:
+        items, start = self._items(self._reader), self.slot.first
+        return [[(start + self._row(first + n) + item, members) for item, members in items] for n in range(steps)]
 
 
 class OuterProducts(Engine):
     def __init__(self, context: Context, node: Node, left: Operand, right: Operand) -> None:
-        self._context, self._node, self._operands = context, node, (left, right)
+        self._context, self._node, self.operands = context, node, (left, right)
         self._panels: dict[Operand, _VectorPanel] = {}
 
     def panel(self, operand: Operand, slab: int) -> Panel:
@@ -81,13 +81,14 @@ class OuterProducts(Engine):
     def start(self, values: list[Node]) -> None:
         self._totals = [self._context.emitter.var(value, self._node.name or "total") for value in values]
 
-    def multiply(self, places: dict[Operand, tuple[Slot, Expr]], slab: int) -> None:
+    def multiply(self, slab: int, first: Expr) -> None:
         context, emitter, steps = self._context, self._context.emitter, min(slab, _UNROLLED_STEPS)
         with context.team.count(Expr(slab // steps), "step") if slab > steps else nullcontext(Expr(0)) as turn:
-            reads = [self._panels[o].read(places[o][0], places[o][1] + turn * steps, steps) for o in self._operands]
+            panels = [self._panels[operand] for operand in self.operands]
+            reads = [self._panels[o].read(first * bool(o.resident) + turn * steps, steps) for o in self.operands]
             totals = self.finish()
             for items in zip(*reads, strict=True):
-                rows, columns = (self._load(places[o][0], own) for o, own in zip(self._operands, items, strict=True))
+                rows, columns = (self._load(panel.slot, own) for panel, own in zip(panels, items, strict=True))
                 pairs = ((a, b) for a in rows for b in columns)
                 if self._node.type == f32:
                     totals = [emitter.add("fma", f32, a, b, total) for (a, b), total in zip(pairs, totals, strict=True)]

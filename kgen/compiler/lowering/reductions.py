@@ -1,12 +1,15 @@
 """Reductions follow the bits of their tiles: registers fold, then threads exchange."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
 from kgen.compiler.lowering.context import Context
+from kgen.compiler.lowering.indexing import Guard
 from kgen.compiler.lowering.sweeps import Sweep
 from kgen.compiler.lowering.team import State
 from kgen.compiler.lowering.tiles import Frame
+from kgen.compiler.planning.graph import HEAVY, surface
 from kgen.compiler.scheduling.dims import Dim, length_of
 from kgen.compiler.scheduling.schedule import thread_bits
 from kgen.ir.index import INT_MAX, Expr
@@ -63,6 +66,14 @@ class _Fold:
         half = len(states) // 2
         return self.combine(self.tree(states[:half]), self.tree(states[half:])) if half else states[0]
 
+    def present(self, terms: Sequence[tuple[Guard, State]]) -> State:
+        """Folds the terms whose guards hold. Neighbours with one guard are masked once, so a product can still fuse."""
+        masked, runs = self._context.index.masked, []
+        for guard, run in itertools.groupby(terms, key=lambda term: term[0]):
+            state = self.tree([state for _, state in run])
+            runs.append(tuple(masked(x, guard, nothing) for x, nothing in zip(state, self.identity, strict=True)))
+        return self.tree(runs)
+
     def finish(self, state: State) -> Node:
         emitter = self._context.emitter
         return emitter.select(emitter.op("eq", state[1], INT_MAX), 0, state[1]) if self.finds else state[0]
@@ -73,10 +84,12 @@ def reduce(context: Context, node: Node, frame: Frame) -> list[Node]:
     sweep = Sweep(context, context.dims.of(bound_axes(node)), spans(node), frame, kept)
     outputs = context.count(kept, frame)
     totals = [tuple(emitter.var(x, node.name) for x in fold.identity) for _ in range(outputs if sweep.loops else 0)]
-    with sweep.run(node.args[:1]) as inner:
+    # A thread with several totals does much arithmetic for each load, so its masks count.
+    splits = len(totals) > 1 and not any(inner.op in HEAVY for inner in surface(node.args[:1]))
+    for inner in sweep.phases(node.args[:1], splits=splits):
         terms = _terms(context, node, fold, (*kept, *sweep.dims), inner)
         each = len(terms) // outputs
-        states = [fold.tree(terms[n : n + each]) for n in range(0, len(terms), each)]
+        states = [fold.present(terms[n : n + each]) for n in range(0, len(terms), each)]
         for variables, state in zip(totals, states, strict=False):
             for variable, value in zip(variables, fold.combine(tuple(map(emitter.get, variables)), state), strict=True):
                 emitter.set(variable, value)
@@ -87,8 +100,8 @@ def reduce(context: Context, node: Node, frame: Frame) -> list[Node]:
     return [fold.finish(state) for state in states]
 
 
-def _terms(context: Context, node: Node, fold: _Fold, dims: tuple[Dim, ...], frame: Frame) -> list[State]:
-    """The state of each register, or the identity where it is absent."""
+def _terms(context: Context, node: Node, fold: _Fold, dims: tuple[Dim, ...], frame: Frame) -> list[tuple[Guard, State]]:
+    """For each register, that it is present, and its state."""
     over = bound_axes(node)
     columns = [context.nodes(node.args[0], dims, frame)]
     if fold.finds:
@@ -100,7 +113,4 @@ def _terms(context: Context, node: Node, fold: _Fold, dims: tuple[Dim, ...], fra
                 positions = [position + index * stride for position, index in zip(positions, along, strict=True)]
         columns = [list(map(fold.key, columns[0])), list(map(context.index.node, positions))]
     guards = context.present(context.dims.of(over), dims, frame)
-    return [
-        tuple(context.index.masked(value, guard, nothing) for value, nothing in zip(state, fold.identity, strict=True))
-        for guard, *state in zip(guards, *columns, strict=True)
-    ]
+    return list(zip(guards, zip(*columns, strict=True), strict=True))

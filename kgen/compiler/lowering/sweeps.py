@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.tiles import Frame, Stretch, Tile, occupied
@@ -13,6 +14,8 @@ from kgen.ir.index import INT_MAX, Expr, ceil_div, maximum
 from kgen.ir.nodes import Node
 from kgen.ir.plan import MAX_ELEMENTS
 from kgen.ir.tensor import bound_axes
+
+_CHUNKS_TO_SPLIT = 4
 
 
 def stretch_of(context: Context, dim: Dim, span: Node | None, frame: Frame, together: bool) -> Stretch:
@@ -74,7 +77,9 @@ def _hull(context: Context, span: Node, frame: Frame) -> Stretch | None:
     first, last = map(Intervals(leaf), span.args)
     if first.low == ANYTHING.low or last.high == ANYTHING.high:
         return None
-    return Stretch(first.low, distance(context, first.low, last.high), last.high, span, loose=True)
+    is_known = first.is_point and last.low != ANYTHING.low
+    shared = distance(context, first.low, last.low) if is_known else None
+    return Stretch(first.low, distance(context, first.low, last.high), last.high, span, loose=True, shared=shared)
 
 
 def chunk_tile(context: Context, dim: Dim, bits: Bits, stretch: Stretch, number: Expr | None) -> Tile:
@@ -134,8 +139,27 @@ class Sweep:
     def loops(self) -> bool:
         return any(map(self._loops_over, self._fresh))
 
+    def phases(self, roots: Sequence[Node], together: bool = False, splits: bool = False) -> Iterator[Frame]:
+        """As `run`. If it `splits` a long loop, the first frame is that of the chunks which need no masks."""
+        parts: Sequence[Stretch | None] = self._parts(together) if splits else []
+        for part in parts or [None]:
+            with self.run(roots, together, part) as frame:
+                yield frame
+
+    def _parts(self, together: bool) -> list[Stretch]:
+        context, dim = self._context, self._fresh[0] if len(self._fresh) == 1 else None
+        if dim is None or dim.covered < _CHUNKS_TO_SPLIT * (size := 1 << len(self.bits[dim])):
+            return []
+        stretch = stretch_of(context, dim, self._spans.get(dim), self._frame, together)
+        shared = stretch.shared if stretch.loose else stretch.length
+        if shared is None or stretch.diverges or not stretch.ends_evenly or not (stretch.loose or stretch.limits(size)):
+            return []
+        plain = context.index.name(context.index.node(shared // size), 0, min(shared.high, INT_MAX) // size) * size
+        rest = replace(stretch, start=stretch.start + plain, length=distance(context, plain, stretch.length))
+        return [replace(stretch, length=plain, loose=False), rest]
+
     @contextmanager
-    def run(self, roots: Sequence[Node], together: bool = False) -> Iterator[Frame]:
+    def run(self, roots: Sequence[Node], together: bool = False, part: Stretch | None = None) -> Iterator[Frame]:
         """Gives the frame inside the loops. `roots` are what will be evaluated there."""
         context, frame = self._context, dict(self._frame)
         scanned = context.dims.of(a for node in surface(roots) if node.op == "scan" for a in bound_axes(node))
@@ -149,7 +173,7 @@ class Sweep:
             for dim in sorted(self._fresh, key=nesting):
                 bits, span, number = self.bits[dim], self._spans.get(dim), None
                 shares = together or (span is not None and dim not in scanned and _has_products(context, roots))
-                stretch = stretch_of(context, dim, span, frame, shares)
+                stretch = part or stretch_of(context, dim, span, frame, shares)
                 carries = {}
                 if self._loops_over(dim):
                     context.hoist(roots, frame)

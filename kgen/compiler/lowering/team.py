@@ -44,10 +44,12 @@ class Team:
         self._loops.pop()
 
     @contextmanager
-    def count(self, rounds: Expr, name: str, diverges: bool = False, most: int = INT_MAX) -> Iterator[Expr]:
+    def count(
+        self, rounds: Expr, name: str, diverges: bool = False, most: int = INT_MAX, rolled: bool = False
+    ) -> Iterator[Expr]:
         """A loop from 0, whose counter stays below `most`."""
         bounds = self._index.node(0), self._index.node(rounds)
-        with self.looping(rounds.high, diverges), self._emitter.count(*bounds, name=name) as counter:
+        with self.looping(rounds.high, diverges), self._emitter.count(*bounds, name=name, rolled=rolled) as counter:
             yield self._index.name(counter, 0, min(rounds.high, most) - 1)
 
     def _meet(self) -> None:

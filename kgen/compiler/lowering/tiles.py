@@ -27,6 +27,8 @@ class Stretch:
     """Threads do not agree on it, so they cannot wait for each other inside."""
     ends_evenly: bool = True
     """No position that it covers is absent."""
+    shared: Expr | None = None
+    """If it is loose: how many of its first positions every element has, where that is known."""
 
     def limits(self, size: int) -> tuple[Expr, ...]:
         """What a position must be below, when the stretch is taken `size` at a time."""

@@ -4,7 +4,8 @@ Passes add to the tensor IR:
 - `repeat`, a host loop with the attrs `counter`, `start`, `stop` and `step`, and a block with no parameters;
 - `length` on a span, which makes it a window: one of equal parts of some axes, numbered by the span's one axis;
 - `owners` and `homes` on a loop that has stores: the axes of its grid, and the tensors for its results;
-- `fault` on a load or store that the device must check: its number among the plan's faults.
+- `fault` on a load or store that the device must check: its number among the plan's faults;
+- `covered` on a load whose tensor was made to hold each index, at every position of that index's axes.
 """
 
 from __future__ import annotations

@@ -17,7 +17,7 @@ Bits = tuple[int | None, ...]
 LANE_BITS = 5
 """So many neighbouring threads are taken to load together."""
 
-PINNED_DEPTH = 256
+_PINNED_DEPTH = 256
 
 
 class Unfit(Exception):
@@ -37,10 +37,12 @@ class Schedule:
     slab: int = 0
     """How much of a product's sum passes through shared memory at a time. With 0, products are plain reductions."""
     unit: MatrixUnit | None = None
-    pins: bool = False
-    """A left operand that a `tiles` loop does not change is loaded once, and stays in registers."""
     depths: frozenset[Dim] = frozenset()
     """The dimensions that only products run along, in slabs."""
+    pins: bool = False
+    """A left operand that a `tiles` loop does not change is loaded once, and stays in registers."""
+    streams: bool = False
+    """The left operand of a matrix unit goes from memory to registers, and not through shared memory."""
 
     def __str__(self) -> str:
         parts = [f"{self.threads} threads"]
@@ -52,8 +54,14 @@ class Schedule:
                 parts.append(f"{dim}: {role}, tile {1 << len(bits)}" + (f" ({spelled})" if bits else ""))
         if self.slab:
             engine = f"{self.unit.operand} matrices" if self.unit else "FMA"
-            parts.append(f"products by {engine}, in slabs of {self.slab}" + ", pinned" * self.pins)
+            manner = ", pinned" * self.pins + ", streamed" * self.streams
+            parts.append(f"products by {engine}, in slabs of {self.slab}{manner}")
         return "; ".join(parts)
+
+
+def pinned_length(depth: Dim) -> int:
+    """How much of a product's depth a pinned operand keeps in registers; 0 if it is too deep to pin."""
+    return 1 << bits_for(depth.points) if depth.extent is not None and depth.points <= _PINNED_DEPTH else 0
 
 
 def registers(count: int) -> Bits:

@@ -1,4 +1,4 @@
-"""Schedules for stages with matrix products, ranked by a model of their time.
+"""Schedules for stages with matrix products.
 
 Every product has a row and a column dimension. All row dimensions share one set of thread bits, and all column
 dimensions the other, so that the result of one product lies where the next one needs it.
@@ -6,8 +6,9 @@ dimensions the other, so that the result of one product lies where the next one 
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Hashable, Iterator
-from typing import NamedTuple
+from dataclasses import replace
 
 from kgen.compiler.planning.graph import surface
 from kgen.compiler.planning.products import Product
@@ -15,12 +16,13 @@ from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.strides import traffic
 from kgen.compiler.planning.work import Work
 from kgen.compiler.scheduling.dims import Dim, Dims, vector_length
+from kgen.compiler.scheduling.estimates import Estimator, Shape
 from kgen.compiler.scheduling.schedule import (
-    PINNED_DEPTH,
     Bits,
     Schedule,
     bits_for,
     fragment_bits,
+    pinned_length,
     registers,
     thread_bits,
 )
@@ -30,18 +32,9 @@ from kgen.ir.target import MatrixUnit
 from kgen.ir.tensor import bound_axes, fill_of
 
 _KEPT = 24
-_SOFTWARE_UNROLLING = 128
-"""Multiplications in a slab. A software driver takes up to minutes to compile the tiles that suit a GPU."""
-_REGISTERS_A_THREAD, _REGISTERS_A_UNIT, _SHARED_A_UNIT = 255, 65536, 100 << 10
-
-
-class _Shape(NamedTuple):
-    node: Node
-    rows: Dim
-    columns: Dim
-    depth: Dim
-    efforts: dict[Dim, int]
-    """What it costs to stage an element of each side, where one that comes in a vector costs 1."""
+"""Of each manner of schedule, so that tuning can try those that the model does not favour."""
+_STREAMED_ROWS = 64
+"""With fewer rows, too few threads are left to stage the other operand."""
 
 
 def product_schedules(work: Work, stage: Stage, products: dict[Node, Product]) -> list[Schedule]:
@@ -53,8 +46,11 @@ def product_schedules(work: Work, stage: Stage, products: dict[Node, Product]) -
     tiler = _Tiler(work, stage, Dims(work, stage, kind), products)
     found: list[Schedule] = []
     for candidates in (*map(tiler.with_matrices, tiler.units(products)[:1]), tiler.with_fma()):
-        timed = [(time, schedule) for schedule in candidates if (time := tiler.time(schedule)) < math.inf]
-        found += [schedule for _, schedule in sorted(timed, key=lambda pair: pair[0])[:_KEPT]]
+        timed = [(time, schedule) for schedule in candidates if (time := tiler.estimator.cycles(schedule)) < math.inf]
+        kept = Counter[tuple[bool, bool]]()
+        for _, schedule in sorted(timed, key=lambda pair: pair[0]):
+            kept[manner := (schedule.pins, schedule.streams)] += 1
+            found += [schedule] * (kept[manner] <= _KEPT)
     return found
 
 
@@ -63,9 +59,8 @@ class _Tiler:
         self.work, self.stage, self.dims = work, stage, dims
         self.fixed = register_tiles(stage, dims)
         self.chunked = set(dims.of(a for node in stage.nodes if node.op == "tiles" for a in bound_axes(node)))
-        self.stored = [dim for dim in dims.inner if any(dim.axes[0] in store.axes for store in stage.statements)]
         self.is_column: dict[Dim, bool] = {}
-        self.shapes: list[_Shape] = []
+        self.shapes: list[Shape] = []
         written = traffic(work, stage.statements)
         reduced = {a for node in stage.nodes if node not in products for a in bound_axes(node)}
         for node, product in products.items():
@@ -78,17 +73,19 @@ class _Tiler:
             ):
                 self.is_column |= {first: False, second: True}
                 depth = max(dims.of(bound_axes(node)), key=lambda d: (d in self.chunked, d.points))
-                efforts = {
-                    side: self._effort(
-                        product.left if product.rows.issuperset(side.axes) else product.right, side, depth
-                    )
-                    for side in (first, second)
-                }
-                self.shapes.append(_Shape(node, first, second, depth, efforts))
+                self.shapes.append(self._shape(node, product, first, second, depth))
+        self.estimator = Estimator(work, stage, self.shapes, self.chunked)
         self.reduces = any(not reduced.isdisjoint(dim.axes) for dim in self.is_column)
         summed = {shape.depth for shape in self.shapes if reduced.isdisjoint(shape.depth.axes)}
         self.depths = frozenset(summed - self.is_column.keys())
         self.vectors = {dim: self._takes_vectors(dim) for dim in self.is_column}
+
+    def _shape(self, node: Node, product: Product, rows: Dim, columns: Dim, depth: Dim) -> Shape:
+        left, right = (product.left, product.right)[:: 1 if product.rows.issuperset(rows.axes) else -1]
+        efforts = {rows: self._effort(left, rows, depth), columns: self._effort(right, columns, depth)}
+        streams = rows.points >= _STREAMED_ROWS and vector_length(self.work, self.dims, depth, surface(left)) >= 4
+        pins = columns in self.chunked and pinned_length(depth) > 0
+        return Shape(node, rows, columns, depth, efforts, streams and not self.chunked, pins)
 
     def _effort(self, factors: tuple[Node, ...], *dims: Dim) -> int:
         nodes = surface(factors)
@@ -118,12 +115,10 @@ class _Tiler:
         longest = [max(bits_for(d.points) for d, s in self.is_column.items() if s == side) for side in (False, True)]
         return all(count <= max(limit, floor) for count, limit, floor in zip(taken, longest, least, strict=True))
 
-    def _schedule(
-        self, count: int, tiles: dict[Dim, Bits], slab: int, unit: MatrixUnit | None, pins: bool = False
-    ) -> Schedule:
+    def _schedule(self, count: int, tiles: dict[Dim, Bits], slab: int, unit: MatrixUnit | None) -> Schedule:
         lanes = tuple(sorted(thread_bits(tiles[self.shapes[0].columns])))
         others = {dim: lanes[: bits_for(dim.points)] for dim in self.dims.inner}
-        return Schedule(self.dims, 1 << count, others | tiles | self.fixed, slab, unit, pins, self.depths)
+        return Schedule(self.dims, 1 << count, others | tiles | self.fixed, slab, unit, self.depths)
 
     def with_fma(self) -> Iterator[Schedule]:
         for down, across in ((4, 4), (4, 3), (3, 4), (3, 3), (5, 3), (3, 5), (2, 4), (2, 3)):
@@ -161,75 +156,8 @@ class _Tiler:
                     for dim, held in counts.items()
                 }
                 for steps in (2, 4, 1, 8):
-                    yield self._schedule(count, tiles, steps * unit.a.columns, unit)
-                if unit.a_map and any(map(self._can_pin, self.shapes)):
-                    yield self._schedule(count, tiles, 2 * unit.a.columns, unit, pins=True)
-
-    def _can_pin(self, shape: _Shape) -> bool:
-        extent = shape.depth.extent
-        return shape.columns in self.chunked and extent is not None and extent.high <= PINNED_DEPTH
-
-    def time(self, schedule: Schedule) -> float:
-        """Cycles on the busiest compute unit, or infinity if the schedule would not fit."""
-        size = {dim: 1 << len(bits) for dim, bits in schedule.tiles.items() if dim in self.is_column}
-        groups = math.prod(-(-dim.points // size.get(dim, 1)) for dim in self.dims.grid)
-        unit, threads = schedule.unit, schedule.threads
-        itemsize = unit.operand.itemsize if unit else 4
-        busy = waits = 0.0
-        shared = held = passing = unrolled = 0
-        for shape in self.shapes:
-            node, rows, columns, depth, efforts = shape
-            down, across = size[rows], size[columns]
-            is_chunk, is_pinned = depth in self.chunked and depth in size, schedule.pins and self._can_pin(shape)
-            is_resident = is_chunk or is_pinned
-            length = size[depth] if is_chunk else depth.covered
-            if is_pinned and depth.extent is not None:
-                length = 1 << bits_for(depth.extent.high)
-                held += down * length * itemsize // 4 // threads
-            slab = length if is_resident and unit else min(schedule.slab, 1 << bits_for(length))
-            staged = across if is_resident else down + across
-            kept = down * length * (not unit) if is_resident else 0
-            padding = staged * 16 if unit else slab * 32
-            shared = max(shared, staged * slab * itemsize + padding + kept * 4 + bool(kept) * length * 16)
-            held += down * across // threads
-            unrolled += down * across * slab // threads
-            # An element that is loaded alone takes a whole register while it is in flight.
-            sides = [columns] if is_resident else [rows, columns]
-            in_flight = sum(size[side] * (4 if efforts[side] > 1 else itemsize) for side in sides) * slab // 4
-            passing = max(passing, in_flight // threads * (length > slab))
-            outer = [d for d in self.dims.of(node.axes) if d not in self.dims.grid]
-            runs = math.prod(-(-d.covered // size.get(d, 1)) for d in outer)
-            # A loop runs afresh for each chunk of a stored dimension, and once more for the stores that lack it.
-            for dim in self.stored if self.chunked else ():
-                chunks = -(-dim.points // size.get(dim, 1))
-                runs *= (1 if dim in outer else chunks) * (1 + (chunks > 1))
-            runs *= -(-depth.covered // length) if is_chunk else 1
-            slabs = runs * -(-length // slab)
-            effort = across * efforts[columns] + (not is_resident) * down * efforts[rows]
-            busy += slabs * slab * _step_cycles(schedule, rows, columns, effort, is_resident)
-            busy += runs * down * across / 8
-            waits += slabs * (400 if unit else 240) + runs * 1000
-        registers_used = held + passing + 40
-        if shared > self.work.target.limits.shared_bytes or registers_used > _REGISTERS_A_THREAD - 16:
-            return math.inf
-        if self.work.target.cuts_loops and unrolled > _SOFTWARE_UNROLLING * len(self.shapes):
-            busy *= unrolled
-        each = -(-groups // self.work.units)
-        together = min(each, _REGISTERS_A_UNIT // (registers_used * threads), _SHARED_A_UNIT // shared, 16)
-        subgroups = max(together, 1) * threads / 32
-        # Matrix units idle while a lone workgroup stages; large tiles of scalars spill.
-        stalls = 1 + 0.3 / max(together, 1) if unit else 1.2 if held > 64 else 1
-        return each * (busy * stalls * max(4 / subgroups, 1) * (1 + 0.5 / subgroups) + waits / max(together, 1))
-
-
-def _step_cycles(schedule: Schedule, rows: Dim, columns: Dim, staged: int, is_resident: bool) -> float:
-    """A workgroup's cycles for one position of the sum, on a unit with 128 lanes and 128 bytes a cycle of shared."""
-    tiles = [schedule.tiles[dim] for dim in (rows, columns)]
-    outputs, subgroups = 1 << sum(map(len, tiles)), schedule.threads / 32
-    if unit := schedule.unit:
-        lanes = len(unit.c_map.lanes)
-        own = [1 << sum(bit is None or bit < lanes for bit in bits) for bits in tiles]
-        reads = subgroups * sum(own[is_resident:]) * unit.operand.itemsize / 128
-        return outputs * unit.operand.itemsize / 2800 + reads / 2 + staged * unit.operand.itemsize / 32
-    vectors = sum(max(1 << bits.count(None), 4) / 4 for bits in tiles)
-    return outputs / 128 + subgroups * vectors * 0.9 + staged / 24
+                    yield (plain := self._schedule(count, tiles, steps * unit.a.columns, unit))
+                    if unit.a_map and steps > 1 and not across and all(shape.streams for shape in self.shapes):
+                        yield replace(plain, streams=True)
+                    if unit.a_map and steps == 2 and any(shape.pins for shape in self.shapes):
+                        yield replace(plain, pins=True)

@@ -62,7 +62,7 @@ _FORMS = {op: Form(arity) for op, (arity, _) in _ALIKE.items()} | {
     "atomic": Form(2, {"buffer": Buffer, "kind": ("add", "min", "max", "and", "or")}, typed=False),
     "exchange": Form(3, {"buffer": Buffer}),
     "if": Form(1, typed=False, block=True),
-    "for": Form(2, {"step": int}, typed=False, block=True),
+    "for": Form(2, {"step": int, "rolled": bool | None}, typed=False, block=True),
     "loop": Form(0, typed=False, block=True),
     "break_if": Form(1, typed=False),
     "exit_if": Form(1, typed=False),

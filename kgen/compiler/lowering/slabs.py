@@ -1,0 +1,131 @@
+"""The loop of a tiled product.
+
+Each operand is evaluated a slab at a time, in a layout that suits its source, and written to its panel. While one
+slab is multiplied, the loads of the next are in flight. There is one buffer and two barriers a slab: with two buffers
+and one barrier, NVIDIA's compiler makes the loop wait for its loads, and a product runs at half the speed.
+
+A guard on each load costs registers that the totals need, so the loop does without where it can.
+"""
+
+from contextlib import ExitStack
+from dataclasses import replace
+
+from kgen.compiler.lowering import accesses
+from kgen.compiler.lowering.context import Context
+from kgen.compiler.lowering.operands import Engine, Operand, Panel, Slot
+from kgen.compiler.lowering.sweeps import stretch_of
+from kgen.compiler.lowering.tiles import Frame, Tile
+from kgen.compiler.planning.graph import surface
+from kgen.compiler.scheduling.schedule import Unfit, bits_for
+from kgen.ir.index import INT_MAX, Expr, ceil_div, maximum, minimum
+from kgen.ir.nodes import Node
+from kgen.ir.tensor import bound_axes, spans
+
+
+class Slabs:
+    """Adds to an engine's totals the products along its depth, less the `skipped` positions at the start."""
+
+    def __init__(self, context: Context, node: Node, engine: Engine, frame: Frame, skipped: int) -> None:
+        self._context, self._engine, self._frame = context, engine, frame
+        left, right = engine.operands
+        self._depth, self._over = left.depth, context.dims.of(bound_axes(node))
+        span = next(iter(spans(node)), None)
+        chunk = frame[self._depth] if span and span.op == "param" else left.resident
+        stretch = chunk.stretch if chunk else stretch_of(context, self._depth, span, frame, together=True)
+        if stretch.diverges:
+            raise Unfit("threads stage a slab for each other, so they must agree on where the sum ends")
+        if skipped:
+            stretch = replace(stretch, start=stretch.start + skipped, length=maximum(stretch.length - skipped, 0))
+        start, length = (chunk.base, Expr(chunk.size)) if chunk else (stretch.start, stretch.length)
+        self._slab = max(min(context.schedule.slab, 1 << bits_for(length.high)), engine.least_slab)
+        if left.resident and (right.resident or engine.least_slab > 1):
+            self._slab = left.resident.size
+        self._stretch, self._start, self._limits = stretch, start, chunk.limits if chunk else stretch.limits(self._slab)
+        self._peels = engine.peels and not chunk
+        if self._peels and not stretch.ends_evenly:
+            length = maximum(minimum(length, stretch.stop - start), 0)
+        self._rounds = ceil_div(length, self._slab) if length.high > self._slab or skipped else Expr(1)
+        self._panels: dict[Operand, Panel] = {}
+
+    def run(self) -> None:
+        context, team, operands = self._context, self._context.team, self._engine.operands
+        with ExitStack() as stack:
+            stack.enter_context(context.emitter.when(context.index.condition(context.index.less(0, self._rounds))))
+            for operand in operands:
+                if panel := self._engine.panel(operand, self._slab):
+                    self._panels[operand] = panel
+                    if panel.length:
+                        panel.slot = Slot(*stack.enter_context(team.reserve(*panel.item, panel.length)))
+            last = self._rounds - 1
+            first = self._named(last) if self._peels and self._limits else Expr(0)
+            frames = self._fetch(first, self._limits)
+            for operand in operands:
+                if operand not in self._panels:
+                    self._engine.hold(operand, self._frame)
+            team.begin()
+            self._write({o: self._frame for o in self._panels if o.resident} | frames)
+            team.barrier()
+            if last.high > 0:
+                self._loop(last if self._peels else self._rounds)
+            if last.high <= 0 or self._peels:
+                self._engine.multiply(self._slab, Expr(0))
+
+    def _named(self, number: Expr) -> Expr:
+        index = self._context.index
+        return index.name(index.node(number), 0, min(self._rounds.high, INT_MAX // self._slab) - 1)
+
+    def _loop(self, rounds: Expr) -> None:
+        """Multiplies the slab in the panels, and replaces it.
+
+        A loop that leaves the last multiplication to the code after it began with the slab that overhangs, if one
+        does. Otherwise the last round fetches its own slab again, which costs less than a branch around the loads.
+        """
+        team = self._context.team
+        # NVIDIA's compiler schedules a streamed loop a fifth worse when it unrolls it.
+        with team.count(
+            rounds, f"{self._depth}_slab", most=INT_MAX // self._slab, rolled=self._context.schedule.streams
+        ) as number:
+            if self._peels:
+                frames = self._fetch(number if self._limits else number + 1, ())
+            else:
+                frames = self._fetch(self._named(minimum(number + 1, rounds - 1)), self._limits)
+            self._engine.multiply(self._slab, number * self._slab)
+            team.barrier()
+            self._write(frames)
+            team.barrier()
+
+    def _fetch(self, number: Expr, limits: tuple[Expr, ...]) -> dict[Operand, Frame]:
+        frames, context = {}, self._context
+        for operand, panel in self._panels.items():
+            if not operand.resident:
+                base = self._start + number * self._slab
+                tile = Tile(self._depth, panel.depth_bits, base, context.team.thread, self._stretch, limits)
+                frame = self._frame | {self._depth: tile, operand.side.dim: self._side(operand, panel)}
+                for node in surface(operand.factors):
+                    if node.op == "load":
+                        accesses.fetch(context, node, frame)
+                frames[operand] = frame
+        return frames
+
+    def _side(self, operand: Operand, panel: Panel) -> Tile:
+        """The operand's rows. Those past the end repeat the last that exist, since nothing uses their totals."""
+        index, side = self._context.index, operand.side.placed(panel.side_bits)
+        start, length = side.stretch.start, side.stretch.length
+        along_depth, vector = operand.source(self._context)
+        run = 1 if along_depth else min(vector, 1 << next((n for n, b in enumerate(side.bits) if b is not None), 4))
+        may_be_empty = side.is_whole and length.low <= 0
+        if side.limits != (start + length,) or may_be_empty or not length.divisible_by(run):
+            return side
+        positions, most = [], min(length.high, INT_MAX) // run - 1
+        for position in side.positions:
+            group, within = divmod(position - start, run)
+            pulled = self._context.emitter.op("min", index.node(group), index.node(length // run - 1))
+            positions.append(start + index.name(pulled, 0, most) * run + within)
+        side = replace(side, limits=())
+        side.positions = positions
+        return side
+
+    def _write(self, frames: dict[Operand, Frame]) -> None:
+        for operand, frame in frames.items():
+            guards = self._context.present(self._over, operand.dims, frame)
+            self._panels[operand].write(operand.values(self._context, frame), guards)
