@@ -226,3 +226,55 @@ def test_a_mean_of_nothing_is_nan_in_every_column(plain_gpu):
         return kg.mean(x[i, j], over=i).order(j)
 
     np.testing.assert_array_equal(column_means(np.zeros((0, 3), np.float32)), [np.nan] * 3)
+
+
+def weighted_mean(q, k, w):
+    i, d = kg.axes(2)
+    total = 0.0
+    for j in kg.tiles(k.shape[0]):
+        mean = kg.sum(w[j, d] * k[j, d], over=j) / kg.sum(w[j, d], over=j)
+        total += kg.sum(kg.sum(q[i, d] * (w[j, d] * mean).astype(q.dtype), over=d), over=j)
+    return total.order(i)
+
+
+def centred(q, k, w):
+    i, d = kg.axes(2)
+    total = 0.0
+    for j in kg.tiles(k.shape[0]):
+        key = k[j, d] - kg.mean(k[j, d], over=j) + w[j, d]
+        total += kg.sum(kg.sum(q[i, d] * key.astype(q.dtype), over=d), over=j)
+    return total.order(i)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize(("body", "expected"), [(weighted_mean, 32), (centred, 75 * 32)])
+def test_an_operand_that_reduces_its_chunk_counts_each_row_once(simulator, body, expected, dtype):
+    k = np.zeros((75, 32), dtype)
+    k[-1] = 1
+    result = kg.kernel(body)(np.ones((40, 32), dtype), k, np.ones_like(k))
+    np.testing.assert_allclose(result, np.full(40, expected), rtol=2**-10 if dtype == np.float16 else 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_a_product_inside_an_operand_stays_in_range(simulator, dtype):
+    @kg.kernel
+    def best_score(q, y, w):
+        i, d, e = kg.axes(3)
+        best = -kg.inf
+        for j in kg.tiles(y.shape[0]):
+            key = kg.sum(y[j, e] * w[e, d], over=e).astype(q.dtype)
+            best = kg.maximum(best, kg.max(kg.sum(q[i, d] * key, over=d), over=j))
+        return best.order(i)
+
+    np.testing.assert_array_equal(best_score(*(np.ones(s, dtype) for s in ((40, 32), (75, 16), (16, 32)))), [512] * 40)
+
+
+@pytest.mark.parametrize("shift", [0, 5])
+@pytest.mark.parametrize("is_scalar", [False, True])
+def test_two_divisors_may_have_a_product_past_i32(simulator, shift, is_scalar):
+    @kg.kernel
+    def twice(x, n):
+        i, divisor = kg.arange(x.shape[0]), kg.maximum(n, 1) if is_scalar else 65537
+        return ((i - shift) // divisor // divisor).order(i)
+
+    np.testing.assert_array_equal(twice(np.zeros(2**18, "i1"), 65537), (np.arange(2**18) - shift) // 65537 // 65537)

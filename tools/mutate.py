@@ -150,7 +150,7 @@ MUTATIONS = [
     ),
     Mutation(
         "whole words are stored at any address",
-        "compiler/lowering/accesses.py",
+        "compiler/lowering/writes.py",
         "addresses[::count])), count - 1)",
         "addresses[::count])), 0)",
         ("tests/test_products.py",),

@@ -232,17 +232,18 @@ def clamped(value: Expr) -> Expr:
 
 
 def without_remainders(value: Expr) -> Expr:
-    """An equal expression, with each remainder by a uniform as a difference, and quotients of quotients as one.
+    """An equal expression, with each remainder by a uniform as a difference, and a quotient's quotient as one.
 
     Its range is looser. But where an index was taken apart and is put together again, divisions cancel.
+    Divisors are merged only where they still fit an i32.
     """
 
     def expand(atom: Atom) -> Expr:
         if atom.operator not in ("//", "%") or atom.operands[1].literal is not None or atom.operands[1].low <= 0:
             return _of(atom)
         a, b = atom.operands
-        inner = a.atom.operands if a.atom and a.atom.operator == "//" and a.atom.operands[1].low > 0 else (a, Expr(1))
-        quotient = inner[0] // (inner[1] * b)
+        dividend, divisor = a.atom.operands if a.atom and a.atom.operator == "//" else (a, Expr(1))
+        quotient = dividend // (divisor * b) if divisor.low > 0 and (divisor * b).high <= INT_MAX else a // b
         return quotient if atom.operator == "//" else a - quotient * b
 
     return value._map(expand)

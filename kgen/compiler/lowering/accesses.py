@@ -11,14 +11,13 @@ from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.indexing import Guard, both
 from kgen.compiler.lowering.memory import Fetched
 from kgen.compiler.lowering.tiles import Frame, occupied
-from kgen.compiler.planning.graph import is_injective
-from kgen.compiler.planning.stores import combining_op
+from kgen.compiler.lowering.writes import write_tile
 from kgen.compiler.planning.strides import contiguous_axis
 from kgen.compiler.scheduling.dims import Dim, Run, address_runs
 from kgen.ir.index import Expr, at_most
 from kgen.ir.nodes import Node
 from kgen.ir.tensor import Tensor, fill_of, stored
-from kgen.ir.types import carrier, i32, u32
+from kgen.ir.types import carrier
 
 
 class _Addressed(NamedTuple):
@@ -126,9 +125,8 @@ def prepare_store(context: Context, store: Node, dims: Sequence[Dim], frame: Fra
             for d in dims
         )
     )
-    return functools.partial(
-        write_tile, context, store, addresses, values, guards, overhangs, _may_fill_words(context, store, dims, frame)
-    )
+    write = functools.partial(write_tile, context, store, addresses, values, guards)
+    return functools.partial(write, overhangs=overhangs, may_fill_words=_may_fill_words(context, store, dims, frame))
 
 
 def _may_fill_words(context: Context, store: Node, dims: Sequence[Dim], frame: Frame) -> bool:
@@ -138,67 +136,3 @@ def _may_fill_words(context: Context, store: Node, dims: Sequence[Dim], frame: F
     if count == 1 or not held or all(stride.literal is not None for stride in context.work.storage[tensor].strides):
         return False
     return frame[held[-1]].offsets[:count] == [*range(count)] and contiguous_axis(context.work, store) in held[-1].axes
-
-
-def write_tile(
-    context: Context,
-    store: Node,
-    addresses: list[Expr],
-    values: list[Node],
-    guards: list[Guard],
-    overhangs: bool,
-    may_fill_words: bool = False,
-) -> None:
-    tensor, is_plain, emitter = store.attrs["tensor"], store.attrs["mode"] == "set", context.emitter
-    if is_plain and context.memory.store(tensor, addresses, values, guards, overhangs):
-        return
-    otherwise = None
-    if is_plain and may_fill_words:
-        count, index = context.memory.per_word(tensor), context.index
-        fills = _fill_words(context, addresses, guards, count)
-        aligned = [
-            index.expr(index.node(first)) // count * count + n for first in addresses[::count] for n in range(count)
-        ]
-        with emitter.when(fills):
-            shared = [guard for guard in guards[::count] for _ in range(count)]
-            is_stored = context.memory.store(tensor, aligned, values, shared, False)
-        otherwise = emitter.op("not", fills) if is_stored else None
-    with emitter.when(otherwise):
-        _write_each(context, store, addresses, values, guards)
-
-
-def _fill_words(context: Context, addresses: list[Expr], guards: list[Guard], count: int) -> Node:
-    """That each `count` registers of this thread are one word, of which all is stored or none."""
-    emitter, index = context.emitter, context.index
-    index.share(addresses)
-    low_bits = emitter.op("and", index.join("or", map(index.node, addresses[::count])), count - 1)
-    strays = dict.fromkeys(address - addresses[n - n % count] - n % count for n, address in enumerate(addresses))
-    conditions = [emitter.op("eq", index.join("or", [low_bits, *(index.node(s) for s in strays if s != 0)]), 0)]
-    for n, guard in enumerate(guards):
-        first = guards[n - n % count]
-        own, theirs = (tuple(c for c in a if c not in b) for a, b in ((guard, first), (first, guard)))
-        conditions += [emitter.op("eq", index.holds(own), index.holds(theirs))] if own or theirs else []
-    return index.join("and", conditions)
-
-
-def _write_each(context: Context, store: Node, addresses: list[Expr], values: list[Node], guards: list[Guard]) -> None:
-    tensor, mode, memory = store.attrs["tensor"], store.attrs["mode"], context.memory
-    if memory.stores_directly(tensor):
-        memory.store_directly(tensor, addresses, values, guards)
-        return
-    for address, value, guard in zip(addresses, values, guards, strict=True):
-        if mode == "set" and is_injective(store):
-            memory.store_part(tensor, address, value, guard)
-        elif mode != "set" and tensor.dtype in (i32, u32) and not context.work.storage[tensor].pooled:
-            memory.accumulate(tensor, address, value, guard, mode)
-        else:
-            memory.update(tensor, address, guard, functools.partial(_joined, context, store, value))
-
-
-def _joined(context: Context, store: Node, value: Node, old: Node) -> Node:
-    if store.attrs["mode"] == "set":
-        return value
-    dtype = store.attrs["tensor"].dtype
-    wide = carrier(dtype)
-    joined = context.numerics.apply(combining_op(store), wide, [old, value], [wide, wide])
-    return context.numerics.apply("cast", dtype, [joined], [wide])

@@ -7,7 +7,7 @@ for each register, and is remembered for as long as that code stays in scope.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from kgen.compiler.lowering.indexing import Guard, Indexer, Value, both
@@ -169,7 +169,8 @@ class Context:
 
     def ready(self, roots: Iterable[Node], bound: Iterable[Dim]) -> Iterator[Node]:
         """The last values on the way to `roots` that need no dimensions but those `bound`."""
-        pending = [(root, frozenset(bound)) for root in roots][::-1]
+        outermost = frozenset(bound)
+        pending = [(root, outermost) for root in roots][::-1]
         seen = set()
         while pending:
             node, available = item = pending.pop()
@@ -184,9 +185,9 @@ class Context:
                 inside = available.difference(self.dims.of(bound_axes(node)))
                 pending += [(operand, inside) for operand in inputs(node)[::-1]]
 
-    def hoist(self, roots: Iterable[Node], frame: Frame) -> None:
-        """Evaluates, ahead of a loop, what `roots` need that will not change in it."""
-        for node in self.ready(roots, frame):
+    def hoist(self, roots: Iterable[Node], frame: Frame, varying: Container[Dim] = ()) -> None:
+        """Evaluates, ahead of a loop, what `roots` need that will not change in it and lacks the `varying`."""
+        for node in self.ready(roots, (dim for dim in frame if dim not in varying)):
             if node.op != "param":
                 self.evaluate(node, frame)
 

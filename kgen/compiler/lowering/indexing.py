@@ -89,20 +89,19 @@ class Indexer:
         return total
 
     def share(self, values: Collection[Expr]) -> None:
-        """Prepares the nodes of addresses that differ by more than constants, so that each costs one more sum."""
+        """Prepares the nodes of addresses that lie uniform strides apart, so that each costs just one more sum."""
         distinct = list(dict.fromkeys(value.terms for value in values))
         common = set(distinct[0]).intersection(*distinct)
-        for terms in distinct if len(distinct) > 1 else ():
-            if self._emitter.recall(("terms", terms)) is None:
-                parts: list[Terms] = [(), (), ()]
-                for term in terms:
-                    parts[0 if term in common else 1 if any(map(self._age, term[0])) else 2] += (term,)
+        splits: dict[Terms, list[Terms]] = {terms: [(), (), ()] for terms in distinct}
+        for terms, parts in splits.items():
+            for term in terms:
+                parts[0 if term in common else 1 if any(map(self._age, term[0])) else 2] += (term,)
+        for terms, parts in splits.items() if any(strides for _, _, strides in splits.values()) else ():
+            if terms and self._emitter.recall(("terms", terms)) is None:
                 nodes = [self.node(Expr(0, part)) for part in parts if part]
-                if nodes:
-                    self._emitter.remember(("terms", terms), functools.reduce(self._add, nodes))
-
-    def _add(self, a: Node, b: Node) -> Node:
-        return self._emitter.op("add", a, b)
+                self._emitter.remember(
+                    ("terms", terms), functools.reduce(functools.partial(self._emitter.op, "add"), nodes)
+                )
 
     def _age(self, atom: Atom) -> int:
         if atom not in self._ages:

@@ -51,7 +51,7 @@ def held(context: Context, unit: MatrixUnit, left: Operand, frame: Frame, guards
 class Matrices(Engine):
     """`pinned` are the fragments of the left operand by row and depth, if it was loaded ahead of a loop."""
 
-    peels = True
+    shuns_guards = True
 
     def __init__(
         self,

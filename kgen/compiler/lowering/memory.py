@@ -4,7 +4,7 @@ Narrow elements are packed in u32 words on every device. A buffer that is larger
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kgen.compiler.lowering.indexing import Guard, Indexer
 from kgen.compiler.numerics import Numerics
@@ -217,19 +217,19 @@ class Memory:
             kept = [values[r] if guards[r] == guard else self._index.masked(values[r], guards[r], zero) for r in rs]
             whole = emitter.vector([self._word(tensor, kept[n : n + per_word]) for n in range(0, length, per_word)])
             for buffer, index, is_here in self._places(tensor, width, item):
-                writes.append((guard + is_here, Node("store", None, (index, whole), {"buffer": buffer})))
-        self._write(writes)
+                writes.append((guard + is_here, index, whole, buffer))
+        self._write("store", writes)
         return True
 
-    def _write(self, writes: Iterable[tuple[Guard, Node]]) -> None:
+    def _write(self, op: str, writes: Iterable[tuple[Guard, Node, Node, Buffer]], **attrs: Any) -> None:
         """Emits stores whose order is free, with one branch for all that have the same guard."""
-        branches: dict[Guard, list[Node]] = {}
-        for guard, store in writes:
-            branches.setdefault(guard, []).append(store)
+        branches: dict[Guard, list[tuple[Node, Node, Buffer]]] = {}
+        for guard, index, value, buffer in writes:
+            branches.setdefault(guard, []).append((index, value, buffer))
         for guard, stores in branches.items():
             with self._emitter.when(self._index.condition(guard)):
-                for store in stores:
-                    self._emitter.add(store.op, None, *store.args, **store.attrs)
+                for index, value, buffer in stores:
+                    self._emitter.add(op, None, index, value, buffer=buffer, **attrs)
 
     def _word(self, tensor: Tensor, values: list[Node]) -> Node:
         if self.per_word(tensor) > 1:
@@ -263,11 +263,11 @@ class Memory:
             self._unsized[home] = self._bind(tensor)
         (buffer,) = sized or self._unsized[home]
         self._index.share(addresses)
-        attrs, pack = {"buffer": buffer, "size": tensor.dtype.itemsize}, self._numerics.pack
-        self._write(
-            (guard, Node("store_part", None, (self._index.node(address), pack([value], tensor.dtype)), attrs))
+        writes = [
+            (guard, self._index.node(address), self._numerics.pack([value], tensor.dtype), buffer)
             for address, value, guard in zip(addresses, values, guards, strict=True)
-        )
+        ]
+        self._write("store_part", writes, size=tensor.dtype.itemsize)
 
     def store_part(self, tensor: Tensor, address: Expr, value: Node, guard: Guard) -> None:
         """Stores a narrow element that no other thread stores, in a word that others may."""

@@ -74,8 +74,8 @@ class Engine(ABC):
 
     operands: tuple[Operand, Operand]
     least_slab = 1
-    peels = False
-    """The code that multiplies a slab is short enough to stand twice."""
+    shuns_guards = False
+    """It is so quick that guards on loads would slow it, and its code is short enough to stand twice."""
 
     @abstractmethod
     def panel(self, operand: Operand, slab: int) -> Panel | None:

@@ -89,13 +89,18 @@ class OuterProducts(Engine):
             totals = self.finish()
             for items in zip(*reads, strict=True):
                 rows, columns = (self._load(panel.slot, own) for panel, own in zip(panels, items, strict=True))
-                pairs = ((a, b) for a in rows for b in columns)
-                if self._node.type == f32:
-                    totals = [emitter.add("fma", f32, a, b, total) for (a, b), total in zip(pairs, totals, strict=True)]
-                else:
-                    totals = [emitter.op("add", t, emitter.op("mul", *p)) for p, t in zip(pairs, totals, strict=True)]
+                for row, a in enumerate(rows):
+                    # Back and forth, so that each product shares an operand with the one before it.
+                    for n, b in list(enumerate(columns, row * len(columns)))[:: -1 if row % 2 else 1]:
+                        totals[n] = self._added(a, b, totals[n])
             for variable, total in zip(self._totals, totals, strict=True):
                 emitter.set(variable, total)
+
+    def _added(self, a: Node, b: Node, total: Node) -> Node:
+        emitter = self._context.emitter
+        if self._node.type == f32:
+            return emitter.add("fma", f32, a, b, total)
+        return emitter.op("add", total, emitter.op("mul", a, b))
 
     def _load(self, slot: Slot, items: list[tuple[Expr, list[int]]]) -> list[Node]:
         emitter, found = self._context.emitter, {}

@@ -76,8 +76,7 @@ class _Evaluator:
     def _sum(self, context: Context, engine: Engine, totals: list[Node], frame: Frame, skipped: int = 0) -> list[Node]:
         engine.start(totals)
         others = [dim for dim in context.dims.of(bound_axes(self.node)) if dim is not engine.operands[0].depth]
-        narrow = {dim: tile for dim, tile in frame.items() if tile.size == 1}
-        context.hoist(self.node.args[:1], narrow)
+        context.hoist(self.node.args[:1], frame, [dim for dim, tile in frame.items() if tile.size > 1])
         with Sweep(context, others, (), frame, context.dims_of(self.node), serial=True).run([]) as inner:
             Slabs(context, self.node, engine, inner, skipped).run()
         return engine.finish()

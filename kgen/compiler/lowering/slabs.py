@@ -4,7 +4,7 @@ Each operand is evaluated a slab at a time, in a layout that suits its source, a
 slab is multiplied, the loads of the next are in flight. There is one buffer and two barriers a slab: with two buffers
 and one barrier, NVIDIA's compiler makes the loop wait for its loads, and a product runs at half the speed.
 
-A guard on each load costs registers that the totals need, so the loop does without where it can.
+Beside matrix units, a guard on each load takes registers that the totals need, so the loop does without if it can.
 """
 
 from contextlib import ExitStack
@@ -14,8 +14,8 @@ from kgen.compiler.lowering import accesses
 from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.operands import Engine, Operand, Panel, Slot
 from kgen.compiler.lowering.sweeps import stretch_of
-from kgen.compiler.lowering.tiles import Frame, Tile
-from kgen.compiler.planning.graph import surface
+from kgen.compiler.lowering.tiles import Frame, Tile, run_length
+from kgen.compiler.planning.graph import HEAVY, surface
 from kgen.compiler.scheduling.schedule import Unfit, bits_for
 from kgen.ir.index import INT_MAX, Expr, ceil_div, maximum, minimum
 from kgen.ir.nodes import Node
@@ -41,7 +41,8 @@ class Slabs:
         if left.resident and (right.resident or engine.least_slab > 1):
             self._slab = left.resident.size
         self._stretch, self._start, self._limits = stretch, start, chunk.limits if chunk else stretch.limits(self._slab)
-        self._peels = engine.peels and not chunk
+        self._peels = engine.shuns_guards and not chunk
+        self._starts_at_end = self._peels and bool(self._limits)
         if self._peels and not stretch.ends_evenly:
             length = maximum(minimum(length, stretch.stop - start), 0)
         self._rounds = ceil_div(length, self._slab) if length.high > self._slab or skipped else Expr(1)
@@ -57,8 +58,7 @@ class Slabs:
                     if panel.length:
                         panel.slot = Slot(*stack.enter_context(team.reserve(*panel.item, panel.length)))
             last = self._rounds - 1
-            first = self._named(last) if self._peels and self._limits else Expr(0)
-            frames = self._fetch(first, self._limits)
+            frames = self._fetch(self._named(last) if self._starts_at_end else Expr(0), self._limits)
             for operand in operands:
                 if operand not in self._panels:
                     self._engine.hold(operand, self._frame)
@@ -77,16 +77,14 @@ class Slabs:
     def _loop(self, rounds: Expr) -> None:
         """Multiplies the slab in the panels, and replaces it.
 
-        A loop that leaves the last multiplication to the code after it began with the slab that overhangs, if one
-        does. Otherwise the last round fetches its own slab again, which costs less than a branch around the loads.
+        A peeled loop leaves the last multiplication to the code after it. The slab that overhangs came first, so it
+        fetches only whole ones. Any other loop fetches its last slab twice, which costs less than a branch.
         """
-        team = self._context.team
         # NVIDIA's compiler schedules a streamed loop a fifth worse when it unrolls it.
-        with team.count(
-            rounds, f"{self._depth}_slab", most=INT_MAX // self._slab, rolled=self._context.schedule.streams
-        ) as number:
+        team, rolled = self._context.team, self._context.schedule.streams
+        with team.count(rounds, f"{self._depth}_slab", most=INT_MAX // self._slab, rolled=rolled) as number:
             if self._peels:
-                frames = self._fetch(number if self._limits else number + 1, ())
+                frames = self._fetch(number if self._starts_at_end else number + 1, ())
             else:
                 frames = self._fetch(self._named(minimum(number + 1, rounds - 1)), self._limits)
             self._engine.multiply(self._slab, number * self._slab)
@@ -108,11 +106,16 @@ class Slabs:
         return frames
 
     def _side(self, operand: Operand, panel: Panel) -> Tile:
-        """The operand's rows. Those past the end repeat the last that exist, since nothing uses their totals."""
+        """The operand's rows. Those past the end repeat the last that exist, and their totals go unused.
+
+        That will not do for an operand with a loop in it, which may count the rows or lay them out afresh.
+        """
         index, side = self._context.index, operand.side.placed(panel.side_bits)
+        if not self._engine.shuns_guards or any(node.op in HEAVY for node in surface(operand.factors)):
+            return side
         start, length = side.stretch.start, side.stretch.length
         along_depth, vector = operand.source(self._context)
-        run = 1 if along_depth else min(vector, 1 << next((n for n, b in enumerate(side.bits) if b is not None), 4))
+        run = 1 if along_depth else min(vector, run_length(side.bits))
         may_be_empty = side.is_whole and length.low <= 0
         if side.limits != (start + length,) or may_be_empty or not length.divisible_by(run):
             return side
@@ -121,9 +124,7 @@ class Slabs:
             group, within = divmod(position - start, run)
             pulled = self._context.emitter.op("min", index.node(group), index.node(length // run - 1))
             positions.append(start + index.name(pulled, 0, most) * run + within)
-        side = replace(side, limits=())
-        side.positions = positions
-        return side
+        return replace(side, limits=(), clamped=positions)
 
     def _write(self, frames: dict[Operand, Frame]) -> None:
         for operand, frame in frames.items():

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from kgen.compiler.lowering.accesses import write_tile
 from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.indexing import Guard
 from kgen.compiler.lowering.reductions import identity_of
+from kgen.compiler.lowering.writes import write_tile
 from kgen.compiler.planning.stores import combining_op, is_tally
 from kgen.ir.index import Expr, ceil_div
 from kgen.ir.nodes import Node
@@ -38,7 +38,7 @@ def tallied(context: Context) -> Iterator[None]:
     with _each_element(context, tensor.size) as (address, guard):
         total: Node = emitter.load(tally, context.index.node(address), context.index.condition(guard))
         counts = (*guard, emitter.op("ne", total, nothing))
-        write_tile(context, store, [address], [emitter.bitcast(total, tensor.dtype)], [counts], overhangs=False)
+        write_tile(context, store, [address], [emitter.bitcast(total, tensor.dtype)], [counts])
 
 
 @contextmanager

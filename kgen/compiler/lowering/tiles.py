@@ -47,6 +47,8 @@ class Tile:
     limits: tuple[Expr, ...]
     is_whole: bool = False
     """There is no other chunk."""
+    clamped: list[Expr] | None = None
+    """Its positions, if those past the end repeat earlier ones. Only pointwise work can use such a tile."""
     _coordinates: dict[tuple[Axis, ...], list[Expr]] = field(default_factory=dict)
 
     @property
@@ -60,7 +62,7 @@ class Tile:
     @functools.cached_property
     def positions(self) -> list[Expr]:
         first = self.base + thread_offset(self.thread, self.bits)
-        return [first + offset for offset in self.offsets]
+        return self.clamped or [first + offset for offset in self.offsets]
 
     def coordinates(self, axes: tuple[Axis, ...]) -> list[Expr]:
         """For each register, the row-major index along some neighbouring axes of the dimension."""
@@ -76,6 +78,7 @@ class Tile:
 
     def placed(self, bits: Bits) -> Tile:
         """The same positions, in other threads."""
+        assert not self.clamped
         return Tile(self.dim, bits, self.base, self.thread, self.stretch, self.limits, self.is_whole)
 
 
@@ -88,6 +91,11 @@ def register_offsets(bits: Bits) -> list[int]:
         if bit is None:
             offsets += [offset + (1 << place) for offset in offsets]
     return offsets
+
+
+def run_length(bits: Bits) -> int:
+    """How many neighbouring positions a thread holds."""
+    return 1 << next((place for place, bit in enumerate(bits) if bit is not None), len(bits))
 
 
 def thread_offset(thread: Expr, bits: Sequence[int | None]) -> Expr:

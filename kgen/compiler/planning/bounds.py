@@ -13,7 +13,10 @@ _GROWN_LENGTH = 256
 
 
 def check_bounds(work: Work) -> list[Node]:
-    """Marks the accesses that the device must check, and returns asserts for those that the host can."""
+    """Marks the accesses that the device must check, and returns asserts for those that the host can.
+
+    The same intervals give the typical lengths of `tiles` loops, which it leaves in `work.lengths` and `work.ragged`.
+    """
     checker = _Checker(work)
     checker.block(work.body, (), frozenset())
     return checker.asserts.nodes

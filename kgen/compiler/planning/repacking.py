@@ -89,7 +89,7 @@ def _for_window(work: Work, total: Node, loads: list[Node]) -> list[_Packing]:
 
 
 def _along(load: Node, axis: Axis) -> _Packing | None:
-    """None unless the indices are formulas of axes, and just one runs along `axis`, in whole vectors."""
+    """None unless each index has a known range, and just one runs along `axis`, in whole vectors."""
     tensor, fill = load.attrs["tensor"], fill_of(load)
     fill = fill.args[0] if fill and fill.op == "cast" else fill
     places = [d for d, index in enumerate(indices(load)) if axis in index.axes]

@@ -90,7 +90,9 @@ class Estimator:
         left_registers = down * slab * itemsize // 4 // threads
         runs = self._runs(shape, schedule, size) * (-(-depth.covered // length) if is_chunk else 1)
         slabs = runs * -(-length // slab)
-        effort = sum(size[side] * efforts[side] for side in loaded) - down * schedule.streams / 2
+        effort = sum(size[side] * efforts[side] for side in loaded)
+        if schedule.streams:  # Its writes to shared memory are saved, but it should load whole cache lines.
+            effort -= down // 2 if slab * itemsize >= 128 else down // 4
         step = _step_cycles(schedule, rows, columns, effort, is_resident or schedule.streams)
         return _Needs(
             shared=staged * slab * itemsize + (staged * 16 if unit else slab * 32) + kept,
@@ -115,7 +117,7 @@ class Estimator:
         return runs
 
 
-def _step_cycles(schedule: Schedule, rows: Dim, columns: Dim, staged: float, is_in_registers: bool) -> float:
+def _step_cycles(schedule: Schedule, rows: Dim, columns: Dim, staged: int, is_in_registers: bool) -> float:
     """A workgroup's cycles for one position of the sum, on a unit with 128 lanes and 128 bytes a cycle of shared."""
     tiles = [schedule.tiles[dim] for dim in (rows, columns)]
     outputs, subgroups = 1 << sum(map(len, tiles)), schedule.threads / 32
