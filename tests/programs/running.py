@@ -144,7 +144,7 @@ def disagreement(source, device, seed):
         device = steered(device, choose=functools.partial(_any_schedule, draw))
     longest = max(map(max, module["CALLS"]))
     oracle = steered(kg.device("cpu"), chunk=draw.choice([None, longest // 3 + 1]))
-    with as_if_large() if draw.random() < 0.5 else contextlib.nullcontext():
+    with as_if_large() if random.Random(f"large {seed}").random() < 0.5 else contextlib.nullcontext():
         for sizes in module["CALLS"]:
             want = _outcome(module, oracle, sizes, seed)
             if wrong := _difference(_outcome(module, device, sizes, seed), want):
