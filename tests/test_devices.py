@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import os
+import platform
 import signal
 import subprocess
 import sys
@@ -306,6 +307,35 @@ def test_a_forked_child_is_told_and_the_parent_goes_on(plain_gpu, tmp_path):
         KGEN_DEVICE=plain_gpu.name.split()[0],
     )
     assert lines == ["True", "True", "True", "cpu [3]", "0 [2 1]"]
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_a_forked_child_leaves_a_drivers_exit_handlers_to_the_parent(plain_gpu, tmp_path):
+    lines = run_script(
+        tmp_path,
+        """
+        import atexit, ctypes, os, sys
+        import kgen as kg
+
+        libc = ctypes.CDLL(None)
+        libc.strdup.restype = ctypes.c_void_p
+        libc.__cxa_atexit(libc.puts, ctypes.c_void_p(libc.strdup(b"C handler")), None)
+
+        def fork():
+            libc.fflush(None)
+            if os.fork() == 0:
+                atexit.register(libc.puts, b"Python handler")
+                sys.exit(3)
+            print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+
+        fork()
+        kg.asarray([1, 2]).copy().numpy()
+        fork()
+        """,
+        KGEN_DEVICE=plain_gpu.name.split()[0],
+    )
+    before_a_driver, after = ["Python handler", "C handler", "3"], ["Python handler", "3"]
+    assert lines == [*before_a_driver, *after, "C handler"]
 
 
 def test_importing_loads_no_driver_and_no_compiler(tmp_path):

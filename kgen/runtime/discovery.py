@@ -13,7 +13,8 @@ from typing import Any
 from kgen.errors import DeviceError
 from kgen.runtime.device import Device, check_profile, entered
 from kgen.runtime.gpu.backend import Adapter
-from kgen.runtime.gpu.link import FORK_PROBLEM, FORK_REMEDY, Link
+from kgen.runtime.gpu.forks import inherited_driver_error, skip_inherited_exit_handlers
+from kgen.runtime.gpu.link import Link
 
 APIS = {"vulkan": "kgen.runtime.gpu.vulkan", "wgpu": "kgen.runtime.gpu.webgpu"}
 """The preferred one first."""
@@ -91,7 +92,7 @@ def adapters(api: str) -> list[Adapter]:
     """Raises a DeviceError if the API itself is missing."""
     with _opened.lock:
         if _opened.inherits_driver:
-            raise DeviceError(FORK_PROBLEM, remedy=FORK_REMEDY)
+            raise inherited_driver_error()
         if api not in _opened.adapters:
             _opened.touched_driver = True
             try:
@@ -116,7 +117,7 @@ def open_link(adapter: Adapter) -> Link:
 def _adopted(owner: Any, profile: str | None) -> Device:
     with _opened.lock:
         if _opened.inherits_driver:
-            raise DeviceError(FORK_PROBLEM, remedy=FORK_REMEDY)
+            raise inherited_driver_error()
         if owner not in _opened.adopted:
             _opened.touched_driver = True
             _opened.adopted[owner] = Link(importlib.import_module(APIS["wgpu"]).adopt_backend(owner))
@@ -193,6 +194,8 @@ def _start_afresh() -> None:
     global _opened
     _inherited.append(_opened)
     _opened = _Opened(_opened.touched_driver)
+    if _opened.inherits_driver:
+        skip_inherited_exit_handlers()
 
 
 if hasattr(os, "register_at_fork"):

@@ -17,6 +17,7 @@ from kgen.ir.plan import Fault
 from kgen.runtime.callers import PACKAGE, Site
 from kgen.runtime.capturing.state import listening, refuse_read_back
 from kgen.runtime.gpu.backend import Backend, Bytes, Step
+from kgen.runtime.gpu.forks import RefusingLock
 from kgen.runtime.gpu.interrupts import uninterrupted
 from kgen.runtime.gpu.memory import Pool, Storage
 
@@ -25,9 +26,6 @@ if TYPE_CHECKING:
 
 profiles: ContextVar[tuple[Profile, ...]] = ContextVar("profiles", default=())
 """Those that are open."""
-
-FORK_PROBLEM = "a GPU driver that was started before a fork cannot be used in the child process"
-FORK_REMEDY = 'Start processes with multiprocessing\'s "spawn" method, or use kg.device("cpu") in them.'
 
 
 class Link:
@@ -137,19 +135,9 @@ def _late_error(fault: Fault, sites: list[Site], has_replayed: bool) -> BoundsEr
     return error
 
 
-class _Forked(AbstractContextManager[None]):
-    """Takes the place of a lock, so that every use of the backend raises and a warm call checks nothing."""
-
-    def __enter__(self) -> None:
-        raise DeviceError(FORK_PROBLEM, remedy=FORK_REMEDY)
-
-    def __exit__(self, *_: object) -> None:
-        pass
-
-
 def _disable_links() -> None:
     for link in _links:
-        link.lock = _Forked()
+        link.lock = RefusingLock()
 
 
 _links: weakref.WeakSet[Link] = weakref.WeakSet()

@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import os
 from typing import Any
 
 from kgen.errors import DeviceError
@@ -74,10 +75,11 @@ class Instance:
         check(self.function("vkCreateDebugUtilsMessengerEXT")(self.handle, info, NULL, messenger), "validating")
         self._callback = callback
         # The layer must not call into an interpreter that has shut down.
-        atexit.register(self._stop_listening, messenger[0])
+        atexit.register(self._stop_listening, messenger[0], os.getpid())
 
-    def _stop_listening(self, messenger: Any) -> None:
-        self.function("vkDestroyDebugUtilsMessengerEXT")(self.handle, messenger, NULL)
+    def _stop_listening(self, messenger: Any, process: int) -> None:
+        if os.getpid() == process:  # A forked child must leave the driver alone.
+            self.function("vkDestroyDebugUtilsMessengerEXT")(self.handle, messenger, NULL)
 
 
 def _layer_settings(structs: Structs) -> Any:
