@@ -1,6 +1,7 @@
 """Tiled products under many of their schedules, planned as a large call's would be, at sizes that can be simulated."""
 
 import dataclasses
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -144,8 +145,8 @@ def test_the_loop_of_a_ragged_product_has_no_guards(case, shapes):
     assert loop.attrs["rolled"] and guarded_loads(loop) == 0
 
 
-def test_an_empty_sum_reads_nothing(monkeypatch):
-    monkeypatch.setattr(facts, "_LARGE_CALL", 1 << 20)
+@mock.patch.object(facts, "_LARGE_CALL", 1 << 20)  # monkeypatch is undone too late, after the fixture above.
+def test_an_empty_sum_reads_nothing():
     calls = [(small(80, depth), small(80, depth)) for depth in (144, 0, 4)]
     check(simulator(), linear, calls, is_streamed, shapes="uniform")
 
