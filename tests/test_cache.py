@@ -49,6 +49,16 @@ def test_facts_admit_their_calls_and_a_vector_has_few_classes(lengths, step):
     assert len(keys) <= 8
 
 
+@pytest.mark.parametrize("elements", [100, 1 << 16, 1 << 24])
+def test_the_facts_of_a_key_s_first_call_admit_all_that_share_it(elements):
+    history, first = History("uniform", {}), {}
+    for n in range(96, -1, -1):
+        key, facts = history.classify({"x.shape0": 64}, {"x.stride0": n}, elements)
+        assert first.setdefault(key, facts)["x.stride0"].admits(n)
+        key, facts = history.classify({"x.shape0": n}, {}, elements)
+        assert first.setdefault(key, facts)["x.shape0"].admits(n)
+
+
 def test_a_schedule_for_tiny_sizes_is_not_used_for_huge_ones():
     history = History("auto", {})
     facts = [history.classify({"n": n}, {}, n)[1]["n"] for n in (3, 5, 1 << 24)]

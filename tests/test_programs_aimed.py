@@ -1,5 +1,6 @@
 """Programs aimed at one rule of the planner or the lowering each, against the oracle, in the simulator."""
 
+import itertools
 import textwrap
 
 import pytest
@@ -155,5 +156,5 @@ def test_aimed_program(name):
     for device, calls, shapes in settings:
         source = MODULE.format(calls=calls, shapes=shapes, body=textwrap.indent(textwrap.dedent(body), "    "))
         # The first seed keeps the compiler's own schedules, and the second does not.
-        for seed in 0, 1:
-            assert disagreement(source, open_device(device), seed) is None, device
+        for seed, large in itertools.product((0, 1), (False, True)):
+            assert disagreement(source, open_device(device), seed, large) is None, (device, seed, large)

@@ -137,14 +137,16 @@ def as_if_large():
         yield
 
 
-def disagreement(source, device, seed):
-    """None if the device gives just what the oracle does. `seed` decides the data and the schedules."""
+def disagreement(source, device, seed, large=None):
+    """None if the device gives just what the oracle does. `seed` decides the data, the schedules, and `large`."""
+    if large is None:
+        large = random.Random(f"large {seed}").random() < 0.5
     module, draw = load(source), random.Random(seed)
     if draw.random() < 0.6:
         device = steered(device, choose=functools.partial(_any_schedule, draw))
     longest = max(map(max, module["CALLS"]))
     oracle = steered(kg.device("cpu"), chunk=draw.choice([None, longest // 3 + 1]))
-    with as_if_large() if random.Random(f"large {seed}").random() < 0.5 else contextlib.nullcontext():
+    with as_if_large() if large else contextlib.nullcontext():
         for sizes in module["CALLS"]:
             want = _outcome(module, oracle, sizes, seed)
             if wrong := _difference(_outcome(module, device, sizes, seed), want):
