@@ -125,8 +125,10 @@ def prepare_store(context: Context, store: Node, dims: Sequence[Dim], frame: Fra
             for d in dims
         )
     )
-    write = functools.partial(write_tile, context, store, addresses, values, guards)
-    return functools.partial(write, overhangs=overhangs, may_fill_words=_may_fill_words(context, store, dims, frame))
+    may_fill_words = _may_fill_words(context, store, dims, frame)
+    return functools.partial(
+        write_tile, context, store, addresses, values, guards, overhangs=overhangs, may_fill_words=may_fill_words
+    )
 
 
 def _may_fill_words(context: Context, store: Node, dims: Sequence[Dim], frame: Frame) -> bool:

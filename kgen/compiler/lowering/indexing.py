@@ -70,8 +70,11 @@ class Indexer:
         total: Node | None = emitter.recall(key)
         if total is None:
             whole = Expr(0, value.terms)
-            shorter = without_remainders(whole) if _divisions(whole) > 1 else whole
-            total = self.node(shorter) if _divisions(shorter) < _divisions(whole) else self._sum(value.terms)
+            divisions = _divisions(whole)
+            if divisions > 1 and _divisions(shorter := without_remainders(whole)) < divisions:
+                total = self.node(shorter)
+            else:
+                total = self._sum(value.terms)
             emitter.remember(key, total)
         return (
             emitter.op("add" if value.constant > 0 else "sub", total, abs(value.constant)) if value.constant else total
@@ -96,7 +99,9 @@ class Indexer:
         for terms, parts in splits.items():
             for term in terms:
                 parts[0 if term in common else 1 if any(map(self._age, term[0])) else 2] += (term,)
-        for terms, parts in splits.items() if any(strides for _, _, strides in splits.values()) else ():
+        if not any(strides for _, _, strides in splits.values()):
+            return
+        for terms, parts in splits.items():
             if terms and self._emitter.recall(("terms", terms)) is None:
                 nodes = [self.node(Expr(0, part)) for part in parts if part]
                 self._emitter.remember(

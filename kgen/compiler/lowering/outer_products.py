@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.indexing import Guard
 from kgen.compiler.lowering.operands import Engine, Operand, Panel, Slot, deal_threads
-from kgen.compiler.lowering.tiles import register_offsets, thread_offset
+from kgen.compiler.lowering.tiles import register_offsets, run_length, thread_offset
 from kgen.compiler.scheduling.schedule import Bits, bits_for, thread_bits
 from kgen.ir.index import Expr
 from kgen.ir.nodes import Node
@@ -34,7 +34,7 @@ class _VectorPanel(Panel):
             self.side_bits, self.depth_bits = deal_threads(context, (size, self._packed), (slab, ()))
         lanes = sum(bit < bits_for(_BANK_ITEMS) for bit in thread_bits(self.depth_bits))
         self._pitch, self._padding = size // self.item[1], _BANK_ITEMS >> lanes if lanes else 0
-        self._run = 1 << next((n for n, bit in enumerate(self.depth_bits) if bit is not None), 0)
+        self._run = run_length(self.depth_bits)
         self.length = self._row(Expr((1 << len(self.depth_bits)) - 1)).constant + self._pitch
 
     def _row(self, depth: Expr) -> Expr:
