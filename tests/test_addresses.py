@@ -10,6 +10,7 @@ from kgen.runtime.device import from_backend
 from kgen.runtime.kernels import last_plan
 from kgen.runtime.launching import facts
 from kgen.runtime.simulator import SimulatorBackend, tensor_core_target
+from tests.programs.running import as_if_large
 
 
 @pytest.fixture(autouse=True)
@@ -47,11 +48,9 @@ def split_positions(x, n):
 
 
 def test_positions_that_are_divided_in_floats_are_exact(plain_gpu, monkeypatch):
-    monkeypatch.setattr(facts, "_SMALL_CALL", 4)
-    monkeypatch.setattr(facts, "_LARGE_CALL", 8)
     monkeypatch.setattr(facts, "_EXTENT_CLASSES", (1, 724))  # Its square is the most that is divided so.
     kernel = kg.kernel(split_positions, shapes="uniform")
-    with plain_gpu:
+    with plain_gpu, as_if_large():
         for width in range(8, 724, 11):
             found = kernel(np.zeros(724, "f4"), np.zeros(width, "f4"))
             np.testing.assert_array_equal(found, np.arange(724)[:, None] * 1024 + np.arange(width))

@@ -413,7 +413,7 @@ def planned(kernel, shapes, dtypes, wanted=None, **constants):
         function = differentiate(function, wanted, [0])
     target = dataclasses.replace(target, limits=dataclasses.replace(target.limits, compute_units=132))
     plan = compile_plan(function, {name: Fact(n, n, n) for name, n in extents.items()}, target)
-    return plan, max(tensor.size.evaluate(extents) for tensor in plan.tensors if not tensor.name.startswith("packed_"))
+    return plan, max(tensor.size.evaluate(extents) for tensor in plan.tensors)
 
 
 @pytest.mark.parametrize(
@@ -430,9 +430,9 @@ def test_the_gradients_of_a_product_are_products_on_matrix_units(kernel, shapes,
     plan, largest = planned(kernel, shapes, [kg.f16] * 2, [0, 1], **constants)
     assert sum("f16 matrices" in str(dispatch.schedule) for dispatch in plan.dispatches()) == 2
     assert {node.attrs["mode"] for node in walk(plan.function.body) if node.op == "store"} == {"set"}
-    assert largest == np.prod(shapes[0])
+    assert max(t.size.literal for t in plan.tensors if not t.name.startswith("packed_")) == np.prod(shapes[0])
     # A repacked operand gains only its border.
-    assert all(tensor.size.literal <= 32 * 128 * 58 * 58 for tensor in plan.tensors)
+    assert largest <= 32 * 128 * 58 * 58
 
 
 @pytest.mark.parametrize("constants", [{}, {"of_values": False}, {"of_values": True}])
