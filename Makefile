@@ -1,23 +1,31 @@
 PYTHON ?= python3
 VENV ?= .venv
-READY := $(VENV)/.installed
+PIP_INSTALL := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
+# Each of these files says that something is installed: kgen alone, or kgen with the tools to test it.
+KGEN_READY := $(VENV)/.installed-kgen
+DEV_READY := $(VENV)/.installed
 
 .PHONY: demo browser test lint
 
-demo: $(READY)
+demo: $(KGEN_READY)
 	$(VENV)/bin/python examples/demo.py
 
-browser: $(READY)
+browser: $(KGEN_READY)
 	$(VENV)/bin/python examples/browser/build.py
 
-test: $(READY)
+test: $(DEV_READY)
 	$(VENV)/bin/python -m pytest -n auto -rfEs $(ARGS)
 
-lint: $(READY)
+lint: $(DEV_READY)
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/mypy
 
-$(READY): pyproject.toml
+$(KGEN_READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	$(PIP_INSTALL) --editable .
 	touch $@
+
+$(DEV_READY): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(PIP_INSTALL) --editable '.[dev]'
+	touch $(KGEN_READY) $@
