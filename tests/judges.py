@@ -22,7 +22,7 @@ from kgen.codegen.glsl import print_glsl
 from kgen.codegen.spirv import write_spirv
 from kgen.codegen.wgsl import print_wgsl
 from kgen.ir.nodes import walk
-from kgen.ir.types import Fragment, i64
+from kgen.ir.types import Fragment, f32, i64
 
 _TINT_SERVER = """
 const url = require("url").pathToFileURL(require.resolve("webgpu"));
@@ -78,7 +78,8 @@ def judge(shader):
         validate_spirv(binary)
     if _is_installed("glslang"):
         compile_glsl(glsl)
-    if has_wgsl and i64 not in types and _is_installed("tint"):
+    has_float_atomics = any(b.access == "atomic" and b.element == f32 for b in shader.buffers)
+    if has_wgsl and i64 not in types and not has_float_atomics and _is_installed("tint"):
         validate_with_tint(print_wgsl(shader))
     if has_wgsl and _is_installed("naga"):
         # naga lacks the rounding mode that pack_half asks for.

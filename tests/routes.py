@@ -125,7 +125,7 @@ def vulkan_route(language, feature, has_it, addressed=False):
     return next((r for r in routes if has_it(r.target)), None) or judges.unavailable(f"no Vulkan device has {feature}")
 
 
-_WGPU_FEATURES = {"subgroup": "subgroups", "shader-int64": "i64"}
+_WGPU_FEATURES = {"subgroup": "subgroups", "shader-int64": "i64", "shader-float32-atomic": "float_atomics"}
 
 
 @functools.cache

@@ -283,6 +283,17 @@ def test_atomics(route, kind):
     assert_array_equal(route.run(p)[cells], [*expected, *(data.reshape(2, 32).sum(1, dtype=kind) + 1)])
 
 
+@pytest.mark.parametrize("route", [*WGSL, *VULKAN, Route("simulator", "simulator", 0)], ids=str)
+def test_float_atomics(route):
+    route.require("float_atomics")
+    p, data = Program(threads=32, groups=(2, 1)), np.arange(64, dtype=np.float32) / 4 - 3
+    cells = p.buffer(np.float32([0.5, -2, 7, 0]), "atomic")
+    p.add("atomic", None, p.op("and", p.index, 1), p.load(p.buffer(data), p.index), buffer=cells, kind="add")
+    with p.when(p.op("eq", p.index, 0)):
+        p.store(cells, p.int(3), p.load(cells, p.int(2)))
+    assert_array_equal(route.run(p)[cells], [data[::2].sum() + 0.5, data[1::2].sum() - 2, 7, 7])
+
+
 @pytest.mark.parametrize("route", WGSL + VULKAN, ids=str)
 @pytest.mark.parametrize("kind", [np.int32, np.uint32])
 def test_exchange(route, kind):

@@ -97,6 +97,8 @@ class _GlslPrinter(Printer):
         for binding, buffer in enumerate(self.shader.buffers):
             qualifiers = "readonly restrict " if buffer.access == "read" else "coherent " if buffer in coherent else ""
             block, item = f"{qualifiers}buffer {self._block_names[buffer]}", self.type_name(buffer.item)
+            if buffer.access == "atomic" and buffer.element == f32:
+                self._extensions.add("GL_EXT_shader_atomic_float")
             if self.shader.addressed:
                 self._extensions |= {"GL_EXT_buffer_reference", _TYPE_EXTENSIONS[i64]}
                 layout = f"std430, buffer_reference, buffer_reference_align = {buffer.width * buffer.element.itemsize}"
@@ -175,7 +177,12 @@ class _GlslPrinter(Printer):
 
     def read(self, buffer: Buffer, index: Code) -> str:
         item = self._item(buffer, index)
-        return (call("atomicOr", item, self.literal(0, buffer.element)) if buffer.access == "atomic" else item).text
+        if buffer.access != "atomic":
+            return item.text
+        # An update that changes nothing stands in for an atomic load.
+        if buffer.element == f32:
+            return call("atomicAdd", item, self.literal(-0.0, f32)).text
+        return call("atomicOr", item, self.literal(0, buffer.element)).text
 
     def special(self, node: Node, args: list[Code]) -> Code:
         match node.op:

@@ -31,7 +31,7 @@ fn agree(value: i32) -> i32 { atomicStore(&agreed, value); return workgroupUnifo
 
 
 def print_wgsl(shader: Shader, dialect: Dialect = "browser") -> str:
-    """The "naga" dialect is for wgpu, which has i64 and refuses the directives that browsers need for subgroups."""
+    """The "naga" dialect is for wgpu, which has i64 and atomic f32, and refuses the directives for subgroups."""
     if shader.addressed:
         raise CompileError("WGSL cannot pass buffers by address", remedy="Use the spirv or glsl target.")
     return _WgslPrinter(shader, dialect).module()

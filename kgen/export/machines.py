@@ -26,7 +26,7 @@ def machine_of(profile: str, target: str, features: Sequence[str]) -> Target:
         if machine is None:
             raise CompileError("the default device is the CPU, which runs no shaders", remedy="Name another profile.")
         # A manifest describes bindings, and only Vulkan's languages have matrices or a rounding mode.
-        kept = machine.features - {"addresses", "narrow_stores"}
+        kept = machine.features - {"addresses", "narrow_stores", "float_atomics"}
         if target in ("spirv", "glsl"):
             machine = dataclasses.replace(machine, features=kept)
         else:

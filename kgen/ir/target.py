@@ -56,7 +56,8 @@ class Target:
 
     Features: "subgroups" (shuffles, with `thread % width` as the lane), "i64", "half_rounding" (`pack_half`), "f16"
     (reported, but needed only by matrix units), "addresses" (buffers are passed by address, so neither their
-    number nor their size is limited), and with that, "narrow_stores" (`store_part`).
+    number nor their size is limited), and with that, "narrow_stores" (`store_part`); "float_atomics" (atomic storage
+    buffers of f32).
     """
 
     limits: Limits

@@ -33,7 +33,8 @@ store_part      index bits           buffer,     Stores only the low `size` byte
                                      size        parts. Other threads may load the item meanwhile, for its other parts.
                                                  For addressed shaders, and needs "narrow_stores".
 atomic          index value          buffer,     `kind` is add, min, max, and, or. No result. On an atomic buffer,
-                                     kind        `load` and `store` are atomic too.
+                                     kind        `load` and `store` are atomic too. A storage buffer of f32 takes only
+                                                 add, which may flush denormals, and needs "float_atomics".
 exchange        index expected new   buffer      Compare and swap; true if it stored. It may fail for no reason.
 if              condition                        With a block, and no else.
 for             start stop           step,       Block: counter. Runs while counter < stop; `step` is a literal > 0.
@@ -65,7 +66,7 @@ EFFECTS = frozenset({"set", "store", "store_part", "atomic", "exchange", "break_
 class Buffer:
     """An array of items: a storage binding, or workgroup memory if it has a `length`.
 
-    Items are f32, i32, u32 or i64, or vectors of the first three. Atomic ones are i32 or u32.
+    Items are f32, i32, u32 or i64, or vectors of the first three. Atomic ones are i32 or u32, or f32 in storage.
     """
 
     name: str

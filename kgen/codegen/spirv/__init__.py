@@ -6,6 +6,7 @@ shuffle, lane, subgroup_width   basic and shuffle subgroup operations
 i64                             shaderInt64
 addressed                       bufferDeviceAddress, shaderInt64
 store_part                      storageBuffer16BitAccess and shaderInt16, or storageBuffer8BitAccess and shaderInt8
+atomic, on f32                  shaderBufferFloat32Atomics, shaderBufferFloat32AtomicAdd
 pack_half                       shaderFloat16, shaderRoundingModeRTEFloat16
 fragments                       cooperativeMatrix, vulkanMemoryModel, and by element: what pack_half needs (f16),
                                 shaderBFloat16Type and shaderBFloat16CooperativeMatrix (bf16), or shaderInt8

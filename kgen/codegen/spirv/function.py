@@ -54,7 +54,7 @@ _EXTENDED = {
     "unpack_half": {"u": Glsl.UnpackHalf2x16},
 }
 _ATOMICS = {
-    "add": {"i": Op.AtomicIAdd, "u": Op.AtomicIAdd},
+    "add": {"i": Op.AtomicIAdd, "u": Op.AtomicIAdd, "f": Op.AtomicFAddEXT},
     "min": {"i": Op.AtomicSMin, "u": Op.AtomicUMin},
     "max": {"i": Op.AtomicSMax, "u": Op.AtomicUMax},
     "and": {"i": Op.AtomicAnd, "u": Op.AtomicAnd},
@@ -267,6 +267,8 @@ class FunctionWriter:
 
     def _write_atomic(self, node: Node) -> None:
         buffer = node.attrs["buffer"]
+        if buffer.element.kind == "f":
+            self._module.capabilities.add(Capability.AtomicFloat32AddEXT)
         operands = (self._item(node), *self._memory.atomic_operands(buffer), self._ids[node.args[1]])
         self._module.value(_ATOMICS[node.attrs["kind"]][buffer.element.kind], self._module.type(buffer.item), *operands)
 

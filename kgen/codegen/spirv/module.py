@@ -27,6 +27,7 @@ _EXTENSIONS = {
     Capability.BFloat16TypeKHR: "SPV_KHR_bfloat16",
     Capability.PhysicalStorageBufferAddresses: "SPV_KHR_physical_storage_buffer",
     Capability.CooperativeMatrixKHR: "SPV_KHR_cooperative_matrix",
+    Capability.AtomicFloat32AddEXT: "SPV_EXT_shader_atomic_float_add",
 }
 
 

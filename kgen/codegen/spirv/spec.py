@@ -101,6 +101,7 @@ class Op:
     TypeCooperativeMatrixKHR = 4456
     CooperativeMatrixLoadKHR = 4457
     CooperativeMatrixMulAddKHR = 4459
+    AtomicFAddEXT = 6035
 
 
 class Capability:
@@ -119,6 +120,7 @@ class Capability:
     VulkanMemoryModel = 5345
     PhysicalStorageBufferAddresses = 5347
     CooperativeMatrixKHR = 6022
+    AtomicFloat32AddEXT = 6033
 
 
 class Decoration:

@@ -89,7 +89,8 @@ class _ShaderVerifier(Verifier):
         self.require(all(b.length is None for b in shader.buffers), "a storage buffer has no length")
         self.require(all((b.length or 0) > 0 for b in shader.shared), "a shared buffer has a length")
         for buffer in self._buffers:
-            valid = buffer.item in (i32, u32) if buffer.access == "atomic" else self._is_valid(buffer.item)
+            atomic_items = (i32, u32) if buffer.length else _WORDS
+            valid = buffer.item in atomic_items if buffer.access == "atomic" else self._is_valid(buffer.item)
             self.require(valid and buffer.element != boolean, f"{buffer.name} cannot hold {buffer.item}")
 
     def _is_valid(self, type: Type) -> bool:
@@ -153,6 +154,7 @@ class _ShaderVerifier(Verifier):
                 self.require(buffer.length or buffer.access != "read", f"{buffer.name} is read-only")
             else:
                 self.require(buffer.access == "atomic", f"{buffer.name} is not atomic")
+                self.require(buffer.element != f32 or node.attrs.get("kind") == "add", "an atomic f32 takes only add")
 
     def _check_value(self, node: Node) -> None:
         type, args = node.type, node.args

@@ -11,7 +11,7 @@ from kgen.ir.nodes import Node, walk
 from kgen.ir.pointwise import Array, storage_type
 from kgen.ir.target import Target
 from kgen.ir.thread import Buffer, Shader, Uniform, parameter_layout
-from kgen.ir.types import Fragment, i64
+from kgen.ir.types import Fragment, f32, i64
 from kgen.ir.verify import verify_shader
 from kgen.runtime.gpu.backend import Adapter, Backend, Bytes
 from kgen.runtime.simulator.batch import Batch, SimulationError
@@ -180,6 +180,7 @@ def _excesses(shader: Shader, target: Target, width: int) -> Iterator[str]:
         "i64": i64 in types or any(uniform.dtype == i64 for uniform in shader.uniforms),
         "half_rounding": any(node.op == "pack_half" for node in nodes),
         "narrow_stores": any(node.op == "store_part" for node in nodes),
+        "float_atomics": any(buffer.access == "atomic" and buffer.element == f32 for buffer in shader.buffers),
         "subgroups": any(map(_uses_subgroups, nodes)),
     }
     yield from (f'needs the feature "{name}"' for name, used in needs.items() if used and name not in target.features)

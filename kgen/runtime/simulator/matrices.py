@@ -29,7 +29,7 @@ def tensor_core_target() -> Target:
 
     return Target(
         Limits(1024, 65535, 48 << 10, 32, 2 << 30, None, subgroup_width=32, compute_units=132),
-        frozenset({"subgroups", "i64", "half_rounding", "f16"}),
+        frozenset({"subgroups", "i64", "half_rounding", "f16", "float_atomics"}),
         (unit(f16, 16, f32, spread), unit(bf16, 16, f32, spread), unit(i8, 32, i32, None)),
     )
 

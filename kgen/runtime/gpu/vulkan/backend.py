@@ -16,7 +16,7 @@ from kgen.runtime.gpu.vulkan.api import NULL, vk
 from kgen.runtime.gpu.vulkan.commands import Queue, weight_of
 from kgen.runtime.gpu.vulkan.device import Device
 from kgen.runtime.gpu.vulkan.memory import Allocator, Buffer
-from kgen.runtime.gpu.vulkan.physical import PhysicalDevice
+from kgen.runtime.gpu.vulkan.physical import FLOAT_ATOMIC_FEATURES, PhysicalDevice
 from kgen.runtime.gpu.vulkan.pipelines import STAGE, Layout, Pipeline, Pipelines
 from kgen.runtime.gpu.vulkan.probes import probe
 from kgen.runtime.gpu.vulkan.replays import RecordedReplay, Replays, can_record
@@ -63,6 +63,8 @@ class VulkanBackend(Backend):
                 features.add("narrow_stores")
         if "shaderFloat16" in physical.features:
             features.add("f16")
+        if physical.features.issuperset(FLOAT_ATOMIC_FEATURES):
+            features.add("float_atomics")
         limits = replace(physical.limits, max_buffer_bytes=self._memory.max_buffer_bytes)
         return Target(limits, frozenset(features), units, cuts_loops=physical.is_lavapipe)
 

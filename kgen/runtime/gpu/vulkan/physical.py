@@ -21,6 +21,8 @@ _KINDS = {
 _REQUIRED = ("timelineSemaphore", "bufferDeviceAddress")
 _MATRICES, _BFLOAT16 = "VK_KHR_cooperative_matrix", "VK_KHR_shader_bfloat16"
 _STATISTICS = "VK_KHR_pipeline_executable_properties"
+_FLOAT_ATOMICS = "VK_EXT_shader_atomic_float"
+FLOAT_ATOMIC_FEATURES = ("shaderBufferFloat32Atomics", "shaderBufferFloat32AtomicAdd")
 _CORE_FEATURES = {
     "VkPhysicalDeviceVulkan11Features": ("storageBuffer16BitAccess",),
     "VkPhysicalDeviceVulkan12Features": (
@@ -73,6 +75,8 @@ class FeatureChain:
             groups["VkPhysicalDeviceCooperativeMatrixFeaturesKHR"] = ("cooperativeMatrix",)
         if _STATISTICS in extensions:
             groups["VkPhysicalDevicePipelineExecutablePropertiesFeaturesKHR"] = ("pipelineExecutableInfo",)
+        if _FLOAT_ATOMICS in extensions:
+            groups["VkPhysicalDeviceShaderAtomicFloatFeaturesEXT"] = FLOAT_ATOMIC_FEATURES
         for struct, names in groups.items():
             links.append(structs.new(struct))
             self._flags |= {name: ffi.addressof(links[-1], name) for name in names}
@@ -111,7 +115,7 @@ class PhysicalDevice:
     def _query(self) -> str | None:
         found = listed("VkExtensionProperties", vk.vkEnumerateDeviceExtensionProperties, self.handle, ffi.NULL)
         offered = {text(extension.extensionName) for extension in found}
-        wanted = _MATRICES, _BFLOAT16, _STATISTICS, "VK_KHR_portability_subset"
+        wanted = _MATRICES, _BFLOAT16, _STATISTICS, _FLOAT_ATOMICS, "VK_KHR_portability_subset"
         self.extensions = [name for name in wanted if name in offered]
         features = FeatureChain(self.extensions)
         vk.vkGetPhysicalDeviceFeatures2(self.handle, features.head)

@@ -24,6 +24,7 @@ _ABILITIES = {
     Capability.BFloat16CooperativeMatrixKHR: "shaderBFloat16CooperativeMatrix",
     Capability.VulkanMemoryModel: "vulkanMemoryModel",
     Capability.CooperativeMatrixKHR: "cooperativeMatrix",
+    Capability.AtomicFloat32AddEXT: "shaderBufferFloat32AtomicAdd",
 }
 _HEADER_BYTES = 20
 

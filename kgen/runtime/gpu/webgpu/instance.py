@@ -8,7 +8,11 @@ from kgen.ir.target import Limits, Target
 from kgen.runtime.gpu.backend import Adapter
 from kgen.runtime.gpu.webgpu.native import NULL, Api, ffi, lib, text_of
 
-FEATURES = {"subgroups": lib.WGPUNativeFeature_Subgroup, "i64": lib.WGPUNativeFeature_ShaderInt64}
+FEATURES = {
+    "subgroups": lib.WGPUNativeFeature_Subgroup,
+    "i64": lib.WGPUNativeFeature_ShaderInt64,
+    "float_atomics": lib.WGPUNativeFeature_ShaderFloat32Atomic,
+}
 """Those that shaders use, and so must be asked for."""
 
 _KINDS = {
