@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import math
 import operator
-import os
-import sys
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
@@ -18,10 +16,6 @@ from kgen.errors import CompileError
 from kgen.ir.index import Expr, as_expr, at_most, total
 from kgen.runtime.array import Array
 from kgen.runtime.recording import Placeholder, Symbolic
-
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LAYOUT_CODE = tuple(_PACKAGE + part.replace("/", os.sep) for part in ("runtime/", "ops/shaping", "ops/broadcasting"))
-"""These compare extents only to find shortcuts, and their general path is right for all."""
 
 _SIGNS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
 Condition = tuple[str, Expr, Expr]
@@ -50,9 +44,6 @@ class Assumptions:
     def equal(self, a: Expr, b: Expr) -> bool:
         if a == b or at_most(a + 1, b) or at_most(b + 1, a):
             return a == b
-        # To the library, an extent of 1 means a broadcast, and a named extent never is one.
-        if _caller().startswith(_PACKAGE if 1 in (a, b) else _LAYOUT_CODE):
-            return False
         holds = a.evaluate(self.probes) == b.evaluate(self.probes)
         self.conditions["eq" if holds else "ne", a, b] = None
         return holds
@@ -61,8 +52,7 @@ class Assumptions:
         if at_most(a + 1, b) or at_most(b, a):
             return at_most(a + 1, b)
         holds = a.evaluate(self.probes) < b.evaluate(self.probes)
-        if not _caller().startswith(_LAYOUT_CODE):
-            self.conditions[("lt", a, b) if holds else ("le", b, a)] = None
+        self.conditions[("lt", a, b) if holds else ("le", b, a)] = None
         return holds
 
     def divide(self, a: Expr, b: Expr) -> tuple[Expr, Expr]:
@@ -76,13 +66,6 @@ class Assumptions:
         if b.low < 0:
             Extent(b, self).refuse()
         return divmod(a, b)
-
-
-def _caller() -> str:
-    frame = sys._getframe()
-    while frame.f_back and frame.f_code.co_filename == __file__:
-        frame = frame.f_back
-    return frame.f_code.co_filename
 
 
 def _exact_quotient(a: Expr, b: Expr) -> Expr | None:
@@ -126,6 +109,9 @@ class Extent(Symbolic):
 
     def typical(self) -> int:
         return self.value.evaluate(self.owner.probes)
+
+    def is_always(self, other: Any) -> bool:
+        return self.value == expr_of(other)
 
     def refuse(self, *_: object, **__: object) -> NoReturn:
         remedy = "Write a number for it in the signature, or set it as a constant."

@@ -18,8 +18,8 @@ from kgen.runtime import conversion, discovery
 from kgen.runtime.array import Array, upload
 from kgen.runtime.callers import PACKAGE, located
 from kgen.runtime.device import Device
-from kgen.runtime.layout import Shape, layout_of
-from kgen.runtime.recording import Placeholder, as_integer
+from kgen.runtime.layout import Shape, broadcasts, layout_of
+from kgen.runtime.recording import Placeholder, as_integer, is_unit
 
 Data = Any
 """A `kg.Array`, or anything that NumPy reads as an array."""
@@ -224,8 +224,9 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     result = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
         for place, extent in enumerate(shape, len(result) - len(shape)):
-            if extent != 1 and result[place] not in (1, extent):
+            if is_unit(extent):
+                continue
+            if not broadcasts(result[place], extent):
                 raise ShapeError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast together")
-            if extent != 1:
-                result[place] = extent
+            result[place] = extent
     return tuple(result)

@@ -10,6 +10,7 @@ from kgen.ops.arguments import broadcast_shapes
 from kgen.ops.shaping import merge_runs, reshaped
 from kgen.runtime.array import Array
 from kgen.runtime.layout import Layout, Shape
+from kgen.runtime.recording import is_unit, same_shape
 
 Function = Callable[..., Any]
 """Takes one value for each operand. Kernels are kept by its identity, so it should be made once."""
@@ -91,7 +92,7 @@ def _merged(
     arrays = [layout for layout in layouts if layout]
 
     def has(layout: Layout, dimension: int) -> bool:
-        return dimension >= -len(layout.shape) and layout.shape[dimension] != 1
+        return dimension >= -len(layout.shape) and not is_unit(layout.shape[dimension])
 
     dimensions = range(-len(whole), 0)
     roles = [(d + len(whole) in over, *(has(layout, d) for layout in arrays)) for d in dimensions]
@@ -102,4 +103,5 @@ def _merged(
         for layout in layouts
     )
     shapes = [None if own is None else tuple(runs[n][1] for n in own) for own in pattern]
-    return [d for d, _ in runs], pattern, None if shapes == [x and x.shape for x in layouts] else shapes
+    is_unchanged = all(x is None or same_shape(x.shape, shape or ()) for x, shape in zip(layouts, shapes, strict=True))
+    return [d for d, _ in runs], pattern, None if is_unchanged else shapes

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 import kgen as kg
 from kgen.errors import ShapeError
 from kgen.ops.arguments import Data, op
-from kgen.runtime.layout import Shape
+from kgen.runtime.layout import Shape, broadcasts
+from kgen.runtime.recording import is_unit
 
 if TYPE_CHECKING:
     import lark
@@ -72,7 +73,7 @@ def _constants(subscripts: str, *shapes: Shape) -> dict[str, Any]:
     terms, result = _spelled_out(subscripts, shapes)
     extents = _extents(subscripts, terms, shapes)
     terms = [
-        "".join(letter if extent == extents[letter] else _STRETCHED for letter, extent in zip(term, shape, strict=True))
+        "".join(_STRETCHED if is_unit(n) and not is_unit(extents[c]) else c for c, n in zip(term, shape, strict=True))
         for term, shape in zip(terms, shapes, strict=True)
     ]
     constants: dict[str, Any] = {"equation": f"{','.join(terms)}->{result}"}
@@ -129,11 +130,11 @@ def _extents(subscripts: str, terms: list[str], shapes: tuple[Shape, ...]) -> di
     for term, shape in zip(terms, shapes, strict=True):
         for letter, extent in zip(term, shape, strict=True):
             known = extents.get(letter, 1)
-            if extent != shape[term.index(letter)] or (extent != known and 1 not in (extent, known)):
+            if extent != shape[term.index(letter)] or not (is_unit(extent) or broadcasts(known, extent)):
                 what = f"the letter {letter}" if letter in subscripts else "a dimension of ..."
                 shown = " and ".join(map(str, shapes))
                 raise ShapeError(f"{what} stands for both {known} and {extent}, in {subscripts!r} on {shown}")
-            extents[letter] = known if extent == 1 else extent
+            extents[letter] = known if is_unit(extent) else extent
     return extents
 
 

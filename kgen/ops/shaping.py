@@ -5,14 +5,15 @@ from collections.abc import Hashable, Sequence
 
 from kgen.runtime.array import Array, view
 from kgen.runtime.layout import Layout, Shape
+from kgen.runtime.recording import is_unit, same_shape, surely_equal
 
 
 def reshaped(x: Array, shape: Shape) -> Array:
-    return x if x._layout.shape == shape else view(x, "reshape", shape)
+    return x if same_shape(x._layout.shape, shape) else view(x, "reshape", shape)
 
 
 def broadcast(x: Array, shape: Shape) -> Array:
-    return x if x._layout.shape == shape else view(x, "broadcast", shape)
+    return x if same_shape(x._layout.shape, shape) else view(x, "broadcast", shape)
 
 
 def permuted(x: Array, order: Sequence[int]) -> Array:
@@ -26,11 +27,12 @@ def merge_runs(shape: Shape, roles: Sequence[Hashable], strides: Sequence[Shape]
     """
     runs: list[tuple[int, int]] = []
     for dimension, extent in enumerate(shape):
-        if extent == 1:
+        if is_unit(extent):
             continue
         if runs:
             last, so_far = runs[-1]
-            if roles[last] == roles[dimension] and all(s[last] == s[dimension] * extent for s in strides):
+            is_contiguous = all(surely_equal(s[last], s[dimension] * extent) for s in strides)
+            if roles[last] == roles[dimension] and is_contiguous:
                 runs[-1] = dimension, so_far * extent
                 continue
         runs.append((dimension, extent))

@@ -10,16 +10,17 @@ from collections.abc import Sequence
 import kgen as kg
 from kgen.errors import ShapeError
 from kgen.ops.arguments import broadcast_shapes
-from kgen.runtime.layout import Shape
+from kgen.runtime.layout import Shape, broadcasts
+from kgen.runtime.recording import is_unit
 
 
 @functools.lru_cache(1024)
 def stretched_to(shape: Shape, whole: Shape, name: str) -> int:
     """The dimensions of `shape` that broadcasting to `whole` stretches."""
     pairs = list(zip(shape[::-1], whole[::-1], strict=False))
-    if len(shape) > len(whole) or any(own not in (1, wanted) for own, wanted in pairs):
+    if len(shape) > len(whole) or not all(broadcasts(own, wanted) for own, wanted in pairs):
         raise ShapeError(f"{name} has the shape {shape}, which does not broadcast to {whole}")
-    return sum((own != wanted) << place for place, (own, wanted) in enumerate(pairs))
+    return sum((is_unit(own) and not is_unit(wanted)) << place for place, (own, wanted) in enumerate(pairs))
 
 
 @functools.lru_cache(1024)

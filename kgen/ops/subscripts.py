@@ -13,7 +13,7 @@ from kgen.ops.indexing import check_indices, gather, nonzero, picked_shape, scat
 from kgen.ops.shaping import permuted, reshaped
 from kgen.runtime import conversion
 from kgen.runtime.array import Array, asarray, view
-from kgen.runtime.layout import Shape, is_basic
+from kgen.runtime.layout import Shape, broadcasts, is_basic
 
 _WHOLE = slice(None)
 
@@ -121,6 +121,6 @@ def _fitted_to(value: Array, shape: Shape) -> Array:
     """`value` less the leading dimensions of extent 1 that it has too many, if it then broadcasts to `shape`."""
     extra = max(value.ndim - len(shape), 0)
     pairs = zip(value.shape[::-1], shape[::-1] + (1,) * extra, strict=False)
-    if any(mine not in (1, wanted) for mine, wanted in pairs):
+    if not all(broadcasts(mine, wanted) for mine, wanted in pairs):
         raise ShapeError(f"a value of shape {value.shape} does not fit a target of shape {shape}")
     return reshaped(value, value.shape[extra:])

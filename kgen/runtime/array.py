@@ -22,8 +22,18 @@ from kgen.runtime.conversion import Host
 from kgen.runtime.deferred import Pending
 from kgen.runtime.device import Device
 from kgen.runtime.gpu.memory import Storage
-from kgen.runtime.layout import Layout, Shape, ViewKind, is_basic, layout_of, rearranged, resolve_shape, sliced
+from kgen.runtime.layout import (
+    Layout,
+    Shape,
+    ViewKind,
+    is_basic,
+    layout_of,
+    rearranged,
+    resolve_shape,
+    sliced,
+)
 from kgen.runtime.methods import Methods, library
+from kgen.runtime.recording import is_concrete
 
 _SPARSEST_READ = 1 << 20
 """A view whose elements are spread over this many more bytes than they fill is gathered on the device first."""
@@ -315,6 +325,8 @@ def check_fits(device: Device, dtype: DType, shape: Shape, what: str) -> None:
     """Refuses a tensor that the device cannot hold or index."""
     if dtype == i64 and "i64" not in device.features:
         raise DeviceError(f"{what} is i64, and {device.name} lacks the feature i64", remedy="Use i32.")
+    if not is_concrete(shape):
+        return  # The host of a bundle checks named extents.
     size = math.prod(shape)
     if max(size, *shape, 0) > MAX_ELEMENTS:
         raise ShapeError(

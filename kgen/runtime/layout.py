@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from kgen.errors import BoundsError, ShapeError
 from kgen.ir.types import DType
 from kgen.runtime.device import Device
-from kgen.runtime.recording import as_integer
+from kgen.runtime.recording import as_integer, is_unit, surely_equal
 
 Shape = tuple[int, ...]
 ViewKind = Literal["index", "permute", "reshape", "broadcast"]
@@ -69,11 +69,12 @@ def layout_of(
 ) -> Layout:
     """`strides` is None for row-major."""
     steps = None
-    if 0 in shape:
+    if any(surely_equal(extent, 0) for extent in shape):
         offset = 0
     elif strides is not None:
-        steps = tuple(stride if extent > 1 else 0 for extent, stride in zip(shape, strides, strict=True))
-        if all(extent == 1 or a == b for extent, a, b in zip(shape, steps, dense_strides(shape), strict=True)):
+        steps = tuple(0 if is_unit(extent) else stride for extent, stride in zip(shape, strides, strict=True))
+        triples = zip(shape, steps, dense_strides(shape), strict=True)
+        if all(is_unit(extent) or surely_equal(step, dense) for extent, step, dense in triples):
             steps = None
     key = (device, dtype.name, shape, steps, offset)
     layout = _layouts.get(key)
@@ -171,9 +172,9 @@ def resolve_shape(layout: Layout, wanted: Sequence[Any]) -> Shape:
         shape = [as_integer(extent) for extent in wanted]
     except TypeError:
         raise problem from None
-    if shape.count(-1) == 1 and (known := -math.prod(shape)) > 0:
+    if shape.count(-1) == 1 and not surely_equal(known := -math.prod(shape), 0):
         shape[shape.index(-1)] = layout.size // known
-    if min(shape, default=0) < 0 or math.prod(shape) != layout.size:
+    if any(extent < 0 for extent in shape) or math.prod(shape) != layout.size:
         raise problem
     return tuple(shape)
 
@@ -184,26 +185,31 @@ def reshaped(layout: Layout, shape: Shape) -> Layout | None:
         return layout.view(shape, None, layout.offset)
     runs: list[tuple[int, int]] = []
     for extent, stride in zip(layout.shape, layout.strides, strict=True):
-        if runs and runs[-1][1] == extent * stride:
+        if runs and surely_equal(runs[-1][1], extent * stride):
             runs[-1] = (runs[-1][0] * extent, stride)
-        elif extent > 1:
+        elif not is_unit(extent):
             runs.append((extent, stride))
     strides, left, stride = [], 1, 0
     for extent in reversed(shape):
-        if left == 1 and extent > 1:
+        if is_unit(left) and not is_unit(extent):
             left, stride = runs.pop()
-        if left % extent:
+        if not surely_equal(left % extent, 0):
             return None
         strides.append(stride)
         left, stride = left // extent, stride * extent
     return layout.view(shape, strides[::-1], layout.offset)
 
 
+def broadcasts(extent: int, wanted: int) -> bool:
+    """Whether a dimension is as wanted, or can be stretched to it."""
+    return is_unit(extent) or (not is_unit(wanted) and extent == wanted)
+
+
 def broadcast(layout: Layout, shape: Shape) -> Layout:
     added = len(shape) - len(layout.shape)
-    if added < 0 or any(old not in (1, new) for old, new in zip(layout.shape, shape[added:], strict=True)):
+    if added < 0 or not all(map(broadcasts, layout.shape, shape[added:])):
         raise ShapeError(f"an array of shape {layout.shape} cannot be broadcast to {shape}")
-    strides = [stride if extent > 1 else 0 for extent, stride in zip(layout.shape, layout.strides, strict=True)]
+    strides = [0 if is_unit(extent) else stride for extent, stride in zip(layout.shape, layout.strides, strict=True)]
     return layout.view(shape, [0] * added + strides, layout.offset)
 
 

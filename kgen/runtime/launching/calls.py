@@ -21,6 +21,7 @@ from kgen.runtime.launching.checks import Check
 from kgen.runtime.launching.facts import extents_of, placement_of
 from kgen.runtime.launching.runner import Executable, Launches, Outgrown
 from kgen.runtime.layout import Layout, layout_of
+from kgen.runtime.recording import is_concrete, typical
 from kgen.runtime.traces import Traced
 
 _MOST_SIZINGS = 256
@@ -167,6 +168,8 @@ def refuse_overlap(traced: Traced, first: int, second: int) -> ShapeError:
 
 def check_distinct(traced: Traced, position: int, shape: Sequence[int], strides: Sequence[int]) -> None:
     """Refuses a written argument in which one element may stand at several positions."""
+    if not is_concrete([*shape, *strides]):
+        shape, strides = typical(shape), typical(strides)
     reach = 0
     for stride, extent in sorted((abs(s), n) for s, n in zip(strides, shape, strict=True) if n > 1):
         if stride <= reach and 0 not in shape:

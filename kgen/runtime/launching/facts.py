@@ -12,6 +12,7 @@ from typing import Literal
 from kgen.ir.plan import MAX_ELEMENTS, Fact
 from kgen.ir.tensor import extent_symbol, offset_symbol, stride_symbol
 from kgen.runtime.layout import Layout
+from kgen.runtime.recording import surely_equal
 
 Shapes = Literal["auto", "literal", "uniform"]
 
@@ -32,7 +33,7 @@ def placement_of(layouts: Mapping[str, Layout]) -> dict[str, int]:
     for name, layout in layouts.items():
         if not layout.is_dense:
             values.update((stride_symbol(name, d), stride) for d, stride in enumerate(layout.strides))
-        if layout.offset:
+        if not surely_equal(layout.offset, 0):
             values[offset_symbol(name)] = layout.offset
     return values
 
