@@ -4,16 +4,17 @@ import importlib as _importlib
 import typing as _typing
 
 from kgen import language as _language
+from kgen import pickles as _pickles
+from kgen.arrays.array import Array, asarray
+from kgen.arrays.autograd.history import no_grad
+from kgen.arrays.decorator import kernel
+from kgen.arrays.deferred import eval
+from kgen.arrays.kernels import Kernel
+from kgen.arrays.methods import library as _library
 from kgen.errors import BoundsError, CompileError, DeviceError, Error, PrecisionWarning, ShapeError
-from kgen.kernel import kernel
 from kgen.language import *  # noqa: F403
-from kgen.runtime.array import Array, asarray
-from kgen.runtime.autograd.history import no_grad
-from kgen.runtime.deferred import eval
 from kgen.runtime.device import Device
 from kgen.runtime.discovery import best_device, device
-from kgen.runtime.kernels import Kernel
-from kgen.runtime.methods import library as _library
 
 __version__ = "0.1.0"
 __all__ = [
@@ -24,23 +25,24 @@ __all__ = [
 __all__ += _language.__all__
 
 _library.load = lambda: _importlib.import_module("kgen.ops.methods")
+_pickles.alias_moved_modules()
 
 if _typing.TYPE_CHECKING:
     from kgen import data as data
     from kgen import nn as nn
     from kgen import ops as ops
     from kgen import optim as optim
+    from kgen.arrays.interop.wrapping import from_wgpu
     from kgen.checkpoints import load, save
-    from kgen.program import Program, compile, load_program
-    from kgen.runtime.capturing import capture
-    from kgen.runtime.gpu.profiling import profile
-    from kgen.runtime.interop.wrapping import from_wgpu
+    from kgen.export.program import Program, compile, load_program
+    from kgen.runtime.backends.profiling import profile
+    from kgen.tracing import capture
 else:
     _LIBRARIES = ("data", "nn", "ops", "optim")
     _HOMES = {
-        "load": "checkpoints", "save": "checkpoints", "Program": "program", "compile": "program",
-        "load_program": "program", "capture": "runtime.capturing", "profile": "runtime.gpu.profiling",
-        "from_wgpu": "runtime.interop.wrapping",
+        "load": "checkpoints", "save": "checkpoints", "Program": "export.program", "compile": "export.program",
+        "load_program": "export.program", "capture": "tracing", "profile": "runtime.backends.profiling",
+        "from_wgpu": "arrays.interop.wrapping",
     }  # fmt: skip
 
     def __getattr__(name):

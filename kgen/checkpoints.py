@@ -16,10 +16,10 @@ from typing import Any
 
 import numpy as np
 
+from kgen.arrays import conversion
+from kgen.arrays.array import Array, asarray
+from kgen.arrays.conversion import Host
 from kgen.errors import Error
-from kgen.runtime import conversion
-from kgen.runtime.array import Array, asarray
-from kgen.runtime.conversion import Host
 from kgen.runtime.device import Device
 
 Path = str | os.PathLike[str]

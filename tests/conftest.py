@@ -1,21 +1,12 @@
 """The `device` fixture: a test that takes it runs on the oracle, wgpu and Vulkan, plain and under both profiles."""
 
-import functools
-import os
 import signal
 import sys
-from pathlib import Path
 
-import judges
 import pytest
 
 import kgen as kg
-
-IMPORT_PATH = os.pathsep.join(filter(None, [str(Path(__file__).parent.parent), os.environ.get("PYTHONPATH")]))
-"""PYTHONPATH for a process that must import this checkout."""
-
-PROFILES = (None, "webgpu", "vulkan1.3")
-GPUS = [(api, profile) for api in ("wgpu", "vulkan") for profile in PROFILES]
+from tests.support.devices import GPUS, open_device
 
 # A shell starts background jobs with Ctrl-C ignored, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -23,30 +14,6 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def _label(choice):
     return "-".join(filter(None, choice))
-
-
-@functools.cache
-def _show_shaders_to_judges(backend):
-    build = backend.build
-
-    def judged(shader):
-        judges.judge(shader)
-        return build(shader)
-
-    backend.build = judged
-
-
-def open_device(name, profile=None):
-    """Skips the test, naming the driver, if that is missing. All that the device builds goes to the judges first."""
-    try:
-        device = kg.device(name, profile)
-    except kg.DeviceError as error:
-        problem = error.message
-    else:
-        if device._link:
-            _show_shaders_to_judges(device._link.backend)
-        return device
-    judges.unavailable(f"no {name} device: {problem}")
 
 
 def _entered(request):

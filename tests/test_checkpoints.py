@@ -8,15 +8,15 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import peers
 import pytest
 import safetensors.numpy
 
 import kgen as kg
 from kgen import nn, optim
 from kgen.ir.types import DTYPES
+from tests.support import SAMPLES, peers
 
-VERSION_1 = Path(__file__).with_name("checkpoint_v1.safetensors")
+VERSION_1 = SAMPLES / "checkpoint_v1.safetensors"
 
 
 @pytest.fixture

@@ -12,8 +12,9 @@ from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 import pytest
-from conftest import open_device
-from spread import THOROUGH
+
+from tests.support.devices import open_device
+from tests.support.spread import THOROUGH
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*/README.md"))]

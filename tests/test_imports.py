@@ -8,17 +8,15 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "kgen"
 LAYERS = [
-    "errors",
+    "errors pickles",
+    "source",
     "ir",
     "language",
     "compiler codegen",
-    "runtime",
-    "kernel",
-    "export",
-    "program checkpoints",
+    "runtime arrays tracing",
+    "export checkpoints",
     "ops testing",
     "nn optim data",
-    "performance",
     "cli",
     "__main__",
 ]
@@ -27,7 +25,7 @@ MODULES = [path for path in sorted(PACKAGE.rglob("*.py")) if path != PACKAGE / "
 
 
 def imported_parts(source, package):
-    """The top-level parts of kgen that a module imports. Its public names count as the kernel layer."""
+    """The top-level parts of kgen that a module imports. Its public names count as `arrays`."""
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             names = [alias.name for alias in node.names]
@@ -38,11 +36,12 @@ def imported_parts(source, package):
             continue
         for root, part, *_ in ([*name.split("."), ""] for name in names):
             if root == "kgen":
-                yield part if part in HEIGHTS else "kernel"
+                yield part if part in HEIGHTS else "arrays"
 
 
 def upward_imports(source, package, part):
-    return {other for other in imported_parts(source, package) if other != part and HEIGHTS[other] >= HEIGHTS[part]}
+    own = {"runtime", "arrays", "tracing"} if HEIGHTS[part] == HEIGHTS["runtime"] else {part}
+    return {other for other in imported_parts(source, package) if other not in own and HEIGHTS[other] >= HEIGHTS[part]}
 
 
 def test_imports_point_down():

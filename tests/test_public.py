@@ -10,10 +10,10 @@ import re
 from pathlib import Path
 
 import pytest
-from conftest import open_device
 
 import kgen as kg
 from examples.kernels import matmul
+from tests.support.devices import open_device
 
 STORED = Path(__file__).with_name("public_names.txt")
 ROOT = Path(__file__).parents[1]

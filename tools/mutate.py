@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
-COMPILER_TESTS = ("tests/test_programs_aimed.py", "tests/test_regressions.py")
+COMPILER_TESTS = ("tests/compiler/test_programs_aimed.py", "tests/compiler/test_regressions.py")
 
 
 class Mutation(NamedTuple):
@@ -139,35 +139,35 @@ MUTATIONS = [
         "compiler/numerics/__init__.py",
         "floats.divide(*terms) if self._guarded else ",
         "",
-        ("tests/test_numerics.py",),
+        ("tests/compiler/test_numerics.py",),
     ),
     Mutation(
         "a streamed operand's partner keeps its order",
         "compiler/lowering/matrices.py",
         "first.order if isinstance(first, StreamedPanel) else ",
         "",
-        ("tests/test_products.py",),
+        ("tests/compiler/test_products.py",),
     ),
     Mutation(
         "whole words are stored at any address",
         "compiler/lowering/writes.py",
         "addresses[::count])), count - 1)",
         "addresses[::count])), 0)",
-        ("tests/test_products.py",),
+        ("tests/compiler/test_products.py",),
     ),
     Mutation(
         "the cache key lacks divisibility",
-        "runtime/launching/facts.py",
+        "runtime/launch/facts.py",
         "(name, fact.low, fact.high, fact.multiple) for",
         "(name, fact.low, fact.high, 1) for",
-        (COMPILER_TESTS[0], "tests/test_cache.py"),
+        (COMPILER_TESTS[0], "tests/runtime/test_cache.py"),
     ),
     Mutation(
         "the cache key lacks a constant's type",
-        "runtime/kernels.py",
+        "arrays/kernels.py",
         "(name, kind, value) if",
         "(name, value) if",
-        ("tests/test_cache.py",),
+        ("tests/runtime/test_cache.py",),
     ),
 ]
 

@@ -5,17 +5,16 @@ import functools
 import logging
 from pathlib import Path
 
-from kgen.cli import workloads
+from kgen.arrays.kernels import Kernel, last_plan
+from kgen.cli import roofline, workloads
+from kgen.cli.costs import costs_of
+from kgen.cli.roofline import Point, scaled
 from kgen.cli.sources import UsageError
 from kgen.cli.workloads import Workload
 from kgen.ir.nodes import walk
 from kgen.ir.types import DType, Fragment
-from kgen.performance import roofline
-from kgen.performance.costs import costs_of
-from kgen.performance.roofline import Point, scaled
+from kgen.runtime.backends.profiling import duration
 from kgen.runtime.device import Device
-from kgen.runtime.gpu.profiling import duration
-from kgen.runtime.kernels import Kernel, last_plan
 
 _F32 = "f32 arithmetic"
 
@@ -54,7 +53,7 @@ class _Bench:
         self.points: list[Point] = []
 
     def measure(self, workload: Workload) -> str:
-        from kgen.performance import timing
+        from kgen.cli import timing
 
         device, log = self.device, logging.getLogger("kgen.bench")
         traced, values = workload.traced(device)

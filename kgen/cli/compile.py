@@ -6,14 +6,13 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from kgen import program
 from kgen.cli.sources import UsageError, find_functions, read_constants, report
 from kgen.errors import Error
-from kgen.export import EXTENSIONS, HOSTS
+from kgen.export import EXTENSIONS, HOSTS, program
 from kgen.export.machines import FEATURES, VARIANTS
 from kgen.ir.signature import parse_signature
 from kgen.ir.target import PROFILES
-from kgen.runtime.progress import progress
+from kgen.runtime.launch.tuning.progress import progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 
 from kgen.errors import DeviceError
 from kgen.runtime import discovery
+from kgen.runtime.backends.backend import Adapter
 from kgen.runtime.device import CPU_ADAPTER, Device
-from kgen.runtime.gpu.backend import Adapter
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

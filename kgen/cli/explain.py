@@ -6,18 +6,18 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from kgen.cli import workloads
+from kgen.cli.costs import costs_of
+from kgen.cli.occupancy import ARCHITECTURES, architecture_of, estimate_registers, occupancy
+from kgen.cli.roofline import scaled
 from kgen.cli.workloads import Workload
 from kgen.export.subjects import plan_for
 from kgen.ir.index import INT_MAX, INT_MIN
 from kgen.ir.plan import Dispatch, Fact, Repeat
 from kgen.ir.target import PROFILES
 from kgen.ir.thread import Shader
-from kgen.performance.costs import costs_of
-from kgen.performance.occupancy import ARCHITECTURES, architecture_of, estimate_registers, occupancy
-from kgen.performance.roofline import scaled
 from kgen.runtime.device import Device
-from kgen.runtime.launching.runner import names_in
-from kgen.runtime.tuning.choices import remembered_plan
+from kgen.runtime.launch.runner import names_in
+from kgen.runtime.launch.tuning.choices import remembered_plan
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

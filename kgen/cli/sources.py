@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 import kgen
+from kgen.arrays.kernels import Kernel
 from kgen.errors import Error
 from kgen.ir.types import DTYPES
-from kgen.runtime.kernels import Kernel
 
 _PACKAGE = os.path.dirname(kgen.__file__) + os.sep
 

@@ -5,16 +5,16 @@ import functools
 import math
 from pathlib import Path
 
+from kgen.arrays.kernels import Kernel
 from kgen.cli import workloads
 from kgen.cli.sources import UsageError
 from kgen.cli.workloads import Workload
 from kgen.errors import DeviceError
+from kgen.runtime.backends.profiling import duration
 from kgen.runtime.device import Device
-from kgen.runtime.gpu.profiling import duration
-from kgen.runtime.kernels import Kernel
-from kgen.runtime.launching.runner import Executable
-from kgen.runtime.tuning import BUDGET_SECONDS, records
-from kgen.runtime.tuning.search import Outcome, Search
+from kgen.runtime.launch.runner import Executable
+from kgen.runtime.launch.tuning import BUDGET_SECONDS, records
+from kgen.runtime.launch.tuning.search import Outcome, Search
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 import kgen
+from kgen.arrays.array import Array, check_fits
+from kgen.arrays.kernels import Kernel
 from kgen.cli.compile import read_extents
 from kgen.cli.sources import UsageError, find_kernels, load, read_constants, report
 from kgen.errors import Error
@@ -16,14 +18,12 @@ from kgen.export.subjects import Signature
 from kgen.ir.signature import Parameter, parse_signature
 from kgen.ir.target import PROFILES
 from kgen.ir.tensor import extent_symbol
-from kgen.runtime.array import Array, check_fits
 from kgen.runtime.device import Device
 from kgen.runtime.discovery import current_device
-from kgen.runtime.kernels import Kernel
-from kgen.runtime.launching.facts import extents_of
+from kgen.runtime.launch.facts import extents_of
+from kgen.runtime.launch.traces import Traced
+from kgen.runtime.launch.tuning.progress import progress
 from kgen.runtime.layout import Layout, layout_of
-from kgen.runtime.progress import progress
-from kgen.runtime.traces import Traced
 
 _SCALARS = {"f": 1.0, "i": 1, "u": 1, "b": True}
 

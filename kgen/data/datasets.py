@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kgen.arrays.conversion import as_host
 from kgen.errors import ShapeError
 from kgen.ops.arguments import NUMBERS, integer
-from kgen.runtime.conversion import as_host
 
 Indices = NDArray[np.intp]
 

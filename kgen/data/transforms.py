@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from kgen.arrays.conversion import Host, as_host
 from kgen.errors import ShapeError
 from kgen.ops.arguments import integers, number
 from kgen.ops.random import next_stream
-from kgen.runtime.conversion import Host, as_host
 
 batch_generator: ContextVar[np.random.Generator | None] = ContextVar("batch_generator", default=None)
 """A loader sets this for each batch, so that its seed decides the transforms too."""

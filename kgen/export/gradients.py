@@ -6,14 +6,14 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+from kgen.arrays.autograd.calls import derive
+from kgen.arrays.kernels import Kernel
 from kgen.errors import CompileError
 from kgen.export.recording import RecordedSubject
 from kgen.export.subjects import KernelSubject, Signature, Subject
 from kgen.ir.index import Expr, variable
 from kgen.ir.signature import Parameter
 from kgen.ir.tensor import Tensor
-from kgen.runtime.autograd.calls import derive
-from kgen.runtime.kernels import Kernel
 
 
 def backward_subject(

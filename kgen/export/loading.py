@@ -9,6 +9,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from kgen.arrays import conversion
+from kgen.arrays.array import Array
+from kgen.arrays.autograd.history import is_recorded
+from kgen.arrays.copies import assign
+from kgen.arrays.kernels import Kernel
 from kgen.codegen.manifest import Json
 from kgen.compiler.frontend import Trace
 from kgen.errors import CompileError, DeviceError, ShapeError
@@ -16,18 +21,14 @@ from kgen.export.reading import Variant, read_bundle
 from kgen.ir.plan import FAULT_BASE
 from kgen.ir.pointwise import evaluate_host
 from kgen.ir.types import DTYPES
-from kgen.runtime import conversion, discovery
-from kgen.runtime.array import Array
-from kgen.runtime.autograd.history import is_recorded
-from kgen.runtime.capturing.state import listening
-from kgen.runtime.copies import assign
+from kgen.runtime import discovery
 from kgen.runtime.device import Device
-from kgen.runtime.kernels import Kernel
-from kgen.runtime.launching.calls import Call
-from kgen.runtime.launching.facts import extents_of
-from kgen.runtime.launching.runner import Executable, Launches
+from kgen.runtime.launch.calls import Call
+from kgen.runtime.launch.facts import extents_of
+from kgen.runtime.launch.runner import Executable, Launches
+from kgen.runtime.launch.traces import Traced
 from kgen.runtime.layout import Layout
-from kgen.runtime.traces import Traced
+from kgen.tracing.state import listening
 
 _APIS = {"wgsl": "wgpu", "spirv": "vulkan"}
 _MOST_CALLS = 64

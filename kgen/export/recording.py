@@ -11,12 +11,15 @@ from typing import Any, NoReturn, cast
 
 import numpy as np
 
+from kgen.arrays.array import Array
+from kgen.arrays.conversion import argument_type
+from kgen.arrays.copies import assign
+from kgen.arrays.kernels import Kernel, _check_written, _separated
 from kgen.codegen.manifest import Json, constant, describe_plan, expression
 from kgen.compiler.frontend import ScalarArgument, TensorArgument, trace
 from kgen.errors import CompileError, Error
 from kgen.export.joining import Part, join
 from kgen.export.subjects import Signature, Subject, plan_for, scalar_argument
-from kgen.export.symbols import Assumptions, Extent, Scalar, expr_of
 from kgen.ir.index import INT_MAX, INT_MIN, Expr, at_most, maximum, variable
 from kgen.ir.nodes import Block
 from kgen.ir.plan import MAX_ELEMENTS, Fact, Plan
@@ -24,17 +27,14 @@ from kgen.ir.signature import Parameter, parse_signature
 from kgen.ir.target import Target
 from kgen.ir.tensor import Function
 from kgen.ir.types import DType, f32, u8
-from kgen.runtime.array import Array
-from kgen.runtime.conversion import argument_type
-from kgen.runtime.copies import assign
+from kgen.runtime.backends.link import Link
+from kgen.runtime.backends.memory import Storage
 from kgen.runtime.device import Device
-from kgen.runtime.gpu.link import Link
-from kgen.runtime.gpu.memory import Storage
-from kgen.runtime.kernels import Kernel, _check_written, _separated
-from kgen.runtime.launching.facts import extents_of, placement_of
+from kgen.runtime.launch.facts import extents_of, placement_of
+from kgen.runtime.launch.traces import Traced
 from kgen.runtime.layout import layout_of
-from kgen.runtime.recording import recorder
-from kgen.runtime.traces import Traced
+from kgen.runtime.symbolic import recorder
+from kgen.tracing.symbols import Assumptions, Extent, Scalar, expr_of
 
 _MOST_CALLS = 1000
 _WIDEST_MULTIPLE = 16

@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from kgen.arrays.kernels import Kernel
 from kgen.codegen.manifest import Json, describe_argument, describe_plan
 from kgen.compiler.frontend import ScalarArgument, TensorArgument, infer_arguments, trace
 from kgen.compiler.pipeline import compile_plan
@@ -20,9 +21,8 @@ from kgen.ir.signature import Parameter, parse_signature
 from kgen.ir.target import Target
 from kgen.ir.tensor import Function, extent_symbol
 from kgen.ir.types import DTYPES, DType, boolean, i32, i64
-from kgen.runtime.kernels import Kernel
-from kgen.runtime.launching.checks import checks_of
-from kgen.runtime.traces import Traced
+from kgen.runtime.launch.checks import checks_of
+from kgen.runtime.launch.traces import Traced
 
 _TYPICAL_ELEMENTS = 1 << 22
 """Uniform extents are scheduled for tensors of about this size."""

@@ -4,9 +4,9 @@ from typing import Any
 
 import kgen as kg
 from kgen import ops
+from kgen.arrays.array import Array
+from kgen.arrays.autograd.backward import make_leaf
 from kgen.ops.creation import Place
-from kgen.runtime.array import Array
-from kgen.runtime.autograd.backward import make_leaf
 from kgen.runtime.layout import Shape
 
 

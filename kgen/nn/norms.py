@@ -6,12 +6,12 @@ from typing import Any
 
 import kgen as kg
 from kgen import ops
+from kgen.arrays.array import Array
 from kgen.errors import ShapeError
 from kgen.nn import initial
 from kgen.nn.module import Module
 from kgen.ops.arguments import Data, as_shape, integer
 from kgen.ops.creation import Place
-from kgen.runtime.array import Array
 from kgen.runtime.layout import Shape
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 import kgen as kg
 from kgen import ops
+from kgen.arrays.array import Array
 from kgen.errors import ShapeError
 from kgen.nn import initial
 from kgen.nn.layers import Dropout, Linear, probability
@@ -14,7 +15,6 @@ from kgen.nn.module import Module
 from kgen.nn.norms import LayerNorm
 from kgen.ops.arguments import Data, integer, resident
 from kgen.ops.creation import Place
-from kgen.runtime.array import Array
 
 
 @kg.kernel

@@ -11,15 +11,16 @@ from typing import Any, ParamSpec
 
 import numpy as np
 
+from kgen.arrays import conversion
+from kgen.arrays.array import Array, upload
 from kgen.errors import BoundsError, DeviceError, Error, ShapeError
 from kgen.ir.types import i32
 from kgen.ops.keywords import call_translated, fits
-from kgen.runtime import conversion, discovery
-from kgen.runtime.array import Array, upload
-from kgen.runtime.callers import PACKAGE, located
+from kgen.runtime import discovery
 from kgen.runtime.device import Device
 from kgen.runtime.layout import Shape, broadcasts, layout_of
-from kgen.runtime.recording import Placeholder, as_integer, is_unit
+from kgen.runtime.symbolic import Placeholder, as_integer, is_unit
+from kgen.source import PACKAGE, located
 
 Data = Any
 """A `kg.Array`, or anything that NumPy reads as an array."""

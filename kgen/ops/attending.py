@@ -6,13 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 import kgen as kg
+from kgen.arrays.autograd.history import is_recorded
 from kgen.errors import ShapeError
 from kgen.ops.arguments import Data, integer, number, op
 from kgen.ops.attention_gradients import attention_backward
 from kgen.ops.stretching import broadcast, stretched_to
-from kgen.runtime.autograd.history import is_recorded
 from kgen.runtime.layout import Shape
-from kgen.runtime.recording import typical
+from kgen.runtime.symbolic import typical
 
 _ROWS_A_TILE, _ENOUGH_TILES, _SHORTEST_PART = 64, 256, 256
 """Queries that make fewer tiles than this leave a large GPU idle, so their keys are cut into parts."""

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import kgen as kg
+from kgen.arrays.array import Array
 from kgen.ops.stretching import broadcast
-from kgen.runtime.array import Array
 
 Weights = Callable[[kg.Value, kg.Value], tuple[kg.Value, kg.Value]]
 

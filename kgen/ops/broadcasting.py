@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import kgen as kg
+from kgen.arrays.array import Array
 from kgen.errors import ShapeError
 from kgen.ops.arguments import broadcast_shapes
 from kgen.ops.shaping import merge_runs, reshaped
-from kgen.runtime.array import Array
 from kgen.runtime.layout import Layout, Shape
-from kgen.runtime.recording import is_unit, same_shape
+from kgen.runtime.symbolic import is_unit, same_shape
 
 Function = Callable[..., Any]
 """Takes one value for each operand. Kernels are kept by its identity, so it should be made once."""

@@ -10,14 +10,14 @@ import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from kgen.arrays.array import Array, check_fits
+from kgen.arrays.kernels import scalar_argument
 from kgen.ir.types import DType
 from kgen.ops.arguments import broadcast_shapes
 from kgen.ops.broadcasting import Function, Plan, pointwise_kernel, pointwise_plan
-from kgen.runtime.array import Array, check_fits
 from kgen.runtime.device import Device
-from kgen.runtime.kernels import scalar_argument
+from kgen.runtime.launch.traces import Traced
 from kgen.runtime.layout import Layout, layout_of
-from kgen.runtime.traces import Traced
 
 MOST_OPS, MOST_ARRAYS, MOST_NUMBERS = 32, 6, 12
 

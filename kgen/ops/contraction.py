@@ -13,7 +13,7 @@ import kgen as kg
 from kgen.errors import ShapeError
 from kgen.ops.arguments import Data, op
 from kgen.runtime.layout import Shape, broadcasts
-from kgen.runtime.recording import is_unit
+from kgen.runtime.symbolic import is_unit
 
 if TYPE_CHECKING:
     import lark

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 import kgen as kg
+from kgen.arrays.array import Array, allocate, view
 from kgen.errors import ShapeError
 from kgen.ir.types import DTYPES, DType
 from kgen.ops.arguments import NUMBERS, Data, as_dtype, axis_of, integer, op
 from kgen.ops.creation import fitted
 from kgen.ops.elementwise import Function, apply, assign
 from kgen.ops.shaping import broadcast, reshaped
-from kgen.runtime.array import Array, allocate, view
 
 
 @functools.cache

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 import kgen as kg
+from kgen.arrays import conversion
+from kgen.arrays.array import Array, allocate
 from kgen.errors import ShapeError
 from kgen.ir.types import DType, integer_range
 from kgen.ops.arguments import NUMBERS, Data, as_dtype, as_shape, integer, number, op, resident
 from kgen.ops.elementwise import assign
-from kgen.runtime import conversion, discovery
-from kgen.runtime.array import Array, allocate
+from kgen.runtime import discovery
 from kgen.runtime.device import Device
 
 Place = Device | str | None

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+from kgen.arrays.array import Array, deferred_array
+from kgen.arrays.autograd.backward import check_writable, overwritten
+from kgen.arrays.autograd.history import edge_of, is_recorded, no_grad
+from kgen.arrays.deferred import Pending, launch_readers
 from kgen.ops.broadcasting import Function, layouts_of, pointwise_plan
 from kgen.ops.chains import chained, unboxed
 from kgen.ops.shaping import broadcast
-from kgen.runtime.array import Array, deferred_array
-from kgen.runtime.autograd.backward import check_writable, overwritten
-from kgen.runtime.autograd.history import edge_of, is_recorded, no_grad
-from kgen.runtime.deferred import Pending, launch_readers
-from kgen.runtime.recording import recorder
+from kgen.runtime.symbolic import recorder
 
 __all__ = ["Function", "apply", "assign", "replacement", "update"]
 

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import kgen as kg
+from kgen.arrays.array import Array, allocate, view
+from kgen.arrays.autograd.history import is_recorded
 from kgen.errors import BoundsError, ShapeError
 from kgen.ops.arguments import Data, axis_of, broadcast_shapes, op
 from kgen.ops.copies import astype
@@ -14,8 +16,6 @@ from kgen.ops.pointwise import check_numbers
 from kgen.ops.scans import cumsum
 from kgen.ops.shaping import around, broadcast, reshaped
 from kgen.ops.sorting import sorted_along
-from kgen.runtime.array import Array, allocate, view
-from kgen.runtime.autograd.history import is_recorded
 from kgen.runtime.layout import Shape
 
 

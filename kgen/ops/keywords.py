@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from kgen.arrays.array import Array
 from kgen.errors import ShapeError
 from kgen.ir.types import DType
-from kgen.runtime.array import Array
 
 _OTHER_NAMES = {
     "x": ("a", "input", "arr", "array", "m", "prototype"),

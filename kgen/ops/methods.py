@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from kgen import ops
+from kgen.arrays.array import Array
 from kgen.errors import ShapeError
 from kgen.ops.arguments import Data, op
 from kgen.ops.elementwise import Function, replacement, update
 from kgen.ops.keywords import holds_kind
 from kgen.ops.pointwise import check_number, power_function
 from kgen.ops.subscripts import assignment, indexing
-from kgen.runtime.array import Array
 
 getitem, setitem = indexing, assignment
 

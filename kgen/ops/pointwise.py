@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 import kgen as kg
+from kgen.arrays.array import Array
 from kgen.errors import ShapeError
 from kgen.ir.types import integer_range
 from kgen.ops.arguments import Data, as_dtype, integer, number, op
 from kgen.ops.elementwise import Function, apply
-from kgen.runtime.array import Array
 
 _LINEAR_SOFTPLUS = 20.0
 """From here on, softplus(x) rounds to x."""

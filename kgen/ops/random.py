@@ -9,14 +9,14 @@ import threading
 from typing import Any
 
 import kgen as kg
+from kgen.arrays.array import Array
 from kgen.errors import CompileError, ShapeError
 from kgen.ops.arguments import NUMBERS, Data, as_shape, broadcast_shapes, integer, op, resident
 from kgen.ops.creation import Place, empty
 from kgen.ops.elementwise import Function, update
 from kgen.runtime import discovery
-from kgen.runtime.array import Array
-from kgen.runtime.capturing.state import refreshed
-from kgen.runtime.recording import recorder
+from kgen.runtime.symbolic import recorder
+from kgen.tracing.state import refreshed
 
 __all__ = ["bernoulli", "bits", "get_state", "normal", "seed", "set_state", "uniform"]
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import kgen as kg
+from kgen.arrays.array import Array
 from kgen.errors import ShapeError
 from kgen.ir.types import DType
 from kgen.ops.arguments import Axes, Data, as_dtype, axes_of, integers, number, op, resident
@@ -17,7 +18,6 @@ from kgen.ops.copies import astype
 from kgen.ops.creation import fitted
 from kgen.ops.elementwise import apply
 from kgen.ops.shaping import broadcast, merge_runs, reshaped
-from kgen.runtime.array import Array
 from kgen.runtime.layout import Layout, Shape
 
 Reduction = Callable[..., Any]

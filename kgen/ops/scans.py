@@ -4,10 +4,10 @@ import functools
 from typing import Any
 
 import kgen as kg
+from kgen.arrays.array import Array
 from kgen.ops.arguments import Data, as_dtype, axis_of, op
 from kgen.ops.reductions import Reduction, in_type
 from kgen.ops.shaping import around, reshaped
-from kgen.runtime.array import Array
 
 
 @functools.cache

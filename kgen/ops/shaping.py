@@ -3,9 +3,9 @@
 import functools
 from collections.abc import Hashable, Sequence
 
-from kgen.runtime.array import Array, view
+from kgen.arrays.array import Array, view
 from kgen.runtime.layout import Layout, Shape
-from kgen.runtime.recording import is_unit, same_shape, surely_equal
+from kgen.runtime.symbolic import is_unit, same_shape, surely_equal
 
 
 def reshaped(x: Array, shape: Shape) -> Array:

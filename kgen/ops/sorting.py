@@ -9,12 +9,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import kgen as kg
+from kgen.arrays.array import Array
 from kgen.errors import ShapeError
 from kgen.ir.types import DType
 from kgen.ops.arguments import Data, axis_of, integer, op
 from kgen.ops.shaping import permuted, reshaped
-from kgen.runtime.array import Array
-from kgen.runtime.recording import typical
+from kgen.runtime.symbolic import typical
 
 _DIGIT_BITS = 4
 _BLOCK = 256

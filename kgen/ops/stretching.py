@@ -11,7 +11,7 @@ import kgen as kg
 from kgen.errors import ShapeError
 from kgen.ops.arguments import broadcast_shapes
 from kgen.runtime.layout import Shape, broadcasts
-from kgen.runtime.recording import is_unit
+from kgen.runtime.symbolic import is_unit
 
 
 @functools.lru_cache(1024)

@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kgen.arrays import conversion
+from kgen.arrays.array import Array, asarray, view
 from kgen.errors import BoundsError, ShapeError
 from kgen.ops.arguments import NUMBERS, Data, op, resident
 from kgen.ops.copies import filled
@@ -11,8 +13,6 @@ from kgen.ops.creation import fitted, full
 from kgen.ops.elementwise import assign, update
 from kgen.ops.indexing import check_indices, gather, nonzero, picked_shape, scatter
 from kgen.ops.shaping import permuted, reshaped
-from kgen.runtime import conversion
-from kgen.runtime.array import Array, asarray, view
 from kgen.runtime.layout import Shape, broadcasts, is_basic
 
 _WHOLE = slice(None)

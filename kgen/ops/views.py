@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from kgen.arrays import conversion
+from kgen.arrays.array import Array, view
 from kgen.errors import ShapeError
 from kgen.ir.types import u8
 from kgen.ops.arguments import Axes, Data, as_shape, axes_of, axis_of, integers, op
-from kgen.runtime import conversion, discovery
-from kgen.runtime.array import Array, view
+from kgen.runtime import discovery
 from kgen.runtime.layout import Layout, ViewKind, broadcast, layout_of, resolve_shape
 
 _ON_HOST: dict[ViewKind, Any] = {

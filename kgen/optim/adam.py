@@ -3,9 +3,9 @@
 from typing import Any
 
 import kgen as kg
+from kgen.arrays.array import Array
 from kgen.optim.optimizer import Optimizer, Options, Parameters, moments
 from kgen.optim.terms import average_terms, correction, gradient, step_of, store, unpacked
-from kgen.runtime.array import Array
 
 
 def _advance(

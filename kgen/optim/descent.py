@@ -3,10 +3,10 @@
 from typing import Any
 
 import kgen as kg
+from kgen.arrays.array import Array
 from kgen.errors import ShapeError
 from kgen.optim.optimizer import Optimizer, Options, Parameters, moments
 from kgen.optim.terms import gradient, step_of, store, unpacked
-from kgen.runtime.array import Array
 
 
 @kg.kernel

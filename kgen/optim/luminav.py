@@ -9,10 +9,10 @@ from typing import Any
 
 import kgen as kg
 from kgen import ops
+from kgen.arrays.array import Array
 from kgen.errors import ShapeError
 from kgen.optim.optimizer import Optimizer, Options, Parameters, moments
 from kgen.optim.terms import average_terms, correction, step_of, store, unpacked
-from kgen.runtime.array import Array
 
 _TEMPERATURE, _DEFECT_WEIGHT, _RADIUS = 0.8, 0.3, 0.05
 

@@ -11,13 +11,13 @@ import numpy as np
 
 import kgen as kg
 from kgen import ops
+from kgen.arrays.array import Array
 from kgen.errors import DeviceError, ShapeError
 from kgen.ops.arguments import NUMBERS
 from kgen.ops.random import next_stream
 from kgen.optim.terms import CLOCK_WORDS
-from kgen.runtime.array import Array
-from kgen.runtime.capturing.scalars import peek
-from kgen.runtime.capturing.state import refreshed
+from kgen.tracing.scalars import peek
+from kgen.tracing.state import refreshed
 
 Options = Mapping[str, Any]
 Parameters = Iterable[Array] | Iterable[Options]

@@ -1,1 +1,1 @@
-"""Private. Arrays, devices and kernel calls. `docs/architecture.md` follows a call through these modules."""
+"""Private. Devices, and the launching of plans on their buffers."""

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 from kgen.errors import DeviceError
 from kgen.ir.target import PROFILES, Limits, Target
-from kgen.runtime.gpu.backend import Adapter, Backend
-from kgen.runtime.gpu.link import Link
-from kgen.runtime.gpu.memory import FreshPool, Pool
+from kgen.runtime.backends.backend import Adapter, Backend
+from kgen.runtime.backends.link import Link
+from kgen.runtime.backends.memory import FreshPool, Pool
 
 if TYPE_CHECKING:
     from kgen.compiler.pipeline import Chooser

@@ -11,12 +11,12 @@ import warnings
 from typing import Any
 
 from kgen.errors import DeviceError
+from kgen.runtime.backends.backend import Adapter
+from kgen.runtime.backends.forks import inherited_driver_error, skip_inherited_exit_handlers
+from kgen.runtime.backends.link import Link
 from kgen.runtime.device import Device, check_profile, entered
-from kgen.runtime.gpu.backend import Adapter
-from kgen.runtime.gpu.forks import inherited_driver_error, skip_inherited_exit_handlers
-from kgen.runtime.gpu.link import Link
 
-APIS = {"vulkan": "kgen.runtime.gpu.vulkan", "wgpu": "kgen.runtime.gpu.webgpu"}
+APIS = {"vulkan": "kgen.runtime.backends.vulkan", "wgpu": "kgen.runtime.backends.webgpu"}
 """The preferred one first."""
 
 _KINDS = ("discrete", "integrated", "virtual", "unknown", "cpu")

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from kgen.errors import BoundsError, ShapeError
 from kgen.ir.types import DType
 from kgen.runtime.device import Device
-from kgen.runtime.recording import as_integer, is_unit, surely_equal
+from kgen.runtime.symbolic import as_integer, is_unit, surely_equal
 
 Shape = tuple[int, ...]
 ViewKind = Literal["index", "permute", "reshape", "broadcast"]

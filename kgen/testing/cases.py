@@ -6,14 +6,14 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from kgen.arrays.kernels import Kernel
 from kgen.compiler.frontend import ScalarArgument, TensorArgument, trace
 from kgen.compiler.planning.graph import host_value
 from kgen.export.subjects import kernel_parameters
 from kgen.ir.nodes import walk
 from kgen.ir.signature import Parameter
 from kgen.ir.tensor import LOOPS, Function, extent_symbol
-from kgen.runtime.kernels import Kernel
-from kgen.runtime.launching.facts import Shapes
+from kgen.runtime.launch.facts import Shapes
 from kgen.testing.data import FLOAT_PATTERNS, INDEX_PATTERNS, INTEGER_PATTERNS, Sample, sample
 
 if TYPE_CHECKING:

@@ -10,17 +10,18 @@ from typing import Any
 
 import numpy as np
 
+from kgen.arrays import conversion
+from kgen.arrays.array import Array, asarray
+from kgen.arrays.conversion import Host
+from kgen.arrays.kernels import Kernel
 from kgen.compiler.scheduling.schedule import Schedule
 from kgen.errors import BoundsError, ShapeError
 from kgen.ir.nodes import walk
 from kgen.ir.types import bf16, f16, f32
-from kgen.runtime import conversion, discovery
-from kgen.runtime.array import Array, asarray
-from kgen.runtime.conversion import Host
+from kgen.runtime import discovery
 from kgen.runtime.device import Device, steered
-from kgen.runtime.kernels import Kernel
-from kgen.runtime.launching.facts import Shapes
-from kgen.runtime.traces import Traced
+from kgen.runtime.launch.facts import Shapes
+from kgen.runtime.launch.traces import Traced
 
 Answers = dict[str, Host]
 Function = Callable[..., Any]

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kgen.arrays import conversion
+from kgen.arrays.conversion import Host
 from kgen.errors import Error
 from kgen.ir.types import DType, integer_range
-from kgen.runtime import conversion
-from kgen.runtime.conversion import Host
 
 FLOAT_PATTERNS = ("ramp", "whole", "positive", "normal")
 INDEX_PATTERNS = ("sorted", "indices")

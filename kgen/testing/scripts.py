@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from kgen.arrays.conversion import Host
+from kgen.arrays.kernels import Kernel
 from kgen.compiler.frontend.sources import definition_of
 from kgen.ir.types import DType
-from kgen.runtime.conversion import Host
 from kgen.runtime.device import Device
-from kgen.runtime.kernels import Kernel
 from kgen.testing.data import Sample, sample
 
 _LONGEST_LITERAL = 64

@@ -6,10 +6,10 @@ import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from kgen.arrays.kernels import Kernel
 from kgen.errors import BoundsError, Error, ShapeError
 from kgen.runtime import discovery
 from kgen.runtime.device import Device
-from kgen.runtime.kernels import Kernel
 from kgen.testing.cases import Case, Cases
 from kgen.testing.comparison import Function, Mismatch, compare
 from kgen.testing.scripts import script_of

@@ -16,7 +16,7 @@ from kgen.compiler.lowering import sweeps
 from kgen.compiler.planning import repacking
 from kgen.compiler.scheduling import tiling
 from kgen.runtime.device import steered
-from kgen.runtime.launching import facts
+from kgen.runtime.launch import facts
 
 _TYPES = {
     "f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16, "i64": np.int64, "i32": np.int32,

@@ -13,7 +13,7 @@ from kgen.ir.target import Target
 from kgen.ir.thread import Buffer, Shader, Uniform, parameter_layout
 from kgen.ir.types import Fragment, f32, i64
 from kgen.ir.verify import verify_shader
-from kgen.runtime.gpu.backend import Adapter, Backend, Bytes
+from kgen.runtime.backends.backend import Adapter, Backend, Bytes
 from kgen.runtime.simulator.batch import Batch, SimulationError
 from kgen.runtime.simulator.interpreter import Interpreter, Program
 from kgen.runtime.simulator.lanes import Causes

@@ -1,0 +1,378 @@
+"""Arrays that stay on a device."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from kgen.arrays import conversion
+from kgen.arrays.autograd.history import is_recorded, no_grad, tracking
+from kgen.arrays.conversion import Host
+from kgen.arrays.deferred import Pending
+from kgen.arrays.methods import Methods, library
+from kgen.errors import DeviceError, Error, ShapeError
+from kgen.ir.plan import MAX_ELEMENTS
+from kgen.ir.pointwise import storage_type
+from kgen.ir.types import DType, i64
+from kgen.runtime import discovery
+from kgen.runtime.backends.memory import Storage
+from kgen.runtime.device import Device
+from kgen.runtime.layout import (
+    Layout,
+    Shape,
+    ViewKind,
+    is_basic,
+    layout_of,
+    rearranged,
+    resolve_shape,
+    sliced,
+)
+from kgen.runtime.symbolic import is_concrete
+from kgen.source import located
+from kgen.tracing.state import listening, refuse_read_back
+
+_SPARSEST_READ = 1 << 20
+"""A view whose elements are spread over this many more bytes than they fill is gathered on the device first."""
+
+
+class Array(Methods):
+    """A tensor on a device. `kg.asarray` makes one, and so does a kernel that is called on one.
+
+    Slices, `.T` and most reshapes are views: they share its memory.
+    """
+
+    __slots__ = ("__weakref__", "_is_detached", "_layout", "_pending", "_storage")
+
+    def __init__(self, storage: Storage, layout: Layout, is_detached: bool = False) -> None:
+        self._storage, self._layout, self._is_detached = storage, layout, is_detached
+        self._pending: Pending | None = None
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            """A deferred array gets its storage when that is first asked for."""
+            if name != "_storage":
+                raise AttributeError(f"'Array' object has no attribute {name!r}", name=name, obj=self)
+            pending = self._pending
+            if pending:
+                self._storage = pending.launch()
+                self._pending = None
+            return object.__getattribute__(self, name)
+
+    @property
+    def shape(self) -> Shape:
+        return self._layout.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self._layout.shape)
+
+    @property
+    def size(self) -> int:
+        return self._layout.size
+
+    @property
+    def itemsize(self) -> int:
+        return self._layout.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self._layout.size * self._layout.dtype.itemsize
+
+    @property
+    def dtype(self) -> DType:
+        return self._layout.dtype
+
+    @property
+    def device(self) -> Device:
+        return self._layout.device
+
+    @property
+    def T(self) -> Array:
+        return view(self, "permute", tuple(range(self.ndim)[::-1]))
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether gradients flow through it. Setting it freezes or thaws an array that was made with it."""
+        if (pending := self._pending) and pending.work:
+            return pending.is_tracked
+        return self._storage.origin is not None and not self._is_detached
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        _autograd().set_requires_grad(self, bool(wanted))
+
+    @property
+    def is_leaf(self) -> bool:
+        """False if it was computed from an array that requires a gradient."""
+        return not self.requires_grad or self._storage.leaf is not None
+
+    @property
+    def grad(self) -> Array | None:
+        """What `backward` calls have added up, for an array that was made with `requires_grad`. It may be set."""
+        leaf = self._storage.leaf
+        return leaf.grad_of(self._layout) if leaf and not self._is_detached else None
+
+    @grad.setter
+    def grad(self, value: Any) -> None:
+        _autograd().set_grad(self, value)
+
+    def backward(self, gradient: Any = None, retain_graph: bool = False) -> None:
+        """Adds this array's gradients to the `.grad` of those that it was computed from. It does not wait.
+
+        An array of several elements needs the `gradient` of a loss with respect to it. What the pass needs is freed as
+        it goes, unless `retain_graph` keeps that for another.
+        """
+        try:
+            _autograd().backward(self, gradient, retain_graph)
+        except Error as error:
+            raise located(error) from None
+
+    def detach(self) -> Array:
+        """A view through which no gradient flows."""
+        return Array(self._storage, self._layout, True)
+
+    def reshape(self, *shape: Any) -> Array:
+        """A view where the strides allow one, else a copy. One extent may be -1."""
+        try:
+            wanted = resolve_shape(self._layout, shape[0] if len(shape) == 1 and np.ndim(shape[0]) else shape)
+        except Error as error:
+            raise located(error) from None
+        return view(self, "reshape", wanted)
+
+    def ravel(self) -> Array:
+        return view(self, "reshape", (self.size,))
+
+    def flatten(self) -> Array:
+        return self.copy().ravel()
+
+    def copy(self) -> Array:
+        """A row-major copy, made on the device."""
+        from kgen.arrays.copies import copy_of
+
+        return copy_of(self)
+
+    def __getitem__(self, index: object) -> Array:
+        try:
+            return view(self, "index", index) if is_basic(index) else library.getitem(self, index)
+        except Error as error:
+            raise located(error) from None
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("an array with no dimensions has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Array]:
+        return map(self.__getitem__, range(len(self)))
+
+    def numpy(self) -> Host:
+        """A copy on the host. Waits for the device, and raises what its kernels found wrong."""
+        return conversion.from_elements(download(self), self.dtype)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Host:
+        if copy is False:
+            raise ShapeError("a kg.Array cannot become a NumPy array without a copy")
+        return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
+
+    def item(self) -> Any:
+        if self.size != 1:
+            raise ShapeError(f"an array of shape {self.shape} is not one number")
+        return self.numpy().item()
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def __index__(self) -> int:
+        if self.shape or self.dtype.kind not in "iu":
+            raise TypeError("only an integer array with no dimensions is an integer")
+        return int(self)
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.item(), digits)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
+
+    def __copy__(self) -> Array:
+        return self.copy()
+
+    def __deepcopy__(self, _: object) -> Array:
+        return parameter_like(self) if self.requires_grad or is_parameter(self) else self.copy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Unpickles onto the default device."""
+        if is_parameter(self) and not self.requires_grad:
+            return _frozen, (self.numpy(), self.dtype)
+        return asarray, (self.numpy(), self.dtype, None, self.requires_grad)
+
+
+def is_parameter(value: Any) -> bool:
+    """Whether it is an Array that was made with `requires_grad`, frozen since or not. A view of one is not."""
+    if not isinstance(value, Array) or value._is_detached or value._pending:
+        return False
+    leaf = value._storage.leaf
+    return leaf is not None and leaf.is_whole and leaf.layout is value._layout
+
+
+def parameter_like(old: Array, dtype: DType | None = None, device: Device | None = None) -> Array:
+    """A copy that keeps its own gradient, and is frozen if `old` is."""
+    new = _new_leaf(old, dtype or old.dtype, device or old.device)
+    new.requires_grad = old.requires_grad
+    return new
+
+
+def _frozen(elements: Host, dtype: DType) -> Array:
+    array = asarray(elements, dtype, requires_grad=True)
+    array.requires_grad = False
+    return array
+
+
+@functools.cache
+def _autograd() -> ModuleType:
+    from kgen.arrays.autograd import backward
+
+    return backward
+
+
+def deferred_array(pending: Pending, layout: Layout) -> Array:
+    array = Array.__new__(Array)
+    array._layout, array._pending, array._is_detached = layout, pending, False
+    return array
+
+
+def view(array: Array, kind: ViewKind, how: Any) -> Array:
+    """Every view is made here. `how` is a basic index, a tuple that orders the dimensions, or a shape of equal size.
+
+    A reshape that the strides do not allow is a view of a copy.
+    """
+    layout = sliced(array._layout, how) if kind == "index" else rearranged(array._layout, kind, how)
+    if layout is None:
+        return view(array.copy(), kind, how)
+    storage = array._storage
+    return Array(storage, layout, array._is_detached or (storage.origin is not None and not tracking.get()))
+
+
+def allocate(device: Device, dtype: DType, shape: Shape) -> Array:
+    """A row-major array with any content."""
+    check_fits(device, dtype, shape, "the result")
+    layout = layout_of(device, dtype, shape)
+    if link := device._link:
+        with link.lock:
+            return Array(link.pool.take(link.pool.shelf(layout.size * dtype.itemsize)), layout)
+    return adopt(np.empty(shape, storage_type(dtype)), layout)
+
+
+def asarray(x: Any, dtype: Any = None, device: Device | str | None = None, requires_grad: bool = False) -> Array:
+    """Copies `x` to a device: the given one, or else the default. An Array that already fits is returned as it is.
+
+    With `requires_grad`, the result is always a new array, and `backward` adds to its `.grad`.
+    """
+    wanted = None if dtype is None else conversion.as_dtype(dtype)
+    place = None if device is None else discovery.device(device)
+    if isinstance(x, Array):
+        return (_new_leaf if requires_grad else _converted)(x, wanted or x.dtype, place or x.device)
+    what = "the argument of kg.asarray"
+    host = conversion.as_host(x, what)
+    kept = wanted or conversion.argument_type(host.dtype, what)
+    elements = conversion.to_elements(host, kept, what)
+    if wanted is None and not isinstance(x, list | tuple | range | int | float):
+        conversion.warn_if_narrowed(host, kept, what)
+    array = upload(elements, layout_of(place or discovery.current_device(), kept, host.shape), what)
+    if requires_grad:
+        _autograd().make_leaf(array)
+    return array
+
+
+def _new_leaf(source: Array, dtype: DType, device: Device) -> Array:
+    with no_grad():
+        array = _converted(source, dtype, device)
+        array = array.copy() if array._storage is source._storage else array
+    _autograd().make_leaf(array)
+    return array
+
+
+def _converted(array: Array, dtype: DType, device: Device) -> Array:
+    from kgen.arrays.copies import copy_of
+
+    layout = array._layout
+    if device._link is not array.device._link:
+        moved = asarray(array.numpy(), dtype, device)
+        if is_recorded([array]):
+            _autograd().transferred(array, moved)
+        return moved
+    if device is not array.device:
+        check_fits(device, array.dtype, array.shape, "the array")
+        layout = layout_of(device, layout.dtype, layout.shape, layout.strides, layout.offset)
+        array = Array(array._storage, layout, array._is_detached)
+    return array if dtype == array.dtype else copy_of(array, dtype)
+
+
+def check_fits(device: Device, dtype: DType, shape: Shape, what: str) -> None:
+    """Refuses a tensor that the device cannot hold or index."""
+    if dtype == i64 and "i64" not in device.features:
+        raise DeviceError(f"{what} is i64, and {device.name} lacks the feature i64", remedy="Use i32.")
+    if not is_concrete(shape):
+        return  # The host of a bundle checks named extents.
+    size = math.prod(shape)
+    if max(size, *shape, 0) > MAX_ELEMENTS:
+        raise ShapeError(
+            f"{what} has the shape {shape}, and kgen indexes at most {MAX_ELEMENTS} elements", remedy="Split the work."
+        )
+    most = device.limits and device.limits.max_buffer_bytes
+    if most and size * dtype.itemsize > most // 16 * 16:
+        raise DeviceError(
+            f"{what} takes {size * dtype.itemsize} bytes, and max_buffer_bytes of {device.name} is {most}",
+            remedy="Split the work, or use a device with larger buffers.",
+        )
+
+
+def upload(elements: Host, layout: Layout, what: str) -> Array:
+    """A new array with a dense layout."""
+    check_fits(layout.device, layout.dtype, layout.shape, what)
+    if link := layout.device._link:
+        return Array(link.upload(np.ascontiguousarray(elements).reshape(-1).view(np.uint8)), layout)
+    return adopt(elements.copy(order="C"), layout)
+
+
+def adopt(elements: Host, layout: Layout) -> Array:
+    """An array of the CPU device, on row-major elements that nothing else holds."""
+    storage = Storage()
+    storage.handle = elements.reshape(-1)
+    if recorder := listening.get():
+        recorder.adopted(storage)
+    return Array(storage, layout)
+
+
+def host_view(array: Array) -> Host:
+    """The elements of an array of the CPU device."""
+    return array._layout.over(array._storage.handle)
+
+
+def download(array: Array) -> Host:
+    """A row-major copy of the stored elements."""
+    layout, link = array._layout, array.device._link
+    if link is None:
+        refuse_read_back()
+        return host_view(array).copy(order="C")
+    first, end = layout.reach
+    itemsize = layout.dtype.itemsize
+    if (end - first - 2 * layout.size) * itemsize > _SPARSEST_READ:
+        return download(array.detach().copy())
+    elements = np.empty(layout.shape if layout.is_dense else end - first, storage_type(layout.dtype))
+    link.read(array._storage, first * itemsize, elements.reshape(-1).view(np.uint8))
+    return elements if layout.is_dense else layout.over(elements, first).copy(order="C")

@@ -1,0 +1,208 @@
+"""The backward pass, and the steps that are no kernel calls. It only launches: nothing here reads an array back."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from kgen.arrays import deferred
+from kgen.arrays.array import Array, asarray, view
+from kgen.arrays.autograd.history import Edge, Origin, Piece, Step, edge_of, no_grad
+from kgen.arrays.methods import library
+from kgen.errors import ShapeError
+from kgen.runtime.layout import Layout
+
+
+def backward(array: Array, gradient: Any, retain_graph: bool) -> None:
+    edge = edge_of(array)
+    if edge is None:
+        remedy = "Make its inputs with kg.asarray(x, requires_grad=True), and compute it outside kg.no_grad()."
+        raise ShapeError("backward was called on an array that does not require a gradient", remedy=remedy)
+    if gradient is None and array.size != 1:
+        message = f"backward needs a gradient to start from, since the array has the shape {array.shape}"
+        raise ShapeError(message, remedy="Reduce it to one number first, or pass an array of that shape.")
+    with no_grad():
+        seed = library.ones(array.shape, array.dtype, device=array.device) if gradient is None else gradient
+        waiting = {edge.origin.step: {edge.origin.position: [Piece(edge, _like(seed, array._layout))]}}
+        order = [(-edge.origin.step.number, edge.origin.step)]
+        leaves = []
+        while order:
+            _, step = heapq.heappop(order)
+            if isinstance(step, Leaf):
+                leaves.append(step)
+                continue
+            for piece in step.pull(waiting.pop(step)):
+                source, position = piece.edge.origin
+                if source not in waiting:
+                    heapq.heappush(order, (-source.number, source))
+                waiting.setdefault(source, {}).setdefault(position, []).append(piece)
+            if not retain_graph:
+                step.release()
+        # Last, so that a pass that raises changes no `.grad`.
+        for leaf in leaves:
+            leaf.pull(waiting.pop(leaf))
+
+
+def _like(value: Any, layout: Layout) -> Array:
+    array = asarray(value, layout.dtype, layout.device)
+    if array.shape != layout.shape:
+        raise ShapeError(f"a gradient of shape {array.shape} does not fit an array of shape {layout.shape}")
+    return array.detach() if array.requires_grad else array
+
+
+def gathered(whole: Layout, pieces: Sequence[Piece]) -> tuple[Array, bool]:
+    """The gradient of a row-major array, from those of its views, and whether nothing else holds its memory."""
+    total: Array | None = None
+    is_owned, parts = False, []
+    for piece in pieces:
+        layout, gradient = _without_repeats(piece.edge.layout, piece.gradient)
+        if layout.size < whole.size:
+            parts.append((layout, gradient))
+        elif total is None:
+            total, is_owned = _in_memory_order(layout, gradient, whole), piece.is_owned
+        else:
+            total, is_owned = total + _in_memory_order(layout, gradient, whole), True
+    if total is None:
+        total = library.zeros(whole.shape, whole.dtype, device=whole.device)
+    elif parts:
+        total = _owned(total, is_owned)
+    else:
+        return total, is_owned
+    for layout, gradient in parts:
+        region = Array(total._storage, layout)
+        region += gradient
+    return total, True
+
+
+def _without_repeats(layout: Layout, gradient: Array) -> tuple[Layout, Array]:
+    """Sums along the dimensions of a broadcast."""
+    if layout.is_dense or not (over := [d for d, n in enumerate(layout.shape) if n > 1 and not layout.strides[d]]):
+        return layout, gradient
+    gradient = library.sum(gradient, tuple(over), keepdims=True)
+    return layout.view(gradient.shape, layout.strides, layout.offset), gradient
+
+
+def _in_memory_order(layout: Layout, gradient: Array, whole: Layout) -> Array:
+    """For a view that holds every element once."""
+    if not layout.is_dense:
+        gradient = view(gradient, "index", tuple(slice(None, None, -1 if s < 0 else 1) for s in layout.strides))
+        gradient = view(gradient, "permute", tuple(sorted(range(gradient.ndim), key=lambda d: -abs(layout.strides[d]))))
+    return gradient if gradient.shape == whole.shape else view(gradient, "reshape", whole.shape)
+
+
+def _is_plain(layout: Layout) -> bool:
+    return layout.is_dense and not layout.offset
+
+
+def _owned(array: Array, is_owned: bool) -> Array:
+    return array if is_owned and _is_plain(array._layout) else array.copy()
+
+
+class Leaf(Step):
+    """An array whose gradient is kept. `is_whole` if it is known to be all of its storage."""
+
+    def __init__(self, layout: Layout, is_whole: bool) -> None:
+        super().__init__()
+        self.layout, self.is_whole = layout, is_whole
+        self.grad: Array | None = None
+
+    def pull(self, pieces: dict[int, list[Piece]]) -> list[Piece]:
+        total, is_owned = gathered(self.layout, pieces[0])
+        if self.grad is None:
+            self.grad = _owned(total, is_owned)
+            deferred.eval(self.grad)
+        else:
+            self.grad += total
+        return []
+
+    def grad_of(self, layout: Layout) -> Array | None:
+        if self.grad is None or layout is self.layout:
+            return self.grad
+        return Array(self.grad._storage, layout) if layout.reach[1] <= self.layout.size else None
+
+
+def make_leaf(array: Array) -> None:
+    """For a new row-major array."""
+    if array.dtype.kind != "f":
+        raise ShapeError(f"only floats can require a gradient, not {array.dtype}", remedy="Pass dtype=kg.f32.")
+    storage = array._storage
+    storage.leaf = Leaf(array._layout, True)
+    storage.origin = Origin(storage.leaf, 0)
+
+
+def set_requires_grad(array: Array, wanted: bool) -> None:
+    storage = array._storage
+    if wanted == array.requires_grad:
+        return
+    if array._is_detached or not (storage.leaf and storage.leaf.is_whole):
+        remedy = "Use kg.asarray(x, requires_grad=True)." if wanted else "Use x.detach()."
+        raise ShapeError("requires_grad can be set only on an array that was made with it", remedy=remedy)
+    deferred.launch_readers(storage)
+    storage.origin = Origin(storage.leaf, 0) if wanted else None
+
+
+def set_grad(array: Array, value: Any) -> None:
+    storage, layout = array._storage, array._layout
+    if value is None and not storage.leaf:
+        return
+    leaf = storage.leaf or (None if storage.origin else Leaf(layout, False))
+    if leaf is None or array._is_detached or not _is_plain(layout) or layout.size != leaf.layout.size:
+        raise ShapeError("grad cannot be set on a view, or on an array that is computed from tracked ones")
+    with no_grad():
+        grad = None if value is None else _owned(_like(value, layout), True)
+        leaf.grad = grad if grad is None or grad.shape == leaf.layout.shape else grad.reshape(leaf.layout.shape)
+    storage.leaf = leaf
+
+
+class _Overwrite(Step):
+    """A storage after a write to `region`. Elsewhere it holds what it did before."""
+
+    def __init__(self, before: Origin | None, region: Layout, source: Edge | None) -> None:
+        super().__init__()
+        self._before, self._region, self._source = before, region, source
+
+    def pull(self, pieces: dict[int, list[Piece]]) -> Iterator[Piece]:
+        region = self._region
+        size = max(region.reach[1], *(piece.edge.layout.reach[1] for piece in pieces[0]))
+        flat = region.view((size,), None, 0)
+        total, is_owned = gathered(flat, pieces[0])
+        keeps_some = self._before is not None and region.size < size
+        total = _owned(total, is_owned or not keeps_some)
+        written = Array(total._storage, region)
+        if self._source:
+            dtype = self._source.layout.dtype
+            is_copied = keeps_some or dtype != written.dtype
+            yield Piece(self._source, library.astype(written, dtype) if is_copied else written, is_copied)
+        if self._before and keeps_some:
+            written[...] = 0
+            yield Piece(Edge(self._before, flat), total, True)
+
+
+def check_writable(target: Array) -> None:
+    """Refuses a recorded write that no history can describe."""
+    if target._is_detached or target._storage.leaf:
+        what = "a detached array" if target._is_detached else "an array whose gradient is kept"
+        remedy = "Update it inside `with kg.no_grad():`, or compute a new array."
+        raise ShapeError(f"{what} cannot be overwritten while gradients are recorded", remedy=remedy)
+
+
+def overwritten(target: Array, source: Edge | None) -> None:
+    """Notes that `target` now holds the elements of `source`, or with None, some that need no gradient."""
+    if target.dtype.kind == "f":
+        target._storage.origin = Origin(_Overwrite(target._storage.origin, target._layout, source), 0)
+
+
+class _Transfer(Step):
+    def __init__(self, source: Edge, layout: Layout) -> None:
+        super().__init__()
+        self._source, self._layout = source, layout
+
+    def pull(self, pieces: dict[int, list[Piece]]) -> list[Piece]:
+        return [Piece(self._source, _like(gathered(self._layout, pieces[0])[0], self._source.layout), True)]
+
+
+def transferred(source: Array, copy: Array) -> None:
+    """Notes that `copy` is `source` on another device."""
+    if (edge := edge_of(source)) and copy.dtype.kind == "f":
+        copy._storage.origin = Origin(_Transfer(edge, copy._layout), 0)

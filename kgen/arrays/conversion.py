@@ -1,0 +1,172 @@
+"""Turns what users pass into elements of kgen's types, and back."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kgen.arrays.autograd.history import is_recorded
+from kgen.errors import PrecisionWarning, ShapeError
+from kgen.ir.pointwise import from_storage, storage_type, to_storage
+from kgen.ir.types import DTYPES, DType, bf16, f32, i32, integer_range, u32
+from kgen.source import PACKAGE
+
+Host = NDArray[Any]
+
+_BY_CODE: dict[tuple[str, int], DType] = {(t.kind, t.itemsize): t for t in DTYPES.values() if t != bf16}
+_NARROWED = {("f", 8): f32, ("i", 8): i32, ("u", 8): u32}
+_TYPES = f"The types are {', '.join(DTYPES)}."
+
+
+def exact_type(dtype: np.dtype[Any]) -> DType | None:
+    found = _BY_CODE.get((dtype.kind, dtype.itemsize))
+    return bf16 if found is None and dtype.name == "bfloat16" else found
+
+
+def argument_type(dtype: np.dtype[Any], what: str) -> DType:
+    """The type that NumPy data has in a kernel: 64 bits become 32."""
+    found = _NARROWED.get((dtype.kind, dtype.itemsize)) or exact_type(dtype)
+    if found is None:
+        raise ShapeError(f"{what} has the type {dtype}, which kgen lacks", remedy=_TYPES)
+    return found
+
+
+def as_dtype(value: Any) -> DType:
+    """A `dtype=` argument: one of kgen's types, its name, or NumPy's for it. float and int are f32 and i32."""
+    if isinstance(value, DType):
+        return value
+    if value is float or value is int:
+        return f32 if value is float else i32
+    if isinstance(value, str) and value in DTYPES:
+        return DTYPES[value]
+    try:
+        found = exact_type(np.dtype(value))
+    except (TypeError, ValueError):
+        found = None
+    if found is None:
+        raise ShapeError(f"kgen has no type {getattr(value, '__name__', value)}", remedy=_TYPES)
+    return found
+
+
+def as_host(value: object, what: str) -> Host:
+    if isinstance(value, np.ndarray):
+        if type(value) is not np.ndarray and hasattr(value, "mask"):
+            raise ShapeError(f"{what} is a masked array, and its mask would be lost", remedy="Pass .filled(...).")
+        return np.asarray(value)
+    if isinstance(value, list | tuple) and _holds_tracked(value):
+        message = f"{what} is a {type(value).__name__} of arrays, and their gradients would be lost"
+        raise ShapeError(message, remedy="Join them with kgen.ops.stack, or detach them.")
+    try:
+        array = _foreign(value)
+    except (TypeError, ValueError, BufferError, RuntimeError) as error:
+        raise ShapeError(f"{what} cannot be read as an array: {error}") from None
+    if array.dtype.kind in "OSU":
+        raise ShapeError(f"{what} is a {type(value).__name__}, which is no number and no array of numbers")
+    return array
+
+
+def _holds_tracked(items: list[Any] | tuple[Any, ...], depth: int = 8) -> bool:
+    kinds = set(map(type, items))
+    if any(hasattr(kind, "_storage") for kind in kinds) and is_recorded([x for x in items if hasattr(x, "_storage")]):
+        return True
+    is_nested = depth > 0 and (list in kinds or tuple in kinds)
+    return is_nested and any(_holds_tracked(item, depth - 1) for item in items if isinstance(item, list | tuple))
+
+
+def _foreign(value: Any) -> Host:
+    if hasattr(value, "__dlpack__"):
+        try:
+            return _through_dlpack(value)
+        except (TypeError, ValueError, BufferError, RuntimeError):
+            # JAX can copy from its GPU, and PyTorch says better why it cannot.
+            if not hasattr(value, "__array__"):
+                raise
+    return np.asarray(memoryview(value) if isinstance(value, bytes) else value)
+
+
+def _through_dlpack(value: Any) -> Host:
+    from kgen.arrays.interop.dlpack import view_of
+
+    # PyTorch negates some views lazily, and DLPack would drop the sign.
+    if getattr(value, "is_neg", bool)():
+        raise BufferError("it is a negated view")
+    return view_of(value)
+
+
+def shares_memory(value: Any) -> bool:
+    """Whether a write to `as_host(value)` reaches `value`. What `__array__` gives may be a copy."""
+    if isinstance(value, np.ndarray):
+        return True
+    try:
+        (_through_dlpack if hasattr(value, "__dlpack__") else memoryview)(value)
+    except (TypeError, ValueError, BufferError, RuntimeError):
+        return False
+    return True
+
+
+def to_elements(array: Host, dtype: DType, what: str) -> Host:
+    """`array` as the stored elements of `dtype`, itself where possible. Refuses integers that do not fit."""
+    stored = storage_type(dtype)
+    if exact_type(array.dtype) == bf16:
+        bits = array.view(np.uint16)
+        if dtype == bf16:
+            return bits
+        array = from_storage(bits, bf16)
+    if array.dtype == stored and dtype != bf16:
+        return array
+    argument_type(array.dtype, what)
+    if dtype.kind in "iu" and array.dtype.kind in "iu" and array.size and not np.can_cast(array.dtype, stored):
+        low, high = integer_range(dtype)
+        for value in int(array.min()), int(array.max()):
+            if not low <= value <= high:
+                remedy = "kg.asarray(x, dtype=kg.i64) keeps 64 bits, on devices that have them."
+                raise ShapeError(f"{what} holds {value}, which does not fit {dtype}", remedy=remedy)
+    with np.errstate(all="ignore"):
+        if dtype == bf16:
+            return to_storage(array.astype(np.float32), bf16)
+        if dtype.kind in "iu" and array.dtype.kind == "f":
+            return _saturate(array.astype(np.float64), dtype)
+        return array.astype(stored)
+
+
+def _saturate(array: Host, dtype: DType) -> Host:
+    low, high = integer_range(dtype)
+    inside = np.where((array > low) & (array < high), array, 0).astype(storage_type(dtype))
+    return np.where(array >= high, high, np.where(array <= low, low, inside))
+
+
+def from_elements(elements: Host, dtype: DType) -> Host:
+    """Stored elements as users see them. bf16 is widened to f32 unless ml_dtypes is installed."""
+    if dtype != bf16:
+        return elements
+    try:
+        import ml_dtypes
+    except ImportError:
+        return from_storage(elements, bf16)
+    typed: Host = elements.view(ml_dtypes.bfloat16)
+    return typed
+
+
+def write_back(original: Host, before: Host, after: Host) -> None:
+    """Updates a NumPy argument, whose elements went from `before` to `after`."""
+    if original.itemsize > after.itemsize and after.dtype.kind == "f":
+        # The elements that the kernel left alone keep their 64 bits.
+        np.copyto(original, after, where=before.view(np.uint32) != after.view(np.uint32))
+    elif exact_type(original.dtype) == bf16:
+        original.view(np.uint16)[...] = after
+    else:
+        original[...] = after
+
+
+def warn_if_narrowed(array: Host, dtype: DType, what: str) -> None:
+    if array.itemsize <= dtype.itemsize:
+        return
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):
+        level, frame = level + 1, frame.f_back
+    remedy = f"pass {storage_type(dtype).name} to avoid this"
+    warnings.warn(f"{what} is {array.dtype.name} and was narrowed to {dtype}; {remedy}", PrecisionWarning, level)

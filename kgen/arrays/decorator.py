@@ -1,0 +1,60 @@
+"""The `kg.kernel` decorator."""
+
+import math
+import types
+from collections.abc import Callable
+from typing import Any, get_args, overload
+
+from kgen.arrays.kernels import Kernel
+from kgen.errors import CompileError
+from kgen.runtime.launch.facts import Shapes
+from kgen.runtime.launch.tuning import BUDGET_SECONDS
+
+Body = Callable[..., Any]
+
+
+@overload
+def kernel(
+    function: Body,
+    /,
+    *,
+    shapes: Shapes = "auto",
+    signature: str | None = None,
+    fast_math: bool = False,
+    tune: bool | float = False,
+) -> Kernel: ...
+@overload
+def kernel(
+    *, shapes: Shapes = "auto", signature: str | None = None, fast_math: bool = False, tune: bool | float = False
+) -> Callable[[Body], Kernel]: ...
+def kernel(
+    function: Body | None = None,
+    /,
+    *,
+    shapes: Shapes = "auto",
+    signature: str | None = None,
+    fast_math: bool = False,
+    tune: bool | float = False,
+) -> Kernel | Callable[[Body], Kernel]:
+    """Makes a function of the kernel language callable on arrays. It is compiled at its first call.
+
+    `shapes` says which extents are baked into shaders: all ("literal"), none ("uniform"), or each until it changes
+    ("auto"). `signature` is the default for compiling ahead of time. `fast_math` drops the NaN and range guards.
+    With `tune`, a call that has no tuned schedules on file searches for them first: for so many seconds, or 20.
+    """
+    if shapes not in get_args(Shapes):
+        raise CompileError(f"shapes cannot be {shapes!r}", remedy='It is "auto", "literal" or "uniform".')
+    if signature is not None and not isinstance(signature, str):
+        raise CompileError(f"a signature is a string, not {type(signature).__name__}")
+    if not isinstance(tune, int | float) or not 0 <= tune < math.inf:
+        raise CompileError(f"tune cannot be {tune!r}", remedy="It is True, False, or a number of seconds.")
+    seconds = BUDGET_SECONDS if tune is True else float(tune)
+
+    def decorate(body: Body) -> Kernel:
+        body = getattr(body, "__kgen_function__", body)
+        if not isinstance(body, types.FunctionType):
+            remedy = 'Write @kg.kernel or @kg.kernel(signature="...") above a def.'
+            raise CompileError(f"kg.kernel takes a Python function, not a {type(body).__name__}", remedy=remedy)
+        return Kernel(body, shapes, signature, bool(fast_math), seconds)
+
+    return decorate if function is None else decorate(function)

@@ -1,0 +1,43 @@
+"""Arrays on an application's own wgpu buffers."""
+
+from __future__ import annotations
+
+import math
+import operator
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from kgen.arrays import conversion
+from kgen.arrays.array import Array, check_fits
+from kgen.errors import DeviceError, ShapeError
+from kgen.runtime import discovery
+from kgen.runtime.layout import layout_of
+
+
+def from_wgpu(buffer: Any, dtype: Any, shape: int | Sequence[int], offset: int = 0) -> Array:
+    """A row-major array on a `wgpu.GPUBuffer`, from `offset` bytes on, with no copy."""
+    wgpu = sys.modules.get("wgpu")
+    if wgpu is None or not isinstance(buffer, wgpu.GPUBuffer):
+        raise DeviceError(f"kg.from_wgpu takes a wgpu.GPUBuffer, not a {type(buffer).__name__}")
+    if not buffer.usage & wgpu.BufferUsage.STORAGE:
+        raise DeviceError("the buffer lacks the usage STORAGE", remedy="Create it with wgpu.BufferUsage.STORAGE.")
+    element = conversion.as_dtype(dtype)
+    try:
+        extents = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
+        first, misaligned = divmod(operator.index(offset), element.itemsize)
+    except TypeError:
+        raise ShapeError(f"the shape {shape} and the offset {offset} must be integers") from None
+    if min(first, *extents, 0) < 0 or misaligned:
+        raise ShapeError(f"the shape {shape} or the offset {offset} is negative, or the offset splits an element")
+    needed = max(-(-(offset + math.prod(extents) * element.itemsize) // 16), 1) * 16
+    if buffer.size < needed:
+        message = f"{element}{list(extents)} from byte {offset} needs a buffer of {needed} bytes, not {buffer.size}"
+        raise ShapeError(message, remedy="Kernels access up to 16 bytes at once: round the buffer's size up to that.")
+    device = discovery.device(buffer._device)
+    check_fits(device, element, (first + math.prod(extents),), "the buffer")
+    link: Any = device._link
+    with link.lock:
+        storage = link.backend.wrap(buffer)
+    storage.is_foreign = True
+    return Array(storage, layout_of(device, element, extents, None, first))

@@ -1,0 +1,359 @@
+"""Calls a kernel: sorts out its arguments, finds the compiled call, and moves NumPy data to and from the device."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from kgen.arrays import conversion
+from kgen.arrays.array import Array, download, upload
+from kgen.arrays.autograd.history import edge_of, tracking
+from kgen.arrays.conversion import Host
+from kgen.arrays.deferred import before_write
+from kgen.errors import CompileError, DeviceError, ShapeError
+from kgen.ir.tensor import Tensor
+from kgen.runtime import discovery
+from kgen.runtime.device import Device
+from kgen.runtime.launch.cache import Cache, CacheInfo
+from kgen.runtime.launch.calls import Call, CpuCall, check_distinct, overlap, refuse_overlap
+from kgen.runtime.launch.facts import Shapes, extents_of
+from kgen.runtime.launch.runner import Outgrown
+from kgen.runtime.launch.traces import Parameters, Traced
+from kgen.runtime.layout import Layout, layout_of
+from kgen.runtime.symbolic import recorder
+
+if TYPE_CHECKING:
+    from kgen.compiler.frontend import ScalarArgument, TensorArgument
+    from kgen.ir.plan import Plan
+
+_NUMBERS = (int, float, np.generic)
+_PLAIN_CONSTANTS = frozenset({int, bool, str, type(None)})
+
+_Rule = TypeVar("_Rule", bound=Callable[..., Any])
+
+
+class Kernel:
+    """A function of the kernel language. Call it with arrays, run-time scalars, and constants by keyword."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        shapes: Shapes = "auto",
+        signature: str | None = None,
+        fast_math: bool = False,
+        tuning_seconds: float = 0.0,
+    ) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.__kgen_function__ = function
+        self._shapes, self._signature, self._fast_math = shapes, signature, fast_math
+        self._parameters = Parameters(function)
+        self._arity = len(self._parameters.positional)
+        self._cache, self._tuning_seconds = Cache(function, shapes, fast_math), tuning_seconds
+        if tuning_seconds:
+            self._cache.tuner = lambda search: search.run_and_remember(tuning_seconds)
+        self._last_call: Call | None = None
+        self._rule: Callable[..., Any] | None = None
+
+    def backward(self, rule: _Rule) -> _Rule:
+        """Decorates the kernel's own gradient rule, which is a kernel or a function of arrays.
+
+        It is called as `rule(*gradients, *results, *arguments, **constants)`, with a gradient for each result of
+        floats. It returns one for each argument, in order: None where there is none, which may be left off the end.
+        """
+        if not callable(rule):
+            raise CompileError(f"a backward rule is a function or a kernel, not a {type(rule).__name__}")
+        self._rule = rule
+        return rule
+
+    def cache_info(self) -> CacheInfo:
+        """`misses` counts compilations, and `currsize` the plans that are kept."""
+        return self._cache.info()
+
+    def cache_clear(self) -> None:
+        self._cache.clear()
+
+    def __repr__(self) -> str:
+        return f"<kgen kernel {self.__kgen_function__.__name__}>"
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        from kgen.arrays.interop.pickling import reduce_kernel
+
+        return reduce_kernel(self)
+
+    def __call__(self, /, *args: Any, **constants: Any) -> Any:
+        if len(args) < self._arity or (constants and not self._parameters.named.isdisjoint(constants)):
+            args, constants = self._parameters.bind(args, constants)
+        parts: list[object] = []
+        is_tracked = False
+        for arg in args:
+            if type(arg) is Array:
+                parts.append(arg._layout)
+                if arg._storage.origin:
+                    is_tracked = True
+            else:
+                parts.append(type(arg))
+        if constants:
+            parts.append(_constants_key(constants))
+        cache = self._cache
+        call = cache.calls.get(tuple(parts))
+        if call is not None and not call.is_current():
+            call = None
+        if is_tracked and tracking.get() and any(type(arg) is Array and edge_of(arg) for arg in args):
+            return _record_call()(self, call.traced if call else self._traced_for(args, constants), args, constants)
+        if call is None:
+            return self._call_anew(args, constants)
+        for written, other in call.pairs:
+            if args[written]._storage is args[other]._storage:
+                return self._call_anew(args, constants)
+        for written in call.traced.written:
+            before_write(args[written]._storage)
+        try:
+            results = call.run(args)
+        except Outgrown:
+            return self._call_anew(args, constants)
+        cache.hits += 1
+        self._last_call = call
+        return results[0] if call.single else tuple(results) or None
+
+    def _traced_for(self, args: Sequence[Any], constants: dict[str, Any]) -> Traced:
+        """The trace that a call would run."""
+        self._parameters.check(args, constants)
+        names = self._parameters.names(len(args))
+        given = _given(names, args)
+        device = _common_device(names, given) or discovery.current_device()
+        return self._trace(names, given, _layouts(names, given, device), constants)
+
+    def _call_anew(self, args: Sequence[Any], constants: dict[str, Any], device: Device | None = None) -> Any:
+        """Any call but a warm one on Arrays. With `device`, the results stay on it."""
+        self._parameters.check(args, constants)
+        if record := recorder.get():
+            return record(self, args, constants)
+        names = self._parameters.names(len(args))
+        given = _given(names, args)
+        device = _common_device(names, given) or device
+        if device is not None:
+            return self._call_on(device, args, given, constants, stay=True)
+        device = discovery.current_device()
+        try:
+            return self._call_on(device, args, given, constants, stay=False)
+        except DeviceError as error:
+            if not device._fallback:
+                raise
+            import logging
+
+            name = self.__kgen_function__.__name__
+            logging.getLogger("kgen").warning(
+                "%s failed on %s, and runs on the CPU: %s", name, device.name, error.message
+            )
+        return self._call_on(discovery.device("cpu"), args, given, constants, stay=False)
+
+    def _call_on(
+        self, device: Device, originals: Sequence[Any], given: list[Any], constants: dict[str, Any], stay: bool
+    ) -> Any:
+        names = self._parameters.names(len(given))
+        layouts = _layouts(names, given, device)
+        traced = self._trace(names, given, layouts, constants)
+        _check_written(traced, originals, given)
+        hosts = {n: arg for n, arg in enumerate(given) if isinstance(arg, np.ndarray)}
+        elements = {n: _elements(traced, n, host) for n, host in hosts.items()}
+        args, copied = _separated(traced, given)
+        layouts.update((names[n], arg._layout) for n, arg in enumerate(args) if isinstance(arg, Array))
+        call = self._last_call = self._find(traced, device, layouts, args, constants)
+        for n in traced.written:
+            if isinstance(args[n], Array):
+                before_write(args[n]._storage)
+        if isinstance(call, CpuCall) and not stay:
+            results = _interpret(call, args, hosts, elements)
+        else:
+            results = _launch(call, layouts, args, hosts, elements, stay)
+        if copied:
+            from kgen.arrays.copies import assign
+
+            for n in copied:
+                assign(given[n], args[n])
+        for place, tensor in enumerate(traced.function.returns):
+            if tensor in traced.function.params:
+                n = names.index(tensor.name)
+                if not stay or n in copied:
+                    results[place] = given[n]
+        return results[0] if call.single else tuple(results) or None
+
+    def _trace(
+        self, names: Sequence[str], args: Sequence[Any], layouts: dict[str, Layout], constants: dict[str, Any]
+    ) -> Traced:
+        from kgen.compiler.frontend import TensorArgument
+
+        arguments: list[TensorArgument | ScalarArgument] = []
+        key: list[object] = [_constants_key(constants)]
+        for name, arg in zip(names, args, strict=True):
+            if layout := layouts.get(name):
+                arguments.append(TensorArgument(name, layout.dtype, len(layout.shape)))
+                key.append((layout.dtype.name, len(layout.shape)))
+            else:
+                arguments.append(scalar := scalar_argument(name, arg.__class__))
+                key.append(scalar.dtype.name if scalar.dtype else scalar.kind)
+        return self._cache.trace(tuple(key), arguments, constants, extents_of(layouts))
+
+    def _find(
+        self, traced: Traced, device: Device, layouts: dict[str, Layout], args: Sequence[Any], constants: dict[str, Any]
+    ) -> Call:
+        parts: list[object] = [layouts.get(name) or type(arg) for name, arg in zip(traced.names, args, strict=True)]
+        if constants:
+            parts.append(_constants_key(constants))
+        key = tuple(parts if layouts else [*parts, device])
+        call = self._cache.calls.get(key)
+        if call and call.traced is traced and call.device is device and call.admits(args):
+            self._cache.hits += 1
+            return call
+        return self._cache.call(key, traced, device, layouts, args)
+
+
+def last_plan(kernel: Kernel) -> Plan | None:
+    """The plan that the latest call ran; None if that was on the CPU."""
+    return kernel._last_call.plan if kernel._last_call else None
+
+
+def scalar_argument(name: str, kind: type) -> ScalarArgument:
+    """For a number of this Python or NumPy type."""
+    from kgen.compiler.frontend import ScalarArgument
+
+    if issubclass(kind, np.generic):
+        dtype = conversion.argument_type(np.dtype(kind), name)
+        return ScalarArgument(name, "i" if dtype.kind == "u" else dtype.kind, dtype)
+    return ScalarArgument(name, "b" if issubclass(kind, bool) else "i" if issubclass(kind, int) else "f")
+
+
+def _constants_key(constants: dict[str, Any]) -> Hashable:
+    key: list[object] = []
+    for name, value in constants.items():
+        kind = type(value)
+        key.append((name, kind, value) if kind in _PLAIN_CONSTANTS else (name, _constant_key()(value)))
+    return tuple(key)
+
+
+@functools.cache
+def _constant_key() -> Callable[[Any], Hashable]:
+    from kgen.compiler.frontend import constant_key
+
+    return constant_key
+
+
+@functools.cache
+def _record_call() -> Callable[..., Any]:
+    from kgen.arrays.autograd.calls import record_call
+
+    return record_call
+
+
+def _given(names: Sequence[str], args: Sequence[Any]) -> list[Any]:
+    pairs = zip(names, args, strict=True)
+    return [arg if isinstance(arg, (Array, *_NUMBERS)) else conversion.as_host(arg, name) for name, arg in pairs]
+
+
+def _layouts(names: Sequence[str], given: Sequence[Any], device: Device) -> dict[str, Layout]:
+    pairs = zip(names, given, strict=True)
+    return {name: _layout(name, arg, device) for name, arg in pairs if not isinstance(arg, _NUMBERS)}
+
+
+def _layout(name: str, arg: Array | Host, device: Device) -> Layout:
+    if isinstance(arg, Array):
+        return arg._layout
+    return layout_of(device, conversion.argument_type(arg.dtype, name), arg.shape)
+
+
+def _common_device(names: Sequence[str], args: Sequence[Any]) -> Device | None:
+    """That of the first Array. Devices that differ only in profile share their memory."""
+    arrays = [(name, arg.device) for name, arg in zip(names, args, strict=True) if isinstance(arg, Array)]
+    for name, device in arrays[1:]:
+        if device._link is not arrays[0][1]._link:
+            message = f"{arrays[0][0]} is on {arrays[0][1].name}, but {name} is on {device.name}"
+            raise DeviceError(message, remedy="Move one with kg.asarray(x, device=...).")
+    return arrays[0][1] if arrays else None
+
+
+def _check_written(traced: Traced, originals: Sequence[Any], given: Sequence[Any]) -> None:
+    function = traced.function
+    for count, n in enumerate(traced.written):
+        arg, name = given[n], traced.names[n]
+        if isinstance(arg, Array):
+            check_distinct(traced, n, arg.shape, arg._layout.strides)
+        elif not conversion.shares_memory(originals[n]):
+            message = f"{function.name} writes to {name}, which is a {type(originals[n]).__name__}"
+            raise ShapeError(message, function.at, "Pass a NumPy array or a kg.Array.")
+        else:
+            check_distinct(traced, n, arg.shape, arg.strides)
+            if not arg.flags.writeable:
+                raise ShapeError(f"{function.name} writes to {name}, which is read-only", function.at, "Pass a copy.")
+        for earlier in traced.written[:count]:
+            if _share_elements(arg, given[earlier]):
+                raise refuse_overlap(traced, earlier, n)
+
+
+def _share_elements(a: Array | Host, b: Array | Host) -> bool:
+    if isinstance(a, Array) and isinstance(b, Array):
+        return a._storage is b._storage and overlap(a._layout.phantom(), b._layout.phantom())
+    return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and overlap(a, b)
+
+
+def _separated(traced: Traced, given: Sequence[Any]) -> tuple[list[Any], list[int]]:
+    """The arguments, with copies of the Arrays on a written one's storage, and which of those must be copied back.
+
+    Views that do not overlap are copied too, since wgpu refuses to bind one buffer both for reading and for writing.
+    """
+    args, copied = list(given), []
+    for written in traced.written:
+        for other in traced.tensors:
+            pair = args[written], args[other]
+            if other != written and all(isinstance(x, Array) for x in pair) and pair[0]._storage is pair[1]._storage:
+                args[other] = args[other].copy()
+                copied += [other] * (other in traced.written)
+    return args, copied
+
+
+def _elements(traced: Traced, position: int, host: Host) -> Host:
+    tensor = traced.function.params[position]
+    assert isinstance(tensor, Tensor)
+    elements = conversion.to_elements(host, tensor.dtype, tensor.name)
+    if tensor.name not in traced.trace.index_only:
+        conversion.warn_if_narrowed(host, tensor.dtype, tensor.name)
+    return elements
+
+
+def _interpret(call: CpuCall, args: Sequence[Any], hosts: dict[int, Host], elements: dict[int, Host]) -> list[Any]:
+    """The oracle updates an argument where it lies, unless that had to be converted."""
+    converted = [n for n in call.traced.written if not np.may_share_memory(hosts[n], elements[n])]
+    working = elements | {n: elements[n].copy() for n in converted}
+    results = call.interpret([working.get(n, arg) for n, arg in enumerate(args)])
+    for n in converted:
+        conversion.write_back(hosts[n], elements[n], working[n])
+    returns = call.traced.function.returns
+    return [conversion.from_elements(result, tensor.dtype) for result, tensor in zip(results, returns, strict=True)]
+
+
+def _launch(
+    call: Call,
+    layouts: dict[str, Layout],
+    args: Sequence[Any],
+    hosts: dict[int, Host],
+    elements: dict[int, Host],
+    stay: bool,
+) -> list[Any]:
+    traced, link = call.traced, call.device._link
+    resident = list(args)
+    for n, data in elements.items():
+        resident[n] = upload(data, layouts[traced.names[n]], traced.names[n])
+    # Holding the lock until the results are back keeps this call's fault from surfacing in another thread.
+    with link.lock if link else contextlib.nullcontext():
+        results: list[Any] = call.run(resident)
+        updated = {n: download(resident[n]) for n in traced.written if n in hosts}
+        if not stay:
+            results = [result.numpy() for result in results]
+            if link:
+                link.raise_fault()
+    for n, after in updated.items():
+        conversion.write_back(hosts[n], elements[n], after)
+    return results

@@ -1,1 +1,0 @@
-"""Private. What `kgen explain` and `kgen bench` work out: a call's costs, a shader's occupancy and a device's peaks."""

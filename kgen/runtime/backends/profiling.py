@@ -1,0 +1,98 @@
+"""`kg.profile`: the time that each launch takes on its device."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from typing import NamedTuple
+
+from kgen.errors import Error
+from kgen.runtime.backends.link import Link, profiles
+
+
+class Event(NamedTuple):
+    """A launch, or on the CPU device a whole call. `start` is in seconds, by the device's own clock."""
+
+    kernel: str
+    dispatch: str
+    schedule: str
+    device: str
+    start: float
+    seconds: float
+
+
+class KernelTime(NamedTuple):
+    kernel: str
+    launches: int
+    seconds: float
+
+
+class Profile:
+    """Times the launches that this thread makes in a `with` block. They run one at a time, and leaving it waits."""
+
+    def __init__(self) -> None:
+        self.events: list[Event] = []
+        self._links: set[Link] = set()
+
+    def __enter__(self) -> Profile:
+        if self in profiles.get():
+            raise Error("this profile is open already", remedy="Nest another one: with kg.profile().")
+        profiles.set((*profiles.get(), self))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        profiles.set(tuple(other for other in profiles.get() if other is not self))
+        while self._links:
+            self._links.pop().report_times()
+
+    def _add(self, *fields: str, start: float, seconds: float) -> None:
+        kernel, dispatch, schedule, device = fields
+        self.events.append(Event(kernel, dispatch, schedule, device, start, seconds))
+
+    @property
+    def seconds(self) -> float:
+        return sum(event.seconds for event in self.events)
+
+    @property
+    def kernels(self) -> list[KernelTime]:
+        """The time by kernel, the greatest first."""
+        times = defaultdict(list)
+        for event in self.events:
+            times[event.kernel].append(event.seconds)
+        rows = [KernelTime(kernel, len(each), sum(each)) for kernel, each in times.items()]
+        return sorted(rows, key=lambda row: -row.seconds)
+
+    def __str__(self) -> str:
+        rows, total = self.kernels, self.seconds
+        width = max(len(name) for name in ("kernel", *(row.kernel for row in rows)))
+        lines = [f"{'kernel':{width}}  launches       total        mean  share"]
+        for kernel, launches, seconds in [*rows, KernelTime("all", len(self.events), total)]:
+            times = f"{duration(seconds):>10}  {duration(seconds / max(launches, 1)):>10}"
+            lines.append(f"{kernel:{width}}  {launches:8}  {times}  {seconds / (total or 1):5.0%}")
+        return "\n".join(lines)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a Chrome trace, which Perfetto opens. Each device is a track that starts at 0."""
+        import json
+
+        origins: dict[str, tuple[int, float]] = {}
+        records: list[dict[str, object]] = []
+        for event in self.events:
+            track, origin = origins.setdefault(event.device, (len(origins) + 1, event.start))
+            times = {"ts": (event.start - origin) * 1e6, "dur": event.seconds * 1e6}
+            details = {"dispatch": event.dispatch, "schedule": event.schedule}
+            records.append({"name": event.kernel, "ph": "X", "pid": 1, "tid": track, **times, "args": details})
+        for device, (track, _) in origins.items():
+            records.append({"name": "thread_name", "ph": "M", "pid": 1, "tid": track, "args": {"name": device}})
+        with open(path, "w", encoding="utf-8") as file:
+            json.dump({"traceEvents": records, "displayTimeUnit": "ns"}, file)
+
+
+def profile() -> Profile:
+    """For a `with` block, after which it has the time by kernel: print it, or `save` it as a Chrome trace."""
+    return Profile()
+
+
+def duration(seconds: float) -> str:
+    scale, unit = next(((s, u) for s, u in ((1.0, "s"), (1e-3, "ms")) if seconds >= s), (1e-6, "us"))
+    return f"{seconds / scale:.2f} {unit}" if seconds < 10 * scale else f"{seconds / scale:.1f} {unit}"

@@ -1,0 +1,56 @@
+"""Cache files. One that is damaged, or was written for anything else, reads as missing."""
+
+import hashlib
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from kgen.runtime.backends.vulkan.api import log
+
+_MAGIC = b"kgen vulkan cache 1\n"
+
+
+def _directory() -> Path:
+    if chosen := os.environ.get("KGEN_CACHE_DIR"):
+        return Path(chosen, "vulkan")
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "kgen", "vulkan")
+
+
+class CacheFile:
+    """Holds the magic line, a digest of the key and the payload, then the payload. `owner` names the file."""
+
+    def __init__(self, kind: str, owner: str, key: bytes = b"") -> None:
+        self.path = _directory() / f"{hashlib.sha256(owner.encode()).hexdigest()[:16]}.{kind}"
+        self._key = hashlib.sha256(f"{kind} {owner} ".encode() + key).digest()
+
+    def _header(self, payload: bytes) -> bytes:
+        digest = hashlib.sha256(self._key)
+        digest.update(payload)
+        return _MAGIC + digest.digest()
+
+    def load(self) -> bytes | None:
+        try:
+            content = self.path.read_bytes()
+        except OSError:
+            return None
+        payload = content[len(_MAGIC) + 32 :]
+        if content.startswith(self._header(payload)):
+            return payload
+        log.info("ignoring %s: it is damaged or out of date", self.path)
+        return None
+
+    def store(self, payload: bytes) -> None:
+        """A cache that cannot be written only costs time, so that is no error."""
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            descriptor, draft = tempfile.mkstemp(".tmp", dir=self.path.parent)
+            try:
+                with open(descriptor, "wb") as file:
+                    file.writelines((self._header(payload), payload))
+                os.replace(draft, self.path)
+            finally:
+                with suppress(FileNotFoundError):
+                    os.unlink(draft)
+        except OSError as error:
+            log.info("cannot write %s: %s", self.path, error)

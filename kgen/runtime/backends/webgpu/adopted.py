@@ -1,0 +1,151 @@
+"""A backend on a device that the application opened with the wgpu package, and goes on using."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from wgpu.backends.wgpu_native._api import error_handler
+
+from kgen.errors import DeviceError
+from kgen.ir.thread import Shader
+from kgen.runtime.backends.backend import Bytes, Replay, Step
+from kgen.runtime.backends.memory import Storage
+from kgen.runtime.backends.webgpu.backend import Buffer, WebGpuBackend
+from kgen.runtime.backends.webgpu.device import Device
+from kgen.runtime.backends.webgpu.instance import describe
+from kgen.runtime.backends.webgpu.native import NULL, Usage, ffi, lib
+from kgen.runtime.backends.webgpu.pipelines import Pipeline
+
+_SLOT = "kgen"
+
+
+class _AdoptedDevice(Device):
+    """Its errors go to the wgpu package, which hands over those that are raised while `watched` is open."""
+
+    def __init__(self, owner: Any, name: str) -> None:
+        self._owner, self.name, self.lost, self._errors = owner, name, None, []
+        self.handle, self.queue = owner._internal, owner.queue._internal
+
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[None]:
+        error_handler.capture(_SLOT)
+        try:
+            self.check("go on")
+            yield
+        finally:
+            self._collect()
+
+    def _collect(self) -> None:
+        if error := error_handler.release(_SLOT):
+            self._errors.append((lib.WGPUErrorType_Validation, error[1]))
+
+    def check(self, doing: str) -> None:
+        self._collect()
+        error_handler.capture(_SLOT)
+        # The package stops its poller when the device is destroyed.
+        if self._owner._poller is None:
+            self.lose("the application destroyed it")
+        super().check(doing)
+
+
+class _Wrapped(Buffer):
+    """The application's buffer. Its size is cut to a multiple of 16 bytes, like that of any other."""
+
+    __slots__ = ("owner", "storage")
+
+    def __init__(self, owner: Any, storage: Storage) -> None:
+        super().__init__(owner._internal, owner.size // 16 * 16)
+        self.owner, self.storage = owner, weakref.ref(storage)
+
+
+class AdoptedBackend(WebGpuBackend):
+    """Submits each launch at once, so that the application's own work on the queue is in the order of the calls."""
+
+    _device: _AdoptedDevice
+
+    def __init__(self, owner: Any) -> None:
+        native = describe(0, owner.adapter._internal, owner._internal)
+        name = f"{native.adapter.name} (the application's)"
+        native = dataclasses.replace(native, adapter=dataclasses.replace(native.adapter, name=name))
+        self._wrapped: dict[int, _Wrapped] = {}
+        device = _AdoptedDevice(owner, name)
+        with device.watched():
+            super().__init__(native, device)
+
+    def wrap(self, owner: Any) -> Storage:
+        """One buffer has one storage, so that overlapping arguments are seen."""
+        self._forget_unused()
+        storage = self._wrapped[id(owner)].storage() if id(owner) in self._wrapped else None
+        if storage is None:
+            storage = Storage()
+            storage.handle = self._wrapped[id(owner)] = _Wrapped(owner, storage)
+        return storage
+
+    def _forget_unused(self) -> None:
+        for number, buffer in list(self._wrapped.items()):
+            if buffer.storage() is None:
+                del self._wrapped[number]
+                for key in list(buffer.groups):
+                    self._drop_group(key)
+
+    def _require_usable(self, buffer: _Wrapped, usage: int) -> None:
+        """wgpu-native ends the process if a destroyed or mapped buffer reaches a submission. Binding it tells."""
+        if buffer.owner.map_state != "unmapped":
+            raise DeviceError("a wrapped buffer is mapped", remedy="Unmap it before kgen uses it.")
+        if not buffer.owner.usage & usage:
+            remedy = "Give it that usage, or read array.copy()."
+            raise DeviceError("a wrapped buffer lacks the usage COPY_SRC, so it cannot be read back", remedy=remedy)
+        entry = ffi.new("WGPUBindGroupEntry[]", [{"buffer": buffer.handle, "size": 16}])
+        fields = {"layout": self._builder.layout((False,), 0).group, "entryCount": 1, "entries": entry}
+        group = lib.wgpuDeviceCreateBindGroup(self._device.handle, ffi.new("WGPUBindGroupDescriptor *", fields))
+        if group != NULL:
+            lib.wgpuBindGroupRelease(group)
+        self._device.check("use a wrapped buffer")
+
+    def allocate(self, size: int) -> Buffer:
+        with self._device.watched():
+            return super().allocate(size)
+
+    def write(self, buffer: Buffer, data: Bytes) -> None:
+        with self._device.watched():
+            super().write(buffer, data)
+
+    def read(self, buffer: Buffer, offset: int, out: Bytes) -> None:
+        with self._device.watched():
+            if isinstance(buffer, _Wrapped):
+                self._require_usable(buffer, Usage.COPY_SRC)
+            super().read(buffer, offset, out)
+
+    def build(self, shader: Shader) -> Pipeline:
+        with self._device.watched():
+            return super().build(shader)
+
+    def launch(
+        self, pipeline: Any, buffers: Sequence[Any], starts: Sequence[int] | None, uniforms: bytes, x: int, y: int
+    ) -> None:
+        with self._device.watched():
+            for buffer in buffers:
+                if isinstance(buffer, _Wrapped):
+                    self._require_usable(buffer, Usage.STORAGE)
+            super().launch(pipeline, buffers, starts, uniforms, x, y)
+            self._submit()
+
+    def record(self, steps: Sequence[Step], given: int, fixed: Sequence[Any]) -> Replay:
+        return Replay(self.launch, steps, given, fixed)
+
+    def flush(self) -> None:
+        with self._device.watched():
+            super().flush()
+
+    def synchronize(self) -> None:
+        with self._device.watched():
+            self._forget_unused()
+            super().synchronize()
+
+    def close(self) -> None:
+        """The device is the application's to close."""
+        self.synchronize()

@@ -1,0 +1,232 @@
+"""The traces and compiled plans of one kernel, both bounded."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from kgen.arrays.array import check_fits
+from kgen.errors import DeviceError
+from kgen.ir.index import INT_MAX, INT_MIN
+from kgen.ir.plan import MAX_ELEMENTS, Fact, Facts
+from kgen.runtime.device import Device
+from kgen.runtime.launch.calls import Call, CpuCall, GpuCall
+from kgen.runtime.launch.facts import History, Shapes, extents_of, literal_key, placement_of
+from kgen.runtime.launch.runner import Executable, Outgrown
+from kgen.runtime.launch.traces import Traced
+from kgen.runtime.layout import Layout
+from kgen.tracing.scalars import plain
+
+if TYPE_CHECKING:
+    from kgen.compiler.frontend import ScalarArgument, TensorArgument
+    from kgen.runtime.launch.tuning.search import Search
+
+MOST_PLANS = 256
+_MOST_TRACES = 256
+_MOST_CALLS = 512
+
+_compiling = threading.RLock()
+
+
+class CacheInfo(NamedTuple):
+    hits: int
+    misses: int
+    maxsize: int
+    currsize: int
+
+
+class Cache:
+    def __init__(self, function: Callable[..., Any], shapes: Shapes, fast_math: bool) -> None:
+        self._function, self._shapes, self._fast_math = function, shapes, fast_math
+        self.calls: dict[Hashable, Call] = {}
+        """By the exact layouts of the arguments. Read with no lock."""
+        self._traces: OrderedDict[tuple[Hashable, Hashable], Traced] = OrderedDict()
+        self._pinned: dict[Hashable, set[tuple[str, ...]]] = {}
+        self._plans: OrderedDict[tuple[Traced, Device, Hashable], Executable | None] = OrderedDict()
+        self.hits = self.misses = 0
+        self.tuner: Callable[[Search], Executable | None] | None = None
+        """Is asked for each plan that has no tuned schedules on file, or for every plan if `retunes`."""
+        self.retunes = False
+
+    def info(self) -> CacheInfo:
+        return CacheInfo(self.hits, self.misses, MOST_PLANS, len(self._plans))
+
+    def clear(self) -> None:
+        with _compiling:
+            for table in self.calls, self._traces, self._pinned, self._plans:
+                table.clear()
+            self.hits = self.misses = 0
+
+    def trace(
+        self,
+        key: Hashable,
+        arguments: Sequence[TensorArgument | ScalarArgument],
+        constants: Mapping[str, Any],
+        extents: Mapping[str, int],
+    ) -> Traced:
+        """`key` stands for the arguments and the constants."""
+        from kgen.compiler.frontend import trace
+
+        with _compiling:
+            for symbols in self._pinned.get(key, ()):
+                place = key, tuple((name, extents[name]) for name in symbols)
+                if (known := self._traces.get(place)) and known.trace.is_current():
+                    self._traces.move_to_end(place)
+                    return known
+            constants = {name: plain(value) for name, value in constants.items()}
+            traced = Traced(trace(self._function, arguments, constants, extents, fast_math=self._fast_math))
+            pinned = tuple(sorted(traced.trace.pinned.items()))
+            self._traces[key, pinned] = traced
+            self._pinned.setdefault(key, set()).add(tuple(name for name, _ in pinned))
+            if len(self._traces) > _MOST_TRACES:
+                (oldest, _), _ = self._traces.popitem(last=False)
+                if all(other != oldest for other, _ in self._traces):
+                    del self._pinned[oldest]
+            return traced
+
+    def call(
+        self, key: Hashable, traced: Traced, device: Device, layouts: Mapping[str, Layout], args: Sequence[Any]
+    ) -> Call:
+        """Compiles if need be, and remembers the result under `key`. Arguments that do not fit compile nothing."""
+        scalars, extents = traced.scalar_values(args), extents_of(layouts)
+        for check in traced.checks:
+            check.enforce(extents | scalars)
+        with _compiling:
+            call: Call
+            if device._link:
+                call = self._gpu_call(traced, device, layouts, args, scalars)
+            else:
+                call = CpuCall(traced, device, layouts)
+                self._keep((traced, device, None), None, (traced, device, None) not in self._plans)
+            if len(self.calls) >= _MOST_CALLS:
+                del self.calls[next(iter(self.calls))]
+            self.calls[key] = call
+        return call
+
+    def _gpu_call(
+        self,
+        traced: Traced,
+        device: Device,
+        layouts: Mapping[str, Layout],
+        args: Sequence[Any],
+        scalars: dict[str, Any],
+    ) -> GpuCall:
+        function, extents, placement = traced.function, extents_of(layouts), placement_of(layouts)
+        if traced.needs_i64 and "i64" not in device.features:
+            message = f"{function.name} uses i64, and {device.name} lacks the feature i64"
+            raise DeviceError(message, function.at, "Use i32.")
+        for name, layout in layouts.items():
+            if layout.is_dense:
+                check_fits(device, layout.dtype, layout.shape, name)
+        for tensor in function.returns:
+            if tensor in function.made:
+                shape = tuple(max(0, extent.evaluate(extents | scalars)) for extent in tensor.shape)
+                check_fits(device, tensor.dtype, shape, f"the result of {function.name}")
+        history = traced.histories.setdefault(device, History(self._shapes, traced.trace.pinned))
+        largest = _largest(traced, layouts, extents)
+        shape_class, facts = history.classify(extents, placement, largest)
+        pages = _pages(device, layouts)
+        key = (traced, device, (literal_key(extents | placement), pages))
+        if key not in self._plans:
+            key = (traced, device, (shape_class, pages))
+        if executable := self._plans.get(key):
+            try:
+                call = GpuCall(traced, executable, layouts)
+                call.prepare(scalars)
+                self._keep(key, executable, False)
+                return call
+            except Outgrown:
+                key = (traced, device, (shape_class, pages))
+        for name, layout in layouts.items():
+            if layout.offset or not layout.is_dense:
+                facts[f"{name}.span"] = Fact(layout.reach[1], 0, MAX_ELEMENTS)
+        for name, value in scalars.items():
+            if type(value) is int and INT_MIN <= value <= INT_MAX:
+                facts[name] = Fact(value, INT_MIN, INT_MAX)
+        start = time.perf_counter()
+        try:
+            executable = self._compile(traced, facts, device, layouts, args)
+        except DeviceError:
+            # Only with literal shapes can a dispatch bind just the part of a tensor that it reaches.
+            exact = {name: Fact(value, value, value) for name, value in (extents | placement).items()}
+            is_paged = any(pages) or (pages and device.limits and 4 * largest > device.limits.max_binding_bytes)
+            if not is_paged or exact.items() <= facts.items():
+                raise
+            key = (traced, device, (literal_key(extents | placement), pages))
+            executable = self._compile(traced, facts | exact, device, layouts, args)
+        _log_compilation(executable, layouts, time.perf_counter() - start)
+        self._keep(key, executable, True)
+        call = GpuCall(traced, executable, layouts)
+        try:
+            call.prepare(scalars)
+        except Outgrown as error:
+            raise DeviceError(error.message, error.at, error.remedy) from None
+        return call
+
+    def _compile(
+        self, traced: Traced, facts: Facts, device: Device, layouts: Mapping[str, Layout], args: Sequence[Any]
+    ) -> Executable:
+        from kgen.compiler.pipeline import compile_plan
+        from kgen.runtime.launch.tuning.choices import remembered_plan
+
+        assert device._target is not None
+        if device._choose is None:
+            if not self.retunes and (plan := remembered_plan(traced.function, facts, device, layouts)):
+                with contextlib.suppress(DeviceError):  # The driver refuses it.
+                    return Executable(plan, device)
+            if self.tuner:
+                from kgen.runtime.launch.tuning.search import Search
+
+                if tuned := self.tuner(Search(traced, facts, device, layouts, args)):
+                    return tuned
+        return Executable(compile_plan(traced.function, facts, device._target, device._choose), device)
+
+    def _keep(self, key: tuple[Traced, Device, Hashable], executable: Executable | None, is_new: bool) -> None:
+        self.hits, self.misses = self.hits + (not is_new), self.misses + is_new
+        self._plans[key] = executable
+        self._plans.move_to_end(key)
+        if len(self._plans) > MOST_PLANS:
+            (traced, device, _), dropped = self._plans.popitem(last=False)
+            for place, call in list(self.calls.items()):
+                if call.traced is traced and call.device is device and call.plan is (dropped and dropped.plan):
+                    del self.calls[place]
+
+
+def _log_compilation(executable: Executable, layouts: Mapping[str, Layout], seconds: float) -> None:
+    import logging
+
+    shapes = ", ".join(f"{layout.dtype}{list(layout.shape)}" for layout in layouts.values())
+    name, device = executable.plan.function.name, executable.device.name
+    logging.getLogger("kgen.runtime").info("compiled %s(%s) for %s in %.2f s", name, shapes, device, seconds)
+
+
+def _largest(traced: Traced, layouts: Mapping[str, Layout], extents: Mapping[str, int]) -> int:
+    """The elements of the largest tensor whose size no scalar decides, since a scalar must not recompile."""
+    sizes = [layout.size for layout in layouts.values()]
+    for tensor in traced.function.made:
+        if all(atom.text in extents for extent in tensor.shape for atom in extent.variables()):
+            sizes.append(math.prod(max(0, extent.evaluate(extents)) for extent in tensor.shape))
+    return max(sizes, default=0)
+
+
+def _pages(device: Device, layouts: Mapping[str, Layout]) -> tuple[int, ...]:
+    """How many more bindings than one each argument takes."""
+    if device.limits is None or "addresses" in device.features:
+        return ()
+    page = device.limits.max_binding_bytes // 256 * 256
+    return tuple(max(layout.reach[1] * layout.dtype.itemsize - 1, 0) // page for layout in layouts.values())
+
+
+def _renew_lock() -> None:
+    global _compiling
+    _compiling = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)

@@ -1,0 +1,179 @@
+"""A kernel on one device, ready for arguments of exact layouts."""
+
+from __future__ import annotations
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from kgen.arrays.array import Array, adopt, check_fits, host_view
+from kgen.arrays.conversion import Host
+from kgen.errors import ShapeError
+from kgen.ir.index import Expr
+from kgen.ir.plan import Dispatch, Plan, Repeat
+from kgen.runtime.backends.link import profiles
+from kgen.runtime.device import Device
+from kgen.runtime.launch.checks import Check
+from kgen.runtime.launch.facts import extents_of, placement_of
+from kgen.runtime.launch.runner import Executable, Launches, Outgrown
+from kgen.runtime.launch.traces import Traced
+from kgen.runtime.layout import Layout, layout_of
+from kgen.runtime.symbolic import is_concrete, typical
+from kgen.tracing.state import listening, refuse_read_back
+
+_MOST_SIZINGS = 256
+"""How many values of the scalars that decide sizes are remembered, for one set of layouts."""
+
+
+class Call(ABC):
+    plan: Plan | None = None
+    symbols: dict[str, int]
+    checks: list[Check]
+
+    def __init__(self, traced: Traced, device: Device) -> None:
+        self.traced, self.device = traced, device
+        self.is_current, self.single = traced.trace.is_current, traced.trace.single
+        self.pairs = [(w, other) for w in traced.written for other in traced.tensors if other != w]
+        """The positions of arguments that must not share storage."""
+
+    def admits(self, args: Sequence[Any]) -> bool:
+        """False if scalars among the arguments call for a larger plan."""
+        return True
+
+    @abstractmethod
+    def run(self, args: Sequence[Any]) -> list[Array]: ...
+
+    @abstractmethod
+    def run_for_recording(self, args: Sequence[Any]) -> tuple[list[Array], Launches | None]: ...
+
+    @abstractmethod
+    def sizes(self) -> tuple[list[Expr], list[Expr]]:
+        """Those that decide buffers and launches, and those that need only fit an index."""
+
+
+class CpuCall(Call):
+    def __init__(self, traced: Traced, device: Device, layouts: Mapping[str, Layout]) -> None:
+        super().__init__(traced, device)
+        self.symbols, self.checks = extents_of(layouts), traced.checks
+
+    def run(self, args: Sequence[Any]) -> list[Array]:
+        recorder = listening.get()
+        return recorder.run(self, args) if recorder else self.run_for_recording(args)[0]
+
+    def sizes(self) -> tuple[list[Expr], list[Expr]]:
+        return [extent for tensor in self.traced.function.returns for extent in tensor.shape], []
+
+    def run_for_recording(self, args: Sequence[Any]) -> tuple[list[Array], None]:
+        given = [host_view(arg) if isinstance(arg, Array) else arg for arg in args]
+        arrays = {id(given[n]): args[n] for n in self.traced.tensors}
+        results = self._interpret(given)
+        for tensor, elements in zip(self.traced.function.returns, results, strict=True):
+            if id(elements) not in arrays:
+                arrays[id(elements)] = adopt(elements, layout_of(self.device, tensor.dtype, elements.shape))
+        return [arrays[id(elements)] for elements in results], None
+
+    def interpret(self, args: Sequence[Any]) -> list[Host]:
+        """Runs on NumPy arrays of stored elements."""
+        refuse_read_back()
+        return self._interpret(args)
+
+    def _interpret(self, args: Sequence[Any]) -> list[Host]:
+        from kgen.runtime import oracle
+
+        function, scalars = self.traced.function, self.traced.scalar_values(args)
+        values = self.symbols | scalars
+        for check in self.traced.checks:
+            check.enforce(values)
+        for tensor in function.made:
+            shape = tuple(max(0, extent.evaluate(values)) for extent in tensor.shape)
+            check_fits(self.device, tensor.dtype, shape, f"the tensor {tensor.name} of {function.name}")
+        given = [scalars.get(name, arg) for name, arg in zip(self.traced.names, args, strict=True)]
+        start = time.perf_counter()
+        results = oracle.run(function, given, self.device._chunk)
+        for profile in profiles.get():
+            profile._add(function.name, function.name, "", "cpu", start=start, seconds=time.perf_counter() - start)
+        return results
+
+
+class GpuCall(Call):
+    def __init__(self, traced: Traced, executable: Executable, layouts: Mapping[str, Layout]) -> None:
+        super().__init__(traced, executable.device)
+        self.executable, self.plan, self._layouts = executable, executable.plan, layouts
+        self.symbols, self.checks = extents_of(layouts) | placement_of(layouts), executable.checks
+        self._scalars = [name for _, name, _ in traced.scalars]
+        self._sizing = [name for name in self._scalars if name in executable.sizing_names]
+        self._late_checks: list[Check] = [c for c in executable.checks if not c.names.isdisjoint(self._scalars)]
+        self._by_sizing: dict[tuple[int, ...], Launches] = {}
+        self._fixed: Launches | None = None
+
+    def run(self, args: Sequence[Any]) -> list[Array]:
+        if recorder := listening.get():
+            return recorder.run(self, args)
+        scalars = self.traced.scalar_values(args) if self._scalars else {}
+        return (self._fixed or self.prepare(scalars)).run(args, scalars)
+
+    def run_for_recording(self, args: Sequence[Any]) -> tuple[list[Array], Launches]:
+        scalars = self.traced.scalar_values(args)
+        launches = self._fixed or self.prepare(scalars)
+        return launches.run(args, scalars), launches
+
+    def sizes(self) -> tuple[list[Expr], list[Expr]]:
+        plan = self.executable.plan
+        return [*self.executable.sizes, *_bounds(plan.steps)], plan.ranges
+
+    def admits(self, args: Sequence[Any]) -> bool:
+        try:
+            return bool(self._fixed or self.prepare(self.traced.scalar_values(args)))
+        except Outgrown:
+            return False
+
+    def prepare(self, scalars: dict[str, Any]) -> Launches:
+        """Runs the asserts, unless they are known to hold."""
+        key = tuple([scalars[name] for name in self._sizing])
+        launches = self._by_sizing.get(key)
+        values = self.symbols | scalars
+        for check in self._late_checks if self._by_sizing else self.executable.checks:
+            check.enforce(values)
+        if launches is None:
+            known = self.symbols | {name: scalars[name] for name in self._sizing}
+            launches = Launches(self.executable, self._layouts, known, self._scalars)
+            if len(self._by_sizing) >= _MOST_SIZINGS:
+                self._by_sizing.clear()
+            self._by_sizing[key] = launches
+        if not self._sizing and not self._late_checks:
+            self._fixed = launches
+        return launches
+
+
+def _bounds(steps: Sequence[Dispatch | Repeat]) -> list[Expr]:
+    return [bound for s in steps if isinstance(s, Repeat) for bound in (s.start, s.stop, *_bounds(s.steps))]
+
+
+def overlap(a: Host, b: Host) -> bool:
+    """Whether two NumPy views share an element; yes, where that is too hard to tell."""
+    try:
+        return bool(np.shares_memory(a, b, max_work=100_000))  # type: ignore[arg-type, unused-ignore]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def refuse_overlap(traced: Traced, first: int, second: int) -> ShapeError:
+    a, b = (traced.names[position] for position in sorted((first, second)))
+    message = f"{a} and {b} overlap, and {traced.function.name} writes to both"
+    return ShapeError(message, traced.function.at, "Pass a copy of one.")
+
+
+def check_distinct(traced: Traced, position: int, shape: Sequence[int], strides: Sequence[int]) -> None:
+    """Refuses a written argument in which one element may stand at several positions."""
+    if not is_concrete([*shape, *strides]):
+        shape, strides = typical(shape), typical(strides)
+    reach = 0
+    for stride, extent in sorted((abs(s), n) for s, n in zip(strides, shape, strict=True) if n > 1):
+        if stride <= reach and 0 not in shape:
+            name, function = traced.names[position], traced.function
+            message = f"{function.name} writes to {name}, a broadcast view whose elements share memory"
+            raise ShapeError(message, function.at, "Pass a copy.")
+        reach += stride * (extent - 1)

@@ -1,0 +1,104 @@
+"""Decides what a compilation may assume about shapes, and so which calls share it.
+
+The larger a call, the more its speed depends on its schedule, and the finer the classes of its uniforms.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Hashable, Mapping
+from typing import Literal
+
+from kgen.ir.plan import MAX_ELEMENTS, Fact
+from kgen.ir.tensor import extent_symbol, offset_symbol, stride_symbol
+from kgen.runtime.layout import Layout
+from kgen.runtime.symbolic import surely_equal
+
+Shapes = Literal["auto", "literal", "uniform"]
+
+_SMALL_CALL, _LARGE_CALL = 1 << 14, 1 << 20
+"""In elements of the largest tensor."""
+
+_EXTENT_CLASSES = (8, 64, 512, 4096, 32768, _LARGE_CALL - 1, MAX_ELEMENTS)
+"""The greatest extent of each class, in large calls."""
+
+
+def extents_of(layouts: Mapping[str, Layout]) -> dict[str, int]:
+    return {extent_symbol(name, d): n for name, layout in layouts.items() for d, n in enumerate(layout.shape)}
+
+
+def placement_of(layouts: Mapping[str, Layout]) -> dict[str, int]:
+    """The strides of the arguments that are not row-major, and the offsets that are not 0."""
+    values: dict[str, int] = {}
+    for name, layout in layouts.items():
+        if not layout.is_dense:
+            values.update((stride_symbol(name, d), stride) for d, stride in enumerate(layout.strides))
+        if not surely_equal(layout.offset, 0):
+            values[offset_symbol(name)] = layout.offset
+    return values
+
+
+class History:
+    """Which symbols of one trace have changed between calls."""
+
+    def __init__(self, shapes: Shapes, pinned: Mapping[str, int]) -> None:
+        self._shapes, self._pinned = shapes, pinned
+        self._first: dict[str, int] = {}
+        self._changed: set[str] = set()
+
+    def classify(
+        self, extents: Mapping[str, int], placement: Mapping[str, int], elements: int
+    ) -> tuple[Hashable, dict[str, Fact]]:
+        """A key that is equal for calls that may share a plan, and its facts. `elements` sizes the largest tensor."""
+        elements = max(elements, *extents.values(), 0)
+        facts = {}
+        for name, value in extents.items():
+            facts[name] = _extent_fact(value, elements) if self._varies(name, value) else _literal(value)
+        uniform = [name for name, fact in facts.items() if fact.low < fact.high]
+        longest = max(uniform, key=extents.__getitem__) if uniform and _SMALL_CALL < elements < _LARGE_CALL else None
+        for name, value in placement.items():
+            is_unit = abs(value) <= 1 and not name.endswith(offset_symbol(""))
+            facts[name] = _step_fact(value, elements) if not is_unit and self._varies(name, value) else _literal(value)
+        return key_of(facts, longest), facts
+
+    def _varies(self, name: str, value: int) -> bool:
+        if self._shapes != "auto" or name in self._pinned:
+            return self._shapes == "uniform" and name not in self._pinned
+        if self._first.setdefault(name, value) != value:
+            self._changed.add(name)
+        return name in self._changed
+
+
+def key_of(facts: Mapping[str, Fact], longest: str | None = None) -> Hashable:
+    return longest, *((name, fact.low, fact.high, fact.multiple) for name, fact in facts.items())
+
+
+def literal_key(values: Mapping[str, int]) -> Hashable:
+    return None, *((name, value, value, 1) for name, value in values.items())
+
+
+def _literal(value: int) -> Fact:
+    return Fact(value, value, value)
+
+
+def _multiple(value: int, choices: tuple[int, ...]) -> int:
+    return next((choice for choice in choices if value % choice == 0), 1)
+
+
+def _extent_fact(value: int, elements: int) -> Fact:
+    typical = max(value, 2)
+    if elements <= _SMALL_CALL:
+        return Fact(typical, 0, _SMALL_CALL)
+    if elements < _LARGE_CALL:
+        return Fact(typical, 0, _LARGE_CALL, _multiple(value, (4,)))
+    place = bisect_left(_EXTENT_CLASSES, value)
+    if place == 0:
+        return _literal(value) if value < 2 else Fact(value, 2, _EXTENT_CLASSES[0])
+    multiple = _multiple(value, (16, 4))
+    low, high = _EXTENT_CLASSES[place - 1] + 1, _EXTENT_CLASSES[place]
+    return Fact(value, -(-low // multiple) * multiple, high // multiple * multiple, multiple)
+
+
+def _step_fact(value: int, elements: int) -> Fact:
+    multiple = _multiple(value, () if elements <= _SMALL_CALL else (4,) if elements < _LARGE_CALL else (16, 8, 4))
+    return Fact(value, 0, MAX_ELEMENTS, multiple) if value > 0 else Fact(value, -MAX_ELEMENTS, 0, multiple)

@@ -1,0 +1,240 @@
+"""Runs plans. All that follows from the layouts of the arguments is worked out once, in `Launches`."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from kgen.arrays.array import Array, check_fits
+from kgen.errors import DeviceError, ShapeError
+from kgen.ir.index import Expr
+from kgen.ir.nodes import Node
+from kgen.ir.plan import FAULT_BASE, FLAG, MAX_ELEMENTS, Binding, Dispatch, Plan, Repeat
+from kgen.ir.pointwise import evaluate_leaf
+from kgen.ir.tensor import Tensor
+from kgen.ir.thread import Shader, parameter_layout
+from kgen.ir.types import DType, u32
+from kgen.runtime.backends.backend import Step
+from kgen.runtime.backends.link import is_in_library, profiles
+from kgen.runtime.device import Device
+from kgen.runtime.launch.checks import checks_of
+from kgen.runtime.layout import Layout, layout_of
+from kgen.source import note_site
+
+UNIFORM_CODES = {"f32": "f", "i32": "i", "u32": "I", "i64": "q"}
+
+
+class Outgrown(DeviceError):
+    """A call is larger than its plan allowed for. A plan for its own sizes may still work."""
+
+
+class Executable:
+    """A plan, with its pipelines built on a device."""
+
+    def __init__(self, plan: Plan, device: Device) -> None:
+        assert device._link is not None
+        self.plan, self.device, self.link = plan, device, device._link
+        self.checks = checks_of(plan.function)
+        self.fault_base = self.link.fault_base(plan.faults)
+        dispatches = list(plan.dispatches())
+        self.pipelines: dict[Shader, Any] = {}
+        for shader in dict.fromkeys(dispatch.shader for dispatch in dispatches):
+            with self.link.lock:
+                self.pipelines[shader] = self.link.backend.build(shader)
+        self.sizes = [*(e for t in plan.tensors for e in t.shape), *(e for d in dispatches for e in d.grid)]
+        self.sizing_names = {name for size in (*plan.ranges, *self.sizes) for name in names_in(size)}
+        """The symbols and scalars that decide buffers and grids."""
+        self.last_pages: dict[str, int] = {}
+        for binding in (b for d in dispatches if not d.shader.addressed for b in d.bindings if not b.proved):
+            self.last_pages[binding.tensor] = max(self.last_pages.get(binding.tensor, 0), binding.first_byte)
+
+
+class Launches:
+    """An executable, prepared for some layouts and for the values of the scalars among its `sizing_names`."""
+
+    def __init__(
+        self, executable: Executable, layouts: Mapping[str, Layout], symbols: Mapping[str, Any], scalars: Sequence[str]
+    ) -> None:
+        plan, device = executable.plan, executable.device
+        assert device.limits is not None
+        self._executable, self._link, self._limits = executable, executable.link, device.limits
+        self._symbols = {**symbols, FAULT_BASE: executable.fault_base}
+        self._scalars = frozenset(scalars)
+        self._has_faults = bool(plan.faults)
+        self._notes_site, self._depth = any(map(is_in_library, plan.faults)), 0
+        self._counted_ranges = [size for size in plan.ranges if not names_in(size) <= symbols.keys()]
+        self._check_ranges(plan.ranges, symbols)
+        made = {tensor.name: self._layout(tensor) for tensor in plan.tensors}
+        self._bytes = {name: _bytes_reached(layout) for name, layout in (*layouts.items(), *made.items())}
+        # A page past the end of a smaller tensor is never touched, but it needs a buffer that no other binding writes.
+        for binding in (b for dispatch in plan.dispatches() for b in dispatch.bindings):
+            if (name := self._bound_name(binding)) != binding.tensor:
+                made[name], self._bytes[name] = layout_of(device, u32, (4,)), 16
+        self._bytes[FLAG] = 4
+        self._check_pages()
+        self._slots = {name: slot for slot, name in enumerate(self._bytes)}
+        with self._link.lock:
+            self._shelves = [self._link.pool.shelf(self._bytes[name]) for name in made]
+        params = [param.name for param in plan.function.params]
+        self._tensors = [params.index(name) for name in layouts]
+        self._results = [
+            (self._slots[t.name] - len(layouts), made[t.name]) if t.name in made else (params.index(t.name), None)
+            for t in plan.function.returns
+        ]
+        self._steps = list(self._prepare(plan.steps))
+        self._plain = [s for s in self._steps if isinstance(s, _Launch) and s.grid and min(s.grid) > 0]
+        self._is_plain = all(isinstance(step, _Launch) and step.grid for step in self._steps)
+
+    def run(self, args: Sequence[Any], scalars: dict[str, Any]) -> list[Array]:
+        """Queues the launches. Tensor arguments are Arrays; none shares its storage with a written one."""
+        link = self._link
+        handles = []
+        for position in self._tensors:
+            handles.append(args[position]._storage.handle)
+        storages = []
+        with link.lock:
+            for shelf in self._shelves:
+                storage = link.pool.take(shelf)
+                storages.append(storage)
+                handles.append(storage.handle)
+            if self._has_faults:
+                link.may_have_faulted = True
+                if self._notes_site:
+                    self._depth = note_site(link.sites, self._executable.fault_base, self._depth)
+            handles.append(link.flag)
+            if self._is_plain and not profiles.get():
+                self._launch(handles, scalars)
+            else:
+                for step in self.unrolled(scalars):
+                    buffers = [handles[slot] for slot in step.slots]
+                    link.launch(step, (step.pipeline, buffers, step.starts, step.uniforms, step.x, step.y))
+        results = []
+        for place, layout in self._results:
+            results.append(args[place] if layout is None else Array(storages[place], layout))
+        return results
+
+    def _launch(self, handles: list[Any], values: dict[str, Any]) -> None:
+        """The quick way, for a plan with no repeats and with grids that are known."""
+        launch = self._link.backend.launch
+        for step in self._plain:
+            buffers = []
+            for slot in step.slots:
+                buffers.append(handles[slot])
+            x, y = step.grid  # type: ignore[misc]
+            launch(step.pipeline, buffers, step.starts, step.pack(values) if step.late else step.uniforms, x, y)
+
+    def unrolled(self, values: dict[str, Any], steps: Sequence[_Launch | _Loop] | None = None) -> Iterator[Step]:
+        """Every launch for these scalars. Slots number the tensor arguments, then the plan's tensors, then the flag."""
+        name = self._executable.plan.function.name
+        for step in self._steps if steps is None else steps:
+            if isinstance(step, _Loop):
+                repeat, known = step.repeat, self._symbols | values
+                for count in range(repeat.start.evaluate(known), repeat.stop.evaluate(known), repeat.step):
+                    known[repeat.counter] = count
+                    self._check_ranges(self._counted_ranges, known)
+                    yield from self.unrolled(values | {repeat.counter: count}, step.steps)
+                continue
+            x, y = step.grid or self._grid(step.dispatch, self._symbols | values)
+            if x > 0 and y > 0:
+                yield Step(name, step.dispatch, step.pipeline, step.slots, step.starts, step.pack(values), x, y)
+
+    def _prepare(self, steps: Sequence[Dispatch | Repeat]) -> Iterator[_Launch | _Loop]:
+        for step in steps:
+            if isinstance(step, Repeat):
+                yield _Loop(step, list(self._prepare(step.steps)))
+                continue
+            launch = _Launch(step, self._executable.pipelines[step.shader], self._symbols, self._scalars)
+            launch.slots = [self._slots[self._bound_name(binding)] for binding in step.bindings]
+            starts = tuple(b.first_byte if self._bound_name(b) == b.tensor else 0 for b in step.bindings)
+            launch.starts = starts if any(starts) else None
+            if all(names_in(extent) <= self._symbols.keys() for extent in step.grid):
+                launch.grid = self._grid(step, self._symbols)
+            yield launch
+
+    def _bound_name(self, binding: Binding) -> str:
+        is_absent = binding.first_byte and binding.first_byte >= self._bytes[binding.tensor]
+        return f"{binding.tensor} from {binding.first_byte}" if is_absent else binding.tensor
+
+    def _layout(self, tensor: Tensor) -> Layout:
+        device, shape = self._executable.device, tuple(max(0, e.evaluate(self._symbols)) for e in tensor.shape)
+        check_fits(device, tensor.dtype, shape, f"the tensor {tensor.name} of {self._executable.plan.function.name}")
+        return layout_of(device, tensor.dtype, shape)
+
+    def _grid(self, dispatch: Dispatch, values: Mapping[str, Any]) -> tuple[int, int]:
+        x, y = (extent.evaluate(values) for extent in dispatch.grid)
+        if min(x, y) > 0 and max(x, y) > self._limits.max_groups:
+            function, most = self._executable.plan.function, self._limits.max_groups
+            # Once launches are queued, the call cannot start again.
+            error = Outgrown if values is self._symbols else DeviceError
+            raise error(f"{function.name} needs {x} by {y} workgroups, and max_groups is {most}", function.at)
+        return x, y
+
+    def _check_ranges(self, ranges: Sequence[Expr], values: Mapping[str, Any]) -> None:
+        for size in ranges:
+            if names_in(size) <= values.keys() and (count := size.evaluate(values)) > MAX_ELEMENTS:
+                function = self._executable.plan.function
+                message = f"{function.name} would count to {count}, and kgen's indices end at {MAX_ELEMENTS}"
+                raise ShapeError(message, function.at, "Split the work.")
+
+    def _check_pages(self) -> None:
+        page, function = self._limits.max_binding_bytes // 256 * 256, self._executable.plan.function
+        for name, last in self._executable.last_pages.items():
+            if self._bytes[name] > last + page:
+                message = f"{name} takes {self._bytes[name]} bytes in {function.name}, and max_binding_bytes is {page}"
+                raise Outgrown(message, function.at, "Split the work, or use the Vulkan device.")
+
+
+class _Launch:
+    """A dispatch with its uniforms packed, but for the `late` ones: scalars and counters."""
+
+    __slots__ = ("_fields", "_format", "dispatch", "grid", "late", "pipeline", "slots", "starts", "uniforms")
+    slots: list[int]
+    starts: tuple[int, ...] | None
+
+    def __init__(self, dispatch: Dispatch, pipeline: Any, symbols: Mapping[str, Any], scalars: frozenset[str]) -> None:
+        self.dispatch, self.pipeline = dispatch, pipeline
+        self.grid: tuple[int, int] | None = None
+        uniforms = dispatch.shader.uniforms
+        self.late = [(n, u.name) for n, u in enumerate(uniforms) if u.name in scalars or u.name not in symbols]
+        self._format = _uniform_format(dispatch.shader)
+        self._fields = [0 if u.name in scalars else symbols.get(u.name, 0) for u in uniforms]
+        self.uniforms = self._format.pack(*self._fields)
+
+    def pack(self, values: Mapping[str, Any]) -> bytes:
+        fields = self._fields.copy()
+        for place, name in self.late:
+            fields[place] = values[name]
+        try:
+            return self._format.pack(*fields)
+        except (struct.error, OverflowError):
+            for place, name in self.late:
+                fields[place] = narrowed(values[name], self.dispatch.shader.uniforms[place].dtype)
+            return self._format.pack(*fields)
+
+
+class _Loop:
+    def __init__(self, repeat: Repeat, steps: list[_Launch | _Loop]) -> None:
+        self.repeat, self.steps = repeat, steps
+
+
+def narrowed(value: Any, dtype: DType) -> Any:
+    """A scalar that `struct` refuses to pack, as a uniform of `dtype` holds it."""
+    return evaluate_leaf(Node("scalar", dtype, attrs={"name": "value"}), {"value": value}).item()
+
+
+def _uniform_format(shader: Shader) -> struct.Struct:
+    text, end = "<", 8 * len(shader.buffers) if shader.addressed else 0
+    for uniform, offset in zip(shader.uniforms, parameter_layout(shader)[0], strict=True):
+        text += "x" * (offset - end) + UNIFORM_CODES[uniform.dtype.name]
+        end = offset + uniform.dtype.itemsize
+    return struct.Struct(text)
+
+
+def names_in(value: Expr) -> set[str]:
+    return {atom.text for atom in value.variables()}
+
+
+def _bytes_reached(layout: Layout) -> int:
+    return (layout.offset + math.prod(layout.shape) if layout.is_dense else layout.reach[1]) * layout.dtype.itemsize

@@ -1,0 +1,101 @@
+"""A trace, with what the runtime needs to know of it at each call."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+from kgen.errors import ShapeError
+from kgen.ir.nodes import walk
+from kgen.ir.tensor import Function, Scalar
+from kgen.ir.types import DType, i32, i64, integer_range
+from kgen.runtime.device import Device
+from kgen.runtime.launch.checks import checks_of, names_read
+from kgen.runtime.launch.facts import History
+from kgen.tracing.scalars import peek
+
+if TYPE_CHECKING:
+    from kgen.compiler.frontend import Trace
+
+_CONVERTERS: dict[str, Callable[[Any], Any]] = {"f": float, "i": int, "b": bool}
+
+
+class Parameters:
+    """Matches the arguments of a call with the parameters of a kernel."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._name = function.__name__
+        self._signature = inspect.signature(function, follow_wrapped=False)
+        every = self._signature.parameters.values()
+        self.positional = [p.name for p in every if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        self.named = frozenset(self.positional)
+        self.rest = next((p.name for p in every if p.kind == p.VAR_POSITIONAL), None)
+        self._accepted: tuple[object, ...] = ()
+
+    def bind(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The positional arguments, defaults included, and the constants that were given."""
+        try:
+            bound = self._signature.bind(*args, **keywords)
+        except TypeError as error:
+            listed = ", ".join(str(p.replace(annotation=p.empty)) for p in self._signature.parameters.values())
+            raise ShapeError(f"{self._name}: {error}", remedy=f"Its parameters are: {listed or 'none'}.") from None
+        bound.apply_defaults()
+        return bound.args, {name: value for name, value in keywords.items() if name not in self.named}
+
+    def check(self, args: Sequence[Any], constants: Mapping[str, Any]) -> None:
+        """Refuses what `bind` would, but is quick where it is called as before."""
+        if (form := (len(args), *constants)) != self._accepted:
+            self.bind(args, constants)
+            self._accepted = form
+
+    def names(self, count: int) -> list[str]:
+        """One for each of `count` positional arguments."""
+        names = self.positional[:count]
+        for number in range(count - len(names)):
+            name = f"{self.rest}{number}"
+            while name in self._signature.parameters:
+                name += "_"
+            names.append(name)
+        return names
+
+
+class Traced:
+    def __init__(self, trace: Trace) -> None:
+        self.trace, self.function = trace, trace.function
+        params = self.function.params
+        self.names = [param.name for param in params]
+        self.scalars = [(n, p.name, _CONVERTERS[p.kind]) for n, p in enumerate(params) if isinstance(p, Scalar)]
+        self.tensors = [n for n, param in enumerate(params) if not isinstance(param, Scalar)]
+        self.written = [n for n in self.tensors if self.names[n] in trace.written]
+        self.checks = checks_of(self.function)
+        self.integer_limits = _integer_limits(self.function)
+        self.needs_i64 = any(node.type == i64 for node in walk(self.function.body))
+        self.backward_kernels: dict[Any, Any] = {}
+        self.histories: WeakKeyDictionary[Device, History] = WeakKeyDictionary()
+
+    def scalar_values(self, args: Sequence[Any] | Mapping[int, Any]) -> dict[str, Any]:
+        """As Python numbers, by name."""
+        values = {}
+        for position, name, convert in self.scalars:
+            values[name] = convert(peek(args[position]))
+        for name, low, high, dtype in self.integer_limits:
+            if not low <= values[name] <= high:
+                shown = values[name] if abs(values[name]) < 2**128 else "huge"
+                raise ShapeError(f"{name} is {shown}, and is used as {dtype}, which cannot hold that", self.function.at)
+        return values
+
+
+def _integer_limits(function: Function) -> list[tuple[str, int, int, DType]]:
+    """The range that each integer scalar must lie in, lest it wrap unseen on its way to the device."""
+    integers = {param.name for param in function.params if isinstance(param, Scalar) and param.kind == "i"}
+    uses: dict[tuple[str, DType], None] = {}
+    for node in walk(function.body):
+        if node.op == "scalar" and node.attrs["name"] in integers and node.dtype.kind != "b":
+            uses[node.attrs["name"], node.dtype] = None
+        elif node.op == "size":
+            uses.update(((name, i32), None) for name in sorted(names_read([node]) & integers))
+    return [
+        (name, *((-(2**128), 2**128) if dtype.kind == "f" else integer_range(dtype)), dtype) for name, dtype in uses
+    ]

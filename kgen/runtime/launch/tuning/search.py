@@ -1,0 +1,143 @@
+"""Times the scheduler's candidates, best first, for as long as a budget lasts.
+
+Each dispatch is timed by itself, so one trial tries the next candidate of every stage at once.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+from kgen.arrays.autograd.history import no_grad
+from kgen.compiler.pipeline import compile_plan
+from kgen.compiler.scheduling.schedule import Schedule
+from kgen.errors import Error
+from kgen.ir.plan import Facts
+from kgen.runtime.backends.profiling import duration
+from kgen.runtime.device import Device
+from kgen.runtime.launch.calls import GpuCall
+from kgen.runtime.launch.runner import Executable
+from kgen.runtime.launch.traces import Traced
+from kgen.runtime.launch.tuning import records
+from kgen.runtime.launch.tuning.choices import Choice, names_of
+from kgen.runtime.launch.tuning.progress import progress
+from kgen.runtime.launch.tuning.records import Entry, Key, log
+from kgen.runtime.launch.tuning.trials import Trials
+from kgen.runtime.layout import Layout
+
+_LEAST_GAIN = 0.02
+"""A smaller one may be noise, and the default stays."""
+_LEAST_SHARE = 0.03
+"""A stage that takes less of the call's time is left as it is."""
+_UNTILED_SLOWDOWN = 200
+"""What a product may lose without tiles. Such a candidate is tried only where the budget can bear that."""
+
+
+class Outcome(NamedTuple):
+    key: Key
+    entry: Entry
+    executable: Executable
+    tried: int
+    rejected: int
+    """The trials that failed, or gave other results than the default."""
+
+
+class Search:
+    def __init__(
+        self, traced: Traced, facts: Facts, device: Device, layouts: Mapping[str, Layout], args: Sequence[Any]
+    ) -> None:
+        self._traced, self._facts, self._device, self._layouts, self._args = traced, facts, device, layouts, args
+        self._tried = self._rejected = 0
+
+    def run(self, seconds: float) -> Outcome:
+        """Raises what the default plan raises."""
+        # In a context of its own, no capture or profile of the caller's hears of the trials.
+        with _progress_on_terminal():
+            return contextvars.Context().run(no_grad()(self._search), time.perf_counter() + seconds)
+
+    def run_and_remember(self, seconds: float) -> Executable | None:
+        """For a kernel that tunes itself. None if the call fails, which the caller's own call then shows."""
+        self._device.synchronize()  # A fault of earlier work is the caller's, and must not pass for a trial's.
+        try:
+            outcome = self.run(seconds)
+        except Error:
+            return None
+        try:
+            records.store(records.own_file(), outcome.key, outcome.entry)
+        except OSError as error:
+            log.warning("cannot write %s, so the next run will tune again: %s", records.own_file(), error.strerror)
+        return outcome.executable
+
+    def _call(self, choice: Choice) -> GpuCall:
+        assert self._device._target is not None
+        plan = compile_plan(self._traced.function, self._facts, self._device._target, choice)
+        return GpuCall(self._traced, Executable(plan, self._device), self._layouts)
+
+    def _search(self, deadline: float) -> Outcome:
+        name, choice, start = self._traced.function.name, Choice(), time.perf_counter()
+        log.info("tuning %s", name)
+        self._trials = trials = Trials(self._traced, self._device, self._layouts, self._args)
+        default = self._call(choice)
+        self._expected = trials.answers(default)
+        first, defaults = trials.times(default), names_of(default.executable.plan)
+        best = list(zip(first, defaults, strict=True))
+        waiting = [
+            _candidates(offered, taken, seconds, deadline) if seconds > _LEAST_SHARE * sum(first) else iter(())
+            for offered, (seconds, taken) in zip(choice.offered, best, strict=True)
+        ]
+        cost = time.perf_counter() - start
+        # The last trial must leave time to confirm the winner.
+        while (start := time.perf_counter()) + 2 * cost < deadline and any(names := [next(w, "") for w in waiting]):
+            if found := self._try([new or old for new, (_, old) in zip(names, best, strict=True)]):
+                best = list(map(min, best, zip(found[1], names_of(found[0].executable.plan), strict=True)))
+            cost, times = time.perf_counter() - start, (sum(t for t, _ in best), sum(first))
+            log.info("tuning %s: %d tried, best %s, default %s", name, self._tried, *map(duration, times))
+        return self._confirm(default, first, [name for _, name in best])
+
+    def _try(self, names: list[str]) -> tuple[GpuCall, list[float]] | None:
+        self._tried += 1
+        try:
+            call = self._call(Choice(names))
+            if self._trials.agree(self._trials.answers(call), self._expected):
+                return call, self._trials.times(call)
+            problem = "its results differ from the default's"
+        except Error as error:
+            problem = error.message
+        self._device.synchronize()  # A lost device ends the search.
+        log.debug("rejected %s for %s: %s", names, self._traced.function.name, problem)
+        self._rejected += 1
+        return None
+
+    def _confirm(self, default: GpuCall, first: list[float], names: list[str]) -> Outcome:
+        """The least of many noisy times flatters its plan, so the winner must beat the default once more."""
+        tried, winner, seconds, default_seconds = self._tried, default, sum(first), sum(first)
+        if names != names_of(default.executable.plan) and (found := self._try(names)):
+            seconds = default_seconds = min(default_seconds, sum(self._trials.times(default)))
+            if sum(found[1]) < (1 - _LEAST_GAIN) * default_seconds:
+                winner, seconds = found[0], sum(found[1])
+        key = records.key_of(self._traced.function, self._device, self._layouts)
+        entry = Entry(names_of(winner.executable.plan), seconds, default_seconds)
+        return Outcome(key, entry, winner.executable, tried, self._rejected)
+
+
+def _candidates(offered: Sequence[Schedule], taken: str, seconds: float, deadline: float) -> Iterator[str]:
+    """Less the last, which is slow on purpose."""
+    is_tiled, seen = any(schedule.slab for schedule in offered if str(schedule) == taken), {taken}
+    for schedule in offered[:-1]:
+        is_too_slow = (
+            is_tiled and not schedule.slab and time.perf_counter() + _UNTILED_SLOWDOWN * 5 * seconds > deadline
+        )
+        if str(schedule) not in seen and not is_too_slow:
+            seen.add(str(schedule))
+            yield str(schedule)
+
+
+@contextmanager
+def _progress_on_terminal() -> Iterator[None]:
+    """Unless the program has logging of its own."""
+    with progress() if sys.stderr and not log.hasHandlers() else nullcontext():
+        yield

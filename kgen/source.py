@@ -1,0 +1,71 @@
+"""Private. Finds the user's line that called into kgen, for errors that have no place in a kernel."""
+
+import itertools
+import linecache
+import os
+import sys
+from types import CodeType
+from typing import NamedTuple
+
+from kgen.errors import Error, Source
+
+PACKAGE = os.path.dirname(__file__) + os.sep
+
+
+def caller() -> Source | None:
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):
+        frame = frame.f_back
+    return _source(frame.f_code, frame.f_lasti)
+
+
+class Site(NamedTuple):
+    """A user's call into kgen, kept in a form that is quick to make."""
+
+    code: CodeType
+    instruction: int
+    op: str | None
+
+    @property
+    def source(self) -> Source | None:
+        return _source(self.code, self.instruction)
+
+
+def note_site(sites: dict[tuple[int, int, int], Site], number: int, depth: int) -> int:
+    """Adds the user's current call under `number`, and gives how many frames up it is.
+
+    `depth` is what this gave last time. Where a noted call is there, that spares a walk which takes microseconds.
+    """
+    try:
+        frame = sys._getframe(depth)
+        # To hash a code object takes as long as to read it.
+        if (number, id(frame.f_code), frame.f_lasti) in sites:
+            return depth
+    except ValueError:  # The stack is shorter this time.
+        pass
+    frame, depth, op = sys._getframe(), 0, None
+    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):
+        # Only the wrapper of an op closes over this name.
+        if "op_name" in frame.f_code.co_freevars:
+            op = frame.f_locals["op_name"]
+        frame, depth = frame.f_back, depth + 1
+    sites[number, id(frame.f_code), frame.f_lasti] = Site(frame.f_code, frame.f_lasti, op)
+    return depth
+
+
+def _source(code: CodeType, instruction: int) -> Source | None:
+    line, last, start, stop = next(itertools.islice(code.co_positions(), instruction // 2, None))
+    text = linecache.getline(code.co_filename, line or 0).rstrip()
+    if not line or not text:
+        return None
+    # Python counts these columns in bytes.
+    first = len(text.encode()[: start or 0].decode(errors="ignore"))
+    end = len(text.encode()[:stop].decode(errors="ignore")) if last == line else len(text)
+    return Source(code.co_filename, line, text, max(first, len(text) - len(text.lstrip())), end)
+
+
+def located(error: Error) -> Error:
+    """Makes `error` point at the caller, unless it has a place already."""
+    error.at = error.at or caller()
+    error.args = error.message, error.at, error.remedy
+    return error.with_traceback(None)
