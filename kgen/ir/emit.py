@@ -15,30 +15,37 @@ Operand = Node | bool | int | float
 
 
 class Emitter:
-    """Appends to the innermost open block. Python numbers among operands take the type of the first node."""
+    """A builder of thread IR, which appends nodes to the innermost open block.
+
+    A Python number among the operands takes the type of the first node. A method that is named for an op appends that
+    op, as `thread.py` describes it.
+    """
 
     def __init__(self) -> None:
         self.root = Block()
         self._blocks = [self.root]
         self._known: dict[Hashable, Any] = {}
-        self._learned: list[list[Hashable]] = [[]]
+        self._keys_by_block: list[list[Hashable]] = [[]]
+        """For each open block, the keys that must be forgotten when it closes."""
 
     def recall(self, key: Hashable) -> Any:
         """What `remember` was given for `key` in a block that is still open, or None."""
         return self._known.get(key)
 
     def remember(self, key: Hashable, value: Any) -> None:
+        """Keeps a value under `key` until the current block closes, unless the key has one already."""
         if key not in self._known:
             self._known[key] = value
-            self._learned[-1].append(key)
+            self._keys_by_block[-1].append(key)
 
     def add(self, op: str, type: Type | None = None, *args: Node, name: str = "", **attrs: Any) -> Node:
-        """A node that is never shared."""
+        """Appends a new node, even if there is an equal one. It is for effects, and for what reads changing state."""
         node = Node(op, type, args, attrs, name=name)
         self._blocks[-1].nodes.append(node)
         return node
 
     def pure(self, op: str, type: Type, *args: Node, **attrs: Any) -> Node:
+        """A node with no effect: an equal one that is still in scope, or else a new one."""
         key = (op, type, args, *attrs.values())
         node: Node | None = self._known.get(key)
         if node is None:
@@ -48,14 +55,17 @@ class Emitter:
         return node
 
     def const(self, value: bool | int | float, dtype: DType) -> Node:
-        """Floats are rounded to f32, and integers wrapped."""
+        """A constant of `dtype`. Floats are rounded to f32, and integers wrap."""
         identity: Hashable
         if dtype.kind == "f":
+            # Floats are told apart by their bits, since 0.0 equals -0.0 and NaN equals nothing.
             identity = struct.pack("f", value)
             value = struct.unpack("f", identity)[0]
+        elif dtype.kind == "b":
+            identity = value = bool(value)
         else:
             low, high = integer_range(dtype)
-            identity = value = bool(value) if dtype.kind == "b" else (int(value) - low) % (high - low + 1) + low
+            identity = value = (int(value) - low) % (high - low + 1) + low
         key = ("const", dtype.name, identity)
         if key not in self._known:
             self.remember(key, self.add("const", dtype, value=value))
@@ -68,14 +78,18 @@ class Emitter:
         types = (dtype, u32) if op in ("shl", "shr") else (dtype,) * len(operands)
         args = [x if isinstance(x, Node) else self.const(x, t) for x, t in zip(operands, types, strict=True)]
         if dtype.kind == "b" and op in ("and", "or"):
-            for known, other in args, args[::-1]:
+            # `x and True` and `x or False` are x. The other constant decides the result.
+            neutral = op == "and"
+            left, right = args
+            for known, other in (left, right), (right, left):
                 if known.op == "const":
-                    return other if known.attrs["value"] == (op == "and") else known
+                    return other if known.attrs["value"] == neutral else known
         if op in ("shl", "shr") and args[1].op == "const" and args[1].attrs["value"] == 0:
             return args[0]
         return self.pure(op, boolean if op in ("lt", "le", "eq", "ne") else dtype, *args)
 
     def select(self, condition: Node, yes: Operand, no: Operand, dtype: DType | None = None) -> Node:
+        """`yes` where the condition holds, and otherwise `no`. `dtype` is needed only if both are Python numbers."""
         dtype = dtype or next(x.dtype for x in (yes, no) if isinstance(x, Node))
         a, b = (x if isinstance(x, Node) else self.const(x, dtype) for x in (yes, no))
         if condition.op == "const":
@@ -94,16 +108,19 @@ class Emitter:
         return self.pure("builtin", i32, name=name)
 
     def vector(self, parts: list[Node]) -> Node:
+        """A vector of scalars, or the scalar itself if there is only one."""
         if len(parts) == 1:
             return parts[0]
         type = Vector(parts[0].dtype, len(parts))
-        whole = parts[0].args[0] if parts[0].op == "extract" else None
-        lanes = [(p.op, p.args, p.attrs.get("position")) for p in parts]
-        if whole and whole.type == type and lanes == [("extract", (whole,), n) for n in range(len(parts))]:
-            return whole
+        if all(part.op == "extract" and part.attrs["position"] == n for n, part in enumerate(parts)):
+            # A vector that was taken apart and is put together in the same order is itself.
+            whole = parts[0].args[0]
+            if whole.type == type and all(part.args[0] is whole for part in parts):
+                return whole
         return self.pure("vector", type, *parts)
 
     def extract(self, whole: Node, position: int) -> Node:
+        """An element of a vector or fragment. A scalar counts as a vector of one."""
         if not isinstance(whole.type, Vector | Fragment):
             return whole
         if whole.op == "vector":
@@ -120,26 +137,29 @@ class Emitter:
         self.add("set", None, var, value)
 
     def load(self, buffer: Buffer, index: Node, guard: Node | None = None) -> Node:
-        return self.add("load", buffer.item, index, *([guard] if guard else []), buffer=buffer)
+        """An item of a buffer. Where `guard` is false, it is zero and memory is not touched."""
+        args = (index,) if guard is None else (index, guard)
+        return self.add("load", buffer.item, *args, buffer=buffer)
 
     def store(self, buffer: Buffer, index: Node, value: Node) -> None:
         self.add("store", None, index, value, buffer=buffer)
 
     @contextmanager
     def _inside(self, node: Node, *params: Node) -> Iterator[None]:
+        """Gives `node` a block, and appends to that for the length of the `with`."""
         node.block = Block(params=params)
         self._blocks.append(node.block)
-        self._learned.append([])
+        self._keys_by_block.append([])
         try:
             yield
         finally:
             self._blocks.pop()
-            for key in self._learned.pop():
+            for key in self._keys_by_block.pop():
                 del self._known[key]
 
     @contextmanager
     def when(self, condition: Node | None) -> Iterator[None]:
-        """An `if`, or nothing when there is no condition."""
+        """Puts what is emitted in the `with` under an `if`. A condition that is None or always true needs none."""
         if condition is None or (condition.op == "const" and condition.attrs["value"]):
             yield
         else:
@@ -148,12 +168,13 @@ class Emitter:
 
     @contextmanager
     def count(self, start: Node, stop: Node, step: int = 1, name: str = "", rolled: bool = False) -> Iterator[Node]:
-        """A `for`; gives its counter."""
+        """Puts what is emitted in the `with` in a `for` loop, and gives the loop's counter."""
         counter = Node("param", i32, name=name)
         with self._inside(self.add("for", None, start, stop, step=step, rolled=rolled), counter):
             yield counter
 
     @contextmanager
     def loop(self) -> Iterator[None]:
+        """Puts what is emitted in the `with` in a loop, which only a `break_if` ends."""
         with self._inside(self.add("loop")):
             yield

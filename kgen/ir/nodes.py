@@ -28,10 +28,11 @@ class Axis:
 
 @dataclass(eq=False, slots=True, repr=False)
 class Node:
-    """One operation. `tensor.py` and `thread.py` list the ops of each IR, with their arguments and attributes.
+    """One operation, and the value that it gives.
 
-    `type` is None for a statement. `axes` is empty in the thread IR. `name` is a hint for readers, taken from
-    the user's variable where there is one; it need not be unique or valid in any language.
+    `tensor.py` and `thread.py` list the ops of each IR, with their arguments and attributes. `type` is None for a
+    statement. `axes` is empty in the thread IR. `at` is where the user wrote it. `name` is a hint for readers, taken
+    from the user's variable where there is one; it need not be unique or valid in any language.
     """
 
     op: str
@@ -45,11 +46,13 @@ class Node:
 
     @property
     def dtype(self) -> DType:
+        """The element type of a node that is known to be a scalar."""
         assert isinstance(self.type, DType), f"{self} is no scalar"
         return self.type
 
     @property
     def body(self) -> Block:
+        """The block of a node that is known to have one."""
         assert self.block is not None, f"{self} has no block"
         return self.block
 
@@ -59,7 +62,11 @@ class Node:
 
 @dataclass(eq=False, slots=True)
 class Block:
-    """Nodes in order. They see `params`, and all that comes before them in this block and those around it."""
+    """A sequence of nodes, such as the body of a function or of a loop.
+
+    A node may use `params`, and any node that comes before it in this block or in one around it. `results` are the
+    values that the block hands to the node that owns it.
+    """
 
     nodes: list[Node] = field(default_factory=list)
     params: tuple[Node, ...] = ()
@@ -67,6 +74,7 @@ class Block:
 
 
 def in_order(axes: Iterable[Axis]) -> tuple[Axis, ...]:
+    """The axes sorted by their numbers, which gives a set of them a deterministic order."""
     return tuple(sorted(axes, key=lambda axis: axis.number))
 
 

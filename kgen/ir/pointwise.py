@@ -25,16 +25,19 @@ from kgen.ir.nodes import Node
 from kgen.ir.types import DType, bf16, boolean, carrier, integer_range
 
 Array = NDArray[Any]
+"""A NumPy array. Nothing in the IR knows of `kg.Array`."""
 Number = bool | int | float
 
 
 @dataclass(frozen=True, slots=True)
 class Pointwise:
-    """`kinds` are the kinds of type that the operands may have. Conversions have no `function`."""
+    """The type rule and the meaning of one pointwise op."""
 
     arity: int
     kinds: str
+    """The letters of the kinds of type that the operands may have, as in `DType.kind`."""
     function: Callable[..., Any] | None
+    """The op on NumPy arrays. None for `cast` and `bitcast`, whose meaning depends on the result's type."""
     gives_bool: bool = False
 
 
@@ -56,7 +59,10 @@ def accepts(op: str, dtype: DType, arg_types: Sequence[DType]) -> bool:
 
 
 def evaluate(op: str, dtype: DType, args: Sequence[Array], arg_types: Sequence[DType]) -> Array:
-    """The result has the type `dtype`, in its carrier. A conversion may share memory with its operand."""
+    """Applies an op to NumPy arrays, and gives values of `dtype` in its carrier.
+
+    The result of a conversion may share memory with its operand.
+    """
     with np.errstate(all="ignore"):
         if function := POINTWISE[op].function:
             return np.asarray(function(*args))
@@ -67,14 +73,19 @@ def evaluate(op: str, dtype: DType, args: Sequence[Array], arg_types: Sequence[D
 
 
 def evaluate_host(node: Node, values: Mapping[str, Any]) -> Number:
-    """The value of a node of const, size, scalar and pointwise nodes alone, given extents and scalars by name."""
+    """The value of a node that the host can compute, given extents and scalars by name.
+
+    Such a node depends on const, size, scalar and pointwise nodes alone.
+    """
     known: dict[Node, Array] = {}
-    pending = [node]
+    pending = [node]  # A stack, since a chain of nodes may be longer than Python lets calls nest.
     while pending:
         top = pending[-1]
         if missing := [arg for arg in top.args if arg not in known]:
             pending += missing
-        elif pending.pop() not in known:
+            continue
+        pending.pop()
+        if top not in known:
             args, types = [known[arg] for arg in top.args], [arg.dtype for arg in top.args]
             known[top] = evaluate(top.op, top.dtype, args, types) if args else evaluate_leaf(top, values)
     result: Number = known[node].item()
@@ -99,25 +110,34 @@ def storage_type(dtype: DType) -> np.dtype[Any]:
 
 
 def from_storage(elements: Array, dtype: DType) -> Array:
-    """Elements of `dtype` in memory, as their carrier."""
+    """Widens elements of `dtype`, as they lie in memory, to their carrier."""
     if dtype == bf16:
         return np.asarray(elements.astype(np.uint32) << np.uint32(16)).view(np.float32)
     return elements.astype(storage_type(carrier(dtype)), copy=False)
 
 
 def to_storage(values: Array, dtype: DType) -> Array:
-    """Carrier values as elements of `dtype` in memory: rounded to nearest even, or wrapped."""
+    """Narrows carrier values to elements of `dtype` in memory: floats round to nearest even, and integers wrap."""
     if dtype == bf16:
-        bits = values.view(np.uint32)
-        upper = bits >> 16
-        rounded = np.add(bits, 0x7FFF + (upper & 1)) >> 16
-        # Rounding a NaN would carry into its sign, and truncating could leave the bits of infinity.
-        return np.where(np.isnan(values), np.where(upper & 0x7F, upper, upper | 0x40), rounded).astype(np.uint16)
+        return _round_to_bf16(values)
     with np.errstate(all="ignore"):
         return values.astype(storage_type(dtype), copy=False)
 
 
+def _round_to_bf16(values: Array) -> Array:
+    """The bits of the bf16 nearest to each f32. A bf16 is the upper half of an f32."""
+    fraction_bits, quiet_bit, just_under_half = 0x7F, 0x40, 0x7FFF
+    bits = values.view(np.uint32)
+    upper = bits >> 16
+    # A tie carries into the upper half only if that is odd.
+    rounded = np.add(bits, just_under_half + (upper & 1)) >> 16
+    # Rounding a NaN would carry into its sign, and truncating could leave the bits of infinity.
+    as_nan = np.where(upper & fraction_bits, upper, upper | quiet_bit)
+    return np.where(np.isnan(values), as_nan, rounded).astype(np.uint16)
+
+
 def _cast(x: Array, dtype: DType) -> Array:
+    """Converts values to `dtype`, and gives them in its carrier. Floats saturate on their way to an integer type."""
     wide = storage_type(carrier(dtype))
     if x.dtype.kind == "f" and dtype.kind in "iu":
         low, high = integer_range(dtype)
@@ -128,6 +148,7 @@ def _cast(x: Array, dtype: DType) -> Array:
 
 
 def _power(base: Array, exponent: Array) -> Any:
+    """`base ** exponent`, also for an integer to a negative power, which NumPy refuses."""
     if np.ndim(exponent) == 0 and exponent == 2:
         return np.square(base)
     if base.dtype.kind == "f":
@@ -137,6 +158,7 @@ def _power(base: Array, exponent: Array) -> Any:
 
 
 def _unsigned(x: Array) -> Array:
+    """The same bits, as unsigned integers."""
     return np.asarray(x).view(f"u{x.itemsize}")
 
 
@@ -145,19 +167,24 @@ def _popcount(x: Array) -> Any:
 
 
 def _leading_zeros(x: Array) -> Any:
+    """Counts leading zeros, by copying the highest set bit into all below it and counting the zeros that are left."""
     smeared = _unsigned(x)
     for step in 1, 2, 4, 8, 16, 32:
-        smeared = smeared | smeared >> step
+        smeared = smeared | (smeared >> step)
     return np.bitwise_count(~smeared).astype(x.dtype)
 
 
 def _high_product(a: Array, b: Array) -> Any:
+    """The upper half of the double-width product of two integers."""
     if a.itemsize == 4:
         return (np.multiply(a, b, dtype=f"{a.dtype.kind}8") >> 32).astype(a.dtype)
-    low = 0xFFFFFFFF
-    carry = (_unsigned(a & low) * _unsigned(b & low) >> 32).astype(np.int64)
-    middle = (a >> 32) * (b & low) + carry
-    return (a >> 32) * (b >> 32) + (middle >> 32) + ((a & low) * (b >> 32) + (middle & low) >> 32)
+    # NumPy has no 128-bit integers, so this is long multiplication with 32-bit digits.
+    digit = 0xFFFFFFFF
+    a_high, a_low, b_high, b_low = a >> 32, a & digit, b >> 32, b & digit
+    carry = ((_unsigned(a_low) * _unsigned(b_low)) >> 32).astype(np.int64)
+    first_cross = a_high * b_low + carry
+    second_cross = a_low * b_high + (first_cross & digit)
+    return a_high * b_high + (first_cross >> 32) + (second_cross >> 32)
 
 
 def _sigmoid(x: Array) -> Any:
@@ -165,21 +192,28 @@ def _sigmoid(x: Array) -> Any:
 
 
 _ERFC_VANISHES = 11.0
+"""Beyond this, `erfc` is below the least f32."""
+_ERFC_DEGREE = 15
+"""The degree of the fit, at which its error is far below the rounding of an f32."""
 
 
 @functools.cache
 def _erfc_polynomial() -> list[float]:
-    """`g`, highest power first, where `erfc(x) = exp(-x * (x + g(1 / (2 + x))))` for `x >= 0`."""
+    """The coefficients of a polynomial from which `erf` and `erfc` are computed, since NumPy has neither.
+
+    They are those of `g`, highest power first, where `erfc(x) = exp(-x * (x + g(1 / (2 + x))))` for `x >= 0`.
+    """
     from numpy.polynomial import Chebyshev, Polynomial
 
     def exact(points: Array) -> Array:
         return np.array([-math.log(math.erfc(x)) / x - x for x in 1 / points - 2])
 
-    fit = Chebyshev.interpolate(exact, 15, domain=(1 / (2 + _ERFC_VANISHES), 1 / 2))
+    fit = Chebyshev.interpolate(exact, _ERFC_DEGREE, domain=(1 / (2 + _ERFC_VANISHES), 1 / 2))
     return [float(c) for c in fit.convert(kind=Polynomial).coef[::-1]]
 
 
 def _log_erfc_of_magnitude(x: Array) -> Any:
+    """`log(erfc(abs(x)))`, in float64."""
     magnitude = np.minimum(np.abs(x, dtype=np.float64), _ERFC_VANISHES)
     point, total = 1 / (2 + magnitude), np.zeros_like(magnitude)
     for coefficient in _erfc_polynomial():

@@ -24,12 +24,10 @@ NUMBER: /[0-9]+/
 """
 
 _EXAMPLE = 'A signature looks like "f32[M, K], f16[K, 4096], f32".'
-_KINDS = {"f": "float", "i": "int", "u": "uint"}
-_SPELLINGS = DTYPES | {
-    ("bfloat16" if t.name == "bf16" else f"{_KINDS[t.kind]}{8 * t.itemsize}"): t
-    for t in DTYPES.values()
-    if t.kind != "b"
-}
+_SPELLINGS = DTYPES | {dtype._numpy_name: dtype for dtype in DTYPES.values()}
+"""Each type by its own name and by NumPy's."""
+_MOST_DIGITS = 20
+"""A longer number is too large for certain, and `int` refuses one with thousands of digits."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +42,7 @@ class Parameter:
 
 
 def parse_signature(text: str) -> list[Parameter]:
+    """The parameters that a signature lists. Bad text raises a CompileError with a caret under the fault."""
     from lark import UnexpectedInput, UnexpectedToken
 
     if not isinstance(text, str):
@@ -56,7 +55,7 @@ def parse_signature(text: str) -> list[Parameter]:
     def dimension(token: Token) -> int | str:
         if token.type == "NAME":
             return str(token)
-        if len(token) > 20 or int(token) > INT_MAX:
+        if len(token) > _MOST_DIGITS or int(token) > INT_MAX:
             remedy = f"An extent is at most {INT_MAX}."
             raise error("an extent in the signature is too large", token.start_pos or 0, len(token), remedy)
         return int(token)
@@ -82,6 +81,7 @@ def parse_signature(text: str) -> list[Parameter]:
 
 @functools.cache
 def _parser() -> Lark:
+    """The parser of signatures. Lark is imported here, since a plain kernel call does not need it."""
     from lark import Lark
 
     return Lark(_GRAMMAR, parser="lalr")

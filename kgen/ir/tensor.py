@@ -54,6 +54,9 @@ from kgen.ir.types import DType
 REDUCTIONS = ("sum", "prod", "max", "min", "any", "all", "argmax", "argmin")
 LOOPS = ("range", "tiles", "while")
 
+_BOUND_ARGUMENTS = {"range": 2, "tiles": 1, "while": 0}
+"""How many of a loop's arguments come before its initial values."""
+
 
 @dataclass(eq=False, slots=True)
 class Tensor:
@@ -68,6 +71,7 @@ class Tensor:
 
     @property
     def size(self) -> Expr:
+        """The number of elements."""
         return product(self.shape)
 
     def __repr__(self) -> str:
@@ -89,6 +93,7 @@ class Function:
     name: str
     params: tuple[Tensor | Scalar, ...]
     made: list[Tensor]
+    """The tensors that the kernel makes: its results, and any that it uses along the way."""
     body: Block
     returns: tuple[Tensor, ...]
     fast_math: bool = False
@@ -97,20 +102,22 @@ class Function:
 
 
 def extent_symbol(tensor: str, dimension: int) -> str:
+    """The name of the variable that holds an argument's extent along a dimension."""
     return f"{tensor}.shape{dimension}"
 
 
 def stride_symbol(tensor: str, dimension: int) -> str:
-    """Counts elements, and may be zero or negative."""
+    """The name of the variable that holds an argument's stride. It counts elements, and may be zero or negative."""
     return f"{tensor}.stride{dimension}"
 
 
 def offset_symbol(tensor: str) -> str:
-    """Counts elements from the start of the buffer to the element whose indices are all 0."""
+    """The name of the variable that holds how many elements into its buffer an argument's first element lies."""
     return f"{tensor}.offset"
 
 
 def has_effect(node: Node) -> bool:
+    """Whether a node must run even if nothing uses it."""
     return node.op in ("store", "assert")
 
 
@@ -120,6 +127,7 @@ def indices(access: Node) -> tuple[Node, ...]:
 
 
 def fill_of(load: Node) -> Node | None:
+    """What a load gives outside its tensor, or None if that is a bounds error."""
     return load.args[-1] if len(load.args) > len(load.attrs["tensor"].shape) else None
 
 
@@ -145,15 +153,18 @@ def bound_axes(node: Node) -> tuple[Axis, ...]:
 
 
 def initial_values(loop: Node) -> tuple[Node, ...]:
-    return loop.args[{"range": 2, "tiles": 1, "while": 0}[loop.op] :]
+    """The values that a loop's carried variables have before its first round."""
+    return loop.args[_BOUND_ARGUMENTS[loop.op] :]
 
 
 def carried(loop: Node) -> tuple[Node, ...]:
-    return loop.body.params[loop.op != "while" :]
+    """The parameters of a loop's block that stand for its carried variables: all but the counter or chunk."""
+    return loop.body.params if loop.op == "while" else loop.body.params[1:]
 
 
 def next_values(loop: Node) -> tuple[Node, ...]:
-    return loop.body.results[loop.op == "while" :]
+    """The values that a round hands to the next: all of the block's results but the condition of a `while`."""
+    return loop.body.results[1:] if loop.op == "while" else loop.body.results
 
 
 def axes_of(node: Node) -> frozenset[Axis]:

@@ -57,9 +57,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 from kgen.ir.nodes import Block, Node
-from kgen.ir.types import DType, Type, Vector
+from kgen.ir.types import DType, Type, Vector, round_up
 
 EFFECTS = frozenset({"set", "store", "store_part", "atomic", "exchange", "break_if", "exit_if", "barrier"})
+
+ADDRESS_BYTES = 8
+PUSH_CONSTANT_BYTES = 128
+"""The size of push constants that every Vulkan device has."""
+_SHARED_ALIGNMENT = 16
+"""WebGPU counts each workgroup array as a multiple of this many bytes."""
 
 
 @dataclass(eq=False, slots=True)
@@ -72,13 +78,20 @@ class Buffer:
     name: str
     element: DType
     width: int = 1
+    """The number of elements in an item."""
     access: Literal["read", "write", "atomic"] = "read"
     length: int | None = None
     note: str = ""
+    """What it holds, for the shader's header comment."""
 
     @property
     def item(self) -> Type:
+        """The type that a load gives and a store takes."""
         return self.element if self.width == 1 else Vector(self.element, self.width)
+
+    @property
+    def item_bytes(self) -> int:
+        return self.width * self.element.itemsize
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,7 +107,7 @@ class Uniform:
 
 @dataclass(eq=False, slots=True)
 class Shader:
-    """One dispatch. Names of the shader, buffers and uniforms are hints, like those of nodes.
+    """The code and the interface of one dispatch. Names of the shader, buffers and uniforms are only hints.
 
     Buffers are bound in order from binding 0 of group 0, and the uniforms, if any, as one uniform buffer after them.
     Where `addressed` is set there are no bindings: see `parameter_layout`.
@@ -108,13 +121,14 @@ class Shader:
     body: Block
     addressed: bool = False
     subgroup_width: int | None = None
-    """The width that the code relies on, if it has matrix ops. Shuffles work at any width above their masks."""
+    """The subgroup width that the code relies on, if it has matrix ops. Shuffles work at any above their masks."""
     notes: tuple[str, ...] = ()
     """Lines for the header comment."""
 
     @property
     def shared_bytes(self) -> int:
-        return sum(-(-(b.length or 0) * b.width * b.element.itemsize // 16) * 16 for b in self.shared)
+        """The workgroup memory that the shader needs."""
+        return sum(round_up((buffer.length or 0) * buffer.item_bytes, _SHARED_ALIGNMENT) for buffer in self.shared)
 
 
 @dataclass(eq=False, slots=True)
@@ -124,22 +138,21 @@ class Printed(Shader):
     code: bytes = b""
 
 
-PUSH_CONSTANT_BYTES = 128
-
-
 def parameter_layout(shader: Shader) -> tuple[list[int], int]:
     """The byte offset of each uniform in the shader's parameter block, and the block's size.
 
     An addressed shader's block starts with the 64-bit address of each buffer. That block is its push constants if
     it fits PUSH_CONSTANT_BYTES; otherwise it is in device memory, and the push constants are its address.
     """
-    offsets, end = [], 8 * len(shader.buffers) if shader.addressed else 0
+    offsets = []
+    end = ADDRESS_BYTES * len(shader.buffers) if shader.addressed else 0
     for uniform in shader.uniforms:
         size = uniform.dtype.itemsize
-        offsets.append(-(-end // size) * size)
+        offsets.append(round_up(end, size))
         end = offsets[-1] + size
     return offsets, end
 
 
 def has_effect(node: Node) -> bool:
+    """Whether a node must run even if nothing uses it."""
     return node.op in EFFECTS

@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+_NUMPY_KINDS = {"f": "float", "i": "int", "u": "uint"}
+
 
 @dataclass(frozen=True, slots=True, repr=False)
 class DType:
@@ -12,13 +14,15 @@ class DType:
 
     name: str
     kind: Literal["f", "i", "u", "b"]
+    """Float, signed integer, unsigned integer or bool, as NumPy abbreviates them."""
     itemsize: int
+    """The bytes that an element takes in memory."""
 
     def __repr__(self) -> str:
         return self.name
 
     def __eq__(self, other: Any) -> bool:
-        """It also equals NumPy's type for it, so that `x.dtype == np.float32` means what it says."""
+        """Compares with another element type, or with a NumPy type, so that `x.dtype == np.float32` can be true."""
         if type(other) is DType:
             return self.name == other.name
         if isinstance(other, np.dtype) or (isinstance(other, type) and issubclass(other, np.generic | bool)):
@@ -30,11 +34,14 @@ class DType:
 
     @property
     def _numpy_name(self) -> str:
-        return self.name.replace("i", "int").replace("u", "uint").replace("f", "float")
+        """The name of this type in NumPy, such as "float32"."""
+        if self.kind == "b":
+            return "bool"
+        return "bfloat16" if self.name == "bf16" else f"{_NUMPY_KINDS[self.kind]}{8 * self.itemsize}"
 
     @property
     def __numpy_dtype__(self) -> np.dtype[Any]:
-        """NumPy 2.4 and later take it as a `dtype`."""
+        """The matching NumPy type, through which NumPy 2.4 and later accept this as a `dtype`."""
         return np.dtype(self._numpy_name)
 
 
@@ -47,16 +54,23 @@ DTYPES = {t.name: t for t in (f32, f16, bf16, i64, i32, u32, i16, u16, i8, u8, b
 
 
 def carrier(dtype: DType) -> DType:
-    """The type in which arithmetic on `dtype` is done."""
+    """The type in which arithmetic on `dtype` is done: f32 or i32 for a narrow type, and otherwise itself."""
     if dtype.itemsize >= 4 or dtype.kind == "b":
         return dtype
     return f32 if dtype.kind == "f" else i32
 
 
+def round_up(size: int, multiple: int) -> int:
+    """The least multiple of `multiple` that is at least `size`."""
+    return (size + multiple - 1) // multiple * multiple
+
+
 def integer_range(dtype: DType) -> tuple[int, int]:
     """The least and the greatest value of an integer or boolean type."""
     bits = 1 if dtype.kind == "b" else 8 * dtype.itemsize
-    return (-(1 << bits - 1), (1 << bits - 1) - 1) if dtype.kind == "i" else (0, (1 << bits) - 1)
+    if dtype.kind == "i":
+        return -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
+    return 0, 2**bits - 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +89,9 @@ class Fragment:
     rows: int
     columns: int
     use: Literal["a", "b", "c"]
+    """Its place in the product `a @ b + c`."""
     length: int
 
 
 Type = DType | Vector | Fragment
+"""The type of a value in either IR."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 import math
 import re
@@ -75,30 +76,34 @@ _CALLS = {"div": OPERATORS["//"], "mod": OPERATORS["%"], "min": OPERATORS["min"]
 
 
 def parse_function(text: str) -> Function:
+    """The function that `print_function` wrote as this text. Bad text raises a CompileError."""
     function: Function = _Reader(text).read("function")
     return function
 
 
 def parse_shader(text: str) -> Shader:
+    """The shader that `print_shader` wrote as this text. Bad text raises a CompileError."""
     shader: Shader = _Reader(text).read("shader")
     return shader
 
 
 @functools.cache
 def _parser() -> Lark:
+    """The parser of IR text. Lark is imported here, since a plain kernel call does not need it."""
     from lark import Lark
 
     return Lark(_GRAMMAR, parser="lalr", start=["function", "shader"])
 
 
 class _Reader:
-    """Each method builds the thing of its name from that part of the parse tree."""
+    """Builds IR from one text. A method that is named for a rule of the grammar builds what that rule matched."""
 
     def __init__(self, text: str) -> None:
         self._text = text
         self._labels: dict[str, Any] = {}
 
     def read(self, start: str) -> Any:
+        """Parses the text as a "function" or a "shader"."""
         from lark import UnexpectedInput, UnexpectedToken
 
         if not isinstance(self._text, str):
@@ -110,7 +115,8 @@ class _Reader:
             message = f"this IR text has version {header[1]}, and kgen reads version {VERSION}"
             raise CompileError(message, self._source(header.start(1), len(header[1])), "Print it again.")
         try:
-            return getattr(self, start)(*_parser().parse(self._text, start).children)
+            build = self.function if start == "function" else self.shader
+            return build(*_parser().parse(self._text, start).children)
         except RecursionError:
             raise CompileError("the IR text is nested too deeply") from None
         except UnexpectedInput as problem:
@@ -121,6 +127,7 @@ class _Reader:
             raise CompileError(f"the IR text has an unexpected {found!r}", self._source(first, len(found))) from None
 
     def _source(self, first: int, length: int) -> Source:
+        """The source position of `length` characters, from the offset `first` in the text."""
         start = self._text.rfind("\n", 0, first) + 1
         line = self._text[start:].partition("\n")[0]
         return Source("IR", self._text.count("\n", 0, first) + 1, line, first - start, first - start + length)
@@ -129,17 +136,20 @@ class _Reader:
         return CompileError(message, self._source(token.start_pos or 0, len(token)))
 
     def _choice(self, token: Token, choices: Collection[str]) -> Any:
+        """The text of a token that must be one of `choices`."""
         if token not in choices:
             raise self._error(f"{token} is not one of {', '.join(choices)}", token)
         return str(token)
 
     def _define(self, label: Token, thing: Any) -> Any:
+        """Gives a new label its meaning, and returns that."""
         if label in self._labels:
             raise self._error(f"{label} is defined twice", label)
         self._labels[label] = thing
         return thing
 
     def _find(self, label: Token) -> Any:
+        """What a label was defined as."""
         if label not in self._labels:
             raise self._error(f"{label} is not defined yet", label)
         return self._labels[label]
@@ -153,13 +163,16 @@ class _Reader:
                 function.params += (Scalar(json.loads(label), self._choice(rest[0], ("f", "i", "b"))),)
             elif part.data == "axis":
                 number = int(label[1:].rpartition(".")[2])
-                self._define(label, Axis(number, _name(label), rest[0] and self.expr(rest[0])))
+                extent = None if rest[0] is None else self.expr(rest[0])
+                self._define(label, Axis(number, _name(label), extent))
             elif part.data == "returns":
                 function.returns += (self._find(label),)
             else:
-                tensor = self._define(label, Tensor(_name(label), self.dtype(rest[0]), (*map(self.expr, rest[1:]),)))
-                function.params += (tensor,) * (part.data == "argument")
-                function.made += [tensor] * (part.data == "tensor")
+                tensor = self._define(label, Tensor(_name(label), self.dtype(rest[0]), tuple(map(self.expr, rest[1:]))))
+                if part.data == "argument":
+                    function.params += (tensor,)
+                else:
+                    function.made.append(tensor)
         function.body = self.block(parts[-1])
         return function
 
@@ -171,8 +184,10 @@ class _Reader:
         for part in parts[:-1]:
             if part.data == "uniform":
                 shader.uniforms.append(Uniform(json.loads(part.children[0]), self.dtype(part.children[1])))
+            elif part.data == "buffer":
+                shader.buffers.append(self.buffer(*part.children))
             else:
-                (shader.buffers if part.data == "buffer" else shader.shared).append(self.buffer(*part.children))
+                shader.shared.append(self.buffer(*part.children))
         shader.body = self.block(parts[-1])
         return shader
 
@@ -184,6 +199,7 @@ class _Reader:
         return self._define(label, Buffer(_name(label), element, width, **given))
 
     def options(self, tree: Any, types: Mapping[str, Any]) -> dict[str, Any]:
+        """The options of a declaration, each of which must be in `types` and have that type."""
         given = self.attributes(tree.children)
         for key, _ in (attribute.children for attribute in tree.children):
             if type(given[key]) is not types[self._choice(key, types)]:
@@ -201,19 +217,19 @@ class _Reader:
     def block(self, tree: Any) -> Block:
         *trees, results = tree.children
         nodes = [self.node(*node.children) for node in trees]
-        count = next((n for n, node in enumerate(nodes) if node.op != "param"), len(nodes))
-        return Block(nodes[count:], tuple(nodes[:count]), tuple(map(self._find, results.children)))
+        params = tuple(itertools.takewhile(lambda node: node.op == "param", nodes))
+        return Block(nodes[len(params) :], params, tuple(map(self._find, results.children)))
 
     def node(self, label: Any, op: Token, operands: Any, type: Any, axes: Any, position: Any, block: Any) -> Node:
         node = Node(
-            str(op),
-            type and self.type(type),
-            tuple(self._find(x) for x in operands.children if hasattr(x, "type")),
-            self.attributes([x for x in operands.children if not hasattr(x, "type")]),
-            frozenset(map(self._find, axes.children)),
-            block and self.block(block),
-            self.position(position),
-            _name(label) if label else "",
+            op=str(op),
+            type=None if type is None else self.type(type),
+            args=tuple(self._find(operand) for operand in operands.children if _is_token(operand)),
+            attrs=self.attributes([operand for operand in operands.children if not _is_token(operand)]),
+            axes=frozenset(map(self._find, axes.children)),
+            block=None if block is None else self.block(block),
+            at=self.position(position),
+            name=_name(label) if label else "",
         )
         if label:
             self._define(label, node)
@@ -232,15 +248,18 @@ class _Reader:
     def type(self, tree: Any) -> Type:
         element, rest = self.dtype(tree.children[0]), tree.children[1:]
         if tree.data == "fragment":
-            rows, columns, length = map(self.integer, (*rest[:2], rest[3]))
-            return Fragment(element, rows, columns, self._choice(rest[2], ("a", "b", "c")), length)
+            rows, columns, use, length = rest
+            shape = self.integer(rows), self.integer(columns)
+            return Fragment(element, *shape, self._choice(use, ("a", "b", "c")), self.integer(length))
         return Vector(element, self.integer(rest[0])) if rest else element
 
     def value(self, tree: Any) -> Any:
-        if hasattr(tree, "type"):
+        if _is_token(tree):
             return json.loads(tree) if tree.type == "STRING" else self._find(tree)
-        if tree.data != "literal":
-            return tuple(map(self.value, tree.children)) if tree.data == "tuple" else self.expr(tree)
+        if tree.data == "tuple":
+            return tuple(map(self.value, tree.children))
+        if tree.data == "expr":
+            return self.expr(tree)
         minus, token = tree.children
         if token.type == "NUMBER":
             number = int(token) if token.isdigit() else float(token)
@@ -249,20 +268,24 @@ class _Reader:
 
     def integer(self, tree: Any) -> int:
         minus, digits = tree.children
-        return -self._whole(digits) if minus else self._whole(digits)
+        return -self._unsigned(digits) if minus else self._unsigned(digits)
 
-    def _whole(self, token: Token) -> int:
+    def _unsigned(self, token: Token) -> int:
         if not token.isdigit():
             raise self._error(f"{token} is no integer", token)
         return int(token)
 
     def expr(self, tree: Any) -> Expr:
-        signed = zip(tree.children[::2], tree.children[1::2], strict=True)
-        return total(product(map(self.factor, term.children)) * (-1 if sign == "-" else 1) for sign, term in signed)
+        # Signs and terms alternate. The sign of the first term is None if it has none.
+        terms = []
+        for sign, term in zip(tree.children[::2], tree.children[1::2], strict=True):
+            value = product(map(self.factor, term.children))
+            terms.append(-value if sign == "-" else value)
+        return total(terms)
 
     def factor(self, tree: Any) -> Expr:
-        if hasattr(tree, "type"):
-            return Expr(self._whole(tree))
+        if _is_token(tree):
+            return Expr(self._unsigned(tree))
         name, first, second = tree.children
         if tree.data == "call":
             function, a, b = _CALLS[self._choice(name, _CALLS)], self.expr(first), self.expr(second)
@@ -275,6 +298,12 @@ class _Reader:
         return variable(json.loads(name) if name.type == "STRING" else str(name), *limits)
 
 
+def _is_token(part: Any) -> bool:
+    """Whether a part of the parse tree is a leaf. Lark's tokens are strings."""
+    return isinstance(part, str)
+
+
 def _name(label: str) -> str:
+    """The name in a label, between its sigil and its number."""
     name = label[1:].rpartition(".")[0]
     return str(json.loads(name)) if name.startswith('"') else name

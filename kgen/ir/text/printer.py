@@ -20,7 +20,7 @@ PLAIN_NAME = r"[^\W\d][\w.]*"
 
 
 def print_function(function: Function, positions: bool = False) -> str:
-    """With `positions`, the text also says where in the user's source each node comes from."""
+    """The text of a function. With `positions`, it also says where in the user's source each node comes from."""
     printer = _Printer(function.body, positions)
 
     def declare(keyword: str, tensor: Tensor) -> str:
@@ -40,12 +40,15 @@ def print_function(function: Function, positions: bool = False) -> str:
 
 
 def print_shader(shader: Shader, positions: bool = False) -> str:
+    """The text of a shader. `positions` is as for `print_function`."""
     printer = _Printer(shader.body, positions)
-    lines = [
-        f"{keyword} {printer.label(b)}: {_type(b.item)}{printer.options(access=b.access, length=b.length, note=b.note)}"
-        for keyword, buffers in (("buffer", shader.buffers), ("shared", shader.shared))
-        for b in buffers
-    ]
+
+    def declare(keyword: str, buffer: Buffer) -> str:
+        options = printer.options(access=buffer.access, length=buffer.length, note=buffer.note)
+        return f"{keyword} {printer.label(buffer)}: {_type(buffer.item)}{options}"
+
+    lines = [declare("buffer", buffer) for buffer in shader.buffers]
+    lines += [declare("shared", buffer) for buffer in shader.shared]
     lines += [f"uniform {_string(uniform.name)}: {uniform.dtype}" for uniform in shader.uniforms]
     options = printer.options(
         threads=shader.threads, addressed=shader.addressed, subgroup_width=shader.subgroup_width, notes=shader.notes
@@ -58,14 +61,21 @@ def _document(title: str, declarations: Iterable[str], body: Iterable[str]) -> s
 
 
 class _Printer:
+    """Writes the nodes of one function or shader, and numbers their labels in the order in which they appear."""
+
     def __init__(self, body: Block, positions: bool) -> None:
         self.axes: dict[Axis, None] = {}
+        """The axes that have been mentioned so far, as an ordered set. The function must declare them."""
         self._positions = positions
         self._numbers: dict[str, dict[object, int]] = {"%": {}, "@": {}}
-        self._used = {arg for node in walk(body) for arg in (*node.args, *(node.block.results if node.block else ()))}
-        self._used.update(body.results)
+        self._used = set(body.results)
+        for node in walk(body):
+            self._used.update(node.args)
+            if node.block:
+                self._used.update(node.block.results)
 
     def label(self, thing: Node | Tensor | Buffer | Axis) -> str:
+        """The label of a thing, such as `%total.3`, `@x.0` or `$r.1`."""
         if isinstance(thing, Axis):
             self.axes[thing] = None
             sigil, number = "$", thing.number
@@ -75,6 +85,7 @@ class _Printer:
         return f"{sigil}{_name(thing.name)}.{number}" if thing.name else f"{sigil}{number}"
 
     def block(self, block: Block, indent: str) -> Iterator[str]:
+        """The lines of a block."""
         for node in (*block.params, *block.nodes):
             label = f"{self.label(node)} = " if node.type or node.name or node in self._used else ""
             line = f"{indent}{label}{node.op}({', '.join([*map(self.label, node.args), *self._attrs(node.attrs)])})"
@@ -88,11 +99,12 @@ class _Printer:
             yield f"{indent}-> {', '.join(map(self.label, block.results))}"
 
     def options(self, **options: Any) -> str:
-        """Those that are empty, false or None are left out."""
+        """A bracketed list of options, without those that are empty, false or None."""
         given = self._attrs({key: value for key, value in options.items() if value or type(value) is int})
         return f" ({', '.join(given)})" if given else ""
 
     def position(self, at: Source | None) -> str:
+        """The text for a source position, or nothing unless positions were asked for."""
         if not (at and self._positions):
             return ""
         return f" ^{_string(at.file)}:{at.line}:{at.start}:{at.stop} {_string(at.text)}"
@@ -111,17 +123,21 @@ class _Printer:
             case str():
                 return _string(value)
             case float():
-                return "-" * (math.copysign(1, value) < 0) + repr(abs(float(value)))
+                # `repr` alone would drop the sign of a NaN.
+                sign = "-" if math.copysign(1, value) < 0 else ""
+                return sign + repr(abs(float(value)))
             case bool() | None:
                 return str(value).lower()
         return str(value)
 
 
 def _string(text: str) -> str:
+    """A JSON string, escaped to ASCII only if it holds something unprintable."""
     return json.dumps(text, ensure_ascii=not text.isprintable())
 
 
 def _name(name: str) -> str:
+    """A name as it is, or quoted if the grammar would not take it."""
     return name if re.fullmatch(PLAIN_NAME, name) else _string(name)
 
 
@@ -132,17 +148,12 @@ def _type(type: Type) -> str:
 
 
 def _expr(expr: Expr) -> str:
-    terms = [(coefficient, [_atom(atom) for atom in monomial]) for monomial, coefficient in expr.terms]
-    terms += [(expr.constant, [])] if expr.constant or not terms else []
-    text = "".join(
-        (" - " if c < 0 else " + ") + " * ".join(factors if factors and abs(c) == 1 else [str(abs(c)), *factors])
-        for c, factors in terms
-    )
-    return text[3:] if text[1] == "+" else "-" + text[3:]
+    return expr.format(_atom)
 
 
 def _atom(atom: Atom) -> str:
     if atom.operator is None:
-        return _name(atom.text) + ("" if (atom.low, atom.high) == (0, INT_MAX) else f"[{atom.low}:{atom.high}]")
+        has_default_range = (atom.low, atom.high) == (0, INT_MAX)
+        return _name(atom.text) if has_default_range else f"{_name(atom.text)}[{atom.low}:{atom.high}]"
     function = {"//": "div", "%": "mod"}.get(atom.operator, atom.operator)
     return f"{function}({', '.join(map(_expr, atom.operands))})"
