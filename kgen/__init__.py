@@ -11,16 +11,25 @@ from kgen.arrays.decorator import kernel
 from kgen.arrays.deferred import eval
 from kgen.arrays.kernels import Kernel
 from kgen.arrays.methods import library as _library
-from kgen.errors import BoundsError, CompileError, DeviceError, Error, PrecisionWarning, ShapeError
+from kgen.errors import (
+    ArgumentError,
+    BoundsError,
+    CompileError,
+    DeviceError,
+    Error,
+    GradientError,
+    PrecisionWarning,
+    ShapeError,
+)
 from kgen.language import *  # noqa: F403
 from kgen.runtime.device import Device
 from kgen.runtime.discovery import best_device, device
 
 __version__ = "0.1.0"
 __all__ = [
-    "Array", "BoundsError", "CompileError", "Device", "DeviceError", "Error", "Kernel", "PrecisionWarning", "Program",
-    "ShapeError", "asarray", "best_device", "capture", "compile", "device", "eval", "from_wgpu", "kernel",
-    "load", "load_program", "no_grad", "profile", "save",
+    "ArgumentError", "Array", "BoundsError", "CompileError", "Device", "DeviceError", "Error", "GradientError",
+    "Kernel", "PrecisionWarning", "Program", "ShapeError", "asarray", "best_device", "capture", "compile", "device",
+    "eval", "from_wgpu", "kernel", "load", "load_program", "no_grad", "profile", "save",
 ]  # fmt: skip
 __all__ += _language.__all__
 

@@ -19,7 +19,7 @@ import numpy as np
 from kgen.arrays import conversion
 from kgen.arrays.array import Array, asarray
 from kgen.arrays.conversion import Host
-from kgen.errors import Error
+from kgen.errors import ArgumentError, Error
 from kgen.runtime.device import Device
 
 Path = str | os.PathLike[str]
@@ -45,7 +45,9 @@ def save(path: Path, state: Any) -> None:
     A tensor's name is the keys that lead to it, joined by dots. So PyTorch reads a model's `state_dict` as its own.
     """
     if not isinstance(path, str | os.PathLike):
-        raise Error(f"the path comes first, and is not a {type(path).__name__}", remedy="Write kg.save(path, state).")
+        raise ArgumentError(
+            f"the path comes first, and is not a {type(path).__name__}", remedy="Write kg.save(path, state)."
+        )
     library = _safetensors()
     tensors: dict[str, Host] = {}
     metadata = {_VERSION_KEY: str(_VERSION), _TREE_KEY: json.dumps(_described(state, (), tensors))}

@@ -53,5 +53,36 @@ class DeviceError(Error):
     """The device is missing, lost, out of memory or short of a feature."""
 
 
+class ArgumentError(Error):
+    """An option has a value or a type that is not allowed.
+
+    kgen raises one of the three subclasses below, so that a handler for the step that failed catches it too.
+    """
+
+
+class CallArgumentError(ArgumentError, ShapeError):
+    """A bad option in a call of an op, a layer, an optimiser or a kernel."""
+
+
+class CompileArgumentError(ArgumentError, CompileError):
+    """A bad option of `kg.kernel`, `kg.capture` or `kg.compile`."""
+
+
+class DeviceArgumentError(ArgumentError, DeviceError):
+    """A bad option in the choice of a device."""
+
+
+class GradientError(Error):
+    """A gradient cannot be computed, or would be lost or stale. kgen raises one of the two subclasses below."""
+
+
+class CallGradientError(GradientError, ShapeError):
+    """The cause is how arrays were used, such as a write to one that the backward pass needs."""
+
+
+class CompileGradientError(GradientError, CompileError):
+    """The cause is a kernel or a function that has no gradient."""
+
+
 class PrecisionWarning(UserWarning):
     """A 64-bit argument was narrowed to 32 bits."""

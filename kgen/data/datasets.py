@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kgen.arrays.conversion import as_host
-from kgen.errors import ShapeError
+from kgen.errors import CallArgumentError, ShapeError
 from kgen.ops.arguments import NUMBERS, integer
 
 Indices = NDArray[np.intp]
@@ -89,7 +89,7 @@ def split(dataset: Dataset, lengths: Sequence[float], seed: int = 0) -> list[Dat
     """Deals the samples at random into parts. `lengths` are counts that add up to all, or shares that add up to 1."""
     total = len(dataset)
     if not isinstance(lengths, Sequence) or not all(isinstance(n, NUMBERS) and n >= 0 for n in lengths):
-        raise ShapeError(f"lengths must be a list of counts or shares, such as [0.8, 0.2], not {lengths!r}")
+        raise CallArgumentError(f"lengths must be a list of counts or shares, such as [0.8, 0.2], not {lengths!r}")
     if sum(lengths) == total and all(isinstance(n, int | np.integer) for n in lengths):
         counts = [int(n) for n in lengths]
     elif math.isclose(sum(lengths), 1):
@@ -98,6 +98,6 @@ def split(dataset: Dataset, lengths: Sequence[float], seed: int = 0) -> list[Dat
         for turn in range(total - sum(counts)):
             counts[sharing[turn % len(sharing)]] += 1
     else:
-        raise ShapeError(f"lengths add up to {sum(lengths)}, which is neither 1 nor the {total} samples")
+        raise CallArgumentError(f"lengths add up to {sum(lengths)}, which is neither 1 nor the {total} samples")
     order = np.random.default_rng(integer(seed, "seed", 0)).permutation(total)
     return [_Subset(dataset, part) for part in np.split(order, np.cumsum(counts)[:-1])]

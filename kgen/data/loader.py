@@ -8,7 +8,7 @@ import numpy as np
 import kgen as kg
 from kgen.data.datasets import Dataset, Indices, batch_of
 from kgen.data.transforms import batch_generator
-from kgen.errors import ShapeError
+from kgen.errors import CallArgumentError, ShapeError
 from kgen.ops.arguments import integer
 from kgen.ops.creation import Place
 from kgen.ops.random import next_stream
@@ -31,7 +31,7 @@ class DataLoader:
         device: Place = None,
     ) -> None:
         if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
-            raise ShapeError(f"a dataset needs __len__ and __getitem__, which a {type(dataset).__name__} lacks")
+            raise CallArgumentError(f"a dataset needs __len__ and __getitem__, which a {type(dataset).__name__} lacks")
         self.dataset, self.batch_size = dataset, integer(batch_size, "batch_size", 1)
         self.shuffle, self.drop_last, self.device = bool(shuffle), bool(drop_last), device
         drawn = seed if seed is not None else np.random.SeedSequence(next_stream()).generate_state(1, np.uint64)[0]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from kgen.arrays.conversion import Host, as_host
-from kgen.errors import ShapeError
+from kgen.errors import CallArgumentError, ShapeError
 from kgen.ops.arguments import integers, number
 from kgen.ops.random import next_stream
 
@@ -53,11 +53,11 @@ class RandomCrop:
     ) -> None:
         sizes, margins = integers(size, "size"), integers(0 if padding is None else padding, "padding")
         if len(sizes) not in (1, 2) or min(sizes) < 1:
-            raise ShapeError(f"size must be one or two positive integers, not {size}")
+            raise CallArgumentError(f"size must be one or two positive integers, not {size}")
         if len(margins) not in (1, 2, 4) or min(margins) < 0:
-            raise ShapeError(f"padding must be one, two or four integers of at least 0, not {padding}")
+            raise CallArgumentError(f"padding must be one, two or four integers of at least 0, not {padding}")
         if padding_mode not in _PADDING_MODES:
-            raise ShapeError(f"padding_mode must be one of {', '.join(_PADDING_MODES)}, not {padding_mode!r}")
+            raise CallArgumentError(f"padding_mode must be one of {', '.join(_PADDING_MODES)}, not {padding_mode!r}")
         self.size, self.padding = (sizes * 2)[:2], (margins * 4)[:4]
         self._how: dict[str, Any] = {"mode": padding_mode}
         if padding_mode == "constant":
@@ -79,7 +79,7 @@ class RandomHorizontalFlip:
     def __init__(self, p: float = 0.5) -> None:
         self.p = number(p, "p")
         if not 0 <= self.p <= 1:
-            raise ShapeError(f"p must be from 0 to 1, not {p}")
+            raise CallArgumentError(f"p must be from 0 to 1, not {p}")
 
     def __call__(self, image: Any) -> Host:
         plain = _image(image, self)

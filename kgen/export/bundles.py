@@ -11,7 +11,7 @@ from typing import Any
 
 from kgen.codegen import glsl, naga, spirv, wgsl
 from kgen.codegen.manifest import FORMAT, VERSION, Json
-from kgen.errors import CompileError
+from kgen.errors import CompileArgumentError
 from kgen.export import EXTENSIONS
 from kgen.export.machines import variants_of
 from kgen.export.subjects import Subject
@@ -46,9 +46,9 @@ def build(
     variants: Sequence[str],
 ) -> Bundle:
     if not (isinstance(name, str) and name.isprintable() and FILE_NAME.fullmatch(name)):
-        raise CompileError(f"{name!r} cannot be the name of a file", remedy="Give kg.compile a plain `name`.")
+        raise CompileArgumentError(f"{name!r} cannot be the name of a file", remedy="Give kg.compile a plain `name`.")
     if len(name.encode()) > _LONGEST_NAME_BYTES:
-        raise CompileError(f"the name {name[:20]}... is too long for a file", remedy="Give it a shorter one.")
+        raise CompileArgumentError(f"the name {name[:20]}... is too long for a file", remedy="Give it a shorter one.")
     files: dict[str | bytes, str] = {}
     kept: list[tuple[dict[str, int], dict[str, Json]]] = []
     baseline_plans: list[Plan] = []

@@ -8,7 +8,7 @@ from typing import Any
 
 from kgen.arrays.autograd.calls import derive
 from kgen.arrays.kernels import Kernel
-from kgen.errors import CompileError
+from kgen.errors import CompileError, CompileGradientError
 from kgen.export.recording import RecordedSubject
 from kgen.export.subjects import KernelSubject, Signature, Subject
 from kgen.ir.index import Expr, variable
@@ -22,7 +22,9 @@ def backward_subject(
     """A derived one takes the kernel's arguments, then a gradient for each float result. A rule takes its own."""
     if not isinstance(kernel, Kernel):
         name = getattr(kernel, "__name__", "this")
-        raise CompileError(f"{name} is no kernel, so it has no backward kernel", remedy="Put @kg.kernel above it.")
+        raise CompileGradientError(
+            f"{name} is no kernel, so it has no backward kernel", remedy="Put @kg.kernel above it."
+        )
     subject = KernelSubject(kernel, signature, constants, typical)
     function, given = subject._function, subject.signature
     extents = dict(given.typical)

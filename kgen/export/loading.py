@@ -16,7 +16,7 @@ from kgen.arrays.copies import assign
 from kgen.arrays.kernels import Kernel
 from kgen.codegen.manifest import Json
 from kgen.compiler.frontend import Trace
-from kgen.errors import CompileError, DeviceError, ShapeError
+from kgen.errors import CompileError, CompileGradientError, DeviceError, ShapeError
 from kgen.export.reading import Variant, read_bundle
 from kgen.ir.plan import FAULT_BASE
 from kgen.ir.pointwise import evaluate_host
@@ -54,7 +54,7 @@ class LoadedProgram:
         given = [*args, *(named[name] for name in names[len(args) :])]
         if is_recorded(given):
             message = f"{self.name} is a loaded program, which has no gradient"
-            raise CompileError(message, remedy="Call it under kg.no_grad(), or on detached arrays.")
+            raise CompileGradientError(message, remedy="Call it under kg.no_grad(), or on detached arrays.")
         for name, arg in zip(names, given, strict=True):
             if isinstance(arg, Array) and arg.device._link is not self.device._link:
                 message = f"{name} is on {arg.device.name}, but {self.name} is loaded on {self.device.name}"

@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 
-from kgen.errors import CompileError
+from kgen.errors import CompileArgumentError, CompileError
 from kgen.ir.target import PROFILES, Target
 from kgen.runtime.discovery import current_device
 
@@ -20,7 +20,9 @@ _SUBGROUP_WIDTHS = {"subgroups32": 32, "subgroups": _NARROWEST_SUBGROUP}
 
 def machine_of(profile: str, target: str, features: Sequence[str]) -> Target:
     if unknown := [feature for feature in features if feature not in FEATURES]:
-        raise CompileError(f"there is no feature {unknown[0]!r}", remedy=f"The features are {', '.join(FEATURES)}.")
+        raise CompileArgumentError(
+            f"there is no feature {unknown[0]!r}", remedy=f"The features are {', '.join(FEATURES)}."
+        )
     if profile == "device":
         machine = current_device()._target
         if machine is None:
@@ -34,7 +36,9 @@ def machine_of(profile: str, target: str, features: Sequence[str]) -> Target:
     elif isinstance(profile, str) and profile in PROFILES:
         machine = PROFILES[profile]
     else:
-        raise CompileError(f"there is no profile {profile!r}", remedy=f"They are {', '.join(PROFILES)} and device.")
+        raise CompileArgumentError(
+            f"there is no profile {profile!r}", remedy=f"They are {', '.join(PROFILES)} and device."
+        )
     width = machine.limits.subgroup_width or (_NARROWEST_SUBGROUP if "subgroups" in features else None)
     limits = dataclasses.replace(machine.limits, subgroup_width=width)
     return dataclasses.replace(machine, limits=limits, features=machine.features | set(features))
@@ -43,7 +47,9 @@ def machine_of(profile: str, target: str, features: Sequence[str]) -> Target:
 def variants_of(baseline: Target, wanted: Sequence[str]) -> Iterator[tuple[Target, int]]:
     """Each combination of the wanted variants, as a machine and a multiple. First the baseline, last the best."""
     if unknown := [variant for variant in wanted if variant not in VARIANTS]:
-        raise CompileError(f"there is no variant {unknown[0]!r}", remedy=f"The variants are {', '.join(VARIANTS)}.")
+        raise CompileArgumentError(
+            f"there is no variant {unknown[0]!r}", remedy=f"The variants are {', '.join(VARIANTS)}."
+        )
     multiples = sorted({1, *(_MULTIPLES.get(variant, 1) for variant in wanted)})
     widths = sorted({0, *(_SUBGROUP_WIDTHS.get(variant, 0) for variant in wanted)})
     for multiple, width, has_f16 in itertools.product(multiples, widths, sorted({False, "f16" in wanted})):

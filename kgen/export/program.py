@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kgen.arrays.kernels import Kernel
-from kgen.errors import CompileError
+from kgen.errors import CompileArgumentError, CompileError
 from kgen.export import EXTENSIONS, HOSTS
 from kgen.runtime.device import Device
 
@@ -69,7 +69,7 @@ class Program:
         from kgen.export.javascript import javascript_files
 
         if host is not None and host not in HOSTS:
-            raise CompileError(f"there is no host {host!r}", remedy=f"The hosts are: {', '.join(HOSTS)}.")
+            raise CompileArgumentError(f"there is no host {host!r}", remedy=f"The hosts are: {', '.join(HOSTS)}.")
         hosted = javascript_files(self.manifest, self._bundle.shaders) if host else {}
         for path in (Path(directory, name) for name in hosted):
             if path.is_file() and _JAVASCRIPT_MARK not in path.read_bytes()[:100]:
@@ -113,7 +113,7 @@ def compile(
     from kgen.export.subjects import KernelSubject, Subject
 
     if not isinstance(target, str) or target not in EXTENSIONS:
-        raise CompileError(f"there is no target {target!r}", remedy=f"The targets are {', '.join(EXTENSIONS)}.")
+        raise CompileArgumentError(f"there is no target {target!r}", remedy=f"The targets are {', '.join(EXTENSIONS)}.")
     constants = dict(constants or {})
     machine = machine_of(profile, target, _listed(features))
     subject: Subject

@@ -17,7 +17,7 @@ from kgen.arrays.copies import assign
 from kgen.arrays.kernels import Kernel, _check_written, _separated
 from kgen.codegen.manifest import Json, constant, describe_plan, expression
 from kgen.compiler.frontend import ScalarArgument, TensorArgument, trace
-from kgen.errors import CompileError, Error
+from kgen.errors import CompileArgumentError, CompileError, Error
 from kgen.export.joining import Part, join
 from kgen.export.subjects import Signature, Subject, plan_for, scalar_argument
 from kgen.ir.index import INT_MAX, INT_MIN, Expr, at_most, maximum, variable
@@ -95,12 +95,12 @@ class RecordedSubject(Subject):
         self, function: Callable[..., Any], text: str | None, constants: Mapping[str, Any], typical: Mapping[str, int]
     ) -> None:
         if not callable(function):
-            raise CompileError(f"kg.compile takes a kernel or a function, not a {type(function).__name__}")
+            raise CompileArgumentError(f"kg.compile takes a kernel or a function, not a {type(function).__name__}")
         self.name = getattr(function, "__name__", type(function).__name__).strip("<>")
         self.doc, self.uses, self.written = inspect.getdoc(function) or "", [], frozenset()
         if text is None:
             remedy = 'Give one, such as "f32[M, K], f32[K, N]". If it is a kernel, put @kg.kernel above it.'
-            raise CompileError(f"{self.name} is no kernel, so it needs a signature", remedy=remedy)
+            raise CompileArgumentError(f"{self.name} is no kernel, so it needs a signature", remedy=remedy)
         parameters = parse_signature(text)
         if getattr(function, "takes_list", False):
             function = _listing(function)

@@ -13,7 +13,7 @@ from kgen.arrays.kernels import Kernel
 from kgen.codegen.manifest import Json, describe_argument, describe_plan
 from kgen.compiler.frontend import ScalarArgument, TensorArgument, infer_arguments, trace
 from kgen.compiler.pipeline import compile_plan
-from kgen.errors import CompileError
+from kgen.errors import CompileArgumentError, CompileError
 from kgen.ir.index import Expr, variable
 from kgen.ir.nodes import Block, Node, walk
 from kgen.ir.plan import MAX_ELEMENTS, Fact, Facts, Plan
@@ -45,9 +45,13 @@ class Signature:
         for dim, extent in typical.items():
             if dim not in self.symbols:
                 known = ", ".join(self.symbols) or "none"
-                raise CompileError(f"the signature has no extent {dim}", remedy=f"Its named extents are: {known}.")
+                raise CompileArgumentError(
+                    f"the signature has no extent {dim}", remedy=f"Its named extents are: {known}."
+                )
             if type(extent) is not int or not 0 < extent <= MAX_ELEMENTS:
-                raise CompileError(f"the typical {dim} must be an integer from 1 to {MAX_ELEMENTS}, not {extent!r}")
+                raise CompileArgumentError(
+                    f"the typical {dim} must be an integer from 1 to {MAX_ELEMENTS}, not {extent!r}"
+                )
         self._guessed = [dim for dim in self.symbols if dim not in typical]
         self.typical = self._guess_extents(typical) | dict(typical)
 

@@ -6,7 +6,7 @@ import functools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from kgen.errors import CompileError, Source
+from kgen.errors import CompileArgumentError, CompileError, Source
 from kgen.ir.index import INT_MAX
 from kgen.ir.types import DTYPES, DType
 
@@ -46,7 +46,7 @@ def parse_signature(text: str) -> list[Parameter]:
     from lark import UnexpectedInput, UnexpectedToken
 
     if not isinstance(text, str):
-        raise CompileError(f"a signature is a string, not {type(text).__name__}", remedy=_EXAMPLE)
+        raise CompileArgumentError(f"a signature is a string, not {type(text).__name__}", remedy=_EXAMPLE)
     line = "".join(" " if c.isspace() else c for c in text)
 
     def error(message: str, start: int, length: int, remedy: str = _EXAMPLE) -> CompileError:

@@ -5,7 +5,7 @@ from typing import Any
 
 import kgen as kg
 from kgen import ops
-from kgen.errors import ShapeError
+from kgen.errors import CallArgumentError
 from kgen.nn import initial
 from kgen.nn.module import Module
 from kgen.ops.arguments import Data, axis_of, integer, number
@@ -14,7 +14,7 @@ from kgen.ops.creation import Place
 
 def probability(value: Any, name: str) -> float:
     if not 0 <= number(value, name) <= 1:
-        raise ShapeError(f"{name} must be from 0 to 1, not {value}")
+        raise CallArgumentError(f"{name} must be from 0 to 1, not {value}")
     return float(value)
 
 
@@ -52,7 +52,7 @@ class Embedding(Module):
         weight = ops.random.normal(size=shape, dtype=dtype, device=device)
         if padding_idx is not None:
             if not -num_embeddings <= integer(padding_idx, "padding_idx") < num_embeddings:
-                raise ShapeError(f"padding_idx is {padding_idx}, and there are {num_embeddings} embeddings")
+                raise CallArgumentError(f"padding_idx is {padding_idx}, and there are {num_embeddings} embeddings")
             self.padding_idx = padding_idx % num_embeddings
             weight[self.padding_idx] = 0.0
         self.weight = initial.trained(weight)
@@ -84,7 +84,7 @@ class Flatten(Module):
     def forward(self, x: Data) -> Any:
         first, last = axis_of(self.start_dim, x.ndim, "start_dim"), axis_of(self.end_dim, x.ndim, "end_dim")
         if first > last:
-            raise ShapeError(f"start_dim is {self.start_dim}, which comes after end_dim, {self.end_dim}")
+            raise CallArgumentError(f"start_dim is {self.start_dim}, which comes after end_dim, {self.end_dim}")
         return x.reshape(*x.shape[:first], math.prod(x.shape[first : last + 1]), *x.shape[last + 1 :])
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import kgen as kg
 from kgen.arrays import conversion
 from kgen.arrays.array import Array, is_parameter, parameter_like
-from kgen.errors import ShapeError
+from kgen.errors import CallArgumentError, ShapeError
 from kgen.ir.types import DType
 from kgen.ops.arguments import as_dtype
 from kgen.ops.creation import Place
@@ -139,7 +139,7 @@ class Module:
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Mismatch:
         """Copies arrays of any kind into the module's own. If they do not fit, nothing is changed."""
         if not isinstance(state_dict, Mapping):
-            raise ShapeError(f"the state of a module is a dict of arrays, not a {type(state_dict).__name__}")
+            raise CallArgumentError(f"the state of a module is a dict of arrays, not a {type(state_dict).__name__}")
         own = self.state_dict()
         found = Mismatch([key for key in own if key not in state_dict], [key for key in state_dict if key not in own])
         problems = [f"{what}: {', '.join(map(str, keys))}" for what, keys in found._asdict().items() if keys and strict]
@@ -188,7 +188,7 @@ class Module:
         place = None if device is None else discovery.device(device)
         floats = None if dtype is None else as_dtype(dtype)
         if floats and floats.kind != "f":
-            raise ShapeError(f"the parameters of a module are floats, and cannot become {floats}")
+            raise CallArgumentError(f"the parameters of a module are floats, and cannot become {floats}")
         members = list(self._members(_PARAMETER, _BUFFER, _TRANSIENT))
         for member in members:
             if isinstance(member.holder, tuple):
@@ -228,7 +228,7 @@ class Sequential(Module):
 
     def _add(self, name: str, module: object) -> None:
         if not isinstance(module, Module):
-            raise ShapeError(f"Sequential takes modules, but its item {name} is a {type(module).__name__}")
+            raise CallArgumentError(f"Sequential takes modules, but its item {name} is a {type(module).__name__}")
         setattr(self, name, module)
 
     def append(self, module: Module) -> Self:

@@ -7,7 +7,7 @@ from typing import Any
 import kgen as kg
 from kgen import ops
 from kgen.arrays.array import Array
-from kgen.errors import ShapeError
+from kgen.errors import CallArgumentError, ShapeError
 from kgen.nn import initial
 from kgen.nn.module import Module
 from kgen.ops.arguments import Data, as_shape, integer
@@ -79,7 +79,7 @@ def _over_last(norm: Callable[..., Any], shape: Shape, x: Data, *affine: Array |
 
 def _normalized_shape(value: Any) -> Shape:
     if not (shape := as_shape(value, "normalized_shape")):
-        raise ShapeError("normalized_shape needs at least one dimension")
+        raise CallArgumentError("normalized_shape needs at least one dimension")
     return shape
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import kgen as kg
 from kgen import ops
 from kgen.arrays.array import Array
-from kgen.errors import ShapeError
+from kgen.errors import CallArgumentError, ShapeError
 from kgen.nn import initial
 from kgen.nn.layers import Dropout, Linear, probability
 from kgen.nn.module import Module
@@ -58,7 +58,7 @@ class MultiheadAttention(Module):
     ) -> None:
         self.embed_dim, self.num_heads = integer(embed_dim, "embed_dim", 1), integer(num_heads, "num_heads", 1)
         if embed_dim % num_heads:
-            raise ShapeError(f"{num_heads} heads do not divide an embed_dim of {embed_dim}")
+            raise CallArgumentError(f"{num_heads} heads do not divide an embed_dim of {embed_dim}")
         self.head_dim, self.dropout = embed_dim // num_heads, probability(dropout, "dropout")
         self.add_zero_attn, self.batch_first = add_zero_attn, batch_first
         self.kdim = embed_dim if kdim is None else integer(kdim, "kdim", 1)
@@ -211,7 +211,7 @@ class TransformerEncoderLayer(Module):
         dtype: Any = None,
     ) -> None:
         if not callable(activation) and activation not in ("relu", "gelu"):
-            raise ShapeError(f'activation must be "relu", "gelu" or a function, not {activation!r}')
+            raise CallArgumentError(f'activation must be "relu", "gelu" or a function, not {activation!r}')
         shared: dict[str, Any] = {"bias": bias, "device": device, "dtype": dtype}
         self.self_attn = MultiheadAttention(d_model, nhead, dropout, batch_first=batch_first, **shared)
         self.linear1 = Linear(d_model, dim_feedforward, **shared)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from kgen import ops
-from kgen.errors import ShapeError
+from kgen.errors import CallArgumentError
 from kgen.nn import initial
 from kgen.nn.module import Module
 from kgen.ops.arguments import Data, integer, integers
@@ -19,7 +19,7 @@ _PAD_MODES = {"zeros": None, "reflect": "reflect", "replicate": "edge", "circula
 def _each(value: Sizes, rank: int, name: str, least: int) -> tuple[int, ...]:
     sizes = integers(value, name)
     if len(sizes) not in (1, rank) or min(sizes) < least:
-        raise ShapeError(f"{name} must be one or {rank} integers of at least {least}, not {value}")
+        raise CallArgumentError(f"{name} must be one or {rank} integers of at least {least}, not {value}")
     return (sizes * rank)[:rank]
 
 
@@ -54,11 +54,13 @@ class _Convolution(Module):
         self.padding = padding if isinstance(padding, str) else _each(padding, self._rank, "padding", 0)
         self.groups, self.padding_mode = integer(groups, "groups", 1), padding_mode
         if in_channels % groups or out_channels % groups:
-            raise ShapeError(f"{groups} groups do not divide both {in_channels} and {out_channels} channels")
+            raise CallArgumentError(f"{groups} groups do not divide both {in_channels} and {out_channels} channels")
         if isinstance(padding, str) and padding != "valid" and (padding != "same" or max(self.stride) > 1):
-            raise ShapeError(f'padding is {padding!r}, and must be numbers, "valid", or with a stride of 1 "same"')
+            raise CallArgumentError(
+                f'padding is {padding!r}, and must be numbers, "valid", or with a stride of 1 "same"'
+            )
         if padding_mode not in _PAD_MODES:
-            raise ShapeError(f"padding_mode must be one of {', '.join(_PAD_MODES)}, not {padding_mode!r}")
+            raise CallArgumentError(f"padding_mode must be one of {', '.join(_PAD_MODES)}, not {padding_mode!r}")
         shape = (in_channels // groups, *self.kernel_size)
         self.weight = initial.uniform((out_channels, *shape), math.prod(shape), device, dtype)
         self.bias = initial.uniform((out_channels,), math.prod(shape), device, dtype) if bias else None

@@ -13,7 +13,7 @@ import numpy as np
 
 from kgen.arrays import conversion
 from kgen.arrays.array import Array, upload
-from kgen.errors import BoundsError, DeviceError, Error, ShapeError
+from kgen.errors import BoundsError, CallArgumentError, DeviceError, Error, ShapeError
 from kgen.ir.types import i32
 from kgen.ops.keywords import call_translated, fits
 from kgen.runtime import discovery
@@ -110,7 +110,7 @@ def _call_with_uploads(function: Callable[..., Any], bound: inspect.BoundArgumen
     several = {name for name in given if _holds_several(parameters[name], roles[name])}
     for name in several:
         if not isinstance(given[name], list | tuple | Array | np.ndarray):
-            raise ShapeError(f"{name} must be a list of arrays, not a {type(given[name]).__name__}")
+            raise CallArgumentError(f"{name} must be a list of arrays, not a {type(given[name]).__name__}")
         given[name] = tuple(given[name])
     every = [item for name, value in given.items() for item in (value if name in several else [value])]
 
@@ -177,15 +177,15 @@ def integer(value: Any, name: str, least: int | None = None) -> int:
     try:
         number: int = as_integer(value)
     except TypeError:
-        raise ShapeError(f"{name} must be an integer, not {value!r}") from None
+        raise CallArgumentError(f"{name} must be an integer, not {value!r}") from None
     if least is not None and number < least:
-        raise ShapeError(f"{name} must be at least {least}, not {number}")
+        raise CallArgumentError(f"{name} must be at least {least}, not {number}")
     return number
 
 
 def number(value: Any, name: str) -> float:
     if not isinstance(value, NUMBERS):
-        raise ShapeError(f"{name} must be a number, not a {type(value).__name__}")
+        raise CallArgumentError(f"{name} must be a number, not a {type(value).__name__}")
     return float(value)
 
 
@@ -198,7 +198,7 @@ def integers(value: Any, name: str) -> tuple[int, ...]:
 def as_shape(value: Any, name: str = "shape") -> Shape:
     shape = integers(value, name)
     if any(extent < 0 for extent in shape):
-        raise ShapeError(f"{name} is {shape}, and no extent may be negative")
+        raise CallArgumentError(f"{name} is {shape}, and no extent may be negative")
     return shape
 
 
@@ -206,7 +206,7 @@ def axis_of(axis: Any, ndim: int, name: str = "axis") -> int:
     """`axis` counted from the front."""
     place = axis if type(axis) is int else integer(axis, name)
     if not -ndim <= place < ndim:
-        raise ShapeError(f"{name} {place} is out of range for an array of {ndim} dimension{'s' * (ndim != 1)}")
+        raise CallArgumentError(f"{name} {place} is out of range for an array of {ndim} dimension{'s' * (ndim != 1)}")
     return place % ndim
 
 
@@ -216,7 +216,7 @@ def axes_of(axis: Axes, ndim: int, name: str = "axis") -> tuple[int, ...]:
         return tuple(range(ndim))
     axes = tuple([axis_of(item, ndim, name) for item in integers(axis, name)])
     if len(set(axes)) < len(axes):
-        raise ShapeError(f"{name} {axis} names a dimension twice")
+        raise CallArgumentError(f"{name} {axis} names a dimension twice")
     return axes
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import kgen as kg
 from kgen.arrays.autograd.history import is_recorded
-from kgen.errors import ShapeError
+from kgen.errors import CallArgumentError, ShapeError
 from kgen.ops.arguments import Data, integer, number, op
 from kgen.ops.attention_gradients import attention_backward
 from kgen.ops.stretching import broadcast, stretched_to
@@ -191,12 +191,14 @@ def rope(
         raise ShapeError(f"x must be [..., length, width], not {x.shape}")
     if cos is None and sin is None:
         if not (base := number(base, "base")) > 0:
-            raise ShapeError(f"base must be positive, not {base}")
+            raise CallArgumentError(f"base must be positive, not {base}")
         return _rope(x, integer(offset, "offset"), math.log2(base), interleaved=bool(interleaved))
     if cos is None or sin is None or not cos.ndim:
-        raise ShapeError("cos and sin must both be given, as [..., length, pairs]")
+        raise CallArgumentError("cos and sin must both be given, as [..., length, pairs]")
     if offset:
-        raise ShapeError("offset has no meaning with tables", remedy="Slice them: cos[offset : offset + length].")
+        raise CallArgumentError(
+            "offset has no meaning with tables", remedy="Slice them: cos[offset : offset + length]."
+        )
     pairs = cos.shape[-1]
     stretched, whole = stretched_to(cos.shape, (*x.shape[:-1], pairs), "cos"), 2 * pairs == x.shape[-1]
     return _rope_by_tables(x, cos, sin, interleaved=bool(interleaved), stretched=stretched, whole=whole)

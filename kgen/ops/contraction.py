@@ -10,7 +10,7 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 import kgen as kg
-from kgen.errors import ShapeError
+from kgen.errors import CallArgumentError, ShapeError
 from kgen.ops.arguments import Data, op
 from kgen.runtime.layout import Shape, broadcasts
 from kgen.runtime.symbolic import is_unit
@@ -64,7 +64,7 @@ def _einsum(*operands: kg.Tensor, equation: str, path: Path = ((0, 1),)) -> kg.T
 def einsum(subscripts: str, *operands: Data, optimize: Any = True) -> Any:
     """NumPy's `einsum`. Operands are multiplied two at a time, the cheapest pair first, whatever `optimize` is."""
     if not isinstance(subscripts, str):
-        raise ShapeError(f'subscripts must be a string such as "ij,jk->ik", not a {type(subscripts).__name__}')
+        raise CallArgumentError(f'subscripts must be a string such as "ij,jk->ik", not a {type(subscripts).__name__}')
     return _einsum(*operands, **_constants(subscripts, *[x.shape for x in operands]))
 
 
@@ -94,7 +94,7 @@ def _parse(subscripts: str) -> tuple[list[str], str | None]:
         tree: Any = _parser().parse(subscripts)
     except lark.UnexpectedInput as error:
         remedy = 'Write letters and at most one ... for each operand, as in "...ij,...jk->...ik".'
-        raise ShapeError(f"{subscripts!r} cannot be read at column {error.column}", remedy=remedy) from None
+        raise CallArgumentError(f"{subscripts!r} cannot be read at column {error.column}", remedy=remedy) from None
     inputs, *result = tree.children
     return ["".join(term.children) for term in inputs.children], "".join(result[0].children) if result else None
 
@@ -110,16 +110,16 @@ def _spelled_out(subscripts: str, shapes: tuple[Shape, ...]) -> tuple[list[str],
             raise ShapeError(f"the term {term!r} does not fit operand {n}, whose shape is {shapes[n]}")
     spare = "".join(letter for letter in string.ascii_letters if letter not in subscripts)[: max(hidden)]
     if len(spare) < max(hidden):
-        raise ShapeError(f"{subscripts!r} stands for more than {len(string.ascii_letters)} dimensions")
+        raise CallArgumentError(f"{subscripts!r} stands for more than {len(string.ascii_letters)} dimensions")
     counts = Counter("".join(terms).replace(".", ""))
     if result is None:
         result = "..." + "".join(sorted(letter for letter, count in counts.items() if count == 1))
     if spare and "..." not in result:
-        raise ShapeError(f"the result of {subscripts!r} lacks the ... that an operand has")
+        raise CallArgumentError(f"the result of {subscripts!r} lacks the ... that an operand has")
     for letter in result.replace(".", ""):
         if letter not in counts or result.count(letter) > 1:
             problem = "twice" if letter in counts else "and no operand does"
-            raise ShapeError(f"the result of {subscripts!r} has the letter {letter} {problem}")
+            raise CallArgumentError(f"the result of {subscripts!r} has the letter {letter} {problem}")
     terms = [term.replace("...", spare[len(spare) - count :]) for term, count in zip(terms, hidden, strict=True)]
     return terms, result.replace("...", spare)
 

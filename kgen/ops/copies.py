@@ -8,7 +8,7 @@ import numpy as np
 
 import kgen as kg
 from kgen.arrays.array import Array, allocate, view
-from kgen.errors import ShapeError
+from kgen.errors import CallArgumentError, ShapeError
 from kgen.ir.types import DTYPES, DType
 from kgen.ops.arguments import NUMBERS, Data, as_dtype, axis_of, integer, op
 from kgen.ops.creation import fitted
@@ -61,7 +61,7 @@ def _stretch(x: Array, axis: int, start: int, length: int) -> Array:
 def concatenate(arrays: Sequence[Data], axis: int | None = 0, *, dtype: Any = None) -> Any:
     """Joins arrays along a dimension that they have. With `axis=None`, they are flattened first."""
     if not arrays:
-        raise ShapeError("there must be at least one array")
+        raise CallArgumentError("there must be at least one array")
     if axis is None:
         arrays, axis = [x.ravel() for x in arrays], 0
     first = arrays[0]
@@ -124,9 +124,9 @@ def _pairs(given: Any, ndim: int, name: str) -> Any:
     try:
         pairs = np.broadcast_to(np.asarray(given), (ndim, 2))
     except ValueError:
-        raise ShapeError(f"{name} {given} does not give a pair for each of {ndim} dimensions") from None
+        raise CallArgumentError(f"{name} {given} does not give a pair for each of {ndim} dimensions") from None
     if pairs.dtype.kind not in "biuf":
-        raise ShapeError(f"{name} must hold numbers, and is {given!r}")
+        raise CallArgumentError(f"{name} must hold numbers, and is {given!r}")
     return pairs.tolist()
 
 
@@ -134,7 +134,7 @@ def _pairs(given: Any, ndim: int, name: str) -> Any:
 def pad(x: Data, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
     """`pad_width` and `constant_values` are each one number, a pair `(before, after)`, or a pair a dimension."""
     if mode not in _PAD_MODES:
-        raise ShapeError(f"there is no mode {mode!r}", remedy=f"The modes are {', '.join(_PAD_MODES)}.")
+        raise CallArgumentError(f"there is no mode {mode!r}", remedy=f"The modes are {', '.join(_PAD_MODES)}.")
     pairs = _pairs(pad_width, x.ndim, "pad_width")
     padded = tuple(d for d, pair in enumerate(pairs) if any(pair))
     widths = [integer(width, "pad_width", 0) for d in padded for width in pairs[d]]
@@ -144,7 +144,7 @@ def pad(x: Data, pad_width: Any, mode: str = "constant", *, constant_values: Any
         fill = fitted(constant_values, x.dtype, "constant_values")
         return _pad(x, fill, *widths, padded=padded, source=_PAD_MODES[mode])
     if mode != "constant":
-        raise ShapeError(f"mode {mode!r} takes no constant_values")
+        raise CallArgumentError(f"mode {mode!r} takes no constant_values")
     fills, out = _pairs(constant_values, x.ndim, "constant_values"), _pad(x, 0, *widths, padded=padded, source=None)
     # As in NumPy, a corner takes the fill of its last dimension.
     for d in padded:

@@ -8,7 +8,7 @@ import numpy as np
 import kgen as kg
 from kgen.arrays import conversion
 from kgen.arrays.array import Array, allocate
-from kgen.errors import ShapeError
+from kgen.errors import CallArgumentError
 from kgen.ir.types import DType, integer_range
 from kgen.ops.arguments import NUMBERS, Data, as_dtype, as_shape, integer, number, op, resident
 from kgen.ops.elementwise import assign
@@ -48,13 +48,13 @@ def fitted(value: Any, dtype: DType, name: str) -> Any:
     """A number to store as `dtype`. Refuses one that an integer type cannot hold, as NumPy does."""
     if isinstance(value, float) and dtype.kind in "iu":
         if not math.isfinite(value):
-            raise ShapeError(f"{name} is {value}, which does not fit {dtype}")
+            raise CallArgumentError(f"{name} is {value}, which does not fit {dtype}")
         # As a scalar of a kernel, it would be rounded to f32 first.
         value = int(value)
     if type(value) is int and dtype.kind in "iu":
         low, high = integer_range(dtype)
         if not low <= value <= high:
-            raise ShapeError(f"{name} is {value}, which does not fit {dtype}")
+            raise CallArgumentError(f"{name} is {value}, which does not fit {dtype}")
     return value
 
 
@@ -121,7 +121,7 @@ def arange(
     """`start, start + step, ...` up to but not including `stop`. One argument is the stop, and the start is 0."""
     start, stop = (0, start) if stop is None else (start, stop)
     if not all(math.isfinite(number(x, "a bound or step")) for x in (start, stop, step)) or not step:
-        raise ShapeError(f"there is no range from {start} to {stop} in steps of {step}")
+        raise CallArgumentError(f"there is no range from {start} to {stop} in steps of {step}")
     if dtype is None:
         dtype = kg.i32 if all(isinstance(x, int | np.integer) for x in (start, stop, step)) else kg.f32
     is_whole = start % 1 == step % 1 == 0

@@ -7,7 +7,7 @@ from typing import Any
 import kgen as kg
 from kgen.arrays.array import Array, allocate, view
 from kgen.arrays.autograd.history import is_recorded
-from kgen.errors import BoundsError, ShapeError
+from kgen.errors import BoundsError, CallArgumentError, ShapeError
 from kgen.ops.arguments import Data, axis_of, broadcast_shapes, op
 from kgen.ops.copies import astype
 from kgen.ops.elementwise import apply, assign
@@ -115,7 +115,7 @@ def take(x: Data, indices: Data, axis: int | None = None, *, mode: str = "raise"
     x, place = (x.ravel(), 0) if axis is None else (x, axis_of(axis, x.ndim))
     if mode != "raise":
         if mode not in _TAKE_MODES:
-            raise ShapeError(f"there is no mode {mode!r}", remedy="The modes are raise, wrap and clip.")
+            raise CallArgumentError(f"there is no mode {mode!r}", remedy="The modes are raise, wrap and clip.")
         indices = apply(_TAKE_MODES[mode], indices, x.shape[place])
     return gather(x, [indices], place)
 
@@ -244,7 +244,7 @@ def where(condition: Data, a: Data = None, b: Data = None) -> Any:
     """`a` where the condition holds, else `b`. With neither, `nonzero(condition)`."""
     if a is None or b is None:
         if a is not b:
-            raise ShapeError("give both of the values to choose from, or neither")
+            raise CallArgumentError("give both of the values to choose from, or neither")
         return nonzero(condition)
     check_numbers(a, b)
     return apply(kg.where, condition, a, b)

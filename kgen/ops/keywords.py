@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from kgen.arrays.array import Array
-from kgen.errors import ShapeError
+from kgen.errors import CallArgumentError, ShapeError
 from kgen.ir.types import DType
 
 _OTHER_NAMES = {
@@ -62,15 +62,15 @@ def call_translated(
     for keyword, value in keywords.items():
         name = own.get(keyword, keyword)
         if name in translated:
-            raise ShapeError(f"{name} is given twice", remedy=remedy)
+            raise CallArgumentError(f"{name} is given twice", remedy=remedy)
         if name in parameters:
             translated[name] = value
         elif name != "out" and not any(type(value) is type(x) and value == x for x in _DEFAULTS.get(name, ())):
-            raise ShapeError(f"the argument {name}= is not supported", remedy=remedy)
+            raise CallArgumentError(f"the argument {name}= is not supported", remedy=remedy)
     try:
         signature.bind(*args, **translated)
     except TypeError as error:
-        raise ShapeError(str(error), remedy=remedy) from None
+        raise CallArgumentError(str(error), remedy=remedy) from None
     result, out = op(*args, **translated), keywords.get("out")
     return result if out is None else _stored(result, out[0] if type(out) is tuple and len(out) == 1 else out)
 
@@ -86,10 +86,10 @@ def holds_kind(target: DType | np.dtype[Any], source: DType | np.dtype[Any]) -> 
 def _stored(result: Any, out: Any) -> Any:
     """A deferred result is computed straight into `out`. Any other is copied."""
     if not isinstance(result, Array | np.ndarray):
-        raise ShapeError("the argument out= is supported only where the result is one array")
+        raise CallArgumentError("the argument out= is supported only where the result is one array")
     if not isinstance(out, Array | type(result)):
         wanted = "a kg.Array, since the result is one" if isinstance(result, Array) else "an array"
-        raise ShapeError(f"out must be {wanted}, not a {type(out).__name__}")
+        raise CallArgumentError(f"out must be {wanted}, not a {type(out).__name__}")
     if result.shape != out.shape:
         raise ShapeError(f"a result of shape {result.shape} does not fit out, of shape {out.shape}")
     if not holds_kind(out.dtype, result.dtype):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import kgen as kg
-from kgen.errors import ShapeError
+from kgen.errors import CallArgumentError
 from kgen.ops.arguments import Data, integer, number, op
 from kgen.ops.normalising import float_type, log_shares
 from kgen.ops.stretching import broadcast, stretched_to, stretched_together
@@ -14,7 +14,7 @@ _REDUCTIONS = ("mean", "sum", "none")
 
 def _reduction(name: Any, known: tuple[str, ...] = _REDUCTIONS) -> str:
     if not isinstance(name, str) or name not in known:
-        raise ShapeError(f"reduction must be one of {', '.join(map(repr, known))}, not {name!r}")
+        raise CallArgumentError(f"reduction must be one of {', '.join(map(repr, known))}, not {name!r}")
     return name
 
 
@@ -67,7 +67,7 @@ def _huber(x: kg.Value, y: kg.Value, delta: float) -> kg.Value:
 def huber_loss(input: Data, target: Data, reduction: str = "mean", delta: float = 1.0) -> Any:
     """Half the squared difference up to `delta`, and linear beyond."""
     if not (delta := number(delta, "delta")) > 0:
-        raise ShapeError(f"delta must be positive, not {delta}")
+        raise CallArgumentError(f"delta must be positive, not {delta}")
     return _apply(_huber, input, target, _reduction(reduction), delta)
 
 
@@ -178,6 +178,6 @@ def cross_entropy(
 ) -> Any:
     """Of logits `[batch, classes, ...]`, against integer labels or against probabilities of the same shape."""
     if not 0 <= (smoothing := number(label_smoothing, "label_smoothing")) <= 1:
-        raise ShapeError(f"label_smoothing must be from 0 to 1, not {smoothing}")
+        raise CallArgumentError(f"label_smoothing must be from 0 to 1, not {smoothing}")
     arguments = (input, target, integer(ignore_index, "ignore_index"), smoothing, *(() if weight is None else [weight]))
     return _cross_entropy(*arguments, reduction=_reduction(reduction), smooths=smoothing > 0)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import kgen as kg
-from kgen.errors import ShapeError
+from kgen.errors import CallArgumentError, ShapeError
 from kgen.ops.arguments import Data, axis_of, number, op
 from kgen.ops.random import next_stream, unit_interval, word_at
 
@@ -151,7 +151,7 @@ def batch_norm(
     if x.ndim < 2:
         raise ShapeError(f"x must be [batch, channels, ...], not {x.shape}")
     if (running_mean is None) != (running_var is None) or (running_mean is None and not training):
-        raise ShapeError("running_mean and running_var must both be given; in training, both may be left out")
+        raise CallArgumentError("running_mean and running_var must both be given; in training, both may be left out")
     rest, weighted = (number(eps, "eps"), *_present(weight, bias)), weight is not None
     if not training:
         return _batch_norm(x, running_mean, running_var, *rest, weighted=weighted)
@@ -174,7 +174,7 @@ def _dropout(x: kg.Tensor, p: float, gain: float, *stream: int) -> kg.Tensor:
 def dropout(x: Data, p: float = 0.5, training: bool = True, *, seed: int | None = None, offset: int = 0) -> Any:
     """Zeros the elements that `random.bernoulli(p, x.shape)` would pick, and divides the rest by `1 - p`."""
     if not 0 <= (p := number(p, "p")) <= 1:
-        raise ShapeError(f"p must be from 0 to 1, not {p}")
+        raise CallArgumentError(f"p must be from 0 to 1, not {p}")
     if not training or p == 0:
         return x
     return _dropout(x, p, 1 / (1 - p) if p < 1 else 0.0, *next_stream(seed, offset))

@@ -10,7 +10,7 @@ import numpy as np
 
 import kgen as kg
 from kgen.arrays.array import Array
-from kgen.errors import ShapeError
+from kgen.errors import CallArgumentError, ShapeError
 from kgen.ir.types import integer_range
 from kgen.ops.arguments import Data, as_dtype, integer, number, op
 from kgen.ops.elementwise import Function, apply
@@ -218,7 +218,7 @@ def _gelu_by_tanh(x: Any) -> Any:
 def gelu(x: Data, approximate: str = "none") -> Any:
     """`x` times the normal distribution function at `x`. `approximate="tanh"` gives the usual approximation."""
     if approximate not in ("none", "tanh"):
-        raise ShapeError(f'approximate must be "none" or "tanh", not {approximate!r}')
+        raise CallArgumentError(f'approximate must be "none" or "tanh", not {approximate!r}')
     return apply(_gelu if approximate == "none" else _gelu_by_tanh, x)
 
 

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import kgen as kg
-from kgen.errors import ShapeError
+from kgen.errors import CallArgumentError
 from kgen.ops.arguments import Data, integer, op
 from kgen.ops.windows import Sizes, Window, for_each, position, sizes, stops, windows
 
@@ -109,7 +109,7 @@ def avg_pool2d(
 ) -> Any:
     """The mean of each window."""
     if divisor_override == 0:
-        raise ShapeError("divisor_override cannot be 0")
+        raise CallArgumentError("divisor_override cannot be 0")
     size = sizes(kernel_size, "kernel_size")
     return _avg_pool2d(
         x,

@@ -3,7 +3,7 @@
 from typing import Any
 
 import kgen as kg
-from kgen.errors import ShapeError
+from kgen.errors import CallArgumentError
 from kgen.ops.arguments import Data, op
 
 _BLOCK = 32
@@ -100,7 +100,7 @@ def _gguf_weight(blocks: kg.Tensor, rows: list[kg.Value], kind: str) -> tuple[kg
 def _format(kind: Any) -> str:
     name = getattr(kind, "name", kind)
     if not isinstance(name, str) or name.upper() not in _FORMATS:
-        raise ShapeError(f'kind must be "Q8_0" or "Q4_0", not {name!r}')
+        raise CallArgumentError(f'kind must be "Q8_0" or "Q4_0", not {name!r}')
     return name.upper()
 
 

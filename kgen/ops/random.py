@@ -10,7 +10,7 @@ from typing import Any
 
 import kgen as kg
 from kgen.arrays.array import Array
-from kgen.errors import CompileError, ShapeError
+from kgen.errors import CallArgumentError, CompileError
 from kgen.ops.arguments import NUMBERS, Data, as_shape, broadcast_shapes, integer, op, resident
 from kgen.ops.creation import Place, empty
 from kgen.ops.elementwise import Function, update
@@ -64,7 +64,7 @@ def _checked(value: int, name: str) -> int:
     if isinstance(value, int) and 0 <= value < 2**64:
         return value  # Unconverted, so that a captured function's scalar stays free to change.
     if integer(value, name, 0) >= 2**64:
-        raise ShapeError(f"{name} must be below 2**64, and is {value}")
+        raise CallArgumentError(f"{name} must be below 2**64, and is {value}")
     return int(value)
 
 
@@ -97,7 +97,7 @@ def next_stream(seed: int | None = None, offset: int = 0) -> Words:
     """The seed and the offset as four words, the low ones first. With no seed, those of the default stream."""
     if seed is None:
         if offset:
-            raise ShapeError("an offset needs a seed")
+            raise CallArgumentError("an offset needs a seed")
         if recorder.get():
             remedy = "Give it a seed, or pass the random numbers in as an argument."
             raise CompileError("a bundle has no default stream, and would repeat one draw", remedy=remedy)
@@ -183,7 +183,7 @@ def _fill(out: Array, given: list[Any], kernel: kg.Kernel, place: Function, stre
 def _float_output(size: Any, dtype: Any, device: Place, **parameters: Data) -> tuple[Array, list[Any]]:
     out, given = _output(size, dtype, device, **parameters)
     if out.dtype.kind != "f":
-        raise ShapeError(f"dtype must be a float type, not {out.dtype}")
+        raise CallArgumentError(f"dtype must be a float type, not {out.dtype}")
     return out, given
 
 
@@ -226,7 +226,7 @@ def normal(
     """Normal numbers with the mean `loc` and the standard deviation `scale`."""
     out, given = _float_output(size, dtype, device, loc=loc, scale=scale)
     if type(given[1]) is float and not given[1] >= 0:
-        raise ShapeError(f"scale must be at least 0, not {scale}")
+        raise CallArgumentError(f"scale must be at least 0, not {scale}")
     return _fill(out, given, _normal, _stretched, next_stream(seed, offset))
 
 
@@ -247,6 +247,6 @@ def bernoulli(
         update(_drawn, out, unit, chance)
         return out
     if not 0 <= chance <= 1:
-        raise ShapeError(f"p must be between 0 and 1, not {p}")
+        raise CallArgumentError(f"p must be between 0 and 1, not {p}")
     _bernoulli(out.ravel(), chance, *next_stream(seed, offset))
     return out

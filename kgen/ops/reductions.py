@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import kgen as kg
 from kgen.arrays.array import Array
-from kgen.errors import ShapeError
+from kgen.errors import CallArgumentError, ShapeError
 from kgen.ir.types import DType
 from kgen.ops.arguments import Axes, Data, as_dtype, axes_of, integers, number, op, resident
 from kgen.ops.broadcasting import reducing_plan
@@ -163,7 +163,7 @@ def mean(x: Data, axis: Axes = None, dtype: Any = None, *, keepdims: bool = Fals
 
 def _extreme(function: Reduction, x: Array, axis: Axes, keepdims: bool, initial: Any, where: Data) -> Any:
     if initial is None:
-        raise ShapeError("where may leave no elements, so it needs initial")
+        raise CallArgumentError("where may leave no elements, so it needs initial")
     initial = _initial(initial, x.dtype)
     combine: Callable[[Any, Any], Any] = kg.maximum if function is kg.max else kg.minimum
     started = _started(function, combine)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import kgen as kg
 from kgen.arrays.array import Array
-from kgen.errors import ShapeError
+from kgen.errors import CallArgumentError
 from kgen.ir.types import DType
 from kgen.ops.arguments import Data, axis_of, integer, op
 from kgen.ops.shaping import permuted, reshaped
@@ -153,7 +153,7 @@ def sorted_along(x: Array, axis: int | None, tracks: bool = True, bits: int | No
 def _check_kind(kind: str | None) -> None:
     """A stable sort serves for each of NumPy's kinds."""
     if kind not in (None, "stable", "mergesort", "quicksort", "heapsort"):
-        raise ShapeError(f"there is no kind of sort {kind!r}", remedy="Leave it out: every sort is stable.")
+        raise CallArgumentError(f"there is no kind of sort {kind!r}", remedy="Leave it out: every sort is stable.")
 
 
 @op("x")
@@ -223,5 +223,5 @@ def topk(x: Data, k: int, axis: int = -1, largest: bool = True, sorted: bool = T
     """The `k` greatest or least elements and their indices, always in order. NaN is greatest; ties go to the first."""
     axis, k = axis_of(axis, x.ndim), integer(k, "k", 0)
     if k > x.shape[axis]:
-        raise ShapeError(f"k is {k}, and axis {axis} has only {x.shape[axis]} elements")
+        raise CallArgumentError(f"k is {k}, and axis {axis} has only {x.shape[axis]} elements")
     return TopK(*_by_rows(lambda rows: _first(rows, k, _descending if largest else _ascending), x, axis))

@@ -6,7 +6,7 @@ import numpy as np
 
 from kgen.arrays import conversion
 from kgen.arrays.array import Array, view
-from kgen.errors import ShapeError
+from kgen.errors import CallArgumentError, ShapeError
 from kgen.ir.types import u8
 from kgen.ops.arguments import Axes, Data, as_shape, axes_of, axis_of, integers, op
 from kgen.runtime import discovery
@@ -46,7 +46,7 @@ def transpose(x: Data, axes: Axes = None) -> Any:
     x = _array(x)
     order = tuple(range(x.ndim)[::-1]) if axes is None else axes_of(axes, x.ndim)
     if len(order) != x.ndim:
-        raise ShapeError(f"axes must name each of the {x.ndim} dimensions, and is {axes}")
+        raise CallArgumentError(f"axes must name each of the {x.ndim} dimensions, and is {axes}")
     return _view(x, "permute", order)
 
 
@@ -70,7 +70,7 @@ def moveaxis(x: Data, source: Axes, destination: Axes) -> Any:
     x = _array(x)
     moved, places = axes_of(source, x.ndim, "source"), axes_of(destination, x.ndim, "destination")
     if len(moved) != len(places):
-        raise ShapeError(f"source names {len(moved)} dimensions, and destination {len(places)}")
+        raise CallArgumentError(f"source names {len(moved)} dimensions, and destination {len(places)}")
     order = [d for d in range(x.ndim) if d not in moved]
     for place, dimension in sorted(zip(places, moved, strict=True)):
         order.insert(place, dimension)

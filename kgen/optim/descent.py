@@ -4,7 +4,7 @@ from typing import Any
 
 import kgen as kg
 from kgen.arrays.array import Array
-from kgen.errors import ShapeError
+from kgen.errors import CallArgumentError
 from kgen.optim.optimizer import Optimizer, Options, Parameters, moments
 from kgen.optim.terms import gradient, step_of, store, unpacked
 
@@ -63,7 +63,7 @@ class SGD(Optimizer):
     @staticmethod
     def _constants(options: Options) -> dict[str, Any]:
         if options["nesterov"] and (not options["momentum"] or options["dampening"]):
-            raise ShapeError("nesterov needs a momentum above 0, and no dampening")
+            raise CallArgumentError("nesterov needs a momentum above 0, and no dampening")
         return {name: bool(options[name]) for name in ("momentum", "nesterov", "maximize")}
 
     @staticmethod

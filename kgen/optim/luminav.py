@@ -10,7 +10,7 @@ from typing import Any
 import kgen as kg
 from kgen import ops
 from kgen.arrays.array import Array
-from kgen.errors import ShapeError
+from kgen.errors import CallArgumentError
 from kgen.optim.optimizer import Optimizer, Options, Parameters, moments
 from kgen.optim.terms import average_terms, correction, step_of, store, unpacked
 
@@ -159,7 +159,7 @@ class LuminaV(Optimizer):
     def _constants(options: Options) -> dict[str, Any]:
         for name, known in (("variant", ("dual", "td")), ("bound", ("coordinate", "radial", None))):
             if options[name] not in known:
-                raise ShapeError(f"{name} must be one of {', '.join(map(repr, known))}, not {options[name]!r}")
+                raise CallArgumentError(f"{name} must be one of {', '.join(map(repr, known))}, not {options[name]!r}")
         flags = {name: bool(options[name]) for name in ("cautious", "centered")}
         return flags | {name: options[name] for name in ("variant", "bound")}
 

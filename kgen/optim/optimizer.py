@@ -12,7 +12,7 @@ import numpy as np
 import kgen as kg
 from kgen import ops
 from kgen.arrays.array import Array
-from kgen.errors import DeviceError, ShapeError
+from kgen.errors import CallArgumentError, DeviceError, ShapeError
 from kgen.ops.arguments import NUMBERS
 from kgen.ops.random import next_stream
 from kgen.optim.terms import CLOCK_WORDS
@@ -82,11 +82,11 @@ class Group(MutableMapping[str, Any]):
 
     def __setitem__(self, name: str, value: Any) -> None:
         if name == "params":
-            raise ShapeError("the parameters of a group are fixed", remedy="Use add_param_group.")
+            raise CallArgumentError("the parameters of a group are fixed", remedy="Use add_param_group.")
         self.adopt(self.changed({name: value}))
 
     def __delitem__(self, name: str) -> None:
-        raise ShapeError(f"the option {name} cannot be removed")
+        raise CallArgumentError(f"the option {name} cannot be removed")
 
     def changed(self, changes: Options) -> dict[str, Any]:
         """The options with these changes, which must leave the kernel and its state as they are."""
@@ -95,7 +95,7 @@ class Group(MutableMapping[str, Any]):
         for name, value in constants.items():
             if value != self.constants[name]:
                 message = f"{name} is {self.constants[name]!r} in this {self._owner.__name__}, and cannot be {value!r}"
-                raise ShapeError(message, remedy="It decides the kernel and its state: make a new optimiser.")
+                raise CallArgumentError(message, remedy="It decides the kernel and its state: make a new optimiser.")
         return options
 
     def adopt(self, options: dict[str, Any]) -> None:
@@ -112,7 +112,7 @@ class Optimizer:
 
     def __init__(self, params: Parameters, **defaults: Any) -> None:
         if isinstance(params, Array | Mapping | set) or not isinstance(params, Iterable):
-            raise ShapeError(f"params must be a sequence of arrays or of groups, not a {type(params).__name__}")
+            raise CallArgumentError(f"params must be a sequence of arrays or of groups, not a {type(params).__name__}")
         self.defaults = defaults
         self.param_groups: list[Group] = []
         given: list[Any] = list(params)
@@ -122,22 +122,24 @@ class Optimizer:
     def add_param_group(self, param_group: Options) -> None:
         """Takes `{"params": arrays}`, with any options that differ from the optimiser's own."""
         if not isinstance(param_group, Mapping) or "params" not in param_group:
-            raise ShapeError('a parameter group must be a dict with the key "params"')
+            raise CallArgumentError('a parameter group must be a dict with the key "params"')
         given = param_group["params"]
         params = (given,) if isinstance(given, Array) else tuple(given)
         if not params:
-            raise ShapeError(f"{type(self).__name__} was given no parameters")
+            raise CallArgumentError(f"{type(self).__name__} was given no parameters")
         seen = {slot.param._storage for group in self.param_groups for slot in group.slots}
         for number, param in enumerate(params):
             if not isinstance(param, Array) or param.dtype.kind != "f":
                 kind = f"an array of {param.dtype}" if isinstance(param, Array) else f"a {type(param).__name__}"
                 remedy = "Make it with kg.asarray(x, requires_grad=True)."
-                raise ShapeError(f"parameter {number} is {kind}, and not a kg.Array of floats", remedy=remedy)
+                raise CallArgumentError(f"parameter {number} is {kind}, and not a kg.Array of floats", remedy=remedy)
             if param._is_detached or not param.is_leaf or _is_view(param):
                 remedy = "Pass the array that was made with requires_grad=True."
-                raise ShapeError(f"parameter {number} is a view, or is computed from other arrays", remedy=remedy)
+                raise CallArgumentError(
+                    f"parameter {number} is a view, or is computed from other arrays", remedy=remedy
+                )
             if param._storage in seen:
-                raise ShapeError(f"parameter {number} is given twice")
+                raise CallArgumentError(f"parameter {number} is given twice")
             if param.device._link is not params[0].device._link:
                 message = f"parameter {number} is on {param.device.name}, but the first on {params[0].device.name}"
                 raise DeviceError(message, remedy="Give each device a group.")
@@ -183,7 +185,7 @@ class Optimizer:
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Copies in what `state_dict` gave, here or in PyTorch. If that does not fit, nothing is changed."""
         if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= state_dict.keys():
-            raise ShapeError('the state of an optimiser must be a dict with the keys "state" and "param_groups"')
+            raise CallArgumentError('the state of an optimiser must be a dict with the keys "state" and "param_groups"')
         saved_groups = state_dict["param_groups"]
         sizes, wanted = ([len(group["params"]) for group in groups] for groups in (saved_groups, self.param_groups))
         if sizes != wanted:
@@ -223,11 +225,11 @@ class Optimizer:
         for name in cls._numbers:
             value, most = options[name], _AT_MOST.get(name, math.inf)
             if name == "betas" and not (isinstance(value, tuple | list) and len(value) == 2):
-                raise ShapeError(f"betas must be two numbers, not {value!r}")
+                raise CallArgumentError(f"betas must be two numbers, not {value!r}")
             for x in value if name == "betas" else [value]:
                 if not isinstance(x, NUMBERS) or not 0 <= x <= most or x == math.inf:
                     limit = "" if most == math.inf else " and at most 1" if most == 1 else " and below 1"
-                    raise ShapeError(f"{name} must be finite, at least 0{limit}, not {value!r}")
+                    raise CallArgumentError(f"{name} must be finite, at least 0{limit}, not {value!r}")
         return options
 
     @staticmethod

@@ -7,7 +7,7 @@ import dataclasses
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
-from kgen.errors import DeviceError
+from kgen.errors import DeviceArgumentError
 from kgen.ir.target import PROFILES, Limits, Target
 from kgen.runtime.backends.backend import Adapter, Backend
 from kgen.runtime.backends.link import Link
@@ -64,7 +64,9 @@ class Device:
 
 def check_profile(profile: str | None) -> None:
     if profile is not None and (not isinstance(profile, str) or profile not in PROFILES):
-        raise DeviceError(f"there is no profile {profile!r}", remedy=f"The profiles are {' and '.join(PROFILES)}.")
+        raise DeviceArgumentError(
+            f"there is no profile {profile!r}", remedy=f"The profiles are {' and '.join(PROFILES)}."
+        )
 
 
 def lowered(target: Target, profile: str | None) -> Target:

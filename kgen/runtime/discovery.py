@@ -10,7 +10,7 @@ import threading
 import warnings
 from typing import Any
 
-from kgen.errors import DeviceError
+from kgen.errors import DeviceArgumentError, DeviceError
 from kgen.runtime.backends.backend import Adapter
 from kgen.runtime.backends.forks import inherited_driver_error, skip_inherited_exit_handlers
 from kgen.runtime.backends.link import Link
@@ -57,9 +57,11 @@ def device(name: str | Device | Any = "auto", profile: str | None = None, *, fal
         return _adopted(name, profile)
     parts = re.fullmatch(r"auto|cpu|(wgpu|vulkan)(?::([0-9]{1,9}))?", name) if isinstance(name, str) else None
     if parts is None:
-        raise DeviceError(f"there is no device {name!r}", remedy=_NAMES)
+        raise DeviceArgumentError(f"there is no device {name!r}", remedy=_NAMES)
     if fallback and name != "auto":
-        raise DeviceError(f"{name} is never swapped for another device", remedy='Only "auto" takes fallback=True.')
+        raise DeviceArgumentError(
+            f"{name} is never swapped for another device", remedy='Only "auto" takes fallback=True.'
+        )
     with _opened.lock:
         if name == "auto":
             link, reason = _best()

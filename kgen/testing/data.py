@@ -9,7 +9,7 @@ import numpy as np
 
 from kgen.arrays import conversion
 from kgen.arrays.conversion import Host
-from kgen.errors import Error
+from kgen.errors import ArgumentError, Error
 from kgen.ir.types import DType, integer_range
 
 FLOAT_PATTERNS = ("ramp", "whole", "positive", "normal")
@@ -51,7 +51,7 @@ def sample(dtype: Any, shape: tuple[int, ...], pattern: str = "normal", seed: in
         case "wide":
             values = random.integers(least, most, size, endpoint=True)
         case _:
-            raise Error(f"there is no pattern {pattern!r}")
+            raise ArgumentError(f"there is no pattern {pattern!r}")
     array = conversion.from_elements(conversion.to_elements(values.reshape(shape), kind, "a sample"), kind)
     if conversion.exact_type(array.dtype) != kind:
         raise Error("NumPy needs ml_dtypes to hold bf16", remedy="Install it: pip install ml_dtypes")

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from kgen.arrays.kernels import Kernel
-from kgen.errors import BoundsError, Error, ShapeError
+from kgen.errors import ArgumentError, BoundsError, Error, ShapeError
 from kgen.runtime import discovery
 from kgen.runtime.device import Device
 from kgen.testing.cases import Case, Cases
@@ -42,9 +42,9 @@ def check(
     `prepare` takes the random arguments, and gives a tuple of ones that the kernel is meant for.
     """
     if not isinstance(kernel, Kernel):
-        raise Error(f"check takes a kernel, not a {type(kernel).__name__}", remedy="Put @kg.kernel above it.")
+        raise ArgumentError(f"check takes a kernel, not a {type(kernel).__name__}", remedy="Put @kg.kernel above it.")
     if examples < 1:
-        raise Error(f"examples is {examples}, and must be at least 1")
+        raise ArgumentError(f"examples is {examples}, and must be at least 1")
     place = discovery.current_device() if device is None else discovery.device(device)
     options = {"constants": dict(constants or {}), "reference": reference, "device": place, "rtol": rtol}
     search = _Search(kernel, prepare, options)

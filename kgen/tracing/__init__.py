@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from kgen.errors import CompileError
+from kgen.errors import CompileArgumentError
 
 if TYPE_CHECKING:
     from kgen.tracing.captured import Captured
@@ -20,5 +20,5 @@ def capture(function: Callable[..., Any]) -> Captured:
     from kgen.tracing.captured import Captured
 
     if not callable(function):
-        raise CompileError(f"kg.capture takes a function, not a {type(function).__name__}")
+        raise CompileArgumentError(f"kg.capture takes a function, not a {type(function).__name__}")
     return Captured(function)

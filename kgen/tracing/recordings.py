@@ -13,7 +13,7 @@ import numpy as np
 
 from kgen.arrays.array import Array
 from kgen.arrays.autograd.history import Origin, Piece, Step
-from kgen.errors import CompileError, ShapeError
+from kgen.errors import CompileGradientError, ShapeError
 from kgen.ir.types import DType
 from kgen.runtime.backends.memory import Storage
 from kgen.runtime.device import Device
@@ -46,7 +46,9 @@ class Forgotten(Step):
 
     def pull(self, pieces: dict[int, list[Piece]]) -> NoReturn:
         remedy = "Call backward inside the captured function, or detach its result."
-        raise CompileError(f"{self._name} is captured, so no gradient flows back through its results", remedy=remedy)
+        raise CompileGradientError(
+            f"{self._name} is captured, so no gradient flows back through its results", remedy=remedy
+        )
 
 
 class Recording:
