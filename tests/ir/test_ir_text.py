@@ -214,7 +214,7 @@ def broken(text, cases):
         [
             ("threads=64", "threads=0", "no threads"),
             ("threads=64", 'threads="64"', "must be of type int"),
-            ("@x.1: u32", "@x.1: f32", "cannot hold f32"),
+            ("@x.1: u32", "@x.1: i64", "cannot hold i64"),
             ("value=64): i32", "value=64): i16", "no type of the thread IR"),
             ("value=64): i32", "value=64): u32", "its arguments must be"),
             ("%3, buffer=@tile.2", "%3, buffer=@x.0", "read-only"),
