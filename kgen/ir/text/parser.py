@@ -115,8 +115,8 @@ class _Reader:
             message = f"this IR text has version {header[1]}, and kgen reads version {VERSION}"
             raise CompileError(message, self._source(header.start(1), len(header[1])), "Print it again.")
         try:
-            build = self.function if start == "function" else self.shader
-            return build(*_parser().parse(self._text, start).children)
+            parts: list[Any] = _parser().parse(self._text, start).children
+            return self.function(*parts) if start == "function" else self.shader(*parts)
         except RecursionError:
             raise CompileError("the IR text is nested too deeply") from None
         except UnexpectedInput as problem:
