@@ -12,12 +12,14 @@ from kgen.ir.target import PROFILES, Limits, Target
 from kgen.runtime.backends.backend import Adapter, Backend
 from kgen.runtime.backends.link import Link
 from kgen.runtime.backends.memory import FreshPool, Pool
+from kgen.runtime.scopes import Scopes
 
 if TYPE_CHECKING:
     from kgen.compiler.pipeline import Chooser
 
-entered: ContextVar[tuple[Device, ...]] = ContextVar("entered", default=())
-"""The devices of the `with` blocks that are open, the innermost last."""
+entered: ContextVar[Device | None] = ContextVar("entered", default=None)
+"""The device of the innermost `with` block."""
+_scopes = Scopes(entered)
 
 CPU_ADAPTER = Adapter("cpu", 0, "NumPy interpreter", "cpu", "kgen")
 
@@ -52,11 +54,10 @@ class Device:
             self._link.synchronize()
 
     def __enter__(self) -> Device:
-        entered.set((*entered.get(), self))
+        _scopes.enter(self)
         return self
 
-    def __exit__(self, *_: object) -> None:
-        entered.set(entered.get()[:-1])
+    __exit__ = _scopes.exit
 
     def __repr__(self) -> str:
         return f"<kgen device {self.name}{f', profile {self._profile}' if self._profile else ''}>"

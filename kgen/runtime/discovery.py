@@ -85,9 +85,7 @@ def best_device() -> tuple[Device, str]:
 
 def current_device() -> Device:
     """That of the innermost `with` block, else the one that KGEN_DEVICE names, else the best."""
-    if stack := entered.get():
-        return stack[-1]
-    return device(os.environ.get("KGEN_DEVICE") or "auto")
+    return entered.get() or device(os.environ.get("KGEN_DEVICE") or "auto")
 
 
 def adapters(api: str) -> list[Adapter]:

@@ -101,7 +101,7 @@ class Captured:
         # Deferred work must be neither recorded with the function, nor overtaken by a replay's writes.
         deferred.launch_all()
         leaves: list[Any] = []
-        key: list[object] = [entered.get()[-1:], tracking.get()]
+        key: list[object] = [entered.get(), tracking.get()]
         trees.flatten((args, keywords) if keywords else args, leaves, key)
         hosts = {n: leaf for n, leaf in enumerate(leaves) if isinstance(leaf, np.ndarray)}
         stays = not hosts or _upload(leaves, hosts)

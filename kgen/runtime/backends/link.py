@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from kgen.errors import BoundsError, DeviceError
+from kgen.interrupts import uninterrupted
 from kgen.ir.plan import Fault
 from kgen.runtime.backends.backend import Backend, Bytes, Step
 from kgen.runtime.backends.forks import RefusingLock
-from kgen.runtime.backends.interrupts import uninterrupted
 from kgen.runtime.backends.memory import Pool, Storage
 from kgen.source import PACKAGE, Site
 from kgen.tracing.state import listening, refuse_read_back

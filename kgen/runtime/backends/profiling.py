@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 from kgen.errors import Error
 from kgen.runtime.backends.link import Link, profiles
+from kgen.runtime.scopes import Scopes
+
+_scopes = Scopes(profiles)
 
 
 class Event(NamedTuple):
@@ -37,11 +40,12 @@ class Profile:
     def __enter__(self) -> Profile:
         if self in profiles.get():
             raise Error("this profile is open already", remedy="Nest another one: with kg.profile().")
-        profiles.set((*profiles.get(), self))
+        _scopes.enter((*profiles.get(), self), after_exit=self._collect)
         return self
 
-    def __exit__(self, *_: object) -> None:
-        profiles.set(tuple(other for other in profiles.get() if other is not self))
+    __exit__ = _scopes.exit
+
+    def _collect(self) -> None:
         while self._links:
             self._links.pop().report_times()
 

@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 from kgen.errors import DeviceError
+from kgen.interrupts import uninterrupted
 from kgen.ir.target import Target
 from kgen.ir.thread import Shader
 from kgen.runtime.backends.backend import Backend, Bytes, Replay, Step
-from kgen.runtime.backends.interrupts import uninterrupted
 from kgen.runtime.backends.vulkan.api import NULL, vk
 from kgen.runtime.backends.vulkan.commands import Queue, weight_of
 from kgen.runtime.backends.vulkan.device import Device

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kgen.errors import DeviceError
-from kgen.runtime.backends.interrupts import uninterrupted
+from kgen.interrupts import uninterrupted
 from kgen.runtime.backends.vulkan.api import NULL, Structs, ffi, vk
 from kgen.runtime.backends.vulkan.blocks import MAPPABLE, PARAMETERS, Block
 from kgen.runtime.backends.vulkan.device import Device

@@ -4,7 +4,7 @@ import heapq
 import itertools
 
 from kgen.errors import DeviceError
-from kgen.runtime.backends.interrupts import uninterrupted
+from kgen.interrupts import uninterrupted
 from kgen.runtime.backends.vulkan.api import OutOfMemoryError
 from kgen.runtime.backends.vulkan.blocks import DEVICE_ONLY, UNIFIED, Block, choose_type
 from kgen.runtime.backends.vulkan.commands import Queue

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from kgen.interrupts import uninterrupted
 from kgen.ir.thread import PUSH_CONSTANT_BYTES, Shader, Uniform, parameter_layout
 from kgen.ir.types import u32
 from kgen.runtime.backends.backend import Backend, Replay, Step
-from kgen.runtime.backends.interrupts import uninterrupted
 from kgen.runtime.backends.vulkan.api import Structs, ffi, vk
 from kgen.runtime.backends.vulkan.commands import Queue, weight_of
 from kgen.runtime.backends.vulkan.device import Device

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from kgen.runtime.backends.interrupts import uninterrupted
+from kgen.interrupts import uninterrupted
 from kgen.runtime.backends.vulkan.api import ffi, vk
 from kgen.runtime.backends.vulkan.commands import Queue
 from kgen.runtime.backends.vulkan.device import Device

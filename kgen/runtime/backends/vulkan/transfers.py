@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kgen.interrupts import uninterrupted
 from kgen.runtime.backends.backend import Bytes
-from kgen.runtime.backends.interrupts import uninterrupted
 from kgen.runtime.backends.vulkan.api import OutOfMemoryError, ffi, vk
 from kgen.runtime.backends.vulkan.blocks import STAGING, Block
 from kgen.runtime.backends.vulkan.commands import Queue

@@ -12,7 +12,7 @@ def adapters() -> list[Adapter]:
 
 
 def open_backend(number: int) -> Backend:
-    from kgen.runtime.backends.interrupts import uninterrupted
+    from kgen.interrupts import uninterrupted
     from kgen.runtime.backends.webgpu.backend import WebGpuBackend
     from kgen.runtime.backends.webgpu.instance import listed
 
@@ -21,7 +21,7 @@ def open_backend(number: int) -> Backend:
 
 
 def adopt_backend(device: Any) -> Backend:
-    from kgen.runtime.backends.interrupts import uninterrupted
+    from kgen.interrupts import uninterrupted
     from kgen.runtime.backends.webgpu.adopted import AdoptedBackend
 
     with uninterrupted():

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from kgen.errors import DeviceError
+from kgen.interrupts import uninterrupted
 from kgen.ir.emit import Emitter
 from kgen.ir.thread import Buffer as ShaderBuffer
 from kgen.ir.thread import Shader
 from kgen.ir.types import i32
 from kgen.runtime.backends.backend import Backend, Bytes, Replay, Step
-from kgen.runtime.backends.interrupts import uninterrupted
 from kgen.runtime.backends.webgpu.device import Device
 from kgen.runtime.backends.webgpu.instance import NativeAdapter
 from kgen.runtime.backends.webgpu.native import NULL, Usage, ffi, lib

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from kgen.errors import DeviceError
+from kgen.interrupts import uninterrupted
 from kgen.runtime.backends.backend import Bytes
-from kgen.runtime.backends.interrupts import uninterrupted
 from kgen.runtime.backends.webgpu.device import Device
 from kgen.runtime.backends.webgpu.native import NULL, Usage, ffi, lib, text_of
 
