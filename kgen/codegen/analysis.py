@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from kgen.ir.index import INT_MAX
 from kgen.ir.nodes import Node
 from kgen.ir.thread import Buffer, Shader
 from kgen.ir.types import DType
@@ -16,7 +17,8 @@ def coherent_buffers(shader: Shader, nodes: Iterable[Node]) -> set[Buffer]:
 
 def is_outside(buffer: Buffer, index: Node) -> bool:
     """Whether a constant index is out of range. Validators refuse that, even in an access that is never reached."""
-    return index.op == "const" and not 0 <= index.attrs["value"] < (buffer.length or 1 << 31)
+    last = buffer.length - 1 if buffer.length else INT_MAX
+    return index.op == "const" and not 0 <= index.attrs["value"] <= last
 
 
 def is_refused(op: str, dtype: DType, right: float) -> bool:

@@ -43,10 +43,20 @@ spirv_execution_mode(extensions = ["SPV_KHR_float_controls"], capabilities = [{C
 
 
 def print_glsl(shader: Shader) -> str:
+    """The GLSL source of a shader."""
     return _GlslPrinter(shader).module()
 
 
+def _qualifiers(buffer: Buffer, coherent: set[Buffer]) -> str:
+    """The memory qualifiers of a storage buffer, each with a space after it."""
+    if buffer.access == "read":
+        return "readonly restrict "
+    return "coherent " if buffer in coherent else ""
+
+
 class _GlslPrinter(Printer):
+    """A printer of one shader as GLSL. It notes each extension as it prints something that needs one."""
+
     functions: ClassVar[Mapping[str, str]] = {
         **{op: op for op in ("min", "max", "abs", "fma", "floor", "ceil", "trunc")},
         **{op: op for op in ("sqrt", "exp", "exp2", "log", "log2", "sin", "cos")},
@@ -62,10 +72,12 @@ class _GlslPrinter(Printer):
         self._extensions: set[str] = set()
         self._rounds_halves = False
         self._block_names = {b: self.names.fresh(f"{self.buffer_names[b]}_memory") for b in shader.buffers}
+        # A store of one or two bytes sees its buffer through a reference type of that size.
         parts = dict.fromkeys((n.attrs["buffer"], n.attrs["size"]) for n in self.nodes if n.op == "store_part")
         self._part_names = {(b, size): self.names.fresh(f"{self.buffer_names[b]}_part") for b, size in parts}
 
     def module(self) -> str:
+        """The whole source text. The directives are worked out last, once the extensions are known."""
         shader = self.shader
         declarations = [*self._buffers(), *self._parameters()]
         for buffer in shader.shared:
@@ -83,6 +95,7 @@ class _GlslPrinter(Printer):
         return "\n\n".join("\n".join(section) for section in sections if section) + "\n"
 
     def _directives(self) -> list[str]:
+        """The extensions, pragmas and execution modes that the printed code needs."""
         if {"lane", "subgroup_width"} & set(self.builtins):
             self._extensions.add("GL_KHR_shader_subgroup_basic")
         if self._rounds_halves:
@@ -90,25 +103,28 @@ class _GlslPrinter(Printer):
         lines = [f"#extension {name} : require" for name in sorted(self._extensions)]
         if "GL_KHR_cooperative_matrix" in self._extensions:
             lines.append("#pragma use_vulkan_memory_model")
-        return lines + [_ROUND_TO_EVEN] * self._rounds_halves
+        if self._rounds_halves:
+            lines.append(_ROUND_TO_EVEN)
+        return lines
 
     def _buffers(self) -> list[str]:
+        """The declarations of the storage buffers: bindings, or reference types if the shader is addressed."""
         lines, coherent = [], coherent_buffers(self.shader, self.nodes)
         for binding, buffer in enumerate(self.shader.buffers):
-            qualifiers = "readonly restrict " if buffer.access == "read" else "coherent " if buffer in coherent else ""
-            block, item = f"{qualifiers}buffer {self._block_names[buffer]}", self.type_name(buffer.item)
+            block = f"{_qualifiers(buffer, coherent)}buffer {self._block_names[buffer]}"
+            item = self.type_name(buffer.item)
             if buffer.access == "atomic" and buffer.element == f32:
                 self._extensions.add("GL_EXT_shader_atomic_float")
             if self.shader.addressed:
                 self._extensions |= {"GL_EXT_buffer_reference", _TYPE_EXTENSIONS[i64]}
-                layout = f"std430, buffer_reference, buffer_reference_align = {buffer.width * buffer.element.itemsize}"
+                layout = f"std430, buffer_reference, buffer_reference_align = {buffer.item_bytes}"
                 lines.append(f"layout({layout}) {block} {{ {item} item; }};")
             else:
                 lines.append(
                     f"layout(std430, binding = {binding}) {block} {{ {item} {self.buffer_names[buffer]}[]; }};"
                 )
         for (buffer, size), name in self._part_names.items():
-            bits, qualifiers = 8 * size, "coherent " * (buffer in coherent)
+            bits, qualifiers = 8 * size, _qualifiers(buffer, coherent)
             self._extensions |= {
                 f"GL_EXT_shader_{bits}bit_storage",
                 f"GL_EXT_shader_explicit_arithmetic_types_int{bits}",
@@ -118,6 +134,7 @@ class _GlslPrinter(Printer):
         return lines
 
     def _parameters(self) -> list[str]:
+        """The declaration of `params`, which is laid out as `parameter_layout` says."""
         shader = self.shader
         members = [f"  uint64_t {self.buffer_names[buffer]};" for buffer in shader.buffers if shader.addressed]
         members += [f"  {self.type_name(dtype)} {name};" for (_, dtype), name in self.uniform_names.items()]
@@ -168,11 +185,12 @@ class _GlslPrinter(Printer):
         return f"{self.type_name(type)}(0)"
 
     def _item(self, buffer: Buffer, index: Code) -> Code:
+        """The place of an item, which may be read or assigned to."""
         name = self.buffer_names[buffer]
         if buffer.length is not None or not self.shader.addressed:
             return Code(f"{name}[{index.text}]")
         # A subscript may compute its offset in 32 bits, and so reach only 4 GiB.
-        offset = f"uint64_t({index.text}) * {buffer.width * buffer.element.itemsize}ul"
+        offset = f"uint64_t({index.text}) * {buffer.item_bytes}ul"
         return Code(f"{self._block_names[buffer]}(params.{name} + {offset}).item")
 
     def read(self, buffer: Buffer, index: Code) -> str:
@@ -208,6 +226,7 @@ class _GlslPrinter(Printer):
         return self._load_matrix(node, args[0]) if node.op == "matrix_load" else self._build_matrix(node, args)
 
     def _load_matrix(self, node: Node, index: Code) -> Code:
+        """Prints a `matrix_load`, and gives the name of its fragment."""
         assert node.type is not None
         name, buffer = self.names.fresh(node.name or "fragment"), self.buffer_names[node.attrs["buffer"]]
         layout = f"gl_CooperativeMatrixLayout{'Column' if node.attrs['transposed'] else 'Row'}Major"
@@ -216,9 +235,11 @@ class _GlslPrinter(Printer):
         return Code(name)
 
     def _build_matrix(self, node: Node, args: list[Code]) -> Code:
+        """Prints a `matrix`: a fragment full of the first element, then each element that differs from it."""
         assert isinstance(node.type, Fragment)
         element, elements = node.type.element, []
-        self._rounds_halves |= element == f16
+        if element == f16:
+            self._rounds_halves = True
         for arg, code in zip(node.args, args, strict=True):
             if element in (f16, bf16) and arg.op == "const" and arg.attrs["value"]:
                 # glslang would narrow the constant itself, toward zero.
@@ -240,4 +261,6 @@ class _GlslPrinter(Printer):
         item = self._item(node.attrs["buffer"], args[0]).text
         if node.attrs["buffer"].access != "atomic":
             return f"{item} = {args[1].text};"
-        return f"atomic{node.attrs.get('kind', 'exchange').title()}({item}, {args[1].text});"
+        # An exchange whose result is dropped stands in for an atomic store.
+        function = "atomicExchange" if node.op == "store" else f"atomic{node.attrs['kind'].title()}"
+        return f"{function}({item}, {args[1].text});"

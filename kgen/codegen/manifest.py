@@ -11,12 +11,12 @@ from typing import Any
 from kgen.errors import CompileError, Source
 from kgen.ir.index import Atom, Expr
 from kgen.ir.nodes import Node, walk
-from kgen.ir.plan import FAULT_BASE, FLAG, MAX_ELEMENTS, Dispatch, Plan, Repeat
+from kgen.ir.plan import FAULT_BASE, FLAG, MAX_ELEMENTS, Dispatch, Fault, Plan, Repeat
 from kgen.ir.signature import Parameter
 from kgen.ir.target import Target
 from kgen.ir.tensor import extent_symbol
 from kgen.ir.thread import Shader, parameter_layout
-from kgen.ir.types import DType, Fragment, bf16, f16, i64, integer_range
+from kgen.ir.types import DType, Fragment, bf16, f16, i64, integer_range, round_up
 
 FORMAT, VERSION = "kgen-plan", 1
 
@@ -25,6 +25,12 @@ HOST_OPS = frozenset({
     "and", "or", "xor", "not", "shl", "shr", "where", "floor", "ceil", "sqrt", "isnan", "isinf", "isfinite", "cast",
 })  # fmt: skip
 """The pointwise ops that a host must know. Each is one line in any language."""
+
+BINDING_ALIGNMENT = 256
+"""Every device can start a binding at a multiple of this many bytes."""
+_UNIFORM_ALIGNMENT = 16
+"""The size of a uniform buffer is a multiple of this many bytes."""
+_LINE_WIDTH = 100
 
 Json = Any
 
@@ -35,10 +41,7 @@ def describe_plan(plan: Plan, target: Target) -> dict[str, Json]:
     shaders = [dispatch.shader for dispatch in dispatches]
     features = sorted(set[str]().union(*map(_features, shaders)))
     has_flag = any(binding.tensor == FLAG for dispatch in dispatches for binding in dispatch.bindings)
-    faults = [
-        {"error": "bounds" if f.bounds else "device", "message": f.message, "remedy": f.remedy, "source": _source(f.at)}
-        for f in plan.faults
-    ]
+    faults = [_fault(fault) for fault in plan.faults]
     return {
         "features": features,
         "limits": {
@@ -47,7 +50,7 @@ def describe_plan(plan: Plan, target: Target) -> dict[str, Json]:
             "bindings": max((len(shader.buffers) for shader in shaders), default=0),
             "subgroup_width": target.limits.subgroup_width if "subgroups" in features else None,
             "max_groups": target.limits.max_groups,
-            "max_binding_bytes": target.limits.max_binding_bytes // 256 * 256,
+            "max_binding_bytes": target.limits.max_binding_bytes // BINDING_ALIGNMENT * BINDING_ALIGNMENT,
             "max_elements": MAX_ELEMENTS,
         },
         "values": [],
@@ -64,9 +67,14 @@ def describe_plan(plan: Plan, target: Target) -> dict[str, Json]:
 
 
 def expression(value: Expr) -> Json:
-    """A number, a name, or a list of an operator and its operands."""
-    terms = [_apply("*", [factor] * (factor != 1) + [_atom(a) for a in atoms]) for atoms, factor in value.terms]
-    return _apply("+", terms + [value.constant] * (value.constant != 0 or not terms))
+    """An index expression as JSON: a number, a name, or a list of an operator and its operands."""
+    terms = []
+    for monomial, coefficient in value.terms:
+        factors = [_atom(atom) for atom in monomial]
+        terms.append(_apply("*", factors if coefficient == 1 else [coefficient, *factors]))
+    if value.constant or not terms:
+        terms.append(value.constant)
+    return _apply("+", terms)
 
 
 def _atom(atom: Atom) -> Json:
@@ -74,18 +82,22 @@ def _atom(atom: Atom) -> Json:
 
 
 def _apply(operator: str, operands: list[Json]) -> Json:
+    """A sum or a product, or the operand itself if there is only one."""
     return operands[0] if len(operands) == 1 else [operator, *operands]
 
 
 def constant(value: float, dtype: DType) -> Json:
+    """A typed constant as JSON, which has no numbers for infinity and NaN, so those are strings."""
     return {"op": "const", "type": dtype.name, "value": value if math.isfinite(value) else repr(value)}
 
 
 def _value(node: Node, at: Source | None) -> Json:
+    """A value that the host computes, as a tree of ops. What no host can compute is refused at `at`."""
     if node.op == "size":
         return expression(node.attrs["expr"])
-    if node.dtype in (f16, bf16, i64) or (node.args and node.op not in HOST_OPS):
-        what = node.op if node.args and node.op not in HOST_OPS else node.dtype.name
+    is_unknown_op = bool(node.args) and node.op not in HOST_OPS
+    if is_unknown_op or node.dtype in (f16, bf16, i64):
+        what = node.op if is_unknown_op else node.dtype.name
         remedy = "Assert with arithmetic and comparisons on 32-bit numbers, or check this in the caller."
         raise CompileError(f"an exported assert cannot use {what}, since the host evaluates it", at, remedy)
     if node.op == "const":
@@ -97,6 +109,7 @@ def _value(node: Node, at: Source | None) -> Json:
 
 
 def _check(node: Node) -> Json:
+    """An assert, as an entry of `checks`."""
     return {
         "condition": _value(node.args[0], node.at),
         "error": node.attrs["error"],
@@ -107,13 +120,19 @@ def _check(node: Node) -> Json:
     }
 
 
+def _fault(fault: Fault) -> Json:
+    """What one value of the error flag means, as an entry of `flag.faults`."""
+    error = "bounds" if fault.bounds else "device"
+    return {"error": error, "message": fault.message, "remedy": fault.remedy, "source": _source(fault.at)}
+
+
 def _source(at: Source | None) -> str | None:
-    """With no directory, so that the output is the same wherever the file lies."""
+    """A source position as FILE:LINE. It has no directory, so that the output is the same wherever the file lies."""
     return f"{os.path.basename(at.file)}:{at.line}" if at else None
 
 
 def describe_argument(name: str, parameter: Parameter, written: bool, uses: Iterable[DType]) -> Json:
-    """`uses` are the types that an integer scalar travels as. It must fit them all."""
+    """An entry of `arguments`. `uses` are the types that an integer scalar travels as, all of which it must fit."""
     if parameter.dims is None:
         fields = {"name": name, "kind": "scalar", "dtype": parameter.dtype.name}
         if parameter.dtype.kind not in "iu":
@@ -131,6 +150,7 @@ def describe_argument(name: str, parameter: Parameter, written: bool, uses: Iter
 
 
 def _features(shader: Shader) -> set[str]:
+    """The optional features of a device that a shader uses."""
     found = {"addresses"} if shader.addressed else set()
     for node in walk(shader.body):
         if node.op == "shuffle" or (node.op == "builtin" and node.attrs["name"] in ("lane", "subgroup_width")):
@@ -145,11 +165,13 @@ def _features(shader: Shader) -> set[str]:
 
 
 def _dispatch(dispatch: Dispatch) -> Json:
+    """An entry of `dispatches`, less its file and entry point."""
     shader = dispatch.shader
     offsets, size = parameter_layout(shader)
     fields = [
         {"name": u.name, "type": u.dtype.name, "offset": n} for u, n in zip(shader.uniforms, offsets, strict=True)
     ]
+    uniforms = {"binding": len(shader.buffers), "size": round_up(size, _UNIFORM_ALIGNMENT), "fields": fields}
     return {
         "threads": shader.threads,
         "shared_bytes": shader.shared_bytes,
@@ -163,31 +185,28 @@ def _dispatch(dispatch: Dispatch) -> Json:
             }
             for number, (binding, buffer) in enumerate(zip(dispatch.bindings, shader.buffers, strict=True))
         ],
-        "uniforms": {"binding": len(shader.buffers), "size": -(-size // 16) * 16, "fields": fields} if fields else None,
+        "uniforms": uniforms if fields else None,
         "grid": [expression(extent) for extent in dispatch.grid],
         "schedule": dispatch.schedule,
     }
 
 
 def _steps(steps: Sequence[Dispatch | Repeat], numbers: Mapping[Dispatch, int]) -> Json:
-    return [
-        {
-            "counter": step.counter,
-            "start": expression(step.start),
-            "stop": expression(step.stop),
-            "step": step.step,
-            "steps": _steps(step.steps, numbers),
-        }
-        if isinstance(step, Repeat)
-        else {"dispatch": numbers[step]}
-        for step in steps
-    ]
+    """The order in which dispatches run, each given by its number."""
+    described: list[Json] = []
+    for step in steps:
+        if isinstance(step, Repeat):
+            bounds = {"start": expression(step.start), "stop": expression(step.stop), "step": step.step}
+            described.append({"counter": step.counter, **bounds, "steps": _steps(step.steps, numbers)})
+        else:
+            described.append({"dispatch": numbers[step]})
+    return described
 
 
 def format_json(value: object, indent: str = "") -> str:
-    """JSON in which whatever fits on a line stays on one."""
+    """Indented JSON text, in which whatever fits on a line stays on one."""
     flat = json.dumps(value, ensure_ascii=False, allow_nan=False)
-    if len(indent) + len(flat) <= 100 or not isinstance(value, dict | list):
+    if len(indent) + len(flat) <= _LINE_WIDTH or not isinstance(value, dict | list):
         return flat
     inner = indent + "  "
     if isinstance(value, list):

@@ -15,7 +15,8 @@ from kgen.ir.thread import Shader
 Language = Literal["msl", "hlsl"]
 
 _OUTPUTS = {"msl": ("shader.metal", "--metal-version", "2.4"), "hlsl": ("shader.hlsl", "--shader-model", "60")}
-_PATIENCE_SECONDS = 120
+"""For each language, the file name by which naga knows it, and then naga's options."""
+_TIMEOUT_SECONDS = 120
 _METAL_NOTE = """\
 // Binding n is buffer(n). The host also gives _buffer_sizes, if present, the bytes in each storage binding,
 // and sets the length of each threadgroup argument.
@@ -24,7 +25,7 @@ _METAL_NOTE = """\
 
 
 def translate(shader: Shader, language: Language) -> str:
-    """The shader's source text, under the header comment of its WGSL."""
+    """The source of a shader in Metal or HLSL, under the header comment of its WGSL."""
     command = shutil.which("naga")
     if command is None:
         raise CompileError(
@@ -37,7 +38,7 @@ def translate(shader: Shader, language: Language) -> str:
         Path(folder, "shader.wgsl").write_text(wgsl, encoding="utf-8")
         arguments = [str(Path(command).absolute()), *options, "shader.wgsl", output]
         try:
-            done = subprocess.run(arguments, cwd=folder, capture_output=True, timeout=_PATIENCE_SECONDS)
+            done = subprocess.run(arguments, cwd=folder, capture_output=True, timeout=_TIMEOUT_SECONDS)
         except (OSError, subprocess.TimeoutExpired) as error:
             raise CompileError(f"{command} did not run to its end: {error}") from None
         if done.returncode or not Path(folder, output).exists():
@@ -52,6 +53,6 @@ def translate(shader: Shader, language: Language) -> str:
 
 
 def _bind_metal_buffers(text: str) -> str:
-    """The command leaves a placeholder on each buffer. They come in the order of the bindings."""
+    """Numbers the buffers of a Metal shader. naga leaves a placeholder on each, in the order of the bindings."""
     numbers = itertools.count()
     return _METAL_NOTE + re.sub(r"\[\[user\(fake0\)\]\]", lambda _: f"[[buffer({next(numbers)})]]", text)

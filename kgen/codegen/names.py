@@ -32,20 +32,28 @@ _FUNCTIONS = """
     subgroupShuffleXor floatBitsToInt floatBitsToUint intBitsToFloat uintBitsToFloat
 """
 _RESERVED = frozenset((_WGSL_WORDS + _GLSL_WORDS + _FUNCTIONS).split())
-_RESERVED_FAMILIES = re.compile(
-    r"\d|(gl|GL|spirv)(_|$)|atomic[A-Z]|coop[Mm]at|(\w{0,5}(vec|mat)\d\w{0,2}|[fiu]\d+|\w*(int|float)\w*\d_t)$"
-    r"|(i|u|f16|i64|u64)?(sampler|texture|image|subpassInput|attachment)([0-9A-Z_]|$)|\w*[a-z](EXT|NV|KHR|ARM|QCOM)$"
+_RESERVED_PATTERNS = (
+    r"\d",  # What starts with a digit is no identifier.
+    r"(gl|GL|spirv)(_|$)",
+    r"atomic[A-Z]|coop[Mm]at",  # Families of functions: atomicAdd, coopMatLoad
+    r"\w{0,5}(vec|mat)\d\w{0,2}$",  # Vectors and matrices: vec4f, f16vec2, mat3x3
+    r"([fiu]\d+|\w*(int|float)\w*\d_t)$",  # Scalar types: f32, uint64_t
+    r"(i|u|f16|i64|u64)?(sampler|texture|image|subpassInput|attachment)([0-9A-Z_]|$)",
+    r"\w*[a-z](EXT|NV|KHR|ARM|QCOM)$",  # What extensions add
 )
+_RESERVED_FAMILIES = re.compile("|".join(_RESERVED_PATTERNS))
+"""Matches the start of a name that a number after it would not make safe, or that is one of too many to list."""
 
 
 class Names:
-    """Hands out identifiers, each once, as close to its hint as the languages allow."""
+    """A source of identifiers for one shader. Each is given once, as close to its hint as the languages allow."""
 
     def __init__(self, *taken: str) -> None:
         self._taken = set(taken)
         self._counts: dict[str, int] = {}
 
     def fresh(self, hint: str) -> str:
+        """A new identifier: the hint, with a number after it if that is taken or reserved."""
         stem = _identifier(hint)
         name = stem
         while name in self._taken or name in _RESERVED:
@@ -56,6 +64,7 @@ class Names:
 
 
 def _identifier(hint: str) -> str:
+    """A hint as ASCII letters, digits and single underscores, in none of the reserved families."""
     if not hint.isascii():
         hint = unicodedata.normalize("NFKD", hint.replace("ß", "ss")).encode("ascii", "ignore").decode()
     stem = "_".join(re.findall("[A-Za-z0-9]+", hint[:_LONGEST_NAME])) or "v"
@@ -63,5 +72,5 @@ def _identifier(hint: str) -> str:
 
 
 def comment(text: str) -> str:
-    """One line of comment. A line break would end it early, and in GLSL a last backslash would extend it."""
+    """Any text as one line of comment. A line break would end it, and in GLSL a last backslash would extend it."""
     return ("// " + "".join(c if c.isprintable() else " " for c in text)).rstrip("\\ ")

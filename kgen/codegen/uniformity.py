@@ -13,18 +13,20 @@ def unproven_branches(body: Block) -> set[Node]:
     if not deciding:
         return deciding
     varying: set[Node] = set()
-    while True:
+    while True:  # A loop carries what varies back to its start, so repeat until nothing more is found.
         known = len(varying)
-        _spread(body, False, deciding, varying)
+        _mark_varying(body, False, deciding, varying)
         if len(varying) == known:
             return {node for node in deciding if not varying.isdisjoint(node.args)}
 
 
 def _has_barrier(node: Node) -> bool:
+    """Whether a node is a barrier, or holds one at any depth."""
     return node.op == "barrier" or (node.block is not None and any(map(_has_barrier, node.block.nodes)))
 
 
 def _deciding_on_barriers(body: Block) -> set[Node]:
+    """The control flow that decides whether a thread reaches some barrier, or how often."""
     deciding = set()
     for node in walk(body):
         if node.block and _has_barrier(node):
@@ -34,7 +36,8 @@ def _deciding_on_barriers(body: Block) -> set[Node]:
     return deciding | {node for node in body.nodes[:last] if node.op == "exit_if"}
 
 
-def _is_source(node: Node) -> bool:
+def _varies_by_itself(node: Node) -> bool:
+    """Whether WGSL's analysis takes a node to differ between threads, whatever its operands are."""
     if node.op == "load":
         return bool(node.attrs["buffer"].access != "read" or node.attrs["buffer"].length is not None)
     if node.op == "builtin":
@@ -42,12 +45,17 @@ def _is_source(node: Node) -> bool:
     return node.op in ("shuffle", "exchange")
 
 
-def _spread(block: Block, diverged: bool, deciding: set[Node], varying: set[Node]) -> None:
+def _mark_varying(block: Block, diverged: bool, deciding: set[Node], varying: set[Node]) -> None:
+    """Adds to `varying` the nodes and variables of a block that seem to differ between threads.
+
+    `diverged` says that only some threads seem to run the block. The nodes in `deciding` never cause that, since the
+    printer will make their operands agree.
+    """
     for node in block.nodes:
-        varies = diverged or _is_source(node) or not varying.isdisjoint(node.args)
+        varies = diverged or _varies_by_itself(node) or not varying.isdisjoint(node.args)
         if node.block:
             breaks = (inner for inner in node.block.nodes if inner.op == "break_if")
             diverges = node not in deciding and (varies or any(inner in varying for inner in breaks))
-            _spread(node.block, diverges, deciding, varying)
+            _mark_varying(node.block, diverges, deciding, varying)
         elif varies:
             varying.add(node.args[0] if node.op == "set" else node)

@@ -12,6 +12,7 @@ from kgen.ir.types import DType, Fragment, Type, Vector, boolean, f32, i32, i64,
 
 Dialect = Literal["browser", "naga"]
 
+# The name of each builtin in WGSL, its type, and the component to take.
 _BUILTINS = {
     "thread": ("local_invocation_index", "u32", ""),
     "group_x": ("workgroup_id", "vec3<u32>", ".x"),
@@ -31,13 +32,18 @@ fn agree(value: i32) -> i32 { atomicStore(&agreed, value); return workgroupUnifo
 
 
 def print_wgsl(shader: Shader, dialect: Dialect = "browser") -> str:
-    """The "naga" dialect is for wgpu, which has i64 and atomic f32, and refuses the directives for subgroups."""
+    """The WGSL source of a shader.
+
+    The "naga" dialect is for wgpu, which has i64 and atomic f32, and refuses the directives for subgroups.
+    """
     if shader.addressed:
         raise CompileError("WGSL cannot pass buffers by address", remedy="Use the spirv or glsl target.")
     return _WgslPrinter(shader, dialect).module()
 
 
 class _WgslPrinter(Printer):
+    """A printer of one shader as WGSL."""
+
     functions: ClassVar[Mapping[str, str]] = {
         **{op: op for op in ("min", "max", "abs", "fma", "floor", "ceil", "trunc", "round")},
         **{op: op for op in ("sqrt", "exp", "exp2", "log", "log2", "sin", "cos")},
@@ -55,6 +61,7 @@ class _WgslPrinter(Printer):
         self._needs_from_bits = False
 
     def module(self) -> str:
+        """The whole source text. The body is printed first, since it decides which helpers are needed."""
         shader = self.shader
         inputs = {}
         for builtin in self.builtins:
@@ -68,19 +75,21 @@ class _WgslPrinter(Printer):
             self.header([f"binding {n}" for n in range(len(shader.buffers))]),
             self._directives(),
             self._globals(),
-            [_FROM_BITS] * self._needs_from_bits,
-            [_AGREE] * bool(self._unproven),
+            [_FROM_BITS] if self._needs_from_bits else [],
+            [_AGREE] if self._unproven else [],
             [entry, *self.lines, "}"],
         ]
         return "\n\n".join("\n".join(section) for section in sections if section) + "\n"
 
     def _directives(self) -> list[str]:
+        """The lines that a browser needs before a shader may use subgroups."""
         shuffles = any(node.op == "shuffle" for node in self.nodes)
         if self._dialect == "browser" and (shuffles or {"lane", "subgroup_width"} & set(self.builtins)):
             return ["enable subgroups;", "diagnostic(off, subgroup_uniformity);"]
         return []
 
     def _globals(self) -> list[str]:
+        """The declarations of the storage buffers, the uniforms and the shared memory."""
         lines = []
         for binding, buffer in enumerate(self.shader.buffers):
             space = "storage, read" if buffer.access == "read" else "storage, read_write"
@@ -96,7 +105,7 @@ class _WgslPrinter(Printer):
         return lines
 
     def _mention_unused_bindings(self) -> None:
-        """An automatic pipeline layout drops the bindings that a shader never mentions."""
+        """Names each binding that the body does not use, since an automatic pipeline layout would drop it."""
         used = {node.attrs.get("buffer") for node in self.nodes}
         for buffer in self.shader.buffers:
             if buffer not in used:
@@ -144,6 +153,7 @@ class _WgslPrinter(Printer):
         return args
 
     def _agree(self, node: Node, code: Code) -> Code:
+        """Passes an operand through shared memory, which proves to a browser that every thread has the same."""
         if node.op == "const":
             return code
         value = f"agree(i32({code.text})) != 0i" if node.type == boolean else f"agree({code.text})"
@@ -177,4 +187,5 @@ class _WgslPrinter(Printer):
         item = f"{self.buffer_names[buffer]}[{args[0].text}]"
         if buffer.access != "atomic":
             return f"{item} = {args[1].text};"
-        return f"atomic{node.attrs.get('kind', 'store').title()}(&{item}, {args[1].text});"
+        function = "atomicStore" if node.op == "store" else f"atomic{node.attrs['kind'].title()}"
+        return f"{function}(&{item}, {args[1].text});"

@@ -19,5 +19,5 @@ from kgen.ir.thread import Shader
 
 
 def write_spirv(shader: Shader) -> bytes:
-    """SPIR-V 1.3, or 1.6 if the shader has cooperative matrices."""
+    """The SPIR-V module of a shader: of version 1.3, or 1.6 if it has cooperative matrices."""
     return FunctionWriter(shader).write()

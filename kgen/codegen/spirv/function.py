@@ -4,12 +4,14 @@ import math
 from collections.abc import Callable
 
 from kgen.codegen.analysis import coherent_buffers, is_outside, is_refused
-from kgen.codegen.spirv.memory import Memory
+from kgen.codegen.spirv.interface import Interface
 from kgen.codegen.spirv.module import Module, u64
 from kgen.codegen.spirv.spec import BuiltIn, Capability, Decoration, Glsl, LoopControl, Op, Scope, Semantics, Storage
 from kgen.ir.nodes import Block, Node, walk
 from kgen.ir.thread import Shader
 from kgen.ir.types import DType, Fragment, Type, Vector, boolean, f16, f32, i32, u8, u16, u32
+
+_SIGN_BIT, _INFINITY_BITS, _NAN_BITS = 0x80000000, 0x7F800000, 0x7FC00000
 
 # By op, then by the kind of the first operand.
 _INSTRUCTIONS = {
@@ -71,16 +73,18 @@ _BUILTINS = {
 
 
 class FunctionWriter:
-    """The method `_write_OP` writes a node of that op, and gives the id of its value if it has one."""
+    """A writer of one shader. The method `_write_OP` writes a node of that op, and gives the id of any value."""
 
     def __init__(self, shader: Shader) -> None:
         nodes = list(walk(shader.body))
         self._shader = shader
         self._module = Module(any(isinstance(node.type, Fragment) for node in nodes))
-        self._memory = Memory(self._module, shader, coherent_buffers(shader, nodes))
+        self._interface = Interface(self._module, shader, coherent_buffers(shader, nodes))
         self._ids: dict[Node, int] = {}
         self._inputs: dict[int, int] = {}
+        """The variable of each builtin that has been used."""
         self._loop_ends: list[int] = []
+        """For each open loop, the label of the block after it."""
         self._writers: dict[str, Callable[[Node], int]] = {
             **dict.fromkeys(_INSTRUCTIONS, self._plain),
             **dict.fromkeys(_EXTENDED, self._extended),
@@ -92,14 +96,14 @@ class FunctionWriter:
         return self._module.finish(self._shader.threads)
 
     def _block(self, block: Block) -> None:
-        ids, writers = self._ids, self._writers
         for node in block.nodes:
-            ids[node] = writers[node.op](node)
+            self._ids[node] = self._writers[node.op](node)
 
     def _args(self, node: Node) -> list[int]:
         return [self._ids[arg] for arg in node.args]
 
     def _result(self, node: Node, opcode: int, *operands: int) -> int:
+        """Writes an instruction whose result has the node's type."""
         assert node.type is not None
         return self._module.value(opcode, self._module.type(node.type), *operands)
 
@@ -107,9 +111,11 @@ class FunctionWriter:
         return self._module.value(Op.Bitcast, self._module.type(type), value)
 
     def _plain(self, node: Node) -> int:
+        """Writes a node that is one core instruction."""
         return self._result(node, _INSTRUCTIONS[node.op][node.args[0].dtype.kind], *self._args(node))
 
     def _extended(self, node: Node) -> int:
+        """Writes a node that is one instruction of GLSL.std.450."""
         number = _EXTENDED[node.op][node.args[0].dtype.kind]
         return self._result(node, Op.ExtInst, self._module.glsl, number, *self._args(node))
 
@@ -118,11 +124,11 @@ class FunctionWriter:
         if math.isfinite(value):
             return self._module.constant(value, node.dtype)
         # wgpu refuses infinity and NaN as constants.
-        sign = 0x80000000 if math.copysign(1, value) < 0 else 0
-        return self._bitcast(self._module.word(sign | (0x7FC00000 if math.isnan(value) else 0x7F800000)), f32)
+        sign = _SIGN_BIT if math.copysign(1, value) < 0 else 0
+        return self._bitcast(self._module.word(sign | (_NAN_BITS if math.isnan(value) else _INFINITY_BITS)), f32)
 
     def _write_uniform(self, node: Node) -> int:
-        return self._memory.uniform(node.attrs["name"], node.dtype)
+        return self._interface.uniform(node.attrs["name"], node.dtype)
 
     def _write_builtin(self, node: Node) -> int:
         module, builtin = self._module, _BUILTINS[node.attrs["name"]]
@@ -138,7 +144,7 @@ class FunctionWriter:
         return self._bitcast(value, i32)
 
     def _write_add(self, node: Node) -> int:
-        """A float sum is computed as written, unless the driver can fuse it with a product."""
+        """Writes a sum. One of floats is computed as written, unless the driver can fuse it with a product."""
         result, (left, right) = self._plain(node), node.args
         if node.dtype.kind == "f" and left.op != "mul" and right.op != "mul":
             self._module.decorate(result, Decoration.NoContraction)
@@ -160,7 +166,7 @@ class FunctionWriter:
     _write_shr = _write_shl
 
     def _write_div(self, node: Node) -> int:
-        """Signed operands are not negative, and unsigned division is the quicker."""
+        """Writes a division. Signed operands are never negative, so they take the unsigned one, which is quicker."""
         module, dtype = self._module, node.dtype
         if dtype.kind != "f" and _is_undefined(node):
             return self._ids[node.args[0]]
@@ -180,6 +186,7 @@ class FunctionWriter:
         return self._convert(self._ids[node.args[0]], node.args[0].dtype, node.dtype)
 
     def _convert(self, value: int, source: DType, dtype: DType) -> int:
+        """Converts a scalar from the type `source` to `dtype`."""
         module = self._module
         if source == dtype:
             return value
@@ -198,7 +205,7 @@ class FunctionWriter:
         return module.value(opcode, module.type(dtype), value)
 
     def _write_pack_half(self, node: Node) -> int:
-        """PackHalf2x16 may round either way."""
+        """Packs two halves through a conversion, since PackHalf2x16 may round either way."""
         pair = self._module.value(Op.CompositeConstruct, self._module.type(Vector(f32, 2)), *self._args(node))
         return self._bitcast(self._module.narrow(pair, Vector(f16, 2)), u32)
 
@@ -222,19 +229,24 @@ class FunctionWriter:
         self._module.statement(Op.Store, *self._args(node))
 
     def _item(self, node: Node) -> int:
+        """A pointer to the item that a node accesses. A constant index outside is never reached, and becomes 0."""
         buffer, index = node.attrs["buffer"], node.args[0]
         if is_outside(buffer, index):
-            return self._memory.item(buffer, self._module.constant(0, i32))
-        if self._memory.has_address(buffer):
-            return self._memory.item(buffer, *self._split(index))
-        return self._memory.item(buffer, self._ids[index])
+            return self._interface.item(buffer, self._module.constant(0, i32))
+        if self._interface.has_address(buffer):
+            return self._interface.item(buffer, *self._split_constant(index))
+        return self._interface.item(buffer, self._ids[index])
 
-    def _split(self, index: Node) -> tuple[int, int]:
-        """A driver cannot know that `i + 4` does not wrap, and would compute each such address afresh."""
+    def _split_constant(self, index: Node) -> tuple[int, int]:
+        """An index as the id of its variable part, and a constant to add to that.
+
+        A driver cannot know that `i + 4` does not wrap, and would compute each such address afresh.
+        """
         if index.op == "add":
-            for rest, last in index.args, index.args[::-1]:
-                if last.op == "const" and last.attrs["value"] > 0:
-                    return self._ids[rest], last.attrs["value"]
+            left, right = index.args
+            for rest, addend in (left, right), (right, left):
+                if addend.op == "const" and addend.attrs["value"] > 0:
+                    return self._ids[rest], addend.attrs["value"]
         return self._ids[index], 0
 
     def _write_load(self, node: Node) -> int:
@@ -243,38 +255,39 @@ class FunctionWriter:
             return self._read(node)
         before, end = module.block, self._open_if(self._ids[node.args[1]])
         value, inside = self._read(node), module.block
-        self._go_on_to(end)
+        self._branch_to(end)
         return self._result(node, Op.Phi, value, inside, module.zero(module.type(node.attrs["buffer"].item)), before)
 
     def _read(self, node: Node) -> int:
+        """Loads an item, whatever the node's guard says."""
         buffer = node.attrs["buffer"]
         if buffer.access == "atomic":
-            return self._result(node, Op.AtomicLoad, self._item(node), *self._memory.atomic_operands(buffer))
-        return self._result(node, Op.Load, self._item(node), *self._memory.operands(buffer, writes=False))
+            return self._result(node, Op.AtomicLoad, self._item(node), *self._interface.atomic_operands(buffer))
+        return self._result(node, Op.Load, self._item(node), *self._interface.operands(buffer, writes=False))
 
     def _write_store(self, node: Node) -> None:
         buffer, pointer, value = node.attrs["buffer"], self._item(node), self._ids[node.args[1]]
         if buffer.access == "atomic":
-            self._module.statement(Op.AtomicStore, pointer, *self._memory.atomic_operands(buffer), value)
+            self._module.statement(Op.AtomicStore, pointer, *self._interface.atomic_operands(buffer), value)
         else:
-            self._module.statement(Op.Store, pointer, value, *self._memory.operands(buffer, writes=True))
+            self._module.statement(Op.Store, pointer, value, *self._interface.operands(buffer, writes=True))
 
     def _write_store_part(self, node: Node) -> None:
         module, buffer, dtype = self._module, node.attrs["buffer"], u8 if node.attrs["size"] == 1 else u16
-        pointer = self._memory.part(buffer, dtype, *self._split(node.args[0]))
+        pointer = self._interface.part(buffer, dtype, *self._split_constant(node.args[0]))
         bits = module.value(Op.UConvert, module.type(dtype), self._ids[node.args[1]])
-        module.statement(Op.Store, pointer, bits, *self._memory.operands(buffer, writes=True, size=dtype.itemsize))
+        module.statement(Op.Store, pointer, bits, *self._interface.operands(buffer, writes=True, size=dtype.itemsize))
 
     def _write_atomic(self, node: Node) -> None:
         buffer = node.attrs["buffer"]
         if buffer.element.kind == "f":
             self._module.capabilities.add(Capability.AtomicFloat32AddEXT)
-        operands = (self._item(node), *self._memory.atomic_operands(buffer), self._ids[node.args[1]])
+        operands = (self._item(node), *self._interface.atomic_operands(buffer), self._ids[node.args[1]])
         self._module.value(_ATOMICS[node.attrs["kind"]][buffer.element.kind], self._module.type(buffer.item), *operands)
 
     def _write_exchange(self, node: Node) -> int:
         module, buffer, (_, expected, new) = self._module, node.attrs["buffer"], self._args(node)
-        scope, relaxed = self._memory.atomic_operands(buffer)
+        scope, relaxed = self._interface.atomic_operands(buffer)
         operands = (self._item(node), scope, relaxed, relaxed, new, expected)
         found = module.value(Op.AtomicCompareExchange, module.type(buffer.item), *operands)
         return self._result(node, Op.IEqual, found, expected)
@@ -294,7 +307,7 @@ class FunctionWriter:
 
     def _write_matrix_load(self, node: Node) -> int:
         layout, stride = self._module.word(int(node.attrs["transposed"])), self._module.word(node.attrs["stride"])
-        access = self._memory.operands(node.attrs["buffer"], writes=False)
+        access = self._interface.operands(node.attrs["buffer"], writes=False)
         return self._result(node, Op.CooperativeMatrixLoadKHR, self._item(node), layout, stride, *access)
 
     def _write_matrix(self, node: Node) -> int:
@@ -307,7 +320,10 @@ class FunctionWriter:
         return matrix
 
     def _element(self, value: Node, dtype: DType) -> int:
-        """A half that was just unpacked is taken from its word, so that the driver need not move it."""
+        """A scalar as an element of a fragment.
+
+        A half that was just unpacked is taken from its word, so that the driver need not move it.
+        """
         if dtype == f16 and value.op == "extract" and value.args[0].op == "unpack_half":
             pair = self._bitcast(self._ids[value.args[0].args[0]], Vector(f16, 2))
             return self._module.value(Op.CompositeExtract, self._module.type(f16), pair, value.attrs["position"])
@@ -315,8 +331,10 @@ class FunctionWriter:
 
     def _write_matrix_multiply(self, node: Node) -> int:
         types = [matrix.type for matrix in (*node.args, node) if isinstance(matrix.type, Fragment)]
+        # An optional last operand has a bit for each of a, b, c and the result that holds signed integers.
         signed = sum(1 << bit for bit, type in enumerate(types) if type.element.kind == "i")
-        return self._result(node, Op.CooperativeMatrixMulAddKHR, *self._args(node), *([signed] if signed else []))
+        operands = [*self._args(node), signed] if signed else self._args(node)
+        return self._result(node, Op.CooperativeMatrixMulAddKHR, *operands)
 
     def _open_if(self, condition: int) -> int:
         """Opens the block that runs on a condition, and gives the label of the one after it."""
@@ -327,14 +345,15 @@ class FunctionWriter:
         module.label(inside)
         return end
 
-    def _go_on_to(self, block: int) -> None:
+    def _branch_to(self, block: int) -> None:
+        """Ends the open block with a jump to `block`, and opens that."""
         self._module.statement(Op.Branch, block)
         self._module.label(block)
 
     def _write_if(self, node: Node) -> None:
         end = self._open_if(*self._args(node))
         self._block(node.body)
-        self._go_on_to(end)
+        self._branch_to(end)
 
     def _write_exit_if(self, node: Node) -> None:
         end = self._open_if(*self._args(node))
@@ -350,20 +369,21 @@ class FunctionWriter:
         """Opens a loop's first block, and gives the labels of its header and of its last block."""
         module = self._module
         header, first, last, end = (module.new_id() for _ in range(4))
-        self._go_on_to(header)
+        self._branch_to(header)
         module.statement(Op.LoopMerge, end, last, LoopControl.DontUnroll if rolled else 0)
-        self._go_on_to(first)
+        self._branch_to(first)
         self._loop_ends.append(end)
         return header, last
 
     def _close_loop(self, header: int) -> None:
+        """Jumps back to a loop's header, and opens the block after the loop."""
         self._module.statement(Op.Branch, header)
         self._module.label(self._loop_ends.pop())
 
     def _write_loop(self, node: Node) -> None:
         header, last = self._open_loop()
         self._block(node.body)
-        self._go_on_to(last)
+        self._branch_to(last)
         self._close_loop(header)
 
     def _write_for(self, node: Node) -> None:
@@ -377,7 +397,7 @@ class FunctionWriter:
         module.statement(Op.BranchConditional, goes_on, inside, self._loop_ends[-1])
         module.label(inside)
         self._block(node.body)
-        self._go_on_to(last)
+        self._branch_to(last)
         current, step = module.value(Op.Load, integer, variable), module.constant(node.attrs["step"], i32)
         module.statement(Op.Store, variable, module.value(Op.IAdd, integer, current, step))
         self._close_loop(header)

@@ -12,6 +12,8 @@ _MAGIC, _VERSION_1_3, _VERSION_1_6 = 0x07230203, 0x00010300, 0x00010600
 _BFLOAT16_ENCODING = 0
 _MATRIX_USES = {"a": 0, "b": 1, "c": 2}
 _LONGEST_NAME = 64
+"""Names are only for debuggers, and an instruction's length is limited."""
+_WORD_MASK = 0xFFFFFFFF
 _TYPE_CAPABILITIES = {
     "f16": Capability.Float16,
     "bf16": Capability.BFloat16TypeKHR,
@@ -32,10 +34,12 @@ _EXTENSIONS = {
 
 
 def instruction(opcode: int, *operands: int) -> tuple[int, ...]:
-    return (len(operands) + 1 << 16 | opcode, *operands)
+    """The words of an instruction. The first has their number in its upper half, and the opcode in its lower."""
+    return ((len(operands) + 1) << 16 | opcode, *operands)
 
 
 def _string(text: str) -> tuple[int, ...]:
+    """The words of a string literal, which ends with a zero byte."""
     data = text.encode("ascii", "replace").replace(b"\0", b"?")
     count = len(data) // 4 + 1
     return struct.unpack(f"<{count}I", data.ljust(4 * count, b"\0"))
@@ -49,13 +53,17 @@ class Module:
         """Cooperative matrices bring the Vulkan memory model with them."""
         self.capabilities = {Capability.Shader, Capability.VulkanMemoryModel} if has_matrices else {Capability.Shader}
         self.code: list[int] = []
-        self.glsl = self._last_id = 1
+        self._last_id = 0
+        self.glsl = self.new_id()
+        """The id of the instruction set GLSL.std.450."""
         self._names: list[int] = []
         self._decorations: list[int] = []
         self._declarations: list[int] = []
         self._locals: list[int] = []
         self._interface: list[int] = []
+        """The global variables that the entry point must list."""
         self._known: dict[Hashable, int] = {}
+        """The ids of the types and constants that are declared already."""
         self.entry = self.block = self.new_id()
         """The labels of the first block, and of the one that is open."""
 
@@ -64,14 +72,17 @@ class Module:
         return self._last_id
 
     def value(self, opcode: int, type: int, *operands: int) -> int:
-        self._last_id = result = self._last_id + 1
-        self.code += (len(operands) + 3 << 16 | opcode, type, result, *operands)
+        """Appends an instruction that has a result of `type`."""
+        result = self.new_id()
+        self.code += instruction(opcode, type, result, *operands)
         return result
 
     def statement(self, opcode: int, *operands: int) -> None:
-        self.code += (len(operands) + 1 << 16 | opcode, *operands)
+        """Appends an instruction that has no result."""
+        self.code += instruction(opcode, *operands)
 
     def label(self, block: int) -> None:
+        """Opens a basic block."""
         self.statement(Op.Label, block)
         self.block = block
 
@@ -79,6 +90,7 @@ class Module:
         self._decorations += instruction(Op.Decorate, target, *decoration)
 
     def type(self, type: Type) -> int:
+        """The id of a type, which is declared when it is first asked for."""
         key = type.name if isinstance(type, DType) else type
         known = self._known.get(key)
         if known is None:
@@ -86,6 +98,7 @@ class Module:
         return known
 
     def _spell(self, type: Type) -> tuple[int, ...]:
+        """The opcode and operands that declare a type. It also notes the capabilities that the type needs."""
         if isinstance(type, Vector):
             return Op.TypeVector, self.type(type.element), type.width
         if isinstance(type, Fragment):
@@ -108,6 +121,7 @@ class Module:
         return result
 
     def _shared_type(self, *spelling: int) -> int:
+        """A type that is declared once, however often it is asked for."""
         if spelling not in self._known:
             self._known[spelling] = self._declare_type(*spelling)
         return self._known[spelling]
@@ -119,12 +133,13 @@ class Module:
         return self._shared_type(Op.TypeArray, item, self.word(length))
 
     def runtime_array(self, item: int, stride: int) -> int:
+        """A new array type with no length, whose items lie `stride` bytes apart."""
         array = self._declare_type(Op.TypeRuntimeArray, item)
         self.decorate(array, Decoration.ArrayStride, stride)
         return array
 
     def structure(self, members: list[int], offsets: list[int], *decorations: int) -> int:
-        """A block of memory that the host lays out. Each member gets the decorations."""
+        """A new structure type for a block of memory that the host lays out. Each member gets the decorations."""
         structure = self._declare_type(Op.TypeStruct, *members)
         self.decorate(structure, Decoration.Block)
         for member, offset in enumerate(offsets):
@@ -147,16 +162,19 @@ class Module:
             return self._constant(Op.ConstantTrue if value else Op.ConstantFalse, type)
         bits = int.from_bytes(struct.pack("<f", value), "little") if dtype.kind == "f" else int(value)
         if dtype.itemsize == 8:
-            return self._constant(Op.Constant, type, bits & 0xFFFFFFFF, bits >> 32 & 0xFFFFFFFF)
-        return self._constant(Op.Constant, type, bits & 0xFFFFFFFF)
+            return self._constant(Op.Constant, type, bits & _WORD_MASK, (bits >> 32) & _WORD_MASK)
+        return self._constant(Op.Constant, type, bits & _WORD_MASK)
 
     def word(self, value: int) -> int:
+        """A u32 constant."""
         return self._constant(Op.Constant, self.type(u32), value)
 
     def zero(self, type: int) -> int:
+        """The constant of a type whose bits are all zero."""
         return self._constant(Op.ConstantNull, type)
 
     def variable(self, storage: int, type: int, name: str = "") -> int:
+        """Declares a variable in a storage class. Its id is a pointer."""
         pointer, result = self.pointer(storage, type), self.new_id()
         section = self._locals if storage == Storage.Function else self._declarations
         section += instruction(Op.Variable, pointer, result, storage)
@@ -168,15 +186,18 @@ class Module:
         return result
 
     def narrow(self, value: int, type: DType | Vector) -> int:
-        """From f32 to a 16-bit float type, to nearest even."""
+        """Converts from f32 to a 16-bit float type, rounding to nearest even."""
         if (type.element if isinstance(type, Vector) else type) == f16:
             self.capabilities.add(Capability.RoundingModeRTE)
         return self.value(Op.FConvert, self.type(type), value)
 
     def finish(self, threads: int) -> bytes:
+        """The whole module, with its sections in the order that the specification demands."""
         void = self._declare_type(Op.TypeVoid)
         signature, main = self._declare_type(Op.TypeFunction, void), self.new_id()
-        words = [_MAGIC, _VERSION_1_6 if self.has_matrices else _VERSION_1_3, 0, self._last_id + 1, 0]
+        version = _VERSION_1_6 if self.has_matrices else _VERSION_1_3
+        generator, id_bound, reserved = 0, self._last_id + 1, 0
+        words = [_MAGIC, version, generator, id_bound, reserved]
         capabilities = sorted(self.capabilities)
         for capability in capabilities:
             words += instruction(Op.Capability, capability)
@@ -193,7 +214,7 @@ class Module:
         words += instruction(Op.EntryPoint, Model.GLCompute, main, *_string("main"), *self._interface)
         words += instruction(Op.ExecutionMode, main, Mode.LocalSize, threads, 1, 1)
         if Capability.RoundingModeRTE in capabilities:
-            words += instruction(Op.ExecutionMode, main, Mode.RoundingModeRTE, 16)
+            words += instruction(Op.ExecutionMode, main, Mode.RoundingModeRTE, 8 * f16.itemsize)
         words += self._names + self._decorations + self._declarations
         words += instruction(Op.Function, void, main, 0, signature) + instruction(Op.Label, self.entry)
         words += self._locals + self.code

@@ -2,6 +2,8 @@
 
 
 class Op:
+    """Opcodes of instructions."""
+
     Name = 5
     Extension = 10
     ExtInstImport = 11
@@ -105,6 +107,8 @@ class Op:
 
 
 class Capability:
+    """What a module declares that it needs of the device."""
+
     Shader = 1
     Float16 = 9
     Int64 = 11
@@ -124,6 +128,8 @@ class Capability:
 
 
 class Decoration:
+    """Properties that are attached to an id, or to a member of a structure."""
+
     Block = 2
     ArrayStride = 6
     BuiltIn = 11
@@ -137,6 +143,8 @@ class Decoration:
 
 
 class Storage:
+    """Storage classes: the kinds of memory that a pointer may point into."""
+
     Input = 1
     Uniform = 2
     Workgroup = 4
@@ -147,6 +155,8 @@ class Storage:
 
 
 class BuiltIn:
+    """Inputs that the device gives each thread."""
+
     WorkgroupId = 26
     LocalInvocationIndex = 29
     SubgroupSize = 36
@@ -154,10 +164,14 @@ class BuiltIn:
 
 
 class LoopControl:
+    """Hints on a loop."""
+
     DontUnroll = 2
 
 
 class Scope:
+    """The sets of threads that a barrier, an atomic or a matrix spans."""
+
     Device = 1
     Workgroup = 2
     Subgroup = 3
@@ -165,12 +179,16 @@ class Scope:
 
 
 class Semantics:
+    """Bits that say which memory a barrier orders, and how."""
+
     AcquireRelease = 0x8
     UniformMemory = 0x40
     WorkgroupMemory = 0x100
 
 
 class Access:
+    """Bits of the memory operand of a load or store."""
+
     Aligned = 0x2
     MakePointerAvailable = 0x8
     MakePointerVisible = 0x10
@@ -178,20 +196,28 @@ class Access:
 
 
 class Mode:
+    """Execution modes of the entry point."""
+
     LocalSize = 17
     RoundingModeRTE = 4462
 
 
 class Model:
+    """Execution models: the kinds of shader."""
+
     GLCompute = 5
 
 
 class Addressing:
+    """Addressing models: whether pointers may be made from numbers."""
+
     Logical = 0
     PhysicalStorageBuffer64 = 5348
 
 
 class MemoryModel:
+    """Memory models: the rules by which threads see each other's writes."""
+
     GLSL450 = 1
     Vulkan = 3
 
