@@ -7,7 +7,7 @@
 import io
 import operator
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -72,7 +72,7 @@ def _built_in_exit(get_steps: Callable[[], tuple[Callable[[], object], ...]]) ->
     steps_of_each_exit = iter(get_steps, None)
     calls_of_each_exit = map(partial(map, operator.call), steps_of_each_exit)
     # An empty deque runs through the calls. It is false, so it swallows no exception.
-    exits = map(partial(deque, maxlen=0), calls_of_each_exit)
+    exits: Iterator[object] = map(partial(deque, maxlen=0), calls_of_each_exit)
     # A file's `__exit__` is the one built-in that ignores its arguments and calls something else: its `close`.
     file: Any = io.IOBase()
     file.close = exits.__next__

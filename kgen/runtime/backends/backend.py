@@ -17,6 +17,14 @@ Bytes = NDArray[np.uint8]
 """Contiguous, with one dimension."""
 
 
+ADDRESS_BYTES = 8
+
+
+def address_bytes(shader: Shader) -> int:
+    """Gives how much of a shader's parameter block is the addresses of its buffers, which come before its uniforms."""
+    return ADDRESS_BYTES * len(shader.buffers) if shader.addressed else 0
+
+
 @dataclass(frozen=True, slots=True)
 class Adapter:
     """A device that an API lists. `problem` says why kgen cannot use it."""

@@ -15,7 +15,7 @@ from kgen.ir.nodes import Axis, Node, walk
 from kgen.ir.pointwise import POINTWISE, Array, Number, evaluate, evaluate_host, evaluate_leaf, storage_type
 from kgen.ir.tensor import Function, Tensor
 from kgen.ir.types import carrier
-from kgen.runtime.oracle import memory, reductions
+from kgen.runtime.oracle import accesses, reductions
 from kgen.runtime.oracle.liveness import Step, analyse
 from kgen.runtime.oracle.products import sum_of
 from kgen.runtime.oracle.reductions import project, reduce_all, value_range
@@ -38,11 +38,15 @@ from kgen.runtime.oracle.values import (
 )
 
 _SHORTEST_CHUNK = 128
+"""Positions in a chunk of a `tiles` loop. With fewer, the time goes to Python and not to NumPy."""
 _DEEPEST_SHARED_FORMULA = 16
+"""Ops in the longest chain that is computed again for each use, rather than held."""
+_SPARSE_SPAN_RATIO = 16
+"""Spans count as short and far apart when together they reach over this many times the length of the longest."""
 
 
 def run(function: Function, arguments: Sequence[Array | Number], chunk: int | None = None) -> list[Array]:
-    """Gives the tensors that the function returns, and updates written arguments in place.
+    """Runs a function, and gives the tensors that it returns. Written arguments are updated in place.
 
     `chunk` is the size of the chunks of `tiles` loops. Arrays of bf16 hold its bits, as uint16.
     """
@@ -78,7 +82,11 @@ def check_asserts(function: Function, values: Mapping[str, Any]) -> None:
 
 
 class _Interpreter:
-    """`active`, wherever it is passed, is the mask of the elements and positions that the loops around are running."""
+    """One run of a function.
+
+    Wherever `active` is passed, it is the mask of the elements and positions that the surrounding loops are running. A
+    mask of None holds everywhere.
+    """
 
     def __init__(
         self, function: Function, symbols: Mapping[str, Any], arrays: Mapping[Tensor, Array], chunk: int | None
@@ -86,11 +94,12 @@ class _Interpreter:
         self.symbols, self.arrays, self.chunk = symbols, arrays, chunk
         self.liveness = analyse(function.body)
         self.values: dict[Node, Any] = {}
-        """A Value; a list of them for a loop or scan; the bounds of a span; the mask of a chunk."""
+        """Each live node's result: a Value, a list of them for a loop or scan, a span's bounds, or a chunk's mask."""
         self.known_dims: dict[Axis, Dim] = {}
         self.chunk_positions: dict[Axis, Value] = {}
 
     def run(self, steps: Iterable[Step], active: Value | None) -> None:
+        """Evaluates the nodes of a block, and drops each value after its last use."""
         values = self.values
         for node, dead in steps:
             value = self.evaluate(node, [values[arg] for arg in node.args], active)
@@ -101,10 +110,14 @@ class _Interpreter:
                 del values[name]
 
     def share(self, value: Value) -> Value:
-        """Computing a large, short formula again in the cache is quicker than a trip through memory."""
+        """Prepares a value that has several uses, by holding it in memory.
+
+        A large, short formula stays one: computing it again in the cache is quicker than a trip through memory.
+        """
         return hold_if_fits(value) if value.size <= BUDGET.block or value.depth > _DEEPEST_SHARED_FORMULA else value
 
     def evaluate(self, node: Node, args: list[Any], active: Value | None) -> Any:
+        """Gives the result of one node, from those of its arguments."""
         if node.op in POINTWISE:
             return _pointwise(node, args)
         match node.op:
@@ -134,6 +147,7 @@ class _Interpreter:
         return None
 
     def dims(self, axes: Iterable[Axis]) -> Dims:
+        """Gives the run-time dimension of each axis."""
         axes = list(axes)
         for axis in axes:
             if axis not in self.known_dims:
@@ -142,7 +156,7 @@ class _Interpreter:
         return tuple(self.known_dims[axis] for axis in axes)
 
     def position(self, axes: Sequence[Axis]) -> Value:
-        """The row-major index through `axes`."""
+        """Gives the row-major index through `axes`."""
         total: Value = Linear(0, {})
         for n, (axis, dim) in enumerate(zip(axes, self.dims(axes), strict=True)):
             index = self.chunk_positions.get(axis) or Linear(0, {dim: 1})
@@ -150,7 +164,7 @@ class _Interpreter:
         return total
 
     def present(self, node: Node) -> Value | None:
-        """The mask of the positions within all the spans of a node."""
+        """Gives the mask of the positions that lie within all the spans of a node."""
         masks = []
         for span in ir.spans(node):
             given = self.values[span]
@@ -162,7 +176,7 @@ class _Interpreter:
             return scalar(0, storage_type(carrier(node.dtype)))
         array = self.arrays[node.attrs["tensor"]]
         fill = args[-1] if ir.fill_of(node) else None
-        return memory.load(node, array, args[: array.ndim], fill, active, node in self.liveness.overwritten)
+        return accesses.load(node, array, args[: array.ndim], fill, active, node in self.liveness.overwritten)
 
     def store(self, node: Node, args: list[Any], active: Value | None) -> None:
         array = self.arrays[node.attrs["tensor"]]
@@ -172,12 +186,13 @@ class _Interpreter:
         mask = both(where, self.present(node))
         dims = union([self.dims(node.axes), *(x.dims for x in (*indices, value, mask) if x)])
         if size_of(dims):
-            memory.store(node, array, dims, indices, value, both(mask, project(active, dims)))
+            accesses.store(node, array, dims, indices, value, both(mask, project(active, dims)))
 
     def reduce(self, node: Node, value: Value) -> Value:
         kind, over, mask = node.attrs["kind"], self.dims(node.attrs["over"]), self.present(node)
         if kind in ("argmax", "argmin"):
-            return reductions.arg_extreme(kind[3:], value, over, self.position(node.attrs["over"]), mask)
+            position = self.position(node.attrs["over"])
+            return reductions.arg_extreme(kind.removeprefix("arg"), value, over, position, mask)
         return sum_of(value, over, mask) if kind == "sum" else reductions.reduce(kind, value, over, mask)
 
     def scan(self, node: Node, values: list[Value]) -> list[Value]:
@@ -187,6 +202,7 @@ class _Interpreter:
         return reductions.scan(lambda pair: self.run_block(node, pair, None), values, dim, mask)
 
     def run_block(self, node: Node, params: Sequence[Value | None], active: Value | None) -> list[Value]:
+        """Runs a node's block once, on these parameters, and gives its results."""
         self.values.update(zip(node.body.params, params, strict=True))
         self.run(self.liveness.steps[node.body], active)
         return [self.values[result] for result in node.body.results]
@@ -194,19 +210,22 @@ class _Interpreter:
     def run_range(
         self, node: Node, start: Value, stop: Value, carried: list[Value], active: Value | None
     ) -> list[Value]:
+        """Runs a `range` loop for as many trips as its longest element takes. Finished elements are masked out."""
         step = node.attrs["step"]
         if not size_of(self.dims(node.args[0].axes | node.args[1].axes)):
             return carried
         start = hold(start)
         trips = hold(apply(lambda a, b: -((a.astype(np.int64) - b) // step), np.int64, start, stop))
         fewest = reduce_all("min", trips)
-        for trip in range(reduce_all("max", select(project(active, trips.dims), trips, scalar(0, np.int64)))):
+        most = reduce_all("max", select(project(active, trips.dims), trips, scalar(0, np.int64)))
+        for trip in range(most):
             running = apply(np.less, bool, scalar(trip, np.int64), trips) if trip >= fewest else None
             counter = Held(start.dims, np.asarray(start.array + np.int64(trip * step)).astype(np.int32))
             carried = _advance(running, self.run_block(node, [counter, *carried], both(active, running)), carried)
         return carried
 
     def run_while(self, node: Node, carried: list[Value], active: Value | None) -> list[Value]:
+        """Runs a `while` loop until its condition fails for every active element."""
         steps, split = self.liveness.steps[node.body], self.liveness.condition_steps[node.body]
         condition = node.body.results[0]
         while size_of(self.dims(condition.axes)):
@@ -221,6 +240,7 @@ class _Interpreter:
         return carried
 
     def run_tiles(self, node: Node, bounds: list[Value], carried: list[Value], active: Value | None) -> list[Value]:
+        """Runs a `tiles` loop over the union of its elements' spans, a chunk at a time."""
         span = node.args[0]
         if not size_of(self.dims(span.axes)):
             return carried
@@ -231,10 +251,9 @@ class _Interpreter:
         axis = span.attrs["over"][0]
         if axis.extent is None and start.dims and not self.elements_interact(node, start.dims):
             # Short spans far apart, as in the rows of a sparse matrix: each element counts from its own start.
-            longest = _extreme(
-                "max", apply(functools.partial(np.subtract, dtype=np.int64), np.int64, stop, start), wanted
-            )
-            if 16 * longest < high - low:
+            lengths = apply(functools.partial(np.subtract, dtype=np.int64), np.int64, stop, start)
+            longest = _extreme("max", lengths, wanted)
+            if _SPARSE_SPAN_RATIO * longest < high - low:
                 origin, low, high = start, 0, longest
         length = self.chunk or self.chunk_length(node)
         for first in range(low, high, length):
@@ -261,7 +280,7 @@ class _Interpreter:
         )
 
     def chunk_length(self, loop: Node) -> int:
-        """Long enough to be worth a round in Python, and short enough for the values in it to be held."""
+        """Chooses a chunk that is long enough to be worth a round in Python, and short enough to hold its values."""
         (axis, *_), widest = ir.bound_axes(loop), 1
         for node in itertools.chain([loop.args[0]], walk(loop.body)):
             if node.op == "span" or (axis in node.axes and node.op != "mul"):
@@ -281,22 +300,25 @@ def _pointwise(node: Node, args: list[Value]) -> Value:
 
 
 def _index_op(op: str, a: Value, b: Value) -> Value:
+    """Adds or multiplies two indices, and keeps the result linear where it can."""
     return combine_linear(op, [a, b]) or apply(np.add if op == "add" else np.multiply, np.int32, a, b)
 
 
 def _extreme(kind: str, value: Value, mask: Value | None) -> int:
+    """Gives the least or greatest integer where `mask` holds."""
     return int(reduce_all(kind, select(mask, value, reductions.identity(kind, value.dtype))))
 
 
 def _within(position: Value, start: Value, stop: Value) -> Value | None:
+    """Gives the mask of `start <= position < stop`, leaving out a side that always holds."""
     low, high = value_range(position)
     mask = both(
         None if value_range(start)[1] <= low else apply(np.less_equal, bool, start, position),
         None if high < value_range(stop)[0] else apply(np.less, bool, position, stop),
     )
-    return mask and hold_if_fits(mask)
+    return None if mask is None else hold_if_fits(mask)
 
 
 def _advance(running: Value | None, new: Sequence[Value], old: Sequence[Value]) -> list[Value]:
-    """The carried values after a round. They are held, or formulas would grow with every round."""
+    """Gives the carried values after a round. They are held, or formulas would grow with every round."""
     return [hold(select(running, a, b)) for a, b in zip(new, old, strict=True)]

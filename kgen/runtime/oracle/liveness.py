@@ -1,4 +1,4 @@
-"""What the interpreter needs to know of a function before it runs."""
+"""Finds when each value of a function dies, and which values must be held or copied, before the function runs."""
 
 from __future__ import annotations
 
@@ -14,9 +14,12 @@ Step = tuple[Node, list[Node]]
 
 @dataclass(slots=True)
 class Liveness:
+    """What `analyse` finds of a function's body."""
+
     steps: dict[Block, list[Step]]
-    """In the block of a `while`, the nodes that its condition needs come first."""
+    """The order to run each block in. In that of a `while`, the nodes that its condition needs come first."""
     condition_steps: dict[Block, int]
+    """How many steps of a `while` come before its condition is known."""
     shared: set[Node]
     """Values that are used more than once, or from inside a loop."""
     overwritten: set[Node]
@@ -24,6 +27,7 @@ class Liveness:
 
 
 def analyse(body: Block) -> Liveness:
+    """Analyses a function's body, with the blocks inside it."""
     found = Liveness({}, {}, set(), set())
     _visit(body, False, found)
     stored: set[Tensor] = set()
@@ -35,7 +39,7 @@ def analyse(body: Block) -> Liveness:
 
 
 def _visit(block: Block, has_condition: bool, found: Liveness) -> set[Node]:
-    """Gives the nodes outside the block that it reads."""
+    """Adds one block's steps to `found`, and gives the nodes outside the block that it reads."""
     reads: dict[Node, set[Node]] = {}
     for node in block.nodes:
         captured = _visit(node.block, node.op == "while", found) if node.block else set()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -32,11 +32,16 @@ from kgen.runtime.oracle.values import (
 )
 
 _MOST_FACTORS = 10
+"""Every way to put the factors in two groups is tried, so their number is bounded."""
 _LONGEST_DOT = 8192
-"""BLAS adds in f32, so longer sums are cut up."""
+"""Terms that one BLAS call adds. It adds in f32, so longer sums are cut up."""
+_MOST_OPERAND_RATIO = 1.25
+"""A matrix product is used if its two operands have at most this many times as many elements as there are terms."""
+_EXACT_IN_FLOAT64 = 2**53
 
 
 def sum_of(value: Value, over: Dims, mask: Value | None) -> Value:
+    """Sums `value` over some dimensions where `mask` holds, by matrix products if it is a product."""
     factors = _factors(value)
     if len(factors) == 1 or not size_of(over):
         return reduce("sum", value, over, mask)
@@ -44,11 +49,13 @@ def sum_of(value: Value, over: Dims, mask: Value | None) -> Value:
         zero = scalar(0, value.dtype)
         covered = any(set(mask.dims) <= set(x.dims) for x in factors)
         factors = [select(project(mask, x.dims), x, zero) if set(x.dims) & set(mask.dims) else x for x in factors]
-        factors += [] if covered else [select(mask, scalar(1, value.dtype), zero)]
+        if not covered:
+            factors.append(select(mask, scalar(1, value.dtype), zero))
     return _contract(factors, over) or reduce("sum", value, over, mask)
 
 
 def _factors(value: Value) -> list[Value]:
+    """Takes a formula apart into the values that it multiplies."""
     factors: list[Value] = []
     pending = [value]
     while pending:
@@ -64,25 +71,30 @@ def _multiply(factors: Sequence[Value]) -> Value:
     return functools.reduce(lambda a, b: apply(np.multiply, a.dtype, a, b), factors)
 
 
+def _splits(factors: Sequence[Value]) -> Iterator[list[list[Value]]]:
+    """Yields each way to put the factors in two groups, neither of them empty."""
+    for sides in itertools.product((0, 1), repeat=len(factors) - 1):
+        groups = [[factors[0]], []]
+        for factor, side in zip(factors[1:], sides, strict=True):
+            groups[side].append(factor)
+        if groups[1]:
+            yield groups
+
+
 def _contract(factors: Sequence[Value], over: Dims) -> Value | None:
-    """The sum by matrix products, or None if they would save nothing."""
+    """Gives the sum of a product by matrix products, or None if they would save nothing."""
     inner = [x for x in factors if set(x.dims) & set(over)]
     outer = [x for x in factors if x not in inner and x.dims]
     inner += [x for x in factors if not x.dims]
     if len(inner) < 2:
         return None
-    splits = (
-        [[x for x, side in zip(inner, (0, *sides), strict=True) if side == wanted] for wanted in (0, 1)]
-        for sides in itertools.product((0, 1), repeat=len(inner) - 1)
-        if any(sides)
-    )
 
     def cost(groups: list[list[Value]]) -> float:
         left, right = (union(x.dims for x in group) for group in groups)
         return size_of(left) + size_of(right) if set(left) & set(right) & set(over) else math.inf
 
-    groups = min(splits, key=cost)
-    if cost(groups) > 1.25 * size_of(union(x.dims for x in inner)):
+    groups = min(_splits(inner), key=cost)
+    if cost(groups) > _MOST_OPERAND_RATIO * size_of(union(x.dims for x in inner)):
         return None
     left, right = (union(x.dims for x in group) for group in groups)
     shared = tuple(dim for dim in over if dim in left and dim in right)
@@ -95,6 +107,11 @@ def _contract(factors: Sequence[Value], over: Dims) -> Value | None:
 
 
 class _MatrixProduct(Value):
+    """The sum of `left * right` over the `inner` dimensions, computed with BLAS a block at a time.
+
+    The `batch` dimensions are in both operands, `rows` only in the left, and `columns` only in the right.
+    """
+
     __slots__ = ("batch", "columns", "inner", "left", "right", "rows")
 
     def __init__(self, left: Value, right: Value, over: Dims) -> None:
@@ -127,7 +144,7 @@ class _MatrixProduct(Value):
         return total.astype(self.dtype, copy=False).transpose([order.index(dim) for dim in self.dims])
 
     def _block(self, outer: Window) -> dict[Dim, int]:
-        """Lengths at which both operands and the result fit the budget."""
+        """Chooses a length for each dimension at which both operands and the result fit the budget."""
         dims = [*self.batch, *self.rows, *self.columns, *self.inner]
         lengths = dict(zip(dims, shape_of(dims, outer), strict=True))
 
@@ -147,6 +164,7 @@ class _MatrixProduct(Value):
 
 
 def _matrices(value: Value, block: Window, batch: list[Dim], rows: list[Dim], columns: list[Dim]) -> Array:
+    """Computes a block of `value` as a stack of matrices."""
     array = value.compute(block).transpose([value.dims.index(dim) for dim in (*batch, *rows, *columns)])
     array = array.reshape(*shape_of(batch, block), math.prod(shape_of(rows, block)), -1)
     # BLAS takes only matrices whose rows or columns are contiguous, and do not overlap.
@@ -155,7 +173,9 @@ def _matrices(value: Value, block: Window, batch: list[Dim], rows: list[Dim], co
 
 
 def _matmul(a: Array, b: Array) -> Array:
-    # NumPy has no fast product of integers, but float64 is exact while sums stay below 2**53.
-    if a.dtype.kind != "f" and math.prod(max(-int(x.min()), int(x.max())) for x in (a, b)) * a.shape[-1] < 2**53:
-        return np.asarray(a.astype(np.float64) @ b.astype(np.float64)).astype(np.int64).astype(a.dtype)
+    """Multiplies stacks of matrices. NumPy has no fast product of integers, so they go as float64 if that is exact."""
+    if a.dtype.kind != "f":
+        largest_term = math.prod(max(-int(x.min()), int(x.max())) for x in (a, b))
+        if largest_term * a.shape[-1] < _EXACT_IN_FLOAT64:
+            return np.asarray(a.astype(np.float64) @ b.astype(np.float64)).astype(np.int64).astype(a.dtype)
     return np.asarray(a @ b)

@@ -39,6 +39,7 @@ UFUNCS: dict[str, np.ufunc] = {
 
 
 def identity(kind: str, dtype: np.dtype[Any]) -> Held:
+    """Gives the value that a reduction starts from."""
     if kind not in ("max", "min"):
         return scalar(kind in ("prod", "all"), dtype)
     if dtype.kind in "iu":
@@ -48,10 +49,13 @@ def identity(kind: str, dtype: np.dtype[Any]) -> Held:
 
 
 def accumulator(kind: str, dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Gives the type in which a reduction of `dtype` keeps its total."""
     return np.dtype(np.float64) if kind == "sum" and dtype.kind == "f" else dtype
 
 
 class _Reduction(Value):
+    """A reduction of `operand` over some dimensions, computed a window at a time."""
+
     __slots__ = ("kind", "operand", "over")
 
     def __init__(self, kind: str, operand: Value, over: Dims) -> None:
@@ -75,24 +79,26 @@ class _Reduction(Value):
 
 
 def reduce(kind: str, value: Value, over: Dims, mask: Value | None = None) -> Value:
+    """Reduces `value` over some dimensions, taking only the positions where `mask` holds."""
     if mask is not None:
         value = select(mask, value, identity(kind, value.dtype))
     return hold_if_fits(_Reduction(kind, value, over))
 
 
 def reduce_all(kind: str, value: Value) -> Any:
-    """Over every dimension, as a Python number."""
+    """Reduces `value` over every dimension, to a Python number."""
     if isinstance(value, Held) and value.array.size:
         return UFUNCS[kind].reduce(value.array, None).item()
     return hold(reduce(kind, value, value.dims)).array.item()
 
 
 def value_range(value: Value) -> tuple[int, int]:
+    """Gives the least and the greatest element of an integer value."""
     return value.range if isinstance(value, Linear) else (reduce_all("min", value), reduce_all("max", value))
 
 
 def project(mask: Value | None, dims: Iterable[Dim]) -> Value | None:
-    """A mask of `dims` alone, which holds where `mask` holds at some position of its other dimensions."""
+    """Narrows a mask to `dims`. The result holds where `mask` holds at some position of its other dimensions."""
     if mask is None:
         return None
     kept = set(dims)
@@ -101,7 +107,7 @@ def project(mask: Value | None, dims: Iterable[Dim]) -> Value | None:
 
 
 def arg_extreme(kind: str, value: Value, over: Dims, position: Value, mask: Value | None) -> Value:
-    """The least `position` of the min or max, or of a NaN; 0 where there is nothing."""
+    """Gives the first `position` of the min or max, or of a NaN. It is 0 where there is nothing to compare."""
     value = hold_if_fits(value)
     found = apply(lambda x, best: (x == best) | (x != x), bool, value, reduce(kind, value, over, mask))
     first = reduce("min", position, over, both(found, mask))
@@ -109,6 +115,7 @@ def arg_extreme(kind: str, value: Value, over: Dims, position: Value, mask: Valu
 
 
 def cumulate(kind: str, value: Value, dim: Dim, mask: Value | None) -> Value:
+    """Gives the running totals of a built-in reduction along `dim`."""
     value = select(mask, value, identity(kind, value.dtype))
     dims = union([value.dims, [dim]])
     result = np.empty(shape_of(dims, {}), value.dtype)
@@ -122,7 +129,10 @@ def cumulate(kind: str, value: Value, dim: Dim, mask: Value | None) -> Value:
 def scan(
     combine: Callable[[Sequence[Value]], Sequence[Value]], values: Sequence[Value], dim: Dim, mask: Value | None
 ) -> list[Value]:
-    """Doubles the distance that each position has gathered. Present positions are consecutive."""
+    """Scans along `dim` with the user's own `combine`, in rounds that double how far back each position has gathered.
+
+    The positions where `mask` holds must be consecutive.
+    """
     dims = union([[dim], *(x.dims for x in values), mask.dims if mask else ()])
     shape = shape_of(dims, {})
     arrays = [np.broadcast_to(hold(x).along(dims, {}), shape).copy() for x in values]

@@ -51,7 +51,11 @@ Window = Mapping[Dim, range]
 
 
 class Value:
-    """`depth` is the longest chain of formulas behind it; `reduces` says that one of them is a reduction."""
+    """An array with named dimensions, which may not be computed yet.
+
+    `depth` is the length of the longest chain of formulas behind it, and `reduces` says that one of them is a
+    reduction.
+    """
 
     __slots__ = ("depth", "dims", "dtype", "reduces")
 
@@ -63,15 +67,17 @@ class Value:
         return size_of(self.dims)
 
     def compute(self, window: Window) -> Array:
-        """The elements in a window, which the caller must not change."""
+        """Gives the elements in a window. The caller must not change them."""
         raise NotImplementedError
 
     def along(self, dims: Dims, window: Window) -> Array:
-        """The elements in a window, shaped to broadcast against `dims`."""
+        """Gives the elements in a window, shaped to broadcast against `dims`."""
         return align(self.compute(window), self.dims, dims)
 
 
 class Held(Value):
+    """A value whose elements are in memory."""
+
     __slots__ = ("array",)
 
     def __init__(self, dims: Dims, array: Array) -> None:
@@ -93,6 +99,7 @@ class Linear(Value):
 
     @property
     def range(self) -> tuple[int, int]:
+        """The least and the greatest element."""
         reaches = [step * max(dim.size - 1, 0) for dim, step in self.steps.items()]
         return self.constant + sum(r for r in reaches if r < 0), self.constant + sum(r for r in reaches if r > 0)
 
@@ -132,6 +139,7 @@ class Formula(Value):
 
 
 def _operands_first(root: Value) -> list[Value]:
+    """Lists `root` and the values behind it, each after its operands."""
     done: dict[Value, None] = {}
     pending = [root]
     while pending:
@@ -148,10 +156,12 @@ def size_of(dims: Iterable[Dim]) -> int:
 
 
 def union(groups: Iterable[Iterable[Dim]]) -> Dims:
+    """Gives the dimensions that are in any of the groups, in order."""
     return tuple(sorted(set[Dim]().union(*groups), key=lambda dim: dim.number))
 
 
 def part_of(dim: Dim, window: Window) -> range:
+    """Gives the positions of `dim` that a window spans."""
     return window.get(dim, range(dim.size))
 
 
@@ -160,12 +170,13 @@ def shape_of(dims: Iterable[Dim], window: Window) -> tuple[int, ...]:
 
 
 def slices(dims: Dims, window: Window, outer: Window | None = None) -> tuple[Any, ...]:
-    """The index of `window` in an array that holds `outer`, or everything."""
+    """Gives the NumPy index of `window` in an array that holds the window `outer`, or that holds everything."""
     parts = [(part_of(dim, window), part_of(dim, outer or {}).start) for dim in dims]
     return (*(slice(part.start - origin, part.stop - origin) for part, origin in parts), ...)
 
 
 def align(array: Array, own: Dims, dims: Dims) -> Array:
+    """Gives an array over the dimensions `own` an axis of length 1 for each further one of `dims`."""
     if not own or len(own) == len(dims):
         return array
     return array[tuple([slice(None) if dim in own else None for dim in dims])]
@@ -176,7 +187,7 @@ def scalar(value: Any, dtype: Any) -> Held:
 
 
 def apply(function: Callable[..., Any], dtype: Any, *operands: Value) -> Value:
-    """A pointwise function, whose result has the NumPy type `dtype`."""
+    """Applies a pointwise function whose result has the NumPy type `dtype`. A large result stays a formula."""
     dims = operands[0].dims
     if any(x.dims and x.dims != dims for x in operands):
         dims = union(x.dims for x in operands)
@@ -197,40 +208,45 @@ def is_product(value: Value) -> bool:
 
 
 def select(condition: Value | None, yes: Value, no: Value) -> Value:
-    """Here and elsewhere, a mask of None holds everywhere."""
+    """Gives `yes` where `condition` holds, and else `no`. Here and elsewhere, a mask of None holds everywhere."""
     return yes if condition is None else apply(np.where, yes.dtype, condition, yes, no)
 
 
 def both(*masks: Value | None) -> Value | None:
+    """Gives the mask that holds where all of these do."""
     given = [mask for mask in masks if mask is not None]
     return functools.reduce(lambda a, b: apply(np.logical_and, bool, a, b), given) if given else None
 
 
 def as_linear(value: Value) -> Linear | None:
+    """Gives an i32 in linear form, or None if it has none."""
     if isinstance(value, Held) and not value.dims and value.dtype == np.int32:
         return Linear(int(value.array), {})
     return value if isinstance(value, Linear) else None
 
 
 def combine_linear(op: str, operands: Sequence[Value]) -> Linear | None:
-    """The result of a pointwise op, if it is linear and does not overflow."""
+    """Applies a pointwise op to linear operands. Gives None if the result is not linear, or overflows."""
     if op not in ("add", "sub", "mul", "neg") or not any(isinstance(x, Linear) for x in operands):
         return None
-    a, b = Linear(0, {}) if op == "neg" else as_linear(operands[0]), as_linear(operands[-1])
+    a = Linear(0, {}) if op == "neg" else as_linear(operands[0])
+    b = as_linear(operands[-1])
     if a is None or b is None or (op == "mul" and a.steps and b.steps):
         return None
     if op == "mul":
-        p, q, constant = b.constant, a.constant, a.constant * b.constant
+        a_factor, b_factor, constant = b.constant, a.constant, a.constant * b.constant
+    elif op == "add":
+        a_factor, b_factor, constant = 1, 1, a.constant + b.constant
     else:
-        p, q = 1, 1 if op == "add" else -1
-        constant = a.constant + q * b.constant
-    result = Linear(constant, {d: p * a.steps.get(d, 0) + q * b.steps.get(d, 0) for d in (*a.steps, *b.steps)})
+        a_factor, b_factor, constant = 1, -1, a.constant - b.constant
+    steps = {d: a_factor * a.steps.get(d, 0) + b_factor * b.steps.get(d, 0) for d in (*a.steps, *b.steps)}
+    result = Linear(constant, steps)
     numbers = (*result.range, *result.steps.values())
     return result if min(numbers) >= INT_MIN and max(numbers) <= INT_MAX else None
 
 
 def memory_order(dims: Dims, values: Iterable[Value]) -> list[Dim]:
-    """`dims`, outermost first, going by the largest array that the values read."""
+    """Sorts `dims` by their strides in the largest array that the values read, the outermost first."""
     arrays = [x for value in values for x in _operands_first(value) if isinstance(x, Held)]
     if not arrays:
         return list(dims)
@@ -249,18 +265,21 @@ def cut(lengths: Mapping[Dim, int], outer: Window) -> Iterator[Window]:
 
 
 def windows(dims: Dims, values: Sequence[Value], outer: Window, whole: Dim | None = None) -> Iterable[Window]:
-    """Windows that cover `dims` within `outer`, sized and ordered for computing `values`."""
+    """Cuts `outer` into windows over `dims`, sized and ordered for computing `values`. `whole` is never cut."""
     room = BUDGET.block if any(x.reduces for x in values) else BUDGET.window
     if (size := math.prod(shape_of(dims, outer))) <= room:
         return [outer] if size else []
+    innermost_first = sorted(memory_order(dims, values), key=lambda dim: dim is whole)
+    innermost_first.reverse()
     lengths = {}
-    for dim in sorted(memory_order(dims, values), key=lambda dim: dim is whole)[::-1]:
+    for dim in innermost_first:
         lengths[dim] = dim.size if dim is whole else max(1, min(room, len(part_of(dim, outer))))
         room //= lengths[dim]
     return cut(dict(reversed(lengths.items())), outer)
 
 
 def hold(value: Value) -> Held:
+    """Computes a value, and keeps it in memory."""
     if isinstance(value, Held):
         return value
     if not isinstance(value, Formula) or value.size <= BUDGET.window:
@@ -273,4 +292,5 @@ def hold(value: Value) -> Held:
 
 
 def hold_if_fits(value: Value) -> Value:
+    """Holds a formula, unless it is larger than the budget allows."""
     return hold(value) if value.depth and value.size <= BUDGET.held else value

@@ -68,15 +68,19 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "pack_half": lambda low, high: _half_bits(low) | _half_bits(high) << 16,
 }
 _PARTIAL = frozenset({"div", "rem", "min", "max", "abs", "shl", "shr", "convert"})
+"""The ops that are undefined for some operands."""
+_LARGEST_DIVISOR = 2.0**126
+"""The greatest f32 whose reciprocal is not denormal."""
 OPS = frozenset({*FUNCTIONS, "select", "convert", "bitcast", "unpack_half"})
 
 
 def _quotient(a: Array, b: Array) -> Array:
-    """A GPU multiplies by the divisor's reciprocal, and flushes that to zero if it is denormal."""
-    return a / np.where(abs(b) > 2.0**126, b * np.float32(np.inf), b)
+    """Divides floats as a GPU does: by the divisor's reciprocal, which is flushed to zero if it is denormal."""
+    return a / np.where(abs(b) > _LARGEST_DIVISOR, b * np.float32(np.inf), b)
 
 
 def compute(node: Node, args: list[Lanes], mask: Mask, batch: Batch) -> Value:
+    """Gives the result of an op of `OPS`, with the bits that are undefined in it."""
     op = node.op
     if function := FUNCTIONS.get(op):
         data = function(*[x.data for x in args])
@@ -88,11 +92,8 @@ def compute(node: Node, args: list[Lanes], mask: Mask, batch: Batch) -> Value:
         return _also(choose(args[0].data, args[1], args[2]), args[0])
     else:
         return _half(args[0], 0), _half(args[0], 16)
-    result = Lanes(data)
-    for arg in args:
-        if arg.poison is not None:
-            result = _spread(op, data, args)
-            break
+    is_poisoned = any(arg.poison is not None for arg in args)
+    result = _spread(op, data, args) if is_poisoned else Lanes(data)
     if op in _PARTIAL and (found := _undefined(node, [x.data for x in args])):
         where, reason = within(mask, found[0]), found[1]
         if where.any():
@@ -101,20 +102,22 @@ def compute(node: Node, args: list[Lanes], mask: Mask, batch: Batch) -> Value:
 
 
 def _also(value: Lanes, source: Lanes) -> Lanes:
-    """`value`, wholly undefined where `source` is."""
+    """Gives `value`, made wholly undefined wherever `source` is."""
     if source.poison is None:
         return value
     return tainted(value.data, value.bits | every_bit(source.poison != 0, value.data), [value, source])
 
 
 def _half(word: Lanes, shift: int) -> Lanes:
+    """Gives the f16 that starts at bit `shift` of each word, as an f32."""
     data = (word.data >> shift).astype(np.uint16).view(np.float16).astype(np.float32)
     if word.poison is None:
         return Lanes(data)
-    return tainted(data, every_bit(word.poison >> shift & 0xFFFF != 0, data), [word])
+    return tainted(data, every_bit((word.poison >> shift & 0xFFFF) != 0, data), [word])
 
 
 def _undefined(node: Node, args: list[Array]) -> tuple[Array, str] | None:
+    """Gives where an op is undefined for these operands, and why. Gives None if it never is."""
     op, is_float = node.op, args[0].dtype.kind == "f"
     if op in ("div", "rem") and not is_float:
         return (args[0] < 0) | (args[1] <= 0), "a negative dividend, or a divisor that is not positive"
@@ -129,7 +132,7 @@ def _undefined(node: Node, args: list[Array]) -> tuple[Array, str] | None:
 
 
 def _spread(op: str, data: Array, args: list[Lanes]) -> Lanes:
-    """Follows single bits through the ops that pack and unpack words."""
+    """Carries the operands' undefined bits into a result, bit by bit for the ops that pack and unpack words."""
     a, b = args[0], args[-1]
     if op in ("and", "or"):
         # A bit matters unless the other operand's is defined, and decides the result.

@@ -13,23 +13,25 @@ from kgen.ir.target import Target
 from kgen.ir.thread import Buffer, Shader, Uniform, parameter_layout
 from kgen.ir.types import Fragment, f32, i64
 from kgen.ir.verify import verify_shader
-from kgen.runtime.backends.backend import Adapter, Backend, Bytes
+from kgen.runtime.backends.backend import Adapter, Backend, Bytes, address_bytes
 from kgen.runtime.simulator.batch import Batch, SimulationError
-from kgen.runtime.simulator.interpreter import Interpreter, Program
+from kgen.runtime.simulator.buffers import GARBAGE, Allocation, BufferView, item_bytes
+from kgen.runtime.simulator.interpreter import Interpreter, Pipeline
 from kgen.runtime.simulator.lanes import Causes
 from kgen.runtime.simulator.matrices import map_of
-from kgen.runtime.simulator.memory import GARBAGE, Allocation, Memory, item_bytes
-from kgen.runtime.simulator.races import MOST_GROUPS, MOST_THREADS, History
+from kgen.runtime.simulator.races import MOST_GROUPS, MOST_THREADS, AccessHistory
 
 _WIDTHS = (4, 8, 16, 32, 64, 128)
 _BINDING_ALIGNMENT = 256
-_BATCH_THREADS, _BATCH_SHARED_BYTES = 1 << 15, 1 << 22
+_BATCH_THREADS = 1 << 15
+_BATCH_SHARED_BYTES = 1 << 22
+"""Workgroups run together up to these sizes, which spread Python's cost over arrays that still fit the cache."""
 _CONTENDED_BATCH_THREADS = 1 << 10
-"""Each round of a compare-and-swap loop lets one thread through a place, and costs as much as the whole batch."""
+"""Threads in a batch that swaps. Each round of its loop lets one thread through a place, at the whole batch's cost."""
 
 
 class SimulatorBackend(Backend):
-    """Runs each launch at once, and raises a SimulationError for what a real device would leave undefined.
+    """A backend that runs each launch at once, and raises a SimulationError for what a device would leave undefined.
 
     `subgroup_width` is by default the least that the target allows. With `duplicate_stores`, unordered stores to one
     place of a storage buffer are no race: any one wins.
@@ -66,7 +68,7 @@ class SimulatorBackend(Backend):
         buffer.cause[: padded // 4] = 0
 
     def read(self, buffer: Allocation, offset: int, out: Bytes) -> None:
-        """Bytes that nothing wrote come back as garbage, as those of `kg.empty` may."""
+        """Fills `out`. Bytes that nothing wrote come back as garbage, as those of `kg.empty` may."""
         _check_range(buffer, offset, len(out))
         undefined = np.flatnonzero(buffer.poison[offset : offset + len(out)]) + offset
         if (causes := buffer.cause[undefined // 4]).any():
@@ -75,16 +77,16 @@ class SimulatorBackend(Backend):
             raise SimulationError(f"the value stored at byte {undefined[first]} is undefined: it comes from {cause}")
         out[:] = buffer.data[offset : offset + len(out)]
 
-    def build(self, shader: Shader) -> Program:
+    def build(self, shader: Shader) -> Pipeline:
         verify_shader(shader)
         width = shader.subgroup_width or self._width
         for problem in _excesses(shader, self.target, width):
             raise SimulationError(f"shader {shader.name} {problem}")
-        return Program(shader, self.target, width)
+        return Pipeline(shader, self.target, width)
 
     def launch(
         self,
-        pipeline: Program,
+        pipeline: Pipeline,
         buffers: Sequence[Allocation],
         starts: Sequence[int] | None,
         uniforms: bytes,
@@ -105,7 +107,10 @@ class SimulatorBackend(Backend):
                 batch = Batch(shader, pipeline.width, range(first, min(first + count, x * y)), x, self._causes)
                 Interpreter(pipeline, batch, storage, values, self._duplicate_stores).run(shader.body, None)
 
-    def _bind(self, shader: Shader, allocations: Sequence[Allocation], starts: Sequence[int]) -> dict[Buffer, Memory]:
+    def _bind(
+        self, shader: Shader, allocations: Sequence[Allocation], starts: Sequence[int]
+    ) -> dict[Buffer, BufferView]:
+        """Gives a view for each of the shader's storage buffers. Views of one allocation share a history."""
         if not len(shader.buffers) == len(allocations) == len(starts):
             raise SimulationError(f"shader {shader.name} has {len(shader.buffers)} buffers, not {len(allocations)}")
         bound: dict[Allocation, list[tuple[Buffer, int, int]]] = {}
@@ -116,28 +121,37 @@ class SimulatorBackend(Backend):
             size = len(allocation.data)
             stop = size if shader.addressed else min(size, start + self.target.limits.max_binding_bytes)
             bound.setdefault(allocation, []).append((buffer, start, stop))
-        storage: dict[Buffer, Memory] = {}
-        stores = [(node.attrs["buffer"], node.attrs["size"]) for node in walk(shader.body) if node.op == "store_part"]
-        parts = dict(sorted(stores, key=lambda store: -store[1]))
+        storage: dict[Buffer, BufferView] = {}
+        parts = _smallest_parts(shader)
         for allocation, views in bound.items():
             if not shader.addressed:
                 _check_aliases(shader, views)
             cell = min(parts.get(buffer) or item_bytes(buffer) for buffer, _, _ in views)
-            safe = {buffer.access for buffer, _, _ in views} in ({"read"}, {"atomic"})
-            history = None if safe else History(len(allocation.data) // cell)
+            cannot_race = {buffer.access for buffer, _, _ in views} in ({"read"}, {"atomic"})
+            history = None if cannot_race else AccessHistory(len(allocation.data) // cell)
             for buffer, start, stop in views:
-                storage[buffer] = Memory(buffer, allocation, start, stop, history, cell)
+                storage[buffer] = BufferView(buffer, allocation, start, stop, history, cell)
                 storage[buffer].has_parts = buffer in parts
         return storage
 
     def flush(self) -> None:
-        """Nothing is ever queued."""
+        """Does nothing, since nothing is ever queued."""
 
     def synchronize(self) -> None:
-        """Nothing is ever queued."""
+        """Does nothing, since nothing is ever queued."""
 
     def close(self) -> None:
-        """There is nothing to release."""
+        """Does nothing, since there is nothing to release."""
+
+
+def _smallest_parts(shader: Shader) -> dict[Buffer, int]:
+    """Gives the bytes of the smallest part that the shader stores, for each buffer that it stores parts of."""
+    parts: dict[Buffer, int] = {}
+    for node in walk(shader.body):
+        if node.op == "store_part":
+            buffer, size = node.attrs["buffer"], node.attrs["size"]
+            parts[buffer] = min(parts.get(buffer, size), size)
+    return parts
 
 
 def _check_range(buffer: Allocation, offset: int, size: int) -> None:
@@ -148,14 +162,18 @@ def _check_range(buffer: Allocation, offset: int, size: int) -> None:
 
 
 def _check_aliases(shader: Shader, views: list[tuple[Buffer, int, int]]) -> None:
+    """Holds the bindings of one allocation to wgpu's rule: all are read, or all are written and lie apart."""
     for (a, a_start, a_stop), (b, b_start, b_stop) in itertools.combinations(views, 2):
-        reads = (a.access == "read") + (b.access == "read")
-        if reads == 1 or (reads == 0 and max(a_start, b_start) < min(a_stop, b_stop)):
+        reads = [a.access, b.access].count("read")
+        overlap = max(a_start, b_start) < min(a_stop, b_stop)
+        if reads == 1 or (reads == 0 and overlap):
             raise SimulationError(f"shader {shader.name} binds one written buffer as both {a.name} and {b.name}")
 
 
 def _unpack(shader: Shader, block: bytes) -> dict[Uniform, Array]:
-    (offsets, size), skipped = parameter_layout(shader), 8 * len(shader.buffers) * shader.addressed
+    """Reads the value of each uniform from a launch's parameter block."""
+    offsets, size = parameter_layout(shader)
+    skipped = address_bytes(shader)
     if len(block) < size - skipped:
         raise SimulationError(f"shader {shader.name} has {size - skipped} bytes of uniforms, not {len(block)}")
     return {
@@ -165,7 +183,7 @@ def _unpack(shader: Shader, block: bytes) -> dict[Uniform, Array]:
 
 
 def _excesses(shader: Shader, target: Target, width: int) -> Iterator[str]:
-    """The ways in which a shader asks for more than the target has."""
+    """Yields each way in which a shader asks for more than the target has."""
     limits, nodes = target.limits, list(walk(shader.body))
     for used, what, name, limit in (
         (shader.threads, "threads", "max_threads", min(limits.max_threads, MOST_THREADS)),
@@ -196,6 +214,7 @@ def _uses_subgroups(node: Node) -> bool:
 
 
 def _matrix_excesses(node: Node, fragment: Fragment, shader: Shader, target: Target) -> Iterator[str]:
+    """Yields each way in which a matrix op does not fit the target's matrix units."""
     units = [(unit.a, unit.b, unit.c) for unit in target.matrix_units]
     width = fragment.rows * fragment.columns // fragment.length
     if not any(fragment in unit for unit in units):

@@ -18,7 +18,11 @@ class SimulationError(DeviceError):
 
 
 class Batch:
-    """`groups` is a column of workgroup numbers, row-major through a grid that is `columns` wide."""
+    """The workgroups of a launch that are simulated together.
+
+    `groups` is a column of their numbers, which run row-major through a grid that is `columns` wide. `threads` is a row
+    of thread numbers. Every value broadcasts to `shape`, which is (workgroups, threads).
+    """
 
     def __init__(self, shader: Shader, width: int, groups: range, columns: int, causes: Causes) -> None:
         self.shader, self.width, self.columns, self.causes = shader, width, columns, causes
@@ -27,14 +31,19 @@ class Batch:
         self.shape = len(groups), shader.threads
 
     def describe(self, node: Node) -> str:
+        """Names a node for a message."""
         buffer = f" of {node.attrs['buffer'].name}" if "buffer" in node.attrs else ""
-        return f"the {node.op}{f' `{node.name}`' if node.name else ''}{buffer} in shader {self.shader.name}"
+        name = f" `{node.name}`" if node.name else ""
+        return f"the {node.op}{name}{buffer} in shader {self.shader.name}"
 
     def name_group(self, group: int) -> str:
         return f"workgroup ({group % self.columns}, {group // self.columns})"
 
     def error(self, node: Node, problem: str, where: Array, *shown: Any) -> SimulationError:
-        """About the first thread `where` holds for. `problem` is formatted with that thread's part of `shown`."""
+        """Makes an error about the first thread for which `where` holds.
+
+        `problem` is formatted with that thread's element of each of `shown`.
+        """
         row, column = np.unravel_index(np.argmax(where), where.shape)
         details = [np.broadcast_to(x, np.broadcast_shapes(np.shape(x), where.shape))[row, column] for x in shown]
         thread = f"thread {column} of " if where.shape[1] in (1, self.shape[1]) else ""
@@ -42,7 +51,7 @@ class Batch:
         return SimulationError(f"{problem.format(*details)}, at {self.describe(node)}, in {place}", node.at)
 
     def defined(self, node: Node, value: Lanes, mask: Mask, role: str) -> Array:
-        """The data of a value that no running thread may have undefined."""
+        """Gives the data of a value, and raises if it is undefined in any running thread."""
         if value.poison is not None and (bad := within(mask, value.poison != 0)).any():
             raise self.undefined_error(node, role, bad, value.cause)
         return value.data
@@ -58,6 +67,6 @@ class Batch:
             return mask
         leaders = mask[:, ::size]
         if (apart := leaders[:, self.threads[0] // size] != mask).any():
-            team = "workgroup" if node.op == "barrier" else "subgroup"
-            raise self.error(node, f"divergent control flow: only part of a {team} is running", apart)
+            group = "workgroup" if node.op == "barrier" else "subgroup"
+            raise self.error(node, f"divergent control flow: only part of a {group} is running", apart)
         return leaders

@@ -16,14 +16,14 @@ from kgen.ir.thread import Buffer, Shader, Uniform
 from kgen.ir.types import Fragment
 from kgen.runtime.simulator import arithmetic, matrices
 from kgen.runtime.simulator.batch import Batch
+from kgen.runtime.simulator.buffers import BufferView, shared_memory
 from kgen.runtime.simulator.lanes import Lanes, Mask, Value, choose, every_bit, gather, tainted, within
-from kgen.runtime.simulator.memory import Memory, shared_memory
 from kgen.runtime.simulator.races import BARRIER, WHOLE_SUBGROUP, first_stamps
 
 
 @dataclass(slots=True)
-class Program:
-    """A shader, with the values that are dead after each node: a large shader's would not all fit in memory."""
+class Pipeline:
+    """A built shader, with the values that are dead after each node. A large shader's would not all fit in memory."""
 
     shader: Shader
     target: Target
@@ -34,7 +34,7 @@ class Program:
         self._find_dead(self.shader.body)
 
     def _find_dead(self, block: Block) -> set[Node]:
-        """Gives the nodes outside the block that it reads."""
+        """Fills in `dead` for a block, and gives the nodes outside the block that it reads."""
         own, live = set(block.nodes), set[Node]()
         for node in reversed(block.nodes):
             reads = {node, *node.args, *(self._find_dead(node.block) if node.block else ())}
@@ -44,25 +44,34 @@ class Program:
 
 
 class Interpreter:
+    """One run of a shader over a batch. Wherever `mask` is passed, it holds the threads that are running."""
+
     def __init__(
         self,
-        program: Program,
+        pipeline: Pipeline,
         batch: Batch,
-        storage: Mapping[Buffer, Memory],
+        storage: Mapping[Buffer, BufferView],
         uniforms: Mapping[Uniform, Array],
         duplicate_stores: bool,
     ) -> None:
-        self._program, self._batch, self._uniforms, self._duplicate_stores = program, batch, uniforms, duplicate_stores
-        self._shared = {buffer: shared_memory(buffer, batch.shape[0]) for buffer in program.shader.shared}
+        self._pipeline, self._batch, self._uniforms, self._duplicate_stores = (
+            pipeline,
+            batch,
+            uniforms,
+            duplicate_stores,
+        )
+        self._shared = {buffer: shared_memory(buffer, batch.shape[0]) for buffer in pipeline.shader.shared}
         self._memory = {**storage, **self._shared}
         self._values: dict[Node, Any] = {}
         self._declared_under: dict[Node, Mask] = {}
+        """The threads that were running when each variable was declared."""
         self._tried: set[Node] = set()
+        """The exchanges that have had their first try, which fails in half of the threads."""
         self._stamps = first_stamps(batch.groups) + batch.threads
 
     def run(self, block: Block, mask: Mask) -> Mask | bool:
-        """Gives the threads that reach the end of the block, or False if none does."""
-        values, batch, dead = self._values, self._batch, self._program.dead
+        """Runs a block. Gives the mask of the threads that reach its end, or False if none does."""
+        values, batch, dead = self._values, self._batch, self._pipeline.dead
         for node in block.nodes:
             args = [values[arg] for arg in node.args]
             if node.op in arithmetic.OPS:
@@ -82,6 +91,7 @@ class Interpreter:
         return mask
 
     def _run_nested(self, node: Node, args: list[Lanes], mask: Mask) -> Value:
+        """Runs an `if`, a `for` or a `loop`."""
         if node.op == "if":
             inside = _narrow(mask, self._batch.defined(node, args[0], mask, "the condition"))
             if not _nobody(inside):
@@ -101,6 +111,7 @@ class Interpreter:
         return ()
 
     def _evaluate(self, node: Node, args: list[Any], mask: Mask) -> Value:
+        """Runs an op that is no arithmetic, and has neither a block nor a buffer."""
         match node.op:
             case "const":
                 return Lanes(np.array([[node.attrs["value"]]], storage_type(node.dtype)))
@@ -129,13 +140,21 @@ class Interpreter:
 
     def _builtin(self, name: str) -> Array:
         batch = self._batch
-        if name in ("group_x", "group_y"):
-            return np.asarray(np.divmod(batch.groups, batch.columns)[name == "group_x"])
-        if name in ("subgroup_width", "group_z"):
-            return np.array([[batch.width if name == "subgroup_width" else 0]])
-        return batch.threads if name == "thread" else batch.threads % batch.width
+        match name:
+            case "thread":
+                return batch.threads
+            case "lane":
+                return batch.threads % batch.width
+            case "group_x":
+                return batch.groups % batch.columns
+            case "group_y":
+                return batch.groups // batch.columns
+            case "group_z":
+                return np.array([[0]])
+        return np.array([[batch.width]])
 
     def _set(self, node: Node, old: Any, new: Any, mask: Mask) -> None:
+        """Assigns a variable in the running threads."""
         variable = node.args[0]
         if mask is not None and mask is not self._declared_under[variable]:
             if isinstance(variable.type, Fragment):
@@ -147,12 +166,13 @@ class Interpreter:
         self._values[variable] = new
 
     def _barrier(self, node: Node, mask: Mask) -> None:
+        """Checks that whole workgroups arrive, and orders their earlier accesses before later ones."""
         groups = self._batch.together(node, mask, self._batch.shape[1])
         for memory in self._shared.values():
             if memory.history:
                 memory.history.forget(groups)
         if node.attrs.get("storage"):
-            self._stamps = self._stamps + (BARRIER if groups is None else groups * BARRIER)
+            self._stamps = self._stamps + (BARRIER if groups is None else np.where(groups, BARRIER, 0))
 
     def _shuffle(self, node: Node, value: Lanes, mask: Mask) -> Lanes:
         batch = self._batch
@@ -166,12 +186,13 @@ class Interpreter:
         return tainted(result.data, result.bits | every_bit(missing, result.data), [absent, result])
 
     def _matrix_op(self, node: Node, args: list[Lanes], mask: Mask) -> Lanes:
-        batch, fragment = self._batch, node.args[0].type if node.op == "extract" else node.type
+        batch = self._batch
+        fragment = node.args[0].type if node.op == "extract" else node.type
         if node.op == "matrix_multiply":
             batch.together(node, mask, batch.width)
             return matrices.multiply(*args)
         assert isinstance(fragment, Fragment), f"the thread IR has no op {node.op}"
-        spread = matrices.map_of(fragment, self._program.target)
+        spread = matrices.map_of(fragment, self._pipeline.target)
         assert spread, "checked when the pipeline was built"
         if node.op == "extract":
             return matrices.extract(args[0], fragment, spread, node.attrs["position"], batch)
@@ -179,6 +200,7 @@ class Interpreter:
         return matrices.assemble(args, fragment, spread, batch)
 
     def _access(self, node: Node, args: list[Any], mask: Mask) -> Value:
+        """Runs an op on a buffer."""
         memory, batch, stamps = self._memory[node.attrs["buffer"]], self._batch, self._stamps
         match node.op:
             case "load":
@@ -200,8 +222,9 @@ class Interpreter:
                 return matrices.load(node, memory, args[0], stamps[:, :1] + WHOLE_SUBGROUP, mask, batch)
         return ()
 
-    def _load(self, node: Node, memory: Memory, args: list[Lanes], mask: Mask) -> Value:
-        inside = _narrow(mask, self._batch.defined(node, args[1], mask, "the guard")) if args[1:] else mask
+    def _load(self, node: Node, memory: BufferView, args: list[Lanes], mask: Mask) -> Value:
+        has_guard = len(args) > 1
+        inside = _narrow(mask, self._batch.defined(node, args[1], mask, "the guard")) if has_guard else mask
         zero = Lanes(np.zeros((1, 1), storage_type(memory.buffer.element)))
         if inside is not mask and _nobody(inside):
             parts = [zero] * memory.buffer.width
@@ -213,7 +236,10 @@ class Interpreter:
 
 
 def _narrow(mask: Mask, condition: Array) -> Mask:
-    """The same object if no thread drops out, which spares variables a select."""
+    """Gives the threads of `mask` for which `condition` holds.
+
+    If none drops out it is the same object, which spares variables a select.
+    """
     if condition.all() or (mask is not None and (condition | ~mask).all()):
         return mask
     return within(mask, condition)

@@ -20,9 +20,10 @@ Mask = Array | None
 
 @dataclass(slots=True)
 class Lanes:
-    """Arrays broadcast to (workgroups, threads); those of a fragment, to (workgroups, subgroups, rows, columns).
+    """One value in every thread.
 
-    `poison` has the undefined bits set, and is None if there are none. `cause` numbers the reason, in `Causes`.
+    Its arrays broadcast to (workgroups, threads), or for a fragment to (workgroups, subgroups, rows, columns). `poison`
+    has the undefined bits set, and is None if there are none. `cause` numbers the reason, in `Causes`.
     """
 
     data: Array
@@ -31,6 +32,7 @@ class Lanes:
 
     @property
     def bits(self) -> Array:
+        """The poison, as an array even where there is none."""
         return np.zeros((1,) * self.data.ndim, bit_type(self.data)) if self.poison is None else self.poison
 
 
@@ -39,7 +41,7 @@ Value = Lanes | tuple[Lanes, ...]
 
 
 class Causes:
-    """Reasons for undefined bits. Number 0 is memory that nothing has written."""
+    """A numbered list of the reasons for undefined bits. Number 0 is memory that nothing has written."""
 
     def __init__(self) -> None:
         self._numbers = {"memory that was never written": 0}
@@ -52,6 +54,7 @@ class Causes:
 
 
 def bit_type(data: Array) -> np.dtype[Any]:
+    """Gives the unsigned type as wide as the elements of `data`."""
     return data.dtype if data.dtype.kind == "b" else np.dtype(f"u{data.itemsize}")
 
 
@@ -60,16 +63,17 @@ def bits_of(data: Array) -> Array:
 
 
 def every_bit(where: Array, data: Array) -> Array:
-    """Poison for `data` that is all ones wherever `where` holds."""
+    """Gives poison for `data` that is all ones wherever `where` holds."""
     return where if data.dtype.kind == "b" else -where.astype(bit_type(data))
 
 
 def within(mask: Mask, condition: Array) -> Array:
+    """Gives the running threads for which `condition` holds."""
     return condition if mask is None else mask & condition
 
 
 def tainted(data: Array, poison: Array, sources: Sequence[Lanes]) -> Lanes:
-    """`data` with this poison, which is blamed on the first of `sources` that has any."""
+    """Gives `data` with this poison, which is blamed on the first of `sources` that has any."""
     if not poison.any():
         return Lanes(data)
     *others, last = (x for x in sources if x.poison is not None)
@@ -80,12 +84,13 @@ def tainted(data: Array, poison: Array, sources: Sequence[Lanes]) -> Lanes:
 
 
 def depending_on(data: Array, sources: Sequence[Lanes]) -> Lanes:
-    """`data`, wholly undefined wherever any bit of a source is."""
+    """Gives `data`, wholly undefined wherever any bit of a source is."""
     flags = [x.poison != 0 for x in sources if x.poison is not None]
     return tainted(data, every_bit(functools.reduce(np.logical_or, flags), data), sources) if flags else Lanes(data)
 
 
 def choose(condition: Array, yes: Lanes, no: Lanes) -> Lanes:
+    """Selects between two values. Only the chosen one's poison is kept."""
     data = np.where(condition, yes.data, no.data)
     if yes.poison is None and no.poison is None:
         return Lanes(data)
@@ -94,7 +99,7 @@ def choose(condition: Array, yes: Lanes, no: Lanes) -> Lanes:
 
 
 def gather(value: Lanes, shape: tuple[int, ...], index: Any) -> Lanes:
-    """`value[:, *index]`, where `shape` is its full shape after the workgroups."""
+    """Gives `value[:, *index]`. `shape` is the value's full shape after the workgroups."""
 
     def take(array: Any) -> Array:
         full = np.broadcast_to(array, np.broadcast_shapes(np.shape(array), (1, *shape)))

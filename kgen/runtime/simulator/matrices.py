@@ -11,12 +11,15 @@ from kgen.ir.pointwise import Array, from_storage, storage_type, to_storage
 from kgen.ir.target import FragmentMap, Limits, MatrixUnit, Target
 from kgen.ir.types import DType, Fragment, bf16, f16, f32, i8, i32
 from kgen.runtime.simulator.batch import Batch
+from kgen.runtime.simulator.buffers import BufferView, item_bytes
 from kgen.runtime.simulator.lanes import Lanes, Mask, depending_on, every_bit, gather, within
-from kgen.runtime.simulator.memory import Memory, item_bytes
+
+_LOAD_ALIGNMENT = 16
+"""Bytes to which Vulkan wants a matrix's address and stride aligned, unless its rows are shorter than that."""
 
 
 def tensor_core_target() -> Target:
-    """A device like one of NVIDIA's, with matrix units for f16, bf16 and i8."""
+    """Gives a target like one of NVIDIA's devices, with matrix units for f16, bf16 and i8."""
     lanes = ("column", 1), ("column", 2), ("row", 0), ("row", 1), ("row", 2)
     spread = FragmentMap(lanes, (("column", 0), ("row", 3), ("column", 3)))
     turned = FragmentMap(
@@ -25,7 +28,8 @@ def tensor_core_target() -> Target:
 
     def unit(operand: DType, depth: int, total: DType, a_map: FragmentMap | None) -> MatrixUnit:
         a, b = Fragment(operand, 16, depth, "a", depth // 2), Fragment(operand, depth, 16, "b", depth // 2)
-        return MatrixUnit(a, b, Fragment(total, 16, 16, "c", 8), spread, a_map, a_map and turned)
+        b_map = turned if a_map else None
+        return MatrixUnit(a, b, Fragment(total, 16, 16, "c", 8), spread, a_map, b_map)
 
     return Target(
         Limits(1024, 65535, 48 << 10, 32, 2 << 30, None, subgroup_width=32, compute_units=132),
@@ -35,6 +39,7 @@ def tensor_core_target() -> Target:
 
 
 def map_of(fragment: Fragment, target: Target) -> FragmentMap | None:
+    """Gives the map of a fragment's elements to threads, or None if the target does not tell it."""
     for unit in target.matrix_units:
         maps = {unit.a: unit.a_map, unit.b: unit.b_map, unit.c: unit.c_map}
         if fragment in maps:
@@ -44,7 +49,7 @@ def map_of(fragment: Fragment, target: Target) -> FragmentMap | None:
 
 @functools.cache
 def _coordinates(spread: FragmentMap) -> tuple[Array, Array]:
-    """The row and the column of each lane's each element."""
+    """Gives the row and the column of every element, by lane and then by position in the lane."""
     numbers = np.arange(1 << len(spread.lanes) + len(spread.elements)).reshape(1 << len(spread.lanes), -1)
     found = {"row": np.zeros_like(numbers), "column": np.zeros_like(numbers)}
     for position, (coordinate, bit) in enumerate((*spread.elements, *spread.lanes)):
@@ -53,6 +58,7 @@ def _coordinates(spread: FragmentMap) -> tuple[Array, Array]:
 
 
 def extract(whole: Lanes, fragment: Fragment, spread: FragmentMap, position: int, batch: Batch) -> Lanes:
+    """Gives each thread's element at `position` of a fragment."""
     subgroups, lanes = np.divmod(batch.threads[0], batch.width)
     rows, columns = _coordinates(spread)
     shape = batch.shape[1] // batch.width, fragment.rows, fragment.columns
@@ -60,6 +66,8 @@ def extract(whole: Lanes, fragment: Fragment, spread: FragmentMap, position: int
 
 
 def assemble(elements: list[Lanes], fragment: Fragment, spread: FragmentMap, batch: Batch) -> Lanes:
+    """Builds a fragment from each thread's elements."""
+
     def arrange(parts: list[Array]) -> Array:
         stacked = np.stack(np.broadcast_arrays(*parts, batch.threads)[:-1], -1)
         shape = len(stacked), batch.shape[1] // batch.width
@@ -74,7 +82,8 @@ def assemble(elements: list[Lanes], fragment: Fragment, spread: FragmentMap, bat
     return Lanes(data, poison, arrange([x.cause for x in elements]))
 
 
-def load(node: Node, memory: Memory, index: Lanes, stamps: Array, mask: Mask, batch: Batch) -> Lanes:
+def load(node: Node, memory: BufferView, index: Lanes, stamps: Array, mask: Mask, batch: Batch) -> Lanes:
+    """Loads a fragment from shared memory, and checks the rules for its address."""
     fragment, stride, size = node.type, node.attrs["stride"], item_bytes(memory.buffer)
     assert isinstance(fragment, Fragment)
     subgroups = batch.together(node, mask, batch.width)
@@ -82,9 +91,11 @@ def load(node: Node, memory: Memory, index: Lanes, stamps: Array, mask: Mask, ba
     leaders = starts[:, :: batch.width]
     if (apart := within(mask, leaders.repeat(batch.width, 1) != starts)).any():
         raise batch.error(node, "the address differs within a subgroup", apart)
-    lines, length = (fragment.rows, fragment.columns)[:: -1 if node.attrs["transposed"] else 1]
+    lines, length = fragment.rows, fragment.columns
+    if node.attrs["transposed"]:
+        lines, length = length, lines
     line_bytes = length * fragment.element.itemsize
-    alignment = min(16, line_bytes)
+    alignment = min(_LOAD_ALIGNMENT, line_bytes)
     if (misaligned := within(mask, (starts | stride) * size % alignment != 0)).any():
         raise batch.error(node, f"address {{}} or the stride is not aligned to {alignment} bytes", misaligned, starts)
     offsets = (np.arange(lines)[:, None] * stride + np.arange(-(-line_bytes // size))).ravel().astype(np.int32)
@@ -106,6 +117,7 @@ def load(node: Node, memory: Memory, index: Lanes, stamps: Array, mask: Mask, ba
 
 
 def multiply(a: Lanes, b: Lanes, c: Lanes) -> Lanes:
+    """Gives `a @ b + c`. An undefined element spoils its row or column of the result."""
     total = a.data.astype(np.float64) @ b.data.astype(np.float64) + c.data
     data = (total if c.data.dtype.kind == "f" else total.astype(np.int64)).astype(c.data.dtype)
     lines = [

@@ -20,22 +20,28 @@ from kgen.runtime.simulator.lanes import Mask, within
 _THREAD_BITS, _GROUP_SHIFT = 12, 38
 BARRIER = 1 << _THREAD_BITS
 """What passing a barrier adds to a stamp."""
-_ANY_THREAD, _OTHER_GROUP, _ANY_GROUP = BARRIER - 1, 1 << _GROUP_SHIFT, 2**63 - 1
+_ANY_THREAD = BARRIER - 1
+_ANY_GROUP = 2**63 - 1
+_OTHER_GROUP = 1 << _GROUP_SHIFT
+"""Two stamps whose exclusive or is at least this come from different workgroups."""
 WHOLE_SUBGROUP = _ANY_THREAD - 1
 """The thread of a matrix load. It is no real one, so only a barrier orders it."""
-MOST_THREADS, MOST_GROUPS = WHOLE_SUBGROUP, (_ANY_GROUP >> _GROUP_SHIFT) - 1
+MOST_THREADS = WHOLE_SUBGROUP
+MOST_GROUPS = (_ANY_GROUP >> _GROUP_SHIFT) - 1
 
 _CONFLICTS = {"read": ("write", "atomic"), "write": ("read", "atomic", "write"), "atomic": ("read", "write")}
 _MOST_DEFERRED = 256
+"""Reads that wait unmerged, which bounds their memory."""
 
 
 def first_stamps(groups: Array) -> Array:
-    return np.asarray(groups + 1 << _GROUP_SHIFT)
+    """Gives the stamp of thread 0 of each workgroup, before any barrier. No stamp is 0, which stands for no access."""
+    return np.asarray((groups + 1) << _GROUP_SHIFT)
 
 
 @dataclass(slots=True)
 class Access:
-    """Arrays that broadcast to (workgroups, threads), but for the last dimension of `cells`."""
+    """One op's access in every thread. Its arrays broadcast to (workgroups, threads); `cells` has one more axis."""
 
     node: Node
     cells: Array
@@ -43,6 +49,7 @@ class Access:
     mask: Mask
 
     def flat(self) -> tuple[Array, Array]:
+        """Gives every cell that a running thread touches, and that thread's stamp."""
         shape = np.broadcast_shapes(self.cells.shape[:2], self.stamps.shape)
         cells = np.broadcast_to(self.cells, (*shape, self.cells.shape[2]))
         stamps = np.broadcast_to(self.stamps[..., None], cells.shape)
@@ -52,7 +59,7 @@ class Access:
         return cells[chosen].ravel(), stamps[chosen].ravel()
 
 
-class History:
+class AccessHistory:
     """The accesses to one buffer. Reads are only noted until a write needs them, as a barrier often comes first."""
 
     def __init__(self, cells: int) -> None:
@@ -61,6 +68,7 @@ class History:
         self._deferred: list[Access] = []
 
     def read(self, access: Access, batch: Batch) -> None:
+        """Notes a read, and raises if it races with an earlier write."""
         if "write" in self._stamps or "atomic" in self._stamps:
             self._check("read", access.node, *access.flat(), batch)
         self._deferred.append(access)
@@ -68,14 +76,20 @@ class History:
             self._note_reads()
 
     def write(self, kind: str, access: Access, batch: Batch, changes: Array | None = None) -> None:
-        """`changes` says which cells of `access.flat()` get a new value; only those can clash with another write."""
+        """Notes a write or an atomic access, and raises if it races with an earlier access.
+
+        `changes` says which cells of `access.flat()` get a new value. Only those can clash with another write.
+        """
         self._note_reads()
         cells, stamps = access.flat()
         self._check(kind, access.node, cells, stamps, batch, changes)
         self._note(kind, cells, stamps)
 
     def forget(self, groups: Mask) -> None:
-        """After a barrier, in memory of which each workgroup has an equal part to itself."""
+        """Drops the accesses of the workgroups that passed a barrier.
+
+        It is for shared memory, of which each workgroup has an equal part to itself.
+        """
         if groups is None or groups.all():
             self._stamps.clear()
             self._deferred.clear()
@@ -121,6 +135,8 @@ class History:
 
 
 def race_error(node: Node, stamp: Any, other_kind: str, other_stamp: Any, batch: Batch) -> SimulationError:
+    """Makes the error for an access, with `stamp`, that nothing orders with an earlier one."""
+
     def who(stamp: int) -> str:
         if stamp == _ANY_GROUP:
             return "several workgroups"
@@ -137,6 +153,7 @@ def race_error(node: Node, stamp: Any, other_kind: str, other_stamp: Any, batch:
 
 
 def _merge(old: Array, new: Array) -> Array:
+    """Combines two stamps of one place, with all ones in a field in which they differ."""
     differences = np.where(old == 0, 0, old ^ new)
     same_group = np.where((differences != 0) & (differences < BARRIER), new | _ANY_THREAD, new)
     return np.where(differences >= _OTHER_GROUP, _ANY_GROUP, same_group)

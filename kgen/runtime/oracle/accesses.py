@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -35,14 +36,23 @@ from kgen.runtime.oracle.values import (
     windows,
 )
 
+_MOST_PADDING_RATIO = 2
+"""A load past the edges reads a padded copy, if that has at most this many times the elements that are loaded."""
+_SPARSE_SCATTER_RATIO = 16
+"""A scatter sorts its positions, if the tensor has over this many times as many elements as there are updates."""
+
 
 def load(
     node: Node, array: Array, indices: Sequence[Value], fill: Value | None, mask: Value | None, snapshot: bool
 ) -> Value:
-    """Checks the positions where `mask` holds. With `snapshot`, the result does not depend on `array` afterwards."""
+    """Gives the elements of `array` at `indices`.
+
+    A position outside the array gives `fill`. With no fill it is a BoundsError, if `mask` holds there. With `snapshot`,
+    later stores to `array` do not change the result.
+    """
     indices = [hold_if_fits(index) for index in indices]
     ranges = [value_range(index) for index in indices]
-    strays = [n for n, (low, high) in enumerate(ranges) if low < 0 or high >= array.shape[n]]
+    strays = _stray_dimensions(array, ranges)
     if fill is None:
         _check(node, array, indices, strays, mask)
     wide = storage_type(carrier(node.dtype))
@@ -56,13 +66,11 @@ def load(
         view = _view(array, linear)
         return _widen(Held(view.dims, view.array.copy(order="K")) if snapshot else view, node.dtype)
     margins = [(max(0, -low), max(0, high + 1 - n)) for (low, high), n in zip(ranges, array.shape, strict=True)]
-    padded = np.prod([sum(m) + n for m, n in zip(margins, array.shape, strict=True)], dtype=float)
-    if linear is not None and not (fill and fill.dims) and BUDGET.eager < size and padded <= 2 * size:
-        larger = np.empty([sum(m) + n for m, n in zip(margins, array.shape, strict=True)], storage_type(node.dtype))
-        larger[...] = to_storage(hold(fill).array, node.dtype) if fill else 0
-        larger[tuple(slice(m[0], m[0] + n) for m, n in zip(margins, array.shape, strict=True))] = array
-        shifted = [Linear(index.constant + m[0], index.steps) for index, m in zip(linear, margins, strict=True)]
-        return _widen(_view(larger, shifted), node.dtype)
+    padded_size = math.prod(before + n + after for (before, after), n in zip(margins, array.shape, strict=True))
+    padding_pays = size > BUDGET.eager and padded_size <= _MOST_PADDING_RATIO * size
+    if linear is not None and padding_pays and not (fill and fill.dims):
+        border = to_storage(hold(fill).array, node.dtype) if fill else 0
+        return _widen(_padded_view(array, linear, margins, border), node.dtype)
     inside = both(*(_inside(indices[n], array.shape[n]) for n in strays)) if fill else None
     for n in strays:
         indices[n] = apply(np.minimum, np.int32, indices[n], scalar(array.shape[n] - 1, np.int32))
@@ -75,12 +83,12 @@ def load(
 def store(node: Node, array: Array, dims: Dims, indices: Sequence[Value], value: Value, mask: Value | None) -> None:
     """Stores at each point of `dims` where `mask` holds."""
     indices = [hold_if_fits(index) for index in indices]
-    ranges = map(value_range, indices)
-    strays = [n for n, (low, high) in enumerate(ranges) if low < 0 or high >= array.shape[n]]
+    strays = _stray_dimensions(array, [value_range(index) for index in indices])
     _check(node, array, indices, strays, mask)
     if not array.size:
         return
-    dtype, kind = node.attrs["tensor"].dtype, "sum" if node.attrs["mode"] == "add" else node.attrs["mode"]
+    dtype = node.attrs["tensor"].dtype
+    kind = "sum" if node.attrs["mode"] == "add" else node.attrs["mode"]
     linear = _all_linear(indices)
     if linear is not None and not strays and _distinct(linear, dims):
         _store_view(_view(array, linear), dtype, kind, value, mask)
@@ -90,19 +98,24 @@ def store(node: Node, array: Array, dims: Dims, indices: Sequence[Value], value:
         _scatter(array, dtype, kind, dims, indices, value, mask)
 
 
+def _stray_dimensions(array: Array, ranges: Sequence[tuple[int, int]]) -> list[int]:
+    """Gives the dimensions whose index leaves the array somewhere, given the least and greatest of each index."""
+    return [n for n, (low, high) in enumerate(ranges) if low < 0 or high >= array.shape[n]]
+
+
 def _check(node: Node, array: Array, indices: Sequence[Value], strays: Sequence[int], mask: Value | None) -> None:
+    """Raises a BoundsError if an index along one of `strays` leaves the array where `mask` holds."""
     for n in strays:
         extent = array.shape[n]
         low, high = value_range(indices[n] if mask is None else select(mask, indices[n], scalar(0, np.int32)))
         if low < 0 or (high >= extent and (extent or mask is None or reduce_all("any", mask))):
-            name = node.attrs["tensor"].name
-            raise BoundsError(
-                f"index {low if low < 0 else high} is outside dimension {n} of {name}, whose extent is {extent}",
-                node.at,
-                "Keep the index in range, or read with .get(..., fill=0)."
-                if node.op == "load"
-                else "Keep the index in range, or rule positions out with kg.scatter(..., where=...).",
-            )
+            name, index = node.attrs["tensor"].name, low if low < 0 else high
+            if node.op == "load":
+                remedy = "Keep the index in range, or read with .get(..., fill=0)."
+            else:
+                remedy = "Keep the index in range, or rule positions out with kg.scatter(..., where=...)."
+            message = f"index {index} is outside dimension {n} of {name}, whose extent is {extent}"
+            raise BoundsError(message, node.at, remedy)
 
 
 def _inside(index: Value, extent: int) -> Value:
@@ -110,6 +123,7 @@ def _inside(index: Value, extent: int) -> Value:
 
 
 def _widen(value: Value, dtype: DType) -> Value:
+    """Converts stored elements to the type that arithmetic carries them in."""
     wide = storage_type(carrier(dtype))
     return value if value.dtype == wide else apply(functools.partial(from_storage, dtype=dtype), wide, value)
 
@@ -120,7 +134,7 @@ def _all_linear(indices: Sequence[Value]) -> list[Linear] | None:
 
 
 def _view(array: Array, indices: Sequence[Linear]) -> Held:
-    """The indices must be in range."""
+    """Gives the strided view at linear indices, which must be in range."""
     dims = union(index.dims for index in indices)
     if not dims:
         position: Any = (*(index.constant for index in indices), ...)
@@ -130,8 +144,17 @@ def _view(array: Array, indices: Sequence[Linear]) -> Held:
     return Held(dims, as_strided(corner, shape_of(dims, {}), strides))
 
 
+def _padded_view(array: Array, indices: Sequence[Linear], margins: Sequence[tuple[int, int]], border: Any) -> Held:
+    """Views a copy of `array` that has `margins` of the value `border` before and after it in each dimension."""
+    sides = list(zip(margins, array.shape, strict=True))
+    padded = np.full([before + n + after for (before, after), n in sides], border, array.dtype)
+    padded[tuple(slice(before, before + n) for (before, _), n in sides)] = array
+    shifted = [Linear(x.constant + before, x.steps) for x, (before, _) in zip(indices, margins, strict=True)]
+    return _view(padded, shifted)
+
+
 def _distinct(indices: Sequence[Linear], dims: Dims) -> bool:
-    """True only if the indices have all of `dims`, and no two points share a position."""
+    """Whether it is certain that no two points of `dims` have the same position."""
     determined = {dim for index in indices for dim in index.dims if dim.size == 1}
     for index in indices:
         reach = 0
@@ -145,6 +168,7 @@ def _distinct(indices: Sequence[Linear], dims: Dims) -> bool:
 
 
 def _store_view(view: Held, dtype: DType, kind: str, value: Value, mask: Value | None) -> None:
+    """Stores through a view whose positions are distinct, a window at a time."""
     for window in windows(view.dims, [value, view], {}):
         target, part = view.array[slices(view.dims, window)], value.along(view.dims, window)
         if kind != "set":
@@ -155,6 +179,8 @@ def _store_view(view: Held, dtype: DType, kind: str, value: Value, mask: Value |
 def _scatter(
     array: Array, dtype: DType, kind: str, dims: Dims, indices: Sequence[Value], value: Value, mask: Value | None
 ) -> None:
+    """Stores at any positions. Where they repeat, a plain store keeps one value and an update counts them all."""
+
     def parts() -> Iterator[tuple[tuple[Array, ...], Array]]:
         for window in windows(dims, [*indices, value], {}):
             shape = shape_of(dims, window)
@@ -167,13 +193,14 @@ def _scatter(
         for position, part in parts():
             array[position] = to_storage(part, dtype)
         return
+    updates: Iterator[tuple[Array, Array]]
     updates = ((np.ravel_multi_index(position, array.shape), part) for position, part in parts())
     touched: Any = ...
-    if 16 * size_of(dims) < array.size:
+    if _SPARSE_SCATTER_RATIO * size_of(dims) < array.size:
         # Widening the whole tensor would cost more than sorting the positions.
         flat, values = map(np.concatenate, zip(*updates, strict=True))
         distinct, slots = np.unique(flat, return_inverse=True)
-        touched, updates = np.unravel_index(distinct, array.shape), (pair for pair in [(slots, values)])
+        touched, updates = np.unravel_index(distinct, array.shape), iter([(slots, values)])
     totals = from_storage(array[touched], dtype).astype(accumulator(kind, value.dtype), order="C")
     for slots, part in updates:
         UFUNCS[kind].at(totals.reshape(-1), slots, part.astype(totals.dtype, copy=False))

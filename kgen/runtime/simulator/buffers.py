@@ -11,7 +11,7 @@ from kgen.ir.pointwise import Array, storage_type
 from kgen.ir.thread import Buffer
 from kgen.runtime.simulator.batch import Batch
 from kgen.runtime.simulator.lanes import Lanes, Mask, Value, bit_type, bits_of, within
-from kgen.runtime.simulator.races import Access, History, race_error
+from kgen.runtime.simulator.races import Access, AccessHistory, race_error
 
 GARBAGE = 0xFD
 """The bytes of fresh memory: huge as a float, and NaN as an f16."""
@@ -26,7 +26,7 @@ _ATOMICS: dict[str, np.ufunc] = {
 
 
 class Allocation:
-    """Bytes, their undefined bits, and the cause of those in each 32-bit word."""
+    """A buffer of the simulator: its bytes, their undefined bits, and the cause of those in each 32-bit word."""
 
     def __init__(self, size: int) -> None:
         self.data, self.poison = np.full(size, GARBAGE, np.uint8), np.full(size, 0xFF, np.uint8)
@@ -34,18 +34,24 @@ class Allocation:
         self.freed = False
 
 
-class Memory:
-    """Bytes `start..stop-1` of an allocation, as the items of a buffer.
+class BufferView:
+    """Bytes `start..stop-1` of an allocation, seen as the items of a shader's buffer.
 
     `history` has a cell for each `cell_bytes` of the allocation, and is None where no race is possible. Shared memory
     holds the buffer once for each workgroup of a batch.
     """
 
     has_parts = False
-    """Parts of items are stored. Nothing tells which parts a load is for, so only stores can be seen to race."""
+    """Whether parts of items are stored. Nothing tells which parts a load is for, so only stores are seen to race."""
 
     def __init__(
-        self, buffer: Buffer, allocation: Allocation, start: int, stop: int, history: History | None, cell_bytes: int
+        self,
+        buffer: Buffer,
+        allocation: Allocation,
+        start: int,
+        stop: int,
+        history: AccessHistory | None,
+        cell_bytes: int,
     ) -> None:
         self.buffer, self.history = buffer, history
         size = item_bytes(buffer)
@@ -59,6 +65,7 @@ class Memory:
         self._all_defined = buffer.access == "read" and history is None and not self._poison.any()
 
     def _locate(self, node: Node, index: Lanes, mask: Mask, batch: Batch) -> Array:
+        """Checks each thread's index, and gives the number of its item in the view."""
         items = batch.defined(node, index, mask, "the address")
         if (outside := bits_of(items) >= self._length).any():
             if (bad := within(mask, outside)).any():
@@ -69,12 +76,13 @@ class Memory:
         return np.asarray(items + (batch.groups - batch.groups[0]) * self._length)
 
     def _access(self, node: Node, items: Array, stamps: Array, mask: Mask) -> Access:
+        """Describes an access to these items, for the history."""
         count = len(self._first_cells)
         plain = count == 1 and not self._first_cells[0]
         return Access(node, items[..., None] if plain else items[..., None] * count + self._first_cells, stamps, mask)
 
     def load(self, node: Node, index: Lanes, stamps: Array, mask: Mask, batch: Batch) -> list[Lanes]:
-        """The components of the items."""
+        """Gives the components of each thread's item."""
         items = self._locate(node, index, mask, batch)
         if self.history and self.buffer.access == "atomic":
             self.history.write("atomic", self._access(node, items, stamps, mask), batch)
@@ -94,7 +102,7 @@ class Memory:
     def store(
         self, node: Node, index: Lanes, value: Value, stamps: Array, mask: Mask, batch: Batch, any_wins: bool
     ) -> None:
-        """With `any_wins`, unordered stores of different values are no race."""
+        """Stores each running thread's item. With `any_wins`, unordered stores of different values are no race."""
         parts = value if isinstance(value, tuple) else (value,)
         if self.buffer.length is None and all(part.poison is not None for part in parts):
             # An item that is defined in part may end in padding. Its other bits are followed until they are used.
@@ -122,6 +130,7 @@ class Memory:
     def store_part(
         self, node: Node, index: Lanes, value: Lanes, stamps: Array, mask: Mask, batch: Batch, any_wins: bool
     ) -> None:
+        """Stores the low one or two bytes of each running thread's value."""
         size, allocation, places = node.attrs["size"], self._allocation, batch.defined(node, index, mask, "the address")
         length, narrow = self._data.nbytes // size, np.dtype(f"u{size}")
         if (outside := within(mask, bits_of(places) >= length)).any():
@@ -146,6 +155,7 @@ class Memory:
         return _running(places, mask, batch)
 
     def atomic(self, node: Node, index: Lanes, value: Lanes, stamps: Array, mask: Mask, batch: Batch) -> None:
+        """Updates an item for each running thread. Threads that meet all count."""
         items, kind = self._atomic_items(node, index, stamps, mask, batch), node.attrs["kind"]
         operands = _running(batch.defined(node, value, mask, "the stored value"), mask, batch)
         _ATOMICS[kind].at(self._data[:, 0], items, operands)
@@ -159,14 +169,17 @@ class Memory:
             self._cause[items[bad]] = batch.causes.number(f"uninitialised memory, read by {batch.describe(node)}")
 
     def exchange(self, node: Node, args: list[Lanes], stamps: Array, mask: Mask, batch: Batch) -> Lanes:
-        """Undefined bits may be expected: they are whatever the thread loaded, and wants to keep."""
+        """Compares and swaps, and gives whether each thread stored. Of the threads that meet, the first wins.
+
+        The expected value may have undefined bits: they are whatever the thread loaded, and wants to keep.
+        """
         index, expected, new = args
         items = self._atomic_items(node, index, stamps, mask, batch)
         (matches,) = np.nonzero(self._data[items, 0] == _running(expected.data, mask, batch))
         items, first = np.unique(items[matches], return_index=True)
         winners = matches[first]
         poison = _running(new.bits, mask, batch)[winners]
-        added = poison & ~self._poison[items, 0] != 0
+        added = (poison & ~self._poison[items, 0]) != 0
         self._cause[items[added], 0, 0] = _running(new.cause, mask, batch)[winners[added]]
         self._data[items, 0], self._poison[items, 0] = _running(new.data, mask, batch)[winners], poison
         stored = np.zeros(batch.shape, bool)
@@ -178,13 +191,14 @@ def item_bytes(buffer: Buffer) -> int:
     return buffer.width * buffer.element.itemsize
 
 
-def shared_memory(buffer: Buffer, groups: int) -> Memory:
+def shared_memory(buffer: Buffer, groups: int) -> BufferView:
+    """Makes the memory of a shared buffer for a batch of `groups` workgroups."""
     items, size = groups * (buffer.length or 0), item_bytes(buffer)
-    history = None if buffer.access == "atomic" else History(items)
-    return Memory(buffer, Allocation(items * size), 0, items * size, history, size)
+    history = None if buffer.access == "atomic" else AccessHistory(items)
+    return BufferView(buffer, Allocation(items * size), 0, items * size, history, size)
 
 
 def _running(array: Any, mask: Mask, batch: Batch) -> Array:
-    """One element for each running thread."""
+    """Gives one element of `array` for each running thread."""
     full = np.broadcast_to(array, batch.shape)
     return full.ravel() if mask is None else full[np.broadcast_to(mask, batch.shape)]
