@@ -84,5 +84,19 @@ class CompileGradientError(GradientError, CompileError):
     """The cause is a kernel or a function that has no gradient."""
 
 
+class InternalError(Error):
+    """kgen itself is at fault. The exception behind it is its `__cause__`."""
+
+
+def internal_error(cause: Exception, at: Source | None) -> InternalError:
+    """The error to raise, `from cause`, when the compiler fails on the kernel that stands `at`."""
+    remedy = "This is a fault in kgen, not in your kernel. Please report it, with the kernel and this traceback."
+    return InternalError(f"the compiler failed with {type(cause).__name__}: {cause}", at, remedy)
+
+
+class PerformanceWarning(UserWarning):
+    """A large call's plan is far slower than its formula needs, or a hint cannot be met."""
+
+
 class PrecisionWarning(UserWarning):
     """A 64-bit argument was narrowed to 32 bits."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from kgen.ir.machine import NVIDIA, Machine
 from kgen.ir.types import DType, Fragment
 
 Bit = tuple[str, int]
@@ -65,6 +66,7 @@ class Target:
     matrix_units: tuple[MatrixUnit, ...] = ()
     cuts_loops: bool = False
     """The driver ends a thread's loops silently after some number of steps, so shaders must look out for that."""
+    machine: Machine = NVIDIA
 
 
 PROFILES = {

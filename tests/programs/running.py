@@ -12,9 +12,8 @@ import ml_dtypes
 import numpy as np
 
 import kgen as kg
-from kgen.compiler.lowering import sweeps
-from kgen.compiler.planning import repacking
-from kgen.compiler.scheduling import tiling
+from kgen.compiler.planning.state import PlanningState
+from kgen.ir.machine import Sizes
 from kgen.runtime.device import steered
 from kgen.runtime.launch import facts
 
@@ -125,14 +124,20 @@ def _any_schedule(draw, schedules):
     return draw.randrange(max(len(schedules) - (not is_short), 1))
 
 
+SMALL_SIZES = Sizes(
+    cheap_reduction=2, dispatch_points=64, starved_rows=(4, 2**22), shared_row=8, long_chain=3,
+    repack_reuses=4, repack_products=1, streamed_rows=1,
+    row_window=(4, 16), column_window=(2, 8), product_window=(4, 32), split_points=16,
+    unmasked_chunks=1, tally_updates=2, pair_reuse=2, pair_points=64,
+)  # fmt: skip
+
+
 @contextlib.contextmanager
 def as_if_large():
     """Plans small calls with the means that only large ones are worth."""
     with (
         mock.patch.multiple(facts, _SMALL_CALL=4, _LARGE_CALL=8),
-        mock.patch.multiple(repacking, _REUSES=4, _WORTH_TWO_LAUNCHES=1),
-        mock.patch.multiple(tiling, _STREAMED_ROWS=1),
-        mock.patch.multiple(sweeps, _CHUNKS_TO_SPLIT=1),
+        mock.patch.object(PlanningState, "sizes", SMALL_SIZES),
     ):
         yield
 

@@ -9,7 +9,7 @@ from kgen.compiler.gradients.graph import Term
 from kgen.compiler.gradients.inversion import Condition, Inversion
 from kgen.compiler.gradients.positions import Positions
 from kgen.compiler.gradients.scatters import scatter_sum
-from kgen.compiler.planning.work import extent_of
+from kgen.compiler.planning.state import extent_of
 from kgen.ir.nodes import Axis, Node
 from kgen.ir.tensor import Tensor, fill_of
 from kgen.ir.types import DType, boolean, f32

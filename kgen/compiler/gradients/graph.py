@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kgen.compiler.planning.graph import inputs, stores_in
-from kgen.compiler.planning.work import extent_of
+from kgen.compiler.planning.dataflow import inputs, stores_in
+from kgen.compiler.planning.state import extent_of
 from kgen.errors import Source
 from kgen.ir.index import Expr
 from kgen.ir.nodes import Axis, Node, in_order, walk

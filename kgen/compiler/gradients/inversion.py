@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kgen.compiler.gradients.positions import Positions, old_name
-from kgen.compiler.planning.work import extent_of
+from kgen.compiler.planning.state import extent_of
 from kgen.ir.index import Expr, at_most, ceil_div, maximum, total
 from kgen.ir.nodes import Axis, Node, in_order
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from kgen.compiler.gradients.graph import Graph
-from kgen.compiler.planning.graph import INDEX_OPS, cone, host_value, index_op
-from kgen.compiler.planning.work import extent_of
+from kgen.compiler.planning.dataflow import INDEX_OPS, cone, host_value, index_op
+from kgen.compiler.planning.state import extent_of
 from kgen.ir.index import INT_MAX, Atom, Expr, product, variable
 from kgen.ir.nodes import Axis, Node
 from kgen.ir.pointwise import POINTWISE

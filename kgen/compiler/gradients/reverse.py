@@ -10,8 +10,8 @@ from kgen.compiler.gradients.gathers import Gatherer, Part, Read
 from kgen.compiler.gradients.graph import Graph, Term, tensors_read
 from kgen.compiler.gradients.positions import Positions
 from kgen.compiler.gradients.scans import pull_back_scan
+from kgen.compiler.planning.dataflow import inputs, stores_in
 from kgen.compiler.planning.disjoint import are_disjoint
-from kgen.compiler.planning.graph import inputs, stores_in
 from kgen.errors import CompileError, Source
 from kgen.ir.index import variable
 from kgen.ir.nodes import Axis, Block, Node, in_order, walk

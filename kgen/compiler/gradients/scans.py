@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from kgen.compiler.gradients.derivatives import pull_back
 from kgen.compiler.gradients.graph import Graph, Term
 from kgen.compiler.gradients.positions import Positions
-from kgen.compiler.planning.work import extent_of
+from kgen.compiler.planning.state import extent_of
 from kgen.errors import CompileError
 from kgen.ir.nodes import Axis, Block, Node
 from kgen.ir.types import f32

@@ -7,9 +7,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from kgen.compiler.lowering.buffers import Fetched
 from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.indexing import Guard, both
-from kgen.compiler.lowering.memory import Fetched
 from kgen.compiler.lowering.tiles import Frame, occupied
 from kgen.compiler.lowering.writes import write_tile
 from kgen.compiler.planning.strides import contiguous_axis
@@ -30,10 +30,10 @@ class _Addressed(NamedTuple):
 
 def _address(context: Context, access: Node, tensor: Tensor, dims: Sequence[Dim], frame: Frame) -> _Addressed:
     count = context.count(dims, frame)
-    addresses = [context.work.storage[tensor].offset] * count
+    addresses = [context.planning.placement[tensor].offset] * count
     exists: list[Guard] = [()] * count
     in_range = list(exists)
-    for run in address_runs(context.work, context.dims, access, tensor):
+    for run in address_runs(context.planning, context.dims, access, tensor):
         own, terms, guards, is_bare = _terms(context, run, frame, "covered" in access.attrs)
         spread = context.spread([term * run.stride for term in terms], own, dims, frame)
         addresses = [address + term for address, term in zip(addresses, spread, strict=True)]
@@ -65,7 +65,7 @@ def _check(context: Context, access: Node, live: Sequence[Guard], in_range: Sequ
     pairs = [(a, b) for a, b in dict.fromkeys(zip(live, in_range, strict=True)) if b]
     if pairs:
         bad = (index.holds((*a, context.emitter.op("not", index.holds(b)))) for a, b in pairs)
-        context.memory.report(access.attrs["fault"], index.join("or", bad))
+        context.buffers.report(access.attrs["fault"], index.join("or", bad))
 
 
 def fetch(context: Context, load: Node, frame: Frame) -> tuple[list[Fetched], list[Guard]]:
@@ -77,7 +77,7 @@ def fetch(context: Context, load: Node, frame: Frame) -> tuple[list[Fetched], li
         addresses, exists, in_range = _address(context, load, tensor, dims, frame)
         if "fault" in load.attrs:
             _check(context, load, context.present(dims, dims, frame), in_range)
-        known = context.memory.fetch(tensor, addresses, list(map(both, exists, in_range)), load), in_range
+        known = context.buffers.fetch(tensor, addresses, list(map(both, exists, in_range)), load), in_range
         context.emitter.remember(key, known)
     return known
 
@@ -88,7 +88,7 @@ def _source(context: Context, load: Node) -> Tensor:
 
 def load(context: Context, node: Node, frame: Frame) -> list[Node]:
     fetched, in_range = fetch(context, node, frame)
-    values = [context.memory.element(_source(context, node), item) for item in fetched]
+    values = [context.buffers.element(_source(context, node), item) for item in fetched]
     if node in context.steering:
         # An item may end in padding, which must not send a thread to a stray address or down a slow path.
         exists = _address(context, node, _source(context, node), context.dims_of(node), frame).exists
@@ -114,11 +114,11 @@ def prepare_store(context: Context, store: Node, dims: Sequence[Dim], frame: Fra
         live = [both(guard, (c,)) for guard, c in zip(live, context.nodes(where, dims, frame), strict=True)]
     if "fault" in store.attrs:
         _check(context, store, live, in_range)
-    leads = context.team.leads(occupied(frame[dim] for dim in dims))
+    leads = context.workgroup.leads(occupied(frame[dim] for dim in dims))
     guards = [both(leads, a, b) for a, b in zip(live, in_range, strict=True)]
     overhangs = (
         is_plain
-        and context.work.storage[tensor].made
+        and context.planning.placement[tensor].made
         and not any(in_range)
         and any(
             frame[d].positions == addresses and frame[d].limits == (tensor.size,) and not frame[d].stretch.loose
@@ -134,7 +134,13 @@ def prepare_store(context: Context, store: Node, dims: Sequence[Dim], frame: Fra
 def _may_fill_words(context: Context, store: Node, dims: Sequence[Dim], frame: Frame) -> bool:
     """Whether neighbouring registers are the elements of a word, if the uniform strides turn out to be even."""
     tensor, held = store.attrs["tensor"], [dim for dim in dims if len(frame[dim].offsets) > 1]
-    count = context.memory.per_word(tensor)
-    if count == 1 or not held or all(stride.literal is not None for stride in context.work.storage[tensor].strides):
+    count = context.buffers.per_word(tensor)
+    if (
+        count == 1
+        or not held
+        or all(stride.literal is not None for stride in context.planning.placement[tensor].strides)
+    ):
         return False
-    return frame[held[-1]].offsets[:count] == [*range(count)] and contiguous_axis(context.work, store) in held[-1].axes
+    return (
+        frame[held[-1]].offsets[:count] == [*range(count)] and contiguous_axis(context.planning, store) in held[-1].axes
+    )

@@ -10,14 +10,14 @@ import math
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
+from kgen.compiler.lowering.buffers import Buffers
 from kgen.compiler.lowering.indexing import Guard, Indexer, Value, both
-from kgen.compiler.lowering.memory import Memory
-from kgen.compiler.lowering.team import Team
 from kgen.compiler.lowering.tiles import Frame, Tile, broadcast
+from kgen.compiler.lowering.workgroup import Workgroup
 from kgen.compiler.numerics import Numerics
-from kgen.compiler.planning.graph import INDEX_OPS, fits_i32, index_op, inputs, steering
+from kgen.compiler.planning.dataflow import INDEX_OPS, fits_i32, index_op, inputs, steering
 from kgen.compiler.planning.stages import Stage
-from kgen.compiler.planning.work import Work
+from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.scheduling.dims import Dim
 from kgen.compiler.scheduling.schedule import Schedule, Unfit, thread_bits
 from kgen.ir.emit import Emitter
@@ -39,19 +39,19 @@ class Context:
 
     def __init__(
         self,
-        work: Work,
+        planning: PlanningState,
         stage: Stage,
         schedule: Schedule,
         widths: Mapping[str, int],
         parts: Mapping[str, range],
         handlers: Mapping[str, Handler],
     ) -> None:
-        self.work, self.stage, self.schedule, self.dims = work, stage, schedule, schedule.dims
+        self.planning, self.stage, self.schedule, self.dims = planning, stage, schedule, schedule.dims
         self.emitter = Emitter()
-        self.numerics = Numerics(self.emitter, work.target, work.fast_math)
+        self.numerics = Numerics(self.emitter, planning.target, planning.fast_math)
         self.index = Indexer(self.emitter, self.numerics)
-        self.team = Team(self.emitter, self.index, work.target, schedule.threads)
-        self.memory = Memory(work, stage, self.emitter, self.index, self.numerics, widths, parts)
+        self.workgroup = Workgroup(self.emitter, self.index, planning.target, schedule.threads)
+        self.buffers = Buffers(planning, stage, self.emitter, self.index, self.numerics, widths, parts)
         self._handlers = handlers
         self.steering = steering(stage.nodes)
         self.special: dict[Node, Handler] = {}

@@ -7,9 +7,9 @@ from kgen.compiler.lowering.statements import emit_statements
 from kgen.compiler.lowering.sweeps import chunk_tile, stretch_of
 from kgen.compiler.lowering.tallies import tallied
 from kgen.compiler.lowering.tiles import Frame
-from kgen.compiler.planning.pooling import out_of_bindings
+from kgen.compiler.planning.fit_bindings import out_of_bindings
 from kgen.compiler.planning.stages import Stage
-from kgen.compiler.planning.work import Work
+from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.scheduling.schedule import Schedule, Unfit
 from kgen.ir.index import Expr, ceil_div, product
 from kgen.ir.nodes import walk
@@ -34,17 +34,17 @@ _CUT_LOOP = Fault(
 )
 
 
-def lower(work: Work, stage: Stage, schedule: Schedule, name: str) -> list[Dispatch]:
+def lower(planning: PlanningState, stage: Stage, schedule: Schedule, name: str) -> list[Dispatch]:
     """Raises Unfit if the schedule cannot run the stage."""
 
     def sections(section: range | None, suffix: str) -> list[Dispatch]:
         """Workgroups never wait for each other, so any run of them can be a dispatch."""
-        dispatch, counts = _lower(work, stage, schedule, f"{name}_{suffix}" if suffix else name, section)
-        if not work.sectioned or len(dispatch.bindings) <= work.target.limits.max_bindings:
+        dispatch, counts = _lower(planning, stage, schedule, f"{name}_{suffix}" if suffix else name, section)
+        if not planning.sectioned or len(dispatch.bindings) <= planning.target.limits.max_bindings:
             return [dispatch]
         section = section or range(product(counts).literal or 0)
         if len(section) < 2 or len(suffix) == _MOST_HALVINGS:
-            raise out_of_bindings(work, stage)
+            raise out_of_bindings(planning, stage)
         half = _middle(section, counts) - section.start
         return sections(section[:half], suffix + "a") + sections(section[half:], suffix + "b")
 
@@ -59,40 +59,40 @@ def _middle(section: range, counts: list[Expr]) -> int:
 
 
 def _lower(
-    work: Work, stage: Stage, schedule: Schedule, name: str, section: range | None
+    planning: PlanningState, stage: Stage, schedule: Schedule, name: str, section: range | None
 ) -> tuple[Dispatch, list[Expr]]:
     """The dispatch of a section of the workgroups, or of them all, and the tiles along each dimension of the grid."""
     widths: dict[str, int] = {}
     parts: dict[str, range] = {}
     while True:
-        context = Context(work, stage, schedule, widths, parts, _HANDLERS)
+        context = Context(planning, stage, schedule, widths, parts, _HANDLERS)
         products.claim_products(context)
         frame, counts, grid = _bind_grid(context, section)
         with tallied(context):
             emit_statements(context, frame)
-        if clashes := context.memory.clashes():
+        if clashes := context.buffers.clashes():
             widths, parts = widths | clashes, {}
-        elif context.memory.reached and not parts:
-            parts = context.memory.reached
+        elif context.buffers.reached and not parts:
+            parts = context.buffers.reached
         else:
             break
-    if work.target.cuts_loops and context.team.steps > _SAFE_STEPS:
+    if planning.target.cuts_loops and context.workgroup.steps > _SAFE_STEPS:
         _watch_loops(context)
     shader = _shader(context, name)
-    if shader.shared_bytes > work.target.limits.shared_bytes:
+    if shader.shared_bytes > planning.target.limits.shared_bytes:
         raise Unfit("the tiles need too much shared memory")
-    bindings = tuple(context.memory.bindings[buffer] for buffer in shader.buffers)
+    bindings = tuple(context.buffers.bindings[buffer] for buffer in shader.buffers)
     return Dispatch(shader, bindings, grid, str(schedule), continues=bool(section and section.start)), counts
 
 
 def _bind_grid(context: Context, section: range | None) -> tuple[Frame, list[Expr], tuple[Expr, Expr]]:
     """Numbers the workgroups row-major over the tiles of the grid, folded in two where one axis is too short."""
-    emitter, index, most = context.emitter, context.index, context.work.target.limits.max_groups
+    emitter, index, most = context.emitter, context.index, context.planning.target.limits.max_groups
     tiles = {dim: context.schedule.tiles.get(dim, ()) for dim in context.dims.grid}
     stretches = {dim: stretch_of(context, dim, None, {}, together=True) for dim in tiles}
     counts = {dim: ceil_div(stretches[dim].length, 1 << len(bits)) for dim, bits in tiles.items()}
     groups = Expr(len(section)) if section else product(counts.values())
-    context.work.ranges += [groups, *(dim.extent for dim in context.dims.all if dim.extent is not None)]
+    context.planning.ranges += [groups, *(dim.extent for dim in context.dims.all if dim.extent is not None)]
     number, grid = emitter.builtin("group_x"), (groups, Expr(1))
     if groups.high > most:
         rows = ceil_div(
@@ -127,7 +127,7 @@ def _watch_loops(context: Context) -> None:
     rounds = emitter.var(emitter.const(0, i32), "rounds")
     with emitter.count(emitter.const(0, i32), two):
         emitter.set(rounds, emitter.op("add", emitter.get(rounds), 1))
-    context.memory.report(_CUT_LOOP, emitter.op("ne", emitter.get(rounds), 2))
+    context.buffers.report(_CUT_LOOP, emitter.op("ne", emitter.get(rounds), 2))
 
 
 def _shader(context: Context, name: str) -> Shader:
@@ -136,9 +136,9 @@ def _shader(context: Context, name: str) -> Shader:
     hide_infinities(body)
     nodes = list(walk(body))
     used = {node.attrs["buffer"] for node in nodes if "buffer" in node.attrs}
-    used |= context.memory.last_pages(used)
+    used |= context.buffers.last_pages(used)
     buffers = sorted(
-        (b for b in context.memory.bindings if b in used), key=lambda b: ("read", "write", "atomic").index(b.access)
+        (b for b in context.buffers.bindings if b in used), key=lambda b: ("read", "write", "atomic").index(b.access)
     )
     uniforms = {Uniform(node.attrs["name"], node.dtype): None for node in nodes if node.op == "uniform"}
     unit = context.schedule.unit if any(node.op == "matrix_multiply" for node in nodes) else None
@@ -146,10 +146,10 @@ def _shader(context: Context, name: str) -> Shader:
         name,
         context.schedule.threads,
         buffers,
-        [arena for arena in (*context.team.arenas.values(), *context.team.others) if arena in used],
+        [arena for arena in (*context.workgroup.arenas.values(), *context.workgroup.others) if arena in used],
         list(uniforms),
         body,
-        addressed="addresses" in context.work.target.features,
+        addressed="addresses" in context.planning.target.features,
         subgroup_width=1 << len(unit.c_map.lanes) if unit else None,
         notes=tuple(str(context.schedule).split("; ")),
     )

@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection, Iterable, Iterator
 
 from kgen.compiler.numerics import Numerics
-from kgen.compiler.planning.graph import fits_i32
+from kgen.compiler.planning.dataflow import fits_i32
 from kgen.ir.emit import Emitter
 from kgen.ir.index import INT_MAX, INT_MIN, Atom, Expr, Monomial, Terms, as_expr, less, variable, without_remainders
 from kgen.ir.nodes import Node

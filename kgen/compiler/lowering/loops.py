@@ -6,8 +6,8 @@ from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.indexing import Value
 from kgen.compiler.lowering.sweeps import Sweep, own_bounds
 from kgen.compiler.lowering.tiles import Frame, occupied
-from kgen.compiler.planning.graph import cone, inputs
-from kgen.compiler.planning.loops import coupled_axes
+from kgen.compiler.planning.dataflow import cone, inputs
+from kgen.compiler.planning.place_loops import coupled_axes
 from kgen.compiler.scheduling.schedule import Unfit
 from kgen.ir.index import INT_MAX, Expr, ceil_div, maximum, minimum
 from kgen.ir.nodes import Node, walk
@@ -103,7 +103,7 @@ def _range(context: Context, loop: Node, frame: Frame, begin_round: Callable[[Fr
     start, stop = own_bounds(context, loop.args[:2], frame)
     rounds = _rounds(context, *((start, stop) if step > 0 else (stop, start)), abs(step))
     diverges = bool(occupied(frame[dim] for dim in context.dims.of(loop.args[0].axes | loop.args[1].axes)))
-    with context.team.count(rounds, counter.name, diverges) as number:
+    with context.workgroup.count(rounds, counter.name, diverges) as number:
         value = start + number * step
         low, high = (start.low, stop.high - 1) if step > 0 else (stop.low + 1, start.high)
         if value.low < low or value.high > high:
@@ -128,7 +128,7 @@ def _while(context: Context, loop: Node, frame: Frame, begin_round: Callable[[Fr
     if context.count(dims, frame) > 1:
         raise Unfit("elements of one thread would loop for different lengths")
     (present,) = context.present(dims, dims, frame)
-    with context.team.looping(INT_MAX, bool(occupied(frame[dim] for dim in dims))), emitter.loop():
+    with context.workgroup.looping(INT_MAX, bool(occupied(frame[dim] for dim in dims))), emitter.loop():
         begin_round(frame)
         holds = context.index.holds((*present, *context.nodes(condition, dims, frame)))
         emitter.add("break_if", None, emitter.op("not", holds))

@@ -78,7 +78,7 @@ class PackedPanel(Panel):
     def write(self, values: list[Node], guards: list[Guard]) -> None:
         context, emitter = self._context, self._context.emitter
         placed = tuple(self.depth_bits[self._order.index(n)] for n in range(len(self._order)))
-        side, depth = (thread_offset(context.team.thread, bits) for bits in (self.side_bits, placed))
+        side, depth = (thread_offset(context.workgroup.thread, bits) for bits in (self.side_bits, placed))
         depths = [
             sum((offset >> n & 1) << bit for n, bit in enumerate(self._order))
             for offset in register_offsets(self.depth_bits)
@@ -88,14 +88,14 @@ class PackedPanel(Panel):
         for register, (row, column) in sorted(enumerate(points), key=lambda pair: pair[1]):
             first = (row, column & -self._count) if self._along_depth else (row & -self._count, column)
             items.setdefault(first, []).append(register)
-        with emitter.when(context.index.condition(context.team.leads({*thread_bits(self.side_bits + placed)}))):
+        with emitter.when(context.index.condition(context.workgroup.leads({*thread_bits(self.side_bits + placed)}))):
             for (row, column), own in items.items():
                 words = _words(context, self._fragment.element, [values[r] for r in own], [guards[r] for r in own])
                 emitter.store(self.slot.arena, self._index(side + row, depth + column), emitter.vector(words))
 
     def read(self, side: int, depth: int) -> Node:
         context, transposed = self._context, self._along_depth != (self._fragment.use == "a")
-        index = self._index(thread_offset(context.team.thread, self._subgroup_bits) + side, Expr(depth))
+        index = self._index(thread_offset(context.workgroup.thread, self._subgroup_bits) + side, Expr(depth))
         return context.emitter.add(
             "matrix_load", self._fragment, index, buffer=self.slot.arena, stride=self._pitch, transposed=transposed
         )
@@ -128,7 +128,7 @@ class MatchedPanel(PackedPanel):
     def read(self, side: int, depth: int) -> Node:
         context, emitter, dtype = self._context, self._context.emitter, self._fragment.element
         sides = (*self._columns, *self._subgroup_bits[len(self._columns) :])
-        first_side, first_depth = (thread_offset(context.team.thread, bits) for bits in (sides, self._depths))
+        first_side, first_depth = (thread_offset(context.workgroup.thread, bits) for bits in (sides, self._depths))
         points = [(d, c) for d in register_offsets(self._depths) for c in register_offsets(self._columns)]
         elements = []
         for along, column in (points[register] for register in self._members[depth, 0]):

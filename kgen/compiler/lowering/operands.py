@@ -9,7 +9,7 @@ from typing import NamedTuple
 from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.indexing import Guard
 from kgen.compiler.lowering.tiles import Frame, Tile
-from kgen.compiler.planning.graph import surface
+from kgen.compiler.planning.dataflow import surface
 from kgen.compiler.planning.strides import traffic
 from kgen.compiler.scheduling.dims import Dim, length_of, vector_length
 from kgen.compiler.scheduling.schedule import LANE_BITS, Bits, bits_for
@@ -33,10 +33,10 @@ class Operand:
     def source(self, context: Context) -> tuple[bool, int]:
         """Whether memory is contiguous along the depth, and how many elements load together along the way it is."""
         nodes = surface(self.factors)
-        moved = traffic(context.work, nodes)
+        moved = traffic(context.planning, nodes)
         along_depth = sum(moved[a] for a in self.depth.axes) > sum(moved[a] for a in self.side.dim.axes)
         return along_depth, vector_length(
-            context.work, context.dims, self.depth if along_depth else self.side.dim, nodes
+            context.planning, context.dims, self.depth if along_depth else self.side.dim, nodes
         )
 
     def values(self, context: Context, frame: Frame, factors: Sequence[Node] = ()) -> list[Node]:

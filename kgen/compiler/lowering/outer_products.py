@@ -44,7 +44,7 @@ class _VectorPanel(Panel):
         """Each item of a row that a thread holds under `bits`, and the registers in it."""
         offsets, mask = register_offsets(bits), sum(1 << n for n in self._packed)
         rest = tuple(bit for n, bit in enumerate(bits) if n not in self._packed)
-        first = thread_offset(self._context.team.thread, rest)
+        first = thread_offset(self._context.workgroup.thread, rest)
         corners = [offset for offset in offsets if not offset & mask]
         return [
             (first + item, [register for register, offset in enumerate(offsets) if offset & ~mask == corner])
@@ -55,9 +55,9 @@ class _VectorPanel(Panel):
         context, emitter, slot = self._context, self._context.emitter, self.slot
         zero, depths = emitter.const(0, self.item[0]), register_offsets(self.depth_bits)
         values = [context.index.masked(value, guard, zero) for value, guard in zip(values, guards, strict=True)]
-        first = thread_offset(context.team.thread, self.depth_bits)
+        first = thread_offset(context.workgroup.thread, self.depth_bits)
         with emitter.when(
-            context.index.condition(context.team.leads({*thread_bits(self.side_bits + self.depth_bits)}))
+            context.index.condition(context.workgroup.leads({*thread_bits(self.side_bits + self.depth_bits)}))
         ):
             for item, members in self._items(self.side_bits):
                 for n, depth in enumerate(depths):
@@ -83,7 +83,7 @@ class OuterProducts(Engine):
 
     def multiply(self, slab: int, first: Expr) -> None:
         context, emitter, steps = self._context, self._context.emitter, min(slab, _UNROLLED_STEPS)
-        with context.team.count(Expr(slab // steps), "step") if slab > steps else nullcontext(Expr(0)) as turn:
+        with context.workgroup.count(Expr(slab // steps), "step") if slab > steps else nullcontext(Expr(0)) as turn:
             panels = [self._panels[operand] for operand in self.operands]
             reads = [self._panels[o].read(first * bool(o.resident) + turn * steps, steps) for o in self.operands]
             totals = self.finish()

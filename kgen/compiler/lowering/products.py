@@ -12,7 +12,7 @@ from kgen.compiler.lowering.outer_products import OuterProducts
 from kgen.compiler.lowering.slabs import Slabs
 from kgen.compiler.lowering.sweeps import Sweep, chunk_tile
 from kgen.compiler.lowering.tiles import Frame, Stretch
-from kgen.compiler.planning.graph import HEAVY, cone, surface
+from kgen.compiler.planning.dataflow import HEAVY, cone, surface
 from kgen.compiler.planning.products import Product, find_product
 from kgen.compiler.scheduling.dims import length_of
 from kgen.compiler.scheduling.schedule import fragment_bits, pinned_length
@@ -25,7 +25,9 @@ from kgen.ir.tensor import bound_axes, spans
 def claim_products(context: Context) -> None:
     """Takes over the evaluation of the stage's products, and of sums that can be a product's first value."""
     nodes = context.stage.nodes
-    found = {node: product for node in nodes if context.schedule.slab and (product := find_product(context.work, node))}
+    found = {
+        node: product for node in nodes if context.schedule.slab and (product := find_product(context.planning, node))
+    }
     uses = Counter(arg for node in nodes for arg in (*node.args, *(node.block.results if node.block else ())))
     for node, product in found.items():
         context.special[node] = evaluator = _Evaluator(node, product)

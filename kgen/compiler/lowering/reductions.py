@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.indexing import Guard
 from kgen.compiler.lowering.sweeps import Sweep
-from kgen.compiler.lowering.team import State
 from kgen.compiler.lowering.tiles import Frame
-from kgen.compiler.planning.graph import HEAVY, surface
+from kgen.compiler.lowering.workgroup import State
+from kgen.compiler.planning.dataflow import HEAVY, surface
 from kgen.compiler.scheduling.dims import Dim, length_of
 from kgen.compiler.scheduling.schedule import thread_bits
 from kgen.ir.index import INT_MAX, Expr
@@ -95,8 +95,8 @@ def reduce(context: Context, node: Node, frame: Frame) -> list[Node]:
                 emitter.set(variable, value)
     if totals:
         states = [tuple(map(emitter.get, variables)) for variables in totals]
-    for bits in context.team.rounds(sorted(bit for tile in sweep.bits.values() for bit in thread_bits(tile))):
-        states = [fold.tree(copies) for copies in context.team.gather(states, bits, ordered=False)]
+    for bits in context.workgroup.rounds(sorted(bit for tile in sweep.bits.values() for bit in thread_bits(tile))):
+        states = [fold.tree(copies) for copies in context.workgroup.gather(states, bits, ordered=False)]
     return [fold.finish(state) for state in states]
 
 

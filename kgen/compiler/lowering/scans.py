@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.indexing import Guard, Value
 from kgen.compiler.lowering.sweeps import chunk_tile
-from kgen.compiler.lowering.team import State
 from kgen.compiler.lowering.tiles import Frame, thread_offset
+from kgen.compiler.lowering.workgroup import State
 from kgen.compiler.scheduling.dims import Dim
 from kgen.compiler.scheduling.schedule import Unfit, thread_bits
 from kgen.ir.nodes import Node
@@ -75,12 +75,12 @@ class _Scanner:
                 blocks = [blocks[n] + [self.combine(totals[n], state) for state in blocks[n + 1]] for n in pairs]
                 totals = [self.combine(totals[n], totals[n + 1]) for n in pairs]
                 continue
-            crossed = next(context.team.rounds(thread_bits(tuple(bits[: [*bits, None].index(None)]))))
+            crossed = next(context.workgroup.rounds(thread_bits(tuple(bits[: [*bits, None].index(None)]))))
             del bits[: len(crossed)]
-            rank = thread_offset(context.team.thread, crossed)
+            rank = thread_offset(context.workgroup.thread, crossed)
             # With a function that commutes, a shuffle's two copies need no sorting: only the partner's can be before.
-            is_swap = bool(self._node.attrs["kind"]) and context.team.shuffles(crossed[0])
-            for n, copies in enumerate(context.team.gather(totals, crossed, ordered=not is_swap)):
+            is_swap = bool(self._node.attrs["kind"]) and context.workgroup.shuffles(crossed[0])
+            for n, copies in enumerate(context.workgroup.gather(totals, crossed, ordered=not is_swap)):
                 before, total = copies[is_swap], copies[0]
                 for count, copy in enumerate(copies[1:], 1):
                     before = before if is_swap else self.choose(context.index.less(count - 1, rank), total, before)
@@ -94,7 +94,7 @@ class _Scanner:
         context, tile = self._context, frame[self._dim]
         carries = [tuple(context.emitter.var(value, "carry") for value in state) for state in like]
         earlier = (tile.base - tile.stretch.start) // tile.size
-        with context.team.count(earlier, f"{self._dim}_earlier", tile.stretch.diverges) as number:
+        with context.workgroup.count(earlier, f"{self._dim}_earlier", tile.stretch.diverges) as number:
             _, totals = self.chunk(frame | {self._dim: chunk_tile(context, self._dim, tile.bits, tile.stretch, number)})
             for variables, total in zip(carries, totals, strict=True):
                 so_far = tuple(map(context.emitter.get, variables))

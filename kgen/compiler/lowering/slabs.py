@@ -15,7 +15,7 @@ from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.operands import Engine, Operand, Panel, Slot
 from kgen.compiler.lowering.sweeps import stretch_of
 from kgen.compiler.lowering.tiles import Frame, Tile, run_length
-from kgen.compiler.planning.graph import HEAVY, surface
+from kgen.compiler.planning.dataflow import HEAVY, surface
 from kgen.compiler.scheduling.schedule import Unfit, bits_for
 from kgen.ir.index import INT_MAX, Expr, ceil_div, maximum, minimum
 from kgen.ir.nodes import Node
@@ -49,22 +49,22 @@ class Slabs:
         self._panels: dict[Operand, Panel] = {}
 
     def run(self) -> None:
-        context, team, operands = self._context, self._context.team, self._engine.operands
+        context, workgroup, operands = self._context, self._context.workgroup, self._engine.operands
         with ExitStack() as stack:
             stack.enter_context(context.emitter.when(context.index.condition(context.index.less(0, self._rounds))))
             for operand in operands:
                 if panel := self._engine.panel(operand, self._slab):
                     self._panels[operand] = panel
                     if panel.length:
-                        panel.slot = Slot(*stack.enter_context(team.reserve(*panel.item, panel.length)))
+                        panel.slot = Slot(*stack.enter_context(workgroup.reserve(*panel.item, panel.length)))
             last = self._rounds - 1
             frames = self._fetch(self._named(last) if self._starts_at_end else Expr(0), self._limits)
             for operand in operands:
                 if operand not in self._panels:
                     self._engine.hold(operand, self._frame)
-            team.begin()
+            workgroup.begin()
             self._write({o: self._frame for o in self._panels if o.resident} | frames)
-            team.barrier()
+            workgroup.barrier()
             if last.high > 0:
                 self._loop(last if self._peels else self._rounds)
             if last.high <= 0 or self._peels:
@@ -81,23 +81,23 @@ class Slabs:
         fetches only whole ones. Any other loop fetches its last slab twice, which costs less than a branch.
         """
         # NVIDIA's compiler schedules a streamed loop a fifth worse when it unrolls it.
-        team, rolled = self._context.team, self._context.schedule.streams
-        with team.count(rounds, f"{self._depth}_slab", most=INT_MAX // self._slab, rolled=rolled) as number:
+        workgroup, rolled = self._context.workgroup, self._context.schedule.streams
+        with workgroup.count(rounds, f"{self._depth}_slab", most=INT_MAX // self._slab, rolled=rolled) as number:
             if self._peels:
                 frames = self._fetch(number if self._starts_at_end else number + 1, ())
             else:
                 frames = self._fetch(self._named(minimum(number + 1, rounds - 1)), self._limits)
             self._engine.multiply(self._slab, number * self._slab)
-            team.barrier()
+            workgroup.barrier()
             self._write(frames)
-            team.barrier()
+            workgroup.barrier()
 
     def _fetch(self, number: Expr, limits: tuple[Expr, ...]) -> dict[Operand, Frame]:
         frames, context = {}, self._context
         for operand, panel in self._panels.items():
             if not operand.resident:
                 base = self._start + number * self._slab
-                tile = Tile(self._depth, panel.depth_bits, base, context.team.thread, self._stretch, limits)
+                tile = Tile(self._depth, panel.depth_bits, base, context.workgroup.thread, self._stretch, limits)
                 frame = self._frame | {self._depth: tile, operand.side.dim: self._side(operand, panel)}
                 for node in surface(operand.factors):
                     if node.op == "load":

@@ -7,8 +7,8 @@ from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.loops import run_loop
 from kgen.compiler.lowering.sweeps import Sweep
 from kgen.compiler.lowering.tiles import Frame, occupied
-from kgen.compiler.planning.graph import HEAVY, stores_in
-from kgen.compiler.planning.work import Writer
+from kgen.compiler.planning.dataflow import HEAVY, stores_in
+from kgen.compiler.planning.writer import Writer
 from kgen.compiler.scheduling.dims import Dim
 from kgen.ir.index import Expr
 from kgen.ir.nodes import Node, in_order
@@ -58,7 +58,7 @@ def _write(context: Context, writes: list[Callable[[], None]], dims: Sequence[Di
         is_copied = 1 << len(occupied(frame[dim] for dim in dims)) < context.schedule.threads
         is_shared = any(b is not None for dim in context.dims.inner for b in context.schedule.tiles.get(dim, ()))
         if is_copied or (is_shared and any(node.op in HEAVY for node in stage.nodes)):
-            context.team.barrier(storage=True)
+            context.workgroup.barrier(storage=True)
     for write in writes:
         write()
 

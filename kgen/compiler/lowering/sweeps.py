@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.tiles import Frame, Stretch, Tile, occupied
-from kgen.compiler.planning.graph import HEAVY, cone, surface
+from kgen.compiler.planning.dataflow import HEAVY, cone, surface
 from kgen.compiler.planning.intervals import ANYTHING, Interval, Intervals
 from kgen.compiler.scheduling.dims import Dim, length_of
 from kgen.compiler.scheduling.schedule import Bits, Unfit, thread_bits
@@ -14,8 +14,6 @@ from kgen.ir.index import INT_MAX, Expr, ceil_div, maximum
 from kgen.ir.nodes import Node
 from kgen.ir.plan import MAX_ELEMENTS
 from kgen.ir.tensor import bound_axes
-
-_CHUNKS_TO_SPLIT = 4
 
 
 def stretch_of(context: Context, dim: Dim, span: Node | None, frame: Frame, together: bool) -> Stretch:
@@ -86,7 +84,7 @@ def chunk_tile(context: Context, dim: Dim, bits: Bits, stretch: Stretch, number:
     """One chunk of a stretch, or with no `number`, the only one."""
     size = 1 << len(bits)
     base = stretch.start if number is None else stretch.start + number * size
-    tile = Tile(dim, bits, base, context.team.thread, stretch, stretch.limits(size), number is None)
+    tile = Tile(dim, bits, base, context.workgroup.thread, stretch, stretch.limits(size), number is None)
     key = ("tile", dim, bits, stretch, number)
     context.emitter.remember(key, tile)
     known: Tile = context.emitter.recall(key)
@@ -95,7 +93,7 @@ def chunk_tile(context: Context, dim: Dim, bits: Bits, stretch: Stretch, number:
 
 @contextmanager
 def chunk_numbers(context: Context, dim: Dim, stretch: Stretch, size: int) -> Iterator[Expr]:
-    with context.team.count(
+    with context.workgroup.count(
         ceil_div(stretch.length, size), f"{dim}_chunk", stretch.diverges, INT_MAX // size
     ) as number:
         yield number
@@ -148,7 +146,7 @@ class Sweep:
 
     def _parts(self, together: bool) -> list[Stretch]:
         context, dim = self._context, self._fresh[0] if len(self._fresh) == 1 else None
-        if dim is None or dim.covered < _CHUNKS_TO_SPLIT * (size := 1 << len(self.bits[dim])):
+        if dim is None or dim.covered < context.planning.sizes.unmasked_chunks * (size := 1 << len(self.bits[dim])):
             return []
         stretch = stretch_of(context, dim, self._spans.get(dim), self._frame, together)
         shared = stretch.shared if stretch.loose else stretch.length

@@ -7,7 +7,7 @@ from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.indexing import Guard
 from kgen.compiler.lowering.reductions import identity_of
 from kgen.compiler.lowering.writes import write_tile
-from kgen.compiler.planning.stores import combining_op, is_tally
+from kgen.compiler.planning.accumulation import combining_op, is_tally
 from kgen.ir.index import Expr, ceil_div
 from kgen.ir.nodes import Node
 from kgen.ir.thread import Buffer
@@ -17,8 +17,8 @@ from kgen.ir.types import f32, u32
 @contextmanager
 def tallied(context: Context) -> Iterator[None]:
     """Around the statements of a stage."""
-    emitter, stage, shared = context.emitter, context.stage, context.memory.tallies
-    stores = [s for s in stage.statements if is_tally(context.work, s) and s.attrs["tensor"] not in stage.reads]
+    emitter, stage, shared = context.emitter, context.stage, context.buffers.tallies
+    stores = [s for s in stage.statements if is_tally(context.planning, s) and s.attrs["tensor"] not in stage.reads]
     # One copy always fits beside what a reduction exchanges.
     store = stores[0] if stores and context.schedule.threads > 1 and not context.schedule.slab else None
     if store is None:
@@ -27,13 +27,13 @@ def tallied(context: Context) -> Iterator[None]:
     tensor = store.attrs["tensor"]
     word = u32 if tensor.dtype == f32 else tensor.dtype
     tally = shared[tensor] = Buffer(f"own_{tensor.name}", word, 1, "atomic", tensor.size.high)
-    context.team.others.append(tally)
+    context.workgroup.others.append(tally)
     nothing = emitter.bitcast(emitter.const(identity_of(combining_op(store), tensor.dtype), tensor.dtype), word)
     with _each_element(context, tensor.size) as (address, guard), emitter.when(context.index.condition(guard)):
         emitter.store(tally, context.index.node(address), nothing)
-    context.team.barrier()
+    context.workgroup.barrier()
     yield
-    context.team.barrier()
+    context.workgroup.barrier()
     del shared[tensor]
     with _each_element(context, tensor.size) as (address, guard):
         total: Node = emitter.load(tally, context.index.node(address), context.index.condition(guard))
@@ -43,7 +43,7 @@ def tallied(context: Context) -> Iterator[None]:
 
 @contextmanager
 def _each_element(context: Context, size: Expr) -> Iterator[tuple[Expr, Guard]]:
-    team = context.team
-    with team.count(ceil_div(size, team.threads), "turn") as turn:
-        address = turn * team.threads + team.thread
+    workgroup = context.workgroup
+    with workgroup.count(ceil_div(size, workgroup.threads), "turn") as turn:
+        address = turn * workgroup.threads + workgroup.thread
         yield address, context.index.less(address, size)

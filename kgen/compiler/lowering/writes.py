@@ -4,8 +4,8 @@ import functools
 
 from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.indexing import Guard
-from kgen.compiler.planning.graph import is_injective
-from kgen.compiler.planning.stores import combining_op
+from kgen.compiler.planning.accumulation import combining_op
+from kgen.compiler.planning.disjoint import is_injective
 from kgen.ir.index import Expr
 from kgen.ir.nodes import Node
 from kgen.ir.types import carrier, i32, u32
@@ -22,19 +22,19 @@ def write_tile(
     may_fill_words: bool = False,
 ) -> None:
     """`may_fill_words` says that only the device can tell whether the registers are whole words."""
-    tensor, is_plain, memory = store.attrs["tensor"], store.attrs["mode"] == "set", context.memory
-    if is_plain and memory.store(tensor, addresses, values, guards, overhangs):
+    tensor, is_plain, buffers = store.attrs["tensor"], store.attrs["mode"] == "set", context.buffers
+    if is_plain and buffers.store(tensor, addresses, values, guards, overhangs):
         return
     if not (is_plain and may_fill_words):
         _write_each(context, store, addresses, values, guards)
         return
-    count, index = memory.per_word(tensor), context.index
+    count, index = buffers.per_word(tensor), context.index
     fills = _fill_words(context, addresses, guards, count)
     words = [index.expr(index.node(first)) // count for first in addresses[::count]]
     with context.emitter.when(fills):
         aligned = [word * count + n for word in words for n in range(count)]
         shared = [guard for guard in guards[::count] for _ in range(count)]
-        if not memory.store(tensor, aligned, values, shared, False):
+        if not buffers.store(tensor, aligned, values, shared, False):
             _write_each(context, store, addresses, values, guards)
     with context.emitter.when(context.emitter.op("not", fills)):
         _write_each(context, store, addresses, values, guards)
@@ -55,17 +55,17 @@ def _fill_words(context: Context, addresses: list[Expr], guards: list[Guard], co
 
 
 def _write_each(context: Context, store: Node, addresses: list[Expr], values: list[Node], guards: list[Guard]) -> None:
-    tensor, mode, memory = store.attrs["tensor"], store.attrs["mode"], context.memory
-    if memory.stores_directly(tensor):
-        memory.store_directly(tensor, addresses, values, guards)
+    tensor, mode, buffers = store.attrs["tensor"], store.attrs["mode"], context.buffers
+    if buffers.stores_directly(tensor):
+        buffers.store_directly(tensor, addresses, values, guards)
         return
     for address, value, guard in zip(addresses, values, guards, strict=True):
         if mode == "set" and is_injective(store):
-            memory.store_part(tensor, address, value, guard)
-        elif mode != "set" and tensor.dtype in (i32, u32) and not context.work.storage[tensor].pooled:
-            memory.accumulate(tensor, address, value, guard, mode)
+            buffers.store_part(tensor, address, value, guard)
+        elif mode != "set" and tensor.dtype in (i32, u32) and not context.planning.placement[tensor].pooled:
+            buffers.accumulate(tensor, address, value, guard, mode)
         else:
-            memory.update(tensor, address, guard, functools.partial(_joined, context, store, value))
+            buffers.update(tensor, address, guard, functools.partial(_joined, context, store, value))
 
 
 def _joined(context: Context, store: Node, value: Node, old: Node) -> Node:

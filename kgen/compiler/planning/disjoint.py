@@ -2,10 +2,10 @@
 
 from collections import Counter
 
-from kgen.compiler.planning.graph import host_value
-from kgen.ir.index import INT_MAX
+from kgen.compiler.planning.dataflow import HOST_DEPTH, fits_i32, host_value
+from kgen.ir.index import INT_MAX, Expr, at_most
 from kgen.ir.nodes import Axis, Node
-from kgen.ir.tensor import indices
+from kgen.ir.tensor import indices, spans
 
 _Linear = dict[Axis | None, int]
 """The coefficient of each axis, and under None the constant."""
@@ -49,3 +49,45 @@ def _never_equal(a: _Linear, b: _Linear) -> bool:
         if slack < gap % modulus < modulus - slack:
             return True
     return False
+
+
+def is_injective(store: Node) -> bool:
+    """Whether no two points of a store can fall on one element."""
+    told_apart = {axis for node in indices(store) if (axis := _monotonic_axis(node))}
+    told_apart.update(*(_digits(node, "fault" in store.attrs) for node in indices(store) if len(node.axes) > 1))
+    windows = {axis for span in spans(store) if "length" in span.attrs for axis in span.axes}
+    return store.axes - windows <= told_apart
+
+
+def _monotonic_axis(node: Node) -> object:
+    while node.op in ("add", "sub", "neg", "mul") and len(moving := [a for a in node.args if a.axes]) == 1:
+        if node.op == "mul" and not any(a.op == "const" and 0 < abs(a.attrs["value"]) <= 64 for a in node.args):
+            return None
+        node = moving[0]
+    return node.attrs["axis"] if node.op == "index" else None
+
+
+def _digits(node: Node, may_wrap: bool) -> set[Axis]:
+    """The axes of an index like `block * n + j`, if each steps over all that the lesser ones reach."""
+    steps = _steps(node, HOST_DEPTH) or {}
+    reach = Expr(0)
+    for axis in sorted(steps, key=lambda axis: (steps[axis].low, steps[axis].high, -axis.number)):
+        if axis.extent is None or not (axis.extent == 1 or at_most(reach + 1, steps[axis])):
+            return set()
+        reach += steps[axis] * (axis.extent - 1)
+    return set() if may_wrap and not fits_i32(reach) else set(steps)
+
+
+def _steps(node: Node, depth: int) -> dict[Axis, Expr] | None:
+    """What each axis is multiplied by, in a sum of such products."""
+    if node.op == "index" or not node.axes:
+        return dict.fromkeys(node.axes, Expr(1))
+    if node.op not in ("add", "mul") or depth == 0:
+        return None
+    first, second = (_steps(arg, depth - 1) for arg in node.args)
+    if first is None or second is None or first.keys() & second.keys():
+        return None
+    if node.op == "add":
+        return first | second
+    factor = host_value(node.args[bool(first)])
+    return None if factor is None else {axis: step * factor for axis, step in (first | second).items()}

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from kgen.compiler.planning.graph import INDEX_OPS, fits_i32, host_value, index_op
+from kgen.compiler.planning.dataflow import INDEX_OPS, fits_i32, host_value, index_op
 from kgen.ir.index import INT_MAX, INT_MIN, Expr, at_most, maximum, minimum
 from kgen.ir.nodes import Node
 from kgen.ir.types import i32, integer_range

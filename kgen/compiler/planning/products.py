@@ -3,12 +3,9 @@
 import itertools
 from dataclasses import dataclass
 
-from kgen.compiler.planning.work import Work
+from kgen.compiler.planning.state import PlanningState
 from kgen.ir.nodes import Axis, Node, in_order
 from kgen.ir.types import DType, f32, i32, u32
-
-_SHORTEST_SIDE, _SHORTEST_SUM = 8, 4
-"""Below these, a tile would be mostly padding, and a plain reduction is faster."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,20 +25,20 @@ class Product:
         return types.pop() if len(factors) == 2 and len(types) == 1 else None
 
 
-def find_product(work: Work, node: Node) -> Product | None:
+def find_product(state: PlanningState, node: Node) -> Product | None:
     if node.op != "reduce" or node.attrs["kind"] != "sum" or node.type not in (f32, i32, u32):
         return None
     term, over = node.args[0], frozenset(node.attrs["over"])
-    if term.op != "mul" or work.points(over) < _SHORTEST_SUM:
+    if term.op != "mul" or state.points(over) < state.sizes.product_depth:
         return None
-    free = [axis for axis in in_order(term.axes - over) if work.points([axis]) > 1]
+    free = [axis for axis in in_order(term.axes - over) if state.points([axis]) > 1]
     found = (_factorise(term, over, *pair) for pair in itertools.combinations(free, 2))
 
     def sides(product: Product) -> list[int]:
-        return sorted((work.points(product.rows), work.points(product.columns)))
+        return sorted((state.points(product.rows), state.points(product.columns)))
 
     best = max(filter(None, found), key=sides, default=None)
-    return best if best and sides(best)[0] >= _SHORTEST_SIDE else None
+    return best if best and sides(best)[0] >= state.sizes.product_side else None
 
 
 def _factorise(term: Node, over: frozenset[Axis], row: Axis, column: Axis) -> Product | None:

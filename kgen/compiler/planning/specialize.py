@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from kgen.compiler.planning.graph import fits_i32, host_value
-from kgen.compiler.planning.work import Storage, Work, dense_strides
+from kgen.compiler.planning.dataflow import fits_i32, host_value
+from kgen.compiler.planning.state import Placement, PlanningState, dense_strides
 from kgen.ir.index import Expr, variable
 from kgen.ir.nodes import Axis, Block, Node, remove_dead, walk
 from kgen.ir.plan import Fact, Facts
@@ -11,25 +11,27 @@ from kgen.ir.target import Target
 from kgen.ir.tensor import Function, Scalar, Tensor, offset_symbol, stride_symbol
 
 
-def specialize(function: Function, facts: Facts, target: Target) -> Work:
+def specialize(function: Function, facts: Facts, target: Target) -> PlanningState:
     """Leaves a body with no asserts, in which symbols that the asserts make equal are one."""
-    work = Work(function.name, target, function.fast_math, {name: fact.typical for name, fact in facts.items()})
+    state = PlanningState(
+        function.name, target, function.fast_math, {name: fact.typical for name, fact in facts.items()}
+    )
     scalars = {p.name for p in function.params if isinstance(p, Scalar)}
     values = _symbol_values(function, {name: fact for name, fact in facts.items() if name not in scalars})
     tensors: dict[Tensor, Tensor] = {}
     for old in [p for p in function.params if isinstance(p, Tensor)] + function.made:
         tensors[old] = new = Tensor(old.name, old.dtype, tuple(e.substitute(values) for e in old.shape))
         if old in function.made:
-            work.adopt(new)
+            state.adopt(new)
         else:
-            work.storage[new] = _argument_storage(work, new, values, facts)
-    work.returned = {tensors[t] for t in function.returns}
-    work.body = _Copier(work, values, tensors).block(function.body)
-    remove_dead(work.body, lambda node: node.op == "store")
-    for node in walk(work.body):
+            state.placement[new] = _argument_storage(state, new, values, facts)
+    state.returned = {tensors[t] for t in function.returns}
+    state.body = _Copier(state, values, tensors).block(function.body)
+    remove_dead(state.body, lambda node: node.op == "store")
+    for node in walk(state.body):
         if node.op == "size":
-            work.ranges += _overflow_risks(node.attrs["expr"])
-    return work
+            state.ranges += _overflow_risks(node.attrs["expr"])
+    return state
 
 
 def _symbol_values(function: Function, facts: Facts) -> dict[str, Expr]:
@@ -52,13 +54,13 @@ def _value_of(name: str, fact: Fact) -> Expr:
     return variable(name, fact.low, fact.high) // fact.multiple * fact.multiple
 
 
-def _argument_storage(work: Work, tensor: Tensor, values: dict[str, Expr], facts: Facts) -> Storage:
+def _argument_storage(state: PlanningState, tensor: Tensor, values: dict[str, Expr], facts: Facts) -> Placement:
     dense = dense_strides(tensor.shape)
     strides = tuple(values.get(stride_symbol(tensor.name, d), stride) for d, stride in enumerate(dense))
     span = facts.get(f"{tensor.name}.span")
-    elements = span.typical if span else work.typical(tensor.size)
+    elements = span.typical if span else state.typical(tensor.size)
     offset = values.get(offset_symbol(tensor.name), Expr(0))
-    return Storage(tensor.name, strides, offset, elements * tensor.dtype.itemsize, made=False)
+    return Placement(tensor.name, strides, offset, elements * tensor.dtype.itemsize, made=False)
 
 
 def _overflow_risks(value: Expr) -> Iterator[Expr]:
@@ -71,8 +73,8 @@ def _overflow_risks(value: Expr) -> Iterator[Expr]:
 
 
 class _Copier:
-    def __init__(self, work: Work, values: dict[str, Expr], tensors: dict[Tensor, Tensor]) -> None:
-        self.work, self.values, self.tensors = work, values, tensors
+    def __init__(self, state: PlanningState, values: dict[str, Expr], tensors: dict[Tensor, Tensor]) -> None:
+        self.state, self.values, self.tensors = state, values, tensors
         self.axes: dict[Axis, Axis] = {}
         self.nodes: dict[Node, Node] = {}
 
@@ -104,5 +106,5 @@ class _Copier:
     def axis(self, old: Axis) -> Axis:
         if old not in self.axes:
             self.axes[old] = Axis(old.number, old.name, old.extent and old.extent.substitute(self.values))
-            self.work.last_axis = max(self.work.last_axis, old.number)
+            self.state.last_axis = max(self.state.last_axis, old.number)
         return self.axes[old]

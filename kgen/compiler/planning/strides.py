@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from kgen.compiler.planning.graph import host_value
-from kgen.compiler.planning.work import Work
+from kgen.compiler.planning.dataflow import host_value
+from kgen.compiler.planning.state import PlanningState
 from kgen.ir.nodes import Axis, Node, in_order
 from kgen.ir.tensor import indices
 
@@ -13,53 +13,53 @@ _NEAR = 4
 """Steps up to this many elements still share cache lines between neighbouring threads."""
 
 
-def strides(work: Work, access: Node) -> dict[Axis, float]:
+def strides(state: PlanningState, access: Node) -> dict[Axis, float]:
     """The typical step in elements along each axis of a load or store that has more than one point."""
     steps: dict[Axis, float] = {}
-    for node, stride in zip(indices(access), work.storage[access.attrs["tensor"]].strides, strict=True):
-        for axis, slope in _slopes(work, node, 8).items():
-            steps[axis] = steps.get(axis, 0) + slope * abs(work.typical(stride))
-    return {axis: steps[axis] for axis in in_order(steps) if steps[axis] and work.points([axis]) > 1}
+    for node, stride in zip(indices(access), state.placement[access.attrs["tensor"]].strides, strict=True):
+        for axis, slope in _slopes(state, node, 8).items():
+            steps[axis] = steps.get(axis, 0) + slope * abs(state.typical(stride))
+    return {axis: steps[axis] for axis in in_order(steps) if steps[axis] and state.points([axis]) > 1}
 
 
-def _slopes(work: Work, node: Node, depth: int) -> dict[Axis, float]:
+def _slopes(state: PlanningState, node: Node, depth: int) -> dict[Axis, float]:
     if node.op == "index":
         return {node.attrs["axis"]: 1}
     if not node.axes or depth == 0 or node.op in ("load", "reduce", "result", "param"):
         return dict.fromkeys(node.axes, _FAR)
     scale = 1.0
-    known = [work.typical(value) for arg in node.args if (value := host_value(arg))]
+    known = [state.typical(value) for arg in node.args if (value := host_value(arg))]
     if known and node.op in ("mul", "floordiv"):
         scale = abs(known[0]) if node.op == "mul" else 1 / max(abs(known[0]), 1)
     slopes: dict[Axis, float] = {}
     for arg in node.args[node.op == "where" :]:
-        for axis, slope in _slopes(work, arg, depth - 1).items():
+        for axis, slope in _slopes(state, arg, depth - 1).items():
             slopes[axis] = max(slopes.get(axis, 0), slope * scale)
     return slopes
 
 
-def contiguous_axis(work: Work, access: Node) -> Axis | None:
+def contiguous_axis(state: PlanningState, access: Node) -> Axis | None:
     """The axis along which neighbouring threads should lie, for this access."""
-    near = {axis: step for axis, step in strides(work, access).items() if step <= _NEAR}
-    return min(near, key=lambda axis: (max(near[axis], 1), -work.points([axis])), default=None)
+    near = {axis: step for axis, step in strides(state, access).items() if step <= _NEAR}
+    return min(near, key=lambda axis: (max(near[axis], 1), -state.points([axis])), default=None)
 
 
-def traffic(work: Work, nodes: Iterable[Node]) -> Counter[Axis]:
+def traffic(state: PlanningState, nodes: Iterable[Node]) -> Counter[Axis]:
     """For each axis, the bytes that the accesses among `nodes` move if threads lie along it."""
     moved = Counter[Axis]()
     for node in nodes:
-        if node.op in ("load", "store") and (axis := contiguous_axis(work, node)):
-            space = node.axes.union(*(work.ragged.get(a, ()) for a in node.axes))
-            moved[axis] += work.points(space) * node.attrs["tensor"].dtype.itemsize
+        if node.op in ("load", "store") and (axis := contiguous_axis(state, node)):
+            space = node.axes.union(*(state.ragged.get(a, ()) for a in node.axes))
+            moved[axis] += state.points(space) * node.attrs["tensor"].dtype.itemsize
     return moved
 
 
-def memory_order(work: Work, axes: Iterable[Axis], nodes: Iterable[Node]) -> tuple[Axis, ...]:
+def memory_order(state: PlanningState, axes: Iterable[Axis], nodes: Iterable[Node]) -> tuple[Axis, ...]:
     """`axes` from the slowest to the fastest, in the largest access that has most of them. Stores break ties."""
     ordered = in_order(axes)
     accesses = [node for node in nodes if node.op in ("load", "store")]
     if len(ordered) < 2 or not accesses:
         return ordered
-    main = max(accesses, key=lambda n: (len(n.axes.intersection(ordered)), n.op == "store", work.points(n.axes)))
-    steps = strides(work, main)
+    main = max(accesses, key=lambda n: (len(n.axes.intersection(ordered)), n.op == "store", state.points(n.axes)))
+    steps = strides(state, main)
     return tuple(sorted(ordered, key=lambda axis: -steps.get(axis, _FAR)))

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kgen.compiler.planning.stages import Stage
+from kgen.compiler.planning.state import PlanningState, extent_of, is_storable
 from kgen.compiler.planning.strides import contiguous_axis, memory_order, strides
-from kgen.compiler.planning.work import Work, extent_of, is_storable
 from kgen.ir.index import Expr, clamped, product
 from kgen.ir.nodes import Axis, Node, in_order
 from kgen.ir.tensor import Tensor, bound_axes, indices
@@ -32,7 +32,7 @@ def length_of(axes: Iterable[Axis]) -> Expr:
 class Dims:
     """Fuses the axes of a stage that have the same `kind` and that every loop takes together."""
 
-    def __init__(self, work: Work, stage: Stage, kind: Callable[[Axis], Hashable] = lambda _: None) -> None:
+    def __init__(self, state: PlanningState, stage: Stage, kind: Callable[[Axis], Hashable] = lambda _: None) -> None:
         binders: dict[Axis, list[Node]] = {axis: [] for axis in stage.grid}
         for node in stage.nodes:
             for axis in node.axes:
@@ -45,15 +45,15 @@ class Dims:
             is_apart = axis.extent is None or stage.is_part(axis)
             key = axis if is_apart else (axis in stage.grid, *binders[axis], kind(axis), _is_single(axis, stage))
             groups.setdefault(key, []).append(axis)
-        runs = [memory_order(work, axes, stage.nodes) for axes in groups.values()] + ([cut] if cut else [])
-        place = {axis: n for n, axis in enumerate(memory_order(work, binders, stage.nodes))}
-        if work.sectioned and stage.window:
+        runs = [memory_order(state, axes, stage.nodes) for axes in groups.values()] + ([cut] if cut else [])
+        place = {axis: n for n, axis in enumerate(memory_order(state, binders, stage.nodes))}
+        if state.sectioned and stage.window:
             # Neighbouring workgroups must be neighbours in memory, for a section to bind little.
             place.update(dict.fromkeys(stage.window.axes, min(place[axis] for axis in cut)))
         runs.sort(key=lambda axes: place[axes[-1]])
         self.all: list[Dim] = []
         for axes in runs:
-            extent, points = length_of(axes) if is_storable(axes) else None, work.points(axes)
+            extent, points = length_of(axes) if is_storable(axes) else None, state.points(axes)
             self.all.append(Dim(axes, extent, points, stage.window_length(axes) or points))
         self.grid = [dim for dim in self.all if dim.axes[0] in stage.grid]
         self.inner = [dim for dim in self.all if dim.axes[0] not in stage.grid]
@@ -81,10 +81,10 @@ class Run(NamedTuple):
     extent: Expr
 
 
-def address_runs(work: Work, dims: Dims, access: Node, tensor: Tensor) -> list[Run]:
+def address_runs(state: PlanningState, dims: Dims, access: Node, tensor: Tensor) -> list[Run]:
     """Keeping runs whole spares the division that takes a fused index apart, only to put it together again."""
     runs: list[Run] = []
-    for node, stride, extent in zip(indices(access), work.storage[tensor].strides, tensor.shape, strict=True):
+    for node, stride, extent in zip(indices(access), state.placement[tensor].strides, tensor.shape, strict=True):
         axis = node.attrs["axis"] if node.op == "index" else None
         if axis is None or axis.extent != extent:
             runs.append(Run(node, (), stride, extent))
@@ -97,44 +97,44 @@ def address_runs(work: Work, dims: Dims, access: Node, tensor: Tensor) -> list[R
     return runs
 
 
-def vector_length(work: Work, dims: Dims, dim: Dim, nodes: Iterable[Node]) -> int:
+def vector_length(state: PlanningState, dims: Dims, dim: Dim, nodes: Iterable[Node]) -> int:
     """How many neighbouring positions of `dim` a thread should hold, for most accesses to move whole vectors."""
-    accesses = [n for n in nodes if n.op in ("load", "store") and contiguous_axis(work, n) in dim.axes]
-    accesses = [n for n in accesses if min(strides(work, n).values()) >= 1]
-    weights = {n: work.points(n.axes) * n.attrs["tensor"].dtype.itemsize for n in accesses}
+    accesses = [n for n in nodes if n.op in ("load", "store") and contiguous_axis(state, n) in dim.axes]
+    accesses = [n for n in accesses if min(strides(state, n).values()) >= 1]
+    weights = {n: state.points(n.axes) * n.attrs["tensor"].dtype.itemsize for n in accesses}
     # Storing part of a word costs more than any load.
     weights |= {n: 4 * w for n, w in weights.items() if n.op == "store" and n.attrs["tensor"].dtype.itemsize < 4}
     if not accesses:
         return 1
-    length = max(16 // int(max(accesses, key=lambda n: work.points(n.axes)).attrs["tensor"].dtype.itemsize), 1)
+    length = max(16 // int(max(accesses, key=lambda n: state.points(n.axes)).attrs["tensor"].dtype.itemsize), 1)
     while length > 1 and (
         length > dim.points
-        or 2 * sum(weights[n] for n in accesses if _is_aligned(work, dims, dim, n, length)) <= sum(weights.values())
+        or 2 * sum(weights[n] for n in accesses if _is_aligned(state, dims, dim, n, length)) <= sum(weights.values())
     ):
         length //= 2
     return length
 
 
-def _is_aligned(work: Work, dims: Dims, dim: Dim, access: Node, length: int) -> bool:
+def _is_aligned(state: PlanningState, dims: Dims, dim: Dim, access: Node, length: int) -> bool:
     tensor = access.attrs["tensor"]
-    storage, runs = work.storage[tensor], address_runs(work, dims, access, tensor)
+    placement, runs = state.placement[tensor], address_runs(state, dims, access, tensor)
     length = min(length, 16 // tensor.dtype.itemsize)
-    axis = contiguous_axis(work, access)
-    if axis in work.ragged:
+    axis = contiguous_axis(state, access)
+    if axis in state.ragged:
         return False
     for run in runs:
         if run.stride == 1 and (axis in run.axes or (run.node and run.node.axes == {axis})):
             if run.node and run.node.op == "index" and dim.extent is None:
                 span = run.extent
-            elif any(work.points([a]) > 1 for a in dim.axes[dim.axes.index((run.axes or (axis,))[-1]) + 1 :]):
+            elif any(state.points([a]) > 1 for a in dim.axes[dim.axes.index((run.axes or (axis,))[-1]) + 1 :]):
                 return False
             else:
                 span = length_of(run.axes or [axis]) if axis and axis.extent is not None else Expr(1)
             may_overhang = len(run.axes or [axis]) == len(dim.axes) and (
-                access.op == "load" or (storage.made and len(runs) == 1)
+                access.op == "load" or (placement.made and len(runs) == 1)
             )
             if not (span.divisible_by(length) or may_overhang):
                 return False
         elif not (run.stride.divisible_by(length) or run.extent == 1):
             return False
-    return storage.offset.divisible_by(length)
+    return placement.offset.divisible_by(length)

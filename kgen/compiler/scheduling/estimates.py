@@ -5,14 +5,13 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from kgen.compiler.planning.stages import Stage
-from kgen.compiler.planning.work import Work
+from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.scheduling.dims import Dim
 from kgen.compiler.scheduling.schedule import Schedule, bits_for, pinned_length
 from kgen.ir.nodes import Node
 
 _SOFTWARE_UNROLLING = 128
 """Multiplications in a slab. A software driver takes up to minutes to compile the tiles that suit a GPU."""
-_REGISTERS_A_THREAD, _REGISTERS_A_UNIT, _SHARED_A_UNIT = 255, 65536, 100 << 10
 _OTHER_REGISTERS = 40
 
 
@@ -46,26 +45,32 @@ class _Needs(NamedTuple):
 
 
 class Estimator:
-    def __init__(self, work: Work, stage: Stage, shapes: Sequence[Shape], chunked: Collection[Dim]) -> None:
-        self._work, self._stage, self._shapes, self._chunked = work, stage, shapes, chunked
+    def __init__(self, state: PlanningState, stage: Stage, shapes: Sequence[Shape], chunked: Collection[Dim]) -> None:
+        self._state, self._stage, self._shapes, self._chunked = state, stage, shapes, chunked
         self._sides = {dim for shape in shapes for dim in (shape.rows, shape.columns)}
 
     def cycles(self, schedule: Schedule) -> float:
         """On the busiest compute unit, or infinity if the schedule would not fit."""
+        machine = self._state.machine
         size = {dim: 1 << len(schedule.tiles[dim]) for dim in self._sides}
         needs = [self._needs(shape, schedule, size) for shape in self._shapes]
         shared, held = max(each.shared for each in needs), sum(each.held for each in needs)
         registers = held + max(each.passing for each in needs) + _OTHER_REGISTERS
-        if shared > self._work.target.limits.shared_bytes or registers > _REGISTERS_A_THREAD - 16:
+        if shared > self._state.target.limits.shared_bytes or registers > machine.thread_registers - 16:
             return math.inf
-        registers = min(registers + max(each.fragments for each in needs), _REGISTERS_A_THREAD)
+        registers = min(registers + max(each.fragments for each in needs), machine.thread_registers)
         busy, waits = sum(each.busy for each in needs), sum(each.waits for each in needs)
         unrolled = sum(each.unrolled for each in needs)
-        if self._work.target.cuts_loops and unrolled > _SOFTWARE_UNROLLING * len(needs):
+        if self._state.target.cuts_loops and unrolled > _SOFTWARE_UNROLLING * len(needs):
             busy *= unrolled
         groups = math.prod(-(-dim.points // size.get(dim, 1)) for dim in schedule.dims.grid)
-        turns = -(-groups // self._work.units)
-        together = max(min(turns, _REGISTERS_A_UNIT // (registers * schedule.threads), _SHARED_A_UNIT // shared, 16), 1)
+        turns = -(-groups // self._state.units)
+        together = max(
+            min(
+                turns, machine.unit_registers // (registers * schedule.threads), machine.unit_shared_bytes // shared, 16
+            ),
+            1,
+        )
         subgroups = together * schedule.threads / 32
         # Matrix units idle while a lone workgroup stages; large tiles of scalars spill.
         stalls = 1 + 0.7 / together if schedule.unit else 1.2 if held > 64 else 1

@@ -6,18 +6,16 @@ Neighbouring threads lie along the axis that carries most of the traffic, and ea
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from kgen.compiler.planning.graph import HEAVY, host_value
-from kgen.compiler.planning.loops import coupled_axes
+from kgen.compiler.planning.accumulation import is_tally
+from kgen.compiler.planning.dataflow import HEAVY, host_value
+from kgen.compiler.planning.place_loops import coupled_axes
 from kgen.compiler.planning.stages import Stage
-from kgen.compiler.planning.stores import is_tally
+from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.planning.strides import traffic
-from kgen.compiler.planning.work import Work
 from kgen.compiler.scheduling.dims import Dim, Dims, vector_length
 from kgen.compiler.scheduling.schedule import LANE_BITS, Bits, Schedule, bits_for, registers, thread_bits
 from kgen.ir.nodes import Axis
 
-_THREADS_A_UNIT = 1024
-"""Enough to hide the latency of memory."""
 _UNROLLED_NODES = 4096
 """Registers times nodes stays below this, which bounds the time to compile."""
 _WHOLE_ROW_BITS = 5
@@ -47,34 +45,34 @@ def register_tiles(stage: Stage, dims: Dims) -> dict[Dim, Bits]:
     return {dim: registers(bits_for(dim.extent.high)) for dim in coupled if dim.extent is not None}
 
 
-def most_thread_bits(work: Work, wanted: int = 8) -> int:
-    return min(wanted, work.target.limits.max_threads.bit_length() - 1)
+def most_thread_bits(state: PlanningState, wanted: int = 8) -> int:
+    return min(wanted, min(state.target.limits.max_threads, state.machine.workgroup_threads).bit_length() - 1)
 
 
-def serial_schedule(work: Work, stage: Stage) -> Schedule:
+def serial_schedule(state: PlanningState, stage: Stage) -> Schedule:
     """One thread for each point of the grid. No two threads need to talk."""
-    dims = Dims(work, stage)
+    dims = Dims(state, stage)
     tiles = register_tiles(stage, dims)
     shared = [dim for dim in dims.grid if not stage.is_part(dim.axes[0])]
     shared = sorted(shared, key=lambda dim: dim.points)[-1:]
-    count = min(most_thread_bits(work, 7), bits_for(shared[0].points)) if shared else 0
+    count = min(most_thread_bits(state, 7), bits_for(shared[0].points)) if shared else 0
     return Schedule(dims, 1 << count, tiles | dict.fromkeys(shared, tuple(range(count))))
 
 
-def streaming_schedules(work: Work, stage: Stage) -> list[Schedule]:
-    layout = _Layout(work, stage)
-    most = most_thread_bits(work)
-    knobs = [_Knobs(most_thread_bits(work, 10), 2)] if layout.rereads_long_rows() else []
+def streaming_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
+    layout = _Layout(state, stage)
+    most = most_thread_bits(state)
+    knobs = [_Knobs(most_thread_bits(state, 10), 2)] if layout.rereads_long_rows() else []
     knobs += [_Knobs(most, 2), _Knobs(most, 0), _Knobs(most, 1), _Knobs(most, 3), _Knobs(most - 1, 2)]
-    knobs += [_Knobs(most_thread_bits(work, 9), 1), _Knobs(most - 2, 3), _Knobs(most, 2, vectors=False)]
+    knobs += [_Knobs(most_thread_bits(state, 9), 1), _Knobs(most - 2, 3), _Knobs(most, 2, vectors=False)]
     found = [layout.schedule(knob) for knob in knobs]
     return list({(s.threads, *s.tiles.items()): s for s in found}.values())
 
 
 class _Layout:
-    def __init__(self, work: Work, stage: Stage) -> None:
-        self.work, self.stage = work, stage
-        ranked = [(a, n) for a, n in traffic(work, stage.nodes).most_common() if not self.stage.is_part(a)]
+    def __init__(self, state: PlanningState, stage: Stage) -> None:
+        self.state, self.stage = state, stage
+        ranked = [(a, n) for a, n in traffic(state, stage.nodes).most_common() if not self.stage.is_part(a)]
         lane = ranked[0][0] if ranked else None
         crossing = self._crossing_axis(ranked)
         reused = self._reused_axes() if crossing is None else frozenset()
@@ -82,7 +80,7 @@ class _Layout:
         def kind(axis: Axis) -> Hashable:
             return axis is crossing, axis in reused
 
-        self.dims = dims = Dims(work, stage, kind)
+        self.dims = dims = Dims(state, stage, kind)
         self.fixed = register_tiles(stage, dims)
         self.unshared = set(dims.of(unshared_axes(stage)))
         self.crossing = dims.holding[crossing] if crossing else None
@@ -96,7 +94,9 @@ class _Layout:
         self.meets_inner = {dim for held in together if self.inner in held for dim in held}
         is_inner = (lane is not None and lane not in stage.grid) or not self.grid
         self.lane = self.inner if self.inner and is_inner else self.grid
-        self.vectors = {d: bits_for(vector_length(work, dims, d, stage.nodes)) for d in (self.lane, self.crossing) if d}
+        self.vectors = {
+            d: bits_for(vector_length(state, dims, d, stage.nodes)) for d in (self.lane, self.crossing) if d
+        }
         used = sum(len(bits) for bits in self.fixed.values())
         self.register_bits = max((_UNROLLED_NODES // len(stage.nodes)).bit_length() - 1 - used, 0)
 
@@ -105,7 +105,7 @@ class _Layout:
         if len(ranked) < 2 or 4 * ranked[1][1] < ranked[0][1]:
             return None
         pair = [axis for axis, _ in ranked[:2]]
-        if not all(axis in self.stage.grid and self.work.points([axis]) >= 4 for axis in pair):
+        if not all(axis in self.stage.grid and self.state.points([axis]) >= 4 for axis in pair):
             return None
         crosses = any(node.op in ("load", "store") and node.axes >= set(pair) for node in self.stage.nodes)
         return pair[1] if crosses else None
@@ -113,13 +113,13 @@ class _Layout:
     def _reused_axes(self) -> frozenset[Axis]:
         """The few points of the grid that would each read the whole of a reduction's largest input."""
         loads = [node for node in self.stage.nodes if node.op == "load" and node.axes - self.stage.grid]
-        largest = max(loads, key=lambda node: self.work.points(node.axes), default=None)
+        largest = max(loads, key=lambda node: self.state.points(node.axes), default=None)
         lacked = (
             frozenset(a for a in self.stage.grid - largest.axes if not self.stage.is_part(a) and a.extent != 1)
             if largest
             else frozenset()
         )
-        return lacked if 1 < self.work.points(lacked) <= 8 and lacked != self.stage.grid else frozenset()
+        return lacked if 1 < self.state.points(lacked) <= 8 and lacked != self.stage.grid else frozenset()
 
     def _longest(self, dim: Dim) -> int:
         return self.stage.window_length(dim.axes) or (2**31 if dim.extent is None else dim.extent.high)
@@ -161,12 +161,12 @@ class _Layout:
 
     def _spare_bits(self, threads: int) -> int:
         """How many times `threads` can be halved and still fill the device; negative if they do not."""
-        return threads.bit_length() - (self.work.units * _THREADS_A_UNIT).bit_length()
+        return threads.bit_length() - (self.state.units * self.state.machine.unit_threads // 2).bit_length()
 
     def _reuse(self, tiles: dict[Dim, Bits]) -> int:
         if self.reused:
             tiles[self.reused] = self._take(self.reused, bits_for(self.reused.points))
-        return self.work.points(self.stage.grid) >> len(tiles[self.reused] if self.reused else ())
+        return self.state.points(self.stage.grid) >> len(tiles[self.reused] if self.reused else ())
 
     def _along_rows(self, row: Dim, knobs: _Knobs, tiles: dict[Dim, Bits]) -> int:
         vector = self._vector(row, knobs)
@@ -176,16 +176,16 @@ class _Layout:
         count = max(rest - unroll, min(rest, 3)) if self._longest(row) > 4 else 0
         count = min(count + max(-self._spare_bits(rows << count), 0), rest, knobs.thread_bits)
         above = min(knobs.thread_bits - count, bits_for(self.grid.points)) if self.grid else 0
-        above = max(min(above, bits_for(rows // self.work.units)), min(above, LANE_BITS + 1 - count))
+        above = max(min(above, bits_for(rows // self.state.units)), min(above, LANE_BITS + 1 - count))
         shares = self.grid and any(
             n.op == "load" and row in (held := self.dims.of(n.axes)) and self.grid not in held for n in self.stage.nodes
         )
         passes = self._passes(row)
-        if self.grid and shares and passes == 1 and rest > LANE_BITS + 2 and rows >= 64 * self.work.units:
+        if self.grid and shares and passes == 1 and rest > LANE_BITS + 2 and rows >= 64 * self.state.units:
             # Each thread takes several rows, and loads what they have in common once.
-            count = min(max(LANE_BITS, bits_for(self.work.target.limits.subgroup_width or 1)), knobs.thread_bits)
+            count = min(max(LANE_BITS, bits_for(self.state.target.limits.subgroup_width or 1)), knobs.thread_bits)
             above, unroll = 0, max(unroll - 1, 0)
-            tiles[self.grid] = self._take(self.grid, 2 + (knobs.thread_bits < most_thread_bits(self.work)))
+            tiles[self.grid] = self._take(self.grid, 2 + (knobs.thread_bits < most_thread_bits(self.state)))
         elif self.grid:
             tiles[self.grid] = tuple(range(count, count + above))
         whole = max(bits_for(self._longest(row)) - len(vector) - count, 0)
@@ -195,7 +195,7 @@ class _Layout:
 
     def _along_grid(self, grid: Dim, knobs: _Knobs, tiles: dict[Dim, Bits]) -> int:
         loops = any(node.op in HEAVY for node in self.stage.nodes)
-        outputs = self.work.points(self.stage.grid)
+        outputs = self.state.points(self.stage.grid)
         vector = self._vector(grid, knobs, 4 if not loops or self._spare_bits(outputs) > 2 else 2)
         rest = max(bits_for(grid.points) - len(vector), 0)
         spare = self._spare_bits(self._reuse(tiles) >> len(vector))
@@ -209,7 +209,7 @@ class _Layout:
             unrolled = bits_for(self._longest(self.inner)) if is_short else min(knobs.unroll_bits, depth - helpers)
             tiles[self.inner] = (*self._take(self.inner, unrolled), *range(count, count + helpers))
         unroll = 0 if loops else min(knobs.unroll_bits - min(len(vector), 2), spare - 1, rest - count)
-        if any(is_tally(self.work, store) for store in self.stage.statements):
+        if any(is_tally(self.state, store) for store in self.stage.statements):
             unroll = min(knobs.unroll_bits + 3 - len(vector), spare, rest - count)
         tiles[grid] = (*vector, *range(count), *self._take(grid, unroll))
         return count + helpers

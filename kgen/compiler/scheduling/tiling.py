@@ -10,11 +10,11 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
-from kgen.compiler.planning.graph import surface
+from kgen.compiler.planning.dataflow import surface
 from kgen.compiler.planning.products import Product
 from kgen.compiler.planning.stages import Stage
+from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.planning.strides import traffic
-from kgen.compiler.planning.work import Work
 from kgen.compiler.scheduling.dims import Dim, Dims, vector_length
 from kgen.compiler.scheduling.estimates import Estimator, Shape
 from kgen.compiler.scheduling.schedule import (
@@ -33,17 +33,15 @@ from kgen.ir.tensor import bound_axes, fill_of
 
 _KEPT = 24
 """Of each manner of schedule, so that tuning can try those that the model does not favour."""
-_STREAMED_ROWS = 64
-"""With fewer rows, too few threads are left to stage the other operand."""
 
 
-def product_schedules(work: Work, stage: Stage, products: dict[Node, Product]) -> list[Schedule]:
+def product_schedules(state: PlanningState, stage: Stage, products: dict[Node, Product]) -> list[Schedule]:
     varying = unshared_axes(stage)
 
     def kind(axis: Axis) -> Hashable:
         return axis if axis in varying else tuple((axis in p.rows, axis in p.columns) for p in products.values())
 
-    tiler = _Tiler(work, stage, Dims(work, stage, kind), products)
+    tiler = _Tiler(state, stage, Dims(state, stage, kind), products)
     found: list[Schedule] = []
     for candidates in (*map(tiler.with_matrices, tiler.units(products)[:1]), tiler.with_fma()):
         timed = [(time, schedule) for schedule in candidates if (time := tiler.estimator.cycles(schedule)) < math.inf]
@@ -55,13 +53,13 @@ def product_schedules(work: Work, stage: Stage, products: dict[Node, Product]) -
 
 
 class _Tiler:
-    def __init__(self, work: Work, stage: Stage, dims: Dims, products: dict[Node, Product]) -> None:
-        self.work, self.stage, self.dims = work, stage, dims
+    def __init__(self, state: PlanningState, stage: Stage, dims: Dims, products: dict[Node, Product]) -> None:
+        self.state, self.stage, self.dims = state, stage, dims
         self.fixed = register_tiles(stage, dims)
         self.chunked = set(dims.of(a for node in stage.nodes if node.op == "tiles" for a in bound_axes(node)))
         self.is_column: dict[Dim, bool] = {}
         self.shapes: list[Shape] = []
-        written = traffic(work, stage.statements)
+        written = traffic(state, stage.statements)
         reduced = {a for node in stage.nodes if node not in products for a in bound_axes(node)}
         for node, product in products.items():
             first, second = (max(dims.of(side), key=lambda d: d.points) for side in (product.rows, product.columns))
@@ -74,7 +72,7 @@ class _Tiler:
                 self.is_column |= {first: False, second: True}
                 depth = max(dims.of(bound_axes(node)), key=lambda d: (d in self.chunked, d.points))
                 self.shapes.append(self._shape(node, product, first, second, depth))
-        self.estimator = Estimator(work, stage, self.shapes, self.chunked)
+        self.estimator = Estimator(state, stage, self.shapes, self.chunked)
         self.reduces = any(not reduced.isdisjoint(dim.axes) for dim in self.is_column)
         summed = {shape.depth for shape in self.shapes if reduced.isdisjoint(shape.depth.axes)}
         self.depths = frozenset(summed - self.is_column.keys())
@@ -83,23 +81,27 @@ class _Tiler:
     def _shape(self, node: Node, product: Product, rows: Dim, columns: Dim, depth: Dim) -> Shape:
         left, right = (product.left, product.right)[:: 1 if product.rows.issuperset(rows.axes) else -1]
         efforts = {rows: self._effort(left, rows, depth), columns: self._effort(right, columns, depth)}
-        streams = rows.points >= _STREAMED_ROWS and vector_length(self.work, self.dims, depth, surface(left)) >= 4
+        streams = (
+            rows.points >= self.state.sizes.streamed_rows
+            and vector_length(self.state, self.dims, depth, surface(left)) >= 4
+        )
         pins = columns in self.chunked and pinned_length(depth) > 0
         return Shape(node, rows, columns, depth, efforts, streams and not self.chunked, pins)
 
     def _effort(self, factors: tuple[Node, ...], *dims: Dim) -> int:
         nodes = surface(factors)
-        if any(vector_length(self.work, self.dims, dim, nodes) > 1 for dim in dims):
+        if any(vector_length(self.state, self.dims, dim, nodes) > 1 for dim in dims):
             return 1
         return 4 if any(node.op == "load" and fill_of(node) for node in nodes) else 2
 
     def _takes_vectors(self, dim: Dim) -> bool:
-        moved = traffic(self.work, self.stage.nodes)
-        return not any(moved[a] for a in dim.axes) or vector_length(self.work, self.dims, dim, self.stage.nodes) > 1
+        moved = traffic(self.state, self.stage.nodes)
+        return not any(moved[a] for a in dim.axes) or vector_length(self.state, self.dims, dim, self.stage.nodes) > 1
 
     def units(self, products: dict[Node, Product]) -> list[MatrixUnit]:
         wanted = {(product.narrow_type, node.dtype) for node, product in products.items()}
-        usable = [unit for unit in self.work.target.matrix_units if (unit.operand, unit.c.element) in wanted]
+        offered = self.state.target.matrix_units if self.state.machine.matrix_lanes else ()
+        usable = [unit for unit in offered if (unit.operand, unit.c.element) in wanted]
         return sorted(usable, key=lambda unit: (-unit.c.rows * unit.c.columns, -unit.a.columns))
 
     def _sizes(self, taken: tuple[int, int], most: int) -> Iterator[dict[Dim, int]]:
@@ -123,7 +125,7 @@ class _Tiler:
     def with_fma(self) -> Iterator[Schedule]:
         for down, across in ((4, 4), (4, 3), (3, 4), (3, 3), (5, 3), (3, 5), (2, 4), (2, 3)):
             count = down + across
-            if not self.shapes or 1 << count > self.work.target.limits.max_threads:
+            if not self.shapes or 1 << count > self.state.target.limits.max_threads:
                 continue
             if not self._fits((down, across), (3, 3)):
                 continue
@@ -144,7 +146,7 @@ class _Tiler:
         own = fragment_bits(unit.c_map, "row", unit.c.rows), fragment_bits(unit.c_map, "column", unit.c.columns)
         for down, across in ((1, 1), (2, 1), (1, 2), (2, 0), (3, 0), (1, 0), (0, 1), (0, 2), (0, 0)):
             count = len(lanes) + down + across
-            if not self.shapes or 1 << count > self.work.target.limits.max_threads:
+            if not self.shapes or 1 << count > self.state.target.limits.max_threads:
                 continue
             taken = len(own[0]) + down, len(own[1]) + across
             if not self._fits(taken, (len(own[0]), len(own[1]))) or (self.chunked and across):

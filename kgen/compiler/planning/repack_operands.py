@@ -4,18 +4,14 @@ from typing import NamedTuple
 
 from kgen.compiler.planning.intervals import ANYTHING, Interval, Intervals
 from kgen.compiler.planning.products import Product, find_product
+from kgen.compiler.planning.state import PlanningState, dense_strides
 from kgen.compiler.planning.strides import contiguous_axis
-from kgen.compiler.planning.work import Work, Writer, dense_strides
+from kgen.compiler.planning.writer import Writer
 from kgen.ir.index import Expr, ceil_div, clamped, product
 from kgen.ir.nodes import Axis, Node, walk
 from kgen.ir.plan import MAX_ELEMENTS
 from kgen.ir.tensor import Tensor, fill_of, indices
 from kgen.ir.types import i32
-
-_REUSES = 512
-"""How often each element of an operand must be used, for a copy of it to cost little."""
-_WORTH_TWO_LAUNCHES = 2**30
-"""In multiplications."""
 
 
 class _Packing(NamedTuple):
@@ -29,40 +25,40 @@ class _Packing(NamedTuple):
     """A constant, for the positions that the tensor lacks."""
 
 
-def repack_operands(work: Work) -> None:
-    narrow = {unit.operand for unit in work.target.matrix_units}
-    written = {node.attrs["tensor"] for node in walk(work.body) if node.op == "store"}
-    copier = _Copier(work)
-    for total in list(walk(work.body)) if narrow else ():
-        found = find_product(work, total)
+def repack_operands(state: PlanningState) -> None:
+    narrow = {unit.operand for unit in state.target.matrix_units}
+    written = {node.attrs["tensor"] for node in walk(state.body) if node.op == "store"}
+    copier = _Copier(state)
+    for total in list(walk(state.body)) if narrow else ():
+        found = find_product(state, total)
         if not found or found.narrow_type not in narrow:
             continue
         loads = [factor.args[0] for factor in found.left + found.right]
         free = [n for n in loads if n.op == "load" and n.attrs["tensor"] not in written and "fault" not in n.attrs]
-        if free == loads and total in work.body.nodes and (packings := _for_window(work, total, loads)):
+        if free == loads and total in state.body.nodes and (packings := _for_window(state, total, loads)):
             for load, packing in zip(loads, packings, strict=True):
                 copier.cover(load, packing)
         else:
             for load in free:
-                if _is_unaligned(work, load, found):
+                if _is_unaligned(state, load, found):
                     load.attrs["tensor"] = copier.copy(_aligned(load.attrs["tensor"]))
-    work.body.nodes[:0] = copier.write.nodes
+    state.body.nodes[:0] = copier.write.nodes
 
 
 def _vector_length(tensor: Tensor) -> int:
     return 16 // tensor.dtype.itemsize
 
 
-def _is_unaligned(work: Work, load: Node, found: Product) -> bool:
+def _is_unaligned(state: PlanningState, load: Node, found: Product) -> bool:
     """Whether it takes whole rows of a tensor, many times over, and they do not start on half a vector."""
     others = found.columns if load is found.left[0].args[0] else found.rows
-    if fill_of(load) or work.points(others) < _REUSES:
+    if fill_of(load) or state.points(others) < state.sizes.repack_reuses:
         return False
     tensor, last = load.attrs["tensor"], indices(load)[-1]
-    storage, length = work.storage[tensor], _vector_length(tensor)
-    steps = [storage.offset, *(s for s, n in zip(storage.strides[:-1], tensor.shape, strict=False) if n != 1)]
-    is_whole_row = last.op == "index" and last.attrs["axis"] is contiguous_axis(work, load)
-    is_whole_side = is_whole_row and len(load.axes) == len(tensor.shape) and work.points(last.axes) >= 8 * length
+    placement, length = state.placement[tensor], _vector_length(tensor)
+    steps = [placement.offset, *(s for s, n in zip(placement.strides[:-1], tensor.shape, strict=False) if n != 1)]
+    is_whole_row = last.op == "index" and last.attrs["axis"] is contiguous_axis(state, load)
+    is_whole_side = is_whole_row and len(load.axes) == len(tensor.shape) and state.points(last.axes) >= 8 * length
     return is_whole_side and not all(step.divisible_by(length // 2) for step in steps)
 
 
@@ -72,20 +68,24 @@ def _aligned(tensor: Tensor) -> _Packing:
     return _Packing(tensor, tuple(range(rank)), (0,) * rank, extents)
 
 
-def _for_window(work: Work, total: Node, loads: list[Node]) -> list[_Packing]:
+def _for_window(state: PlanningState, total: Node, loads: list[Node]) -> list[_Packing]:
     """For a sum over a window and some other axis: copies in which that axis is contiguous, with the border filled in.
 
     The sum then takes whole vectors along that axis, and needs no guards.
     """
-    over, products = total.attrs["over"], work.points(total.args[0].axes)
+    over, products = total.attrs["over"], state.points(total.args[0].axes)
     shifted = {axis for load in loads for index in indices(load) if index.op != "index" for axis in index.axes}
     plain = [axis for axis in over if axis not in shifted]
-    if not plain or work.points(shifted.intersection(over)) == 1 or products < _WORTH_TWO_LAUNCHES:
+    if not plain or state.points(shifted.intersection(over)) == 1 or products < state.sizes.repack_products:
         return []
-    axis = max(plain, key=lambda axis: work.points([axis]))
+    axis = max(plain, key=lambda axis: state.points([axis]))
     packings = [packing for load in loads if (packing := _along(load, axis))]
-    largest = max((work.typical(product(packing.extents)) for packing in packings), default=0)
-    return packings if len(packings) == len(loads) and largest <= min(products // _REUSES, MAX_ELEMENTS // 8) else []
+    largest = max((state.typical(product(packing.extents)) for packing in packings), default=0)
+    return (
+        packings
+        if len(packings) == len(loads) and largest <= min(products // state.sizes.repack_reuses, MAX_ELEMENTS // 8)
+        else []
+    )
 
 
 def _along(load: Node, axis: Axis) -> _Packing | None:
@@ -109,15 +109,15 @@ def _whole_axis(node: Node) -> Interval | None:
 
 
 class _Copier:
-    def __init__(self, work: Work) -> None:
-        self._work, self.write = work, Writer()
+    def __init__(self, state: PlanningState) -> None:
+        self._state, self.write = state, Writer()
         self._copies: dict[_Packing, Tensor] = {}
 
     def copy(self, packing: _Packing) -> Tensor:
-        work, write, (tensor, order, starts, extents, fill) = self._work, self.write, packing
+        state, write, (tensor, order, starts, extents, fill) = self._state, self.write, packing
         if packing not in self._copies:
-            self._copies[packing] = work.scratch(f"packed_{tensor.name}", tensor.dtype, (extents[d] for d in order))
-            axes = [work.axis(f"d{d}", extent) for d, extent in enumerate(extents)]
+            self._copies[packing] = state.scratch(f"packed_{tensor.name}", tensor.dtype, (extents[d] for d in order))
+            axes = [state.axis(f"d{d}", extent) for d, extent in enumerate(extents)]
             at = [_plus(write, write.index(axis), start) for axis, start in zip(axes, starts, strict=True)]
             border = write.add("const", fill.dtype, **fill.attrs) if fill else write.add("const", i32, value=0)
             value = write.add("load", tensor.dtype, *at, write.cast(border, tensor.dtype), tensor=tensor)
@@ -126,10 +126,10 @@ class _Copier:
 
     def cover(self, load: Node, packing: _Packing) -> None:
         """Points a load at a copy that holds all of its indices, unless its own tensor is that already."""
-        (tensor, order, starts, extents, _), nodes, write = packing, self._work.body.nodes, Writer()
-        storage = self._work.storage[tensor]
-        is_packed = tuple(storage.strides[d] for d in order) == dense_strides([extents[d] for d in order])
-        if not (is_packed and storage.offset == 0 and extents == tensor.shape and not any(starts)):
+        (tensor, order, starts, extents, _), nodes, write = packing, self._state.body.nodes, Writer()
+        placement = self._state.placement[tensor]
+        is_packed = tuple(placement.strides[d] for d in order) == dense_strides([extents[d] for d in order])
+        if not (is_packed and placement.offset == 0 and extents == tensor.shape and not any(starts)):
             load.args = tuple(_plus(write, indices(load)[d], -starts[d]) for d in order)
             load.attrs = {"tensor": self.copy(packing), "covered": True}
             nodes[nodes.index(load) : nodes.index(load)] = write.nodes

@@ -5,34 +5,32 @@ Each value is then evaluated a bounded number of times, so both the shaders and 
 
 from typing import NamedTuple
 
-from kgen.compiler.planning.graph import HEAVY, host_blocks, inputs, stores_in
+from kgen.compiler.planning.dataflow import HEAVY, host_blocks, inputs, stores_in
 from kgen.compiler.planning.materialize import send_to_memory
-from kgen.compiler.planning.work import Work, is_storable
+from kgen.compiler.planning.state import PlanningState, is_storable
 from kgen.ir.nodes import Block, Node
 
 _MOST_USERS = 8
-_LONG_CHAIN = 16
-"""Fewer ops than this cost less than a trip through memory."""
 
 
 class _Origin(NamedTuple):
     ops: int = 0
-    """Between a value and the data that it comes from, up to _LONG_CHAIN."""
+    """Between a value and the data that it comes from, up to a long chain."""
     points: int = 0
     """Of the largest such data. A value with more is a broadcast, and might be huge."""
 
 
-def cut_chains(work: Work) -> None:
-    send_to_memory(work, {node for block in host_blocks(work.body) for node in _cuts(work, block)})
+def cut_chains(state: PlanningState) -> None:
+    send_to_memory(state, {node for block in host_blocks(state.body) for node in _cuts(state, block)})
 
 
-def _cuts(work: Work, block: Block) -> list[Node]:
-    origins, cuts = _origins(work, block), []
+def _cuts(state: PlanningState, block: Block) -> list[Node]:
+    origins, cuts = _origins(state, block), []
     users: dict[Node, set[Node]] = {}
     for node in reversed(block.nodes):
         mine, origin = users.pop(node, set()), origins[node]
-        is_costly = node.type is not None and origin.ops >= _LONG_CHAIN and is_storable(node.axes)
-        if len(mine) > _MOST_USERS and is_costly and work.points(node.axes) <= origin.points:
+        is_costly = node.type is not None and origin.ops >= state.sizes.long_chain and is_storable(node.axes)
+        if len(mine) > _MOST_USERS and is_costly and state.points(node.axes) <= origin.points:
             cuts.append(node)
             mine = {node}
         if node.op in HEAVY or stores_in(node):
@@ -43,11 +41,11 @@ def _cuts(work: Work, block: Block) -> list[Node]:
     return cuts
 
 
-def _origins(work: Work, block: Block) -> dict[Node, _Origin]:
+def _origins(state: PlanningState, block: Block) -> dict[Node, _Origin]:
     origins: dict[Node, _Origin] = {}
     for node in block.nodes:
         data = [origin for arg in node.args if (origin := origins.get(arg, _Origin())).points]
-        points = work.points(node.axes) if node.op in ("load", "reduce", "result") else 0
-        ops = min(sum(origin.ops + 1 for origin in data), _LONG_CHAIN)
+        points = state.points(node.axes) if node.op in ("load", "reduce", "result") else 0
+        ops = min(sum(origin.ops + 1 for origin in data), state.sizes.long_chain)
         origins[node] = _Origin(ops, max([points, *(origin.points for origin in data)]))
     return origins

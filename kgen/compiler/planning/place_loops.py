@@ -4,18 +4,17 @@ The result of a `tiles` loop may not depend on its chunk size, so one chunk is a
 loop is kept only where a single pass saves work.
 """
 
-from kgen.compiler.planning.graph import HEAVY, become, cone, host_value, inputs, position, replace, stores_in
-from kgen.compiler.planning.products import find_product
-from kgen.compiler.planning.work import Work, Writer, extent_of, is_storable
+from kgen.compiler.planning.dataflow import HEAVY, become, cone, host_value, inputs, position, stores_in
+from kgen.compiler.planning.state import PlanningState, extent_of, is_storable
+from kgen.compiler.planning.writer import Writer
 from kgen.errors import CompileError
-from kgen.ir.index import INT_MAX, INT_MIN, Expr, maximum, variable
+from kgen.ir.index import INT_MAX, INT_MIN, Expr, variable
 from kgen.ir.nodes import Axis, Block, Node, in_order, walk
-from kgen.ir.tensor import LOOPS, Tensor, bound_axes, carried, indices, initial_values, next_values, spans, stored
-from kgen.ir.types import boolean, i32
+from kgen.ir.tensor import LOOPS, Tensor, bound_axes, carried, indices, initial_values, next_values, spans
+from kgen.ir.types import i32
 
 REGISTER_POINTS = 64
 """The most points of a carried value that one thread holds, when the loop reduces along them."""
-_FEW_THREADS, _LONG_ROUND = 4096, 2048
 
 
 def coupled_axes(loop: Node) -> frozenset[Axis]:
@@ -30,80 +29,7 @@ def coupled_axes(loop: Node) -> frozenset[Axis]:
     return frozenset(coupled)
 
 
-def flatten_tiles(work: Work) -> None:
-    """Replaces each `tiles` loop that is not worth keeping by its body, run once."""
-    new: dict[Node, Node] = {}
-
-    def visit(block: Block) -> None:
-        write = Writer()
-        finals: dict[Node, list[Node]] = {}
-        for node in block.nodes:
-            if node.block:
-                visit(node.block)
-            if node.op == "tiles" and not _is_worth_a_pass(work, node):
-                finals[node] = _inline(node, write, new)
-            elif node.op == "result" and node.args[0] in finals:
-                new[node] = finals[node.args[0]][node.attrs["position"]]
-            else:
-                write.nodes.append(node)
-        block.nodes = write.nodes
-        if finals:
-            replace(block, new)
-
-    visit(work.body)
-    replace(work.body, new)
-
-
-def _is_worth_a_pass(work: Work, loop: Node) -> bool:
-    inside = list(walk(loop.body))
-    if coupled_axes(loop) or any(n.op in ("store", "scan") or (n.op == "range" and coupled_axes(n)) for n in inside):
-        return False
-    return any(find_product(work, node) for node in inside)
-
-
-def _inline(loop: Node, write: Writer, new: dict[Node, Node]) -> list[Node]:
-    span, chunk = loop.args[0], loop.body.params[0]
-    start, stop = map(host_value, span.args)
-    whole = start == 0 and stop is not None
-    if whole and stop is not None:
-        span.attrs["over"][0].extent = maximum(stop, 0)
-    runs = write.add("lt", boolean, *span.args)
-    blocks = [loop.body, *(node.block for node in walk(loop.body) if node.block)]
-    for block, node in [(inner, node) for inner in blocks for node in inner.nodes]:
-        if node.op == "store" and chunk not in node.args:
-            value, where = stored(node)
-            guard = Node("and", boolean, (where, runs), axes=where.axes | runs.axes)
-            node.args = (*indices(node), value, guard, *spans(node))
-            block.nodes.insert(block.nodes.index(node), guard)
-        if node.op == "load" and "fault" in node.attrs and node.axes.isdisjoint(span.attrs["over"]):
-            _check_only_if(runs, node, block)
-        if whole and chunk in node.args:
-            node.args = tuple(arg for arg in node.args if arg is not chunk)
-    new[chunk] = span
-    new.update(zip(carried(loop), initial_values(loop), strict=True))
-    write.nodes += loop.body.nodes
-    pairs = zip(next_values(loop), initial_values(loop), strict=True)
-    return [write.add("where", last.dtype, runs, last, first) for last, first in pairs]
-
-
-def _check_only_if(runs: Node, load: Node, block: Block) -> None:
-    """A loop with no rounds has no bad index, so where its body now runs regardless, a load reads position 0."""
-    write, lacked = Writer(), in_order(runs.axes - load.axes)
-    if not is_storable(lacked):
-        return
-    if lacked:
-        runs = write.add("reduce", boolean, runs, kind="any", over=lacked)
-    load.args = tuple(
-        index
-        if index.op == "index" and index.attrs["axis"].extent == extent
-        else write.add("where", i32, runs, index, write.size(Expr(0)))
-        for index, extent in zip(load.args, load.attrs["tensor"].shape, strict=True)
-    )
-    place = block.nodes.index(load)
-    block.nodes[place:place] = write.nodes
-
-
-def place_loops(work: Work, block: Block) -> None:
+def place_loops(state: PlanningState, block: Block) -> None:
     """Turns into repeats the loops that cannot run inside one dispatch, or should not.
 
     A loop that stays and has stores gives its results through memory, since it must run exactly once.
@@ -118,10 +44,10 @@ def place_loops(work: Work, block: Block) -> None:
         results = sorted(wanted.get(node, ()))
         if node.op in LOOPS and stores_in(node):
             node.attrs["owners"] = _find_owners(node, results)
-        if node.op == "range" and _should_repeat(work, node, len(results)):
-            homes[node] = dict(enumerate(_to_repeat(work, node, write)))
+        if node.op == "range" and _should_repeat(state, node, len(results)):
+            homes[node] = dict(enumerate(_to_repeat(state, node, write)))
         elif node.op in LOOPS and stores_in(node):
-            homes[node] = node.attrs["homes"] = {n: _home(work, carried(node)[n]) for n in results}
+            homes[node] = node.attrs["homes"] = {n: _home(state, carried(node)[n]) for n in results}
             write.nodes.append(node)
         else:
             if node.op == "result" and node.args[0] in homes:
@@ -131,11 +57,11 @@ def place_loops(work: Work, block: Block) -> None:
     block.nodes = write.nodes
 
 
-def _home(work: Work, param: Node) -> Tensor:
-    return work.scratch_over(param.name, param.dtype, in_order(param.axes))
+def _home(state: PlanningState, param: Node) -> Tensor:
+    return state.scratch_over(param.name, param.dtype, in_order(param.axes))
 
 
-def _should_repeat(work: Work, loop: Node, results: int) -> bool:
+def _should_repeat(state: PlanningState, loop: Node, results: int) -> bool:
     nested = [loop, *(node for node in walk(loop.body) if node.op == "range")]
     can_stay = all(map(_fits_registers, nested)) and (not stores_in(loop) or _has_owners(loop))
     has_homes = all(is_storable(param.axes) for param in carried(loop))
@@ -146,15 +72,15 @@ def _should_repeat(work: Work, loop: Node, results: int) -> bool:
             loop.at,
             "Take its bounds from shapes and scalar arguments alone, and keep it out of kg.tiles.",
         )
-    return can_repeat and not (can_stay and _is_busy_enough(work, loop) and _fits_bindings(work, loop, results))
+    return can_repeat and not (can_stay and _is_busy_enough(state, loop) and _fits_bindings(state, loop, results))
 
 
-def _fits_bindings(work: Work, loop: Node, results: int) -> bool:
+def _fits_bindings(state: PlanningState, loop: Node, results: int) -> bool:
     """Inputs can be pooled into one binding and the flag may need another, but each written tensor takes its own."""
     written = {store.attrs["tensor"] for store in stores_in(loop)}
-    if not written or "addresses" in work.target.features:
+    if not written or "addresses" in state.target.features:
         return True
-    return len(written) + results + 2 <= work.target.limits.max_bindings
+    return len(written) + results + 2 <= state.target.limits.max_bindings
 
 
 def _fits_registers(loop: Node) -> bool:
@@ -222,24 +148,26 @@ def _outlives(load: Node, inside: list[Node], owners: frozenset[Axis]) -> bool:
     return False
 
 
-def _is_busy_enough(work: Work, loop: Node) -> bool:
+def _is_busy_enough(state: PlanningState, loop: Node) -> bool:
     """Whether the loop keeps the device busy from inside one dispatch, or has too little work to matter."""
     inside = list(walk(loop.body))
     if not stores_in(loop):
-        longest = max((work.points(bound_axes(node)) for node in inside), default=1)
-        return longest < 16 * _LONG_ROUND or work.points(loop.axes) >= work.units
+        longest = max((state.points(bound_axes(node)) for node in inside), default=1)
+        return longest < 16 * state.sizes.long_round or state.points(loop.axes) >= state.units
     owners = owner_axes(loop)
-    each = max(work.points(node.axes - owners) for node in inside)
-    return each < _LONG_ROUND // 32 or (work.points(owners) >= _FEW_THREADS and each < _LONG_ROUND)
+    each = max(state.points(node.axes - owners) for node in inside)
+    return each < state.sizes.long_round // 32 or (
+        state.points(owners) >= state.sizes.loop_threads and each < state.sizes.long_round
+    )
 
 
-def _to_repeat(work: Work, loop: Node, write: Writer) -> list[Tensor]:
+def _to_repeat(state: PlanningState, loop: Node, write: Writer) -> list[Tensor]:
     start, stop = (host_value(bound) or Expr() for bound in loop.args[:2])
-    step, name = loop.attrs["step"], f"<round {len(work.typical_values)}>"
+    step, name = loop.attrs["step"], f"<round {len(state.typical_values)}>"
     low, high = (start.low, stop.high - 1) if step > 0 else (stop.low + 1, start.high)
     counter = variable(name, max(low, INT_MIN), min(max(low, high), INT_MAX))
-    work.typical_values[name] = (work.typical(start) + work.typical(stop)) // 2
-    homes = [_home(work, param) for param in carried(loop)]
+    state.typical_values[name] = (state.typical(start) + state.typical(stop)) // 2
+    homes = [_home(state, param) for param in carried(loop)]
     head, tail = Writer(), Writer()
     become(loop.body.params[0], Node("size", i32, attrs={"expr": counter}))
     head.nodes.append(loop.body.params[0])
@@ -250,7 +178,7 @@ def _to_repeat(work: Work, loop: Node, write: Writer) -> list[Tensor]:
         head.nodes[-1] = param
         tail.store(home, axes, last)
     body = Block(head.nodes + loop.body.nodes + tail.nodes)
-    place_loops(work, body)
+    place_loops(state, body)
     attrs = {"counter": name, "start": start, "stop": stop, "step": step}
     write.nodes.append(Node("repeat", attrs=attrs, block=body, at=loop.at))
     return homes

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from kgen.compiler.lowering.indexing import Guard, Indexer
 from kgen.compiler.numerics import Numerics
 from kgen.compiler.planning.stages import Stage, page_bytes, pages
-from kgen.compiler.planning.work import Work
+from kgen.compiler.planning.state import PlanningState
 from kgen.ir.emit import Emitter
 from kgen.ir.index import Expr
 from kgen.ir.nodes import Node
@@ -27,7 +27,7 @@ class Fetched(NamedTuple):
     guard: Guard
 
 
-class Memory:
+class Buffers:
     """A binding has one item type. `widths` caps those of buffers that an earlier try used in several.
 
     Of a buffer in `parts`, only those bytes are bound: an earlier try `reached` no others.
@@ -35,7 +35,7 @@ class Memory:
 
     def __init__(
         self,
-        work: Work,
+        planning: PlanningState,
         stage: Stage,
         emitter: Emitter,
         index: Indexer,
@@ -43,11 +43,17 @@ class Memory:
         widths: Mapping[str, int],
         parts: Mapping[str, range],
     ) -> None:
-        self._work, self._emitter, self._index, self._numerics, self._caps = work, emitter, index, numerics, widths
+        self._planning, self._emitter, self._index, self._numerics, self._caps = (
+            planning,
+            emitter,
+            index,
+            numerics,
+            widths,
+        )
         self._parts = parts
         self.reached: dict[str, range] = {}
         """The bytes that accesses may touch, in each buffer of a fixed size that is larger than one binding."""
-        self._written = {work.storage[tensor].home for tensor in stage.writes}
+        self._written = {planning.placement[tensor].home for tensor in stage.writes}
         self._summed = {n.attrs["tensor"] for n in stage.nodes if n.op == "store" and n.attrs["mode"] != "set"}
         self._pages: dict[tuple[str, int], list[Buffer]] = {}
         self._unsized: dict[str, list[Buffer]] = {}
@@ -70,28 +76,32 @@ class Memory:
 
     def report(self, fault: int | Fault, condition: Node) -> None:
         emitter = self._emitter
-        number = fault if isinstance(fault, int) else self._work.fault(fault)
+        number = fault if isinstance(fault, int) else self._planning.fault(fault)
         if condition.op != "const" or condition.attrs["value"]:
             with emitter.when(condition):
                 code = emitter.op("add", emitter.pure("uniform", u32, name=FAULT_BASE), number)
                 emitter.add("atomic", None, self._index.node(0), code, buffer=self._flag, kind="max")
 
     def _word_type(self, tensor: Tensor) -> DType:
-        is_raw = self.per_word(tensor) > 1 or self._work.storage[tensor].pooled
+        is_raw = self.per_word(tensor) > 1 or self._planning.placement[tensor].pooled
         return u32 if is_raw or (tensor in self._summed and tensor.dtype == f32) else tensor.dtype
 
     def per_word(self, tensor: Tensor) -> int:
-        return 1 if self._work.storage[tensor].pooled else max(4 // tensor.dtype.itemsize, 1)
+        return 1 if self._planning.placement[tensor].pooled else max(4 // tensor.dtype.itemsize, 1)
 
     def _widths(self, tensor: Tensor) -> list[int]:
-        cap = 1 if tensor.dtype == i64 or tensor in self._summed else self._caps.get(self._work.storage[tensor].home, 4)
+        cap = (
+            1
+            if tensor.dtype == i64 or tensor in self._summed
+            else self._caps.get(self._planning.placement[tensor].home, 4)
+        )
         return [width for width in (4, 2, 1) if width <= cap]
 
     def _bind(self, tensor: Tensor) -> list[Buffer]:
-        home, buffers = self._work.storage[tensor].home, []
+        home, buffers = self._planning.placement[tensor].home, []
         note = f"{tensor.dtype}[{', '.join(map(str, tensor.shape))}]" if home == tensor.name else "several inputs"
-        page = page_bytes(self._work)
-        for start in self._parts.get(home, range(pages(self._work, tensor) * page))[::page]:
+        page = page_bytes(self._planning)
+        for start in self._parts.get(home, range(pages(self._planning, tensor) * page))[::page]:
             buffer = Buffer(home, self._word_type(tensor), 1, "write" if home in self._written else "read")
             buffer.note = f"{note}, from byte {start}" if start else note
             self.bindings[buffer] = Binding(home, start, proved=home in self._parts)
@@ -100,7 +110,7 @@ class Memory:
 
     def _places(self, tensor: Tensor, width: int, item: Expr) -> Iterator[tuple[Buffer, Node, Guard]]:
         """For each page: its buffer, the item's index in it, and whether the item is there."""
-        home = self._work.storage[tensor].home
+        home = self._planning.placement[tensor].home
         if tensor in self.tallies:
             yield self.tallies[tensor], self._index.node(item), ()
             return
@@ -111,7 +121,7 @@ class Memory:
         buffers = self._pages[home, width]
         item_bytes = width * buffers[0].element.itemsize
         self._reach(tensor, item.low * item_bytes, (item.high + 1) * item_bytes)
-        size = page_bytes(self._work) // item_bytes
+        size = page_bytes(self._planning) // item_bytes
         for buffer in buffers:
             first = self.bindings[buffer].first_byte // item_bytes
             if (item.high < first and buffer is not buffers[0]) or (
@@ -123,14 +133,14 @@ class Memory:
             yield buffer, self._index.node(item - first), after + before
 
     def _reach(self, tensor: Tensor, start: int, stop: int) -> None:
-        storage = self._work.storage[tensor]
-        if not self._work.sectioned or storage.pooled or pages(self._work, tensor) == 1:
+        placement = self._planning.placement[tensor]
+        if not self._planning.sectioned or placement.pooled or pages(self._planning, tensor) == 1:
             return
-        if all(value.literal is not None for value in (*tensor.shape, *storage.strides, storage.offset)):
-            start = min(max(start, 0), storage.typical_bytes - 1) // 256 * 256
-            stop = max(min(stop, storage.typical_bytes), start + 1)
-            known = self.reached.get(storage.home, range(start, stop))
-            self.reached[storage.home] = range(min(start, known.start), max(stop, known.stop))
+        if all(value.literal is not None for value in (*tensor.shape, *placement.strides, placement.offset)):
+            start = min(max(start, 0), placement.typical_bytes - 1) // 256 * 256
+            stop = max(min(stop, placement.typical_bytes), start + 1)
+            known = self.reached.get(placement.home, range(start, stop))
+            self.reached[placement.home] = range(min(start, known.start), max(stop, known.stop))
 
     def _items(self, addresses: Sequence[Expr], length: int) -> dict[Expr, list[int]] | None:
         """The registers in each item of `length` elements, if their places in it are known now."""
@@ -145,7 +155,7 @@ class Memory:
     def fetch(self, tensor: Tensor, addresses: Sequence[Expr], guards: Sequence[Guard], load: Node) -> list[Fetched]:
         """Buffers are whole items long, so an item may be loaded if any one of its elements may."""
         per_word, distinct = self.per_word(tensor), len(set(addresses))
-        is_written = self._work.storage[tensor].home in self._written
+        is_written = self._planning.placement[tensor].home in self._written
         moment = load if is_written else None
         for width in self._widths(tensor):
             length = width * per_word
@@ -253,11 +263,11 @@ class Memory:
 
     def stores_directly(self, tensor: Tensor) -> bool:
         """Whether the device can store one narrow element of it with no atomics."""
-        is_offered = self._work.target.features >= {"addresses", "narrow_stores"}
+        is_offered = self._planning.target.features >= {"addresses", "narrow_stores"}
         return is_offered and self.per_word(tensor) > 1 and tensor not in self._summed
 
     def store_directly(self, tensor: Tensor, addresses: list[Expr], values: list[Node], guards: list[Guard]) -> None:
-        home = self._work.storage[tensor].home
+        home = self._planning.placement[tensor].home
         sized = next((buffers for (other, _), buffers in self._pages.items() if other == home), None)
         if sized is None and home not in self._unsized:
             self._unsized[home] = self._bind(tensor)

@@ -4,8 +4,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 
 from kgen.ir import index
 from kgen.ir.index import Expr
-from kgen.ir.nodes import Axis, Block, Node, walk
-from kgen.ir.tensor import LOOPS, axes_of, carried, indices, spans
+from kgen.ir.nodes import Block, Node, walk
+from kgen.ir.tensor import LOOPS, axes_of, carried, indices
 from kgen.ir.types import i32
 
 HEAVY = frozenset({"reduce", "scan", "range", "tiles", "while"})
@@ -135,14 +135,14 @@ def index_op(op: str, operands: list[Expr]) -> Expr | None:
 
 
 INDEX_OPS = frozenset({"add", "sub", "neg", "mul", "minimum", "maximum", "floordiv", "mod", "shl", "shr", "and"})
-_HOST_DEPTH = 16
+HOST_DEPTH = 16
 
 
 def fits_i32(value: Expr) -> bool:
     return value.low >= index.INT_MIN and value.high <= index.INT_MAX
 
 
-def host_value(node: Node, depth: int = _HOST_DEPTH) -> Expr | None:
+def host_value(node: Node, depth: int = HOST_DEPTH) -> Expr | None:
     """An i32 value as an expression that the host can work out, if it is one."""
     if node.type != i32 or node.axes or depth == 0:
         return None
@@ -162,45 +162,3 @@ def host_value(node: Node, depth: int = _HOST_DEPTH) -> Expr | None:
 def position(access: Node) -> tuple[Hashable, ...]:
     """Equal for two accesses of a tensor that touch the same element at each point."""
     return tuple(n.attrs["axis"] if n.op == "index" else host_value(n) or n for n in indices(access))
-
-
-def is_injective(store: Node) -> bool:
-    """Whether no two points of a store can fall on one element."""
-    told_apart = {axis for node in indices(store) if (axis := _monotonic_axis(node))}
-    told_apart.update(*(_digits(node, "fault" in store.attrs) for node in indices(store) if len(node.axes) > 1))
-    windows = {axis for span in spans(store) if "length" in span.attrs for axis in span.axes}
-    return store.axes - windows <= told_apart
-
-
-def _monotonic_axis(node: Node) -> object:
-    while node.op in ("add", "sub", "neg", "mul") and len(moving := [a for a in node.args if a.axes]) == 1:
-        if node.op == "mul" and not any(a.op == "const" and 0 < abs(a.attrs["value"]) <= 64 for a in node.args):
-            return None
-        node = moving[0]
-    return node.attrs["axis"] if node.op == "index" else None
-
-
-def _digits(node: Node, may_wrap: bool) -> set[Axis]:
-    """The axes of an index like `block * n + j`, if each steps over all that the lesser ones reach."""
-    steps = _steps(node, _HOST_DEPTH) or {}
-    reach = Expr(0)
-    for axis in sorted(steps, key=lambda axis: (steps[axis].low, steps[axis].high, -axis.number)):
-        if axis.extent is None or not (axis.extent == 1 or index.at_most(reach + 1, steps[axis])):
-            return set()
-        reach += steps[axis] * (axis.extent - 1)
-    return set() if may_wrap and not fits_i32(reach) else set(steps)
-
-
-def _steps(node: Node, depth: int) -> dict[Axis, Expr] | None:
-    """What each axis is multiplied by, in a sum of such products."""
-    if node.op == "index" or not node.axes:
-        return dict.fromkeys(node.axes, Expr(1))
-    if node.op not in ("add", "mul") or depth == 0:
-        return None
-    first, second = (_steps(arg, depth - 1) for arg in node.args)
-    if first is None or second is None or first.keys() & second.keys():
-        return None
-    if node.op == "add":
-        return first | second
-    factor = host_value(node.args[bool(first)])
-    return None if factor is None else {axis: step * factor for axis, step in (first | second).items()}

@@ -19,7 +19,7 @@ _BITS_A_ROUND = 3
 State = tuple[Node, ...]
 
 
-class Team:
+class Workgroup:
     """Shared memory is used in phases: `begin`, write, `barrier`, read. So every use can have the same bytes."""
 
     def __init__(self, emitter: Emitter, index: Indexer, target: Target, threads: int) -> None:

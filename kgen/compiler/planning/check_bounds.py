@@ -1,8 +1,9 @@
 """Decides, for each index, whether it is proved in range, checked by the host, or checked on the device."""
 
-from kgen.compiler.planning.graph import host_value
+from kgen.compiler.planning.dataflow import host_value
 from kgen.compiler.planning.intervals import Interval, Intervals
-from kgen.compiler.planning.work import Work, Writer
+from kgen.compiler.planning.state import PlanningState
+from kgen.compiler.planning.writer import Writer
 from kgen.ir.index import Expr, at_most, minimum
 from kgen.ir.nodes import Axis, Block, Node, in_order
 from kgen.ir.plan import Fault
@@ -12,19 +13,19 @@ from kgen.ir.types import boolean, i32
 _GROWN_LENGTH = 256
 
 
-def check_bounds(work: Work) -> list[Node]:
+def check_bounds(state: PlanningState) -> list[Node]:
     """Marks the accesses that the device must check, and returns asserts for those that the host can.
 
     The same intervals give the typical lengths of `tiles` loops, which it leaves in `work.lengths` and `work.ragged`.
     """
-    checker = _Checker(work)
-    checker.block(work.body, (), frozenset())
+    checker = _Checker(state)
+    checker.block(state.body, (), frozenset())
     return checker.asserts.nodes
 
 
 class _Checker:
-    def __init__(self, work: Work) -> None:
-        self.work = work
+    def __init__(self, state: PlanningState) -> None:
+        self.state = state
         self.asserts = Writer()
         self.interval = Intervals(self._leaf)
         self.counters: dict[Node | Axis, Interval] = {}
@@ -63,9 +64,9 @@ class _Checker:
             self._expect_growth(host_value(bounds[1]) or stop.high)
             exact = start.exact == frozenset() and stop.exact is not None and stop.exact <= loop.args[0].axes
             if length.high < 2**31 - 1 or exact:
-                self.work.lengths[counter] = self.work.typical(length)
+                self.state.lengths[counter] = self.state.typical(length)
             elif not start.is_point:
-                self.work.ragged[counter] = loop.args[0].axes
+                self.state.ragged[counter] = loop.args[0].axes
         if exact:
             slack = (length - 1) % abs(step)
             low, high = (low, high - slack) if step > 0 else (low + slack, high)
@@ -74,7 +75,7 @@ class _Checker:
 
     def _expect_growth(self, stop: Expr) -> None:
         """A scalar such as a decoder's position starts small, and grows with no new compilation."""
-        typical = self.work.typical_values
+        typical = self.state.typical_values
         for scalar in (atom.text for atom in stop.variables() if atom.low < 0):
             typical[scalar] = max(typical.get(scalar, 0), _GROWN_LENGTH)
 
@@ -91,7 +92,7 @@ class _Checker:
                 remedy = "Keep the index in range, or rule positions out with kg.scatter(..., where=...)."
             if exact is None or rounds is None or exact & ragged:
                 message = f"an index is outside {tensor.name}"
-                access.attrs["fault"] = self.work.fault(Fault(message, access.at, remedy))
+                access.attrs["fault"] = self.state.fault(Fault(message, access.at, remedy))
                 continue
             name = tensor.name.replace("{", "{{").replace("}", "}}")
             message = f"the index runs from {{0}} to {{1}} in dimension {dimension} of {name}, whose extent is {{2}}"

@@ -13,21 +13,21 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from kgen.ir.index import Expr, product
-from kgen.ir.nodes import Axis, Block, Node
+from kgen.ir.machine import Machine, Sizes
+from kgen.ir.nodes import Axis, Block
 from kgen.ir.plan import Fault
 from kgen.ir.target import Target
-from kgen.ir.tensor import Tensor, axes_of
-from kgen.ir.types import DType, boolean, i32
+from kgen.ir.tensor import Tensor
+from kgen.ir.types import DType
 
 _UNKNOWN_LENGTH = 64
 """A guess at the length of a loop whose bounds are data."""
 
 
 @dataclass(frozen=True, slots=True)
-class Storage:
+class Placement:
     """Where a tensor's elements are: `offset` plus `strides` times the indices, in the buffer named `home`."""
 
     home: str
@@ -45,7 +45,9 @@ def dense_strides(shape: Sequence[Expr]) -> tuple[Expr, ...]:
 
 
 @dataclass(eq=False)
-class Work:
+class PlanningState:
+    """The function that the passes rewrite, and all that they know of the call and the device."""
+
     name: str
     target: Target
     fast_math: bool
@@ -53,7 +55,7 @@ class Work:
     body: Block = field(default_factory=Block)
     returned: set[Tensor] = field(default_factory=set)
     made: list[Tensor] = field(default_factory=list)
-    storage: dict[Tensor, Storage] = field(default_factory=dict)
+    placement: dict[Tensor, Placement] = field(default_factory=dict)
     faults: list[Fault] = field(default_factory=list)
     ranges: list[Expr] = field(default_factory=list)
     lengths: dict[Axis, int] = field(default_factory=dict)
@@ -74,9 +76,17 @@ class Work:
         )
 
     @property
+    def machine(self) -> Machine:
+        return self.target.machine
+
+    @property
+    def sizes(self) -> Sizes:
+        return self.machine.sizes
+
+    @property
     def units(self) -> int:
-        """Compute units to fill. A device that does not say is taken to be a large one."""
-        return self.target.limits.compute_units or 128
+        """The compute units to fill."""
+        return self.target.limits.compute_units or self.machine.compute_units
 
     def axis(self, name: str, extent: Expr) -> Axis:
         self.last_axis += 1
@@ -85,7 +95,7 @@ class Work:
     def adopt(self, tensor: Tensor) -> Tensor:
         """Gives a tensor of the plan's own a dense buffer."""
         size = self.typical(tensor.size) * tensor.dtype.itemsize
-        self.storage[tensor] = Storage(tensor.name, dense_strides(tensor.shape), Expr(0), size, made=True)
+        self.placement[tensor] = Placement(tensor.name, dense_strides(tensor.shape), Expr(0), size, made=True)
         self.made.append(tensor)
         return tensor
 
@@ -109,42 +119,3 @@ def extent_of(axis: Axis) -> Expr:
 
 def is_storable(axes: Iterable[Axis]) -> bool:
     return all(axis.extent is not None for axis in axes)
-
-
-class Writer:
-    """Makes nodes of the tensor IR, and keeps them in order."""
-
-    def __init__(self) -> None:
-        self.nodes: list[Node] = []
-
-    def add(self, op: str, type: DType | None, *args: Node, **attrs: Any) -> Node:
-        node = Node(op, type, args, attrs)
-        node.axes = axes_of(node)
-        self.nodes.append(node)
-        return node
-
-    def size(self, value: Expr) -> Node:
-        return self.add("size", i32, expr=value)
-
-    def index(self, axis: Axis) -> Node:
-        return self.add("index", i32, axis=axis)
-
-    def cast(self, value: Node, dtype: DType) -> Node:
-        return value if value.type == dtype else self.add("cast", dtype, value)
-
-    def load(self, tensor: Tensor, at: Iterable[Axis | Node]) -> Node:
-        return self.add("load", tensor.dtype, *self._indices(at), tensor=tensor)
-
-    def store(self, tensor: Tensor, at: Iterable[Axis | Node], value: Node, *rest: Node) -> Node:
-        """`rest` is the store's `where`, then its spans."""
-        rest = rest or (self.add("const", boolean, value=True),)
-        return self.add("store", None, *self._indices(at), value, *rest, tensor=tensor, mode="set")
-
-    def copy(self, work: Work, source: Tensor, target: Tensor, order: Sequence[int] | None = None) -> Node:
-        """Fills `target`, whose dimensions are those of `source` in `order`."""
-        axes = [work.axis(f"d{d}", extent) for d, extent in enumerate(source.shape)]
-        value = self.cast(self.load(source, axes), target.dtype)
-        return self.store(target, axes if order is None else [axes[d] for d in order], value)
-
-    def _indices(self, at: Iterable[Axis | Node]) -> list[Node]:
-        return [self.index(x) if isinstance(x, Axis) else x for x in at]

@@ -1,12 +1,12 @@
 """Simplifies the indices of loads, so that more of them are seen to be bare axes."""
 
-from kgen.compiler.planning.graph import host_value
-from kgen.compiler.planning.work import Work
+from kgen.compiler.planning.dataflow import host_value
+from kgen.compiler.planning.state import PlanningState
 from kgen.ir.nodes import Node, walk
 from kgen.ir.types import i32
 
 
-def simplify_indices(work: Work) -> None:
+def simplify_indices(state: PlanningState) -> None:
     """Drops terms that are always 0 and factors that are 1, so that a window of one position leaves a bare axis."""
     new: dict[Node, Node] = {}
 
@@ -18,13 +18,13 @@ def simplify_indices(work: Work) -> None:
         value = host_value(node, 1)
         return None if value is None else value.literal
 
-    for node in walk(work.body):
+    for node in walk(state.body):
         if node.type == i32 and node.op in ("add", "sub", "mul"):
             args = [new.get(arg, arg) for arg in node.args]
             for kept, other in [args] if node.op == "sub" else [args, args[::-1]]:
                 if literal(other) == (node.op == "mul") and kept.axes:
                     new[node] = kept
-    for access in walk(work.body) if new else ():
+    for access in walk(state.body) if new else ():
         if access.op == "load":
             # The load keeps its axes, so that nothing downstream changes its shape.
             access.args = tuple(new.get(arg, arg) for arg in access.args)

@@ -6,49 +6,53 @@ order, so no workgroup ever waits for another.
 
 import math
 
-from kgen.compiler.planning.bindings import bindable_window
-from kgen.compiler.planning.graph import become, cone, duplicate, host_blocks, surface
+from kgen.compiler.planning.dataflow import HEAVY, become, cone, duplicate, host_blocks, inputs, surface
 from kgen.compiler.planning.materialize import send_to_memory
 from kgen.compiler.planning.products import find_product
+from kgen.compiler.planning.split_wide_statements import bindable_window
+from kgen.compiler.planning.state import PlanningState, extent_of, is_storable
 from kgen.compiler.planning.strides import memory_order, traffic
-from kgen.compiler.planning.work import Work, Writer, extent_of, is_storable
+from kgen.compiler.planning.writer import Writer
 from kgen.ir.index import Expr, ceil_div, product
 from kgen.ir.nodes import Axis, Node, in_order
 from kgen.ir.tensor import axes_of, bound_axes, spans
 from kgen.ir.types import boolean, i32
 
-_GROUPS_A_UNIT = 16
-_ROW_WINDOW, _LONGEST_ROW = 4096, 2**18
-_COLUMN_WINDOW, _LONGEST_COLUMN, _COLUMNS_A_GROUP = 64, 4096, 128
-_PRODUCT_WINDOW, _LONGEST_PRODUCT = 128, 2**15
+_COLUMNS_A_GROUP = 128
+"""The outputs that one workgroup takes, in a reduction across memory."""
+_PRODUCT_TILE = 64
+"""The side of the smallest tile at which a product runs well."""
 _MOST_PARTIALS = 2**24
 """So that the partial results fit one binding on any device."""
 
 Windows = dict[tuple[tuple[Axis, ...], int], Node]
 
 
-def _window_length(work: Work, node: Node) -> int | None:
+def _window_length(state: PlanningState, node: Node) -> int | None:
     """The length of the parts that a reduction or scan is best cut into, if it is."""
     over = bound_axes(node)
     if node.op not in ("reduce", "scan") or spans(node) or not is_storable([*node.axes, *over]):
         return None
-    length, outputs = work.points(over), work.points(node.axes - set(over))
-    bindable = bindable_window(work, node)
-    if length < 4 * _COLUMN_WINDOW:
+    length, outputs = state.points(over), state.points(node.axes - set(over))
+    bindable = bindable_window(state, node)
+    sizes = state.sizes
+    if length < 4 * sizes.column_window[0]:
         return bindable
-    moved = traffic(work, surface(node.args))
-    if found := find_product(work, node):
-        sides = [work.points(found.rows), work.points(found.columns)]
-        groups = outputs // math.prod(sides) * math.prod(-(-side // 64) for side in sides)
-        parts = 2 * work.units // groups if groups <= work.units // 2 and length >= 8 * _PRODUCT_WINDOW else 1
-        shortest, longest = _PRODUCT_WINDOW, _LONGEST_PRODUCT
+    moved = traffic(state, surface(node.args))
+    if found := find_product(state, node):
+        shortest, longest = sizes.product_window
+        sides = [state.points(found.rows), state.points(found.columns)]
+        groups = outputs // math.prod(sides) * math.prod(-(-side // _PRODUCT_TILE) for side in sides)
+        parts = 2 * state.units // groups if groups <= state.units // 2 and length >= 8 * shortest else 1
     elif not moved or moved.most_common(1)[0][0] in over or outputs < 8:
-        parts = length if outputs < 2 * work.units and length > 4 * _ROW_WINDOW else 1
-        shortest, longest = _ROW_WINDOW * (2 if node.op == "reduce" and length >= 2**24 else 1), _LONGEST_ROW
+        shortest, longest = sizes.row_window
+        parts = length if outputs < 2 * state.units and length > 4 * shortest else 1
+        if node.op == "reduce" and length >= shortest * shortest:
+            shortest *= 2  # The partial results then fit one window.
     else:
-        parts = _GROUPS_A_UNIT * work.units // -(-outputs // _COLUMNS_A_GROUP)
-        parts = parts if parts >= 4 and length * outputs >= 2**18 else 1
-        shortest, longest = _COLUMN_WINDOW, _LONGEST_COLUMN
+        shortest, longest = sizes.column_window
+        parts = sizes.split_groups * state.units // -(-outputs // _COLUMNS_A_GROUP)
+        parts = parts if parts >= 4 and length * outputs >= sizes.split_points else 1
     if parts <= 1 and length <= longest:
         return bindable
     window = min(longest, max(shortest, 1 << (length // max(parts, 1) - 1).bit_length()))
@@ -57,15 +61,18 @@ def _window_length(work: Work, node: Node) -> int | None:
     return window if window < length else None
 
 
-def split_long(work: Work) -> bool:
+def split_long(state: PlanningState) -> bool:
     """Splits each long reduction and scan once. True if there was one; the new, shorter ones may need it again."""
-    hosted = [node for block in host_blocks(work.body) for node in block.nodes]
-    lengths = {node: length for node in hosted if (length := _window_length(work, node))}
+    hosted = [node for block in host_blocks(state.body) for node in block.nodes]
+    lengths = {node: length for node in hosted if (length := _window_length(state, node))}
     if not lengths:
         return False
     # Inside a window, nothing else can run along the whole of its axes.
     results = {node: node.args[0] for node in hosted if node.op == "result"}
     blocking = {inner for node in lengths for inner in _along(surface(node.args), bound_axes(node))}
+    for user in (node for node in hosted if node.op in HEAVY):
+        # Only a store can take a scan's window for its own.
+        blocking.update(node for node in surface(inputs(user)) if node.op == "scan" and node in lengths)
     for store in (node for node in hosted if node.op == "store"):
         reached = surface([store])
         scans = [node for node in reached if node.op == "scan" and node in lengths]
@@ -75,9 +82,9 @@ def split_long(work: Work) -> bool:
             blocking.update(others if fuses else scans)
     chosen = {node for node in hosted if results.get(node, node) in blocking and node.type and is_storable(node.axes)}
     if chosen:
-        send_to_memory(work, chosen)
+        send_to_memory(state, chosen)
         return True
-    return _split(work, {n: length for n, length in lengths.items() if not _along(surface(n.args), bound_axes(n))})
+    return _split(state, {n: length for n, length in lengths.items() if not _along(surface(n.args), bound_axes(n))})
 
 
 def _along(nodes: list[Node], axes: tuple[Axis, ...]) -> list[Node]:
@@ -86,18 +93,18 @@ def _along(nodes: list[Node], axes: tuple[Axis, ...]) -> list[Node]:
     return [node for node in heavy if any(set(bound_axes(inner)) & set(axes) for inner in cone([node]))]
 
 
-def _split(work: Work, lengths: dict[Node, int]) -> bool:
+def _split(state: PlanningState, lengths: dict[Node, int]) -> bool:
     windows: Windows = {}
     joined: dict[Node, list[Node]] = {}
-    for block in list(host_blocks(work.body)):
+    for block in list(host_blocks(state.body)):
         write = Writer()
         for node in block.nodes:
             if node in lengths:
-                window = _window(work, node, lengths[node], windows, write)
+                window = _window(state, node, lengths[node], windows, write)
                 if node.op == "reduce":
-                    _split_reduction(work, node, window, write)
+                    _split_reduction(state, node, window, write)
                 else:
-                    joined[node] = _split_scan(work, node, window, write)
+                    joined[node] = _split_scan(state, node, window, write)
                 continue
             if node.op == "result" and node.args[0] in joined:
                 become(node, joined[node.args[0]][node.attrs["position"]])
@@ -113,37 +120,37 @@ def _is_windowed(scan: Node) -> bool:
     return any("length" in span.attrs for span in spans(scan))
 
 
-def _window(work: Work, node: Node, length: int, known: Windows, write: Writer) -> Node:
+def _window(state: PlanningState, node: Node, length: int, known: Windows, write: Writer) -> Node:
     """Reductions that are cut alike get the same window, so that they can share a dispatch."""
     over = bound_axes(node)
     if node.attrs["kind"] not in ("argmax", "argmin"):
-        over = memory_order(work, over, surface(node.args))
+        over = memory_order(state, over, surface(node.args))
     if (over, length) not in known:
         total = product(map(extent_of, over))
-        part = write.index(work.axis("part", ceil_div(total, length)))
+        part = write.index(state.axis("part", ceil_div(total, length)))
         start = write.add("mul", i32, part, write.size(Expr(length)))
         stop = write.add("minimum", i32, write.add("add", i32, start, write.size(Expr(length))), write.size(total))
         known[over, length] = write.add("span", None, start, stop, over=over, length=length)
     return known[over, length]
 
 
-def _partial_axes(work: Work, node: Node, part: Axis) -> tuple[Axis, ...]:
+def _partial_axes(state: PlanningState, node: Node, part: Axis) -> tuple[Axis, ...]:
     """Parts lie in memory as the axis that they cut does, so that both dispatches read well."""
     reached = surface(node.args)
-    kept = memory_order(work, node.axes - set(bound_axes(node)), reached)
-    moved = traffic(work, reached)
-    if found := find_product(work, node):
+    kept = memory_order(state, node.axes - set(bound_axes(node)), reached)
+    moved = traffic(state, reached)
+    if found := find_product(state, node):
         return (part, *sorted(in_order(kept), key=lambda axis: (axis in found.columns, axis in found.rows)))
     fastest = moved.most_common(1)[0][0] if moved else None
     return (part, *sorted(kept, key=lambda axis: axis is fastest)) if fastest in kept else (*kept, part)
 
 
-def _split_reduction(work: Work, node: Node, window: Node, write: Writer) -> None:
+def _split_reduction(state: PlanningState, node: Node, window: Node, write: Writer) -> None:
     (part,), kind, value = window.axes, node.attrs["kind"], node.args[0]
-    axes = _partial_axes(work, node, part)
+    axes = _partial_axes(state, node, part)
 
     def partial(kind: str, like: Node) -> Node:
-        home = work.scratch_over(f"{node.name or kind}_parts", like.dtype, axes)
+        home = state.scratch_over(f"{node.name or kind}_parts", like.dtype, axes)
         write.store(home, axes, write.add("reduce", like.dtype, value, window, kind=kind, over=node.attrs["over"]))
         return write.load(home, axes)
 
@@ -157,10 +164,10 @@ def _split_reduction(work: Work, node: Node, window: Node, write: Writer) -> Non
     write.nodes[-1] = node
 
 
-def _split_scan(work: Work, scan: Node, window: Node, write: Writer) -> list[Node]:
+def _split_scan(state: PlanningState, scan: Node, window: Node, write: Writer) -> list[Node]:
     """Reduces each window, scans those totals, then scans each window again from the total before it."""
     (part,), (axis,), kind, values = window.axes, bound_axes(scan), scan.attrs["kind"], scan.args
-    axes = _partial_axes(work, scan, part)
+    axes = _partial_axes(state, scan, part)
 
     def scanned(operands: list[Node], over: Axis, *limits: Node) -> list[Node]:
         node = write.add("scan", None, *operands, *limits, over=(over,), kind=kind)
@@ -171,7 +178,7 @@ def _split_scan(work: Work, scan: Node, window: Node, write: Writer) -> list[Nod
         return results
 
     def through_memory(value: Node, hint: str, *rest: Node) -> Node:
-        home = work.scratch_over(hint, value.dtype, axes)
+        home = state.scratch_over(hint, value.dtype, axes)
         write.store(home, axes, value, *rest)
         return write.load(home, axes)
 

@@ -1,0 +1,68 @@
+"""x"""
+
+from kgen.compiler.planning.dataflow import host_blocks
+from kgen.compiler.planning.disjoint import is_injective
+from kgen.compiler.planning.state import PlanningState, dense_strides
+from kgen.compiler.planning.writer import Writer
+from kgen.errors import CompileError
+from kgen.ir.nodes import Block, Node
+from kgen.ir.tensor import Tensor, indices, spans, stored
+from kgen.ir.types import boolean, carrier, f32, i64
+
+_LARGEST_TALLY = 2048
+
+
+def combining_op(store: Node) -> str:
+    """The pointwise op with which an accumulating store joins its value to the old one."""
+    on_bools = store.attrs["tensor"].dtype == boolean
+    ops = {"add": "or", "max": "or", "min": "and"} if on_bools else {"add": "add", "max": "maximum", "min": "minimum"}
+    return ops[store.attrs["mode"]]
+
+
+def is_tally(state: PlanningState, node: Node) -> bool:
+    """Whether a statement accumulates very many values into a small, dense tensor."""
+    if node.op != "store" or node.attrs["mode"] == "set":
+        return False
+    tensor, placement = node.attrs["tensor"], state.placement[node.attrs["tensor"]]
+    is_dense = placement.offset == 0 and placement.strides == dense_strides(tensor.shape)
+    is_small = tensor.dtype.itemsize == 4 and 0 < tensor.size.high <= _LARGEST_TALLY
+    return is_dense and is_small and state.points(node.axes) >= state.sizes.tally_updates * state.typical(tensor.size)
+
+
+def avoid_atomics(block: Block) -> None:
+    """Turns an accumulating store that has no duplicate positions into a load and a plain store."""
+    write = Writer()
+    for node in block.nodes:
+        if node.block:
+            avoid_atomics(node.block)
+        elif node.op == "store" and node.attrs["mode"] != "set":
+            tensor: Tensor = node.attrs["tensor"]
+            if is_injective(node):
+                value, where = stored(node)
+                operands = [write.cast(v, carrier(tensor.dtype)) for v in (write.load(tensor, indices(node)), value)]
+                joined = write.cast(write.add(combining_op(node), carrier(tensor.dtype), *operands), tensor.dtype)
+                node.args = (*indices(node), joined, where, *spans(node))
+                node.attrs["mode"] = "set"
+            elif tensor.dtype == i64:
+                remedy = "Accumulate into an i32, u32 or f32 tensor."
+                raise CompileError("devices cannot accumulate i64 at positions that may repeat", node.at, remedy)
+        write.nodes.append(node)
+    block.nodes = write.nodes
+
+
+def widen_accumulation(state: PlanningState) -> None:
+    """Sums into f16 and bf16 through an f32 copy, so that they are rounded once and not at every term."""
+    for block in host_blocks(state.body):
+        write = Writer()
+        for node in block.nodes:
+            tensor = node.attrs["tensor"] if node.op == "store" and node.attrs["mode"] == "add" else None
+            if tensor and tensor.dtype.kind == "f" and tensor.dtype != f32:
+                wide = node.attrs["tensor"] = state.scratch(tensor.name, f32, tensor.shape)
+                write.copy(state, tensor, wide)
+                value, where = stored(node)
+                node.args = (*indices(node), write.cast(value, f32), where, *spans(node))
+                write.nodes.append(node)
+                write.copy(state, wide, tensor)
+            else:
+                write.nodes.append(node)
+        block.nodes = write.nodes

@@ -1,0 +1,84 @@
+"""x"""
+
+from kgen.compiler.planning.dataflow import host_value, replace
+from kgen.compiler.planning.place_loops import coupled_axes
+from kgen.compiler.planning.products import find_product
+from kgen.compiler.planning.state import PlanningState, is_storable
+from kgen.compiler.planning.writer import Writer
+from kgen.ir.index import Expr, maximum
+from kgen.ir.nodes import Block, Node, in_order, walk
+from kgen.ir.tensor import carried, indices, initial_values, next_values, spans, stored
+from kgen.ir.types import boolean, i32
+
+
+def flatten_tiles(state: PlanningState) -> None:
+    """Replaces each `tiles` loop that is not worth keeping by its body, run once."""
+    new: dict[Node, Node] = {}
+
+    def visit(block: Block) -> None:
+        write = Writer()
+        finals: dict[Node, list[Node]] = {}
+        for node in block.nodes:
+            if node.block:
+                visit(node.block)
+            if node.op == "tiles" and not _is_worth_a_pass(state, node):
+                finals[node] = _inline(node, write, new)
+            elif node.op == "result" and node.args[0] in finals:
+                new[node] = finals[node.args[0]][node.attrs["position"]]
+            else:
+                write.nodes.append(node)
+        block.nodes = write.nodes
+        if finals:
+            replace(block, new)
+
+    visit(state.body)
+    replace(state.body, new)
+
+
+def _is_worth_a_pass(state: PlanningState, loop: Node) -> bool:
+    inside = list(walk(loop.body))
+    if coupled_axes(loop) or any(n.op in ("store", "scan") or (n.op == "range" and coupled_axes(n)) for n in inside):
+        return False
+    return any(find_product(state, node) for node in inside)
+
+
+def _inline(loop: Node, write: Writer, new: dict[Node, Node]) -> list[Node]:
+    span, chunk = loop.args[0], loop.body.params[0]
+    start, stop = map(host_value, span.args)
+    whole = start == 0 and stop is not None
+    if whole and stop is not None:
+        span.attrs["over"][0].extent = maximum(stop, 0)
+    runs = write.add("lt", boolean, *span.args)
+    blocks = [loop.body, *(node.block for node in walk(loop.body) if node.block)]
+    for block, node in [(inner, node) for inner in blocks for node in inner.nodes]:
+        if node.op == "store" and chunk not in node.args:
+            value, where = stored(node)
+            guard = Node("and", boolean, (where, runs), axes=where.axes | runs.axes)
+            node.args = (*indices(node), value, guard, *spans(node))
+            block.nodes.insert(block.nodes.index(node), guard)
+        if node.op == "load" and "fault" in node.attrs and node.axes.isdisjoint(span.attrs["over"]):
+            _check_only_if(runs, node, block)
+        if whole and chunk in node.args:
+            node.args = tuple(arg for arg in node.args if arg is not chunk)
+    new[chunk] = span
+    new.update(zip(carried(loop), initial_values(loop), strict=True))
+    write.nodes += loop.body.nodes
+    pairs = zip(next_values(loop), initial_values(loop), strict=True)
+    return [write.add("where", last.dtype, runs, last, first) for last, first in pairs]
+
+
+def _check_only_if(runs: Node, load: Node, block: Block) -> None:
+    """A loop with no rounds has no bad index, so where its body now runs regardless, a load reads position 0."""
+    write, lacked = Writer(), in_order(runs.axes - load.axes)
+    if not is_storable(lacked):
+        return
+    if lacked:
+        runs = write.add("reduce", boolean, runs, kind="any", over=lacked)
+    load.args = tuple(
+        index
+        if index.op == "index" and index.attrs["axis"].extent == extent
+        else write.add("where", i32, runs, index, write.size(Expr(0)))
+        for index, extent in zip(load.args, load.attrs["tensor"].shape, strict=True)
+    )
+    place = block.nodes.index(load)
+    block.nodes[place:place] = write.nodes

@@ -1,0 +1,230 @@
+"""Groups statements into stages, each of which is one dispatch.
+
+Values are computed where they are stored, so a load runs later than it was written. A statement therefore goes
+no later than the first store over what it reads; where that cannot be, the load is first copied aside.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from kgen.compiler.planning.dataflow import HEAVY, cone, host_blocks, position, stores_in
+from kgen.compiler.planning.disjoint import are_disjoint, is_injective
+from kgen.compiler.planning.materialize import to_memory
+from kgen.compiler.planning.place_loops import owner_axes
+from kgen.compiler.planning.products import find_product
+from kgen.compiler.planning.stages import Repeated, Stage, spare_bindings
+from kgen.compiler.planning.state import PlanningState, is_storable
+from kgen.compiler.planning.writer import Writer
+from kgen.ir.nodes import Axis, Block, Node, walk
+from kgen.ir.tensor import Tensor, bound_axes, spans
+
+_MOST_STATEMENTS = 16
+_SEARCHED_STAGES = 8
+"""How far back a statement looks for a stage to join; it keeps planning linear."""
+
+
+def form_stages(state: PlanningState) -> list[Stage | Repeated]:
+    while True:
+        grouper = _Grouper(state)
+        steps = grouper.block(state.body)
+        if not grouper.overwritten:
+            return steps
+        _copy_aside(state, grouper.overwritten)
+
+
+def _copy_aside(state: PlanningState, loads: set[Node]) -> None:
+    sparse = _sparsely_read(state, loads)
+    for block in list(host_blocks(state.body)):
+        write = Writer()
+        copies: dict[Tensor, Tensor] = {}
+        for node in block.nodes:
+            if node in loads and node.attrs["tensor"] in sparse and is_storable(node.axes):
+                to_memory(state, node, write)
+                continue
+            for load in (n for n in (walk(node.block) if node.block and node.op != "repeat" else [node]) if n in loads):
+                source = load.attrs["tensor"]
+                if source not in copies:
+                    copies[source] = state.scratch(f"old_{source.name}", source.dtype, source.shape)
+                    write.copy(state, source, copies[source])
+                load.attrs["tensor"] = copies[source]
+            for store in stores_in(node):
+                copies.pop(store.attrs["tensor"], None)
+            write.nodes.append(node)
+        block.nodes = write.nodes
+
+
+def _sparsely_read(state: PlanningState, loads: set[Node]) -> set[Tensor]:
+    """The tensors whose loads are together less to copy than the tensor itself."""
+    wanted = Counter[Tensor]()
+    for load in loads:
+        wanted[load.attrs["tensor"]] += state.points(load.axes)
+    return {tensor for tensor, points in wanted.items() if 2 * points <= state.typical(tensor.size)}
+
+
+class _Grouper:
+    def __init__(self, state: PlanningState) -> None:
+        self.state = state
+        self.order = {node: n for n, node in enumerate(walk(state.body))}
+        self.overwritten: set[Node] = set()
+        self.touched: set[Tensor] = set()
+        self.writers: dict[Tensor, list[tuple[Node, Stage | Repeated]]] = {}
+
+    def block(self, block: Block) -> list[Stage | Repeated]:
+        steps: list[Stage | Repeated] = []
+        for node in block.nodes:
+            if node.op == "repeat":
+                steps.append(self._repeat(node))
+            elif stores_in(node):
+                self._place(node, steps)
+        return steps
+
+    def _repeat(self, loop: Node) -> Repeated:
+        outer, self.writers = self.writers, {}
+        inner = self.block(loop.body)
+        step = Repeated(loop, inner, set().union(*(s.reads for s in inner)), set().union(*(s.writes for s in inner)))
+        self.writers = outer
+        for load in cone(stores_in(loop)):
+            is_earlier = load.op == "load" and self.order.get(load, 0) < self.order[loop]
+            if is_earlier and (load.attrs["tensor"] in step.writes or self._later_writers(load)):
+                self.overwritten.add(load)
+        for tensor in step.writes:
+            self.writers.setdefault(tensor, []).append((loop, step))
+        return step
+
+    def _later_writers(self, load: Node) -> list[Stage | Repeated]:
+        writers = self.writers.get(load.attrs["tensor"], [])
+        return [step for node, step in writers if self.order[node] > self.order[load]]
+
+    def _place(self, statement: Node, steps: list[Stage | Repeated]) -> None:
+        alone = _merge(self.state, [statement])
+        assert alone is not None
+        loads = [node for node in alone.nodes if node.op == "load"]
+        if statement.block:
+            earlier = [load for load in loads if self.order[load] < self.order[statement]]
+            self.overwritten.update(load for load in earlier if load.attrs["tensor"] in alone.writes)
+        else:
+            self.overwritten.update(_races(self.state, alone))
+        first, last = self._allowed_places(alone, loads, steps)
+        home = self._join(statement, steps, range(max(first - 1, last - _SEARCHED_STAGES, 0), last + 1), first)
+        if home is None:
+            if first > last:
+                self.overwritten.update(load for load in loads if self._later_writers(load))
+            steps.insert(max(first, last), home := alone)
+        self.touched |= alone.reads | alone.writes
+        for tensor in alone.writes:
+            self.writers.setdefault(tensor, []).append((statement, home))
+
+    def _allowed_places(self, alone: Stage, loads: list[Node], steps: list[Stage | Repeated]) -> tuple[int, int]:
+        """The first and the last position in `steps` at which a new stage could be inserted."""
+        first, last = 0, len(steps)
+        for number in reversed(range(len(steps) if alone.writes & self.touched else 0)):
+            if alone.writes & (steps[number].reads | steps[number].writes):
+                first = number + 1
+                break
+        for load in loads:
+            for node, step in reversed(self.writers.get(load.attrs["tensor"], [])):
+                if self.order[node] < self.order[load]:
+                    first = max(first, steps.index(step) + 1)
+                    break
+                last = min(last, steps.index(step))
+        return first, last
+
+    def _join(self, statement: Node, steps: list[Stage | Repeated], places: range, first: int) -> Stage | None:
+        for number in places:
+            stage = steps[number] if number < len(steps) else None
+            if not isinstance(stage, Stage) or statement.block or stage.statements[0].block:
+                continue
+            if _collides(statement, stage) or (number < first and self._follows(statement, stage)):
+                continue
+            merged = _merge(self.state, [*stage.statements, statement])
+            if merged and spare_bindings(self.state, merged) >= 0 and _races(self.state, merged) <= self.overwritten:
+                vars(stage).update(vars(merged))
+                return stage
+        return None
+
+    def _follows(self, statement: Node, stage: Stage) -> bool:
+        """Whether a statement reads what a stage writes."""
+        written = {store.attrs["tensor"]: self.order[store] for store in stage.statements}
+        loads = (node for node in cone([statement]) if node.op == "load" and node.attrs["tensor"] in written)
+        return any(self.order[load] > written[load.attrs["tensor"]] for load in loads)
+
+
+def _collides(store: Node, stage: Stage) -> bool:
+    """Whether the stage stores into the same tensor, in a way that needs a dispatch between the two."""
+    tensor = store.attrs["tensor"]
+    return any(
+        not (other.axes == store.axes and other.attrs["mode"] == store.attrs["mode"] and are_disjoint(other, store))
+        for other in stage.statements
+        if other.attrs["tensor"] is tensor
+    )
+
+
+def _merge(state: PlanningState, statements: list[Node]) -> Stage | None:
+    """The stage of these statements, unless sharing a dispatch would cost them parallelism."""
+    cones = [cone([statement]) for statement in statements]
+    nodes = list(dict.fromkeys(node for nodes in cones for node in nodes))
+    if statements[0].block:
+        return Stage(statements, owner_axes(statements[0]), nodes)
+    windows = [node for node in nodes if node.op == "span" and "length" in node.attrs]
+    window = windows[0] if windows else None
+    if len(windows) > 1 or len(statements) > _MOST_STATEMENTS:
+        return None
+    cut = frozenset(window.attrs["over"] if window else ())
+    if any(cut.intersection(bound_axes(node)) and window not in node.args for node in nodes):
+        return None
+    spaces = [s.axes | window.axes if window and cut <= s.axes else s.axes for s in statements]
+    if any(cut & space and not cut <= space for space in spaces):
+        return None
+    inners = [cut.union(*(_inner_axes(node) for node in nodes)) for nodes in cones]
+    grid = frozenset.intersection(*spaces) - frozenset[Axis]().union(*inners)
+    if len(statements) > 1:
+        heavy = [{node for node in nodes if node.op in HEAVY} for nodes in cones]
+        products = [{node for node in nodes if find_product(state, node)} for nodes in heavy]
+        shares_work = bool(set.intersection(*heavy))
+        extras = {
+            (space - grid, tuple(n for n in spans(s) if n is not window))
+            for s, space in zip(statements, spaces, strict=True)
+        }
+        if len(extras - {(frozenset(), ())}) > 1 or any(found != products[0] for found in products):
+            return None
+        lost = frozenset[Axis]().union(*(space - inner - grid for space, inner in zip(spaces, inners, strict=True)))
+        if lost and not (shares_work and state.points(lost) <= state.sizes.shared_row):
+            return None
+    return Stage(statements, grid, nodes, window)
+
+
+def _inner_axes(node: Node) -> tuple[Axis, ...]:
+    return node.attrs["over"] if node.op == "span" else bound_axes(node)
+
+
+def _races(state: PlanningState, stage: Stage) -> set[Node]:
+    """The loads that might see what the stage stores.
+
+    One is safe if it reads just the element that its own point overwrites, and does so before any store runs.
+    """
+    stores = {store.attrs["tensor"]: store for store in stage.statements}
+    shared = {store.attrs["tensor"] for store in stage.statements if stores[store.attrs["tensor"]] is not store}
+    loads = {node for node in stage.nodes if node.op == "load" and node.attrs["tensor"] in stores}
+    if not loads:
+        return loads
+    looped = frozenset[Axis]().union(*(store.axes for store in stage.statements)) - stage.grid
+    late = [
+        node
+        for node in stage.nodes
+        if find_product(state, node) or (node.op in HEAVY and node.axes & looped and not _is_elementwise(node, stage))
+    ]
+    out_of_turn = set(cone(late))
+
+    def is_safe(load: Node) -> bool:
+        store = stores[load.attrs["tensor"]]
+        same = position(load) == position(store) and store.attrs["mode"] == "set" and is_injective(store)
+        return same and load not in out_of_turn and load.attrs["tensor"] not in shared
+
+    return {load for load in loads if not is_safe(load)}
+
+
+def _is_elementwise(node: Node, stage: Stage) -> bool:
+    """Whether a heavy node stays at its own point along the stored axes."""
+    stored_axes = frozenset[Axis]().union(*(store.axes for store in stage.statements))
+    return not any(stored_axes.intersection(bound_axes(n)) for n in (node, *walk(node.block or Block())))

@@ -1,0 +1,64 @@
+"""Rewrites of stores that save atomics, rounding and trips through memory."""
+
+from kgen.compiler.planning.dataflow import host_blocks, position, replace, stores_in
+from kgen.compiler.planning.disjoint import is_injective
+from kgen.compiler.planning.state import PlanningState
+from kgen.ir.nodes import Block, Node, remove_dead, walk
+from kgen.ir.tensor import Tensor, fill_of, spans, stored
+
+
+def forward_stores(state: PlanningState) -> None:
+    """Gives a load the value that was just stored at its position, and drops stores that nothing then reads."""
+    forwarded: dict[Node, Node] = {}
+    for block in host_blocks(state.body):
+        forwarded |= _forward(block)
+    replace(state.body, forwarded)
+    remove_unused(state)
+
+
+def _forward(block: Block) -> dict[Node, Node]:
+    latest: dict[Tensor, Node] = {}
+    sources: dict[Node, Node] = {}
+    replaced, read_elsewhere, read_in_loops = set[Node](), set[Node](), set[Node]()
+    for node in block.nodes:
+        store = latest.get(node.attrs["tensor"]) if "tensor" in node.attrs else None
+        if node.block:
+            tensors = {inner.attrs["tensor"] for inner in walk(node.block) if inner.op == "load"}
+            read_in_loops.update(latest[tensor] for tensor in tensors if tensor in latest)
+        elif store and node.op == "load":
+            if fill_of(node) is None and position(store) == position(node):
+                sources[node] = store
+            else:
+                read_elsewhere.add(store)
+        for written in stores_in(node):
+            latest.pop(written.attrs["tensor"], None)
+        if node.op == "store" and _always_lands(node):
+            if store and position(store) == position(node) and store.axes == node.axes:
+                replaced.add(store)
+            latest[node.attrs["tensor"]] = node
+    unread = replaced - read_elsewhere - read_in_loops
+    block.nodes = [node for node in block.nodes if node not in unread]
+    # What must be read from memory anyway is not also computed afresh: a chain of stencils would redo all before it.
+    values = {load: stored(store)[0] for load, store in sources.items()}
+    return {load: value for load, value in values.items() if sources[load] not in read_elsewhere or value.op == "const"}
+
+
+def _always_lands(store: Node) -> bool:
+    unconditional = stored(store)[1].attrs.get("value") is True and not spans(store) and "fault" not in store.attrs
+    return unconditional and store.attrs["mode"] == "set" and is_injective(store)
+
+
+def remove_unused(state: PlanningState) -> None:
+    remove_dead(state.body, lambda node: node.op == "store")
+    read = {node.attrs["tensor"] for node in walk(state.body) if node.op == "load"} | state.returned
+    # A loop gives its results through memory only for as long as it has stores.
+    feeding = [node for node in walk(state.body) if not read.isdisjoint(node.attrs.get("homes", {}).values())]
+    read |= {store.attrs["tensor"] for loop in feeding for store in stores_in(loop)}
+
+    def matters(node: Node) -> bool:
+        tensor = node.attrs.get("tensor")
+        return node.op == "store" and (
+            tensor in read or "fault" in node.attrs or not state.placement[node.attrs["tensor"]].made
+        )
+
+    remove_dead(state.body, matters)
