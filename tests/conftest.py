@@ -6,6 +6,8 @@ import sys
 import pytest
 
 import kgen as kg
+from kgen.compiler.pipeline import observing
+from kgen.ir.verify.planned import verify_planned
 from tests.support.devices import GPUS, open_device
 
 # A shell starts background jobs with Ctrl-C ignored, and some tests send it.
@@ -21,6 +23,12 @@ def _entered(request):
         yield device
         # A fault that the test left unread is its failure, and not the next test's.
         device.synchronize()
+
+
+@pytest.fixture(autouse=True)
+def _verified_passes():
+    with observing(lambda _, state: verify_planned(state.as_function())):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,9 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from kgen.cli.passes import PassDump
 from kgen.cli.sources import UsageError, find_functions, read_constants, report
+from kgen.compiler.pipeline import observing
 from kgen.errors import Error
 from kgen.export import EXTENSIONS, HOSTS, program
 from kgen.export.machines import FEATURES, VARIANTS
@@ -28,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--typical", metavar="LIST", default="", help="the named extents to be fast at, such as M=1,K=4096")
     add("--grad", action="store_true", help="compile the backward kernel, NAME_backward, in place of each kernel")
     add("--host", choices=HOSTS, help="also write an ES module that launches the shaders, and its types")
-    add("--emit", choices=["ir", "schedule"], help="print this in place of the shaders")
+    add("--emit", choices=["ir", "passes", "schedule"], help="print this in place of the shaders")
     add("-o", "--output", metavar="DIR", help="write shaders and manifests here, and do not print them")
 
 
@@ -61,13 +63,17 @@ def run(options: argparse.Namespace) -> int:
             report(error)
         return None
 
-    programs = [result for name, kernel in kernels.items() if (result := compiled(name, kernel))]
+    passes = PassDump()
+    with observing(passes) if options.emit == "passes" else contextlib.nullcontext():
+        programs = [result for name, kernel in kernels.items() if (result := compiled(name, kernel))]
+    # They are printed even if a later pass failed, since that is when they are most wanted.
+    print("\n".join(passes.sections), end="")
     if failed := len(kernels) - len(programs):
         if programs:
             advice = "--kernel NAME compiles one, with its own --signature and --set"
             print(f"{failed} of {len(kernels)} kernels failed, so there is no output. {advice}.", file=sys.stderr)
         return 1
-    if options.emit:
+    if options.emit in ("ir", "schedule"):
         print("\n".join(_describe(compiled, options.emit) for compiled in programs), end="")
     if options.output is not None:
         _save(programs, options.output, options.host)

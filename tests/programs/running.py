@@ -12,8 +12,10 @@ import ml_dtypes
 import numpy as np
 
 import kgen as kg
+from kgen.compiler.pipeline import observing
 from kgen.compiler.planning.state import PlanningState
 from kgen.ir.machine import Sizes
+from kgen.ir.verify.planned import verify_planned
 from kgen.runtime.device import steered
 from kgen.runtime.launch import facts
 
@@ -151,7 +153,8 @@ def disagreement(source, device, seed, large=None):
         device = steered(device, choose=functools.partial(_any_schedule, draw))
     longest = max(map(max, module["CALLS"]))
     oracle = steered(kg.device("cpu"), chunk=draw.choice([None, longest // 3 + 1]))
-    with as_if_large() if large else contextlib.nullcontext():
+    verified = observing(lambda _, state: verify_planned(state.as_function()))
+    with verified, as_if_large() if large else contextlib.nullcontext():
         for sizes in module["CALLS"]:
             want = _outcome(module, oracle, sizes, seed)
             if wrong := _difference(_outcome(module, device, sizes, seed), want):

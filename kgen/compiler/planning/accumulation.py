@@ -1,4 +1,4 @@
-"""x"""
+"""Rewrites of accumulating stores that save atomics and rounding."""
 
 from kgen.compiler.planning.dataflow import host_blocks
 from kgen.compiler.planning.disjoint import is_injective
@@ -29,12 +29,16 @@ def is_tally(state: PlanningState, node: Node) -> bool:
     return is_dense and is_small and state.points(node.axes) >= state.sizes.tally_updates * state.typical(tensor.size)
 
 
-def avoid_atomics(block: Block) -> None:
-    """Turns an accumulating store that has no duplicate positions into a load and a plain store."""
+def avoid_atomics(state: PlanningState) -> None:
+    """Turns each accumulating store that has no duplicate positions into a load and a plain store."""
+    _avoid_atomics_in(state.body)
+
+
+def _avoid_atomics_in(block: Block) -> None:
     write = Writer()
     for node in block.nodes:
         if node.block:
-            avoid_atomics(node.block)
+            _avoid_atomics_in(node.block)
         elif node.op == "store" and node.attrs["mode"] != "set":
             tensor: Tensor = node.attrs["tensor"]
             if is_injective(node):

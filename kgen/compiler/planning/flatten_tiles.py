@@ -1,4 +1,7 @@
-"""x"""
+"""Replaces a `tiles` loop by its body, run once, wherever a single pass over the data saves nothing.
+
+The result of such a loop may not depend on its chunk size, so one chunk is always a right way to run it.
+"""
 
 from kgen.compiler.planning.dataflow import host_value, replace
 from kgen.compiler.planning.place_loops import coupled_axes

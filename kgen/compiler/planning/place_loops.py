@@ -1,8 +1,4 @@
-"""Decides where each loop runs: inside a dispatch, as repeated dispatches, or not at all.
-
-The result of a `tiles` loop may not depend on its chunk size, so one chunk is always a right way to run it. Such a
-loop is kept only where a single pass saves work.
-"""
+"""Decides where each loop runs: inside one dispatch, or as dispatches that the host repeats."""
 
 from kgen.compiler.planning.dataflow import HEAVY, become, cone, host_value, inputs, position, stores_in
 from kgen.compiler.planning.state import PlanningState, extent_of, is_storable
@@ -29,11 +25,15 @@ def coupled_axes(loop: Node) -> frozenset[Axis]:
     return frozenset(coupled)
 
 
-def place_loops(state: PlanningState, block: Block) -> None:
+def place_loops(state: PlanningState) -> None:
     """Turns into repeats the loops that cannot run inside one dispatch, or should not.
 
     A loop that stays and has stores gives its results through memory, since it must run exactly once.
     """
+    _place_in(state, state.body)
+
+
+def _place_in(state: PlanningState, block: Block) -> None:
     write = Writer()
     homes: dict[Node, dict[int, Tensor]] = {}
     wanted: dict[Node, set[int]] = {}
@@ -178,7 +178,7 @@ def _to_repeat(state: PlanningState, loop: Node, write: Writer) -> list[Tensor]:
         head.nodes[-1] = param
         tail.store(home, axes, last)
     body = Block(head.nodes + loop.body.nodes + tail.nodes)
-    place_loops(state, body)
+    _place_in(state, body)
     attrs = {"counter": name, "start": start, "stop": stop, "step": step}
     write.nodes.append(Node("repeat", attrs=attrs, block=body, at=loop.at))
     return homes

@@ -16,7 +16,8 @@ def specialize(function: Function, facts: Facts, target: Target) -> PlanningStat
     state = PlanningState(
         function.name, target, function.fast_math, {name: fact.typical for name, fact in facts.items()}
     )
-    scalars = {p.name for p in function.params if isinstance(p, Scalar)}
+    state.scalars = tuple(param for param in function.params if isinstance(param, Scalar))
+    scalars = {scalar.name for scalar in state.scalars}
     values = _symbol_values(function, {name: fact for name, fact in facts.items() if name not in scalars})
     tensors: dict[Tensor, Tensor] = {}
     for old in [p for p in function.params if isinstance(p, Tensor)] + function.made:

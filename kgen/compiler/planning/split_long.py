@@ -14,7 +14,7 @@ from kgen.compiler.planning.state import PlanningState, extent_of, is_storable
 from kgen.compiler.planning.strides import memory_order, traffic
 from kgen.compiler.planning.writer import Writer
 from kgen.ir.index import Expr, ceil_div, product
-from kgen.ir.nodes import Axis, Node, in_order
+from kgen.ir.nodes import Axis, Block, Node, in_order
 from kgen.ir.tensor import axes_of, bound_axes, spans
 from kgen.ir.types import boolean, i32
 
@@ -164,6 +164,15 @@ def _split_reduction(state: PlanningState, node: Node, window: Node, write: Writ
     write.nodes[-1] = node
 
 
+def _copy_of(combine: Block) -> Block:
+    """A scan's block, for another scan."""
+    copies = {old: duplicate(old) for old in (*combine.params, *combine.nodes)}
+    for new in copies.values():
+        new.args = tuple(copies.get(arg, arg) for arg in new.args)
+    results = tuple(copies.get(result, result) for result in combine.results)
+    return Block([copies[node] for node in combine.nodes], tuple(copies[param] for param in combine.params), results)
+
+
 def _split_scan(state: PlanningState, scan: Node, window: Node, write: Writer) -> list[Node]:
     """Reduces each window, scans those totals, then scans each window again from the total before it."""
     (part,), (axis,), kind, values = window.axes, bound_axes(scan), scan.attrs["kind"], scan.args
@@ -171,7 +180,7 @@ def _split_scan(state: PlanningState, scan: Node, window: Node, write: Writer) -
 
     def scanned(operands: list[Node], over: Axis, *limits: Node) -> list[Node]:
         node = write.add("scan", None, *operands, *limits, over=(over,), kind=kind)
-        node.block = scan.block
+        node.block = _copy_of(scan.body)
         results = [write.add("result", v.dtype, node, position=n) for n, v in enumerate(values)]
         for result in results:
             result.axes = node.axes

@@ -19,7 +19,7 @@ from kgen.ir.machine import Machine, Sizes
 from kgen.ir.nodes import Axis, Block
 from kgen.ir.plan import Fault
 from kgen.ir.target import Target
-from kgen.ir.tensor import Tensor
+from kgen.ir.tensor import Function, Scalar, Tensor
 from kgen.ir.types import DType
 
 _UNKNOWN_LENGTH = 64
@@ -52,6 +52,7 @@ class PlanningState:
     target: Target
     fast_math: bool
     typical_values: dict[str, int]
+    scalars: tuple[Scalar, ...] = ()
     body: Block = field(default_factory=Block)
     returned: set[Tensor] = field(default_factory=set)
     made: list[Tensor] = field(default_factory=list)
@@ -65,6 +66,12 @@ class PlanningState:
     last_axis: int = 0
     sectioned: bool = False
     """A stage may be several dispatches, each of which binds only the part of a large tensor that it reaches."""
+
+    def as_function(self) -> Function:
+        """The state as a function of the tensor IR, to print or to verify."""
+        arguments = [tensor for tensor in self.placement if tensor not in self.made]
+        returns = tuple(tensor for tensor in self.made if tensor in self.returned)
+        return Function(self.name, (*arguments, *self.scalars), self.made, self.body, returns, self.fast_math)
 
     def typical(self, value: Expr) -> int:
         return value.evaluate({a.text: self.typical_values.get(a.text, _UNKNOWN_LENGTH) for a in value.variables()})
@@ -101,7 +108,7 @@ class PlanningState:
 
     def scratch(self, hint: str, dtype: DType, shape: Iterable[Expr]) -> Tensor:
         # No Python name has a "#", so this cannot clash with one of the function's.
-        return self.adopt(Tensor(f"{hint or 'scratch'}#{len(self.storage)}", dtype, tuple(shape)))
+        return self.adopt(Tensor(f"{hint or 'scratch'}#{len(self.placement)}", dtype, tuple(shape)))
 
     def scratch_over(self, hint: str, dtype: DType, axes: Iterable[Axis]) -> Tensor:
         return self.scratch(hint, dtype, map(extent_of, axes))

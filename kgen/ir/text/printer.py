@@ -120,6 +120,10 @@ class _Printer:
                 return f"<{_expr(value)}>"
             case tuple():
                 return f"[{', '.join(map(self._value, value))}]"
+            case frozenset():
+                return self._value(in_order(value))
+            case dict():
+                return self._value(tuple(value.items()))
             case str():
                 return _string(value)
             case float():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import string
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from kgen.ir import tensor as ir
 from kgen.ir.index import Expr
@@ -13,7 +13,7 @@ from kgen.ir.tensor import Function, Scalar, Tensor
 from kgen.ir.types import DType, boolean, carrier, i32
 from kgen.ir.verify.structure import ANY_NUMBER, Form, Verifier
 
-_FORMS = {op: Form(rule.arity) for op, rule in POINTWISE.items()} | {
+FORMS = {op: Form(rule.arity) for op, rule in POINTWISE.items()} | {
     "const": Form(0, {"value": int | float}),
     "size": Form(0, {"expr": Expr}),
     "scalar": Form(0, {"name": str}),
@@ -34,12 +34,14 @@ _SCAN_OPS = {"sum": "add", "prod": "mul", "max": "maximum"}
 
 
 def verify_function(function: Function) -> None:
-    _FunctionVerifier(function).check_body(function.body)
+    FunctionVerifier(function).check_body(function.body)
 
 
-class _FunctionVerifier(Verifier):
-    def __init__(self, function: Function) -> None:
-        super().__init__(function.name, _FORMS)
+class FunctionVerifier(Verifier):
+    """Checks a function as the front end, or IR text, gives it."""
+
+    def __init__(self, function: Function, forms: Mapping[str, Form] = FORMS) -> None:
+        super().__init__(function.name, forms)
         arguments = [param for param in function.params if isinstance(param, Tensor)]
         self._tensors = {*arguments, *function.made}
         self._scalars = {param.name: param for param in function.params if isinstance(param, Scalar)}
@@ -62,7 +64,7 @@ class _FunctionVerifier(Verifier):
             self.require(node.op in _HOST_OPS and not node.axes, "a scan's block is pointwise, and has no axes")
         if node.op in ("store", "reduce", "scan"):
             self.require(all(loop.op != "while" for loop in self.around), "it is inside a while")
-        if "over" in _FORMS[node.op].attrs:
+        if "over" in self.forms[node.op].attrs:
             self._check_over(node.attrs["over"])
         if node.op in POINTWISE:
             types = self._scalar_types(node.args)
@@ -208,6 +210,8 @@ class _FunctionVerifier(Verifier):
 
 def _control_axes(loop: Node) -> frozenset[Axis]:
     """The axes along which the rounds of a loop may differ."""
+    if loop.op not in ir.LOOPS:
+        return frozenset()
     if loop.op == "range":
         return loop.args[0].axes | loop.args[1].axes
     return loop.args[0].axes if loop.op == "tiles" else loop.body.results[0].axes
