@@ -18,6 +18,8 @@ from kgen.errors import (
     DeviceError,
     Error,
     GradientError,
+    InternalError,
+    PerformanceWarning,
     PrecisionWarning,
     ShapeError,
 )
@@ -28,8 +30,9 @@ from kgen.runtime.discovery import best_device, device
 __version__ = "0.1.0"
 __all__ = [
     "ArgumentError", "Array", "BoundsError", "CompileError", "Device", "DeviceError", "Error", "GradientError",
-    "Kernel", "PrecisionWarning", "Program", "ShapeError", "asarray", "best_device", "capture", "compile", "device",
-    "eval", "from_wgpu", "kernel", "load", "load_program", "no_grad", "profile", "save",
+    "InternalError", "Kernel", "PerformanceWarning", "PrecisionWarning", "Program", "ShapeError", "asarray",
+    "best_device", "capture", "compile", "device", "eval", "from_wgpu", "kernel", "load", "load_program", "no_grad",
+    "profile", "save",
 ]  # fmt: skip
 __all__ += _language.__all__
 

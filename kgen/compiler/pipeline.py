@@ -26,6 +26,7 @@ from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.scheduling import schedules
 from kgen.compiler.scheduling.schedule import Schedule, Unfit
 from kgen.errors import Error, internal_error
+from kgen.interrupts import is_from_signal_handler
 from kgen.ir.nodes import Block
 from kgen.ir.plan import MAX_ELEMENTS, Dispatch, Facts, Plan, Repeat
 from kgen.ir.target import Target
@@ -65,6 +66,8 @@ def compile_plan(function: Function, facts: Facts, target: Target, choose: Choos
     except (Error, MemoryError):
         raise
     except Exception as cause:
+        if is_from_signal_handler(cause):
+            raise
         raise internal_error(cause, function.at) from cause
 
 
