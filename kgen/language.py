@@ -19,15 +19,18 @@ if TYPE_CHECKING:
 
 
 __all__ = [
-    "Tensor", "Value", "abs", "all", "any", "arange", "argmax", "argmin", "atan2", "axes", "bf16", "bitcast", "bool",
-    "cast", "ceil", "clip", "clz", "cos", "cummax", "cumprod", "cumsum", "empty", "erf", "erfc", "exp", "exp2", "expm1",
-    "f16", "f32", "floor", "i8", "i16", "i32", "i64", "inf", "isfinite", "isinf", "isnan", "log", "log1p", "log2",
-    "max", "maximum", "mean", "min", "minimum", "mulhi", "pi", "popcount", "prod", "round", "rsqrt", "scan", "scatter",
-    "sigmoid", "sign", "sin", "sqrt", "sum", "tan", "tanh", "tiles", "u8", "u16", "u32", "where", "zeros",
+    "Tensor", "Value", "abs", "acos", "acosh", "all", "any", "arange", "argmax", "argmin", "asin", "asinh", "atan",
+    "atan2", "atanh", "axes", "bf16", "bitcast", "bool", "cast", "ceil", "clip", "clz", "copysign", "cos", "cosh",
+    "ctz", "cummax", "cumprod", "cumsum", "empty", "erf", "erfc", "erfinv", "exp", "exp2", "expm1", "f16", "f32",
+    "floor", "fmod", "hypot", "i8", "i16", "i32", "i64", "inf", "isfinite", "isinf", "isnan", "lgamma", "log", "log1p",
+    "log2", "log10", "max", "maximum", "mean", "min", "minimum", "mulhi", "nan", "pi", "popcount", "prod", "round",
+    "rsqrt", "scan", "scatter", "sigmoid", "sign", "sin", "sinh", "sqrt", "sum", "tan", "tanh", "tiles", "trunc", "u8",
+    "u16", "u32", "where", "zeros",
 ]  # fmt: skip
 
 bool = boolean
 inf = math.inf
+nan = math.nan
 pi = math.pi
 
 
@@ -210,6 +213,9 @@ cummax = _reduction("cummax", "The inclusive running maximum along one axis, whi
 minimum = _binary("minimum", "The lesser of two values, or NaN if either is.")
 maximum = _binary("maximum", "The greater of two values, or NaN if either is.")
 atan2 = _binary("atan2", "The angle of the point whose y is `a` and whose x is `b`.")
+hypot = _binary("hypot", "`sqrt(a * a + b * b)`, with no overflow on the way.")
+copysign = _binary("copysign", "The magnitude of `a` with the sign of `b`.")
+fmod = _binary("fmod", "The remainder of `a / b` that has the sign of `a`. That of `%` has the sign of `b`.")
 mulhi = _binary("mulhi", "The upper half of the full product of two integers.")
 
 abs = _unary("abs", "The magnitude.")
@@ -217,6 +223,7 @@ sign = _unary("sign", "-1, 0 or 1, in the type of `x`.")
 floor = _unary("floor", "Rounds down, and keeps the type.")
 ceil = _unary("ceil", "Rounds up, and keeps the type.")
 round = _unary("round", "Rounds to the nearest integer, ties to even, and keeps the type.")
+trunc = _unary("trunc", "Rounds towards zero, and keeps the type.")
 sqrt = _unary("sqrt", "The square root.")
 rsqrt = _unary("rsqrt", "`1 / sqrt(x)`.")
 exp = _unary("exp", "`e ** x`.")
@@ -224,16 +231,28 @@ exp2 = _unary("exp2", "`2 ** x`.")
 expm1 = _unary("expm1", "`exp(x) - 1`, accurate near 0.")
 log = _unary("log", "The natural logarithm.")
 log2 = _unary("log2", "The logarithm to base 2.")
+log10 = _unary("log10", "The logarithm to base 10.")
 log1p = _unary("log1p", "`log(1 + x)`, accurate near 0.")
 sin = _unary("sin", "The sine of an angle in radians.")
 cos = _unary("cos", "The cosine of an angle in radians.")
 tan = _unary("tan", "The tangent of an angle in radians.")
+asin = _unary("asin", "The inverse sine, from -pi / 2 to pi / 2.")
+acos = _unary("acos", "The inverse cosine, from 0 to pi.")
+atan = _unary("atan", "The inverse tangent, from -pi / 2 to pi / 2.")
+sinh = _unary("sinh", "The hyperbolic sine.")
+cosh = _unary("cosh", "The hyperbolic cosine.")
 tanh = _unary("tanh", "The hyperbolic tangent.")
+asinh = _unary("asinh", "The inverse hyperbolic sine.")
+acosh = _unary("acosh", "The inverse hyperbolic cosine.")
+atanh = _unary("atanh", "The inverse hyperbolic tangent.")
 sigmoid = _unary("sigmoid", "`1 / (1 + exp(-x))`.")
 erf = _unary("erf", "The error function.")
 erfc = _unary("erfc", "`1 - erf(x)`, accurate for large `x`.")
+erfinv = _unary("erfinv", "The inverse of the error function.")
+lgamma = _unary("lgamma", "The natural logarithm of the magnitude of the gamma function.")
 isnan = _unary("isnan", "Whether `x` is NaN.")
 isinf = _unary("isinf", "Whether `x` is infinite.")
 isfinite = _unary("isfinite", "Whether `x` is neither NaN nor infinite.")
 popcount = _unary("popcount", "The number of one bits of an integer.")
 clz = _unary("clz", "The number of leading zero bits of an integer, in the width of its type.")
+ctz = _unary("ctz", "The number of trailing zero bits of an integer. For 0, it is the width of its type.")

@@ -7,7 +7,7 @@ The meaning is NumPy's, and where NumPy has none or leaves it to the platform:
 - A shift by a negative count, or by the width or more, shifts every bit out.
 - An integer to a negative power is the true result truncated: 0, unless the base is 1 or -1.
 - A cast from float to integer truncates, and saturates at the target's range; NaN gives 0.
-- `popcount` and `clz` see the bits of the whole type, and give that type.
+- `popcount`, `clz` and `ctz` see the bits of the whole type, and give that type.
 """
 
 from __future__ import annotations
@@ -195,6 +195,8 @@ _ERFC_VANISHES = 11.0
 """Beyond this, `erfc` is below the least f32."""
 _ERFC_DEGREE = 15
 """The degree of the fit, at which its error is far below the rounding of an f32."""
+_ERFINV_STEPS = 4
+"""Each step of Newton's method doubles the digits, and the first guess has one."""
 
 
 @functools.cache
@@ -231,6 +233,27 @@ def _erfc(x: Array) -> Any:
     return np.where(x < 0, 2 - tail, tail).astype(np.float32)
 
 
+def _erfinv(x: Array) -> Any:
+    """The inverse of `erf`, by Newton's method on `log(erfc(y)) == log(1 - abs(x))`."""
+    size = np.abs(x, dtype=np.float64)
+    y = np.sqrt(-math.pi / 4 * np.log1p(-size * size))
+    for _ in range(_ERFINV_STEPS):
+        log_erfc = _log_erfc_of_magnitude(y)
+        y = y + (log_erfc - np.log1p(-size)) * np.exp(y * y + log_erfc) * (math.sqrt(math.pi) / 2)
+    return np.copysign(np.where(size == 1, np.inf, y).astype(x.dtype), x)
+
+
+def _lgamma(x: Array) -> Any:
+    """`log(abs(gamma(x)))`, which is infinite at the poles, where `math.lgamma` would raise."""
+    is_pole = (x <= 0) & (x == np.floor(x))
+    values = np.vectorize(math.lgamma, otypes=[np.float64])(np.where(is_pole, 1, x))
+    return np.where(is_pole, np.inf, values).astype(x.dtype)
+
+
+def _trailing_zeros(x: Array) -> Any:
+    return _popcount(~x & np.subtract(x, 1))
+
+
 _NUMBERS, _INTEGERS, _BITS, _ALL = "fiu", "iu", "iub", "fiub"
 
 POINTWISE: dict[str, Pointwise] = {
@@ -240,6 +263,7 @@ POINTWISE: dict[str, Pointwise] = {
     "div": Pointwise(2, "f", np.divide),
     "floordiv": Pointwise(2, _NUMBERS, np.floor_divide),
     "mod": Pointwise(2, _NUMBERS, np.remainder),
+    "fmod": Pointwise(2, _NUMBERS, np.fmod),
     "pow": Pointwise(2, _NUMBERS, _power),
     "neg": Pointwise(1, _NUMBERS, np.negative),
     "abs": Pointwise(1, _NUMBERS, np.abs),
@@ -260,6 +284,9 @@ POINTWISE: dict[str, Pointwise] = {
     "floor": Pointwise(1, "f", np.floor),
     "ceil": Pointwise(1, "f", np.ceil),
     "round": Pointwise(1, "f", np.rint),
+    "trunc": Pointwise(1, "f", np.trunc),
+    "copysign": Pointwise(2, "f", np.copysign),
+    "hypot": Pointwise(2, "f", np.hypot),
     "sqrt": Pointwise(1, "f", np.sqrt),
     "rsqrt": Pointwise(1, "f", lambda x: 1 / np.sqrt(x)),
     "exp": Pointwise(1, "f", np.exp),
@@ -267,20 +294,32 @@ POINTWISE: dict[str, Pointwise] = {
     "expm1": Pointwise(1, "f", np.expm1),
     "log": Pointwise(1, "f", np.log),
     "log2": Pointwise(1, "f", np.log2),
+    "log10": Pointwise(1, "f", np.log10),
     "log1p": Pointwise(1, "f", np.log1p),
     "sin": Pointwise(1, "f", np.sin),
     "cos": Pointwise(1, "f", np.cos),
     "tan": Pointwise(1, "f", np.tan),
+    "asin": Pointwise(1, "f", np.arcsin),
+    "acos": Pointwise(1, "f", np.arccos),
+    "atan": Pointwise(1, "f", np.arctan),
     "atan2": Pointwise(2, "f", np.arctan2),
+    "sinh": Pointwise(1, "f", np.sinh),
+    "cosh": Pointwise(1, "f", np.cosh),
     "tanh": Pointwise(1, "f", np.tanh),
+    "asinh": Pointwise(1, "f", np.arcsinh),
+    "acosh": Pointwise(1, "f", np.arccosh),
+    "atanh": Pointwise(1, "f", np.arctanh),
     "sigmoid": Pointwise(1, "f", _sigmoid),
     "erf": Pointwise(1, "f", _erf),
     "erfc": Pointwise(1, "f", _erfc),
+    "erfinv": Pointwise(1, "f", _erfinv),
+    "lgamma": Pointwise(1, "f", _lgamma),
     "isnan": Pointwise(1, "f", np.isnan, gives_bool=True),
     "isinf": Pointwise(1, "f", np.isinf, gives_bool=True),
     "isfinite": Pointwise(1, "f", np.isfinite, gives_bool=True),
     "popcount": Pointwise(1, _INTEGERS, _popcount),
     "clz": Pointwise(1, _INTEGERS, _leading_zeros),
+    "ctz": Pointwise(1, _INTEGERS, _trailing_zeros),
     "mulhi": Pointwise(2, _INTEGERS, _high_product),
     "cast": Pointwise(1, _ALL, None),
     "bitcast": Pointwise(1, _ALL, None),

@@ -34,7 +34,19 @@ ULPS = {
     "sigmoid": lambda x: 6 + 2 * abs(x),
     "log": lambda x: 6,
     "log2": lambda x: 6,
+    "log10": lambda x: 7,
     "log1p": lambda x: 6,
+    "hypot": lambda x, y: 6,
+    "asin": lambda x: 8,
+    "acos": lambda x: 8,
+    "atan": lambda x: 6,
+    "sinh": lambda x: 6 + 2 * abs(x),
+    "cosh": lambda x: 6 + 2 * abs(x),
+    "asinh": lambda x: 10,
+    "acosh": lambda x: 10,
+    "atanh": lambda x: 10,
+    "erfinv": lambda x: 8,
+    "lgamma": lambda x: 16,
     "sin": lambda x: 3,
     "cos": lambda x: 3,
     "tan": lambda x: 7,
@@ -121,6 +133,10 @@ def faults(op, dtype, args, arg_types, found):
             # Infinity counts as the float after the greatest, and underflow may come one step early.
             distance = abs(np.clip(found.astype(np.float64), -(2.0**128), 2.0**128) - exact)
             error = distance / np.spacing(np.minimum(abs(expected), HUGE / 2 + 2.0**104))
+            if op == "lgamma":
+                # Below 0 it is a difference, whose error is that of the larger side.
+                sides = 1 + abs(evaluate(op, dtype, [abs(args[0])], arg_types))
+                error = np.where(args[0] < 0, distance / np.spacing(np.maximum(abs(expected), sides)), error)
             wrong &= ~(np.isfinite(expected) & ((error <= np.minimum(ULPS[op](*wide), 2000)) | (distance <= TINY)))
     if not wrong.any():
         return []

@@ -1,6 +1,7 @@
 """Random values: loads, pointwise ops, reductions, scans and products."""
 
 import math
+import statistics
 
 import numpy as np
 
@@ -10,13 +11,17 @@ _SMOOTH = {
     "exp": np.exp, "exp2": np.exp2, "expm1": np.expm1, "log": np.log, "log2": np.log2, "log1p": np.log1p,
     "sqrt": np.sqrt, "rsqrt": lambda x: x**-0.5, "sin": np.sin, "cos": np.cos, "tan": np.tan, "tanh": np.tanh,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)), "erf": np.vectorize(math.erf), "erfc": np.vectorize(math.erfc),
+    "log10": np.log10, "atan": np.arctan, "sinh": np.sinh, "cosh": np.cosh, "asinh": np.arcsinh, "acosh": np.arccosh,
+    "lgamma": np.vectorize(math.lgamma),
 }  # fmt: skip
+_ERFINV = np.vectorize(lambda x: statistics.NormalDist().inv_cdf((1 + x) / 2) / math.sqrt(2))
+_BELOW_ONE = {"asin": np.arcsin, "acos": np.arccos, "atanh": np.arctanh, "erfinv": _ERFINV}
 _INTEGER_FORMS = (
     "({} + {})", "({} - {})", "({} * {})", "({} + {})", "({} ^ {})", "({} & {})", "({} | {})", "({} // {})",
     "({} % {})", "({} << ({} & 7))", "({} >> ({} & 63))", "kg.minimum({}, {})", "kg.maximum({}, {})",
-    "(~{} + kg.abs({}))", "(-{} + kg.sign({}))", "({} ** ({} & 3))",
+    "(~{} + kg.abs({}))", "(-{} + kg.sign({}))", "({} ** ({} & 3))", "kg.fmod({}, {})",
 )  # fmt: skip
-_WORD_FORMS = ("kg.mulhi({}, {})", "({} + kg.popcount({}))", "({} + kg.clz({}))")
+_WORD_FORMS = ("kg.mulhi({}, {})", "({} + kg.popcount({}))", "({} + kg.clz({}))", "({} + kg.ctz({}))")
 _COMBINERS = (
     "lambda a, b: (a[0] * b[0], a[1] * b[0] + b[1])",
     "lambda a, b: (a[0] & b[0], kg.where((b[0] & 6) == 0, b[1], a[1] + b[1]))",
@@ -30,7 +35,8 @@ def _tieless_scale(function):
     return next(scale for scale in range(10, 0, -1) if np.abs(scale * results % 1 - 0.5).min() > 0.01)
 
 
-_SCALED = [f"{_tieless_scale(function)} * kg.{name}" for name, function in _SMOOTH.items()]
+_SCALED = [f"{_tieless_scale(function)} * kg.{name}({{}})" for name, function in _SMOOTH.items()]
+_SCALED += [f"{_tieless_scale(lambda x, f=f: f(x / 8))} * kg.{name}(({{}}) * 0.125)" for name, f in _BELOW_ONE.items()]
 
 
 def joined(text, kind, parts, bound=WILD):
@@ -178,12 +184,13 @@ class Expressions(Draft):
             return joined(text, "f32", (a, b), max(a.bound, b.bound))
         a, b = tame(a, 6), tame(b, 6)
         if form == "whole":
-            op = self.pick("floor", "ceil", "round", "sign", "abs")
+            op = self.pick("floor", "ceil", "round", "trunc", "sign", "abs")
             return a._replace(text=f"(kg.{op}({a} * 0.5) * 2)", bound=8)
         if form == "smooth":
-            return a._replace(text=f"kg.round({self.pick(*_SCALED)}(kg.abs({a}) + 1))", bound=11000)
+            return a._replace(text=f"kg.round({self.pick(*_SCALED).format(f'kg.abs({a}) + 1')})", bound=11000)
         quotients = ("({} // (kg.abs({}) + 1))", "({} % (kg.abs({}) + 1))", "kg.round({} * 420 / (kg.abs({}) + 1))")
-        others = ("({} ** 2 + {})", "(kg.round(kg.atan2({}, 1.0)) + {})")
+        others = ("({} ** 2 + {})", "(kg.round(kg.atan2({}, 1.0)) + {})", "kg.round(kg.hypot({}, {}))")
+        others += ("kg.fmod({}, kg.abs({}) + 1)", "kg.copysign({}, {} + 0.5)")
         return joined(self.pick(*quotients, *others).format(a, b), "f32", (a, b), 2520)
 
     def _free(self, axes):

@@ -16,8 +16,8 @@ from kgen.ir.types import DType, boolean, carrier, f32, i8, i32, i64, integer_ra
 
 _SYMBOLS = {"and": "&", "or": "|", "xor": "^", "not": "~", "shl": "<<", "shr": ">>", "sub": "-", "neg": "-"}
 _ON_BOOLS = {"add": "or", "mul": "and", "maximum": "or", "minimum": "and"}
-_ROUNDINGS = ("floor", "ceil", "round")
-_BIT_COUNTS = ("popcount", "clz", "mulhi")
+_ROUNDINGS = ("floor", "ceil", "round", "trunc")
+_BIT_COUNTS = ("popcount", "clz", "ctz", "mulhi")
 _LARGEST_UNROLLED_POWER = 8
 
 
@@ -165,6 +165,8 @@ class Arithmetic(Graph):
         if op == "mulhi":
             upper = self.emit("shr", i32, self.emit("mul", i32, *nodes), self.constant(bits, i32))
             return self.emit("and", i32, upper, mask) if dtype.kind == "u" else upper
+        if op == "ctz":
+            return self.emit(op, i32, self.emit("or", i32, nodes[0], self.constant(1 << bits, i32)))
         count = self.emit(op, i32, self.emit("and", i32, nodes[0], mask))
         return self.emit("sub", i32, count, self.constant(32 - bits, i32)) if op == "clz" else count
 

@@ -66,8 +66,11 @@ def fold_numbers(op: str, args: Sequence[Any]) -> Number | None:
         except (ArithmeticError, ValueError):
             if integers and op in ("floordiv", "mod", "shl", "shr"):
                 result = -1 if op == "shr" and args[0] < 0 else 0
-    elif integers and op in ("floor", "ceil", "round"):
+    elif integers and op in ("floor", "ceil", "round", "trunc"):
         result = args[0]
+    elif integers and op == "fmod":
+        a, b = args
+        result = abs(a) % abs(b) * (-1 if a < 0 else 1) if b else 0
     if result is None or isinstance(result, complex):
         function = POINTWISE[op].function if op in POINTWISE else None
         if function is None:

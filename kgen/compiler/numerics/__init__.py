@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from kgen.compiler.numerics import exponentials, floats, integers, storage, trigonometry
+from kgen.compiler.numerics import exponentials, floats, hyperbolic, integers, special, storage, trigonometry
 from kgen.compiler.numerics.terms import Term, where
 from kgen.ir.emit import Emitter
 from kgen.ir.nodes import Node
@@ -16,17 +16,22 @@ from kgen.ir.types import DType, boolean, carrier, f32, i64
 _INTEGER_OPS: dict[str, Callable[..., Term]] = {
     "floordiv": integers.floordiv,
     "mod": integers.mod,
+    "fmod": integers.fmod,
     "pow": integers.power,
     "sign": integers.sign,
     "shl": integers.shift_left,
     "shr": integers.shift_right,
     "popcount": integers.popcount,
     "clz": integers.leading_zeros,
+    "ctz": integers.trailing_zeros,
     "mulhi": integers.high_product,
 }
 _FLOAT_OPS: dict[str, Callable[..., Term]] = {
     "floordiv": floats.floordiv,
     "mod": floats.mod,
+    "fmod": floats.fmod,
+    "copysign": floats.copysign,
+    "hypot": floats.hypot,
     "sign": floats.sign,
     "isnan": Term.is_nan,
     "isinf": floats.is_infinite,
@@ -34,14 +39,26 @@ _FLOAT_OPS: dict[str, Callable[..., Term]] = {
     "pow": exponentials.power,
     "log": exponentials.log,
     "log2": exponentials.log2,
+    "log10": exponentials.log10,
     "log1p": exponentials.log1p,
     "expm1": exponentials.expm1,
-    "tanh": exponentials.tanh,
+    "sinh": hyperbolic.sinh,
+    "cosh": hyperbolic.cosh,
+    "tanh": hyperbolic.tanh,
+    "asinh": hyperbolic.asinh,
+    "acosh": hyperbolic.acosh,
+    "atanh": hyperbolic.atanh,
     "sigmoid": exponentials.sigmoid,
-    "erf": exponentials.erf,
-    "erfc": exponentials.erfc,
+    "erf": special.erf,
+    "erfc": special.erfc,
+    "erfinv": special.erfinv,
+    "lgamma": special.lgamma,
+    "asin": trigonometry.asin,
+    "acos": trigonometry.acos,
+    "atan": trigonometry.atan,
     "atan2": trigonometry.atan2,
 }
+_HARDWARE_NAMES = {"minimum": "min", "maximum": "max"}
 
 
 class Numerics:
@@ -52,11 +69,11 @@ class Numerics:
 
     def __init__(self, emitter: Emitter, target: Target, fast_math: bool = False) -> None:
         self._emitter, self._guarded = emitter, not fast_math
-        self._storage = storage.Storage("half_rounding" in target.features, self._guarded)
+        self._conversions = storage.Conversions("half_rounding" in target.features, self._guarded)
         self._has_i64 = "i64" in target.features
 
     def apply(self, op: str, dtype: DType, args: Sequence[Node], arg_types: Sequence[DType]) -> Node:
-        """One op of `POINTWISE`, whose result has the type `dtype`."""
+        """Emits one op of `POINTWISE`, whose result has the type `dtype`. An op on constants is worked out at once."""
         if all(arg.op == "const" for arg in args):
             values = [np.array(arg.attrs["value"], storage_type(arg.dtype)) for arg in args]
             value = evaluate(op, dtype, values, arg_types).item()
@@ -67,9 +84,9 @@ class Numerics:
                 return self._emitter.bitcast(args[0], f32)
         terms = self._terms(args)
         if op == "cast":
-            return self._storage.cast(terms[0], arg_types[0], dtype).node
+            return self._conversions.cast(terms[0], arg_types[0], dtype).node
         if op == "bitcast":
-            return self._storage.bitcast(terms[0], arg_types[0], dtype).node
+            return self._conversions.bitcast(terms[0], arg_types[0], dtype).node
         if op == "mulhi" and self._has_i64 and dtype != i64:
             return (terms[0].to(i64) * terms[1].to(i64) >> 32).to(terms[0].dtype).node
         if op == "where":
@@ -85,7 +102,7 @@ class Numerics:
         if op == "div":
             return floats.divide(*terms) if self._guarded else x / terms[1]
         if op in ("minimum", "maximum") and self._guarded:
-            return floats.extremum(op[:3], *terms)
+            return floats.extremum(_HARDWARE_NAMES[op], *terms)
         if op in ("eq", "ne") and x.node is terms[1].node:
             return x.is_nan() if op == "ne" else ~x.is_nan()
         if op == "ne":
@@ -99,10 +116,11 @@ class Numerics:
         return storage.unpack(Term(self._emitter, word), place, dtype).node
 
     def pack(self, values: Sequence[Node], dtype: DType) -> Node:
-        """Values that already fit `dtype`, as a u32 word from bit 0. The rest of it is zero."""
-        return self._storage.pack(self._terms(values), dtype, rounds=False).node
+        """A u32 word of values that already fit `dtype`, from bit 0 up. The rest of it is zero."""
+        return self._conversions.pack(self._terms(values), dtype, rounds=False).node
 
     def is_nan(self, x: Node) -> Node:
+        """Whether a value of any type is NaN."""
         return Term(self._emitter, x).is_nan().node if x.type == f32 else self._emitter.const(False, boolean)
 
     def _terms(self, nodes: Sequence[Node]) -> list[Term]:
@@ -110,8 +128,10 @@ class Numerics:
 
 
 def _exact_op(op: str, terms: list[Term]) -> Term:
+    """An op on integers or bools."""
     return _INTEGER_OPS[op](*terms) if op in _INTEGER_OPS else _hardware_op(op, terms)
 
 
 def _hardware_op(op: str, terms: list[Term]) -> Term:
-    return terms[0].op(op[:3] if op in ("minimum", "maximum") else op, *terms[1:])
+    """An op that the hardware has, with NumPy's meaning."""
+    return terms[0].op(_HARDWARE_NAMES.get(op, op), *terms[1:])

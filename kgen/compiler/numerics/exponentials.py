@@ -14,16 +14,9 @@ from kgen.ir.types import f32, u32
 _ATANH = (1.0, 0.3333321, 0.20010717, 0.14001548, 0.14003186)
 # expm1(x) / x, for |x| <= 1/2.
 _EXPM1 = (1.0, 0.50000006, 0.16666669, 0.041664958, 0.008332853, 0.0014010841, 0.00020086158)
-# tanh(x) / x in x^2, for |x| <= 5/8.
-_TANH = (1.0, -0.3333328, 0.1333141, -0.05373714, 0.020630825, -0.005695813)
-# erf(x) / x in x^2, for |x| <= 1.
-_ERF = (1.1283791, -0.3761222, 0.11278998, -0.02666226, 0.004824888, -0.0004820924, -2.6667993e-05)
-# log2(erfc(x)), for 1 <= x <= 4, weighted by its effect on erf. It goes on falling after 4.
-_ERF_TAIL = (-0.004546598, -1.6096088, -0.9478168, -0.12535867, 0.020457657, -0.0015437439)
-# erfc(x) * exp(x^2) / t in t = 2 / (2 + x), for 0 <= x <= 10.1, where erfc underflows.
-_ERFC = (0.28208622, 0.2823787, 0.24307916, 0.20278399, -0.02685486, 0.27839965, -0.4874905, 0.28471535, -0.05909775)
 
 _EXACT_EXPONENT_BITS = 5
+"""Whole exponents of up to this many bits are multiplied out."""
 
 
 def _twice_atanh(s: Term, scale: float = 1.0) -> Term:
@@ -32,48 +25,50 @@ def _twice_atanh(s: Term, scale: float = 1.0) -> Term:
 
 
 def _logarithm(x: Term, op: str, scale: float) -> Term:
-    """Between 1/2 and 2, the hardware bounds only its absolute error."""
-    return where(abs(x - 1.25) >= 0.75, x.op(op), _twice_atanh((x - 1) / (x + 1), scale))
+    """The hardware's logarithm `op`, which is `scale * log(x)`, but for a polynomial between 1/2 and 2.
+
+    There the hardware bounds only its absolute error.
+    """
+    return where(_is_outside(x, 0.5, 2), x.op(op), _twice_atanh((x - 1) / (x + 1), scale))
+
+
+def _is_outside(x: Term, low: float, high: float) -> Term:
+    """Whether `x` is at most `low` or at least `high`, in one comparison."""
+    return abs(x - (low + high) / 2) >= (high - low) / 2
 
 
 def log(x: Term) -> Term:
+    """The natural logarithm."""
     return _logarithm(x, "log", 1.0)
 
 
 def log2(x: Term) -> Term:
+    """The logarithm to base 2."""
     return _logarithm(x, "log2", 1 / math.log(2))
 
 
+def log10(x: Term) -> Term:
+    """The logarithm to base 10."""
+    return log2(x) * math.log10(2)
+
+
 def log1p(x: Term) -> Term:
-    return where(abs(x - 0.25) >= 0.75, (x + 1).op("log"), _twice_atanh(x / (x + 2)))
+    """`log(1 + x)`, with no loss of digits near 0."""
+    return where(_is_outside(x, -0.5, 1), (x + 1).op("log"), _twice_atanh(x / (x + 2)))
 
 
 def expm1(x: Term) -> Term:
+    """`exp(x) - 1`, with no loss of digits near 0."""
     return where(abs(x) >= 0.5, x.op("exp") - 1, x * polynomial(x, _EXPM1))
 
 
-def tanh(x: Term) -> Term:
-    far = 1 - 2 / ((abs(x) * (2 / math.log(2))).op("exp2") + 1)
-    return where(abs(x) >= 0.625, far.with_sign_of(x), x * polynomial(x * x, _TANH))
-
-
 def sigmoid(x: Term) -> Term:
+    """`1 / (1 + exp(-x))`."""
     return 1 / ((-x).op("exp") + 1)
 
 
-def erf(x: Term) -> Term:
-    far = 1 - polynomial(abs(x).op("min", 4.0), _ERF_TAIL).op("exp2")
-    return where(abs(x) >= 1, far.with_sign_of(x), x * polynomial(x * x, _ERF))
-
-
-def erfc(x: Term) -> Term:
-    t = 2 / (abs(x) + 2)
-    tail = t * polynomial(t, _ERFC) * (-(x * x)).op("exp")
-    return where(x < 0, 2 - tail, tail)
-
-
 def power(x: Term, y: Term) -> Term:
-    """Small whole exponents multiply, and so are exact where the result is. The rest go through logarithms."""
+    """`x ** y`. Small whole exponents multiply, and so are exact where the result is. The rest take logarithms."""
     exponent, limit = y.constant, 1 << _EXACT_EXPONENT_BITS
     if exponent is not None and abs(exponent) < limit and exponent.is_integer():
         product = repeated_product(x, abs(int(exponent)))
@@ -98,6 +93,7 @@ def power(x: Term, y: Term) -> Term:
 
 
 def _power_by_logarithm(x: Term, y: Term, whole: Term) -> Term:
+    """`x ** y` as `exp2(y * log2(abs(x)))`, with C's special cases. `whole` says that `y` is an integer."""
     if x.constant is not None and 0 < x.constant < math.inf:
         return x if x.constant == 1 else (y * math.log2(x.constant)).op("exp2")
     if x.constant == 0:

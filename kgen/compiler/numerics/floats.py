@@ -1,24 +1,51 @@
-"""Float operations that are exact: classification, minimum and maximum, and floor division."""
+"""Float operations that work on signs, sizes and bits: classification, extrema, division and remainders."""
 
 import math
 
-from kgen.compiler.numerics.terms import INFINITY, SIGN, SMALLEST_NORMAL, Term, Variable, where
+from kgen.compiler.numerics.terms import (
+    FRACTION_BITS,
+    INFINITY,
+    INTEGER_BIAS,
+    SIGN,
+    SMALLEST_NORMAL,
+    Term,
+    Variable,
+    where,
+)
 from kgen.ir.types import f32, i32, u32
 
 _LARGEST_DIVISOR = 2.0**126
+"""The reciprocal of a larger one is denormal, and may flush to zero."""
+_BITS_A_ROUND = 8
+"""Of long division: a remainder has 24 bits, and must fit in 32 after the shift."""
 
 
 def is_infinite(x: Term) -> Term:
+    """Whether `x` is an infinity of either sign."""
     return x.magnitude_bits.eq(INFINITY)
 
 
 def is_finite(x: Term) -> Term:
+    """Whether `x` is neither infinite nor NaN."""
     return x.magnitude_bits < INFINITY
 
 
 def sign(x: Term) -> Term:
+    """-1 or 1 by the sign of `x`. Zeros and NaN stay as they are."""
     neither_zero_nor_nan = x.magnitude_bits - 1 < INFINITY
     return where(neither_zero_nor_nan, x.number(1.0).with_sign_of(x), x)
+
+
+def copysign(a: Term, b: Term) -> Term:
+    """The magnitude of `a` with the sign of `b`."""
+    return (a.magnitude_bits | (b.bits & SIGN)).view(f32)
+
+
+def hypot(a: Term, b: Term) -> Term:
+    """`sqrt(a * a + b * b)`, with no overflow on the way. An infinity outweighs a NaN."""
+    low, high = (a.magnitude_bits.op(op, b.magnitude_bits).view(f32) for op in ("min", "max"))
+    ratio = where(high.bits < SMALLEST_NORMAL, 0, divide(low, high))
+    return where(is_infinite(a) | is_infinite(b), math.inf, high * (ratio * ratio + 1).op("sqrt"))
 
 
 def extremum(op: str, a: Term, b: Term) -> Term:
@@ -54,7 +81,7 @@ def _plain_and_witness(x: Term) -> tuple[Term, Term]:
 
 
 def divide(a: Term, b: Term) -> Term:
-    """GPUs multiply by the reciprocal, which flushes to zero for a divisor above 2^126."""
+    """`a / b`. GPUs multiply by the reciprocal, so both sides are scaled down where the divisor is huge."""
     if b.node.op == "convert" or (b.constant is not None and not abs(b.constant) > _LARGEST_DIVISOR):
         return a / b
     if b.constant is not None and math.isinf(b.constant):
@@ -64,26 +91,29 @@ def divide(a: Term, b: Term) -> Term:
 
 
 def mod(a: Term, b: Term) -> Term:
+    """Python's `a % b`, which has the sign of `b`."""
     if b.constant == 1:
         return where(is_finite(a), a - a.op("floor"), math.nan)
-    remainder = _truncated_remainder(a, b)
+    remainder = fmod(a, b)
     return where(_signs_differ(remainder, b), remainder + b, remainder)
 
 
 def floordiv(a: Term, b: Term) -> Term:
+    """Python's `a // b`, from the exact remainder."""
     if b.constant == 1:
         return where(is_finite(a), a.op("floor"), math.nan)
-    remainder = _truncated_remainder(a, b)
+    remainder = fmod(a, b)
     quotient = divide(a - remainder, b).op("round")
     return where(b.magnitude_bits.eq(0), a / b, where(_signs_differ(remainder, b), quotient - 1, quotient))
 
 
 def _signs_differ(remainder: Term, b: Term) -> Term:
-    return remainder.magnitude_bits.ne(0) & (remainder.bits ^ b.bits >= SIGN)
+    """Whether a remainder that is not zero has the other sign than the divisor."""
+    return remainder.magnitude_bits.ne(0) & ((remainder.bits ^ b.bits) >= SIGN)
 
 
-def _truncated_remainder(a: Term, b: Term) -> Term:
-    """C's fmod, which is exact: long division of the significands, eight bits a round."""
+def fmod(a: Term, b: Term) -> Term:
+    """C's `fmod`, which has the sign of `a` and is exact, by long division of the significands."""
     emitter, key = a.emitter, ("fmod", a.node, b.node)
     result: Term | None = emitter.recall(key)
     if result is not None:
@@ -91,10 +121,10 @@ def _truncated_remainder(a: Term, b: Term) -> Term:
     (dividend, high), (divisor, low) = _significand_and_exponent(a), _significand_and_exponent(b)
     divisor, distance = divisor.op("max", 1), high - low
     rest = Variable(dividend % divisor, "remainder")
-    with emitter.count(emitter.const(0, i32), distance.node, 8, "bit") as done:
-        rest.set((rest.get() << (distance - Term(emitter, done)).op("min", 8).to(u32)) % divisor)
+    with emitter.count(emitter.const(0, i32), distance.node, _BITS_A_ROUND, "bit") as done:
+        rest.set((rest.get() << (distance - Term(emitter, done)).op("min", _BITS_A_ROUND).to(u32)) % divisor)
     whole = rest.get()
-    scaled = whole.to(f32).view(i32) + (low - 150 << 23)
+    scaled = whole.to(f32).view(i32) + ((low - INTEGER_BIAS) << FRACTION_BITS)
     size = where(whole.eq(0), 0, where(scaled < SMALLEST_NORMAL, 0, scaled)).view(f32)
     undefined = ~is_finite(a) | (b.magnitude_bits - 1 >= INFINITY)
     result = where(undefined, math.nan, where(a.magnitude_bits < b.magnitude_bits, a, size.with_sign_of(a)))
@@ -103,6 +133,6 @@ def _truncated_remainder(a: Term, b: Term) -> Term:
 
 
 def _significand_and_exponent(x: Term) -> tuple[Term, Term]:
-    """Integers such that `abs(x) == significand * 2 ** (exponent - 150)`."""
-    exponent = (x.magnitude_bits >> 23).op("max", 1)
-    return x.magnitude_bits - (exponent - 1 << 23), exponent.to(i32)
+    """Integers such that `abs(x) == significand * 2 ** (exponent - INTEGER_BIAS)`."""
+    exponent = (x.magnitude_bits >> FRACTION_BITS).op("max", 1)
+    return x.magnitude_bits - ((exponent - 1) << FRACTION_BITS), exponent.to(i32)

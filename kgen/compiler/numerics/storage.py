@@ -6,22 +6,34 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kgen.compiler.numerics.terms import INFINITY, Term, where
+from kgen.compiler.numerics.terms import EXPONENT_BIAS, FRACTION_BITS, INFINITY, Term, where
 from kgen.ir.pointwise import storage_type, to_storage
 from kgen.ir.types import DType, Vector, bf16, boolean, carrier, f16, f32, i32, integer_range, u32
 
-_HALF_INFINITY, _HALF_NAN = 0x7C00, 0x7E00
-_REBIAS = 127 - 15 << 23
-_SMALLEST_NORMAL_HALF = 127 - 14 << 23
+_HALF_SIGN, _HALF_INFINITY, _HALF_NAN, _BFLOAT_NAN = 0x8000, 0x7C00, 0x7E00, 0x7FC0
+"""Bit patterns of f16 and bf16."""
+_HALF_BIAS = 15
+_DROPPED_BITS = 13
+"""An f16 has this many fewer bits of fraction than an f32."""
+_REBIAS = (EXPONENT_BIAS - _HALF_BIAS) << FRACTION_BITS
+"""Taken from the bits of an f32, it leaves the exponent of an f16."""
+_SMALLEST_NORMAL_HALF = (EXPONENT_BIAS - _HALF_BIAS + 1) << FRACTION_BITS
+"""As the bits of an f32."""
+_HALF_DENORMAL_STEPS = 2.0**24
+"""The least f16 is one over this."""
 
 
-class Storage:
-    """Converts between types, and between words and the carriers of their elements."""
+class Conversions:
+    """Converts between types, and between words and the carriers of their elements.
+
+    `half_rounding` says that the hardware packs f16 to nearest even. Unless `guarded`, NaN gives any result.
+    """
 
     def __init__(self, half_rounding: bool, guarded: bool) -> None:
         self._half_rounding, self._guarded = half_rounding, guarded
 
     def cast(self, x: Term, source: DType, dtype: DType) -> Term:
+        """The value of `x`, which has the type `source`, as `dtype`."""
         if source == dtype:
             return x
         if dtype == boolean:
@@ -39,6 +51,7 @@ class Storage:
         return unpack(x.to(u32), 0, dtype)
 
     def bitcast(self, x: Term, source: DType, dtype: DType) -> Term:
+        """The bits of `x`, which has the type `source`, as `dtype`."""
         if source == dtype:
             return x
         if dtype.itemsize == 4:
@@ -48,13 +61,17 @@ class Storage:
         return unpack(self._element_bits(x, f16, False) if is_half else self.pack([x], source, rounds=False), 0, dtype)
 
     def _round(self, x: Term, dtype: DType) -> Term:
-        """Drivers drop a conversion to f16 and back, so the hardware's only serves where the result is packed."""
+        """An f32 rounded to a narrow float.
+
+        Drivers drop a conversion to f16 and back, so the hardware's only serves where the result is packed.
+        """
         word = self._half_bits(x) if dtype == f16 and x.constant is None else self.pack([x], dtype, rounds=True)
         rounded = unpack(word, 0, dtype)
         x.emitter.remember(("unrounded", dtype, rounded.node), x)
         return rounded
 
     def _saturate(self, x: Term, dtype: DType) -> Term:
+        """A float truncated to an integer, and held within its range. NaN gives 0."""
         low, high = integer_range(dtype)
         if self._guarded:
             x = where(x.is_nan(), 0, x)
@@ -76,14 +93,15 @@ class Storage:
         if dtype == f16 and self._half_rounding and not is_copy:
             low, high, *_ = (emitter.recall(("unrounded", f16, v.node)) or v for v in (*values, first.number(0)))
             return Term(emitter, emitter.pure("pack_half", u32, low.node, high.node))
-        parts = [self._element_bits(v, dtype, rounds) << 8 * dtype.itemsize * n for n, v in enumerate(values)]
+        parts = [self._element_bits(v, dtype, rounds) << (8 * dtype.itemsize * n) for n, v in enumerate(values)]
         return functools.reduce(operator.or_, parts)
 
     def _element_bits(self, x: Term, dtype: DType, rounds: bool) -> Term:
+        """The bits of one element, at the bottom of a u32."""
         if dtype == boolean:
             return where(x, 1, 0, u32)
         if dtype.kind != "f":
-            return x.bits if dtype.kind == "u" else x.bits & (1 << 8 * dtype.itemsize) - 1
+            return x.bits if dtype.kind == "u" else x.bits & ((1 << (8 * dtype.itemsize)) - 1)
         if origin := x.emitter.recall(("origin", dtype, x.node)):
             word, position = Term(x.emitter, origin[0]), origin[1]
             return word >> 16 if position else word & 0xFFFF
@@ -91,18 +109,24 @@ class Storage:
             return self._half_bits(x)
         if not rounds:
             return x.bits >> 16
-        rounded = x.bits + (x.bits >> 16 & 1) + 0x7FFF >> 16
-        return where(x.is_nan(), 0x7FC0, rounded) if self._guarded else rounded
+        rounded = (x.bits + ((x.bits >> 16) & 1) + _just_below_half(16)) >> 16
+        return where(x.is_nan(), _BFLOAT_NAN, rounded) if self._guarded else rounded
 
     def _half_bits(self, x: Term) -> Term:
-        """Rounds to nearest even, which the hardware's packing does not promise."""
+        """The bits of the f16 nearest to `x`, ties to even, which the hardware's packing does not promise."""
         size = x.magnitude_bits
-        normal = (size + (size >> 13 & 1) + (0xFFF - _REBIAS) >> 13).op("min", _HALF_INFINITY)
-        denormal = (size.op("min", _SMALLEST_NORMAL_HALF).view(f32) * 2.0**24).op("round").to(u32)
+        nudged = size + ((size >> _DROPPED_BITS) & 1) + (_just_below_half(_DROPPED_BITS) - _REBIAS)
+        normal = (nudged >> _DROPPED_BITS).op("min", _HALF_INFINITY)
+        denormal = (size.op("min", _SMALLEST_NORMAL_HALF).view(f32) * _HALF_DENORMAL_STEPS).op("round").to(u32)
         bits = where(size < _SMALLEST_NORMAL_HALF, denormal, normal)
         if self._guarded:
             bits = where(size > INFINITY, _HALF_NAN, bits)
-        return bits | x.bits >> 16 & 0x8000
+        return bits | ((x.bits >> 16) & _HALF_SIGN)
+
+
+def _just_below_half(bits: int) -> int:
+    """What to add, with the lowest bit that stays, so that dropping `bits` bits rounds to nearest even."""
+    return (1 << (bits - 1)) - 1
 
 
 def unpack(word: Term, position: int | Term, dtype: DType) -> Term:
@@ -110,19 +134,19 @@ def unpack(word: Term, position: int | Term, dtype: DType) -> Term:
     emitter, width = word.emitter, 8 * dtype.itemsize
     if isinstance(position, Term):
         if position.constant is None:
-            return unpack(word >> position.to(u32) * width, 0, dtype)
+            return unpack(word >> (position.to(u32) * width), 0, dtype)
         position = int(position.constant)
     start, mask = position * width, (1 << width) - 1
     if dtype == boolean:
-        return (word & mask << start).ne(0)
+        return (word & (mask << start)).ne(0)
     if dtype == f16:
         element = Term(emitter, emitter.extract(emitter.pure("unpack_half", Vector(f32, 2), word.node), position))
     elif dtype == bf16:
         element = (word & 0xFFFF0000 if position else word << 16).view(f32)
     elif dtype.kind == "i":
-        element = (word << 32 - width - start).view(i32) >> 32 - width
+        element = (word << (32 - width - start)).view(i32) >> (32 - width)
     else:
-        element = (word >> start if start + width == 32 else word >> start & mask).view(i32)
+        element = (word >> start if start + width == 32 else (word >> start) & mask).view(i32)
     # Packing an element again then costs nothing, and keeps every bit.
     emitter.remember(("origin", dtype, element.node), (word.node, position))
     return element

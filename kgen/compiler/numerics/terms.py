@@ -13,12 +13,19 @@ from kgen.ir.types import DType, boolean, f32, u32
 
 SIGN, MAGNITUDE, INFINITY, SMALLEST_NORMAL = 0x80000000, 0x7FFFFFFF, 0x7F800000, 0x00800000
 """Bit patterns of f32."""
+FRACTION_BITS, EXPONENT_BIAS = 23, 127
+"""The layout of an f32: its exponent field, less the bias, stands above this many bits of fraction."""
+INTEGER_BIAS = EXPONENT_BIAS + FRACTION_BITS
+"""The bias of the exponent when the significand is read as a 24-bit integer."""
 
 _FORMATS = {"f": "<f", "i": "<i", "u": "<I"}
 
 
 class Term:
-    """A node and its emitter. Operators are the hardware's, so `/` and `%` on integers need non-negative operands."""
+    """A scalar of the thread IR, with its emitter.
+
+    Its operators are the hardware's, so `/` and `%` on integers need operands that are not negative.
+    """
 
     __slots__ = ("emitter", "node")
 
@@ -31,33 +38,40 @@ class Term:
 
     @property
     def width(self) -> int:
+        """The bits of its type."""
         return 8 * self.dtype.itemsize
 
     @property
     def constant(self) -> Any:
-        """The value, or None if it is not known yet."""
+        """Its value if it is a constant, and otherwise None."""
         return self.node.attrs["value"] if self.node.op == "const" else None
 
     @property
     def bits(self) -> Term:
+        """Its bits, as a u32."""
         return self.view(u32)
 
     @property
     def magnitude_bits(self) -> Term:
+        """The bits of a float, without the sign. They order as the magnitudes do, with NaN last."""
         return self.bits & MAGNITUDE
 
     def number(self, value: float, dtype: DType | None = None) -> Term:
+        """A constant, of this term's type unless another is given."""
         return Term(self.emitter, self.emitter.const(value, dtype or self.dtype))
 
     def op(self, op: str, *others: Value) -> Term:
+        """An op of the thread IR, with this term as its first operand."""
         return Term(self.emitter, self.emitter.op(op, self.node, *map(_operand, others)))
 
     def to(self, dtype: DType) -> Term:
+        """Its value in another type."""
         if self.constant is not None and self.dtype != f32 and dtype != f32:
             return self.number(self.constant, dtype)
         return Term(self.emitter, self.emitter.convert(self.node, dtype))
 
     def view(self, dtype: DType) -> Term:
+        """Its bits as another type."""
         if self.constant is None:
             return Term(self.emitter, self.emitter.bitcast(self.node, dtype))
         data = struct.pack(_FORMATS[self.dtype.kind], self.constant)
@@ -67,11 +81,11 @@ class Term:
         return self.op("max", low).op("min", high)
 
     def with_sign_of(self, other: Term) -> Term:
-        """For a float whose own sign bit is clear."""
+        """This float with the sign of `other`. Its own sign bit must be clear."""
         return (self.bits | other.bits & SIGN).view(f32)
 
     def is_nan(self) -> Term:
-        """By its bits, since drivers fold `x != x` away."""
+        """Whether it is NaN, going by its bits, since drivers fold `x != x` away."""
         if self.constant is not None:
             return self.number(self.constant != self.constant, boolean)
         return self.magnitude_bits > INFINITY
@@ -164,11 +178,12 @@ def _operand(value: Value) -> Operand:
 
 
 def where(condition: Term, yes: Value, no: Value, dtype: DType | None = None) -> Term:
+    """`yes` where the condition holds, else `no`. `dtype` is needed if both are numbers."""
     return Term(condition.emitter, condition.emitter.select(condition.node, _operand(yes), _operand(no), dtype))
 
 
 def polynomial(x: Term, coefficients: Sequence[float]) -> Term:
-    """The coefficients go from the constant one up."""
+    """A polynomial in `x`, by Horner's rule. The coefficients go from the constant one up."""
     total = x.number(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = total.op("fma", x, coefficient)

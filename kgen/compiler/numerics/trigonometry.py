@@ -7,7 +7,17 @@ import math
 
 from kgen.compiler.numerics.floats import is_finite
 from kgen.compiler.numerics.integers import high_product
-from kgen.compiler.numerics.terms import INFINITY, SIGN, SMALLEST_NORMAL, Term, Variable, polynomial, where
+from kgen.compiler.numerics.terms import (
+    FRACTION_BITS,
+    INFINITY,
+    INTEGER_BIAS,
+    SIGN,
+    SMALLEST_NORMAL,
+    Term,
+    Variable,
+    polynomial,
+    where,
+)
 from kgen.ir.types import f32, i32, u32
 
 # sin(x) / x and cos(x) in x^2, for |x| <= 0.79.
@@ -15,8 +25,13 @@ _SIN = (1.0, -0.16666654, 0.008332106, -0.00019507846)
 _COS = (1.0, -0.5, 0.041666646, -0.0013887304, 2.4431201e-05)
 # atan(x) / x in x^2, for |x| <= 1.
 _ATAN = (1.0, -0.33333153, 0.19993769, -0.14211024, 0.10665893, -0.075519934, 0.043209426, -0.01636652, 0.0029203598)
+# asin(x) / x in x^2, for |x| <= 1/2.
+_ASIN = (1.0, 0.16666791, 0.07494435, 0.045550186, 0.023858173, 0.042635635)
 
 _MODERATE = 8192.0
+"""The largest angle that four f32 parts of pi / 2 reduce accurately."""
+_HUGE = 2.0**125
+"""Near this, the reciprocal of a divisor becomes denormal."""
 # They add up to pi / 2. All but the last have 11 bits, so that their products with a moderate count are exact.
 _QUARTER_TURN = (1.5703125, 0.0004837512969970703, 7.549533620476723e-08, 2.5633440682570896e-12)
 # The words of 1 / (2 pi), from its integer part on.
@@ -33,7 +48,7 @@ def circular(op: str, x: Term, any_range: bool) -> Term:
     even = (quarters & 1).eq(0)
     if op == "tan":
         return where(even, sine, -cosine) / where(even, cosine, sine)
-    return (where(even, sine, cosine).bits ^ (quarters.bits << 30) & SIGN).view(f32)
+    return (where(even, sine, cosine).bits ^ ((quarters.bits << 30) & SIGN)).view(f32)
 
 
 def _reduce(x: Term, any_range: bool) -> tuple[Term, Term]:
@@ -56,7 +71,10 @@ def _reduce(x: Term, any_range: bool) -> tuple[Term, Term]:
 
 
 def _reduce_moderate(x: Term) -> tuple[Term, Term]:
-    """Cody and Waite's method. The `min` changes no value, but stops a driver from summing the parts first."""
+    """Reduces an angle by Cody and Waite's method.
+
+    The `min` changes no value, but stops a driver from summing the parts first.
+    """
     quarters = (x * (2 / math.pi)).op("round")
     angle = quarters.op("fma", -_QUARTER_TURN[0], x)
     for part in _QUARTER_TURN[1:]:
@@ -65,33 +83,66 @@ def _reduce_moderate(x: Term) -> tuple[Term, Term]:
 
 
 def _reduce_large(x: Term) -> tuple[Term, Term]:
-    """Payne and Hanek's method: the significand times those 96 bits of 1 / (2 pi) that give the fraction of a turn."""
-    significand = x.bits & SMALLEST_NORMAL - 1 | SMALLEST_NORMAL
-    first_bit = (x.magnitude_bits >> 23) - (150 - 32)
+    """Reduces any finite angle by Payne and Hanek's method.
+
+    It multiplies the significand by those 96 bits of 1 / (2 pi) that give the fraction of a turn.
+    """
+    significand = (x.bits & (SMALLEST_NORMAL - 1)) | SMALLEST_NORMAL
+    first_bit = (x.magnitude_bits >> FRACTION_BITS) - (INTEGER_BIAS - 32)
     word, shift = first_bit >> 5, first_bit & 31
     words = [x.number(value, u32) for value in _TURNS_PER_RADIAN[:4]]
     for start in range(1, 5):
         words = [where(word.eq(start), _TURNS_PER_RADIAN[start + n], other) for n, other in enumerate(words)]
-    first, second, third = (words[n] << shift | words[n + 1] >> 1 >> 31 - shift for n in range(3))
+    first, second, third = ((words[n] << shift) | (words[n + 1] >> 1 >> (31 - shift)) for n in range(3))
     carried = high_product(significand, third)
     low = significand * second + carried
     high = significand * first + high_product(significand, second) + where(low < carried, 1, 0, u32)
-    quarters = (high + (1 << 29) >> 30).view(i32)
+    # The top two bits of the fraction of a turn, rounded, count its quarters.
+    quarters = ((high + (1 << 29)) >> 30).view(i32)
     # The sign comes off first, since two floats of opposite signs would cancel.
-    upper = (high << 2 | low >> 30).view(i32)
+    upper = ((high << 2) | (low >> 30)).view(i32)
     negative = (upper >> 31).bits
-    fraction = (upper.bits ^ negative).to(f32) + (low << 2 ^ negative).to(f32) * 2.0**-32
-    angle = ((fraction * (math.pi / 2 * 2.0**-32)).bits | (negative ^ x.bits) & SIGN).view(f32)
+    fraction = (upper.bits ^ negative).to(f32) + ((low << 2) ^ negative).to(f32) * 2.0**-32
+    angle = ((fraction * (math.pi / 2 * 2.0**-32)).bits | ((negative ^ x.bits) & SIGN)).view(f32)
     return angle, where(x < 0, -quarters, quarters)
 
 
 def atan2(y: Term, x: Term) -> Term:
+    """The angle of the point `(x, y)`, from the inverse tangent of the lesser magnitude over the greater."""
     low, high = x.magnitude_bits.op("min", y.magnitude_bits), x.magnitude_bits.op("max", y.magnitude_bits)
     # Division goes through a reciprocal, which would underflow. Lowering both exponents keeps the ratio.
-    lowered = where(high > x.number(2.0**125).bits, 4 << 23, 0, u32)
+    lowered = where(high > x.number(_HUGE).bits, 4 << FRACTION_BITS, 0, u32)
     ratio = (low.op("max", lowered) - lowered).view(f32) / (high - lowered).view(f32)
     ratio = where(high < SMALLEST_NORMAL, 0, where(low.eq(high), 1, where(high.eq(INFINITY), 0, ratio)))
     angle = ratio * polynomial(ratio * ratio, _ATAN)
     angle = where(x.magnitude_bits < y.magnitude_bits, math.pi / 2 - angle, angle)
     angle = where(x.bits >= SIGN, math.pi - angle, angle)
     return where(high > INFINITY, math.nan, angle.with_sign_of(y))
+
+
+def atan(x: Term) -> Term:
+    """The inverse tangent."""
+    size = abs(x)
+    ratio = where(size > 1, 1 / size, size)
+    angle = ratio * polynomial(ratio * ratio, _ATAN)
+    return abs(where(size > 1, math.pi / 2 - angle, angle)).with_sign_of(x)
+
+
+def asin(x: Term) -> Term:
+    """The inverse sine."""
+    is_steep, angle = _small_arcsine(abs(x))
+    return abs(where(is_steep, math.pi / 2 - angle * 2, angle)).with_sign_of(x)
+
+
+def acos(x: Term) -> Term:
+    """The inverse cosine."""
+    is_steep, angle = _small_arcsine(abs(x))
+    return where(is_steep, where(x < 0, math.pi - angle * 2, angle * 2), math.pi / 2 - where(x < 0, -angle, angle))
+
+
+def _small_arcsine(x: Term) -> tuple[Term, Term]:
+    """Whether `x` is above 1/2, and an angle: there `asin(sqrt((1 - x) / 2)) == acos(x) / 2`, else `asin(x)`."""
+    is_steep = x > 0.5
+    square = where(is_steep, (1 - x) * 0.5, x * x)
+    sine = where(is_steep, square.op("sqrt"), x)
+    return is_steep, where(x > 1, math.nan, sine * polynomial(square, _ASIN))

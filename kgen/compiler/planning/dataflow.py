@@ -62,7 +62,7 @@ def steering(nodes: Iterable[Node]) -> set[Node]:
 
 
 def _branches(node: Node) -> bool:
-    if node.op in ("mod", "floordiv", "pow"):
+    if node.op in ("mod", "fmod", "floordiv", "pow"):
         return (node.dtype.kind == "f") != (node.op == "pow")
     return node.op in ("sin", "cos", "tan")
 
