@@ -5,13 +5,10 @@ In that JSON a number, a string, a bool or null is itself. Anything else is an o
 tensor, `{"array": name}` for a `kg.Array` and `{"numpy": name}` for a NumPy array.
 """
 
-import contextlib
-import errno
 import json
 import math
 import os
-import stat
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,16 +17,21 @@ from kgen.arrays import conversion
 from kgen.arrays.array import Array, asarray
 from kgen.arrays.conversion import Host
 from kgen.errors import ArgumentError, Error
+from kgen.files import PathLike, replacing
 from kgen.runtime.device import Device
-
-Path = str | os.PathLike[str]
 
 _VERSION = 1
 _VERSION_KEY, _TREE_KEY = "kgen.version", "kgen.tree"
-_DEEPEST = 64
+_MAX_DEPTH = 64
+"""No real state nests this deep, so one that does most likely holds itself."""
+_LENGTH_BYTES = 8
+"""A safetensors file starts with the length of its JSON header, in this many bytes."""
+_PICKLE_STARTS = (b"PK\x03\x04", b"\x80")
+"""How a ZIP archive starts, which is what `torch.save` writes, and how a bare pickle does."""
 
 
 def _safetensors() -> Any:
+    """The safetensors package, or an error that names the extra which installs it."""
     try:
         import ml_dtypes  # noqa: F401  (It gives NumPy bf16.)
         import safetensors.numpy
@@ -39,7 +41,7 @@ def _safetensors() -> Any:
     return safetensors
 
 
-def save(path: Path, state: Any) -> None:
+def save(path: PathLike, state: Any) -> None:
     """Writes arrays, numbers, strings and None, nested in dicts, lists and tuples. The old file stays until the end.
 
     A tensor's name is the keys that lead to it, joined by dots. So PyTorch reads a model's `state_dict` as its own.
@@ -50,19 +52,19 @@ def save(path: Path, state: Any) -> None:
         )
     library = _safetensors()
     tensors: dict[str, Host] = {}
-    metadata = {_VERSION_KEY: str(_VERSION), _TREE_KEY: json.dumps(_described(state, (), tensors))}
-    with _replacing(os.path.realpath(path)) as partial:
+    metadata = {_VERSION_KEY: str(_VERSION), _TREE_KEY: json.dumps(_encode(state, (), tensors))}
+    with replacing(path) as draft:
         try:
-            library.numpy.save_file(tensors, partial, metadata)
+            library.numpy.save_file(tensors, draft, metadata)
         except library.SafetensorError as error:
             raise Error(f"{os.fspath(path)} cannot be written: {error}") from None
 
 
-def _described(value: Any, keys: tuple[Any, ...], tensors: dict[str, Host]) -> Any:
-    """The JSON for a value. Its arrays go into `tensors`."""
+def _encode(value: Any, keys: tuple[Any, ...], tensors: dict[str, Host]) -> Any:
+    """The JSON that describes a value, which `keys` lead to. Its arrays are added to `tensors`."""
     name = ".".join(map(str, keys)) or "state"
-    if len(keys) > _DEEPEST:
-        raise Error(f"the state is nested more than {_DEEPEST} deep, or holds itself")
+    if len(keys) > _MAX_DEPTH:
+        raise Error(f"the state is nested more than {_MAX_DEPTH} deep, or holds itself")
     if isinstance(value, np.number | np.bool_):
         value = value.item()
     if isinstance(value, Array | np.ndarray):
@@ -77,9 +79,9 @@ def _described(value: Any, keys: tuple[Any, ...], tensors: dict[str, Host]) -> A
         for key in value:
             if not isinstance(key, str | int):
                 raise Error(f"{name} has the key {key!r}, and a checkpoint's keys are strings and integers")
-        return {"dict": [[key, _described(item, (*keys, key), tensors)] for key, item in value.items()]}
+        return {"dict": [[key, _encode(item, (*keys, key), tensors)] for key, item in value.items()]}
     if isinstance(value, list | tuple):
-        items = [_described(item, (*keys, place), tensors) for place, item in enumerate(value)]
+        items = [_encode(item, (*keys, place), tensors) for place, item in enumerate(value)]
         return {"list" if isinstance(value, list) else "tuple": items}
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": repr(value)}
@@ -89,49 +91,28 @@ def _described(value: Any, keys: tuple[Any, ...], tensors: dict[str, Host]) -> A
     raise Error(f"{name} is a {type(value).__name__}, which a checkpoint cannot hold", remedy=remedy)
 
 
-@contextlib.contextmanager
-def _replacing(path: str) -> Iterator[str]:
-    """Gives a new file beside `path`, which takes its place once it is whole and on the disk."""
-    folder, partial = os.path.dirname(path), f"{path}.{os.urandom(4).hex()}.partial"
-    if not os.path.isdir(folder):
-        raise FileNotFoundError(errno.ENOENT, "No such folder", folder)
-    try:
-        open(partial, "xb").close()
-        mode = stat.S_IMODE(os.stat(path if os.path.exists(path) else partial).st_mode)
-        yield partial
-        with open(partial, "rb+") as file:
-            os.fsync(file.fileno())
-        os.chmod(partial, mode)
-        os.replace(partial, path)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.remove(partial)
-    # Some systems cannot open or flush a folder.
-    with contextlib.suppress(OSError):
-        handle = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(handle)
-        finally:
-            os.close(handle)
+def load(path: PathLike, device: Device | str | None = None) -> Any:
+    """Reads what `save` was given, with its `kg.Array`s on `device`.
 
-
-def load(path: Path, device: Device | str | None = None) -> Any:
-    """What `save` was given, with its `kg.Array`s on `device`. Any other safetensors file gives a dict of them."""
+    Any other safetensors file gives a dict of arrays by name.
+    """
     library, shown = _safetensors(), os.fspath(path)
     with open(path, "rb") as raw:
-        start = raw.read(9)
+        start = raw.read(_LENGTH_BYTES + 1)
     try:
         with library.safe_open(shown, "numpy") as file:
-            return _contents(file, shown, device)
+            return _read_state(file, shown, device)
     except library.SafetensorError as error:
-        if start[8:] == b"{":
+        if start[_LENGTH_BYTES:] == b"{":
             raise Error(f"{shown} is cut short or damaged: {error}") from None
-        is_pickle = start.startswith((b"PK\x03\x04", b"\x80"))
+        is_pickle = start.startswith(_PICKLE_STARTS)
         remedy = "kgen opens no pickle. From PyTorch, write it with safetensors.torch.save_file." if is_pickle else None
         raise Error(f"{shown} is {'not a safetensors file' if start else 'empty'}", remedy=remedy) from None
 
 
-def _contents(file: Any, path: str, device: Device | str | None) -> Any:
+def _read_state(file: Any, path: str, device: Device | str | None) -> Any:
+    """The state in an open safetensors file. `path` is for messages."""
+
     def tensor(name: str) -> Host:
         try:
             return np.asarray(file.get_tensor(name))
@@ -150,20 +131,21 @@ def _contents(file: Any, path: str, device: Device | str | None) -> Any:
         message = f"{path} is a checkpoint of version {metadata[_VERSION_KEY]}, and this kgen reads version {_VERSION}"
         raise Error(message, remedy="Update kgen.")
     try:
-        return _rebuilt(json.loads(metadata[_TREE_KEY]), {"array": array, "numpy": tensor, "float": float})
+        return _decode(json.loads(metadata[_TREE_KEY]), {"array": array, "numpy": tensor, "float": float})
     except Error:
         raise
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
         raise Error(f"{path} is damaged: its metadata does not describe a checkpoint") from None
 
 
-def _rebuilt(tree: Any, leaves: Mapping[str, Callable[[str], Any]]) -> Any:
+def _decode(tree: Any, leaves: Mapping[str, Callable[[str], Any]]) -> Any:
+    """The value that JSON from `_encode` describes. `leaves` makes each kind of value that holds no others."""
     if not isinstance(tree, dict):
         return tree
     ((kind, content),) = tree.items()
     if kind == "dict":
-        return {key: _rebuilt(item, leaves) for key, item in content}
+        return {key: _decode(item, leaves) for key, item in content}
     if kind in ("list", "tuple"):
-        items = [_rebuilt(item, leaves) for item in content]
+        items = [_decode(item, leaves) for item in content]
         return items if kind == "list" else tuple(items)
     return leaves[kind](content)

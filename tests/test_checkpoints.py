@@ -93,7 +93,9 @@ def test_a_save_that_ends_halfway_leaves_the_old_file(path, handler):
     done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1], check=False)
     assert kg.load(path) == {"x": 1}
     if handler == "SIG_DFL":
-        assert done.returncode == -signal.SIGXFSZ
+        assert done.returncode == -signal.SIGXFSZ and len(os.listdir(path.parent)) > 1
+        kg.save(path.with_name("next"), 2)
+        assert sorted(os.listdir(path.parent)) == sorted([path.name, "next"])
     else:
         assert "cannot be written" in done.stderr
         assert os.listdir(path.parent) == [path.name]

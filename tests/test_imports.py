@@ -8,7 +8,7 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "kgen"
 LAYERS = [
-    "errors interrupts pickles",
+    "errors files interrupts pickles",
     "source",
     "ir",
     "language",

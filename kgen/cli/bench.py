@@ -3,7 +3,6 @@
 import argparse
 import functools
 import logging
-from pathlib import Path
 
 from kgen.arrays.kernels import Kernel, last_plan
 from kgen.cli import roofline, workloads
@@ -11,6 +10,7 @@ from kgen.cli.costs import costs_of
 from kgen.cli.roofline import Point, scaled
 from kgen.cli.sources import UsageError
 from kgen.cli.workloads import Workload
+from kgen.files import write_file
 from kgen.ir.nodes import walk
 from kgen.ir.types import DType, Fragment
 from kgen.runtime.backends.profiling import duration
@@ -39,7 +39,7 @@ def run(options: argparse.Namespace) -> int:
     if options.roofline is not None:
         picture = roofline.draw(bench.device.name, bench.bandwidth, bench.peaks, bench.points)
         try:
-            Path(options.roofline).write_text(picture, encoding="utf-8")
+            write_file(options.roofline, picture)
         except OSError as error:
             raise UsageError(f"cannot write {options.roofline}: {error.strerror}") from None
         print(f"wrote {options.roofline}")

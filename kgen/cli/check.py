@@ -13,6 +13,7 @@ from typing import Any
 import kgen
 from kgen.cli.sources import UsageError, UserCodeError, find_kernels, load, read_constants, report
 from kgen.errors import Error
+from kgen.files import write_file
 from kgen.ir.signature import parse_signature
 from kgen.ir.target import PROFILES
 from kgen.runtime.discovery import current_device
@@ -95,10 +96,14 @@ def _check(name: str, kernel: kgen.Kernel, options: argparse.Namespace, **settin
 
 
 def _save(name: str, script: str, directory: str) -> str:
+    from kgen.testing.scripts import is_script
+
     path = Path(directory) / f"{name}_counterexample.py"
     try:
+        if path.exists() and not is_script(path.read_bytes()):
+            raise UsageError(f"{path} was not written by kgen, and would be replaced; here is the program:\n\n{script}")
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(script, encoding="utf-8")
+        write_file(path, script)
     except OSError as error:
         raise UsageError(f"cannot write to {directory}: {error.strerror}") from None
     return f"wrote {path}"

@@ -110,12 +110,12 @@ def _describe(compiled: program.Program, what: str) -> str:
 def _save(programs: list[program.Program], directory: str, host: str | None) -> None:
     try:
         # Whatever refuses one program must do so before the files of any other are replaced.
-        for compiled in programs:
-            compiled._files(directory, host)
-        paths = [path for compiled in programs for path in compiled.save(directory, host)]
+        writers = [compiled._writer(directory, host) for compiled in programs]
+        for writer in writers:
+            writer.write()
     except OSError as error:
         raise UsageError(f"cannot write to {directory}: {error.strerror}") from None
-    for path in paths:
+    for path in (path for writer in writers for path in writer.paths):
         print(f"wrote {path}", file=sys.stderr)
 
 

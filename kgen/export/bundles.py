@@ -14,6 +14,7 @@ from kgen.codegen.manifest import FORMAT, VERSION, Json
 from kgen.errors import CompileArgumentError
 from kgen.export import EXTENSIONS
 from kgen.export.machines import variants_of
+from kgen.export.saving import digest_of
 from kgen.export.subjects import Subject
 from kgen.ir.plan import Plan
 from kgen.ir.target import Target
@@ -78,6 +79,7 @@ def build(
         "doc": subject.doc,
         "signature": str(subject.signature),
         "arguments": subject.arguments(),
+        "sha256": {file: digest_of(code) for code, file in files.items()},
         **kept[0][1],
         "variants": [{"multiples": multiples} | described for multiples, described in kept[:0:-1]],
     }

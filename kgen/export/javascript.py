@@ -56,7 +56,7 @@ def javascript_files(manifest: Mapping[str, Json], shaders: Mapping[str, str | b
         raise CompileArgumentError(f"the js host needs the wgsl target, not {manifest['target']}")
     if "i64" in manifest["features"] or any(t["dtype"] == "i64" for t in manifest["arguments"] + manifest["tensors"]):
         raise CompileError(f"{name} uses i64, which browsers lack", remedy="Use i32.")
-    needed = {key: value for key, value in manifest.items() if key not in ("constants", "doc")}
+    needed = {key: value for key, value in manifest.items() if key not in ("constants", "doc", "sha256")}
     used = {feature for plan in (manifest, *manifest["variants"]) for feature in plan["features"]}
     data = (
         f"export const features = {json.dumps(sorted(used))};\n"

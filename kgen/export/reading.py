@@ -11,6 +11,7 @@ from pathlib import Path
 
 from kgen.codegen.manifest import FORMAT, VERSION, Json
 from kgen.errors import Error
+from kgen.export.saving import digest_of
 from kgen.export.schema import first_problem
 from kgen.ir.index import Atom, Expr, product, total, variable
 from kgen.ir.nodes import Block, Node
@@ -233,9 +234,11 @@ class _Reader:
         code = _contents(path)
         if self._manifest["target"] == "wgsl":
             try:
-                return _BROWSER_DIRECTIVES.sub("", code.decode("utf-8-sig")).encode()
+                text = code.decode("utf-8-sig")
             except UnicodeDecodeError:
                 raise _Damaged(f"{path.name} is not UTF-8") from None
+            self._check_digest(path, text)
+            return _BROWSER_DIRECTIVES.sub("", text).encode()
         # A Vulkan driver checks nothing, so at least a file that was cut short or saved as text must not reach it.
         words = struct.unpack_from(f"<{len(code) // 4}I", code)
         place = _SPIRV_HEADER_WORDS
@@ -243,4 +246,12 @@ class _Reader:
             place += words[place] >> 16
         is_whole = len(code) % 4 == 0 and words[place:] == (_SPIRV_FUNCTION_END,)
         _require(is_whole and words[0] == _SPIRV_MAGIC, f"{path.name} is not a whole SPIR-V module")
+        self._check_digest(path, code)
         return code
+
+    def _check_digest(self, path: Path, code: str | bytes) -> None:
+        """Refuses a shader from another bundle. Older manifests have no digests."""
+        digest = self._manifest.get("sha256", {}).get(path.name)
+        if digest is not None and digest != digest_of(code):
+            remedy = f'{_REMEDY} To run a shader that you have edited, remove it from "sha256" in the manifest.'
+            raise Error(f"{path} is not the shader that its manifest was written with", remedy=remedy)

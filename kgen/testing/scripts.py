@@ -19,6 +19,22 @@ from kgen.runtime.device import Device
 from kgen.testing.data import Sample, sample
 
 _LONGEST_LITERAL = 64
+"""An array with more elements is written as the call of `sample` that makes it, where there is one."""
+_IMPORTS = """\
+import runpy
+import sys
+
+import numpy as np
+from numpy import inf, nan
+
+import kgen as kg
+from kgen.testing import compare, sample
+"""
+
+
+def is_script(content: bytes) -> bool:
+    """Whether a file starts as the programs of `script_of` do."""
+    return content.split()[: len(_IMPORTS.split())] == _IMPORTS.encode().split()
 
 
 def script_of(kernel: Kernel, arguments: Sequence[Any], drawn: Sequence[Any], options: Mapping[str, Any]) -> str:
@@ -29,8 +45,7 @@ def script_of(kernel: Kernel, arguments: Sequence[Any], drawn: Sequence[Any], op
     settings = "".join(f", {key}={writer.spell(value)}" for key, value in options.items() if value not in (None, {}))
     return "\n".join(
         [
-            "import runpy\nimport sys\n\nimport numpy as np\nfrom numpy import inf, nan\n\nimport kgen as kg",
-            "from kgen.testing import compare, sample\n",
+            _IMPORTS,
             *dict.fromkeys(writer.preamble),
             "arguments = [",
             *(f"    {line}," for line in lines),

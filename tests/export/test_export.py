@@ -110,6 +110,9 @@ def test_damaged_shaders_are_refused(tmp_path):
         shader.write_bytes(shader.read_bytes()[:-40])
     with pytest.raises(kg.Error, match="not a whole SPIR-V"):
         kg.load_program(spirv[1])
+    with pytest.raises(kg.Error, match='remove it from "sha256"'):
+        kg.load_program(wgsl[1])
+    wgsl[1].write_text(json.dumps(json.loads(wgsl[1].read_bytes()) | {"sha256": {}}))
     with open_device("wgpu"), pytest.raises(kg.DeviceError, match=r"wgsl\.0\.wgsl"):
         kg.load_program(wgsl[1])(normal(2), normal(2))
 

@@ -201,6 +201,17 @@ def test_a_stored_version_1_bundle_still_runs(run, tmp_path):
     assert [result.tolist() for result in results] == [[23, 55, 65], 143]
 
 
+@pytest.mark.parametrize("run", [run_in_python, run_in_rust])
+def test_a_shader_of_another_bundle_is_refused_and_one_saved_on_windows_is_not(run, export):
+    path = export(add)
+    shader = path.with_suffix(".0.wgsl")
+    shader.write_bytes(b"\xef\xbb\xbf" + shader.read_bytes().replace(b"\n", b"\r\n"))
+    agree(run, path, add, normal(5), normal(5))
+    shader.write_text(kg.compile(add, "f32[5], f32[5]").dispatches[0].code)
+    with pytest.raises(Refused, match="not the shader that its manifest was written with"):
+        run(path, normal(5), normal(5))
+
+
 def test_encode_works_on_the_application_s_buffers(browser, export):
     body = """
         const {STORAGE, COPY_SRC, COPY_DST, MAP_READ} = GPUBufferUsage;

@@ -166,7 +166,11 @@ def test_the_command_shrinks_and_writes_a_program_that_runs(op, tmp_path, capsys
     assert main(["check", op, *arguments]) == 1
     message = capsys.readouterr().out.splitlines()[1]
     assert message == "row_sums: the result at [0] is 84 on the oracle, but 77 on the reference; 1 of 1 elements differ"
-    assert message in run_script(tmp_path / "row_sums_counterexample.py")
+    script = tmp_path / "row_sums_counterexample.py"
+    assert message in run_script(script)
+    assert main(["check", op, *arguments]) == 1
+    script.write_text("mine = 1")
+    assert main(["check", op, *arguments]) == 2 and script.read_text() == "mine = 1"
 
 
 def test_the_command_finds_a_result_that_depends_on_chunks(op, capsys):

@@ -2,6 +2,7 @@
 
 use crate::manifest::{Dispatch, Manifest, Number, Plan, Scope, Step, element_bytes};
 use anyhow::{Context, Result, bail, ensure};
+use sha2::{Digest, Sha256};
 use std::collections::HashMap;
 use std::path::Path;
 use wgpu::util::{BufferInitDescriptor, DeviceExt};
@@ -119,7 +120,7 @@ impl Gpu {
             call.allocate(&tensor.name, &tensor.dtype, shape, &[])?;
         }
         for dispatch in &plan.dispatches {
-            call.pipelines.push(self.build(dispatch, &manifest.target, folder)?);
+            call.pipelines.push(self.build(dispatch, manifest, folder)?);
         }
 
         call.run(&plan.steps)?;
@@ -141,13 +142,12 @@ impl Gpu {
     fn build(
         &self,
         dispatch: &Dispatch,
-        target: &str,
+        manifest: &Manifest,
         folder: &Path,
     ) -> Result<(wgpu::BindGroupLayout, wgpu::ComputePipeline)> {
         let file = dispatch.file.as_str();
-        ensure!(Path::new(file).file_name() == Some(file.as_ref()), "{file} is not beside the manifest");
-        let code = std::fs::read(folder.join(file)).with_context(|| format!("cannot read {file}"))?;
-        let source = match target {
+        let code = read_shader(manifest, folder, file)?;
+        let source = match manifest.target.as_str() {
             "wgsl" => {
                 // Browsers need these two lines, and wgpu refuses them.
                 let text = String::from_utf8(code)?.replace("enable subgroups;", "");
@@ -180,6 +180,20 @@ impl Gpu {
         });
         Ok((group, pipeline))
     }
+}
+
+/// A shader's code, which must be what the manifest was written with. Text may have been saved in Windows' way.
+fn read_shader(manifest: &Manifest, folder: &Path, file: &str) -> Result<Vec<u8>> {
+    ensure!(Path::new(file).file_name() == Some(file.as_ref()), "{file} is not beside the manifest");
+    let mut code = std::fs::read(folder.join(file)).with_context(|| format!("cannot read {file}"))?;
+    if manifest.target == "wgsl" {
+        code = String::from_utf8(code)?.trim_start_matches('\u{feff}').replace("\r\n", "\n").into_bytes();
+    }
+    if let Some(digest) = manifest.sha256.get(file) {
+        let found = format!("{:x}", Sha256::digest(&code));
+        ensure!(found == *digest, "{file} is not the shader that its manifest was written with");
+    }
+    Ok(code)
 }
 
 fn bind_names(manifest: &Manifest, inputs: &[Input]) -> Result<Scope> {

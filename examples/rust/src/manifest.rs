@@ -11,6 +11,9 @@ pub struct Manifest {
     pub target: String,
     pub signature: String,
     pub arguments: Vec<Argument>,
+    /// The digest of each shader file. Older manifests have none.
+    #[serde(default)]
+    pub sha256: HashMap<String, String>,
     pub variants: Vec<Plan>,
     #[serde(flatten)]
     pub baseline: Plan,

@@ -9,6 +9,8 @@ from kgen.ir.types import DType, Fragment, Type, Vector, bf16, f16, u32
 u64 = DType("u64", "u", 8)
 
 _MAGIC, _VERSION_1_3, _VERSION_1_6 = 0x07230203, 0x00010300, 0x00010600
+_GENERATOR = 0
+"""The header's word for the tool that wrote a module. Compilers that Khronos has registered have numbers above 0."""
 _BFLOAT16_ENCODING = 0
 _MATRIX_USES = {"a": 0, "b": 1, "c": 2}
 _LONGEST_NAME = 64
@@ -36,6 +38,11 @@ _EXTENSIONS = {
 def instruction(opcode: int, *operands: int) -> tuple[int, ...]:
     """The words of an instruction. The first has their number in its upper half, and the opcode in its lower."""
     return ((len(operands) + 1) << 16 | opcode, *operands)
+
+
+def is_own_spirv(code: bytes) -> bool:
+    """Whether the start of a file has the header that `Module.finish` writes."""
+    return code.startswith(tuple(struct.pack("<3I", _MAGIC, v, _GENERATOR) for v in (_VERSION_1_3, _VERSION_1_6)))
 
 
 def _string(text: str) -> tuple[int, ...]:
@@ -196,8 +203,8 @@ class Module:
         void = self._declare_type(Op.TypeVoid)
         signature, main = self._declare_type(Op.TypeFunction, void), self.new_id()
         version = _VERSION_1_6 if self.has_matrices else _VERSION_1_3
-        generator, id_bound, reserved = 0, self._last_id + 1, 0
-        words = [_MAGIC, version, generator, id_bound, reserved]
+        id_bound, reserved = self._last_id + 1, 0
+        words = [_MAGIC, version, _GENERATOR, id_bound, reserved]
         capabilities = sorted(self.capabilities)
         for capability in capabilities:
             words += instruction(Op.Capability, capability)

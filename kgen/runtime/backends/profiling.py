@@ -79,6 +79,8 @@ class Profile:
         """Writes a Chrome trace, which Perfetto opens. Each device is a track that starts at 0."""
         import json
 
+        from kgen.files import write_file
+
         origins: dict[str, tuple[int, float]] = {}
         records: list[dict[str, object]] = []
         for event in self.events:
@@ -88,8 +90,7 @@ class Profile:
             records.append({"name": event.kernel, "ph": "X", "pid": 1, "tid": track, **times, "args": details})
         for device, (track, _) in origins.items():
             records.append({"name": "thread_name", "ph": "M", "pid": 1, "tid": track, "args": {"name": device}})
-        with open(path, "w", encoding="utf-8") as file:
-            json.dump({"traceEvents": records, "displayTimeUnit": "ns"}, file)
+        write_file(path, json.dumps({"traceEvents": records, "displayTimeUnit": "ns"}))
 
 
 def profile() -> Profile:

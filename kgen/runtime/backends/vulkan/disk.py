@@ -2,10 +2,9 @@
 
 import hashlib
 import os
-import tempfile
-from contextlib import suppress
 from pathlib import Path
 
+from kgen.files import write_file
 from kgen.runtime.backends.vulkan.api import log
 
 _MAGIC = b"kgen vulkan cache 1\n"
@@ -44,13 +43,6 @@ class CacheFile:
         """A cache that cannot be written only costs time, so that is no error."""
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            descriptor, draft = tempfile.mkstemp(".tmp", dir=self.path.parent)
-            try:
-                with open(descriptor, "wb") as file:
-                    file.writelines((self._header(payload), payload))
-                os.replace(draft, self.path)
-            finally:
-                with suppress(FileNotFoundError):
-                    os.unlink(draft)
+            write_file(self.path, self._header(payload) + payload)
         except OSError as error:
             log.info("cannot write %s: %s", self.path, error)

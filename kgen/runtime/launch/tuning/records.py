@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import json
 import logging
@@ -11,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from kgen import files
 from kgen.ir.tensor import Function
 from kgen.runtime.device import Device
 from kgen.runtime.layout import Layout
@@ -118,25 +118,13 @@ def _entry(item: Any) -> tuple[Key, Entry] | None:
 
 def store(path: Path, key: Key, entry: Entry) -> None:
     """Adds an entry. A reader sees the old file or the new. Raises OSError, also for another program's file."""
-    import tempfile
-
     path = Path(os.path.realpath(path))
     path.parent.mkdir(parents=True, exist_ok=True)
-    with _locked(path.parent):
+    with files.locked(path.parent):  # Or two processes could lose each other's entries.
         if path.exists() and not _is_replaceable(path):
             raise FileExistsError(0, f"it is no {FORMAT} file of version {VERSION}")
         entries = [key._asdict() | e._asdict() for key, e in sorted((read(path) | {key: entry}).items())]
-        descriptor, draft = tempfile.mkstemp(".tmp", dir=path.parent)
-        try:
-            with open(descriptor, "w", encoding="utf-8") as file:
-                json.dump({"format": FORMAT, "version": VERSION, "entries": entries}, file, indent=1)
-                file.write("\n")
-                file.flush()
-                os.fsync(descriptor)
-            os.chmod(draft, 0o644)
-            os.replace(draft, path)
-        finally:
-            Path(draft).unlink(missing_ok=True)
+        files.write_file(path, json.dumps({"format": FORMAT, "version": VERSION, "entries": entries}, indent=1) + "\n")
 
 
 def _is_replaceable(path: Path) -> bool:
@@ -147,16 +135,3 @@ def _is_replaceable(path: Path) -> bool:
         return _is_ours(document)
     start = path.read_bytes()[:100]
     return not start.strip() or FORMAT.encode() in start or path.name in (SHIPPED_NAME, "tuning.json")
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Keeps two processes from losing each other's entries, where the system can lock a folder."""
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(ImportError, OSError):
-            import fcntl
-
-            descriptor = os.open(folder, os.O_RDONLY)
-            stack.callback(os.close, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
