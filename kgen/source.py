@@ -1,22 +1,48 @@
-"""Private. Finds the user's line that called into kgen, for errors that have no place in a kernel."""
+"""Private. The one walk of the stack: it finds the user's line that called into kgen, for errors and warnings."""
 
 import itertools
 import linecache
 import os
 import sys
-from types import CodeType
+import warnings
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 from kgen.errors import Error, Source
 
-PACKAGE = os.path.dirname(__file__) + os.sep
+_PACKAGE = os.path.dirname(__file__) + os.sep
+
+
+def is_library_file(path: str) -> bool:
+    """Whether a source file is kgen's own."""
+    return os.path.abspath(path).startswith(_PACKAGE)
+
+
+def _user_frame() -> tuple[FrameType, int, str | None]:
+    """The innermost frame outside kgen, how far above this function's caller it is, and the op that it called."""
+    frame, depth, op = sys._getframe(1), 0, None
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        # Only the wrapper of an op closes over this name.
+        if "op_name" in frame.f_code.co_freevars:
+            op = frame.f_locals["op_name"]
+        frame, depth = frame.f_back, depth + 1
+    return frame, depth, op
 
 
 def caller() -> Source | None:
-    frame = sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):
-        frame = frame.f_back
-    return _source(frame.f_code, frame.f_lasti)
+    """The user's line that is running, unless Python has no text for it."""
+    return current_site().source
+
+
+def current_site() -> "Site":
+    """The user's call that is running."""
+    frame, _, op = _user_frame()
+    return Site(frame.f_code, frame.f_lasti, op)
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """Gives a warning at the user's line."""
+    warnings.warn(message, category, stacklevel=_user_frame()[1] + 1)
 
 
 class Site(NamedTuple):
@@ -29,6 +55,12 @@ class Site(NamedTuple):
     @property
     def source(self) -> Source | None:
         return _source(self.code, self.instruction)
+
+    @property
+    def place(self) -> str:
+        """Such as "model.py:12"."""
+        line = next(itertools.islice(self.code.co_positions(), self.instruction // 2, None))[0]
+        return f"{self.code.co_filename}:{line}"
 
 
 def note_site(sites: dict[tuple[int, int, int], Site], number: int, depth: int) -> int:
@@ -43,12 +75,7 @@ def note_site(sites: dict[tuple[int, int, int], Site], number: int, depth: int) 
             return depth
     except ValueError:  # The stack is shorter this time.
         pass
-    frame, depth, op = sys._getframe(), 0, None
-    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):
-        # Only the wrapper of an op closes over this name.
-        if "op_name" in frame.f_code.co_freevars:
-            op = frame.f_locals["op_name"]
-        frame, depth = frame.f_back, depth + 1
+    frame, depth, op = _user_frame()
     sites[number, id(frame.f_code), frame.f_lasti] = Site(frame.f_code, frame.f_lasti, op)
     return depth
 

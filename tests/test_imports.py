@@ -1,4 +1,4 @@
-"""Imports point one way, those inside functions too."""
+"""Imports point one way: at the top of a file, inside functions, and for annotations."""
 
 import ast
 import importlib.util
@@ -6,51 +6,64 @@ from pathlib import Path
 
 import pytest
 
-PACKAGE = Path(__file__).parents[1] / "kgen"
-LAYERS = [
-    "errors files interrupts pickles",
-    "source",
-    "ir",
-    "language",
-    "compiler codegen",
-    "runtime arrays tracing",
-    "export checkpoints",
-    "ops testing",
-    "nn optim data",
-    "cli",
-    "__main__",
-]
-HEIGHTS = {part: height for height, layer in enumerate(LAYERS) for part in layer.split()}
-MODULES = [path for path in sorted(PACKAGE.rglob("*.py")) if path != PACKAGE / "__init__.py"]
+import kgen
+
+PACKAGE = Path(kgen.__file__).parent
+LAYERS = {
+    "kgen": [
+        "errors pickles interrupts", "source", "ir", "language", "compiler", "codegen", "runtime", "arrays", "ops",
+        "tracing", "checkpoints", "export", "onnx nn optim data testing", "cli", "__main__",
+    ],
+    "kgen.compiler": [
+        "frontend", "gradients", "planning", "scheduling", "numerics", "lowering", "pipeline", "graph",
+    ],
+    "kgen.runtime": [
+        "scopes symbolic", "backends", "device", "discovery layout", "oracle simulator", "launch",
+    ],
+}  # fmt: skip
+"""The parts of each package, from the lowest up. Those in one string do not import each other."""
 
 
-def imported_parts(source, package):
-    """The top-level parts of kgen that a module imports. Its public names count as `arrays`."""
+def imported_modules(source, package):
+    """What a module imports, by full name. A public name of `kgen` counts as the part that defines it."""
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
-            names = [alias.name for alias in node.names]
+            yield from ("kgen.arrays" if alias.name == "kgen" else alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            names = [f"{module}.{alias.name}" for alias in node.names]
-        else:
+            for alias in node.names:
+                is_public = module == "kgen" and height("kgen", alias.name) is None
+                yield "kgen.arrays" if is_public else f"{module}.{alias.name}"
+
+
+def height(package, part):
+    return next((number for number, layer in enumerate(LAYERS[package]) if part in layer.split()), None)
+
+
+def part_of(package, module):
+    return module.removeprefix(f"{package}.").split(".")[0] if module.startswith(f"{package}.") else None
+
+
+def upward_imports(source, module):
+    found = set()
+    for package in LAYERS:
+        own = part_of(package, module)
+        if own in (None, "__init__"):
             continue
-        for root, part, *_ in ([*name.split("."), ""] for name in names):
-            if root == "kgen":
-                yield part if part in HEIGHTS else "arrays"
-
-
-def upward_imports(source, package, part):
-    own = {"runtime", "arrays", "tracing"} if HEIGHTS[part] == HEIGHTS["runtime"] else {part}
-    return {other for other in imported_parts(source, package) if other not in own and HEIGHTS[other] >= HEIGHTS[part]}
+        assert height(package, own) is not None, f"give {package}.{own} a place in LAYERS"
+        for imported in imported_modules(source, module.rpartition(".")[0]):
+            other = part_of(package, imported)
+            if other not in (None, own) and (height(package, other) or 0) >= height(package, own):
+                found.add(imported)
+    return found
 
 
 def test_imports_point_down():
     found = {}
-    for path in MODULES:
-        relative = path.relative_to(PACKAGE.parent).with_suffix("").parts
-        assert relative[1] in HEIGHTS, f"give kgen.{relative[1]} a place in LAYERS"
-        if upward := upward_imports(path.read_text(encoding="utf-8"), ".".join(relative[:-1]), relative[1]):
-            found[".".join(relative)] = upward
+    for path in sorted(PACKAGE.rglob("*.py")):
+        module = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
+        if upward := upward_imports(path.read_text(encoding="utf-8"), module):
+            found[module] = upward
     assert not found
 
 
@@ -59,9 +72,16 @@ def test_imports_point_down():
     [
         "import kgen",
         "from kgen import runtime",
-        "def f():\n from ..runtime.device import Device",
-        "import kgen.codegen",
+        "from kgen import Array",
+        "def f():\n from ...runtime.device import Device",
+        "if TYPE_CHECKING:\n from kgen.compiler.lowering.team import Team",
+        "from ..scheduling import schedule",
     ],
 )
-def test_an_upward_or_sideways_import_is_seen(source):
-    assert upward_imports(source, "kgen.compiler", "compiler")
+def test_an_upward_import_is_seen(source):
+    assert upward_imports(source, "kgen.compiler.planning.stages")
+
+
+def test_only_one_file_walks_the_stack():
+    walkers = [path.name for path in PACKAGE.rglob("*.py") if "_getframe" in path.read_text(encoding="utf-8")]
+    assert walkers == ["source.py"]

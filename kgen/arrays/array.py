@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -15,26 +14,29 @@ from kgen.arrays.autograd.history import is_recorded, no_grad, tracking
 from kgen.arrays.conversion import Host
 from kgen.arrays.deferred import Pending
 from kgen.arrays.methods import Methods, library
-from kgen.errors import DeviceError, Error, ShapeError
-from kgen.ir.plan import MAX_ELEMENTS
+from kgen.arrays.storage import Storage
+from kgen.arrays.tracer import listening, refuse_read_back
+from kgen.errors import Error, ShapeError
 from kgen.ir.pointwise import storage_type
-from kgen.ir.types import DType, i64
+from kgen.ir.types import DType
 from kgen.runtime import discovery
-from kgen.runtime.backends.memory import Storage
+from kgen.runtime.backends.memory import Allocation
 from kgen.runtime.device import Device
 from kgen.runtime.layout import (
     Layout,
     Shape,
     ViewKind,
+    check_fits,
     is_basic,
     layout_of,
     rearranged,
     resolve_shape,
     sliced,
 )
-from kgen.runtime.symbolic import is_concrete
 from kgen.source import located
-from kgen.tracing.state import listening, refuse_read_back
+
+if TYPE_CHECKING:
+    from kgen.arrays.autograd.backward import Leaf
 
 _SPARSEST_READ = 1 << 20
 """A view whose elements are spread over this many more bytes than they fill is gathered on the device first."""
@@ -49,20 +51,18 @@ class Array(Methods):
     __slots__ = ("__weakref__", "_is_detached", "_layout", "_pending", "_storage")
 
     def __init__(self, storage: Storage, layout: Layout, is_detached: bool = False) -> None:
-        self._storage, self._layout, self._is_detached = storage, layout, is_detached
+        self._layout, self._is_detached = layout, is_detached
+        self._storage: Storage | None = storage
+        """None while the array is deferred."""
         self._pending: Pending | None = None
 
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name):
-            """A deferred array gets its storage when that is first asked for."""
-            if name != "_storage":
-                raise AttributeError(f"'Array' object has no attribute {name!r}", name=name, obj=self)
-            pending = self._pending
-            if pending:
-                self._storage = pending.launch()
-                self._pending = None
-            return object.__getattribute__(self, name)
+    def _stored(self) -> Storage:
+        """Its storage. If the array is deferred, this launches the work."""
+        if pending := self._pending:
+            self._storage = pending.launch()
+            self._pending = None
+        assert self._storage is not None
+        return self._storage
 
     @property
     def shape(self) -> Shape:
@@ -101,21 +101,25 @@ class Array(Methods):
         """Whether gradients flow through it. Setting it freezes or thaws an array that was made with it."""
         if (pending := self._pending) and pending.work:
             return pending.is_tracked
-        return self._storage.origin is not None and not self._is_detached
+        return self._stored().origin is not None and not self._is_detached
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
         _autograd().set_requires_grad(self, bool(wanted))
 
     @property
+    def _leaf(self) -> Leaf | None:
+        return self._storage.leaf if self._storage else None
+
+    @property
     def is_leaf(self) -> bool:
         """False if it was computed from an array that requires a gradient."""
-        return not self.requires_grad or self._storage.leaf is not None
+        return not self.requires_grad or self._leaf is not None
 
     @property
     def grad(self) -> Array | None:
         """What `backward` calls have added up, for an array that was made with `requires_grad`. It may be set."""
-        leaf = self._storage.leaf
+        leaf = self._leaf
         return leaf.grad_of(self._layout) if leaf and not self._is_detached else None
 
     @grad.setter
@@ -135,7 +139,7 @@ class Array(Methods):
 
     def detach(self) -> Array:
         """A view through which no gradient flows."""
-        return Array(self._storage, self._layout, True)
+        return Array(self._stored(), self._layout, True)
 
     def reshape(self, *shape: Any) -> Array:
         """A view where the strides allow one, else a copy. One extent may be -1."""
@@ -225,7 +229,7 @@ def is_parameter(value: Any) -> bool:
     """Whether it is an Array that was made with `requires_grad`, frozen since or not. A view of one is not."""
     if not isinstance(value, Array) or value._is_detached or value._pending:
         return False
-    leaf = value._storage.leaf
+    leaf = value._stored().leaf
     return leaf is not None and leaf.is_whole and leaf.layout is value._layout
 
 
@@ -251,7 +255,7 @@ def _autograd() -> ModuleType:
 
 def deferred_array(pending: Pending, layout: Layout) -> Array:
     array = Array.__new__(Array)
-    array._layout, array._pending, array._is_detached = layout, pending, False
+    array._storage, array._layout, array._pending, array._is_detached = None, layout, pending, False
     return array
 
 
@@ -263,7 +267,7 @@ def view(array: Array, kind: ViewKind, how: Any) -> Array:
     layout = sliced(array._layout, how) if kind == "index" else rearranged(array._layout, kind, how)
     if layout is None:
         return view(array.copy(), kind, how)
-    storage = array._storage
+    storage = array._stored()
     return Array(storage, layout, array._is_detached or (storage.origin is not None and not tracking.get()))
 
 
@@ -273,7 +277,10 @@ def allocate(device: Device, dtype: DType, shape: Shape) -> Array:
     layout = layout_of(device, dtype, shape)
     if link := device._link:
         with link.lock:
-            return Array(link.pool.take(link.pool.shelf(layout.size * dtype.itemsize)), layout)
+            storage = Storage(link.pool.take(link.pool.shelf(layout.size * dtype.itemsize)))
+        if recorder := listening.get():
+            recorder.made(storage, layout.size * dtype.itemsize)
+        return Array(storage, layout)
     return adopt(np.empty(shape, storage_type(dtype)), layout)
 
 
@@ -301,7 +308,7 @@ def asarray(x: Any, dtype: Any = None, device: Device | str | None = None, requi
 def _new_leaf(source: Array, dtype: DType, device: Device) -> Array:
     with no_grad():
         array = _converted(source, dtype, device)
-        array = array.copy() if array._storage is source._storage else array
+        array = array.copy() if array._stored() is source._stored() else array
     _autograd().make_leaf(array)
     return array
 
@@ -318,61 +325,45 @@ def _converted(array: Array, dtype: DType, device: Device) -> Array:
     if device is not array.device:
         check_fits(device, array.dtype, array.shape, "the array")
         layout = layout_of(device, layout.dtype, layout.shape, layout.strides, layout.offset)
-        array = Array(array._storage, layout, array._is_detached)
+        array = Array(array._stored(), layout, array._is_detached)
     return array if dtype == array.dtype else copy_of(array, dtype)
-
-
-def check_fits(device: Device, dtype: DType, shape: Shape, what: str) -> None:
-    """Refuses a tensor that the device cannot hold or index."""
-    if dtype == i64 and "i64" not in device.features:
-        raise DeviceError(f"{what} is i64, and {device.name} lacks the feature i64", remedy="Use i32.")
-    if not is_concrete(shape):
-        return  # The host of a bundle checks named extents.
-    size = math.prod(shape)
-    if max(size, *shape, 0) > MAX_ELEMENTS:
-        raise ShapeError(
-            f"{what} has the shape {shape}, and kgen indexes at most {MAX_ELEMENTS} elements", remedy="Split the work."
-        )
-    most = device.limits and device.limits.max_buffer_bytes
-    if most and size * dtype.itemsize > most // 16 * 16:
-        raise DeviceError(
-            f"{what} takes {size * dtype.itemsize} bytes, and max_buffer_bytes of {device.name} is {most}",
-            remedy="Split the work, or use a device with larger buffers.",
-        )
 
 
 def upload(elements: Host, layout: Layout, what: str) -> Array:
     """A new array with a dense layout."""
     check_fits(layout.device, layout.dtype, layout.shape, what)
     if link := layout.device._link:
-        return Array(link.upload(np.ascontiguousarray(elements).reshape(-1).view(np.uint8)), layout)
+        data = np.ascontiguousarray(elements).reshape(-1).view(np.uint8)
+        storage = Storage(link.upload(data))
+        if recorder := listening.get():
+            recorder.uploaded(storage, data)
+        return Array(storage, layout)
     return adopt(elements.copy(order="C"), layout)
 
 
 def adopt(elements: Host, layout: Layout) -> Array:
     """An array of the CPU device, on row-major elements that nothing else holds."""
-    storage = Storage()
-    storage.handle = elements.reshape(-1)
+    storage = Storage(Allocation(elements.reshape(-1)))
     if recorder := listening.get():
-        recorder.adopted(storage)
+        recorder.uploaded(storage, storage.allocation.handle)
     return Array(storage, layout)
 
 
 def host_view(array: Array) -> Host:
     """The elements of an array of the CPU device."""
-    return array._layout.over(array._storage.handle)
+    return array._layout.over(array._stored().allocation.handle)
 
 
 def download(array: Array) -> Host:
     """A row-major copy of the stored elements."""
     layout, link = array._layout, array.device._link
+    refuse_read_back()
     if link is None:
-        refuse_read_back()
         return host_view(array).copy(order="C")
     first, end = layout.reach
     itemsize = layout.dtype.itemsize
     if (end - first - 2 * layout.size) * itemsize > _SPARSEST_READ:
         return download(array.detach().copy())
     elements = np.empty(layout.shape if layout.is_dense else end - first, storage_type(layout.dtype))
-    link.read(array._storage, first * itemsize, elements.reshape(-1).view(np.uint8))
+    link.read(array._stored().allocation, first * itemsize, elements.reshape(-1).view(np.uint8))
     return elements if layout.is_dense else layout.over(elements, first).copy(order="C")

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import sys
-import warnings
 from typing import Any
 
 import numpy as np
@@ -13,7 +11,7 @@ from kgen.arrays.autograd.history import is_recorded
 from kgen.errors import PrecisionWarning, ShapeError
 from kgen.ir.pointwise import from_storage, storage_type, to_storage
 from kgen.ir.types import DTYPES, DType, bf16, f32, i32, integer_range, u32
-from kgen.source import PACKAGE
+from kgen.source import warn
 
 Host = NDArray[Any]
 
@@ -165,8 +163,5 @@ def write_back(original: Host, before: Host, after: Host) -> None:
 def warn_if_narrowed(array: Host, dtype: DType, what: str) -> None:
     if array.itemsize <= dtype.itemsize:
         return
-    level, frame = 1, sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):
-        level, frame = level + 1, frame.f_back
     remedy = f"pass {storage_type(dtype).name} to avoid this"
-    warnings.warn(f"{what} is {array.dtype.name} and was narrowed to {dtype}; {remedy}", PrecisionWarning, level)
+    warn(f"{what} is {array.dtype.name} and was narrowed to {dtype}; {remedy}", PrecisionWarning)

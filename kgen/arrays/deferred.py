@@ -1,6 +1,6 @@
 """Arrays whose elements are not computed yet, so that the work can fuse with what follows.
 
-Such an array has no storage. Whatever asks for one launches the work, and so does a write to anything that it reads.
+Such an array has no storage. `Array._stored` launches the work, and so does a write to anything that it reads.
 """
 
 from __future__ import annotations
@@ -10,13 +10,12 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from kgen.arrays.autograd.history import tracking
+from kgen.arrays.tracer import listening
 from kgen.errors import ShapeError
-from kgen.tracing.state import listening
 
 if TYPE_CHECKING:
     from kgen.arrays.array import Array
-    from kgen.runtime.backends.memory import Storage
-    from kgen.tracing.recorder import Recorder
+    from kgen.arrays.storage import Storage
 
 _MOST_WAITING = 1024
 """Bounds the search at a write, and the inputs that are kept alive."""
@@ -45,7 +44,7 @@ class Pending:
         _waiting.add(self._entry)
 
     @property
-    def recorder(self) -> Recorder | None:
+    def recorder(self) -> Any:
         """That of the captured function which made it, while that runs."""
         recorder = self._recorder
         return recorder if recorder and recorder.tape.is_open else None
@@ -56,7 +55,7 @@ class Pending:
             switch = None if recorder is listening.get() else listening.set(recorder)
             token = tracking.set(self.is_tracked)
             try:
-                storage = work[0](work[1])._storage
+                storage = work[0](work[1])._stored()
             finally:
                 tracking.reset(token)
                 if switch:
@@ -82,7 +81,7 @@ def launch_all() -> None:
 
 def launch_readers(storage: Storage) -> None:
     for pending in _alive():
-        if (work := pending.work) and any(type(x) is not tuple and x._storage is storage for x in work[1]):
+        if (work := pending.work) and any(type(x) is not tuple and x._stored() is storage for x in work[1]):
             pending.launch()
     storage.has_readers = False
 
@@ -98,7 +97,7 @@ def eval(*arrays: Any) -> None:
     """Launches the deferred work of these arrays, and does not wait. Tuples, lists and dicts are looked into."""
     for array in arrays:
         if hasattr(type(array), "_storage"):
-            array._storage  # noqa: B018
+            array._stored()
         elif isinstance(array, tuple | list | dict):
             eval(*(array.values() if isinstance(array, dict) else array))
         elif not (array is None or isinstance(array, int | float) or hasattr(array, "__array__")):

@@ -14,6 +14,8 @@ from kgen.arrays.array import Array, download, upload
 from kgen.arrays.autograd.history import edge_of, tracking
 from kgen.arrays.conversion import Host
 from kgen.arrays.deferred import before_write
+from kgen.arrays.storage import Storage
+from kgen.arrays.tracer import listening, recorder, refuse_read_back
 from kgen.errors import CompileError, DeviceError, ShapeError
 from kgen.ir.tensor import Tensor
 from kgen.runtime import discovery
@@ -21,10 +23,9 @@ from kgen.runtime.device import Device
 from kgen.runtime.launch.cache import Cache, CacheInfo
 from kgen.runtime.launch.calls import Call, CpuCall, check_distinct, overlap, refuse_overlap
 from kgen.runtime.launch.facts import Shapes, extents_of
-from kgen.runtime.launch.runner import Outgrown
+from kgen.runtime.launch.runner import Executable, Outgrown
 from kgen.runtime.launch.traces import Parameters, Traced
 from kgen.runtime.layout import Layout, layout_of
-from kgen.runtime.symbolic import recorder
 
 if TYPE_CHECKING:
     from kgen.compiler.frontend import ScalarArgument, TensorArgument
@@ -54,7 +55,7 @@ class Kernel:
         self._arity = len(self._parameters.positional)
         self._cache, self._tuning_seconds = Cache(function, shapes, fast_math), tuning_seconds
         if tuning_seconds:
-            self._cache.tuner = lambda search: search.run_and_remember(tuning_seconds)
+            self._cache.tuner = functools.partial(_tuned, tuning_seconds)
         self._last_call: Call | None = None
         self._rule: Callable[..., Any] | None = None
 
@@ -92,7 +93,7 @@ class Kernel:
         for arg in args:
             if type(arg) is Array:
                 parts.append(arg._layout)
-                if arg._storage.origin:
+                if (arg._storage or arg._stored()).origin:
                     is_tracked = True
             else:
                 parts.append(type(arg))
@@ -110,9 +111,9 @@ class Kernel:
             if args[written]._storage is args[other]._storage:
                 return self._call_anew(args, constants)
         for written in call.traced.written:
-            before_write(args[written]._storage)
+            before_write(args[written]._stored())
         try:
-            results = call.run(args)
+            results = run_call(call, args)
         except Outgrown:
             return self._call_anew(args, constants)
         cache.hits += 1
@@ -165,7 +166,7 @@ class Kernel:
         call = self._last_call = self._find(traced, device, layouts, args, constants)
         for n in traced.written:
             if isinstance(args[n], Array):
-                before_write(args[n]._storage)
+                before_write(args[n]._stored())
         if isinstance(call, CpuCall) and not stay:
             results = _interpret(call, args, hosts, elements)
         else:
@@ -210,6 +211,32 @@ class Kernel:
             self._cache.hits += 1
             return call
         return self._cache.call(key, traced, device, layouts, args)
+
+
+def run_call(call: Call, args: Sequence[Any]) -> list[Array]:
+    """Runs a compiled call on Arrays and numbers."""
+    given = list(args)
+    for n in call.traced.tensors:
+        given[n] = (args[n]._storage or args[n]._stored()).allocation
+    listener = listening.get()
+    if listener:
+        results, launches = call.run_for_recording(given)
+    else:
+        results = call.run(given)
+    arrays: list[Array] = []
+    for result in results:
+        arrays.append(args[result] if isinstance(result, int) else Array(Storage(result[0]), result[1]))
+    if call.repeats_results:
+        arrays = [arrays[results.index(result)] for result in results]
+    if listener:
+        listener.note(call, launches, args, arrays)
+    return arrays
+
+
+def _tuned(seconds: float, *call: Any) -> Executable | None:
+    from kgen.arrays.tuning.search import Search
+
+    return Search(*call).run_and_remember(seconds)
 
 
 def last_plan(kernel: Kernel) -> Plan | None:
@@ -295,7 +322,7 @@ def _check_written(traced: Traced, originals: Sequence[Any], given: Sequence[Any
 
 def _share_elements(a: Array | Host, b: Array | Host) -> bool:
     if isinstance(a, Array) and isinstance(b, Array):
-        return a._storage is b._storage and overlap(a._layout.phantom(), b._layout.phantom())
+        return a._stored() is b._stored() and overlap(a._layout.phantom(), b._layout.phantom())
     return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and overlap(a, b)
 
 
@@ -308,7 +335,7 @@ def _separated(traced: Traced, given: Sequence[Any]) -> tuple[list[Any], list[in
     for written in traced.written:
         for other in traced.tensors:
             pair = args[written], args[other]
-            if other != written and all(isinstance(x, Array) for x in pair) and pair[0]._storage is pair[1]._storage:
+            if other != written and all(isinstance(x, Array) for x in pair) and pair[0]._stored() is pair[1]._stored():
                 args[other] = args[other].copy()
                 copied += [other] * (other in traced.written)
     return args, copied
@@ -325,6 +352,7 @@ def _elements(traced: Traced, position: int, host: Host) -> Host:
 
 def _interpret(call: CpuCall, args: Sequence[Any], hosts: dict[int, Host], elements: dict[int, Host]) -> list[Any]:
     """The oracle updates an argument where it lies, unless that had to be converted."""
+    refuse_read_back()
     converted = [n for n in call.traced.written if not np.may_share_memory(hosts[n], elements[n])]
     working = elements | {n: elements[n].copy() for n in converted}
     results = call.interpret([working.get(n, arg) for n, arg in enumerate(args)])
@@ -348,7 +376,7 @@ def _launch(
         resident[n] = upload(data, layouts[traced.names[n]], traced.names[n])
     # Holding the lock until the results are back keeps this call's fault from surfacing in another thread.
     with link.lock if link else contextlib.nullcontext():
-        results: list[Any] = call.run(resident)
+        results: list[Any] = run_call(call, resident)
         updated = {n: download(resident[n]) for n in traced.written if n in hosts}
         if not stay:
             results = [result.numpy() for result in results]

@@ -4,8 +4,10 @@ import argparse
 import functools
 import math
 from pathlib import Path
+from typing import Any
 
 from kgen.arrays.kernels import Kernel
+from kgen.arrays.tuning.search import Outcome, Search
 from kgen.cli import workloads
 from kgen.cli.sources import UsageError
 from kgen.cli.workloads import Workload
@@ -14,7 +16,6 @@ from kgen.runtime.backends.profiling import duration
 from kgen.runtime.device import Device
 from kgen.runtime.launch.runner import Executable
 from kgen.runtime.launch.tuning import BUDGET_SECONDS, records
-from kgen.runtime.launch.tuning.search import Outcome, Search
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,8 +39,8 @@ def run(options: argparse.Namespace) -> int:
 def _tune(device: Device, budget: float, path: Path, workload: Workload) -> str:
     outcomes: list[Outcome] = []
 
-    def tuner(search: Search) -> Executable:
-        outcomes.append(search.run(budget))
+    def tuner(*call: Any) -> Executable:
+        outcomes.append(Search(*call).run(budget))
         return outcomes[-1].executable
 
     original = workload.kernel

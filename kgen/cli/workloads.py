@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import kgen
-from kgen.arrays.array import Array, check_fits
+from kgen.arrays.array import Array
 from kgen.arrays.kernels import Kernel
 from kgen.cli.compile import read_extents
 from kgen.cli.sources import UsageError, find_kernels, load, read_constants, report
@@ -23,7 +23,7 @@ from kgen.runtime.discovery import current_device
 from kgen.runtime.launch.facts import extents_of
 from kgen.runtime.launch.traces import Traced
 from kgen.runtime.launch.tuning.progress import progress
-from kgen.runtime.layout import Layout, layout_of
+from kgen.runtime.layout import Layout, check_fits, layout_of
 
 _SCALARS = {"f": 1.0, "i": 1, "u": 1, "b": True}
 

@@ -25,10 +25,9 @@ from kgen.runtime import discovery
 from kgen.runtime.device import Device
 from kgen.runtime.launch.calls import Call
 from kgen.runtime.launch.facts import extents_of
-from kgen.runtime.launch.runner import Executable, Launches
+from kgen.runtime.launch.runner import Executable, Launches, Result
 from kgen.runtime.launch.traces import Traced
 from kgen.runtime.layout import Layout
-from kgen.tracing.state import listening
 
 _APIS = {"wgsl": "wgpu", "spirv": "vulkan"}
 _MOST_CALLS = 64
@@ -175,9 +174,7 @@ class _LoadedCall(Call):
         message = f"{self.traced.function.name} is a loaded program, which kg.capture cannot record"
         raise CompileError(message, remedy="Call it outside the captured function.")
 
-    def run(self, args: Sequence[Any]) -> list[Array]:
-        if listening.get():
-            self.run_for_recording(args)
+    def run(self, args: Sequence[Any]) -> list[Result]:
         scalars = self.traced.scalar_values(args)
         # As text, since 0.0 and -0.0 are equal numbers.
         key, latest = repr(scalars), self._latest

@@ -15,6 +15,8 @@ from kgen.arrays.array import Array
 from kgen.arrays.conversion import argument_type
 from kgen.arrays.copies import assign
 from kgen.arrays.kernels import Kernel, _check_written, _separated
+from kgen.arrays.storage import Storage
+from kgen.arrays.tracer import recorder
 from kgen.codegen.manifest import Json, constant, describe_plan, expression
 from kgen.compiler.frontend import ScalarArgument, TensorArgument, trace
 from kgen.errors import CompileArgumentError, CompileError, Error
@@ -28,12 +30,11 @@ from kgen.ir.target import Target
 from kgen.ir.tensor import Function
 from kgen.ir.types import DType, f32, u8
 from kgen.runtime.backends.link import Link
-from kgen.runtime.backends.memory import Storage
+from kgen.runtime.backends.memory import Allocation
 from kgen.runtime.device import Device
 from kgen.runtime.launch.facts import extents_of, placement_of
 from kgen.runtime.launch.traces import Traced
 from kgen.runtime.layout import layout_of
-from kgen.runtime.symbolic import recorder
 from kgen.tracing.symbols import Assumptions, Extent, Scalar, expr_of
 
 _MOST_CALLS = 1000
@@ -69,9 +70,9 @@ class _Memory:
     def shelf(self, size: Any) -> Expr:
         return expr_of(size)
 
-    def take(self, size: Expr) -> Storage:
+    def take(self, size: Expr) -> Allocation:
         self.made.append(_Buffer(f"<buffer {len(self.made)}>", size))
-        return _storage(self.made[-1])
+        return Allocation(self.made[-1])
 
     def upload(self, *_: object) -> NoReturn:
         raise CompileError("a bundle cannot hold data from the host", remedy="Make that array an argument.")
@@ -84,10 +85,8 @@ class _Memory:
         pass
 
 
-def _storage(buffer: _Buffer) -> Storage:
-    storage = Storage()
-    storage.handle = buffer
-    return storage
+def _buffer(array: Array) -> Any:
+    return array._stored().allocation.handle
 
 
 class RecordedSubject(Subject):
@@ -110,7 +109,7 @@ class RecordedSubject(Subject):
         self._memory, self._device = _Memory(), Device(None)
         self._device._link = cast(Link, self._memory)
         args = [self._argument(name, parameter) for name, parameter in self.signature.parameters.items()]
-        self._given = {arg._storage: arg._layout for arg in args if isinstance(arg, Array)}
+        self._given = {arg._stored(): arg._layout for arg in args if isinstance(arg, Array)}
         token = recorder.set(self._record)
         try:
             with self._device:
@@ -148,7 +147,7 @@ class RecordedSubject(Subject):
 
     def _array(self, name: str, dtype: DType, shape: tuple[Any, ...]) -> Array:
         size = expr_of(math.prod(shape)) * dtype.itemsize
-        return Array(_storage(_Buffer(name, size)), layout_of(self._device, dtype, shape))
+        return Array(Storage(Allocation(_Buffer(name, size))), layout_of(self._device, dtype, shape))
 
     def _record(self, kernel: Kernel, given: Sequence[Any], constants: dict[str, Any]) -> Any:
         if len(self._calls) >= _MOST_CALLS:
@@ -166,7 +165,7 @@ class RecordedSubject(Subject):
         made = self._note(traced, dict(zip(names, args, strict=True)))
         for n in copied:
             assign(given[n], args[n])
-        self.written |= {given[n]._storage.handle.name for n in traced.written}
+        self.written |= {given[n]._stored().allocation.handle.name for n in traced.written}
         arrays = dict(zip(names, given, strict=True)) | made
         results = [arrays[tensor.name] for tensor in traced.function.returns]
         return results[0] if traced.trace.single else tuple(results) or None
@@ -194,8 +193,8 @@ class RecordedSubject(Subject):
                 self.uses.append((args[name].name, dtype))
             elif dtype.kind != "f" and not low <= args[name] <= high:
                 raise CompileError(f"{name} is {args[name]}, and is used as {dtype}, which cannot hold that")
-        buffers = {name: array._storage.handle.bytes // array.dtype.itemsize for name, array in arrays.items()}
-        tensors = {name: array._storage.handle.name for name, array in arrays.items()}
+        buffers = {name: _buffer(array).bytes // array.dtype.itemsize for name, array in arrays.items()}
+        tensors = {name: array._stored().allocation.handle.name for name, array in arrays.items()}
         self._calls.append(_Call(function, symbols, scalars, buffers, tensors))
         values = symbols | {name: value for name, value in scalars.items() if isinstance(value, Expr)}
         self.signature.fit(tensor.size.substitute(values) for tensor in function.made)
@@ -224,8 +223,8 @@ class RecordedSubject(Subject):
                 remedy = "Return arrays that are made from its arguments: one, or a flat tuple."
                 raise CompileError(f"{self.name} returns a {type(array).__name__} that no kernel made", remedy=remedy)
             layout, size = array._layout, expr_of(array.size) * array.dtype.itemsize
-            is_whole = layout.is_dense and expr_of(layout.offset) == 0 and size == array._storage.handle.bytes
-            if not is_whole or seen.setdefault(array._storage, layout) is not layout:
+            is_whole = layout.is_dense and expr_of(layout.offset) == 0 and size == _buffer(array).bytes
+            if not is_whole or seen.setdefault(array._stored(), layout) is not layout:
                 results[place] = array.copy()
         return results
 
@@ -250,11 +249,11 @@ class RecordedSubject(Subject):
         whole["tensors"] = [
             {"name": b.name, "dtype": u8.name, "shape": [expression(b.bytes)]} for b in self._memory.made
         ]
-        whole["results"] = [array._storage.handle.name for array in self._results]
+        whole["results"] = [array._stored().allocation.handle.name for array in self._results]
         joined = join(whole, parts)
         for array in self._results:
             for tensor in joined["tensors"]:
-                if tensor["name"] == array._storage.handle.name:
+                if tensor["name"] == array._stored().allocation.handle.name:
                     tensor.update(dtype=array.dtype.name, shape=[expression(expr_of(n)) for n in array.shape])
         return plans, joined
 

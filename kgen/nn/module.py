@@ -11,12 +11,12 @@ from typing import Any, NamedTuple, Self
 import kgen as kg
 from kgen.arrays import conversion
 from kgen.arrays.array import Array, is_parameter, parameter_like
+from kgen.arrays.tracer import refreshed
 from kgen.errors import CallArgumentError, ShapeError
 from kgen.ir.types import DType
 from kgen.ops.arguments import as_dtype
 from kgen.ops.creation import Place
 from kgen.runtime import discovery
-from kgen.tracing.state import refreshed
 
 _PARAMETER, _BUFFER, _TRANSIENT = "parameter", "buffer", "transient buffer"
 

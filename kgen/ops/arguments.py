@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import os
 from collections.abc import Callable, Sequence
 from types import NoneType
 from typing import Any, ParamSpec
@@ -20,7 +19,7 @@ from kgen.runtime import discovery
 from kgen.runtime.device import Device
 from kgen.runtime.layout import Shape, broadcasts, layout_of
 from kgen.runtime.symbolic import Placeholder, as_integer, is_unit
-from kgen.source import PACKAGE, located
+from kgen.source import is_library_file, located
 
 Data = Any
 """A `kg.Array`, or anything that NumPy reads as an array."""
@@ -166,7 +165,7 @@ def blamed(error: Error, name: str) -> Error:
         return error
     cause = error.__dict__.setdefault("_cause", error.message)
     error.message = f"{name}: {cause}"
-    if error.at is None or os.path.abspath(error.at.file).startswith(PACKAGE):
+    if error.at is None or is_library_file(error.at.file):
         if error.at and isinstance(error, BoundsError):
             error.remedy = "Keep each index within its dimension."
         error.at = None

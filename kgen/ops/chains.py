@@ -10,14 +10,14 @@ import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from kgen.arrays.array import Array, check_fits
+from kgen.arrays.array import Array
 from kgen.arrays.kernels import scalar_argument
 from kgen.ir.types import DType
 from kgen.ops.arguments import broadcast_shapes
 from kgen.ops.broadcasting import Function, Plan, pointwise_kernel, pointwise_plan
 from kgen.runtime.device import Device
 from kgen.runtime.launch.traces import Traced
-from kgen.runtime.layout import Layout, layout_of
+from kgen.runtime.layout import Layout, check_fits, layout_of
 
 MOST_OPS, MOST_ARRAYS, MOST_NUMBERS = 32, 6, 12
 
@@ -84,7 +84,7 @@ def chained(function: Function, operands: Sequence[Any], is_tracked: bool) -> tu
             inputs += work[1]
             parts.append(work[0])
         else:
-            storage = operand._storage
+            storage = operand._stored()
             if storage.is_foreign:
                 return None, []
             storage.has_readers = True
@@ -94,7 +94,7 @@ def chained(function: Function, operands: Sequence[Any], is_tracked: bool) -> tu
     numbers = tuple([places.setdefault(id(x), len(places)) for x in inputs])
     chain = _joined(function, numbers, *parts)
     if chain and not chain.is_short and (waiting := [n for n, part in enumerate(parts) if type(part) is Chain]):
-        operands[max(waiting, key=lambda n: len(parts[n].links))]._storage  # type: ignore[attr-defined]  # noqa: B018
+        operands[max(waiting, key=lambda n: len(parts[n].links))]._stored()  # type: ignore[attr-defined]
         return chained(function, operands, is_tracked)
     if chain and chain.check_numbers:
         chain.check_numbers(operands)

@@ -54,7 +54,7 @@ def _stretch(x: Array, axis: int, start: int, length: int) -> Array:
         return view(x, "index", (*[slice(None)] * axis, slice(start, start + length)))
     # A slice would be clipped to the extent, which only the host of an exported function knows.
     layout, shape = x._layout, (*x.shape[:axis], length, *x.shape[axis + 1 :])
-    return Array(x._storage, layout.view(shape, layout.strides, layout.offset + start * layout.strides[axis]))
+    return Array(x._stored(), layout.view(shape, layout.strides, layout.offset + start * layout.strides[axis]))
 
 
 @op(lists=("arrays",))

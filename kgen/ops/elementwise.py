@@ -7,10 +7,10 @@ from kgen.arrays.array import Array, deferred_array
 from kgen.arrays.autograd.backward import check_writable, overwritten
 from kgen.arrays.autograd.history import edge_of, is_recorded, no_grad
 from kgen.arrays.deferred import Pending, launch_readers
+from kgen.arrays.tracer import recorder
 from kgen.ops.broadcasting import Function, layouts_of, pointwise_plan
 from kgen.ops.chains import chained, unboxed
 from kgen.ops.shaping import broadcast
-from kgen.runtime.symbolic import recorder
 
 __all__ = ["Function", "apply", "assign", "replacement", "update"]
 
@@ -33,8 +33,8 @@ def update(function: Function, target: Array, *operands: Any) -> None:
     if target.dtype.kind == "f" and is_recorded(operands):
         _update_with_history(function, target, operands)
         return
-    if target._storage.has_readers:
-        launch_readers(target._storage)
+    if target._stored().has_readers:
+        launch_readers(target._stored())
     if any(type(x) is Array and x._pending for x in operands):
         chain, inputs = chained(function, operands, False)
         if chain:
@@ -47,8 +47,8 @@ def _update_with_history(function: Function, target: Array, operands: Sequence[A
     value = operands[-1]
     if function is not replacement:
         # The gradient may need the elements that are about to go.
-        storage = target._storage
-        value = apply(function, *[x.copy() if type(x) is Array and x._storage is storage else x for x in operands])
+        storage = target._stored()
+        value = apply(function, *[x.copy() if type(x) is Array and x._stored() is storage else x for x in operands])
     source = edge_of(broadcast(value, target.shape)) if type(value) is Array else None
     with no_grad():
         assign(target, value)

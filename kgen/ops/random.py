@@ -10,13 +10,12 @@ from typing import Any
 
 import kgen as kg
 from kgen.arrays.array import Array
+from kgen.arrays.tracer import recorder, refreshed
 from kgen.errors import CallArgumentError, CompileError
 from kgen.ops.arguments import NUMBERS, Data, as_shape, broadcast_shapes, integer, op, resident
 from kgen.ops.creation import Place, empty
 from kgen.ops.elementwise import Function, update
 from kgen.runtime import discovery
-from kgen.runtime.symbolic import recorder
-from kgen.tracing.state import refreshed
 
 __all__ = ["bernoulli", "bits", "get_state", "normal", "seed", "set_state", "uniform"]
 

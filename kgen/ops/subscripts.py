@@ -102,7 +102,7 @@ def assignment(x: Array, index: object, value: Data) -> None:
     if is_basic(index):
         target = view(x, "index", index)
         # `x[i] += 1` ends by assigning to the view what it already holds.
-        if not (type(value) is Array and value._storage is x._storage and value._layout is target._layout):
+        if not (type(value) is Array and value._stored() is x._stored() and value._layout is target._layout):
             assign(target, _fitted_to(value, target.shape) if type(value) is Array else value)
         return
     items = _items(index)

@@ -12,12 +12,12 @@ import numpy as np
 import kgen as kg
 from kgen import ops
 from kgen.arrays.array import Array
+from kgen.arrays.tracer import refreshed
 from kgen.errors import CallArgumentError, DeviceError, ShapeError
 from kgen.ops.arguments import NUMBERS
 from kgen.ops.random import next_stream
 from kgen.optim.terms import CLOCK_WORDS
-from kgen.tracing.scalars import peek
-from kgen.tracing.state import refreshed
+from kgen.runtime.symbolic import peek
 
 Options = Mapping[str, Any]
 Parameters = Iterable[Array] | Iterable[Options]
@@ -127,7 +127,7 @@ class Optimizer:
         params = (given,) if isinstance(given, Array) else tuple(given)
         if not params:
             raise CallArgumentError(f"{type(self).__name__} was given no parameters")
-        seen = {slot.param._storage for group in self.param_groups for slot in group.slots}
+        seen = {slot.param._stored() for group in self.param_groups for slot in group.slots}
         for number, param in enumerate(params):
             if not isinstance(param, Array) or param.dtype.kind != "f":
                 kind = f"an array of {param.dtype}" if isinstance(param, Array) else f"a {type(param).__name__}"
@@ -138,12 +138,12 @@ class Optimizer:
                 raise CallArgumentError(
                     f"parameter {number} is a view, or is computed from other arrays", remedy=remedy
                 )
-            if param._storage in seen:
+            if param._stored() in seen:
                 raise CallArgumentError(f"parameter {number} is given twice")
             if param.device._link is not params[0].device._link:
                 message = f"parameter {number} is on {param.device.name}, but the first on {params[0].device.name}"
                 raise DeviceError(message, remedy="Give each device a group.")
-            seen.add(param._storage)
+            seen.add(param._stored())
         self.param_groups.append(Group(type(self), self.defaults | dict(param_group) | {"params": params}))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -257,7 +257,7 @@ def moments(param: Array, fill: float = 0.0, **wanted: bool) -> dict[str, Array]
 
 
 def _is_view(param: Array) -> bool:
-    layout, leaf = param._layout, param._storage.leaf
+    layout, leaf = param._layout, param._stored().leaf
     return not layout.is_dense or layout.offset != 0 or (leaf is not None and leaf.layout.size != layout.size)
 
 

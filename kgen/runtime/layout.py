@@ -13,10 +13,11 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from kgen.errors import BoundsError, ShapeError
-from kgen.ir.types import DType
+from kgen.errors import BoundsError, DeviceError, ShapeError
+from kgen.ir.plan import MAX_ELEMENTS
+from kgen.ir.types import DType, i64
 from kgen.runtime.device import Device
-from kgen.runtime.symbolic import as_integer, is_unit, surely_equal
+from kgen.runtime.symbolic import as_integer, is_concrete, is_unit, surely_equal
 
 Shape = tuple[int, ...]
 ViewKind = Literal["index", "permute", "reshape", "broadcast"]
@@ -85,6 +86,25 @@ def layout_of(
 
 def dense_strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[d + 1 :]) for d in range(len(shape)))
+
+
+def check_fits(device: Device, dtype: DType, shape: Shape, what: str) -> None:
+    """Refuses a tensor that the device cannot hold or index."""
+    if dtype == i64 and "i64" not in device.features:
+        raise DeviceError(f"{what} is i64, and {device.name} lacks the feature i64", remedy="Use i32.")
+    if not is_concrete(shape):
+        return  # The host of a bundle checks named extents.
+    size = math.prod(shape)
+    if max(size, *shape, 0) > MAX_ELEMENTS:
+        raise ShapeError(
+            f"{what} has the shape {shape}, and kgen indexes at most {MAX_ELEMENTS} elements", remedy="Split the work."
+        )
+    most = device.limits and device.limits.max_buffer_bytes
+    if most and size * dtype.itemsize > most // 16 * 16:
+        raise DeviceError(
+            f"{what} takes {size * dtype.itemsize} bytes, and max_buffer_bytes of {device.name} is {most}",
+            remedy="Split the work, or use a device with larger buffers.",
+        )
 
 
 def is_basic(index: object) -> bool:

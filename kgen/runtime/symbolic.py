@@ -1,30 +1,50 @@
-"""The hooks by which a Python function is exported: it runs on arrays with no content, and its calls are noted."""
+"""Numbers that stand for a different value at each run of a recorded function, and how to compute with them.
+
+Extents, strides and scalars may be such numbers. Comparing one with `==` or `<` is always right, but limits the
+recording to the calls in which the answer is the same. The functions here ask what is true of every call.
+"""
 
 from __future__ import annotations
 
 import operator
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextvars import ContextVar
+from collections.abc import Sequence
 from typing import Any
-
-recorder: ContextVar[Callable[[Any, Sequence[Any], dict[str, Any]], Any] | None] = ContextVar("recorder", default=None)
-"""Takes a kernel, its arguments and its constants, in place of the call."""
 
 
 class Placeholder:
-    """A number that only the host of an exported function will know. Ops pass it on to their kernels."""
+    """A number that a recording does not fix. Ops pass it on to their kernels."""
+
+    __slots__ = ()
+
+    def typical(self) -> Any:
+        """Its value in the call that is recorded, for a choice that is right for every other value too."""
+        raise NotImplementedError
+
+    def fixed(self) -> Any:
+        """Its value, which every run must then have. An exported function is refused."""
+        raise NotImplementedError
 
 
-class Symbolic(Placeholder, ABC):
-    """One that is an integer, and can be computed with."""
+class Symbolic(Placeholder):
+    """A placeholder that is an integer, and may be an extent, a stride or an offset."""
 
-    @abstractmethod
-    def typical(self) -> int: ...
+    __slots__ = ()
 
-    @abstractmethod
     def is_always(self, other: Any) -> bool:
         """Whether it equals `other` at every call. Unlike `==`, this puts no condition on the calls."""
+        raise NotImplementedError
+
+
+def peek(value: Any) -> Any:
+    """The number behind a placeholder, for a caller that sees to its being refreshed."""
+    return value.typical() if isinstance(value, Placeholder) else value
+
+
+def plain(value: Any) -> Any:
+    """The number behind a placeholder, which every run must then have. Looks into tuples."""
+    if isinstance(value, Placeholder):
+        return value.fixed()
+    return tuple(map(plain, value)) if type(value) is tuple else value
 
 
 def surely_equal(a: Any, b: Any) -> bool:

@@ -16,15 +16,16 @@ import numpy as np
 from kgen.arrays import conversion, deferred
 from kgen.arrays.array import Array, asarray, download
 from kgen.arrays.autograd.history import tracking
+from kgen.arrays.storage import Storage
+from kgen.arrays.tracer import listening
 from kgen.errors import ShapeError
 from kgen.runtime import discovery
-from kgen.runtime.backends.memory import Storage
 from kgen.runtime.device import entered
+from kgen.runtime.symbolic import peek
 from kgen.tracing import trees
 from kgen.tracing.recorder import Recorder
 from kgen.tracing.recordings import Forgotten, Recording
-from kgen.tracing.scalars import exact, is_scalar, peek
-from kgen.tracing.state import listening
+from kgen.tracing.scalars import exact, is_scalar
 from kgen.tracing.variables import Variables
 
 _MOST_FORMS, _MOST_RECORDINGS = 64, 16
@@ -109,9 +110,11 @@ class Captured:
         scalars, objects = [], []
         for leaf in leaves:
             if isinstance(leaf, Array):
-                key += leaf._layout, leaf.requires_grad, numbers.setdefault(leaf._storage, len(numbers))
+                key += leaf._layout, leaf.requires_grad, numbers.setdefault(leaf._stored(), len(numbers))
                 # What a backward pass launches for an argument belongs to that very argument.
-                step = leaf._storage.leaf or (leaf.requires_grad and leaf._storage.origin and leaf._storage.origin.step)
+                step = leaf._stored().leaf or (
+                    leaf.requires_grad and leaf._stored().origin and leaf._stored().origin.step
+                )
                 if step and type(step) is not Forgotten:
                     key.append(step)
             elif is_scalar(leaf):
@@ -131,7 +134,7 @@ class Captured:
             else:
                 recording, result = self._record(form, entry, (args, keywords), leaves, given)
         for n, host in hosts.items():
-            if recording.given[numbers[leaves[n]._storage]].is_written:
+            if recording.given[numbers[leaves[n]._stored()]].is_written:
                 _write_back(host, leaves[n], self._name)
         return result if stays or recording.closed_over else _downloaded(result)
 

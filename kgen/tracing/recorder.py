@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kgen.arrays.autograd.history import next_number
+from kgen.arrays.storage import Storage
 from kgen.errors import DeviceError
 from kgen.ir.plan import MAX_ELEMENTS
-from kgen.runtime.backends.memory import Storage
 from kgen.runtime.launch.runner import Launches, names_in
 from kgen.runtime.layout import Layout
-from kgen.tracing.scalars import Tape, peek
+from kgen.runtime.symbolic import peek
+from kgen.tracing.scalars import Tape
 
 if TYPE_CHECKING:
     from kgen.arrays.array import Array
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 class Slot:
     """One storage, from its first use in a recording to its last. `size` is None if it was there before."""
 
-    storage: weakref.ref[Storage]
+    storage: Callable[[], Storage | None]
     size: int | None = None
     data: Any = None
     """What was uploaded to it."""
@@ -57,8 +58,6 @@ class Recorder:
         self.slots: list[Slot] = []
         self.link: Link | None = None
         self._by_storage: weakref.WeakKeyDictionary[Storage, Slot] = weakref.WeakKeyDictionary()
-        self._made: list[Slot] | None = None
-        """During a call, the slots that it has made."""
         self._guards: dict[object, Any] = {}
 
     def slot(self, storage: Storage) -> Slot:
@@ -69,42 +68,33 @@ class Recorder:
 
     def made(self, storage: Storage, size: int) -> None:
         self.slot(storage).size = size
-        if self._made is not None:
-            self._made.append(self.slot(storage))
 
     def uploaded(self, storage: Storage, data: Any) -> None:
         slot = self.slot(storage)
         slot.size, slot.data = data.nbytes, data.copy()
 
-    def adopted(self, storage: Storage) -> None:
-        """For a storage of the CPU device: a call's result, or else an upload."""
-        if self._made is None:
-            self.uploaded(storage, storage.handle)
-        else:
-            self.made(storage, storage.handle.nbytes)
-
-    def run(self, call: Call, args: Sequence[Any]) -> list[Array]:
-        """Runs a call, and notes it."""
+    def note(self, call: Call, launches: Launches | None, args: Sequence[Any], results: list[Array]) -> None:
+        """Notes a call that has run."""
         if self.notes and call.device._link is not self.link:
             message = f"{self.name} is captured, and uses both {self.notes[0].call.device.name} and {call.device.name}"
             raise DeviceError(message, remedy="Capture a function for each device.")
         self.link, traced = call.device._link, call.traced
-        made: list[Slot] = []
-        self._made = made
-        try:
-            results, launches = call.run_for_recording(args)
-        finally:
-            self._made = None
         noted = [arg if self.tape.owns(arg) else peek(arg) for arg in args]
         for n in traced.tensors:
-            noted[n] = View(self.slot(args[n]._storage), args[n]._layout)
+            noted[n] = View(self.slot(args[n]._stored()), args[n]._layout)
             noted[n].slot.is_written |= n in traced.written
-        if launches is None:
-            made = [self.slot(result._storage) for result in results]
+        made = [self.slot(result._stored()) for result in results]
+        for slot, result, tensor in zip(made, results, traced.function.returns, strict=True):
+            if tensor in traced.function.made:
+                slot.size = result.nbytes
+        if launches is not None:
+            returned = {place: slot for (place, layout), slot in zip(launches._results, made, strict=True) if layout}
+            made = [returned.get(n) or Slot(lambda: None) for n in range(len(launches._shelves))]
+            for slot, shelf in zip(made, launches._shelves, strict=True):
+                slot.size = shelf.size
         self.notes.append(Note(call, launches, noted, made))
         if any(map(self.tape.owns, args)):
             self._guard(call, [(n, args[n]) for n, _, _ in traced.scalars])
-        return results
 
     def _guard(self, call: Call, scalars: list[tuple[int, Any]]) -> None:
         """A replay must pass the call's asserts, and have its sizes."""

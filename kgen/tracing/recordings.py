@@ -13,14 +13,15 @@ import numpy as np
 
 from kgen.arrays.array import Array
 from kgen.arrays.autograd.history import Origin, Piece, Step
+from kgen.arrays.storage import Storage
 from kgen.errors import CompileGradientError, ShapeError
 from kgen.ir.types import DType
-from kgen.runtime.backends.memory import Storage
+from kgen.runtime.backends.memory import Allocation
 from kgen.runtime.device import Device
 from kgen.runtime.layout import Layout
+from kgen.runtime.symbolic import peek
 from kgen.tracing.recorder import Recorder, Slot
 from kgen.tracing.replays import CpuReplay, GpuReplay
-from kgen.tracing.scalars import peek
 from kgen.tracing.trees import builder_of
 
 _CONSTANTS = (type(None), int, float, complex, str, bytes, np.generic, np.dtype, DType, Device, Enum)
@@ -101,8 +102,8 @@ class Recording:
         held = {}
         for leaf in leaves:
             if isinstance(leaf, Array):
-                slot = self._recorder.slot(leaf._storage)
-                held[slot] = leaf._storage
+                slot = self._recorder.slot(leaf._stored())
+                held[slot] = leaf._stored()
                 self._results.append(_Result(slot, leaf._layout, weakref.ref(leaf), leaf._is_detached))
             elif self.tape.owns(leaf):
                 self._results.append(_Scalar(leaf._place))
@@ -118,7 +119,7 @@ class Recording:
     @staticmethod
     def _find_left(made: list[Slot], held: dict[Slot, Storage]) -> list[Slot]:
         """The slots whose storages have any other holder than `held`."""
-        control = {"storage": Storage()}
+        control = {"storage": Storage(Allocation(None))}
         alone = sys.getrefcount(control["storage"])
         return [s for s in made if (sys.getrefcount(held[s]) > alone if s in held else s.storage() is not None)]
 
@@ -127,7 +128,7 @@ class Recording:
         for result in self._results:
             if type(result) is _Result:
                 storage, array = storage_of(result.slot), result.array()
-                if array is None or array._storage is not storage:
+                if array is None or array._stored() is not storage:
                     array = Array(storage, result.layout, result.is_detached)
                 leaves.append(array.copy() if result.slot in self.left else array)
             else:

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from kgen.arrays.array import Array
+from kgen.arrays.kernels import run_call
+from kgen.arrays.storage import Storage
 from kgen.ir.thread import parameter_layout
 from kgen.ir.types import DType
 from kgen.runtime.backends.backend import Step
 from kgen.runtime.backends.link import Link, profiles
-from kgen.runtime.backends.memory import Storage
+from kgen.runtime.backends.memory import Allocation
 from kgen.runtime.launch.runner import UNIFORM_CODES, narrowed
 from kgen.tracing.recorder import Note, Slot, View
 from kgen.tracing.scalars import Live
@@ -35,7 +37,7 @@ class GpuReplay:
             self._shelves = [link.pool.shelf(slot.size or 0) for slot in fresh]
             numbers = {slot: n for n, slot in enumerate([*given, *fresh, *kept])}
             self._held = self._share_scratch(notes, numbers)
-            fixed = [storage.handle for storage in (*kept.values(), *self._held)] + [link.flag]
+            fixed = [storage.allocation.handle for storage in (*kept.values(), *self._held)] + [link.flag]
             flag = len(given) + len(fresh) + len(fixed) - 1
             steps = [step for note in notes for step in self._steps(note, numbers, flag)]
             self._replay = link.backend.record(steps, len(given) + len(fresh), fixed)
@@ -63,7 +65,7 @@ class GpuReplay:
                     numbers[slot] = idle[shelf.size].pop()
                 elif slot not in numbers:
                     numbers[slot] = first + len(held)
-                    held.append(pool.take(shelf))
+                    held.append(Storage(pool.take(shelf)))
             for slot, shelf in own.items():
                 if last[slot] == n and slot.data is None:
                     idle.setdefault(shelf.size, []).append(numbers[slot])
@@ -99,8 +101,8 @@ class GpuReplay:
             numbers = [value.item() if isinstance(value, np.generic) else value for value in values]
             words = self._pack(*[narrowed(numbers[place], dtype) for place, dtype in self._fields])
         with link.lock:
-            fresh = [link.pool.take(shelf) for shelf in self._shelves]
-            buffers = [storage.handle for storage in (*given, *fresh)]
+            fresh = [Storage(link.pool.take(shelf)) for shelf in self._shelves]
+            buffers = [storage.allocation.handle for storage in (*given, *fresh)]
             for number, data in self._uploads:
                 link.backend.write([*buffers, *self._replay.fixed][number], data)
             if self._has_faults:
@@ -126,12 +128,11 @@ class CpuReplay:
         for slot in self._kept:
             storages[slot] = storage = slot.storage()
             if storage and slot.data is not None:
-                storage.handle = slot.data.copy()
+                storage.allocation.handle = slot.data.copy()
 
         def storage_of(slot: Slot) -> Any:
             if slot not in storages:
-                storages[slot] = Storage()
-                storages[slot].handle = slot.data.copy()
+                storages[slot] = Storage(Allocation(slot.data.copy()))
             return storages[slot]
 
         def argument(arg: Any) -> Any:
@@ -140,8 +141,8 @@ class CpuReplay:
             return values[arg._place] if isinstance(arg, Live) else arg
 
         for note, ending in zip(self._notes, self._ending, strict=True):
-            for slot, result in zip(note.made, note.call.run(list(map(argument, note.args))), strict=True):
-                storages.setdefault(slot, result._storage).handle = result._storage.handle
+            for slot, result in zip(note.made, run_call(note.call, list(map(argument, note.args))), strict=True):
+                storages.setdefault(slot, result._stored()).allocation = result._stored().allocation
             for slot in ending:
                 storages.pop(slot, None)
         return list(map(storage_of, self._fresh))

@@ -10,15 +10,15 @@ from __future__ import annotations
 import functools
 import math
 import operator
-import os
-import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
+from kgen.runtime.symbolic import Placeholder, peek, plain
+from kgen.source import current_site
+
 NUMBERS = (int, float, np.integer, np.floating)
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Tape:
@@ -72,10 +72,7 @@ class Tape:
     def fix(self, scalar: Live) -> None:
         self.guard(exact, scalar)
         if self.fixed_at is None:
-            frame = sys._getframe()
-            while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
-                frame = frame.f_back
-            self.fixed_at = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+            self.fixed_at = current_site().place
 
     def produced(self, produce: Callable[[], Any], undo: Callable[[Any], object] | None) -> Any:
         def form(result: Any) -> list[object]:
@@ -110,7 +107,7 @@ class Tape:
         return values if holds else None
 
 
-class Live:
+class Live(Placeholder):
     """Passes for its value's type in `isinstance`. Once its tape is closed, it acts as that value."""
 
     __slots__ = ("_place", "_tape", "_value")
@@ -121,6 +118,14 @@ class Live:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return type(self._value)
+
+    def typical(self) -> Any:
+        return self._value
+
+    def fixed(self) -> Any:
+        if self._tape.is_open:
+            self._tape.fix(self)
+        return self._value
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._value, name)
@@ -149,20 +154,6 @@ def is_scalar(value: Any) -> bool:
 def exact(value: Any) -> tuple[type, object]:
     """Tells 1 from 1.0 and 0.0 from -0.0, and takes NaN for equal to itself."""
     return type(value), value if type(value) is int else repr(value)
-
-
-def peek(value: Any) -> Any:
-    """The number itself, for a caller that sees to its being refreshed."""
-    return value._value if isinstance(value, Live) else value
-
-
-def plain(value: Any) -> Any:
-    """The number itself, which replays must then have too. Looks into tuples."""
-    if isinstance(value, Live):
-        if value._tape.is_open:
-            value._tape.fix(value)
-        return value._value
-    return tuple(map(plain, value)) if type(value) is tuple else value
 
 
 def _open_tape(operands: Sequence[Any]) -> Tape | None:

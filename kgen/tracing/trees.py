@@ -10,7 +10,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from kgen.arrays.array import Array
-from kgen.runtime.backends.memory import Storage
+from kgen.arrays.storage import Storage
 
 _OWN_PACKAGES = ("kgen.runtime", "kgen.arrays", "kgen.tracing")
 
@@ -98,7 +98,7 @@ def reached(roots: list[Any], storages: list[Storage]) -> set[Storage]:
             pending += filter(gc.is_tracked, gc.get_referents(item))
         elif wrapped := getattr(item, "__dict__", {}).get("_captured"):
             pending.append(wrapped)
-    return set(storages) & {array._storage for array in arrays}
+    return set(storages) & {array._stored() for array in arrays}
 
 
 def _is_kgens(function: FunctionType) -> bool:

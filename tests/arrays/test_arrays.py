@@ -79,7 +79,7 @@ def test_views_agree_with_numpy(data):
     reshaped = array.reshape(rows, 1, -1)
     assert_array_equal(reshaped.numpy(), x.reshape(rows, 1, -1), strict=True)
     if x.size > 1:
-        assert (reshaped._storage is array._storage) == np.shares_memory(x, x.reshape(rows, 1, -1))
+        assert (reshaped._stored() is array._stored()) == np.shares_memory(x, x.reshape(rows, 1, -1))
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f2", "i1"])
@@ -147,7 +147,7 @@ def test_asarray_warns_of_narrowing_only_where_no_type_was_chosen():
 def test_copies_and_pickles_own_their_memory(device):
     array = kg.asarray([1, 2, 3])
     for twin in copy.copy(array), copy.deepcopy(array), pickle.loads(pickle.dumps(array)):
-        assert twin._storage is not array._storage and twin.numpy().tolist() == [1, 2, 3]
+        assert twin._stored() is not array._stored() and twin.numpy().tolist() == [1, 2, 3]
 
 
 @pytest.mark.parametrize(

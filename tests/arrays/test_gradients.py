@@ -186,7 +186,7 @@ def test_histories_are_freed_without_the_collector():
     try:
         x = leaf(normal(1, 1, 2, 2))
         hidden = ops.attention(x @ x, x, x)
-        loss, storage = (hidden @ x).sum(), weakref.ref(hidden._storage)
+        loss, storage = (hidden @ x).sum(), weakref.ref(hidden._stored())
         del hidden
         assert storage()
         del loss

@@ -218,7 +218,7 @@ def test_views_share_memory(cpu, call):
     want = getattr(np, name)(host, *arguments)
     same(seen := getattr(ops, name)(array, *arguments), want)
     same(seen_on_host := getattr(ops, name)(host, *arguments), want)
-    assert seen._storage is array._storage and np.shares_memory(seen_on_host, host)
+    assert seen._stored() is array._stored() and np.shares_memory(seen_on_host, host)
 
 
 @spread(shapes(), st.sampled_from([t for t in EVERY_TYPE if t != "bfloat16"]), gpu=3)

@@ -74,7 +74,7 @@ def _broadcast(array, shape):
     from kgen.runtime.layout import layout_of
 
     strides = (0, *array._layout.strides[1:])
-    return kg.Array(array._storage, layout_of(array.device, array.dtype, tuple(shape), strides, 0))
+    return kg.Array(array._stored(), layout_of(array.device, array.dtype, tuple(shape), strides, 0))
 
 
 def load(source):

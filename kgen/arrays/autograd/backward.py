@@ -70,7 +70,7 @@ def gathered(whole: Layout, pieces: Sequence[Piece]) -> tuple[Array, bool]:
     else:
         return total, is_owned
     for layout, gradient in parts:
-        region = Array(total._storage, layout)
+        region = Array(total._stored(), layout)
         region += gradient
     return total, True
 
@@ -119,20 +119,20 @@ class Leaf(Step):
     def grad_of(self, layout: Layout) -> Array | None:
         if self.grad is None or layout is self.layout:
             return self.grad
-        return Array(self.grad._storage, layout) if layout.reach[1] <= self.layout.size else None
+        return Array(self.grad._stored(), layout) if layout.reach[1] <= self.layout.size else None
 
 
 def make_leaf(array: Array) -> None:
     """For a new row-major array."""
     if array.dtype.kind != "f":
         raise ShapeError(f"only floats can require a gradient, not {array.dtype}", remedy="Pass dtype=kg.f32.")
-    storage = array._storage
+    storage = array._stored()
     storage.leaf = Leaf(array._layout, True)
     storage.origin = Origin(storage.leaf, 0)
 
 
 def set_requires_grad(array: Array, wanted: bool) -> None:
-    storage = array._storage
+    storage = array._stored()
     if wanted == array.requires_grad:
         return
     if array._is_detached or not (storage.leaf and storage.leaf.is_whole):
@@ -143,7 +143,7 @@ def set_requires_grad(array: Array, wanted: bool) -> None:
 
 
 def set_grad(array: Array, value: Any) -> None:
-    storage, layout = array._storage, array._layout
+    storage, layout = array._stored(), array._layout
     if value is None and not storage.leaf:
         return
     leaf = storage.leaf or (None if storage.origin else Leaf(layout, False))
@@ -169,7 +169,7 @@ class _Overwrite(Step):
         total, is_owned = gathered(flat, pieces[0])
         keeps_some = self._before is not None and region.size < size
         total = _owned(total, is_owned or not keeps_some)
-        written = Array(total._storage, region)
+        written = Array(total._stored(), region)
         if self._source:
             dtype = self._source.layout.dtype
             is_copied = keeps_some or dtype != written.dtype
@@ -181,7 +181,7 @@ class _Overwrite(Step):
 
 def check_writable(target: Array) -> None:
     """Refuses a recorded write that no history can describe."""
-    if target._is_detached or target._storage.leaf:
+    if target._is_detached or target._stored().leaf:
         what = "a detached array" if target._is_detached else "an array whose gradient is kept"
         remedy = "Update it inside `with kg.no_grad():`, or compute a new array."
         raise ShapeError(f"{what} cannot be overwritten while gradients are recorded", remedy=remedy)
@@ -190,7 +190,7 @@ def check_writable(target: Array) -> None:
 def overwritten(target: Array, source: Edge | None) -> None:
     """Notes that `target` now holds the elements of `source`, or with None, some that need no gradient."""
     if target.dtype.kind == "f":
-        target._storage.origin = Origin(_Overwrite(target._storage.origin, target._layout, source), 0)
+        target._stored().origin = Origin(_Overwrite(target._stored().origin, target._layout, source), 0)
 
 
 class _Transfer(Step):
@@ -205,4 +205,4 @@ class _Transfer(Step):
 def transferred(source: Array, copy: Array) -> None:
     """Notes that `copy` is `source` on another device."""
     if (edge := edge_of(source)) and copy.dtype.kind == "f":
-        copy._storage.origin = Origin(_Transfer(edge, copy._layout), 0)
+        copy._stored().origin = Origin(_Transfer(edge, copy._layout), 0)

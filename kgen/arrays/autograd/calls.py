@@ -11,6 +11,7 @@ from kgen.arrays.array import Array, asarray
 from kgen.arrays.autograd.backward import check_writable, gathered, overwritten
 from kgen.arrays.autograd.history import Edge, Origin, Piece, Step, edge_of, tracking
 from kgen.arrays.kernels import Kernel
+from kgen.arrays.storage import Storage
 from kgen.compiler.frontend import Trace
 from kgen.compiler.gradients import differentiate
 from kgen.errors import CompileError, ShapeError
@@ -19,7 +20,7 @@ from kgen.ir.pointwise import storage_type
 from kgen.ir.tensor import Function
 from kgen.ir.types import DType
 from kgen.runtime.backends.link import Link
-from kgen.runtime.backends.memory import Storage
+from kgen.runtime.backends.memory import Allocation
 from kgen.runtime.launch.traces import Traced
 from kgen.runtime.layout import Layout, layout_of
 
@@ -50,7 +51,7 @@ def record_call(kernel: Kernel, traced: Traced, args: Sequence[Any], constants: 
         tracking.reset(token)
     for position, result in enumerate(results):
         if result.dtype.kind == "f" and traced.function.returns[position] in traced.function.made:
-            result._storage.origin = Origin(step, position)
+            result._stored().origin = Origin(step, position)
     for position, n in enumerate(written, len(results)):
         overwritten(args[n], Edge(Origin(step, position), step.layouts[position]))
     return returned
@@ -63,7 +64,7 @@ class _Call(Step):
         self.layouts: list[Layout] = []
         """Those of the results, and then of the written floats."""
         self._saved: list[Any] | None = args
-        self._versions = [(n, args[n]._storage.version) for n in traced.tensors if type(args[n]) is Array]
+        self._versions = [(n, args[n]._stored().version) for n in traced.tensors if type(args[n]) is Array]
 
     def finish(self, results: Sequence[Array], written: Sequence[Array]) -> None:
         self.layouts = [result._layout for result in results]
@@ -75,7 +76,7 @@ class _Call(Step):
             message = f"backward has already run through {function.name}, and has freed what that needs"
             raise ShapeError(message, remedy="Compute it again, or pass retain_graph=True to the earlier backward.")
         for n, version in self._versions:
-            if self._saved[n]._storage.version != version:
+            if self._saved[n]._stored().version != version:
                 what = f"its argument {self.traced.names[n]}, {self._saved[n].dtype}{list(self._saved[n].shape)}"
                 message = f"the gradient of {function.name} needs {what}, which has been overwritten"
                 raise ShapeError(message, function.at, "Write to a copy of it, or call backward first.")
@@ -177,8 +178,8 @@ class _Derived(Kernel):
         """An array of this shape that holds no memory."""
         link = layout.device._link
         if (blank := self._blanks.get((link, layout.dtype))) is None:
-            blank = self._blanks[link, layout.dtype] = Storage()
-            blank.handle = link.flag if link else np.zeros(1, storage_type(layout.dtype))
+            handle = link.flag if link else np.zeros(1, storage_type(layout.dtype))
+            blank = self._blanks[link, layout.dtype] = Storage(Allocation(handle))
         return Array(blank, layout if link else layout.view(layout.shape, [0] * len(layout.shape), 0))
 
 

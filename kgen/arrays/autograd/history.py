@@ -99,7 +99,7 @@ def next_number() -> int:
 
 
 def edge_of(array: Array) -> Edge | None:
-    origin = array._storage.origin
+    origin = array._stored().origin
     return Edge(origin, array._layout) if origin and not array._is_detached and array.dtype.kind == "f" else None
 
 

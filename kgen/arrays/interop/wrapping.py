@@ -5,14 +5,19 @@ from __future__ import annotations
 import math
 import operator
 import sys
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 from kgen.arrays import conversion
-from kgen.arrays.array import Array, check_fits
+from kgen.arrays.array import Array
+from kgen.arrays.storage import Storage
 from kgen.errors import DeviceError, ShapeError
 from kgen.runtime import discovery
-from kgen.runtime.layout import layout_of
+from kgen.runtime.layout import check_fits, layout_of
+
+_storages: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()
+"""By the identity of the allocation. One buffer has one storage, so that overlapping arguments are seen."""
 
 
 def from_wgpu(buffer: Any, dtype: Any, shape: int | Sequence[int], offset: int = 0) -> Array:
@@ -38,6 +43,7 @@ def from_wgpu(buffer: Any, dtype: Any, shape: int | Sequence[int], offset: int =
     check_fits(device, element, (first + math.prod(extents),), "the buffer")
     link: Any = device._link
     with link.lock:
-        storage = link.backend.wrap(buffer)
+        allocation = link.backend.wrap(buffer)
+        storage = _storages.setdefault(id(allocation), Storage(allocation))
     storage.is_foreign = True
     return Array(storage, layout_of(device, element, extents, None, first))

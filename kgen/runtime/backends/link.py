@@ -17,9 +17,8 @@ from kgen.interrupts import uninterrupted
 from kgen.ir.plan import Fault
 from kgen.runtime.backends.backend import Backend, Bytes, Step
 from kgen.runtime.backends.forks import RefusingLock
-from kgen.runtime.backends.memory import Pool, Storage
-from kgen.source import PACKAGE, Site
-from kgen.tracing.state import listening, refuse_read_back
+from kgen.runtime.backends.memory import Allocation, Pool
+from kgen.source import Site, is_library_file
 
 if TYPE_CHECKING:
     from kgen.runtime.backends.profiling import Profile
@@ -76,20 +75,17 @@ class Link:
             for profile in opened:
                 profile._add(*names, start=start, seconds=end - start)
 
-    def upload(self, data: Bytes) -> Storage:
+    def upload(self, data: Bytes) -> Allocation:
         with self.lock:
-            storage = self.pool.take(self.pool.shelf(data.size))
+            allocation = self.pool.take(self.pool.shelf(data.size))
             if data.size:
-                self.backend.write(storage.handle, data)
-        if recorder := listening.get():
-            recorder.uploaded(storage, data)
-        return storage
+                self.backend.write(allocation.handle, data)
+        return allocation
 
-    def read(self, storage: Storage, offset: int, out: Bytes) -> None:
-        refuse_read_back()
+    def read(self, allocation: Allocation, offset: int, out: Bytes) -> None:
         with self.lock:
             if out.size:
-                self.backend.read(storage.handle, offset, out)
+                self.backend.read(allocation.handle, offset, out)
             self.raise_fault()
 
     def synchronize(self) -> None:
@@ -119,7 +115,7 @@ class Link:
 
 def is_in_library(fault: Fault) -> bool:
     """Whether it is a bad index whose own line would tell the user nothing."""
-    return fault.bounds and fault.at is not None and os.path.abspath(fault.at.file).startswith(PACKAGE)
+    return fault.bounds and fault.at is not None and is_library_file(fault.at.file)
 
 
 def _late_error(fault: Fault, sites: list[Site], has_replayed: bool) -> BoundsError:

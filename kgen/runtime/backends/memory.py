@@ -3,36 +3,23 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from kgen.errors import DeviceError
 from kgen.runtime.backends.backend import Backend
-from kgen.tracing.state import listening
-
-if TYPE_CHECKING:
-    from kgen.arrays.autograd.backward import Leaf
-    from kgen.arrays.autograd.history import Origin
 
 _SMALLEST = 256
 _ALWAYS_KEPT = 32 << 20
 """Idle bytes that the pool may keep however little was ever in use."""
 
 
-class Storage:
-    """The memory that an array and its views share: a backend's buffer, or bytes on the host."""
+class Allocation:
+    """A backend's buffer, or a tensor's elements on the host. A pool takes its buffer back when this is dropped."""
 
-    handle: Any
-    # These defaults cost a new storage nothing, as slots would.
-    version = 0
-    """Counts the kernel calls that wrote to it."""
-    has_readers = False
-    """Whether deferred work may read it."""
-    is_foreign = False
-    """Whether an application may write to it unseen, so that no read of it can be deferred."""
-    origin: Origin | None = None
-    """Set if its content requires a gradient."""
-    leaf: Leaf | None = None
-    """Set if its gradient is kept."""
+    __slots__ = ("__weakref__", "handle")
+
+    def __init__(self, handle: Any) -> None:
+        self.handle = handle
 
 
 class _Block:
@@ -41,7 +28,7 @@ class _Block:
     lease: _Lease | None
 
 
-class _Lease(weakref.ref[Storage]):
+class _Lease(weakref.ref[Allocation]):
     """Its callback is a list's `append`: unlike `__del__`, that needs no lock and cannot swallow a Ctrl-C."""
 
     __slots__ = ("block",)
@@ -86,16 +73,13 @@ class Pool:
             self._shelves[rounded] = shelf
         return self._shelves[rounded]
 
-    def take(self, shelf: Shelf) -> Storage:
+    def take(self, shelf: Shelf) -> Allocation:
         block = shelf.pop().block if shelf else self._allocate(shelf)
-        storage = Storage()
-        storage.handle = block.handle
-        lease = _Lease(storage, shelf.append)
+        allocation = Allocation(block.handle)
+        lease = _Lease(allocation, shelf.append)
         lease.block = block
         block.lease = lease
-        if recorder := listening.get():
-            recorder.made(storage, shelf.size)
-        return storage
+        return allocation
 
     def _allocate(self, shelf: Shelf) -> _Block:
         self._shelves[shelf.size] = self._shelves.pop(shelf.size, shelf)
@@ -131,6 +115,6 @@ class Pool:
 class FreshPool(Pool):
     """Never hands a buffer out twice, so that the simulator sees a read of what no one wrote."""
 
-    def take(self, shelf: Shelf) -> Storage:
+    def take(self, shelf: Shelf) -> Allocation:
         self._release(self.held_bytes)
         return super().take(shelf)

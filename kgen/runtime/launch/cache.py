@@ -11,7 +11,6 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kgen.arrays.array import check_fits
 from kgen.errors import DeviceError
 from kgen.ir.index import INT_MAX, INT_MIN
 from kgen.ir.plan import MAX_ELEMENTS, Fact, Facts
@@ -20,12 +19,14 @@ from kgen.runtime.launch.calls import Call, CpuCall, GpuCall
 from kgen.runtime.launch.facts import History, Shapes, extents_of, literal_key, placement_of
 from kgen.runtime.launch.runner import Executable, Outgrown
 from kgen.runtime.launch.traces import Traced
-from kgen.runtime.layout import Layout
-from kgen.tracing.scalars import plain
+from kgen.runtime.layout import Layout, check_fits
+from kgen.runtime.symbolic import plain
 
 if TYPE_CHECKING:
     from kgen.compiler.frontend import ScalarArgument, TensorArgument
-    from kgen.runtime.launch.tuning.search import Search
+
+Tuner = Callable[[Traced, Facts, Device, Mapping[str, Layout], Sequence[Any]], Executable | None]
+"""Searches for the best plan of a call, given its trace, facts, device, layouts and arguments."""
 
 MOST_PLANS = 256
 _MOST_TRACES = 256
@@ -50,7 +51,7 @@ class Cache:
         self._pinned: dict[Hashable, set[tuple[str, ...]]] = {}
         self._plans: OrderedDict[tuple[Traced, Device, Hashable], Executable | None] = OrderedDict()
         self.hits = self.misses = 0
-        self.tuner: Callable[[Search], Executable | None] | None = None
+        self.tuner: Tuner | None = None
         """Is asked for each plan that has no tuned schedules on file, or for every plan if `retunes`."""
         self.retunes = False
 
@@ -180,11 +181,8 @@ class Cache:
             if not self.retunes and (plan := remembered_plan(traced.function, facts, device, layouts)):
                 with contextlib.suppress(DeviceError):  # The driver refuses it.
                     return Executable(plan, device)
-            if self.tuner:
-                from kgen.runtime.launch.tuning.search import Search
-
-                if tuned := self.tuner(Search(traced, facts, device, layouts, args)):
-                    return tuned
+            if self.tuner and (tuned := self.tuner(traced, facts, device, layouts, args)):
+                return tuned
         return Executable(compile_plan(traced.function, facts, device._target, device._choose), device)
 
     def _keep(self, key: tuple[Traced, Device, Hashable], executable: Executable | None, is_new: bool) -> None:

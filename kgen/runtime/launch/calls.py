@@ -8,21 +8,22 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from kgen.arrays.array import Array, adopt, check_fits, host_view
-from kgen.arrays.conversion import Host
 from kgen.errors import ShapeError
 from kgen.ir.index import Expr
 from kgen.ir.plan import Dispatch, Plan, Repeat
 from kgen.runtime.backends.link import profiles
+from kgen.runtime.backends.memory import Allocation
 from kgen.runtime.device import Device
 from kgen.runtime.launch.checks import Check
 from kgen.runtime.launch.facts import extents_of, placement_of
-from kgen.runtime.launch.runner import Executable, Launches, Outgrown
+from kgen.runtime.launch.runner import Executable, Launches, Outgrown, Result
 from kgen.runtime.launch.traces import Traced
-from kgen.runtime.layout import Layout, layout_of
+from kgen.runtime.layout import Layout, check_fits, layout_of
 from kgen.runtime.symbolic import is_concrete, typical
-from kgen.tracing.state import listening, refuse_read_back
+
+Host = NDArray[Any]
 
 _MOST_SIZINGS = 256
 """How many values of the scalars that decide sizes are remembered, for one set of layouts."""
@@ -38,16 +39,18 @@ class Call(ABC):
         self.is_current, self.single = traced.trace.is_current, traced.trace.single
         self.pairs = [(w, other) for w in traced.written for other in traced.tensors if other != w]
         """The positions of arguments that must not share storage."""
+        self.repeats_results = len(set(traced.function.returns)) < len(traced.function.returns)
 
     def admits(self, args: Sequence[Any]) -> bool:
         """False if scalars among the arguments call for a larger plan."""
         return True
 
     @abstractmethod
-    def run(self, args: Sequence[Any]) -> list[Array]: ...
+    def run(self, args: Sequence[Any]) -> list[Result]:
+        """Runs it on an Allocation for each tensor argument, and a number for each scalar."""
 
     @abstractmethod
-    def run_for_recording(self, args: Sequence[Any]) -> tuple[list[Array], Launches | None]: ...
+    def run_for_recording(self, args: Sequence[Any]) -> tuple[list[Result], Launches | None]: ...
 
     @abstractmethod
     def sizes(self) -> tuple[list[Expr], list[Expr]]:
@@ -57,30 +60,28 @@ class Call(ABC):
 class CpuCall(Call):
     def __init__(self, traced: Traced, device: Device, layouts: Mapping[str, Layout]) -> None:
         super().__init__(traced, device)
-        self.symbols, self.checks = extents_of(layouts), traced.checks
+        self.symbols, self.checks, self._layouts = extents_of(layouts), traced.checks, layouts
 
-    def run(self, args: Sequence[Any]) -> list[Array]:
-        recorder = listening.get()
-        return recorder.run(self, args) if recorder else self.run_for_recording(args)[0]
+    def run(self, args: Sequence[Any]) -> list[Result]:
+        return self.run_for_recording(args)[0]
 
     def sizes(self) -> tuple[list[Expr], list[Expr]]:
         return [extent for tensor in self.traced.function.returns for extent in tensor.shape], []
 
-    def run_for_recording(self, args: Sequence[Any]) -> tuple[list[Array], None]:
-        given = [host_view(arg) if isinstance(arg, Array) else arg for arg in args]
-        arrays = {id(given[n]): args[n] for n in self.traced.tensors}
-        results = self._interpret(given)
+    def run_for_recording(self, args: Sequence[Any]) -> tuple[list[Result], None]:
+        given = list(args)
+        for n in self.traced.tensors:
+            given[n] = self._layouts[self.traced.names[n]].over(args[n].handle)
+        known: dict[int, Result] = {id(given[n]): n for n in self.traced.tensors}
+        results = self.interpret(given)
         for tensor, elements in zip(self.traced.function.returns, results, strict=True):
-            if id(elements) not in arrays:
-                arrays[id(elements)] = adopt(elements, layout_of(self.device, tensor.dtype, elements.shape))
-        return [arrays[id(elements)] for elements in results], None
+            if id(elements) not in known:
+                layout = layout_of(self.device, tensor.dtype, elements.shape)
+                known[id(elements)] = Allocation(elements.reshape(-1)), layout
+        return [known[id(elements)] for elements in results], None
 
     def interpret(self, args: Sequence[Any]) -> list[Host]:
         """Runs on NumPy arrays of stored elements."""
-        refuse_read_back()
-        return self._interpret(args)
-
-    def _interpret(self, args: Sequence[Any]) -> list[Host]:
         from kgen.runtime import oracle
 
         function, scalars = self.traced.function, self.traced.scalar_values(args)
@@ -109,13 +110,11 @@ class GpuCall(Call):
         self._by_sizing: dict[tuple[int, ...], Launches] = {}
         self._fixed: Launches | None = None
 
-    def run(self, args: Sequence[Any]) -> list[Array]:
-        if recorder := listening.get():
-            return recorder.run(self, args)
+    def run(self, args: Sequence[Any]) -> list[Result]:
         scalars = self.traced.scalar_values(args) if self._scalars else {}
         return (self._fixed or self.prepare(scalars)).run(args, scalars)
 
-    def run_for_recording(self, args: Sequence[Any]) -> tuple[list[Array], Launches]:
+    def run_for_recording(self, args: Sequence[Any]) -> tuple[list[Result], Launches]:
         scalars = self.traced.scalar_values(args)
         launches = self._fixed or self.prepare(scalars)
         return launches.run(args, scalars), launches

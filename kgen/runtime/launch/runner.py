@@ -7,7 +7,6 @@ import struct
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from kgen.arrays.array import Array, check_fits
 from kgen.errors import DeviceError, ShapeError
 from kgen.ir.index import Expr
 from kgen.ir.nodes import Node
@@ -18,12 +17,16 @@ from kgen.ir.thread import Shader, parameter_layout
 from kgen.ir.types import DType, u32
 from kgen.runtime.backends.backend import Step
 from kgen.runtime.backends.link import is_in_library, profiles
+from kgen.runtime.backends.memory import Allocation
 from kgen.runtime.device import Device
 from kgen.runtime.launch.checks import checks_of
-from kgen.runtime.layout import Layout, layout_of
+from kgen.runtime.layout import Layout, check_fits, layout_of
 from kgen.source import note_site
 
 UNIFORM_CODES = {"f32": "f", "i32": "i", "u32": "I", "i64": "q"}
+
+Result = int | tuple[Allocation, Layout]
+"""What a call returns: an argument, by its position, or a new tensor."""
 
 
 class Outgrown(DeviceError):
@@ -87,18 +90,18 @@ class Launches:
         self._plain = [s for s in self._steps if isinstance(s, _Launch) and s.grid and min(s.grid) > 0]
         self._is_plain = all(isinstance(step, _Launch) and step.grid for step in self._steps)
 
-    def run(self, args: Sequence[Any], scalars: dict[str, Any]) -> list[Array]:
-        """Queues the launches. Tensor arguments are Arrays; none shares its storage with a written one."""
+    def run(self, args: Sequence[Any], scalars: dict[str, Any]) -> list[Result]:
+        """Queues the launches. Tensor arguments are Allocations, and a written one is passed only once."""
         link = self._link
         handles = []
         for position in self._tensors:
-            handles.append(args[position]._storage.handle)
-        storages = []
+            handles.append(args[position].handle)
+        allocations = []
         with link.lock:
             for shelf in self._shelves:
-                storage = link.pool.take(shelf)
-                storages.append(storage)
-                handles.append(storage.handle)
+                allocation = link.pool.take(shelf)
+                allocations.append(allocation)
+                handles.append(allocation.handle)
             if self._has_faults:
                 link.may_have_faulted = True
                 if self._notes_site:
@@ -110,9 +113,9 @@ class Launches:
                 for step in self.unrolled(scalars):
                     buffers = [handles[slot] for slot in step.slots]
                     link.launch(step, (step.pipeline, buffers, step.starts, step.uniforms, step.x, step.y))
-        results = []
+        results: list[Result] = []
         for place, layout in self._results:
-            results.append(args[place] if layout is None else Array(storages[place], layout))
+            results.append(place if layout is None else (allocations[place], layout))
         return results
 
     def _launch(self, handles: list[Any], values: dict[str, Any]) -> None:

@@ -14,7 +14,7 @@ from kgen.ir.types import DType, i32, i64, integer_range
 from kgen.runtime.device import Device
 from kgen.runtime.launch.checks import checks_of, names_read
 from kgen.runtime.launch.facts import History
-from kgen.tracing.scalars import peek
+from kgen.runtime.symbolic import peek
 
 if TYPE_CHECKING:
     from kgen.compiler.frontend import Trace

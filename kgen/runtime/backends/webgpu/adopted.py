@@ -13,7 +13,7 @@ from wgpu.backends.wgpu_native._api import error_handler
 from kgen.errors import DeviceError
 from kgen.ir.thread import Shader
 from kgen.runtime.backends.backend import Bytes, Replay, Step
-from kgen.runtime.backends.memory import Storage
+from kgen.runtime.backends.memory import Allocation
 from kgen.runtime.backends.webgpu.backend import Buffer, WebGpuBackend
 from kgen.runtime.backends.webgpu.device import Device
 from kgen.runtime.backends.webgpu.instance import describe
@@ -55,11 +55,11 @@ class _AdoptedDevice(Device):
 class _Wrapped(Buffer):
     """The application's buffer. Its size is cut to a multiple of 16 bytes, like that of any other."""
 
-    __slots__ = ("owner", "storage")
+    __slots__ = ("allocation", "owner")
 
-    def __init__(self, owner: Any, storage: Storage) -> None:
+    def __init__(self, owner: Any, allocation: Allocation) -> None:
         super().__init__(owner._internal, owner.size // 16 * 16)
-        self.owner, self.storage = owner, weakref.ref(storage)
+        self.owner, self.allocation = owner, weakref.ref(allocation)
 
 
 class AdoptedBackend(WebGpuBackend):
@@ -76,18 +76,18 @@ class AdoptedBackend(WebGpuBackend):
         with device.watched():
             super().__init__(native, device)
 
-    def wrap(self, owner: Any) -> Storage:
-        """One buffer has one storage, so that overlapping arguments are seen."""
+    def wrap(self, owner: Any) -> Allocation:
+        """One buffer has one allocation, so that overlapping arguments are seen."""
         self._forget_unused()
-        storage = self._wrapped[id(owner)].storage() if id(owner) in self._wrapped else None
-        if storage is None:
-            storage = Storage()
-            storage.handle = self._wrapped[id(owner)] = _Wrapped(owner, storage)
-        return storage
+        allocation = self._wrapped[id(owner)].allocation() if id(owner) in self._wrapped else None
+        if allocation is None:
+            allocation = Allocation(None)
+            allocation.handle = self._wrapped[id(owner)] = _Wrapped(owner, allocation)
+        return allocation
 
     def _forget_unused(self) -> None:
         for number, buffer in list(self._wrapped.items()):
-            if buffer.storage() is None:
+            if buffer.allocation() is None:
                 del self._wrapped[number]
                 for key in list(buffer.groups):
                     self._drop_group(key)

@@ -13,6 +13,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from kgen.arrays.autograd.history import no_grad
+from kgen.arrays.tuning.trials import Trials
 from kgen.compiler.pipeline import compile_plan
 from kgen.compiler.scheduling.schedule import Schedule
 from kgen.errors import Error
@@ -26,7 +27,6 @@ from kgen.runtime.launch.tuning import records
 from kgen.runtime.launch.tuning.choices import Choice, names_of
 from kgen.runtime.launch.tuning.progress import progress
 from kgen.runtime.launch.tuning.records import Entry, Key, log
-from kgen.runtime.launch.tuning.trials import Trials
 from kgen.runtime.layout import Layout
 
 _LEAST_GAIN = 0.02

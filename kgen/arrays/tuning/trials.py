@@ -14,7 +14,7 @@ from kgen.arrays import conversion
 from kgen.arrays.array import Array, allocate, download, upload
 from kgen.arrays.conversion import Host
 from kgen.arrays.copies import assign
-from kgen.arrays.kernels import Kernel
+from kgen.arrays.kernels import Kernel, run_call
 from kgen.ir.nodes import walk
 from kgen.ir.pointwise import from_storage
 from kgen.ir.types import bf16, f16, u32
@@ -24,7 +24,7 @@ from kgen.runtime.device import Device
 from kgen.runtime.launch.calls import GpuCall
 from kgen.runtime.launch.traces import Traced
 from kgen.runtime.layout import Layout, layout_of
-from kgen.tracing.scalars import peek
+from kgen.runtime.symbolic import peek
 
 _TOLERANCES = {bf16: 2.0**-5, f16: 2.0**-8}
 _F32_TOLERANCE = 2.0**-13
@@ -49,19 +49,19 @@ class Trials:
                 self._args[n] = upload(conversion.to_elements(args[n], layouts[name].dtype, name), layouts[name], name)
         self._originals = {n: self._words(self._args[n]) for n in traced.written}
         for n, words in self._originals.items():
-            self._args[n] = Array(allocate(device, u32, words.shape)._storage, self._args[n]._layout)
+            self._args[n] = Array(allocate(device, u32, words.shape)._stored(), self._args[n]._layout)
         types = {node.type for node in walk(traced.function.body)}
         self._tolerance = max([_F32_TOLERANCE, *(bound for dtype, bound in _TOLERANCES.items() if dtype in types)])
 
     def _words(self, array: Array) -> Array:
         """Its storage, as far as it reaches."""
         count = -(-array._layout.reach[1] * array.dtype.itemsize // 4)
-        return Array(array._storage, layout_of(self._device, u32, (count,)))
+        return Array(array._stored(), layout_of(self._device, u32, (count,)))
 
     def _run(self, call: GpuCall) -> list[Array]:
         for n, words in self._originals.items():
             assign(self._words(self._args[n]), words)
-        return call.run(self._args)
+        return run_call(call, self._args)
 
     def answers(self, call: GpuCall) -> list[Host]:
         """The results and the written arguments."""

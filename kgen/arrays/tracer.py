@@ -1,17 +1,18 @@
-"""The recorder that is listening, for the parts of the runtime that report to it."""
+"""The hooks by which `kg.capture` and `kg.compile` hear of a function's kernel calls."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from kgen.errors import DeviceError
 
-if TYPE_CHECKING:
-    from kgen.tracing.recorder import Recorder
+listening: ContextVar[Any] = ContextVar("listening", default=None)
+"""The recorder of the captured function that is running."""
 
-listening: ContextVar[Recorder | None] = ContextVar("listening", default=None)
+recorder: ContextVar[Callable[[Any, Sequence[Any], dict[str, Any]], Any] | None] = ContextVar("recorder", default=None)
+"""While a function is exported, takes a kernel, its arguments and its constants in place of the call."""
 
 
 def refuse_read_back() -> None:
