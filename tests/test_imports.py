@@ -11,11 +11,11 @@ import kgen
 PACKAGE = Path(kgen.__file__).parent
 LAYERS = {
     "kgen": [
-        "errors pickles interrupts", "source", "ir", "language", "compiler", "codegen", "runtime", "arrays", "ops",
+        "errors files interrupts pickles", "source", "ir", "language", "compiler", "codegen", "runtime", "arrays", "ops",
         "tracing", "checkpoints", "export", "onnx nn optim data testing", "cli", "__main__",
     ],
     "kgen.compiler": [
-        "frontend", "gradients", "planning", "scheduling", "numerics", "lowering", "pipeline", "graph",
+        "frontend", "planning", "gradients", "scheduling", "numerics", "lowering", "pipeline", "graph",
     ],
     "kgen.runtime": [
         "scopes symbolic", "backends", "device", "discovery layout", "oracle simulator", "launch",

@@ -17,8 +17,7 @@ import kgen
 from kgen.arrays.kernels import Kernel
 from kgen.errors import Error
 from kgen.ir.types import DTYPES
-
-_PACKAGE = os.path.dirname(kgen.__file__) + os.sep
+from kgen.source import is_library_file
 
 
 class UsageError(Exception):
@@ -56,7 +55,7 @@ def load(file: str) -> types.ModuleType:
     except Exception as error:
         if isinstance(error, Error) and error.at:
             raise
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith((_PACKAGE, "<"))]
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if _is_users(f.filename)]
         lines = traceback.format_list(frames) + traceback.format_exception_only(error)
         raise UserCodeError(f"{file} fails when it is imported:\n{''.join(lines).rstrip()}") from None
     finally:
@@ -148,3 +147,7 @@ def _value(text: str, parameter: inspect.Parameter, module: types.ModuleType) ->
         if text in names:
             return names[text]
     raise UsageError(f"--set {parameter.name}: {text} is no Python literal, and no name in kgen or in the file")
+
+
+def _is_users(file: str) -> bool:
+    return not (is_library_file(file) or file.startswith("<"))

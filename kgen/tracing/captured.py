@@ -112,9 +112,8 @@ class Captured:
             if isinstance(leaf, Array):
                 key += leaf._layout, leaf.requires_grad, numbers.setdefault(leaf._stored(), len(numbers))
                 # What a backward pass launches for an argument belongs to that very argument.
-                step = leaf._stored().leaf or (
-                    leaf.requires_grad and leaf._stored().origin and leaf._stored().origin.step
-                )
+                storage = leaf._stored()
+                step = storage.leaf or (leaf.requires_grad and storage.origin and storage.origin.step)
                 if step and type(step) is not Forgotten:
                     key.append(step)
             elif is_scalar(leaf):
