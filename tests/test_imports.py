@@ -11,8 +11,8 @@ import kgen
 PACKAGE = Path(kgen.__file__).parent
 LAYERS = {
     "kgen": [
-        "errors files interrupts pickles", "source", "ir", "language", "compiler", "codegen", "runtime", "arrays", "ops",
-        "tracing", "checkpoints", "export", "onnx nn optim data testing", "cli", "__main__",
+        "errors files interrupts pickles", "source", "ir", "language", "compiler", "codegen", "runtime", "arrays",
+        "ops", "tracing", "checkpoints", "export", "onnx nn optim data testing", "cli", "__main__",
     ],
     "kgen.compiler": [
         "frontend", "planning", "gradients", "scheduling", "numerics", "lowering", "pipeline", "graph",
