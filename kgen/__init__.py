@@ -37,7 +37,8 @@ __all__ = [
 __all__ += _language.__all__
 
 _library.load = lambda: _importlib.import_module("kgen.ops.methods")
-_pickles.alias_moved_modules()
+_pickles.find_moved_modules()
+_pickles.publish(__name__, ["asarray", "Kernel"])
 
 if _typing.TYPE_CHECKING:
     from kgen import data as data
@@ -64,6 +65,7 @@ else:
         if name not in _HOMES:
             raise AttributeError(f"module 'kgen' has no attribute {name!r}")
         globals()[name] = getattr(_importlib.import_module(f"kgen.{_HOMES[name]}"), name)
+        _pickles.publish(__name__, [name])
         return globals()[name]
 
     def __dir__():

@@ -1,5 +1,6 @@
 """The `device` fixture: a test that takes it runs on the oracle, wgpu and Vulkan, plain and under both profiles."""
 
+import re
 import signal
 import sys
 
@@ -12,6 +13,15 @@ from tests.support.devices import GPUS, open_device
 
 # A shell starts background jobs with Ctrl-C ignored, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks the tests whose parameters or fixtures ask for a driver. The others that need one say so themselves."""
+    for item in items:
+        choices = repr(getattr(item, "callspec", None) and item.callspec.params)
+        if re.search(r"'(wgpu|vulkan)\b", choices) or "private_cache" in item.fixturenames:
+            item.add_marker("driver")
 
 
 def _label(choice):

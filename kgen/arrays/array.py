@@ -221,7 +221,7 @@ class Array(Methods):
     def __reduce__(self) -> tuple[Any, ...]:
         """Unpickles onto the default device."""
         if is_parameter(self) and not self.requires_grad:
-            return _frozen, (self.numpy(), self.dtype)
+            return asarray, (self.numpy(), self.dtype, None, True), (None, {"requires_grad": False})
         return asarray, (self.numpy(), self.dtype, None, self.requires_grad)
 
 
@@ -241,6 +241,7 @@ def parameter_like(old: Array, dtype: DType | None = None, device: Device | None
 
 
 def _frozen(elements: Host, dtype: DType) -> Array:
+    """What pickles of version 0.1 call for a frozen parameter."""
     array = asarray(elements, dtype, requires_grad=True)
     array.requires_grad = False
     return array

@@ -32,6 +32,12 @@ class DType:
     def __hash__(self) -> int:
         return hash(self.name)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickles it by its public name."""
+        import pkgutil
+
+        return pkgutil.resolve_name, (f"kgen:{self.name}",)
+
     @property
     def _numpy_name(self) -> str:
         """The name of this type in NumPy, such as "float32"."""

@@ -91,6 +91,7 @@ from kgen.ops.views import (
     swapaxes,
     transpose,
 )
+from kgen.pickles import publish as _publish
 
 __all__ = [
     "abs", "add", "all", "any", "arange", "argmax", "argmin", "argsort", "ascontiguousarray", "astype", "atan2",
@@ -109,3 +110,4 @@ __all__ = [
     "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh", "topk", "transpose", "tril", "triu", "unfold", "var",
     "where", "zeros", "zeros_like",
 ]  # fmt: skip
+_publish(__name__, __all__)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+import kgen as kg
 from kgen.arrays import conversion, deferred
 from kgen.arrays.array import Array, asarray, download
 from kgen.arrays.autograd.history import tracking
@@ -94,7 +95,7 @@ class Captured:
         """A copy records anew, since recordings hold this process's memory."""
         from kgen.arrays.interop.pickling import looked_up
 
-        return self._captured.__qualname__ if looked_up(self._captured) is self else (Captured, (self._captured,))
+        return self._captured.__qualname__ if looked_up(self._captured) is self else (kg.capture, (self._captured,))
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         if listening.get():
