@@ -7,6 +7,7 @@ import logging
 from kgen.arrays.kernels import Kernel, last_plan
 from kgen.cli import roofline, workloads
 from kgen.cli.costs import costs_of
+from kgen.cli.options import open_device
 from kgen.cli.roofline import Point, scaled
 from kgen.cli.sources import UsageError
 from kgen.cli.workloads import Workload
@@ -25,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    bench = _Bench(workloads.open_device(options))
+    bench = _Bench(open_device(options))
     status = workloads.for_each(options, bench.measure)
     if not bench.points:
         return status
@@ -47,12 +48,16 @@ def run(options: argparse.Namespace) -> int:
 
 
 class _Bench:
+    """The timings of kernels on one device, and the peaks that they are held against."""
+
     def __init__(self, device: Device) -> None:
         self.device, self.bandwidth = device, 0.0
         self.peaks: dict[str, float] = {}
+        """FLOPs a second, for each kind of arithmetic that a kernel has used."""
         self.points: list[Point] = []
 
     def measure(self, workload: Workload) -> str:
+        """Times one kernel, and gives its line of the report."""
         from kgen.cli import timing
 
         device, log = self.device, logging.getLogger("kgen.bench")
@@ -73,12 +78,15 @@ class _Bench:
             self.peaks[units] = max(timing.matrices(device, operand), self.peaks.get(units, 0), flops / seconds)
         share, bound = max((moved / seconds / self.bandwidth, "memory"), (flops / seconds / self.peaks[units], units))
         self.points.append(Point(workload.name, flops / max(moved, 1), flops / seconds))
-        rates = f"{moved / seconds / 1e9:,.{1 if moved > 1e9 * seconds else 3}f} GB/s, "
-        rates += f"{'at least ' * (not is_exact)}{scaled(flops / seconds, 'FLOP/s')}"
-        return f"{workload}: {duration(seconds)}, {rates}, {share:.0%} of the {bound} peak"
+        gigabytes = moved / seconds / 1e9
+        traffic = f"{gigabytes:,.1f} GB/s" if gigabytes > 1 else f"{gigabytes:.3f} GB/s"
+        work = scaled(flops / seconds, "FLOP/s")
+        work = work if is_exact else f"at least {work}"
+        return f"{workload}: {duration(seconds)}, {traffic}, {work}, {share:.0%} of the {bound} peak"
 
 
 def _matrix_operand(kernel: Kernel) -> DType | None:
+    """The element type that a kernel's latest call gave the matrix units, or None if it used none."""
     plan = last_plan(kernel)
     for dispatch in plan.dispatches() if plan else ():
         for node in walk(dispatch.shader.body):

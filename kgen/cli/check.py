@@ -11,24 +11,28 @@ from pathlib import Path
 from typing import Any
 
 import kgen
-from kgen.cli.sources import UsageError, UserCodeError, find_kernels, load, read_constants, report
+from kgen.cli.options import (
+    add_device_options,
+    add_signature_option,
+    check_signature,
+    open_device,
+    read_constants,
+    require_one_kernel,
+)
+from kgen.cli.sources import UsageError, UserCodeError, find_kernels, load, report
 from kgen.errors import Error
 from kgen.files import write_file
-from kgen.ir.signature import parse_signature
-from kgen.ir.target import PROFILES
-from kgen.runtime.discovery import current_device
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", help="a Python file with @kg.kernel functions")
     add("--kernel", metavar="NAME", help="check only this one")
-    add("--signature", metavar="SIG", help='the positional arguments, such as "f32[M, K], f16[K, 4096], f32"')
+    add_signature_option(parser)
     add("--set", metavar="NAME=VALUE", action="append", default=[], help="a keyword-only constant; may be repeated")
     add("--reference", metavar="NAME", help="a function of the file that does the same in NumPy")
     add("--prepare", metavar="NAME", help="a function of the file that turns random arguments into valid ones")
-    add("--device", metavar="NAME", help="such as vulkan or wgpu:1 (default: the best one)")
-    add("--profile", choices=list(PROFILES), help="lower the device to these limits")
+    add_device_options(parser)
     add("--examples", metavar="N", type=int, default=50, help="how many calls to try (default: 50)")
     add("--seed", metavar="N", type=int, default=0, help="another seed tries other calls (default: 0)")
     add("--rtol", metavar="X", type=float, help="the relative error to allow (default: by the narrowest float type)")
@@ -40,19 +44,13 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError("this command needs Hypothesis: pip install hypothesis")
     if options.examples < 1 or not (options.rtol is None or 0 <= options.rtol < 1):
         raise UsageError("--examples is at least 1, and --rtol is from 0 up to 1")
-    if options.signature is not None:
-        try:
-            parse_signature(options.signature)
-        except Error as error:
-            raise UsageError(str(error)) from None
+    check_signature(options)
     module = load(options.file)
     kernels = find_kernels(module, options.kernel)
-    for flag in "signature", "reference", "prepare":
-        if getattr(options, flag) is not None and len(kernels) > 1:
-            raise UsageError(f"--{flag} needs --kernel, since {options.file} has several: {', '.join(kernels)}")
+    require_one_kernel(options, kernels, "signature", "reference", "prepare")
     constants = read_constants(options.set, kernels, module)
     functions = {flag: _function(module, getattr(options, flag)) for flag in ("reference", "prepare")}
-    device = kgen.device(options.device or current_device(), options.profile)
+    device = open_device(options)
     if device.limits is None:
         print("The device is the oracle itself, so only chunk sizes and any reference are checked.")
     settings = {"device": device, "examples": options.examples, "seed": options.seed, "rtol": options.rtol, **functions}
@@ -66,6 +64,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _function(module: types.ModuleType, name: str | None) -> Callable[..., Any] | None:
+    """The function of the user's file that an option names, or None if the option was not given."""
     found = vars(module).get(name or "")
     if name is not None and not callable(found):
         raise UsageError(f"{module.__file__} has no function {name}")
@@ -73,6 +72,7 @@ def _function(module: types.ModuleType, name: str | None) -> Callable[..., Any] 
 
 
 def _check(name: str, kernel: kgen.Kernel, options: argparse.Namespace, **settings: Any) -> bool:
+    """Checks one kernel and prints the outcome. Gives whether it passed."""
     from kgen.testing import Mismatch, check
 
     try:
@@ -89,13 +89,14 @@ def _check(name: str, kernel: kgen.Kernel, options: argparse.Namespace, **settin
         lines = traceback.format_list(frames) + traceback.format_exception_only(error)
         report(UserCodeError(f"a function that checks {name} fails:\n{''.join(lines).rstrip()}"))
     else:
-        others = f"; the kernel refused {refused} more" * bool(refused)
+        others = f"; the kernel refused {refused} more" if refused else ""
         print(f"{name}: {compared} calls agree on {settings['device'].name}{others}", flush=True)
         return True
     return False
 
 
 def _save(name: str, script: str, directory: str) -> str:
+    """Writes a counterexample into a folder, and gives a line that says so."""
     from kgen.testing.scripts import is_script
 
     path = Path(directory) / f"{name}_counterexample.py"

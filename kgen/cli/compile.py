@@ -6,13 +6,19 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from kgen.cli.options import (
+    add_signature_option,
+    check_signature,
+    read_constants,
+    read_extents,
+    require_one_kernel,
+)
 from kgen.cli.passes import PassDump
-from kgen.cli.sources import UsageError, find_functions, read_constants, report
+from kgen.cli.sources import UsageError, find_functions, report
 from kgen.compiler.pipeline import observing
 from kgen.errors import Error
 from kgen.export import EXTENSIONS, HOSTS, program
 from kgen.export.machines import FEATURES, VARIANTS
-from kgen.ir.signature import parse_signature
 from kgen.ir.target import PROFILES
 from kgen.runtime.launch.tuning.progress import progress
 
@@ -21,13 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", help="a Python file with @kg.kernel functions, or MODULE:NAME, such as kgen.ops:attention")
     add("--kernel", metavar="NAME", help="compile only this one")
-    add("--signature", metavar="SIG", help='the positional arguments, such as "f32[M, K], f16[K, 4096], f32"')
+    add_signature_option(parser)
     add("--set", metavar="NAME=VALUE", action="append", default=[], help="a keyword-only constant; may be repeated")
     add("--target", choices=list(EXTENSIONS), default="wgsl", help="the shader language (default: wgsl)")
     add("--profile", choices=[*PROFILES, "device"], default="webgpu", help="the limits to keep to (default: webgpu)")
     add("--features", metavar="LIST", default="", help=f"optional features to rely on: {','.join(FEATURES)}")
     add("--variants", metavar="LIST", default="", help=f"faster plans for the host to pick: {','.join(VARIANTS)}")
-    add("--typical", metavar="LIST", default="", help="the named extents to be fast at, such as M=1,K=4096")
+    add("--typical", metavar="LIST", help="the named extents to be fast at, such as M=1,K=4096")
     add("--grad", action="store_true", help="compile the backward kernel, NAME_backward, in place of each kernel")
     add("--host", choices=HOSTS, help="also write an ES module that launches the shaders, and its types")
     add("--emit", choices=["ir", "passes", "schedule"], help="print this in place of the shaders")
@@ -39,20 +45,15 @@ def run(options: argparse.Namespace) -> int:
     typical = read_extents(options.typical)
     if options.host and (options.output is None or options.target != "wgsl"):
         raise UsageError(f"--host {options.host} needs -o DIR, and the wgsl target")
-    if options.signature is not None:
-        try:
-            parse_signature(options.signature)
-        except Error as error:
-            raise UsageError(str(error)) from None
+    check_signature(options)
     module, kernels = find_functions(options.file, options.kernel)
-    if (options.signature is not None or typical) and len(kernels) > 1:
-        flag = "--signature" if options.signature is not None else "--typical"
-        raise UsageError(f"{flag} needs --kernel, since {options.file} has several: {', '.join(kernels)}")
+    require_one_kernel(options, kernels, "signature", "typical")
     constants = read_constants(options.set, kernels, module)
 
     def compiled(name: str, kernel: Callable[..., Any]) -> program.Program | None:
         settings = options.signature, options.target, options.profile, constants[name]
-        name, grad = name + "_backward" * options.grad, options.grad
+        grad = options.grad
+        name = f"{name}_backward" if grad else name
         try:
             # What a recorded function prints must not end up among the shaders.
             with progress(), contextlib.redirect_stdout(sys.stderr):
@@ -83,20 +84,15 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _names(text: str, what: str, known: Sequence[str]) -> list[str]:
+    """The names in a list with commas, each of which must be a `known` one."""
     names = text.replace(",", " ").split()
     if unknown := [name for name in names if name not in known]:
         raise UsageError(f"there is no {what} {unknown[0]}; the {what}s are {', '.join(known)}")
     return names
 
 
-def read_extents(text: str) -> dict[str, int]:
-    try:
-        return {name.strip(): int(n) for name, n in (item.split("=") for item in text.split(",") if item.strip())}
-    except ValueError:
-        raise UsageError(f"--typical takes a list such as M=1,K=4096, not {text!r}") from None
-
-
 def _describe(compiled: program.Program, what: str) -> str:
+    """The text for `--emit schedule` or `--emit ir`."""
     from kgen.ir.text import print_function, print_shader
 
     if what == "schedule":
@@ -108,6 +104,7 @@ def _describe(compiled: program.Program, what: str) -> str:
 
 
 def _save(programs: list[program.Program], directory: str, host: str | None) -> None:
+    """Saves every program into one folder, and lists the files."""
     try:
         # Whatever refuses one program must do so before the files of any other are replaced.
         writers = [compiled._writer(directory, host) for compiled in programs]
@@ -120,10 +117,14 @@ def _save(programs: list[program.Program], directory: str, host: str | None) -> 
 
 
 def _print_shaders(dispatches: list[program.CompiledDispatch]) -> None:
+    """Prints shaders, each under the name of its file if there are several."""
     for number, dispatch in enumerate(dispatches):
         if isinstance(dispatch.code, str):
-            heading = f"// ---- {dispatch.file} ----\n" * (len(dispatches) > 1)
-            print("\n" * bool(number) + heading + dispatch.code, end="")
+            if number > 0:
+                print()
+            if len(dispatches) > 1:
+                print(f"// ---- {dispatch.file} ----")
+            print(dispatch.code, end="")
         elif len(dispatches) > 1 or sys.stdout.isatty():
             raise UsageError("SPIR-V is binary, and takes one file for each dispatch: add -o DIR")
         else:

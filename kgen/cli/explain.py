@@ -8,6 +8,7 @@ from typing import Any
 from kgen.cli import workloads
 from kgen.cli.costs import costs_of
 from kgen.cli.occupancy import ARCHITECTURES, architecture_of, estimate_registers, occupancy
+from kgen.cli.options import open_device
 from kgen.cli.roofline import scaled
 from kgen.cli.workloads import Workload
 from kgen.export.subjects import plan_for
@@ -26,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    device = workloads.open_device(options)
+    device = open_device(options)
     architecture = options.arch or architecture_of(device._adapter.name)
     return workloads.for_each(options, functools.partial(_explain, device, options.profile or "webgpu", architecture))
 

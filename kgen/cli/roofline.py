@@ -9,10 +9,17 @@ from typing import NamedTuple
 
 _WIDTH, _HEIGHT = 720, 460
 _LEFT, _RIGHT, _TOP, _BOTTOM = 96, 696, 48, 404
-_LINE_HEIGHT = 14
+"""The edges of the plot, in pixels."""
+_LINE_HEIGHT, _LABEL_WIDTH = 14, 100
+"""The room that a kernel's name is taken to need."""
+_MARGIN = 1.5
+"""An axis goes on past its extreme values by at least this factor."""
+_PREFIXES = ("", "k", "M", "G", "T", "P")
 
 
 class Point(NamedTuple):
+    """One kernel's place in the picture."""
+
     name: str
     intensity: float
     """FLOPs a byte."""
@@ -21,18 +28,20 @@ class Point(NamedTuple):
 
 
 def scaled(value: float, unit: str) -> str:
-    """Three digits and a decimal prefix: 4.33 TB/s."""
+    """A quantity with three digits and a decimal prefix, such as 4.33 TB/s."""
     value = float(f"{value:.3g}")
-    power = min(max(int(math.log10(value)) // 3, 0), 5) if value > 0 else 0
-    return f"{value / 1000**power:.3g} {' kMGTP'[power].strip()}{unit}"
+    power = min(max(int(math.log10(value)) // 3, 0), len(_PREFIXES) - 1) if value > 0 else 0
+    return f"{value / 1000**power:.3g} {_PREFIXES[power]}{unit}"
 
 
 class _Scale:
-    """From whole decades around `values` to pixels."""
+    """A logarithmic axis, which maps the whole decades around `values` to the pixels from `start` to `end`."""
 
     def __init__(self, values: Sequence[float], start: float, end: float) -> None:
-        self.decades = range(math.floor(math.log10(min(values) / 1.5)), math.ceil(math.log10(max(values) * 1.5)) + 1)
-        self.low, self.high, self._start, self._end = 10.0 ** self.decades[0], 10.0 ** self.decades[-1], start, end
+        first, last = math.floor(math.log10(min(values) / _MARGIN)), math.ceil(math.log10(max(values) * _MARGIN))
+        self.decades = range(first, last + 1)
+        self.low, self.high = 10.0**first, 10.0**last
+        self._start, self._end = start, end
 
     def __call__(self, value: float) -> float:
         share = math.log10(value / self.low) / (len(self.decades) - 1)
@@ -40,8 +49,9 @@ class _Scale:
 
 
 def draw(title: str, bandwidth: float, peaks: Mapping[str, float], points: Sequence[Point]) -> str:
-    """`peaks` are FLOPs a second, by name. A kernel with no FLOPs has no place on it, and is left out."""
+    """The picture, as SVG text. `peaks` are FLOPs a second, by name. A kernel with no FLOPs is left out."""
     points = [point for point in points if point.intensity > 0 and point.rate > 0]
+    # A ridge is the intensity at which memory and arithmetic take equally long. Both sides of each are shown.
     ridges = [peak / bandwidth for peak in peaks.values()]
     x = _Scale([min(ridges) / 10, max(ridges) * 4, *(point.intensity for point in points)], _LEFT, _RIGHT)
     y = _Scale([x.low * bandwidth, *peaks.values(), *(point.rate for point in points)], _BOTTOM, _TOP)
@@ -65,6 +75,7 @@ def draw(title: str, bandwidth: float, peaks: Mapping[str, float], points: Seque
 
 
 def _grid(x: _Scale, y: _Scale) -> Iterator[str]:
+    """The lines and labels of both axes."""
     for value in (10.0**decade for decade in x.decades):
         yield f'<path d="M{x(value)} {_TOP}V{_BOTTOM}" stroke="#ddd"/>'
         yield _text(x(value), _BOTTOM + 18, f"{value:g}", 'text-anchor="middle"')
@@ -75,16 +86,17 @@ def _grid(x: _Scale, y: _Scale) -> Iterator[str]:
 
 
 def _marks(points: Sequence[Point], x: _Scale, y: _Scale) -> Iterator[str]:
+    """A dot and a name for each kernel. A name moves down until it is clear of those above it."""
     labels: list[tuple[float, float]] = []
     for point in sorted(points, key=lambda point: -point.rate):
         across, down = x(point.intensity), y(point.rate)
         yield f'<circle cx="{across}" cy="{down}" r="4" fill="#c8401e"/>'
         for other, height in labels:
-            if abs(other - across) < 100 and abs(height - down) < _LINE_HEIGHT:
+            if abs(other - across) < _LABEL_WIDTH and abs(height - down) < _LINE_HEIGHT:
                 down = height + _LINE_HEIGHT
         labels.append((across, down))
-        side = (-8, 'text-anchor="end"') if across > _RIGHT - 100 else (8, "")
-        yield _text(across + side[0], down + 12, point.name, side[1])
+        gap, anchor = (-8, 'text-anchor="end"') if across > _RIGHT - _LABEL_WIDTH else (8, "")
+        yield _text(across + gap, down + 12, point.name, anchor)
 
 
 def _text(x: float, y: float, text: str, attributes: str) -> str:

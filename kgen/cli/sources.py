@@ -1,22 +1,18 @@
-"""Loads a user's file of kernels, and reads the options that name its kernels and constants."""
+"""Loads a user's file of kernels, and finds the kernels or the function that a command is for."""
 
-import ast
 import contextlib
 import importlib
-import inspect
 import os
 import re
 import sys
 import traceback
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import kgen
 from kgen.arrays.kernels import Kernel
 from kgen.errors import Error
-from kgen.ir.types import DTYPES
 from kgen.source import is_library_file
 
 
@@ -29,11 +25,12 @@ class UserCodeError(Exception):
 
 
 def report(error: Error | UserCodeError) -> None:
+    """Prints an error for the user, with no traceback."""
     print(f"{type(error).__name__}: {error}" if isinstance(error, Error) else error, file=sys.stderr)
 
 
 def load(file: str) -> types.ModuleType:
-    """Runs the file as an import would: its siblings can be imported, and its `__main__` block does not run."""
+    """Runs a Python file as an import would: its siblings can be imported, and its `__main__` block does not run."""
     try:
         source = Path(file).read_bytes()
     except OSError as error:
@@ -64,7 +61,7 @@ def load(file: str) -> types.ModuleType:
 
 
 def find_kernels(module: types.ModuleType, wanted: str | None) -> dict[str, Kernel]:
-    """By variable name: the one that is wanted, else those that the file defines, else those that it imports."""
+    """A file's kernels by variable name: the one that is `wanted`, else its own, else those that it imports."""
     every = {name: value for name, value in vars(module).items() if isinstance(value, Kernel)}
     if not every:
         raise UserCodeError(f"{module.__file__} has no kernel. Put @kg.kernel above a function at its top level.")
@@ -73,11 +70,16 @@ def find_kernels(module: types.ModuleType, wanted: str | None) -> dict[str, Kern
             raise UsageError(f"{module.__file__} has no kernel {wanted}; it has {', '.join(every)}")
         return {wanted: every[wanted]}
     own = {name: k for name, k in every.items() if k.__kgen_function__.__module__ == module.__name__} or every
-    return {name: k for name, k in own.items() if next(n for n in own if own[n] is k) == name}
+    kernels: dict[str, Kernel] = {}
+    for name, kernel in own.items():
+        if kernel not in kernels.values():  # One with several names goes by the first.
+            kernels[name] = kernel
+    return kernels
 
 
 def find_functions(source: str, wanted: str | None) -> tuple[types.ModuleType, Mapping[str, Callable[..., Any]]]:
     """The kernels of a file, or the one kernel, op or function that `FILE.py:NAME` or `MODULE:NAME` names."""
+    # A single letter before the colon is a Windows drive.
     named = None if os.path.exists(source) else re.fullmatch(r"(.{2,}):([^:/\\]+)", source)
     if named is None:
         module = load(source)
@@ -95,6 +97,7 @@ def find_functions(source: str, wanted: str | None) -> tuple[types.ModuleType, M
 
 
 def _imported(name: str) -> types.ModuleType:
+    """Imports a module by name, from the installed packages or from the current folder."""
     if not all(part.isidentifier() for part in name.split(".")):
         raise UsageError(f"{name} is no file, and no module")
     sys.path.append(os.getcwd())
@@ -105,48 +108,6 @@ def _imported(name: str) -> types.ModuleType:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             raise UsageError(f"there is no module {name}") from None
         raise UserCodeError(f"{name} fails when it is imported: {type(error).__name__}: {error}") from None
-
-
-def read_constants(
-    settings: Sequence[str], kernels: Mapping[str, Callable[..., Any]], module: types.ModuleType
-) -> dict[str, dict[str, Any]]:
-    """For each kernel, the `NAME=VALUE` settings that it has a keyword-only parameter for."""
-    constants: dict[str, dict[str, Any]] = {name: {} for name in kernels}
-    for setting in settings:
-        key, equals, text = (part.strip() for part in setting.partition("="))
-        if not (equals and key and text):
-            raise UsageError(f"--set takes NAME=VALUE, not {setting!r}")
-        for name, kernel in kernels.items():
-            if parameter := _keywords(kernel).get(key):
-                constants[name][key] = _value(text, parameter, module)
-        if not any(key in given for given in constants.values()):
-            known = sorted({key for kernel in kernels.values() for key in _keywords(kernel)})
-            raise UsageError(f"there is no constant {key} to set; the keyword-only parameters are {known}")
-    return constants
-
-
-def _keywords(kernel: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    """Any parameter of an op can be a constant."""
-    parameters = inspect.signature(getattr(kernel, "__kgen_function__", kernel)).parameters
-    kinds = [
-        inspect.Parameter.KEYWORD_ONLY,
-        *[inspect.Parameter.POSITIONAL_OR_KEYWORD] * (not isinstance(kernel, Kernel)),
-    ]
-    return {name: p for name, p in parameters.items() if p.kind in kinds}
-
-
-def _value(text: str, parameter: inspect.Parameter, module: types.ModuleType) -> Any:
-    """A bare word is a string only where the default is one: a mistyped False must not count as true."""
-    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return ast.literal_eval(text)
-    if isinstance(parameter.default, str):
-        return text
-    words = {"true": True, "false": False, "inf": kgen.inf, "-inf": -kgen.inf, "nan": float("nan")}
-    language = {prefix + name: getattr(kgen, name) for name in kgen.__all__ for prefix in ("", "kg.")}
-    for names in vars(module), words, DTYPES, language:
-        if text in names:
-            return names[text]
-    raise UsageError(f"--set {parameter.name}: {text} is no Python literal, and no name in kgen or in the file")
 
 
 def _is_users(file: str) -> bool:

@@ -14,29 +14,39 @@ from kgen.ir.types import DType
 from kgen.runtime.device import Device
 
 _WARM_SECONDS, _TIMED_SECONDS = 0.3, 0.2
+_SOFTWARE_SHARE = 0.1
+"""The share of those times that a software device gets. It has no clocks to bring up."""
 _FEWEST_CALLS, _MOST_CALLS = 3, 200
+_LARGEST_BATCH = 16
+"""The most warming calls between two looks at the clock."""
 _CHAINS, _UNROLLED = 16, 32
+"""The multiply-adds in each round of `_multiply_add`: enough that the loop's own counting is lost among them."""
+_UNCACHED_BYTES = {"cpu": 16 << 20, "discrete": 512 << 20}
+"""The size of an array that the caches of a kind of device do not hold."""
+_OTHER_UNCACHED_BYTES = 128 << 20
+_PAGE_BYTES = 4096
 
 
 def seconds_of(call: Callable[[], object], device: Device) -> float:
-    """The median over calls of the time in their launches. A GPU is first kept busy, so that its clocks are up."""
-    patience = 0.1 if _is_software(device) else 1.0
+    """The median time that a call spends in its launches. A GPU is first kept busy, so that its clocks are up."""
+    share = _SOFTWARE_SHARE if _is_software(device) else 1.0
     call()
     device.synchronize()
     start, calls = time.perf_counter(), 0
-    while not calls or time.perf_counter() - start < patience * _WARM_SECONDS:
-        for _ in range(batch := min(max(calls, 1), 16)):
+    while not calls or time.perf_counter() - start < share * _WARM_SECONDS:
+        for _ in range(batch := min(max(calls, 1), _LARGEST_BATCH)):
             call()
         device.synchronize()
         calls += batch
-    count = int(patience * _TIMED_SECONDS * calls / (time.perf_counter() - start))
+    count = int(share * _TIMED_SECONDS * calls / (time.perf_counter() - start))
     count = min(max(count, _FEWEST_CALLS), _MOST_CALLS)
     with kg.profile() as profile:
         for _ in range(count):
             call()
     device.synchronize()
-    times, each = [event.seconds for event in profile.events], len(profile.events) // count
-    return statistics.median(sum(times[n * each : (n + 1) * each]) for n in range(count))
+    times = [event.seconds for event in profile.events]
+    launches = len(times) // count
+    return statistics.median(sum(times[n * launches : (n + 1) * launches]) for n in range(count))
 
 
 def _is_software(device: Device) -> bool:
@@ -51,12 +61,12 @@ def _add(x: Any, y: Any) -> Any:
 
 @kg.kernel
 def _multiply_add(x: Any, a: Any, b: Any, rounds: Any) -> Any:
-    """Many independent chains, so that no unit waits for a result."""
+    """Runs many independent chains of multiply-adds, so that no unit waits for a result."""
     (i,) = kg.axes(1)
     chain = kg.arange(_CHAINS)
     value = x[i] + chain
     for _ in range(rounds):
-        for _step in (None,) * _UNROLLED:
+        for _step in (None,) * _UNROLLED:  # A loop over a tuple is unrolled.
             value = value * a + b
     return value.order(i, chain)
 
@@ -64,10 +74,13 @@ def _multiply_add(x: Any, a: Any, b: Any, rounds: Any) -> Any:
 @functools.cache
 def bandwidth(device: Device) -> float:
     """Bytes a second in an addition of arrays that no cache holds."""
-    most = device.limits.max_binding_bytes if device.limits else 1 << 30
-    size = min({"cpu": 16 << 20, "discrete": 512 << 20}.get(device._adapter.kind, 128 << 20), most) // 4096 * 1024
+    array_bytes = _UNCACHED_BYTES.get(device._adapter.kind, _OTHER_UNCACHED_BYTES)
+    if device.limits:
+        array_bytes = min(array_bytes, device.limits.max_binding_bytes // _PAGE_BYTES * _PAGE_BYTES)
+    size = array_bytes // kg.f32.itemsize
     x, y = (ops.random.uniform(size=size, seed=seed, device=device) for seed in (0, 1))
-    return 12 * size / seconds_of(lambda: _add(x, y), device)
+    # Two arrays are read, and one is written.
+    return 3 * array_bytes / seconds_of(lambda: _add(x, y), device)
 
 
 @functools.cache

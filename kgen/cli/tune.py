@@ -9,6 +9,7 @@ from typing import Any
 from kgen.arrays.kernels import Kernel
 from kgen.arrays.tuning.search import Outcome, Search
 from kgen.cli import workloads
+from kgen.cli.options import open_device
 from kgen.cli.sources import UsageError
 from kgen.cli.workloads import Workload
 from kgen.errors import DeviceError
@@ -28,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if not 0 < options.budget < math.inf:
         raise UsageError("--budget is a positive number of seconds")
-    device = workloads.open_device(options)
+    device = open_device(options)
     if device._link is None:
         raise DeviceError("the CPU device has no schedules to tune", remedy="Name a GPU with --device.")
     path = records.own_file() if options.output is None else Path(options.output)
@@ -37,6 +38,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _tune(device: Device, budget: float, path: Path, workload: Workload) -> str:
+    """Searches one kernel's schedules for `budget` seconds, adds the best to a file, and says how it went."""
     outcomes: list[Outcome] = []
 
     def tuner(*call: Any) -> Executable:
@@ -48,7 +50,7 @@ def _tune(device: Device, budget: float, path: Path, workload: Workload) -> str:
     kernel._cache.tuner, kernel._cache.retunes = tuner, True
     with device:
         kernel(*workload.arguments(device), **workload.constants)
-    (key, entry, _, tried, rejected), *_ = outcomes
+    key, entry, _, tried, rejected = outcomes[0]
     try:
         records.store(path, key, entry)
     except OSError as error:
@@ -57,5 +59,5 @@ def _tune(device: Device, budget: float, path: Path, workload: Workload) -> str:
     if entry.seconds < entry.default_seconds:
         gain = entry.default_seconds / entry.seconds
         verdict = f"{duration(entry.seconds)}, {gain:.2f}x the speed of the default"
-    counts = f"{tried} tried" + f", {rejected} rejected" * bool(rejected)
+    counts = f"{tried} tried, {rejected} rejected" if rejected else f"{tried} tried"
     return "\n".join([f"{workload}: {verdict} ({counts})", *(f"  {s}" for s in entry.schedules), f"  kept in {path}"])

@@ -16,9 +16,12 @@ FLOAT_PATTERNS = ("ramp", "whole", "positive", "normal")
 INDEX_PATTERNS = ("sorted", "indices")
 INTEGER_PATTERNS = (*INDEX_PATTERNS, "ramp", "whole")
 
+_WHOLE_FLOATS = -4, 2**31
+"""What stands for the range of a float type, where a pattern draws integers."""
+
 
 class Sample(NamedTuple):
-    """The arguments of `sample`."""
+    """The description of a random array: the arguments of `sample`."""
 
     dtype: DType
     shape: tuple[int, ...]
@@ -33,8 +36,8 @@ def sample(dtype: Any, shape: tuple[int, ...], pattern: str = "normal", seed: in
     The patterns are "ramp" (1 to 7, repeated), "whole" (-4 to 4), "positive" (1/8 to 1), "normal", "indices" (from 0,
     under `below`), "sorted" (those, in order) and "wide" (the whole range of an integer type).
     """
-    kind, random, size = conversion.as_dtype(dtype), np.random.default_rng(seed), math.prod(shape)
-    least, most = (-4, 2**31) if kind.kind == "f" else integer_range(kind)
+    element, random, size = conversion.as_dtype(dtype), np.random.default_rng(seed), math.prod(shape)
+    least, most = _WHOLE_FLOATS if element.kind == "f" else integer_range(element)
     values: Host
     match pattern:
         case "ramp":
@@ -52,7 +55,7 @@ def sample(dtype: Any, shape: tuple[int, ...], pattern: str = "normal", seed: in
             values = random.integers(least, most, size, endpoint=True)
         case _:
             raise ArgumentError(f"there is no pattern {pattern!r}")
-    array = conversion.from_elements(conversion.to_elements(values.reshape(shape), kind, "a sample"), kind)
-    if conversion.exact_type(array.dtype) != kind:
+    array = conversion.from_elements(conversion.to_elements(values.reshape(shape), element, "a sample"), element)
+    if conversion.exact_type(array.dtype) != element:
         raise Error("NumPy needs ml_dtypes to hold bf16", remedy="Install it: pip install ml_dtypes")
     return array

@@ -38,7 +38,10 @@ def is_script(content: bytes) -> bool:
 
 
 def script_of(kernel: Kernel, arguments: Sequence[Any], drawn: Sequence[Any], options: Mapping[str, Any]) -> str:
-    """`options` are those of `compare`. `drawn` says how the arguments were first made."""
+    """The source of a program that makes one call of `compare` again.
+
+    `options` are those of `compare`. `drawn` says how the arguments were first made.
+    """
     writer = _Writer()
     name = writer.spell(kernel)
     lines = [writer.argument(x, drawn[n] if n < len(drawn) else None) for n, x in enumerate(arguments)]
@@ -56,11 +59,16 @@ def script_of(kernel: Kernel, arguments: Sequence[Any], drawn: Sequence[Any], op
 
 
 class _Writer:
+    """A writer of values as Python expressions."""
+
     def __init__(self) -> None:
         self.preamble: list[str] = []
+        """The statements that must run before the expressions: imports and definitions."""
         self._files: dict[Path, str] = {}
+        """For each file that the program runs, the variable that holds its globals."""
 
     def argument(self, value: Any, drawn: Any) -> str:
+        """An argument as an expression: a call of `sample` if it is large and still as it was drawn."""
         if isinstance(drawn, Sample) and np.size(value) > _LONGEST_LITERAL:
             again = sample(*drawn)
             if again.dtype == value.dtype and np.array_equal(again, value):
@@ -68,6 +76,7 @@ class _Writer:
         return self.spell(value)
 
     def spell(self, value: Any) -> str:
+        """Any value as an expression."""
         match value:
             case np.ndarray():
                 return self._array(value)
@@ -77,7 +86,8 @@ class _Writer:
                 place = f"{value._adapter.api}:{value._adapter.number}" if value._link else "cpu"
                 return f"kg.device({place!r}, {value._profile!r})" if value._profile else repr(place)
             case tuple():
-                return f"({', '.join(map(self.spell, value))}{',' * (len(value) == 1)})"
+                items = ", ".join(map(self.spell, value))
+                return f"({items},)" if len(value) == 1 else f"({items})"
             case dict():
                 return f"{{{', '.join(f'{key!r}: {self.spell(item)}' for key, item in value.items())}}}"
         return self._function(value) if callable(value) else repr(value)
@@ -90,7 +100,7 @@ class _Writer:
         return f"np.array({values.tolist()}, {dtype})" if array.size else f"np.zeros({array.shape}, {dtype})"
 
     def _function(self, value: Any) -> str:
-        """Imports it if a module has it by name, and else repeats its source."""
+        """A function as an expression. It is imported if a module has it by name, or else its source is repeated."""
         function = getattr(value, "__kgen_function__", value)
         module = sys.modules.get(getattr(function, "__module__", None) or "")
         names = getattr(function, "__globals__", vars(module) if module else {})
@@ -99,19 +109,21 @@ class _Writer:
         if name is None or not path.is_file():
             return self._source(function)
         if package := names.get("__package__"):
-            self._search(path.parents[package.count(".") + 1])
-            self.preamble.append(f"from {package}{f'.{path.stem}' * (path.stem != '__init__')} import {name}")
+            self._add_import_path(path.parents[package.count(".") + 1])
+            home = package if path.stem == "__init__" else f"{package}.{path.stem}"
+            self.preamble.append(f"from {home} import {name}")
             return str(name)
         if path not in self._files:
             self._files[path] = f"names{len(self._files) or ''}"
-            self._search(path.parent)
+            self._add_import_path(path.parent)
             self.preamble.append(f"{self._files[path]} = runpy.run_path({str(path)!r})")
         return f"{self._files[path]}[{name!r}]"
 
-    def _search(self, directory: Path) -> None:
+    def _add_import_path(self, directory: Path) -> None:
         self.preamble.append(f"sys.path.insert(0, {str(directory)!r})")
 
     def _source(self, function: Any) -> str:
+        """Repeats a function's source, after the variables that it uses, and gives its name or its lambda."""
         if not inspect.isfunction(function):
             return repr(function)
         used = inspect.getclosurevars(function)

@@ -15,9 +15,12 @@ from kgen.testing.comparison import Function, Mismatch, compare
 from kgen.testing.scripts import script_of
 
 _SHRINKING_SECONDS = 30
+"""How long to look for a smaller failing call, once one has failed."""
 
 
 class Report(NamedTuple):
+    """The counts of a check that found no mismatch."""
+
     compared: int
     """The calls on which all answers agreed."""
     refused: int
@@ -53,14 +56,17 @@ def check(
 
 
 class _Search:
+    """One run of Hypothesis over a kernel's calls, with the outcome of each."""
+
     def __init__(self, kernel: Kernel, prepare: Function | None, options: dict[str, Any]) -> None:
         self._kernel, self._prepare, self._options = kernel, prepare, options
         self._outcomes: dict[Case, Exception | None] = {}
-        """Remembered, so that a failure which comes and goes, such as a race, still shrinks."""
+        """What each call raised. It is kept so that a failure which comes and goes, such as a race, still shrinks."""
         self._deadline: float | None = None
         self._smallest: Case | None = None
 
     def run(self, cases: Cases, examples: int, seed: int) -> None:
+        """Tries up to `examples` calls, and shrinks the first that fails."""
         try:
             import hypothesis
             from hypothesis import strategies
@@ -93,13 +99,15 @@ class _Search:
         try:
             attempt()
         except (Mismatch, hypothesis.errors.Unsatisfiable):
-            return
+            return  # `report` raises the error that explains either.
 
     def _call(self, case: Case) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments and the options of `compare` for a case."""
         arguments = list(self._prepare(*case.values())) if self._prepare else case.values()
         return arguments, self._options | {"chunk": case.chunk, "schedule": case.schedule, "shapes": case.shapes}
 
     def _outcome(self, case: Case) -> Exception | None:
+        """What comparing a case raises, if anything. Past the deadline new cases pass, which ends the shrinking."""
         if case not in self._outcomes:
             if self._deadline and time.monotonic() > self._deadline:
                 return None
@@ -115,6 +123,7 @@ class _Search:
         return self._outcomes[case]
 
     def report(self) -> Report:
+        """The counts of calls. It raises if one failed, or if all were refused."""
         if self._smallest and (failure := self._outcomes[self._smallest]):
             if not isinstance(failure, Mismatch):
                 shown = [getattr(x, "shape", x) for x in self._smallest.arguments]
