@@ -20,7 +20,7 @@ SECOND = [-1.45, 0.55, 2.15, -0.85, 3.05]
 
 @pytest.mark.parametrize("name", POINTS)
 def test_values_and_slopes(name):
-    exact = np.vectorize(getattr(math, name))
+    exact = np.vectorize(lambda *numbers: float(getattr(math, name)(*map(float, numbers))))
     points = np.float32([POINTS[name], SECOND] if name in ("hypot", "copysign", "fmod") else [POINTS[name]])
     arrays = [kg.asarray(row, requires_grad=True) for row in points]
     result = kg.kernel(each)(*arrays, f=getattr(kg, name))
