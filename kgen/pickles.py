@@ -13,6 +13,9 @@ from typing import Any
 
 _MOVED = {
     "kgen.kernel": "kgen",
+    "kgen.ops.attending": "kgen.ops",
+    "kgen.ops.indexing": "kgen.ops",
+    "kgen.ops.pointwise": "kgen.ops.arithmetic kgen.ops.activations",
     "kgen.program": "kgen",
     "kgen.runtime.array": "kgen.arrays.array",
     "kgen.runtime.autograd": "kgen",
@@ -27,7 +30,7 @@ _MOVED = {
     "kgen.runtime.interop.wrapping": "kgen",
     "kgen.runtime.kernels": "kgen",
 }
-"""The modules that pickles of version 0.1 name, with their parents, and where their contents can be found now."""
+"""The modules that pickles of version 0.1 name, with their parents, and those that hold their contents now."""
 
 
 class _MovedModules:
@@ -43,10 +46,13 @@ class _MovedModules:
         vars(module)["__getattr__"] = functools.partial(_moved_attribute, _MOVED[module.__name__])
 
 
-def _moved_attribute(module: str, name: str) -> Any:
+def _moved_attribute(homes: str, name: str) -> Any:
     if name.startswith("__"):  # Tools that look through sys.modules ask for these.
         raise AttributeError(name)
-    return getattr(importlib.import_module(module), name)
+    for module in map(importlib.import_module, homes.split()):
+        if hasattr(module, name):
+            return getattr(module, name)
+    raise AttributeError(name)
 
 
 def find_moved_modules() -> None:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from types import NoneType
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -28,6 +28,8 @@ Axes = int | Sequence[int] | None
 NUMBERS = (int, float, np.number, np.bool_)
 
 _P = ParamSpec("_P")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Choice = TypeVar("_Choice", bound=str | None)
 as_dtype = conversion.as_dtype
 
 
@@ -49,7 +51,9 @@ def op(
         roles |= dict.fromkeys(names, role)
 
     def decorate(function: Callable[_P, Any]) -> Callable[_P, Any]:
-        signature, op_name = inspect.signature(function), function.__name__
+        # `source.note_site` finds the name of a running op by the name of this variable.
+        op_name = function.__name__
+        signature = inspect.signature(function)
         places = [
             (list(signature.parameters).index(name), name, _ready_types(signature.parameters[name], role))
             for name, role in roles.items()
@@ -62,6 +66,7 @@ def op(
             try:
                 if is_variadic and set(map(type, args[places[0][0] :])) == {Array}:
                     return function(*args, **keywords)
+                # The quick path, written in line: some argument is an Array, and none needs an upload.
                 is_resident = not places
                 for place, name, kinds in places:
                     kind = type(args[place] if place < len(args) else keywords.get(name))
@@ -77,6 +82,7 @@ def op(
             except TypeError:
                 if fits(signature, args, keywords):
                     raise
+            # The arguments do not fit the op's own signature.
             try:
                 return call_translated(call, signature, args, keywords)
             except Error as error:
@@ -88,7 +94,15 @@ def op(
     return decorate
 
 
+def named(function: _Function, name: str, doc: str | None) -> _Function:
+    """Gives a name and a docstring to one of several ops that a function makes."""
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
+    return function
+
+
 def _holds_several(parameter: inspect.Parameter, role: str) -> bool:
+    """Whether a parameter takes several arrays, as a list or as `*args`."""
     return role == "list" or parameter.kind == parameter.VAR_POSITIONAL
 
 
@@ -96,10 +110,16 @@ def _ready_types(parameter: inspect.Parameter, role: str) -> set[type]:
     """The types of an argument that needs no upload."""
     if _holds_several(parameter, role):
         return set()
-    return {Array, *([int, float, bool] if role == "operand" else []), *([NoneType] * (parameter.default is None))}
+    types: set[type] = {Array}
+    if role == "operand":
+        types |= {int, float, bool}
+    if parameter.default is None:
+        types.add(NoneType)
+    return types
 
 
 def _call_with_uploads(function: Callable[..., Any], bound: inspect.BoundArguments, roles: dict[str, str]) -> Any:
+    """Calls an op with all of its data on one device. If none of that was an Array, the results are read back."""
     parameters = bound.signature.parameters
     given = {
         name: value
@@ -153,16 +173,20 @@ def resident(value: Data, name: str, device: Device, role: str = "tensor") -> An
 
 
 def _downloaded(result: Any) -> Any:
+    """A result with NumPy arrays in place of Arrays. One that requires a gradient stays, so that it keeps it."""
     if isinstance(result, tuple):
         parts = [_downloaded(part) for part in result]
         return result._make(parts) if hasattr(result, "_make") else tuple(parts)
-    return result.numpy() if isinstance(result, Array) else result
+    if isinstance(result, list):
+        return [_downloaded(part) for part in result]
+    return result.numpy() if isinstance(result, Array) and not result.requires_grad else result
 
 
 def blamed(error: Error, name: str) -> Error:
     """Makes `error` name the op that the user called, and point at that call unless it points at their code."""
-    if "_is_late" in error.__dict__:
+    if "_is_late" in error.__dict__:  # A device reported it for an earlier call.
         return error
+    # An op that calls another replaces that one's name by its own.
     cause = error.__dict__.setdefault("_cause", error.message)
     error.message = f"{name}: {cause}"
     if error.at is None or is_library_file(error.at.file):
@@ -173,6 +197,7 @@ def blamed(error: Error, name: str) -> Error:
 
 
 def integer(value: Any, name: str, least: int | None = None) -> int:
+    """The option `name` as an integer of at least `least`. A named extent stays one."""
     try:
         number: int = as_integer(value)
     except TypeError:
@@ -183,18 +208,48 @@ def integer(value: Any, name: str, least: int | None = None) -> int:
 
 
 def number(value: Any, name: str) -> float:
+    """The option `name` as a float. An array is refused, so that no gradient is lost."""
     if not isinstance(value, NUMBERS):
         raise CallArgumentError(f"{name} must be a number, not a {type(value).__name__}")
     return float(value)
 
 
+def probability(value: Any, name: str) -> float:
+    """The option `name` as a float from 0 to 1."""
+    checked = number(value, name)
+    if not 0 <= checked <= 1:
+        raise CallArgumentError(f"{name} must be from 0 to 1, not {value}")
+    return checked
+
+
+def one_of(value: Any, name: str, choices: Collection[_Choice]) -> _Choice:
+    """The option `name`, which must be one of some strings, or None where that is among them."""
+    for choice in choices:
+        if isinstance(value, str | None) and value == choice:
+            return choice
+    raise CallArgumentError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def present(*optional: Data) -> list[Data]:
+    """Those of some optional arrays that were given."""
+    return [x for x in optional if x is not None]
+
+
+def is_sequence(value: Any) -> bool:
+    """Whether an option holds several items: it is a list or the like, or an array that has dimensions."""
+    if isinstance(value, Array | np.ndarray):
+        return value.ndim > 0
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
 def integers(value: Any, name: str) -> tuple[int, ...]:
-    """One integer or a sequence of them."""
-    is_sequence = isinstance(value, tuple | list | range) or (isinstance(value, np.ndarray) and value.ndim > 0)
-    return tuple([integer(item, name) for item in value]) if is_sequence else (integer(value, name),)
+    """The option `name`, which is one integer or a sequence of them, as a tuple."""
+    is_several = isinstance(value, tuple | list | range) or (isinstance(value, np.ndarray) and value.ndim > 0)
+    return tuple([integer(item, name) for item in value]) if is_several else (integer(value, name),)
 
 
 def as_shape(value: Any, name: str = "shape") -> Shape:
+    """The option `name` as a shape."""
     shape = integers(value, name)
     if any(extent < 0 for extent in shape):
         raise CallArgumentError(f"{name} is {shape}, and no extent may be negative")
@@ -202,15 +257,16 @@ def as_shape(value: Any, name: str = "shape") -> Shape:
 
 
 def axis_of(axis: Any, ndim: int, name: str = "axis") -> int:
-    """`axis` counted from the front."""
+    """The dimension that an option names, counted from the front."""
     place = axis if type(axis) is int else integer(axis, name)
     if not -ndim <= place < ndim:
-        raise CallArgumentError(f"{name} {place} is out of range for an array of {ndim} dimension{'s' * (ndim != 1)}")
+        dimensions = "1 dimension" if ndim == 1 else f"{ndim} dimensions"
+        raise CallArgumentError(f"{name} {place} is out of range for an array of {dimensions}")
     return place % ndim
 
 
 def axes_of(axis: Axes, ndim: int, name: str = "axis") -> tuple[int, ...]:
-    """One axis, several, or with None all of them, counted from the front and in the order given."""
+    """The dimensions that an option names, counted from the front and in the order given. None names them all."""
     if axis is None:
         return tuple(range(ndim))
     axes = tuple([axis_of(item, ndim, name) for item in integers(axis, name)])

@@ -14,48 +14,63 @@ from kgen.arrays.array import Array
 from kgen.arrays.kernels import scalar_argument
 from kgen.ir.types import DType
 from kgen.ops.arguments import broadcast_shapes
-from kgen.ops.broadcasting import Function, Plan, pointwise_kernel, pointwise_plan
+from kgen.ops.pointwise_kernels import Function, PointwiseCall, pointwise_call, pointwise_kernel
 from kgen.runtime.device import Device
 from kgen.runtime.launch.traces import Traced
 from kgen.runtime.layout import Layout, check_fits, layout_of
 
-MOST_OPS, MOST_ARRAYS, MOST_NUMBERS = 32, 6, 12
+MOST_OPS = 32
+"""Bounds the time that a chain takes to compile, and the work that is repeated where two chains share a part."""
+MOST_ARRAYS = 6
+"""With the result and the error flag, these fill the eight bindings that every device has."""
+MOST_NUMBERS = 12
+"""Bounds the scalars of a dispatch, which must fit its push constants."""
 
-Link = tuple[Function, tuple[int, ...], DType]
-"""A function, its operands and its type. An operand is an earlier link by number, or the input `~operand`."""
-Kind = Layout | type
+ChainOp = tuple[Function, tuple[int, ...], DType]
+"""One op of a chain: its function, its operands and its type.
+
+An operand of 0 or more is the result of that earlier op. A negative one is an input: -1 the first, -2 the second, and
+so on, which `~n` gives for input n. So `exp(x) * y` is `(exp, (-1,), f32), (mul, (0, -2), f32)`.
+"""
+InputKind = Layout | type
+"""The layout of an input that is an array, or the type of one that is a number."""
 
 
 class Chain:
-    """Its inputs are Arrays, and numbers. Each number is in a tuple of its own, which tells it from an equal one."""
+    """Pointwise ops that run as one kernel. Calling it with its inputs launches that.
 
-    def __init__(self, links: tuple[Link, ...], kinds: tuple[Kind, ...], last: Traced) -> None:
-        self.links, self.kinds = links, kinds
+    The inputs are Arrays and numbers. Each number is boxed in a tuple of its own, whose identity tells it from an equal
+    number: one chain then serves for any values.
+    """
+
+    def __init__(self, steps: tuple[ChainOp, ...], kinds: tuple[InputKind, ...], last: Traced) -> None:
+        self.steps, self.kinds = steps, kinds
         self.layouts = tuple(kind if isinstance(kind, Layout) else None for kind in kinds)
         arrays = [layout for layout in self.layouts if layout]
-        device, dtype, shape = arrays[0].device, links[-1][2], broadcast_shapes(*(x.shape for x in arrays))
+        device, dtype, shape = arrays[0].device, steps[-1][2], broadcast_shapes(*(x.shape for x in arrays))
         check_fits(device, dtype, shape, "the result")
         self.result = layout_of(device, dtype, shape)
-        self.function = _composed(links)
+        self.function = _composed(steps)
         self.check_numbers = last.scalar_values if last.integer_limits else None
         """Takes the operands of the last op, and refuses an integer that does not fit."""
-        self.is_short = (
-            len(links) <= MOST_OPS and len(arrays) <= _most_arrays(device) and len(kinds) - len(arrays) <= MOST_NUMBERS
+        self.is_within_limits = (
+            len(steps) <= MOST_OPS and len(arrays) <= _most_arrays(device) and len(kinds) - len(arrays) <= MOST_NUMBERS
         )
 
     @functools.cached_property
-    def _plan(self) -> Plan:
-        (first, operands, _), *others = self.links
+    def _call(self) -> PointwiseCall:
+        (first, operands, _), *others = self.steps
         # A lone op is its own function, whose kernel has less to check at each call.
         is_lone = not others and operands == tuple(~n for n in range(len(self.kinds)))
-        return pointwise_plan(first if is_lone else self.function, False, *self.layouts)
+        return pointwise_call(first if is_lone else self.function, False, *self.layouts)
 
     def __call__(self, inputs: list[Any]) -> Array:
-        result: Array = self._plan.run(unboxed(inputs))
+        result: Array = self._call.run(unboxed(inputs))
         return result
 
 
 def unboxed(inputs: list[Any]) -> list[Any]:
+    """A chain's inputs, with the numbers out of their boxes."""
     return [x[0] if type(x) is tuple else x for x in inputs]
 
 
@@ -66,9 +81,10 @@ def chain_of(x: Array) -> tuple[Chain, list[Any]] | None:
 
 
 def _most_arrays(device: Device) -> int:
-    """The result takes a binding too, and the error flag may."""
+    """How many arrays a chain may read on this device."""
     if device.limits is None or "addresses" in device.features:
         return MOST_ARRAYS
+    # The result takes a binding too, and the error flag may.
     return min(device.limits.max_bindings - 2, MOST_ARRAYS)
 
 
@@ -80,7 +96,7 @@ def chained(function: Function, operands: Sequence[Any], is_tracked: bool) -> tu
         if type(operand) is not Array:
             inputs.append((operand,))
             parts.append(operand.__class__)
-        elif (pending := operand._pending) and (work := pending.work) and pending.is_tracked <= is_tracked:
+        elif (pending := operand._pending) and (work := pending.work) and (is_tracked or not pending.is_tracked):
             inputs += work[1]
             parts.append(work[0])
         else:
@@ -92,42 +108,50 @@ def chained(function: Function, operands: Sequence[Any], is_tracked: bool) -> tu
             parts.append(operand._layout)
     places: dict[int, int] = {}
     numbers = tuple([places.setdefault(id(x), len(places)) for x in inputs])
-    chain = _joined(function, numbers, *parts)
-    if chain and not chain.is_short and (waiting := [n for n, part in enumerate(parts) if type(part) is Chain]):
-        operands[max(waiting, key=lambda n: len(parts[n].links))]._stored()  # type: ignore[attr-defined]
+    chain = _extended(function, numbers, *parts)
+    if chain and not chain.is_within_limits and (waiting := {n: p for n, p in enumerate(parts) if type(p) is Chain}):
+        # Cut the chain: its longest part is computed now, and becomes an input.
+        operands[max(waiting, key=lambda n: len(waiting[n].steps))]._stored()
         return chained(function, operands, is_tracked)
     if chain and chain.check_numbers:
         chain.check_numbers(operands)
-    return chain, inputs if len(places) == len(inputs) else list({id(x): x for x in inputs}.values())
+    if len(places) < len(inputs):
+        inputs = list({id(x): x for x in inputs}.values())
+    return chain, inputs
 
 
 @functools.lru_cache(4096)
-def _joined(function: Function, places: tuple[int, ...], *parts: Chain | Kind) -> Chain | None:
-    """`places` numbers the inputs of the parts, in their order, among the distinct inputs."""
+def _extended(function: Function, places: tuple[int, ...], *parts: Chain | InputKind) -> Chain | None:
+    """The chain that applies `function` to `parts`, each of which is a chain or an input. None if it cannot be
+    deferred.
+
+    `places` has, for each input of each part in turn, its number among the distinct inputs.
+    """
     layouts = [part.result if isinstance(part, Chain) else part for part in parts]
     arrays = [layout for layout in layouts if isinstance(layout, Layout)]
     if not arrays or any(layout.device._link is not arrays[0].device._link for layout in arrays):
         return None
     broadcast_shapes(*(layout.shape for layout in arrays))
-    last = _traced(function, *(x.dtype if isinstance(x, Layout) else x for x in layouts))
+    last = _traced_op(function, *(x.dtype if isinstance(x, Layout) else x for x in layouts))
     if last.checks or (last.needs_i64 and "i64" not in arrays[0].device.features):
         return None
-    links: dict[Link, int] = {}
-    kinds: dict[int, Kind] = {}
+    steps: dict[ChainOp, int] = {}
+    kinds: dict[int, InputKind] = {}
     operands, remaining = [], iter(places)
     for part in parts:
         own = part.kinds if isinstance(part, Chain) else (part,)
+        # From the numbers of the part's own inputs and ops to those in the new chain, where equal ops are one.
         slots = {~n: ~next(remaining) for n in range(len(own))}
         kinds.update(zip((~slot for slot in slots.values()), own, strict=True))
-        for n, (step, inner, dtype) in enumerate(part.links if isinstance(part, Chain) else ()):
-            slots[n] = links.setdefault((step, tuple(slots[slot] for slot in inner), dtype), len(links))
-        operands.append(slots[len(part.links) - 1 if isinstance(part, Chain) else ~0])
-    return Chain((*links, (function, tuple(operands), last.function.returns[0].dtype)), tuple(kinds.values()), last)
+        for n, (step, inner, dtype) in enumerate(part.steps if isinstance(part, Chain) else ()):
+            slots[n] = steps.setdefault((step, tuple(slots[slot] for slot in inner), dtype), len(steps))
+        operands.append(slots[len(part.steps) - 1 if isinstance(part, Chain) else ~0])
+    return Chain((*steps, (function, tuple(operands), last.function.returns[0].dtype)), tuple(kinds.values()), last)
 
 
 @functools.lru_cache(1024)
-def _traced(function: Function, *types: DType | type) -> Traced:
-    """One op on single elements. That gives its type, or the error that it would raise."""
+def _traced_op(function: Function, *types: DType | type) -> Traced:
+    """The trace of one op on single elements, which gives its type or the error that it would raise."""
     from kgen.compiler.frontend import TensorArgument, trace
 
     kernel = pointwise_kernel(function, False, 0, tuple(() if isinstance(t, DType) else None for t in types))
@@ -137,10 +161,12 @@ def _traced(function: Function, *types: DType | type) -> Traced:
 
 
 @functools.lru_cache(1024)
-def _composed(links: tuple[Link, ...]) -> Function:
+def _composed(steps: tuple[ChainOp, ...]) -> Function:
+    """The scalar function of a whole chain."""
+
     def chain(*inputs: Any) -> Any:
         values: list[Any] = []
-        for function, operands, dtype in links:
+        for function, operands, dtype in steps:
             # Each op rounds to its own type, as it would on its way through memory.
             values.append(function(*[inputs[~n] if n < 0 else values[n] for n in operands]).astype(dtype))
         return values[-1]

@@ -1,4 +1,7 @@
-"""`einsum`: Python reads the equation and chooses the order, and one kernel does any such sum."""
+"""`einsum` and the products that are special cases of it.
+
+Python reads the equation and chooses the order, and one kernel does any such sum.
+"""
 
 from __future__ import annotations
 
@@ -11,9 +14,11 @@ from typing import TYPE_CHECKING, Any
 
 import kgen as kg
 from kgen.errors import CallArgumentError, ShapeError
-from kgen.ops.arguments import Data, op
+from kgen.ops.arguments import Data, axes_of, integer, op
+from kgen.ops.arithmetic import multiply
+from kgen.ops.shaping import reshaped
 from kgen.runtime.layout import Shape, broadcasts
-from kgen.runtime.symbolic import is_unit
+from kgen.runtime.symbolic import is_unit, typical
 
 if TYPE_CHECKING:
     import lark
@@ -21,8 +26,11 @@ if TYPE_CHECKING:
 Path = tuple[tuple[int, int], ...]
 """As in `np.einsum_path`: each step takes two operands out of the list, and puts their product at its end."""
 
-_STRETCHED = "1"
+_BROADCAST = "1"
 """In a term, marks a dimension of extent 1 that broadcasts."""
+
+_MULTIPLICATIONS_AN_ELEMENT = 16
+"""To write an element of a partial product and read it again costs about as much as this many multiplications."""
 
 _GRAMMAR = r"""
     start: inputs ("->" term)?
@@ -36,7 +44,7 @@ _GRAMMAR = r"""
 
 @kg.kernel
 def _einsum(*operands: kg.Tensor, equation: str, path: Path = ((0, 1),)) -> kg.Tensor:
-    """`equation` has an explicit result, and one letter for each dimension."""
+    """Multiplies and sums by `equation`, which has an explicit result and one letter for each dimension."""
     inputs, result = equation.split("->")
     terms = inputs.split(",")
     axes = {letter: kg.axes(1)[0] for letter in inputs if letter.isalpha()}
@@ -70,14 +78,18 @@ def einsum(subscripts: str, *operands: Data, optimize: Any = True) -> Any:
 
 @functools.lru_cache(1024)
 def _constants(subscripts: str, *shapes: Shape) -> dict[str, Any]:
+    """Checks an equation against its operands' shapes, and gives the constants of the kernel."""
     terms, result = _spelled_out(subscripts, shapes)
     extents = _extents(subscripts, terms, shapes)
     terms = [
-        "".join(_STRETCHED if is_unit(n) and not is_unit(extents[c]) else c for c, n in zip(term, shape, strict=True))
+        "".join(_BROADCAST if is_unit(n) and not is_unit(extents[c]) else c for c, n in zip(term, shape, strict=True))
         for term, shape in zip(terms, shapes, strict=True)
     ]
     constants: dict[str, Any] = {"equation": f"{','.join(terms)}->{result}"}
-    return constants | {"path": _cheap_path(terms, result, extents)} if len(terms) > 2 else constants
+    if len(terms) > 2:
+        sizes = dict(zip(extents, typical(list(extents.values())), strict=True))
+        constants["path"] = _cheap_path(terms, result, sizes)
+    return constants
 
 
 @functools.cache
@@ -88,6 +100,7 @@ def _parser() -> lark.Lark:
 
 
 def _parse(subscripts: str) -> tuple[list[str], str | None]:
+    """The terms of an equation, and its result if it states one."""
     import lark
 
     try:
@@ -125,7 +138,7 @@ def _spelled_out(subscripts: str, shapes: tuple[Shape, ...]) -> tuple[list[str],
 
 
 def _extents(subscripts: str, terms: list[str], shapes: tuple[Shape, ...]) -> dict[str, int]:
-    """An extent of 1 broadcasts against other operands, but not along a diagonal of its own."""
+    """The extent of each letter. One of 1 broadcasts against other operands, but not along a diagonal of its own."""
     extents: dict[str, int] = {}
     for term, shape in zip(terms, shapes, strict=True):
         for letter, extent in zip(term, shape, strict=True):
@@ -139,19 +152,55 @@ def _extents(subscripts: str, terms: list[str], shapes: tuple[Shape, ...]) -> di
 
 
 def _cheap_path(terms: list[str], result: str, extents: dict[str, int]) -> Path:
-    left, path = [set(term) - {_STRETCHED} for term in terms], []
+    """An order of multiplication that takes the cheapest pair each time."""
+    left, path = [set(term) - {_BROADCAST} for term in terms], []
 
     def kept(pair: tuple[int, int]) -> set[str]:
         needed = set(result).union(*(term for n, term in enumerate(left) if n not in pair))
         return (left[pair[0]] | left[pair[1]]) & needed
 
     def cost(pair: tuple[int, int]) -> tuple[bool, int]:
-        """Outer products come last. Else the multiplications count, and more so what must go through memory."""
+        """Ranks a pair: outer products last, and else by its multiplications and what it sends through memory."""
         a, b = left[pair[0]], left[pair[1]]
-        return not a & b, math.prod(extents[c] for c in a | b) + 16 * math.prod(extents[c] for c in kept(pair))
+        multiplications, elements = (math.prod(extents[c] for c in letters) for letters in (a | b, kept(pair)))
+        return a.isdisjoint(b), multiplications + _MULTIPLICATIONS_AN_ELEMENT * elements
 
     while len(left) > 1:
         pair = min(itertools.combinations(range(len(left)), 2), key=cost)
         left = [term for n, term in enumerate(left) if n not in pair] + [kept(pair)]
         path.append(pair)
     return tuple(path)
+
+
+@op("a", "b")
+def tensordot(a: Data, b: Data, axes: Any = 2) -> Any:
+    """The sum of products over the last `axes` dimensions of `a` and the first of `b`, or over a pair of lists of them.
+
+    The result has the other dimensions of `a`, and then those of `b`.
+    """
+    if not isinstance(axes, tuple | list):
+        count = integer(axes, "axes", 0)
+        axes = range(-count, 0), range(count)
+    if len(axes) != 2:
+        raise CallArgumentError(f"axes must be a count, or a pair with the axes of a and those of b, not {axes}")
+    of_a, of_b = axes_of(axes[0], a.ndim), axes_of(axes[1], b.ndim)
+    if [a.shape[d] for d in of_a] != [b.shape[d] for d in of_b]:
+        raise ShapeError(f"the axes {of_a} of the shape {a.shape} do not match the axes {of_b} of {b.shape}")
+    left = string.ascii_lowercase[: a.ndim]
+    right = [left[of_a[of_b.index(d)]] if d in of_b else string.ascii_uppercase[d] for d in range(b.ndim)]
+    result = [letter for letter in left if letter not in right] + [letter for letter in right if letter not in left]
+    return _einsum(a, b, equation=f"{left},{''.join(right)}->{''.join(result)}")
+
+
+@op(operands=("a", "b"))
+def dot(a: Data, b: Data) -> Any:
+    """The sum of products over the last dimension of `a` and the last but one of `b`, or its only one."""
+    if not getattr(a, "ndim", 0) or not getattr(b, "ndim", 0):
+        return multiply(a, b)
+    return tensordot(a, b, (-1, max(b.ndim - 2, 0)))
+
+
+@op("a", "b")
+def outer(a: Data, b: Data) -> Any:
+    """The matrix of each element of `a` times each element of `b`. Both are flattened first."""
+    return multiply(reshaped(a, (a.size, 1)), b.ravel())

@@ -4,21 +4,33 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import kgen as kg
-from kgen.ops.arguments import Data, integer, op
-from kgen.ops.windows import Sizes, Window, for_each, position, sizes, span, stop_reaching, stops, windows
-
-
-def _batch(x: kg.Tensor, rank: int) -> tuple[kg.Value, ...]:
-    """The axis of the batch, if there is one."""
-    assert x.ndim - rank in (1, 2), f"x must have {rank + 2} dimensions, or {rank + 1} with no batch, not {x.shape}"
-    return kg.axes(x.ndim - rank - 1)
+from kgen.errors import CallArgumentError
+from kgen.ops.arguments import Data, integer, named, op, present
+from kgen.ops.windows import (
+    LAYOUTS,
+    Padding,
+    Sizes,
+    Window,
+    for_each,
+    is_within,
+    leading_axes,
+    paddings,
+    position,
+    sizes,
+    span,
+    stop_reaching,
+    stops,
+    windows,
+)
 
 
 def _channel(group: kg.Value, count: int, within: kg.Value, groups: int) -> kg.Value:
+    """In a kernel: the channel at `within` of a group of `count`. With one group, that is a bare axis."""
     return within if groups == 1 else group * count + within
 
 
 def _with_bias(value: kg.Value, bias: tuple[kg.Tensor, ...], channel: kg.Value, count: int) -> kg.Value:
+    """In a kernel: `value` plus the bias of its channel, if there is one."""
     if not bias:
         return value
     assert bias[0].shape == (count,), f"bias must have the shape ({count},), not {bias[0].shape}"
@@ -32,11 +44,11 @@ def _conv(
     *bias: kg.Tensor,
     rank: int,
     stride: Sizes = 1,
-    padding: Sizes | str = 0,
+    padding: Padding | str = 0,
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> kg.Tensor:
-    batch = _batch(x, rank)
+    *batch, _ = leading_axes(x, rank)
     assert w.ndim == rank + 2, f"w must have {rank + 2} dimensions, not the shape {w.shape}"
     channels, filters, depth = x.shape[len(batch)], w.shape[0], w.shape[1]
     assert channels == depth * groups, f"x has {channels} channels, but w takes {depth * groups} with groups={groups}"
@@ -50,35 +62,42 @@ def _conv(
     return _with_bias(total, bias, target, filters).order(*batch, f if groups == 1 else (g, f), *places)
 
 
-def _convolution(rank: int, doc: str) -> Callable[..., Any]:
+def _named_padding(padding: str, stride: Sizes, rank: int) -> Padding | str:
+    """Checks a `padding` that is a word, and gives it as a constant for the kernel."""
+    if padding not in ("valid", "same"):
+        raise CallArgumentError(f'padding must be integers, "valid" or "same", not {padding!r}')
+    if padding == "same" and max(for_each(stride, rank)) > 1:
+        raise CallArgumentError('padding="same" needs a stride of 1')
+    return 0 if padding == "valid" else padding
+
+
+def _convolution(rank: int) -> Callable[..., Any]:
+    """Makes the convolution over `rank` dimensions."""
+
     def conv(
         x: Data,
         w: Data,
         bias: Data = None,
         stride: Sizes = 1,
-        padding: Sizes | str = 0,
+        padding: Padding | str = 0,
         dilation: Sizes = 1,
         groups: int = 1,
     ) -> Any:
+        stride = sizes(stride, "stride", rank)
         return _conv(
-            *((x, w) if bias is None else (x, w, bias)),
+            *present(x, w, bias),
             rank=rank,
-            stride=sizes(stride, "stride", rank),
-            padding=padding if isinstance(padding, str) else sizes(padding, "padding", rank),
+            stride=stride,
+            padding=_named_padding(padding, stride, rank) if isinstance(padding, str) else paddings(padding, rank),
             dilation=sizes(dilation, "dilation", rank),
             groups=integer(groups, "groups", 1),
         )
 
-    conv.__name__ = conv.__qualname__ = f"conv{rank}d"
-    conv.__doc__ = doc
-    return op("x", "w", "bias")(conv)
+    doc = f"Correlates `x[batch, channels, {LAYOUTS[rank]}]` with `w[filters, channels / groups, {LAYOUTS[rank]}]`."
+    return op("x", "w", "bias")(named(conv, f"conv{rank}d", doc))
 
 
-conv1d = _convolution(1, "Correlates `x[batch, channels, length]` with `w[filters, channels / groups, size]`.")
-conv2d = _convolution(
-    2, "Correlates `x[batch, channels, height, width]` with `w[filters, channels / groups, rows, columns]`."
-)
-conv3d = _convolution(3, "As `conv2d`, with a depth before the height.")
+conv1d, conv2d, conv3d = map(_convolution, LAYOUTS)
 
 
 class _Spread(NamedTuple):
@@ -92,9 +111,9 @@ class _Spread(NamedTuple):
 
 
 def _spread(window: Window, extra: int) -> _Spread:
+    """In a kernel: the axes of one dimension of a transposed convolution, whose result has `extra` more positions."""
     stride, before = window.stride, window.before
-    assert extra < max(stride, window.dilation), "output_padding must be less than the stride or the dilation"
-    extent = (window.extent - 1) * stride + span(window) - 2 * before + extra
+    extent = (window.extent - 1) * stride + span(window) - before - window.after + extra
     assert window.extent > 0 and extent > 0, f"an extent of {window.extent} in x gives one of {extent} in the result"
     if stride == 1 or window.dilation > 1:
         place, tap = kg.arange(extent), kg.arange(window.size)
@@ -107,61 +126,84 @@ def _spread(window: Window, extra: int) -> _Spread:
 
 
 @kg.kernel
-def _conv_transpose2d(
+def _conv_transpose(
     x: kg.Tensor,
     w: kg.Tensor,
     *bias: kg.Tensor,
+    rank: int,
     stride: Sizes = 1,
-    padding: Sizes = 0,
+    padding: Padding = 0,
     output_padding: Sizes = 0,
     groups: int = 1,
     dilation: Sizes = 1,
 ) -> kg.Tensor:
-    batch = _batch(x, 2)
-    assert w.ndim == 4, f"w must have 4 dimensions, not the shape {w.shape}"
+    *batch, _ = leading_axes(x, rank)
+    assert w.ndim == rank + 2, f"w must have {rank + 2} dimensions, not the shape {w.shape}"
     channels, filters = w.shape[:2]
-    assert x.shape[-3] == channels, f"x has {x.shape[-3]} channels, but w takes {channels}"
+    assert x.shape[len(batch)] == channels, f"x has {x.shape[len(batch)]} channels, but w takes {channels}"
     assert channels % groups == 0, f"x has {channels} channels, which do not divide into {groups} groups"
-    along = windows(x.shape[-2:], w.shape[2:], stride, padding, dilation)
-    rows, columns = map(_spread, along, for_each(output_padding, 2, "output_padding", least=0))
+    along = windows(x.shape[-rank:], w.shape[2:], stride, padding, dilation)
+    extents, places, sources, taps, over = zip(*map(_spread, along, for_each(output_padding, rank)), strict=True)
     g, f, c = kg.arange(groups), kg.arange(filters), kg.arange(channels // groups)
     source, target = _channel(g, channels // groups, c, groups), _channel(g, filters, f, groups)
-    term = x.get(*batch, source, rows.source, columns.source, fill=0) * w.get(source, f, rows.tap, columns.tap, fill=0)
-    total = _with_bias(kg.sum(term, over=(c, rows.over, columns.over)), bias, target, filters * groups)
-    out = kg.empty((*x.shape[:-3], filters * groups, rows.extent, columns.extent), total.dtype)
-    inside = (rows.place >= 0) & (rows.place < rows.extent) & (columns.place >= 0) & (columns.place < columns.extent)
-    kg.scatter(out, (*batch, target, rows.place, columns.place), total, where=inside)
+    term = x.get(*batch, source, *sources, fill=0) * w.get(source, f, *taps, fill=0)
+    total = _with_bias(kg.sum(term, over=(c, *over)), bias, target, filters * groups)
+    out = kg.empty((*x.shape[: len(batch)], filters * groups, *extents), total.dtype)
+    kg.scatter(out, (*batch, target, *places), total, where=is_within(places, extents))
     return out
 
 
-@op("x", "w", "bias")
-def conv_transpose2d(
-    x: Data,
-    w: Data,
-    bias: Data = None,
-    stride: Sizes = 1,
-    padding: Sizes = 0,
-    output_padding: Sizes = 0,
-    groups: int = 1,
-    dilation: Sizes = 1,
-) -> Any:
-    """The adjoint of `conv2d`, with `w[channels, filters / groups, rows, columns]`."""
-    return _conv_transpose2d(
-        *((x, w) if bias is None else (x, w, bias)),
-        stride=sizes(stride, "stride"),
-        padding=sizes(padding, "padding"),
-        output_padding=sizes(output_padding, "output_padding"),
-        groups=integer(groups, "groups", 1),
-        dilation=sizes(dilation, "dilation"),
-    )
+def _transposed_convolution(rank: int) -> Callable[..., Any]:
+    """Makes the transposed convolution over `rank` dimensions."""
+
+    def conv_transpose(
+        x: Data,
+        w: Data,
+        bias: Data = None,
+        stride: Sizes = 1,
+        padding: Padding = 0,
+        output_padding: Sizes = 0,
+        groups: int = 1,
+        dilation: Sizes = 1,
+    ) -> Any:
+        stride, dilation = sizes(stride, "stride", rank), sizes(dilation, "dilation", rank)
+        output_padding = sizes(output_padding, "output_padding", rank, least=0)
+        for extra, *steps in zip(*[for_each(each, rank) for each in (output_padding, stride, dilation)], strict=True):
+            if extra >= max(steps):
+                raise CallArgumentError("output_padding must be less than the stride or the dilation")
+        return _conv_transpose(
+            *present(x, w, bias),
+            rank=rank,
+            stride=stride,
+            padding=paddings(padding, rank),
+            output_padding=output_padding,
+            groups=integer(groups, "groups", 1),
+            dilation=dilation,
+        )
+
+    doc = f"The adjoint of `conv{rank}d`, with `w[channels, filters / groups, {LAYOUTS[rank]}]`."
+    return op("x", "w", "bias")(named(conv_transpose, f"conv_transpose{rank}d", doc))
+
+
+conv_transpose1d, conv_transpose2d, conv_transpose3d = map(_transposed_convolution, LAYOUTS)
+
+
+def _patch_options(kernel_size: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes) -> dict[str, Any]:
+    """The options that `unfold` and `fold` share, as constants for their kernels."""
+    return {
+        "kernel_size": sizes(kernel_size, "kernel_size", 2),
+        "dilation": sizes(dilation, "dilation", 2),
+        "padding": paddings(padding, 2),
+        "stride": sizes(stride, "stride", 2),
+    }
 
 
 @kg.kernel
 def _unfold(
     x: kg.Tensor, *, kernel_size: Sizes, dilation: Sizes = 1, padding: Sizes = 0, stride: Sizes = 1
 ) -> kg.Tensor:
-    batch, (c,) = _batch(x, 2), kg.axes(1)
-    along = windows(x.shape[-2:], for_each(kernel_size, 2, "kernel_size"), stride, padding, dilation)
+    *batch, c = leading_axes(x, 2)
+    along = windows(x.shape[-2:], for_each(kernel_size, 2), stride, padding, dilation)
     places, taps = [kg.arange(stops(window)) for window in along], [kg.arange(window.size) for window in along]
     return x.get(*batch, c, *map(position, along, places, taps), fill=0).order(*batch, (c, *taps), places)
 
@@ -169,21 +211,15 @@ def _unfold(
 @op("x")
 def unfold(x: Data, kernel_size: Sizes, dilation: Sizes = 1, padding: Sizes = 0, stride: Sizes = 1) -> Any:
     """The patches of `x[batch, channels, height, width]`, as `[batch, channels * rows * columns, patches]`."""
-    return _unfold(
-        x,
-        kernel_size=sizes(kernel_size, "kernel_size"),
-        dilation=sizes(dilation, "dilation"),
-        padding=sizes(padding, "padding"),
-        stride=sizes(stride, "stride"),
-    )
+    return _unfold(x, **_patch_options(kernel_size, dilation, padding, stride))
 
 
 @kg.kernel
 def _fold(
     x: kg.Tensor, *, output_size: Sizes, kernel_size: Sizes, dilation: Sizes = 1, padding: Sizes = 0, stride: Sizes = 1
 ) -> kg.Tensor:
-    batch = _batch(x, 1)
-    image, size = for_each(output_size, 2, "output_size"), for_each(kernel_size, 2, "kernel_size")
+    *batch, _ = leading_axes(x, 1)
+    image, size = for_each(output_size, 2), for_each(kernel_size, 2)
     rows, columns = windows(image, size, stride, padding, dilation)
     area, down, across = size[0] * size[1], stops(rows), stops(columns)
     assert x.shape[-2] % area == 0, f"x has {x.shape[-2]} values a patch, which is no multiple of the window's {area}"
@@ -201,11 +237,5 @@ def fold(
     x: Data, output_size: Sizes, kernel_size: Sizes, dilation: Sizes = 1, padding: Sizes = 0, stride: Sizes = 1
 ) -> Any:
     """The adjoint of `unfold`: adds patches up into an image."""
-    return _fold(
-        x,
-        output_size=sizes(output_size, "output_size"),
-        kernel_size=sizes(kernel_size, "kernel_size"),
-        dilation=sizes(dilation, "dilation"),
-        padding=sizes(padding, "padding"),
-        stride=sizes(stride, "stride"),
-    )
+    image = sizes(output_size, "output_size", 2)
+    return _fold(x, output_size=image, **_patch_options(kernel_size, dilation, padding, stride))

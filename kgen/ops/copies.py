@@ -7,20 +7,27 @@ from typing import Any
 import numpy as np
 
 import kgen as kg
-from kgen.arrays.array import Array, allocate, view
+from kgen.arrays import conversion
+from kgen.arrays.array import Array, allocate, asarray
 from kgen.errors import CallArgumentError, ShapeError
 from kgen.ir.types import DTYPES, DType
-from kgen.ops.arguments import NUMBERS, Data, as_dtype, axis_of, integer, op
+from kgen.ops.arguments import NUMBERS, Data, as_dtype, axis_of, integer, is_sequence, op
 from kgen.ops.creation import fitted
-from kgen.ops.elementwise import Function, apply, assign
-from kgen.ops.shaping import broadcast, reshaped
+from kgen.ops.elementwise import Function, apply, assign, in_kernels
+from kgen.ops.shaping import broadcast, narrowed, reshaped
+from kgen.runtime.symbolic import Symbolic
+
+_KINDS_IN_ORDER = "b", "u", "i", "f"
+"""Bools, unsigned and signed integers, and floats: each is promoted to those after it."""
 
 
 @functools.cache
 def _cast_to(dtype: DType) -> Function:
+    """The scalar function that converts to `dtype`."""
     return lambda x: x.astype(dtype)
 
 
+@in_kernels(lambda x, dtype, *, copy=True: kg.cast(x, dtype))
 @op("x")
 def astype(x: Data, dtype: Any, *, copy: bool = True) -> Any:
     """`x` in another type. Floats round to nearest even; to an integer, they truncate and saturate."""
@@ -35,8 +42,8 @@ def ascontiguousarray(x: Data, dtype: Any = None) -> Any:
 
 
 def common_type(a: DType, b: DType) -> DType:
-    """What the language promotes two loads to."""
-    low, high = sorted((a, b), key=lambda dtype: "buif".index(dtype.kind))
+    """The type that the language promotes loads of these two types to."""
+    low, high = sorted((a, b), key=lambda dtype: _KINDS_IN_ORDER.index(dtype.kind))
     if low.kind == "b" or low == high or (high.kind == "f" and low.kind != "f"):
         return high
     if high.kind == "f":
@@ -45,16 +52,8 @@ def common_type(a: DType, b: DType) -> DType:
         return low if low.itemsize > high.itemsize else high
     if low == kg.u32:
         raise ShapeError(f"{a} and {b} have no common type", remedy="Convert one of them with .astype.")
+    # An unsigned type meets a signed one in the narrowest signed type that holds both.
     return DTYPES[f"i{8 * max(high.itemsize, 2 * low.itemsize)}"]
-
-
-def _stretch(x: Array, axis: int, start: int, length: int) -> Array:
-    """A view of positions that are known to be in `x`."""
-    if type(x.shape[axis]) is int:
-        return view(x, "index", (*[slice(None)] * axis, slice(start, start + length)))
-    # A slice would be clipped to the extent, which only the host of an exported function knows.
-    layout, shape = x._layout, (*x.shape[:axis], length, *x.shape[axis + 1 :])
-    return Array(x._stored(), layout.view(shape, layout.strides, layout.offset + start * layout.strides[axis]))
 
 
 @op(lists=("arrays",))
@@ -73,7 +72,7 @@ def concatenate(arrays: Sequence[Data], axis: int | None = 0, *, dtype: Any = No
     dtype = functools.reduce(common_type, [x.dtype for x in arrays]) if dtype is None else as_dtype(dtype)
     out, start = allocate(first.device, dtype, (*before, sum(x.shape[axis] for x in arrays), *after)), 0
     for x in arrays:
-        assign(_stretch(out, axis, start, x.shape[axis]), x)
+        assign(narrowed(out, axis, start, x.shape[axis]), x)
         start += x.shape[axis]
     return out
 
@@ -107,11 +106,15 @@ def _symmetric(at: Any, extent: Any) -> Any:
 
 
 _PAD_MODES = {"constant": None, "edge": _edge, "reflect": _reflect, "symmetric": _symmetric, "wrap": _wrap}
+"""For each mode, the function from any position and an extent to the position that is read."""
 
 
 @kg.kernel
 def _pad(x: kg.Tensor, fill: float, *widths: int, padded: tuple[int, ...], source: Function | None) -> kg.Tensor:
-    """`widths` has a pair for each dimension in `padded`, and `source` takes a position outside one to one inside."""
+    """Pads the dimensions in `padded`, for each of which `widths` has a pair.
+
+    `source` takes a position outside a dimension to one inside it; with None, those positions hold `fill`.
+    """
     axes = [kg.arange(extent) for extent in x.shape]
     at = list(axes)
     for n, d in enumerate(padded):
@@ -120,23 +123,34 @@ def _pad(x: kg.Tensor, fill: float, *widths: int, padded: tuple[int, ...], sourc
     return x.get(*at, fill=kg.cast(fill, x.dtype)).order(*axes)
 
 
-def _pairs(given: Any, ndim: int, name: str) -> Any:
-    try:
-        pairs = np.broadcast_to(np.asarray(given), (ndim, 2))
-    except ValueError:
-        raise CallArgumentError(f"{name} {given} does not give a pair for each of {ndim} dimensions") from None
-    if pairs.dtype.kind not in "biuf":
+def _pairs(given: Any, ndim: int, name: str) -> list[list[Any]]:
+    """An option of `pad` as `[before, after]` for each dimension. Items are kept as they are, and so are Arrays."""
+    if isinstance(given, Array) and not given.requires_grad and given.dtype.kind != "f":
+        given = given.tolist()
+    elif not isinstance(given, (Array, Sequence, Symbolic, *NUMBERS)):
+        given = conversion.as_host(given, name).tolist()
+    rows = list(given) if is_sequence(given) else [given]
+    if not any(map(is_sequence, rows)):
+        rows = [rows] if rows else []
+    if len(rows) not in (1, ndim) or not all(is_sequence(row) and len(row) in (1, 2) for row in rows):
+        raise CallArgumentError(f"{name} {given} does not give a pair for each of {ndim} dimensions")
+    pairs = [[row[0], row[-1]] for row in rows]
+    if not all(isinstance(item, (Array, Symbolic, *NUMBERS)) and not is_sequence(item) for p in pairs for item in p):
         raise CallArgumentError(f"{name} must hold numbers, and is {given!r}")
-    return pairs.tolist()
+    return pairs * ndim if len(pairs) == 1 else pairs
 
 
 @op("x")
 def pad(x: Data, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
-    """`pad_width` and `constant_values` are each one number, a pair `(before, after)`, or a pair a dimension."""
-    if mode not in _PAD_MODES:
+    """Extends `x` at both ends of each dimension.
+
+    `pad_width` and `constant_values` are each one number, a pair `(before, after)`, or a pair for each dimension.
+    Constant values that are arrays get their gradients.
+    """
+    if not isinstance(mode, str) or mode not in _PAD_MODES:
         raise CallArgumentError(f"there is no mode {mode!r}", remedy=f"The modes are {', '.join(_PAD_MODES)}.")
     pairs = _pairs(pad_width, x.ndim, "pad_width")
-    padded = tuple(d for d, pair in enumerate(pairs) if any(pair))
+    padded = tuple(d for d, pair in enumerate(pairs) if any(isinstance(n, Symbolic) or n for n in pair))
     widths = [integer(width, "pad_width", 0) for d in padded for width in pairs[d]]
     if mode != "constant" and any(x.shape[d] == 0 for d in padded):
         raise ShapeError(f"mode {mode!r} cannot extend an empty dimension of an array of shape {x.shape}")
@@ -145,11 +159,14 @@ def pad(x: Data, pad_width: Any, mode: str = "constant", *, constant_values: Any
         return _pad(x, fill, *widths, padded=padded, source=_PAD_MODES[mode])
     if mode != "constant":
         raise CallArgumentError(f"mode {mode!r} takes no constant_values")
-    fills, out = _pairs(constant_values, x.ndim, "constant_values"), _pad(x, 0, *widths, padded=padded, source=None)
+    fills = _pairs(constant_values, x.ndim, "constant_values")
+    out = _pad(x, 0, *widths, padded=padded, source=None)
     # As in NumPy, a corner takes the fill of its last dimension.
-    for d in padded:
-        for start, width, fill in zip((0, pairs[d][0] + x.shape[d]), pairs[d], fills[d], strict=True):
-            assign(_stretch(out, d, start, width), fitted(fill, x.dtype, "constant_values"))
+    for d, before, after in zip(padded, widths[::2], widths[1::2], strict=True):
+        for start, width, fill in zip((0, before + x.shape[d]), (before, after), fills[d], strict=True):
+            fill = asarray(fill, device=x.device) if isinstance(fill, Array) else fill
+            fill = fill.item() if isinstance(fill, np.generic) else fill
+            assign(narrowed(out, d, start, width), fitted(fill, x.dtype, "constant_values"))
     return out
 
 
@@ -162,6 +179,7 @@ def _triangle(x: kg.Tensor, k: int, *, lower: bool) -> kg.Tensor:
 
 
 def _triangle_of(x: Array, k: int, lower: bool) -> Any:
+    """`tril` or `triu`. As in NumPy, a vector is taken as each row of a square matrix."""
     if not x.ndim:
         raise ShapeError("x must have at least one dimension")
     x = broadcast(x, x.shape * 2) if x.ndim == 1 else x
@@ -181,9 +199,11 @@ def triu(x: Data, k: int = 0) -> Any:
 
 
 def filled(x: Any, mask: Any, value: Any) -> Any:
+    """The scalar function of `masked_fill`."""
     return kg.where(mask, kg.cast(value, x.dtype), x)
 
 
+@in_kernels(filled)
 @op("x", "mask", operands=("value",))
 def masked_fill(x: Data, mask: Data, value: Data) -> Any:
     """`value`, in the type of `x`, where `mask` is true, and `x` elsewhere."""

@@ -1,18 +1,30 @@
 """Runs a scalar function at every element of broadcast operands. All pointwise ops go through `apply` or `update`."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from kgen.arrays.array import Array, deferred_array
 from kgen.arrays.autograd.backward import check_writable, overwritten
 from kgen.arrays.autograd.history import edge_of, is_recorded, no_grad
 from kgen.arrays.deferred import Pending, launch_readers
 from kgen.arrays.tracer import recorder
-from kgen.ops.broadcasting import Function, layouts_of, pointwise_plan
 from kgen.ops.chains import chained, unboxed
+from kgen.ops.pointwise_kernels import Function, layouts_of, pointwise_call
 from kgen.ops.shaping import broadcast
 
-__all__ = ["Function", "apply", "assign", "replacement", "update"]
+__all__ = ["Function", "apply", "assign", "in_kernels", "replacement", "update"]
+
+_Op = TypeVar("_Op", bound=Function)
+
+
+def in_kernels(function: Function) -> Callable[[_Op], _Op]:
+    """Lets kernels call the decorated op on values. They inline `function`, which has the op's own parameters."""
+
+    def decorate(op: _Op) -> _Op:
+        vars(op)["__kgen_pointwise__"] = function
+        return op
+
+    return decorate
 
 
 def apply(function: Function, *operands: Any) -> Any:
@@ -20,7 +32,7 @@ def apply(function: Function, *operands: Any) -> Any:
     is_tracked = is_recorded(operands)
     chain, inputs = (None, []) if recorder.get() else chained(function, operands, is_tracked)
     if chain is None:
-        return pointwise_plan(function, False, *layouts_of(operands)).run(operands)
+        return pointwise_call(function, False, *layouts_of(operands)).run(operands)
     if is_tracked and chain.result.dtype.kind != "f":
         is_tracked, inputs = False, [x.detach() if type(x) is Array else x for x in inputs]
     return deferred_array(Pending((chain, inputs), is_tracked), chain.result)
@@ -29,7 +41,7 @@ def apply(function: Function, *operands: Any) -> Any:
 def update(function: Function, target: Array, *operands: Any) -> None:
     """Overwrites `target` with `function(target, *operands)`."""
     operands = (target, *operands)
-    plan = pointwise_plan(function, True, *layouts_of(operands))
+    call = pointwise_call(function, True, *layouts_of(operands))
     if target.dtype.kind == "f" and is_recorded(operands):
         _update_with_history(function, target, operands)
         return
@@ -38,11 +50,12 @@ def update(function: Function, target: Array, *operands: Any) -> None:
     if any(type(x) is Array and x._pending for x in operands):
         chain, inputs = chained(function, operands, False)
         if chain:
-            plan, operands = pointwise_plan(chain.function, True, *chain.layouts), tuple(unboxed(inputs))
-    plan.run(operands)
+            call, operands = pointwise_call(chain.function, True, *chain.layouts), tuple(unboxed(inputs))
+    call.run(operands)
 
 
 def _update_with_history(function: Function, target: Array, operands: Sequence[Any]) -> None:
+    """Does what `update` does, and records the write for gradients."""
     check_writable(target)
     value = operands[-1]
     if function is not replacement:
@@ -61,4 +74,5 @@ def assign(target: Array, source: Any) -> None:
 
 
 def replacement(_: Any, value: Any) -> Any:
+    """The function with which `update` assigns."""
     return value

@@ -29,6 +29,7 @@ _OTHER_NAMES = {
     "mask": ("attn_mask",),
     "causal": ("is_causal",),
 }
+"""For kgen's name of a parameter, those that NumPy and PyTorch give it."""
 _DEFAULTS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("dtype", "like", "n", "size_average", "reduce", "padding_idx", "max_norm"), (None,)),
     "where": (True,),
@@ -42,6 +43,7 @@ _DEFAULTS: dict[str, tuple[Any, ...]] = {
 
 
 def fits(signature: inspect.Signature, args: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
+    """Whether Python accepts these arguments for the signature."""
     try:
         signature.bind(*args, **keywords)
     except TypeError:
@@ -52,6 +54,7 @@ def fits(signature: inspect.Signature, args: Sequence[Any], keywords: Mapping[st
 def call_translated(
     op: Callable[..., Any], signature: inspect.Signature, args: Sequence[Any], keywords: Mapping[str, Any]
 ) -> Any:
+    """Calls `op` with other libraries' keywords changed into its own, and stores the result if `out=` is given."""
     parameters = signature.parameters
     own = {other: name for name in parameters for other in _OTHER_NAMES.get(name, ()) if other not in parameters}
     listed = signature.replace(
@@ -72,7 +75,9 @@ def call_translated(
     except TypeError as error:
         raise CallArgumentError(str(error), remedy=remedy) from None
     result, out = op(*args, **translated), keywords.get("out")
-    return result if out is None else _stored(result, out[0] if type(out) is tuple and len(out) == 1 else out)
+    if type(out) is tuple and len(out) == 1:  # As NumPy passes it on.
+        (out,) = out
+    return result if out is None else _stored(result, out)
 
 
 def holds_kind(target: DType | np.dtype[Any], source: DType | np.dtype[Any]) -> bool:
@@ -84,7 +89,7 @@ def holds_kind(target: DType | np.dtype[Any], source: DType | np.dtype[Any]) -> 
 
 
 def _stored(result: Any, out: Any) -> Any:
-    """A deferred result is computed straight into `out`. Any other is copied."""
+    """Stores a result in `out`, and returns that. A deferred result is computed straight into it."""
     if not isinstance(result, Array | np.ndarray):
         raise CallArgumentError("the argument out= is supported only where the result is one array")
     if not isinstance(out, Array | type(result)):

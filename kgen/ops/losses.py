@@ -5,20 +5,15 @@ from typing import Any
 
 import kgen as kg
 from kgen.errors import CallArgumentError
-from kgen.ops.arguments import Data, integer, number, op
+from kgen.ops.arguments import Data, integer, number, one_of, op, present, probability
+from kgen.ops.broadcast_loads import broadcast_bits, load_broadcast, mutual_broadcast_bits
 from kgen.ops.normalising import float_type, log_shares
-from kgen.ops.stretching import broadcast, stretched_to, stretched_together
 
 _REDUCTIONS = ("mean", "sum", "none")
 
 
-def _reduction(name: Any, known: tuple[str, ...] = _REDUCTIONS) -> str:
-    if not isinstance(name, str) or name not in known:
-        raise CallArgumentError(f"reduction must be one of {', '.join(map(repr, known))}, not {name!r}")
-    return name
-
-
 def _reduced(loss: kg.Value, axes: Sequence[kg.Value], reduction: str, dtype: Any) -> kg.Tensor:
+    """In a kernel: the result of a loss, from its value at each point of `axes`."""
     if reduction == "none":
         return loss.astype(dtype).order(*axes)
     if reduction == "batchmean":
@@ -33,19 +28,21 @@ def _pointwise_loss(
     *settings: float,
     formula: Callable[..., kg.Value],
     reduction: str = "mean",
-    input_stretched: int = 0,
-    target_stretched: int = 0,
+    input_bits: int = 0,
+    target_bits: int = 0,
 ) -> kg.Tensor:
+    """A loss that is `formula(input, target, *settings)` at each element."""
     axes = kg.axes(max(input.ndim, target.ndim))
-    x, y = broadcast(input, axes, input_stretched), broadcast(target, axes, target_stretched)
+    x, y = load_broadcast(input, axes, input_bits), load_broadcast(target, axes, target_bits)
     return _reduced(formula(x.astype(kg.f32), y.astype(kg.f32), *settings), axes, reduction, float_type((x * y).dtype))
 
 
-def _apply(formula: Callable[..., kg.Value], input: Data, target: Data, reduction: str, *settings: float) -> Any:
-    a, b = stretched_together(input.shape, target.shape)
-    return _pointwise_loss(
-        input, target, *settings, formula=formula, reduction=reduction, input_stretched=a, target_stretched=b
-    )
+def _loss_of_pairs(
+    formula: Callable[..., kg.Value], input: Data, target: Data, reduction: str, *settings: float
+) -> Any:
+    """Runs `formula` over two arrays that broadcast against each other."""
+    a, b = mutual_broadcast_bits(input.shape, target.shape)
+    return _pointwise_loss(input, target, *settings, formula=formula, reduction=reduction, input_bits=a, target_bits=b)
 
 
 def _squared(x: kg.Value, y: kg.Value) -> kg.Value:
@@ -54,8 +51,8 @@ def _squared(x: kg.Value, y: kg.Value) -> kg.Value:
 
 @op("input", "target")
 def mse_loss(input: Data, target: Data, reduction: str = "mean") -> Any:
-    """The squared difference."""
-    return _apply(_squared, input, target, _reduction(reduction))
+    """The squared difference of `input` and `target`."""
+    return _loss_of_pairs(_squared, input, target, one_of(reduction, "reduction", _REDUCTIONS))
 
 
 def _huber(x: kg.Value, y: kg.Value, delta: float) -> kg.Value:
@@ -68,7 +65,7 @@ def huber_loss(input: Data, target: Data, reduction: str = "mean", delta: float 
     """Half the squared difference up to `delta`, and linear beyond."""
     if not (delta := number(delta, "delta")) > 0:
         raise CallArgumentError(f"delta must be positive, not {delta}")
-    return _apply(_huber, input, target, _reduction(reduction), delta)
+    return _loss_of_pairs(_huber, input, target, one_of(reduction, "reduction", _REDUCTIONS), delta)
 
 
 def _divergence(x: kg.Value, y: kg.Value) -> kg.Value:
@@ -84,7 +81,7 @@ def _divergence_of_logs(x: kg.Value, y: kg.Value) -> kg.Value:
 def kl_div(input: Data, target: Data, reduction: str = "mean", log_target: bool = False) -> Any:
     """`target * (log(target) - input)`, and 0 where the target is. "batchmean" divides the sum by the first extent."""
     formula = _divergence_of_logs if log_target else _divergence
-    return _apply(formula, input, target, _reduction(reduction, (*_REDUCTIONS, "batchmean")))
+    return _loss_of_pairs(formula, input, target, one_of(reduction, "reduction", (*_REDUCTIONS, "batchmean")))
 
 
 @kg.kernel
@@ -93,19 +90,22 @@ def _binary_cross_entropy(
     target: kg.Tensor,
     *weights: kg.Tensor,
     reduction: str = "mean",
-    weight: int | None = None,
-    pos_weight: int | None = None,
+    weight_bits: int | None = None,
+    pos_weight_bits: int | None = None,
 ) -> kg.Tensor:
-    """`weight` and `pos_weight` say which dimensions of each are stretched, if it is among `weights`."""
+    """The kernel of the binary cross entropy.
+
+    `weights` holds the weight and then the positive weight, each only if its broadcast bits are given.
+    """
     assert input.shape == target.shape, f"input has the shape {input.shape}, but target {target.shape}"
     axes = kg.axes(input.ndim)
     x, y = input[*axes].astype(kg.f32), target[*axes].astype(kg.f32)
-    positive = y if pos_weight is None else y * broadcast(weights[-1], axes, pos_weight)
+    positive = y if pos_weight_bits is None else y * load_broadcast(weights[-1], axes, pos_weight_bits)
     # One comparison picks every branch, so that the derivative is right at 0 too.
     tail = kg.log1p(kg.exp(kg.where(x < 0, x, -x)))
     loss = positive * (tail + kg.where(x < 0, -x, 0.0)) + (1 - y) * (tail + kg.where(x < 0, 0.0, x))
-    if weight is not None:
-        loss *= broadcast(weights[0], axes, weight)
+    if weight_bits is not None:
+        loss *= load_broadcast(weights[0], axes, weight_bits)
     return _reduced(loss, axes, reduction, float_type(input.dtype))
 
 
@@ -117,10 +117,10 @@ def binary_cross_entropy_with_logits(
     return _binary_cross_entropy(
         input,
         target,
-        *[given for given in (weight, pos_weight) if given is not None],
-        reduction=_reduction(reduction),
-        weight=None if weight is None else stretched_to(weight.shape, input.shape, "weight"),
-        pos_weight=None if pos_weight is None else stretched_to(pos_weight.shape, input.shape, "pos_weight"),
+        *present(weight, pos_weight),
+        reduction=one_of(reduction, "reduction", _REDUCTIONS),
+        weight_bits=None if weight is None else broadcast_bits(weight.shape, input.shape, "weight"),
+        pos_weight_bits=None if pos_weight is None else broadcast_bits(pos_weight.shape, input.shape, "pos_weight"),
     )
 
 
@@ -134,8 +134,10 @@ def _cross_entropy(
     reduction: str = "mean",
     smooths: bool = False,
 ) -> kg.Tensor:
+    """The kernel of the cross entropy. `smooths` says whether `smoothing` is above 0."""
     assert input.ndim, "input must be [classes] or [batch, classes, ...], not a single number"
-    batch, (c,), rest = kg.axes(input.ndim > 1), kg.axes(1), kg.axes(max(input.ndim - 2, 0))
+    batch = kg.axes(1 if input.ndim > 1 else 0)
+    c, *rest = kg.axes(input.ndim - len(batch))
     classes, samples, dtype = input.shape[len(batch)], (*batch, *rest), float_type(input.dtype)
     if weight:
         assert weight[0].shape == (classes,), f"weight must have the shape ({classes},), not {weight[0].shape}"
@@ -155,15 +157,15 @@ def _cross_entropy(
         f"labels for an input of {input.shape} must have the shape {wanted}, not {target.shape}"
     )
     given = target[*samples]
-    counts = (given if given.dtype == kg.i64 else given.astype(kg.i32)) != ignore_index
-    label = kg.where(counts, given, 0)
+    is_counted = (given if given.dtype == kg.i64 else given.astype(kg.i32)) != ignore_index
+    label = kg.where(is_counted, given, 0)
     loss = surprise(label)
     if smooths:
         loss = (1 - smoothing) * loss + smoothing * kg.mean(surprise(c), over=c)
-    loss = kg.where(counts, loss, 0.0)
+    loss = kg.where(is_counted, loss, 0.0)
     if reduction != "mean":
         return _reduced(loss, samples, reduction, dtype)
-    total = kg.sum(kg.where(counts, weight[0][label].astype(kg.f32) if weight else 1.0, 0.0), over=samples)
+    total = kg.sum(kg.where(is_counted, weight[0][label].astype(kg.f32) if weight else 1.0, 0.0), over=samples)
     return (kg.sum(loss, over=samples) / total).astype(dtype).order()
 
 
@@ -176,8 +178,7 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Any:
-    """Of logits `[batch, classes, ...]`, against integer labels or against probabilities of the same shape."""
-    if not 0 <= (smoothing := number(label_smoothing, "label_smoothing")) <= 1:
-        raise CallArgumentError(f"label_smoothing must be from 0 to 1, not {smoothing}")
-    arguments = (input, target, integer(ignore_index, "ignore_index"), smoothing, *(() if weight is None else [weight]))
-    return _cross_entropy(*arguments, reduction=_reduction(reduction), smooths=smoothing > 0)
+    """The cross entropy of logits `[batch, classes, ...]` against integer labels, or probabilities of that shape."""
+    smoothing = probability(label_smoothing, "label_smoothing")
+    arguments = (input, target, integer(ignore_index, "ignore_index"), smoothing, *present(weight))
+    return _cross_entropy(*arguments, reduction=one_of(reduction, "reduction", _REDUCTIONS), smooths=smoothing > 0)

@@ -11,9 +11,9 @@ from kgen import ops
 from kgen.arrays.array import Array
 from kgen.errors import ShapeError
 from kgen.ops.arguments import Data, op
+from kgen.ops.arithmetic import check_number, power_function
 from kgen.ops.elementwise import Function, replacement, update
 from kgen.ops.keywords import holds_kind
-from kgen.ops.pointwise import check_number, power_function
 from kgen.ops.subscripts import assignment, indexing
 
 getitem, setitem = indexing, assignment
@@ -36,7 +36,7 @@ _OPERATORS: dict[str, Function] = {
 
 @functools.cache
 def _storable(function: Function) -> Function:
-    """As NumPy does, refuses to truncate a result in place."""
+    """`function`, with a check that storing its result in place does not truncate it, as in NumPy."""
 
     def checked(target: Any, other: Any) -> Any:
         result = function(target, other)
@@ -48,6 +48,8 @@ def _storable(function: Function) -> Function:
 
 
 def _in_place(name: str) -> Callable[[Array, Data], Any]:
+    """The op behind an augmented assignment such as `+=`."""
+
     def in_place(target: Array, other: Data) -> Array:
         if isinstance(other, int):
             check_number(other, target)
@@ -60,6 +62,7 @@ def _in_place(name: str) -> Callable[[Array, Data], Any]:
 
 @op()
 def matmul_in_place(target: Array, other: Data) -> Array:
+    """The op behind `@=`."""
     product = target @ other
     if product.shape != target.shape:
         raise ShapeError(f"a result of shape {product.shape} does not fit a target of shape {target.shape}")
@@ -68,7 +71,7 @@ def matmul_in_place(target: Array, other: Data) -> Array:
 
 
 def describe(x: Array) -> str:
-    """As NumPy prints arrays. Of a large one, only the edges are read."""
+    """The text of an array, as NumPy prints them. Of a large one, only the edges are read."""
     options, shown = np.get_printoptions(), x
     is_large, edge = x.size > options["threshold"], options["edgeitems"]
     for axis, extent in enumerate(x.shape):
@@ -82,5 +85,6 @@ def describe(x: Array) -> str:
 
 
 def __getattr__(name: str) -> Any:
+    """Any op by its name, or its in-place form by the name with `_in_place` after it."""
     plain = name.removesuffix("_in_place")
     return _in_place(plain) if plain != name else getattr(ops, name)

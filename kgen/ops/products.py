@@ -4,18 +4,18 @@ from typing import Any
 
 import kgen as kg
 from kgen.ops.arguments import NUMBERS, Data, number, op
-from kgen.ops.stretching import broadcast, stretched_to, stretched_together
+from kgen.ops.broadcast_loads import broadcast_bits, load_broadcast, mutual_broadcast_bits
 
 
 @kg.kernel
-def _matmul(a: kg.Tensor, b: kg.Tensor, *, a_stretched: int = 0, b_stretched: int = 0) -> kg.Tensor:
+def _matmul(a: kg.Tensor, b: kg.Tensor, *, a_bits: int = 0, b_bits: int = 0) -> kg.Tensor:
     assert a.ndim and b.ndim, "a and b need at least one dimension; multiply by a number with *"
     depth = b.shape[-2] if b.ndim > 1 else b.shape[0]
     assert a.shape[-1] == depth, f"a has {a.shape[-1]} columns, but b has {depth} rows: {a.shape} @ {b.shape}"
     *batch, k = kg.axes(max(a.ndim, b.ndim, 2) - 1)
     # A vector has no axis of its own.
-    m, n = kg.axes(a.ndim > 1), kg.axes(b.ndim > 1)
-    term = broadcast(a, (*batch, *m, k), a_stretched) * broadcast(b, (*batch, k, *n), b_stretched)
+    m, n = kg.axes(1 if a.ndim > 1 else 0), kg.axes(1 if b.ndim > 1 else 0)
+    term = load_broadcast(a, (*batch, *m, k), a_bits) * load_broadcast(b, (*batch, k, *n), b_bits)
     return kg.sum(term, over=k).astype(term.dtype).order(*batch, *m, *n)
 
 
@@ -24,8 +24,9 @@ def matmul(a: Data, b: Data) -> Any:
     """`a @ b`, as in NumPy: the dimensions before the last two broadcast, and either side may be a vector."""
     if a.ndim < 3 or b.ndim < 3:
         return _matmul(a, b)
-    left, right = stretched_together(a.shape[:-2], b.shape[:-2])
-    return _matmul(a, b, a_stretched=left << 2, b_stretched=right << 2)
+    left, right = mutual_broadcast_bits(a.shape[:-2], b.shape[:-2])
+    # The bits of the batch lie above those of the two dimensions of a matrix.
+    return _matmul(a, b, a_bits=left << 2, b_bits=right << 2)
 
 
 @kg.kernel
@@ -37,7 +38,7 @@ def _gemm(
     *c: kg.Tensor,
     trans_a: bool = False,
     trans_b: bool = False,
-    stretched: int = 0,
+    c_bits: int = 0,
 ) -> kg.Tensor:
     assert a.ndim == b.ndim == 2, f"a and b must be matrices, but have the shapes {a.shape} and {b.shape}"
     columns, rows = a.shape[0 if trans_a else 1], b.shape[1 if trans_b else 0]
@@ -45,7 +46,7 @@ def _gemm(
     m, n, k = kg.axes(3)
     result = alpha * kg.sum((a[k, m] if trans_a else a[m, k]) * (b[n, k] if trans_b else b[k, n]), over=k)
     if c:
-        result += kg.where(beta == 0, 0, beta * broadcast(c[0], (m, n), stretched))
+        result += kg.where(beta == 0, 0, beta * load_broadcast(c[0], (m, n), c_bits))
     return result.order(m, n)
 
 
@@ -58,8 +59,8 @@ def gemm(
         alpha, beta = number(alpha, "alpha"), number(beta, "beta")
     if c is None or a.ndim != 2 or b.ndim != 2:
         return _gemm(a, b, alpha, beta, trans_a=bool(trans_a), trans_b=bool(trans_b))
-    stretched = stretched_to(c.shape, (a.shape[1 if trans_a else 0], b.shape[0 if trans_b else 1]), "c")
-    return _gemm(a, b, alpha, beta, c, trans_a=bool(trans_a), trans_b=bool(trans_b), stretched=stretched)
+    c_bits = broadcast_bits(c.shape, (a.shape[1 if trans_a else 0], b.shape[0 if trans_b else 1]), "c")
+    return _gemm(a, b, alpha, beta, c, trans_a=bool(trans_a), trans_b=bool(trans_b), c_bits=c_bits)
 
 
 @kg.kernel

@@ -11,16 +11,22 @@ from typing import Any
 import kgen as kg
 from kgen.arrays.array import Array
 from kgen.arrays.tracer import recorder, refreshed
-from kgen.errors import CallArgumentError, CompileError
-from kgen.ops.arguments import NUMBERS, Data, as_shape, broadcast_shapes, integer, op, resident
+from kgen.errors import CallArgumentError, CompileError, ShapeError
+from kgen.ir.types import integer_range
+from kgen.ops.arguments import NUMBERS, Data, as_dtype, as_shape, broadcast_shapes, integer, op, resident
 from kgen.ops.creation import Place, empty
 from kgen.ops.elementwise import Function, update
+from kgen.ops.shaping import reshaped
+from kgen.ops.sorting import searchsorted, topk
 from kgen.runtime import discovery
 
-__all__ = ["bernoulli", "bits", "get_state", "normal", "seed", "set_state", "uniform"]
+__all__ = ["bernoulli", "bits", "get_state", "multinomial", "normal", "randint", "seed", "set_state", "uniform"]
 
+# The constants of Philox4x32-10, from Salmon et al., "Parallel random numbers: as easy as 1, 2, 3".
+_ROUNDS = 10
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
+
 _SIGNIFICANT_BITS = {"f32": 24, "f16": 11, "bf16": 8}
 
 Words = tuple[Any, ...]
@@ -31,35 +37,39 @@ def philox(counter: Words, key: Words) -> Words:
     c0, c1, c2, c3 = [kg.cast(word, kg.u32) for word in counter]
     k0, k1 = [kg.cast(word, kg.u32) for word in key]
     m0, m1 = _MULTIPLIERS
-    for _ in (None,) * 10:
+    # A loop over a list is always unrolled, where one over a range of this length is not.
+    for _ in list(range(_ROUNDS)):
         c0, c1, c2, c3 = kg.mulhi(c2, m1) ^ c1 ^ k0, c2 * m1, kg.mulhi(c0, m0) ^ c3 ^ k1, c0 * m0
         k0, k1 = k0 + _KEY_STEPS[0], k1 + _KEY_STEPS[1]
     return c0, c1, c2, c3
 
 
-def _block(index: Any, stream: Words) -> Words:
-    """Four neighbouring elements share a block, which a thread that holds them computes once."""
-    return philox((index // 4, 0, *stream[2:]), stream[:2])
+def _block(number: Any, stream: Words) -> Words:
+    """The four words of a block. Neighbouring elements share one, which a thread that holds them computes once."""
+    return philox((number, 0, *stream[2:]), stream[:2])
 
 
 def word_at(index: Any, stream: Words) -> Any:
     """For kernels: the random u32 of one element. `stream` is the four scalars from `next_stream`."""
-    a, b, c, d = _block(index, stream)
+    a, b, c, d = _block(index // 4, stream)
     return kg.where(index % 4 < 2, kg.where(index % 2 == 0, a, b), kg.where(index % 2 == 0, c, d))
 
 
 def unit_interval(word: Any, significant: int = 24) -> Any:
     """For kernels: the top bits of a u32, as an f32 in [0, 1)."""
-    return (word >> 32 - significant).astype(kg.f32) * 2.0**-significant
+    return (word >> (32 - significant)).astype(kg.f32) * 2.0**-significant
 
 
-class _Default:
+class _DefaultStream:
+    """The seed and the next offset of the stream that calls with no seed draw from."""
+
     lock = threading.Lock()
     seed = int.from_bytes(os.urandom(8))
     offset = 0
 
 
-def _checked(value: int, name: str) -> int:
+def _checked_word(value: int, name: str) -> int:
+    """A seed or an offset, which must fit 64 bits."""
     if isinstance(value, int) and 0 <= value < 2**64:
         return value  # Unconverted, so that a captured function's scalar stays free to change.
     if integer(value, name, 0) >= 2**64:
@@ -75,20 +85,21 @@ def seed(seed: int) -> None:
 
 def get_state() -> tuple[int, int]:
     """The seed and the next offset of the default stream."""
-    with _Default.lock:
-        return _Default.seed, _Default.offset
+    with _DefaultStream.lock:
+        return _DefaultStream.seed, _DefaultStream.offset
 
 
 @op()
 def set_state(state: tuple[int, int]) -> None:
-    """Takes what `get_state` gave."""
-    checked = int(_checked(state[0], "seed")), int(_checked(state[1], "offset"))
+    """Resumes the default stream from what `get_state` gave."""
+    checked = int(_checked_word(state[0], "seed")), int(_checked_word(state[1], "offset"))
     refreshed(lambda: _exchange_state(checked), _exchange_state)
 
 
 def _exchange_state(state: tuple[int, int]) -> tuple[int, int]:
-    with _Default.lock:
-        before, (_Default.seed, _Default.offset) = (_Default.seed, _Default.offset), state
+    """Sets the state of the default stream, and gives the one before."""
+    with _DefaultStream.lock:
+        before, (_DefaultStream.seed, _DefaultStream.offset) = (_DefaultStream.seed, _DefaultStream.offset), state
     return before
 
 
@@ -100,21 +111,23 @@ def next_stream(seed: int | None = None, offset: int = 0) -> Words:
         if recorder.get():
             remedy = "Give it a seed, or pass the random numbers in as an argument."
             raise CompileError("a bundle has no default stream, and would repeat one draw", remedy=remedy)
-        words: Words = refreshed(_draw, _draw_back)
+        words: Words = refreshed(_advance, _retreat)
         return words
-    return _words(_checked(seed, "seed"), _checked(offset, "offset"))
+    return _words(_checked_word(seed, "seed"), _checked_word(offset, "offset"))
 
 
-def _draw() -> Words:
-    with _Default.lock:
-        seed, offset = _Default.seed, _Default.offset
-        _Default.offset = (offset + 1) % 2**64
+def _advance() -> Words:
+    """Takes the next offset of the default stream."""
+    with _DefaultStream.lock:
+        seed, offset = _DefaultStream.seed, _DefaultStream.offset
+        _DefaultStream.offset = (offset + 1) % 2**64
     return _words(seed, offset)
 
 
-def _draw_back(_: Words) -> None:
-    with _Default.lock:
-        _Default.offset = (_Default.offset - 1) % 2**64
+def _retreat(_: Words) -> None:
+    """Undoes `_advance`."""
+    with _DefaultStream.lock:
+        _DefaultStream.offset = (_DefaultStream.offset - 1) % 2**64
 
 
 def _words(seed: int, offset: int) -> Words:
@@ -135,12 +148,12 @@ def _uniform(out: kg.Tensor, low: float, high: float, *stream: int, significant:
 
 @kg.kernel
 def _normal(out: kg.Tensor, loc: float, scale: float, *stream: int) -> None:
-    """Box and Muller's method: each pair of words gives two numbers."""
+    """Draws by Box and Muller's method, in which each pair of words gives two numbers."""
     (i,) = kg.axes(1)
-    a, b, c, d = _block(i, stream)
+    a, b, c, d = _block(i // 4, stream)
     radius = kg.sqrt(-2 * kg.log(1 - unit_interval(kg.where(i % 4 < 2, a, c))))
     angle = 2 * math.pi * unit_interval(kg.where(i % 4 < 2, b, d))
-    out[i] = _stretched(radius * kg.where(i % 2 == 0, kg.cos(angle), kg.sin(angle)), loc, scale)
+    out[i] = _rescaled(radius * kg.where(i % 2 == 0, kg.cos(angle), kg.sin(angle)), loc, scale)
 
 
 @kg.kernel
@@ -153,11 +166,11 @@ def _between(unit: Any, low: Any, high: Any) -> Any:
     return low + (high - low) * unit
 
 
-def _stretched(standard: Any, loc: Any, scale: Any) -> Any:
+def _rescaled(standard: Any, loc: Any, scale: Any) -> Any:
     return loc + scale * standard
 
 
-def _drawn(_: Any, unit: Any, p: Any) -> Any:
+def _is_below(_: Any, unit: Any, p: Any) -> Any:
     return unit < p
 
 
@@ -171,7 +184,11 @@ def _output(size: Any, dtype: Any, device: Place, **parameters: Data) -> tuple[A
 
 
 def _fill(out: Array, given: list[Any], kernel: kg.Kernel, place: Function, stream: Words, **constants: int) -> Array:
-    """Numbers for parameters go to the kernel. With Arrays, it draws standard values, which `place` then moves."""
+    """Fills `out` by `kernel`.
+
+    Parameters that are numbers go to the kernel. If any is an Array, the kernel draws standard values, which `place`
+    then moves.
+    """
     is_fused = Array not in map(type, given)
     kernel(out.ravel(), *(given if is_fused else (0.0, 1.0)), *stream, **constants)
     if not is_fused:
@@ -180,6 +197,7 @@ def _fill(out: Array, given: list[Any], kernel: kg.Kernel, place: Function, stre
 
 
 def _float_output(size: Any, dtype: Any, device: Place, **parameters: Data) -> tuple[Array, list[Any]]:
+    """As `_output`, for a distribution of floats."""
     out, given = _output(size, dtype, device, **parameters)
     if out.dtype.kind != "f":
         raise CallArgumentError(f"dtype must be a float type, not {out.dtype}")
@@ -226,7 +244,7 @@ def normal(
     out, given = _float_output(size, dtype, device, loc=loc, scale=scale)
     if type(given[1]) is float and not given[1] >= 0:
         raise CallArgumentError(f"scale must be at least 0, not {scale}")
-    return _fill(out, given, _normal, _stretched, next_stream(seed, offset))
+    return _fill(out, given, _normal, _rescaled, next_stream(seed, offset))
 
 
 @op()
@@ -243,9 +261,108 @@ def bernoulli(
     out, (chance,) = _output(size, dtype, device, p=p)
     if type(chance) is Array:
         unit = uniform(size=out.shape, seed=seed, offset=offset, device=out.device)
-        update(_drawn, out, unit, chance)
+        update(_is_below, out, unit, chance)
         return out
     if not 0 <= chance <= 1:
         raise CallArgumentError(f"p must be between 0 and 1, not {p}")
     _bernoulli(out.ravel(), chance, *next_stream(seed, offset))
     return out
+
+
+@kg.kernel
+def _randint(out: kg.Tensor, low: int, last: int, *stream: int) -> None:
+    """Adds a number from 0 to `last` to `low`: the top word of their count times a random integer of 64 bits."""
+    (i,) = kg.axes(1)
+    a, b, c, d = _block(i // 2, stream)
+    high_word, low_word = kg.where(i % 2 == 0, a, c), kg.where(i % 2 == 0, b, d)
+    count = kg.cast(last, kg.u32) + 1
+    middle = high_word * count
+    carry = middle + kg.mulhi(low_word, count) < middle
+    # A count of 2^32 has wrapped to 0.
+    drawn = kg.where(count == 0, high_word, kg.mulhi(high_word, count) + carry.astype(kg.u32))
+    out[i] = kg.cast(low, out.dtype) + drawn.astype(out.dtype)
+
+
+@op()
+def randint(
+    low: int,
+    high: int | None = None,
+    size: Any = None,
+    *,
+    dtype: Any = kg.i32,
+    seed: int | None = None,
+    offset: int = 0,
+    device: Place = None,
+) -> Any:
+    """Uniform integers from `low` up to but not including `high`. One bound alone is `high`, and `low` is 0."""
+    low, high = (0, integer(low, "high")) if high is None else (integer(low, "low"), integer(high, "high"))
+    dtype = as_dtype(dtype)
+    if dtype.kind not in "iu":
+        raise CallArgumentError(f"dtype must be an integer type, not {dtype}")
+    least, greatest = integer_range(dtype)
+    if not least <= low < high <= greatest + 1 or high - low > 2**32:
+        raise CallArgumentError(f"the range from {low} to {high} must hold from 1 to 2**32 numbers that fit {dtype}")
+    out = empty(() if size is None else as_shape(size, "size"), dtype, device=device)
+    _randint(out.ravel(), low, high - low - 1, *next_stream(seed, offset))
+    return out
+
+
+def _weight(weights: kg.Tensor, row: kg.Value, k: kg.Value) -> kg.Value:
+    """In a kernel: the weight of category `k`, in f32."""
+    return weights[row, k].astype(kg.f32)
+
+
+def _speed(weights: kg.Tensor, row: kg.Value, k: kg.Value, stream: Words) -> kg.Value:
+    """In a kernel: a weight over an exponential number. A category is the fastest in proportion to its weight."""
+    # Half a step keeps the number away from 0 and 1, and so its logarithm from infinity and 0.
+    unit = unit_interval(word_at(row * weights.shape[1] + k, stream), 23) + 2.0**-24
+    speed: kg.Value = _weight(weights, row, k) / -kg.log1p(-unit)
+    return speed
+
+
+@kg.kernel
+def _speeds(weights: kg.Tensor, *stream: int) -> kg.Tensor:
+    row, k = kg.axes(2)
+    return _speed(weights, row, k, stream).order(row, k)
+
+
+@kg.kernel
+def _fastest(weights: kg.Tensor, *stream: int) -> kg.Tensor:
+    row, k = kg.axes(2)
+    return kg.argmax(_speed(weights, row, k, stream), over=k).order(row, kg.arange(1))
+
+
+@kg.kernel
+def _edges_and_points(weights: kg.Tensor, count: int, *stream: int) -> tuple[kg.Tensor, kg.Tensor]:
+    """For each row, the running totals of its weights, and `count` uniform points below the last."""
+    row, k = kg.axes(2)
+    weight, n = _weight(weights, row, k), kg.arange(count)
+    # Sums in another order round differently, which must not leave room for a category of no weight.
+    edges = kg.cummax(kg.where(weight > 0, kg.cumsum(weight, over=k), 0.0), over=k).order(row, k)
+    points = unit_interval(word_at(row * count + n, stream)) * edges[row, weights.shape[1] - 1]
+    return edges, points.order(row, n)
+
+
+@op("weights")
+def multinomial(
+    weights: Data, num_samples: int, replacement: bool = False, *, seed: int | None = None, offset: int = 0
+) -> Any:
+    """Draws `num_samples` indices along the last dimension of `weights`, each in proportion to its weight.
+
+    This is PyTorch's function of that name. With no `replacement`, a row gives no index twice.
+    """
+    count = integer(num_samples, "num_samples", 1)
+    if not weights.ndim or not weights.shape[-1]:
+        raise ShapeError(f"weights must be [..., categories] with some categories, not {weights.shape}")
+    if not replacement and count > weights.shape[-1]:
+        raise CallArgumentError(f"num_samples is {count}, and there are only {weights.shape[-1]} categories")
+    rows = reshaped(weights.detach(), (math.prod(weights.shape[:-1]), weights.shape[-1]))
+    stream = next_stream(seed, offset)
+    if count == 1:
+        drawn = _fastest(rows, *stream)
+    elif replacement:
+        edges, points = _edges_and_points(rows, count, *stream)
+        drawn = searchsorted(edges, points, "right")
+    else:
+        drawn = topk(_speeds(rows, *stream), count).indices
+    return reshaped(drawn, (*weights.shape[:-1], count))

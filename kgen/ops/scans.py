@@ -12,6 +12,8 @@ from kgen.ops.shaping import around, reshaped
 
 @functools.cache
 def _kernel(function: Reduction, place: int) -> kg.Kernel:
+    """The kernel that scans a tensor along the dimension `place`."""
+
     def scan(x: kg.Tensor) -> Any:
         axes = kg.axes(x.ndim)
         return function(x[*axes], axes[place]).order(*axes)
@@ -20,6 +22,7 @@ def _kernel(function: Reduction, place: int) -> kg.Kernel:
 
 
 def _scan(function: Reduction, x: Array, axis: int | None, dtype: Any) -> Any:
+    """Runs a scan of the language along `axis`, or along the flattened array."""
     if axis is None or not x.ndim:
         x, axis = x.ravel(), axis or 0
     place, (merged,) = around(axis_of(axis, x.ndim), x)

@@ -1,23 +1,42 @@
-"""Brings arrays to few dimensions with no copy, so that calls of many ranks and axes share one kernel."""
+"""Views for the ops. Merging dimensions with no copy lets calls of many ranks and axes share one kernel."""
 
 import functools
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 from kgen.arrays.array import Array, view
 from kgen.runtime.layout import Layout, Shape
-from kgen.runtime.symbolic import is_unit, same_shape, surely_equal
+from kgen.runtime.symbolic import is_concrete, is_unit, same_shape, surely_equal
 
 
 def reshaped(x: Array, shape: Shape) -> Array:
+    """`x` in a shape of equal size."""
     return x if same_shape(x._layout.shape, shape) else view(x, "reshape", shape)
 
 
 def broadcast(x: Array, shape: Shape) -> Array:
+    """`x` broadcast to `shape`."""
     return x if same_shape(x._layout.shape, shape) else view(x, "broadcast", shape)
 
 
 def permuted(x: Array, order: Sequence[int]) -> Array:
+    """`x` with its dimensions in this order."""
     return x if list(order) == list(range(x.ndim)) else view(x, "permute", tuple(order))
+
+
+def narrowed(x: Array, axis: int, start: int, length: int) -> Array:
+    """A view of `length` positions along `axis` from `start` on, which are known to be in `x`."""
+    if is_concrete((x.shape[axis], start, length)):
+        return view(x, "index", (*[slice(None)] * axis, slice(start, start + length)))
+    # A slice would be clipped to the extent, which only the host of an exported function knows.
+    layout, shape = x._layout, (*x.shape[:axis], length, *x.shape[axis + 1 :])
+    part = layout.view(shape, layout.strides, layout.offset + start * layout.strides[axis])
+    return Array(x._stored(), part, x._is_detached)
+
+
+def replaced(items: Sequence[Any], place: int, item: Any) -> list[Any]:
+    """The items of a shape or of a position, with another at `place`."""
+    return [*items[:place], item, *items[place + 1 :]]
 
 
 def merge_runs(shape: Shape, roles: Sequence[Hashable], strides: Sequence[Shape]) -> list[tuple[int, int]]:
@@ -41,8 +60,10 @@ def merge_runs(shape: Shape, roles: Sequence[Hashable], strides: Sequence[Shape]
 
 @functools.lru_cache(1024)
 def _merged_around(axis: int, *layouts: Layout) -> tuple[int, Shape, Shape]:
+    """The new place of `axis`, and the merged extents before it and after it."""
     shape, strides = layouts[0].shape, [layout.strides for layout in layouts]
-    runs = merge_runs(shape, [(d < axis, d > axis) for d in range(len(shape))], strides)
+    sides = [(d < axis, d > axis) for d in range(len(shape))]
+    runs = merge_runs(shape, sides, strides)
     before = tuple(extent for d, extent in runs if d < axis)
     return len(before), before, tuple(extent for d, extent in runs if d > axis)
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import kgen as kg
 from kgen.arrays.array import Array
-from kgen.errors import CallArgumentError
+from kgen.errors import CallArgumentError, ShapeError
 from kgen.ir.types import DType
-from kgen.ops.arguments import Data, axis_of, integer, op
+from kgen.ops.arguments import Data, axis_of, integer, one_of, op
 from kgen.ops.shaping import permuted, reshaped
 from kgen.runtime.symbolic import typical
 
@@ -144,10 +144,14 @@ def _by_rows(function: Callable[[Array], tuple[Array, ...]], x: Array, axis: int
     return [permuted(reshaped(result, (*moved.shape[:-1], result.shape[1])), back) for result in results]
 
 
-def sorted_along(x: Array, axis: int | None, tracks: bool = True, bits: int | None = None) -> list[Array]:
+def sorted_along(
+    x: Array, axis: int | None, tracks: bool = True, bits: int | None = None, descending: bool = False
+) -> list[Array]:
+    """`x` in order along `axis`, and with `tracks`, where each element was. Only the low `bits` of the keys differ."""
     if axis is None:
         x, axis = x.ravel(), 0
-    return _by_rows(lambda rows: _sort_rows(rows, _ascending, tracks, bits), x, axis_of(axis, x.ndim))
+    key = _descending if descending else _ascending
+    return _by_rows(lambda rows: _sort_rows(rows, key, tracks, bits), x, axis_of(axis, x.ndim))
 
 
 def _check_kind(kind: str | None) -> None:
@@ -158,19 +162,61 @@ def _check_kind(kind: str | None) -> None:
 
 @op("x")
 def sort(
-    x: Data, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None, return_indices: bool = False
+    x: Data,
+    axis: int | None = -1,
+    kind: str | None = None,
+    *,
+    stable: bool | None = None,
+    return_indices: bool = False,
+    descending: bool = False,
 ) -> Any:
-    """The elements in ascending order, NaN last. With `return_indices`, also what `argsort` gives."""
+    """The elements in order, with NaN as the greatest. With `return_indices`, also what `argsort` gives."""
     _check_kind(kind)
-    results = sorted_along(x, axis, bool(return_indices))
+    results = sorted_along(x, axis, bool(return_indices), descending=descending)
     return tuple(results) if return_indices else results[0]
 
 
 @op("x")
-def argsort(x: Data, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None) -> Any:
-    """The indices that sort `x`. Equal elements keep their order."""
+def argsort(
+    x: Data, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None, descending: bool = False
+) -> Any:
+    """The indices that sort `x`. Equal elements keep their order, in a descending sort too."""
     _check_kind(kind)
-    return sorted_along(x, axis)[1]
+    return sorted_along(x.detach(), axis, descending=descending)[1]
+
+
+def _precedes(a: Any, b: Any) -> Any:
+    """In a kernel: whether `a` comes before `b` in a sorted row."""
+    return (a < b) | (kg.isnan(b) & ~kg.isnan(a))
+
+
+@kg.kernel
+def _search(table: kg.Tensor, values: kg.Tensor, *, right: bool) -> kg.Tensor:
+    """A binary search for each value in its own row of the table."""
+    row, i = kg.axes(2)
+    value = values[row, i]
+    low: Any = 0
+    high: Any = table.shape[1]
+    while low < high:
+        middle = low + (high - low) // 2
+        entry = table.get(row, middle)
+        is_past = ~_precedes(value, entry) if right else _precedes(entry, value)
+        low, high = kg.where(is_past, middle + 1, low), kg.where(is_past, high, middle)
+    places: kg.Tensor = kg.cast(low, kg.i32).order(row, i)
+    return places
+
+
+@op("a", "v")
+def searchsorted(a: Data, v: Data, side: str = "left") -> Any:
+    """For each of `v`, the first place in the sorted `a` where it could be inserted, or on the "right" side the last.
+
+    As in PyTorch, `a` may have several rows. Then `v` has the same ones, and each is searched for in its own.
+    """
+    if not a.ndim or (a.ndim > 1 and a.shape[:-1] != v.shape[:-1]):
+        raise ShapeError(f"a must be a vector, or have the rows of v; their shapes are {a.shape} and {v.shape}")
+    rows, count = math.prod(a.shape[:-1]), v.shape[-1] if a.ndim > 1 else v.size
+    table, values = reshaped(a.detach(), (rows, a.shape[-1])), reshaped(v.detach(), (rows, count))
+    return reshaped(_search(table, values, right=one_of(side, "side", ("left", "right")) == "right"), v.shape)
 
 
 @kg.kernel

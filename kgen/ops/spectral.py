@@ -3,7 +3,6 @@
 A complex number is a pair of values. Each pass keeps a whole butterfly in one thread, unrolled at compile time.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,29 +10,36 @@ from typing import Any
 import numpy as np
 
 import kgen as kg
+from kgen.arrays.array import Array
 from kgen.errors import ShapeError
-from kgen.ops.arguments import Data, axis_of, op
+from kgen.ops.arguments import Data, axis_of, integer, op
+from kgen.ops.shaping import narrowed
 
 Complex = tuple[Any, Any]
 Signal = Callable[[Any], Complex]
 """Gives the element at a position along the transformed dimension."""
 
 _LARGEST_RADIX = 16
+"""A butterfly of more points would not fit a thread's registers."""
 _LONGEST_CHIRP = 2**25
+"""Beyond this length, the f32 guess in `_chirp` is too far off for its remainder to fit an i32."""
 
 
 def _times(a: Complex, b: Complex) -> Complex:
+    """The product of two complex numbers."""
     return a[0] * b[0] - a[1] * b[1], a[0] * b[1] + a[1] * b[0]
 
 
 def _unit(angle: kg.Value) -> Complex:
+    """The point of the unit circle at an angle."""
     return kg.cos(angle), kg.sin(angle)
 
 
 def _turned(z: Complex, steps: int, whole: int) -> Complex:
     """`z` turned clockwise by a constant part of a circle. Quarter turns take no arithmetic."""
     if 4 * steps % whole == 0:
-        return (z, (z[1], -z[0]), (-z[0], -z[1]), (-z[1], z[0]))[4 * steps // whole % 4]
+        quarter_turns = z, (z[1], -z[0]), (-z[0], -z[1]), (-z[1], z[0])
+        return quarter_turns[4 * steps // whole % 4]
     return _times(z, (math.cos(2 * math.pi * steps / whole), -math.sin(2 * math.pi * steps / whole)))
 
 
@@ -60,14 +66,16 @@ def _radices(n: int) -> list[int]:
             if n % radix == 0:
                 found.append(radix)
                 n //= radix
-    return (found or [1]) if n == 1 else []
+    if n > 1:
+        return []
+    return found or [1]
 
 
 def _twiddles(angle: kg.Value, count: int) -> dict[int, Complex]:
     """The turns by 1 to `count - 1` times `angle`. Only powers of two take a sine, and few products add error."""
     found: dict[int, Complex] = {}
     for n in range(1, count):
-        low = n & -n
+        low = n & -n  # The lowest bit that is set.
         found[n] = _unit(angle * n) if n == low else _times(found[low], found[n - low])
     return found
 
@@ -80,7 +88,11 @@ def _transform(
     shape: Sequence[int],
     write: Any = None,
 ) -> tuple[Signal, kg.Tensor]:
-    """The spectrum, and the tensor that holds it. `shape` gives the extents of `outer` and `inner`."""
+    """In a kernel: the spectrum of `signal` and the tensor that holds it, by one Stockham pass for each radix of `n`.
+
+    `outer` and `inner` are the axes before and after the transformed one, and `shape` has their extents. `write` is
+    applied to each result of the last pass.
+    """
     done, radices = 1, _radices(n)
     for count, radix in enumerate(radices, 1):
         group, k, part = map(kg.arange, (n // (radix * done), done, 2))
@@ -97,6 +109,7 @@ def _transform(
 
 
 def _reader(x: kg.Tensor, outer: Sequence[kg.Value], inner: Sequence[kg.Value]) -> Signal:
+    """In a kernel: a tensor of pairs as a signal, which is 0 outside it."""
     return lambda t: (x.get(*outer, t, *inner, 0).astype(kg.f32), x.get(*outer, t, *inner, 1).astype(kg.f32))
 
 
@@ -106,15 +119,43 @@ def _chirp(t: kg.Value, n: int) -> Complex:
     return _unit(((t * t - laps * (2 * n) + n) % (2 * n) - n) * (-math.pi / n))
 
 
+def _swapped(z: Complex) -> Complex:
+    return z[1], z[0]
+
+
+def _mirrored(half: Signal, n: int) -> Signal:
+    """The whole spectrum of a real signal of length `n`, from its first half."""
+
+    def whole(t: kg.Value) -> Complex:
+        (real, imaginary), (mirror_real, mirror_imaginary) = half(t), half(n - t)
+        is_given, is_mirrored = 2 * t <= n, (2 * t > n) & (t < n)
+        return (
+            kg.where(is_given, real, kg.where(is_mirrored, mirror_real, 0.0)),
+            kg.where(is_given, imaginary, kg.where(is_mirrored, -mirror_imaginary, 0.0)),
+        )
+
+    return whole
+
+
 @kg.kernel(fast_math=True)
-def _fft(x: kg.Tensor, *, axis: int, n: int, inverse: bool = False) -> kg.Tensor:
-    """Swapping the real and imaginary parts, both before and after, turns a transform into its inverse."""
-    assert x.shape[axis] == n and x.shape[-1] == 2, f"x must hold {n} pairs along axis {axis}; its shape is {x.shape}"
-    outer, inner = kg.axes(axis), kg.axes(x.ndim - axis - 2)
-    shape, read = (*x.shape[:axis], *x.shape[axis + 1 : -1]), _reader(x, outer, inner)
+def _fft(x: kg.Tensor, *, axis: int, n: int, inverse: bool = False, holds: str = "pairs") -> kg.Tensor:
+    """The transform of length `n` along `axis`, as pairs. `x` counts as 0 past its end.
+
+    It `holds` "pairs", "reals", or as pairs the first "half" of a real signal's spectrum. Swapping the real and the
+    imaginary parts, both before and after, turns a transform into its inverse.
+    """
+    extents = x.shape if holds == "reals" else x.shape[:-1]
+    if holds == "pairs":
+        assert extents[axis] == n, f"x must hold {n} pairs along axis {axis}; its shape is {x.shape}"
+    outer, inner = kg.axes(axis), kg.axes(len(extents) - axis - 1)
+    shape = (*extents[:axis], *extents[axis + 1 :])
 
     def signal(t: kg.Value) -> Complex:
-        return read(t)[::-1] if inverse else read(t)
+        if holds == "reals":
+            return x.get(*outer, t, *inner).astype(kg.f32), kg.cast(0, kg.f32)
+        read = _reader(x, outer, inner)
+        z = _mirrored(read, n)(t) if holds == "half" else read(t)
+        return _swapped(z) if inverse else z
 
     def finished(z: Complex) -> Complex:
         return (z[1] * (1 / n), z[0] * (1 / n)) if inverse else z
@@ -122,50 +163,95 @@ def _fft(x: kg.Tensor, *, axis: int, n: int, inverse: bool = False) -> kg.Tensor
     if _radices(n):
         return _transform(signal, n, outer, inner, shape, finished)[1]
     assert n <= _LONGEST_CHIRP, f"a length with a prime factor above 13 may be at most {_LONGEST_CHIRP}, not {n}"
+    # Bluestein: the signal times a chirp, convolved with the chirp's conjugate at a length that is a power of two.
     padded = 1 << (2 * n - 2).bit_length()
-    t = kg.arange(padded)
+    t, part = kg.arange(padded), kg.arange(2)
     cos, sin = _chirp(kg.minimum(t, padded - t), n)
-    chirp = _reader(kg.where((part := kg.arange(2)) == 0, cos, sin).order(t, part), (), ())
+    chirp = _reader(kg.where(part == 0, cos, sin).order(t, part), (), ())
     data, _ = _transform(lambda t: _times(signal(t), chirp(t)), padded, outer, inner, shape)
     response, _ = _transform(lambda t: (chirp(t)[0], -chirp(t)[1]), padded, (), (), ())
-    convolved, _ = _transform(lambda t: _times(data(t), response(t))[::-1], padded, outer, inner, shape)
+    convolved, _ = _transform(lambda t: _swapped(_times(data(t), response(t))), padded, outer, inner, shape)
     k = kg.arange(n)
-    real, imaginary = finished(_times(convolved(k)[::-1], chirp(k)))
+    real, imaginary = finished(_times(_swapped(convolved(k)), chirp(k)))
     return (kg.where(part == 0, real, imaginary) * (1 / padded)).order(*outer, k, *inner, part)
 
 
-def _on_pairs(x: Data, axis: int, inverse: bool) -> Any:
+def _checked_axis(x: Array, axis: int) -> int:
+    """The dimension that `axis` names in an array of pairs."""
     if x.ndim < 2 or x.shape[-1] != 2:
         remedy = "Pass complex64, or stack the real and imaginary parts along a last dimension."
         raise ShapeError(f"x must be complex, or pairs [..., length, 2], but has the shape {x.shape}", remedy=remedy)
-    axis = axis_of(axis, x.ndim - 1)
-    if not x.shape[axis]:
+    return axis_of(axis, x.ndim - 1)
+
+
+def _checked_length(n: int, axis: int) -> int:
+    if n < 1:
         raise ShapeError(f"x has no points along axis {axis}")
-    return _fft(x, axis=axis, n=x.shape[axis], inverse=inverse)
+    return n
 
 
-def _taking_complex(on_pairs: Callable[..., Any]) -> Callable[..., Any]:
-    """Devices have no complex type, so NumPy's complex numbers are viewed as pairs."""
-
-    @functools.wraps(on_pairs)
-    def call(x: Data, axis: int = -1) -> Any:
-        if isinstance(x, kg.Array) or not np.iscomplexobj(x):
-            return on_pairs(x, axis)
-        numbers = np.asarray(x)
-        return on_pairs(numbers[..., None].view(numbers.real.dtype), axis).view(np.complex64)[..., 0]
-
-    return op()(call)
+def _is_complex(x: Data) -> bool:
+    return not isinstance(x, Array) and np.iscomplexobj(x)
 
 
-@_taking_complex
+def _as_pairs(x: Data) -> Data:
+    """NumPy's complex numbers viewed as pairs, since devices have no complex type. Anything else stays as it is."""
+    if not _is_complex(x):
+        return x
+    numbers = np.asarray(x)
+    return numbers[..., None].view(numbers.real.dtype)
+
+
+def _as_complex(pairs: Any) -> Any:
+    """The inverse of `_as_pairs`, for a result on the host."""
+    return pairs.view(np.complex64)[..., 0]
+
+
 @op("x")
+def _of_pairs(x: Data, axis: int, inverse: bool) -> Any:
+    axis = _checked_axis(x, axis)
+    return _fft(x, axis=axis, n=_checked_length(x.shape[axis], axis), inverse=inverse)
+
+
+@op()
 def fft(x: Data, axis: int = -1) -> Any:
     """The discrete Fourier transform, of any length. `x` is complex, or pairs, whose dimension `axis` doesn't count."""
-    return _on_pairs(x, axis, False)
+    return _as_complex(_of_pairs(_as_pairs(x), axis, False)) if _is_complex(x) else _of_pairs(x, axis, False)
 
 
-@_taking_complex
-@op("x")
+@op()
 def ifft(x: Data, axis: int = -1) -> Any:
     """The inverse of `fft`."""
-    return _on_pairs(x, axis, True)
+    return _as_complex(_of_pairs(_as_pairs(x), axis, True)) if _is_complex(x) else _of_pairs(x, axis, True)
+
+
+@op("x")
+def _of_reals(x: Data, n: int | None, axis: int) -> Any:
+    axis = axis_of(axis, x.ndim)
+    n = _checked_length(x.shape[axis], axis) if n is None else integer(n, "n", 1)
+    if x.shape[axis] > n:
+        x = narrowed(x, axis, 0, n)
+    return narrowed(_fft(x, axis=axis, n=n, holds="reals"), axis, 0, n // 2 + 1)
+
+
+@op()
+def rfft(x: Data, n: int | None = None, axis: int = -1) -> Any:
+    """The first `n // 2 + 1` terms of the transform of real numbers, which are cut or padded with zeros to `n`.
+
+    A `kg.Array` gives pairs, and anything else NumPy's complex numbers.
+    """
+    pairs = _of_reals(x, n, axis)
+    return pairs if isinstance(pairs, Array) else _as_complex(pairs)
+
+
+@op("x")
+def _to_reals(x: Data, n: int | None, axis: int) -> Any:
+    axis = _checked_axis(x, axis)
+    n = _checked_length(2 * (x.shape[axis] - 1), axis) if n is None else integer(n, "n", 1)
+    return _fft(x, axis=axis, n=n, inverse=True, holds="half")[..., 0]
+
+
+@op()
+def irfft(x: Data, n: int | None = None, axis: int = -1) -> Any:
+    """The inverse of `rfft`: `n` real numbers from complex ones or pairs. By default `n` is even."""
+    return _to_reals(_as_pairs(x), n, axis)

@@ -11,7 +11,8 @@ from kgen.ops.arguments import NUMBERS, Data, op, resident
 from kgen.ops.copies import filled
 from kgen.ops.creation import fitted, full
 from kgen.ops.elementwise import assign, update
-from kgen.ops.indexing import check_indices, gather, nonzero, picked_shape, scatter
+from kgen.ops.gathers import check_indices, gather, nonzero, picked_shape
+from kgen.ops.scatters import put
 from kgen.ops.shaping import permuted, reshaped
 from kgen.runtime.layout import Shape, broadcasts, is_basic
 
@@ -27,7 +28,10 @@ class _Selection(NamedTuple):
 
 
 def _items(index: object) -> list[Any]:
-    """Slices, None and `...` as they are; all else as an Array or a NumPy array."""
+    """The items of an index.
+
+    Slices, None and `...` stay as they are, and all else becomes an Array or a NumPy array.
+    """
     items = []
     for item in index if isinstance(index, tuple) else [index]:
         if not (item is None or item is ... or isinstance(item, slice | Array)):
@@ -42,10 +46,14 @@ def _is_mask(item: Any) -> bool:
 
 
 def _dimensions_used(item: Any) -> int:
-    return 0 if item is None or item is ... else item.ndim if _is_mask(item) else 1
+    """How many dimensions of the array an item of an index stands for. `...` counts as none here."""
+    if item is None or item is ...:
+        return 0
+    return item.ndim if _is_mask(item) else 1
 
 
 def _select(x: Array, items: list[Any]) -> _Selection:
+    """Applies the slices of an index as a view, and turns its arrays and masks into indices of that view."""
     unused = x.ndim - sum(map(_dimensions_used, items))
     if unused < 0:
         raise BoundsError(f"{x.ndim - unused} indices are too many for an array of shape {x.shape}")
@@ -56,20 +64,23 @@ def _select(x: Array, items: list[Any]) -> _Selection:
         count = unused if item is ... else _dimensions_used(item)
         if isinstance(item, Array | np.ndarray):
             picks |= enumerate(_indices(item, x, dimension), kept)
-            basic += [_WHOLE] * count or [None]
+            # A mask with no dimensions adds one, from which it picks once or never.
+            basic += [_WHOLE] * count if count else [None]
         else:
             basic.append(item)
-        dimension, kept = dimension + count, kept + (count if item is ... else max(count, 1))
+        dimension += count
+        kept += count if item is ... else max(count, 1)
     x = view(x, "index", tuple(basic))
     places = [n for n, item in enumerate(items) if isinstance(item, Array | np.ndarray)]
-    if places[-1] - places[0] < len(places):
+    are_neighbours = places[-1] - places[0] < len(places)
+    if are_neighbours:
         return _Selection(x, list(picks.values()), min(picks))
     # Where something stands between the arrays, NumPy puts their dimensions first.
     return _Selection(permuted(x, [*picks, *(d for d in range(x.ndim) if d not in picks)]), list(picks.values()), 0)
 
 
 def _indices(item: Any, x: Array, dimension: int) -> list[Array]:
-    """What one array picks, from `dimension` of `x` on. One that is still on the host is checked at once."""
+    """The indices that one array or mask stands for, from `dimension` of `x` on. One on the host is checked at once."""
     if _is_mask(item):
         _check_mask(item, x, dimension)
         mask = item.reshape(item.shape or (1,))
@@ -91,18 +102,20 @@ def _check_mask(mask: Any, x: Array, dimension: int) -> None:
 
 @op()
 def indexing(x: Array, index: object) -> Array:
+    """`x[index]`, for an index that gives no view."""
     return gather(*_select(x, _items(index)))
 
 
 @op()
 def assignment(x: Array, index: object, value: Data) -> None:
+    """`x[index] = value`, for any index."""
     if not isinstance(value, (Array, *NUMBERS)):
         value = asarray(value, x.dtype, x.device)
     value = fitted(value, x.dtype, "the value")
     if is_basic(index):
         target = view(x, "index", index)
         # `x[i] += 1` ends by assigning to the view what it already holds.
-        if not (type(value) is Array and value._stored() is x._stored() and value._layout is target._layout):
+        if not (type(value) is Array and _is_same_view(value, target)):
             assign(target, _fitted_to(value, target.shape) if type(value) is Array else value)
         return
     items = _items(index)
@@ -114,7 +127,12 @@ def assignment(x: Array, index: object, value: Data) -> None:
         return
     selection = _select(x, items)
     values = value if type(value) is Array else full((), value, x.dtype, device=x.device)
-    scatter(*selection, _fitted_to(values, picked_shape(*selection)))
+    put(*selection, _fitted_to(values, picked_shape(*selection)))
+
+
+def _is_same_view(a: Array, b: Array) -> bool:
+    """Whether two arrays are the same elements, with the same history."""
+    return a._stored() is b._stored() and a._layout is b._layout and a._is_detached == b._is_detached
 
 
 def _fitted_to(value: Array, shape: Shape) -> Array:

@@ -1,5 +1,7 @@
 """Ops that only change how an array's memory is seen. A NumPy array gives a NumPy view, and goes to no device."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,8 @@ from kgen.arrays import conversion
 from kgen.arrays.array import Array, view
 from kgen.errors import CallArgumentError, ShapeError
 from kgen.ir.types import u8
-from kgen.ops.arguments import Axes, Data, as_shape, axes_of, axis_of, integers, op
+from kgen.ops.arguments import Axes, Data, as_shape, axes_of, axis_of, integer, integers, is_sequence, op
+from kgen.ops.shaping import narrowed
 from kgen.runtime import discovery
 from kgen.runtime.layout import Layout, ViewKind, broadcast, layout_of, resolve_shape
 
@@ -21,10 +24,12 @@ _ON_HOST: dict[ViewKind, Any] = {
 
 
 def _array(x: Data) -> Any:
+    """An Array as it is, and anything else as a NumPy array."""
     return x if type(x) is Array else conversion.as_host(x, "x")
 
 
 def _view(x: Any, kind: ViewKind, how: Any) -> Any:
+    """A view of an Array or of a NumPy array."""
     return view(x, kind, how) if type(x) is Array else _ON_HOST[kind](x, how)
 
 
@@ -52,7 +57,7 @@ def transpose(x: Data, axes: Axes = None) -> Any:
 
 @op()
 def permute_dims(x: Data, axes: Axes) -> Any:
-    """As `transpose`."""
+    """`transpose`, by its name in the array API standard."""
     return transpose(x, axes)
 
 
@@ -112,3 +117,37 @@ def flip(x: Data, axis: Axes = None) -> Any:
     x = _array(x)
     flipped = axes_of(axis, x.ndim)
     return _view(x, "index", (*(slice(None, None, -1 if d in flipped else 1) for d in range(x.ndim)), ...))
+
+
+def _parts(x: Any, axis: int, edges: Sequence[int]) -> list[Any]:
+    """The views of `x` from each of `edges` to the next, along `axis`. The edges lie within it."""
+    spans = [(start, max(stop - start, 0)) for start, stop in itertools.pairwise(edges)]
+    if type(x) is Array:
+        return [narrowed(x, axis, start, length) for start, length in spans]
+    return [x[*[slice(None)] * axis, start : start + length] for start, length in spans]
+
+
+@op()
+def split(x: Data, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+    """Views that cut `x` along `axis`: into so many equal sections, or before each of some indices."""
+    x = _array(x)
+    axis = axis_of(axis, x.ndim)
+    extent = x.shape[axis]
+    if is_sequence(indices_or_sections):
+        cuts = integers(list(indices_or_sections), "indices_or_sections")
+        return _parts(x, axis, [0, *[max(cut + extent, 0) if cut < 0 else min(cut, extent) for cut in cuts], extent])
+    sections = integer(indices_or_sections, "indices_or_sections", 1)
+    if extent % sections:
+        raise ShapeError(f"axis {axis} has {extent} elements, which do not divide into {sections} equal sections")
+    return _parts(x, axis, [extent // sections * n for n in range(sections + 1)])
+
+
+@op()
+def chunk(x: Data, chunks: int, axis: int = 0) -> tuple[Any, ...]:
+    """Views that cut `x` along `axis` into at most `chunks` parts. All but the last are of one length."""
+    x = _array(x)
+    axis, chunks = axis_of(axis, x.ndim), integer(chunks, "chunks", 1)
+    extent = x.shape[axis]
+    length = (extent + chunks - 1) // chunks
+    starts = [n * length for n in range(chunks) if n * length < extent or not extent]
+    return tuple(_parts(x, axis, [*starts, extent]))

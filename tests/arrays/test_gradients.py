@@ -423,7 +423,7 @@ def planned(kernel, shapes, dtypes, wanted=None, **constants):
         (examples.conv2d, [(32, 64, 56, 56), (128, 64, 3, 3)], {"pad": 1}),
         (convolution._conv, [(32, 64, 56, 56), (64, 64, 3, 3)], {"rank": 2, "stride": 2, "padding": 1}),
         (convolution._conv, [(32, 64, 56, 56), (64, 32, 3, 3)], {"rank": 2, "dilation": 2, "groups": 2}),
-        (convolution._conv_transpose2d, [(32, 64, 28, 28), (64, 32, 4, 4)], {"stride": 2}),
+        (convolution._conv_transpose, [(32, 64, 28, 28), (64, 32, 4, 4)], {"rank": 2, "stride": 2}),
     ],
 )
 def test_the_gradients_of_a_product_are_products_on_matrix_units(kernel, shapes, constants):
@@ -440,7 +440,7 @@ def test_the_gradients_of_attention_store_no_scores(constants):
     kernel = attention_gradients._key_gradient if constants else attention_gradients._query_gradient
     full, rows, settings = (4, 16, 2048, 64), (4, 16, 2048), {"causal": True, "scale": None, "sharing": 1}
     types = [kg.f16, kg.f32, kg.f32, kg.f16, kg.f16, kg.f16]
-    plan, largest = planned(kernel, [full, rows, rows, full, full, full], types, stretched=0, **settings, **constants)
+    plan, largest = planned(kernel, [full, rows, rows, full, full, full], types, mask_bits=0, **settings, **constants)
     assert ["f16 matrices" in str(dispatch.schedule) for dispatch in plan.dispatches()] == [True]
     assert largest == np.prod(full)
 

@@ -8,7 +8,7 @@ import pytest
 
 import kgen as kg
 from kgen import ops
-from kgen.ops import attending, normalising, products
+from kgen.ops import normalising, products, rotary, scaled_attention
 from tests.ops.test_network_ops import assert_within, simulator
 from tests.support import network_answers as answers
 from tests.support.devices import GPUS, open_device
@@ -79,8 +79,8 @@ def check_attention(queries, keys, heads, causal=False):
     mask = normal(heads, queries, keys) > 0
     mask[0, 0], mask[-1, -1, : keys // 2] = False, False
     answer, bound, total = answers.attention(*[x.astype(np.float64) for x in (q, k, v)], mask, causal, None, 0)
-    constants = attending._attention_constants(q.shape, k.shape, v.shape, mask.shape, causal)
-    out, logsumexp = attending._attention(q, k, v, mask, **constants, logsumexp=True)
+    constants = scaled_attention._attention_constants(q.shape, k.shape, v.shape, mask.shape, causal)
+    out, logsumexp = scaled_attention._attention(q, k, v, mask, **constants, logsumexp=True)
     assert_within(out, answer, bound, np.float32)
     assert not out[0, 0, 0].any()
     np.testing.assert_allclose(logsumexp, total, rtol=0, atol=1e-5)
@@ -197,8 +197,11 @@ def test_new_lengths_and_scalars_share_compilations():
     for kernel, call in [
         (products._matmul, lambda n: ops.matmul(normal(n, 2, 3), normal(1, 3, 2))),
         (normalising._row_norm, lambda n: ops.layer_norm(normal(n, 8), eps=1 / n)),
-        (attending._rope, lambda n: ops.rope(normal(1, 8), offset=n)),
-        (attending._attention, lambda n: ops.attention(normal(1, 2, 1, 8), normal(1, 2, n, 8), normal(1, 2, n, 8))),
+        (rotary._rope, lambda n: ops.rope(normal(1, 8), offset=n)),
+        (
+            scaled_attention._attention,
+            lambda n: ops.attention(normal(1, 2, 1, 8), normal(1, 2, n, 8), normal(1, 2, n, 8)),
+        ),
     ]:
         kernel.cache_clear()
         with simulator():
@@ -259,7 +262,7 @@ MISTAKES = [
     ("matmul_q8", (z(64), z(2, 64, dtype=np.int8), z(2, 3)), "one scale for each 32"),
     ("matmul_gguf", (z(64), z(2, 34, dtype=np.uint8), "Q8_0"), "x has 64 features, but the weights take 32"),
     ("matmul_gguf", (z(32), z(2, 34, dtype=np.uint8), "Q4_0"), "not whole Q4_0 blocks"),
-    ("dequantize_gguf", (z(2, 34, dtype=np.uint8), "Q4_K"), "kind must be"),
+    ("dequantize_gguf", (z(2, 34, dtype=np.uint8), "Q5_K"), "kind must be"),
     ("fft", (z(8),), "must be complex, or pairs"),
     ("ifft", (z(0, 2),), "no points"),
     ("mse_loss", (z(2), z(3)), "do not broadcast"),

@@ -17,6 +17,7 @@ from kgen.compiler.frontend import ScalarArgument, TensorArgument, trace
 from kgen.compiler.pipeline import compile_plan
 from kgen.ir.nodes import walk
 from kgen.ir.plan import Fact
+from kgen.ops import spectral
 from kgen.runtime.device import from_backend
 from kgen.runtime.simulator import SimulatorBackend, tensor_core_target
 
@@ -137,7 +138,7 @@ def test_a_mean_of_row_reductions_spreads_the_rows_over_the_gpu(plan):
 
 
 def test_each_pass_of_a_transform_is_one_dispatch(plan):
-    assert len(list(plan(ops.fft, f32(64, 256, 2)).dispatches())) == 2
+    assert len(list(plan(spectral._of_pairs, f32(64, 256, 2), -1, False).dispatches())) == 2
 
 
 def test_einsum_multiplies_the_cheap_pair_first(plan):

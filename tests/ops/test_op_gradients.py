@@ -1,4 +1,4 @@
-"""The gradient of every op that has one is PyTorch's."""
+"""The results and the gradients of every op that has one are PyTorch's."""
 
 import functools
 import inspect
@@ -20,6 +20,8 @@ IDS, LABELS = RANDOM.integers(0, 5, (3, 4)).astype(np.int32), np.array([1, 4, -1
 KEEP = RANDOM.random((5, 7)) < 0.6
 KEEP[1] = False
 QUANTS = RANDOM.integers(-127, 128, (3, 32)).astype(np.int8)
+ORDER = np.argsort(RANDOM.random((3, 5)))[:, :4].astype(np.int32)
+WHOLE, WILD = np.arange(-6, 7, dtype=np.float32), np.float32([0, np.nan, np.inf, -np.inf])
 
 
 class Positive(tuple):
@@ -44,6 +46,8 @@ def layer(name, arguments, *shapes):
 
 M, P, IMAGE, HEADS = (3, 4), Positive((3, 4)), (2, 4, 7, 6), ((2, 2, 5, 4), (2, 2, 7, 4), (2, 2, 7, 3))
 UNARY = "abs sign floor ceil round exp exp2 expm1 sin cos tanh sigmoid erf erfc negative positive square"
+KINKED = "relu6 leaky_relu elu hardtanh hardsigmoid hardswish logsigmoid hardshrink softshrink"
+MODES = "nearest nearest-exact bilinear bicubic area"
 CASES = [
     *(named(name, "a", M) for name in UNARY.split()),
     *(named(name, "a", P) for name in ("sqrt", "rsqrt", "log", "log2", "log1p", "tan", "reciprocal")),
@@ -144,23 +148,96 @@ CASES = [
     layer("cross_entropy", "a, LABELS", (4, 5)),
     layer("cross_entropy", "a, LABELS, b.detach(), label_smoothing=0.1", (4, 5), Positive((5,))),
     layer("cross_entropy", "a, b, reduction='sum'", M, P),
+    *(named(name, "a", P) for name in ("asin", "acos", "atanh", "log10", "lgamma", "erfinv")),
+    *(named(name, "a * 2", M) for name in ("atan", "sinh", "cosh", "asinh", "trunc")),
+    named("acosh", "a + 1", P),
+    *(named(name, "a, b", M, (4,)) for name in ("hypot", "copysign", "fmod")),
+    named("nan_to_num", "a + WILD, nan=2.0, posinf=3.0, neginf=-4.0", M),
+    # Whole numbers meet each kink.
+    *(layer(name, "a * 3", (40,)) for name in ("selu", "mish", "logsigmoid", "softsign", "hardswish")),
+    *(layer(name, "a - a.detach() + WHOLE", (13,)) for name in KINKED.split()),
+    *(layer(name, "a * 2, 0.7", M) for name in ("leaky_relu", "elu", "celu", "hardshrink", "softshrink")),
+    layer("hardtanh", "a, -0.2, 0.5", M),
+    layer("threshold", "a, 0.1, -7.0", M),
+    layer("prelu", "a, b", IMAGE, (4,)),
+    layer("prelu", "a, b", (5,), (1,)),
+    layer("glu", "a, 1", (2, 6, 3)),
+    like("ops.split(a, [1, 3, 9], 1)", "a.tensor_split([1, 3, 9], 1)", (2, 5)),
+    named("chunk", "a, 3, -1", (2, 7)),
+    like("ops.repeat(a, 3, 0), ops.repeat(a, 2)", "a.repeat_interleave(3, 0), a.repeat_interleave(2)", M),
+    like("ops.repeat(a, [2, 0, 1], 0)", "a.repeat_interleave(T.tensor([2, 0, 1]), 0)", M),
+    named("tile", "a, (2, 1, 3)", M),
+    named("roll", "a, (2, -9), (0, 2)", (3, 2, 4)),
+    named("roll", "a, 5", M),
+    named("meshgrid", "a, b, c, indexing='xy'", (2,), (3,), (4,)),
+    like("ops.dot(a, b), ops.outer(a, c)", "T.einsum('ij,kjl->ikl', a, b), a.ravel().outer(c)", M, (2, 4, 5), (2,)),
+    named("tensordot", "a, b, ([2, 0], [0, 1])", (2, 3, 4), (4, 2, 5)),
+    named("diff", "a, 2, 1, b", M, (3, 1)),
+    like("ops.pad(a, (1, 2), constant_values=b)", "T.cat([b[:1], a, b[1:], b[1:]])", (3,), (2,)),
+    like("ops.scatter(a, 1, ORDER, b)", "a.scatter(1, ORDER, b)", (3, 5), M),
+    like("ops.scatter(a, 1, IDS[:2], 7.0)", "a.scatter(1, IDS[:2], 7.0)", (3, 5)),
+    *(
+        like(f"ops.scatter({call})", f"T.scatter_reduce({call})", (3, 5), M)
+        for how in ("sum", "prod", "mean", "amax", "amin")
+        for call in (f"a, 1, IDS, b, '{how}'", f"a, 1, IDS, b, '{how}', include_self=False")
+    ),
+    layer("conv_transpose1d", "a, b, c, 3, 1, 2", (2, 3, 5), (3, 2, 4), (2,)),
+    layer("conv_transpose3d", "a, b, None, (2, 1, 2), (1, 0, 0)", (2, 3, 2, 3), (2, 2, 3, 2, 2)),
+    like("ops.conv1d(a, b, None, 2, [(0, 3)])", "F.conv1d(F.pad(a, (0, 3)), b, None, 2)", (2, 3, 7), (2, 3, 3)),
+    like("ops.conv_transpose1d(a, b, None, 2, [(1, 2)])", "F.conv_transpose1d(a, b, None, 2)[..., 1:-2]", M, (3, 2, 4)),
+    layer("max_pool1d", "a, 3, 2, 1, 2, True, return_indices=True", (2, 3, 11)),
+    layer("max_pool3d", "a, (2, 3, 2), None, (1, 1, 0), return_indices=True", (2, 4, 5, 4)),
+    like("ops.max_pool1d(a, 3, 2, [(0, 2)])", "F.max_pool1d(F.pad(a, (0, 2), value=-1e9), 3, 2)", (2, 7)),
+    layer("avg_pool1d", "a, 3, 2, 1, True", (2, 3, 8)),
+    layer("avg_pool3d", "a, 2, (1, 2, 2), 1, False, False", (1, 2, 3, 4, 5)),
+    like(
+        "ops.avg_pool1d(a, 2, 1, [(2, 0)], False, False, dilation=2)",
+        "T.cat([a[:, :2], (a[:, 2:] + a[:, :-2]) / 2], 1)",
+        (2, 6),
+    ),
+    *(layer(f"adaptive_{kind}_pool1d", "a, 7", (2, 5)) for kind in ("avg", "max")),
+    *(layer(f"adaptive_{kind}_pool3d", "a, (1, None, 2)", (1, 2, 3, 4, 6)) for kind in ("avg", "max")),
+    layer("adaptive_avg_pool2d", "a, (3, 4)", IMAGE),
+    layer("adaptive_max_pool2d", "a, (4, 3), return_indices=True", IMAGE),
+    layer("group_norm", "a, 2, b, c", IMAGE, (4,), (4,)),
+    layer("group_norm", "a, 2", (3, 8)),
+    layer("instance_norm", "a, weight=b, bias=c", IMAGE, (4,), (4,)),
+    *(layer("normalize", f"a, {p}, 0", M) for p in ("1.0", "2.0", "2.5", "float('inf')")),
+    layer("pixel_shuffle", "a, 2", (2, 8, 3, 2)),
+    layer("pixel_unshuffle", "a, 3", (2, 6, 3)),
+    *(layer("interpolate", f"a, (9, 4), mode='{mode}'", IMAGE) for mode in MODES.split()),
+    layer("interpolate", "a, scale_factor=(2, 3)", IMAGE),
+    layer("interpolate", "a, scale_factor=1.7, mode='linear'", (2, 3, 5)),
+    layer("interpolate", "a, (4, 1, 7), mode='trilinear', align_corners=True", (1, 2, 3, 4, 5)),
+    layer("interpolate", "a, (3, 8), mode='bicubic', antialias=True", (1, 2, 13, 6)),
+    layer("interpolate", "a, scale_factor=0.4, mode='bilinear', antialias=True", (1, 2, 13, 6)),
+    *(
+        layer("grid_sample", f"a, b * 1.5, '{mode}', '{padding}', {aligned}", (2, 2, 4, 5), (2, 3, 4, 2))
+        for mode in ("bilinear", "bicubic")
+        for padding, aligned in (("zeros", False), ("border", True), ("reflection", False), ("reflection", True))
+    ),
+    layer("grid_sample", "a, b.detach(), 'nearest', 'border', False", (2, 2, 4, 5), (2, 3, 4, 2)),
+    layer("grid_sample", "a, b, align_corners=True", (1, 2, 3, 4, 5), (1, 2, 3, 2, 3)),
+    like("ops.sort(a, descending=True)", "a.sort(descending=True)[0]", M),
+    like("ops.rfft(a, 6, 0), ops.rfft(a, 3)", "R(T.fft.rfft(a, 6, 0)), R(T.fft.rfft(a, 3))", M),
+    like("ops.irfft(a), ops.irfft(a, 17)", "T.fft.irfft(C(a)), T.fft.irfft(C(a), 17)", (2, 5, 2)),
 ]
 TESTED_ELSEWHERE = {"dropout", "matmul_gguf"}
 NO_DERIVATIVE = """
     all any arange argmax argmin argsort bitcast bitwise_and bitwise_or bitwise_xor clz dequantize_gguf empty empty_like
     equal eye full full_like greater greater_equal invert isfinite isinf isnan left_shift less less_equal logical_and
     logical_not logical_or logical_xor mulhi nonzero not_equal ones ones_like popcount quantize_q8 right_shift zeros
-    zeros_like
+    zeros_like ctz linspace one_hot searchsorted
 """
 
 
 def gradients(text, names, leaves, weigh):
-    """Of a fixed random weighting of the results."""
+    """The gradients of a fixed random weighting of the results, and then those results."""
     results = eval(text, names | dict(zip("abcd", leaves, strict=False)))
     draw = np.random.default_rng(1)
-    results = results if isinstance(results, tuple) else (results,)
+    results = results if isinstance(results, tuple | list) else (results,)
     sum((r * weigh(draw.standard_normal(tuple(r.shape)).astype(np.float32))).sum() for r in results).backward()
-    return [leaf.grad for leaf in leaves]
+    return [leaf.grad for leaf in leaves] + [result.detach() for result in results]
 
 
 @functools.cache
@@ -168,8 +245,9 @@ def expected(number):
     torch, (_, text, shapes), draw = peers.torch(), CASES[number], np.random.default_rng(number)
     inputs = [draw.uniform(0.2, 0.9, s) if type(s) is Positive else draw.standard_normal(s) for s in shapes]
     inputs = [x.astype(np.float32) for x in inputs]
-    names = {name: torch.tensor(globals()[name]) for name in ("KEEP", "QUANTS")}
-    names |= {name: torch.tensor(globals()[name]).long() for name in ("IDS", "LABELS")}
+    names = {name: torch.tensor(globals()[name]) for name in ("KEEP", "QUANTS", "WHOLE", "WILD")}
+    names |= {name: torch.tensor(globals()[name]).long() for name in ("IDS", "LABELS", "ORDER")}
+    names |= {"R": torch.view_as_real, "C": torch.view_as_complex}
     names |= {"T": torch, "F": torch.nn.functional, "future": torch.full((5, 7), -np.inf).triu(1)}
     names["attend"] = functools.partial(torch.nn.functional.scaled_dot_product_attention, enable_gqa=True)
     leaves = [torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in inputs]
@@ -184,7 +262,8 @@ def check(number, device):
     for got, want in zip(found, wanted, strict=True):
         assert (got is None) == (want is None)
         if want is not None:
-            np.testing.assert_allclose(got.numpy(), want, rtol=0, atol=2e-5 * max(np.abs(want).max(), 1e-3))
+            assert got.shape == want.shape
+            np.testing.assert_allclose(got.numpy(), want, rtol=0, atol=2e-5 * np.abs(want).max(initial=1e-3))
 
 
 def label(value):

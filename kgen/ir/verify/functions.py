@@ -71,10 +71,13 @@ class FunctionVerifier(Verifier):
             self.require(accepts(node.op, node.dtype, types), f"it cannot give {node.type} from {types}")
         else:
             getattr(self, f"_check_{'loop' if node.op in ir.LOOPS else node.op}")(node)
-        if node.axes != ir.axes_of(node):
-            raise self.error(f"its axes must be {in_order(ir.axes_of(node))}, not {in_order(node.axes)}")
+        self._check_axes(node)
         for axis in node.axes:
             self._check_axis(axis)
+
+    def _check_axes(self, node: Node) -> None:
+        if node.axes != ir.axes_of(node):
+            raise self.error(f"its axes must be {in_order(ir.axes_of(node))}, not {in_order(node.axes)}")
 
     def _check_expr(self, expr: Expr) -> None:
         for atom in expr.variables():

@@ -30,6 +30,11 @@ class _PlannedVerifier(FunctionVerifier):
         """The axis of a flattened `tiles` loop outlives the loop, and `_check_limited` watches over it."""
         super()._check_axis(axis, opens=True)
 
+    def _check_axes(self, node: Node) -> None:
+        """A load keeps the axes that `simplify_indices` took out of its indices."""
+        if node.op != "load" or not ir.axes_of(node) <= node.axes:
+            super()._check_axes(node)
+
     def _check_limited(self, node: Node) -> None:
         along = node.axes if node.op == "store" else ir.bound_axes(node)
         limited = {axis for span in ir.spans(node) for axis in span.attrs["over"]}

@@ -1,7 +1,9 @@
-"""Pointwise ops. Each is a function of scalars in the kernel language, which `apply` runs over arrays."""
+"""Pointwise arithmetic, comparisons, logic and the functions of the language.
+
+Each is a function of scalars in the kernel language, which `apply` runs over arrays.
+"""
 
 import functools
-import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -10,54 +12,55 @@ import numpy as np
 
 import kgen as kg
 from kgen.arrays.array import Array
-from kgen.errors import CallArgumentError, ShapeError
+from kgen.errors import ShapeError
 from kgen.ir.types import integer_range
-from kgen.ops.arguments import Data, as_dtype, integer, number, op
-from kgen.ops.elementwise import Function, apply
+from kgen.ops.arguments import Data, as_dtype, integer, named, number, op
+from kgen.ops.elementwise import Function, apply, in_kernels
 
-_LINEAR_SOFTPLUS = 20.0
-"""From here on, softplus(x) rounds to x."""
 _EXACT_POWERS = frozenset({-2, -1, 0, 0.5, 1, 2, 3, 4})
 """Exponents that are worth a kernel of their own, which only multiplies."""
 
 
-def _named(function: Function, name: str, doc: str | None, *operands: str) -> Function:
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = doc
-    return op(operands=operands)(function)
-
-
 def _unary(name: str, function: Function, doc: str | None = None) -> Callable[[Data], Any]:
-    return _named(lambda x: apply(function, x), name, doc or function.__doc__, "x")
+    """The op that applies a scalar function to one operand."""
+    made = op(operands=("x",))(named(lambda x: apply(function, x), name, doc or function.__doc__))
+    return in_kernels(lambda x: function(x))(made)
 
 
 def _binary(name: str, function: Function, doc: str | None = None) -> Callable[[Data, Data], Any]:
-    return _named(lambda a, b: apply(function, a, b), name, doc or function.__doc__, "a", "b")
+    """The op that applies a scalar function to two operands."""
+    made = op(operands=("a", "b"))(named(lambda a, b: apply(function, a, b), name, doc or function.__doc__))
+    return in_kernels(lambda a, b: function(a, b))(made)
 
 
 def _arithmetic(name: str, function: Function) -> Callable[[Data, Data], Any]:
-    """A binary op that gives an integer array's own type with a Python integer."""
+    """A binary op that keeps the type of an integer array, and so checks that a Python integer fits that."""
 
     def checked(a: Data, b: Data) -> Any:
         if isinstance(b, int) or isinstance(a, int):
             check_numbers(a, b)
         return apply(function, a, b)
 
-    return _named(checked, name, function.__doc__, "a", "b")
+    made = op(operands=("a", "b"))(named(checked, name, function.__doc__))
+    return in_kernels(lambda a, b: function(a, b))(made)
 
 
 def _narrow_range(x: Any) -> tuple[int, int] | None:
-    """Kernels carry narrow integers in 32 bits, and so check a scalar only against those."""
+    """The range of an array of narrow integers, else None.
+
+    Kernels carry those in 32 bits, and check a scalar only against 32.
+    """
     return integer_range(x.dtype) if type(x) is Array and x.itemsize < 4 and x.dtype.kind in "iu" else None
 
 
 def check_number(value: int, x: Any) -> None:
-    """As NumPy does, refuses a Python integer that the type of `x` cannot hold."""
+    """Refuses a Python integer that the type of `x` cannot hold, as NumPy does."""
     if (limits := _narrow_range(x)) and not limits[0] <= value <= limits[1]:
         raise ShapeError(f"{x.dtype} cannot hold {value}", remedy="Widen the array with .astype(kg.i32).")
 
 
 def check_numbers(a: Any, b: Any) -> None:
+    """Applies `check_number` to whichever of two operands is a Python integer."""
     if isinstance(b, int):
         check_number(b, a)
     elif isinstance(a, int):
@@ -88,9 +91,25 @@ isinf = _unary("isinf", kg.isinf)
 isfinite = _unary("isfinite", kg.isfinite)
 popcount = _unary("popcount", kg.popcount)
 clz = _unary("clz", kg.clz)
+asin = _unary("asin", kg.asin)
+acos = _unary("acos", kg.acos)
+atan = _unary("atan", kg.atan)
+sinh = _unary("sinh", kg.sinh)
+cosh = _unary("cosh", kg.cosh)
+asinh = _unary("asinh", kg.asinh)
+acosh = _unary("acosh", kg.acosh)
+atanh = _unary("atanh", kg.atanh)
+log10 = _unary("log10", kg.log10)
+trunc = _unary("trunc", kg.trunc)
+lgamma = _unary("lgamma", kg.lgamma)
+erfinv = _unary("erfinv", kg.erfinv)
+ctz = _unary("ctz", kg.ctz)
 minimum = _arithmetic("minimum", kg.minimum)
 maximum = _arithmetic("maximum", kg.maximum)
 atan2 = _binary("atan2", kg.atan2)
+hypot = _binary("hypot", kg.hypot)
+copysign = _binary("copysign", kg.copysign)
+fmod = _arithmetic("fmod", kg.fmod)
 mulhi = _binary("mulhi", kg.mulhi)
 
 add = _arithmetic("add", operator.add)
@@ -122,12 +141,10 @@ invert = _unary("invert", operator.invert)
 left_shift = _arithmetic("left_shift", operator.lshift)
 right_shift = _arithmetic("right_shift", operator.rshift)
 
-relu = _unary("relu", lambda x: kg.where(x <= 0, 0, x), "`maximum(x, 0)`.")
-silu = _unary("silu", lambda x: x * kg.sigmoid(x), "`x * sigmoid(x)`.")
-
 
 @functools.lru_cache(None, typed=True)
 def _raised_to(exponent: float) -> Function:
+    """The scalar function that has this exponent as a constant."""
     return lambda x, _: x**exponent
 
 
@@ -139,6 +156,7 @@ def power_function(base: Any, exponent: Any) -> Function:
     return _raised_to(exponent) if type(exponent) in (int, float) and exponent in _EXACT_POWERS else operator.pow
 
 
+@in_kernels(lambda a, b: a**b)
 @op(operands=("a", "b"))
 def power(a: Data, b: Data) -> Any:
     """`a ** b`."""
@@ -147,29 +165,37 @@ def power(a: Data, b: Data) -> Any:
 
 
 def _round_scaled(x: Any, scale: Any) -> Any:
-    return kg.round(x * scale) / scale
+    """Rounds to a multiple of `1 / scale`."""
+    return kg.round(x * scale) / scale if x.dtype.kind == "f" else x
 
 
 def _round_coarsely(x: Any, step: Any) -> Any:
+    """Rounds to a multiple of `step`, ties to even. Integers never pass through a float."""
     if x.dtype.kind == "f":
         return kg.round(x / step) * step
     count, rest = x // step, x % step
-    return (count + ((rest > step - rest) | ((rest == step - rest) & (count & 1 == 1)))) * step
+    rounds_up = (rest > step - rest) | ((rest == step - rest) & (count % 2 == 1))
+    return (count + rounds_up) * step
 
 
+def _rounded(x: Any, decimals: int = 0) -> Any:
+    if decimals < 0:
+        return _round_coarsely(x, 10**-decimals)
+    return _round_scaled(x, 10.0**decimals) if decimals else kg.round(x)
+
+
+@in_kernels(_rounded)
 @op(operands=("x",))
 def round(x: Data, decimals: int = 0) -> Any:
     """Rounds to so many decimal places, ties to even, and keeps the type."""
     decimals = integer(decimals, "decimals")
     if decimals < 0:
         return apply(_round_coarsely, x, 10**-decimals)
-    if decimals and (isinstance(x, float) or (not isinstance(x, int) and x.dtype.kind == "f")):
-        return apply(_round_scaled, x, 10.0**decimals)
-    return apply(kg.round, x)
+    return apply(_round_scaled, x, 10.0**decimals) if decimals else apply(kg.round, x)
 
 
 def _at_least(x: Any, low: Any) -> Any:
-    """An element on the bound keeps all of its gradient, as in PyTorch. `maximum` alone would share it."""
+    """`maximum(x, low)`, but an element on the bound keeps all of its gradient, as in PyTorch."""
     return kg.where(x >= low, x, kg.maximum(x, low))
 
 
@@ -177,10 +203,12 @@ def _at_most(x: Any, high: Any) -> Any:
     return kg.where(x <= high, x, kg.minimum(x, high))
 
 
-def _between(x: Any, low: Any, high: Any) -> Any:
-    return _at_most(_at_least(x, low), high)
+def _clipped(x: Any, min: Any = None, max: Any = None) -> Any:
+    raised = x if min is None else _at_least(x, min)
+    return raised if max is None else _at_most(raised, max)
 
 
+@in_kernels(_clipped)
 @op(operands=("x", "min", "max"))
 def clip(x: Data, min: Data = None, max: Data = None) -> Any:
     """`minimum(maximum(x, min), max)`. A bound that is None is left out."""
@@ -191,7 +219,7 @@ def clip(x: Data, min: Data = None, max: Data = None) -> Any:
         check_number(max, x)
     if min is None:
         return positive(x) if max is None else apply(_at_most, x, max)
-    return apply(_at_least, x, min) if max is None else apply(_between, x, min, max)
+    return apply(_at_least, x, min) if max is None else apply(_clipped, x, min, max)
 
 
 @functools.cache
@@ -199,35 +227,30 @@ def _bits_as(dtype: Any) -> Function:
     return lambda x: kg.bitcast(x, dtype)
 
 
+@in_kernels(lambda x, dtype: kg.bitcast(x, dtype))
 @op("x")
 def bitcast(x: Data, dtype: Any) -> Any:
     """The bits of `x`, as another type of the same size."""
     return apply(_bits_as(as_dtype(dtype)), x)
 
 
-def _gelu(x: Any) -> Any:
-    # 1 + erf(x) would lose all its digits in the negative tail.
-    return 0.5 * x * kg.erfc(x * -math.sqrt(0.5))
+_LARGEST = {"f32": (2 - 2.0**-23) * 2.0**127, "f16": 65504.0, "bf16": (2 - 2.0**-7) * 2.0**127}
+"""The largest finite number of each float type."""
 
 
-def _gelu_by_tanh(x: Any) -> Any:
-    return x * kg.sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
+def _made_finite(x: Any, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+    if x.dtype.kind != "f":
+        return x
+    high = _LARGEST[x.dtype.name] if posinf is None else posinf
+    low = -_LARGEST[x.dtype.name] if neginf is None else neginf
+    return kg.where(kg.isnan(x), nan, kg.where(kg.isinf(x), kg.where(x > 0, high, low), x)).astype(x.dtype)
 
 
-@op(operands=("x",))
-def gelu(x: Data, approximate: str = "none") -> Any:
-    """`x` times the normal distribution function at `x`. `approximate="tanh"` gives the usual approximation."""
-    if approximate not in ("none", "tanh"):
-        raise CallArgumentError(f'approximate must be "none" or "tanh", not {approximate!r}')
-    return apply(_gelu if approximate == "none" else _gelu_by_tanh, x)
-
-
-def _softplus(x: Any, beta: Any, threshold: Any) -> Any:
-    scaled = x * beta
-    return kg.where(scaled > threshold, x, kg.log1p(kg.exp(kg.minimum(scaled, threshold))) / beta)
-
-
-@op(operands=("x",))
-def softplus(x: Data, beta: float = 1.0, threshold: float = 20.0) -> Any:
-    """`log(1 + exp(beta * x)) / beta`, and `x` itself where `beta * x` is above `threshold`."""
-    return apply(_softplus, x, number(beta, "beta"), min(number(threshold, "threshold"), _LINEAR_SOFTPLUS))
+@in_kernels(_made_finite)
+@op("x")
+def nan_to_num(x: Data, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Any:
+    """Replaces NaN and the two infinities. By default those become the finite extremes of the type."""
+    largest = _LARGEST.get(x.dtype.name, 0.0)
+    high = largest if posinf is None else number(posinf, "posinf")
+    low = -largest if neginf is None else number(neginf, "neginf")
+    return apply(_made_finite, x, number(nan, "nan"), high, low)

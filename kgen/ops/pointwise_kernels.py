@@ -18,13 +18,16 @@ Pattern = tuple[tuple[int, ...] | None, ...]
 """For each operand, the axes of the result that it has; None for a number."""
 
 
-class Plan(NamedTuple):
+class PointwiseCall(NamedTuple):
+    """A kernel, and the reshapes around it that give operands of many ranks and shapes one kernel."""
+
     kernel: kg.Kernel
     shapes: list[Shape | None] | None
     """What the kernel takes each operand as; None if it takes them all as they are."""
     result: Shape
 
     def run(self, operands: Sequence[Any], *scalars: float) -> Any:
+        """Calls the kernel on `operands`, which have the layouts that this was made for, and then any `scalars`."""
         if self.shapes is not None:
             operands = [x if to is None else reshaped(x, to) for x, to in zip(operands, self.shapes, strict=True)]
         result = self.kernel(*operands, *scalars)
@@ -32,63 +35,76 @@ class Plan(NamedTuple):
 
 
 def layouts_of(operands: Sequence[Any]) -> list[Layout | None]:
+    """The layout of each operand, or None for a number."""
     return [x._layout if type(x) is Array else None for x in operands]
 
 
-def _at(operands: Sequence[Any], pattern: Pattern, axes: Sequence[kg.Value]) -> list[Any]:
+def _loaded(operands: Sequence[Any], pattern: Pattern, axes: Sequence[kg.Value]) -> list[Any]:
+    """In a kernel: each operand, loaded along its own axes if it is a tensor."""
     return [x if own is None else x[*[axes[d] for d in own]] for x, own in zip(operands, pattern, strict=True)]
 
 
 @functools.lru_cache(1024)
 def pointwise_kernel(function: Function, in_place: bool, rank: int, pattern: Pattern) -> kg.Kernel:
-    """Closure variables are constants too, and cost a warm call less than keywords do."""
+    """The kernel that returns `function` of its operands, or `in_place` stores that into the first.
+
+    Its settings are closure variables, which cost a warm call less than keywords do.
+    """
 
     def pointwise(*operands: Any) -> Any:
         axes = kg.axes(rank)
-        value = function(*_at(operands, pattern, axes))
+        value = function(*_loaded(operands, pattern, axes))
         return value.order(*axes)
 
     def pointwise_in_place(*operands: Any) -> None:
         axes = kg.axes(rank)
-        operands[0][*axes] = function(*_at(operands, pattern, axes))
+        operands[0][*axes] = function(*_loaded(operands, pattern, axes))
 
     return kg.kernel(pointwise_in_place if in_place else pointwise)
 
 
 @functools.lru_cache(4096)
-def pointwise_plan(function: Function, in_place: bool, *layouts: Layout | None) -> Plan:
-    """In place, the first operand is the target."""
+def pointwise_call(function: Function, in_place: bool, *layouts: Layout | None) -> PointwiseCall:
+    """The call that runs `function` over operands of these layouts. In place, the first operand is the target."""
     shapes = [layout.shape for layout in layouts if layout]
     result = broadcast_shapes(*shapes)
     if in_place and result != shapes[0]:
         raise ShapeError(f"a result of shape {result} does not fit a target of shape {shapes[0]}")
-    runs, pattern, merged = _merged(result, (), layouts)
-    return Plan(pointwise_kernel(function, in_place, len(runs), pattern), merged, result)
+    runs, pattern, merged = _merged_dimensions(result, (), layouts)
+    return PointwiseCall(pointwise_kernel(function, in_place, len(runs), pattern), merged, result)
 
 
 @functools.lru_cache(1024)
 def _reducing_kernel(function: Function, reduce: Function, is_reduced: tuple[bool, ...], pattern: Pattern) -> kg.Kernel:
+    """The kernel that reduces `function` of its operands. The scalars of `reduce` follow the operands."""
+
     def pointwise_reduction(*operands: Any) -> Any:
         axes = kg.axes(len(is_reduced))
-        over = tuple([axis for axis, gone in zip(axes, is_reduced, strict=True) if gone]) or (kg.arange(1),)
-        kept = [axis for axis, gone in zip(axes, is_reduced, strict=True) if not gone]
-        value = function(*_at(operands[: len(pattern)], pattern, axes))
+        over = tuple([axis for axis, reduced in zip(axes, is_reduced, strict=True) if reduced]) or (kg.arange(1),)
+        kept = [axis for axis, reduced in zip(axes, is_reduced, strict=True) if not reduced]
+        value = function(*_loaded(operands[: len(pattern)], pattern, axes))
         return reduce(value, over, *operands[len(pattern) :]).order(*kept)
 
     return kg.kernel(pointwise_reduction)
 
 
 @functools.lru_cache(4096)
-def reducing_plan(function: Function, reduce: Function, over: Shape, result: Shape, *layouts: Layout | None) -> Plan:
-    """Reduces the function's values along the dimensions `over`. The reduction's own scalars follow the operands."""
-    runs, pattern, merged = _merged(broadcast_shapes(*(x.shape for x in layouts if x)), over, layouts)
-    return Plan(_reducing_kernel(function, reduce, tuple(d in over for d in runs), pattern), merged, result)
+def reducing_call(
+    function: Function, reduce: Function, over: Shape, result: Shape, *layouts: Layout | None
+) -> PointwiseCall:
+    """The call that reduces the function's values along the dimensions `over`, to the shape `result`."""
+    runs, pattern, merged = _merged_dimensions(broadcast_shapes(*(x.shape for x in layouts if x)), over, layouts)
+    return PointwiseCall(_reducing_kernel(function, reduce, tuple(d in over for d in runs), pattern), merged, result)
 
 
-def _merged(
+def _merged_dimensions(
     whole: Shape, over: Shape, layouts: Sequence[Layout | None]
 ) -> tuple[list[int], Pattern, list[Shape | None] | None]:
-    """Joins dimensions into runs. Gives the last dimension of each, and each operand's runs and their extents."""
+    """Joins neighbouring dimensions that all operands treat alike into runs.
+
+    Gives the last dimension of each run, the runs that each operand has, and its shape in runs. The last is None if no
+    shape changes.
+    """
     arrays = [layout for layout in layouts if layout]
 
     def has(layout: Layout, dimension: int) -> bool:
