@@ -20,7 +20,7 @@ def pytest_collection_modifyitems(items):
     """Marks the tests whose parameters or fixtures ask for a driver. The others that need one say so themselves."""
     for item in items:
         choices = repr(getattr(item, "callspec", None) and item.callspec.params)
-        if re.search(r"'(wgpu|vulkan)\b", choices) or "private_cache" in item.fixturenames:
+        if re.search(r"'(wgpu|vulkan|spirv|glsl)\b|run_in_", choices) or "private_cache" in item.fixturenames:
             item.add_marker("driver")
 
 

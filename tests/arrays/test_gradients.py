@@ -114,6 +114,7 @@ def test_copies_of_a_leaf_are_leaves():
     assert x.grad is None
 
 
+@pytest.mark.driver
 def test_gradients_cross_devices_and_types():
     x = leaf([1, 2])
     (kg.asarray(x, kg.f16, open_device("vulkan")) ** 2).sum().backward()

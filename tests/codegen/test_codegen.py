@@ -156,6 +156,7 @@ def test_unused_buffers_and_uniforms(route):
 
 
 @pytest.mark.parametrize("device", [0, -1])
+@pytest.mark.driver
 def test_spirv_sums_are_not_reassociated(device):
     p = Program(threads=1)
     source = p.buffer(np.float32([1e8, 1]))

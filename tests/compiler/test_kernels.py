@@ -41,6 +41,7 @@ def test_example_in_the_simulator(name, width):
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if "float16" in name])
+@pytest.mark.driver
 def test_example_on_the_last_vulkan_driver(name):
     """In CI that is the lavapipe with matrix units, which also folds away constant infinities."""
     open_device("vulkan")

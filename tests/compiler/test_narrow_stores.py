@@ -111,6 +111,7 @@ def test_loads_of_the_same_buffer_stay_wide():
     assert [(buffer.access, buffer.width) for buffer in dispatch.shader.buffers] == [("write", 4)]
 
 
+@pytest.mark.driver
 def test_only_devices_with_the_feature_get_it():
     signature = "f16[64, 768], f16[50257, 768]"
     assert "atomic" not in ops_of(plan_of(product, signature, TARGET))

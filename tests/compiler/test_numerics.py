@@ -245,6 +245,7 @@ def test_floats_round_to_nearest_even(route):
     check_rounding(route)
 
 
+@pytest.mark.driver
 def test_floats_round_to_nearest_even_in_hardware():
     check_rounding(vulkan_route("spirv", "pack_half", lambda target: "half_rounding" in target.features))
 

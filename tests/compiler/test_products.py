@@ -116,6 +116,7 @@ def test_operands_that_are_both_staged_give_the_same_sums(case, engine, shapes):
 
 @either_shapes
 @pytest.mark.parametrize("case", ["rows by columns", "rows by rows", "half vectors", "odd rows"])
+@pytest.mark.driver
 def test_streaming_on_a_driver_s_matrix_units(case, shapes):
     device = open_device("vulkan" if open_device("vulkan")._target.matrix_units else "vulkan:1")
     check(device, *PRODUCTS[case], is_streamed, shapes=shapes)

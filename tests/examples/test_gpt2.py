@@ -217,6 +217,7 @@ def test_the_command_names_what_is_wrong(folder):
         run_command(folder, "w1")
 
 
+@pytest.mark.driver
 def test_distilgpt2_writes_what_transformers_does(checkpoint):
     try:
         folder = checkpoint.locate("distilbert/distilgpt2")
@@ -231,6 +232,7 @@ def test_distilgpt2_writes_what_transformers_does(checkpoint):
     assert prompt + tokens == written[0].tolist()
 
 
+@pytest.mark.driver
 def test_the_benchmark_runs_small(tmp_path):
     transformers()
     open_device("vulkan")

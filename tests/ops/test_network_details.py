@@ -171,6 +171,7 @@ def oracle():
 
 
 @np.errstate(all="ignore")
+@pytest.mark.driver
 def test_causal_attention_over_parts_of_the_keys():
     with open_device("vulkan"):
         assert check_attention(1030, 1100, 1, causal=True)
