@@ -50,7 +50,7 @@ def _launched(op: Callable[..., Any], *arrays: kg.Array) -> Any:
 
 def _extra_bytes(device: kg.Device, call: Callable[[], Any]) -> int:
     """The device memory that one call takes beyond its inputs: its results, and all scratch."""
-    pool = device._link.pool
+    pool = device._context.pool
     pool._release(pool.held_bytes)
     before = pool.held_bytes
     call()

@@ -170,7 +170,7 @@ def _training(
     growth = _row(f"{name}, its growth over {setting.steps:,} steps", "MiB", "0")
     for route in routes:
         with kg.device(route) as device:
-            pool = device._link.pool
+            pool = device._context.pool
             pool._release(pool.held_bytes)
             before = pool.held_bytes
             given = [kg.asarray(x.numpy(), kg.f32 if x.is_floating_point() else kg.i32) for x in batch]

@@ -53,6 +53,10 @@ class DeviceError(Error):
     """The device is missing, lost, out of memory or short of a feature."""
 
 
+class ShaderRefused(DeviceError):
+    """A driver would not build a shader. The device is unharmed, and may take one with another schedule."""
+
+
 class ArgumentError(Error):
     """An option has a value or a type that is not allowed.
 

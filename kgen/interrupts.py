@@ -13,10 +13,14 @@ import importlib
 import threading
 import traceback
 from collections.abc import Callable
+from contextvars import copy_context
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar, cast
+
+import numpy as np
 
 Handler = Callable[[int, FrameType | None], Any]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # The C module behind `signal`, whose wrappers take microseconds to turn each handler into an enum.
 _signal = importlib.import_module("_signal")
@@ -93,6 +97,24 @@ def run_held_handlers() -> None:
     """Runs the handlers that `uninterrupted` has held back. A long wait calls it, so that Ctrl-C ends the wait."""
     if (block := uninterrupted._outermost) and _is_main_thread():
         block._run_held()
+
+
+def ignoring_float_errors(function: _Function) -> _Function:
+    """Decorates a function so that NumPy does not warn of overflow or NaN in it.
+
+    It runs in a copy of the context. `with np.errstate` would leave the user's warnings off if a handler raised as the
+    block ended.
+    """
+
+    def quietly(*args: Any, **keywords: Any) -> Any:
+        np.seterr(all="ignore")
+        return function(*args, **keywords)
+
+    @functools.wraps(function)
+    def in_own_context(*args: Any, **keywords: Any) -> Any:
+        return copy_context().run(quietly, *args, **keywords)
+
+    return cast(_Function, in_own_context)
 
 
 def is_from_signal_handler(error: BaseException) -> bool:

@@ -20,7 +20,7 @@ from kgen.errors import Error, ShapeError
 from kgen.ir.pointwise import storage_type
 from kgen.ir.types import DType
 from kgen.runtime import discovery
-from kgen.runtime.backends.memory import Allocation
+from kgen.runtime.backends.pool import Allocation
 from kgen.runtime.device import Device
 from kgen.runtime.layout import (
     Layout,
@@ -276,7 +276,7 @@ def allocate(device: Device, dtype: DType, shape: Shape) -> Array:
     """A row-major array with any content."""
     check_fits(device, dtype, shape, "the result")
     layout = layout_of(device, dtype, shape)
-    if link := device._link:
+    if link := device._context:
         with link.lock:
             storage = Storage(link.pool.take(link.pool.shelf(layout.size * dtype.itemsize)))
         if recorder := listening.get():
@@ -318,7 +318,7 @@ def _converted(array: Array, dtype: DType, device: Device) -> Array:
     from kgen.arrays.copies import copy_of
 
     layout = array._layout
-    if device._link is not array.device._link:
+    if device._context is not array.device._context:
         moved = asarray(array.numpy(), dtype, device)
         if is_recorded([array]):
             _autograd().transferred(array, moved)
@@ -333,7 +333,7 @@ def _converted(array: Array, dtype: DType, device: Device) -> Array:
 def upload(elements: Host, layout: Layout, what: str) -> Array:
     """A new array with a dense layout."""
     check_fits(layout.device, layout.dtype, layout.shape, what)
-    if link := layout.device._link:
+    if link := layout.device._context:
         data = np.ascontiguousarray(elements).reshape(-1).view(np.uint8)
         storage = Storage(link.upload(data))
         if recorder := listening.get():
@@ -357,7 +357,7 @@ def host_view(array: Array) -> Host:
 
 def download(array: Array) -> Host:
     """A row-major copy of the stored elements."""
-    layout, link = array._layout, array.device._link
+    layout, link = array._layout, array.device._context
     refuse_read_back()
     if link is None:
         return host_view(array).copy(order="C")

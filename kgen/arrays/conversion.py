@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from kgen.arrays.autograd.history import is_recorded
 from kgen.errors import PrecisionWarning, ShapeError
+from kgen.interrupts import ignoring_float_errors
 from kgen.ir.pointwise import from_storage, storage_type, to_storage
 from kgen.ir.types import DTYPES, DType, bf16, f32, i32, integer_range, u32
 from kgen.source import warn
@@ -106,6 +107,7 @@ def shares_memory(value: Any) -> bool:
     return True
 
 
+@ignoring_float_errors
 def to_elements(array: Host, dtype: DType, what: str) -> Host:
     """`array` as the stored elements of `dtype`, itself where possible. Refuses integers that do not fit."""
     stored = storage_type(dtype)
@@ -123,12 +125,11 @@ def to_elements(array: Host, dtype: DType, what: str) -> Host:
             if not low <= value <= high:
                 remedy = "kg.asarray(x, dtype=kg.i64) keeps 64 bits, on devices that have them."
                 raise ShapeError(f"{what} holds {value}, which does not fit {dtype}", remedy=remedy)
-    with np.errstate(all="ignore"):
-        if dtype == bf16:
-            return to_storage(array.astype(np.float32), bf16)
-        if dtype.kind in "iu" and array.dtype.kind == "f":
-            return _saturate(array.astype(np.float64), dtype)
-        return array.astype(stored)
+    if dtype == bf16:
+        return to_storage(array.astype(np.float32), bf16)
+    if dtype.kind in "iu" and array.dtype.kind == "f":
+        return _saturate(array.astype(np.float64), dtype)
+    return array.astype(stored)
 
 
 def _saturate(array: Host, dtype: DType) -> Host:

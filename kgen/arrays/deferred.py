@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from kgen.arrays.autograd.history import tracking
 from kgen.arrays.tracer import listening
 from kgen.errors import ShapeError
+from kgen.runtime.scopes import call_with
 
 if TYPE_CHECKING:
     from kgen.arrays.array import Array
@@ -52,14 +53,8 @@ class Pending:
     def launch(self) -> Storage:
         if work := self.work:
             recorder = self._recorder and self.recorder
-            switch = None if recorder is listening.get() else listening.set(recorder)
-            token = tracking.set(self.is_tracked)
-            try:
-                storage = work[0](work[1])._stored()
-            finally:
-                tracking.reset(token)
-                if switch:
-                    listening.reset(switch)
+            compute, inputs = work
+            storage = call_with(listening, recorder, call_with, tracking, self.is_tracked, compute, inputs)._stored()
             # Another thread may have come first.
             if self.work:
                 self.storage, self.work, self._recorder = storage, None, None

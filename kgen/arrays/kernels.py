@@ -296,7 +296,7 @@ def _common_device(names: Sequence[str], args: Sequence[Any]) -> Device | None:
     """That of the first Array. Devices that differ only in profile share their memory."""
     arrays = [(name, arg.device) for name, arg in zip(names, args, strict=True) if isinstance(arg, Array)]
     for name, device in arrays[1:]:
-        if device._link is not arrays[0][1]._link:
+        if device._context is not arrays[0][1]._context:
             message = f"{arrays[0][0]} is on {arrays[0][1].name}, but {name} is on {device.name}"
             raise DeviceError(message, remedy="Move one with kg.asarray(x, device=...).")
     return arrays[0][1] if arrays else None
@@ -370,7 +370,7 @@ def _launch(
     elements: dict[int, Host],
     stay: bool,
 ) -> list[Any]:
-    traced, link = call.traced, call.device._link
+    traced, link = call.traced, call.device._context
     resident = list(args)
     for n, data in elements.items():
         resident[n] = upload(data, layouts[traced.names[n]], traced.names[n])

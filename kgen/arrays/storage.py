@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from kgen.runtime.backends.memory import Allocation
+from kgen.runtime.backends.pool import Allocation
 
 if TYPE_CHECKING:
     from kgen.arrays.autograd.backward import Leaf

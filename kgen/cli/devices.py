@@ -60,7 +60,7 @@ def _entry(adapter: Adapter) -> dict[str, Any]:
     if adapter.problem:
         return entry
     try:
-        device = Device(None if adapter is CPU_ADAPTER else discovery.open_link(adapter))
+        device = Device(None if adapter is CPU_ADAPTER else discovery.open_context(adapter))
     except DeviceError as error:
         return entry | {"problem": error.message}
     units = device._target.matrix_units if device._target else ()

@@ -62,7 +62,7 @@ def _steps(
             continue
         shader, tiles = step.shader, step.schedule.split("; ")[1:]
         grid = [str(extent.evaluate(values) if names_in(extent) <= values.keys() else extent) for extent in step.grid]
-        reported = device._link.backend.registers(shader) if device._link else None
+        reported = device._context.backend.registers(shader) if device._context else None
         registers = reported or estimate_registers(shader)
         yield f"  dispatch {shader.name}"
         yield f"    workgroups    {' x '.join(grid)}, of {shader.threads} threads"

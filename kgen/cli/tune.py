@@ -30,7 +30,7 @@ def run(options: argparse.Namespace) -> int:
     if not 0 < options.budget < math.inf:
         raise UsageError("--budget is a positive number of seconds")
     device = open_device(options)
-    if device._link is None:
+    if device._context is None:
         raise DeviceError("the CPU device has no schedules to tune", remedy="Name a GPU with --device.")
     path = records.own_file() if options.output is None else Path(options.output)
     path = path / records.SHIPPED_NAME if path.is_dir() else path

@@ -12,6 +12,7 @@ from kgen.errors import CallArgumentError, ShapeError
 from kgen.ops.arguments import integer
 from kgen.ops.creation import Place
 from kgen.ops.random import next_stream
+from kgen.runtime.scopes import call_with
 
 
 class DataLoader:
@@ -58,11 +59,8 @@ class DataLoader:
         return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=place))
 
     def _gathered(self, indices: Indices, epoch: int, number: int) -> Any:
-        token = batch_generator.set(self._generator(epoch, number + 1))
-        try:
-            return self._uploaded(batch_of(self.dataset, indices))
-        finally:
-            batch_generator.reset(token)
+        generator = self._generator(epoch, number + 1)
+        return self._uploaded(call_with(batch_generator, generator, batch_of, self.dataset, indices))
 
     def _uploaded(self, batch: Any) -> Any:
         if isinstance(batch, dict):

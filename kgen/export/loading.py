@@ -55,7 +55,7 @@ class LoadedProgram:
             message = f"{self.name} is a loaded program, which has no gradient"
             raise CompileGradientError(message, remedy="Call it under kg.no_grad(), or on detached arrays.")
         for name, arg in zip(names, given, strict=True):
-            if isinstance(arg, Array) and arg.device._link is not self.device._link:
+            if isinstance(arg, Array) and arg.device._context is not self.device._context:
                 message = f"{name} is on {arg.device.name}, but {self.name} is loaded on {self.device.name}"
                 raise DeviceError(message, remedy="Move it with kg.asarray(x, device=program.device).")
         fitted = [_fitted(argument, arg) for argument, arg in zip(arguments, given, strict=True)]

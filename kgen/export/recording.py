@@ -29,8 +29,8 @@ from kgen.ir.signature import Parameter, parse_signature
 from kgen.ir.target import Target
 from kgen.ir.tensor import Function
 from kgen.ir.types import DType, f32, u8
-from kgen.runtime.backends.link import Link
-from kgen.runtime.backends.memory import Allocation
+from kgen.runtime.backends.context import DeviceContext
+from kgen.runtime.backends.pool import Allocation
 from kgen.runtime.device import Device
 from kgen.runtime.launch.facts import extents_of, placement_of
 from kgen.runtime.launch.traces import Traced
@@ -107,7 +107,7 @@ class RecordedSubject(Subject):
         self._known = _assumptions(self.signature, typical)
         self._calls: list[_Call] = []
         self._memory, self._device = _Memory(), Device(None)
-        self._device._link = cast(Link, self._memory)
+        self._device._context = cast(DeviceContext, self._memory)
         args = [self._argument(name, parameter) for name, parameter in self.signature.parameters.items()]
         self._given = {arg._stored(): arg._layout for arg in args if isinstance(arg, Array)}
         token = recorder.set(self._record)

@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kgen.interrupts import ignoring_float_errors
 from kgen.ir.nodes import Node
 from kgen.ir.types import DType, bf16, boolean, carrier, integer_range
 
@@ -58,18 +59,18 @@ def accepts(op: str, dtype: DType, arg_types: Sequence[DType]) -> bool:
     )
 
 
+@ignoring_float_errors
 def evaluate(op: str, dtype: DType, args: Sequence[Array], arg_types: Sequence[DType]) -> Array:
     """Applies an op to NumPy arrays, and gives values of `dtype` in its carrier.
 
     The result of a conversion may share memory with its operand.
     """
-    with np.errstate(all="ignore"):
-        if function := POINTWISE[op].function:
-            return np.asarray(function(*args))
-        if op == "cast":
-            return _cast(np.asarray(args[0]), dtype)
-        bits = to_storage(np.asarray(args[0]), arg_types[0])
-        return np.asarray(bits != 0) if dtype == boolean else from_storage(bits.view(storage_type(dtype)), dtype)
+    if function := POINTWISE[op].function:
+        return np.asarray(function(*args))
+    if op == "cast":
+        return _cast(np.asarray(args[0]), dtype)
+    bits = to_storage(np.asarray(args[0]), arg_types[0])
+    return np.asarray(bits != 0) if dtype == boolean else from_storage(bits.view(storage_type(dtype)), dtype)
 
 
 def evaluate_host(node: Node, values: Mapping[str, Any]) -> Number:
@@ -92,6 +93,7 @@ def evaluate_host(node: Node, values: Mapping[str, Any]) -> Number:
     return result
 
 
+@ignoring_float_errors
 def evaluate_leaf(node: Node, values: Mapping[str, Any]) -> Array:
     """The value of a const, size or scalar node. Integers that do not fit wrap."""
     if node.op == "const":
@@ -99,8 +101,7 @@ def evaluate_leaf(node: Node, values: Mapping[str, Any]) -> Array:
     value = node.attrs["expr"].evaluate(values) if node.op == "size" else values[node.attrs["name"]]
     if isinstance(value, int) and node.dtype.kind != "b":
         value = float(value) if node.dtype.kind == "f" else np.uint64(value % 2**64)
-    with np.errstate(all="ignore"):
-        return _cast(np.asarray(value), node.dtype)
+    return _cast(np.asarray(value), node.dtype)
 
 
 @functools.cache
@@ -116,12 +117,12 @@ def from_storage(elements: Array, dtype: DType) -> Array:
     return elements.astype(storage_type(carrier(dtype)), copy=False)
 
 
+@ignoring_float_errors
 def to_storage(values: Array, dtype: DType) -> Array:
     """Narrows carrier values to elements of `dtype` in memory: floats round to nearest even, and integers wrap."""
     if dtype == bf16:
         return _round_to_bf16(values)
-    with np.errstate(all="ignore"):
-        return values.astype(storage_type(dtype), copy=False)
+    return values.astype(storage_type(dtype), copy=False)
 
 
 def _round_to_bf16(values: Array) -> Array:

@@ -67,6 +67,10 @@ class Target:
     cuts_loops: bool = False
     """The driver ends a thread's loops silently after some number of steps, so shaders must look out for that."""
     machine: Machine = NVIDIA
+    flushes_halves: bool = False
+    """`unpack_half` may give 0 for a denormal f16."""
+    reassociates: bool = False
+    """The driver compiles with fast math: it regroups float arithmetic, and assumes that no result is infinite."""
 
 
 PROFILES = {

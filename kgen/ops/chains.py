@@ -129,7 +129,7 @@ def _extended(function: Function, places: tuple[int, ...], *parts: Chain | Input
     """
     layouts = [part.result if isinstance(part, Chain) else part for part in parts]
     arrays = [layout for layout in layouts if isinstance(layout, Layout)]
-    if not arrays or any(layout.device._link is not arrays[0].device._link for layout in arrays):
+    if not arrays or any(layout.device._context is not arrays[0].device._context for layout in arrays):
         return None
     broadcast_shapes(*(layout.shape for layout in arrays))
     last = _traced_op(function, *(x.dtype if isinstance(x, Layout) else x for x in layouts))

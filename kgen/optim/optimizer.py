@@ -140,7 +140,7 @@ class Optimizer:
                 )
             if param._stored() in seen:
                 raise CallArgumentError(f"parameter {number} is given twice")
-            if param.device._link is not params[0].device._link:
+            if param.device._context is not params[0].device._context:
                 message = f"parameter {number} is on {param.device.name}, but the first on {params[0].device.name}"
                 raise DeviceError(message, remedy="Give each device a group.")
             seen.add(param._stored())

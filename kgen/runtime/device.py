@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from kgen.errors import DeviceArgumentError
 from kgen.ir.target import PROFILES, Limits, Target
 from kgen.runtime.backends.backend import Adapter, Backend
-from kgen.runtime.backends.link import Link
-from kgen.runtime.backends.memory import FreshPool, Pool
+from kgen.runtime.backends.context import DeviceContext
+from kgen.runtime.backends.pool import FreshPool, Pool
 from kgen.runtime.scopes import Scopes
 
 if TYPE_CHECKING:
@@ -27,31 +27,32 @@ CPU_ADAPTER = Adapter("cpu", 0, "NumPy interpreter", "cpu", "kgen")
 class Device:
     """Where kernels run and arrays live. `kg.device` makes one; in a `with` block it is the default."""
 
-    def __init__(self, link: Link | None, profile: str | None = None, fallback: bool = False) -> None:
-        self._link, self._profile, self._fallback = link, profile, fallback
-        self._adapter = link.backend.adapter if link else CPU_ADAPTER
-        self._target = lowered(link.backend.target, profile) if link else None
+    def __init__(self, context: DeviceContext | None, profile: str | None = None, fallback: bool = False) -> None:
+        self._context, self._profile, self._fallback = context, profile, fallback
+        self._adapter = context.backend.adapter if context else CPU_ADAPTER
+        self._target = lowered(context.backend.target, profile) if context else None
         self._choose: Chooser | None = None
         self._chunk: int | None = None
 
     @property
     def name(self) -> str:
-        """Such as "vulkan:0 NVIDIA H200", or "cpu"."""
-        return str(self._adapter) if self._link else "cpu"
+        """The API, number and name of the adapter, such as "vulkan:0 NVIDIA H200"; or "cpu"."""
+        return str(self._adapter) if self._context else "cpu"
 
     @property
     def limits(self) -> Limits | None:
-        """None for the CPU, which has no driver to report any."""
+        """The device's limits. They are None for the CPU, which has no driver to report any."""
         return self._target.limits if self._target else None
 
     @property
     def features(self) -> frozenset[str]:
+        """The names of what shaders may use here, such as "i64" and "subgroups"."""
         return self._target.features if self._target else frozenset({"f16", "i64"})
 
     def synchronize(self) -> None:
         """Waits for all queued work, and raises what it found wrong."""
-        if self._link:
-            self._link.synchronize()
+        if self._context:
+            self._context.synchronize()
 
     def __enter__(self) -> Device:
         _scopes.enter(self)
@@ -60,10 +61,12 @@ class Device:
     __exit__ = _scopes.exit
 
     def __repr__(self) -> str:
-        return f"<kgen device {self.name}{f', profile {self._profile}' if self._profile else ''}>"
+        profile = f", profile {self._profile}" if self._profile else ""
+        return f"<kgen device {self.name}{profile}>"
 
 
 def check_profile(profile: str | None) -> None:
+    """Refuses anything but None or the name of a profile."""
     if profile is not None and (not isinstance(profile, str) or profile not in PROFILES):
         raise DeviceArgumentError(
             f"there is no profile {profile!r}", remedy=f"The profiles are {' and '.join(PROFILES)}."
@@ -71,7 +74,7 @@ def check_profile(profile: str | None) -> None:
 
 
 def lowered(target: Target, profile: str | None) -> Target:
-    """What both the device and the profile offer."""
+    """Gives the target that has only what both the device and the profile offer."""
     check_profile(profile)
     if profile is None:
         return target
@@ -82,16 +85,16 @@ def lowered(target: Target, profile: str | None) -> Target:
         if most is not None
     }
     limits = dataclasses.replace(target.limits, subgroup_width=None, **least)
-    return Target(limits, target.features & ceiling.features, (), target.cuts_loops)
+    return dataclasses.replace(target, limits=limits, features=target.features & ceiling.features, matrix_units=())
 
 
 def from_backend(backend: Backend, profile: str | None = None, *, pooled: bool = False) -> Device:
-    """A device on any backend, such as the simulator. Unless `pooled`, every tensor gets a new buffer."""
-    return Device(Link(backend, Pool if pooled else FreshPool), profile)
+    """Makes a device on any backend, such as the simulator. Unless `pooled`, every tensor gets a new buffer."""
+    return Device(DeviceContext(backend, Pool if pooled else FreshPool), profile)
 
 
 def steered(device: Device, *, choose: Chooser | None = None, chunk: int | None = None) -> Device:
-    """A device on the same memory, whose plans are compiled with `choose`, or whose interpreter uses `chunk`."""
+    """Makes a device on the same memory, whose plans are compiled with `choose`, or whose oracle uses `chunk`."""
     twin = copy.copy(device)
     twin._choose, twin._chunk = choose, chunk
     return twin

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from kgen.errors import BoundsError, DeviceError, ShapeError
 from kgen.ir.plan import MAX_ELEMENTS
 from kgen.ir.types import DType, i64
+from kgen.runtime.backends.backend import BUFFER_GRAIN, round_up
 from kgen.runtime.device import Device
 from kgen.runtime.symbolic import as_integer, is_concrete, is_unit, surely_equal
 
@@ -24,9 +25,10 @@ ViewKind = Literal["index", "permute", "reshape", "broadcast"]
 
 
 class Layout:
-    """All that a call depends on in an array, bar its content. Strides and the offset count elements.
+    """An array's device, type, shape and place in its storage: all that a call depends on but its content.
 
-    `layout_of` gives equal layouts one object, so that a warm call hashes only addresses.
+    Strides and the offset count elements. `layout_of` gives equal layouts one object, so that a warm call hashes only
+    addresses.
     """
 
     __slots__ = ("__weakref__", "device", "dtype", "is_dense", "offset", "shape", "size", "strides")
@@ -39,36 +41,39 @@ class Layout:
 
     @property
     def reach(self) -> tuple[int, int]:
-        """The first element of the storage that this touches, and the one after the last."""
+        """The first element of the storage that it touches, and the one after the last."""
         if not self.size:
             return 0, 0
         ends = [stride * (extent - 1) for extent, stride in zip(self.shape, self.strides, strict=True)]
         return self.offset + sum(min(end, 0) for end in ends), self.offset + sum(max(end, 0) for end in ends) + 1
 
     def view(self, shape: Sequence[int], strides: Sequence[int] | None, offset: int) -> Layout:
+        """Gives another layout of the same storage."""
         return layout_of(self.device, self.dtype, tuple(shape), strides, offset)
 
     def over(self, elements: NDArray[Any], first: int = 0) -> NDArray[Any]:
-        """This as a NumPy view, given the elements of the storage from `first` on."""
+        """Gives the NumPy view with this layout, of the storage's elements from `first` on."""
         size = elements.itemsize
         strides = [stride * size for stride in self.strides]
         return np.ndarray(self.shape, elements.dtype, elements, (self.offset - first) * size, strides)
 
     def phantom(self) -> NDArray[Any]:
-        """A NumPy view that lies as this does, for NumPy to judge overlaps by. Its elements must not be touched."""
+        """Gives a NumPy view that lies as this does, to judge overlaps by. Its elements must not be touched."""
         shifted = as_strided(_ANCHOR, (2,), (self.offset,))[1:]
         return as_strided(shifted, self.shape, self.strides, writeable=False)
 
 
+_REMEMBERED_VIEWS = 1024
 _PLAIN_INDICES = frozenset({int, type(None), type(...)})
 _ANCHOR = np.zeros(1, np.uint8)
-_layouts: weakref.WeakValueDictionary[tuple[object, ...], Layout] = weakref.WeakValueDictionary()
+_layouts: dict[tuple[object, ...], weakref.ref[Layout]] = {}
+"""The layouts in use. A WeakValueDictionary cleans up in Python, and would swallow a signal handler's exception."""
 
 
 def layout_of(
     device: Device, dtype: DType, shape: Shape, strides: Sequence[int] | None = None, offset: int = 0
 ) -> Layout:
-    """`strides` is None for row-major."""
+    """Gives the one Layout with these fields. `strides` is None for row-major."""
     steps = None
     if any(surely_equal(extent, 0) for extent in shape):
         offset = 0
@@ -78,13 +83,16 @@ def layout_of(
         if all(is_unit(extent) or surely_equal(step, dense) for extent, step, dense in triples):
             steps = None
     key = (device, dtype.name, shape, steps, offset)
-    layout = _layouts.get(key)
+    known = _layouts.get(key)
+    layout = known() if known else None
     if layout is None:
-        layout = _layouts[key] = Layout(device, dtype, shape, steps, offset)
+        layout = Layout(device, dtype, shape, steps, offset)
+        _layouts[key] = weakref.ref(layout, functools.partial(_layouts.pop, key))
     return layout
 
 
 def dense_strides(shape: Shape) -> Shape:
+    """Gives the strides of a row-major array."""
     return tuple(math.prod(shape[d + 1 :]) for d in range(len(shape)))
 
 
@@ -99,8 +107,8 @@ def check_fits(device: Device, dtype: DType, shape: Shape, what: str) -> None:
         raise ShapeError(
             f"{what} has the shape {shape}, and kgen indexes at most {MAX_ELEMENTS} elements", remedy="Split the work."
         )
-    most = device.limits and device.limits.max_buffer_bytes
-    if most and size * dtype.itemsize > most // 16 * 16:
+    most = device.limits.max_buffer_bytes if device.limits else None
+    if most and round_up(size * dtype.itemsize, BUFFER_GRAIN) > most:
         raise DeviceError(
             f"{what} takes {size * dtype.itemsize} bytes, and max_buffer_bytes of {device.name} is {most}",
             remedy="Split the work, or use a device with larger buffers.",
@@ -116,7 +124,7 @@ def is_basic(index: object) -> bool:
 
 
 def sliced(layout: Layout, index: object) -> Layout:
-    """NumPy's basic indexing: integers, slices, `...` and None."""
+    """Gives the view that NumPy's basic indexing would, by integers, slices, `...` and None."""
     items = index if isinstance(index, tuple) else (index,)
     key = []
     for item in items:
@@ -128,8 +136,9 @@ def sliced(layout: Layout, index: object) -> Layout:
     return _slice_plainly(layout, *key)
 
 
-@functools.lru_cache(1024)
+@functools.lru_cache(_REMEMBERED_VIEWS)
 def _slice_plainly(layout: Layout, *items: tuple[Any, ...]) -> Layout:
+    """Does `_slice` through a cache. Each item is a tuple: the three parts of a slice, or one other index."""
     return _slice(layout, [slice(*parts) if len(parts) > 1 else parts[0] for parts in items])
 
 
@@ -179,6 +188,7 @@ def _slice(layout: Layout, items: list[Any]) -> Layout:
 
 
 def permuted(layout: Layout, order: Sequence[int]) -> Layout:
+    """Gives the view with the dimensions in another order."""
     rank = len(layout.shape)
     if sorted(d + rank if d < 0 else d for d in order) != list(range(rank)):
         raise ShapeError(f"{tuple(order)} is no order of the dimensions of an array of shape {layout.shape}")
@@ -186,7 +196,7 @@ def permuted(layout: Layout, order: Sequence[int]) -> Layout:
 
 
 def resolve_shape(layout: Layout, wanted: Sequence[Any]) -> Shape:
-    """A shape with as many elements as `layout`; one extent may be -1."""
+    """Checks that a shape has as many elements as `layout`, and fills in the one extent that may be -1."""
     problem = ShapeError(f"an array of shape {layout.shape} cannot be reshaped to {tuple(wanted)}")
     try:
         shape = [as_integer(extent) for extent in wanted]
@@ -200,9 +210,10 @@ def resolve_shape(layout: Layout, wanted: Sequence[Any]) -> Shape:
 
 
 def reshaped(layout: Layout, shape: Shape) -> Layout | None:
-    """None if no strides give that shape, so that it takes a copy."""
+    """Gives the view with another shape, or None if no strides give it, so that it takes a copy."""
     if layout.is_dense:
         return layout.view(shape, None, layout.offset)
+    # Dimensions that follow each other in memory merge into runs, each an extent and a stride. New ones divide those.
     runs: list[tuple[int, int]] = []
     for extent, stride in zip(layout.shape, layout.strides, strict=True):
         if runs and surely_equal(runs[-1][1], extent * stride):
@@ -226,6 +237,7 @@ def broadcasts(extent: int, wanted: int) -> bool:
 
 
 def broadcast(layout: Layout, shape: Shape) -> Layout:
+    """Gives the view that is stretched to `shape`, with strides of 0."""
     added = len(shape) - len(layout.shape)
     if added < 0 or not all(map(broadcasts, layout.shape, shape[added:])):
         raise ShapeError(f"an array of shape {layout.shape} cannot be broadcast to {shape}")
@@ -233,9 +245,9 @@ def broadcast(layout: Layout, shape: Shape) -> Layout:
     return layout.view(shape, [0] * added + strides, layout.offset)
 
 
-@functools.lru_cache(1024)
+@functools.lru_cache(_REMEMBERED_VIEWS)
 def rearranged(layout: Layout, kind: ViewKind, how: Shape) -> Layout | None:
-    """Any view but one by an index. None for a reshape that takes a copy."""
+    """Gives any kind of view but one by an index, through a cache. It is None for a reshape that takes a copy."""
     if kind == "reshape":
         return reshaped(layout, how)
     return permuted(layout, how) if kind == "permute" else broadcast(layout, how)

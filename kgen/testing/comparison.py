@@ -102,7 +102,7 @@ def compare(
     if reference:
         expected, judge = _reference_answers(reference, traced, constants, arguments), "the reference"
         require(answers, expected, "the oracle", judge)
-    if target._link:
+    if target._context:
         place = steered(target, choose=functools.partial(_choose, schedule, itertools.count(1)))
         require(attempt(place, target.name), expected, target.name, judge)
 

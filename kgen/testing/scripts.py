@@ -83,7 +83,7 @@ class _Writer:
             case DType():
                 return f"kg.{value}"
             case Device():
-                place = f"{value._adapter.api}:{value._adapter.number}" if value._link else "cpu"
+                place = f"{value._adapter.api}:{value._adapter.number}" if value._context else "cpu"
                 return f"kg.device({place!r}, {value._profile!r})" if value._profile else repr(place)
             case tuple():
                 items = ", ".join(map(self.spell, value))

@@ -184,13 +184,14 @@ class Captured:
         args, keywords = trees.replaced(arguments, live)
         readers = self._variables.readers(args, keywords, form.objects)
         first = [_identity(read()) for read in readers]
-        token = listening.set(recorder)
+        outer = listening.get()
         try:
+            listening.set(recorder)
             outcome = [self._captured(*args, **keywords)]
             deferred.launch_all()
         finally:
-            listening.reset(token)
             recorder.tape.is_open = False
+            listening.set(outer)
         recording = Recording(recorder, slots, outcome, collects=form.misses < _PATIENCE // 2)
         if recording.is_replayable:
             # A variable that the function rebinds itself, such as a count of its runs, would outdate every recording.

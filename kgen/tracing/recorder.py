@@ -18,7 +18,7 @@ from kgen.tracing.scalars import Tape
 
 if TYPE_CHECKING:
     from kgen.arrays.array import Array
-    from kgen.runtime.backends.link import Link
+    from kgen.runtime.backends.context import DeviceContext
     from kgen.runtime.launch.calls import Call
 
 
@@ -56,7 +56,7 @@ class Recorder:
         """Steps of a history with greater numbers were made while it listened."""
         self.notes: list[Note] = []
         self.slots: list[Slot] = []
-        self.link: Link | None = None
+        self.link: DeviceContext | None = None
         self._by_storage: weakref.WeakKeyDictionary[Storage, Slot] = weakref.WeakKeyDictionary()
         self._guards: dict[object, Any] = {}
 
@@ -75,10 +75,10 @@ class Recorder:
 
     def note(self, call: Call, launches: Launches | None, args: Sequence[Any], results: list[Array]) -> None:
         """Notes a call that has run."""
-        if self.notes and call.device._link is not self.link:
+        if self.notes and call.device._context is not self.link:
             message = f"{self.name} is captured, and uses both {self.notes[0].call.device.name} and {call.device.name}"
             raise DeviceError(message, remedy="Capture a function for each device.")
-        self.link, traced = call.device._link, call.traced
+        self.link, traced = call.device._context, call.traced
         noted = [arg if self.tape.owns(arg) else peek(arg) for arg in args]
         for n in traced.tensors:
             noted[n] = View(self.slot(args[n]._stored()), args[n]._layout)

@@ -16,7 +16,7 @@ from kgen.arrays.autograd.history import Origin, Piece, Step
 from kgen.arrays.storage import Storage
 from kgen.errors import CompileGradientError, ShapeError
 from kgen.ir.types import DType
-from kgen.runtime.backends.memory import Allocation
+from kgen.runtime.backends.pool import Allocation
 from kgen.runtime.device import Device
 from kgen.runtime.layout import Layout
 from kgen.runtime.symbolic import peek
@@ -91,7 +91,7 @@ class Recording:
         self._written = [slot for slot in (*given, *self.closed_over) if slot.is_written] + self.left
         self._replay: CpuReplay | GpuReplay | None = None
         self.is_replayable = bool(recorder.notes) and all(
-            result.layout.device._link is recorder.link for result in self._results if type(result) is _Result
+            result.layout.device._context is recorder.link for result in self._results if type(result) is _Result
         )
         outcome.append(self._rebuild(held.__getitem__, self.tape.values))
 

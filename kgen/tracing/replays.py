@@ -14,8 +14,8 @@ from kgen.arrays.storage import Storage
 from kgen.ir.thread import parameter_layout
 from kgen.ir.types import DType
 from kgen.runtime.backends.backend import Step
-from kgen.runtime.backends.link import Link, profiles
-from kgen.runtime.backends.memory import Allocation
+from kgen.runtime.backends.context import DeviceContext, profiles
+from kgen.runtime.backends.pool import Allocation
 from kgen.runtime.launch.runner import UNIFORM_CODES, narrowed
 from kgen.tracing.recorder import Note, Slot, View
 from kgen.tracing.scalars import Live
@@ -28,9 +28,9 @@ class GpuReplay:
     """
 
     def __init__(
-        self, link: Link, notes: list[Note], given: list[Slot], fresh: list[Slot], kept: Mapping[Slot, Storage]
+        self, link: DeviceContext, notes: list[Note], given: list[Slot], fresh: list[Slot], kept: Mapping[Slot, Storage]
     ) -> None:
-        self._link, self._has_faults = link, any(note.call.plan and note.call.plan.faults for note in notes)
+        self._context, self._has_faults = link, any(note.call.plan and note.call.plan.faults for note in notes)
         self._fields: dict[tuple[int, DType], int] = {}
         self._words = 0
         with link.lock:
@@ -54,7 +54,7 @@ class GpuReplay:
 
     def _share_scratch(self, notes: list[Note], numbers: dict[Slot, int]) -> list[Storage]:
         """Numbers the scratch slots. One takes over the buffer of another that is not used again."""
-        pool, first = self._link.pool, len(numbers)
+        pool, first = self._context.pool, len(numbers)
         last = {slot: n for n, note in enumerate(notes) for slot in _slots(note) if slot not in numbers}
         held: list[Storage] = []
         idle: dict[int, list[int]] = {}
@@ -94,7 +94,7 @@ class GpuReplay:
 
     def run(self, given: Sequence[Storage], values: Sequence[Any]) -> list[Storage]:
         """Gives the fresh storages."""
-        link = self._link
+        link = self._context
         try:
             words = self._pack(*[values[place] for place in self._places])
         except (struct.error, OverflowError):

@@ -85,10 +85,10 @@ def test_a_profile_gives_the_time_by_kernel(device, tmp_path):
 @pytest.mark.parametrize("api", ["wgpu", "vulkan"])
 def test_more_launches_than_queries(api, monkeypatch):
     with open_device(api) as device:
-        assert device._link.backend.has_timestamps
+        assert device._context.backend.has_timestamps
         monkeypatch.setattr(f"kgen.runtime.backends.{api.replace('wgpu', 'webgpu')}.timestamps._QUERIES", 8)
         x = kg.asarray(np.zeros(4, np.float32))
-        monkeypatch.setattr(device._link.backend, "_timestamps", _fresh_timestamps(device._link.backend))
+        monkeypatch.setattr(device._context.backend, "_timestamps", _fresh_timestamps(device._context.backend))
         with kg.profile() as profile:
             for _ in range(11):
                 x = light(x)
@@ -181,6 +181,7 @@ def _tell_registers(backend, monkeypatch, count):
         for n, (name, value) in enumerate([(b"Binary Size", 4096), (b"Register Count", count)] if items else []):
             assert items[n].sType == vk.VK_STRUCTURE_TYPE_PIPELINE_EXECUTABLE_STATISTIC_KHR
             items[n].name, items[n].value.u64 = name, value
+            items[n].format = vk.VK_PIPELINE_EXECUTABLE_STATISTIC_FORMAT_UINT64_KHR
         return 0
 
     answers = {"vkGetPipelineExecutablePropertiesKHR": executables, "vkGetPipelineExecutableStatisticsKHR": statistics}
@@ -190,7 +191,7 @@ def _tell_registers(backend, monkeypatch, count):
 
 
 def test_explain_takes_registers_from_a_driver_that_tells(command, monkeypatch):
-    backend = open_device("vulkan")._link.backend
+    backend = open_device("vulkan")._context.backend
     arguments = "explain", EXAMPLES, "--device", "vulkan", "--kernel", "saxpy", "--arch", "sm_80"
     assert "(an estimate)" in command(*arguments)[1] or "pipelineExecutableInfo" in backend._device.physical.features
     _tell_registers(backend, monkeypatch, 64)

@@ -200,7 +200,7 @@ def test_memory_is_flat_over_a_thousand_steps(api):
         for _ in range(steps):
             step(*(kg.asarray(x) for x in batch))
         device.synchronize()
-        return device._link.pool.held_bytes, device._link.pool.held_buffers, len(gc.get_objects())
+        return device._context.pool.held_bytes, device._context.pool.held_buffers, len(gc.get_objects())
 
     with open_device(api) as device:
         model, batch = nn.Sequential(nn.Linear(4, 3), nn.Tanh()), (np.ones((2, 4), np.float32), np.int32([0, 2]))

@@ -11,7 +11,7 @@ from kgen.arrays.kernels import last_plan
 from kgen.ir.plan import MAX_ELEMENTS
 from kgen.runtime.device import from_backend, steered
 from kgen.runtime.launch import cache
-from kgen.runtime.launch.facts import History
+from kgen.runtime.launch.facts import ShapeHistory
 
 GAIN = 2
 
@@ -37,7 +37,7 @@ def test_300_lengths_cost_at_most_8_compilations(plain_gpu):
 @settings(max_examples=50, deadline=None, derandomize=True)
 @given(st.lists(st.integers(0, 30).flatmap(lambda bits: st.integers(0, 1 << bits)), min_size=40), st.integers(1, 64))
 def test_facts_admit_their_calls_and_a_vector_has_few_classes(lengths, step):
-    history, strided, keys = History("auto", {}), History("auto", {}), set()
+    history, strided, keys = ShapeHistory("auto", {}), ShapeHistory("auto", {}), set()
     for length in lengths:
         key, facts = history.classify({"x.shape0": length}, {}, length)
         keys.add(key)
@@ -51,7 +51,7 @@ def test_facts_admit_their_calls_and_a_vector_has_few_classes(lengths, step):
 
 @pytest.mark.parametrize("elements", [100, 1 << 16, 1 << 24])
 def test_the_facts_of_a_key_s_first_call_admit_all_that_share_it(elements):
-    history, first = History("uniform", {}), {}
+    history, first = ShapeHistory("uniform", {}), {}
     for n in range(96, -1, -1):
         key, facts = history.classify({"x.shape0": 64}, {"x.stride0": n}, elements)
         assert first.setdefault(key, facts)["x.stride0"].admits(n)
@@ -60,7 +60,7 @@ def test_the_facts_of_a_key_s_first_call_admit_all_that_share_it(elements):
 
 
 def test_a_schedule_for_tiny_sizes_is_not_used_for_huge_ones():
-    history = History("auto", {})
+    history = ShapeHistory("auto", {})
     facts = [history.classify({"n": n}, {}, n)[1]["n"] for n in (3, 5, 1 << 24)]
     assert not facts[1].admits(1 << 24) and facts[2].typical == 1 << 24 and facts[2].multiple == 16
 

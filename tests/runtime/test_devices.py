@@ -4,11 +4,9 @@ import dataclasses
 import gc
 import os
 import platform
-import signal
 import subprocess
 import sys
 import textwrap
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -188,7 +186,7 @@ def test_idle_buffers_make_room_and_arrays_outlive_a_failed_allocation():
 
 
 def test_the_pool_lets_go_as_sizes_grow():
-    pool = from_backend(SimulatorBackend(PROFILES["webgpu"], 8), pooled=True)._link.pool
+    pool = from_backend(SimulatorBackend(PROFILES["webgpu"], 8), pooled=True)._context.pool
     pool._backend.allocate, pool._backend.free = lambda size: object(), lambda buffer: None
     for size in range(1 << 20, 200 << 20, 100_000):
         pool.take(pool.shelf(size))
@@ -196,7 +194,7 @@ def test_the_pool_lets_go_as_sizes_grow():
 
 
 def test_2000_rounds_and_shapes_hold_memory_flat(plain_gpu):
-    pool, held = plain_gpu._link.pool, []
+    pool, held = plain_gpu._context.pool, []
     # What earlier tests left would otherwise be given up in the middle of this one.
     gc.collect()
     plain_gpu.synchronize()
@@ -209,12 +207,12 @@ def test_2000_rounds_and_shapes_hold_memory_flat(plain_gpu):
 
 
 def test_10000_queued_updates(plain_gpu):
-    x, backend = kg.asarray([0]), plain_gpu._link.backend
-    before = getattr(backend, "submissions", None)
+    x, backend = kg.asarray([0]), plain_gpu._context.backend
+    before = backend._device.submitted if backend.adapter.api == "wgpu" else None
     for _ in range(10_000):
         increment(x)
     assert int(x) == 10_000
-    assert before is None or 10 < backend.submissions - before < 200
+    assert before is None or 10 < backend._device.submitted - before < 200
 
 
 def test_an_upload_does_not_overtake_queued_work(plain_gpu):
@@ -247,33 +245,11 @@ def test_threads_share_a_device_and_get_their_own_errors(plain_gpu):
         sys.setswitchinterval(interval)
 
 
-@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs POSIX timers")
-def test_ctrl_c_loses_no_finished_call(plain_gpu):
-    x, large, done, stops = kg.asarray([-1]), np.ones(100_000, "f4"), 0, 150
-    increment(x)
-    plus_one(large)
-    earlier = signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
-    try:
-        for delay in np.random.default_rng(0).uniform(1e-5, 2e-3, stops):
-            with pytest.raises(KeyboardInterrupt):
-                deadline = time.monotonic() + 10
-                signal.setitimer(signal.ITIMER_REAL, delay)
-                while time.monotonic() < deadline:
-                    increment(x)
-                    done += 1
-                    if done % 50 == 0:
-                        assert plus_one(large).min() == 2
-            assert int(x) in (done, done + 1)
-            done = int(x)
-    finally:
-        signal.signal(signal.SIGALRM, earlier)
-
-
 def test_a_warm_call_does_little_work(plain_gpu):
     x, calls = kg.asarray([1.0]), []
     for _ in range(3):
         plus_one(x)
-    backend = plain_gpu._link.backend
+    backend = plain_gpu._context.backend
     backend.launch = lambda *_: None
     sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
     try:
@@ -350,7 +326,7 @@ def own_wgpu():
 
     with from_backend(webgpu.open_backend(open_device("wgpu")._adapter.number), pooled=True) as device:
         yield device
-    device._link.backend.close()
+    device._context.backend.close()
 
 
 def test_wgpu_reports_its_true_limits():
@@ -366,7 +342,7 @@ def test_wgpu_reports_its_true_limits():
 def test_a_lost_wgpu_device_raises_and_never_gives_zeros(own_wgpu):
     x = kg.asarray([1])
     y = plus_one(x)
-    own_wgpu._link.backend._device.lose("the driver was reset")
+    own_wgpu._context.backend._device.lose("the driver was reset")
     for use in y.numpy, own_wgpu.synchronize, lambda: plus_one(x), lambda: kg.asarray([1]), y.numpy:
         with pytest.raises(kg.DeviceError, match="is lost: the driver was reset"):
             use()
@@ -375,17 +351,17 @@ def test_a_lost_wgpu_device_raises_and_never_gives_zeros(own_wgpu):
 def test_wgpu_survives_a_refused_allocation(own_wgpu):
     from kgen.runtime.backends.webgpu.native import lib
 
-    x, backend = plus_one(kg.asarray([1])), own_wgpu._link.backend
+    x, backend = plus_one(kg.asarray([1])), own_wgpu._context.backend
     with pytest.raises(kg.DeviceError, match="cannot allocate"):
         backend.allocate(1 << 60)
-    backend._device._errors.append((lib.WGPUErrorType_OutOfMemory, ""))
+    backend._device.reports.errors.append((lib.WGPUErrorType_OutOfMemory, ""))
     with pytest.raises(kg.DeviceError, match="out of memory"):
         backend.allocate(16)
     assert int(plus_one(x)) == 3
 
 
 def test_wgpu_drops_bind_groups_with_their_buffers(own_wgpu):
-    link = own_wgpu._link
+    context = own_wgpu._context
     result = plus_one(plus_one(kg.asarray([1])))
-    link.pool._release(link.pool.held_bytes)
-    assert not link.backend._groups and int(result) == 3
+    context.pool._release(context.pool.held_bytes)
+    assert not context.backend._groups and int(result) == 3

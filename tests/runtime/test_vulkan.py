@@ -13,15 +13,16 @@ from kgen.errors import DeviceError
 from kgen.ir.emit import Emitter
 from kgen.ir.thread import Buffer, Shader, Uniform
 from kgen.ir.types import f16, i32, i64, u32
+from kgen.runtime.backends.backend import SUBMISSION_WEIGHT
 from tests.support import vulkan_support
 from tests.support.judges import unavailable
 from tests.support.vulkan_support import ADAPTERS, adder, can_validate, download, ints, spy, upload
 
 if ADAPTERS:
-    from kgen.runtime.backends.vulkan import commands, transfers
+    from kgen.runtime.backends.vulkan import transfers
     from kgen.runtime.backends.vulkan.api import vk
+    from kgen.runtime.backends.vulkan.matrix_shaders import matrix_shader
     from kgen.runtime.backends.vulkan.physical import MatrixShape
-    from kgen.runtime.backends.vulkan.probe_shaders import matrix_shader
 
 pytestmark = pytest.mark.usefixtures("private_cache")
 private_cache, physical, open_device = vulkan_support.private_cache, vulkan_support.physical, vulkan_support.open_device
@@ -74,7 +75,7 @@ def test_ten_thousand_launches_go_in_bounded_submissions(open_device, addressed,
     for _ in range(count):
         backend.launch(pipeline, [x], None, ints(1), 1, 1)
     assert (download(backend, x) == count).all()
-    assert 0 <= len(submissions) - count // commands.FULL_BUDGET < count // 20
+    assert 0 <= len(submissions) - count // SUBMISSION_WEIGHT < count // 20
 
 
 @both_ways
@@ -227,7 +228,7 @@ def test_a_dropped_pipeline_outlives_its_work(open_device, monkeypatch):
     kept = backend.build(adder(True))
     assert not destroyed
     backend.synchronize()
-    assert len(destroyed) == 1 and kept.handle in backend._pipelines.live
+    assert len(destroyed) == 1 and destroyed[0][1] != kept.handle
     assert (download(backend, out) == 7).all()
 
 

@@ -9,17 +9,17 @@ import pytest
 
 from kgen.errors import DeviceError
 from kgen.runtime.backends import vulkan
+from kgen.runtime.backends.probes import ProbeError, lane_shader
 from tests.support import vulkan_support
 from tests.support.judges import unavailable
 from tests.support.vulkan_support import ADAPTERS, adder, can_validate, python, spy
 
 if ADAPTERS:
-    from kgen.runtime.backends.vulkan import blocks, probes
+    from kgen.runtime.backends.vulkan import blocks, matrix_probes
     from kgen.runtime.backends.vulkan.api import ffi, vk
     from kgen.runtime.backends.vulkan.backend import VulkanBackend
     from kgen.runtime.backends.vulkan.instance import shared_instance
-    from kgen.runtime.backends.vulkan.physical import FeatureChain, physical_devices
-    from kgen.runtime.backends.vulkan.probe_shaders import lane_shader
+    from kgen.runtime.backends.vulkan.physical import FeatureChain, MemoryType, physical_devices
 
 pytestmark = pytest.mark.usefixtures("private_cache")
 private_cache, physical, open_device = vulkan_support.private_cache, vulkan_support.physical, vulkan_support.open_device
@@ -62,13 +62,13 @@ def matrix_device(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("fault", ["wrong sums", "opaque a", "opaque b"])
 def test_a_faulty_matrix_unit_is_dropped_or_restricted(matrix_device, fault, monkeypatch, caplog):
-    real = probes._MatrixProbe._multiply
+    real = matrix_probes._MatrixProbe._multiply
 
     def multiply(self, a, b, *elements):
         spoilt = ["wrong sums", "opaque a", "opaque b"].index(fault)
         return real(self, a, b, *(-each if n == spoilt else each for n, each in enumerate(elements)))
 
-    monkeypatch.setattr(probes._MatrixProbe, "_multiply", multiply)
+    monkeypatch.setattr(matrix_probes._MatrixProbe, "_multiply", multiply)
     with caplog.at_level(logging.INFO, "kgen.vulkan"):
         backend = VulkanBackend(matrix_device)
     backend.close()
@@ -80,14 +80,14 @@ def test_a_faulty_matrix_unit_is_dropped_or_restricted(matrix_device, fault, mon
 def test_fragment_maps_are_fitted_to_coordinates():
     position, lane = np.indices((8, 32))
     rows, columns = lane // 4 + (position & 2) * 4, lane % 4 * 2 + (position & 1) + (position & 4) * 2
-    assert probes.fit_map(rows, columns, 16, 16) == [
+    assert matrix_probes.fit_map(rows, columns, 16, 16) == [
         [("column", 1), ("column", 2), ("row", 0), ("row", 1), ("row", 2)],
         [("column", 0), ("row", 3), ("column", 3)],
     ]
     copied, swizzled, junk = (lane % 16, position), (rows, columns ^ rows & 1), (rows * np.nan, columns)
     for coordinates in copied, swizzled, junk:
-        with pytest.raises(probes._ProbeError):
-            probes.fit_map(*coordinates, 16, 16)
+        with pytest.raises(ProbeError):
+            matrix_probes.fit_map(*coordinates, 16, 16)
 
 
 def test_caches_are_reused_and_bad_ones_rebuilt(open_device, tmp_path, monkeypatch):
@@ -118,7 +118,8 @@ def test_caches_are_reused_and_bad_ones_rebuilt(open_device, tmp_path, monkeypat
 
 def test_memory_types_of_real_cards():
     def choices(flags, *purposes):
-        return [blocks.choose_type([(f, 1 << 30) for f in flags], -1, wishes)[0] for wishes in purposes]
+        types = [MemoryType(number, each, 0, 1 << 30) for number, each in enumerate(flags)]
+        return [blocks.choose_types(types, wishes)[0].type.number for wishes in purposes]
 
     purposes = (blocks.DEVICE_ONLY, blocks.STAGING, blocks.PARAMETERS)
     assert choices([0x0, 0x1, 0x6, 0xE, 0x7], *purposes) == [1, 3, 4]

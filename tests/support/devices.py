@@ -32,7 +32,7 @@ def open_device(name, profile=None):
     except kg.DeviceError as error:
         problem = error.message
     else:
-        if device._link:
-            _show_shaders_to_judges(device._link.backend)
+        if device._context:
+            _show_shaders_to_judges(device._context.backend)
         return device
     judges.unavailable(f"no {name} device: {problem}")

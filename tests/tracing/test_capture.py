@@ -504,12 +504,12 @@ def test_replays_and_timestamps_pass_the_validation_layer(private_cache, open_ba
 
 def test_memory_stays_flat_and_is_given_back():
     with open_device("vulkan") as device:
-        link, x = device._link, array(1, 2, 3)
+        link, x = device._context, array(1, 2, 3)
 
         def in_use():
             gc.collect()
             device.synchronize()
-            return link.pool.held_bytes - link.pool.idle_bytes, len(link.backend._replays.pools)
+            return link.pool.held_bytes - link.pool.idle_bytes, len(link.backend._replays.resources)
 
         before = in_use()
         step = kg.capture(lambda x: functools.reduce(lambda y, _: axpy(0.0, x, y), range(50), x))

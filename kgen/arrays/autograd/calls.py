@@ -9,7 +9,7 @@ import numpy as np
 
 from kgen.arrays.array import Array, asarray
 from kgen.arrays.autograd.backward import check_writable, gathered, overwritten
-from kgen.arrays.autograd.history import Edge, Origin, Piece, Step, edge_of, tracking
+from kgen.arrays.autograd.history import Edge, Origin, Piece, Step, edge_of, no_grad
 from kgen.arrays.kernels import Kernel
 from kgen.arrays.storage import Storage
 from kgen.compiler.frontend import Trace
@@ -19,8 +19,8 @@ from kgen.ir.nodes import walk
 from kgen.ir.pointwise import storage_type
 from kgen.ir.tensor import Function
 from kgen.ir.types import DType
-from kgen.runtime.backends.link import Link
-from kgen.runtime.backends.memory import Allocation
+from kgen.runtime.backends.context import DeviceContext
+from kgen.runtime.backends.pool import Allocation
 from kgen.runtime.launch.traces import Traced
 from kgen.runtime.layout import Layout, layout_of
 
@@ -36,8 +36,7 @@ def record_call(kernel: Kernel, traced: Traced, args: Sequence[Any], constants: 
             message = f"{traced.function.name} writes to {traced.names[n]}, a NumPy array, which cannot have a gradient"
             raise ShapeError(message, traced.function.at, "Pass a kg.Array, or call it inside `with kg.no_grad():`.")
         check_writable(args[n])
-    token = tracking.set(False)
-    try:
+    with no_grad():
         device, args = args[next(iter(edges))].device, list(args)
         for n in traced.tensors:
             if type(args[n]) is not Array and n not in traced.written:
@@ -47,8 +46,6 @@ def record_call(kernel: Kernel, traced: Traced, args: Sequence[Any], constants: 
         returned = kernel(*args, **constants)
         results = (returned,) if traced.trace.single else returned or ()
         step.finish(results, [args[n] for n in written])
-    finally:
-        tracking.reset(token)
     for position, result in enumerate(results):
         if result.dtype.kind == "f" and traced.function.returns[position] in traced.function.made:
             result._stored().origin = Origin(step, position)
@@ -169,14 +166,14 @@ class _Derived(Kernel):
         read = {node.attrs["tensor"] for node in walk(function.body) if node.op == "load"}
         self.unread = {n for n in traced.tensors if function.params[n] not in read}
         """The arguments of which it needs only the shape."""
-        self._blanks: dict[tuple[Link | None, DType], Storage] = {}
+        self._blanks: dict[tuple[DeviceContext | None, DType], Storage] = {}
 
     def _trace(self, *_: Any) -> Traced:
         return self._traced
 
     def stand_in(self, layout: Layout) -> Array:
         """An array of this shape that holds no memory."""
-        link = layout.device._link
+        link = layout.device._context
         if (blank := self._blanks.get((link, layout.dtype))) is None:
             handle = link.flag if link else np.zeros(1, storage_type(layout.dtype))
             blank = self._blanks[link, layout.dtype] = Storage(Allocation(handle))

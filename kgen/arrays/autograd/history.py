@@ -10,11 +10,14 @@ from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
+from kgen.runtime.scopes import Scopes
+
 if TYPE_CHECKING:
     from kgen.arrays.array import Array
     from kgen.runtime.layout import Layout
 
 tracking: ContextVar[bool] = ContextVar("tracking", default=True)
+_scopes = Scopes(tracking)
 _numbers = itertools.count()
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -23,14 +26,12 @@ class no_grad:
     """In this block, or in a function that it decorates, nothing is recorded for gradients. It holds for one thread."""
 
     def __init__(self) -> None:
-        self._before: list[bool] = []
+        """One object may be entered any number of times, from any thread."""
 
     def __enter__(self) -> None:
-        self._before.append(tracking.get())
-        tracking.set(False)
+        _scopes.enter(False)
 
-    def __exit__(self, *_: object) -> None:
-        tracking.set(self._before.pop())
+    __exit__ = _scopes.exit
 
     def __call__(self, function: _Function) -> _Function:
         @functools.wraps(function)

@@ -41,7 +41,7 @@ def from_wgpu(buffer: Any, dtype: Any, shape: int | Sequence[int], offset: int =
         raise ShapeError(message, remedy="Kernels access up to 16 bytes at once: round the buffer's size up to that.")
     device = discovery.device(buffer._device)
     check_fits(device, element, (first + math.prod(extents),), "the buffer")
-    link: Any = device._link
+    link: Any = device._context
     with link.lock:
         allocation = link.backend.wrap(buffer)
         storage = _storages.setdefault(id(allocation), Storage(allocation))

@@ -18,6 +18,10 @@ from kgen.codegen.spirv.function import FunctionWriter
 from kgen.ir.thread import Shader
 
 
-def write_spirv(shader: Shader) -> bytes:
-    """The SPIR-V module of a shader: of version 1.3, or 1.6 if it has cooperative matrices."""
-    return FunctionWriter(shader).write()
+def write_spirv(shader: Shader, *, preserve_specials: bool = False) -> bytes:
+    """The SPIR-V module of a shader: of version 1.3, or 1.6 if it has cooperative matrices.
+
+    `preserve_specials` asks the driver to keep NaN, infinity and the sign of zero through f32 arithmetic, which needs
+    shaderSignedZeroInfNanPreserveFloat32.
+    """
+    return FunctionWriter(shader).write(preserve_specials)

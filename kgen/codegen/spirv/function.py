@@ -91,7 +91,9 @@ class FunctionWriter:
             **{name.removeprefix("_write_"): getattr(self, name) for name in dir(self) if name.startswith("_write_")},
         }
 
-    def write(self) -> bytes:
+    def write(self, preserve_specials: bool = False) -> bytes:
+        if preserve_specials:
+            self._module.capabilities.add(Capability.SignedZeroInfNanPreserve)
         self._block(self._shader.body)
         return self._module.finish(self._shader.threads)
 

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Hashable
 
 from kgen.codegen.spirv.spec import Addressing, Capability, Decoration, MemoryModel, Mode, Model, Op, Scope, Storage
-from kgen.ir.types import DType, Fragment, Type, Vector, bf16, f16, u32
+from kgen.ir.types import DType, Fragment, Type, Vector, bf16, f16, f32, u32
 
 u64 = DType("u64", "u", 8)
 
@@ -27,6 +27,7 @@ _TYPE_CAPABILITIES = {
 }
 _EXTENSIONS = {
     Capability.StorageBuffer8BitAccess: "SPV_KHR_8bit_storage",
+    Capability.SignedZeroInfNanPreserve: "SPV_KHR_float_controls",
     Capability.RoundingModeRTE: "SPV_KHR_float_controls",
     Capability.BFloat16TypeKHR: "SPV_KHR_bfloat16",
     Capability.PhysicalStorageBufferAddresses: "SPV_KHR_physical_storage_buffer",
@@ -208,9 +209,8 @@ class Module:
         capabilities = sorted(self.capabilities)
         for capability in capabilities:
             words += instruction(Op.Capability, capability)
-        for capability in capabilities:
-            if capability in _EXTENSIONS:
-                words += instruction(Op.Extension, *_string(_EXTENSIONS[capability]))
+        for extension in dict.fromkeys(_EXTENSIONS[each] for each in capabilities if each in _EXTENSIONS):
+            words += instruction(Op.Extension, *_string(extension))
         words += instruction(Op.ExtInstImport, self.glsl, *_string("GLSL.std.450"))
         addressed = Capability.PhysicalStorageBufferAddresses in capabilities
         words += instruction(
@@ -222,6 +222,8 @@ class Module:
         words += instruction(Op.ExecutionMode, main, Mode.LocalSize, threads, 1, 1)
         if Capability.RoundingModeRTE in capabilities:
             words += instruction(Op.ExecutionMode, main, Mode.RoundingModeRTE, 8 * f16.itemsize)
+        if Capability.SignedZeroInfNanPreserve in capabilities:
+            words += instruction(Op.ExecutionMode, main, Mode.SignedZeroInfNanPreserve, 8 * f32.itemsize)
         words += self._names + self._decorations + self._declarations
         words += instruction(Op.Function, void, main, 0, signature) + instruction(Op.Label, self.entry)
         words += self._locals + self.code

@@ -118,6 +118,7 @@ class Capability:
     GroupNonUniformShuffle = 65
     StorageBuffer16BitAccess = 4433
     StorageBuffer8BitAccess = 4448
+    SignedZeroInfNanPreserve = 4466
     RoundingModeRTE = 4467
     BFloat16TypeKHR = 5116
     BFloat16CooperativeMatrixKHR = 5118
@@ -199,6 +200,7 @@ class Mode:
     """Execution modes of the entry point."""
 
     LocalSize = 17
+    SignedZeroInfNanPreserve = 4461
     RoundingModeRTE = 4462
 
 

@@ -14,10 +14,26 @@ from kgen.ir.target import Target
 from kgen.ir.thread import Shader
 
 Bytes = NDArray[np.uint8]
-"""Contiguous, with one dimension."""
-
+"""An array of bytes that is contiguous and has one dimension."""
 
 ADDRESS_BYTES = 8
+WORD_BYTES = 4
+BUFFER_GRAIN = 16
+"""The size of every buffer is a multiple of this, so that its last vector can be loaded whole."""
+
+SUBMISSION_WEIGHT = 128
+"""Backends gather launches into submissions of up to this weight. The smallest launch weighs 1."""
+SUBMISSION_SECONDS = 0.005
+"""The estimated time that weighs as much as a whole submission.
+
+Windows and most phones reset a GPU that spends 2 s on one submission. This leaves room for a GPU that is hundreds of
+times slower than the estimate took it for, and a submission still costs under 1% of its time.
+"""
+WEIGHT_PER_SECOND = SUBMISSION_WEIGHT / SUBMISSION_SECONDS
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
 
 
 def address_bytes(shader: Shader) -> int:
@@ -27,22 +43,29 @@ def address_bytes(shader: Shader) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Adapter:
-    """A device that an API lists. `problem` says why kgen cannot use it."""
+    """A device that an API lists, before it is opened."""
 
     api: str
     number: int
     name: str
     kind: str
-    """discrete, integrated, virtual, cpu or unknown."""
+    """One of discrete, integrated, virtual, cpu and unknown."""
     driver: str
     problem: str | None = None
+    """Why kgen cannot use it, if it cannot."""
+    vendor: str = ""
+    """Its maker, as `vendors.vendor_of` names it."""
+    device_id: int = 0
+    """The maker's PCI number for the model."""
+    native_api: str = "Vulkan"
+    """The API that runs the shaders in the end, such as Metal under wgpu or under MoltenVK."""
 
     def __str__(self) -> str:
         return f"{self.api}:{self.number} {self.name}"
 
 
 class Step(NamedTuple):
-    """One launch of a replay. `slots` number its buffers."""
+    """One launch of a replay. `slots` number its buffers, and the rest is as for `Backend.launch`."""
 
     kernel: str
     dispatch: Dispatch
@@ -54,52 +77,63 @@ class Step(NamedTuple):
     y: int
     patches: Sequence[tuple[int, int]] = ()
     """Offsets in `uniforms`, each with the number of the 32-bit word that a run puts there."""
+    seconds: float = 0.0
+
+    def arguments(self, buffers: Sequence[Any], words: bytes = b"") -> tuple[Any, ...]:
+        """Gives the arguments of `Backend.launch`, from a buffer for every slot and the words that patches take."""
+        uniforms = self.uniforms
+        for offset, word in self.patches:
+            patch = words[WORD_BYTES * word : WORD_BYTES * (word + 1)].ljust(WORD_BYTES, b"\0")
+            uniforms = uniforms[:offset] + patch + uniforms[offset + WORD_BYTES :]
+        bound = [buffers[slot] for slot in self.slots]
+        return self.pipeline, bound, self.starts, uniforms, self.x, self.y, self.seconds
 
 
 class Replay:
-    """Launches to run again and again. Each run gives the first `given` buffers, and the `fixed` ones follow."""
+    """Launches to run again and again. Each run gives the first `given` buffers, and the `fixed` ones follow.
+
+    This one launches its steps one by one. A backend may have a quicker kind.
+    """
 
     def __init__(self, launch: Callable[..., None], steps: Sequence[Step], given: int, fixed: Sequence[Any]) -> None:
         self._launch, self.steps, self.given, self.fixed = launch, steps, given, fixed
         every = [*[None] * given, *fixed]
-        self._ready = [self._arguments(step, every, b"") for step in steps]
+        self._ready = [step.arguments(every) for step in steps]
         self._changing = [(n, s) for n, s in enumerate(steps) if s.patches or any(slot < given for slot in s.slots)]
+        """The steps whose arguments differ from run to run, with their numbers."""
 
     def run(self, buffers: Sequence[Any], words: bytes) -> None:
+        """Queues every step, on the given buffers, and with `words` patched into the uniforms."""
         launch = self._launch
         for arguments in self.launches(buffers, words):
             launch(*arguments)
 
     def launches(self, buffers: Sequence[Any], words: bytes) -> list[tuple[Any, ...]]:
-        """The arguments of `Backend.launch` for each step."""
+        """Gives the arguments of `Backend.launch` for each step."""
         every = [*buffers, *self.fixed]
         for n, step in self._changing:
-            self._ready[n] = self._arguments(step, every, words)
+            self._ready[n] = step.arguments(every, words)
         return self._ready
-
-    @staticmethod
-    def _arguments(step: Step, buffers: Sequence[Any], words: bytes) -> tuple[Any, ...]:
-        uniforms = step.uniforms
-        for offset, word in step.patches:
-            uniforms = uniforms[:offset] + words[4 * word : 4 * word + 4] + uniforms[offset + 4 :]
-        return step.pipeline, [buffers[slot] for slot in step.slots], step.starts, uniforms, step.x, step.y
 
 
 class Backend(ABC):
-    """One open device. Work runs in the order of the calls, and only `read` and `synchronize` wait for it.
+    """One open device. Work runs in the order of the calls, and only `read` and `synchronize` must wait for it.
 
     The caller holds a lock around every call. Failures are DeviceErrors; after a lost device, every call raises one.
+    A signal handler may raise during any call, and the backend is then still usable and has lost no earlier work.
     """
 
     adapter: Adapter
     target: Target
     has_timestamps = False
-    """If not, launches are timed on the host, between two waits."""
+    """Whether the device's own clock times launches. If not, they are timed on the host, between two waits."""
+    builds_in_parallel = False
+    """Whether several threads may call `build` at once, while one of them holds the lock for all."""
     _host_times: list[float] | None = None
 
     @abstractmethod
     def allocate(self, size: int) -> Any:
-        """A buffer of `size` bytes, a positive multiple of 16, with any content."""
+        """Makes a buffer with any content. `size` is in bytes, and is a positive multiple of BUFFER_GRAIN."""
 
     @abstractmethod
     def free(self, buffer: Any) -> None:
@@ -115,20 +149,33 @@ class Backend(ABC):
 
     @abstractmethod
     def build(self, shader: Shader) -> Any:
-        """A pipeline. It is destroyed once it is unreferenced and the work that uses it is done."""
+        """Compiles a shader into a pipeline, or raises ShaderRefused.
+
+        The pipeline is destroyed once it is unreferenced and the work that uses it is done.
+        """
 
     @abstractmethod
     def launch(
-        self, pipeline: Any, buffers: Sequence[Any], starts: Sequence[int] | None, uniforms: bytes, x: int, y: int
+        self,
+        pipeline: Any,
+        buffers: Sequence[Any],
+        starts: Sequence[int] | None,
+        uniforms: bytes,
+        x: int,
+        y: int,
+        seconds: float = 0.0,
     ) -> None:
         """Queues `x` by `y` workgroups.
 
         `starts` holds the first byte of each binding, or is None if all are 0. `uniforms` is the shader's parameter
-        block, less the addresses at its start.
+        block, less the addresses at its start. `seconds` is the compiler's estimate, which bounds submissions.
         """
 
     def launch_timed(self, *arguments: Any) -> None:
-        """As `launch`, but no other work overlaps it, and `take_times` tells when it started and ended."""
+        """Queues a launch that no other work overlaps, and whose start and end `take_times` will tell.
+
+        The caller holds interrupts back. If this raises, `take_times` has nothing for the launch.
+        """
         self.synchronize()
         start = time.perf_counter()
         self.launch(*arguments)
@@ -142,11 +189,15 @@ class Backend(ABC):
         return times
 
     def registers(self, shader: Shader) -> int | None:
-        """How many a thread takes, if the driver tells."""
+        """Gives how many registers a thread of this shader takes, if the driver tells."""
         return None
 
+    def spills(self, pipeline: Any) -> int:
+        """Gives how many registers the driver's compiler moved to memory, or 0 if it does not tell."""
+        return 0
+
     def record(self, steps: Sequence[Step], given: int, fixed: Sequence[Any]) -> Replay:
-        """The caller keeps the fixed buffers for as long as it runs the replay."""
+        """Makes a replay of some steps. The caller keeps the fixed buffers for as long as it runs the replay."""
         return Replay(self.launch, steps, given, fixed)
 
     @abstractmethod
@@ -154,7 +205,9 @@ class Backend(ABC):
         """Submits what is queued, and does not wait."""
 
     @abstractmethod
-    def synchronize(self) -> None: ...
+    def synchronize(self) -> None:
+        """Waits for all queued work."""
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Releases the device. Nothing can be done with it afterwards."""

@@ -14,7 +14,7 @@ def inherited_driver_error() -> DeviceError:
 
 
 class RefusingLock(AbstractContextManager[None]):
-    """Takes the place of a lock, so that every use of the backend raises and a warm call checks nothing."""
+    """A lock that raises. It replaces a device's lock in a child, so that a warm call has nothing to check."""
 
     def __enter__(self) -> None:
         raise inherited_driver_error()
@@ -24,10 +24,10 @@ class RefusingLock(AbstractContextManager[None]):
 
 
 def skip_inherited_exit_handlers() -> None:
-    """In a child, NVIDIA's C exit handler crashes, and leaves the parent's next wait for the GPU hanging.
+    """Keeps a child from running the C exit handlers of its parent.
 
-    A handler cannot be withdrawn, but the latest runs first, so one that ends the process hides the older ones.
-    Python has shut down by then.
+    NVIDIA's crashes there, and leaves the parent's next wait for the GPU hanging. A handler cannot be withdrawn, but
+    the latest runs first, so one that ends the process hides the older ones. Python has shut down by then.
     """
     libc = ctypes.CDLL(None)
     if hasattr(libc, "on_exit"):  # Only glibc has it. It passes the exit status.

@@ -7,7 +7,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from kgen.errors import Error
-from kgen.runtime.backends.link import Link, profiles
+from kgen.runtime.backends.context import DeviceContext, profiles
 from kgen.runtime.scopes import Scopes
 
 _scopes = Scopes(profiles)
@@ -25,17 +25,19 @@ class Event(NamedTuple):
 
 
 class KernelTime(NamedTuple):
+    """One row of a profile: all the launches of a kernel."""
+
     kernel: str
     launches: int
     seconds: float
 
 
 class Profile:
-    """Times the launches that this thread makes in a `with` block. They run one at a time, and leaving it waits."""
+    """The times of the launches that this thread makes in a `with` block. They run one at a time, and leaving waits."""
 
     def __init__(self) -> None:
         self.events: list[Event] = []
-        self._links: set[Link] = set()
+        self._contexts: set[DeviceContext] = set()
 
     def __enter__(self) -> Profile:
         if self in profiles.get():
@@ -46,8 +48,9 @@ class Profile:
     __exit__ = _scopes.exit
 
     def _collect(self) -> None:
-        while self._links:
-            self._links.pop().report_times()
+        """Fetches the times from each device that ran a launch."""
+        while self._contexts:
+            self._contexts.pop().report_times()
 
     def _add(self, *fields: str, start: float, seconds: float) -> None:
         kernel, dispatch, schedule, device = fields
@@ -55,6 +58,7 @@ class Profile:
 
     @property
     def seconds(self) -> float:
+        """The total time of all launches."""
         return sum(event.seconds for event in self.events)
 
     @property
@@ -94,10 +98,16 @@ class Profile:
 
 
 def profile() -> Profile:
-    """For a `with` block, after which it has the time by kernel: print it, or `save` it as a Chrome trace."""
+    """Makes a profile for a `with` block. Afterwards, print it, or `save` it as a Chrome trace."""
     return Profile()
 
 
 def duration(seconds: float) -> str:
-    scale, unit = next(((s, u) for s, u in ((1.0, "s"), (1e-3, "ms")) if seconds >= s), (1e-6, "us"))
+    """Words a time, in the unit that suits it."""
+    if seconds >= 1:
+        scale, unit = 1.0, "s"
+    elif seconds >= 1e-3:
+        scale, unit = 1e-3, "ms"
+    else:
+        scale, unit = 1e-6, "us"
     return f"{seconds / scale:.2f} {unit}" if seconds < 10 * scale else f"{seconds / scale:.1f} {unit}"

@@ -1,4 +1,4 @@
-"""The traces and compiled plans of one kernel, both bounded."""
+"""The cache of one kernel's traces, plans and prepared calls."""
 
 from __future__ import annotations
 
@@ -9,14 +9,16 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextvars import copy_context
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kgen.errors import DeviceError
 from kgen.ir.index import INT_MAX, INT_MIN
 from kgen.ir.plan import MAX_ELEMENTS, Fact, Facts
+from kgen.runtime.backends.backend import WORD_BYTES
 from kgen.runtime.device import Device
 from kgen.runtime.launch.calls import Call, CpuCall, GpuCall
-from kgen.runtime.launch.facts import History, Shapes, extents_of, literal_key, placement_of
+from kgen.runtime.launch.facts import ShapeHistory, Shapes, extents_of, literal_key, page_bytes, placement_of
 from kgen.runtime.launch.runner import Executable, Outgrown
 from kgen.runtime.launch.traces import Traced
 from kgen.runtime.layout import Layout, check_fits
@@ -33,9 +35,12 @@ _MOST_TRACES = 256
 _MOST_CALLS = 512
 
 _compiling = threading.RLock()
+"""One thread compiles at a time."""
 
 
 class CacheInfo(NamedTuple):
+    """The counts of a kernel's cache, named as `functools` names them. A miss is a compilation."""
+
     hits: int
     misses: int
     maxsize: int
@@ -43,16 +48,23 @@ class CacheInfo(NamedTuple):
 
 
 class Cache:
+    """All that is compiled for one kernel, at three levels, each of which is bounded.
+
+    A trace serves all calls with the same types, ranks and constants. A plan serves one trace on one device, for a
+    class of shapes. A call serves one plan with arguments of exact layouts.
+    """
+
     def __init__(self, function: Callable[..., Any], shapes: Shapes, fast_math: bool) -> None:
         self._function, self._shapes, self._fast_math = function, shapes, fast_math
         self.calls: dict[Hashable, Call] = {}
-        """By the exact layouts of the arguments. Read with no lock."""
+        """The prepared calls, by the exact layouts of their arguments. The warm path reads it with no lock."""
         self._traces: OrderedDict[tuple[Hashable, Hashable], Traced] = OrderedDict()
         self._pinned: dict[Hashable, set[tuple[str, ...]]] = {}
+        """For each key of `_traces`, the sets of extents that its traces used at compile time."""
         self._plans: OrderedDict[tuple[Traced, Device, Hashable], Executable | None] = OrderedDict()
         self.hits = self.misses = 0
         self.tuner: Tuner | None = None
-        """Is asked for each plan that has no tuned schedules on file, or for every plan if `retunes`."""
+        """It is asked for each plan that has no tuned schedules on file, or for every plan if `retunes`."""
         self.retunes = False
 
     def info(self) -> CacheInfo:
@@ -71,7 +83,7 @@ class Cache:
         constants: Mapping[str, Any],
         extents: Mapping[str, int],
     ) -> Traced:
-        """`key` stands for the arguments and the constants."""
+        """Finds or makes the trace of a call. `key` stands for the arguments and the constants."""
         from kgen.compiler.frontend import trace
 
         with _compiling:
@@ -81,7 +93,9 @@ class Cache:
                     self._traces.move_to_end(place)
                     return known
             constants = {name: plain(value) for name, value in constants.items()}
-            traced = Traced(trace(self._function, arguments, constants, extents, fast_math=self._fast_math))
+            # Python that runs at compile time may set context variables, and an interrupt must not leave them set.
+            run = copy_context().run
+            traced = Traced(run(trace, self._function, arguments, constants, extents, fast_math=self._fast_math))
             pinned = tuple(sorted(traced.trace.pinned.items()))
             self._traces[key, pinned] = traced
             self._pinned.setdefault(key, set()).add(tuple(name for name, _ in pinned))
@@ -94,17 +108,17 @@ class Cache:
     def call(
         self, key: Hashable, traced: Traced, device: Device, layouts: Mapping[str, Layout], args: Sequence[Any]
     ) -> Call:
-        """Compiles if need be, and remembers the result under `key`. Arguments that do not fit compile nothing."""
+        """Prepares a call, compiling if need be, and keeps it under `key`. Unfit arguments compile nothing."""
         scalars, extents = traced.scalar_values(args), extents_of(layouts)
         for check in traced.checks:
             check.enforce(extents | scalars)
         with _compiling:
             call: Call
-            if device._link:
+            if device._context:
                 call = self._gpu_call(traced, device, layouts, args, scalars)
             else:
                 call = CpuCall(traced, device, layouts)
-                self._keep((traced, device, None), None, (traced, device, None) not in self._plans)
+                self._keep((traced, device, None), None, is_new=(traced, device, None) not in self._plans)
             if len(self.calls) >= _MOST_CALLS:
                 del self.calls[next(iter(self.calls))]
             self.calls[key] = call
@@ -118,18 +132,10 @@ class Cache:
         args: Sequence[Any],
         scalars: dict[str, Any],
     ) -> GpuCall:
-        function, extents, placement = traced.function, extents_of(layouts), placement_of(layouts)
-        if traced.needs_i64 and "i64" not in device.features:
-            message = f"{function.name} uses i64, and {device.name} lacks the feature i64"
-            raise DeviceError(message, function.at, "Use i32.")
-        for name, layout in layouts.items():
-            if layout.is_dense:
-                check_fits(device, layout.dtype, layout.shape, name)
-        for tensor in function.returns:
-            if tensor in function.made:
-                shape = tuple(max(0, extent.evaluate(extents | scalars)) for extent in tensor.shape)
-                check_fits(device, tensor.dtype, shape, f"the result of {function.name}")
-        history = traced.histories.setdefault(device, History(self._shapes, traced.trace.pinned))
+        """Prepares a call on the plan for its class of shapes, which is compiled if it is missing or too small."""
+        extents, placement = extents_of(layouts), placement_of(layouts)
+        _check_call_fits(traced, device, layouts, extents | scalars)
+        history = traced.histories.setdefault(device, ShapeHistory(self._shapes, traced.trace.pinned))
         largest = _largest(traced, layouts, extents)
         shape_class, facts = history.classify(extents, placement, largest)
         pages = _pages(device, layouts)
@@ -140,29 +146,26 @@ class Cache:
             try:
                 call = GpuCall(traced, executable, layouts)
                 call.prepare(scalars)
-                self._keep(key, executable, False)
+                self._keep(key, executable, is_new=False)
                 return call
             except Outgrown:
                 key = (traced, device, (shape_class, pages))
-        for name, layout in layouts.items():
-            if layout.offset or not layout.is_dense:
-                facts[f"{name}.span"] = Fact(layout.reach[1], 0, MAX_ELEMENTS)
-        for name, value in scalars.items():
-            if type(value) is int and INT_MIN <= value <= INT_MAX:
-                facts[name] = Fact(value, INT_MIN, INT_MAX)
+        facts |= _typical_values(layouts, scalars)
         start = time.perf_counter()
         try:
             executable = self._compile(traced, facts, device, layouts, args)
         except DeviceError:
             # Only with literal shapes can a dispatch bind just the part of a tensor that it reaches.
             exact = {name: Fact(value, value, value) for name, value in (extents | placement).items()}
-            is_paged = any(pages) or (pages and device.limits and 4 * largest > device.limits.max_binding_bytes)
+            is_paged = any(pages) or (
+                pages and device.limits and WORD_BYTES * largest > device.limits.max_binding_bytes
+            )
             if not is_paged or exact.items() <= facts.items():
                 raise
             key = (traced, device, (literal_key(extents | placement), pages))
             executable = self._compile(traced, facts | exact, device, layouts, args)
         _log_compilation(executable, layouts, time.perf_counter() - start)
-        self._keep(key, executable, True)
+        self._keep(key, executable, is_new=True)
         call = GpuCall(traced, executable, layouts)
         try:
             call.prepare(scalars)
@@ -173,6 +176,7 @@ class Cache:
     def _compile(
         self, traced: Traced, facts: Facts, device: Device, layouts: Mapping[str, Layout], args: Sequence[Any]
     ) -> Executable:
+        """Compiles with the tuned schedules on file, else with the tuner's, else with the defaults."""
         from kgen.compiler.pipeline import compile_plan
         from kgen.runtime.launch.tuning.choices import remembered_plan
 
@@ -185,8 +189,12 @@ class Cache:
                 return tuned
         return Executable(compile_plan(traced.function, facts, device._target, device._choose), device)
 
-    def _keep(self, key: tuple[Traced, Device, Hashable], executable: Executable | None, is_new: bool) -> None:
-        self.hits, self.misses = self.hits + (not is_new), self.misses + is_new
+    def _keep(self, key: tuple[Traced, Device, Hashable], executable: Executable | None, *, is_new: bool) -> None:
+        """Counts a use of a plan, and drops the least recently used one, with its calls, if there are too many."""
+        if is_new:
+            self.misses += 1
+        else:
+            self.hits += 1
         self._plans[key] = executable
         self._plans.move_to_end(key)
         if len(self._plans) > MOST_PLANS:
@@ -194,6 +202,33 @@ class Cache:
             for place, call in list(self.calls.items()):
                 if call.traced is traced and call.device is device and call.plan is (dropped and dropped.plan):
                     del self.calls[place]
+
+
+def _check_call_fits(traced: Traced, device: Device, layouts: Mapping[str, Layout], values: Mapping[str, Any]) -> None:
+    """Refuses a call whose types, arguments or results the device cannot hold, before anything is compiled for it."""
+    function = traced.function
+    if traced.needs_i64 and "i64" not in device.features:
+        message = f"{function.name} uses i64, and {device.name} lacks the feature i64"
+        raise DeviceError(message, function.at, "Use i32.")
+    for name, layout in layouts.items():
+        if layout.is_dense:
+            check_fits(device, layout.dtype, layout.shape, name)
+    for tensor in function.returns:
+        if tensor in function.made:
+            shape = tuple(max(0, extent.evaluate(values)) for extent in tensor.shape)
+            check_fits(device, tensor.dtype, shape, f"the result of {function.name}")
+
+
+def _typical_values(layouts: Mapping[str, Layout], scalars: Mapping[str, Any]) -> dict[str, Fact]:
+    """Gives facts that promise nothing, but tell the planner this call's integer scalars and the spans of its views."""
+    facts = {}
+    for name, layout in layouts.items():
+        if layout.offset or not layout.is_dense:
+            facts[f"{name}.span"] = Fact(layout.reach[1], 0, MAX_ELEMENTS)
+    for name, value in scalars.items():
+        if type(value) is int and INT_MIN <= value <= INT_MAX:
+            facts[name] = Fact(value, INT_MIN, INT_MAX)
+    return facts
 
 
 def _log_compilation(executable: Executable, layouts: Mapping[str, Layout], seconds: float) -> None:
@@ -205,7 +240,7 @@ def _log_compilation(executable: Executable, layouts: Mapping[str, Layout], seco
 
 
 def _largest(traced: Traced, layouts: Mapping[str, Layout], extents: Mapping[str, int]) -> int:
-    """The elements of the largest tensor whose size no scalar decides, since a scalar must not recompile."""
+    """Gives the elements of the largest tensor whose size no scalar decides, since a scalar must not recompile."""
     sizes = [layout.size for layout in layouts.values()]
     for tensor in traced.function.made:
         if all(atom.text in extents for extent in tensor.shape for atom in extent.variables()):
@@ -214,14 +249,15 @@ def _largest(traced: Traced, layouts: Mapping[str, Layout], extents: Mapping[str
 
 
 def _pages(device: Device, layouts: Mapping[str, Layout]) -> tuple[int, ...]:
-    """How many more bindings than one each argument takes."""
+    """Gives how many more bindings than one each argument takes."""
     if device.limits is None or "addresses" in device.features:
         return ()
-    page = device.limits.max_binding_bytes // 256 * 256
+    page = page_bytes(device.limits)
     return tuple(max(layout.reach[1] * layout.dtype.itemsize - 1, 0) // page for layout in layouts.values())
 
 
 def _renew_lock() -> None:
+    """Replaces the lock in a forked child, where the thread that held it is gone."""
     global _compiling
     _compiling = threading.RLock()
 

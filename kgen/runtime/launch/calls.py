@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from kgen.errors import ShapeError
 from kgen.ir.index import Expr
 from kgen.ir.plan import Dispatch, Plan, Repeat
-from kgen.runtime.backends.link import profiles
-from kgen.runtime.backends.memory import Allocation
+from kgen.runtime.backends.context import profiles
+from kgen.runtime.backends.pool import Allocation
 from kgen.runtime.device import Device
 from kgen.runtime.launch.checks import Check
 from kgen.runtime.launch.facts import extents_of, placement_of
@@ -25,13 +25,18 @@ from kgen.runtime.symbolic import is_concrete, typical
 
 Host = NDArray[Any]
 
+_OVERLAP_EFFORT = 100_000
+"""Cases that NumPy may try, to tell whether two views overlap. That takes a few milliseconds."""
 _MOST_SIZINGS = 256
 """How many values of the scalars that decide sizes are remembered, for one set of layouts."""
 
 
 class Call(ABC):
+    """A kernel that is ready to run on one device, for arguments of exact layouts."""
+
     plan: Plan | None = None
     symbols: dict[str, int]
+    """The extents, strides and offsets of the arguments, by name."""
     checks: list[Check]
 
     def __init__(self, traced: Traced, device: Device) -> None:
@@ -42,7 +47,7 @@ class Call(ABC):
         self.repeats_results = len(set(traced.function.returns)) < len(traced.function.returns)
 
     def admits(self, args: Sequence[Any]) -> bool:
-        """False if scalars among the arguments call for a larger plan."""
+        """Whether it can run these arguments. Their scalars may call for a larger plan."""
         return True
 
     @abstractmethod
@@ -54,10 +59,12 @@ class Call(ABC):
 
     @abstractmethod
     def sizes(self) -> tuple[list[Expr], list[Expr]]:
-        """Those that decide buffers and launches, and those that need only fit an index."""
+        """Gives the sizes that decide buffers and launches, and those that need only fit an index."""
 
 
 class CpuCall(Call):
+    """A call that the oracle interprets."""
+
     def __init__(self, traced: Traced, device: Device, layouts: Mapping[str, Layout]) -> None:
         super().__init__(traced, device)
         self.symbols, self.checks, self._layouts = extents_of(layouts), traced.checks, layouts
@@ -81,7 +88,7 @@ class CpuCall(Call):
         return [known[id(elements)] for elements in results], None
 
     def interpret(self, args: Sequence[Any]) -> list[Host]:
-        """Runs on NumPy arrays of stored elements."""
+        """Runs the kernel on NumPy arrays of stored elements."""
         from kgen.runtime import oracle
 
         function, scalars = self.traced.function, self.traced.scalar_values(args)
@@ -100,6 +107,8 @@ class CpuCall(Call):
 
 
 class GpuCall(Call):
+    """A call that launches a plan."""
+
     def __init__(self, traced: Traced, executable: Executable, layouts: Mapping[str, Layout]) -> None:
         super().__init__(traced, executable.device)
         self.executable, self.plan, self._layouts = executable, executable.plan, layouts
@@ -109,6 +118,7 @@ class GpuCall(Call):
         self._late_checks: list[Check] = [c for c in executable.checks if not c.names.isdisjoint(self._scalars)]
         self._by_sizing: dict[tuple[int, ...], Launches] = {}
         self._fixed: Launches | None = None
+        """The launches of every run, if no scalar changes them or is checked."""
 
     def run(self, args: Sequence[Any]) -> list[Result]:
         scalars = self.traced.scalar_values(args) if self._scalars else {}
@@ -130,7 +140,7 @@ class GpuCall(Call):
             return False
 
     def prepare(self, scalars: dict[str, Any]) -> Launches:
-        """Runs the asserts, unless they are known to hold."""
+        """Gives the launches for these scalars, after running the asserts that are not yet known to hold."""
         key = tuple([scalars[name] for name in self._sizing])
         launches = self._by_sizing.get(key)
         values = self.symbols | scalars
@@ -148,18 +158,20 @@ class GpuCall(Call):
 
 
 def _bounds(steps: Sequence[Dispatch | Repeat]) -> list[Expr]:
+    """Lists the starts and stops of all repeats."""
     return [bound for s in steps if isinstance(s, Repeat) for bound in (s.start, s.stop, *_bounds(s.steps))]
 
 
 def overlap(a: Host, b: Host) -> bool:
-    """Whether two NumPy views share an element; yes, where that is too hard to tell."""
+    """Whether two NumPy views share an element. It says yes where that is too hard to tell."""
     try:
-        return bool(np.shares_memory(a, b, max_work=100_000))  # type: ignore[arg-type, unused-ignore]
+        return bool(np.shares_memory(a, b, max_work=_OVERLAP_EFFORT))  # type: ignore[arg-type, unused-ignore]
     except np.exceptions.TooHardError:
         return True
 
 
 def refuse_overlap(traced: Traced, first: int, second: int) -> ShapeError:
+    """Makes the error for two written arguments that overlap."""
     a, b = (traced.names[position] for position in sorted((first, second)))
     message = f"{a} and {b} overlap, and {traced.function.name} writes to both"
     return ShapeError(message, traced.function.at, "Pass a copy of one.")

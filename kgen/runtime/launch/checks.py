@@ -19,7 +19,9 @@ _EXACT = {
     "and": operator.and_,
     "or": operator.or_,
 }
+"""The ops that are evaluated on Python's own integers."""
 _DEEPEST = 16
+"""Levels of a condition that are turned into closures. Below that, the general evaluator runs."""
 
 
 class Check:
@@ -31,12 +33,12 @@ class Check:
         self.holds = _evaluator(node.args[0], _DEEPEST)
 
     def enforce(self, values: Values) -> None:
+        """Raises the assert's error unless it holds for these symbols and scalars."""
         if not self.holds(values):
             attrs = self.node.attrs
             message = attrs["message"].format(*(_evaluator(arg, _DEEPEST)(values) for arg in self.node.args[1:]))
-            raise (BoundsError if attrs["error"] == "bounds" else ShapeError)(
-                message, self.node.at, attrs.get("remedy")
-            )
+            kind = BoundsError if attrs["error"] == "bounds" else ShapeError
+            raise kind(message, self.node.at, attrs.get("remedy"))
 
 
 def checks_of(function: Function) -> list[Check]:
@@ -44,6 +46,7 @@ def checks_of(function: Function) -> list[Check]:
 
 
 def names_read(nodes: Iterable[Node]) -> set[str]:
+    """Gives the symbols and scalars that some host values depend on."""
     names: set[str] = set()
     seen = set(nodes)
     pending = list(seen)
@@ -59,7 +62,10 @@ def names_read(nodes: Iterable[Node]) -> set[str]:
 
 
 def _evaluator(node: Node, depth: int) -> Callable[[Values], Any]:
-    """Compares sizes in Python's integers: that is quick, and a size past 2^31 cannot wrap into range."""
+    """Turns a host value into a function of the symbols and scalars.
+
+    Sizes are compared as Python's integers. That is quick, and a size past 2^31 cannot wrap into range.
+    """
     if node.op == "const":
         value = node.attrs["value"]
         return lambda _: value

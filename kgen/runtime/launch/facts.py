@@ -10,6 +10,7 @@ from collections.abc import Hashable, Mapping
 from typing import Literal
 
 from kgen.ir.plan import MAX_ELEMENTS, Fact
+from kgen.ir.target import Limits
 from kgen.ir.tensor import extent_symbol, offset_symbol, stride_symbol
 from kgen.runtime.layout import Layout
 from kgen.runtime.symbolic import surely_equal
@@ -17,18 +18,26 @@ from kgen.runtime.symbolic import surely_equal
 Shapes = Literal["auto", "literal", "uniform"]
 
 _SMALL_CALL, _LARGE_CALL = 1 << 14, 1 << 20
-"""In elements of the largest tensor."""
+"""The sizes at which classes become finer, in elements of a call's largest tensor."""
 
 _EXTENT_CLASSES = (8, 64, 512, 4096, 32768, _LARGE_CALL - 1, MAX_ELEMENTS)
 """The greatest extent of each class, in large calls."""
 
+_BINDING_ALIGNMENT = 256
+
+
+def page_bytes(limits: Limits) -> int:
+    """Gives the size of a page, which is the part of a large tensor that one binding covers."""
+    return limits.max_binding_bytes // _BINDING_ALIGNMENT * _BINDING_ALIGNMENT
+
 
 def extents_of(layouts: Mapping[str, Layout]) -> dict[str, int]:
+    """Gives the value of each extent symbol of the arguments."""
     return {extent_symbol(name, d): n for name, layout in layouts.items() for d, n in enumerate(layout.shape)}
 
 
 def placement_of(layouts: Mapping[str, Layout]) -> dict[str, int]:
-    """The strides of the arguments that are not row-major, and the offsets that are not 0."""
+    """Gives the strides of the arguments that are not row-major, and the offsets that are not 0, by symbol."""
     values: dict[str, int] = {}
     for name, layout in layouts.items():
         if not layout.is_dense:
@@ -38,8 +47,8 @@ def placement_of(layouts: Mapping[str, Layout]) -> dict[str, int]:
     return values
 
 
-class History:
-    """Which symbols of one trace have changed between calls."""
+class ShapeHistory:
+    """The record of which symbols of one trace have changed between calls. `pinned` ones are always literal."""
 
     def __init__(self, shapes: Shapes, pinned: Mapping[str, int]) -> None:
         self._shapes, self._pinned = shapes, pinned
@@ -49,31 +58,41 @@ class History:
     def classify(
         self, extents: Mapping[str, int], placement: Mapping[str, int], elements: int
     ) -> tuple[Hashable, dict[str, Fact]]:
-        """A key that is equal for calls that may share a plan, and its facts. `elements` sizes the largest tensor."""
+        """Gives a key that is equal for calls that may share a plan, and the facts to compile that plan with.
+
+        `elements` is the size of the call's largest tensor.
+        """
         elements = max(elements, *extents.values(), 0)
         facts = {}
         for name, value in extents.items():
             facts[name] = _extent_fact(value, elements) if self._varies(name, value) else _literal(value)
         uniform = [name for name, fact in facts.items() if fact.low < fact.high]
-        longest = max(uniform, key=extents.__getitem__) if uniform and _SMALL_CALL < elements < _LARGE_CALL else None
+        longest = None
+        if uniform and _SMALL_CALL < elements < _LARGE_CALL:
+            longest = max(uniform, key=extents.__getitem__)
         for name, value in placement.items():
             is_unit = abs(value) <= 1 and not name.endswith(offset_symbol(""))
             facts[name] = _step_fact(value, elements) if not is_unit and self._varies(name, value) else _literal(value)
         return key_of(facts, longest), facts
 
     def _varies(self, name: str, value: int) -> bool:
-        if self._shapes != "auto" or name in self._pinned:
-            return self._shapes == "uniform" and name not in self._pinned
+        """Notes a symbol's value, and says whether it is to be a uniform."""
+        if self._shapes == "literal" or name in self._pinned:
+            return False
+        if self._shapes == "uniform":
+            return True
         if self._first.setdefault(name, value) != value:
             self._changed.add(name)
         return name in self._changed
 
 
 def key_of(facts: Mapping[str, Fact], longest: str | None = None) -> Hashable:
+    """Gives the key of the calls that these facts admit. In calls of middle size, the longest extent is part of it."""
     return longest, *((name, fact.low, fact.high, fact.multiple) for name, fact in facts.items())
 
 
 def literal_key(values: Mapping[str, int]) -> Hashable:
+    """Gives the key of a plan that is compiled for exactly these values."""
     return None, *((name, value, value, 1) for name, value in values.items())
 
 
@@ -82,10 +101,12 @@ def _literal(value: int) -> Fact:
 
 
 def _multiple(value: int, choices: tuple[int, ...]) -> int:
+    """Gives the first of `choices` that divides `value`, or 1."""
     return next((choice for choice in choices if value % choice == 0), 1)
 
 
 def _extent_fact(value: int, elements: int) -> Fact:
+    """Gives the class of a uniform extent, in a call whose largest tensor has so many elements."""
     typical = max(value, 2)
     if elements <= _SMALL_CALL:
         return Fact(typical, 0, _SMALL_CALL)
@@ -100,5 +121,11 @@ def _extent_fact(value: int, elements: int) -> Fact:
 
 
 def _step_fact(value: int, elements: int) -> Fact:
-    multiple = _multiple(value, () if elements <= _SMALL_CALL else (4,) if elements < _LARGE_CALL else (16, 8, 4))
+    """Gives the class of a uniform stride or offset, likewise."""
+    if elements <= _SMALL_CALL:
+        multiple = 1
+    elif elements < _LARGE_CALL:
+        multiple = _multiple(value, (4,))
+    else:
+        multiple = _multiple(value, (16, 8, 4))
     return Fact(value, 0, MAX_ELEMENTS, multiple) if value > 0 else Fact(value, -MAX_ELEMENTS, 0, multiple)

@@ -15,11 +15,12 @@ from kgen.ir.pointwise import evaluate_leaf
 from kgen.ir.tensor import Tensor
 from kgen.ir.thread import Shader, parameter_layout
 from kgen.ir.types import DType, u32
-from kgen.runtime.backends.backend import Step
-from kgen.runtime.backends.link import is_in_library, profiles
-from kgen.runtime.backends.memory import Allocation
+from kgen.runtime.backends.backend import BUFFER_GRAIN, WORD_BYTES, Step, address_bytes
+from kgen.runtime.backends.context import is_in_library, profiles
+from kgen.runtime.backends.pool import Allocation
 from kgen.runtime.device import Device
 from kgen.runtime.launch.checks import checks_of
+from kgen.runtime.launch.facts import page_bytes
 from kgen.runtime.layout import Layout, check_fits, layout_of
 from kgen.source import note_site
 
@@ -34,22 +35,26 @@ class Outgrown(DeviceError):
 
 
 class Executable:
-    """A plan, with its pipelines built on a device."""
+    """A plan, with its pipelines built on a device. `built` holds any that exist already."""
 
-    def __init__(self, plan: Plan, device: Device) -> None:
-        assert device._link is not None
-        self.plan, self.device, self.link = plan, device, device._link
+    def __init__(self, plan: Plan, device: Device, built: Mapping[Shader, Any] | None = None) -> None:
+        assert device._context is not None
+        self.plan, self.device, self.context = plan, device, device._context
         self.checks = checks_of(plan.function)
-        self.fault_base = self.link.fault_base(plan.faults)
+        self.fault_base = self.context.fault_base(plan.faults)
         dispatches = list(plan.dispatches())
         self.pipelines: dict[Shader, Any] = {}
         for shader in dict.fromkeys(dispatch.shader for dispatch in dispatches):
-            with self.link.lock:
-                self.pipelines[shader] = self.link.backend.build(shader)
+            with self.context.lock:
+                self.pipelines[shader] = (
+                    built[shader] if built and shader in built else self.context.backend.build(shader)
+                )
         self.sizes = [*(e for t in plan.tensors for e in t.shape), *(e for d in dispatches for e in d.grid)]
+        """The extents of its tensors and grids."""
         self.sizing_names = {name for size in (*plan.ranges, *self.sizes) for name in names_in(size)}
         """The symbols and scalars that decide buffers and grids."""
         self.last_pages: dict[str, int] = {}
+        """For each tensor that is bound in pages, the byte at which the last one starts."""
         for binding in (b for d in dispatches if not d.shader.addressed for b in d.bindings if not b.proved):
             self.last_pages[binding.tensor] = max(self.last_pages.get(binding.tensor, 0), binding.first_byte)
 
@@ -62,24 +67,27 @@ class Launches:
     ) -> None:
         plan, device = executable.plan, executable.device
         assert device.limits is not None
-        self._executable, self._link, self._limits = executable, executable.link, device.limits
+        self._executable, self._context, self._limits = executable, executable.context, device.limits
         self._symbols = {**symbols, FAULT_BASE: executable.fault_base}
         self._scalars = frozenset(scalars)
         self._has_faults = bool(plan.faults)
-        self._notes_site, self._depth = any(map(is_in_library, plan.faults)), 0
+        self._notes_site = any(map(is_in_library, plan.faults))
+        self._depth = 0
+        """How far up the stack the user's call was, the last time that it was noted."""
         self._counted_ranges = [size for size in plan.ranges if not names_in(size) <= symbols.keys()]
+        """The sizes that depend on the counter of a repeat, and so are checked in each round."""
         self._check_ranges(plan.ranges, symbols)
         made = {tensor.name: self._layout(tensor) for tensor in plan.tensors}
         self._bytes = {name: _bytes_reached(layout) for name, layout in (*layouts.items(), *made.items())}
         # A page past the end of a smaller tensor is never touched, but it needs a buffer that no other binding writes.
         for binding in (b for dispatch in plan.dispatches() for b in dispatch.bindings):
             if (name := self._bound_name(binding)) != binding.tensor:
-                made[name], self._bytes[name] = layout_of(device, u32, (4,)), 16
-        self._bytes[FLAG] = 4
+                made[name], self._bytes[name] = layout_of(device, u32, (BUFFER_GRAIN // WORD_BYTES,)), BUFFER_GRAIN
+        self._bytes[FLAG] = WORD_BYTES
         self._check_pages()
         self._slots = {name: slot for slot, name in enumerate(self._bytes)}
-        with self._link.lock:
-            self._shelves = [self._link.pool.shelf(self._bytes[name]) for name in made]
+        with self._context.lock:
+            self._shelves = [self._context.pool.shelf(self._bytes[name]) for name in made]
         params = [param.name for param in plan.function.params]
         self._tensors = [params.index(name) for name in layouts]
         self._results = [
@@ -87,49 +95,45 @@ class Launches:
             for t in plan.function.returns
         ]
         self._steps = list(self._prepare(plan.steps))
-        self._plain = [s for s in self._steps if isinstance(s, _Launch) and s.grid and min(s.grid) > 0]
         self._is_plain = all(isinstance(step, _Launch) and step.grid for step in self._steps)
+        """Whether it has no repeats, and every grid is known."""
+        self._plain = [(s, *s.grid) for s in self._steps if isinstance(s, _Launch) and s.grid and min(s.grid) > 0]
 
     def run(self, args: Sequence[Any], scalars: dict[str, Any]) -> list[Result]:
         """Queues the launches. Tensor arguments are Allocations, and a written one is passed only once."""
-        link = self._link
+        context = self._context
+        # These are loops, since a comprehension costs a call of its own before Python 3.12.
         handles = []
         for position in self._tensors:
             handles.append(args[position].handle)
         allocations = []
-        with link.lock:
+        with context.lock:
             for shelf in self._shelves:
-                allocation = link.pool.take(shelf)
+                allocation = context.pool.take(shelf)
                 allocations.append(allocation)
                 handles.append(allocation.handle)
             if self._has_faults:
-                link.may_have_faulted = True
+                context.may_have_faulted = True
                 if self._notes_site:
-                    self._depth = note_site(link.sites, self._executable.fault_base, self._depth)
-            handles.append(link.flag)
+                    self._depth = note_site(context.sites, self._executable.fault_base, self._depth)
+            handles.append(context.flag)
             if self._is_plain and not profiles.get():
-                self._launch(handles, scalars)
+                for plain, x, y in self._plain:
+                    buffers = []
+                    for slot in plain.slots:
+                        buffers.append(handles[slot])
+                    uniforms = plain.pack(scalars) if plain.late else plain.uniforms
+                    context.backend.launch(plain.pipeline, buffers, plain.starts, uniforms, x, y)
             else:
                 for step in self.unrolled(scalars):
-                    buffers = [handles[slot] for slot in step.slots]
-                    link.launch(step, (step.pipeline, buffers, step.starts, step.uniforms, step.x, step.y))
+                    context.launch(step, step.arguments(handles))
         results: list[Result] = []
         for place, layout in self._results:
             results.append(place if layout is None else (allocations[place], layout))
         return results
 
-    def _launch(self, handles: list[Any], values: dict[str, Any]) -> None:
-        """The quick way, for a plan with no repeats and with grids that are known."""
-        launch = self._link.backend.launch
-        for step in self._plain:
-            buffers = []
-            for slot in step.slots:
-                buffers.append(handles[slot])
-            x, y = step.grid  # type: ignore[misc]
-            launch(step.pipeline, buffers, step.starts, step.pack(values) if step.late else step.uniforms, x, y)
-
     def unrolled(self, values: dict[str, Any], steps: Sequence[_Launch | _Loop] | None = None) -> Iterator[Step]:
-        """Every launch for these scalars. Slots number the tensor arguments, then the plan's tensors, then the flag."""
+        """Yields every launch for these scalars. Slots number the arguments, the plan's tensors, then the flag."""
         name = self._executable.plan.function.name
         for step in self._steps if steps is None else steps:
             if isinstance(step, _Loop):
@@ -144,6 +148,7 @@ class Launches:
                 yield Step(name, step.dispatch, step.pipeline, step.slots, step.starts, step.pack(values), x, y)
 
     def _prepare(self, steps: Sequence[Dispatch | Repeat]) -> Iterator[_Launch | _Loop]:
+        """Works out the slots, the uniforms and if it can the grid of each step."""
         for step in steps:
             if isinstance(step, Repeat):
                 yield _Loop(step, list(self._prepare(step.steps)))
@@ -157,15 +162,18 @@ class Launches:
             yield launch
 
     def _bound_name(self, binding: Binding) -> str:
+        """Names the buffer of a binding: its tensor's, or a stand-in if the page lies past the tensor's end."""
         is_absent = binding.first_byte and binding.first_byte >= self._bytes[binding.tensor]
         return f"{binding.tensor} from {binding.first_byte}" if is_absent else binding.tensor
 
     def _layout(self, tensor: Tensor) -> Layout:
+        """Gives the layout of one of the plan's own tensors."""
         device, shape = self._executable.device, tuple(max(0, e.evaluate(self._symbols)) for e in tensor.shape)
         check_fits(device, tensor.dtype, shape, f"the tensor {tensor.name} of {self._executable.plan.function.name}")
         return layout_of(device, tensor.dtype, shape)
 
     def _grid(self, dispatch: Dispatch, values: Mapping[str, Any]) -> tuple[int, int]:
+        """Evaluates a dispatch's grid, and refuses one that is over the device's limit."""
         x, y = (extent.evaluate(values) for extent in dispatch.grid)
         if min(x, y) > 0 and max(x, y) > self._limits.max_groups:
             function, most = self._executable.plan.function, self._limits.max_groups
@@ -175,6 +183,7 @@ class Launches:
         return x, y
 
     def _check_ranges(self, ranges: Sequence[Expr], values: Mapping[str, Any]) -> None:
+        """Refuses an index space that is too large for an i32, among those that `values` decide."""
         for size in ranges:
             if names_in(size) <= values.keys() and (count := size.evaluate(values)) > MAX_ELEMENTS:
                 function = self._executable.plan.function
@@ -182,7 +191,8 @@ class Launches:
                 raise ShapeError(message, function.at, "Split the work.")
 
     def _check_pages(self) -> None:
-        page, function = self._limits.max_binding_bytes // 256 * 256, self._executable.plan.function
+        """Refuses a tensor that is longer than the pages which the plan binds."""
+        page, function = page_bytes(self._limits), self._executable.plan.function
         for name, last in self._executable.last_pages.items():
             if self._bytes[name] > last + page:
                 message = f"{name} takes {self._bytes[name]} bytes in {function.name}, and max_binding_bytes is {page}"
@@ -190,7 +200,7 @@ class Launches:
 
 
 class _Launch:
-    """A dispatch with its uniforms packed, but for the `late` ones: scalars and counters."""
+    """A dispatch with its uniforms packed, but for the `late` ones, which are scalars and counters."""
 
     __slots__ = ("_fields", "_format", "dispatch", "grid", "late", "pipeline", "slots", "starts", "uniforms")
     slots: list[int]
@@ -206,6 +216,7 @@ class _Launch:
         self.uniforms = self._format.pack(*self._fields)
 
     def pack(self, values: Mapping[str, Any]) -> bytes:
+        """Packs the uniforms, with the late ones taken from `values`."""
         fields = self._fields.copy()
         for place, name in self.late:
             fields[place] = values[name]
@@ -218,17 +229,20 @@ class _Launch:
 
 
 class _Loop:
+    """A repeat, with its steps prepared."""
+
     def __init__(self, repeat: Repeat, steps: list[_Launch | _Loop]) -> None:
         self.repeat, self.steps = repeat, steps
 
 
 def narrowed(value: Any, dtype: DType) -> Any:
-    """A scalar that `struct` refuses to pack, as a uniform of `dtype` holds it."""
+    """Converts a scalar that `struct` refuses to pack, as a uniform of `dtype` would hold it."""
     return evaluate_leaf(Node("scalar", dtype, attrs={"name": "value"}), {"value": value}).item()
 
 
 def _uniform_format(shader: Shader) -> struct.Struct:
-    text, end = "<", 8 * len(shader.buffers) if shader.addressed else 0
+    """Gives the struct that packs a shader's uniforms at their offsets."""
+    text, end = "<", address_bytes(shader)
     for uniform, offset in zip(shader.uniforms, parameter_layout(shader)[0], strict=True):
         text += "x" * (offset - end) + UNIFORM_CODES[uniform.dtype.name]
         end = offset + uniform.dtype.itemsize
@@ -236,8 +250,10 @@ def _uniform_format(shader: Shader) -> struct.Struct:
 
 
 def names_in(value: Expr) -> set[str]:
+    """Gives the names of the variables of an expression."""
     return {atom.text for atom in value.variables()}
 
 
 def _bytes_reached(layout: Layout) -> int:
+    """Gives how far into its storage a layout reaches."""
     return (layout.offset + math.prod(layout.shape) if layout.is_dense else layout.reach[1]) * layout.dtype.itemsize

@@ -13,17 +13,19 @@ from kgen.ir.tensor import Function, Scalar
 from kgen.ir.types import DType, i32, i64, integer_range
 from kgen.runtime.device import Device
 from kgen.runtime.launch.checks import checks_of, names_read
-from kgen.runtime.launch.facts import History
+from kgen.runtime.launch.facts import ShapeHistory
 from kgen.runtime.symbolic import peek
 
 if TYPE_CHECKING:
     from kgen.compiler.frontend import Trace
 
 _CONVERTERS: dict[str, Callable[[Any], Any]] = {"f": float, "i": int, "b": bool}
+_FLOAT_BOUND = 2**128
+"""No f32 is this large."""
 
 
 class Parameters:
-    """Matches the arguments of a call with the parameters of a kernel."""
+    """A kernel's parameters, and how the arguments of a call match them."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._name = function.__name__
@@ -35,7 +37,7 @@ class Parameters:
         self._accepted: tuple[object, ...] = ()
 
     def bind(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The positional arguments, defaults included, and the constants that were given."""
+        """Gives the positional arguments, defaults included, and the constants that were given."""
         try:
             bound = self._signature.bind(*args, **keywords)
         except TypeError as error:
@@ -51,7 +53,7 @@ class Parameters:
             self._accepted = form
 
     def names(self, count: int) -> list[str]:
-        """One for each of `count` positional arguments."""
+        """Names each of `count` positional arguments. Those of `*rest` are numbered."""
         names = self.positional[:count]
         for number in range(count - len(names)):
             name = f"{self.rest}{number}"
@@ -62,33 +64,36 @@ class Parameters:
 
 
 class Traced:
+    """A kernel's tensor IR for some types and constants, with what each call needs to know of it worked out."""
+
     def __init__(self, trace: Trace) -> None:
         self.trace, self.function = trace, trace.function
         params = self.function.params
         self.names = [param.name for param in params]
         self.scalars = [(n, p.name, _CONVERTERS[p.kind]) for n, p in enumerate(params) if isinstance(p, Scalar)]
+        """The position, name and conversion of each scalar parameter. `tensors` and `written` are positions too."""
         self.tensors = [n for n, param in enumerate(params) if not isinstance(param, Scalar)]
         self.written = [n for n in self.tensors if self.names[n] in trace.written]
         self.checks = checks_of(self.function)
         self.integer_limits = _integer_limits(self.function)
         self.needs_i64 = any(node.type == i64 for node in walk(self.function.body))
         self.backward_kernels: dict[Any, Any] = {}
-        self.histories: WeakKeyDictionary[Device, History] = WeakKeyDictionary()
+        self.histories: WeakKeyDictionary[Device, ShapeHistory] = WeakKeyDictionary()
 
     def scalar_values(self, args: Sequence[Any] | Mapping[int, Any]) -> dict[str, Any]:
-        """As Python numbers, by name."""
+        """Gives a call's scalars by name, as Python numbers. It refuses an integer that its type cannot hold."""
         values = {}
         for position, name, convert in self.scalars:
             values[name] = convert(peek(args[position]))
         for name, low, high, dtype in self.integer_limits:
             if not low <= values[name] <= high:
-                shown = values[name] if abs(values[name]) < 2**128 else "huge"
+                shown = values[name] if abs(values[name]) < _FLOAT_BOUND else "huge"
                 raise ShapeError(f"{name} is {shown}, and is used as {dtype}, which cannot hold that", self.function.at)
         return values
 
 
 def _integer_limits(function: Function) -> list[tuple[str, int, int, DType]]:
-    """The range that each integer scalar must lie in, lest it wrap unseen on its way to the device."""
+    """Gives the range that each integer scalar must lie in, lest it wrap unseen on its way to the device."""
     integers = {param.name for param in function.params if isinstance(param, Scalar) and param.kind == "i"}
     uses: dict[tuple[str, DType], None] = {}
     for node in walk(function.body):
@@ -96,6 +101,8 @@ def _integer_limits(function: Function) -> list[tuple[str, int, int, DType]]:
             uses[node.attrs["name"], node.dtype] = None
         elif node.op == "size":
             uses.update(((name, i32), None) for name in sorted(names_read([node]) & integers))
-    return [
-        (name, *((-(2**128), 2**128) if dtype.kind == "f" else integer_range(dtype)), dtype) for name, dtype in uses
-    ]
+    limits = []
+    for name, dtype in uses:
+        low, high = (-_FLOAT_BOUND, _FLOAT_BOUND) if dtype.kind == "f" else integer_range(dtype)
+        limits.append((name, low, high, dtype))
+    return limits

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from kgen.errors import BoundsError, ShapeError
+from kgen.interrupts import ignoring_float_errors
 from kgen.ir import tensor as ir
 from kgen.ir.nodes import Axis, Node, walk
 from kgen.ir.pointwise import POINTWISE, Array, Number, evaluate, evaluate_host, evaluate_leaf, storage_type
@@ -45,6 +46,7 @@ _SPARSE_SPAN_RATIO = 16
 """Spans count as short and far apart when together they reach over this many times the length of the longest."""
 
 
+@ignoring_float_errors
 def run(function: Function, arguments: Sequence[Array | Number], chunk: int | None = None) -> list[Array]:
     """Runs a function, and gives the tensors that it returns. Written arguments are updated in place.
 
@@ -66,8 +68,7 @@ def run(function: Function, arguments: Sequence[Array | Number], chunk: int | No
     for tensor in function.made:
         arrays[tensor] = np.zeros([max(0, e.evaluate(symbols)) for e in tensor.shape], storage_type(tensor.dtype))
     interpreter = _Interpreter(function, symbols, arrays, chunk)
-    with np.errstate(all="ignore"):
-        interpreter.run(interpreter.liveness.steps[function.body], None)
+    interpreter.run(interpreter.liveness.steps[function.body], None)
     return [arrays[tensor] for tensor in function.returns]
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from kgen.interrupts import ignoring_float_errors
 from kgen.ir.nodes import Node, walk
 from kgen.ir.pointwise import Array, storage_type
 from kgen.ir.target import Target
@@ -84,6 +85,7 @@ class SimulatorBackend(Backend):
             raise SimulationError(f"shader {shader.name} {problem}")
         return Pipeline(shader, self.target, width)
 
+    @ignoring_float_errors
     def launch(
         self,
         pipeline: Pipeline,
@@ -92,6 +94,7 @@ class SimulatorBackend(Backend):
         uniforms: bytes,
         x: int,
         y: int,
+        seconds: float = 0.0,
     ) -> None:
         shader, most = pipeline.shader, self.target.limits.max_groups
         if not (0 <= x <= most and 0 <= y <= most):
@@ -102,10 +105,9 @@ class SimulatorBackend(Backend):
         contended = any(node.op == "exchange" for node in walk(shader.body))
         threads = _CONTENDED_BATCH_THREADS if contended else _BATCH_THREADS
         count = max(1, min(threads // shader.threads, _BATCH_SHARED_BYTES // max(1, shader.shared_bytes)))
-        with np.errstate(all="ignore"):
-            for first in range(0, x * y, count):
-                batch = Batch(shader, pipeline.width, range(first, min(first + count, x * y)), x, self._causes)
-                Interpreter(pipeline, batch, storage, values, self._duplicate_stores).run(shader.body, None)
+        for first in range(0, x * y, count):
+            batch = Batch(shader, pipeline.width, range(first, min(first + count, x * y)), x, self._causes)
+            Interpreter(pipeline, batch, storage, values, self._duplicate_stores).run(shader.body, None)
 
     def _bind(
         self, shader: Shader, allocations: Sequence[Allocation], starts: Sequence[int]

@@ -13,11 +13,12 @@ __all__ = ["adapters", "open_backend"]
 
 
 def adapters() -> list[Adapter]:
-    """Every device that the loader lists. A DeviceError says so if the package, the loader or a driver is missing."""
+    """Lists every device that the loader has. A DeviceError says so if the loader or a driver is missing."""
     return [physical.adapter for physical in _physical_devices()]
 
 
 def open_backend(number: int) -> Backend:
+    """Opens one of `adapters()`."""
     from kgen.runtime.backends.vulkan.backend import VulkanBackend
 
     found = _physical_devices()

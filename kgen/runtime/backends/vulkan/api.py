@@ -19,10 +19,11 @@ except OSError:
 log = logging.getLogger("kgen.vulkan")
 ffi: Any = _binding.ffi
 NULL: Any = ffi.NULL
+_MAJOR_SHIFT, _MINOR_SHIFT = 22, 12
 
 
 class _Api:
-    """Constants as `vk.VK_NAME`, and the loader's functions as `vk.vkName`. These return their result codes."""
+    """The loader's functions as `vk.vkName`, which return their result codes, and constants as `vk.VK_NAME`."""
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(_binding.lib, name)
@@ -34,7 +35,12 @@ vk = _Api()
 
 
 def version(major: int, minor: int) -> int:
-    return major << 22 | minor << 12
+    return major << _MAJOR_SHIFT | minor << _MINOR_SHIFT
+
+
+def version_text(number: int) -> str:
+    major, rest = divmod(number, 1 << _MAJOR_SHIFT)
+    return f"{major}.{rest >> _MINOR_SHIFT}"
 
 
 class Structs:
@@ -44,7 +50,7 @@ class Structs:
         self._owned: list[Any] = []
 
     def new(self, name: str, /, **fields: Any) -> Any:
-        """A pointer to a struct, with its `sType` set. Strings and lists given for pointers become C arrays."""
+        """Makes a struct with its `sType` set, and gives a pointer to it. Strings and lists become C arrays."""
         struct = self._own(ffi.new(f"{name} *"))
         types = {field: member.type for field, member in ffi.typeof(name).fields}
         if "sType" in types:
@@ -79,7 +85,7 @@ def chain(*structs: Any) -> Any:
 
 
 def listed(item: str, function: Callable[..., int | None], *args: Any) -> list[Any]:
-    """What a function lists that is called once for a count and again for the items."""
+    """Gives the items of a function that is called once for their count, and again for the items themselves."""
     count = ffi.new("uint32_t *")
     check(function(*args, count, NULL) or 0, f"listing {item}")
     if ffi.typeof(item).kind != "struct":
@@ -96,10 +102,12 @@ def listed(item: str, function: Callable[..., int | None], *args: Any) -> list[A
 
 
 def text(characters: Any) -> str:
+    """Decodes a C string."""
     return str(ffi.string(characters).decode(errors="replace"))
 
 
 def integer(handle: Any) -> int:
+    """Gives the bits of a handle."""
     return int(ffi.cast("uint64_t", handle))
 
 
@@ -121,9 +129,11 @@ _CAUSES = {
 
 
 def describe(result: int, doing: str) -> str:
+    """Words a failed result for a message."""
     return f"{_CAUSES.get(result, 'Vulkan failed')} while {doing} ({ffi.string(ffi.cast('VkResult', result))})"
 
 
 def check(result: int, doing: str) -> None:
+    """Raises a DeviceError if `result` is a failure."""
     if result < 0:
         raise (OutOfMemoryError if result in OUT_OF_MEMORY else DeviceError)(describe(result, doing))

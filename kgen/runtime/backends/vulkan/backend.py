@@ -5,34 +5,52 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from kgen.errors import DeviceError
 from kgen.interrupts import uninterrupted
 from kgen.ir.target import Target
 from kgen.ir.thread import Shader
-from kgen.runtime.backends.backend import Backend, Bytes, Replay, Step
+from kgen.runtime.backends.backend import ADDRESS_BYTES, BUFFER_GRAIN, Backend, Bytes, Replay, Step, round_up
+from kgen.runtime.backends.vendors import adjusted
+from kgen.runtime.backends.vulkan.allocator import Allocator, Buffer
 from kgen.runtime.backends.vulkan.api import NULL, vk
 from kgen.runtime.backends.vulkan.commands import Queue, weight_of
 from kgen.runtime.backends.vulkan.device import Device
-from kgen.runtime.backends.vulkan.memory import Allocator, Buffer
-from kgen.runtime.backends.vulkan.physical import FLOAT_ATOMIC_FEATURES, PhysicalDevice
-from kgen.runtime.backends.vulkan.pipelines import STAGE, Layout, Pipeline, Pipelines
+from kgen.runtime.backends.vulkan.physical import PhysicalDevice
+from kgen.runtime.backends.vulkan.pipelines import BIND_POINT, STAGE, Layout, Pipeline, Pipelines
 from kgen.runtime.backends.vulkan.probes import probe
 from kgen.runtime.backends.vulkan.replays import RecordedReplay, Replays, can_record
 from kgen.runtime.backends.vulkan.timestamps import Timestamps
 from kgen.runtime.backends.vulkan.transfers import Transfers
 
-_BIND_POINT: int = vk.VK_PIPELINE_BIND_POINT_COMPUTE
-_NARROW_STORES = {"storageBuffer8BitAccess", "storageBuffer16BitAccess", "shaderInt8", "shaderInt16"}
+_GRACE_SECONDS = 1.0
+"""How long a device that is closing gets to finish, once waiting for it has failed or was interrupted."""
 
 
 class VulkanBackend(Backend):
-    """`validation_messages` holds what the validation layer has reported in this process, if it is on."""
+    """The backend for Vulkan. With `force_staging`, it copies through staging memory even where memory is unified."""
+
+    builds_in_parallel = True
 
     def __init__(self, physical: PhysicalDevice, force_staging: bool = False) -> None:
-        self.adapter, self.validation_messages = physical.adapter, physical.instance.messages
+        self.adapter = physical.adapter
+        self.validation_messages = physical.instance.messages
+        """What the validation layer has reported in this process, if it is on."""
         self._process = os.getpid()
+        with uninterrupted():
+            self._parts: ExitStack | None = self._make_parts(physical, force_staging)
+            try:
+                self.target = self._find_target(physical)
+            except BaseException:
+                self._destroy_parts()
+                raise
+            self._queue.waiter.is_probing = False
+            atexit.register(self._at_exit)
+
+    def _make_parts(self, physical: PhysicalDevice, force_staging: bool) -> ExitStack:
+        """Opens the device, and gives the stack that closes its parts in the right order."""
         with ExitStack() as parts:
             self._device = device = Device(physical)
             parts.callback(device.close)
@@ -46,27 +64,15 @@ class VulkanBackend(Backend):
             parts.callback(self._pipelines.close)
             self._replays = Replays(device, queue, self._memory, self._pipelines)
             parts.callback(self._replays.close)
-            parts.callback(vk.vkDeviceWaitIdle, device.handle)
             self._timestamps, self.has_timestamps = Timestamps(device, queue), physical.timestamp_bits > 0
-            self._push_layout = self._pipelines.push_layout
-            self.target = self._find_target(physical)
-            self._parts: ExitStack | None = parts.pop_all()
-        atexit.register(self._at_exit)
+            return parts.pop_all()
 
     def _find_target(self, physical: PhysicalDevice) -> Target:
-        probed, units = probe(self, physical, self._pipelines.matrix_shapes)
+        found = probe(self, physical, self._pipelines.matrix_shapes)
         self._device.ensure_usable()
-        features = set(probed)
-        if "shaderInt64" in physical.features:
-            features |= {"i64", "addresses"}
-            if physical.features >= _NARROW_STORES:
-                features.add("narrow_stores")
-        if "shaderFloat16" in physical.features:
-            features.add("f16")
-        if physical.features.issuperset(FLOAT_ATOMIC_FEATURES):
-            features.add("float_atomics")
-        limits = replace(physical.limits, max_buffer_bytes=self._memory.max_buffer_bytes)
-        return Target(limits, frozenset(features), units, cuts_loops=physical.is_lavapipe)
+        target = replace(physical.target, matrix_units=found.matrix_units, flushes_halves=found.flushes_halves)
+        limits = replace(target.limits, max_buffer_bytes=self._memory.max_buffer_bytes)
+        return adjusted(replace(target, limits=limits, features=target.features | found.features), self.adapter)
 
     def allocate(self, size: int) -> Buffer:
         self._device.ensure_usable()
@@ -105,7 +111,21 @@ class VulkanBackend(Backend):
         uniforms: bytes,
         x: int,
         y: int,
+        seconds: float = 0.0,
     ) -> None:
+        self._record_launch(pipeline, buffers, starts, uniforms, x, y)
+        self._queue.spend(weight_of(x * y * pipeline.threads, seconds))
+
+    def _record_launch(
+        self,
+        pipeline: Pipeline,
+        buffers: Sequence[Buffer],
+        starts: Sequence[int] | None,
+        uniforms: bytes,
+        x: int,
+        y: int,
+    ) -> None:
+        """Records a dispatch and any barrier before it. Each sets all its state, so half of one is harmless."""
         queue = self._queue
         if queue.commands is None or self._device.failure:
             queue.begin()
@@ -116,11 +136,11 @@ class VulkanBackend(Backend):
                 block = pipeline.pack(*[buffer.address for buffer in buffers], uniforms)
             else:
                 block = pipeline.pack(*[b.address + start for b, start in zip(buffers, starts, strict=True)], uniforms)
-            if pipeline.spills:
+            if pipeline.is_indirect:
                 queue.make_room(len(block), 0)
-                block = (queue.parameters.address + queue.put_parameters(block)).to_bytes(8, "little")
+                block = (queue.parameters.address + queue.put_parameters(block)).to_bytes(ADDRESS_BYTES, "little")
             if block:
-                vk.vkCmdPushConstants(queue.commands, self._push_layout, STAGE, 0, len(block), block)
+                vk.vkCmdPushConstants(queue.commands, self._pipelines.push_layout, STAGE, 0, len(block), block)
 
         epoch = queue.epoch
         for position in pipeline.writes:
@@ -136,11 +156,10 @@ class VulkanBackend(Backend):
 
         commands = queue.commands
         if queue.bound is not pipeline.handle:
-            queue.bound = None  # In case Ctrl-C comes between the next two lines.
-            vk.vkCmdBindPipeline(commands, _BIND_POINT, pipeline.handle)
+            queue.bound = None  # In case a signal handler raises just after the next call.
+            vk.vkCmdBindPipeline(commands, BIND_POINT, pipeline.handle)
             queue.bound = pipeline.handle
         vk.vkCmdDispatch(commands, x, y, 1)
-        queue.spend(weight_of(x * y * pipeline.threads))
 
     def _bind_descriptors(
         self,
@@ -151,7 +170,7 @@ class VulkanBackend(Backend):
         uniforms: bytes,
     ) -> None:
         queue, longest = self._queue, self._device.physical.limits.max_binding_bytes
-        size = pipeline.uniform_bytes + 15 & -16
+        size = round_up(pipeline.uniform_bytes, BUFFER_GRAIN)
         queue.make_room(size, len(buffers))
         ranges: list[int] = []
         for buffer, start in zip(buffers, starts or [0] * len(buffers), strict=True):
@@ -160,17 +179,17 @@ class VulkanBackend(Backend):
             ranges += (queue.parameters.handle_bits, queue.put_parameters(pipeline.pack(uniforms)), size)
         made = queue.descriptor_set(layout.set_layout, len(buffers))
         vk.vkUpdateDescriptorSetWithTemplate(self._device.handle, made[0], layout.template, layout.ranges.pack(*ranges))
-        vk.vkCmdBindDescriptorSets(queue.commands, _BIND_POINT, layout.handle, 0, 1, made, 0, NULL)
+        vk.vkCmdBindDescriptorSets(queue.commands, BIND_POINT, layout.handle, 0, 1, made, 0, NULL)
 
     def launch_timed(self, *arguments: Any) -> None:
         if not self.has_timestamps:
             super().launch_timed(*arguments)
             return
-        pipeline, buffers, *_ = arguments
-        with self._timestamps.around(
-            pipeline.uniform_bytes + 8 * len(buffers) + 16, len(buffers) * bool(pipeline.layout)
-        ):
-            self.launch(*arguments)
+        pipeline, buffers, starts, uniforms, x, y, seconds = arguments
+        record = partial(self._record_launch, pipeline, buffers, starts, uniforms, x, y)
+        parameter_bytes = round_up(pipeline.uniform_bytes + ADDRESS_BYTES * len(buffers), BUFFER_GRAIN)
+        self._timestamps.time(record, parameter_bytes, len(buffers) if pipeline.layout else 0)
+        self._queue.spend(weight_of(x * y * pipeline.threads, seconds))
 
     def take_times(self) -> list[float]:
         return self._timestamps.take() if self.has_timestamps else super().take_times()
@@ -179,11 +198,15 @@ class VulkanBackend(Backend):
         self._device.ensure_usable()
         return self._pipelines.registers(shader)
 
+    def spills(self, pipeline: Pipeline) -> int:
+        return pipeline.spills
+
     def record(self, steps: Sequence[Step], given: int, fixed: Sequence[Buffer]) -> Replay:
         self._device.ensure_usable()
-        if steps and all(can_record(step.dispatch.shader) for step in steps):
+        if not steps or not all(can_record(step.dispatch.shader) for step in steps):
+            return super().record(steps, given, fixed)
+        with uninterrupted():
             return RecordedReplay(self, steps, given, fixed, self._replays)
-        return super().record(steps, given, fixed)
 
     def flush(self) -> None:
         self._queue.submit()
@@ -195,20 +218,33 @@ class VulkanBackend(Backend):
         self._pipelines.collect()
 
     def close(self) -> None:
-        """Drops the work that was never submitted. Unlike every other call, it works on a lost device."""
-        parts, self._parts = self._parts, None
-        if parts is None:
+        """Releases the device, and drops the work that was never submitted. It works on a lost device too."""
+        if self._parts is None:
             return
         atexit.unregister(self._at_exit)
-        if os.getpid() == self._process:  # A forked child has the handles, but not the driver behind them.
-            with uninterrupted(), parts:
-                if not self._device.failure:
-                    self._pipelines.save()
+        with uninterrupted():
+            try:
+                self._at_exit()
+            finally:
+                self._destroy_parts()
+
+    def _destroy_parts(self) -> None:
+        """Destroys what the device holds. If it is still at work, all of that must be left to the operating system."""
+        parts, self._parts = self._parts, None
+        # A forked child has the handles, but not the driver behind them.
+        if parts and os.getpid() == self._process and self._queue.settles(_GRACE_SECONDS):
+            vk.vkDeviceWaitIdle(self._device.handle)
+            parts.close()
         self._device.failure = (f"{self.adapter.name} is closed", "Open the device again.")
 
     def _at_exit(self) -> None:
-        """The device stays open for later exit handlers, but a driver must not be unloaded while it works."""
-        if os.getpid() == self._process and not self._device.failure:
-            self._pipelines.save()
+        """Saves the pipeline cache, and waits, since a driver must not be unloaded while it works.
+
+        The device stays open, for later exit handlers.
+        """
+        if os.getpid() != self._process or self._device.failure:
+            return
+        self._pipelines.save()
+        if not self._queue.waiter.is_stuck:
             with suppress(DeviceError):
                 self._queue.wait(self._queue.submitted)

@@ -1,22 +1,28 @@
 """Blocks of device memory, and the choice of a memory type for each purpose."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kgen.errors import DeviceError
 from kgen.runtime.backends.backend import Bytes
-from kgen.runtime.backends.vulkan.api import NULL, Structs, ffi, integer, vk
+from kgen.runtime.backends.vulkan.api import NULL, OUT_OF_MEMORY, Structs, ffi, integer, vk
 from kgen.runtime.backends.vulkan.device import Device
+from kgen.runtime.backends.vulkan.physical import MemoryType
+
+ALIGNMENT = 256
+"""The most that any device asks of a binding's offset."""
 
 LOCAL: int = vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
 MAPPABLE: int = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
 CACHED: int = vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT
 
-# The flags that each purpose wants, best first.
-UNIFIED = (LOCAL | MAPPABLE | CACHED, LOCAL | MAPPABLE, LOCAL)
+# The flags that each purpose wishes for, best first.
+UNIFIED = (LOCAL | MAPPABLE | CACHED, LOCAL | MAPPABLE, LOCAL, MAPPABLE | CACHED, MAPPABLE)
+"""For arrays on an integrated GPU, all of whose heaps are the same RAM."""
 DEVICE_ONLY = (LOCAL,)
+"""For arrays on a card. Its memory may be mappable too, but the host reads that across the bus, uncached."""
 STAGING = (MAPPABLE | CACHED, MAPPABLE)
 PARAMETERS = (LOCAL | MAPPABLE, MAPPABLE)
 
@@ -29,56 +35,76 @@ _USAGE = (
 )
 
 
-def choose_type(types: Sequence[tuple[int, int]], allowed: int, wishes: Sequence[int]) -> tuple[int, int]:
-    """The number of a memory type among the bits of `allowed`, and the wish that it meets.
+class Choice(NamedTuple):
+    """A memory type, and the wish that it meets."""
 
-    Among equals it takes the fewest other flags: a discrete card's mappable memory may be a small window.
+    type: MemoryType
+    wish: int
+
+
+def choose_types(types: Sequence[MemoryType], wishes: Sequence[int]) -> list[Choice]:
+    """Ranks the memory types that meet a wish, keeping only the best one of each heap.
+
+    Among equals the one with the fewest other flags is best, since those may mean a small window or slow memory.
     """
     ordinary = LOCAL | MAPPABLE | CACHED
+    plain = sorted((kind for kind in types if not kind.flags & ~ordinary), key=lambda kind: kind.flags.bit_count())
+    by_heap: dict[int, Choice] = {}
     for wish in wishes:
-        fits = [n for n, (flags, _) in enumerate(types) if allowed >> n & 1 and wish == flags & (wish | ~ordinary)]
-        if fits:
-            return min(fits, key=lambda n: types[n][0].bit_count()), wish
-    raise DeviceError("the device has no suitable type of memory", remedy='Use kg.device("wgpu").')
+        for kind in plain:
+            if kind.flags & wish == wish:
+                by_heap.setdefault(kind.heap, Choice(kind, wish))
+    if not by_heap:
+        raise DeviceError("the device has no suitable type of memory", remedy='Use kg.device("wgpu").')
+    return list(by_heap.values())
 
 
 class Block:
-    """One allocation, and one buffer that spans it. `host` is its bytes, if the wish that it met was to map it."""
+    """One allocation, and one buffer that spans it. It comes from the best heap that has room."""
 
     def __init__(self, device: Device, size: int, wishes: Sequence[int]) -> None:
         self._device, self.size = device, size
         self.handle = device.create("Buffer", size=size, usage=_USAGE)
         self.handle_bits = integer(self.handle)
         self.host: Bytes | None = None
+        """Its bytes, if the wish that it met was to map it."""
         self._memory: Any = NULL
         try:
-            self._allocate(wishes)
+            self._bind(wishes)
         except BaseException:
             self.destroy()
             raise
 
-    def _allocate(self, wishes: Sequence[int]) -> None:
+    def _bind(self, wishes: Sequence[int]) -> None:
         device, structs = self._device, Structs()
         doing = f"allocating {self.size:,} bytes on {device.name}"
         needs = structs.new("VkMemoryRequirements")
         vk.vkGetBufferMemoryRequirements(device.handle, self.handle, needs)
-        types = device.physical.memory_types
-        number, wish = choose_type(types, needs.memoryTypeBits, wishes)
-        if needs.size > types[number][1]:
-            device.check(vk.VK_ERROR_OUT_OF_DEVICE_MEMORY, doing)
-        flags = structs.new("VkMemoryAllocateFlagsInfo", flags=vk.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)
-        info = structs.new("VkMemoryAllocateInfo", pNext=flags, allocationSize=needs.size, memoryTypeIndex=number)
-        made = ffi.new("VkDeviceMemory *")
-        device.check(vk.vkAllocateMemory(device.handle, info, NULL, made), doing)
-        self._memory = made[0]
+        allowed = [kind for kind in device.physical.memory_types if needs.memoryTypeBits >> kind.number & 1]
+        for choice in choose_types(allowed, wishes):
+            if (result := self._allocate(choice.type, needs.size)) not in OUT_OF_MEMORY:
+                break
+        device.check(result, doing)
         device.check(vk.vkBindBufferMemory(device.handle, self.handle, self._memory, 0), doing)
         which = structs.new("VkBufferDeviceAddressInfo", buffer=self.handle)
         self.address: int = vk.vkGetBufferDeviceAddress(device.handle, which)
-        self.reads_fast = bool(wish & CACHED)
-        if wish & MAPPABLE:
+        self.reads_fast = bool(choice.wish & CACHED)
+        if choice.wish & MAPPABLE:
             pointer = ffi.new("void **")
             device.check(vk.vkMapMemory(device.handle, self._memory, 0, needs.size, 0, pointer), doing)
             self.host = np.frombuffer(ffi.buffer(pointer[0], self.size), np.uint8)
+
+    def _allocate(self, kind: MemoryType, size: int) -> int:
+        """Tries to allocate memory of one type, and gives the driver's result."""
+        if size > kind.heap_bytes:  # Asking for more than a heap is not allowed.
+            return int(vk.VK_ERROR_OUT_OF_DEVICE_MEMORY)
+        structs, made = Structs(), ffi.new("VkDeviceMemory *")
+        flags = structs.new("VkMemoryAllocateFlagsInfo", flags=vk.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)
+        info = structs.new("VkMemoryAllocateInfo", pNext=flags, allocationSize=size, memoryTypeIndex=kind.number)
+        result: int = vk.vkAllocateMemory(self._device.handle, info, NULL, made)
+        if result >= 0:
+            self._memory = made[0]
+        return result
 
     def destroy(self) -> None:
         self.host = None

@@ -8,7 +8,7 @@ from kgen.runtime.backends.vulkan.physical import FeatureChain, PhysicalDevice
 
 
 class Device:
-    """Has every feature in `physical.features` enabled, and one queue."""
+    """An open device with one queue, and with every feature in `physical.features` enabled."""
 
     def __init__(self, physical: PhysicalDevice) -> None:
         self.physical, self.name = physical, physical.adapter.name
@@ -38,14 +38,14 @@ class Device:
         self._objects: list[tuple[str, Any]] = []
 
     def create(self, kind: str, /, **fields: Any) -> Any:
-        """An object such as a "Buffer", from the fields of its create-info struct. The caller destroys it."""
+        """Makes an object such as a "Buffer" from the fields of its create-info struct. The caller destroys it."""
         structs, made = Structs(), ffi.new(f"Vk{kind} *")
         info = structs.new(f"Vk{kind}CreateInfo", **fields)
         self.check(getattr(vk, f"vkCreate{kind}")(self.handle, info, NULL, made), f"creating a {kind}")
         return made[0]
 
     def create_lasting(self, kind: str, /, **fields: Any) -> Any:
-        """An object that is destroyed with the device."""
+        """Makes an object that is destroyed with the device."""
         handle = self.create(kind, **fields)
         self._objects.append((kind, handle))
         return handle
@@ -54,17 +54,19 @@ class Device:
         getattr(vk, f"vkDestroy{kind}")(self.handle, handle, NULL)
 
     def check(self, result: int, doing: str) -> None:
+        """Raises a DeviceError if `result` is a failure, and notes it if the device was lost."""
         if result == vk.VK_ERROR_DEVICE_LOST:
             self.lose(describe(result, doing))
         check(result, doing)
 
     def require(self, result: int, doing: str) -> None:
-        """For calls whose failure drops queued work, so that no later result could be trusted."""
+        """Takes any failure for a lost device. It is for calls that drop queued work, after which no result holds."""
         if result < 0:
             cause = describe(result, doing)
             self.lose(cause if result == vk.VK_ERROR_DEVICE_LOST else f"the device was lost: {cause}")
 
     def lose(self, cause: str) -> NoReturn:
+        """Marks the device as lost, and raises the error that every later call will raise."""
         remedy = "Its arrays are gone; restart the program. A kernel that runs for many seconds can cause this."
         self.failure = (f"{self.name}: {cause}", remedy)
         raise DeviceError(self.failure[0], remedy=remedy)

@@ -21,10 +21,12 @@ class Instance:
         structs = Structs()
         offered = listed("VkExtensionProperties", vk.vkEnumerateInstanceExtensionProperties, NULL)
         portable = any(text(extension.extensionName) == _PORTABILITY for extension in offered)
-        extensions = [_PORTABILITY] * portable + ["VK_EXT_debug_utils"] * validate
+        extensions = [_PORTABILITY] if portable else []
+        if validate:
+            extensions.append("VK_EXT_debug_utils")
         info = structs.new(
             "VkInstanceCreateInfo",
-            flags=vk.VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR * portable,
+            flags=vk.VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR if portable else 0,
             pApplicationInfo=structs.new("VkApplicationInfo", pEngineName="kgen", apiVersion=version(1, 3)),
             enabledExtensionCount=len(extensions),
             ppEnabledExtensionNames=extensions,
@@ -50,13 +52,15 @@ class Instance:
             self._listen()
 
     def function(self, name: str) -> Any:
-        """A function of an extension, which the loader does not export."""
+        """Gives a function of an extension, which the loader does not export."""
         pointer = vk.vkGetInstanceProcAddr(self.handle, name.encode())
         if not pointer:
             raise DeviceError(f"the Vulkan loader lacks {name}", remedy="Update the loader and the driver.")
         return ffi.cast(f"PFN_{name}", pointer)
 
     def _listen(self) -> None:
+        """Sends the validation layer's reports to `messages` and to the log."""
+
         def report(severity: int, kinds: int, data: Any, user: Any) -> int:
             self.messages.append(text(data.pMessage))
             log.error("validation: %s", self.messages[-1])
@@ -83,6 +87,7 @@ class Instance:
 
 
 def _layer_settings(structs: Structs) -> Any:
+    """Makes the settings that turn on the layer's checks of synchronisation."""
     on = {"type": vk.VK_LAYER_SETTING_TYPE_BOOL32_EXT, "valueCount": 1, "pValues": structs.array("VkBool32", [1])}
     settings = [structs.new("VkLayerSettingEXT", pLayerName=_LAYER, pSettingName=n, **on)[0] for n in _LAYER_SETTINGS]
     return structs.new("VkLayerSettingsCreateInfoEXT", settingCount=len(settings), pSettings=settings)
@@ -90,5 +95,5 @@ def _layer_settings(structs: Structs) -> Any:
 
 @functools.cache
 def shared_instance(validate: bool) -> Instance:
-    """Lives as long as the process: destroying an instance unloads the drivers, and loading them again is slow."""
+    """Gives the process's one instance. Destroying one unloads the drivers, and loading them again is slow."""
     return Instance(validate)

@@ -4,7 +4,7 @@ from bisect import bisect_left, insort
 
 
 class FreeRanges:
-    """Blocks are known by number. Each step removes before it adds, so an interrupt can only leak a range."""
+    """The free ranges of numbered blocks, found by size or by either end."""
 
     def __init__(self) -> None:
         self._by_size: list[tuple[int, int, int]] = []
@@ -12,7 +12,7 @@ class FreeRanges:
         self._starts: dict[tuple[int, int], int] = {}
 
     def take(self, size: int) -> tuple[int, int] | None:
-        """The block and the start of `size` bytes, or None if no range is that long."""
+        """Takes `size` bytes from the shortest range that has them, and gives their block and start, or None."""
         position = bisect_left(self._by_size, (size,))
         if position == len(self._by_size):
             return None
@@ -38,6 +38,7 @@ class FreeRanges:
         return self._stops.get((block, start)) == stop
 
     def remove(self, block: int, start: int, stop: int) -> None:
+        """Forgets one whole free range."""
         self._starts.pop((block, stop), None)
         self._stops.pop((block, start), None)
         del self._by_size[bisect_left(self._by_size, (stop - start, block, start))]

@@ -12,53 +12,75 @@ from typing import Any
 import numpy as np
 
 from kgen.interrupts import uninterrupted
-from kgen.ir.thread import PUSH_CONSTANT_BYTES, Shader, Uniform, parameter_layout
+from kgen.ir.thread import PUSH_CONSTANT_BYTES, Shader, Uniform
 from kgen.ir.types import u32
-from kgen.runtime.backends.backend import Backend, Replay, Step
+from kgen.runtime.backends.backend import (
+    ADDRESS_BYTES,
+    BUFFER_GRAIN,
+    SUBMISSION_WEIGHT,
+    WORD_BYTES,
+    Backend,
+    Replay,
+    Step,
+    round_up,
+)
+from kgen.runtime.backends.orphans import Orphans
+from kgen.runtime.backends.vulkan.allocator import Allocator, Buffer
 from kgen.runtime.backends.vulkan.api import Structs, ffi, vk
 from kgen.runtime.backends.vulkan.commands import Queue, weight_of
 from kgen.runtime.backends.vulkan.device import Device
-from kgen.runtime.backends.vulkan.memory import Allocator, Buffer
-from kgen.runtime.backends.vulkan.pipelines import STAGE, Pipeline, Pipelines
+from kgen.runtime.backends.vulkan.pipelines import BIND_POINT, STAGE, Pipeline, Pipelines
 
-_SEGMENT_WEIGHT = 512
-"""A replay is cut into command buffers of this weight, a submission each, to keep clear of the watchdog."""
+_SEGMENT_WEIGHT = 4 * SUBMISSION_WEIGHT
+"""A replay is cut into command buffers of this weight, and each is a submission.
+
+They are heavier than other submissions because the host has no recording to do while the first one runs.
+"""
 _MOST_UPDATE_BYTES = 65536
+"""Vulkan's limit for one vkCmdUpdateBuffer."""
 
 
 def can_record(shader: Shader) -> bool:
-    """One that came as code from a file can have no twin."""
+    """Whether a shader can go in a recorded replay. It needs addresses, and a body from which to build its twin."""
     return shader.addressed and type(shader) is Shader
 
 
+@dataclasses.dataclass(slots=True)
+class _Resources:
+    """What a replay holds on the device: the pool of its command buffers, and the buffer of its parameter blocks."""
+
+    pool: Any
+    blocks: Buffer | None = None
+
+
 class Replays:
-    """The parts of a backend that replays use. Destroys those that are unreferenced, once their work is done."""
+    """The parts of a backend that its replays use, and the resources of all those replays."""
 
     def __init__(self, device: Device, queue: Queue, memory: Allocator, pipelines: Pipelines) -> None:
         self.device, self.queue, self.memory, self.pipelines = device, queue, memory, pipelines
-        self.pools: set[Any] = set()
-        self.dropped: list[tuple[Any, Buffer | None]] = []
+        self.resources: Orphans[_Resources] = Orphans()
         self._retired: deque[tuple[int, Any]] = deque()
+        """The pools of unreferenced replays, each with the last epoch that may use it."""
 
     def collect(self) -> None:
-        while self.dropped:
-            pool, blocks = self.dropped.pop()
-            self._retired.append((self.queue.latest, pool))
-            if blocks:
-                self.memory.free(blocks)
-        while self._retired and self.queue.is_done(self._retired[0][0]):
-            pool = self._retired.popleft()[1]
-            self.pools.remove(pool)
-            self.device.destroy("CommandPool", pool)
+        """Releases what unreferenced replays held, once the device is done with it."""
+        if not (self.resources.has_any or self._retired):
+            return
+        with uninterrupted():
+            for resources in self.resources.take():
+                self._retired.append((self.queue.latest, resources.pool))
+                if resources.blocks:
+                    self.memory.free(resources.blocks)
+            while self._retired and self.queue.is_done(self._retired[0][0]):
+                self.device.destroy("CommandPool", self._retired.popleft()[1])
 
     def close(self) -> None:
-        while self.pools:
-            self.device.destroy("CommandPool", self.pools.pop())
+        for pool in [*(each.pool for each in self.resources.take_all()), *(pool for _, pool in self._retired)]:
+            self.device.destroy("CommandPool", pool)
 
 
 class RecordedReplay(Replay):
-    _pool: Any = None
-    _blocks: Buffer | None = None
+    """A replay whose launches are recorded once, into secondary command buffers that are called segments here."""
 
     def __init__(
         self, backend: Backend, steps: Sequence[Step], given: int, fixed: Sequence[Any], parts: Replays
@@ -67,34 +89,40 @@ class RecordedReplay(Replay):
         self._build = backend.build
         parts.collect()
         self._parts, device = parts, parts.device
-        self._pool = device.create("CommandPool", queueFamilyIndex=device.physical.queue_family)
-        parts.pools.add(self._pool)
-        written = {step.slots[position] for step in steps for position in step.pipeline.writes}
-        self._written = sorted(written)
+        self._own = _Resources(device.create("CommandPool", queueFamilyIndex=device.physical.queue_family))
+        parts.resources.watch(self, self._own)
+        self._written = sorted({step.slots[position] for step in steps for position in step.pipeline.writes})
         places = self._lay_out_blocks()
         self._segments = list(self._record(places))
 
     def _block(self, step: Step) -> bytes:
-        """With the start of its binding in the place of each given buffer's address."""
+        """Packs a step's parameter block. In place of a given buffer's address, it has only the binding's start."""
         starts = step.starts or [0] * len(step.slots)
         bases = [0 if slot < self.given else self.fixed[slot - self.given].address for slot in step.slots]
         block: bytes = step.pipeline.pack(*map(sum, zip(bases, starts, strict=True)), step.uniforms)
         return block
 
     def _lay_out_blocks(self) -> list[int | None]:
-        """Gives where each step's block lies in device memory. Those that change come first."""
+        """Makes the host's image of the blocks that lie in device memory, and gives each step's place in it.
+
+        Blocks that change between runs come first, so that one update covers them. A step whose block is pushed has
+        None.
+        """
         places: list[int | None] = [None] * len(self.steps)
         image, addresses, words = bytearray(), [], []
         changes = [bool(step.patches) or min(step.slots, default=self.given) < self.given for step in self.steps]
         self._changing_bytes = 0
-        for n in sorted(range(len(changes)), key=lambda n: not changes[n]):
-            step, at = self.steps[n], len(image)
-            if changes[n] or step.pipeline.spills:
-                places[n] = at
-                image += self._block(step) + bytes(-parameter_layout(step.dispatch.shader)[1] % 16)
-                addresses += [(at // 8 + place, slot) for place, slot in enumerate(step.slots) if slot < self.given]
-                words += [((at + 8 * len(step.slots) + offset) // 4, word) for offset, word in step.patches]
-                self._changing_bytes += (len(image) - at) * changes[n]
+        for number in sorted(range(len(changes)), key=lambda number: not changes[number]):
+            step, at = self.steps[number], len(image)
+            if changes[number] or step.pipeline.is_indirect:
+                places[number] = at
+                image += self._block(step)
+                image += bytes(round_up(len(image), BUFFER_GRAIN) - len(image))
+                first_address, uniforms_at = at // ADDRESS_BYTES, at + ADDRESS_BYTES * len(step.slots)
+                addresses += [(first_address + n, slot) for n, slot in enumerate(step.slots) if slot < self.given]
+                words += [((uniforms_at + offset) // WORD_BYTES, word) for offset, word in step.patches]
+                if changes[number]:
+                    self._changing_bytes = len(image)
         self._image = np.frombuffer(image, np.uint64)
         self._image_words = self._image.view(np.uint32)
         self._address_places, self._address_slots = np.array(addresses, np.intp).reshape(-1, 2).T.copy()
@@ -105,21 +133,24 @@ class RecordedReplay(Replay):
         self._last: tuple[list[int], bytes] | None = None
         if image:
             # A twin declares its padding, and a driver may fetch that with the rest.
-            self._blocks = self._parts.memory.allocate(len(image) + 2 * PUSH_CONSTANT_BYTES)
+            self._own.blocks = self._parts.memory.allocate(len(image) + 2 * PUSH_CONSTANT_BYTES)
         return places
 
-    def _record(self, places: list[int | None]) -> Iterator[tuple[Any, int]]:
-        first = weight = 0
+    def _record(self, places: list[int | None]) -> Iterator[tuple[Any, float]]:
+        """Records the segments, and yields each with its weight."""
+        first, weight = 0, 0.0
         for n, step in enumerate(self.steps, 1):
-            weight += weight_of(step.x * step.y * step.pipeline.threads)
+            weight += weight_of(step.x * step.y * step.pipeline.threads, step.seconds)
             if weight >= _SEGMENT_WEIGHT or n == len(self.steps):
                 yield self._record_segment(self.steps[first:n], places[first:n]), weight
-                first, weight = n, 0
+                first, weight = n, 0.0
 
     def _record_segment(self, steps: Sequence[Step], places: list[int | None]) -> Any:
+        """Records some steps into a new command buffer, with a barrier wherever one depends on another."""
         device, pipelines, structs = self._parts.device, self._parts.pipelines, Structs()
         level, made = vk.VK_COMMAND_BUFFER_LEVEL_SECONDARY, ffi.new("VkCommandBuffer *")
-        info = structs.new("VkCommandBufferAllocateInfo", commandPool=self._pool, level=level, commandBufferCount=1)
+        pool, blocks = self._own.pool, self._own.blocks
+        info = structs.new("VkCommandBufferAllocateInfo", commandPool=pool, level=level, commandBufferCount=1)
         device.check(vk.vkAllocateCommandBuffers(device.handle, info, made), "allocating a command buffer")
         begin = structs.new(
             "VkCommandBufferBeginInfo",
@@ -137,13 +168,14 @@ class RecordedReplay(Replay):
                 used, written = set(), set()
             used.update(step.slots)
             written.update(writes)
-            if place is None or self._blocks is None:
+            if place is None or blocks is None:
                 block = self._block(step)
             else:
-                pipeline = pipeline if pipeline.spills else self._twin(pipeline, step.dispatch.shader)
-                block = (self._blocks.address + place).to_bytes(8, "little")
+                pipeline = pipeline if pipeline.is_indirect else self._twin(pipeline, step.dispatch.shader)
+                block = (blocks.address + place).to_bytes(ADDRESS_BYTES, "little")
             if pipeline is not bound:
-                vk.vkCmdBindPipeline(commands, vk.VK_PIPELINE_BIND_POINT_COMPUTE, (bound := pipeline).handle)
+                vk.vkCmdBindPipeline(commands, BIND_POINT, pipeline.handle)
+                bound = pipeline
             if block:
                 vk.vkCmdPushConstants(commands, pipelines.push_layout, STAGE, 0, len(block), block)
             vk.vkCmdDispatch(commands, step.x, step.y, 1)
@@ -151,34 +183,41 @@ class RecordedReplay(Replay):
         return made
 
     def _twin(self, pipeline: Pipeline, shader: Shader) -> Pipeline:
+        """Gives a pipeline of the same shader that reads its block from memory, by padding the block until it must."""
         if pipeline.twin is None:
-            padding = [Uniform(f"<padding{n}>", u32) for n in range(PUSH_CONSTANT_BYTES // 4 + 1)]
+            padding = [Uniform(f"<padding{n}>", u32) for n in range(PUSH_CONSTANT_BYTES // WORD_BYTES + 1)]
             pipeline.twin = self._build(dataclasses.replace(shader, uniforms=shader.uniforms + padding))
         return pipeline.twin
 
     def run(self, buffers: Sequence[Buffer], words: bytes) -> None:
-        queue, every = self._parts.queue, [*buffers, *self.fixed]
-        weight = 0
+        queue, blocks = self._parts.queue, self._own.blocks
         with uninterrupted():
             queue.begin()
-            if self._blocks:
-                self._update(self._blocks, [buffer.address for buffer in buffers], words)
+            if blocks:
+                self._update(blocks, [buffer.address for buffer in buffers], words)
             queue.barrier_before_launch()
-            for segment, following in self._segments:
-                if weight:
-                    queue.submit()
-                vk.vkCmdExecuteCommands(queue.begin(), 1, segment)
-                weight = following
-            queue.bound, epoch = None, queue.epoch
-            for buffer in every:
-                buffer.used = epoch
-            for slot in self._written:
-                every[slot].written = epoch
-            if self._blocks:
-                self._blocks.used = epoch
-        queue.spend(weight)
+            try:
+                for number, (segment, _) in enumerate(self._segments):
+                    if number:
+                        queue.submit()
+                    vk.vkCmdExecuteCommands(queue.begin(), 1, segment)
+            finally:  # Opening a submission may wait, and so raise, when earlier segments are already queued.
+                queue.bound = None
+                self._stamp([*buffers, *self.fixed], queue.latest)
+        _, last_weight = self._segments[-1]
+        queue.spend(last_weight)
+
+    def _stamp(self, buffers: Sequence[Buffer], epoch: int) -> None:
+        """Notes on the buffers of all slots that the replay uses them until `epoch`."""
+        for buffer in buffers:
+            buffer.used = epoch
+        for slot in self._written:
+            buffers[slot].written = epoch
+        if self._own.blocks:
+            self._own.blocks.used = epoch
 
     def _update(self, blocks: Buffer, addresses: list[int], words: bytes) -> None:
+        """Patches a run's addresses and words into the blocks, unless they are those of the run before."""
         if (addresses, words) == self._last:
             return
         self._last = addresses, words
@@ -192,8 +231,3 @@ class RecordedReplay(Replay):
             part = min(size - at, _MOST_UPDATE_BYTES)
             vk.vkCmdUpdateBuffer(queue.commands, blocks.block.handle, blocks.offset + at, part, self._pointer + at)
         self._unsent_bytes = self._changing_bytes
-
-    def __del__(self) -> None:
-        # This may run on any thread, with no lock held.
-        if self._pool is not None:
-            self._parts.dropped.append((self._pool, self._blocks))

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Iterator, Sequence
 
 from kgen.codegen.spirv.spec import Capability, Op
-from kgen.errors import DeviceError
+from kgen.errors import ShaderRefused
 from kgen.ir.nodes import walk
 from kgen.ir.thread import Shader, parameter_layout
 from kgen.ir.types import Fragment
@@ -27,30 +27,38 @@ _ABILITIES = {
     Capability.AtomicFloat32AddEXT: "shaderBufferFloat32AtomicAdd",
 }
 _HEADER_BYTES = 20
+_CAPABILITY = struct.Struct("<HHI")
+"""An OpCapability instruction: its opcode, its length in words, and the capability."""
 
 
 def capabilities(code: bytes) -> set[int]:
-    """A module lists these first, in two words each."""
-    found, at = set(), _HEADER_BYTES
-    while (words := struct.unpack_from("<II", code, at))[0] == 2 << 16 | Op.Capability:
-        found.add(words[1])
-        at += 8
-    return found
+    """Gives the capabilities that a SPIR-V module declares, which are its first instructions."""
+    found: set[int] = set()
+    at = _HEADER_BYTES
+    while True:
+        opcode, _, capability = _CAPABILITY.unpack_from(code, at)
+        if opcode != Op.Capability:
+            return found
+        found.add(capability)
+        at += _CAPABILITY.size
 
 
 def missing_abilities(physical: PhysicalDevice, needed: set[int]) -> list[str]:
+    """Names the features of Vulkan that these capabilities need and the device lacks."""
     return [name for number, name in _ABILITIES.items() if number in needed and name not in physical.abilities]
 
 
 def check_shader(physical: PhysicalDevice, shapes: Sequence[MatrixShape], shader: Shader, needed: set[int]) -> None:
+    """Raises ShaderRefused unless the device can run a shader that needs these capabilities."""
     if lack := next(_lacks(physical, shapes, shader, needed), None):
-        raise DeviceError(
+        raise ShaderRefused(
             f"{physical.adapter.name} cannot run {shader.name}: it {lack}",
             remedy="Compile the kernel for this device, with types that it has, or choose another device.",
         )
 
 
 def _lacks(physical: PhysicalDevice, shapes: Sequence[MatrixShape], shader: Shader, needed: set[int]) -> Iterator[str]:
+    """Yields each reason why the device cannot run the shader."""
     if missing := missing_abilities(physical, needed):
         yield f"lacks the feature {' and '.join(missing)}"
     limits, parameters = physical.limits, PARAMETER_BYTES

@@ -1,55 +1,58 @@
 """Copies between NumPy and buffers: directly where memory is mapped, and otherwise through staging memory."""
 
-import os
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 
-import numpy as np
-
 from kgen.interrupts import uninterrupted
-from kgen.runtime.backends.backend import Bytes
+from kgen.runtime.backends.backend import WORD_BYTES, Bytes, round_up
+from kgen.runtime.backends.copying import BYTES_PER_THREAD, Copier
+from kgen.runtime.backends.vulkan.allocator import Buffer
 from kgen.runtime.backends.vulkan.api import OutOfMemoryError, ffi, vk
-from kgen.runtime.backends.vulkan.blocks import STAGING, Block
+from kgen.runtime.backends.vulkan.blocks import ALIGNMENT, STAGING, Block
 from kgen.runtime.backends.vulkan.commands import Queue
 from kgen.runtime.backends.vulkan.device import Device
-from kgen.runtime.backends.vulkan.memory import Buffer
 
 SEGMENT_BYTES = 32 << 20
 SEGMENTS = 3
+"""The most segments of staging memory: one for the host, one for the device, and one between them."""
 _INLINE_BYTES = 4096
-_BYTES_PER_THREAD = 2 << 20
-_MAX_THREADS = 8
+"""A write of up to this travels in the command buffer, and a read of up to this may come from uncached memory."""
+_INBOX_BYTES = 64 << 10
+"""A read of up to this is staged in a block of its own, which spares it the ring's bookkeeping."""
 
 
 @dataclass(slots=True)
 class _Segment:
+    """A block of staging memory. `used` is the last epoch in which the device touches it."""
+
     block: Block
     host: Bytes
     used: int = 0
 
 
 class Transfers:
-    """Staging memory is a ring of segments, so the device copies one while the host fills or empties another."""
+    """Reads and writes buffers.
+
+    Staging memory is a ring of segments, so the device copies one while the host fills or empties another.
+    """
 
     def __init__(self, device: Device, queue: Queue) -> None:
         self._device, self._queue = device, queue
-        self._segments: deque[_Segment] = deque()
-        self._cursor = 0
+        self._copier = Copier()
         self._region = ffi.new("VkBufferCopy *")
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        self._threads = min(cores or 1, _MAX_THREADS)
-        self._pool = ThreadPoolExecutor(self._threads, "kgen-copy")
-        # The first segment is not left for later: arrays must be readable once memory has run out.
-        self._add_segment()
+        self._cursor = 0
+        """The first free byte of the first segment."""
+        # These are not left for later: arrays must be readable once memory has run out.
+        self._segments = deque([self._new_segment(SEGMENT_BYTES)])
+        self._inbox = self._new_segment(_INBOX_BYTES)
 
     def write(self, buffer: Buffer, data: Bytes) -> None:
         queue, host = self._queue, buffer.block.host
         if host is not None and queue.is_done(buffer.used):
-            self._copy(host[buffer.offset : buffer.offset + data.size], data)
+            self._copier.copy(host[buffer.offset : buffer.offset + data.size], data)
         elif data.size <= _INLINE_BYTES:
-            words = data.tobytes() + bytes(-data.size % 4)
+            words = data.tobytes().ljust(round_up(data.size, WORD_BYTES), b"\0")
             commands = queue.begin()
             queue.barrier_before_copy(buffer.used)
             buffer.used = buffer.written = queue.epoch
@@ -64,21 +67,30 @@ class Transfers:
         for start in range(0, data.size, SEGMENT_BYTES):
             part = data[start : start + SEGMENT_BYTES]
             segment, at = self._reserve(part.size)
-            self._copy(segment.host[at : at + part.size], part)
+            self._copier.copy(segment.host[at : at + part.size], part)
             queue.begin()
             queue.barrier_before_copy(stamp)
             segment.used = buffer.used = buffer.written = queue.epoch
             self._record(segment.block, at, buffer.block, buffer.offset + start, part.size)
-            if part.size >= _BYTES_PER_THREAD:
+            if part.size >= BYTES_PER_THREAD:  # The device can copy this while the host stages the next.
                 queue.submit()
             else:
                 queue.spend(1)
 
     def read(self, buffer: Buffer, offset: int, out: Bytes) -> None:
-        block, first = buffer.block, buffer.offset + offset
-        if block.host is not None and (block.reads_fast or out.size <= _INLINE_BYTES):
+        block, first, size = buffer.block, buffer.offset + offset, out.size
+        if block.host is not None and (block.reads_fast or size <= _INLINE_BYTES):
             self._queue.wait(buffer.written)
-            self._copy(out, block.host[first : first + out.size])
+            self._copier.copy(out, block.host[first : first + size])
+        elif size <= _INBOX_BYTES:
+            queue, inbox = self._queue, self._inbox
+            queue.begin()
+            # The inbox is still in use if the last read was interrupted.
+            queue.barrier_before_copy(max(buffer.written, inbox.used))
+            inbox.used = buffer.used = queue.epoch
+            self._record(block, first, inbox.block, 0, size)
+            queue.wait(inbox.used)
+            out[:] = inbox.host[:size]
         else:
             self._read_staged(buffer, first, out)
 
@@ -89,7 +101,7 @@ class Transfers:
         def receive() -> None:
             epoch, part, staged = arriving.popleft()
             queue.wait(epoch)
-            self._copy(part, staged)
+            self._copier.copy(part, staged)
 
         self._prepare(out.size)
         for start in range(0, out.size, SEGMENT_BYTES):
@@ -112,47 +124,31 @@ class Transfers:
         vk.vkCmdCopyBuffer(self._queue.commands, source.handle, target.handle, 1, region)
 
     def _prepare(self, size: int) -> None:
+        """Starts the first segment afresh if it is idle, and completes the ring if `size` bytes will overflow it."""
         if self._queue.is_done(self._segments[0].used):
             self._cursor = 0
-        if self._cursor + size > SEGMENT_BYTES:
-            with suppress(OutOfMemoryError):  # Fewer segments only overlap less.
+        if self._cursor + size > SEGMENT_BYTES and len(self._segments) < SEGMENTS:
+            with uninterrupted(), suppress(OutOfMemoryError):  # Fewer segments only overlap less.
                 while len(self._segments) < SEGMENTS:
-                    self._add_segment()
+                    self._segments.append(self._new_segment(SEGMENT_BYTES))
 
-    def _add_segment(self) -> None:
-        block = Block(self._device, SEGMENT_BYTES, STAGING)
+    def _new_segment(self, size: int) -> _Segment:
+        block = Block(self._device, size, STAGING)
         assert block.host is not None
-        self._segments.append(_Segment(block, block.host))
+        return _Segment(block, block.host)
 
     def _reserve(self, size: int) -> tuple[_Segment, int]:
+        """Gives a segment and an offset in it with room for `size` bytes. It waits for the next one if need be."""
         if self._cursor + size > SEGMENT_BYTES:
             self._queue.wait(self._segments[1 % len(self._segments)].used)
-            self._segments.rotate(-1)
             self._cursor = 0
+            self._segments.rotate(-1)
         at = self._cursor
-        self._cursor += size + 255 & -256
+        self._cursor += round_up(size, ALIGNMENT)
         return self._segments[0], at
 
-    def _copy(self, target: Bytes, source: Bytes) -> None:
-        """One core cannot keep up with the bus, least of all while it faults in a fresh array's pages."""
-        threads = min(self._threads, source.size // _BYTES_PER_THREAD)
-        if threads < 2:
-            target[:] = source
-            return
-        step = -(-source.size // threads) + 4095 & -4096
-        parts = [(target[n : n + step], source[n : n + step]) for n in range(0, source.size, step)]
-        jobs = []
-        with uninterrupted():  # No thread may still be copying when the memory is next used.
-            with suppress(RuntimeError):  # No thread starts while Python shuts down.
-                while len(parts) > 1:
-                    jobs.append(self._pool.submit(np.copyto, *parts[-1]))
-                    parts.pop()
-            for part in parts:
-                np.copyto(*part)
-            for job in jobs:
-                job.result()
-
     def close(self) -> None:
-        self._pool.shutdown()
+        self._copier.close()
+        self._inbox.block.destroy()
         while self._segments:
             self._segments.pop().block.destroy()

@@ -2,26 +2,30 @@
 
 from typing import Any
 
+from kgen.interrupts import uninterrupted
 from kgen.runtime.backends.backend import Adapter, Backend
 
 
 def adapters() -> list[Adapter]:
+    """Lists every adapter that wgpu finds. A DeviceError says so if wgpu itself is missing."""
     from kgen.runtime.backends.webgpu.instance import listed
 
     return [native.adapter for native in listed()]
 
 
 def open_backend(number: int) -> Backend:
-    from kgen.interrupts import uninterrupted
+    """Opens one of `adapters()`."""
     from kgen.runtime.backends.webgpu.backend import WebGpuBackend
+    from kgen.runtime.backends.webgpu.device import OwnDevice
     from kgen.runtime.backends.webgpu.instance import listed
 
     with uninterrupted():
-        return WebGpuBackend(listed()[number])
+        native = listed()[number]
+        return WebGpuBackend(native, OwnDevice(native))
 
 
 def adopt_backend(device: Any) -> Backend:
-    from kgen.interrupts import uninterrupted
+    """Makes a backend on an application's own `wgpu.GPUDevice`."""
     from kgen.runtime.backends.webgpu.adopted import AdoptedBackend
 
     with uninterrupted():

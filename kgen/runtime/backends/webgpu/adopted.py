@@ -11,10 +11,12 @@ from typing import Any
 from wgpu.backends.wgpu_native._api import error_handler
 
 from kgen.errors import DeviceError
+from kgen.interrupts import uninterrupted
 from kgen.ir.thread import Shader
-from kgen.runtime.backends.backend import Bytes, Replay, Step
-from kgen.runtime.backends.memory import Allocation
-from kgen.runtime.backends.webgpu.backend import Buffer, WebGpuBackend
+from kgen.runtime.backends.backend import BUFFER_GRAIN, Adapter, Bytes, Replay, Step
+from kgen.runtime.backends.pool import Allocation
+from kgen.runtime.backends.webgpu.backend import WebGpuBackend
+from kgen.runtime.backends.webgpu.bindings import Buffer
 from kgen.runtime.backends.webgpu.device import Device
 from kgen.runtime.backends.webgpu.instance import describe
 from kgen.runtime.backends.webgpu.native import NULL, Usage, ffi, lib
@@ -24,14 +26,16 @@ _SLOT = "kgen"
 
 
 class _AdoptedDevice(Device):
-    """Its errors go to the wgpu package, which hands over those that are raised while `watched` is open."""
+    """The application's device. Its errors go to the wgpu package, which hands over those that `watched` asks for."""
 
-    def __init__(self, owner: Any, name: str) -> None:
-        self._owner, self.name, self.lost, self._errors = owner, name, None, []
+    def __init__(self, owner: Any, adapter: Adapter) -> None:
+        super().__init__(adapter)
+        self._owner = owner
         self.handle, self.queue = owner._internal, owner.queue._internal
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
+        """Takes the errors of the calls in a `with` block, which must be `uninterrupted`."""
         error_handler.capture(_SLOT)
         try:
             self.check("go on")
@@ -41,7 +45,7 @@ class _AdoptedDevice(Device):
 
     def _collect(self) -> None:
         if error := error_handler.release(_SLOT):
-            self._errors.append((lib.WGPUErrorType_Validation, error[1]))
+            self.reports.errors.append((lib.WGPUErrorType_Validation, error[1]))
 
     def check(self, doing: str) -> None:
         self._collect()
@@ -53,99 +57,113 @@ class _AdoptedDevice(Device):
 
 
 class _Wrapped(Buffer):
-    """The application's buffer. Its size is cut to a multiple of 16 bytes, like that of any other."""
+    """One of the application's buffers. Its size is cut to a multiple of BUFFER_GRAIN, like that of any other."""
 
     __slots__ = ("allocation", "owner")
 
     def __init__(self, owner: Any, allocation: Allocation) -> None:
-        super().__init__(owner._internal, owner.size // 16 * 16)
+        super().__init__(owner._internal, owner.size // BUFFER_GRAIN * BUFFER_GRAIN)
         self.owner, self.allocation = owner, weakref.ref(allocation)
 
 
 class AdoptedBackend(WebGpuBackend):
-    """Submits each launch at once, so that the application's own work on the queue is in the order of the calls."""
+    """A backend on the application's device.
+
+    It submits each launch at once, so that the application's own work on the queue is in the order of the calls.
+    """
 
     _device: _AdoptedDevice
+    builds_in_parallel = False
 
     def __init__(self, owner: Any) -> None:
         native = describe(0, owner.adapter._internal, owner._internal)
         name = f"{native.adapter.name} (the application's)"
         native = dataclasses.replace(native, adapter=dataclasses.replace(native.adapter, name=name))
         self._wrapped: dict[int, _Wrapped] = {}
-        device = _AdoptedDevice(owner, name)
+        device = _AdoptedDevice(owner, native.adapter)
         with device.watched():
             super().__init__(native, device)
 
     def wrap(self, owner: Any) -> Allocation:
-        """One buffer has one allocation, so that overlapping arguments are seen."""
-        self._forget_unused()
-        allocation = self._wrapped[id(owner)].allocation() if id(owner) in self._wrapped else None
-        if allocation is None:
-            allocation = Allocation(None)
-            allocation.handle = self._wrapped[id(owner)] = _Wrapped(owner, allocation)
-        return allocation
+        """Gives the allocation of an application's buffer. Each has only one, so that overlaps are seen."""
+        with uninterrupted():
+            self._forget_unused()
+            allocation = self._wrapped[id(owner)].allocation() if id(owner) in self._wrapped else None
+            if allocation is None:
+                allocation = Allocation(None)
+                allocation.handle = self._wrapped[id(owner)] = _Wrapped(owner, allocation)
+            return allocation
 
     def _forget_unused(self) -> None:
         for number, buffer in list(self._wrapped.items()):
             if buffer.allocation() is None:
                 del self._wrapped[number]
-                for key in list(buffer.groups):
-                    self._drop_group(key)
+                self._groups.forget(buffer)
 
     def _require_usable(self, buffer: _Wrapped, usage: int) -> None:
-        """wgpu-native ends the process if a destroyed or mapped buffer reaches a submission. Binding it tells."""
+        """Refuses a buffer that is destroyed or mapped, which would end the process if it reached a submission.
+
+        The only way to tell that one is destroyed is to bind it.
+        """
         if buffer.owner.map_state != "unmapped":
             raise DeviceError("a wrapped buffer is mapped", remedy="Unmap it before kgen uses it.")
         if not buffer.owner.usage & usage:
             remedy = "Give it that usage, or read array.copy()."
             raise DeviceError("a wrapped buffer lacks the usage COPY_SRC, so it cannot be read back", remedy=remedy)
-        entry = ffi.new("WGPUBindGroupEntry[]", [{"buffer": buffer.handle, "size": 16}])
-        fields = {"layout": self._builder.layout((False,), 0).group, "entryCount": 1, "entries": entry}
+        entry = ffi.new("WGPUBindGroupEntry[]", [{"buffer": buffer.handle, "size": BUFFER_GRAIN}])
+        fields = {"layout": self._pipelines.layout((False,), 0).group, "entryCount": 1, "entries": entry}
         group = lib.wgpuDeviceCreateBindGroup(self._device.handle, ffi.new("WGPUBindGroupDescriptor *", fields))
         if group != NULL:
             lib.wgpuBindGroupRelease(group)
         self._device.check("use a wrapped buffer")
 
     def allocate(self, size: int) -> Buffer:
-        with self._device.watched():
+        with uninterrupted(), self._device.watched():
             return super().allocate(size)
 
     def write(self, buffer: Buffer, data: Bytes) -> None:
-        with self._device.watched():
+        with uninterrupted(), self._device.watched():
             super().write(buffer, data)
 
     def read(self, buffer: Buffer, offset: int, out: Bytes) -> None:
-        with self._device.watched():
+        with uninterrupted(), self._device.watched():
             if isinstance(buffer, _Wrapped):
                 self._require_usable(buffer, Usage.COPY_SRC)
             super().read(buffer, offset, out)
 
     def build(self, shader: Shader) -> Pipeline:
-        with self._device.watched():
+        with uninterrupted(), self._device.watched():
             return super().build(shader)
 
     def launch(
-        self, pipeline: Any, buffers: Sequence[Any], starts: Sequence[int] | None, uniforms: bytes, x: int, y: int
+        self,
+        pipeline: Any,
+        buffers: Sequence[Any],
+        starts: Sequence[int] | None,
+        uniforms: bytes,
+        x: int,
+        y: int,
+        seconds: float = 0.0,
     ) -> None:
-        with self._device.watched():
+        with uninterrupted(), self._device.watched():
             for buffer in buffers:
                 if isinstance(buffer, _Wrapped):
                     self._require_usable(buffer, Usage.STORAGE)
-            super().launch(pipeline, buffers, starts, uniforms, x, y)
-            self._submit()
+            super().launch(pipeline, buffers, starts, uniforms, x, y, seconds)
+            self._queue.submit()
 
     def record(self, steps: Sequence[Step], given: int, fixed: Sequence[Any]) -> Replay:
         return Replay(self.launch, steps, given, fixed)
 
     def flush(self) -> None:
-        with self._device.watched():
+        with uninterrupted(), self._device.watched():
             super().flush()
 
     def synchronize(self) -> None:
-        with self._device.watched():
+        with uninterrupted(), self._device.watched():
             self._forget_unused()
             super().synchronize()
 
     def close(self) -> None:
-        """The device is the application's to close."""
+        """Waits for kgen's work. The device itself is the application's to close."""
         self.synchronize()

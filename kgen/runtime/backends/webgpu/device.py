@@ -1,59 +1,61 @@
-"""An open wgpu device and its errors."""
+"""An open wgpu device, its errors, and waiting for it.
 
+wgpu reports through callbacks, which it calls from inside its own functions. cffi swallows what a signal handler raises
+in a callback, and the report is lost with it. So every call to wgpu that can report is made `uninterrupted`; only those
+that record a launch are not.
+"""
+
+import threading
+from collections.abc import Callable
 from typing import Any
 
 from kgen.errors import DeviceError
+from kgen.runtime.backends.backend import Adapter
+from kgen.runtime.backends.waiting import Waiter
 from kgen.runtime.backends.webgpu.instance import FEATURES, NativeAdapter
-from kgen.runtime.backends.webgpu.native import NULL, ffi, lib, text_of
+from kgen.runtime.backends.webgpu.native import AT_ONCE, NULL, ffi, lasting_callback, lib, text_of
 
-_callbacks: list[Any] = []
-"""wgpu may call one for as long as the process lives."""
+
+class _Reports(threading.local):
+    """The errors that wgpu has reported to this thread, each as its kind and its text."""
+
+    def __init__(self) -> None:
+        self.errors: list[tuple[int, str]] = []
 
 
 class Device:
-    """wgpu reports errors through callbacks, during the call that fails. `check` turns them into exceptions.
+    """A device and its queue. `check` turns the errors that wgpu has reported into exceptions.
 
     Nothing that failed may reach a submission: wgpu-native would end the process.
     """
 
+    handle: Any
+    queue: Any
     has_timestamps = False
 
-    def __init__(self, native: NativeAdapter) -> None:
-        self.name = native.adapter.name
+    def __init__(self, adapter: Adapter) -> None:
+        self.name = adapter.name
         self.lost: str | None = None
-        self._errors: list[tuple[int, str]] = []
-        opened: list[tuple[Any, str]] = []
-        on_open = ffi.callback("WGPURequestDeviceCallback", lambda _, new, why, *__: opened.append((new, text_of(why))))
-        on_lost = ffi.callback("WGPUDeviceLostCallback", lambda _, __, why, *___: self.lose(text_of(why)))
-        on_error = ffi.callback(
-            "WGPUUncapturedErrorCallback", lambda _, kind, why, *__: self._errors.append((kind, text_of(why)))
-        )
-        _callbacks.extend((on_lost, on_error))
-        wanted = [v for k, v in FEATURES.items() if k in native.target.features]
-        self.has_timestamps = bool(lib.wgpuAdapterHasFeature(native.handle, lib.WGPUFeatureName_TimestampQuery))
-        features = ffi.new("WGPUFeatureName[]", wanted + [lib.WGPUFeatureName_TimestampQuery] * self.has_timestamps)
-        now = lib.WGPUCallbackMode_AllowSpontaneous
-        descriptor = {
-            "requiredFeatureCount": len(features),
-            "requiredFeatures": features,
-            "requiredLimits": native.limits,
-            "deviceLostCallbackInfo": {"mode": now, "callback": on_lost},
-            "uncapturedErrorCallbackInfo": {"callback": on_error},
-        }
-        request = ffi.new("WGPURequestDeviceCallbackInfo *", {"mode": now, "callback": on_open})
-        lib.wgpuAdapterRequestDevice(native.handle, ffi.new("WGPUDeviceDescriptor *", descriptor), request[0])
-        self.handle, reason = opened[0] if opened else (NULL, "it gave no answer")
-        if not self.handle:
-            raise DeviceError(f"wgpu cannot open {self.name}: {_one_line(reason)}")
-        self.queue = lib.wgpuDeviceGetQueue(self.handle)
+        """Why the device can no longer be used, if it cannot."""
+        self.reports = _Reports()
+        self.submitted = 0
+        self.completed = 0
+        """Counts of submissions. The device finishes them in order."""
+        self.waiter = Waiter(adapter, lambda: self.completed)
+        on_done = lasting_callback("WGPUQueueWorkDoneCallback", self._count_completed)
+        self._on_done = ffi.new("WGPUQueueWorkDoneCallbackInfo *", {"mode": AT_ONCE, "callback": on_done})
+
+    def _count_completed(self, *_: object) -> None:
+        self.completed += 1
 
     def lose(self, reason: str) -> None:
         self.lost = self.lost or _one_line(reason) or "the driver gave no reason"
 
     def check(self, doing: str) -> None:
-        if not (self._errors or self.lost):
+        """Raises a DeviceError if the device is lost, or wgpu has reported an error since the last check."""
+        if not (self.reports.errors or self.lost):
             return
-        errors, self._errors = self._errors, []
+        errors, self.reports.errors = self.reports.errors, []
         if self.lost:
             remedy = "Its arrays are gone. Restart the process to use it again."
             raise DeviceError(f"the device {self.name} is lost: {self.lost}", remedy=remedy)
@@ -63,9 +65,9 @@ class Device:
             raise DeviceError(f"{self.name} is out of memory, and cannot {doing}", remedy=remedy)
         raise DeviceError(f"wgpu cannot {doing} on {self.name}: {_one_line(text)}")
 
-    def create_buffer(self, size: int, usage: int, mapped: bool = False) -> Any:
+    def create_buffer(self, size: int, usage: int) -> Any:
         self.check("allocate memory")
-        descriptor = ffi.new("WGPUBufferDescriptor *", {"usage": usage, "size": size, "mappedAtCreation": mapped})
+        descriptor = ffi.new("WGPUBufferDescriptor *", {"usage": usage, "size": size})
         handle = lib.wgpuDeviceCreateBuffer(self.handle, descriptor)
         try:
             self.check(f"allocate {size} bytes")
@@ -74,12 +76,14 @@ class Device:
             raise
         return handle
 
-    def submit(self, encoder: Any) -> int:
-        """Takes the encoder over, and gives the submission's number."""
+    def submit(self, encoder: Any) -> None:
+        """Submits what an encoder has recorded, and releases the encoder."""
         commands = lib.wgpuCommandEncoderFinish(encoder, NULL)
         try:
             self.check("run queued work")
-            number: int = lib.wgpuQueueSubmitForIndex(self.queue, 1, [commands])
+            lib.wgpuQueueSubmit(self.queue, 1, [commands])
+            lib.wgpuQueueOnSubmittedWorkDone(self.queue, self._on_done[0])
+            self.submitted += 1
         except DeviceError as error:
             # Arrays now hold something other than what their kernels would have written.
             self.lose(error.message)
@@ -87,13 +91,62 @@ class Device:
         finally:
             lib.wgpuCommandBufferRelease(commands)
             lib.wgpuCommandEncoderRelease(encoder)
-        return number
 
-    def wait(self, submission: int | None = None) -> None:
-        """For one submission, or all."""
+    def wait(self, submission: int) -> None:
+        """Waits until the device has finished so many submissions."""
+        self.wait_until(lambda: self.completed >= submission)
+
+    def wait_until(self, has_happened: Callable[[], bool]) -> None:
+        """Polls until a callback has made `has_happened` true. wgpu's own wait has no deadline, and ignores Ctrl-C."""
+
+        def is_done() -> bool:
+            lib.wgpuDevicePoll(self.handle, False, NULL)
+            return has_happened() or bool(self.lost)
+
         self.check("wait")
-        lib.wgpuDevicePoll(self.handle, True, NULL if submission is None else [submission])
+        if not has_happened():
+            self.waiter.wait(is_done)
         self.check("wait")
+
+
+class OwnDevice(Device):
+    """A device that kgen opens itself, with the adapter's full limits and every feature that shaders use."""
+
+    def __init__(self, native: NativeAdapter) -> None:
+        super().__init__(native.adapter)
+        self.has_timestamps = bool(lib.wgpuAdapterHasFeature(native.handle, lib.WGPUFeatureName_TimestampQuery))
+        wanted = [code for feature, code in FEATURES.items() if feature in native.target.features]
+        if self.has_timestamps:
+            wanted.append(lib.WGPUFeatureName_TimestampQuery)
+        features = ffi.new("WGPUFeatureName[]", wanted)
+        descriptor = {
+            "requiredFeatureCount": len(features),
+            "requiredFeatures": features,
+            "requiredLimits": native.limits,
+            "deviceLostCallbackInfo": {
+                "mode": AT_ONCE,
+                "callback": lasting_callback("WGPUDeviceLostCallback", self._on_lost),
+            },
+            "uncapturedErrorCallbackInfo": {
+                "callback": lasting_callback("WGPUUncapturedErrorCallback", self._on_error)
+            },
+        }
+        self.handle, self._refusal = NULL, "it gave no answer"
+        on_open = lasting_callback("WGPURequestDeviceCallback", self._on_open)
+        request = ffi.new("WGPURequestDeviceCallbackInfo *", {"mode": AT_ONCE, "callback": on_open})
+        lib.wgpuAdapterRequestDevice(native.handle, ffi.new("WGPUDeviceDescriptor *", descriptor), request[0])
+        if not self.handle:
+            raise DeviceError(f"wgpu cannot open {self.name}: {_one_line(self._refusal)}")
+        self.queue = lib.wgpuDeviceGetQueue(self.handle)
+
+    def _on_open(self, status: int, handle: Any, message: Any, *_: object) -> None:
+        self.handle, self._refusal = handle, text_of(message)
+
+    def _on_lost(self, device: Any, reason: int, message: Any, *_: object) -> None:
+        self.lose(text_of(message))
+
+    def _on_error(self, device: Any, kind: int, message: Any, *_: object) -> None:
+        self.reports.errors.append((kind, text_of(message)))
 
 
 def _one_line(text: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 from kgen.ir.target import Limits, Target
 from kgen.runtime.backends.backend import Adapter
+from kgen.runtime.backends.vendors import vendor_of
 from kgen.runtime.backends.webgpu.native import NULL, Api, ffi, lib, text_of
 
 FEATURES = {
@@ -13,7 +14,7 @@ FEATURES = {
     "i64": lib.WGPUNativeFeature_ShaderInt64,
     "float_atomics": lib.WGPUNativeFeature_ShaderFloat32Atomic,
 }
-"""Those that shaders use, and so must be asked for."""
+"""The features of a Target that shaders use, and that a device must therefore be opened with."""
 
 _KINDS = {
     lib.WGPUAdapterType_DiscreteGPU: "discrete",
@@ -27,31 +28,37 @@ _APIS = {
     lib.WGPUBackendType_OpenGL: "OpenGL",
     lib.WGPUBackendType_OpenGLES: "OpenGL ES",
 }
-_NVIDIA, _AMD, _INTEL, _APPLE = 0x10DE, 0x1002, 0x8086, 0x106B
-_NARROWEST_SUBGROUP = {_NVIDIA: 32, _AMD: 32, _APPLE: 32, _INTEL: 8}
+_NARROWEST_SUBGROUPS = {"nvidia": 32, "amd": 32, "apple": 32, "intel": 8}
+"""By vendor, for where wgpu does not tell. Any other gets the narrowest that WebGPU allows."""
+NARROWEST_SUBGROUP = 4
+_FEWEST_BINDINGS = 4
+"""Vulkan promises so many, and the compiler can work with no fewer."""
 _MOST_BINDINGS = 64
 """Desktop drivers report a million; a stage has no use for more than this."""
 
 
 @dataclass(frozen=True, slots=True)
 class NativeAdapter:
+    """An adapter, with wgpu's own handle and limits for it."""
+
     adapter: Adapter
     handle: Any
     limits: Any
     target: Target
-    """With no subgroup width: wgpu does not report it, so it takes a shader to find out."""
+    """What it reports. That leaves out the subgroup width, which it takes a shader to find."""
     narrowest_subgroup: int | None
-    """A bound for GPUs whose driver picks a width for each shader; None where every shader has the same."""
+    """The least width that a GPU's driver may pick for a shader. It is None for a driver on the CPU, which has one."""
 
 
 @functools.cache
 def listed() -> list[NativeAdapter]:
-    """OpenGL is tried only where no better API has an adapter."""
+    """Lists the adapters. OpenGL is tried only where no better API has one."""
     handles = _enumerate(Api.VULKAN | Api.METAL | Api.DX12) or _enumerate(Api.GL)
     return [describe(number, handle) for number, handle in enumerate(handles)]
 
 
 def _enumerate(backends: int) -> list[Any]:
+    """Gives the handles of the adapters of some APIs."""
     extras = ffi.new("WGPUInstanceExtras *", {"chain": {"sType": lib.WGPUSType_InstanceExtras}, "backends": backends})
     descriptor = ffi.new("WGPUInstanceDescriptor *", {"nextInChain": ffi.addressof(extras, "chain")})
     instance = lib.wgpuCreateInstance(descriptor)
@@ -63,7 +70,7 @@ def _enumerate(backends: int) -> list[Any]:
 
 
 def describe(number: int, handle: Any, device: Any = None) -> NativeAdapter:
-    """With an open `device`, the limits and features are those that it was opened with."""
+    """Asks wgpu about an adapter. With an open `device`, the limits and features are those that it was opened with."""
     asked, get_limits, has_feature = handle, lib.wgpuAdapterGetLimits, lib.wgpuAdapterHasFeature
     if device:
         asked, get_limits, has_feature = device, lib.wgpuDeviceGetLimits, lib.wgpuDeviceHasFeature
@@ -79,16 +86,16 @@ def describe(number: int, handle: Any, device: Any = None) -> NativeAdapter:
         max_buffer_bytes=reported.maxBufferSize,
     )
     name, kind = text_of(info.device), _KINDS.get(info.adapterType, "unknown")
-    driver = f"{text_of(info.vendor)} {text_of(info.description)}, on {_APIS.get(info.backendType, 'another API')}"
-    problem = None if limits.max_threads and limits.max_bindings >= 4 else "it cannot run compute shaders"
-    features = frozenset(
-        feature
-        for feature, code in (FEATURES | {"f16": lib.WGPUFeatureName_ShaderF16}).items()
-        if has_feature(asked, code)
-    )
+    api = _APIS.get(info.backendType, "another API")
+    driver = f"{text_of(info.vendor)} {text_of(info.description)}, on {api}"
+    can_compute = limits.max_threads and limits.max_bindings >= _FEWEST_BINDINGS
+    problem = None if can_compute else "it cannot run compute shaders"
+    known = FEATURES | {"f16": lib.WGPUFeatureName_ShaderF16}
+    features = frozenset(feature for feature, code in known.items() if has_feature(asked, code))
     target = Target(limits, features, cuts_loops="llvmpipe" in name.lower() or "lavapipe" in name.lower())
-    vendor = _APPLE if name.startswith("Apple") else info.vendorID
-    narrowest = None if kind == "cpu" else info.subgroupMinSize or _NARROWEST_SUBGROUP.get(vendor, 4)
+    vendor = vendor_of(info.vendorID, name)
+    narrowest = None if kind == "cpu" else info.subgroupMinSize or _NARROWEST_SUBGROUPS.get(vendor, NARROWEST_SUBGROUP)
+    native_api = "Metal" if "MoltenVK" in driver else api
+    adapter = Adapter("wgpu", number, name, kind, driver.strip(), problem, vendor, info.deviceID, native_api)
     lib.wgpuAdapterInfoFreeMembers(info[0])
-    adapter = Adapter("wgpu", number, name, kind, driver.strip(), problem)
     return NativeAdapter(adapter, handle, reported, target, narrowest)

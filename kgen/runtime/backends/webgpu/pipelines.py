@@ -1,11 +1,14 @@
 """Compute pipelines, and the bind group layouts that they share."""
 
-import weakref
+import threading
 from typing import Any
 
 from kgen.codegen.wgsl import print_wgsl
-from kgen.errors import DeviceError
+from kgen.errors import DeviceError, ShaderRefused
+from kgen.interrupts import uninterrupted
 from kgen.ir.thread import Printed, Shader, parameter_layout
+from kgen.runtime.backends.backend import BUFFER_GRAIN, round_up
+from kgen.runtime.backends.orphans import Orphans
 from kgen.runtime.backends.webgpu.device import Device
 from kgen.runtime.backends.webgpu.native import COMPUTE_STAGE, NULL, ffi, lib
 
@@ -13,10 +16,12 @@ _ENTRY_POINT = ffi.new("char[]", b"main")
 
 
 class Layout:
-    """Storage buffers, then a uniform buffer with a dynamic offset if `uniform_bytes` is not 0."""
+    """A layout of bindings: storage buffers, then a uniform buffer with a dynamic offset if it has any bytes."""
 
-    def __init__(self, device: Device, writable: tuple[bool, ...], uniform_bytes: int) -> None:
+    def __init__(self, device: Device, writable: tuple[bool, ...], uniform_bytes: int, alignment: int) -> None:
         self.uniform_bytes = uniform_bytes
+        self.uniform_stride = round_up(uniform_bytes, alignment)
+        """The room that a launch's uniforms take, since each must start at a multiple of `alignment`."""
         kinds = {True: lib.WGPUBufferBindingType_Storage, False: lib.WGPUBufferBindingType_ReadOnlyStorage}
         buffers: list[dict[str, Any]] = [{"type": kinds[flag]} for flag in writable]
         if uniform_bytes:
@@ -34,59 +39,66 @@ class Layout:
 
 
 class Pipeline:
+    """A built shader."""
+
     __slots__ = ("__weakref__", "handle", "layout")
 
     def __init__(self, handle: Any, layout: Layout) -> None:
         self.handle, self.layout = handle, layout
 
 
-class Builder:
-    """Releases unreferenced pipelines at the next build: a finaliser could run at exit, or in a forked child."""
+class Pipelines:
+    """The pipelines of one device, and their layouts. Several threads may build at once."""
 
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    def __init__(self, device: Device, uniform_alignment: int) -> None:
+        self._device, self._alignment = device, max(uniform_alignment, BUFFER_GRAIN)
         self._layouts: dict[tuple[tuple[bool, ...], int], Layout] = {}
-        self._built: dict[weakref.ref[Pipeline], Any] = {}
-        self._unreferenced: list[weakref.ref[Pipeline]] = []
+        self._orphans: Orphans[Any] = Orphans()
+        self._lock = threading.Lock()
 
     def build(self, shader: Shader) -> Pipeline:
-        """wgpu-native never zeroes workgroup memory, so there is nothing to turn off."""
-        device = self._device
-        device.check("build a shader")
-        while self._unreferenced:
-            lib.wgpuComputePipelineRelease(self._built.pop(self._unreferenced.pop()))
+        """Compiles a shader, after releasing the pipelines that are unreferenced."""
+        code = shader.code if isinstance(shader, Printed) else print_wgsl(shader, "naga").encode()
         writable = tuple(buffer.access != "read" for buffer in shader.buffers)
-        layout = self.layout(writable, -(-parameter_layout(shader)[1] // 16) * 16)
-        if isinstance(shader, Printed):
-            module = self._module(shader.code, is_proved=False)
-        else:
-            module = self._module(print_wgsl(shader, "naga").encode(), is_proved=True)
-        handle = NULL
+        _, uniform_bytes = parameter_layout(shader)
+        with uninterrupted():
+            with self._lock:
+                self._device.check("build a shader")
+                for handle in self._orphans.take():
+                    lib.wgpuComputePipelineRelease(handle)
+                layout = self.layout(writable, round_up(uniform_bytes, BUFFER_GRAIN))
+            pipeline = Pipeline(self._compile(shader, code, layout), layout)
+            self._orphans.watch(pipeline, pipeline.handle)
+            return pipeline
+
+    def _compile(self, shader: Shader, code: bytes, layout: Layout) -> Any:
+        """Gives the handle of a new pipeline. wgpu-native never zeroes workgroup memory, so that costs nothing."""
+        device, handle = self._device, NULL
+        module = self._module(code, is_proved=not isinstance(shader, Printed))
         try:
             device.check(f"compile the shader {shader.name}")
             stage = {"module": module, "entryPoint": {"data": _ENTRY_POINT, "length": len(_ENTRY_POINT) - 1}}
-            fields = {"layout": layout.pipeline, "compute": stage}
-            handle = lib.wgpuDeviceCreateComputePipeline(
-                device.handle, ffi.new("WGPUComputePipelineDescriptor *", fields)
-            )
+            descriptor = ffi.new("WGPUComputePipelineDescriptor *", {"layout": layout.pipeline, "compute": stage})
+            handle = lib.wgpuDeviceCreateComputePipeline(device.handle, descriptor)
             device.check(f"build the shader {shader.name}")
-        except DeviceError:
+        except DeviceError as error:
             if handle:
                 lib.wgpuComputePipelineRelease(handle)
-            raise
+            if device.lost:
+                raise
+            raise ShaderRefused(error.message, remedy=error.remedy) from None
         finally:
             lib.wgpuShaderModuleRelease(module)
-        pipeline = Pipeline(handle, layout)
-        self._built[weakref.ref(pipeline, self._unreferenced.append)] = handle
-        return pipeline
+        return handle
 
     def layout(self, writable: tuple[bool, ...], uniform_bytes: int) -> Layout:
         key = writable, uniform_bytes
         if key not in self._layouts:
-            self._layouts[key] = Layout(self._device, *key)
+            self._layouts[key] = Layout(self._device, *key, self._alignment)
         return self._layouts[key]
 
     def _module(self, text: bytes, is_proved: bool) -> Any:
+        """Makes a shader module from WGSL. Text from a file is not `is_proved`, and keeps wgpu's own checks."""
         code = ffi.new("char[]", text)
         fields = {"chain": {"sType": lib.WGPUSType_ShaderSourceWGSL}, "code": {"data": code, "length": len(text)}}
         source = ffi.new("WGPUShaderSourceWGSL *", fields)

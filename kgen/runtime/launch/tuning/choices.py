@@ -27,11 +27,12 @@ class Choice:
 
 
 def names_of(plan: Plan) -> list[str]:
+    """Gives the description of each stage's schedule."""
     return [dispatch.schedule for dispatch in plan.dispatches() if not dispatch.continues]
 
 
 def remembered_plan(function: Function, facts: Facts, device: Device, layouts: Mapping[str, Layout]) -> Plan | None:
-    """None unless an entry names, for every stage, a schedule that is on offer and fits."""
+    """Compiles with the tuned schedules on file. Gives None unless an entry has one that fits for every stage."""
     assert device._target is not None
     for entry in records.find(function, device, layouts):
         plan = compile_plan(function, facts, device._target, Choice(entry.schedules))

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kgen import files
+from kgen.interrupts import uninterrupted
 from kgen.ir.tensor import Function
 from kgen.runtime.device import Device
 from kgen.runtime.layout import Layout
@@ -19,13 +20,18 @@ FORMAT, VERSION = "kgen-tuning", 1
 SHIPPED_NAME = "kgen-tuning.json"
 """A file of this name beside a kernel's source is read too."""
 
+_ALIGNED_ELEMENTS = 8
+"""An offset that is a multiple of this allows the widest loads of f16."""
+
 log = logging.getLogger("kgen.tuning")
 
 
 class Key(NamedTuple):
+    """What a tuning is for: a kernel, a device and a class of shapes."""
+
     kernel: str
     digest: str
-    """Of the kernel's IR, which has its types and constants."""
+    """A hash of the kernel's IR, which has its types and constants."""
     device: str
     driver: str
     profile: str
@@ -33,6 +39,8 @@ class Key(NamedTuple):
 
 
 class Entry(NamedTuple):
+    """What a tuning found, with the times of the best plan and of the default one."""
+
     schedules: list[str]
     """The description of one for each dispatch."""
     seconds: float
@@ -40,6 +48,7 @@ class Entry(NamedTuple):
 
 
 def key_of(function: Function, device: Device, layouts: Mapping[str, Layout]) -> Key:
+    """Gives the key of a call."""
     import dataclasses
     import hashlib
 
@@ -51,18 +60,23 @@ def key_of(function: Function, device: Device, layouts: Mapping[str, Layout]) ->
 
 
 def _shape_class(layout: Layout) -> str:
-    """Each extent up to a power of two, with the greatest of 16 and 4 that divides it: f32[1024/16, 64]."""
+    """Words a layout's class, such as f32[1024/16, 64].
+
+    Each extent is rounded up to a power of two, and is followed by the greater of 16 and 4 that divides it.
+    """
     parts = []
     for extent in layout.shape:
         multiple = next((f"/{m}" for m in (16, 4) if extent % m == 0), "")
         parts.append(f"{1 << max(extent - 1, 0).bit_length()}{multiple}")
     units = [str(d) for d, stride in enumerate(layout.strides) if abs(stride) == 1]
     placement = "" if layout.is_dense else f" strided along {' '.join(units) or 'none'}"
-    return f"{layout.dtype}[{', '.join(parts)}]{placement}" + " unaligned" * bool(layout.offset % 8)
+    if layout.offset % _ALIGNED_ELEMENTS:
+        placement += " unaligned"
+    return f"{layout.dtype}[{', '.join(parts)}]{placement}"
 
 
 def own_file() -> Path:
-    """Where tuning writes, unless it is told otherwise."""
+    """Gives the file that tuning writes, unless it is told otherwise."""
     if chosen := os.environ.get("KGEN_TUNING"):
         return Path(chosen)
     shared = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
@@ -70,8 +84,10 @@ def own_file() -> Path:
 
 
 def find(function: Function, device: Device, layouts: Mapping[str, Layout]) -> Iterator[Entry]:
-    """The entries for this call: first that of the user's own file, then a shipped one."""
-    paths = [own_file(), *([Path(function.at.file).parent / SHIPPED_NAME] if function.at else [])]
+    """Yields the entries for a call: first that of the user's own file, then a shipped one."""
+    paths = [own_file()]
+    if function.at:
+        paths.append(Path(function.at.file).parent / SHIPPED_NAME)
     tables = [table for table in map(read, paths) if any(key.kernel == function.name for key in table)]
     if tables:
         key = key_of(function, device, layouts)
@@ -79,15 +95,17 @@ def find(function: Function, device: Device, layouts: Mapping[str, Layout]) -> I
 
 
 def read(path: Path) -> dict[Key, Entry]:
-    try:
-        status = path.stat()
-    except (OSError, ValueError):
-        return {}
-    return _parsed(path, (status.st_ino, status.st_mtime_ns, status.st_size))
+    """Gives a file's entries. It is parsed again only when it has changed."""
+    with uninterrupted():  # A timeout's handler raises an OSError too, which must not pass for a missing file.
+        try:
+            status = path.stat()
+        except (OSError, ValueError):
+            return {}
+        return _parsed(path, (status.st_ino, status.st_mtime_ns, status.st_size))
 
 
 @functools.lru_cache(16)
-def _parsed(path: Path, _: object) -> dict[Key, Entry]:
+def _parsed(path: Path, revision: object) -> dict[Key, Entry]:
     document = _document(path)
     if not (_is_ours(document) and isinstance(document.get("entries"), list)):
         log.info("ignoring %s: it is damaged, or no %s file of version %d", path, FORMAT, VERSION)
@@ -107,6 +125,7 @@ def _is_ours(document: Any) -> bool:
 
 
 def _entry(item: Any) -> tuple[Key, Entry] | None:
+    """Reads one item of a file, or gives None if it is malformed."""
     if not (isinstance(item, dict) and isinstance(item.get("schedules"), list)):
         return None
     texts: list[Any] = [item.get(name) for name in Key._fields]

@@ -1,24 +1,26 @@
-"""Buffers: ranges of large blocks, reused only once the device is done with them."""
+"""Allocates buffers as ranges of large blocks, and reuses a range only once the device is done with it."""
 
 import heapq
 import itertools
 
 from kgen.errors import DeviceError
 from kgen.interrupts import uninterrupted
+from kgen.runtime.backends.backend import round_up
 from kgen.runtime.backends.vulkan.api import OutOfMemoryError
-from kgen.runtime.backends.vulkan.blocks import DEVICE_ONLY, UNIFIED, Block, choose_type
+from kgen.runtime.backends.vulkan.blocks import ALIGNMENT, DEVICE_ONLY, UNIFIED, Block, choose_types
 from kgen.runtime.backends.vulkan.commands import Queue
 from kgen.runtime.backends.vulkan.device import Device
 from kgen.runtime.backends.vulkan.ranges import FreeRanges
 
-ALIGNMENT = 256
-"""The most that any device asks of a binding's offset."""
-
 _LARGEST_SHARED_BLOCK = 256 << 20
+_FEWEST_BLOCKS = 16
+"""A block that buffers share is small enough for this many to fit in memory, so that one half empty wastes little."""
+_RETIRED_SHARE = 1 / 8
+"""The part of the memory that may be freed but still in the device's hands, before an allocation waits for it."""
 
 
 class Buffer:
-    """`used` is the last epoch in which the device touches it, and `written` the last in which it changes it."""
+    """A range of a block. `used` is the last epoch that touches it, and `written` the last that changes it."""
 
     __slots__ = ("address", "block", "block_number", "offset", "size", "used", "written")
 
@@ -29,20 +31,25 @@ class Buffer:
 
 
 class Allocator:
+    """The buffers of one device. Drivers allow few allocations and make them slowly, so small buffers share a block."""
+
     def __init__(self, device: Device, queue: Queue, force_staging: bool) -> None:
         self._device, self._queue = device, queue
         physical = device.physical
-        # A discrete card's memory may be mappable too, but the host reads it across the bus, uncached.
-        unified = physical.adapter.kind in ("integrated", "cpu") and not force_staging
-        self._wishes = UNIFIED if unified else DEVICE_ONLY
-        self.heap_bytes = physical.memory_types[choose_type(physical.memory_types, -1, self._wishes)[0]][1]
-        self.max_buffer_bytes = min(physical.limits.max_buffer_bytes or self.heap_bytes, self.heap_bytes) & -ALIGNMENT
-        self.block_bytes = min(_LARGEST_SHARED_BLOCK, self.heap_bytes // 16) & -ALIGNMENT
+        is_unified = physical.adapter.kind in ("integrated", "cpu") and not force_staging
+        self._wishes = UNIFIED if is_unified else DEVICE_ONLY
+        heaps = [choice.type.heap_bytes for choice in choose_types(physical.memory_types, self._wishes)]
+        self.heap_bytes = sum(heaps)
+        """The size of all the heaps that buffers may come from."""
+        self.max_buffer_bytes = _align_down(min(physical.limits.max_buffer_bytes or self.heap_bytes, max(heaps)))
+        self.block_bytes = _align_down(min(_LARGEST_SHARED_BLOCK, self.heap_bytes // _FEWEST_BLOCKS))
         self.blocks: dict[int, Block] = {}
         self._free = FreeRanges()
         self._numbers = itertools.count()
         self._spare: int | None = None
+        """The number of a block that is kept though it was empty."""
         self._retired: list[tuple[int, int, Buffer]] = []
+        """A heap of the freed buffers that the device may still use, by the last epoch in which it does."""
         self._retired_bytes = 0
 
     def allocate(self, size: int) -> Buffer:
@@ -52,18 +59,23 @@ class Allocator:
                 f"whose limit is {self.max_buffer_bytes:,}",
                 remedy="Split the array, or use a narrower type.",
             )
-        self.collect()
-        length = _aligned(size)
-        place = self._free.take(length)
-        # A host that runs ahead of the device must not fill the memory with buffers that it has already freed.
-        while place is None and self._retired_bytes > self.heap_bytes // 8:
-            self._queue.wait(self._retired[0][0])
+        with uninterrupted():
             self.collect()
+            length = round_up(size, ALIGNMENT)
             place = self._free.take(length)
-        number, offset = place or self._grow(length)
-        return Buffer(self.blocks[number], number, offset, size)
+            # A host that runs ahead of the device must not fill the memory with buffers that it has already freed.
+            while place is None and self._retired_bytes > _RETIRED_SHARE * self.heap_bytes:
+                self._queue.wait(self._retired[0][0])
+                self.collect()
+                place = self._free.take(length)
+            number, offset = place or self._grow(length)
+            return Buffer(self.blocks[number], number, offset, size)
 
     def _grow(self, length: int) -> tuple[int, int]:
+        """Finds `length` bytes that no free range has, and gives their block and offset.
+
+        It tries a new block, then what finished work has freed, then a block of just that size.
+        """
         try:
             return self._add_block(length if length > self.block_bytes // 2 else self.block_bytes, length)
         except OutOfMemoryError:
@@ -80,6 +92,7 @@ class Allocator:
             raise OutOfMemoryError(error.message, remedy=remedy) from None
 
     def _add_block(self, size: int, taken: int) -> tuple[int, int]:
+        """Makes a block whose first `taken` bytes are in use, and gives their block and offset."""
         number = next(self._numbers)
         self.blocks[number] = Block(self._device, size, self._wishes)
         if size > taken:
@@ -87,23 +100,27 @@ class Allocator:
         return number, 0
 
     def free(self, buffer: Buffer) -> None:
-        if buffer.used <= self._queue.completed:
-            self._release(buffer)
-        else:
-            heapq.heappush(self._retired, (buffer.used, id(buffer), buffer))
-            self._retired_bytes += buffer.size
+        with uninterrupted():
+            if buffer.used <= self._queue.completed:
+                self._release(buffer)
+            else:
+                heapq.heappush(self._retired, (buffer.used, id(buffer), buffer))
+                self._retired_bytes += buffer.size
 
     def collect(self) -> None:
         """Releases the freed buffers that the device is done with."""
-        while self._retired and self._queue.is_done(self._retired[0][0]):
-            buffer = self._retired[0][2]
-            self._retired_bytes -= buffer.size
-            heapq.heappop(self._retired)
-            self._release(buffer)
+        if not self._retired:
+            return
+        with uninterrupted():
+            while self._retired and self._queue.is_done(self._retired[0][0]):
+                _, _, buffer = heapq.heappop(self._retired)
+                self._retired_bytes -= buffer.size
+                self._release(buffer)
 
     def _release(self, buffer: Buffer) -> None:
+        """Frees a buffer's range, and its block too if that is now empty."""
         number, size = buffer.block_number, buffer.block.size
-        if self._free.give(number, buffer.offset, buffer.offset + _aligned(buffer.size)) < size:
+        if self._free.give(number, buffer.offset, buffer.offset + round_up(buffer.size, ALIGNMENT)) < size:
             return
         if size != self.block_bytes:
             self._drop(number)
@@ -117,15 +134,14 @@ class Allocator:
             self._drop(number)
 
     def _drop(self, number: int) -> None:
-        with uninterrupted():
-            block = self.blocks.pop(number)
-            self._free.remove(number, 0, block.size)
-            block.destroy()
+        block = self.blocks.pop(number)
+        self._free.remove(number, 0, block.size)
+        block.destroy()
 
     def close(self) -> None:
         while self.blocks:
             self.blocks.popitem()[1].destroy()
 
 
-def _aligned(size: int) -> int:
-    return size + ALIGNMENT - 1 & -ALIGNMENT
+def _align_down(size: int) -> int:
+    return size // ALIGNMENT * ALIGNMENT

@@ -1,0 +1,197 @@
+"""An open backend, with what all devices on it share: the lock, the pool, the error flag and timed launches."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from kgen.errors import BoundsError, DeviceError, Error, ShaderRefused
+from kgen.interrupts import run_held_handlers, uninterrupted
+from kgen.ir.plan import Fault
+from kgen.ir.thread import Shader
+from kgen.runtime.backends.backend import BUFFER_GRAIN, WORD_BYTES, Backend, Bytes, Step
+from kgen.runtime.backends.forks import RefusingLock
+from kgen.runtime.backends.pool import Allocation, Pool
+from kgen.source import Site, is_library_file
+
+if TYPE_CHECKING:
+    from kgen.runtime.backends.profiling import Profile
+
+profiles: ContextVar[tuple[Profile, ...]] = ContextVar("profiles", default=())
+"""The profiles that are open in this thread."""
+
+
+class DeviceContext:
+    """One open adapter. Devices that differ only in their profile share it, and so share their memory.
+
+    Whoever uses `backend` or `pool` holds `lock`. A shader that meets a bad index writes the number of that fault to
+    `flag`, and the next read or wait raises it.
+    """
+
+    def __init__(self, backend: Backend, pool: type[Pool] = Pool) -> None:
+        self.backend = backend
+        self.lock: AbstractContextManager[Any] = threading.RLock()
+        self.pool = pool(backend)
+        self.flag = backend.allocate(BUFFER_GRAIN)
+        backend.write(self.flag, np.zeros(BUFFER_GRAIN, np.uint8))
+        self.may_have_faulted = False
+        """Whether a plan that can raise the flag has run since the last look at it."""
+        self.has_replayed = False
+        """Whether such a plan ran in a replay."""
+        self.sites: dict[tuple[int, int, int], Site] = {}
+        """The user's calls since the last look that ran such a plan of the library's, by its first fault."""
+        self._faults: list[Fault] = []
+        self._bases: dict[tuple[Fault, ...], int] = {}
+        self._unraised: Error | None = None
+        """A fault that was taken from the flag, and that an interrupt then kept from being raised."""
+        self._timed: list[tuple[Step, tuple[Profile, ...]]] = []
+        _contexts.add(self)
+
+    def build_all(self, shaders: Iterable[Shader]) -> dict[Shader, Any]:
+        """Builds many shaders, side by side where the driver allows. It leaves out any that is refused."""
+        distinct = list(dict.fromkeys(shaders))
+        threads = min(len(distinct), os.cpu_count() or 1) if self.backend.builds_in_parallel else 1
+        with self.lock:
+            built = list(map(self._try_build, distinct)) if threads < 2 else self._build_on_threads(distinct, threads)
+        return {shader: pipeline for shader, pipeline in zip(distinct, built, strict=True) if pipeline is not None}
+
+    def _try_build(self, shader: Shader) -> Any:
+        try:
+            return self.backend.build(shader)
+        except ShaderRefused:
+            return None
+
+    def _build_on_threads(self, shaders: list[Shader], threads: int) -> list[Any]:
+        """Builds on a pool of threads. None of them may outlive the lock, even if a signal ends the wait."""
+        from concurrent.futures import ThreadPoolExecutor
+
+        with uninterrupted():
+            builders = ThreadPoolExecutor(threads, "kgen-build")
+            try:
+                built = []
+                for pipeline in builders.map(self._try_build, shaders):
+                    built.append(pipeline)
+                    run_held_handlers()
+                return built
+            finally:
+                builders.shutdown(cancel_futures=True)
+
+    def fault_base(self, faults: Sequence[Fault]) -> int:
+        """Gives the flag's value for the first of a plan's faults. Plans of one kernel share their numbers."""
+        key = tuple(faults)
+        with self.lock:
+            if key not in self._bases:
+                self._faults += key
+                self._bases[key] = len(self._faults) - len(key) + 1
+            return self._bases[key]
+
+    def launch(self, step: Step, arguments: Sequence[Any]) -> None:
+        """Calls `Backend.launch` with `arguments`, and times the step if a profile is open."""
+        if not (opened := profiles.get()):
+            self.backend.launch(*arguments)
+            return
+        for profile in opened:
+            profile._contexts.add(self)
+        with uninterrupted():
+            self.backend.launch_timed(*arguments)
+            self._timed.append((step, opened))
+
+    def report_times(self) -> None:
+        """Waits for the timed launches, and gives each to the profiles that were open for it."""
+        with self.lock, uninterrupted():
+            self.backend.synchronize()
+            times = self.backend.take_times()
+            timed, self._timed = self._timed, []
+            for (step, opened), start, end in zip(timed, times[::2], times[1::2], strict=True):
+                names = step.kernel, step.dispatch.shader.name, step.dispatch.schedule, str(self.backend.adapter)
+                for profile in opened:
+                    profile._add(*names, start=start, seconds=end - start)
+
+    def upload(self, data: Bytes) -> Allocation:
+        """Copies bytes to a buffer from the pool."""
+        with self.lock:
+            allocation = self.pool.take(self.pool.shelf(data.size))
+            if data.size:
+                self.backend.write(allocation.handle, data)
+        return allocation
+
+    def read(self, allocation: Allocation, offset: int, out: Bytes) -> None:
+        """Fills `out` from a buffer, and raises any fault that earlier launches met."""
+        with self.lock:
+            if out.size:
+                self.backend.read(allocation.handle, offset, out)
+            self.raise_fault()
+
+    def synchronize(self) -> None:
+        """Waits for all queued work, and raises any fault that it met."""
+        with self.lock:
+            self.backend.synchronize()
+            self.raise_fault()
+
+    def raise_fault(self) -> None:
+        """Raises the fault in the flag, once. It waits only if a plan that can raise the flag has run."""
+        if self.may_have_faulted and not self._unraised:
+            word = np.zeros(1, np.uint32)
+            self.backend.read(self.flag, 0, word.view(np.uint8))
+            if word[0]:
+                with uninterrupted():
+                    self.backend.write(self.flag, np.zeros(WORD_BYTES, np.uint8))
+                    self._unraised = self._error_of(int(word[0]))
+            self.sites, self.may_have_faulted, self.has_replayed = {}, False, False
+        if self._unraised:
+            error, self._unraised = self._unraised, None
+            raise error
+
+    def _error_of(self, number: int) -> Error:
+        """Makes the error that a value of the flag stands for."""
+        if number > len(self._faults):
+            return DeviceError("the device's error flag holds a value that no kernel writes")
+        fault = self._faults[number - 1]
+        if is_in_library(fault):
+            base = max(first for first in self._bases.values() if first <= number)
+            sites = [site for (first, _, _), site in self.sites.items() if first == base]
+            return _late_error(fault, sites, self.has_replayed)
+        kind = BoundsError if fault.bounds else DeviceError
+        return kind(fault.message, fault.at, fault.remedy)
+
+
+def is_in_library(fault: Fault) -> bool:
+    """Whether a fault is a bad index in one of kgen's own kernels, whose line would tell the user nothing."""
+    return fault.bounds and fault.at is not None and is_library_file(fault.at.file)
+
+
+def _late_error(fault: Fault, sites: list[Site], has_replayed: bool) -> BoundsError:
+    """Makes the error for a fault in the library, which points at the user's call.
+
+    The flag tells the kernel but not the launch, so where several calls ran that kernel, all are listed.
+    """
+    names = [site.op or "a library kernel" for site in sites]
+    if has_replayed:
+        names.append("a captured function")
+    sources = [source for site in sites if (source := site.source)]
+    remedy, at = "Keep each index within its dimension.", None
+    if len(names) == len(sources) == 1:
+        at = sources[0]
+    elif sources:
+        remedy = "\n".join([f"{remedy} These calls may have held it:", *map(str, sources)])
+    error = BoundsError(f"{' or '.join(dict.fromkeys(names)) or 'an op'}: {fault.message}", at, remedy)
+    # The op that happens to read next must not take the blame.
+    error.__dict__["_is_late"] = True
+    return error
+
+
+def _disable_contexts() -> None:
+    for context in _contexts:
+        context.lock = RefusingLock()
+
+
+_contexts: weakref.WeakSet[DeviceContext] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disable_contexts)
