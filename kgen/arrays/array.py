@@ -18,7 +18,7 @@ from kgen.arrays.storage import Storage
 from kgen.arrays.tracer import listening, refuse_read_back
 from kgen.errors import Error, ShapeError
 from kgen.ir.pointwise import storage_type
-from kgen.ir.types import DType
+from kgen.ir.types import DType, bf16
 from kgen.runtime import discovery
 from kgen.runtime.backends.pool import Allocation
 from kgen.runtime.device import Device
@@ -40,6 +40,8 @@ if TYPE_CHECKING:
 
 _SPARSEST_READ = 1 << 20
 """A view whose elements are spread over this many more bytes than they fill is gathered on the device first."""
+_DLPACK_CPU = 1, 0
+"""The device type and number by which DLPack names the host."""
 
 
 class Array(Methods):
@@ -57,7 +59,7 @@ class Array(Methods):
         self._pending: Pending | None = None
 
     def _stored(self) -> Storage:
-        """Its storage. If the array is deferred, this launches the work."""
+        """The storage of the array. If that is deferred, this launches the work."""
         if pending := self._pending:
             self._storage = pending.launch()
             self._pending = None
@@ -94,6 +96,7 @@ class Array(Methods):
 
     @property
     def T(self) -> Array:
+        """A view with the dimensions reversed."""
         return view(self, "permute", tuple(range(self.ndim)[::-1]))
 
     @property
@@ -113,7 +116,7 @@ class Array(Methods):
 
     @property
     def is_leaf(self) -> bool:
-        """False if it was computed from an array that requires a gradient."""
+        """Whether it was not computed from an array that requires a gradient."""
         return not self.requires_grad or self._leaf is not None
 
     @property
@@ -150,9 +153,11 @@ class Array(Methods):
         return view(self, "reshape", wanted)
 
     def ravel(self) -> Array:
+        """The elements as a vector: a view where the strides allow one."""
         return view(self, "reshape", (self.size,))
 
     def flatten(self) -> Array:
+        """A copy of the elements, as a vector."""
         return self.copy().ravel()
 
     def copy(self) -> Array:
@@ -184,12 +189,25 @@ class Array(Methods):
             raise ShapeError("a kg.Array cannot become a NumPy array without a copy")
         return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
 
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        """A DLPack capsule of a copy on the host, for `torch.from_dlpack` and its like."""
+        from kgen.arrays.interop.dlpack import capsule_of
+
+        if copy is False:
+            raise BufferError("a kg.Array cannot be exported without a copy")
+        return capsule_of(download(self), self.dtype == bf16, **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CPU
+
     def item(self) -> Any:
+        """The only element, as a Python number. Waits for the device."""
         if self.size != 1:
             raise ShapeError(f"an array of shape {self.shape} is not one number")
         return self.numpy().item()
 
     def tolist(self) -> Any:
+        """The elements as nested lists. Waits for the device."""
         return self.numpy().tolist()
 
     def __index__(self) -> int:
@@ -219,7 +237,7 @@ class Array(Methods):
         return parameter_like(self) if self.requires_grad or is_parameter(self) else self.copy()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Unpickles onto the default device."""
+        """Pickles the elements, which are unpickled onto the default device."""
         if is_parameter(self) and not self.requires_grad:
             return asarray, (self.numpy(), self.dtype, None, True), (None, {"requires_grad": False})
         return asarray, (self.numpy(), self.dtype, None, self.requires_grad)
@@ -249,19 +267,21 @@ def _frozen(elements: Host, dtype: DType) -> Array:
 
 @functools.cache
 def _autograd() -> ModuleType:
+    """The module of the backward pass. It is imported late, since it needs this one."""
     from kgen.arrays.autograd import backward
 
     return backward
 
 
 def deferred_array(pending: Pending, layout: Layout) -> Array:
+    """An array whose elements `pending` will compute."""
     array = Array.__new__(Array)
     array._storage, array._layout, array._pending, array._is_detached = None, layout, pending, False
     return array
 
 
 def view(array: Array, kind: ViewKind, how: Any) -> Array:
-    """Every view is made here. `how` is a basic index, a tuple that orders the dimensions, or a shape of equal size.
+    """A view of `array`. `how` is a basic index, a tuple that orders the dimensions, or a shape.
 
     A reshape that the strides do not allow is a view of a copy.
     """
@@ -276,9 +296,9 @@ def allocate(device: Device, dtype: DType, shape: Shape) -> Array:
     """A row-major array with any content."""
     check_fits(device, dtype, shape, "the result")
     layout = layout_of(device, dtype, shape)
-    if link := device._context:
-        with link.lock:
-            storage = Storage(link.pool.take(link.pool.shelf(layout.size * dtype.itemsize)))
+    if context := device._context:
+        with context.lock:
+            storage = Storage(context.pool.take(context.pool.shelf(layout.size * dtype.itemsize)))
         if recorder := listening.get():
             recorder.made(storage, layout.size * dtype.itemsize)
         return Array(storage, layout)
@@ -307,6 +327,7 @@ def asarray(x: Any, dtype: Any = None, device: Device | str | None = None, requi
 
 
 def _new_leaf(source: Array, dtype: DType, device: Device) -> Array:
+    """A copy of `source` that keeps its own gradient."""
     with no_grad():
         array = _converted(source, dtype, device)
         array = array.copy() if array._stored() is source._stored() else array
@@ -315,6 +336,7 @@ def _new_leaf(source: Array, dtype: DType, device: Device) -> Array:
 
 
 def _converted(array: Array, dtype: DType, device: Device) -> Array:
+    """`array` in this type and on this device: itself, or a view, where that needs no copy."""
     from kgen.arrays.copies import copy_of
 
     layout = array._layout
@@ -331,11 +353,11 @@ def _converted(array: Array, dtype: DType, device: Device) -> Array:
 
 
 def upload(elements: Host, layout: Layout, what: str) -> Array:
-    """A new array with a dense layout."""
+    """A new array with a dense layout, which holds a copy of `elements`. `what` names it in errors."""
     check_fits(layout.device, layout.dtype, layout.shape, what)
-    if link := layout.device._context:
+    if context := layout.device._context:
         data = np.ascontiguousarray(elements).reshape(-1).view(np.uint8)
-        storage = Storage(link.upload(data))
+        storage = Storage(context.upload(data))
         if recorder := listening.get():
             recorder.uploaded(storage, data)
         return Array(storage, layout)
@@ -357,14 +379,14 @@ def host_view(array: Array) -> Host:
 
 def download(array: Array) -> Host:
     """A row-major copy of the stored elements."""
-    layout, link = array._layout, array.device._context
+    layout, context = array._layout, array.device._context
     refuse_read_back()
-    if link is None:
+    if context is None:
         return host_view(array).copy(order="C")
     first, end = layout.reach
     itemsize = layout.dtype.itemsize
     if (end - first - 2 * layout.size) * itemsize > _SPARSEST_READ:
         return download(array.detach().copy())
     elements = np.empty(layout.shape if layout.is_dense else end - first, storage_type(layout.dtype))
-    link.read(array._stored().allocation, first * itemsize, elements.reshape(-1).view(np.uint8))
+    context.read(array._stored().allocation, first * itemsize, elements.reshape(-1).view(np.uint8))
     return elements if layout.is_dense else layout.over(elements, first).copy(order="C")

@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
+import array as plain_arrays
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kgen.arrays.autograd.history import is_recorded
-from kgen.errors import PrecisionWarning, ShapeError
+from kgen.errors import CallArgumentError, CallGradientError, PrecisionWarning, ShapeError
 from kgen.interrupts import ignoring_float_errors
 from kgen.ir.pointwise import from_storage, storage_type, to_storage
 from kgen.ir.types import DTYPES, DType, bf16, f32, i32, integer_range, u32
 from kgen.source import warn
 
 Host = NDArray[Any]
+"""An array on the host."""
 
 _BY_CODE: dict[tuple[str, int], DType] = {(t.kind, t.itemsize): t for t in DTYPES.values() if t != bf16}
 _NARROWED = {("f", 8): f32, ("i", 8): i32, ("u", 8): u32}
+_MOST_DIMENSIONS = 16
+"""No tensor has more, so lists are searched no deeper. That also ends the search in one that holds itself."""
 _TYPES = f"The types are {', '.join(DTYPES)}."
 
 
 def exact_type(dtype: np.dtype[Any]) -> DType | None:
+    """kgen's type for one of NumPy's, if it has that."""
     found = _BY_CODE.get((dtype.kind, dtype.itemsize))
     return bf16 if found is None and dtype.name == "bfloat16" else found
 
@@ -35,7 +41,10 @@ def argument_type(dtype: np.dtype[Any], what: str) -> DType:
 
 
 def as_dtype(value: Any) -> DType:
-    """A `dtype=` argument: one of kgen's types, its name, or NumPy's for it. float and int are f32 and i32."""
+    """The type that a `dtype=` argument names: one of kgen's, its name, or NumPy's for it.
+
+    float and int are f32 and i32.
+    """
     if isinstance(value, DType):
         return value
     if value is float or value is int:
@@ -47,18 +56,19 @@ def as_dtype(value: Any) -> DType:
     except (TypeError, ValueError):
         found = None
     if found is None:
-        raise ShapeError(f"kgen has no type {getattr(value, '__name__', value)}", remedy=_TYPES)
+        raise CallArgumentError(f"kgen has no type {getattr(value, '__name__', value)}", remedy=_TYPES)
     return found
 
 
-def as_host(value: object, what: str) -> Host:
+def as_host(value: Any, what: str) -> Host:
+    """Anything that holds numbers, as a NumPy array, with no copy where that is possible. `what` names it in errors."""
     if isinstance(value, np.ndarray):
         if type(value) is not np.ndarray and hasattr(value, "mask"):
             raise ShapeError(f"{what} is a masked array, and its mask would be lost", remedy="Pass .filled(...).")
         return np.asarray(value)
-    if isinstance(value, list | tuple) and _holds_tracked(value):
+    if _may_hold_arrays(type(value)) and _holds_tracked(value):
         message = f"{what} is a {type(value).__name__} of arrays, and their gradients would be lost"
-        raise ShapeError(message, remedy="Join them with kgen.ops.stack, or detach them.")
+        raise CallGradientError(message, remedy="Join them with kgen.ops.stack, or detach them.")
     try:
         array = _foreign(value)
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
@@ -68,16 +78,29 @@ def as_host(value: object, what: str) -> Host:
     return array
 
 
-def _holds_tracked(items: list[Any] | tuple[Any, ...], depth: int = 8) -> bool:
-    kinds = set(map(type, items))
-    if any(hasattr(kind, "_storage") for kind in kinds) and is_recorded([x for x in items if hasattr(x, "_storage")]):
+def is_array_type(kind: type) -> bool:
+    """Whether a type is `Array`, for the modules that its own is built on."""
+    return hasattr(kind, "_stored")
+
+
+def _may_hold_arrays(kind: type) -> bool:
+    return issubclass(kind, Sequence) and not issubclass(
+        kind, str | bytes | bytearray | memoryview | range | plain_arrays.array
+    )
+
+
+def _holds_tracked(items: Sequence[Any], depth: int = _MOST_DIMENSIONS) -> bool:
+    """Whether nested sequences hold an Array whose use would be recorded."""
+    kinds = set(map(type, items))  # A long list of numbers is passed over at once.
+    if any(map(is_array_type, kinds)) and is_recorded([x for x in items if is_array_type(type(x))]):
         return True
-    is_nested = depth > 0 and (list in kinds or tuple in kinds)
-    return is_nested and any(_holds_tracked(item, depth - 1) for item in items if isinstance(item, list | tuple))
+    nested = set(filter(_may_hold_arrays, kinds))
+    return bool(depth and nested) and any(_holds_tracked(item, depth - 1) for item in items if type(item) in nested)
 
 
 def _foreign(value: Any) -> Host:
-    if hasattr(value, "__dlpack__"):
+    """Another library's array, a buffer or a sequence, as a NumPy array."""
+    if hasattr(value, "__dlpack__") and not is_array_type(type(value)):
         try:
             return _through_dlpack(value)
         except (TypeError, ValueError, BufferError, RuntimeError):
@@ -88,6 +111,7 @@ def _foreign(value: Any) -> Host:
 
 
 def _through_dlpack(value: Any) -> Host:
+    """A NumPy view of another library's tensor."""
     from kgen.arrays.interop.dlpack import view_of
 
     # PyTorch negates some views lazily, and DLPack would drop the sign.
@@ -133,6 +157,7 @@ def to_elements(array: Host, dtype: DType, what: str) -> Host:
 
 
 def _saturate(array: Host, dtype: DType) -> Host:
+    """Converts floats to an integer type as a kernel does: they truncate and saturate, and NaN gives 0."""
     low, high = integer_range(dtype)
     inside = np.where((array > low) & (array < high), array, 0).astype(storage_type(dtype))
     return np.where(array >= high, high, np.where(array <= low, low, inside))
@@ -162,6 +187,7 @@ def write_back(original: Host, before: Host, after: Host) -> None:
 
 
 def warn_if_narrowed(array: Host, dtype: DType, what: str) -> None:
+    """Warns if NumPy data loses bits on its way to `dtype`."""
     if array.itemsize <= dtype.itemsize:
         return
     remedy = f"pass {storage_type(dtype).name} to avoid this"

@@ -21,9 +21,11 @@ def _assign(target: Any, source: Any) -> None:
 
 
 def copy_of(source: Array, dtype: DType | None = None) -> Array:
+    """A row-major copy of `source`, in another type if one is given."""
     copy: Array = _copy(source, dtype=dtype or source.dtype)
     return copy
 
 
 def assign(target: Array, source: Array) -> None:
+    """Copies `source` into `target`, which has its shape."""
     _assign(target, source)

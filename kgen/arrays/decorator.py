@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, get_args, overload
 
 from kgen.arrays.kernels import Kernel
-from kgen.errors import CompileError
+from kgen.errors import CompileArgumentError
 from kgen.runtime.launch.facts import Shapes
 from kgen.runtime.launch.tuning import BUDGET_SECONDS
 
@@ -43,18 +43,18 @@ def kernel(
     With `tune`, a call that has no tuned schedules on file searches for them first: for so many seconds, or 20.
     """
     if shapes not in get_args(Shapes):
-        raise CompileError(f"shapes cannot be {shapes!r}", remedy='It is "auto", "literal" or "uniform".')
+        raise CompileArgumentError(f"shapes cannot be {shapes!r}", remedy='It is "auto", "literal" or "uniform".')
     if signature is not None and not isinstance(signature, str):
-        raise CompileError(f"a signature is a string, not {type(signature).__name__}")
+        raise CompileArgumentError(f"a signature is a string, not {type(signature).__name__}")
     if not isinstance(tune, int | float) or not 0 <= tune < math.inf:
-        raise CompileError(f"tune cannot be {tune!r}", remedy="It is True, False, or a number of seconds.")
+        raise CompileArgumentError(f"tune cannot be {tune!r}", remedy="It is True, False, or a number of seconds.")
     seconds = BUDGET_SECONDS if tune is True else float(tune)
 
     def decorate(body: Body) -> Kernel:
         body = getattr(body, "__kgen_function__", body)
         if not isinstance(body, types.FunctionType):
             remedy = 'Write @kg.kernel or @kg.kernel(signature="...") above a def.'
-            raise CompileError(f"kg.kernel takes a Python function, not a {type(body).__name__}", remedy=remedy)
+            raise CompileArgumentError(f"kg.kernel takes a Python function, not a {type(body).__name__}", remedy=remedy)
         return Kernel(body, shapes, signature, bool(fast_math), seconds)
 
     return decorate if function is None else decorate(function)

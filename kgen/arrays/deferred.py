@@ -9,26 +9,29 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from kgen.arrays.autograd.history import tracking
+from kgen.arrays.autograd.history import after_unrecorded_write, tracking
+from kgen.arrays.conversion import is_array_type
 from kgen.arrays.tracer import listening
-from kgen.errors import ShapeError
+from kgen.errors import CallArgumentError
 from kgen.runtime.scopes import call_with
 
 if TYPE_CHECKING:
     from kgen.arrays.array import Array
     from kgen.arrays.storage import Storage
+    from kgen.runtime.layout import Layout
 
 _MOST_WAITING = 1024
-"""Bounds the search at a write, and the inputs that are kept alive."""
+"""Bounds how many inputs deferred arrays keep alive."""
 
-Work = tuple[Callable[[list[Any]], "Array"], list[Any]]
+Computation = tuple[Callable[[list[Any]], "Array"], list[Any]]
 """What computes a row-major array, and the inputs that it takes. Each is an Array with a storage, or a tuple."""
 
 _waiting: set[weakref.ref[Pending]] = set()
+"""All work that is neither launched nor dropped."""
 
 
 class Pending:
-    """Has `work` until it is launched, and `storage` from then on.
+    """The work of a deferred array. It has `work` until it is launched, and `storage` from then on.
 
     Any thread may launch it, so it remembers whether gradients were tracked, and which capture was listening.
     """
@@ -36,13 +39,16 @@ class Pending:
     __slots__ = ("__weakref__", "_entry", "_recorder", "is_tracked", "storage", "work")
     storage: Storage
 
-    def __init__(self, work: Work, is_tracked: bool) -> None:
+    def __init__(self, work: Computation, is_tracked: bool) -> None:
         if len(_waiting) >= _MOST_WAITING:
             launch_all()
-        self.work: Work | None = work
+        self.work: Computation | None = work
         self.is_tracked, self._recorder = is_tracked, listening.get()
         self._entry = weakref.ref(self, _waiting.discard)
         _waiting.add(self._entry)
+        for x in work[1]:
+            if type(x) is not tuple:
+                _note_reader(x._storage, self._entry)
 
     @property
     def recorder(self) -> Any:
@@ -51,6 +57,7 @@ class Pending:
         return recorder if recorder and recorder.tape.is_open else None
 
     def launch(self) -> Storage:
+        """Launches the work unless that has been done, and gives the storage of its result."""
         if work := self.work:
             recorder = self._recorder and self.recorder
             compute, inputs = work
@@ -62,38 +69,57 @@ class Pending:
         return self.storage
 
 
-def _alive() -> Iterator[Pending]:
-    return filter(None, [entry() for entry in _waiting.copy()])
+def _note_reader(storage: Storage, entry: weakref.ref[Pending]) -> None:
+    """Lists deferred work among the readers of a storage, so that a write finds it with no search."""
+    readers = storage.readers
+    if readers is None:
+        readers = vars(storage).setdefault("readers", set())  # In one step, since another thread may do so too.
+    elif len(readers) > 2 * len(_waiting):
+        # Most of them have been launched or dropped. Clearing those out only now costs a constant for each.
+        readers &= _waiting
+    readers.add(entry)
+
+
+def _alive(entries: set[weakref.ref[Pending]]) -> Iterator[Pending]:
+    return filter(None, [entry() for entry in entries.copy()])
 
 
 def launch_all() -> None:
-    """But for what another thread is recording."""
+    """Launches all deferred work, except what another thread is recording."""
     if _waiting:
-        for pending in _alive():
+        for pending in _alive(_waiting):
             if pending.recorder in (None, listening.get()):
                 pending.launch()
 
 
 def launch_readers(storage: Storage) -> None:
-    for pending in _alive():
-        if (work := pending.work) and any(type(x) is not tuple and x._stored() is storage for x in work[1]):
+    """Launches the deferred work that reads a storage."""
+    if readers := storage.readers:
+        noted = readers.copy()
+        for pending in _alive(noted):
             pending.launch()
-    storage.has_readers = False
+        readers -= noted
 
 
-def before_write(storage: Storage) -> None:
-    """Lets deferred work see the old content, and tells a backward pass that it is gone."""
-    if storage.has_readers:
+def before_write(storage: Storage, region: Layout | None = None) -> None:
+    """Prepares for a write to `region` of a storage, or to all of it. Every write must come through here.
+
+    Deferred work sees the old content first, and a backward pass learns that this is gone. A caller that records the
+    write for gradients then puts its own origin in the place of the one that this leaves.
+    """
+    if storage.readers:
         launch_readers(storage)
     storage.version += 1
+    if storage.origin and not storage.leaf:
+        storage.origin = after_unrecorded_write(storage.origin, region)
 
 
 def eval(*arrays: Any) -> None:
     """Launches the deferred work of these arrays, and does not wait. Tuples, lists and dicts are looked into."""
     for array in arrays:
-        if hasattr(type(array), "_storage"):
+        if is_array_type(type(array)):
             array._stored()
         elif isinstance(array, tuple | list | dict):
             eval(*(array.values() if isinstance(array, dict) else array))
         elif not (array is None or isinstance(array, int | float) or hasattr(array, "__array__")):
-            raise ShapeError(f"kg.eval takes arrays, not a {type(array).__name__}")
+            raise CallArgumentError(f"kg.eval takes arrays, not a {type(array).__name__}")

@@ -16,7 +16,7 @@ from kgen.arrays.conversion import Host
 from kgen.arrays.deferred import before_write
 from kgen.arrays.storage import Storage
 from kgen.arrays.tracer import listening, recorder, refuse_read_back
-from kgen.errors import CompileError, DeviceError, ShapeError
+from kgen.errors import CompileArgumentError, DeviceError, ShapeError
 from kgen.ir.tensor import Tensor
 from kgen.runtime import discovery
 from kgen.runtime.device import Device
@@ -39,6 +39,9 @@ _Rule = TypeVar("_Rule", bound=Callable[..., Any])
 
 class Kernel:
     """A function of the kernel language. Call it with arrays, run-time scalars, and constants by keyword."""
+
+    _fuses_ops = False
+    """Whether it may stand for several ops, so that its gradient must be the one that they would give apart."""
 
     def __init__(
         self,
@@ -66,15 +69,16 @@ class Kernel:
         floats. It returns one for each argument, in order: None where there is none, which may be left off the end.
         """
         if not callable(rule):
-            raise CompileError(f"a backward rule is a function or a kernel, not a {type(rule).__name__}")
+            raise CompileArgumentError(f"a backward rule is a function or a kernel, not a {type(rule).__name__}")
         self._rule = rule
         return rule
 
     def cache_info(self) -> CacheInfo:
-        """`misses` counts compilations, and `currsize` the plans that are kept."""
+        """How the cache has fared: `misses` counts compilations, and `currsize` the plans that are kept."""
         return self._cache.info()
 
     def cache_clear(self) -> None:
+        """Drops every compiled plan."""
         self._cache.clear()
 
     def __repr__(self) -> str:
@@ -88,6 +92,7 @@ class Kernel:
     def __call__(self, /, *args: Any, **constants: Any) -> Any:
         if len(args) < self._arity or (constants and not self._parameters.named.isdisjoint(constants)):
             args, constants = self._parameters.bind(args, constants)
+        # The warm path: the layouts and types of the arguments are the key of a compiled call.
         parts: list[object] = []
         is_tracked = False
         for arg in args:
@@ -111,7 +116,7 @@ class Kernel:
             if args[written]._storage is args[other]._storage:
                 return self._call_anew(args, constants)
         for written in call.traced.written:
-            before_write(args[written]._stored())
+            before_write(args[written]._stored(), args[written]._layout)
         try:
             results = run_call(call, args)
         except Outgrown:
@@ -129,7 +134,7 @@ class Kernel:
         return self._trace(names, given, _layouts(names, given, device), constants)
 
     def _call_anew(self, args: Sequence[Any], constants: dict[str, Any], device: Device | None = None) -> Any:
-        """Any call but a warm one on Arrays. With `device`, the results stay on it."""
+        """Makes any call but a warm one on Arrays. With `device`, the results stay on that."""
         self._parameters.check(args, constants)
         if record := recorder.get():
             return record(self, args, constants)
@@ -155,6 +160,10 @@ class Kernel:
     def _call_on(
         self, device: Device, originals: Sequence[Any], given: list[Any], constants: dict[str, Any], stay: bool
     ) -> Any:
+        """Makes a call on `device`.
+
+        `given` is `originals` with all else as NumPy arrays. Unless they `stay`, the results are read back.
+        """
         names = self._parameters.names(len(given))
         layouts = _layouts(names, given, device)
         traced = self._trace(names, given, layouts, constants)
@@ -166,7 +175,7 @@ class Kernel:
         call = self._last_call = self._find(traced, device, layouts, args, constants)
         for n in traced.written:
             if isinstance(args[n], Array):
-                before_write(args[n]._stored())
+                before_write(args[n]._stored(), args[n]._layout)
         if isinstance(call, CpuCall) and not stay:
             results = _interpret(call, args, hosts, elements)
         else:
@@ -186,6 +195,7 @@ class Kernel:
     def _trace(
         self, names: Sequence[str], args: Sequence[Any], layouts: dict[str, Layout], constants: dict[str, Any]
     ) -> Traced:
+        """The trace for the types, ranks and constants of a call."""
         from kgen.compiler.frontend import TensorArgument
 
         arguments: list[TensorArgument | ScalarArgument] = []
@@ -202,6 +212,7 @@ class Kernel:
     def _find(
         self, traced: Traced, device: Device, layouts: dict[str, Layout], args: Sequence[Any], constants: dict[str, Any]
     ) -> Call:
+        """The compiled call for these layouts, from the cache or new."""
         parts: list[object] = [layouts.get(name) or type(arg) for name, arg in zip(traced.names, args, strict=True)]
         if constants:
             parts.append(_constants_key(constants))
@@ -234,6 +245,7 @@ def run_call(call: Call, args: Sequence[Any]) -> list[Array]:
 
 
 def _tuned(seconds: float, *call: Any) -> Executable | None:
+    """Searches for the best schedules of a call, for so many seconds."""
     from kgen.arrays.tuning.search import Search
 
     return Search(*call).run_and_remember(seconds)
@@ -245,7 +257,7 @@ def last_plan(kernel: Kernel) -> Plan | None:
 
 
 def scalar_argument(name: str, kind: type) -> ScalarArgument:
-    """For a number of this Python or NumPy type."""
+    """Describes a number of this Python or NumPy type to the front end."""
     from kgen.compiler.frontend import ScalarArgument
 
     if issubclass(kind, np.generic):
@@ -255,6 +267,7 @@ def scalar_argument(name: str, kind: type) -> ScalarArgument:
 
 
 def _constants_key(constants: dict[str, Any]) -> Hashable:
+    """A key that is equal only for constants which a kernel cannot tell apart."""
     key: list[object] = []
     for name, value in constants.items():
         kind = type(value)
@@ -264,6 +277,7 @@ def _constants_key(constants: dict[str, Any]) -> Hashable:
 
 @functools.cache
 def _constant_key() -> Callable[[Any], Hashable]:
+    """The front end's function for such keys. It is imported late, so that `import kgen` stays quick."""
     from kgen.compiler.frontend import constant_key
 
     return constant_key
@@ -271,17 +285,20 @@ def _constant_key() -> Callable[[Any], Hashable]:
 
 @functools.cache
 def _record_call() -> Callable[..., Any]:
+    """The function that records a call for gradients. It is imported late, since it needs this module."""
     from kgen.arrays.autograd.calls import record_call
 
     return record_call
 
 
 def _given(names: Sequence[str], args: Sequence[Any]) -> list[Any]:
+    """The arguments, with whatever is neither an Array nor a number as a NumPy array."""
     pairs = zip(names, args, strict=True)
     return [arg if isinstance(arg, (Array, *_NUMBERS)) else conversion.as_host(arg, name) for name, arg in pairs]
 
 
 def _layouts(names: Sequence[str], given: Sequence[Any], device: Device) -> dict[str, Layout]:
+    """The layout on `device` of each tensor argument, by name."""
     pairs = zip(names, given, strict=True)
     return {name: _layout(name, arg, device) for name, arg in pairs if not isinstance(arg, _NUMBERS)}
 
@@ -293,7 +310,7 @@ def _layout(name: str, arg: Array | Host, device: Device) -> Layout:
 
 
 def _common_device(names: Sequence[str], args: Sequence[Any]) -> Device | None:
-    """That of the first Array. Devices that differ only in profile share their memory."""
+    """The device of the first Array, whose memory the others must share. Devices that differ only in profile do."""
     arrays = [(name, arg.device) for name, arg in zip(names, args, strict=True) if isinstance(arg, Array)]
     for name, device in arrays[1:]:
         if device._context is not arrays[0][1]._context:
@@ -303,6 +320,7 @@ def _common_device(names: Sequence[str], args: Sequence[Any]) -> Device | None:
 
 
 def _check_written(traced: Traced, originals: Sequence[Any], given: Sequence[Any]) -> None:
+    """Refuses a written argument that cannot be written, or that overlaps itself or another written one."""
     function = traced.function
     for count, n in enumerate(traced.written):
         arg, name = given[n], traced.names[n]
@@ -337,11 +355,13 @@ def _separated(traced: Traced, given: Sequence[Any]) -> tuple[list[Any], list[in
             pair = args[written], args[other]
             if other != written and all(isinstance(x, Array) for x in pair) and pair[0]._stored() is pair[1]._stored():
                 args[other] = args[other].copy()
-                copied += [other] * (other in traced.written)
+                if other in traced.written:
+                    copied.append(other)
     return args, copied
 
 
 def _elements(traced: Traced, position: int, host: Host) -> Host:
+    """A NumPy argument as the stored elements of its parameter's type."""
     tensor = traced.function.params[position]
     assert isinstance(tensor, Tensor)
     elements = conversion.to_elements(host, tensor.dtype, tensor.name)
@@ -351,7 +371,10 @@ def _elements(traced: Traced, position: int, host: Host) -> Host:
 
 
 def _interpret(call: CpuCall, args: Sequence[Any], hosts: dict[int, Host], elements: dict[int, Host]) -> list[Any]:
-    """The oracle updates an argument where it lies, unless that had to be converted."""
+    """Runs a call on the oracle with no Arrays.
+
+    That updates an argument where it lies, unless it had to be converted.
+    """
     refuse_read_back()
     converted = [n for n in call.traced.written if not np.may_share_memory(hosts[n], elements[n])]
     working = elements | {n: elements[n].copy() for n in converted}
@@ -370,18 +393,19 @@ def _launch(
     elements: dict[int, Host],
     stay: bool,
 ) -> list[Any]:
-    traced, link = call.traced, call.device._context
+    """Uploads the NumPy arguments of a call, runs it, and reads back those that it wrote."""
+    traced, context = call.traced, call.device._context
     resident = list(args)
     for n, data in elements.items():
         resident[n] = upload(data, layouts[traced.names[n]], traced.names[n])
     # Holding the lock until the results are back keeps this call's fault from surfacing in another thread.
-    with link.lock if link else contextlib.nullcontext():
+    with context.lock if context else contextlib.nullcontext():
         results: list[Any] = run_call(call, resident)
         updated = {n: download(resident[n]) for n in traced.written if n in hosts}
         if not stay:
             results = [result.numpy() for result in results]
-            if link:
-                link.raise_fault()
+            if context:
+                context.raise_fault()
     for n, after in updated.items():
         conversion.write_back(hosts[n], elements[n], after)
     return results

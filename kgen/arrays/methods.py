@@ -1,6 +1,6 @@
 """The operators and methods of `kg.Array` that are ops.
 
-The op library stands above the runtime, so nothing here imports it: the package says where it is.
+The op library stands above this package, so nothing here imports it: the package says where it is.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from kgen.arrays.autograd.history import is_recorded
-from kgen.errors import ShapeError
+from kgen.errors import CallGradientError
 from kgen.runtime.symbolic import Placeholder
 from kgen.source import located
 
@@ -20,7 +20,10 @@ if TYPE_CHECKING:
 
 
 class Library:
-    """Has the functions of the module that `load` gives, which is first called when one is needed."""
+    """The op library, as the methods of an array see it.
+
+    It has the functions of the module that `load` gives, which is first called when one is needed.
+    """
 
     load: Callable[[], object]
 
@@ -40,6 +43,8 @@ _OPERATOR_UFUNCS = frozenset({
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Any, Any], Array]:
+    """The method of a binary operator, which calls the op `name`."""
+
     def method(self: Any, other: Any) -> Any:
         if not isinstance(other, (Methods, _OPERANDS)):
             return NotImplemented
@@ -49,11 +54,13 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Any, Any], Array]
 
 
 def _operators(name: str) -> tuple[Callable[[Any, Any], Array], ...]:
-    """The plain, reflected and in-place forms."""
+    """The plain, reflected and in-place methods of an operator."""
     return _operator(name), _operator(name, reflected=True), _operator(f"{name}_in_place")
 
 
 def _method(name: str) -> Callable[..., Array]:
+    """The method that calls the op `name`."""
+
     def method(self: Any, *args: Any, **keywords: Any) -> Any:
         # np.sum(a) and its like call the method, and pass these whether or not their own caller did.
         for unused in ("out", "dtype"):
@@ -69,14 +76,14 @@ def _on_host(value: Any) -> Any:
     return np.asarray(value) if isinstance(value, Methods) else value
 
 
-def _keep_history(name: str, arguments: Iterable[Any]) -> None:
+def _refuse_tracked(name: str, arguments: Iterable[Any]) -> None:
     """Refuses to compute floats on the host from a tracked array: the gradient through them would be lost unseen."""
     for argument in arguments:
         if isinstance(argument, list | tuple):
-            _keep_history(name, argument)
+            _refuse_tracked(name, argument)
         elif isinstance(argument, Methods) and is_recorded([argument]):
             message = f"np.{name} runs on the host, so no gradient would flow through it"
-            raise located(ShapeError(message, remedy="Use kgen.ops, or pass x.detach() if none should."))
+            raise located(CallGradientError(message, remedy="Use kgen.ops, or pass x.detach() if none should."))
 
 
 def _holds_floats(result: Any) -> bool:
@@ -86,28 +93,35 @@ def _holds_floats(result: Any) -> bool:
 
 
 class Methods:
+    """The base of `Array` that holds its operators, and the methods that are ops."""
+
     __slots__ = ()
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
-        """`host + array` runs on the device. All else reads the array back, so `host += array` writes to `host`."""
+        """Runs `host + array` and its like on the device.
+
+        Any other ufunc reads the array back, so `host += array` writes to `host`.
+        """
         name, first = ufunc.__name__, inputs[0]
         is_operator = method == "__call__" and not keywords and name in _OPERATOR_UFUNCS
         if is_operator and isinstance(first, np.ndarray | np.generic):
             return getattr(library, name)(first if first.ndim else np.asarray(first)[()], self)
-        if any(isinstance(x, Methods) for x in (*keywords.get("out", ()), first if method == "at" else None)):
+        written = (first,) if method == "at" else keywords.get("out", ())
+        if any(isinstance(x, Methods) for x in written):
             return NotImplemented
-        if any("f" in types.partition("->")[2] for types in ufunc.types):
-            _keep_history(name, inputs)
+        may_give_floats = any("f" in types.partition("->")[2] for types in ufunc.types)
+        if may_give_floats:
+            _refuse_tracked(name, inputs)
         keywords = {key: _on_host(x) for key, x in keywords.items()}
         return getattr(ufunc, method)(*map(_on_host, inputs), **keywords)
 
     def __array_function__(self, function: Any, types: Iterable[type], args: Any, keywords: Any) -> Any:
-        """NumPy's own code runs. It calls a method, as `np.sum` does, or reads the array back."""
+        """Runs NumPy's own code, which calls a method, as `np.sum` does, or reads the array back."""
         if not all(issubclass(kind, Methods | np.ndarray) for kind in types):
             return NotImplemented
         result = np.empty(0).__array_function__(function, (np.ndarray,), args, keywords)
         if _holds_floats(result) and not function.__name__.endswith("_like"):
-            _keep_history(function.__name__, (args, tuple(keywords.values())))
+            _refuse_tracked(function.__name__, (args, tuple(keywords.values())))
         return result
 
     __add__, __radd__, __iadd__ = _operators("add")

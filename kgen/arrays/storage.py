@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import TYPE_CHECKING
 
 from kgen.runtime.backends.pool import Allocation
@@ -9,6 +10,7 @@ from kgen.runtime.backends.pool import Allocation
 if TYPE_CHECKING:
     from kgen.arrays.autograd.backward import Leaf
     from kgen.arrays.autograd.history import Origin
+    from kgen.arrays.deferred import Pending
 
 
 class Storage:
@@ -17,8 +19,8 @@ class Storage:
     # These defaults cost a new storage nothing, as slots would.
     version = 0
     """Counts the kernel calls that wrote to it."""
-    has_readers = False
-    """Whether deferred work may read it."""
+    readers: set[weakref.ref[Pending]] | None = None
+    """The deferred work that reads it. Some of that may have been launched or dropped since."""
     is_foreign = False
     """Whether an application may write to it unseen, so that no read of it can be deferred."""
     origin: Origin | None = None

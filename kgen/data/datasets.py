@@ -16,9 +16,12 @@ from kgen.ops.arguments import NUMBERS, integer
 
 Indices = NDArray[np.intp]
 
+_SHARE_SLACK = 1e-9
+"""Keeps a count such as `100 * 0.29`, which is just below 29 in floats, from being rounded down."""
+
 
 class Dataset(ABC):
-    """A sample is an array or a number, or a tuple or a dict of them."""
+    """Numbered samples. Each is an array or a number, or a tuple or a dict of them."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -28,7 +31,7 @@ class Dataset(ABC):
 
 
 def batch_of(dataset: Any, indices: Indices) -> Any:
-    """These samples, with each of their parts stacked."""
+    """The samples at `indices`, with each of their parts stacked."""
     if type(dataset) is _Subset:
         return batch_of(dataset.dataset, dataset.indices[indices])
     if type(dataset) is ArrayDataset and dataset.transform is None:
@@ -37,6 +40,7 @@ def batch_of(dataset: Any, indices: Indices) -> Any:
 
 
 def _stacked(samples: list[Any]) -> Any:
+    """Samples of one form as a batch of that form."""
     forms = [_form(sample) for sample in samples]
     for form in forms:
         if form != forms[0]:
@@ -46,17 +50,22 @@ def _stacked(samples: list[Any]) -> Any:
     if isinstance(samples[0], tuple):
         return tuple([_stacked(list(parts)) for parts in zip(*samples, strict=True)])
     stack = np.stack([as_host(sample, "a sample") for sample in samples])
-    return stack.astype(np.float32) if type(samples[0]) in (float, list) and stack.dtype == np.float64 else stack
+    is_python_floats = type(samples[0]) in (float, list) and stack.dtype == np.float64
+    return stack.astype(np.float32) if is_python_floats else stack
 
 
 def _form(sample: Any) -> str:
+    """Describes what must be equal in the samples of a batch."""
     if isinstance(sample, Mapping):
         return f"the keys {sorted(map(str, sample))}"
     return f"{len(sample)} parts" if isinstance(sample, tuple) else f"the shape {np.shape(sample)}"
 
 
 class ArrayDataset(Dataset):
-    """Sample `n` is the tuple of row `n` of each array. `transform` is applied to the row of the first."""
+    """The rows of arrays on the host: sample `n` is the tuple of row `n` of each.
+
+    `transform` is applied to the row of the first.
+    """
 
     def __init__(self, *arrays: Any, transform: Callable[[Any], Any] | None = None) -> None:
         self.arrays = tuple([as_host(array, f"array {number}") for number, array in enumerate(arrays)])
@@ -75,6 +84,8 @@ class ArrayDataset(Dataset):
 
 
 class _Subset(Dataset):
+    """Some of the samples of another dataset."""
+
     def __init__(self, dataset: Dataset, indices: Indices) -> None:
         self.dataset, self.indices = dataset, indices
 
@@ -93,8 +104,9 @@ def split(dataset: Dataset, lengths: Sequence[float], seed: int = 0) -> list[Dat
     if sum(lengths) == total and all(isinstance(n, int | np.integer) for n in lengths):
         counts = [int(n) for n in lengths]
     elif math.isclose(sum(lengths), 1):
-        counts = [math.floor(total * share + 1e-9) for share in lengths]
+        counts = [math.floor(total * share + _SHARE_SLACK) for share in lengths]
         sharing = [place for place, share in enumerate(lengths) if share]
+        # What rounding left over is dealt out in turn.
         for turn in range(total - sum(counts)):
             counts[sharing[turn % len(sharing)]] += 1
     else:

@@ -16,9 +16,10 @@ from kgen.runtime.scopes import call_with
 
 
 class DataLoader:
-    """Each iteration is the next epoch. With no `seed`, one is drawn from `kgen.ops.random`.
+    """Yields the batches of a dataset as arrays on a device. Each iteration is the next epoch.
 
-    The order and the random transforms of a batch are functions of the seed, the epoch and the batch's number.
+    The order and the random transforms of a batch are functions of the seed, the epoch and the batch's number. With no
+    `seed`, one is drawn from `kgen.ops.random`.
     """
 
     def __init__(
@@ -38,17 +39,18 @@ class DataLoader:
         drawn = seed if seed is not None else np.random.SeedSequence(next_stream()).generate_state(1, np.uint64)[0]
         self.seed = integer(drawn, "seed", 0)
         self.epoch = 0
-        """That of the next batch, from 0."""
+        """The epoch of the next batch, from 0."""
         self._batch, self._is_resuming = 0, False
 
     def __len__(self) -> int:
         whole, rest = divmod(len(self.dataset), self.batch_size)
-        return whole + (rest > 0 and not self.drop_last)
+        return whole + 1 if rest and not self.drop_last else whole
 
     def __iter__(self) -> Iterator[Any]:
-        if self._batch and not self._is_resuming:
+        if self._batch and not self._is_resuming:  # The last epoch was left unfinished.
             self.epoch, self._batch = self.epoch + 1, 0
-        epoch, count, size, self._is_resuming = self.epoch, len(self), len(self.dataset), False
+        self._is_resuming = False
+        epoch, count, size = self.epoch, len(self), len(self.dataset)
         order = self._generator(epoch, 0).permutation(size) if self.shuffle else np.arange(size)
         for number in range(self._batch, count):
             batch = self._gathered(order[number * self.batch_size :][: self.batch_size], epoch, number)
@@ -56,9 +58,11 @@ class DataLoader:
             yield batch
 
     def _generator(self, *place: int) -> np.random.Generator:
+        """The random numbers for one place in an epoch: 0 for its order, and from 1 on for its batches."""
         return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=place))
 
     def _gathered(self, indices: Indices, epoch: int, number: int) -> Any:
+        """Batch `number` of an epoch, on the device."""
         generator = self._generator(epoch, number + 1)
         return self._uploaded(call_with(batch_generator, generator, batch_of, self.dataset, indices))
 
@@ -69,20 +73,20 @@ class DataLoader:
             return tuple(map(self._uploaded, batch))
         return kg.asarray(batch, kg.i32 if batch.dtype == np.int64 else None, self.device)
 
-    def _plan(self) -> dict[str, int]:
-        """What gives a position its meaning."""
-        plan = {"batch_size": self.batch_size, "shuffle": self.shuffle, "drop_last": self.drop_last}
-        return {"samples": len(self.dataset)} | plan
+    def _batching(self) -> dict[str, int]:
+        """The settings that decide which samples a batch number stands for."""
+        options = {"batch_size": self.batch_size, "shuffle": self.shuffle, "drop_last": self.drop_last}
+        return {"samples": len(self.dataset)} | options
 
     def state_dict(self) -> dict[str, int]:
         """The seed, and the place of the next batch."""
-        return {"seed": self.seed, "epoch": self.epoch, "batch": self._batch} | self._plan()
+        return {"seed": self.seed, "epoch": self.epoch, "batch": self._batch} | self._batching()
 
     def load_state_dict(self, state_dict: Mapping[str, int]) -> None:
-        """The next iteration gives the rest of the epoch that was under way."""
+        """Resumes from what `state_dict` gave: the next iteration gives the rest of the epoch that was under way."""
         if lacking := [name for name in self.state_dict() if name not in state_dict]:
             raise ShapeError(f"the state is not that of a DataLoader: it lacks {', '.join(lacking)}")
-        for name, own in self._plan().items():
+        for name, own in self._batching().items():
             if state_dict[name] != own:
                 raise ShapeError(f"the state is that of a loader with {name}={state_dict[name]}, and this has {own}")
         place = [integer(state_dict[name], name, 0) for name in ("seed", "epoch", "batch")]

@@ -8,7 +8,7 @@ import numpy as np
 
 from kgen.arrays.conversion import Host, as_host
 from kgen.errors import CallArgumentError, ShapeError
-from kgen.ops.arguments import integers, number
+from kgen.ops.arguments import integers, number, probability
 from kgen.ops.random import next_stream
 
 batch_generator: ContextVar[np.random.Generator | None] = ContextVar("batch_generator", default=None)
@@ -18,10 +18,12 @@ _PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
 
 
 def _generator() -> np.random.Generator:
+    """The random numbers of the current batch, or outside a loader, new ones from the default stream."""
     return batch_generator.get() or np.random.default_rng(next_stream())
 
 
 def _image(value: Any, taker: object) -> Host:
+    """A sample as an image on the host, for the transform `taker`."""
     image = as_host(value, "the image")
     if image.ndim < 2:
         raise ShapeError(f"{type(taker).__name__} takes an image of [..., height, width], not {image.shape}")
@@ -58,7 +60,7 @@ class RandomCrop:
             raise CallArgumentError(f"padding must be one, two or four integers of at least 0, not {padding}")
         if padding_mode not in _PADDING_MODES:
             raise CallArgumentError(f"padding_mode must be one of {', '.join(_PADDING_MODES)}, not {padding_mode!r}")
-        self.size, self.padding = (sizes * 2)[:2], (margins * 4)[:4]
+        self.size, self.padding = sizes * (2 // len(sizes)), margins * (4 // len(margins))
         self._how: dict[str, Any] = {"mode": padding_mode}
         if padding_mode == "constant":
             self._how["constant_values"] = number(fill, "fill")
@@ -77,9 +79,7 @@ class RandomHorizontalFlip:
     """Mirrors an image from left to right, with the probability `p`."""
 
     def __init__(self, p: float = 0.5) -> None:
-        self.p = number(p, "p")
-        if not 0 <= self.p <= 1:
-            raise CallArgumentError(f"p must be from 0 to 1, not {p}")
+        self.p = probability(p, "p")
 
     def __call__(self, image: Any) -> Host:
         plain = _image(image, self)

@@ -17,10 +17,11 @@ def trained(array: Array) -> Array:
 
 
 def filled(shape: Shape, value: float, device: Place, dtype: Any) -> Array:
+    """A parameter that starts as one value."""
     return trained(ops.full(shape, value, kg.f32 if dtype is None else dtype, device=device))
 
 
 def uniform(shape: Shape, fan: float, device: Place, dtype: Any) -> Array:
-    """Between plus and minus `fan ** -0.5`."""
+    """A parameter that starts uniform between plus and minus `fan ** -0.5`."""
     bound = fan**-0.5 if fan else 0.0
     return trained(ops.random.uniform(-bound, bound, shape, dtype=kg.f32 if dtype is None else dtype, device=device))

@@ -8,14 +8,8 @@ from kgen import ops
 from kgen.errors import CallArgumentError
 from kgen.nn import initial
 from kgen.nn.module import Module
-from kgen.ops.arguments import Data, axis_of, integer, number
+from kgen.ops.arguments import Data, axis_of, integer, probability
 from kgen.ops.creation import Place
-
-
-def probability(value: Any, name: str) -> float:
-    if not 0 <= number(value, name) <= 1:
-        raise CallArgumentError(f"{name} must be from 0 to 1, not {value}")
-    return float(value)
 
 
 class Linear(Module):
@@ -89,7 +83,7 @@ class Flatten(Module):
 
 
 class ReLU(Module):
-    """`inplace` is accepted, but the result is always a new array."""
+    """Applies `ops.relu`. `inplace` is accepted, but the result is always a new array."""
 
     def __init__(self, inplace: bool = False) -> None:
         pass
@@ -99,6 +93,8 @@ class ReLU(Module):
 
 
 class GELU(Module):
+    """Applies `ops.gelu`."""
+
     def __init__(self, approximate: str = "none") -> None:
         self.approximate = approximate
 
@@ -107,10 +103,14 @@ class GELU(Module):
 
 
 class Tanh(Module):
+    """Applies `ops.tanh`."""
+
     def forward(self, x: Data) -> Any:
         return ops.tanh(x)
 
 
 class Sigmoid(Module):
+    """Applies `ops.sigmoid`."""
+
     def forward(self, x: Data) -> Any:
         return ops.sigmoid(x)

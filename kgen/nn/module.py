@@ -19,14 +19,19 @@ from kgen.ops.creation import Place
 from kgen.runtime import discovery
 
 _PARAMETER, _BUFFER, _TRANSIENT = "parameter", "buffer", "transient buffer"
+"""The roles of an array in a module. A transient buffer is left out of the `state_dict`."""
 
 
 class Mismatch(NamedTuple):
+    """The keys that a module has and a loaded state lacks, and the other way round."""
+
     missing_keys: list[str]
     unexpected_keys: list[str]
 
 
 class _Member(NamedTuple):
+    """A parameter or a buffer, with its full name and where it is held."""
+
     key: str
     role: str
     array: Array
@@ -35,20 +40,23 @@ class _Member(NamedTuple):
     place: Any
 
 
-def _leaves(value: Any, key: str, holder: Any, place: Any) -> Iterator[tuple[str, Any, Any, Any]]:
-    """The Arrays and Modules in an attribute, through lists, tuples and dicts."""
+def _arrays_and_modules(value: Any, key: str, holder: Any, place: Any) -> Iterator[tuple[str, Any, Any, Any]]:
+    """The Arrays and Modules in an attribute, through lists, tuples and dicts.
+
+    Each comes with its name, its holder and its place there.
+    """
     if isinstance(value, Array | Module):
         yield key, value, holder, place
     elif isinstance(value, list | tuple | dict):
         for inner, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _leaves(item, f"{key}.{inner}", value, inner)
+            yield from _arrays_and_modules(item, f"{key}.{inner}", value, inner)
 
 
 class Module:
-    """Subclass it and write `forward`.
+    """The base of layers and models: subclass it and write `forward`.
 
-    An attribute that holds an array made with `requires_grad=True` is a parameter, and stays one if it is frozen
-    later. One that holds a Module is a child. Lists, tuples and dicts of either are searched too.
+    An attribute that holds an array made with `requires_grad=True` is a parameter, and stays one if it is frozen later.
+    One that holds a Module is a child. Lists, tuples and dicts of either are searched too.
     """
 
     _training = True
@@ -61,9 +69,11 @@ class Module:
 
     @training.setter
     def training(self, mode: bool) -> None:
+        """Whether it is in training mode. A captured function that reads this is recorded for each mode."""
         self._training = bool(mode)
 
     def forward(self, *args: Any, **keywords: Any) -> Any:
+        """Computes the result. Calling the module calls this."""
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
@@ -71,6 +81,10 @@ class Module:
 
     @property
     def _buffer_roles(self) -> dict[str, str]:
+        """The role of each attribute that is a buffer.
+
+        It is made at first use, so a subclass need not call `__init__`.
+        """
         roles: dict[str, str] = self.__dict__.setdefault("_buffer_roles", {})
         return roles
 
@@ -87,49 +101,64 @@ class Module:
         self._buffer_roles[name] = _BUFFER if persistent else _TRANSIENT
         setattr(self, name, None if tensor is None else kg.asarray(tensor))
 
-    def _own(self) -> Iterator[tuple[str, Any, Any, Any]]:
+    def _attributes(self) -> Iterator[tuple[str, Any, Any, Any]]:
+        """The Arrays and Modules among this module's own attributes."""
         for name, value in list(vars(self).items()):
-            yield from _leaves(value, name, vars(self), name)
+            yield from _arrays_and_modules(value, name, vars(self), name)
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
-        return ((key, leaf) for key, leaf, _, _ in self._own() if isinstance(leaf, Module))
+        """The modules directly below this one, with their names."""
+        return ((key, leaf) for key, leaf, _, _ in self._attributes() if isinstance(leaf, Module))
 
     def children(self) -> Iterator[Module]:
+        """The modules directly below this one."""
         return (child for _, child in self.named_children())
 
     def _tree(self, name: str = "", above: tuple[Module, ...] = ()) -> Iterator[tuple[str, Module]]:
-        """A shared module comes once for each name. A reference to an ancestor is no child."""
+        """This module and all below it, with their full names.
+
+        A shared module comes once for each name. A reference to an ancestor is no child.
+        """
         yield name, self
         for key, child in self.named_children():
             if not any(child is module for module in (self, *above)):
                 yield from child._tree(f"{name}.{key}" if name else key, (self, *above))
 
     def named_modules(self) -> Iterator[tuple[str, Module]]:
-        """This one, and all below it."""
+        """This module and all below it, each once, with their full names."""
         return _distinct(self._tree())
 
     def modules(self) -> Iterator[Module]:
+        """This module and all below it, each once."""
         return (module for _, module in self.named_modules())
 
+    def _role_of(self, key: str, value: Array | Module) -> str | None:
+        """Whether an attribute is a buffer of either kind, a parameter, or neither."""
+        return self._buffer_roles.get(key, _PARAMETER if is_parameter(value) else None)
+
     def _members(self, *roles: str) -> Iterator[_Member]:
+        """The arrays of these roles in the whole tree, in the order of PyTorch."""
         for name, module in self._tree():
-            own = list(module._own())
+            own = list(module._attributes())
             for role in roles:
                 for key, leaf, holder, place in own:
-                    if role == module._buffer_roles.get(key, is_parameter(leaf) and _PARAMETER):
+                    if role == module._role_of(key, leaf):
                         yield _Member(f"{name}.{key}" if name else key, role, leaf, holder, place)
 
     def named_parameters(self) -> Iterator[tuple[str, Array]]:
-        """A parameter that several layers share comes once."""
+        """The parameters with their full names. One that several layers share comes once."""
         return _distinct((member.key, member.array) for member in self._members(_PARAMETER))
 
     def parameters(self) -> Iterator[Array]:
+        """The parameters of this module and all below it, each once."""
         return (array for _, array in self.named_parameters())
 
     def named_buffers(self) -> Iterator[tuple[str, Array]]:
+        """The buffers with their full names."""
         return _distinct((member.key, member.array) for member in self._members(_BUFFER, _TRANSIENT))
 
     def buffers(self) -> Iterator[Array]:
+        """The buffers of this module and all below it, each once."""
         return (array for _, array in self.named_buffers())
 
     def state_dict(self) -> dict[str, Array]:
@@ -142,10 +171,12 @@ class Module:
             raise CallArgumentError(f"the state of a module is a dict of arrays, not a {type(state_dict).__name__}")
         own = self.state_dict()
         found = Mismatch([key for key in own if key not in state_dict], [key for key in state_dict if key not in own])
-        problems = [f"{what}: {', '.join(map(str, keys))}" for what, keys in found._asdict().items() if keys and strict]
+        mismatched = {what: keys for what, keys in found._asdict().items() if keys} if strict else {}
+        problems = [f"{what}: {', '.join(map(str, keys))}" for what, keys in mismatched.items()]
         given = {key: state_dict[key] for key in own if key in state_dict}
         for key, value in given.items():
-            given[key] = value = value if isinstance(value, Array) else conversion.as_host(value, key)
+            if not isinstance(value, Array):
+                value = given[key] = conversion.as_host(value, key)
             if value.shape != own[key].shape:
                 problems.append(f"{key} has the shape {value.shape}, and must have {own[key].shape}")
         if problems:
@@ -162,9 +193,11 @@ class Module:
         return self
 
     def eval(self) -> Self:
+        """Leaves training mode, in every module."""
         return self.train(False)
 
     def zero_grad(self) -> None:
+        """Drops every parameter's gradient."""
         for parameter in self.parameters():
             parameter.grad = None
 
@@ -195,9 +228,11 @@ class Module:
                 raise ShapeError(f"{member.key} is in a tuple, and cannot be replaced", remedy="Use a list.")
         moved: dict[int, Array] = {}
         for _, role, old, holder, key in members:
-            where, kind = place or old.device, floats if floats and old.dtype.kind == "f" else old.dtype
+            where = place or old.device
+            kind = floats if floats and old.dtype.kind == "f" else old.dtype
             if id(old) not in moved and (where, kind) != (old.device, old.dtype):
-                moved[id(old)] = (parameter_like if role == _PARAMETER else kg.asarray)(old, kind, where)
+                convert = parameter_like if role == _PARAMETER else kg.asarray
+                moved[id(old)] = convert(old, kind, where)
             holder[key] = moved.get(id(old), old)
         return self
 
@@ -211,6 +246,7 @@ class Module:
 
 
 def _distinct(pairs: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """Named things, less those that came before under another name."""
     seen = set()
     for name, thing in pairs:
         if id(thing) not in seen:
@@ -232,6 +268,7 @@ class Sequential(Module):
         setattr(self, name, module)
 
     def append(self, module: Module) -> Self:
+        """Adds a module at the end."""
         self._add(str(len(self)), module)
         return self
 

@@ -14,9 +14,12 @@ from kgen.ops.arguments import Data, as_shape, integer
 from kgen.ops.creation import Place
 from kgen.runtime.layout import Shape
 
+_F32_EPSILON = 2.0**-23
+
 
 @kg.kernel
 def _average_in(running: kg.Tensor, seen: kg.Tensor, count: kg.Tensor) -> None:
+    """Updates the mean of `count - 1` statistics with one more."""
     (c,) = kg.axes(1)
     running[c] += (seen[c] - running[c]) / count[()]
 
@@ -54,11 +57,13 @@ class BatchNorm2d(Module):
             raise ShapeError(f"BatchNorm2d takes [batch, {self.num_features}, height, width], not {x.shape}")
         running, count = (self.running_mean, self.running_var), self.num_batches_tracked
         if count is None or not self.training:
-            return ops.batch_norm(x, *running, self.weight, self.bias, count is None, eps=self.eps)
+            # With no running statistics, the batch's own are used in either mode.
+            return ops.batch_norm(x, *running, self.weight, self.bias, training=count is None, eps=self.eps)
         if self.momentum is not None:
             out = ops.batch_norm(x, *running, self.weight, self.bias, True, self.momentum, self.eps)
             count += 1
             return out
+        # A momentum of 1 leaves the statistics of this batch alone.
         seen = [ops.zeros_like(statistic) for statistic in running]
         out = ops.batch_norm(x, seen[0], seen[1], self.weight, self.bias, True, 1.0, self.eps)
         count += 1
@@ -78,6 +83,7 @@ def _over_last(norm: Callable[..., Any], shape: Shape, x: Data, *affine: Array |
 
 
 def _normalized_shape(value: Any) -> Shape:
+    """Checks the option of that name."""
     if not (shape := as_shape(value, "normalized_shape")):
         raise CallArgumentError("normalized_shape needs at least one dimension")
     return shape
@@ -120,5 +126,5 @@ class RMSNorm(Module):
         self.weight = initial.filled(self.normalized_shape, 1.0, device, dtype) if elementwise_affine else None
 
     def forward(self, x: Data) -> Any:
-        eps = 2.0**-23 if self.eps is None else self.eps
+        eps = _F32_EPSILON if self.eps is None else self.eps
         return _over_last(ops.rms_norm, self.normalized_shape, x, self.weight, eps=eps)

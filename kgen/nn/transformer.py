@@ -10,11 +10,14 @@ from kgen import ops
 from kgen.arrays.array import Array
 from kgen.errors import CallArgumentError, ShapeError
 from kgen.nn import initial
-from kgen.nn.layers import Dropout, Linear, probability
+from kgen.nn.layers import Dropout, Linear
 from kgen.nn.module import Module
 from kgen.nn.norms import LayerNorm
-from kgen.ops.arguments import Data, integer, resident
+from kgen.ops.arguments import Data, integer, probability, resident
 from kgen.ops.creation import Place
+
+_LONGEST_WAVE = 1e4
+"""The wavelengths of the positional encoding run from 2 pi up to this many times that."""
 
 
 @kg.kernel
@@ -31,13 +34,14 @@ def _attention_weights(q: kg.Tensor, k: kg.Tensor, *mask: kg.Tensor, causal: boo
 
 
 def _additive(mask: Array, name: str) -> Any:
+    """A mask as what it adds to the scores."""
     if mask.dtype.kind not in "bf":
         raise ShapeError(f"{name} must hold bools or floats, not {mask.dtype}")
     return ops.where(mask, -kg.inf, 0.0) if mask.dtype == kg.bool else mask
 
 
 class MultiheadAttention(Module):
-    """Returns the output and the attention weights.
+    """Attention in several heads, between learned projections. It returns the output and the attention weights.
 
     With `need_weights=False`, and no dropout at work, it is one fused kernel that stores no score matrix.
     """
@@ -65,6 +69,7 @@ class MultiheadAttention(Module):
         self.vdim = embed_dim if vdim is None else integer(vdim, "vdim", 1)
 
         def glorot(rows: int, columns: int) -> Array:
+            """Uniform within plus and minus `sqrt(6 / (rows + columns))`."""
             return initial.uniform((rows, columns), (rows + columns) / 6, device, dtype)
 
         def extra_row() -> Array:
@@ -92,11 +97,16 @@ class MultiheadAttention(Module):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Any, Any]:
-        """`is_causal` needs no `attn_mask`. Given both, a query attends only where both allow."""
+        """Attends from `query` to `key` and `value`.
+
+        `is_causal` needs no `attn_mask`; given both, a query attends only where both allow.
+        """
         if not query.ndim == key.ndim == value.ndim or query.ndim not in (2, 3):
             shapes = f"{query.shape}, {key.shape} and {value.shape}"
             raise ShapeError(f"query, key and value must all have 3 dimensions, or all 2, and have {shapes}")
-        is_batched, is_sequence_first = query.ndim == 3, query.ndim == 3 and not self.batch_first
+        is_batched = query.ndim == 3
+        is_sequence_first = is_batched and not self.batch_first
+        # To [batch, heads, length, width].
         order = (1, 2, 0, 3) if is_sequence_first else (0, 2, 1, 3)
         q, k, v = [x.transpose(order) for x in self._projected(query, key, value)]
         mask = self._mask(q, k, attn_mask, key_padding_mask, is_batched)
@@ -117,11 +127,14 @@ class MultiheadAttention(Module):
         return out, weights if is_batched else weights[0]
 
     def _projected(self, query: Data, key: Data, value: Data) -> list[Any]:
-        """Each with its first two dimensions as given, or a batch of one, and then heads and their width."""
+        """The projected queries, keys and values.
+
+        Each has its first two dimensions as given, or a batch of one, and then heads and their width.
+        """
         packed, size, split = self.in_proj_weight, self.embed_dim, (self.num_heads, self.head_dim)
 
         def leading(x: Data) -> Any:
-            return (1, *x.shape)[-3:-1]
+            return x.shape[:2] if x.ndim == 3 else (1, x.shape[0])
 
         if packed is not None and query is key is value:
             together = ops.linear(query, packed, self.in_proj_bias).reshape(*leading(query), 3, *split)
@@ -158,7 +171,8 @@ class MultiheadAttention(Module):
         row, longer = (*k.shape[:2], 1, self.head_dim), []
         for x, learned in ((k, self.bias_k), (v, self.bias_v)):
             rows = [] if learned is None else [ops.broadcast_to(learned.reshape(row[1:]), row)]
-            rows += [ops.zeros(row, x.dtype, device=x.device)] if self.add_zero_attn else []
+            if self.add_zero_attn:
+                rows.append(ops.zeros(row, x.dtype, device=x.device))
             longer.append(ops.concatenate([x, *rows], axis=2))
         if mask is not None:
             mask = ops.pad(mask, [(0, 0)] * (mask.ndim - 1) + [(0, longer[0].shape[2] - k.shape[2])])
@@ -181,14 +195,15 @@ class PositionalEncoding(Module):
     ) -> None:
         self.dropout, self.batch_first = Dropout(dropout), batch_first
         column = np.arange(integer(d_model, "d_model", 1))
-        angle = np.arange(integer(max_len, "max_len", 1))[:, None, None] * 1e4 ** (column // 2 * -2 / d_model)
+        frequency = _LONGEST_WAVE ** (-2 * (column // 2) / d_model)
+        angle = np.arange(integer(max_len, "max_len", 1))[:, None, None] * frequency
         table = np.where(column % 2, np.cos(angle), np.sin(angle))
         self.register_buffer("pe", kg.asarray(table, kg.f32 if dtype is None else dtype, device))
 
     def forward(self, x: Data) -> Any:
         most, _, width = self.pe.shape
         is_sequence_first = x.ndim == 3 and not self.batch_first
-        if x.ndim not in (2, 3) or x.shape[-1] != width or (length := x.shape[-2 - is_sequence_first]) > most:
+        if x.ndim not in (2, 3) or x.shape[-1] != width or (length := x.shape[0 if is_sequence_first else -2]) > most:
             raise ShapeError(f"PositionalEncoding takes up to {most} positions of width {width}, not {x.shape}")
         return self.dropout(x + (self.pe[:length] if is_sequence_first else self.pe[:length, 0]))
 
@@ -225,14 +240,14 @@ class TransformerEncoderLayer(Module):
     def forward(
         self, src: Data, src_mask: Data = None, src_key_padding_mask: Data = None, is_causal: bool = False
     ) -> Any:
-        def attended(x: Data) -> Any:
+        def self_attention(x: Data) -> Any:
             return self.dropout1(self.self_attn(x, x, x, src_key_padding_mask, False, src_mask, is_causal=is_causal)[0])
 
-        def fed(x: Data) -> Any:
+        def feed_forward(x: Data) -> Any:
             return self.dropout2(self.linear2(self.dropout(self.activation(self.linear1(x)))))
 
         if self.norm_first:
-            x = src + attended(self.norm1(src))
-            return x + fed(self.norm2(x))
-        x = self.norm1(src + attended(src))
-        return self.norm2(x + fed(x))
+            x = src + self_attention(self.norm1(src))
+            return x + feed_forward(self.norm2(x))
+        x = self.norm1(src + self_attention(src))
+        return self.norm2(x + feed_forward(x))

@@ -1,36 +1,28 @@
 """Convolution and pooling layers. Each also takes one sample with no batch dimension."""
 
 import math
-from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from kgen import ops
 from kgen.errors import CallArgumentError
 from kgen.nn import initial
 from kgen.nn.module import Module
-from kgen.ops.arguments import Data, integer, integers
+from kgen.ops.arguments import Data, integer
 from kgen.ops.creation import Place
-
-Sizes = int | Sequence[int]
+from kgen.ops.windows import Sizes, for_each, sizes
 
 _PAD_MODES = {"zeros": None, "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+"""PyTorch's padding modes, and those of `ops.pad` that they stand for. The convolution itself pads with zeros."""
 
 
-def _each(value: Sizes, rank: int, name: str, least: int) -> tuple[int, ...]:
-    sizes = integers(value, name)
-    if len(sizes) not in (1, rank) or min(sizes) < least:
-        raise CallArgumentError(f"{name} must be one or {rank} integers of at least {least}, not {value}")
-    return (sizes * rank)[:rank]
-
-
-def _batched(function: Callable[[Data], Any], x: Data, rank: int) -> Any:
-    if x.ndim != rank + 1:
-        return function(x)
-    result = function(x[None])
-    return tuple([part[0] for part in result]) if isinstance(result, tuple) else result[0]
+def _for_each_dimension(value: Sizes, rank: int, name: str, least: int) -> tuple[int, ...]:
+    """Checks an option, and gives its integer for each spatial dimension."""
+    return for_each(sizes(value, name, rank, least), rank)
 
 
 class _Convolution(Module):
+    """A convolution over `_rank` spatial dimensions, with learned filters and biases."""
+
     _rank: ClassVar[int]
 
     def __init__(
@@ -49,9 +41,12 @@ class _Convolution(Module):
     ) -> None:
         self.in_channels = integer(in_channels, "in_channels", 0)
         self.out_channels = integer(out_channels, "out_channels", 0)
-        self.kernel_size = _each(kernel_size, self._rank, "kernel_size", 1)
-        self.stride, self.dilation = _each(stride, self._rank, "stride", 1), _each(dilation, self._rank, "dilation", 1)
-        self.padding = padding if isinstance(padding, str) else _each(padding, self._rank, "padding", 0)
+        self.kernel_size = _for_each_dimension(kernel_size, self._rank, "kernel_size", 1)
+        self.stride, self.dilation = (
+            _for_each_dimension(stride, self._rank, "stride", 1),
+            _for_each_dimension(dilation, self._rank, "dilation", 1),
+        )
+        self.padding = padding if isinstance(padding, str) else _for_each_dimension(padding, self._rank, "padding", 0)
         self.groups, self.padding_mode = integer(groups, "groups", 1), padding_mode
         if in_channels % groups or out_channels % groups:
             raise CallArgumentError(f"{groups} groups do not divide both {in_channels} and {out_channels} channels")
@@ -66,37 +61,38 @@ class _Convolution(Module):
         self.bias = initial.uniform((out_channels,), math.prod(shape), device, dtype) if bias else None
 
     def forward(self, x: Data) -> Any:
-        return _batched(self._convolved, x, self._rank)
-
-    def _convolved(self, x: Data) -> Any:
         padding: Sizes | str = self.padding
         if (mode := _PAD_MODES[self.padding_mode]) and padding != "valid":
             spans = [step * (size - 1) for step, size in zip(self.dilation, self.kernel_size, strict=True)]
-            pairs = [(n // 2, n - n // 2) for n in spans] if padding == "same" else [(n, n) for n in self.padding]
-            x, padding = ops.pad(x, [(0, 0), (0, 0), *pairs], mode), 0
+            pairs: list[Any] = (
+                [(n // 2, n - n // 2) for n in spans] if padding == "same" else [(n, n) for n in self.padding]
+            )
+            x, padding = ops.pad(x, [(0, 0)] * (x.ndim - self._rank) + pairs, mode), 0
         convolve = (ops.conv1d, ops.conv2d, ops.conv3d)[self._rank - 1]
         return convolve(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
 
 
 class Conv1d(_Convolution):
-    """Of `[batch, channels, length]`."""
+    """A convolution of `[batch, channels, length]`."""
 
     _rank = 1
 
 
 class Conv2d(_Convolution):
-    """Of `[batch, channels, height, width]`."""
+    """A convolution of `[batch, channels, height, width]`."""
 
     _rank = 2
 
 
 class Conv3d(_Convolution):
-    """Of `[batch, channels, depth, height, width]`."""
+    """A convolution of `[batch, channels, depth, height, width]`."""
 
     _rank = 3
 
 
 class MaxPool2d(Module):
+    """Applies `ops.max_pool2d`."""
+
     def __init__(
         self,
         kernel_size: Sizes,
@@ -111,10 +107,12 @@ class MaxPool2d(Module):
 
     def forward(self, x: Data) -> Any:
         window = self.kernel_size, self.stride, self.padding, self.dilation
-        return _batched(lambda x: ops.max_pool2d(x, *window, self.ceil_mode, self.return_indices), x, 2)
+        return ops.max_pool2d(x, *window, self.ceil_mode, self.return_indices)
 
 
 class AvgPool2d(Module):
+    """Applies `ops.avg_pool2d`."""
+
     def __init__(
         self,
         kernel_size: Sizes,
@@ -129,4 +127,4 @@ class AvgPool2d(Module):
 
     def forward(self, x: Data) -> Any:
         window = self.kernel_size, self.stride, self.padding, self.ceil_mode
-        return _batched(lambda x: ops.avg_pool2d(x, *window, self.count_include_pad, self.divisor_override), x, 2)
+        return ops.avg_pool2d(x, *window, self.count_include_pad, self.divisor_override)

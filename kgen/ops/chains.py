@@ -103,7 +103,6 @@ def chained(function: Function, operands: Sequence[Any], is_tracked: bool) -> tu
             storage = operand._stored()
             if storage.is_foreign:
                 return None, []
-            storage.has_readers = True
             inputs.append(operand.detach() if storage.origin and not is_tracked else operand)
             parts.append(operand._layout)
     places: dict[int, int] = {}

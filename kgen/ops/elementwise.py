@@ -5,12 +5,13 @@ from typing import Any, TypeVar
 
 from kgen.arrays.array import Array, deferred_array
 from kgen.arrays.autograd.backward import check_writable, overwritten
-from kgen.arrays.autograd.history import edge_of, is_recorded, no_grad
+from kgen.arrays.autograd.history import edge_of, is_recorded, tracking
 from kgen.arrays.deferred import Pending, launch_readers
 from kgen.arrays.tracer import recorder
 from kgen.ops.chains import chained, unboxed
 from kgen.ops.pointwise_kernels import Function, layouts_of, pointwise_call
 from kgen.ops.shaping import broadcast
+from kgen.runtime.scopes import call_with
 
 __all__ = ["Function", "apply", "assign", "in_kernels", "replacement", "update"]
 
@@ -45,8 +46,7 @@ def update(function: Function, target: Array, *operands: Any) -> None:
     if target.dtype.kind == "f" and is_recorded(operands):
         _update_with_history(function, target, operands)
         return
-    if target._stored().has_readers:
-        launch_readers(target._stored())
+    launch_readers(target._stored())
     if any(type(x) is Array and x._pending for x in operands):
         chain, inputs = chained(function, operands, False)
         if chain:
@@ -63,9 +63,9 @@ def _update_with_history(function: Function, target: Array, operands: Sequence[A
         storage = target._stored()
         value = apply(function, *[x.copy() if type(x) is Array and x._stored() is storage else x for x in operands])
     source = edge_of(broadcast(value, target.shape)) if type(value) is Array else None
-    with no_grad():
-        assign(target, value)
-    overwritten(target, source)
+    before = target._stored().origin
+    call_with(tracking, False, assign, target, value)
+    overwritten(target, before, source)
 
 
 def assign(target: Array, source: Any) -> None:

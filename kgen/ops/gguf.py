@@ -27,19 +27,19 @@ def _field(byte: kg.Value, number: Any, bits: int) -> Any:
     return (byte.astype(kg.i32) >> (number * bits)) & ((1 << bits) - 1)
 
 
-def _q8_0(byte: Bytes, j: kg.Value) -> kg.Value:
+def _q8_0(byte: Bytes, j: kg.Value) -> Any:
     """An f16 scale, then 32 i8."""
     scale = _half(byte, 0)
     return kg.bitcast(byte(2 + j), kg.i8) * scale
 
 
-def _q4_0(byte: Bytes, j: kg.Value) -> kg.Value:
+def _q4_0(byte: Bytes, j: kg.Value) -> Any:
     """An f16 scale, then 16 bytes. Their low halves hold the first 16 weights plus 8, their high halves the rest."""
     scale = _half(byte, 0)
     return (_field(byte(2 + j % 16), j // 16, 4) - 8) * scale
 
 
-def _q4_k(byte: Bytes, j: kg.Value) -> kg.Value:
+def _q4_k(byte: Bytes, j: kg.Value) -> Any:
     """Eight groups of 32 weights of 4 bits, each group with a factor and an offset of 6 bits.
 
     Bytes 0 to 3 are an f16 scale for the factors and one for the offsets. The factors of groups 0 to 3 are the low 6
@@ -56,7 +56,7 @@ def _q4_k(byte: Bytes, j: kg.Value) -> kg.Value:
     return _half(byte, 0) * six_bits(4, 0) * quant - _half(byte, 2) * six_bits(8, 1)
 
 
-def _q6_k(byte: Bytes, j: kg.Value) -> kg.Value:
+def _q6_k(byte: Bytes, j: kg.Value) -> Any:
     """Sixteen groups of 16 weights of 6 bits, which are stored plus 32.
 
     128 bytes hold their 4 low bits, and 64 their 2 high bits, for each 128 weights in turn. Then come an i8 factor for

@@ -8,6 +8,7 @@ from kgen.errors import CallArgumentError
 from kgen.ops.arguments import Data, integer, number, one_of, op, present, probability
 from kgen.ops.broadcast_loads import broadcast_bits, load_broadcast, mutual_broadcast_bits
 from kgen.ops.normalising import float_type, log_shares
+from kgen.ops.reductions import per_count
 
 _REDUCTIONS = ("mean", "sum", "none")
 
@@ -17,7 +18,7 @@ def _reduced(loss: kg.Value, axes: Sequence[kg.Value], reduction: str, dtype: An
     if reduction == "none":
         return loss.astype(dtype).order(*axes)
     if reduction == "batchmean":
-        return (kg.sum(loss, over=axes) / kg.sum(1, over=axes[:1])).astype(dtype).order()
+        return per_count(kg.sum(loss, over=axes), kg.sum(1, over=axes[:1])).astype(dtype).order()
     return (kg.mean if reduction == "mean" else kg.sum)(loss, over=axes).astype(dtype).order()
 
 
@@ -166,7 +167,8 @@ def _cross_entropy(
     if reduction != "mean":
         return _reduced(loss, samples, reduction, dtype)
     total = kg.sum(kg.where(is_counted, weight[0][label].astype(kg.f32) if weight else 1.0, 0.0), over=samples)
-    return (kg.sum(loss, over=samples) / total).astype(dtype).order()
+    mean = kg.sum(loss, over=samples) / total + kg.where(total == 0, kg.nan, 0.0)  # As in `per_count`.
+    return mean.astype(dtype).order()
 
 
 @op("input", "weight", indices=["target"])

@@ -34,6 +34,13 @@ class PointwiseCall(NamedTuple):
         return reshaped(result, self.result) if type(result) is Array else result
 
 
+def fusing_kernel(function: Function) -> kg.Kernel:
+    """Makes the kernel of ops that may be fused. Its gradient does not depend on where a chain of them is cut."""
+    kernel = kg.kernel(function)
+    kernel._fuses_ops = True
+    return kernel
+
+
 def layouts_of(operands: Sequence[Any]) -> list[Layout | None]:
     """The layout of each operand, or None for a number."""
     return [x._layout if type(x) is Array else None for x in operands]
@@ -60,7 +67,7 @@ def pointwise_kernel(function: Function, in_place: bool, rank: int, pattern: Pat
         axes = kg.axes(rank)
         operands[0][*axes] = function(*_loaded(operands, pattern, axes))
 
-    return kg.kernel(pointwise_in_place if in_place else pointwise)
+    return fusing_kernel(pointwise_in_place if in_place else pointwise)
 
 
 @functools.lru_cache(4096)
@@ -85,7 +92,7 @@ def _reducing_kernel(function: Function, reduce: Function, is_reduced: tuple[boo
         value = function(*_loaded(operands[: len(pattern)], pattern, axes))
         return reduce(value, over, *operands[len(pattern) :]).order(*kept)
 
-    return kg.kernel(pointwise_reduction)
+    return fusing_kernel(pointwise_reduction)
 
 
 @functools.lru_cache(4096)

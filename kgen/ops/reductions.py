@@ -16,7 +16,7 @@ from kgen.ops.chains import chain_of
 from kgen.ops.copies import astype
 from kgen.ops.creation import fitted
 from kgen.ops.elementwise import apply
-from kgen.ops.pointwise_kernels import reducing_call
+from kgen.ops.pointwise_kernels import fusing_kernel, reducing_call
 from kgen.ops.shaping import broadcast, merge_runs, reshaped
 from kgen.runtime.layout import Layout, Shape
 
@@ -47,7 +47,7 @@ def _kernel(function: Reduction, is_reduced: tuple[bool, ...]) -> kg.Kernel:
         kept = [axis for axis, reduced in zip(axes, is_reduced, strict=True) if not reduced]
         return function(x[*axes], over, *scalars).order(*kept)
 
-    return kg.kernel(reduction)
+    return fusing_kernel(reduction)
 
 
 class _ReductionCall(NamedTuple):
@@ -148,14 +148,18 @@ def prod(
     return _accumulate(kg.prod, x, axis, dtype, keepdims, initial, where)
 
 
+def per_count(total: Any, count: Any, ddof: float = 0.0) -> kg.Value:
+    """In a kernel: `total / (count - ddof)`, where a divisor below 0 counts as 0."""
+    divisor = kg.maximum(count - ddof, 0.0)
+    # A driver that sees a sum of nothing folds its quotient to 0, so the NaN of 0 / 0 is spelled out.
+    quotient: kg.Value = total / divisor + kg.where((divisor == 0) & (total == 0), kg.nan, 0.0)
+    return quotient
+
+
 def _masked_mean(x: Array, mask: Array, axis: Axes, keepdims: bool, ddof: float = 0.0) -> Any:
     """The sum under a mask in f32, over the count less `ddof`."""
     total = sum(astype(x, kg.f32, copy=False), axis, keepdims=keepdims, where=mask)
-    return apply(_per_count, total, sum(mask, axis, keepdims=keepdims), ddof)
-
-
-def _per_count(total: Any, count: Any, ddof: float) -> Any:
-    return total / kg.maximum(count - ddof, 0.0)
+    return apply(per_count, total, sum(mask, axis, keepdims=keepdims), ddof)
 
 
 def _as_float_of(result: Array, x: Array) -> Any:
@@ -224,7 +228,7 @@ def all(x: Data, axis: Axes = None, *, keepdims: bool = False, where: Data = Tru
 
 def _variance(value: Any, over: Any, count: int, ddof: float) -> Any:
     # The mean of squares less the square of the mean would cancel where the mean is large.
-    return kg.sum((value - kg.mean(value, over)) ** 2, over) / kg.maximum(count - ddof, 0.0)
+    return per_count(kg.sum((value - kg.mean(value, over)) ** 2, over), count, ddof)
 
 
 def _deviation(value: Any, over: Any, count: int, ddof: float) -> Any:

@@ -4,26 +4,32 @@ from typing import Any
 
 import kgen as kg
 from kgen.arrays.array import Array
-from kgen.optim.optimizer import Optimizer, Options, Parameters, moments
-from kgen.optim.terms import average_terms, correction, gradient, step_of, store, unpacked
+from kgen.optim.optimizer import Optimizer, Options, Parameters, state_arrays
+from kgen.optim.terms import average_terms, bias_correction, first_settings, gradient, step_of, store
 
 
 def _advance(
     settings: kg.Tensor, i: kg.Value, g: kg.Value, means: kg.Tensor, squares: kg.Tensor
 ) -> tuple[kg.Value, kg.Value]:
     """Moves both running averages, and returns them."""
-    _, _, _, gain1, _, gain2 = unpacked(settings, 6)
+    _lr, _decay, _eps, gain1, _log_beta1, gain2 = first_settings(settings, 6)
     mean, square = means[i] + gain1 * (g - means[i]), squares[i] + gain2 * (g * g - squares[i])
     means[i], squares[i] = mean, square
     return mean, square
 
 
 def _direction(settings: kg.Tensor, step: kg.Value, mean: kg.Value, square: kg.Value) -> kg.Value:
-    _, _, eps, _, log_beta1, _, log_beta2 = unpacked(settings, 7)
-    return mean * (1 / correction(log_beta1, step)) / (kg.sqrt(square) * kg.rsqrt(correction(log_beta2, step)) + eps)
+    """In a kernel: the corrected mean over the corrected root mean square."""
+    _lr, _decay, eps, _gain1, log_beta1, _gain2, log_beta2 = first_settings(settings, 7)
+    return (
+        mean
+        * (1 / bias_correction(log_beta1, step))
+        / (kg.sqrt(square) * kg.rsqrt(bias_correction(log_beta2, step)) + eps)
+    )
 
 
 def _settings(options: Options) -> tuple[float, ...]:
+    """The settings of Adam and LAMB, in the order in which their kernels read them."""
     beta1, beta2 = options["betas"]
     return options["lr"], options["weight_decay"], options["eps"], *average_terms(beta1), *average_terms(beta2)
 
@@ -43,8 +49,9 @@ def _adam(
     maximize: bool,
     stochastic: bool,
 ) -> None:
+    """One step of Adam. With `amsgrad`, `peaks` holds the greatest mean square so far."""
     (i,) = kg.axes(1)
-    lr, decay = unpacked(settings, 2)
+    lr, decay = first_settings(settings, 2)
     p, g = param[i].astype(kg.f32), gradient(grad, i, maximize)
     mean, square = _advance(settings, i, g if decoupled_weight_decay else g + decay * p, means, squares)
     if amsgrad:
@@ -84,7 +91,7 @@ class Adam(Optimizer):
 
     @staticmethod
     def _initial_state(param: Array, options: Options) -> dict[str, Array]:
-        return moments(param, exp_avg=True, exp_avg_sq=True, max_exp_avg_sq=options["amsgrad"])
+        return state_arrays(param, exp_avg=True, exp_avg_sq=True, max_exp_avg_sq=options["amsgrad"])
 
 
 class AdamW(Adam):
@@ -120,7 +127,7 @@ def _lamb_trust(
     *,
     maximize: bool,
 ) -> kg.Tensor:
-    """The first pass: moves the averages, and returns the parameter's norm over the update's."""
+    """The first pass of LAMB: moves the averages, and returns the parameter's norm over the update's."""
     (i,) = kg.axes(1)
     p = param[i].astype(kg.f32)
     mean, square = _advance(settings, i, gradient(grad, i, maximize), means, squares)
@@ -141,8 +148,9 @@ def _lamb(
     *,
     stochastic: bool,
 ) -> None:
+    """The second pass of LAMB: applies the update, scaled by `trust`."""
     (i,) = kg.axes(1)
-    lr, decay = unpacked(settings, 2)
+    lr, decay = first_settings(settings, 2)
     p = param[i].astype(kg.f32)
     update = _direction(settings, step_of(clocks, slot), means[i], squares[i]) + decay * p
     store(param, i, p - lr * trust[()] * update, clocks, slot, stochastic)
@@ -176,7 +184,7 @@ class LAMB(Optimizer):
 
     @staticmethod
     def _initial_state(param: Array, options: Options) -> dict[str, Array]:
-        return moments(param, exp_avg=True, exp_avg_sq=True)
+        return state_arrays(param, exp_avg=True, exp_avg_sq=True)
 
     @staticmethod
     def _update(

@@ -5,8 +5,8 @@ from typing import Any
 import kgen as kg
 from kgen.arrays.array import Array
 from kgen.errors import CallArgumentError
-from kgen.optim.optimizer import Optimizer, Options, Parameters, moments
-from kgen.optim.terms import gradient, step_of, store, unpacked
+from kgen.optim.optimizer import Optimizer, Options, Parameters, state_arrays
+from kgen.optim.terms import first_settings, gradient, step_of, store
 
 
 @kg.kernel
@@ -22,14 +22,15 @@ def _sgd(
     maximize: bool,
     stochastic: bool,
 ) -> None:
+    """One step of SGD. With `momentum`, `velocity` holds its buffer."""
     (i,) = kg.axes(1)
-    lr, decay, kept, gain = unpacked(settings, 4)
+    lr, decay, retention, gain = first_settings(settings, 4)
     p = param[i].astype(kg.f32)
     g = gradient(grad, i, maximize) + decay * p
     if momentum:
-        speed = kg.where(step_of(clocks, slot) == 1, g, kept * velocity[0][i] + gain * g)
+        speed = kg.where(step_of(clocks, slot) == 1, g, retention * velocity[0][i] + gain * g)
         velocity[0][i] = speed
-        g = g + kept * speed if nesterov else speed
+        g = g + retention * speed if nesterov else speed
     store(param, i, p - lr * g, clocks, slot, stochastic)
 
 
@@ -68,7 +69,7 @@ class SGD(Optimizer):
 
     @staticmethod
     def _initial_state(param: Array, options: Options) -> dict[str, Array]:
-        return moments(param, momentum_buffer=options["momentum"] > 0)
+        return state_arrays(param, momentum_buffer=options["momentum"] > 0)
 
 
 @kg.kernel
@@ -85,9 +86,9 @@ def _rmsprop(
     maximize: bool,
     stochastic: bool,
 ) -> None:
-    """`rest` holds the velocity if there is momentum, and then the mean gradient if `centered`."""
+    """One step of RMSprop. `rest` holds the velocity if there is momentum, and then the mean gradient if `centered`."""
     (i,) = kg.axes(1)
-    lr, decay, alpha, gain, eps, kept = unpacked(settings, 6)
+    lr, decay, alpha, gain, eps, retention = first_settings(settings, 6)
     p = param[i].astype(kg.f32)
     g = gradient(grad, i, maximize) + decay * p
     variance = alpha * square_avg[i] + gain * g * g
@@ -99,7 +100,7 @@ def _rmsprop(
         variance = kg.maximum(variance - mean * mean, 0.0)
     update = g / (kg.sqrt(variance) + eps)
     if momentum:
-        update += kept * rest[0][i]
+        update += retention * rest[0][i]
         rest[0][i] = update
     store(param, i, p - lr * update, clocks, slot, stochastic)
 
@@ -139,7 +140,9 @@ class RMSprop(Optimizer):
 
     @staticmethod
     def _initial_state(param: Array, options: Options) -> dict[str, Array]:
-        return moments(param, square_avg=True, momentum_buffer=options["momentum"] > 0, grad_avg=options["centered"])
+        return state_arrays(
+            param, square_avg=True, momentum_buffer=options["momentum"] > 0, grad_avg=options["centered"]
+        )
 
 
 @kg.kernel
@@ -154,8 +157,9 @@ def _adagrad(
     maximize: bool,
     stochastic: bool,
 ) -> None:
+    """One step of Adagrad."""
     (i,) = kg.axes(1)
-    lr, decay, lr_decay, eps = unpacked(settings, 4)
+    lr, decay, lr_decay, eps = first_settings(settings, 4)
     p = param[i].astype(kg.f32)
     g = gradient(grad, i, maximize) + decay * p
     total = squares[i] + g * g
@@ -197,4 +201,4 @@ class Adagrad(Optimizer):
 
     @staticmethod
     def _initial_state(param: Array, options: Options) -> dict[str, Array]:
-        return moments(param, float(options["initial_accumulator_value"]), sum=True)
+        return state_arrays(param, float(options["initial_accumulator_value"]), sum=True)

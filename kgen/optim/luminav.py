@@ -11,22 +11,41 @@ import kgen as kg
 from kgen import ops
 from kgen.arrays.array import Array
 from kgen.errors import CallArgumentError
-from kgen.optim.optimizer import Optimizer, Options, Parameters, moments
-from kgen.optim.terms import average_terms, correction, step_of, store, unpacked
+from kgen.optim.optimizer import Optimizer, Options, Parameters, state_arrays
+from kgen.optim.terms import average_terms, bias_correction, first_settings, step_of, store
 
-_TEMPERATURE, _DEFECT_WEIGHT, _RADIUS = 0.8, 0.3, 0.05
+# These are the package's own values, which the results must match.
+_TEMPERATURE = 0.8
+"""With two averages, divides the update before tanh limits it."""
+_DEFECT_WEIGHT = 0.3
+"""With one average, how much a gradient that departs from the momentum damps the update."""
+_RADIUS = 0.05
+"""The share of an element, or of the tensor's norm, that a step may move it by."""
+_LEAST_ELEMENT = 0.01
+"""The coordinate bound lets an element near 0 move as if it were this large."""
+_LEAST_AGREEMENT = 0.5
+"""Caution scales an update up by at most the inverse of this."""
+_DUAL_GAIN, _TD_GAIN = 0.2, 0.05
+"""How far each step moves the two coefficients towards its own, in either variant."""
+
+_LARGEST_GRADIENT = 1e18
+"""Its square is still finite."""
+_LEAST_DIVISOR = 1e-12
+"""Keeps the update finite where both the spread and `eps` are 0."""
+_LINEAR_TANH = 1e-4
+"""Below this, `tanh(x) / x` rounds to 1."""
 
 
 def _finite(g: kg.Value) -> kg.Value:
-    # The limit keeps squares finite.
-    return kg.where(kg.isfinite(g), kg.clip(g.astype(kg.f32), -1e18, 1e18), 0.0)
+    """In a kernel: a gradient in f32, with 0 for what is not finite."""
+    return kg.where(kg.isfinite(g), kg.clip(g.astype(kg.f32), -_LARGEST_GRADIENT, _LARGEST_GRADIENT), 0.0)
 
 
 def _proposal(
     settings: kg.Tensor, step: kg.Value, g: kg.Value, drift: kg.Value, old: list[kg.Value], cautious: bool
 ) -> tuple[kg.Value, kg.Value, list[kg.Value]]:
     """The unscaled update, whether it agrees with the gradient, and the new values of the one or two averages."""
-    _, _, eps, gain1, log_beta1, gain2, log_beta2, lookahead = unpacked(settings, 8)
+    _lr, _decay, eps, gain1, log_beta1, gain2, log_beta2, lookahead = first_settings(settings, 8)
     m = old[0]
     new, ahead = [m + gain1 * (g - m)], m + lookahead * (g - m)
     if len(old) == 1:
@@ -34,27 +53,33 @@ def _proposal(
         update = ahead / ((1 - lookahead) * kg.abs(m) + lookahead * kg.abs(g) + defect + eps)
     else:
         new = [*new, old[1] + gain2 * ((g - new[0] - (1 - gain1) * drift) ** 2 - old[1])]
-        spread = kg.sqrt(new[1]) * kg.rsqrt(correction(log_beta2, step)) + eps
-        update = kg.tanh(ahead / kg.maximum(_TEMPERATURE * correction(log_beta1, step + 1) * spread, 1e-12))
+        spread = kg.sqrt(new[1]) * kg.rsqrt(bias_correction(log_beta2, step)) + eps
+        update = kg.tanh(
+            ahead / kg.maximum(_TEMPERATURE * bias_correction(log_beta1, step + 1) * spread, _LEAST_DIVISOR)
+        )
     agrees = update * g > 0
     return kg.where(agrees, update, 0.0) if cautious else update, agrees, new
 
 
 def _sums(update: kg.Value, agrees: kg.Value, p: kg.Value, over: kg.Value) -> list[kg.Value]:
+    """In a kernel: how many elements agree with the gradient, and the squared norms of update and parameter."""
     return [kg.sum(x, over=over) for x in (agrees.astype(kg.f32), update * update, p * p)]
 
 
 def _caution(agreeing: kg.Value, size: Any) -> kg.Value:
-    return 1 / kg.clip(agreeing / size, 0.5, 1.0)
+    """In a kernel: the factor that makes up for the elements of an update which caution drops."""
+    return 1 / kg.clip(agreeing / size, _LEAST_AGREEMENT, 1.0)
 
 
 def _bound(rate: kg.Value, update_squares: kg.Value, param_squares: kg.Value) -> kg.Value:
+    """In a kernel: the factor that keeps the norm of a step within the radius."""
     reach = rate * kg.sqrt(update_squares) / (_RADIUS * kg.maximum(kg.sqrt(param_squares), 1.0))
-    return kg.where(reach < 1e-4, 1.0, kg.tanh(reach) / reach)
+    return kg.where(reach < _LINEAR_TANH, 1.0, kg.tanh(reach) / reach)
 
 
 @kg.kernel
 def _centre(grad: kg.Tensor, means: kg.Tensor, drift: kg.Tensor) -> None:
+    """Sets `drift` to the mean of the gradient less the momentum."""
     (i,) = kg.axes(1)
     drift[0] = kg.mean(_finite(grad[i]) - means[i], over=i)
 
@@ -74,7 +99,10 @@ def _first_coefficients(
     cautious: bool,
     radial: bool,
 ) -> None:
-    """The first step takes its own sums. The device decides which that is: at any other, the loop has no rounds."""
+    """Sets the two coefficients for the first step, from its own sums.
+
+    The device decides which step that is: at any other, the loop has no rounds.
+    """
     step, size, zero = step_of(clocks, slot), param.shape[0], kg.cast(0, kg.f32)
     totals = [zero, zero, zero]
     for i in kg.tiles(kg.where(step == 1, size, 0)):
@@ -103,19 +131,20 @@ def _luminav(
     bound: str | None,
     stochastic: bool,
 ) -> None:
+    """One step, which also moves the two coefficients for the next."""
     (i,) = kg.axes(1)
-    (lr, decay), step, p = unpacked(settings, 2), step_of(clocks, slot), param[i].astype(kg.f32)
+    (lr, decay), step, p = first_settings(settings, 2), step_of(clocks, slot), param[i].astype(kg.f32)
     old = [average[i] for average in averages]
     update, agrees, new = _proposal(settings, step, _finite(grad[i]), drift[0], old, cautious)
     agreeing, update_squares, param_squares = _sums(update, agrees, p, i)
     change = lr * caution[0] * scale[0] * update
     if bound == "coordinate":
-        room = _RADIUS * kg.sqrt(p * p + 1e-4)
+        room = _RADIUS * kg.sqrt(p * p + _LEAST_ELEMENT**2)
         change = room * kg.tanh(change / room)
     for average, value in zip(averages, new, strict=True):
         average[i] = value
     store(param, i, p - (lr * decay * p + change), clocks, slot, stochastic)
-    gain = kg.where(step == 1, 0.0, 0.2 if len(averages) == 2 else 0.05)
+    gain = kg.where(step == 1, 0.0, _DUAL_GAIN if len(averages) == 2 else _TD_GAIN)
     if cautious:
         caution[0] = caution[0] + gain * (_caution(agreeing, param.shape[0]) - caution[0])
     if bound == "radial":
@@ -123,9 +152,10 @@ def _luminav(
 
 
 class LuminaV(Optimizer):
-    """`variant` is "dual", with two averages a parameter, or "td", with one. `bound` is "coordinate", "radial" or None.
+    """A cautious step inside a trust region, as in the `luminamoon` package.
 
-    A gradient element that is not finite counts as 0.
+    `variant` is "dual", with two averages a parameter, or "td", with one. `bound` is "coordinate", "radial" or None. A
+    gradient element that is not finite counts as 0.
     """
 
     _numbers = "lr", "betas", "eps", "weight_decay"
@@ -167,7 +197,7 @@ class LuminaV(Optimizer):
     def _initial_state(param: Array, options: Options) -> dict[str, Array]:
         starts = {"caution": 1.0, "scale": 1.0, "drift": 0.0}
         small = {name: ops.full((), start, device=param.device) for name, start in starts.items()}
-        return small | moments(param, exp_avg=True, exp_avg_sq=options["variant"] == "dual")
+        return small | state_arrays(param, exp_avg=True, exp_avg_sq=options["variant"] == "dual")
 
     @staticmethod
     def _update(

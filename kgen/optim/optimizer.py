@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
@@ -22,17 +23,20 @@ from kgen.runtime.symbolic import peek
 Options = Mapping[str, Any]
 Parameters = Iterable[Array] | Iterable[Options]
 
-_AT_MOST = {"betas": math.nextafter(1, 0), "alpha": 1}
+_UPPER_LIMITS = {"betas": (math.nextafter(1, 0), " and below 1"), "alpha": (1, " and at most 1")}
+"""The options that have a greatest value, and how an error words that."""
 
 
 @kg.kernel
 def _tick(clocks: kg.Tensor, start: int, stop: int) -> None:
+    """Counts one more step for the parameters from `start` up to `stop`."""
     (slot,) = kg.axes(1)
     clocks[slot, 0] += ((slot >= start) & (slot < stop)).astype(kg.i32)
 
 
 @kg.kernel
-def _write(settings: kg.Tensor, *values: float) -> None:
+def _write_settings(settings: kg.Tensor, *values: float) -> None:
+    """Stores scalars into a vector. Unlike an upload, a captured function can replay that with other values."""
     (place,) = kg.axes(1)
     value: Any = 0.0
     for number, given in enumerate(values):
@@ -46,10 +50,10 @@ class _Slot:
     def __init__(self, param: Array, state: dict[str, Array]) -> None:
         self.param, self.state = param, state
         self.flat = [array.ravel() for array in (param.detach(), *state.values())]
-        """One rank for every parameter means one compilation for most of them."""
+        """Vector views of them all, so that parameters of every rank share a compilation."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of a view would be a view no longer."""
+        """Leaves the views out, since a copy of a view would be a view no longer."""
         return _Slot, (self.param, self.state)
 
 
@@ -99,8 +103,9 @@ class Group(MutableMapping[str, Any]):
         return options
 
     def adopt(self, options: dict[str, Any]) -> None:
+        """Takes on options that `changed` gave, and sends them to the device."""
         # Unlike float(), this leaves a captured function's scalar free to change.
-        _write(self.settings, *[x * 1.0 for x in self._owner._settings(options)])
+        _write_settings(self.settings, *[x * 1.0 for x in self._owner._settings(options)])
         self._options = options
 
 
@@ -120,7 +125,7 @@ class Optimizer:
             self.add_param_group(group)
 
     def add_param_group(self, param_group: Options) -> None:
-        """Takes `{"params": arrays}`, with any options that differ from the optimiser's own."""
+        """Adds `{"params": arrays}`, with any options that differ from the optimiser's own."""
         if not isinstance(param_group, Mapping) or "params" not in param_group:
             raise CallArgumentError('a parameter group must be a dict with the key "params"')
         given = param_group["params"]
@@ -172,7 +177,10 @@ class Optimizer:
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        """In PyTorch's layout. The arrays are the optimiser's own, so later steps change them."""
+        """The options and the state, in PyTorch's layout.
+
+        The arrays are the optimiser's own, so later steps change them.
+        """
         state: dict[int, dict[str, Array]] = {}
         groups = []
         for group in self.param_groups:
@@ -222,13 +230,13 @@ class Optimizer:
 
     @classmethod
     def _checked(cls, options: dict[str, Any]) -> dict[str, Any]:
+        """Gives `options` back, if each number among them is in its range."""
         for name in cls._numbers:
-            value, most = options[name], _AT_MOST.get(name, math.inf)
+            value, (most, limit) = options[name], _UPPER_LIMITS.get(name, (math.inf, ""))
             if name == "betas" and not (isinstance(value, tuple | list) and len(value) == 2):
                 raise CallArgumentError(f"betas must be two numbers, not {value!r}")
             for x in value if name == "betas" else [value]:
                 if not isinstance(x, NUMBERS) or not 0 <= x <= most or x == math.inf:
-                    limit = "" if most == math.inf else " and at most 1" if most == 1 else " and below 1"
                     raise CallArgumentError(f"{name} must be finite, at least 0{limit}, not {value!r}")
         return options
 
@@ -244,29 +252,31 @@ class Optimizer:
 
     @staticmethod
     def _initial_state(param: Array, options: Options) -> dict[str, Array]:
-        """In the order in which the kernel takes it."""
+        """A parameter's state before the first step, in the order in which the kernel takes it."""
         raise NotImplementedError
 
     _update: ClassVar[Callable[..., None]]
     """Takes the settings, the clocks, the slot, the gradient, the parameter and its state, as vectors."""
 
 
-def moments(param: Array, fill: float = 0.0, **wanted: bool) -> dict[str, Array]:
+def state_arrays(param: Array, fill: float = 0.0, **wanted: bool) -> dict[str, Array]:
     """An f32 array of the parameter's shape for each name that is wanted."""
     return {name: ops.full(param.shape, fill, kg.f32, device=param.device) for name in wanted if wanted[name]}
 
 
 def _is_view(param: Array) -> bool:
+    """Whether a parameter is only a part or a rearrangement of its storage."""
     layout, leaf = param._layout, param._stored().leaf
     return not layout.is_dense or layout.offset != 0 or (leaf is not None and leaf.layout.size != layout.size)
 
 
 def _state_of(group: Group, number: int) -> dict[str, Array]:
+    """The arrays of one parameter's state, under the names of a `state_dict`."""
     key = {"rounding_key": group.clocks[number, 1:]} if group["stochastic_rounding"] else {}
     return {"step": group.clocks[number, 0]} | group.slots[number].state | key
 
 
 def _runs(flags: list[bool]) -> Iterator[tuple[int, int]]:
     """The start and the stop of each stretch of true flags."""
-    edges = [n for n, (before, flag) in enumerate(zip([False, *flags], [*flags, False], strict=True)) if before != flag]
+    edges = [n for n, (before, flag) in enumerate(itertools.pairwise([False, *flags, False])) if before != flag]
     return zip(edges[::2], edges[1::2], strict=True)

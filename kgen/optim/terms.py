@@ -1,4 +1,8 @@
-"""What the optimisers' kernels share: a parameter's clock, its settings, and the store of its new value."""
+"""What the optimisers' kernels share.
+
+Each takes `settings`, a vector of its group's numeric options, and `clocks`, in which row `slot` belongs to the
+parameter at hand. Both live on the device, so that a captured step sees them change.
+"""
 
 import math
 from typing import Any
@@ -8,6 +12,9 @@ from kgen.ops.random import word_at
 
 CLOCK_WORDS = 3
 """A row of `clocks` holds a parameter's step count, then the two words of the key for its random rounding."""
+_LEAST_BETA = 1e-30
+"""Stands for a `beta` of 0, which has no logarithm. Its powers are as good as 0 in f32."""
+_F16_LEAST_NORMAL, _F16_LEAST = 2.0**-14, 2.0**-24
 
 
 def step_of(clocks: kg.Tensor, slot: int) -> kg.Value:
@@ -15,25 +22,31 @@ def step_of(clocks: kg.Tensor, slot: int) -> kg.Value:
     return clocks.get(slot, 0, fill=0)
 
 
-def unpacked(settings: kg.Tensor, count: int) -> list[kg.Value]:
+def first_settings(settings: kg.Tensor, count: int) -> list[kg.Value]:
+    """In a kernel: the first `count` settings."""
     return [settings[n] for n in range(count)]
 
 
 def average_terms(beta: float) -> tuple[float, float]:
-    """On the host: `1 - beta` and `log(beta)`, which f32 would lose for a `beta` near 1."""
-    return 1 - beta, math.log(max(beta, 1e-30))
+    """The settings of a running average: `1 - beta` and `log(beta)`.
+
+    The host computes them, since f32 would lose both for a `beta` near 1.
+    """
+    return 1 - beta, math.log(max(beta, _LEAST_BETA))
 
 
-def correction(log_beta: kg.Value, step: kg.Value) -> kg.Value:
-    """`1 - beta ** step`."""
+def bias_correction(log_beta: kg.Value, step: kg.Value) -> kg.Value:
+    """In a kernel: `1 - beta ** step`, the weight that a running average has gathered since it started at 0."""
     return -kg.expm1(log_beta * step)
 
 
 def gradient(grad: kg.Tensor, i: kg.Value, maximize: bool) -> kg.Value:
+    """In a kernel: the gradient to descend along, in f32."""
     return -grad[i].astype(kg.f32) if maximize else grad[i].astype(kg.f32)
 
 
 def store(param: kg.Tensor, i: kg.Value, value: kg.Value, clocks: kg.Tensor, slot: int, stochastic: bool) -> None:
+    """In a kernel: stores a parameter's new value, rounded at random if it is narrow and that is asked for."""
     if stochastic and param.dtype != kg.f32:
         step, low, high = [kg.bitcast(clocks.get(slot, word, fill=0), kg.u32) for word in (0, 1, 2)]
         value = rounded_at_random(value, param.dtype, word_at(i, (low, high, step, 0)))
@@ -42,11 +55,12 @@ def store(param: kg.Tensor, i: kg.Value, value: kg.Value, clocks: kg.Tensor, slo
 
 def rounded_at_random(value: kg.Value, dtype: Any, word: kg.Value) -> kg.Value:
     """One of the two numbers of `dtype` around an f32, each as likely as it is near. `word` is a random u32."""
+    # The bits of an f32's fraction that the type lacks. Noise is added to those, and then they are cut off.
     dropped = 13 if dtype == kg.f16 else 16
-    noise = word >> 32 - dropped
-    rounded = kg.bitcast((kg.bitcast(value, kg.u32) + noise) >> dropped << dropped, kg.f32)
+    noise = word >> (32 - dropped)
+    rounded = kg.bitcast(((kg.bitcast(value, kg.u32) + noise) >> dropped) << dropped, kg.f32)
     if dtype == kg.f16:
-        # Below its least normal number, f16 counts in units of 2^-24.
-        units = kg.floor(kg.abs(value) * 2.0**24 + noise.astype(kg.f32) * 2.0**-dropped)
-        rounded = kg.where(kg.abs(value) < 2.0**-14, kg.sign(value) * units * 2.0**-24, rounded)
+        # Below its least normal number, f16 counts in units of its least number.
+        units = kg.floor(kg.abs(value) * (1 / _F16_LEAST) + noise.astype(kg.f32) * 2.0**-dropped)
+        rounded = kg.where(kg.abs(value) < _F16_LEAST_NORMAL, kg.sign(value) * units * _F16_LEAST, rounded)
     return kg.where(kg.isfinite(value), rounded, value)

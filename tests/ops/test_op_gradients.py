@@ -1,5 +1,6 @@
 """The results and the gradients of every op that has one are PyTorch's."""
 
+import contextlib
 import functools
 import inspect
 import re
@@ -222,6 +223,8 @@ CASES = [
     like("ops.rfft(a, 6, 0), ops.rfft(a, 3)", "R(T.fft.rfft(a, 6, 0)), R(T.fft.rfft(a, 3))", M),
     like("ops.irfft(a), ops.irfft(a, 17)", "T.fft.irfft(C(a)), T.fft.irfft(C(a), 17)", (2, 5, 2)),
 ]
+UNUSED = {("momentum", ops.instance_norm), ("base", ops.rope)}
+"""Options that have no effect in the calls above."""
 TESTED_ELSEWHERE = {"dropout", "matmul_gguf"}
 NO_DERIVATIVE = """
     all any arange argmax argmin argsort bitcast bitwise_and bitwise_or bitwise_xor clz dequantize_gguf empty empty_like
@@ -312,6 +315,35 @@ def test_tiled_and_split_backward_kernels_give_what_the_oracle_does(text, dtype,
     tolerance = {kg.f32: 1e-4, kg.f16: 3e-3, kg.bf16: 1e-2}[dtype]
     for want, got in zip(*found, strict=True):
         np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * np.abs(want).max())
+
+
+def test_no_argument_takes_a_tracked_array_for_a_number(on_the_oracle):
+    """Puts one in the place of each number that an op is called with above, or has as a default."""
+    calls, tried = {}, 0
+
+    class Spy:
+        def __getattr__(self, name):
+            return lambda *args, **keywords: noted(getattr(ops, name), args, keywords)
+
+    def noted(op, args, keywords):
+        bound = inspect.signature(op).bind(*args, **keywords)
+        bound.apply_defaults()
+        for name, value in bound.arguments.items():
+            if type(value) in (int, float) or value is None:
+                calls.setdefault((op, name), bound)
+        return op(*args, **keywords)
+
+    for text, _, shapes in CASES:
+        eval(text, globals() | {"ops": Spy()} | dict(zip("abcd", map(ops.ones, shapes), strict=False)))
+    for (op, name), bound in calls.items():
+        if name in ("align_corners", "recompute_scale_factor", "stable") or (name, op) in UNUSED:
+            continue
+        number, tried = kg.asarray(0.5, requires_grad=True), tried + 1
+        changed = inspect.BoundArguments(bound.signature, bound.arguments | {name: number})
+        with contextlib.suppress(kg.Error):
+            result = op(*changed.args, **changed.kwargs)
+            assert (result[0] if isinstance(result, tuple | list) else result).requires_grad, (op, name)
+    assert tried > 150
 
 
 def test_every_op_is_accounted_for():

@@ -287,3 +287,15 @@ def test_large_sorts_take_few_dispatches():
         backend.launches = 0
         ops.topk(ops.empty((64, 50257)), 50)
         assert backend.launches <= 16
+
+
+def test_a_quotient_over_nothing_is_nan(plain_gpu):
+    """Each shape after the first gets a shader with open extents, which drivers simplify differently."""
+    for shape in (0, 4), (3, 0), (2, 0):
+        x = ops.ones(shape)
+        results = [reduce(x, 1) for reduce in (ops.mean, ops.var, ops.std)] + [ops.var(x, 1, where=x > 0)]
+        results += [ops.kl_div(x.T, x.T, "batchmean")] if shape[0] else []
+        assert all(np.isnan(result.numpy()).all() for result in results)
+    assert np.isnan(ops.cross_entropy(ops.ones((0, 3)), ops.zeros(0, kg.i32)).item())
+    assert np.isnan(ops.var(ops.ones(1), ddof=1).item())
+    assert ops.var(kg.asarray([1.0, 2.0]), ddof=2).item() == np.inf

@@ -10,21 +10,23 @@ from kgen.arrays import deferred
 from kgen.arrays.array import Array, asarray, view
 from kgen.arrays.autograd.history import Edge, Origin, Piece, Step, edge_of, no_grad
 from kgen.arrays.methods import library
-from kgen.errors import ShapeError
+from kgen.errors import CallGradientError
 from kgen.runtime.layout import Layout
 
 
 def backward(array: Array, gradient: Any, retain_graph: bool) -> None:
+    """Runs the steps that `array` came from, the latest first, and adds to the `.grad` of each leaf that it reaches."""
     edge = edge_of(array)
     if edge is None:
         remedy = "Make its inputs with kg.asarray(x, requires_grad=True), and compute it outside kg.no_grad()."
-        raise ShapeError("backward was called on an array that does not require a gradient", remedy=remedy)
+        raise CallGradientError("backward was called on an array that does not require a gradient", remedy=remedy)
     if gradient is None and array.size != 1:
         message = f"backward needs a gradient to start from, since the array has the shape {array.shape}"
-        raise ShapeError(message, remedy="Reduce it to one number first, or pass an array of that shape.")
+        raise CallGradientError(message, remedy="Reduce it to one number first, or pass an array of that shape.")
     with no_grad():
         seed = library.ones(array.shape, array.dtype, device=array.device) if gradient is None else gradient
-        waiting = {edge.origin.step: {edge.origin.position: [Piece(edge, _like(seed, array._layout))]}}
+        # The gradients that have reached each step, by result, and a heap of those steps with the latest on top.
+        waiting = {edge.origin.step: {edge.origin.position: [Piece(edge, _as_gradient(seed, array._layout))]}}
         order = [(-edge.origin.step.number, edge.origin.step)]
         leaves = []
         while order:
@@ -44,14 +46,15 @@ def backward(array: Array, gradient: Any, retain_graph: bool) -> None:
             leaf.pull(waiting.pop(leaf))
 
 
-def _like(value: Any, layout: Layout) -> Array:
+def _as_gradient(value: Any, layout: Layout) -> Array:
+    """`value` as an untracked array of the shape, type and device of `layout`."""
     array = asarray(value, layout.dtype, layout.device)
     if array.shape != layout.shape:
-        raise ShapeError(f"a gradient of shape {array.shape} does not fit an array of shape {layout.shape}")
+        raise CallGradientError(f"a gradient of shape {array.shape} does not fit an array of shape {layout.shape}")
     return array.detach() if array.requires_grad else array
 
 
-def gathered(whole: Layout, pieces: Sequence[Piece]) -> tuple[Array, bool]:
+def total_gradient(whole: Layout, pieces: Sequence[Piece]) -> tuple[Array, bool]:
     """The gradient of a row-major array, from those of its views, and whether nothing else holds its memory."""
     total: Array | None = None
     is_owned, parts = False, []
@@ -76,7 +79,7 @@ def gathered(whole: Layout, pieces: Sequence[Piece]) -> tuple[Array, bool]:
 
 
 def _without_repeats(layout: Layout, gradient: Array) -> tuple[Layout, Array]:
-    """Sums along the dimensions of a broadcast."""
+    """A view and its gradient, with the dimensions that a broadcast repeats summed away."""
     if layout.is_dense or not (over := [d for d, n in enumerate(layout.shape) if n > 1 and not layout.strides[d]]):
         return layout, gradient
     gradient = library.sum(gradient, tuple(over), keepdims=True)
@@ -84,7 +87,7 @@ def _without_repeats(layout: Layout, gradient: Array) -> tuple[Layout, Array]:
 
 
 def _in_memory_order(layout: Layout, gradient: Array, whole: Layout) -> Array:
-    """For a view that holds every element once."""
+    """The gradient of a view that holds every element of `whole` once, rearranged into that of `whole`."""
     if not layout.is_dense:
         gradient = view(gradient, "index", tuple(slice(None, None, -1 if s < 0 else 1) for s in layout.strides))
         gradient = view(gradient, "permute", tuple(sorted(range(gradient.ndim), key=lambda d: -abs(layout.strides[d]))))
@@ -92,15 +95,17 @@ def _in_memory_order(layout: Layout, gradient: Array, whole: Layout) -> Array:
 
 
 def _is_plain(layout: Layout) -> bool:
+    """Whether a layout is row-major from the start of its storage."""
     return layout.is_dense and not layout.offset
 
 
 def _owned(array: Array, is_owned: bool) -> Array:
+    """`array`, or a copy of it, that is row-major and may be written to."""
     return array if is_owned and _is_plain(array._layout) else array.copy()
 
 
 class Leaf(Step):
-    """An array whose gradient is kept. `is_whole` if it is known to be all of its storage."""
+    """The origin of an array whose gradient is kept. `is_whole` if that is known to be all of its storage."""
 
     def __init__(self, layout: Layout, is_whole: bool) -> None:
         super().__init__()
@@ -108,7 +113,7 @@ class Leaf(Step):
         self.grad: Array | None = None
 
     def pull(self, pieces: dict[int, list[Piece]]) -> list[Piece]:
-        total, is_owned = gathered(self.layout, pieces[0])
+        total, is_owned = total_gradient(self.layout, pieces[0])
         if self.grad is None:
             self.grad = _owned(total, is_owned)
             deferred.eval(self.grad)
@@ -117,40 +122,43 @@ class Leaf(Step):
         return []
 
     def grad_of(self, layout: Layout) -> Array | None:
+        """The part of the gradient that belongs to a view."""
         if self.grad is None or layout is self.layout:
             return self.grad
         return Array(self.grad._stored(), layout) if layout.reach[1] <= self.layout.size else None
 
 
 def make_leaf(array: Array) -> None:
-    """For a new row-major array."""
+    """Makes a new row-major array keep its gradient."""
     if array.dtype.kind != "f":
-        raise ShapeError(f"only floats can require a gradient, not {array.dtype}", remedy="Pass dtype=kg.f32.")
+        raise CallGradientError(f"only floats can require a gradient, not {array.dtype}", remedy="Pass dtype=kg.f32.")
     storage = array._stored()
     storage.leaf = Leaf(array._layout, True)
     storage.origin = Origin(storage.leaf, 0)
 
 
 def set_requires_grad(array: Array, wanted: bool) -> None:
+    """Freezes or thaws a leaf."""
     storage = array._stored()
     if wanted == array.requires_grad:
         return
     if array._is_detached or not (storage.leaf and storage.leaf.is_whole):
         remedy = "Use kg.asarray(x, requires_grad=True)." if wanted else "Use x.detach()."
-        raise ShapeError("requires_grad can be set only on an array that was made with it", remedy=remedy)
+        raise CallGradientError("requires_grad can be set only on an array that was made with it", remedy=remedy)
     deferred.launch_readers(storage)
     storage.origin = Origin(storage.leaf, 0) if wanted else None
 
 
 def set_grad(array: Array, value: Any) -> None:
+    """Replaces the gradient of a leaf. An untracked array may be given one too, for an optimiser to apply."""
     storage, layout = array._stored(), array._layout
     if value is None and not storage.leaf:
         return
     leaf = storage.leaf or (None if storage.origin else Leaf(layout, False))
     if leaf is None or array._is_detached or not _is_plain(layout) or layout.size != leaf.layout.size:
-        raise ShapeError("grad cannot be set on a view, or on an array that is computed from tracked ones")
+        raise CallGradientError("grad cannot be set on a view, or on an array that is computed from tracked ones")
     with no_grad():
-        grad = None if value is None else _owned(_like(value, layout), True)
+        grad = None if value is None else _owned(_as_gradient(value, layout), True)
         leaf.grad = grad if grad is None or grad.shape == leaf.layout.shape else grad.reshape(leaf.layout.shape)
     storage.leaf = leaf
 
@@ -166,7 +174,7 @@ class _Overwrite(Step):
         region = self._region
         size = max(region.reach[1], *(piece.edge.layout.reach[1] for piece in pieces[0]))
         flat = region.view((size,), None, 0)
-        total, is_owned = gathered(flat, pieces[0])
+        total, is_owned = total_gradient(flat, pieces[0])
         keeps_some = self._before is not None and region.size < size
         total = _owned(total, is_owned or not keeps_some)
         written = Array(total._stored(), region)
@@ -184,25 +192,32 @@ def check_writable(target: Array) -> None:
     if target._is_detached or target._stored().leaf:
         what = "a detached array" if target._is_detached else "an array whose gradient is kept"
         remedy = "Update it inside `with kg.no_grad():`, or compute a new array."
-        raise ShapeError(f"{what} cannot be overwritten while gradients are recorded", remedy=remedy)
+        raise CallGradientError(f"{what} cannot be overwritten while gradients are recorded", remedy=remedy)
 
 
-def overwritten(target: Array, source: Edge | None) -> None:
-    """Notes that `target` now holds the elements of `source`, or with None, some that need no gradient."""
+def overwritten(target: Array, before: Origin | None, source: Edge | None) -> None:
+    """Records that `target` now holds the elements of `source`, or with None, some that need no gradient.
+
+    `before` is the origin that its storage had before the write.
+    """
     if target.dtype.kind == "f":
-        target._stored().origin = Origin(_Overwrite(target._stored().origin, target._layout, source), 0)
+        target._stored().origin = Origin(_Overwrite(before, target._layout, source), 0)
 
 
 class _Transfer(Step):
+    """A copy to another device."""
+
     def __init__(self, source: Edge, layout: Layout) -> None:
         super().__init__()
         self._source, self._layout = source, layout
 
     def pull(self, pieces: dict[int, list[Piece]]) -> list[Piece]:
-        return [Piece(self._source, _like(gathered(self._layout, pieces[0])[0], self._source.layout), True)]
+        return [
+            Piece(self._source, _as_gradient(total_gradient(self._layout, pieces[0])[0], self._source.layout), True)
+        ]
 
 
 def transferred(source: Array, copy: Array) -> None:
-    """Notes that `copy` is `source` on another device."""
+    """Records that `copy` is `source` on another device."""
     if (edge := edge_of(source)) and copy.dtype.kind == "f":
         copy._stored().origin = Origin(_Transfer(edge, copy._layout), 0)

@@ -1,4 +1,4 @@
-"""Where the content of a tracked storage came from."""
+"""The history of tracked arrays: where the content of each storage came from, and the gradient mode."""
 
 from __future__ import annotations
 
@@ -6,24 +6,27 @@ import functools
 import inspect
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
-from kgen.runtime.scopes import Scopes
+from kgen.errors import CallGradientError
+from kgen.runtime.launch.calls import overlap
+from kgen.runtime.scopes import Scopes, call_with
 
 if TYPE_CHECKING:
     from kgen.arrays.array import Array
     from kgen.runtime.layout import Layout
 
 tracking: ContextVar[bool] = ContextVar("tracking", default=True)
+"""Whether calls on tracked arrays are recorded."""
 _scopes = Scopes(tracking)
 _numbers = itertools.count()
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class no_grad:
-    """In this block, or in a function that it decorates, nothing is recorded for gradients. It holds for one thread."""
+    """A `with` block or a decorator in which nothing is recorded for gradients. It holds for one thread."""
 
     def __init__(self) -> None:
         """One object may be entered any number of times, from any thread."""
@@ -36,18 +39,16 @@ class no_grad:
     def __call__(self, function: _Function) -> _Function:
         @functools.wraps(function)
         def untracked(*args: Any, **keywords: Any) -> Any:
-            with no_grad():
-                return function(*args, **keywords)
+            return call_with(tracking, False, function, *args, **keywords)
 
         @functools.wraps(function)
         def stepwise(*args: Any, **keywords: Any) -> Any:
-            """The caller's own code, between the items, is tracked as before."""
+            """Stands for a generator function. The caller's own code, between the items, is tracked as before."""
             generator = function(*args, **keywords)
             resume, value = generator.send, None
             while True:
                 try:
-                    with no_grad():
-                        item = resume(value)
+                    item = call_with(tracking, False, resume, value)
                 except StopIteration as stop:
                     return stop.value
                 try:
@@ -59,21 +60,21 @@ class no_grad:
 
 
 class Origin(NamedTuple):
-    """One of the results of a step."""
+    """Where the content of a storage came from: one of the results of a step."""
 
     step: Step
     position: int
 
 
 class Edge(NamedTuple):
-    """An array as a step read it."""
+    """An array as a step read it: the origin of its storage at that time, and its view of that."""
 
     origin: Origin
     layout: Layout
 
 
 class Piece(NamedTuple):
-    """The gradient of such an array. If `is_owned`, nothing else holds its memory."""
+    """A part of a gradient: that of the array at `edge`. If `is_owned`, nothing else holds its memory."""
 
     edge: Edge
     gradient: Array
@@ -81,25 +82,57 @@ class Piece(NamedTuple):
 
 
 class Step(ABC):
-    """Steps are numbered in the order that they ran, so each comes after all that it read."""
+    """One thing that happened to tracked arrays, such as a kernel call or a write.
+
+    Steps are numbered in the order that they ran, so each comes after all that it read.
+    """
 
     def __init__(self) -> None:
         self.number = next_number()
 
     @abstractmethod
     def pull(self, pieces: dict[int, list[Piece]]) -> Iterable[Piece]:
-        """From the gradients of views of its results, by position, those of what it read."""
+        """Turns the gradients of its results, which are listed by position, into those of what it read."""
 
     def release(self) -> None:  # noqa: B027
         """Drops the arrays that it saved."""
 
 
+class _UnrecordedWrite(Step):
+    """A tracked storage after a write that was not recorded. `region` is where, or None if that may be anywhere.
+
+    The history no longer describes those elements, so no gradient may pass through them. The write itself is harmless:
+    it may only add up losses for a log.
+    """
+
+    def __init__(self, before: Origin, region: Layout | None) -> None:
+        super().__init__()
+        self.before, self.region = before, region
+
+    def pull(self, pieces: dict[int, list[Piece]]) -> Iterator[Piece]:
+        for edge, gradient, is_owned in pieces[0]:
+            if self.region is None or overlap(self.region.phantom(), edge.layout.phantom()):
+                what = f"an array of {edge.layout.dtype}{list(edge.layout.shape)}"
+                message = f"backward passes through {what} that was overwritten through a detached view or in no_grad"
+                raise CallGradientError(message, remedy="Write to the tracked array itself, or to a copy.")
+            yield Piece(Edge(self.before, edge.layout), gradient, is_owned)
+
+
+def after_unrecorded_write(origin: Origin, region: Layout | None) -> Origin:
+    """The origin of a tracked storage once `region` has been written unrecorded. A run of such writes is one step."""
+    step = origin.step
+    if not isinstance(step, _UnrecordedWrite):
+        return Origin(_UnrecordedWrite(origin, region), 0)
+    return origin if step.region is region else Origin(_UnrecordedWrite(step.before, None), 0)
+
+
 def next_number() -> int:
-    """Greater than that of every step so far."""
+    """A number that is greater than that of every step so far."""
     return next(_numbers)
 
 
 def edge_of(array: Array) -> Edge | None:
+    """The edge by which a step would read `array` now, or None if no gradient flows through that."""
     origin = array._stored().origin
     return Edge(origin, array._layout) if origin and not array._is_detached and array.dtype.kind == "f" else None
 

@@ -1,4 +1,4 @@
-"""Views of other libraries' CPU tensors, through DLPack."""
+"""Tensors on the CPU that come from other libraries, or go to them, through DLPack."""
 
 import ctypes
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _UNSIGNED, _BFLOAT = 1, 4
+"""DLPack's codes for these kinds of type."""
 _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -26,6 +27,8 @@ class _Tensor(ctypes.Structure):
 
 
 class _Versioned(ctypes.Structure):
+    """The start of a DLManagedTensorVersioned."""
+
     _fields_ = (
         ("major", ctypes.c_uint32),
         ("minor", ctypes.c_uint32),
@@ -35,22 +38,37 @@ class _Versioned(ctypes.Structure):
     )
 
 
+def _relabel(capsule: Any, old: int, new: int) -> bool:
+    """Changes the type code of the tensor in a capsule, if it has 16 bits and the code `old`. Says whether it did."""
+    tensor = None
+    if _is_named(capsule, b"dltensor"):
+        tensor = _Tensor.from_address(_pointer_in(capsule, b"dltensor"))
+    elif _is_named(capsule, b"dltensor_versioned"):
+        versioned = _Versioned.from_address(_pointer_in(capsule, b"dltensor_versioned"))
+        tensor = versioned.tensor if versioned.major == 1 else None
+    if tensor is None or (tensor.code, tensor.bits) != (old, 16):
+        return False
+    tensor.code = new
+    return True
+
+
+def capsule_of(elements: NDArray[Any], is_bf16: bool, **options: Any) -> Any:
+    """A DLPack capsule of stored elements. Those of bf16 are u16 to NumPy, which makes it."""
+    capsule = elements.__dlpack__(**options)
+    if is_bf16:
+        _relabel(capsule, _UNSIGNED, _BFLOAT)
+    return capsule
+
+
 class _AsBits:
-    """NumPy refuses bf16, so this tells it that such a tensor holds u16."""
+    """An exporter that passes another's tensor on, with bf16 labelled as u16, since NumPy refuses bf16."""
 
     def __init__(self, source: Any) -> None:
         self._source, self.was_bf16 = source, False
 
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self._source.__dlpack__(**options)
-        tensor = None
-        if _is_named(capsule, b"dltensor"):
-            tensor = _Tensor.from_address(_pointer_in(capsule, b"dltensor"))
-        elif _is_named(capsule, b"dltensor_versioned"):
-            versioned = _Versioned.from_address(_pointer_in(capsule, b"dltensor_versioned"))
-            tensor = versioned.tensor if versioned.major == 1 else None
-        if tensor and (tensor.code, tensor.bits) == (_BFLOAT, 16):
-            tensor.code, self.was_bf16 = _UNSIGNED, True
+        self.was_bf16 = _relabel(capsule, _BFLOAT, _UNSIGNED)
         return capsule
 
     def __dlpack_device__(self) -> Any:
@@ -58,6 +76,7 @@ class _AsBits:
 
 
 def view_of(source: Any) -> NDArray[Any]:
+    """A NumPy view of another library's tensor."""
     exporter = _AsBits(source)
     array: NDArray[Any] = np.from_dlpack(exporter)
     if not exporter.was_bf16:

@@ -16,7 +16,11 @@ _MARK = "@pickled-"
 
 
 def reduce_kernel(kernel: Any) -> str | tuple[Any, ...]:
-    """Neither way takes plans or devices along. The second needs cloudpickle, which Dask, Ray and joblib bring."""
+    """What `pickle` needs to make `kernel` again.
+
+    No plans or devices go along. To travel with its function, a kernel needs cloudpickle, which Dask, Ray and joblib
+    bring.
+    """
     function = kernel.__kgen_function__
     found = looked_up(function)
     if function.__module__ == "__main__" or not (found is kernel or (found is function and not kernel._rule)):
@@ -30,6 +34,7 @@ def reduce_kernel(kernel: Any) -> str | tuple[Any, ...]:
 
 
 def looked_up(function: Callable[..., Any]) -> object:
+    """What the name of a function stands for in its module, which may be its kernel."""
     found: object = sys.modules.get(function.__module__)
     for part in getattr(function, "__qualname__", "").split("."):
         found = getattr(found, part, None)
@@ -37,12 +42,13 @@ def looked_up(function: Callable[..., Any]) -> object:
 
 
 def _from_function(kernel: Any) -> tuple[Any, ...]:
+    """A recipe that makes the kernel from its function, its settings and its rule."""
     settings = kernel._shapes, kernel._signature, kernel._fast_math, kernel._tuning_seconds
     return type(kernel), (kernel.__kgen_function__, *settings), {"_rule": kernel._rule}
 
 
 def _by_value(kernel: Any, base: Any) -> tuple[bytes, tuple[tuple[str, str], ...]]:
-    """kgen compiles source text, so that of every function that travels goes with it."""
+    """The pickle of a kernel, and the source of every function in it, since kgen compiles source text."""
     sources: dict[str, str] = {}
 
     class Pickler(base):  # type: ignore[misc]
@@ -67,11 +73,12 @@ def _by_value(kernel: Any, base: Any) -> tuple[bytes, tuple[tuple[str, str], ...
 
 
 def _code_in(file: str, make: Callable[..., CodeType], fields: tuple[Any, ...]) -> CodeType:
-    """cloudpickle drops the name of the file."""
+    """Unpickles a code object, with the name of its file, which cloudpickle drops."""
     return make(*fields).replace(co_filename=file)
 
 
 def _set_up(kernel: Any, state: list[Any]) -> None:
+    """Initialises a kernel that was unpickled empty."""
     settings, attributes = state
     kernel.__init__(*settings)
     vars(kernel).update(attributes)
@@ -79,7 +86,10 @@ def _set_up(kernel: Any, state: list[Any]) -> None:
 
 @functools.lru_cache(256)
 def _restore(data: bytes, sources: tuple[tuple[str, str], ...]) -> Any:
-    """Cached, since a worker gets the kernel with each task, and should compile it once."""
+    """Unpickles what `_by_value` gave.
+
+    It is cached, since a worker gets the kernel with each task, and should compile it once.
+    """
     for file, text in sources:
         if text:
             # With no time stamp, linecache never drops the entry.

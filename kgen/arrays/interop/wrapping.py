@@ -12,7 +12,7 @@ from typing import Any
 from kgen.arrays import conversion
 from kgen.arrays.array import Array
 from kgen.arrays.storage import Storage
-from kgen.errors import DeviceError, ShapeError
+from kgen.errors import CallArgumentError, DeviceArgumentError, DeviceError, ShapeError
 from kgen.runtime import discovery
 from kgen.runtime.layout import check_fits, layout_of
 
@@ -24,7 +24,7 @@ def from_wgpu(buffer: Any, dtype: Any, shape: int | Sequence[int], offset: int =
     """A row-major array on a `wgpu.GPUBuffer`, from `offset` bytes on, with no copy."""
     wgpu = sys.modules.get("wgpu")
     if wgpu is None or not isinstance(buffer, wgpu.GPUBuffer):
-        raise DeviceError(f"kg.from_wgpu takes a wgpu.GPUBuffer, not a {type(buffer).__name__}")
+        raise DeviceArgumentError(f"kg.from_wgpu takes a wgpu.GPUBuffer, not a {type(buffer).__name__}")
     if not buffer.usage & wgpu.BufferUsage.STORAGE:
         raise DeviceError("the buffer lacks the usage STORAGE", remedy="Create it with wgpu.BufferUsage.STORAGE.")
     element = conversion.as_dtype(dtype)
@@ -32,18 +32,20 @@ def from_wgpu(buffer: Any, dtype: Any, shape: int | Sequence[int], offset: int =
         extents = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
         first, misaligned = divmod(operator.index(offset), element.itemsize)
     except TypeError:
-        raise ShapeError(f"the shape {shape} and the offset {offset} must be integers") from None
+        raise CallArgumentError(f"the shape {shape} and the offset {offset} must be integers") from None
     if min(first, *extents, 0) < 0 or misaligned:
-        raise ShapeError(f"the shape {shape} or the offset {offset} is negative, or the offset splits an element")
+        raise CallArgumentError(
+            f"the shape {shape} or the offset {offset} is negative, or the offset splits an element"
+        )
     needed = max(-(-(offset + math.prod(extents) * element.itemsize) // 16), 1) * 16
     if buffer.size < needed:
         message = f"{element}{list(extents)} from byte {offset} needs a buffer of {needed} bytes, not {buffer.size}"
         raise ShapeError(message, remedy="Kernels access up to 16 bytes at once: round the buffer's size up to that.")
     device = discovery.device(buffer._device)
     check_fits(device, element, (first + math.prod(extents),), "the buffer")
-    link: Any = device._context
-    with link.lock:
-        allocation = link.backend.wrap(buffer)
+    context: Any = device._context
+    with context.lock:
+        allocation = context.backend.wrap(buffer)
         storage = _storages.setdefault(id(allocation), Storage(allocation))
     storage.is_foreign = True
     return Array(storage, layout_of(device, element, extents, None, first))

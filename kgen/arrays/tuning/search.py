@@ -35,9 +35,13 @@ _LEAST_SHARE = 0.03
 """A stage that takes less of the call's time is left as it is."""
 _UNTILED_SLOWDOWN = 200
 """What a product may lose without tiles. Such a candidate is tried only where the budget can bear that."""
+_RUNS_A_TRIAL = 5
+"""A trial runs its plan at least twice for its results, and three times for its time."""
 
 
 class Outcome(NamedTuple):
+    """The result of a search: the entry for the tuning file, and the plan that won."""
+
     key: Key
     entry: Entry
     executable: Executable
@@ -47,6 +51,8 @@ class Outcome(NamedTuple):
 
 
 class Search:
+    """A search for the fastest schedules of one call."""
+
     def __init__(
         self, traced: Traced, facts: Facts, device: Device, layouts: Mapping[str, Layout], args: Sequence[Any]
     ) -> None:
@@ -54,13 +60,16 @@ class Search:
         self._tried = self._rejected = 0
 
     def run(self, seconds: float) -> Outcome:
-        """Raises what the default plan raises."""
+        """Searches for at most about `seconds`. It raises what the default plan raises."""
         # In a context of its own, no capture or profile of the caller's hears of the trials.
         with _progress_on_terminal():
             return contextvars.Context().run(no_grad()(self._search), time.perf_counter() + seconds)
 
     def run_and_remember(self, seconds: float) -> Executable | None:
-        """For a kernel that tunes itself. None if the call fails, which the caller's own call then shows."""
+        """Searches for a kernel that tunes itself, and stores the result.
+
+        It gives None if the call fails, which the caller's own call then shows.
+        """
         self._device.synchronize()  # A fault of earlier work is the caller's, and must not pass for a trial's.
         try:
             outcome = self.run(seconds)
@@ -73,6 +82,7 @@ class Search:
         return outcome.executable
 
     def _call(self, choice: Choice) -> GpuCall:
+        """Compiles the call with these schedules."""
         assert self._device._target is not None
         plan = compile_plan(self._traced.function, self._facts, self._device._target, choice)
         return GpuCall(self._traced, Executable(plan, self._device), self._layouts)
@@ -99,6 +109,7 @@ class Search:
         return self._confirm(default, first, [name for _, name in best])
 
     def _try(self, names: list[str]) -> tuple[GpuCall, list[float]] | None:
+        """The call with the named schedules and the time of each stage, or None if it fails or gives other results."""
         self._tried += 1
         try:
             call = self._call(Choice(names))
@@ -113,7 +124,7 @@ class Search:
         return None
 
     def _confirm(self, default: GpuCall, first: list[float], names: list[str]) -> Outcome:
-        """The least of many noisy times flatters its plan, so the winner must beat the default once more."""
+        """Times the winner against the default once more, since the least of many noisy times flatters its plan."""
         tried, winner, seconds, default_seconds = self._tried, default, sum(first), sum(first)
         if names != names_of(default.executable.plan) and (found := self._try(names)):
             seconds = default_seconds = min(default_seconds, sum(self._trials.times(default)))
@@ -125,11 +136,16 @@ class Search:
 
 
 def _candidates(offered: Sequence[Schedule], taken: str, seconds: float, deadline: float) -> Iterator[str]:
-    """Less the last, which is slow on purpose."""
+    """The names of the schedules to try for one stage.
+
+    The last that is offered is left out, since it is slow on purpose.
+    """
     is_tiled, seen = any(schedule.slab for schedule in offered if str(schedule) == taken), {taken}
     for schedule in offered[:-1]:
         is_too_slow = (
-            is_tiled and not schedule.slab and time.perf_counter() + _UNTILED_SLOWDOWN * 5 * seconds > deadline
+            is_tiled
+            and not schedule.slab
+            and time.perf_counter() + _UNTILED_SLOWDOWN * _RUNS_A_TRIAL * seconds > deadline
         )
         if str(schedule) not in seen and not is_too_slow:
             seen.add(str(schedule))
@@ -138,6 +154,6 @@ def _candidates(offered: Sequence[Schedule], taken: str, seconds: float, deadlin
 
 @contextmanager
 def _progress_on_terminal() -> Iterator[None]:
-    """Unless the program has logging of its own."""
+    """Shows progress on the terminal, unless the program has logging of its own."""
     with progress() if sys.stderr and not log.hasHandlers() else nullcontext():
         yield

@@ -28,18 +28,21 @@ from kgen.runtime.symbolic import peek
 
 _TOLERANCES = {bf16: 2.0**-5, f16: 2.0**-8}
 _F32_TOLERANCE = 2.0**-13
+"""Sums in another order stay well within these, and a wrong schedule does not."""
 _FEWEST_RUNS, _MOST_RUNS = 3, 40
 _ENOUGH_SECONDS = 0.03
+"""A plan is timed until this has passed, within those numbers of runs, which gives a steady median."""
 
 
 @Kernel
 def _spoil(words: Any) -> None:
+    """Fills memory with what no right result holds."""
     (i,) = axes(1)
     words[i] = 0x7FC17FC1  # NaN in every float type.
 
 
 class Trials:
-    """The caller's own arguments are never written."""
+    """Runs the plans of one call. The caller's own arguments are never written."""
 
     def __init__(self, traced: Traced, device: Device, layouts: Mapping[str, Layout], args: Sequence[Any]) -> None:
         self._traced, self._device, self._args = traced, device, list(map(peek, args))
@@ -54,11 +57,12 @@ class Trials:
         self._tolerance = max([_F32_TOLERANCE, *(bound for dtype, bound in _TOLERANCES.items() if dtype in types)])
 
     def _words(self, array: Array) -> Array:
-        """Its storage, as far as it reaches."""
+        """An array's storage as u32, as far as the array reaches."""
         count = -(-array._layout.reach[1] * array.dtype.itemsize // 4)
         return Array(array._stored(), layout_of(self._device, u32, (count,)))
 
     def _run(self, call: GpuCall) -> list[Array]:
+        """Runs a plan on the arguments as the caller gave them."""
         for n, words in self._originals.items():
             assign(self._words(self._args[n]), words)
         return run_call(call, self._args)
@@ -77,7 +81,9 @@ class Trials:
         return answers
 
     def agree(self, answers: Sequence[Host], expected: Sequence[Host]) -> bool:
-        """Schedules may differ by rounding, which is measured against each element and the typical one."""
+        """Whether two plans' answers differ only by rounding, which is measured against each element and the typical
+        one.
+        """
         for got, wanted in zip(answers, expected, strict=True):
             if np.array_equal(got, wanted):
                 continue

@@ -4,5 +4,6 @@ It computes again what it needs of the forward values, so only arguments are kep
 """
 
 from kgen.compiler.gradients.reverse import differentiate
+from kgen.compiler.gradients.winners import elect_winners
 
-__all__ = ["differentiate"]
+__all__ = ["differentiate", "elect_winners"]

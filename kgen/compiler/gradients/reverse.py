@@ -10,24 +10,33 @@ from kgen.compiler.gradients.gathers import Gatherer, Part, Read
 from kgen.compiler.gradients.graph import Graph, Term, tensors_read
 from kgen.compiler.gradients.positions import Positions
 from kgen.compiler.gradients.scans import pull_back_scan
+from kgen.compiler.gradients.winners import elect_winners, is_last_point
 from kgen.compiler.planning.dataflow import inputs, stores_in
 from kgen.compiler.planning.disjoint import are_disjoint
-from kgen.errors import CompileError, Source
+from kgen.errors import CompileGradientError, Source
 from kgen.ir.index import variable
-from kgen.ir.nodes import Axis, Block, Node, in_order, walk
+from kgen.ir.nodes import Axis, Block, Node, walk
 from kgen.ir.tensor import LOOPS, Function, Tensor, bound_axes, extent_symbol, fill_of, indices, stored
-from kgen.ir.types import f32, i32
+from kgen.ir.types import f32
 
+_PASS_ZEROS = frozenset({"add", "sub", "neg", "where", "minimum", "maximum"})
+"""The ops whose slope is always finite, so that a gradient of 0 stays 0 with no test."""
 _MOST_COMPARED_STORES = 64
 
 
-def differentiate(function: Function, wanted: Sequence[int], seeded: Sequence[int]) -> Function:
+def differentiate(function: Function, wanted: Sequence[int], seeded: Sequence[int], op_by_op: bool = False) -> Function:
     """The backward function, for the float tensors at these positions among the parameters and the results.
 
     It takes the forward arguments, then the gradient of each seeded result, and returns those of the wanted arguments.
+    It is the gradient of `elect_winners(function)`, which is what the forward pass should run.
+
+    `op_by_op` is for a function that fuses ops which could as well have run apart, and gives the gradient that they
+    would. A gradient that comes through memory has lost the gates of `where`, and is rounded to its array's type. So
+    here too, a gradient of 0 stays 0 whatever the slope, and one of a narrow float is rounded.
     """
+    function, elected = elect_winners(function)
     params = [param for n in wanted if isinstance(param := function.params[n], Tensor)]
-    reverse = _Reverse(function, params)
+    reverse = _Reverse(function, params, elected, op_by_op)
     seeds = [reverse.seed(function.returns[n], "grad" if len(seeded) == 1 else f"grad{n}") for n in seeded]
     reverse.run()
     returns = tuple(reverse.gatherer.gradient(p, reverse.parts.get(p, []), p.dtype) for p in params)
@@ -40,7 +49,8 @@ def differentiate(function: Function, wanted: Sequence[int], seeded: Sequence[in
 
 
 class _Reverse:
-    def __init__(self, function: Function, wanted: Sequence[Tensor]) -> None:
+    def __init__(self, function: Function, wanted: Sequence[Tensor], elected: frozenset[Node], op_by_op: bool) -> None:
+        self.elected, self.op_by_op = elected, op_by_op
         self.function, self.graph = function, Graph(function)
         self.positions = Positions(self.graph)
         reduced = {axis for node in function.body.nodes if node.op == "reduce" for axis in bound_axes(node)}
@@ -62,7 +72,9 @@ class _Reverse:
     def _refuse(self, reason: str, at: Source | None) -> NoReturn:
         name = self.function.name
         remedy = f"Give it a rule with @{name}.backward, or call it on detached arrays."
-        raise CompileError(f"the gradient of {name} cannot be derived: {reason}", at or self.function.at, remedy)
+        raise CompileGradientError(
+            f"the gradient of {name} cannot be derived: {reason}", at or self.function.at, remedy
+        )
 
     def _forward(self, node: Node) -> None:
         sources, written = [*inputs(node), *tensors_read(node)], [s.attrs["tensor"] for s in stores_in(node)]
@@ -125,6 +137,9 @@ class _Reverse:
         if node.op == "load":
             self._load(node, terms)
         elif node.op == "cast":
+            if self.op_by_op and node.type != f32:
+                value, gates = graph.total(terms)
+                terms = [Term(graph.cast(graph.cast(value, node.dtype), f32), gates)]
             for term in terms:
                 self._give(node.args[0], term, node.axes)
         elif node.op == "reduce":
@@ -138,6 +153,8 @@ class _Reverse:
             self._refuse("it builds a float from the bits of another", node.at)
         else:
             whole = graph.total(terms)
+            if self.op_by_op and node.op not in _PASS_ZEROS:
+                whole = Term(whole.value, (*whole.gates, graph.op("ne", whole.value, 0)))
             for position, arg in enumerate(node.args):
                 if arg in self.active and (part := pull_back(graph, node.op, node.args, node, position, whole)):
                     self._give(arg, part, node.axes)
@@ -173,8 +190,9 @@ class _Reverse:
             self._share_among_extremes(store, whole, lands)
             return
         if is_active:
-            if mode == "set" and store.axes and not self.gatherer.is_injective(tensor, at, store.axes):
-                gates += (self._wins(store, lands),)
+            may_repeat = mode == "set" and store.axes and store not in self.elected
+            if may_repeat and not self.gatherer.is_injective(tensor, at, store.axes):
+                gates += (is_last_point(graph, store, lands),)
             self._give(value, Term(gradient, gates), store.axes)
         is_apart = len(earlier) <= _MOST_COMPARED_STORES and all(
             other.op == "store" and are_disjoint(store, other) for other in earlier
@@ -184,19 +202,12 @@ class _Reverse:
             graph.store(left, at, graph.const(0), lands, along=store.axes)
             self.parts[tensor] = [left]
 
-    def _wins(self, store: Node, lands: list[Node]) -> Node:
-        """Among points that store to one element, the last one is taken to have won."""
-        graph, at, point = self.graph, indices(store), self.graph.flat_index(in_order(store.axes))
-        winners = graph.filled("winners", i32, store.attrs["tensor"].shape, -1)
-        graph.store(winners, at, point, lands, "max")
-        return graph.op("eq", graph.load(winners, at, guarded=True), point)
-
     def _share_among_extremes(self, store: Node, whole: Tensor, lands: list[Node]) -> None:
         """An element that kept its value keeps its gradient. Else that goes to the last point that gave the extreme."""
         graph, at, tensor, value = self.graph, indices(store), store.attrs["tensor"], stored(store)[0]
         before, after = (graph.load(content, at, guarded=True) for content in self.contents[store])
         gives = [*lands, graph.op("ne", before, after), graph.op("eq", graph.cast(value, f32), after)]
-        wins = (*gives, self._wins(store, gives)) if store.axes else tuple(gives)
+        wins = (*gives, is_last_point(graph, store, gives)) if store.axes else tuple(gives)
         self._give(value, Term(graph.load(whole, at, guarded=True), wins), store.axes)
         left = graph.copy(whole, f"{tensor.name}_grad")
         graph.store(left, at, graph.const(0), gives, along=store.axes)

@@ -9,7 +9,7 @@ from kgen.compiler.gradients.derivatives import pull_back
 from kgen.compiler.gradients.graph import Graph, Term
 from kgen.compiler.gradients.positions import Positions
 from kgen.compiler.planning.state import extent_of
-from kgen.errors import CompileError
+from kgen.errors import CompileGradientError
 from kgen.ir.nodes import Axis, Block, Node
 from kgen.ir.types import f32
 
@@ -57,7 +57,7 @@ def _through(graph: Graph, block: Block, values: dict[Node, Node], seeds: dict[i
         if node not in terms:
             continue
         if node.op == "bitcast":
-            raise CompileError("a bitcast in the function of a scan has no gradient", node.at)
+            raise CompileGradientError("a bitcast in the function of a scan has no gradient", node.at)
         term, args = graph.total(terms.pop(node)), [values.get(arg, arg) for arg in node.args]
         for position, arg in enumerate(node.args):
             if arg.dtype.kind == "f" and (part := pull_back(graph, node.op, args, values[node], position, term)):

@@ -1,8 +1,8 @@
-"""Sums at positions that only the data tells, with the same bits on every run.
+"""The gradient of a load at positions that only the data tells: a sum that has the same bits on every run.
 
 Float atomics land in any order, and float addition depends on the order. Integer addition does not. So one pass finds
-each element's largest term and counts its terms, and the next adds them as fixed-point numbers on that scale, in limbs
-that are as wide as that count leaves room for.
+each element's largest term and counts its terms. The next adds them as fixed-point numbers on that scale, cut into
+*limbs*: digits of an i32 each, as wide as that count leaves room for.
 """
 
 import math
@@ -14,20 +14,23 @@ from kgen.ir.tensor import Tensor
 from kgen.ir.types import f32, i32
 
 _LIMBS = 3
-_INFINITY = 0x7F800000
+"""With this many, a million terms on one element still keep 32 bits below the largest."""
+_FRACTION_BITS, _BIAS, _EXPONENT_MASK = 23, 127, 255
+_INFINITY = _EXPONENT_MASK << _FRACTION_BITS
+"""The bits of +inf. Those of a finite magnitude are less, and those of a NaN greater."""
 
 
 def scatter_sum(graph: Graph, like: Tensor, at: Sequence[Node], term: Term, element: Sequence[Node]) -> Node:
     """At `element` of a tensor shaped `like`, the sum of the terms whose position `at` is that element."""
-    do, axes = graph.op, frozenset[Axis]().union(*(index.axes for index in at))
+    emit, axes = graph.op, frozenset[Axis]().union(*(index.axes for index in at))
     value = graph.gated(*term)
     if (value.args[0] if value.op == "cast" else value).op != "load":
         # The limbs must all be cut from the very same bits.
         value = graph.spill(value)
     inside = graph.inside(like, at)
-    magnitude = do("and", graph.add("bitcast", i32, value), 2**31 - 1)
+    magnitude = emit("and", graph.add("bitcast", i32, value), 2**31 - 1)
     peaks = graph.filled("peaks", i32, like.shape, 0)
-    graph.store(peaks, at, magnitude, [*inside, do("ne", magnitude, 0)], "max", axes)
+    graph.store(peaks, at, magnitude, [*inside, emit("ne", magnitude, 0)], "max", axes)
     # Along a dimension that an axis of its own indexes, all elements have the same count.
     varying = [
         d
@@ -42,45 +45,54 @@ def scatter_sum(graph: Graph, like: Tensor, at: Sequence[Node], term: Term, elem
         """Whether all terms are finite, a power of two above the largest, and the bits that a limb may take."""
         peak = graph.load(peaks, position, guarded=position is at)
         count = graph.load(counts, [position[d] for d in varying], guarded=position is at)
-        exponent = do("sub", do("shr", peak, 23), 126)
-        return do("lt", peak, _INFINITY), exponent, do("clz", count)
+        exponent = emit("sub", emit("shr", peak, _FRACTION_BITS), _BIAS - 1)
+        return emit("lt", peak, _INFINITY), exponent, emit("clz", count)
 
     def power_of_two(exponent: Node) -> Node:
-        return graph.add("bitcast", f32, do("shl", do("add", exponent, 127), 23))
+        return graph.add("bitcast", f32, emit("shl", emit("add", exponent, _BIAS), _FRACTION_BITS))
 
     is_finite, exponent, width = scale_at(at)
     # Beside a term that is not finite, the first limb counts those that may be +inf, and the second -inf.
-    is_nan, is_wild = do("lt", _INFINITY, magnitude), do("le", _INFINITY, magnitude)
-    signs = [do("or", is_nan, do("and", is_wild, test)) for test in (do("lt", 0, value), do("lt", value, 0))]
+    is_nan, is_not_finite = emit("lt", _INFINITY, magnitude), emit("le", _INFINITY, magnitude)
+    signs = [
+        emit("or", is_nan, emit("and", is_not_finite, test)) for test in (emit("lt", 0, value), emit("lt", value, 0))
+    ]
     # Shifting the exponent in the bits cannot overflow or flush, however a driver orders multiplications.
-    rest = _times_power(graph, value, do("sub", do("sub", width, 1), exponent))
+    rest = _times_power(graph, value, emit("sub", emit("sub", width, 1), exponent))
     limbs, digits = [], []
     for number in range(_LIMBS):
-        whole = do("round", rest)
-        wild = graph.where(signs[number], 1, 0, i32) if number < len(signs) else 0
-        digits.append(graph.where(is_finite, graph.cast(whole, i32), wild, i32))
+        whole = emit("round", rest)
+        infinities = graph.where(signs[number], 1, 0, i32) if number < len(signs) else 0
+        digits.append(graph.where(is_finite, graph.cast(whole, i32), infinities, i32))
         limbs.append(graph.filled("limb", i32, like.shape, 0))
-        rest = do("mul", do("sub", rest, whole), power_of_two(width))
+        rest = emit("mul", emit("sub", rest, whole), power_of_two(width))
     for limb, digit in zip(limbs, digits, strict=True):
-        graph.store(limb, at, digit, [*inside, do("ne", digit, 0)], "add", axes)
+        graph.store(limb, at, digit, [*inside, emit("ne", digit, 0)], "add", axes)
     is_finite, exponent, width = scale_at(element)
     sums = [graph.load(limb, element) for limb in limbs]
     total = graph.cast(sums[-1], f32)
     for higher in sums[-2::-1]:
-        total = do("add", do("mul", total, power_of_two(do("neg", width))), graph.cast(higher, f32))
-    total = _times_power(graph, total, do("sub", exponent, do("sub", width, 1)))
-    wild_total = graph.where(do("eq", sums[1], 0), math.inf, graph.where(do("eq", sums[0], 0), -math.inf, math.nan))
-    return graph.where(is_finite, total, wild_total)
+        total = emit("add", emit("mul", total, power_of_two(emit("neg", width))), graph.cast(higher, f32))
+    total = _times_power(graph, total, emit("sub", exponent, emit("sub", width, 1)))
+    infinite_total = graph.where(
+        emit("eq", sums[1], 0), math.inf, graph.where(emit("eq", sums[0], 0), -math.inf, math.nan)
+    )
+    return graph.where(is_finite, total, infinite_total)
 
 
 def _times_power(graph: Graph, value: Node, power: Node) -> Node:
     """`value * 2**power`, for a finite value. What is or becomes denormal gives 0."""
-    do, bits = graph.op, graph.add("bitcast", i32, value)
-    field = do("and", do("shr", bits, 23), 255)
-    moved = do("add", field, power)
-    scaled = graph.where(do("lt", moved, 255), do("add", bits, do("shl", power, 23)), _signed_infinity(graph, bits))
-    return graph.gated(graph.add("bitcast", f32, scaled), [do("lt", 0, field), do("lt", 0, moved)])
+    emit, bits = graph.op, graph.add("bitcast", i32, value)
+    field = emit("and", emit("shr", bits, _FRACTION_BITS), _EXPONENT_MASK)
+    moved = emit("add", field, power)
+    scaled = graph.where(
+        emit("lt", moved, _EXPONENT_MASK),
+        emit("add", bits, emit("shl", power, _FRACTION_BITS)),
+        _signed_infinity(graph, bits),
+    )
+    return graph.gated(graph.add("bitcast", f32, scaled), [emit("lt", 0, field), emit("lt", 0, moved)])
 
 
 def _signed_infinity(graph: Graph, bits: Node) -> Node:
+    """The bits of the infinity that has the sign of these bits."""
     return graph.op("or", graph.op("and", bits, -(2**31)), _INFINITY)

@@ -82,6 +82,10 @@ def _plain_and_witness(x: Term) -> tuple[Term, Term]:
 
 def divide(a: Term, b: Term) -> Term:
     """`a / b`. GPUs multiply by the reciprocal, so both sides are scaled down where the divisor is huge."""
+    if a.constant == 0:
+        # A driver would fold the quotient to 0, even where `b` is 0 or NaN.
+        neither_zero_nor_nan = b.magnitude_bits - 1 < INFINITY
+        return where(neither_zero_nor_nan, (a.bits ^ (b.bits & SIGN)).view(f32), math.nan)
     if b.node.op == "convert" or (b.constant is not None and not abs(b.constant) > _LARGEST_DIVISOR):
         return a / b
     if b.constant is not None and math.isinf(b.constant):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-from kgen.errors import ShapeError
+from kgen.errors import CallArgumentError, ShapeError
 from kgen.ir.nodes import walk
 from kgen.ir.tensor import Function, Scalar
 from kgen.ir.types import DType, i32, i64, integer_range
@@ -42,7 +42,9 @@ class Parameters:
             bound = self._signature.bind(*args, **keywords)
         except TypeError as error:
             listed = ", ".join(str(p.replace(annotation=p.empty)) for p in self._signature.parameters.values())
-            raise ShapeError(f"{self._name}: {error}", remedy=f"Its parameters are: {listed or 'none'}.") from None
+            raise CallArgumentError(
+                f"{self._name}: {error}", remedy=f"Its parameters are: {listed or 'none'}."
+            ) from None
         bound.apply_defaults()
         return bound.args, {name: value for name, value in keywords.items() if name not in self.named}
 
