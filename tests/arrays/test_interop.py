@@ -7,6 +7,7 @@ import importlib
 import logging
 import os
 import pickle
+import runpy
 import subprocess
 import sys
 import weakref
@@ -18,8 +19,9 @@ import pytest
 
 import kgen as kg
 from kgen import nn
-from tests.support import judges
+from tests.support import judges, peers
 from tests.support.devices import IMPORT_PATH, open_device
+from tests.test_docs import python_blocks
 
 ROOT = Path(__file__).parents[2]
 
@@ -80,6 +82,31 @@ def test_a_write_reaches_shared_memory_or_is_refused(somewhere):
     for given, text in (OnlyArray(), "which is a OnlyArray"), (b"\1\2", "read-only"):
         with pytest.raises(kg.ShapeError, match=text):
             accumulate(given, np.ones(2, "u1"))
+
+
+@pytest.mark.parametrize("name", ["float32", "bfloat16", "float16", "int32", "uint8", "bool"])
+def test_an_array_exports_a_copy_through_dlpack(somewhere, name):
+    torch, dtype = peers.torch(), kg.bf16 if name == "bfloat16" else np.dtype(name)
+    x = kg.asarray([[0, 1, 0], [1, 1, 0]], dtype)
+    for ours in x, x.T[::-1], x[0, 1], x[:0], x * x:
+        tensor = torch.from_dlpack(ours)
+        assert (tensor.dtype, tensor.shape) == (getattr(torch, name), ours.shape)
+        assert tensor.tolist() == ours.astype(kg.f32).tolist()
+        tensor.zero_()
+    assert x.astype(kg.i32).sum().item() == 3
+    with pytest.raises(BufferError, match="without a copy"):
+        np.from_dlpack(x, copy=False)
+
+
+def test_the_custom_op_of_the_docs(on_the_oracle, tmp_path):
+    torch, page = peers.torch(), Path(kg.__file__).parents[1] / "docs/interop.md"
+    (code,) = [block.code for block in python_blocks(page.read_text()) if "custom_op" in block.code]
+    (tmp_path / "op.py").write_text(code)
+    names = runpy.run_path(str(tmp_path / "op.py"))
+    points, centres = names["points"], names["centres"].detach().requires_grad_()
+    (points[:, None] - centres).norm(dim=2).min(1)[0].sum().backward()
+    torch.testing.assert_close(names["centres"].grad, centres.grad, atol=1e-4, rtol=0)
+    assert names["nearest"](points.to("meta"), centres.to("meta")).shape == (100,)
 
 
 def test_pytorch_tensors():
