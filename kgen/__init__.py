@@ -31,8 +31,8 @@ __version__ = "0.1.0"
 __all__ = [
     "ArgumentError", "Array", "BoundsError", "CompileError", "Device", "DeviceError", "Error", "GradientError",
     "InternalError", "Kernel", "PerformanceWarning", "PrecisionWarning", "Program", "ShapeError", "asarray",
-    "best_device", "capture", "compile", "device", "eval", "from_wgpu", "kernel", "load", "load_program", "no_grad",
-    "profile", "save",
+    "best_device", "capture", "compile", "device", "eval", "from_wgpu", "kernel", "load", "load_onnx", "load_program",
+    "no_grad", "profile", "save",
 ]  # fmt: skip
 __all__ += _language.__all__
 
@@ -48,6 +48,7 @@ if _typing.TYPE_CHECKING:
     from kgen.arrays.interop.wrapping import from_wgpu
     from kgen.checkpoints import load, save
     from kgen.export.program import Program, compile, load_program
+    from kgen.onnx import load_onnx
     from kgen.runtime.backends.profiling import profile
     from kgen.tracing import capture
 else:
@@ -55,7 +56,7 @@ else:
     _HOMES = {
         "load": "checkpoints", "save": "checkpoints", "Program": "export.program", "compile": "export.program",
         "load_program": "export.program", "capture": "tracing", "profile": "runtime.backends.profiling",
-        "from_wgpu": "arrays.interop.wrapping",
+        "from_wgpu": "arrays.interop.wrapping", "load_onnx": "onnx",
     }  # fmt: skip
 
     def __getattr__(name):

@@ -32,6 +32,8 @@ def _window_options(
     rank: int, kernel_size: Sizes, stride: Sizes | None, padding: Padding, dilation: Sizes, ceil_mode: bool
 ) -> dict[str, Any]:
     """Checks the options that all pools share, and gives them as constants for a kernel."""
+    # PyTorch's limit holds for padding in PyTorch's form. A pair for each dimension may be wider, as in ONNX.
+    has_pairs = isinstance(padding, tuple | list) and all(isinstance(ends, tuple | list) for ends in padding)
     size, dilation, padding = (
         sizes(kernel_size, "kernel_size", rank),
         sizes(dilation, "dilation", rank),
@@ -40,7 +42,7 @@ def _window_options(
     if padding != 0:
         for ends, taps, step in zip(*[for_each(each, rank) for each in (padding, size, dilation)], strict=True):
             reach = (taps - 1) * step
-            if isinstance(ends, int) and 2 * ends > reach + 1:
+            if isinstance(ends, int) and not has_pairs and 2 * ends > reach + 1:
                 raise CallArgumentError(f"padding must be at most half of kernel_size, not {padding}")
             if max(for_each(ends, 2)) > reach:
                 raise CallArgumentError(f"padding must be less than kernel_size, not {padding}")

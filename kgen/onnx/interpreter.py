@@ -1,0 +1,151 @@
+"""Runs a graph, one node after another."""
+
+from __future__ import annotations
+
+import functools
+from collections import ChainMap
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any
+
+from kgen.arrays.array import Array
+from kgen.errors import Error, ShapeError
+from kgen.interrupts import ignoring_float_errors, is_from_signal_handler
+from kgen.ir.types import DType
+from kgen.onnx.graph import Graph, Node
+from kgen.onnx.operators import OPERATORS
+from kgen.onnx.placement import may_run_on_host
+from kgen.onnx.values import as_setting, as_tensor, cast, is_host, on_device
+
+Scope = MutableMapping[str, Any]
+"""Values by name."""
+
+_MISFITS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+"""What Python and NumPy raise when an operator is given values that it is not defined for."""
+
+
+class Interpreter:
+    """A model's constants, and the means to run its graphs on them."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        host: Mapping[str, Any],
+        weights: Mapping[str, Array],
+        halved: Mapping[str, DType],
+        settings: set[str],
+    ) -> None:
+        """A constant may be in both `host` and `weights`. `halved` has the file's type for each narrowed weight."""
+        self._graph, self._weights, self._halved, self._settings = graph, weights, halved, settings
+        self._constants = {**weights, **host}
+        self._last_uses: dict[Node, list[str]] = {}
+        """For each node, the values of its graph that nothing after it reads."""
+        for each in (graph, *(subgraph for node in graph.walk() for subgraph in node.subgraphs())):
+            self._last_uses |= _last_uses(each)
+
+    def run(self, inputs: Sequence[Any]) -> list[Array]:
+        """The model's outputs, on the default device."""
+        outputs = self._run_graph(self._graph, self._constants, *inputs)
+        return [self._on_device(name, value) for name, value in zip(self._graph.outputs, outputs, strict=True)]
+
+    def _run_graph(self, graph: Graph, outer: Scope, *inputs: Any) -> list[Any]:
+        own = dict(zip(graph.inputs, inputs, strict=True))
+        scope = ChainMap(own, outer)
+        for node in graph.nodes:
+            self._run_node(node, scope)
+            for name in self._last_uses[node]:
+                del own[name]
+        return [self._widened(name, scope[name]) for name in graph.outputs]
+
+    def _run_node(self, node: Node, scope: Scope) -> None:
+        operator = OPERATORS[node.op]
+        inputs = [scope[name] if name else None for name in node.inputs]
+        data = [place for place, value in enumerate(inputs) if value is not None and not operator.is_setting(place)]
+        results = None
+        if all(is_host(inputs[place]) for place in data) and may_run_on_host(node, self._settings):
+            results = run_on_host(node, inputs)
+        if results is None:
+            for place in data:
+                inputs[place] = self._operand(node, place, inputs[place])
+            bodies = {
+                key: functools.partial(self._run_graph, value, scope)
+                for key, value in node.attributes.items()
+                if isinstance(value, Graph)
+            }
+            results = _call(node, inputs, bodies | {"on_host": False})
+        if results is None:
+            inner = ChainMap[str, Any]({}, scope)
+            for original in node.original:
+                self._run_node(original, inner)
+            results = [inner[name] for name in node.outputs]
+        elif halved := [name for name in node.inputs if name in self._halved]:
+            results = [cast(results[0], self._halved[halved[0]]), *results[1:]] if operator.takes_halves else results
+        scope.update((name, result) for name, result in zip(node.outputs, results, strict=False) if name)
+
+    def _operand(self, node: Node, place: int, value: Any) -> Any:
+        """An input of a node that runs on the device, in the form that its operator takes."""
+        operator, name = OPERATORS[node.op], node.inputs[place]
+        if is_host(value) and operator.stays_on_host(place, value):
+            return value
+        if operator.takes_halves and name in self._halved:
+            return self._weights[name]
+        try:
+            return self._on_device(name, value)
+        except Error as error:
+            raise _located(error, node) from None
+
+    def _on_device(self, name: str, value: Any) -> Any:
+        return self._widened(name, self._weights[name]) if name in self._weights else on_device(value)
+
+    def _widened(self, name: str, value: Any) -> Any:
+        """A value in the type that the file gives it."""
+        return cast(value, self._halved[name]) if name in self._halved and not is_host(value) else value
+
+
+@ignoring_float_errors
+def run_on_host(node: Node, inputs: Sequence[Any]) -> list[Any] | None:
+    """The results of a node whose inputs are on the host, or None if it turns out to need the device."""
+    return _call(node, inputs, {"on_host": True})
+
+
+def _call(node: Node, inputs: Sequence[Any], extras: dict[str, Any]) -> list[Any] | None:
+    """Calls a node's operator, and gives its results, or None if it declined. Errors name the node."""
+    operator = OPERATORS[node.op]
+    offered = {"opset": node.opset, "outputs": len(node.outputs), **extras}
+    keywords = node.attributes | {key: value for key, value in offered.items() if key in operator.keywords}
+    try:
+        arguments = [
+            as_setting(value) if value is not None and operator.is_setting(place) else value
+            for place, value in enumerate(inputs)
+        ]
+        results = operator.function(*arguments, **keywords)
+    except Error as error:
+        raise _located(error, node) from None
+    except _MISFITS as error:
+        if is_from_signal_handler(error):
+            raise
+        shapes = ", ".join(str(list(value.shape)) for value in inputs if hasattr(value, "shape"))
+        raise ShapeError(f"{node} does not fit its inputs, of the shapes {shapes}: {error}") from error
+    if results is NotImplemented:
+        return None
+    results = results if isinstance(results, tuple) else (results,)
+    if len(results) < len(node.outputs):
+        raise ShapeError(f"{node} has {len(node.outputs)} outputs, but gives {len(results)}")
+    return [as_tensor(result) for result in results]
+
+
+def _located(error: Error, node: Node) -> Error:
+    error.message = f"in {node}: {error.message}"
+    return error
+
+
+def _last_uses(graph: Graph) -> dict[Node, list[str]]:
+    """For each node, the values that can be let go once it has run. That frees their memory for later nodes."""
+    last: dict[str, Node] = {}
+    for node in graph.nodes:
+        last.update((name, node) for name in node.reads() if name in last)
+        last.update((name, node) for name in node.outputs if name)
+    uses: dict[Node, list[str]] = {node: [] for node in graph.nodes}
+    for name, node in last.items():
+        if name not in graph.outputs:
+            uses[node].append(name)
+    return uses

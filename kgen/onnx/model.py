@@ -1,0 +1,196 @@
+"""A loaded ONNX model: its weights on a device, and the checks of a call."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from kgen.arrays import conversion
+from kgen.arrays.array import Array, asarray
+from kgen.arrays.conversion import Host
+from kgen.errors import CallArgumentError, CompileError, DeviceError, Error, ShapeError
+from kgen.ir.signature import Parameter
+from kgen.ir.types import DType, bf16, f16, f32
+from kgen.onnx.graph import Network, TensorInfo, printable
+from kgen.onnx.interpreter import Interpreter
+from kgen.onnx.operators import OPERATORS
+from kgen.onnx.patterns import recognise
+from kgen.onnx.placement import place
+from kgen.onnx.simplifying import remove_unused, simplify
+from kgen.onnx.support import require_support
+from kgen.onnx.values import as_tensor, cast, dtype_of, upload
+from kgen.runtime import discovery
+from kgen.runtime.device import Device
+from kgen.runtime.symbolic import Symbolic
+
+_F16 = np.finfo(np.float16)
+_TYPICAL_BATCH, _TYPICAL_LENGTH, _TYPICAL_SIDE = 1, 128, 224
+"""What a bundle is made fast at unless it is told: for a first dimension, for the sides of an image, and otherwise."""
+_IMAGE_RANK = 4
+
+
+class Model:
+    """An ONNX model on a device. Call it with its inputs, by position or by name.
+
+    It gives one array or a tuple of them: NumPy's if no input is a `kg.Array`, as a kernel does.
+    """
+
+    def __init__(self, name: str, network: Network, device: Device | str | None, dtype: Any) -> None:
+        weight_type = f32 if dtype is None else conversion.as_dtype(dtype)
+        if weight_type not in (f32, f16, bf16):
+            raise CallArgumentError(f"dtype is {weight_type}, and weights can be stored as f32, f16 or bf16")
+        self.__name__, self.__doc__ = name, network.doc
+        self.inputs, self.outputs = tuple(network.inputs), tuple(network.outputs)
+        self.device = discovery.current_device() if device is None else discovery.device(device)
+        require_support(name, network)
+        simplify(network)
+        recognise(network, place(network).host)
+        remove_unused(network)
+        placement = place(network)
+        self._host_inputs = placement.host.intersection(network.graph.inputs)
+        self._weights: dict[str, Array] = {}
+        halved: dict[str, DType] = {}
+        with self.device:
+            for weight in placement.weights:
+                value = network.constants[weight]
+                if weight_type != f32 and _can_halve(value, weight_type):
+                    halved[weight] = f32
+                try:
+                    self._weights[weight] = upload(value, weight_type if weight in halved else None)
+                except Error as error:
+                    error.message = f"in the weight {weight!r}: {error.message}"
+                    raise
+        host = {key: value for key, value in network.constants.items() if key in placement.host or value.size <= 1}
+        self._interpreter = Interpreter(network.graph, host, self._weights, halved, placement.settings)
+        self._copied = _shared_outputs(network)
+
+    def __call__(self, /, *args: Any, **named: Any) -> Any:
+        given = self._bind(args, named)
+        arrays = [value for value in given if isinstance(value, Array)]
+        with arrays[0].device if arrays else self.device:
+            inputs = [self._checked(info, value) for info, value in zip(self.inputs, given, strict=True)]
+            outputs = self._interpreter.run(inputs)
+            results: list[Any]
+            if arrays or any(isinstance(value, Symbolic) for value in given):
+                results = [x.copy() if n in self._copied else x for n, x in enumerate(outputs)]
+            else:
+                results = [output.numpy() for output in outputs]
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def state_dict(self) -> dict[str, Array]:
+        """The weights on the device, under the file's names."""
+        return dict(self._weights)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(map(_described, infos)) for infos in (self.inputs, self.outputs))
+        return f"<kgen model {self.__name__}({inputs}) -> ({outputs}) on {self.device.name}>"
+
+    def _bind(self, args: Sequence[Any], named: dict[str, Any]) -> list[Any]:
+        """The inputs of a call, in the model's order."""
+        names = [info.name for info in self.inputs]
+        rest = names[len(args) :]
+        if len(args) > len(names):
+            problem = f"it was given {len(args)}"
+        elif extra := [name for name in named if name not in rest]:
+            problem = f"{extra[0]!r} is given twice" if extra[0] in names else f"it has no input {extra[0]!r}"
+        elif missing := [name for name in rest if name not in named]:
+            problem = f"{missing[0]!r} is missing"
+        else:
+            return [*args, *(named[name] for name in rest)]
+        raise ShapeError(f"{self.__name__} takes ({', '.join(map(_described, self.inputs))}), but {problem}")
+
+    def _checked(self, info: TensorInfo, value: Any) -> Any:
+        """An input in the type that the file gives it, where the graph wants it: on the host, or on the device."""
+        name = printable(info.name)
+        tensor = as_tensor(value) if isinstance(value, Array | Symbolic) else conversion.as_host(value, name)
+        own = dtype_of(tensor) if isinstance(value, Array | Symbolic) else conversion.argument_type(tensor.dtype, name)
+        loses_fractions = own.kind == "f" and info.dtype.kind != "f" and tensor.size
+        if loses_fractions or not _fits(tensor.shape, info):
+            raise ShapeError(f"{name} is {own}{list(tensor.shape)}, but {self.__name__} takes {_described(info)}")
+        if isinstance(value, Symbolic):
+            return tensor
+        if isinstance(value, Array):
+            self._check_device(name, value)
+            return value.detach().numpy() if info.name in self._host_inputs else cast(value, info.dtype)
+        if info.name in self._host_inputs:
+            return tensor.astype(np.int64) if info.dtype.kind == "i" else tensor.astype(info.dtype._numpy_name)
+        return asarray(tensor, info.dtype)
+
+    def _check_device(self, name: str, array: Array) -> None:
+        if array.device._context is not self.device._context:
+            message = f"{name} is on {array.device.name}, but {self.__name__} is loaded on {self.device.name}"
+            raise DeviceError(message, remedy="Move it with kg.asarray(x, device=model.device).")
+
+    def _signature(self) -> tuple[dict[str, Parameter], dict[str, int]]:
+        """For `kg.compile`: the parameters by name, and a typical value for each named extent."""
+        parameters: dict[str, Parameter] = {}
+        typical: dict[str, int] = {}
+        identifiers: dict[str, str] = {}
+        for info in self.inputs:
+            if info.shape is None:
+                raise CompileError(f"the file gives no rank for {info.name!r}", remedy="Give a signature.")
+            dims: list[int | str] = []
+            for dimension, extent in enumerate(info.shape):
+                if not isinstance(extent, int):
+                    extent = _identifier(extent or f"{info.name}_{dimension}", identifiers)
+                    other = _TYPICAL_SIDE if len(info.shape) == _IMAGE_RANK else _TYPICAL_LENGTH
+                    typical.setdefault(extent, other if dimension else _TYPICAL_BATCH)
+                dims.append(extent)
+            is_scalar = info.name in self._host_inputs and not dims and info.dtype.kind == "i"
+            parameters[info.name] = Parameter(info.dtype, None if is_scalar else tuple(dims))
+        return parameters, typical
+
+
+def _identifier(name: str, identifiers: dict[str, str]) -> str:
+    """The name of an extent as a signature can hold it. `identifiers` has those that were made so far."""
+    if name not in identifiers:
+        identifier = re.sub(r"\W+|^(?=\d)", "_", name)
+        while identifier in identifiers.values():
+            identifier += "_"
+        identifiers[name] = identifier
+    return identifiers[name]
+
+
+def _described(info: TensorInfo) -> str:
+    extents = ["..."] if info.shape is None else ["?" if extent is None else str(extent) for extent in info.shape]
+    return printable(f"{info.name}: {info.dtype}[{', '.join(extents)}]")
+
+
+def _fits(shape: Sequence[Any], info: TensorInfo) -> bool:
+    """Whether a shape has an input's rank and its fixed extents. Files often give one name to extents that differ."""
+    if info.shape is None:
+        return True
+    pairs = zip(shape, info.shape, strict=False)
+    return len(shape) == len(info.shape) and all(got == want for got, want in pairs if isinstance(want, int))
+
+
+def _can_halve(weight: Host, dtype: DType) -> bool:
+    """Whether a weight is an f32 matrix, filter or table whose magnitude suits the narrow type.
+
+    Vectors stay. They take little room, and hold such things as variances and frequencies, which need their digits.
+    """
+    if dtype_of(weight) != f32 or sum(extent > 1 for extent in weight.shape) < 2:
+        return False
+    largest = np.abs(weight[np.isfinite(weight)]).max(initial=0)
+    return dtype == bf16 or bool(largest == 0 or _F16.smallest_normal <= largest <= _F16.max)
+
+
+def _shared_outputs(network: Network) -> set[int]:
+    """The places of the outputs that may share memory with a weight, an input or an earlier output."""
+    owners = {name: name for name in (*network.constants, *network.graph.inputs)}
+    taken = set(owners)
+    for node in network.graph.nodes:
+        for name in node.outputs:
+            is_view = OPERATORS[node.op].may_alias and bool(node.reads())
+            owners[name] = owners[node.reads()[0]] if is_view else name
+            if node.subgraphs():
+                taken.add(owners[name])
+    shared = set()
+    for number, name in enumerate(network.graph.outputs):
+        if owners[name] in taken:
+            shared.add(number)
+        taken.add(owners[name])
+    return shared
