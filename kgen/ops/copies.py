@@ -123,6 +123,11 @@ def _pad(x: kg.Tensor, fill: float, *widths: int, padded: tuple[int, ...], sourc
     return x.get(*at, fill=kg.cast(fill, x.dtype)).order(*axes)
 
 
+def _plain(item: Any) -> Any:
+    """A Python number in place of one of NumPy's, or of its array with no dimensions."""
+    return item.item() if isinstance(item, np.ndarray | np.generic) and not item.ndim else item
+
+
 def _pairs(given: Any, ndim: int, name: str) -> list[list[Any]]:
     """An option of `pad` as `[before, after]` for each dimension. Items are kept as they are, and so are Arrays."""
     if isinstance(given, Array) and not given.requires_grad and given.dtype.kind != "f":
@@ -134,7 +139,7 @@ def _pairs(given: Any, ndim: int, name: str) -> list[list[Any]]:
         rows = [rows] if rows else []
     if len(rows) not in (1, ndim) or not all(is_sequence(row) and len(row) in (1, 2) for row in rows):
         raise CallArgumentError(f"{name} {given} does not give a pair for each of {ndim} dimensions")
-    pairs = [[row[0], row[-1]] for row in rows]
+    pairs = [[_plain(row[0]), _plain(row[-1])] for row in rows]
     if not all(isinstance(item, (Array, Symbolic, *NUMBERS)) and not is_sequence(item) for p in pairs for item in p):
         raise CallArgumentError(f"{name} must hold numbers, and is {given!r}")
     return pairs * ndim if len(pairs) == 1 else pairs
@@ -165,7 +170,6 @@ def pad(x: Data, pad_width: Any, mode: str = "constant", *, constant_values: Any
     for d, before, after in zip(padded, widths[::2], widths[1::2], strict=True):
         for start, width, fill in zip((0, before + x.shape[d]), (before, after), fills[d], strict=True):
             fill = asarray(fill, device=x.device) if isinstance(fill, Array) else fill
-            fill = fill.item() if isinstance(fill, np.generic) else fill
             assign(narrowed(out, d, start, width), fitted(fill, x.dtype, "constant_values"))
     return out
 

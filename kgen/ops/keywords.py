@@ -19,6 +19,7 @@ _OTHER_NAMES = {
     "b": ("x2", "other", "y"),
     "w": ("weight",),
     "indices": ("input",),
+    "weights": ("input",),
     "arrays": ("tensors",),
     "min": ("a_min",),
     "max": ("a_max",),

@@ -151,9 +151,10 @@ def prod(
 def per_count(total: Any, count: Any, ddof: float = 0.0) -> kg.Value:
     """In a kernel: `total / (count - ddof)`, where a divisor below 0 counts as 0."""
     divisor = kg.maximum(count - ddof, 0.0)
+    quotient: kg.Value = total / divisor
     # A driver that sees a sum of nothing folds its quotient to 0, so the NaN of 0 / 0 is spelled out.
-    quotient: kg.Value = total / divisor + kg.where((divisor == 0) & (total == 0), kg.nan, 0.0)
-    return quotient
+    undefined = kg.where((divisor == 0) & (total == 0), kg.nan, 0.0)
+    return quotient + undefined.astype(quotient.dtype)
 
 
 def _masked_mean(x: Array, mask: Array, axis: Axes, keepdims: bool, ddof: float = 0.0) -> Any:

@@ -100,6 +100,7 @@ def test_variance(drawn, ddof):
     (host, array), over, count = drawn[0].made(), *drawn[1:]
     want, bound = host.astype("f8").var(ddof=ddof, **over), variance_bound(host.astype("f8"), over, count, ddof)
     within(ops.var(array, ddof=ddof, **over), want, bound)
+    assert ops.var(array).dtype == ops.std(array).dtype == (array.dtype if is_float(host.dtype) else kg.f32)
     within(ops.std(array, ddof=ddof, **over), want**0.5, (want + bound) ** 0.5 - want**0.5 + 5 * 2.0**-23 * want**0.5)
 
 
