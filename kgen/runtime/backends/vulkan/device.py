@@ -8,9 +8,12 @@ from kgen.runtime.backends.vulkan.physical import FeatureChain, PhysicalDevice
 
 
 class Device:
-    """An open device with one queue, and with every feature in `physical.features` enabled."""
+    """An open device with one queue, and with every feature in `physical.features` enabled.
 
-    def __init__(self, physical: PhysicalDevice) -> None:
+    With `robust`, the driver checks each access to a buffer, as it does for a browser.
+    """
+
+    def __init__(self, physical: PhysicalDevice, robust: bool = False) -> None:
         self.physical, self.name = physical, physical.adapter.name
         if physical.adapter.problem:
             raise DeviceError(
@@ -21,6 +24,7 @@ class Device:
         """The message and the remedy of the error that every call raises from now on."""
         structs, features = Structs(), FeatureChain(physical.extensions)
         features.enable(physical.features)
+        features.head.features.robustBufferAccess = robust
         queue = structs.new(
             "VkDeviceQueueCreateInfo", queueFamilyIndex=physical.queue_family, queueCount=1, pQueuePriorities=[1.0]
         )

@@ -12,8 +12,8 @@ Statistics = Mapping[str, float]
 _VALUE_FIELDS = ("b32", "i64", "u64", "f64")
 """The member of a statistic's union, for each VkPipelineExecutableStatisticFormatKHR."""
 
-_REGISTERS = ("Register Count", "VGPRs", "numUsedVgprs")
-"""As NVIDIA's driver names them, then Mesa's and AMD's own for Radeons."""
+_REGISTERS = ("Register Count", "VGPRs", "numUsedVgprs", "Max live registers")
+"""As NVIDIA's driver names them, then Mesa's and AMD's own for Radeons, then Mesa's for Intel."""
 _SPILLS = ("Spilled VGPRs", "Spills", "Spill Count", "STP Count")
 """As Mesa names them for Radeons, then for Intel and Apple, for Intel before Mesa 25, and for Adreno."""
 
