@@ -41,6 +41,20 @@ def _in_new_process(program: str) -> float:
     return statistics.median(float(subprocess.check_output([sys.executable, "-c", program])) for _ in range(3))
 
 
+def _wait_seconds(device: kg.Device) -> float:
+    """How much longer a product of over 2 ms takes when it is waited for, than as one of a queued batch."""
+    a, batch = kg.ops.ones((4096, 4096), device=device), 10
+
+    def products(count: int) -> None:
+        for _ in range(count):
+            examples.matmul(a, a)
+        device.synchronize()
+
+    one, many = _median(lambda: products(1), 31), _median(lambda: products(batch), 9)
+    # The batch has one wait too.
+    return one - (many - one) / (batch - 1)
+
+
 def on_device(route: str) -> Iterator[Row]:
     device, add = kg.device(route), kg.kernel(kernels.add)
     x = kg.asarray(np.ones(256, np.float32), device=device)
@@ -56,6 +70,12 @@ def on_device(route: str) -> Iterator[Row]:
         "us",
         "at most 20" if route == "vulkan" else "at most 40",
     )
+
+    for small, what in (kg.asarray(np.ones(1, np.float32), device=device), "4 bytes"), (x, "1 KiB"):
+        read = _median(lambda small=small: add(small, small).numpy(), 2000)
+        np.testing.assert_array_equal(add(small, small).numpy(), 2)
+        yield f"a launch and a read of {what}, {route}", read * 1e6, "us", f"at most {35 if route == 'vulkan' else 80}"
+    yield f"what waiting adds to a long call, {route}", _wait_seconds(device) * 1e6, "us", "at most 100"
 
     @kg.capture
     def chain(y: kg.Array) -> kg.Array:

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import itertools
 import threading
 import traceback
 from collections.abc import Callable
@@ -24,16 +25,18 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # The C module behind `signal`, whose wrappers take microseconds to turn each handler into an enum.
 _signal = importlib.import_module("_signal")
-_NUMBERS = range(1, _signal.NSIG)
+_NUMBERS = tuple(range(1, _signal.NSIG))
 
 
 def _python_handlers() -> dict[int, Handler]:
-    """The handlers that are written in Python, by signal. Only those can raise."""
-    return {number: handler for number, handler in enumerate(map(_signal.getsignal, _NUMBERS), 1) if callable(handler)}
+    """Gives the handlers that are written in Python, by signal. Only those can raise."""
+    # Filtering with built-ins alone takes half as long, and each small read on wgpu comes here.
+    numbers = itertools.compress(_NUMBERS, map(callable, map(_signal.getsignal, _NUMBERS)))
+    return {number: _signal.getsignal(number) for number in numbers}
 
 
 def _is_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
+    return threading.get_ident() == threading.main_thread().ident
 
 
 class uninterrupted:

@@ -1,6 +1,6 @@
 """A vendor's compiler, in a process of its own that believes it has that vendor's card.
 
-Mesa's drivers open a card that a preloaded library pretends to be. Nothing can run on it, but its compiler is the real one.
+Mesa's drivers open a card that a preloaded library pretends to be. Nothing runs on it, but its compiler is real.
 """
 
 import os

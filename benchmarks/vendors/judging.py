@@ -13,10 +13,11 @@ from benchmarks.vendors.compilers import CARDS, Compiler, Report
 from kgen.arrays.kernels import Kernel
 from kgen.codegen.spirv import write_spirv
 from kgen.codegen.wgsl import print_wgsl
+from kgen.export.machines import machine_of
 from kgen.export.recording import RecordedSubject
 from kgen.export.subjects import KernelSubject
 from kgen.ir.nodes import Block, walk
-from kgen.ir.target import PROFILES, Target
+from kgen.ir.target import Target
 from kgen.ir.thread import Printed, Shader
 
 ROUTES = ("native", "wgsl")
@@ -43,7 +44,7 @@ class Judge:
     def __init__(self, card: str, route: str) -> None:
         self._card, self._route = CARDS[card], route
         self._compiler = Compiler(self._card, robust=route == "wgsl")
-        self.target = self._compiler.target if route == "native" else PROFILES["webgpu"]
+        self.target = self._compiler.target if route == "native" else machine_of("webgpu", "wgsl", ())
 
     def __enter__(self) -> "Judge":
         return self

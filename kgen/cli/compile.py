@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kgen.cli.options import (
+    add_machine_option,
     add_signature_option,
     check_signature,
     read_constants,
@@ -31,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--set", metavar="NAME=VALUE", action="append", default=[], help="a keyword-only constant; may be repeated")
     add("--target", choices=list(EXTENSIONS), default="wgsl", help="the shader language (default: wgsl)")
     add("--profile", choices=[*PROFILES, "device"], default="webgpu", help="the limits to keep to (default: webgpu)")
+    add_machine_option(parser)
     add("--features", metavar="LIST", default="", help=f"optional features to rely on: {','.join(FEATURES)}")
     add("--variants", metavar="LIST", default="", help=f"faster plans for the host to pick: {','.join(VARIANTS)}")
     add("--typical", metavar="LIST", help="the named extents to be fast at, such as M=1,K=4096")
@@ -54,12 +56,11 @@ def run(options: argparse.Namespace) -> int:
         settings = options.signature, options.target, options.profile, constants[name]
         grad = options.grad
         name = f"{name}_backward" if grad else name
+        keywords = {"features": features, "variants": variants, "typical": typical, "machine": options.machine}
         try:
             # What a recorded function prints must not end up among the shaders.
             with progress(), contextlib.redirect_stdout(sys.stderr):
-                return program.compile(
-                    kernel, *settings, features=features, variants=variants, typical=typical, name=name, grad=grad
-                )
+                return program.compile(kernel, *settings, name=name, grad=grad, **keywords)
         except Error as error:
             report(error)
         return None

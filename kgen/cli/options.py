@@ -12,6 +12,7 @@ import kgen
 from kgen.arrays.kernels import Kernel
 from kgen.cli.sources import UsageError
 from kgen.errors import Error
+from kgen.ir.machines import MACHINES
 from kgen.ir.signature import parse_signature
 from kgen.ir.target import PROFILES
 from kgen.ir.types import DTYPES
@@ -27,6 +28,11 @@ def add_signature_option(parser: argparse.ArgumentParser) -> None:
 def add_device_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", metavar="NAME", help="such as vulkan or wgpu:1 (default: the best one)")
     parser.add_argument("--profile", choices=list(PROFILES), help="lower the device to these limits")
+
+
+def add_machine_option(parser: argparse.ArgumentParser) -> None:
+    description = "the family of GPUs to schedule for (default: generic, or a device's own)"
+    parser.add_argument("--machine", choices=list(MACHINES), help=description)
 
 
 def open_device(options: argparse.Namespace) -> Device:

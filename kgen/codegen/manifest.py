@@ -17,6 +17,7 @@ from kgen.ir.target import Target
 from kgen.ir.tensor import extent_symbol
 from kgen.ir.thread import Shader, parameter_layout
 from kgen.ir.types import DType, Fragment, bf16, f16, i64, integer_range, round_up
+from kgen.ir.uniformity import needed_shared_bytes
 
 FORMAT, VERSION = "kgen-plan", 1
 
@@ -46,7 +47,7 @@ def describe_plan(plan: Plan, target: Target) -> dict[str, Json]:
         "features": features,
         "limits": {
             "threads": max((shader.threads for shader in shaders), default=0),
-            "shared_bytes": max((shader.shared_bytes for shader in shaders), default=0),
+            "shared_bytes": max(map(needed_shared_bytes, shaders), default=0),
             "bindings": max((len(shader.buffers) for shader in shaders), default=0),
             "subgroup_width": target.limits.subgroup_width if "subgroups" in features else None,
             "max_groups": target.limits.max_groups,
@@ -174,7 +175,7 @@ def _dispatch(dispatch: Dispatch) -> Json:
     uniforms = {"binding": len(shader.buffers), "size": round_up(size, _UNIFORM_ALIGNMENT), "fields": fields}
     return {
         "threads": shader.threads,
-        "shared_bytes": shader.shared_bytes,
+        "shared_bytes": needed_shared_bytes(shader),
         "subgroup_width": shader.subgroup_width,
         "bindings": [
             {

@@ -4,17 +4,18 @@ from collections.abc import Mapping
 from typing import ClassVar, Literal
 
 from kgen.codegen.clike import ATOM, UNARY, Code, Printer, call, float_bits, float_digits, integer_literal
-from kgen.codegen.uniformity import unproven_branches
 from kgen.errors import CompileError
 from kgen.ir.nodes import Node
 from kgen.ir.thread import Buffer, Shader
 from kgen.ir.types import DType, Fragment, Type, Vector, boolean, f32, i32, i64, u32
+from kgen.ir.uniformity import unproven_branches
 
 Dialect = Literal["browser", "naga"]
 
 # The name of each builtin in WGSL, its type, and the component to take.
+_THREAD = "local_invocation_index"
 _BUILTINS = {
-    "thread": ("local_invocation_index", "u32", ""),
+    "thread": (_THREAD, "u32", ""),
     "group_x": ("workgroup_id", "vec3<u32>", ".x"),
     "group_y": ("workgroup_id", "vec3<u32>", ".y"),
     "group_z": ("workgroup_id", "vec3<u32>", ".z"),
@@ -27,8 +28,11 @@ _FROM_BITS = """\
 fn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits); }"""
 _AGREE = """\
 // Every thread passes the same value. This proves it, so that barriers may depend on it.
-var<workgroup> agreed: atomic<i32>;
-fn agree(value: i32) -> i32 { atomicStore(&agreed, value); return workgroupUniformLoad(&agreed); }"""
+var<workgroup> agreed: i32;
+fn agree(value: i32, thread: u32) -> i32 {
+  if (thread == 0u) { agreed = value; }
+  return workgroupUniformLoad(&agreed);
+}"""
 
 
 def print_wgsl(shader: Shader, dialect: Dialect = "browser") -> str:
@@ -57,7 +61,7 @@ class _WgslPrinter(Printer):
     def __init__(self, shader: Shader, dialect: Dialect) -> None:
         super().__init__(shader, "from_bits", "agree", "agreed", *(name for name, _, _ in _BUILTINS.values()))
         self._dialect = dialect
-        self._unproven = unproven_branches(shader.body) if dialect == "browser" else set()
+        self._unproven = unproven_branches(shader.body)
         self._needs_from_bits = False
 
     def module(self) -> str:
@@ -68,6 +72,8 @@ class _WgslPrinter(Printer):
             name, type, part = _BUILTINS[builtin]
             inputs[name] = f"@builtin({name}) {name}: {type}"
             self.line(f"let {self.builtin_names[builtin]} = i32({name}{part});")
+        if self._unproven:
+            inputs[_THREAD] = f"@builtin({_THREAD}) {_THREAD}: u32"
         self._mention_unused_bindings()
         self.block(shader.body)
         entry = f"@compute @workgroup_size({shader.threads})\nfn main({', '.join(inputs.values())}) {{"
@@ -153,11 +159,15 @@ class _WgslPrinter(Printer):
         return args
 
     def _agree(self, node: Node, code: Code) -> Code:
-        """Passes an operand through shared memory, which proves to a browser that every thread has the same."""
+        """Passes an operand through shared memory, which proves that every thread has the same.
+
+        Only one thread stores it, since FXC takes the same store by all for a race.
+        """
         if node.op == "const":
             return code
-        value = f"agree(i32({code.text})) != 0i" if node.type == boolean else f"agree({code.text})"
-        return self.bind("common", node.dtype, value)
+        if node.type == boolean:
+            return self.bind("common", boolean, f"agree(i32({code.text}), {_THREAD}) != 0i")
+        return self.bind("common", node.dtype, f"agree({code.text}, {_THREAD})")
 
     def expression(self, node: Node, args: list[Code]) -> Code:
         if node.op == "convert" and node.type == i64 and node.args[0].type == u32:

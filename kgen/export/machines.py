@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from kgen.errors import CompileArgumentError, CompileError
+from kgen.ir.machines import GENERIC, MACHINES
 from kgen.ir.target import PROFILES, Target
 from kgen.runtime.discovery import current_device
 
@@ -34,7 +35,7 @@ def machine_of(profile: str, target: str, features: Sequence[str]) -> Target:
         else:
             machine = dataclasses.replace(machine, features=kept & set(FEATURES), matrix_units=())
     elif isinstance(profile, str) and profile in PROFILES:
-        machine = PROFILES[profile]
+        machine = dataclasses.replace(PROFILES[profile], machine=GENERIC)
     else:
         raise CompileArgumentError(
             f"there is no profile {profile!r}", remedy=f"They are {', '.join(PROFILES)} and device."
@@ -42,6 +43,20 @@ def machine_of(profile: str, target: str, features: Sequence[str]) -> Target:
     width = machine.limits.subgroup_width or (_NARROWEST_SUBGROUP if "subgroups" in features else None)
     limits = dataclasses.replace(machine.limits, subgroup_width=width)
     return dataclasses.replace(machine, limits=limits, features=machine.features | set(features))
+
+
+def scheduled_for(target: Target, language: str, name: str | None) -> Target:
+    """Gives `target` the named machine, if any, and the workarounds that its GPUs or `language` need."""
+    if name is not None:
+        if not isinstance(name, str) or name not in MACHINES:
+            raise CompileArgumentError(f"there is no machine {name!r}", remedy=f"They are {', '.join(MACHINES)}.")
+        target = dataclasses.replace(target, machine=MACHINES[name])
+    # A bundle's host runs no probe, so these follow from what is known of the family.
+    if name == "apple" or language == "msl":
+        target = dataclasses.replace(target, reassociates=True)
+    if name == "adreno":
+        target = dataclasses.replace(target, flushes_halves=True)
+    return target
 
 
 def variants_of(baseline: Target, wanted: Sequence[str]) -> Iterator[tuple[Target, int]]:

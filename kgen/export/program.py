@@ -75,6 +75,7 @@ def compile(
     typical: Mapping[str, int] | None = None,
     name: str | None = None,
     grad: bool = False,
+    machine: str | None = None,
 ) -> Program:
     """Compiles a kernel for the arguments that `signature` lists, such as "f32[M, K], f16[K, 4096], f32".
 
@@ -82,16 +83,17 @@ def compile(
     dispatches. `profile` is "webgpu", "vulkan1.3", or "device" for the default device. `features` adds to what the
     profile promises. `variants` adds faster plans, for the host to pick where they fit. `typical` gives the values of
     named extents to be fast at. `name` is for the files, and is the function's by default. `grad` gives
-    the kernel's backward kernel in its place.
+    the kernel's backward kernel in its place. `machine` names the family of GPUs to schedule for; it is "generic" by
+    default, or under the profile "device" that device's own.
     """
     from kgen.export.bundles import build
-    from kgen.export.machines import machine_of
+    from kgen.export.machines import machine_of, scheduled_for
     from kgen.export.subjects import KernelSubject, Subject
 
     if not isinstance(target, str) or target not in EXTENSIONS:
         raise CompileArgumentError(f"there is no target {target!r}", remedy=f"The targets are {', '.join(EXTENSIONS)}.")
     constants = dict(constants or {})
-    machine = machine_of(profile, target, _listed(features))
+    baseline = scheduled_for(machine_of(profile, target, _listed(features)), target, machine)
     subject: Subject
     if grad:
         from kgen.export.gradients import backward_subject
@@ -104,7 +106,7 @@ def compile(
 
         subject = RecordedSubject(kernel, signature, constants, typical or {})
     name = subject.name if name is None else name
-    return Program(build(subject, name, target, profile, constants, machine, _listed(variants)))
+    return Program(build(subject, name, target, profile, constants, baseline, _listed(variants)))
 
 
 def load_program(path: str | os.PathLike[str], device: Device | str | None = None) -> LoadedProgram:

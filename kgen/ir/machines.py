@@ -1,9 +1,9 @@
 """The families of GPU that kgen schedules for. `machine.py` says what each figure means.
 
-Only NVIDIA's figures were measured. For the others, what a compute unit holds comes from the source that each names, and
-the limits on registers and threads were fitted until Mesa's compiler for that family no longer spills
-(`python -m benchmarks.vendors`). Clocks, bandwidths and latencies are rough values for one card of the family. They only
-rank schedules, and size submissions.
+Only NVIDIA's figures were measured. For the others, what a compute unit holds comes from the source that each names,
+and the limits on registers and threads were fitted until Mesa's compiler for that family no longer spills (`python -m
+benchmarks.vendors`). Clocks, bandwidths and latencies are rough values for one card of the family. They only rank
+schedules, and size submissions.
 """
 
 from dataclasses import replace
@@ -108,7 +108,7 @@ INTEL_ARC = replace(
     memory_bandwidth=18e9,
     cache_bytes=16 << 20,
 )
-"""The A series, with 8 hardware threads an engine. Its matrices spill at every size, and llama.cpp leaves them unused too."""
+"""The A series, with 8 hardware threads an engine. Its matrices spill at every size, and llama.cpp refuses them too."""
 
 INTEL_XE2 = replace(
     INTEL_ARC,

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from kgen.ir.machine import NVIDIA, Machine
-from kgen.ir.machines import GENERIC
 from kgen.ir.types import DType, Fragment
 
 Bit = tuple[str, int]
@@ -75,6 +74,6 @@ class Target:
 
 
 PROFILES = {
-    "webgpu": Target(Limits(256, 65535, 16 << 10, 8, 128 << 20, 256 << 20), machine=GENERIC),
-    "vulkan1.3": Target(Limits(128, 65535, 16 << 10, 4, 128 << 20, 1 << 30), machine=GENERIC),
+    "webgpu": Target(Limits(256, 65535, 16 << 10, 8, 128 << 20, 256 << 20)),
+    "vulkan1.3": Target(Limits(128, 65535, 16 << 10, 4, 128 << 20, 1 << 30)),
 }

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from kgen.errors import BoundsError, DeviceError, ShapeError
 from kgen.ir.plan import MAX_ELEMENTS
-from kgen.ir.types import DType, i64
-from kgen.runtime.backends.backend import BUFFER_GRAIN, round_up
+from kgen.ir.types import DType, i64, round_up
+from kgen.runtime.backends.backend import BUFFER_GRAIN
 from kgen.runtime.device import Device
 from kgen.runtime.symbolic import as_integer, is_concrete, is_unit, surely_equal
 
@@ -44,6 +44,8 @@ class Layout:
         """The first element of the storage that it touches, and the one after the last."""
         if not self.size:
             return 0, 0
+        if self.is_dense:
+            return self.offset, self.offset + self.size
         ends = [stride * (extent - 1) for extent, stride in zip(self.shape, self.strides, strict=True)]
         return self.offset + sum(min(end, 0) for end in ends), self.offset + sum(max(end, 0) for end in ends) + 1
 

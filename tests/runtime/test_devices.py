@@ -117,6 +117,14 @@ def test_the_best_device(machine, kinds, name, reason):
     assert device.name.split()[0] == name and reason in why
 
 
+@pytest.mark.parametrize("kind", ["integrated", "discrete"])
+def test_a_mac_is_reached_through_wgpu_and_not_moltenvk(machine, kind):
+    machine(vulkan=[kind], wgpu=[kind])
+    for adapters in discovery._opened.adapters.values():
+        adapters[0] = dataclasses.replace(adapters[0], native_api="Metal")
+    assert kg.best_device()[0].name.startswith("wgpu:0") and kg.device("vulkan").name.startswith("vulkan:0")
+
+
 def test_auto_warns_once_of_no_hardware(machine):
     machine()
     with pytest.warns(RuntimeWarning, match="CPU interpreter") as caught:

@@ -182,6 +182,17 @@ def test_only_unified_memory_skips_staging(physical, open_device, monkeypatch):
             assert len(seen) == copies
 
 
+def test_a_card_reads_its_smallest_buffers_where_they_lie(physical, open_device, monkeypatch):
+    monkeypatch.setattr(physical, "adapter", replace(physical.adapter, kind="discrete"))
+    backend, copies = open_device(), spy(monkeypatch, "vkCmdCopyBuffer")
+    large, small = upload(backend, range(128)), backend.allocate(256)
+    backend.launch(backend.build(adder(True)), [large, small], None, ints(1), 1, 1)
+    assert download(backend, small).tolist() == list(range(1, 65)) and not copies
+    assert download(backend, large, 128).tolist() == list(range(128)) and len(copies) == 1
+    backend.free(small)
+    assert backend.allocate(16).address == small.address
+
+
 def test_a_freed_buffer_is_reused_only_after_its_work(backend):
     pipeline, source, out = backend.build(adder(True)), upload(backend, range(64)), backend.allocate(256)
     backend.synchronize()

@@ -32,10 +32,6 @@ times slower than the estimate took it for, and a submission still costs under 1
 WEIGHT_PER_SECOND = SUBMISSION_WEIGHT / SUBMISSION_SECONDS
 
 
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
 def address_bytes(shader: Shader) -> int:
     """Gives how much of a shader's parameter block is the addresses of its buffers, which come before its uniforms."""
     return ADDRESS_BYTES * len(shader.buffers) if shader.addressed else 0

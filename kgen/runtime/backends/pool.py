@@ -7,7 +7,8 @@ from typing import Any
 
 from kgen.errors import DeviceError
 from kgen.interrupts import uninterrupted
-from kgen.runtime.backends.backend import BUFFER_GRAIN, Backend, round_up
+from kgen.ir.types import round_up
+from kgen.runtime.backends.backend import BUFFER_GRAIN, Backend
 from kgen.runtime.backends.waiting import DeviceTimeout
 
 _SMALLEST = 256

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from kgen.ir.emit import Emitter
 from kgen.ir.nodes import Node
 from kgen.ir.thread import Buffer, Shader
-from kgen.ir.types import DType, Vector, f32, u32
-from kgen.runtime.backends.backend import BUFFER_GRAIN, Backend, round_up
+from kgen.ir.types import DType, Vector, f32, round_up, u32
+from kgen.runtime.backends.backend import BUFFER_GRAIN, Backend
 
 _HALF_THREADS = 32
 """Threads in the probes of f16, which take a value or two each."""

@@ -54,8 +54,9 @@ _METAL_BINDINGS = 29
 
 
 def vendor_of(vendor_id: int, device_name: str) -> str:
-    """Names a device's maker from its PCI number, or gives "". Drivers for Macs give Apple no number."""
-    return "apple" if device_name.startswith("Apple") else _VENDORS.get(vendor_id, "")
+    """Names a device's maker from its PCI number, or gives "". Metal has no numbers, and goes by the name."""
+    named = device_name.partition(" ")[0].lower()
+    return _VENDORS.get(vendor_id) or (named if named in _VENDORS.values() else "")
 
 
 def machine_of(adapter: Adapter) -> Machine:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -256,4 +255,4 @@ def names_in(value: Expr) -> set[str]:
 
 def _bytes_reached(layout: Layout) -> int:
     """Gives how far into its storage a layout reaches."""
-    return (layout.offset + math.prod(layout.shape) if layout.is_dense else layout.reach[1]) * layout.dtype.itemsize
+    return layout.reach[1] * layout.dtype.itemsize

@@ -91,7 +91,7 @@ def compute(node: Node, args: list[Lanes], mask: Mask, batch: Batch) -> Value:
     elif op == "select":
         return _also(choose(args[0].data, args[1], args[2]), args[0])
     else:
-        return _half(args[0], 0), _half(args[0], 16)
+        return _half(args[0], 0, batch.flushes_halves), _half(args[0], 16, batch.flushes_halves)
     is_poisoned = any(arg.poison is not None for arg in args)
     result = _spread(op, data, args) if is_poisoned else Lanes(data)
     if op in _PARTIAL and (found := _undefined(node, [x.data for x in args])):
@@ -108,9 +108,11 @@ def _also(value: Lanes, source: Lanes) -> Lanes:
     return tainted(value.data, value.bits | every_bit(source.poison != 0, value.data), [value, source])
 
 
-def _half(word: Lanes, shift: int) -> Lanes:
-    """Gives the f16 that starts at bit `shift` of each word, as an f32."""
+def _half(word: Lanes, shift: int, flushes: bool) -> Lanes:
+    """Gives the f16 that starts at bit `shift` of each word, as an f32. If it `flushes`, a denormal gives 0."""
     data = (word.data >> shift).astype(np.uint16).view(np.float16).astype(np.float32)
+    if flushes:
+        data = np.where(abs(data) < np.finfo(np.float16).smallest_normal, data * np.float32(0), data)
     if word.poison is None:
         return Lanes(data)
     return tainted(data, every_bit((word.poison >> shift & 0xFFFF) != 0, data), [word])

@@ -13,6 +13,7 @@ from kgen.ir.pointwise import Array, storage_type
 from kgen.ir.target import Target
 from kgen.ir.thread import Buffer, Shader, Uniform, parameter_layout
 from kgen.ir.types import Fragment, f32, i64
+from kgen.ir.uniformity import needed_shared_bytes
 from kgen.ir.verify import verify_shader
 from kgen.runtime.backends.backend import Adapter, Backend, Bytes, address_bytes
 from kgen.runtime.simulator.batch import Batch, SimulationError
@@ -106,7 +107,8 @@ class SimulatorBackend(Backend):
         threads = _CONTENDED_BATCH_THREADS if contended else _BATCH_THREADS
         count = max(1, min(threads // shader.threads, _BATCH_SHARED_BYTES // max(1, shader.shared_bytes)))
         for first in range(0, x * y, count):
-            batch = Batch(shader, pipeline.width, range(first, min(first + count, x * y)), x, self._causes)
+            groups = range(first, min(first + count, x * y))
+            batch = Batch(shader, pipeline.width, groups, x, self._causes, self.target.flushes_halves)
             Interpreter(pipeline, batch, storage, values, self._duplicate_stores).run(shader.body, None)
 
     def _bind(
@@ -189,7 +191,7 @@ def _excesses(shader: Shader, target: Target, width: int) -> Iterator[str]:
     limits, nodes = target.limits, list(walk(shader.body))
     for used, what, name, limit in (
         (shader.threads, "threads", "max_threads", min(limits.max_threads, MOST_THREADS)),
-        (shader.shared_bytes, "bytes of shared memory", "shared_bytes", limits.shared_bytes),
+        (needed_shared_bytes(shader), "bytes of shared memory", "shared_bytes", limits.shared_bytes),
         (0 if shader.addressed else len(shader.buffers), "bindings", "max_bindings", limits.max_bindings),
     ):
         if used > limit:

@@ -24,7 +24,10 @@ class Batch:
     of thread numbers. Every value broadcasts to `shape`, which is (workgroups, threads).
     """
 
-    def __init__(self, shader: Shader, width: int, groups: range, columns: int, causes: Causes) -> None:
+    def __init__(
+        self, shader: Shader, width: int, groups: range, columns: int, causes: Causes, flushes_halves: bool
+    ) -> None:
+        self.flushes_halves = flushes_halves
         self.shader, self.width, self.columns, self.causes = shader, width, columns, causes
         self.groups = np.arange(groups.start, groups.stop, dtype=np.int64)[:, None]
         self.threads = np.arange(shader.threads, dtype=np.int32)[None]

@@ -2,12 +2,13 @@
 
 import heapq
 import itertools
+from collections.abc import Sequence
 
 from kgen.errors import DeviceError
 from kgen.interrupts import uninterrupted
-from kgen.runtime.backends.backend import round_up
+from kgen.ir.types import round_up
 from kgen.runtime.backends.vulkan.api import OutOfMemoryError
-from kgen.runtime.backends.vulkan.blocks import ALIGNMENT, DEVICE_ONLY, UNIFIED, Block, choose_types
+from kgen.runtime.backends.vulkan.blocks import ALIGNMENT, DEVICE_ONLY, SCALARS, UNIFIED, Block, choose_types
 from kgen.runtime.backends.vulkan.commands import Queue
 from kgen.runtime.backends.vulkan.device import Device
 from kgen.runtime.backends.vulkan.ranges import FreeRanges
@@ -15,6 +16,8 @@ from kgen.runtime.backends.vulkan.ranges import FreeRanges
 _LARGEST_SHARED_BLOCK = 256 << 20
 _FEWEST_BLOCKS = 16
 """A block that buffers share is small enough for this many to fit in memory, so that one half empty wastes little."""
+_SCALAR_BLOCK_BYTES = 1 << 20
+"""The size of a card's blocks for the smallest buffers. They come from a window that may hold only 256 MiB."""
 _RETIRED_SHARE = 1 / 8
 """The part of the memory that may be freed but still in the device's hands, before an allocation waits for it."""
 
@@ -31,18 +34,16 @@ class Buffer:
 
 
 class Allocator:
-    """The buffers of one device. Drivers allow few allocations and make them slowly, so small buffers share a block."""
+    """Buffers in one kind of memory. Drivers allocate slowly and not often, so small buffers share a block."""
 
-    def __init__(self, device: Device, queue: Queue, force_staging: bool) -> None:
-        self._device, self._queue = device, queue
+    def __init__(self, device: Device, queue: Queue, wishes: Sequence[int], most_block_bytes: int) -> None:
+        self._device, self._queue, self._wishes = device, queue, wishes
         physical = device.physical
-        is_unified = physical.adapter.kind in ("integrated", "cpu") and not force_staging
-        self._wishes = UNIFIED if is_unified else DEVICE_ONLY
         heaps = [choice.type.heap_bytes for choice in choose_types(physical.memory_types, self._wishes)]
         self.heap_bytes = sum(heaps)
         """The size of all the heaps that buffers may come from."""
         self.max_buffer_bytes = _align_down(min(physical.limits.max_buffer_bytes or self.heap_bytes, max(heaps)))
-        self.block_bytes = _align_down(min(_LARGEST_SHARED_BLOCK, self.heap_bytes // _FEWEST_BLOCKS))
+        self.block_bytes = _align_down(min(most_block_bytes, self.heap_bytes // _FEWEST_BLOCKS))
         self.blocks: dict[int, Block] = {}
         self._free = FreeRanges()
         self._numbers = itertools.count()
@@ -141,6 +142,15 @@ class Allocator:
     def close(self) -> None:
         while self.blocks:
             self.blocks.popitem()[1].destroy()
+
+
+def make_allocators(device: Device, queue: Queue, force_staging: bool) -> tuple[Allocator, Allocator]:
+    """Gives the allocator of most buffers, and that of buffers of up to ALIGNMENT bytes. They may be the same."""
+    is_unified = device.physical.adapter.kind in ("integrated", "cpu") and not force_staging
+    general = Allocator(device, queue, UNIFIED if is_unified else DEVICE_ONLY, _LARGEST_SHARED_BLOCK)
+    if is_unified or force_staging:
+        return general, general
+    return general, Allocator(device, queue, SCALARS, _SCALAR_BLOCK_BYTES)
 
 
 def _align_down(size: int) -> int:

@@ -12,10 +12,12 @@ from kgen.errors import DeviceError
 from kgen.interrupts import uninterrupted
 from kgen.ir.target import Target
 from kgen.ir.thread import Shader
-from kgen.runtime.backends.backend import ADDRESS_BYTES, BUFFER_GRAIN, Backend, Bytes, Replay, Step, round_up
+from kgen.ir.types import round_up
+from kgen.runtime.backends.backend import ADDRESS_BYTES, BUFFER_GRAIN, Backend, Bytes, Replay, Step
 from kgen.runtime.backends.vendors import adjusted
-from kgen.runtime.backends.vulkan.allocator import Allocator, Buffer
+from kgen.runtime.backends.vulkan.allocator import Allocator, Buffer, make_allocators
 from kgen.runtime.backends.vulkan.api import NULL, vk
+from kgen.runtime.backends.vulkan.blocks import ALIGNMENT
 from kgen.runtime.backends.vulkan.commands import Queue, weight_of
 from kgen.runtime.backends.vulkan.device import Device
 from kgen.runtime.backends.vulkan.physical import PhysicalDevice
@@ -56,8 +58,9 @@ class VulkanBackend(Backend):
             parts.callback(device.close)
             self._queue = queue = Queue(device)
             parts.callback(queue.parameters.destroy)
-            self._memory = Allocator(device, queue, force_staging)
+            self._memory, self._scalars = make_allocators(device, queue, force_staging)
             parts.callback(self._memory.close)
+            parts.callback(self._scalars.close)
             self._transfers = Transfers(device, queue)
             parts.callback(self._transfers.close)
             self._pipelines = Pipelines(device, queue)
@@ -76,11 +79,14 @@ class VulkanBackend(Backend):
 
     def allocate(self, size: int) -> Buffer:
         self._device.ensure_usable()
-        return self._memory.allocate(size)
+        return self._allocator(size).allocate(size)
 
     def free(self, buffer: Buffer) -> None:
         self._device.ensure_usable()
-        self._memory.free(buffer)
+        self._allocator(buffer.size).free(buffer)
+
+    def _allocator(self, size: int) -> Allocator:
+        return self._scalars if size <= ALIGNMENT else self._memory
 
     def write(self, buffer: Buffer, data: Bytes) -> None:
         self._check_range(buffer, 0, data.size)

@@ -23,6 +23,8 @@ UNIFIED = (LOCAL | MAPPABLE | CACHED, LOCAL | MAPPABLE, LOCAL, MAPPABLE | CACHED
 """For arrays on an integrated GPU, all of whose heaps are the same RAM."""
 DEVICE_ONLY = (LOCAL,)
 """For arrays on a card. Its memory may be mappable too, but the host reads that across the bus, uncached."""
+SCALARS = (LOCAL | MAPPABLE, LOCAL)
+"""For the smallest arrays on a card. A few reads across the bus take less time than a copy by the device."""
 STAGING = (MAPPABLE | CACHED, MAPPABLE)
 PARAMETERS = (LOCAL | MAPPABLE, MAPPABLE)
 

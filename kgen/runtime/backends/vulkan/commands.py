@@ -14,7 +14,8 @@ from functools import partial
 from typing import Any
 
 from kgen.interrupts import uninterrupted
-from kgen.runtime.backends.backend import SUBMISSION_WEIGHT, WEIGHT_PER_SECOND, round_up
+from kgen.ir.types import round_up
+from kgen.runtime.backends.backend import SUBMISSION_WEIGHT, WEIGHT_PER_SECOND
 from kgen.runtime.backends.vulkan.api import NULL, Structs, ffi, vk
 from kgen.runtime.backends.vulkan.blocks import ALIGNMENT, PARAMETERS, Block
 from kgen.runtime.backends.vulkan.device import Device

@@ -13,7 +13,7 @@ import numpy as np
 
 from kgen.interrupts import uninterrupted
 from kgen.ir.thread import PUSH_CONSTANT_BYTES, Shader, Uniform
-from kgen.ir.types import u32
+from kgen.ir.types import round_up, u32
 from kgen.runtime.backends.backend import (
     ADDRESS_BYTES,
     BUFFER_GRAIN,
@@ -22,7 +22,6 @@ from kgen.runtime.backends.backend import (
     Backend,
     Replay,
     Step,
-    round_up,
 )
 from kgen.runtime.backends.orphans import Orphans
 from kgen.runtime.backends.vulkan.allocator import Allocator, Buffer

@@ -5,7 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from kgen.interrupts import uninterrupted
-from kgen.runtime.backends.backend import WORD_BYTES, Bytes, round_up
+from kgen.ir.types import round_up
+from kgen.runtime.backends.backend import WORD_BYTES, Bytes
 from kgen.runtime.backends.copying import BYTES_PER_THREAD, Copier
 from kgen.runtime.backends.vulkan.allocator import Buffer
 from kgen.runtime.backends.vulkan.api import OutOfMemoryError, ffi, vk

@@ -12,6 +12,7 @@ from kgen.errors import ShaderRefused
 from kgen.interrupts import uninterrupted
 from kgen.ir.target import Target
 from kgen.ir.thread import Shader
+from kgen.ir.uniformity import needed_shared_bytes
 from kgen.runtime.backends import probes
 from kgen.runtime.backends.backend import Backend, Bytes, Replay, Step
 from kgen.runtime.backends.vendors import adjusted
@@ -95,8 +96,8 @@ class WebGpuBackend(Backend):
     def build(self, shader: Shader) -> Pipeline:
         # Past these limits, some drivers compute wrong results and Metal skips the dispatch. wgpu does not notice.
         limits = self.target.limits
-        if shader.shared_bytes > limits.shared_bytes:
-            used, most = shader.shared_bytes, limits.shared_bytes
+        if (used := needed_shared_bytes(shader)) > limits.shared_bytes:
+            most = limits.shared_bytes
             raise ShaderRefused(f"{shader.name} takes {used} bytes of shared memory, and the limit is {most}")
         if shader.threads > limits.max_threads:
             raise ShaderRefused(f"{shader.name} has {shader.threads} threads, and the limit is {limits.max_threads}")

@@ -3,7 +3,8 @@
 from typing import Any
 
 from kgen.interrupts import uninterrupted
-from kgen.runtime.backends.backend import SUBMISSION_WEIGHT, WEIGHT_PER_SECOND, WORD_BYTES, round_up
+from kgen.ir.types import round_up
+from kgen.runtime.backends.backend import SUBMISSION_WEIGHT, WEIGHT_PER_SECOND, WORD_BYTES
 from kgen.runtime.backends.webgpu.device import Device
 from kgen.runtime.backends.webgpu.native import NULL, Usage, ffi, lib
 

@@ -7,7 +7,8 @@ from kgen.codegen.wgsl import print_wgsl
 from kgen.errors import DeviceError, ShaderRefused
 from kgen.interrupts import uninterrupted
 from kgen.ir.thread import Printed, Shader, parameter_layout
-from kgen.runtime.backends.backend import BUFFER_GRAIN, round_up
+from kgen.ir.types import round_up
+from kgen.runtime.backends.backend import BUFFER_GRAIN
 from kgen.runtime.backends.orphans import Orphans
 from kgen.runtime.backends.webgpu.device import Device
 from kgen.runtime.backends.webgpu.native import COMPUTE_STAGE, NULL, ffi, lib

@@ -8,7 +8,8 @@ import numpy as np
 
 from kgen.errors import DeviceError
 from kgen.interrupts import run_held_handlers, uninterrupted
-from kgen.runtime.backends.backend import WORD_BYTES, Bytes, round_up
+from kgen.ir.types import round_up
+from kgen.runtime.backends.backend import WORD_BYTES, Bytes
 from kgen.runtime.backends.copying import Copier
 from kgen.runtime.backends.webgpu.commands import Queue
 from kgen.runtime.backends.webgpu.device import Device

@@ -2,9 +2,21 @@
 
 The thread IR promises that it is. But WGSL's analysis takes whatever is read from writable memory to differ between
 threads, such as a loop bound that the workgroup has just reduced, and then rejects the barriers that depend on it.
+So does Direct3D's compiler FXC.
 """
 
 from kgen.ir.nodes import Block, Node, walk
+from kgen.ir.thread import Shader
+
+AGREEMENT_BYTES = 16
+"""The WGSL printer proves such an operand uniform through one word of shared memory, which WebGPU counts as this."""
+
+
+def needed_shared_bytes(shader: Shader) -> int:
+    """Gives the shared memory that a shader takes in any language that can express it."""
+    if not shader.addressed and unproven_branches(shader.body):
+        return shader.shared_bytes + AGREEMENT_BYTES
+    return shader.shared_bytes
 
 
 def unproven_branches(body: Block) -> set[Node]:
