@@ -30,14 +30,14 @@ _PICKLE_STARTS = (b"PK\x03\x04", b"\x80")
 """How a ZIP archive starts, which is what `torch.save` writes, and how a bare pickle does."""
 
 
-def _safetensors() -> Any:
+def safetensors_library() -> Any:
     """The safetensors package, or an error that names the extra which installs it."""
     try:
         import ml_dtypes  # noqa: F401  (It gives NumPy bf16.)
         import safetensors.numpy
     except ImportError as error:
         remedy = 'Install the extra: pip install ".[checkpoints]" in the folder of kgen.'
-        raise Error(f"checkpoints need the package {error.name}", remedy=remedy) from None
+        raise Error(f"checkpoints and weights need the package {error.name}", remedy=remedy) from None
     return safetensors
 
 
@@ -50,7 +50,7 @@ def save(path: PathLike, state: Any) -> None:
         raise ArgumentError(
             f"the path comes first, and is not a {type(path).__name__}", remedy="Write kg.save(path, state)."
         )
-    library = _safetensors()
+    library = safetensors_library()
     tensors: dict[str, Host] = {}
     metadata = {_VERSION_KEY: str(_VERSION), _TREE_KEY: json.dumps(_encode(state, (), tensors))}
     with replacing(path) as draft:
@@ -96,7 +96,7 @@ def load(path: PathLike, device: Device | str | None = None) -> Any:
 
     Any other safetensors file gives a dict of arrays by name.
     """
-    library, shown = _safetensors(), os.fspath(path)
+    library, shown = safetensors_library(), os.fspath(path)
     with open(path, "rb") as raw:
         start = raw.read(_LENGTH_BYTES + 1)
     try:

@@ -20,6 +20,8 @@ from kgen.ir.types import DType, Fragment, bf16, f16, i64, integer_range, round_
 from kgen.ir.uniformity import needed_shared_bytes
 
 FORMAT, VERSION = "kgen-plan", 1
+WEIGHTS_VERSION = 2
+"""The version of a manifest that has weights or a setup, which a host for version 1 would get wrong."""
 
 HOST_OPS = frozenset({
     "add", "sub", "mul", "div", "floordiv", "mod", "pow", "neg", "abs", "minimum", "maximum", "lt", "le", "eq", "ne",

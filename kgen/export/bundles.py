@@ -6,9 +6,10 @@ import logging
 import re
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from kgen.arrays.array import Array
 from kgen.codegen import glsl, naga, spirv, wgsl
 from kgen.codegen.manifest import FORMAT, VERSION, Json
 from kgen.errors import CompileArgumentError
@@ -35,6 +36,8 @@ class Bundle:
     """By file, for all variants."""
     plans: list[Plan]
     """Those of the baseline."""
+    weights: dict[str, Array] = field(default_factory=dict)
+    """The arrays of the manifest's `weights`, by name."""
 
 
 def build(

@@ -2,30 +2,34 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
 
 from kgen.arrays import conversion
-from kgen.arrays.array import Array
+from kgen.arrays.array import Array, asarray
 from kgen.arrays.autograd.history import is_recorded
+from kgen.arrays.conversion import Host
 from kgen.arrays.copies import assign
 from kgen.arrays.kernels import Kernel
 from kgen.codegen.manifest import Json
 from kgen.compiler.frontend import Trace
-from kgen.errors import CompileError, CompileGradientError, DeviceError, ShapeError
-from kgen.export.reading import Variant, read_bundle
+from kgen.errors import BoundsError, CompileError, CompileGradientError, DeviceError, Error, ShapeError
+from kgen.export.reading import Variant, manifest_path, read_bundle
+from kgen.export.weights_file import read_weights
 from kgen.ir.plan import FAULT_BASE
 from kgen.ir.pointwise import evaluate_host
 from kgen.ir.types import DTYPES
 from kgen.runtime import discovery
+from kgen.runtime.backends.pool import Allocation
 from kgen.runtime.device import Device
 from kgen.runtime.launch.calls import Call
 from kgen.runtime.launch.facts import extents_of
-from kgen.runtime.launch.runner import Executable, Launches, Result
+from kgen.runtime.launch.runner import Executable, Launches, Outgrown, Result
 from kgen.runtime.launch.traces import Traced
 from kgen.runtime.layout import Layout
 
@@ -37,13 +41,27 @@ class LoadedProgram:
     """A saved bundle on a device. Call it with arrays and scalars, by position or by name."""
 
     def __init__(self, path: Path, device: Device | str | None) -> None:
+        path = manifest_path(path)
         self.manifest, variants = read_bundle(path)
         self.name: str = self.manifest["name"]
         self.__doc__ = self.manifest["doc"]
         self.device = _device_for(self.manifest["target"], device)
         if lack := _lack(self.device, variants[-1]):
             raise DeviceError(f"{self.name} needs {lack}, which {self.device.name} lacks")
-        self._runner = _Runner(self.manifest, [variant for variant in variants if not _lack(self.device, variant)])
+        weights: list[Array] = []
+        self._states: list[tuple[Array, Host | None]] = []
+        """Each array of the state, with the values that it was saved with, or None for zeros."""
+        for entry, host in read_weights(self.manifest, path.parent) if self.manifest.get("weights") else ():
+            weights.append(asarray(host, DTYPES[entry["dtype"]], self.device))
+            if entry["role"] == "state":
+                self._states.append((weights[-1], host if host.reshape(-1).view(np.uint8).any() else None))
+        usable = [variant for variant in variants if not _lack(self.device, variant)]
+        self._runner = _Runner(self.manifest, _Plans(usable, weights, self.device))
+
+    def reset(self) -> None:
+        """Gives the state the values that it was saved with."""
+        for array, saved in self._states:
+            array[...] = 0 if saved is None else asarray(saved, array.dtype, self.device)
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
         arguments = self.manifest["arguments"]
@@ -83,7 +101,7 @@ def _device_for(target: str, wanted: Device | str | None) -> Device:
 def _lack(device: Device, variant: Variant) -> str | None:
     assert device._target is not None
     has, needs = device._target.limits, variant.limits
-    features = device.features.union(["cooperative_matrix"] * bool(device._target.matrix_units))
+    features = device.features | {"cooperative_matrix"} if device._target.matrix_units else device.features
     paged = any(binding.first_byte for dispatch in variant.plan.dispatches() for binding in dispatch.bindings)
     lacks = [f"the feature {feature}" for feature in variant.features if feature not in features]
     for what, need, most in (
@@ -93,8 +111,11 @@ def _lack(device: Device, variant: Variant) -> str | None:
         ("lanes in a subgroup", needs["subgroup_width"] or 0, has.subgroup_width or 0),
         ("bytes in a binding", needs["max_binding_bytes"] * paged, has.max_binding_bytes),
     ):
-        lacks += [f"{need} {what}"] * (need > most)
-    return lacks[0] if lacks else None
+        if need > most:
+            lacks.append(f"{need} {what}")
+    if lacks:
+        return lacks[0]
+    return _lack(device, variant.setup) if variant.setup else None
 
 
 def _fitted(argument: Json, arg: Any) -> Any:
@@ -120,22 +141,78 @@ def _fitted(argument: Json, arg: Any) -> Any:
     return arg if argument["written"] else array
 
 
+class _Plans:
+    """The plans of a bundle on a device, with its weights. Each is built, and set up, when a call first needs it."""
+
+    def __init__(self, variants: Sequence[Variant], weights: Sequence[Array], device: Device) -> None:
+        self.variants, self.device, self._weights = variants, device, weights
+        self._pipelines: dict[str, Any] = {}
+        """By the shader's file, for all plans."""
+        self._ready: dict[int, tuple[Executable, dict[str, tuple[Allocation, Layout]]]] = {}
+
+    def candidates(self, values: Mapping[str, Any]) -> list[Variant]:
+        """For each set of typical sizes, from the nearest on, the best plan whose multiples divide the extents."""
+        best: dict[str, Variant] = {}
+        for variant in self.variants:
+            if all(values[symbol] % multiple == 0 for symbol, multiple in variant.multiples.items()):
+                best.setdefault(repr(variant.typical), variant)
+
+        def octaves(variant: Variant) -> float:
+            return sum(abs(math.log2(max(values[name], 1) / max(n, 1))) for name, n in variant.typical.items())
+
+        return sorted(best.values(), key=octaves)
+
+    def ready(self, variant: Variant) -> tuple[Executable, dict[str, tuple[Allocation, Layout]]]:
+        """A plan's executable, and the tensors that it takes after the arguments, by name."""
+        if id(variant) not in self._ready:
+            resident: list[Any] = [(weight._stored().allocation, weight._layout) for weight in self._weights]
+            if variant.setup:
+                executable, weights = self.ready(variant.setup)
+                values = _with_named_values(variant.setup, {}, self.device)
+                layouts = {name: layout for name, (_, layout) in weights.items()}
+                launches = Launches(executable, layouts, values, ())
+                resident += launches.run([allocation for allocation, _ in weights.values()], values)
+            params = variant.plan.function.params
+            names = [param.name for param in params[len(params) - len(resident) :]]
+            self._ready[id(variant)] = self._build(variant), dict(zip(names, resident, strict=True))
+        return self._ready[id(variant)]
+
+    def _build(self, variant: Variant) -> Executable:
+        assert self.device._context is not None
+        shaders = [dispatch.shader for dispatch in variant.plan.dispatches()]
+        new = {shader.name: shader for shader in shaders if shader.name not in self._pipelines}
+        self._pipelines |= {shader.name: each for shader, each in self.device._context.build_all(new.values()).items()}
+        built = {shader: self._pipelines[shader.name] for shader in shaders if shader.name in self._pipelines}
+        return Executable(variant.plan, self.device, built)
+
+
+def _with_named_values(variant: Variant, given: Mapping[str, Any], device: Device) -> dict[str, Any]:
+    """Extents and scalars, with the further values that a plan computes from them. Its checks must pass."""
+    assert device._context is not None
+    values = {**given, FAULT_BASE: device._context.fault_base(variant.plan.faults)}
+    for name, node in variant.values.items():
+        values[name] = node.attrs["expr"].evaluate(values) if node.op == "size" else evaluate_host(node, values)
+    for check in variant.checks:
+        check.enforce(values)
+    return values
+
+
 class _Runner(Kernel):
     """A kernel whose trace and plans are given. It inherits the handling of NumPy arguments and of overlaps."""
 
-    def __init__(self, manifest: Json, variants: Sequence[Variant]) -> None:
+    def __init__(self, manifest: Json, plans: _Plans) -> None:
         def outline(*args: Any) -> None:
             pass
 
         outline.__name__ = manifest["name"]
         super().__init__(outline)
-        function, arguments = variants[-1].plan.function, manifest["arguments"]
+        function, arguments = plans.variants[-1].plan.function, manifest["arguments"]
+        function = dataclasses.replace(function, params=function.params[: len(arguments)])
         self._parameters.positional = [argument["name"] for argument in arguments]
         written = frozenset(argument["name"] for argument in arguments if argument.get("written"))
         indices = frozenset(argument["name"] for argument in arguments if argument["dtype"] == "i32")
         self._traced = Traced(Trace(function, {}, len(function.returns) == 1, written, indices, lambda: True))
-        self._variants = variants
-        self._executables: dict[int, Executable] = {}
+        self._plans = plans
         self._calls: dict[tuple[Layout, ...], Call] = {}
 
     def _trace(self, *_: Any, **__: Any) -> Traced:
@@ -147,25 +224,21 @@ class _Runner(Kernel):
         key = tuple(layouts.values())
         if call := self._calls.get(key):
             return call
-        extents = extents_of(layouts)
-        number, variant = next(
-            (number, variant)
-            for number, variant in enumerate(self._variants)
-            if all(extents[symbol] % multiple == 0 for symbol, multiple in variant.multiples.items())
-        )
-        if number not in self._executables:
-            self._executables[number] = Executable(variant.plan, device)
         if len(self._calls) >= _MOST_CALLS:
             self._calls.clear()
-        call = self._calls[key] = _LoadedCall(traced, variant, self._executables[number], layouts)
+        call = self._calls[key] = _LoadedCall(traced, self._plans, layouts)
         return call
 
 
 class _LoadedCall(Call):
-    def __init__(self, traced: Traced, variant: Variant, executable: Executable, layouts: dict[str, Layout]) -> None:
-        super().__init__(traced, executable.device)
-        self._variant, self._executable, self._layouts, self.plan = variant, executable, layouts, variant.plan
-        self._latest: tuple[str, Launches, dict[str, Any]] | None = None
+    """The calls of a bundle with arguments of some shapes."""
+
+    def __init__(self, traced: Traced, plans: _Plans, layouts: dict[str, Layout]) -> None:
+        super().__init__(traced, plans.device)
+        self._plans, self._layouts = plans, layouts
+        self._latest: tuple[str, Launches, list[Allocation], dict[str, Any]] | None = None
+        self._prepared: tuple[object, Launches] | None = None
+        """The latest launches, under what decides their buffers and grids. Other scalars may change freely."""
 
     def run_for_recording(self, args: Sequence[Any]) -> NoReturn:
         self.sizes()
@@ -179,21 +252,38 @@ class _LoadedCall(Call):
         # As text, since 0.0 and -0.0 are equal numbers.
         key, latest = repr(scalars), self._latest
         if latest is None or latest[0] != key:
-            latest = self._latest = (key, *self._prepare(scalars))
-        return latest[1].run(args, latest[2])
+            latest = self._latest = (key, *self._choose(extents_of(self._layouts) | scalars))
+        _, launches, resident, values = latest
+        return launches.run([*args, *resident], values)
 
-    def _prepare(self, scalars: dict[str, Any]) -> tuple[Launches, dict[str, Any]]:
-        values = extents_of(self._layouts) | scalars | {FAULT_BASE: self._executable.fault_base}
-        for name, node in self._variant.values.items():
-            values[name] = node.attrs["expr"].evaluate(values) if node.op == "size" else evaluate_host(node, values)
-        for check in self._executable.checks:
-            check.enforce(values)
-        function, page = self._variant.plan.function, self._variant.limits["max_binding_bytes"]
+    def _choose(self, given: dict[str, Any]) -> tuple[Launches, list[Allocation], dict[str, Any]]:
+        """Prepares the nearest plan that takes the call. If none does, the nearest says why."""
+        refusals: list[Error] = []
+        for variant in self._plans.candidates(given):
+            try:
+                return self._prepare(variant, given)
+            except (ShapeError, BoundsError, Outgrown) as refusal:
+                refusals.append(refusal)
+        raise refusals[0]
+
+    def _prepare(self, variant: Variant, given: dict[str, Any]) -> tuple[Launches, list[Allocation], dict[str, Any]]:
+        values = _with_named_values(variant, given, self._plans.device)
+        executable, resident = self._plans.ready(variant)
+        sizing = executable, [values.get(name) for name in executable.sizing_names]
+        if self._prepared is None or self._prepared[0] != sizing:
+            self._check_pages(variant, executable, values)
+            layouts = self._layouts | {name: layout for name, (_, layout) in resident.items()}
+            self._prepared = sizing, Launches(executable, layouts, values, list(values))
+        self.plan = variant.plan
+        return self._prepared[1], [allocation for allocation, _ in resident.values()], values
+
+    def _check_pages(self, variant: Variant, executable: Executable, values: dict[str, Any]) -> None:
+        """Refuses a tensor that goes on past what the bundle binds, even if the device could bind more."""
+        function, page = variant.plan.function, variant.limits["max_binding_bytes"]
         sizes = {name: layout.size * layout.dtype.itemsize for name, layout in self._layouts.items()}
         for tensor in function.made:
             sizes[tensor.name] = math.prod(max(e.evaluate(values), 0) for e in tensor.shape) * tensor.dtype.itemsize
-        for name, last in self._executable.last_pages.items():
+        for name, last in executable.last_pages.items():
             if sizes.get(name, 0) > last + page:
                 message = f"{name} takes {sizes[name]} bytes, and {function.name} binds at most {last + page}"
-                raise DeviceError(message, remedy="Compile it with this shape in the signature.")
-        return Launches(self._executable, self._layouts, values, list(values)), values
+                raise Outgrown(message, remedy="Compile it with this shape in the signature.")

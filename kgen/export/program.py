@@ -52,7 +52,7 @@ class Program:
     def _writer(self, directory: str | os.PathLike[str], host: str | None) -> BundleWriter:
         from kgen.export.saving import BundleWriter
 
-        return BundleWriter(Path(directory), self.manifest, self._bundle.shaders, host)
+        return BundleWriter(Path(directory), self.manifest, self._bundle.shaders, self._bundle.weights, host)
 
     def __repr__(self) -> str:
         return f"<kgen program {self.name}: {', '.join(dispatch.file for dispatch in self.dispatches)}>"

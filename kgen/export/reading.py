@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 import re
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kgen.codegen.manifest import FORMAT, VERSION, Json
+from kgen.codegen.manifest import FORMAT, WEIGHTS_VERSION, Json
 from kgen.errors import Error
 from kgen.export.saving import digest_of
 from kgen.export.schema import first_problem
@@ -20,6 +20,7 @@ from kgen.ir.pointwise import accepts
 from kgen.ir.tensor import Function, Scalar, Tensor, extent_symbol
 from kgen.ir.thread import Buffer, Printed, Uniform, parameter_layout
 from kgen.ir.types import DTYPES, i32, u32
+from kgen.runtime.launch.checks import Check, checks_of
 
 _UNBOUNDED = -(2**63), 2**63
 _SPIRV_MAGIC, _SPIRV_HEADER_WORDS, _SPIRV_FUNCTION_END = 0x07230203, 5, 1 << 16 | 56
@@ -29,24 +30,34 @@ _REMEDY = "Compile the bundle again."
 
 @dataclass(frozen=True, slots=True)
 class Variant:
+    """One plan of a bundle. Its function takes the arguments, then the weights, then the results of its `setup`."""
+
     plan: Plan
     values: dict[str, Node]
     multiples: dict[str, int]
     features: list[str]
     limits: dict[str, Json]
+    typical: dict[str, int]
+    setup: Variant | None
+    checks: Sequence[Check]
 
 
 class _Damaged(Exception):
     pass
 
 
+def manifest_path(path: Path) -> Path:
+    """The manifest that a path means: itself, or the one JSON file in that folder."""
+    if not path.is_dir():
+        return path
+    found = sorted(path.glob("*.json"))
+    if len(found) != 1:
+        raise Error(f"{path} has {len(found)} JSON files", remedy="Give the path of the kernel's NAME.json.")
+    return found[0]
+
+
 def read_bundle(path: Path) -> tuple[dict[str, Json], list[Variant]]:
-    """The manifest, and its plans: the best first, and the baseline last."""
-    if path.is_dir():
-        found = sorted(path.glob("*.json"))
-        if len(found) != 1:
-            raise Error(f"{path} has {len(found)} JSON files", remedy="Give the path of the kernel's NAME.json.")
-        path = found[0]
+    """A manifest, and its plans: the best first, and the baseline last."""
     try:
         try:
             manifest = json.loads(_contents(path), object_pairs_hook=_unique, parse_float=_number)
@@ -54,13 +65,16 @@ def read_bundle(path: Path) -> tuple[dict[str, Json], list[Variant]]:
             raise _Damaged(f"it is not JSON: {error}") from None
         if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
             raise Error(f"{path} is no kgen manifest", remedy="`kgen compile op.py -o DIR` writes one, as NAME.json.")
-        if type(version := manifest.get("version")) is int and version > VERSION:
-            raise Error(f"{path} has version {version}, and this kgen reads {VERSION}", remedy="Upgrade kgen.")
+        if type(version := manifest.get("version")) is int and version > WEIGHTS_VERSION:
+            raise Error(f"{path} has version {version}, and this kgen reads {WEIGHTS_VERSION}", remedy="Upgrade kgen.")
         if problem := first_problem(manifest):
             raise _Damaged(problem)
         if manifest["target"] not in ("wgsl", "spirv"):
             raise Error(f"{path} holds {manifest['target']}, which kgen cannot run", remedy="Compile to wgsl or spirv.")
-        return manifest, [_Reader(path.parent, manifest).variant(plan) for plan in (*manifest["variants"], manifest)]
+        _require(not manifest.get("weights") or "weights_file" in manifest, "it names no file for its weights")
+        codes: dict[str, bytes] = {}
+        plans = (*manifest["variants"], manifest)
+        return manifest, [_Reader(path.parent, manifest, codes).variant(plan) for plan in plans]
     except (_Damaged, RecursionError) as error:
         problem = str(error) if isinstance(error, _Damaged) else "it is nested too deeply"
         raise Error(f"{path} is damaged: {problem}", remedy=_REMEDY) from None
@@ -101,8 +115,10 @@ def _located(entry: Json) -> str:
 
 
 class _Reader:
-    def __init__(self, folder: Path, manifest: Json) -> None:
-        self._folder, self._manifest = folder, manifest
+    """Reads one plan of a manifest. `codes` has the shaders that were read so far, by file."""
+
+    def __init__(self, folder: Path, manifest: Json, codes: dict[str, bytes]) -> None:
+        self._folder, self._manifest, self._codes = folder, manifest, codes
         self._params = [self._parameter(argument) for argument in manifest["arguments"]]
         self._tensors = {param.name: param for param in self._params if isinstance(param, Tensor)}
         self._extents = {extent_symbol(t.name, d) for t in self._tensors.values() for d in range(len(t.shape))}
@@ -122,7 +138,16 @@ class _Reader:
     def variant(self, plan: Json) -> Variant:
         flag, multiples = plan["flag"], plan.get("multiples", {})
         _require(multiples.keys() <= self._extents, "a multiple is not that of an extent")
-        _require_distinct(t["name"] for t in (*self._manifest["arguments"], *plan["tensors"], {"name": FLAG}))
+        typical = plan.get("typical", {})
+        _require(typical.keys() <= self._integers, "a typical value is not that of an extent or an integer")
+        setup = self._setup(plan["setup"]) if "setup" in plan else None
+        resident = [
+            Tensor(entry["name"], DTYPES[entry["dtype"]], tuple(map(Expr, entry["shape"])))
+            for entry in self._manifest.get("weights", ())
+        ]
+        resident += setup.plan.function.returns if setup else ()
+        names = [tensor["name"] for tensor in (*self._manifest["arguments"], *plan["tensors"])]
+        _require_distinct([*names, *(tensor.name for tensor in resident), FLAG])
         if flag:
             _require((flag["tensor"], flag["base"]) == (FLAG, FAULT_BASE), "the flag has other names than kgen's")
             self._integers.add(FAULT_BASE)
@@ -134,7 +159,8 @@ class _Reader:
         made = [Tensor(t["name"], DTYPES[t["dtype"]], tuple(map(self._expr, t["shape"]))) for t in plan["tensors"]]
         self._tensors.update((tensor.name, tensor) for tensor in made)
         returns = tuple(map(self._tensor, plan["results"]))
-        function = Function(self._manifest["name"], tuple(self._params), made, Block(checks), returns)
+        self._tensors.update((tensor.name, tensor) for tensor in resident)
+        function = Function(self._manifest["name"], (*self._params, *resident), made, Block(checks), returns)
         counters: set[str] = set()
         steps = self._steps(plan, plan["steps"], counters)
         self._integers |= counters
@@ -142,7 +168,11 @@ class _Reader:
             Fault(_located(f), None, f["remedy"], f["error"] == "bounds") for f in (flag["faults"] if flag else ())
         ]
         whole = Plan(function, made, steps, faults, [self._expr(size) for size in plan["ranges"]])
-        return Variant(whole, values, multiples, plan["features"], plan["limits"])
+        return Variant(whole, values, multiples, plan["features"], plan["limits"], typical, setup, checks_of(function))
+
+    def _setup(self, plan: Json) -> Variant:
+        _require("setup" not in plan, "a setup has a setup")
+        return _Reader(self._folder, self._manifest | {"arguments": []}, self._codes).variant(plan)
 
     def _tensor(self, name: str) -> Tensor:
         _require(name in self._tensors, f"there is no tensor {name}")
@@ -214,6 +244,8 @@ class _Reader:
             if not (has_flag and binding["tensor"] == FLAG):
                 self._tensor(binding["tensor"])
         fields = block["fields"] if block else []
+        if file not in self._codes:
+            self._codes[file] = self._code(self._folder / file)
         shader = Printed(
             file,
             entry["threads"],
@@ -222,7 +254,7 @@ class _Reader:
             [Uniform(self._name(field["name"]), DTYPES[field["type"]]) for field in fields],
             Block([]),
             subgroup_width=entry["subgroup_width"],
-            code=self._code(self._folder / file),
+            code=self._codes[file],
         )
         _require([f["offset"] for f in fields] == parameter_layout(shader)[0], f"the uniforms of {file} are not packed")
         x, y = map(self._expr, entry["grid"])

@@ -7,7 +7,8 @@ names. So when they differ, the manifest is replaced twice:
 2. The new shaders take their proper names, and then the proper manifest follows.
 3. The interim shaders are removed, with any that an earlier save left.
 
-A JavaScript module holds its own shaders, so it is always whole.
+The weights go as the shaders do. A JavaScript module holds its own shaders but names the weights, and so goes as the
+manifest does.
 """
 
 from __future__ import annotations
@@ -17,15 +18,19 @@ import hashlib
 import json
 import os
 import re
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
 from kgen import files
+from kgen.arrays.array import Array
+from kgen.arrays.conversion import Host
 from kgen.codegen.manifest import FORMAT, Json, format_json
 from kgen.codegen.spirv.module import is_own_spirv
 from kgen.errors import CompileArgumentError, CompileError
 from kgen.export import EXTENSIONS, HOSTS
 from kgen.export.javascript import javascript_files
+from kgen.export.weights_file import ID_KEY, read_back, write_weights
 
 _GENERATED = re.compile(rb"^(\xef\xbb\xbf)?// (.*: g|G)enerated by kgen", re.MULTILINE)
 """The comment near the start of every shader's text and every module."""
@@ -41,11 +46,26 @@ def digest_of(code: str | bytes) -> str:
 class BundleWriter:
     """One save of a bundle. Making it checks that the save may go ahead, and `write` then changes the folder."""
 
-    def __init__(self, folder: Path, manifest: Json, shaders: Mapping[str, str | bytes], host: str | None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        manifest: Json,
+        shaders: Mapping[str, str | bytes],
+        weights: Mapping[str, Array],
+        host: str | None,
+    ) -> None:
+        """A manifest with weights gains its `weights_file` here, since their id is that of their values now."""
         if host is not None and host not in HOSTS:
             raise CompileArgumentError(f"there is no host {host!r}", remedy=f"The hosts are: {', '.join(HOSTS)}.")
         self._folder, self._manifest, self._name = folder, manifest, manifest["name"]
-        self._shaders = {file: _encoded(code) for file, code in shaders.items()}
+        self._codes, self._shaders = shaders, {file: _encoded(code) for file, code in shaders.items()}
+        self._weights_file = f"{self._name}.safetensors"
+        self._weights: dict[str, Host] = {}
+        if manifest.get("weights"):
+            self._weights, identity = read_back(manifest, weights)
+            manifest["weights_file"] = {"name": self._weights_file, "id": identity}
+        self._members = [*self._shaders, self._weights_file] if self._weights else list(self._shaders)
+        """The files that the manifest names."""
         self._modules: dict[str, str] = {}
         self._old_modules: list[Path] = []
         if host:
@@ -58,7 +78,7 @@ class BundleWriter:
                 with contextlib.suppress(CompileError):
                     modules = javascript_files(manifest, shaders)
                     self._modules = {path.name: modules[path.name] for path in self._old_modules}
-        self.paths = [folder / file for file in (*self._shaders, *self._modules, f"{self._name}.json")]
+        self.paths = [folder / file for file in (*self._members, *self._modules, f"{self._name}.json")]
         for path in self.paths:
             if os.path.lexists(path) and not (_is_own(path) or _is_empty(path)):
                 remedy = "Move it, or write to another folder."
@@ -68,23 +88,34 @@ class BundleWriter:
         self._folder.mkdir(parents=True, exist_ok=True)
         with files.locked(self._folder), files.drafts_in(self._folder) as drafts:
             # All is written before anything is replaced, so that a full disk changes nothing.
-            contents = self._contents()
-            for number, (_, content) in enumerate(contents):
-                (drafts / str(number)).write_bytes(content)
-            for number, (file, _) in enumerate(contents):
-                files.publish(drafts / str(number), self._folder / file)
+            weights, steps = drafts / "weights", []
+            if self._weights:
+                write_weights(weights, self._weights, self._manifest["weights_file"]["id"])
+            for number, (file, content) in enumerate(self._contents()):
+                steps.append((drafts / str(number), self._folder / file))
+                if content is None:
+                    _duplicate(weights, drafts / str(number))
+                else:
+                    (drafts / str(number)).write_bytes(content)
+            for draft, path in steps:
+                files.publish(draft, path)
             for path in self._left_over():
                 path.unlink(missing_ok=True)
 
-    def _contents(self) -> list[tuple[str, bytes]]:
-        """The files to write, in order, with the interim ones first if any are needed."""
-        contents = []
-        if any(_differs(self._folder / file, code) for file, code in self._shaders.items()):
+    def _contents(self) -> list[tuple[str, bytes | None]]:
+        """The files to write, in order, with the interim ones first if any are needed. None stands for the weights."""
+        contents: list[tuple[str, bytes | None]] = []
+        replaces_weights = bool(self._weights) and (self._folder / self._weights_file).exists()
+        if replaces_weights or any(_differs(self._folder / file, code) for file, code in self._shaders.items()):
             mark = f"saving-{os.urandom(4).hex()}"
-            interim = {file: f"{Path(file).stem}.{mark}{Path(file).suffix}" for file in self._shaders}
-            contents += [(interim[file], code) for file, code in self._shaders.items()]
-            contents.append(self._manifest_file(_with_files_renamed(self._manifest, interim)))
-        contents += self._shaders.items()
+            interim = {file: f"{Path(file).stem}.{mark}{Path(file).suffix}" for file in self._members}
+            contents += [(interim[file], self._shaders.get(file)) for file in self._members]
+            manifest = _with_files_renamed(self._manifest, interim)
+            if self._weights and self._modules:
+                modules = javascript_files(manifest, {interim[file]: code for file, code in self._codes.items()})
+                contents += [(file, _encoded(modules[file])) for file in self._modules]
+            contents.append(self._manifest_file(manifest))
+        contents += [(file, self._shaders.get(file)) for file in self._members]
         contents += [(file, _encoded(text)) for file, text in self._modules.items()]
         return [*contents, self._manifest_file(self._manifest)]
 
@@ -94,14 +125,23 @@ class BundleWriter:
     def _left_over(self) -> list[Path]:
         """What kgen wrote under this name that the bundle no longer has. Shaders in other languages stay."""
         extension = EXTENSIONS[self._manifest["target"]]
-        shader = re.compile(rf"{re.escape(self._name)}\.\d+\.({extension}|saving-[0-9a-f]+\.\w+)")
-        shaders = [path for path in self._folder.iterdir() if shader.fullmatch(path.name)]
-        return [path for path in (*shaders, *self._old_modules) if path not in self.paths and _is_own(path)]
+        ending = rf"\d+\.{extension}|safetensors|(\d+\.)?saving-[0-9a-f]+\.\w+"
+        member = re.compile(rf"{re.escape(self._name)}\.({ending})")
+        members = [path for path in self._folder.iterdir() if member.fullmatch(path.name)]
+        return [path for path in (*members, *self._old_modules) if path not in self.paths and _is_own(path)]
 
 
 def _encoded(content: str | bytes) -> bytes:
     # A docstring may hold a lone surrogate, which other languages' JSON parsers refuse.
     return content.encode(errors="replace") if isinstance(content, str) else content
+
+
+def _duplicate(source: Path, copy: Path) -> None:
+    """Gives a file a second name, or copies it where the file system cannot."""
+    try:
+        os.link(source, copy)
+    except OSError:
+        shutil.copyfile(source, copy)
 
 
 def _differs(path: Path, content: bytes) -> bool:
@@ -111,8 +151,11 @@ def _differs(path: Path, content: bytes) -> bool:
 
 def _with_files_renamed(manifest: Json, names: Mapping[str, str]) -> Json:
     def renamed(plan: Json) -> Json:
-        return plan | {"dispatches": [entry | {"file": names[entry["file"]]} for entry in plan["dispatches"]]}
+        plan = plan | {"dispatches": [entry | {"file": names[entry["file"]]} for entry in plan["dispatches"]]}
+        return plan | {"setup": renamed(plan["setup"])} if "setup" in plan else plan
 
+    if weights := manifest.get("weights_file"):
+        manifest = manifest | {"weights_file": weights | {"name": names[weights["name"]]}}
     digests = {names[file]: digest for file, digest in manifest["sha256"].items()}
     return renamed(manifest) | {"variants": [renamed(plan) for plan in manifest["variants"]], "sha256": digests}
 
@@ -129,6 +172,8 @@ def _is_own(path: Path) -> bool:
         start = file.read(_START_BYTES)
     if path.suffix == ".spv":
         return is_own_spirv(start)
+    if path.suffix == ".safetensors":
+        return f'"__metadata__":{{"{ID_KEY}":'.encode() in start
     if path.suffix != ".json":
         return _GENERATED.search(start) is not None
     try:

@@ -1,10 +1,8 @@
 //! Launches a manifest's plan on a wgpu device.
 
-use crate::manifest::{Dispatch, Manifest, Number, Plan, Scope, Step, element_bytes};
+use crate::manifest::{Dispatch, Number, Plan, Scope, Step, element_bytes};
 use anyhow::{Context, Result, bail, ensure};
-use sha2::{Digest, Sha256};
 use std::collections::HashMap;
-use std::path::Path;
 use wgpu::util::{BufferInitDescriptor, DeviceExt};
 use wgpu::{BufferBindingType, BufferUsages, Features};
 
@@ -16,10 +14,7 @@ pub struct HostTensor {
     pub data: Vec<u8>,
 }
 
-pub enum Input {
-    Tensor(HostTensor),
-    Scalar(Number),
-}
+pub type Pipeline = (wgpu::BindGroupLayout, wgpu::ComputePipeline);
 
 pub struct Gpu {
     device: wgpu::Device,
@@ -27,19 +22,20 @@ pub struct Gpu {
     pub info: wgpu::AdapterInfo,
 }
 
-struct Resident {
+#[derive(Clone)]
+pub struct Resident {
     dtype: String,
     shape: Vec<u64>,
     bytes: u64,
     buffer: wgpu::Buffer,
 }
 
-struct Call<'a> {
+/// A plan with the values of its names, and its tensors.
+pub struct Call<'a> {
     gpu: &'a Gpu,
-    plan: &'a Plan,
+    pub plan: &'a Plan,
     scope: Scope,
-    tensors: HashMap<&'a str, Resident>,
-    pipelines: Vec<(wgpu::BindGroupLayout, wgpu::ComputePipeline)>,
+    pub tensors: HashMap<&'a str, Resident>,
 }
 
 impl Gpu {
@@ -56,7 +52,7 @@ impl Gpu {
         Ok(Self { device, queue, info: adapter.get_info() })
     }
 
-    fn require(&self, plan: &Plan) -> Result<()> {
+    pub fn require(&self, plan: &Plan) -> Result<()> {
         for feature in &plan.features {
             let needed = match feature.as_str() {
                 "subgroups" => Features::SUBGROUP,
@@ -75,14 +71,14 @@ impl Gpu {
         ] {
             ensure!(need <= most, "the plan needs {need} {what}, and the device has {most}");
         }
-        Ok(())
+        plan.setup.iter().try_for_each(|setup| self.require(setup))
     }
 
-    /// Gives the results, and updates the inputs that the kernel writes. `folder` holds the shaders.
-    pub fn run(&self, manifest: &Manifest, folder: &Path, inputs: &mut [Input]) -> Result<Vec<HostTensor>> {
+    /// Gives the outcome of `work`, or what the device objected to while it ran.
+    pub fn watched<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let filters = [wgpu::ErrorFilter::Validation, wgpu::ErrorFilter::OutOfMemory];
         let scopes = filters.map(|filter| self.device.push_error_scope(filter));
-        let mut outcome = self.run_unwatched(manifest, folder, inputs);
+        let mut outcome = work();
         for scope in scopes.into_iter().rev() {
             if let Some(error) = pollster::block_on(scope.pop()) {
                 outcome = Err(anyhow::anyhow!("{error}"));
@@ -91,63 +87,21 @@ impl Gpu {
         outcome
     }
 
-    fn run_unwatched(&self, manifest: &Manifest, folder: &Path, inputs: &mut [Input]) -> Result<Vec<HostTensor>> {
-        let scope = bind_names(manifest, inputs)?;
-        let divides = |(name, multiple): (&String, &u64)| matches!(scope.get(name), Ok(Number::Integer(n)) if n.checked_rem((*multiple).into()) == Some(0));
-        let fits = |plan: &&Plan| self.require(plan).is_ok() && plan.multiples.iter().all(divides);
-        let plan = manifest.variants.iter().find(fits).unwrap_or(&manifest.baseline);
-        self.require(plan)?;
-
-        let mut call = Call { gpu: self, plan, scope, tensors: HashMap::new(), pipelines: Vec::new() };
-        if let Some(flag) = &plan.flag {
-            call.scope.0.insert(flag.base.clone(), Number::Integer(1));
-            call.allocate(&flag.tensor, "u32", vec![], &[])?;
-        }
-        for named in &plan.values {
-            let value = call.scope.evaluate(&named.value)?;
-            call.scope.0.insert(named.name.clone(), value);
-        }
-        plan.checks.iter().try_for_each(|check| call.scope.enforce(check))?;
-        call.check_ranges()?;
-        for (argument, input) in manifest.arguments.iter().zip(&*inputs) {
-            if let Input::Tensor(tensor) = input {
-                call.allocate(&argument.name, &argument.dtype, tensor.shape.clone(), &tensor.data)?;
-            }
-        }
-        for tensor in &plan.tensors {
-            let extents = tensor.shape.iter().map(|extent| Ok(call.scope.integer(extent)?.max(0).try_into()?));
-            let shape = extents.collect::<Result<_>>()?;
-            call.allocate(&tensor.name, &tensor.dtype, shape, &[])?;
-        }
-        for dispatch in &plan.dispatches {
-            call.pipelines.push(self.build(dispatch, manifest, folder)?);
-        }
-
-        call.run(&plan.steps)?;
-
-        if let Some(flag) = &plan.flag {
-            let word = u32::from_le_bytes(call.read(&flag.tensor)?.data[..].try_into()?) as usize;
-            if word > 0 {
-                bail!("{}", flag.faults.get(word - 1).context("the flag has an unknown value")?.message);
-            }
-        }
-        for (argument, input) in manifest.arguments.iter().zip(inputs) {
-            if argument.written {
-                *input = Input::Tensor(call.read(&argument.name)?);
-            }
-        }
-        plan.results.iter().map(|name| call.read(name)).collect()
+    /// A tensor on the device. wgpu zeroes what `data` leaves.
+    pub fn allocate(&self, dtype: &str, shape: Vec<u64>, data: &[u8]) -> Result<Resident> {
+        let bytes = shape.iter().fold(element_bytes(dtype)?, |a, b| b.saturating_mul(a));
+        let size = bytes.max(1).next_multiple_of(16);
+        let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
+        let descriptor = wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false };
+        let (buffer, mut words) = (self.device.create_buffer(&descriptor), data.to_vec());
+        words.resize(data.len().next_multiple_of(4), 0);
+        self.queue.write_buffer(&buffer, 0, &words);
+        Ok(Resident { dtype: dtype.into(), shape, bytes, buffer })
     }
 
-    fn build(
-        &self,
-        dispatch: &Dispatch,
-        manifest: &Manifest,
-        folder: &Path,
-    ) -> Result<(wgpu::BindGroupLayout, wgpu::ComputePipeline)> {
+    pub fn build(&self, dispatch: &Dispatch, target: &str, code: Vec<u8>) -> Result<Pipeline> {
         let file = dispatch.file.as_str();
-        let code = read_shader(manifest, folder, file)?;
-        let source = match manifest.target.as_str() {
+        let source = match target {
             "wgsl" => {
                 // Browsers need these two lines, and wgpu refuses them.
                 let text = String::from_utf8(code)?.replace("enable subgroups;", "");
@@ -182,49 +136,43 @@ impl Gpu {
     }
 }
 
-/// A shader's code, which must be what the manifest was written with. Text may have been saved in Windows' way.
-fn read_shader(manifest: &Manifest, folder: &Path, file: &str) -> Result<Vec<u8>> {
-    ensure!(Path::new(file).file_name() == Some(file.as_ref()), "{file} is not beside the manifest");
-    let mut code = std::fs::read(folder.join(file)).with_context(|| format!("cannot read {file}"))?;
-    if manifest.target == "wgsl" {
-        code = String::from_utf8(code)?.trim_start_matches('\u{feff}').replace("\r\n", "\n").into_bytes();
-    }
-    if let Some(digest) = manifest.sha256.get(file) {
-        let found = format!("{:x}", Sha256::digest(&code));
-        ensure!(found == *digest, "{file} is not the shader that its manifest was written with");
-    }
-    Ok(code)
-}
-
-fn bind_names(manifest: &Manifest, inputs: &[Input]) -> Result<Scope> {
-    let (mut scope, signature) = (Scope::default(), &manifest.signature);
-    ensure!(inputs.len() == manifest.arguments.len(), "the arguments must be {signature}");
-    for (argument, input) in manifest.arguments.iter().zip(inputs) {
-        let name = &argument.name;
-        match (input, &argument.symbols) {
-            (Input::Scalar(number), None) => {
-                if let Some((low, high)) = argument.range {
-                    let fits = matches!(number, Number::Integer(n) if (low.into()..=high.into()).contains(n));
-                    ensure!(fits, "{name} must be an integer from {low} to {high}");
-                }
-                scope.0.insert(name.clone(), *number);
-            }
-            (Input::Tensor(tensor), Some(symbols))
-                if tensor.dtype == argument.dtype && tensor.shape.len() == symbols.len() =>
-            {
-                let bytes = tensor.shape.iter().fold(element_bytes(&tensor.dtype)?, |a, b| b.saturating_mul(a));
-                let given = tensor.data.len() as u64;
-                ensure!(given == bytes, "{name} has {given} bytes, but its shape {:?} takes {bytes}", tensor.shape);
-                scope.0.extend(symbols.iter().cloned().zip(tensor.shape.iter().map(|&n| Number::Integer(n.into()))));
-            }
-            _ => bail!("{name} does not fit the signature {signature}"),
-        }
-    }
-    Ok(scope)
-}
-
 impl<'a> Call<'a> {
-    /// wgpu zeroes what `data` leaves.
+    /// Checks a call, and makes its arguments and the plan's own tensors. The caller adds the weights.
+    pub fn new(gpu: &'a Gpu, plan: &'a Plan, scope: Scope, arguments: &[(&'a str, &HostTensor)]) -> Result<Self> {
+        let mut call = Call { gpu, plan, scope, tensors: HashMap::new() };
+        if let Some(flag) = &plan.flag {
+            call.scope.0.insert(flag.base.clone(), Number::Integer(1));
+            call.allocate(&flag.tensor, "u32", vec![], &[])?;
+        }
+        for named in &plan.values {
+            let value = call.scope.evaluate(&named.value)?;
+            call.scope.0.insert(named.name.clone(), value);
+        }
+        plan.checks.iter().try_for_each(|check| call.scope.enforce(check))?;
+        call.check_ranges()?;
+        for (name, tensor) in arguments {
+            call.allocate(name, &tensor.dtype, tensor.shape.clone(), &tensor.data)?;
+        }
+        for tensor in &plan.tensors {
+            let extents = tensor.shape.iter().map(|extent| Ok(call.scope.integer(extent)?.max(0).try_into()?));
+            let shape = extents.collect::<Result<_>>()?;
+            call.allocate(&tensor.name, &tensor.dtype, shape, &[])?;
+        }
+        Ok(call)
+    }
+
+    /// Launches the plan, and fails if it met a bad index.
+    pub fn run(&mut self, pipelines: &HashMap<&str, Pipeline>) -> Result<()> {
+        self.run_steps(&self.plan.steps, pipelines)?;
+        if let Some(flag) = &self.plan.flag {
+            let word = u32::from_le_bytes(self.read(&flag.tensor)?.data[..].try_into()?) as usize;
+            if word > 0 {
+                bail!("{}", flag.faults.get(word - 1).context("the flag has an unknown value")?.message);
+            }
+        }
+        Ok(())
+    }
+
     fn allocate(&mut self, name: &'a str, dtype: &str, shape: Vec<u64>, data: &[u8]) -> Result<()> {
         let (limits, count) = (&self.plan.limits, shape.iter().fold(1, |a, b| b.saturating_mul(a)));
         ensure!(shape.iter().chain([&count]).all(|&n| n <= limits.max_elements), "{name} has too many elements");
@@ -234,13 +182,7 @@ impl<'a> Call<'a> {
             let most = last + limits.max_binding_bytes;
             ensure!(bytes <= most, "{name} takes {bytes} bytes, and the bundle binds at most {most}");
         }
-        let size = bytes.max(1).next_multiple_of(16);
-        let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
-        let descriptor = wgpu::BufferDescriptor { label: Some(name), size, usage, mapped_at_creation: false };
-        let (buffer, mut words) = (self.gpu.device.create_buffer(&descriptor), data.to_vec());
-        words.resize(data.len().next_multiple_of(4), 0);
-        self.gpu.queue.write_buffer(&buffer, 0, &words);
-        self.tensors.insert(name, Resident { dtype: dtype.into(), shape, bytes, buffer });
+        self.tensors.insert(name, self.gpu.allocate(dtype, shape, data)?);
         Ok(())
     }
 
@@ -257,16 +199,16 @@ impl<'a> Call<'a> {
         Ok(())
     }
 
-    fn run(&mut self, steps: &[Step]) -> Result<()> {
+    fn run_steps(&mut self, steps: &[Step], pipelines: &HashMap<&str, Pipeline>) -> Result<()> {
         for step in steps {
             match step {
-                Step::Launch { dispatch } => self.launch(*dispatch)?,
+                Step::Launch { dispatch } => self.launch(*dispatch, pipelines)?,
                 Step::Repeat { counter, start, stop, step, steps } => {
                     let (mut count, stop) = (self.scope.integer(start)?, self.scope.integer(stop)?);
                     while if step.get() > 0 { count < stop } else { count > stop } {
                         self.scope.0.insert(counter.clone(), Number::Integer(count));
                         self.check_ranges()?;
-                        self.run(steps)?;
+                        self.run_steps(steps, pipelines)?;
                         count += i128::from(step.get());
                     }
                 }
@@ -275,7 +217,7 @@ impl<'a> Call<'a> {
         Ok(())
     }
 
-    fn launch(&self, number: usize) -> Result<()> {
+    fn launch(&self, number: usize, pipelines: &HashMap<&str, Pipeline>) -> Result<()> {
         let (device, limits) = (&self.gpu.device, &self.plan.limits);
         let dispatch = self.plan.dispatches.get(number).with_context(|| format!("there is no dispatch {number}"))?;
         let (x, y) = (self.scope.integer(&dispatch.grid[0])?, self.scope.integer(&dispatch.grid[1])?);
@@ -314,7 +256,7 @@ impl<'a> Call<'a> {
             entries.push(wgpu::BindGroupEntry { binding: uniforms.binding, resource: block.as_entire_binding() });
         }
 
-        let (layout, pipeline) = &self.pipelines[number];
+        let (layout, pipeline) = &pipelines[dispatch.file.as_str()];
         let group = device.create_bind_group(&wgpu::BindGroupDescriptor { label: None, layout, entries: &entries });
         let mut encoder = device.create_command_encoder(&Default::default());
         let mut pass = encoder.begin_compute_pass(&Default::default());
@@ -326,7 +268,7 @@ impl<'a> Call<'a> {
         Ok(())
     }
 
-    fn read(&self, name: &str) -> Result<HostTensor> {
+    pub fn read(&self, name: &str) -> Result<HostTensor> {
         let (device, Resident { dtype, shape, bytes, buffer }) = (&self.gpu.device, self.tensor(name)?);
         let (sender, receiver) = std::sync::mpsc::channel();
         wgpu::util::DownloadBuffer::read_buffer(device, &self.gpu.queue, &buffer.slice(..), move |mapped| {

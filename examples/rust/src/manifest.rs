@@ -1,9 +1,9 @@
-//! The fields of a version 1 manifest that a host needs, and the values of its expressions.
+//! The fields of a manifest of version 1 or 2 that a host needs, and the values of its expressions.
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::Value;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 #[derive(Deserialize)]
 pub struct Manifest {
@@ -14,9 +14,29 @@ pub struct Manifest {
     /// The digest of each shader file. Older manifests have none.
     #[serde(default)]
     pub sha256: HashMap<String, String>,
+    #[serde(default)]
+    pub weights: Vec<Weight>,
+    pub weights_file: Option<WeightsFile>,
     pub variants: Vec<Plan>,
     #[serde(flatten)]
     pub baseline: Plan,
+}
+
+/// A tensor that stays on the device. One whose role is "state" is written by the calls.
+#[derive(Deserialize)]
+pub struct Weight {
+    pub name: String,
+    /// Its name in the file, if that differs.
+    pub key: Option<String>,
+    pub dtype: String,
+    pub shape: Vec<u64>,
+    pub role: String,
+}
+
+#[derive(Deserialize)]
+pub struct WeightsFile {
+    pub name: String,
+    pub id: String,
 }
 
 #[derive(Deserialize)]
@@ -34,6 +54,10 @@ pub struct Argument {
 pub struct Plan {
     #[serde(default)]
     pub multiples: HashMap<String, u64>,
+    #[serde(default)]
+    pub typical: BTreeMap<String, i64>,
+    /// Runs once, on the weights alone. This plan binds its results.
+    pub setup: Option<Box<Plan>>,
     pub features: Vec<String>,
     pub limits: Limits,
     pub values: Vec<Named>,
@@ -131,7 +155,11 @@ impl Manifest {
     pub fn parse(text: &str) -> Result<Self> {
         let json: Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
         ensure!(json["format"] == "kgen-plan", "it is no kgen manifest");
-        ensure!(json["version"] == 1, "it has version {}, and this host reads 1", json["version"]);
+        ensure!(
+            matches!(json["version"].as_u64(), Some(1 | 2)),
+            "it has version {}, and this host reads 2",
+            json["version"]
+        );
         Ok(serde_json::from_value(json)?)
     }
 }
@@ -188,7 +216,7 @@ impl Number {
 }
 
 /// The extents, scalars and counters that are known, by name.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Scope(pub HashMap<String, Number>);
 
 impl Scope {
