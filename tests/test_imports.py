@@ -15,7 +15,8 @@ LAYERS = {
         "ops", "tracing", "checkpoints", "export", "onnx nn optim data testing", "cli", "__main__",
     ],
     "kgen.compiler": [
-        "frontend", "planning", "gradients", "scheduling", "numerics", "lowering", "pipeline", "graph",
+        "frontend", "planning", "gradients", "scheduling", "estimates", "numerics", "lowering",
+        "advice selection", "pipeline", "graph",
     ],
     "kgen.runtime": [
         "scopes symbolic", "backends", "device", "discovery layout", "oracle simulator", "launch",

@@ -39,14 +39,14 @@ MUTATIONS = [
     Mutation(
         "no barrier between slabs",
         "compiler/lowering/slabs.py",
-        "number * self._slab)\n            workgroup.barrier()",
-        "number * self._slab)",
+        "self._has_step)\n            workgroup.barrier()",
+        "self._has_step)",
     ),
     Mutation(
         "no barrier before a store in place",
         "compiler/lowering/statements.py",
-        "context.workgroup.barrier(storage=True)",
-        "pass",
+        "            context.workgroup.barrier(storage=True)\n    for write",
+        "            pass\n    for write",
     ),
     Mutation(
         "no tail mask in reductions",
@@ -112,7 +112,7 @@ MUTATIONS = [
     ),
     Mutation(
         "every loop stays in one dispatch",
-        "compiler/planning/place_loops.py",
+        "compiler/planning/ownership.py",
         "elif len(modes) > 1:",
         "elif False:",
     ),
@@ -124,8 +124,8 @@ MUTATIONS = [
     ),
     Mutation(
         "a folded grid runs its spare workgroups",
-        "compiler/lowering/dispatch.py",
-        "if grid[0] * grid[1] != groups:",
+        "compiler/lowering/grid.py",
+        "if self.sides[0] * self.sides[1] != self.groups:",
         "if False:",
     ),
     Mutation(

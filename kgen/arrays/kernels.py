@@ -17,7 +17,7 @@ from kgen.arrays.deferred import before_write
 from kgen.arrays.storage import Storage
 from kgen.arrays.tracer import listening, recorder, refuse_read_back
 from kgen.errors import CompileArgumentError, DeviceError, ShapeError
-from kgen.ir.tensor import Tensor
+from kgen.ir.tensor import NO_HINTS, Hints, Tensor
 from kgen.runtime import discovery
 from kgen.runtime.device import Device
 from kgen.runtime.launch.cache import Cache, CacheInfo
@@ -50,13 +50,15 @@ class Kernel:
         signature: str | None = None,
         fast_math: bool = False,
         tuning_seconds: float = 0.0,
+        hints: Hints = NO_HINTS,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self.__kgen_function__ = function
         self._shapes, self._signature, self._fast_math = shapes, signature, fast_math
+        self._hints = hints
         self._parameters = Parameters(function)
         self._arity = len(self._parameters.positional)
-        self._cache, self._tuning_seconds = Cache(function, shapes, fast_math), tuning_seconds
+        self._cache, self._tuning_seconds = Cache(function, shapes, fast_math, hints), tuning_seconds
         if tuning_seconds:
             self._cache.tuner = functools.partial(_tuned, tuning_seconds)
         self._last_call: Call | None = None

@@ -6,11 +6,11 @@ import logging
 
 from kgen.arrays.kernels import Kernel, last_plan
 from kgen.cli import roofline, workloads
-from kgen.cli.costs import costs_of
 from kgen.cli.options import open_device
 from kgen.cli.roofline import Point, scaled
 from kgen.cli.sources import UsageError
 from kgen.cli.workloads import Workload
+from kgen.compiler.estimates.formula import costs_of
 from kgen.files import write_file
 from kgen.ir.nodes import walk
 from kgen.ir.types import DType, Fragment

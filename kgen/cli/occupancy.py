@@ -2,16 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 from typing import NamedTuple
 
-from kgen.ir.nodes import Block, Node, walk
-from kgen.ir.thread import Shader
-from kgen.ir.types import Fragment, Vector, boolean
-
 _WARP, _REGISTER_FILE, _REGISTER_UNIT = 32, 65536, 256
-_FEWEST_REGISTERS, _MOST_REGISTERS, _SPARE_REGISTERS = 16, 255, 8
 
 
 class Architecture(NamedTuple):
@@ -62,40 +56,3 @@ def occupancy(architecture: str, threads: int, registers: int, shared_bytes: int
     terms["workgroups"] = limits.max_groups
     groups = min(terms.values())
     return Occupancy(groups, groups * warps / limits.max_warps, tuple(name for name in terms if terms[name] == groups))
-
-
-def estimate_registers(shader: Shader) -> int:
-    """The most words that are live at once, in the order of the shader. Drivers reorder, so it is rough."""
-    nodes = list(walk(shader.body))
-    places = {node: place for place, node in enumerate(nodes)}
-    ends = places.copy()
-
-    def note_uses(block: Block, loops: list[tuple[int, int]]) -> None:
-        for node in block.nodes:
-            for arg in map(_holder, node.args):
-                # What a loop reads from outside it stays live to the loop's end.
-                ends[arg] = max(ends[arg], places[node], *(last for first, last in loops if places[arg] < first))
-            if node.block:
-                extent = places[node], places[node] + sum(1 for _ in walk(node.block))
-                note_uses(node.block, loops if node.op == "if" else [*loops, extent])
-
-    note_uses(shader.body, [])
-    changes = [0] * (len(nodes) + 1)
-    for node in nodes:
-        changes[places[node]] += _words(node)
-        changes[ends[node]] -= _words(node)
-    return min(max(max(itertools.accumulate(changes)) + _SPARE_REGISTERS, _FEWEST_REGISTERS), _MOST_REGISTERS)
-
-
-def _holder(node: Node) -> Node:
-    """The node whose register holds this one's value."""
-    return _holder(node.args[0]) if node.op in ("get", "extract", "bitcast") else node
-
-
-def _words(node: Node) -> int:
-    kind = node.type
-    if kind is None or kind == boolean or node.op in ("const", "uniform") or _holder(node) is not node:
-        return 0
-    if isinstance(kind, Fragment):
-        return kind.length * kind.element.itemsize // 4
-    return kind.width if isinstance(kind, Vector) else max(kind.itemsize // 4, 1)

@@ -1,46 +1,58 @@
-"""From a function of the tensor IR to a plan: planning passes, then a schedule and a shader for each stage."""
+"""From a function of the tensor IR to a plan: planning passes, then a schedule and a shader for each stage.
+
+The passes take a first guess at each choice. If the plan of a large call then seems far slower than its formula needs,
+each choice is tried the other way, and whatever lowers the estimate is kept.
+"""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import count
 from typing import TypeVar
 
-from kgen.compiler.lowering.dispatch import lower
+from kgen.compiler.advice import describe_choices, find_warnings
+from kgen.compiler.estimates.formula import least_seconds
+from kgen.compiler.lowering.dispatch import Lowered
 from kgen.compiler.planning.accumulation import avoid_atomics, widen_accumulation
 from kgen.compiler.planning.check_bounds import check_bounds
 from kgen.compiler.planning.cut_chains import cut_chains
+from kgen.compiler.planning.decisions import Decisions, Question
+from kgen.compiler.planning.factor_sums import factor_sums
 from kgen.compiler.planning.fit_bindings import OutOfBindings, fit_bindings
 from kgen.compiler.planning.flatten_tiles import flatten_tiles
 from kgen.compiler.planning.form_stages import form_stages
 from kgen.compiler.planning.forward_stores import forward_stores, remove_unused
+from kgen.compiler.planning.inline_tensors import inline_tensors
 from kgen.compiler.planning.materialize import materialize
-from kgen.compiler.planning.place_loops import place_loops
+from kgen.compiler.planning.measure_loops import measure_loops
+from kgen.compiler.planning.place_loops import cannot_repeat, place_loops
+from kgen.compiler.planning.products import allow_thin_products
 from kgen.compiler.planning.repack_operands import repack_operands
+from kgen.compiler.planning.scratch import is_scratch_modest
 from kgen.compiler.planning.simplify_indices import simplify_indices
 from kgen.compiler.planning.specialize import specialize
 from kgen.compiler.planning.split_long import split_long
 from kgen.compiler.planning.split_wide_statements import split_wide_statements
 from kgen.compiler.planning.stages import Repeated, Stage
 from kgen.compiler.planning.state import PlanningState
-from kgen.compiler.scheduling import schedules
-from kgen.compiler.scheduling.schedule import Schedule, Unfit
+from kgen.compiler.planning.sum_loops import sum_loops
+from kgen.compiler.scheduling.schedule import Unfit
+from kgen.compiler.selection import Chooser, Effort, is_better, select
 from kgen.errors import Error, internal_error
 from kgen.interrupts import is_from_signal_handler
-from kgen.ir.nodes import Block
-from kgen.ir.plan import MAX_ELEMENTS, Dispatch, Facts, Plan, Repeat
+from kgen.ir.nodes import Block, walk
+from kgen.ir.plan import MAX_ELEMENTS, Dispatch, Facts, Plan, Repeat, seconds_of
 from kgen.ir.target import Target
 from kgen.ir.tensor import Function
-
-_T = TypeVar("_T")
-
-Chooser = Callable[[Sequence[Schedule]], int]
-"""Given a stage's schedules, best first, says which to try first."""
-
 
 Observer = Callable[[str, PlanningState], None]
 """Is shown the name of each planning pass, and the state that it left."""
 
+_T = TypeVar("_T")
+_MOST_TRIALS = 8
+"""The other plans that are tried, which bounds the time to compile."""
+_NODES_A_PLAN, _NODES_IN_ALL = 30_000, 100_000
+"""No more schedules, or plans, are tried once so many nodes have been lowered. Each takes about 10 us."""
 _observers: list[Observer] = []
 
 
@@ -57,12 +69,7 @@ def observing(observer: Observer) -> Iterator[None]:
 def compile_plan(function: Function, facts: Facts, target: Target, choose: Chooser | None = None) -> Plan:
     """Plans `function` for every call that `facts` admit. `function` is left as it is."""
     try:
-        try:
-            return _plan(function, specialize(function, facts, target), choose)
-        except OutOfBindings:
-            state = specialize(function, facts, target)
-            state.sectioned = True
-        return _plan(function, state, choose)
+        return _Search(function, facts, target).run(choose)
     except (Error, MemoryError):
         raise
     except Exception as cause:
@@ -71,62 +78,136 @@ def compile_plan(function: Function, facts: Facts, target: Target, choose: Choos
         raise internal_error(cause, function.at) from cause
 
 
-def _plan(function: Function, state: PlanningState, choose: Chooser | None) -> Plan:
-    def run(rewrite: Callable[[PlanningState], _T]) -> _T:
-        outcome = rewrite(state)
+class _Lost(Exception):
+    """A trial was given up. It would take at least so many `seconds`, or too much memory if those are infinite."""
+
+    def __init__(self, seconds: float = math.inf) -> None:
+        self.seconds = seconds
+
+
+class _Search:
+    """Compares the plans of one function."""
+
+    def __init__(self, function: Function, facts: Facts, target: Target) -> None:
+        self._function, self._facts, self._target = function, facts, target
+        self._effort = Effort(_NODES_IN_ALL)
+        self._rejected: dict[Question, float] = {}
+        """For each choice that was tried both ways, the estimate of the plan that lost. Infinite if it failed."""
+
+    def run(self, choose: Chooser | None) -> Plan:
+        measured = specialize(self._function, self._facts, self._target)
+        measure_loops(measured)
+        least = least_seconds(measured) if measured.is_large else math.inf
+        if measured.is_large:
+            best = self._improved(self._first_draft(None), least)
+            best = self._draft(best.state.decisions.overruled, choose) if choose else best
+        else:
+            best = self._first_draft(choose)
+        plan = best.plan
+        plan.choices = describe_choices(best.state, plan.seconds, self._rejected)
+        plan.warnings = find_warnings(best.state, plan, best.lowered, least)
+        return plan
+
+    def _first_draft(self, choose: Chooser | None) -> "_Draft":
+        try:
+            return self._draft(frozenset(), choose)
+        except Unfit:
+            # Only a loop that the host cannot repeat is given to a workgroup at the first guess.
+            loops = (node for node in walk(self._function.body) if node.op == "range")
+            raise cannot_repeat(next(loops)) from None
+
+    def _improved(self, best: "_Draft", least: float) -> "_Draft":
+        for _ in range(_MOST_TRIALS):
+            decisions = best.state.decisions
+            question = next((each for each in decisions.answers if each not in self._rejected), None)
+            if question is None or not self._effort.can_improve(best.state, best.plan.seconds, least):
+                break
+            try:
+                trial = self._draft(decisions.overruled | {question}, None, rival=best)
+            except _Lost as lost:
+                self._rejected[question] = lost.seconds
+            except (Unfit, OutOfBindings):
+                self._rejected[question] = math.inf
+            else:
+                self._rejected[question], best = best.plan.seconds, trial
+        return best
+
+    def _draft(self, overruled: frozenset[Question], choose: Chooser | None, rival: "_Draft | None" = None) -> "_Draft":
+        """One plan. If the bindings run out, it is planned again in sections."""
+
+        def start(sectioned: bool) -> PlanningState:
+            state = specialize(self._function, self._facts, self._target)
+            state.decisions, state.sectioned = Decisions(overruled), sectioned
+            return state
+
+        try:
+            return _Draft(self._function, start(sectioned=False), choose, rival, self._effort)
+        except OutOfBindings:
+            return _Draft(self._function, start(sectioned=True), choose, rival, self._effort)
+
+
+class _Draft:
+    """Runs the passes on a state, and lowers its stages to a plan. Raises _Lost unless it beats its `rival`."""
+
+    def __init__(
+        self, function: Function, state: PlanningState, choose: Chooser | None, rival: "_Draft | None", effort: Effort
+    ) -> None:
+        self.state, self._choose, self._rival, self._effort = state, choose, rival, Effort(_NODES_A_PLAN, effort)
+        self.lowered: list[Lowered] = []
+        self._run(sum_loops)
+        self._run(measure_loops)
+        asserts = self._run(check_bounds)
+        self._run(allow_thin_products)
+        self._run(factor_sums)
+        self._run(flatten_tiles)
+        self._run(avoid_atomics)
+        self._run(place_loops)
+        self._run(widen_accumulation)
+        self._run(forward_stores)
+        self._run(simplify_indices)
+        self._run(repack_operands)
+        self._run(cut_chains)
+        self._run(materialize)
+        self._run(split_wide_statements)
+        while self._run(split_long):
+            self._run(remove_unused)
+            self._run(materialize)
+        self._run(inline_tensors)
+        if rival and not is_scratch_modest(state, rival.state):
+            raise _Lost
+        steps = self._lower(fit_bindings(state, self._run(form_stages), set(state.made)))
+        checked = dataclasses.replace(function, body=Block(function.body.nodes + asserts))
+        self.plan = Plan(checked, [], steps, state.faults)
+        self._list_host_work()
+
+    def _run(self, rewrite: Callable[[PlanningState], _T]) -> _T:
+        outcome = rewrite(self.state)
         for observer in _observers:
-            observer(rewrite.__name__, state)
+            observer(rewrite.__name__, self.state)
         return outcome
 
-    asserts = run(check_bounds)
-    run(flatten_tiles)
-    run(avoid_atomics)
-    run(place_loops)
-    run(widen_accumulation)
-    run(forward_stores)
-    run(simplify_indices)
-    run(repack_operands)
-    run(cut_chains)
-    run(materialize)
-    run(split_wide_statements)
-    while run(split_long):
-        run(remove_unused)
-        run(materialize)
-    stages = fit_bindings(state, run(form_stages), set(state.made))
-    steps = _lower_steps(state, stages, choose, count())
-    checked = dataclasses.replace(function, body=Block(function.body.nodes + asserts))
-    return _finish(state, Plan(checked, [], steps, state.faults))
+    def _lower(self, stages: list[Stage | Repeated]) -> list[Dispatch | Repeat]:
+        steps: list[Dispatch | Repeat] = []
+        for stage in stages:
+            if isinstance(stage, Repeated):
+                rounds = math.ceil(self.state.rounds[stage.loop])
+                steps.append(
+                    Repeat(**stage.loop.attrs, steps=self._lower(stage.steps), rounds=rounds, at=stage.loop.at)
+                )
+            else:
+                name = f"{self.state.name}_{len(self.lowered)}"
+                self.lowered.append(select(self.state, stage, name, self._choose, self._effort))
+                steps += self.lowered[-1].dispatches
+            if self._rival and not is_better(seconds_of(steps), self._rival.plan.seconds):
+                raise _Lost(seconds_of(steps))
+        return steps
 
-
-def _lower_steps(
-    state: PlanningState, stages: list[Stage | Repeated], choose: Chooser | None, numbers: Iterator[int]
-) -> list[Dispatch | Repeat]:
-    steps: list[Dispatch | Repeat] = []
-    for stage in stages:
-        if isinstance(stage, Repeated):
-            steps.append(Repeat(**stage.loop.attrs, steps=_lower_steps(state, stage.steps, choose, numbers)))
-        else:
-            steps += _lower_stage(state, stage, choose, f"{state.name}_{next(numbers)}")
-    return steps
-
-
-def _lower_stage(state: PlanningState, stage: Stage, choose: Chooser | None, name: str) -> list[Dispatch]:
-    candidates = schedules(state, stage)
-    if choose:
-        candidates.insert(0, candidates[choose(candidates)])
-    for schedule in candidates[:-1]:
-        try:
-            return lower(state, stage, schedule, name)
-        except Unfit:
-            continue
-    return lower(state, stage, candidates[-1], name)
-
-
-def _finish(state: PlanningState, plan: Plan) -> Plan:
-    """Lists the tensors that the host must make, and the sizes that it must check."""
-    bound = {binding.tensor for dispatch in plan.dispatches() for binding in dispatch.bindings}
-    plan.tensors = [tensor for tensor in state.made if tensor.name in bound or tensor in state.returned]
-    for size in dict.fromkeys([*state.ranges, *(tensor.size for tensor in plan.tensors)]):
-        if size.high > MAX_ELEMENTS and not any(atom.text.startswith("<") for atom in size.variables()):
-            plan.ranges.append(size)
-    return plan
+    def _list_host_work(self) -> None:
+        """Lists the tensors that the host must make, and the sizes that it must check."""
+        state, plan = self.state, self.plan
+        bound = {binding.tensor for dispatch in plan.dispatches() for binding in dispatch.bindings}
+        plan.tensors = [tensor for tensor in state.made if tensor.name in bound or tensor in state.returned]
+        grids = (size for lowered in self.lowered for size in lowered.ranges)
+        for size in dict.fromkeys([*state.ranges, *grids, *(tensor.size for tensor in plan.tensors)]):
+            if size.high > MAX_ELEMENTS and not any(atom.text.startswith("<") for atom in size.variables()):
+                plan.ranges.append(size)

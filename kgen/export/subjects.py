@@ -22,6 +22,7 @@ from kgen.ir.target import Target
 from kgen.ir.tensor import Function, extent_symbol
 from kgen.ir.types import DTYPES, DType, boolean, i32, i64
 from kgen.runtime.launch.checks import checks_of
+from kgen.runtime.launch.steering import attach_hints, warn_of
 from kgen.runtime.launch.traces import Traced
 
 _TYPICAL_ELEMENTS = 1 << 22
@@ -146,13 +147,16 @@ class KernelSubject(Subject):
             for name, p in self.signature.parameters.items()
         ]
         traced = Traced(trace(body, arguments, constants, self.signature.literals, fast_math=kernel._fast_math))
+        attach_hints(traced.function, kernel._hints)
         self.signature.fit(tensor.size for tensor in traced.function.made)
         self.traced, self._function, self.written = traced, traced.function, traced.trace.written
+        self._warned: set[object] = set()
         self.name, self.doc = traced.function.name, traced.function.doc
         self.uses = [(name, dtype) for name, _, _, dtype in traced.integer_limits]
 
     def compile(self, machine: Target, multiple: int) -> tuple[list[Plan], dict[str, Json]]:
         plan = plan_for(self.signature.asserted_in(self._function), self.signature.facts(multiple), machine)
+        warn_of(plan, self._warned)
         return [plan], describe_plan(plan, machine)
 
 

@@ -174,7 +174,7 @@ class Emitter:
             yield counter
 
     @contextmanager
-    def loop(self) -> Iterator[None]:
+    def loop(self) -> Iterator[Node]:
         """Puts what is emitted in the `with` in a loop, which only a `break_if` ends."""
-        with self._inside(self.add("loop")):
-            yield
+        with self._inside(node := self.add("loop")):
+            yield node

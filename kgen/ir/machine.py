@@ -58,6 +58,19 @@ class Sizes:
     """How often each loaded element must be used, for threads to hold squares of pairs."""
     pair_points: int = 2**20
     """With fewer pairs, such squares leave too few threads."""
+    pair_depth: int = 16
+    """A reduction of pairs that is this deep takes its operands through shared memory, as a product does."""
+    spread_length: int = 256
+    """A ragged range that is typically this long is worth several workgroups."""
+    realigned_row: int = 256
+    """An odd row of this length is worth the masks that let it be loaded in aligned vectors."""
+
+    large_call: int = 2**18
+    """A call that works on fewer points takes its first guesses, since compiling is most of its cost."""
+    slack: float = 1.3
+    """Other plans and schedules are tried only while the estimate is this many times the least possible."""
+    worth_warning: float = 1e-4
+    """No warning is given of a call that loses fewer seconds."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -51,6 +51,33 @@ class Binding:
     """The dispatch is known to reach nothing past its bindings of this tensor, which may go on further."""
 
 
+@dataclass(frozen=True, slots=True)
+class Estimate:
+    """How long a dispatch should take, at the typical values of its plan's facts."""
+
+    seconds: float = 0
+    groups: int = 0
+    """The workgroups that it launches there."""
+    registers: int = 0
+    """What one thread needs."""
+    limits: Mapping[str, float] = field(default_factory=dict)
+    """The seconds that each resource, such as "memory" or "arithmetic", would take if nothing else did."""
+
+    @property
+    def bound(self) -> str:
+        """The resource that takes longest."""
+        return max(self.limits, key=self.limits.__getitem__)
+
+
+@dataclass(frozen=True, slots=True)
+class Remark:
+    """A sentence about a plan, for the user who wrote the line `at`."""
+
+    message: str
+    at: Source | None
+    remedy: str = ""
+
+
 @dataclass(eq=False, slots=True)
 class Dispatch:
     """One launch, skipped when its grid is empty. `bindings` go with `shader.buffers`."""
@@ -62,6 +89,8 @@ class Dispatch:
     """How the work was laid out, for readers."""
     continues: bool = False
     """A further section of the same stage as the dispatch before it."""
+    estimate: Estimate = Estimate()
+    """A dispatch that was read from a bundle has an empty one."""
 
 
 @dataclass(eq=False, slots=True)
@@ -73,6 +102,9 @@ class Repeat:
     stop: Expr
     step: int
     steps: list[Dispatch | Repeat]
+    rounds: int = 1
+    """How many it typically takes."""
+    at: Source | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +131,15 @@ class Plan:
     faults: list[Fault] = field(default_factory=list)
     ranges: list[Expr] = field(default_factory=list)
     """Sizes of index spaces, which the host refuses above MAX_ELEMENTS."""
+    choices: list[Remark] = field(default_factory=list)
+    """What planning chose where it had a choice, and why."""
+    warnings: list[Remark] = field(default_factory=list)
+    """Each is a `PerformanceWarning`."""
+
+    @property
+    def seconds(self) -> float:
+        """The estimate of one typical call."""
+        return seconds_of(self.steps)
 
     def dispatches(self) -> Iterator[Dispatch]:
         pending = self.steps[::-1]
@@ -108,3 +149,8 @@ class Plan:
                 pending += step.steps[::-1]
             else:
                 yield step
+
+
+def seconds_of(steps: list[Dispatch | Repeat]) -> float:
+    """The sum of the steps' estimates."""
+    return sum(s.rounds * seconds_of(s.steps) if isinstance(s, Repeat) else s.estimate.seconds for s in steps)

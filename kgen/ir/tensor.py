@@ -86,6 +86,21 @@ class Scalar:
     kind: Literal["f", "i", "b"]
 
 
+@dataclass(frozen=True, slots=True)
+class Hints:
+    """What a kernel's author would like of its schedules. They change only speed."""
+
+    tiles: tuple[tuple[str, int], ...] = ()
+    """The positions that a workgroup takes at a time, by the name of the axis."""
+    threads: int | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.tiles or self.threads)
+
+
+NO_HINTS = Hints()
+
+
 @dataclass(eq=False, slots=True)
 class Function:
     """A kernel, for one choice of types, ranks and constants."""
@@ -99,6 +114,7 @@ class Function:
     fast_math: bool = False
     doc: str = ""
     at: Source | None = None
+    hints: Hints = NO_HINTS
 
 
 def extent_symbol(tensor: str, dimension: int) -> str:
@@ -177,7 +193,7 @@ def axes_of(node: Node) -> frozenset[Axis]:
         return frozenset([node.attrs["axis"]])
     parts = (*node.args, *carried(node)) if node.op in LOOPS else node.args
     axes = frozenset[Axis]().union(*(part.axes for part in parts))
-    if node.op == "reduce":
+    if node.op in ("reduce", "sample"):
         return axes - set(node.attrs["over"])
     if node.op == "scan":
         return axes | set(node.attrs["over"])

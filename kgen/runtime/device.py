@@ -15,7 +15,7 @@ from kgen.runtime.backends.pool import FreshPool, Pool
 from kgen.runtime.scopes import Scopes
 
 if TYPE_CHECKING:
-    from kgen.compiler.pipeline import Chooser
+    from kgen.compiler.selection import Chooser
 
 entered: ContextVar[Device | None] = ContextVar("entered", default=None)
 """The device of the innermost `with` block."""

@@ -67,7 +67,7 @@ def compare(
     If the oracle refuses the arguments, its ShapeError or BoundsError is raised.
     """
     # A kernel of its own, so that the user's keeps its plans.
-    twin = Kernel(kernel.__kgen_function__, shapes, None, kernel._fast_math)
+    twin = Kernel(kernel.__kgen_function__, shapes, None, kernel._fast_math, hints=kernel._hints)
     constants, cpu = dict(constants or {}), discovery.device("cpu")
     target = discovery.current_device() if device is None else discovery.device(device)
     oracle = functools.partial(_run, twin, cpu, constants)

@@ -12,8 +12,10 @@ import ml_dtypes
 import numpy as np
 
 import kgen as kg
+from kgen.compiler import pipeline
 from kgen.compiler.pipeline import observing
 from kgen.compiler.planning.state import PlanningState
+from kgen.compiler.selection import Effort
 from kgen.ir.machine import Sizes
 from kgen.ir.verify.planned import verify_planned
 from kgen.runtime.device import steered
@@ -130,16 +132,26 @@ SMALL_SIZES = Sizes(
     cheap_reduction=2, dispatch_points=64, starved_rows=(4, 2**22), shared_row=8, long_chain=3,
     repack_reuses=4, repack_products=1, streamed_rows=1,
     row_window=(4, 16), column_window=(2, 8), product_window=(4, 32), split_points=16,
-    unmasked_chunks=1, tally_updates=2, pair_reuse=2, pair_points=64,
+    unmasked_chunks=1, tally_updates=2, pair_reuse=2, pair_points=64, pair_depth=2,
+    spread_length=4, realigned_row=4, large_call=1,
 )  # fmt: skip
 
 
 @contextlib.contextmanager
-def as_if_large():
+def as_if_large(sizes=Sizes(repack_reuses=4, repack_products=1, streamed_rows=1, unmasked_chunks=1)):  # noqa: B008
     """Plans small calls with the means that only large ones are worth."""
+    with mock.patch.multiple(facts, _SMALL_CALL=4, _LARGE_CALL=8), mock.patch.object(PlanningState, "sizes", sizes):
+        yield
+
+
+@contextlib.contextmanager
+def every_means(seed):
+    """As `as_if_large`, but it also splits and spreads small calls, and overrules first guesses at random."""
+    draw = random.Random(seed)
     with (
-        mock.patch.multiple(facts, _SMALL_CALL=4, _LARGE_CALL=8),
-        mock.patch.object(PlanningState, "sizes", SMALL_SIZES),
+        as_if_large(SMALL_SIZES),
+        mock.patch.multiple(pipeline, is_better=lambda *_: draw.random() < 0.9, _MOST_TRIALS=draw.randrange(4)),
+        mock.patch.object(Effort, "can_improve", lambda *_: draw.random() < 0.7),
     ):
         yield
 
@@ -154,7 +166,7 @@ def disagreement(source, device, seed, large=None):
     longest = max(map(max, module["CALLS"]))
     oracle = steered(kg.device("cpu"), chunk=draw.choice([None, longest // 3 + 1]))
     verified = observing(lambda _, state: verify_planned(state.as_function()))
-    with verified, as_if_large() if large else contextlib.nullcontext():
+    with verified, every_means(seed) if large else contextlib.nullcontext():
         for sizes in module["CALLS"]:
             want = _outcome(module, oracle, sizes, seed)
             if wrong := _difference(_outcome(module, device, sizes, seed), want):

@@ -158,15 +158,20 @@ def tuned_text(tmp_path_factory):
 
 
 def test_an_entry_outlives_a_change_of_ranking_but_not_of_limits(file, tuned_text, monkeypatch):
-    from kgen.compiler import pipeline
+    from kgen.compiler import selection
 
     text, _, winner = tuned_text
     file.write_text(text)
     small = Clocked()
     small.target = dataclasses.replace(small.target, limits=dataclasses.replace(small.target.limits, max_threads=8))
     assert taken(small) != winner
-    ranked = pipeline.schedules
-    monkeypatch.setattr(pipeline, "schedules", lambda *stage: [*(every := ranked(*stage))[1:-1], every[0], every[-1]])
+    propose = selection.propose
+
+    def reranked(*stage):
+        every = propose(*stage).schedules
+        return [*every[1:-1], every[0], every[-1]], []
+
+    monkeypatch.setattr(selection, "propose", reranked)
     assert taken(Clocked()) == winner
 
 

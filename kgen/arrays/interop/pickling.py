@@ -44,7 +44,8 @@ def looked_up(function: Callable[..., Any]) -> object:
 def _from_function(kernel: Any) -> tuple[Any, ...]:
     """A recipe that makes the kernel from its function, its settings and its rule."""
     settings = kernel._shapes, kernel._signature, kernel._fast_math, kernel._tuning_seconds
-    return type(kernel), (kernel.__kgen_function__, *settings), {"_rule": kernel._rule}
+    hints = [kernel._hints] if kernel._hints else []
+    return type(kernel), (kernel.__kgen_function__, *settings, *hints), {"_rule": kernel._rule}
 
 
 def _by_value(kernel: Any, base: Any) -> tuple[bytes, tuple[tuple[str, str], ...]]:

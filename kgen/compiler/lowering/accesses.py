@@ -11,7 +11,9 @@ from kgen.compiler.lowering.buffers import Fetched
 from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.indexing import Guard, both
 from kgen.compiler.lowering.tiles import Frame, occupied
-from kgen.compiler.lowering.writes import write_tile
+from kgen.compiler.lowering.writes import join_runs, write_tile
+from kgen.compiler.planning.accumulation import is_tally
+from kgen.compiler.planning.dataflow import position
 from kgen.compiler.planning.strides import contiguous_axis
 from kgen.compiler.scheduling.dims import Dim, Run, address_runs
 from kgen.ir.index import Expr, at_most
@@ -21,6 +23,8 @@ from kgen.ir.types import carrier
 
 
 class _Addressed(NamedTuple):
+    """For each register of an access: its address, and the guards under which that may be used."""
+
     addresses: list[Expr]
     exists: list[Guard]
     """Along the axes that index the tensor bare."""
@@ -40,12 +44,21 @@ def _address(context: Context, access: Node, tensor: Tensor, dims: Sequence[Dim]
         if any(guards):
             kept = exists if is_bare else in_range
             kept[:] = map(both, kept, context.spread(guards, own, dims, frame))
+    for zero in (frame[dim].stretch.zero for dim in dims):
+        if zero != 0 and (addresses[0] + zero).step > addresses[0].step:
+            addresses = [address + zero for address in addresses]
     return _Addressed(addresses, exists, in_range)
+
+
+def address_of(context: Context, access: Node, frame: Frame) -> Expr:
+    """The address of the first register of a load or store."""
+    return _address(context, access, _source(context, access), context.dims_of(access), frame).addresses[0]
 
 
 def _terms(
     context: Context, run: Run, frame: Frame, is_covered: bool
 ) -> tuple[tuple[Dim, ...], list[Expr], list[Guard], bool]:
+    """A run's dimensions, its index and guard for each of their registers, and whether it is a bare axis."""
     if run.node is None:
         tile = frame[context.dims.holding[run.axes[0]]]
         return (tile.dim,), tile.coordinates(run.axes), context.inside(tile), True
@@ -61,6 +74,7 @@ def _terms(
 
 
 def _check(context: Context, access: Node, live: Sequence[Guard], in_range: Sequence[Guard]) -> None:
+    """Raises the access's fault if any register is live, and not in range."""
     index = context.index
     pairs = [(a, b) for a, b in dict.fromkeys(zip(live, in_range, strict=True)) if b]
     if pairs:
@@ -87,6 +101,7 @@ def _source(context: Context, load: Node) -> Tensor:
 
 
 def load(context: Context, node: Node, frame: Frame) -> list[Node]:
+    """The registers of a load."""
     fetched, in_range = fetch(context, node, frame)
     values = [context.buffers.element(_source(context, node), item) for item in fetched]
     if node in context.steering:
@@ -116,12 +131,21 @@ def prepare_store(context: Context, store: Node, dims: Sequence[Dim], frame: Fra
         _check(context, store, live, in_range)
     leads = context.workgroup.leads(occupied(frame[dim] for dim in dims))
     guards = [both(leads, a, b) for a, b in zip(live, in_range, strict=True)]
+    if (
+        store.attrs["mode"] in ("add", "min", "max")
+        and tensor.dtype.itemsize == 4
+        and not is_tally(context.planning, store)
+    ):
+        join_runs(context, store, _runs(context, store, dims, frame), addresses, values, guards)
     overhangs = (
         is_plain
         and context.planning.placement[tensor].made
         and not any(in_range)
         and any(
-            frame[d].positions == addresses and frame[d].limits == (tensor.size,) and not frame[d].stretch.loose
+            frame[d].positions == addresses
+            and frame[d].limits == (tensor.size,)
+            and not frame[d].stretch.loose
+            and frame[d].stretch.floor is None
             for d in dims
         )
     )
@@ -129,6 +153,18 @@ def prepare_store(context: Context, store: Node, dims: Sequence[Dim], frame: Fra
     return functools.partial(
         write_tile, context, store, addresses, values, guards, overhangs=overhangs, may_fill_words=may_fill_words
     )
+
+
+def _runs(context: Context, store: Node, dims: Sequence[Dim], frame: Frame) -> list[list[int]]:
+    """The registers of an accumulating store, in runs of neighbours that may fall on one element."""
+    merging = [dim for dim in dims if not set(dim.axes) <= set(position(store))]
+    along = max(merging, key=lambda dim: len(frame[dim].offsets), default=None)
+    if along is None:
+        return []
+    order = [*(dim for dim in dims if dim is not along), along]
+    numbers = context.spread(range(context.count(dims, frame)), dims, order, frame)
+    length = len(frame[along].offsets)
+    return [list(numbers[first : first + length]) for first in range(0, len(numbers), length)]
 
 
 def _may_fill_words(context: Context, store: Node, dims: Sequence[Dim], frame: Frame) -> bool:

@@ -16,7 +16,7 @@ from kgen.ir.nodes import Node
 from kgen.ir.plan import FAULT_BASE, FLAG, Binding, Fault
 from kgen.ir.tensor import Tensor
 from kgen.ir.thread import Buffer
-from kgen.ir.types import DType, boolean, carrier, f32, i64, u32
+from kgen.ir.types import DType, boolean, carrier, f32, i32, i64, u32
 
 
 class Fetched(NamedTuple):
@@ -28,8 +28,9 @@ class Fetched(NamedTuple):
 
 
 class Buffers:
-    """A binding has one item type. `widths` caps those of buffers that an earlier try used in several.
+    """The storage buffers of one shader, and the accesses to them.
 
+    A binding has one item type. `widths` caps those of buffers that an earlier try used in several.
     Of a buffer in `parts`, only those bytes are bound: an earlier try `reached` no others.
     """
 
@@ -55,6 +56,7 @@ class Buffers:
         """The bytes that accesses may touch, in each buffer of a fixed size that is larger than one binding."""
         self._written = {planning.placement[tensor].home for tensor in stage.writes}
         self._summed = {n.attrs["tensor"] for n in stage.nodes if n.op == "store" and n.attrs["mode"] != "set"}
+        self._swapped = {n.attrs["tensor"] for n in stage.nodes if n.op == "store" and n.attrs["mode"] != "add"}
         self._pages: dict[tuple[str, int], list[Buffer]] = {}
         self._unsized: dict[str, list[Buffer]] = {}
         """Buffers to which only single narrow elements have been stored, which fits any width."""
@@ -71,10 +73,11 @@ class Buffers:
         return {home: min(widths) for home, widths in used.items() if len(widths) > 1}
 
     def last_pages(self, used: set[Buffer]) -> set[Buffer]:
-        """These are bound even if no access can reach them, since they tell the host how large a tensor may be."""
+        """The last page of each tensor. It is bound even if unused, since it tells the host how large that may be."""
         return {buffers[-1] for buffers in self._pages.values() if not used.isdisjoint(buffers)}
 
     def report(self, fault: int | Fault, condition: Node) -> None:
+        """Raises the device's flag where a condition holds."""
         emitter = self._emitter
         number = fault if isinstance(fault, int) else self._planning.fault(fault)
         if condition.op != "const" or condition.attrs["value"]:
@@ -84,9 +87,19 @@ class Buffers:
 
     def _word_type(self, tensor: Tensor) -> DType:
         is_raw = self.per_word(tensor) > 1 or self._planning.placement[tensor].pooled
-        return u32 if is_raw or (tensor in self._summed and tensor.dtype == f32) else tensor.dtype
+        is_swapped = tensor in self._summed and tensor.dtype == f32 and not self.accumulates(tensor)
+        return u32 if is_raw or is_swapped else tensor.dtype
+
+    def accumulates(self, tensor: Tensor) -> bool:
+        """Whether the device has atomics for all that the stage does to a tensor, and needs no compare-and-swap."""
+        if self._planning.placement[tensor].pooled:
+            return False
+        has_floats = "float_atomics" in self._planning.target.features
+        is_float_sum = tensor.dtype == f32 and tensor not in self._swapped and tensor not in self.tallies
+        return tensor.dtype in (i32, u32) or (has_floats and is_float_sum)
 
     def per_word(self, tensor: Tensor) -> int:
+        """How many elements share one 32-bit word."""
         return 1 if self._planning.placement[tensor].pooled else max(4 // tensor.dtype.itemsize, 1)
 
     def _widths(self, tensor: Tensor) -> list[int]:
@@ -98,6 +111,7 @@ class Buffers:
         return [width for width in (4, 2, 1) if width <= cap]
 
     def _bind(self, tensor: Tensor) -> list[Buffer]:
+        """A new binding for each page of a tensor's buffer."""
         home, buffers = self._planning.placement[tensor].home, []
         note = f"{tensor.dtype}[{', '.join(map(str, tensor.shape))}]" if home == tensor.name else "several inputs"
         page = page_bytes(self._planning)
@@ -153,7 +167,7 @@ class Buffers:
         return items
 
     def fetch(self, tensor: Tensor, addresses: Sequence[Expr], guards: Sequence[Guard], load: Node) -> list[Fetched]:
-        """Buffers are whole items long, so an item may be loaded if any one of its elements may."""
+        """Loads the items that hold some elements. Buffers are whole items long, so any element's guard will do."""
         per_word, distinct = self.per_word(tensor), len(set(addresses))
         is_written = self._planning.placement[tensor].home in self._written
         moment = load if is_written else None
@@ -189,6 +203,7 @@ class Buffers:
         return found
 
     def element(self, tensor: Tensor, fetched: Fetched) -> Node:
+        """Takes an element out of its item."""
         (item, place, guard), per_word, emitter = fetched, self.per_word(tensor), self._emitter
         if isinstance(place, Expr):
             value = self._numerics.unpack(item, self._index.node(place), tensor.dtype)
@@ -287,6 +302,7 @@ class Buffers:
             self._emitter.add("atomic", None, index, bits, buffer=buffer, kind="or")
 
     def accumulate(self, tensor: Tensor, address: Expr, value: Node, guard: Guard, kind: str) -> None:
+        """Joins a value to an element, with one of the device's own atomics."""
         for buffer, index in self._atomically(tensor, address, guard):
             self._emitter.add("atomic", None, index, value, buffer=buffer, kind=kind)
 

@@ -7,7 +7,9 @@ for each register, and is remembered for as long as that code stays in scope.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 from kgen.compiler.lowering.buffers import Buffers
@@ -58,14 +60,32 @@ class Context:
         """Nodes that something other than their op's handler evaluates."""
         self.preludes: dict[Node, list[Callable[[Context, Node, Frame], None]]] = {}
         """What to do ahead of a loop."""
+        self.work = Counter[Node]()
+        """How many results of each reduction and scan a workgroup typically computes."""
+        self._rounds = 1.0
+
+    @contextmanager
+    def repeating(self, rounds: float) -> Iterator[None]:
+        """Around a loop over the chunks of a dimension, of which there are typically so many."""
+        outer = self._rounds
+        self._rounds *= rounds
+        yield
+        self._rounds = outer
+
+    def note_work(self, node: Node, frame: Frame) -> None:
+        """Counts one evaluation of a tile of `node`."""
+        sizes = (min(frame[dim].held or frame[dim].size, dim.covered) for dim in self.dims_of(node))
+        self.work[node] += round(self._rounds * math.prod(sizes))
 
     def dims_of(self, node: Node) -> tuple[Dim, ...]:
         return self.dims.of(node.axes)
 
     def key(self, node: Node, frame: Frame) -> Hashable:
+        """What the registers of a node are remembered under."""
         return (node, *(frame[dim] for dim in self.dims_of(node)))
 
     def define(self, node: Node, frame: Frame, values: Sequence[Value]) -> None:
+        """Remembers the registers of a node, and gives them its name."""
         _check_apart(self.dims_of(node), frame)
         if node.name:
             for value in values:
@@ -94,13 +114,14 @@ class Context:
         return values
 
     def _missing_indices(self, load: Node, frame: Frame) -> list[Node]:
-        """Its handler would evaluate them too, but by recursion, which a long chain of lookups would exhaust."""
+        """The indices to evaluate before a load. Its handler would recurse, which a long chain of lookups exhausts."""
         recall = self.emitter.recall
         if recall(("fetched", self.key(load, frame))) is not None:
             return []
         return [node for node in indices(load) if node.op != "index" and recall(self.key(node, frame)) is None]
 
     def _plain(self, node: Node, frame: Frame) -> Sequence[Value]:
+        """The registers of a pointwise op whose operands are ready, or of a leaf."""
         if node.op in POINTWISE:
             dims = self.dims_of(node)
             return [
@@ -121,14 +142,21 @@ class Context:
     def apply(self, node: Node, args: Sequence[Value]) -> Value:
         """The pointwise op of `node`, on one register of each operand."""
         exprs = [arg for arg in args if isinstance(arg, Expr)]
+        ends: tuple[int, ...] = ()
         if len(exprs) == len(args):
             if node.op in ("lt", "le") and all(map(fits_i32, (*exprs, exprs[1] + 1))):
                 return self.index.holds(self.index.less(exprs[0], exprs[1] + (node.op == "le")))
             result = index_op(node.op, exprs) if node.op in INDEX_OPS else None
-            if result is not None and fits_i32(result) and _spelled_length(result) <= _LONGEST_INDEX:
-                return result
+            if result is not None and fits_i32(result):
+                if _spelled_length(result) <= _LONGEST_INDEX:
+                    return result
+                ends = result.range
         operands = [self.index.node(arg) for arg in args]
-        return self.numerics.apply(node.op, node.dtype, operands, [arg.dtype for arg in node.args])
+        value = self.numerics.apply(node.op, node.dtype, operands, [arg.dtype for arg in node.args])
+        if node.op == "where" and isinstance(args[1], Expr) and isinstance(args[2], Expr):
+            ends = (*args[1].range, *args[2].range)
+        # With its range kept, an index that is worked out from the value may need no guard.
+        return self.index.name(value, min(ends), max(ends)) if ends and all(map(fits_i32, exprs)) else value
 
     def spread(self, items: Sequence[T], own: Sequence[Dim], dims: Sequence[Dim], frame: Frame) -> Sequence[T]:
         """`items` has one for each register over `own`; this has one for each over `dims`."""
@@ -138,6 +166,7 @@ class Context:
         return [items[n] for n in broadcast(counts, tuple(map(dims.index, own)))]
 
     def values(self, node: Node, dims: Sequence[Dim], frame: Frame) -> Sequence[Value]:
+        """The registers of a node, broadcast over `dims`. `nodes` and `exprs` give them in one form."""
         return self.spread(self.evaluate(node, frame), self.dims_of(node), dims, frame)
 
     def nodes(self, node: Node, dims: Sequence[Dim], frame: Frame) -> list[Node]:
@@ -147,11 +176,18 @@ class Context:
         return [self.index.expr(value) for value in self.values(node, dims, frame)]
 
     def count(self, dims: Iterable[Dim], frame: Frame) -> int:
+        """The registers that a value over `dims` takes."""
         return math.prod(len(frame[dim].offsets) for dim in dims)
 
     def inside(self, tile: Tile) -> list[Guard]:
         """For each register, that it does not overhang the end."""
-        return [both(*(self.index.less(position, limit) for limit in tile.limits)) for position in tile.positions]
+        if tile.guards is not None:
+            return tile.guards
+        less, floor = self.index.less, tile.stretch.floor
+        return [
+            both(*(less(position, limit) for limit in tile.limits), () if floor is None else less(floor - 1, position))
+            for position in tile.positions
+        ]
 
     def present(self, along: Iterable[Dim], dims: Sequence[Dim], frame: Frame) -> list[Guard]:
         """For each register over `dims`, that its position exists along the dimensions `along`."""
@@ -159,7 +195,7 @@ class Context:
         columns: list[Sequence[Guard]] = [[()] * self.count(dims, frame)]
         for dim in along:
             tile = frame[dim]
-            if tile.limits:
+            if tile.limits or tile.guards or tile.stretch.floor is not None:
                 columns.append(self.spread(self.inside(tile), (dim,), dims, frame))
             if tile.stretch.loose and (span := tile.stretch.span) and set(self.dims_of(span)) <= set(dims):
                 starts, stops = (self.exprs(bound, dims, frame) for bound in span.args)
@@ -197,6 +233,6 @@ def _spelled_length(value: Expr) -> int:
 
 
 def _check_apart(dims: Sequence[Dim], frame: Frame) -> None:
-    """Two dimensions on one thread bit would cover only a diagonal."""
+    """Raises Unfit if two dimensions are on one thread bit, since they would cover only a diagonal."""
     if len(dims) > 1 and len(bits := [b for dim in dims for b in thread_bits(frame[dim].bits)]) > len(set(bits)):
         raise Unfit("two dimensions of a value share a thread bit")

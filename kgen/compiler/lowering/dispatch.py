@@ -1,19 +1,23 @@
 """Lowers one stage under one schedule to a dispatch, or to several if it reaches more than the bindings hold."""
 
-from kgen.compiler.lowering import accesses, loops, products, reductions, scans
+from collections import Counter
+from dataclasses import dataclass, field
+
+from kgen.compiler.estimates.counts import count
+from kgen.compiler.estimates.timing import estimate
+from kgen.compiler.lowering import accesses, loops, products, reductions, samples, scans
 from kgen.compiler.lowering.cleanup import hide_infinities, prune
 from kgen.compiler.lowering.context import Context, Handler
+from kgen.compiler.lowering.grid import Grid
 from kgen.compiler.lowering.statements import emit_statements
-from kgen.compiler.lowering.sweeps import chunk_tile, stretch_of
 from kgen.compiler.lowering.tallies import tallied
-from kgen.compiler.lowering.tiles import Frame
 from kgen.compiler.planning.fit_bindings import out_of_bindings
 from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.scheduling.schedule import Schedule, Unfit
-from kgen.ir.index import Expr, ceil_div, product
-from kgen.ir.nodes import walk
-from kgen.ir.plan import FAULT_BASE, MAX_ELEMENTS, Dispatch, Fault
+from kgen.ir.index import Expr, product
+from kgen.ir.nodes import Node, walk
+from kgen.ir.plan import FAULT_BASE, Dispatch, Fault
 from kgen.ir.thread import Shader, Uniform
 from kgen.ir.types import i32, u32
 
@@ -22,8 +26,10 @@ _HANDLERS: dict[str, Handler] = {
     "reduce": reductions.reduce,
     "scan": scans.scan,
     "result": loops.result,
+    "sample": samples.sample,
 }
 _MOST_HALVINGS = 6
+"""A stage is cut into at most 64 sections."""
 _SAFE_STEPS = 16384
 """Well below what a driver that cuts loops allows, since pointwise ops have short loops of their own."""
 _CUT_LOOP = Fault(
@@ -34,21 +40,57 @@ _CUT_LOOP = Fault(
 )
 
 
-def lower(planning: PlanningState, stage: Stage, schedule: Schedule, name: str) -> list[Dispatch]:
-    """Raises Unfit if the schedule cannot run the stage."""
+@dataclass(eq=False)
+class Lowered:
+    """The dispatches of one stage under one schedule."""
 
-    def sections(section: range | None, suffix: str) -> list[Dispatch]:
+    schedule: Schedule
+    dispatches: list[Dispatch] = field(default_factory=list)
+    ranges: list[Expr] = field(default_factory=list)
+    """The sizes that the host must check for them."""
+    work: Counter[Node] = field(default_factory=Counter)
+    """How many results of each reduction and scan they typically compute."""
+
+    @property
+    def seconds(self) -> float:
+        return sum(dispatch.estimate.seconds for dispatch in self.dispatches)
+
+
+def lower(planning: PlanningState, stage: Stage, schedule: Schedule, name: str) -> Lowered:
+    """Writes the shaders of a stage, and estimates their time. Raises Unfit if the schedule cannot run it."""
+    lowered = Lowered(schedule)
+
+    def add_section(section: range | None, suffix: str) -> None:
         """Workgroups never wait for each other, so any run of them can be a dispatch."""
-        dispatch, counts = _lower(planning, stage, schedule, f"{name}_{suffix}" if suffix else name, section)
-        if not planning.sectioned or len(dispatch.bindings) <= planning.target.limits.max_bindings:
-            return [dispatch]
-        section = section or range(product(counts).literal or 0)
+        context, grid = _emit(planning, stage, schedule, section)
+        shader = _shader(context, f"{name}_{suffix}" if suffix else name)
+        if shader.shared_bytes > planning.target.limits.shared_bytes:
+            raise Unfit("the tiles need too much shared memory")
+        if not planning.sectioned or len(shader.buffers) <= planning.target.limits.max_bindings:
+            _add_dispatch(lowered, context, shader, grid, continues=bool(section and section.start))
+            return
+        section = section or range(product(grid.counts).literal or 0)
         if len(section) < 2 or len(suffix) == _MOST_HALVINGS:
             raise out_of_bindings(planning, stage)
-        half = _middle(section, counts) - section.start
-        return sections(section[:half], suffix + "a") + sections(section[half:], suffix + "b")
+        half = _middle(section, grid.counts) - section.start
+        add_section(section[:half], suffix + "a")
+        add_section(section[half:], suffix + "b")
 
-    return sections(None, "")
+    add_section(None, "")
+    return lowered
+
+
+def _add_dispatch(lowered: Lowered, context: Context, shader: Shader, grid: Grid, continues: bool) -> None:
+    planning, stage = context.planning, context.stage
+    homes = [planning.placement[tensor] for tensor in (*stage.reads, *stage.writes, *stage.redirected.values())]
+    sizes = {placement.home: placement.typical_bytes for placement in homes}
+    groups = max(planning.typical(grid.groups), 0)
+    counts = count(shader, planning.machine, planning.typical_values, context.workgroup.guesses, sizes)
+    time = estimate(shader, counts, groups, planning.units, planning.machine, sizes)
+    bindings = tuple(context.buffers.bindings[buffer] for buffer in shader.buffers)
+    lowered.dispatches.append(Dispatch(shader, bindings, grid.sides, str(context.schedule), continues, time))
+    lowered.ranges += [grid.groups, *(dim.extent for dim in context.dims.all if dim.extent is not None)]
+    lowered.work.update({node: results * groups for node, results in context.work.items()})
 
 
 def _middle(section: range, counts: list[Expr]) -> int:
@@ -58,17 +100,18 @@ def _middle(section: range, counts: list[Expr]) -> int:
     return next(cut for cut in cuts if cut in section[1:])
 
 
-def _lower(
-    planning: PlanningState, stage: Stage, schedule: Schedule, name: str, section: range | None
-) -> tuple[Dispatch, list[Expr]]:
-    """The dispatch of a section of the workgroups, or of them all, and the tiles along each dimension of the grid."""
+def _emit(planning: PlanningState, stage: Stage, schedule: Schedule, section: range | None) -> tuple[Context, Grid]:
+    """Emits the code of a section of the workgroups, or of them all.
+
+    It starts again if a buffer was used with items of several widths, or turns out to need only some of its pages.
+    """
     widths: dict[str, int] = {}
     parts: dict[str, range] = {}
     while True:
         context = Context(planning, stage, schedule, widths, parts, _HANDLERS)
         products.claim_products(context)
-        frame, counts, grid = _bind_grid(context, section)
-        with tallied(context):
+        grid = Grid(context, section)
+        with grid.bound() as frame, tallied(context):
             emit_statements(context, frame)
         if clashes := context.buffers.clashes():
             widths, parts = widths | clashes, {}
@@ -78,48 +121,11 @@ def _lower(
             break
     if planning.target.cuts_loops and context.workgroup.steps > _SAFE_STEPS:
         _watch_loops(context)
-    shader = _shader(context, name)
-    if shader.shared_bytes > planning.target.limits.shared_bytes:
-        raise Unfit("the tiles need too much shared memory")
-    bindings = tuple(context.buffers.bindings[buffer] for buffer in shader.buffers)
-    return Dispatch(shader, bindings, grid, str(schedule), continues=bool(section and section.start)), counts
-
-
-def _bind_grid(context: Context, section: range | None) -> tuple[Frame, list[Expr], tuple[Expr, Expr]]:
-    """Numbers the workgroups row-major over the tiles of the grid, folded in two where one axis is too short."""
-    emitter, index, most = context.emitter, context.index, context.planning.target.limits.max_groups
-    tiles = {dim: context.schedule.tiles.get(dim, ()) for dim in context.dims.grid}
-    stretches = {dim: stretch_of(context, dim, None, {}, together=True) for dim in tiles}
-    counts = {dim: ceil_div(stretches[dim].length, 1 << len(bits)) for dim, bits in tiles.items()}
-    groups = Expr(len(section)) if section else product(counts.values())
-    context.planning.ranges += [groups, *(dim.extent for dim in context.dims.all if dim.extent is not None)]
-    number, grid = emitter.builtin("group_x"), (groups, Expr(1))
-    if groups.high > most:
-        rows = ceil_div(
-            groups, 1 << most.bit_length() - 1 if groups.literal and groups.constant.bit_count() == 1 else most
-        )
-        grid = ceil_div(groups, rows), rows
-        number = emitter.op("add", emitter.op("mul", emitter.builtin("group_y"), index.node(grid[0])), number)
-        if grid[0] * grid[1] != groups:
-            emitter.add("exit_if", None, emitter.op("le", index.node(groups), number))
-    rest, frame = index.name(number, 0, min(groups.high, MAX_ELEMENTS) - 1), {}
-    if section:
-        rest += section.start
-    outermost = next((dim for dim in tiles if counts[dim] != 1), None)
-    for dim in reversed(tiles):
-        size = 1 << len(tiles[dim])
-        block, rest = (rest, Expr(0)) if dim is outermost else divmod(rest, counts[dim])[::-1]
-        node = index.node(block)
-        node.name = node.name or f"{dim}_tile"
-        first, last = 0, min(counts[dim].high - 1, MAX_ELEMENTS // size)
-        if section:
-            first, last = max(first, block.low), min(last, block.high)
-        frame[dim] = chunk_tile(context, dim, tiles[dim], stretches[dim], index.name(node, first, max(last, 0)))
-    return frame, list(counts.values()), grid
+    return context, grid
 
 
 def _watch_loops(context: Context) -> None:
-    """Once a thread's loops have been cut, so is this one. The driver cannot tell that it has just two rounds."""
+    """Raises a fault if the driver has cut this thread's loops. Then it also cuts this one, of two unknown rounds."""
     emitter = context.emitter
     two = emitter.convert(
         emitter.op("min", emitter.op("add", emitter.pure("uniform", u32, name=FAULT_BASE), 1), 2), i32
@@ -131,6 +137,7 @@ def _watch_loops(context: Context) -> None:
 
 
 def _shader(context: Context, name: str) -> Shader:
+    """Tidies the emitted code, and declares what it uses."""
     body = context.emitter.root
     prune(body)
     hide_infinities(body)

@@ -23,6 +23,7 @@ _EXACT_IN_FLOATS = 2**19
 
 
 def both(*guards: Guard) -> Guard:
+    """The guard that holds where all of these do."""
     return tuple(dict.fromkeys(condition for guard in guards for condition in guard))
 
 
@@ -38,7 +39,7 @@ def _divisions(value: Expr) -> int:
 
 
 class Indexer:
-    """A variable that it has not named itself is a uniform."""
+    """Emits expressions and comparisons, each once. A variable that it has not named itself is a uniform."""
 
     def __init__(self, emitter: Emitter, numerics: Numerics) -> None:
         self._emitter, self._numerics = emitter, numerics
@@ -81,7 +82,7 @@ class Indexer:
         )
 
     def _sum(self, terms: Terms) -> Node:
-        """What changes least is summed first, so that the driver can keep it out of loops."""
+        """Emits a sum. What changes least comes first, so that the driver can keep it out of loops."""
         total = None
         for monomial, coefficient, factor in sorted(
             self._factored(terms), key=lambda term: (max(map(self._age, term[0]), default=0), term[1] < 0)
@@ -109,6 +110,7 @@ class Indexer:
                 )
 
     def _age(self, atom: Atom) -> int:
+        """When an atom's newest variable was named: 0 for uniforms, and most for the innermost counter."""
         if atom not in self._ages:
             inner = [self._age(a) for operand in atom.operands for a in operand.variables()]
             self._ages[atom] = int(atom.text[1:]) if atom.text in self._nodes else max(inner, default=0)
@@ -154,7 +156,7 @@ class Indexer:
         return result if b.low > 0 or self._age(atom) else emitter.select(emitter.op("lt", 0, self.node(b)), result, 0)
 
     def _quotient(self, dividend: Expr, divisor: Node) -> Node:
-        """GPUs have no integer division. Drivers turn one by a constant into a product, and others into 15 steps."""
+        """Emits a division. GPUs have none: drivers make a product of one by a constant, and 15 steps of others."""
         emitter, node = self._emitter, self.node(dividend)
         if divisor.op != "const" and dividend.high < _EXACT_IN_FLOATS:
             reciprocal = emitter.op("div", 1.0, emitter.convert(divisor, f32))
@@ -168,6 +170,7 @@ class Indexer:
         return emitter.bitcast(emitter.op("div", *operands), i32)
 
     def less(self, a: Expr | int, b: Expr | int) -> Guard:
+        """The guard `a < b`, which is empty if that can be proved."""
         key = ("less", a, b)
         known: Guard | None = self._emitter.recall(key)
         if known is None:
@@ -190,7 +193,7 @@ class Indexer:
         return self.less(-1, index) + self.less(index, extent)
 
     def condition(self, guard: Guard) -> Node | None:
-        """None if the guard always holds."""
+        """A guard as one node, or None if it always holds."""
         return self.join("and", guard) if guard else None
 
     def holds(self, guard: Guard) -> Node:
@@ -200,6 +203,7 @@ class Indexer:
         return functools.reduce(lambda a, b: self._emitter.op(op, a, b), dict.fromkeys(conditions))
 
     def either(self, guards: Iterable[Guard]) -> Guard:
+        """The guard that holds where any of these does."""
         distinct = list(dict.fromkeys(guards))
         common = tuple(c for c in distinct[0] if all(c in guard for guard in distinct))
         rests = [tuple(c for c in guard if c not in common) for guard in distinct]

@@ -7,7 +7,8 @@ from kgen.compiler.lowering.indexing import Value
 from kgen.compiler.lowering.sweeps import Sweep, own_bounds
 from kgen.compiler.lowering.tiles import Frame, occupied
 from kgen.compiler.planning.dataflow import cone, inputs
-from kgen.compiler.planning.place_loops import coupled_axes
+from kgen.compiler.planning.ownership import held_axes
+from kgen.compiler.planning.state import UNKNOWN_LENGTH
 from kgen.compiler.scheduling.schedule import Unfit
 from kgen.ir.index import INT_MAX, Expr, ceil_div, maximum, minimum
 from kgen.ir.nodes import Node, walk
@@ -16,6 +17,7 @@ from kgen.ir.types import i32, u32
 
 
 def result(context: Context, node: Node, frame: Frame) -> Sequence[Value]:
+    """The registers of one result of a scan or a loop, which runs if it has not yet."""
     source, position = node.args[0], node.attrs["position"]
     if source.op == "scan":
         count = context.count(context.dims_of(node), frame)
@@ -31,7 +33,7 @@ def result(context: Context, node: Node, frame: Frame) -> Sequence[Value]:
 
 def run_loop(context: Context, loop: Node, frame: Frame, effects: Callable[[Frame], None] | None = None) -> None:
     """Runs the loop for each carried value whose dimensions are bound. `effects` emits the stores of a round."""
-    whole = Sweep(context, context.dims.of(coupled_axes(loop)), (), frame, ())
+    whole = Sweep(context, context.dims.of(held_axes(loop)), (), frame, ())
     if whole.loops:
         raise Unfit("a carried value does not fit in registers")
     with whole.run([]) as frame:
@@ -60,6 +62,7 @@ def run_loop(context: Context, loop: Node, frame: Frame, effects: Callable[[Fram
 
 
 def _runnable(context: Context, loop: Node, frame: Frame) -> list[int]:
+    """The positions of the carried values that can be computed in a frame."""
     params, inside = carried(loop), set(walk(loop.body))
     live = {param for param in params if all(dim in frame for dim in context.dims_of(param))}
     if len(live) < len(params):
@@ -72,6 +75,7 @@ def _runnable(context: Context, loop: Node, frame: Frame) -> list[int]:
 
 
 def _next(context: Context, loop: Node, position: int, frame: Frame) -> list[Node]:
+    """A carried value after this round. An element whose span misses the chunk keeps what it had."""
     param = carried(loop)[position]
     dims = context.dims_of(param)
     values = context.nodes(next_values(loop)[position], dims, frame)
@@ -88,7 +92,7 @@ def _next(context: Context, loop: Node, position: int, frame: Frame) -> list[Nod
 
 
 def _rounds(context: Context, low: Expr, high: Expr, step: int) -> Expr:
-    """The distance between two i32 needs all 32 bits, so a long one is divided unsigned."""
+    """The rounds of a range. The distance between two i32 needs all 32 bits, so a long one is divided unsigned."""
     rounds, emitter = ceil_div(maximum(high, low) - low, step), context.emitter
     if step == 1 or max(high.high, high.high - low.low, -low.low) + step <= INT_MAX:
         return rounds
@@ -103,7 +107,7 @@ def _range(context: Context, loop: Node, frame: Frame, begin_round: Callable[[Fr
     start, stop = own_bounds(context, loop.args[:2], frame)
     rounds = _rounds(context, *((start, stop) if step > 0 else (stop, start)), abs(step))
     diverges = bool(occupied(frame[dim] for dim in context.dims.of(loop.args[0].axes | loop.args[1].axes)))
-    with context.workgroup.count(rounds, counter.name, diverges) as number:
+    with context.workgroup.count(rounds, counter.name, diverges, typical=context.planning.rounds.get(loop)) as number:
         value = start + number * step
         low, high = (start.low, stop.high - 1) if step > 0 else (stop.low + 1, start.high)
         if value.low < low or value.high > high:
@@ -128,7 +132,8 @@ def _while(context: Context, loop: Node, frame: Frame, begin_round: Callable[[Fr
     if context.count(dims, frame) > 1:
         raise Unfit("elements of one thread would loop for different lengths")
     (present,) = context.present(dims, dims, frame)
-    with context.workgroup.looping(INT_MAX, bool(occupied(frame[dim] for dim in dims))), emitter.loop():
+    with context.workgroup.looping(INT_MAX, bool(occupied(frame[dim] for dim in dims))), emitter.loop() as emitted:
+        context.workgroup.guesses[emitted] = context.planning.rounds.get(loop, UNKNOWN_LENGTH)
         begin_round(frame)
         holds = context.index.holds((*present, *context.nodes(condition, dims, frame)))
         emitter.add("break_if", None, emitter.op("not", holds))

@@ -1,5 +1,7 @@
 """Multiplies tiles on cooperative matrices."""
 
+from collections.abc import Callable
+
 from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.fragments import Corner, agrees, members
 from kgen.compiler.lowering.indexing import Guard
@@ -49,7 +51,10 @@ def held(context: Context, unit: MatrixUnit, left: Operand, frame: Frame, guards
 
 
 class Matrices(Engine):
-    """`pinned` are the fragments of the left operand by row and depth, if it was loaded ahead of a loop."""
+    """The engine of matrix units.
+
+    `pinned` are the fragments of the left operand by row and depth, if it was loaded ahead of a loop.
+    """
 
     shuns_guards = True
 
@@ -94,7 +99,7 @@ class Matrices(Engine):
             for corner, own in self._layout.items()
         }
 
-    def multiply(self, slab: int, first: Expr) -> None:
+    def multiply(self, slab: int, first: Expr, exists: Callable[[Expr], Guard]) -> None:
         emitter, (left, right), step = self._context.emitter, self.operands, self._unit.a.columns
         totals = {corner: emitter.get(variable) for corner, variable in self._totals.items()}
         loaded = {(left, *corner): fragment for corner, fragment in self._held.items()}

@@ -2,7 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -40,7 +40,7 @@ class Operand:
         )
 
     def values(self, context: Context, frame: Frame, factors: Sequence[Node] = ()) -> list[Node]:
-        """Row-major over the registers of the side, then of the depth."""
+        """The operand in a frame, row-major over the registers of the side, then of the depth."""
         columns = [context.nodes(factor, self.dims, frame) for factor in factors or self.factors]
         return [
             functools.reduce(lambda a, b: context.emitter.op("mul", a, b), row) for row in zip(*columns, strict=True)
@@ -66,7 +66,7 @@ class Panel(ABC):
 
     @abstractmethod
     def write(self, values: list[Node], guards: list[Guard]) -> None:
-        """`values` are as `Operand.values` gives them. Those whose guard fails count as zero."""
+        """Stages a slab. `values` are as `Operand.values` gives them, and those whose guard fails count as zero."""
 
 
 class Engine(ABC):
@@ -79,7 +79,7 @@ class Engine(ABC):
 
     @abstractmethod
     def panel(self, operand: Operand, slab: int) -> Panel | None:
-        """None for an operand that the engine takes straight from registers."""
+        """A panel for an operand, or None for one that the engine takes straight from registers."""
 
     def hold(self, operand: Operand, frame: Frame) -> None:
         """Takes an operand that has no panel."""
@@ -87,14 +87,18 @@ class Engine(ABC):
 
     @abstractmethod
     def start(self, values: list[Node]) -> None:
-        """`values` are row-major over the registers of the left side, then of the right."""
+        """Sets the totals. `values` are row-major over the registers of the left side, then of the right."""
 
     @abstractmethod
-    def multiply(self, slab: int, first: Expr) -> None:
-        """Adds one slab. The panel of a resident operand holds them all, and this one begins at `first`."""
+    def multiply(self, slab: int, first: Expr, exists: Callable[[Expr], Guard]) -> None:
+        """Adds one slab. The panel of a resident operand holds them all, and this one begins at `first`.
+
+        Panels hold zeros past the end, so only an engine for which those are not neutral asks if a position `exists`.
+        """
 
     @abstractmethod
-    def finish(self) -> list[Node]: ...
+    def finish(self) -> list[Node]:
+        """The totals, in the order that `start` took them."""
 
 
 def deal_threads(context: Context, first: tuple[int, Iterable[int]], second: tuple[int, Iterable[int]]) -> list[Bits]:

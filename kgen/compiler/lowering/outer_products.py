@@ -1,10 +1,13 @@
 """Multiplies tiles on the ordinary arithmetic units, as unrolled outer products of vectors from shared memory."""
 
+import itertools
+from collections.abc import Callable
 from contextlib import nullcontext
 
 from kgen.compiler.lowering.context import Context
-from kgen.compiler.lowering.indexing import Guard
+from kgen.compiler.lowering.indexing import Guard, Value
 from kgen.compiler.lowering.operands import Engine, Operand, Panel, Slot, deal_threads
+from kgen.compiler.lowering.reductions import Fold
 from kgen.compiler.lowering.tiles import register_offsets, run_length, thread_offset
 from kgen.compiler.scheduling.schedule import Bits, bits_for, thread_bits
 from kgen.ir.index import Expr
@@ -14,6 +17,9 @@ from kgen.ir.types import DType, f32
 _UNROLLED_STEPS = 16
 _BANK_ITEMS = 8
 """Shared memory serves this many vectors at once, if their indices differ modulo this."""
+
+_Items = list[tuple[Expr, list[int]]]
+"""The address of each item that a thread reads or writes, and the registers in it."""
 
 
 class _VectorPanel(Panel):
@@ -40,7 +46,7 @@ class _VectorPanel(Panel):
     def _row(self, depth: Expr) -> Expr:
         return depth * self._pitch + depth // self._run * self._padding
 
-    def _items(self, bits: Bits) -> list[tuple[Expr, list[int]]]:
+    def _items(self, bits: Bits) -> _Items:
         """Each item of a row that a thread holds under `bits`, and the registers in it."""
         offsets, mask = register_offsets(bits), sum(1 << n for n in self._packed)
         rest = tuple(bit for n, bit in enumerate(bits) if n not in self._packed)
@@ -64,45 +70,61 @@ class _VectorPanel(Panel):
                     vector = emitter.vector([values[register * len(depths) + n] for register in members])
                     emitter.store(slot.arena, context.index.node(slot.first + self._row(first + depth) + item), vector)
 
-    def read(self, first: Expr, steps: int) -> list[list[tuple[Expr, list[int]]]]:
+    def read(self, first: Expr, steps: int) -> list[_Items]:
+        """The reader's items for each of so many positions of the depth."""
         items, start = self._items(self._reader), self.slot.first
         return [[(start + self._row(first + n) + item, members) for item, members in items] for n in range(steps)]
 
 
 class OuterProducts(Engine):
-    def __init__(self, context: Context, node: Node, left: Operand, right: Operand) -> None:
-        self._context, self._node, self.operands = context, node, (left, right)
+    """The engine of the ordinary arithmetic units. With `joins`, it reduces pairs in place of products."""
+
+    def __init__(self, context: Context, node: Node, left: Operand, right: Operand, joins: tuple[Node, ...]) -> None:
+        self._context, self._node, self.operands, self._joins = context, node, (left, right), joins
         self._panels: dict[Operand, _VectorPanel] = {}
 
     def panel(self, operand: Operand, slab: int) -> Panel:
-        self._panels[operand] = _VectorPanel(self._context, operand, slab, self._node.dtype)
+        self._panels[operand] = _VectorPanel(self._context, operand, slab, operand.factors[0].dtype)
         return self._panels[operand]
 
     def start(self, values: list[Node]) -> None:
         self._totals = [self._context.emitter.var(value, self._node.name or "total") for value in values]
 
-    def multiply(self, slab: int, first: Expr) -> None:
-        context, emitter, steps = self._context, self._context.emitter, min(slab, _UNROLLED_STEPS)
+    def multiply(self, slab: int, first: Expr, exists: Callable[[Expr], Guard]) -> None:
+        context, steps = self._context, min(slab, _UNROLLED_STEPS)
         with context.workgroup.count(Expr(slab // steps), "step") if slab > steps else nullcontext(Expr(0)) as turn:
-            panels = [self._panels[operand] for operand in self.operands]
-            reads = [self._panels[o].read(first * bool(o.resident) + turn * steps, steps) for o in self.operands]
-            totals = self.finish()
-            for items in zip(*reads, strict=True):
-                rows, columns = (self._load(panel.slot, own) for panel, own in zip(panels, items, strict=True))
-                for row, a in enumerate(rows):
-                    # Back and forth, so that each product shares an operand with the one before it.
-                    for n, b in list(enumerate(columns, row * len(columns)))[:: -1 if row % 2 else 1]:
-                        totals[n] = self._added(a, b, totals[n])
-            for variable, total in zip(self._totals, totals, strict=True):
-                emitter.set(variable, total)
+            starts = [turn * steps + (first if operand.resident else 0) for operand in self.operands]
+            reads = [self._panels[o].read(start, steps) for o, start in zip(self.operands, starts, strict=True)]
+            guards = [exists(first + turn * steps + step) if self._joins else () for step in range(steps)]
+            for guard, run in itertools.groupby(zip(guards, *reads, strict=True), key=lambda step: step[0]):
+                with context.emitter.when(context.index.condition(guard)):
+                    self._take_steps([step[1:] for step in run])
+
+    def _take_steps(self, steps: list[tuple[_Items, _Items]]) -> None:
+        """Adds one outer product for each step, given the items of its two operands."""
+        panels, totals = [self._panels[operand] for operand in self.operands], self.finish()
+        for items in steps:
+            rows, columns = (self._load(panel.slot, own) for panel, own in zip(panels, items, strict=True))
+            for row, a in enumerate(rows):
+                places = list(enumerate(columns, row * len(columns)))
+                # Back and forth, so that each product shares an operand with the one before it.
+                for n, b in reversed(places) if row % 2 else places:
+                    totals[n] = self._added(a, b, totals[n])
+        for variable, total in zip(self._totals, totals, strict=True):
+            self._context.emitter.set(variable, total)
 
     def _added(self, a: Node, b: Node, total: Node) -> Node:
-        emitter = self._context.emitter
+        context, emitter = self._context, self._context.emitter
+        if self._joins:
+            known: dict[Node, Value] = {self.operands[0].factors[0]: a, self.operands[1].factors[0]: b}
+            for join in self._joins:
+                known[join] = context.apply(join, [known.get(arg) or context.evaluate(arg, {})[0] for arg in join.args])
+            return Fold(context, self._node).combine((total,), (context.index.node(known[self._joins[-1]]),))[0]
         if self._node.type == f32:
             return emitter.add("fma", f32, a, b, total)
         return emitter.op("add", total, emitter.op("mul", a, b))
 
-    def _load(self, slot: Slot, items: list[tuple[Expr, list[int]]]) -> list[Node]:
+    def _load(self, slot: Slot, items: _Items) -> list[Node]:
         emitter, found = self._context.emitter, {}
         for address, members in items:
             vector = emitter.load(slot.arena, self._context.index.node(address))

@@ -13,7 +13,7 @@ from kgen.compiler.lowering.slabs import Slabs
 from kgen.compiler.lowering.sweeps import Sweep, chunk_tile
 from kgen.compiler.lowering.tiles import Frame, Stretch
 from kgen.compiler.planning.dataflow import HEAVY, cone, surface
-from kgen.compiler.planning.products import Product, find_product
+from kgen.compiler.planning.products import Product, find_contraction
 from kgen.compiler.scheduling.dims import length_of
 from kgen.compiler.scheduling.schedule import fragment_bits, pinned_length
 from kgen.ir.index import Expr, minimum
@@ -26,7 +26,9 @@ def claim_products(context: Context) -> None:
     """Takes over the evaluation of the stage's products, and of sums that can be a product's first value."""
     nodes = context.stage.nodes
     found = {
-        node: product for node in nodes if context.schedule.slab and (product := find_product(context.planning, node))
+        node: product
+        for node in nodes
+        if context.schedule.slab and (product := find_contraction(context.planning, node))
     }
     uses = Counter(arg for node in nodes for arg in (*node.args, *(node.block.results if node.block else ())))
     for node, product in found.items():
@@ -37,11 +39,19 @@ def claim_products(context: Context) -> None:
     for node in nodes if found else ():
         for total, other in (node.args, node.args[::-1]) if node.op == "add" else ():
             is_carried = any(n.op == "param" and n.axes == node.axes for n in surface([other]))
-            if total in found and uses[total] == 1 and total.axes == node.axes and is_carried:
+            if (
+                total in found
+                and not found[total].joins
+                and uses[total] == 1
+                and total.axes == node.axes
+                and is_carried
+            ):
                 context.special[node] = _Evaluator(total, found[total], other)
 
 
 class _Evaluator:
+    """The handler of one product. With an `addend`, it gives their sum, and starts its totals from that."""
+
     def __init__(self, node: Node, product: Product, addend: Node | None = None) -> None:
         self.node, self.product, self.addend = node, product, addend
 
@@ -59,11 +69,12 @@ class _Evaluator:
         engine = self._engine(context, *operands)
         left, right = engine.operands
         order = (*(dim for dim in dims if frame[dim].size == 1), left.side.dim, right.side.dim)
-        zeros = [context.emitter.const(0, self.node.dtype)] * context.count(order, frame)
+        identities = list(reductions.Fold(context, self.node).identity) * context.count(order, frame)
         for operand in left, right:
             if operand.resident:
                 operand.values(context, frame)
-        totals = context.nodes(self.addend, order, frame) if self.addend else zeros
+        totals = context.nodes(self.addend, order, frame) if self.addend else identities
+        context.note_work(self.node, frame)
         skipped = 0
         unit, pinned = context.schedule.unit, context.emitter.recall(("pinned", self.node, left.side))
         if unit and pinned and isinstance(engine, matrices.Matrices):
@@ -110,13 +121,13 @@ class _Evaluator:
         return (self.product.narrow_type, self.node.dtype) == (unit.operand, unit.c.element)
 
     def _operands(self, context: Context, frame: Frame) -> tuple[Operand, Operand] | None:
-        """None if the frame has no tile of rows by columns here."""
+        """The two sides, or None if the frame has no tile of rows by columns here."""
         dims, over, limits = context.dims_of(self.node), context.dims.of(bound_axes(self.node)), spans(self.node)
         wide = [dim for dim in dims if frame[dim].size > 1]
         sides = [
             [dim for dim in wide if side.issuperset(dim.axes)] for side in (self.product.rows, self.product.columns)
         ]
-        if len(wide) != 2 or not all(sides) or len(limits) > 1:
+        if len(wide) != 2 or not all(sides) or len(limits) > 1 or any(frame[dim].listed for dim in wide):
             return None
         depth = context.dims.holding[limits[0].attrs["over"][0]] if limits else max(over, key=lambda dim: dim.points)
         chunk = frame[depth] if limits and limits[0].op == "param" else None
@@ -140,4 +151,4 @@ class _Evaluator:
             for pair in (left, right), (right, left):
                 if is_deep and matrices.suits(unit, *pair):
                     return matrices.Matrices(context, self.node, unit, *pair)
-        return OuterProducts(context, self.node, left, right)
+        return OuterProducts(context, self.node, left, right, self.product.joins)

@@ -1,5 +1,6 @@
 """Reductions follow the bits of their tiles: registers fold, then threads exchange."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -9,26 +10,29 @@ from kgen.compiler.lowering.indexing import Guard
 from kgen.compiler.lowering.sweeps import Sweep
 from kgen.compiler.lowering.tiles import Frame
 from kgen.compiler.lowering.workgroup import State
-from kgen.compiler.planning.dataflow import HEAVY, surface
+from kgen.compiler.planning.dataflow import HEAVY, cone, surface
 from kgen.compiler.scheduling.dims import Dim, length_of
 from kgen.compiler.scheduling.schedule import thread_bits
 from kgen.ir.index import INT_MAX, Expr
-from kgen.ir.nodes import Node
-from kgen.ir.tensor import bound_axes, spans
+from kgen.ir.nodes import Node, walk
+from kgen.ir.tensor import Tensor, bound_axes, spans
 from kgen.ir.types import DType, boolean, f32, i32, integer_range
 
 _OPS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum", "any": "or", "all": "and"}
 _ON_BOOLS = {"maximum": "or", "minimum": "and"}
+_MOST_SIBLINGS = 7
 
 
 def identity_of(op: str, dtype: DType) -> float:
+    """The value that a pointwise op leaves any other unchanged by."""
     if op in ("maximum", "minimum"):
-        return ((-math.inf, math.inf) if dtype == f32 else integer_range(dtype))[op == "minimum"]
+        least, most = (-math.inf, math.inf) if dtype == f32 else integer_range(dtype)
+        return most if op == "minimum" else least
     return op in ("mul", "and")
 
 
-class _Fold:
-    """A reduction's state is its value; that of argmax and argmin is an integer key and a position."""
+class Fold:
+    """Combines the states of one reduction. That is its value, or for argmax and argmin, a key and a position."""
 
     def __init__(self, context: Context, node: Node) -> None:
         self._context, emitter, kind = context, context.emitter, node.attrs["kind"]
@@ -66,13 +70,22 @@ class _Fold:
         half = len(states) // 2
         return self.combine(self.tree(states[:half]), self.tree(states[half:])) if half else states[0]
 
-    def present(self, terms: Sequence[tuple[Guard, State]]) -> State:
-        """Folds the terms whose guards hold. Neighbours with one guard are masked once, so a product can still fuse."""
+    def present(self, terms: Sequence[tuple[Guard, State]], earlier: State, in_a_chain: bool) -> State:
+        """Folds the terms whose guards hold into an `earlier` state, which may be empty.
+
+        Neighbours with one guard are masked once. Terms that are products go `in_a_chain`, so that each is one FMA.
+        """
         masked, runs = self._context.index.masked, []
         for guard, run in itertools.groupby(terms, key=lambda term: term[0]):
-            state = self.tree([state for _, state in run])
+            states = [state for _, state in run]
+            if in_a_chain and earlier and not guard:
+                earlier = functools.reduce(self.combine, states, earlier)
+                continue
+            state = functools.reduce(self.combine, states) if in_a_chain else self.tree(states)
             runs.append(tuple(masked(x, guard, nothing) for x, nothing in zip(state, self.identity, strict=True)))
-        return self.tree(runs)
+        if not runs:
+            return earlier
+        return self.combine(earlier, self.tree(runs)) if earlier else self.tree(runs)
 
     def finish(self, state: State) -> Node:
         emitter = self._context.emitter
@@ -80,27 +93,78 @@ class _Fold:
 
 
 def reduce(context: Context, node: Node, frame: Frame) -> list[Node]:
-    emitter, fold, kept = context.emitter, _Fold(context, node), context.dims_of(node)
+    """The registers of a reduction. Its siblings are evaluated in the same loop, so that they share its loads."""
+    emitter, kept = context.emitter, context.dims_of(node)
     sweep = Sweep(context, context.dims.of(bound_axes(node)), spans(node), frame, kept)
-    outputs = context.count(kept, frame)
-    totals = [tuple(emitter.var(x, node.name) for x in fold.identity) for _ in range(outputs if sweep.loops else 0)]
+    folds = {each: Fold(context, each) for each in [node, *(_siblings(context, node, frame) if sweep.loops else ())]}
+    outputs, roots = context.count(kept, frame), [each.args[0] for each in folds]
+    totals = {
+        each: [tuple(emitter.var(x, each.name) for x in fold.identity) for _ in range(outputs)]
+        for each, fold in folds.items()
+        if sweep.loops
+    }
     # A thread with several totals does much arithmetic for each load, so its masks count.
-    splits = len(totals) > 1 and not any(inner.op in HEAVY for inner in surface(node.args[:1]))
-    for inner in sweep.phases(node.args[:1], splits=splits):
-        terms = _terms(context, node, fold, (*kept, *sweep.dims), inner)
-        each = len(terms) // outputs
-        states = [fold.present(terms[n : n + each]) for n in range(0, len(terms), each)]
-        for variables, state in zip(totals, states, strict=False):
-            for variable, value in zip(variables, fold.combine(tuple(map(emitter.get, variables)), state), strict=True):
-                emitter.set(variable, value)
-    if totals:
-        states = [tuple(map(emitter.get, variables)) for variables in totals]
-    for bits in context.workgroup.rounds(sorted(bit for tile in sweep.bits.values() for bit in thread_bits(tile))):
-        states = [fold.tree(copies) for copies in context.workgroup.gather(states, bits, ordered=False)]
+    has_costly_masks = outputs > 1 or bool(context.schedule.realigned)
+    splits = sweep.loops and has_costly_masks and not any(inner.op in HEAVY for inner in surface(roots))
+    states: dict[Node, list[State]] = {}
+    for inner in sweep.phases(roots, splits=splits):
+        for each, fold in folds.items():
+            terms = _terms(context, each, fold, (*kept, *sweep.dims), inner)
+            count = len(terms) // outputs
+            in_a_chain = each.args[0].op == "mul" and each.attrs["kind"] == "sum" and outputs > 1
+            earlier = [tuple(map(emitter.get, variables)) for variables in totals.get(each, [()] * outputs)]
+            states[each] = [
+                fold.present(terms[n * count : (n + 1) * count], earlier[n], in_a_chain) for n in range(outputs)
+            ]
+            for variables, state in zip(totals.get(each, ()), states[each], strict=False):
+                for variable, value in zip(variables, state, strict=True):
+                    emitter.set(variable, value)
+    states |= {each: [tuple(map(emitter.get, variables)) for variables in totals[each]] for each in totals}
+    bits = sorted(bit for tile in sweep.bits.values() for bit in thread_bits(tile))
+    results = {each: across_threads(context, fold, states[each], bits) for each, fold in folds.items()}
+    for each in folds:
+        context.note_work(each, frame)
+        context.define(each, frame, results[each])
+    return results[node]
+
+
+def across_threads(context: Context, fold: Fold, states: list[State], bits: list[int]) -> list[Node]:
+    """Finishes each state, together with its copies in the threads that differ in `bits`."""
+    for crossed in context.workgroup.rounds(bits):
+        states = [fold.tree(copies) for copies in context.workgroup.gather(states, crossed, ordered=False)]
     return [fold.finish(state) for state in states]
 
 
-def _terms(context: Context, node: Node, fold: _Fold, dims: tuple[Dim, ...], frame: Frame) -> list[tuple[Guard, State]]:
+def _siblings(context: Context, node: Node, frame: Frame) -> list[Node]:
+    """The reductions still to be evaluated that run over the same points and data, and wait for the same others."""
+    nodes = context.stage.nodes
+    if any(other.block and node in walk(other.block) for other in nodes) or context.stage.statements[0].block:
+        return []
+    alike = [
+        other
+        for other in nodes
+        if other.op == "reduce"
+        and other is not node
+        and other not in context.special
+        and (other.axes, {*bound_axes(other)}, spans(other)) == (node.axes, {*bound_axes(node)}, spans(node))
+        and context.emitter.recall(context.key(other, frame)) is None
+    ]
+    if not alike:
+        return []
+    looped = {inner for other in nodes if other.block for inner in walk(other.block)}
+    awaited, read = _needs(node)
+    needs = {other: _needs(other) for other in alike if other not in looped}
+    return [other for other, (waits, reads) in needs.items() if waits == awaited and reads & read][:_MOST_SIBLINGS]
+
+
+def _needs(node: Node) -> tuple[set[Node], set[Tensor]]:
+    """The heavy nodes that must end before a reduction can start, and the tensors that it reads along the way."""
+    over, nodes = bound_axes(node), cone(node.args[:1])
+    awaited = {n for n in nodes if n.op in HEAVY and (n.op != "reduce" or n.axes.isdisjoint(over))}
+    return awaited, {n.attrs["tensor"] for n in nodes if n.op == "load" and not n.axes.isdisjoint(over)}
+
+
+def _terms(context: Context, node: Node, fold: Fold, dims: tuple[Dim, ...], frame: Frame) -> list[tuple[Guard, State]]:
     """For each register, that it is present, and its state."""
     over = bound_axes(node)
     columns = [context.nodes(node.args[0], dims, frame)]

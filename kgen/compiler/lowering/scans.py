@@ -22,6 +22,7 @@ def scan(context: Context, node: Node, frame: Frame) -> list[Node]:
     tile, scanner = frame[dim], _Scanner(context, node, dim)
     if tile.stretch.loose:
         raise Unfit("a scan cannot start at positions that differ within a workgroup")
+    context.note_work(node, frame)
     rows, totals = scanner.chunk(frame)
     if not tile.is_whole:
         carries = emitter.recall(("carry", context.key(node, frame))) or scanner.rescan(frame, totals)
@@ -35,6 +36,8 @@ def scan(context: Context, node: Node, frame: Frame) -> list[Node]:
 
 
 class _Scanner:
+    """Applies the function of one scan along `dim`."""
+
     def __init__(self, context: Context, node: Node, dim: Dim) -> None:
         self._context, self._node, self._dim = context, node, dim
         self.dims = (*(other for other in context.dims_of(node) if other is not dim), dim)
@@ -55,6 +58,7 @@ class _Scanner:
         return tuple(self._context.index.masked(a, guard, b) for a, b in zip(yes, no, strict=True))
 
     def after(self, earlier: State, state: State, guard: Guard) -> State:
+        """`state`, with `earlier` taken in where the guard holds."""
         return self.choose(guard, self.combine(earlier, state), state)
 
     def keep(self, variables: Sequence[Node], state: State) -> None:
@@ -81,7 +85,7 @@ class _Scanner:
             # With a function that commutes, a shuffle's two copies need no sorting: only the partner's can be before.
             is_swap = bool(self._node.attrs["kind"]) and context.workgroup.shuffles(crossed[0])
             for n, copies in enumerate(context.workgroup.gather(totals, crossed, ordered=not is_swap)):
-                before, total = copies[is_swap], copies[0]
+                before, total = copies[1 if is_swap else 0], copies[0]
                 for count, copy in enumerate(copies[1:], 1):
                     before = before if is_swap else self.choose(context.index.less(count - 1, rank), total, before)
                     total = self.combine(total, copy)

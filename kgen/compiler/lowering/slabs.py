@@ -7,11 +7,13 @@ and one barrier, NVIDIA's compiler makes the loop wait for its loads, and a prod
 Beside matrix units, a guard on each load takes registers that the totals need, so the loop does without if it can.
 """
 
+import math
 from contextlib import ExitStack
 from dataclasses import replace
 
 from kgen.compiler.lowering import accesses
 from kgen.compiler.lowering.context import Context
+from kgen.compiler.lowering.indexing import Guard, both
 from kgen.compiler.lowering.operands import Engine, Operand, Panel, Slot
 from kgen.compiler.lowering.sweeps import stretch_of
 from kgen.compiler.lowering.tiles import Frame, Tile, run_length
@@ -46,9 +48,11 @@ class Slabs:
         if self._peels and not stretch.ends_evenly:
             length = maximum(minimum(length, stretch.stop - start), 0)
         self._rounds = ceil_div(length, self._slab) if length.high > self._slab or skipped else Expr(1)
+        self._typical = None if stretch.typical is None or chunk else math.ceil(stretch.typical / self._slab)
         self._panels: dict[Operand, Panel] = {}
 
     def run(self) -> None:
+        """Emits the loop."""
         context, workgroup, operands = self._context, self._context.workgroup, self._engine.operands
         with ExitStack() as stack:
             stack.enter_context(context.emitter.when(context.index.condition(context.index.less(0, self._rounds))))
@@ -66,9 +70,16 @@ class Slabs:
             self._write({o: self._frame for o in self._panels if o.resident} | frames)
             workgroup.barrier()
             if last.high > 0:
-                self._loop(last if self._peels else self._rounds)
+                with context.repeating(-(-self._depth.covered // self._slab)):
+                    self._loop(last if self._peels else self._rounds)
             if last.high <= 0 or self._peels:
-                self._engine.multiply(self._slab, Expr(0))
+                self._engine.multiply(self._slab, Expr(0), self._has_step)
+
+    def _has_step(self, step: Expr) -> Guard:
+        """That a position of the depth exists, counted from the start of a loop that is not peeled."""
+        context, others = self._context, [dim for dim in self._over if dim is not self._depth]
+        ends = (context.index.less(self._start + step, limit) for limit in self._limits)
+        return both(*ends, *context.present(others, others, self._frame))
 
     def _named(self, number: Expr) -> Expr:
         index = self._context.index
@@ -82,17 +93,20 @@ class Slabs:
         """
         # NVIDIA's compiler schedules a streamed loop a fifth worse when it unrolls it.
         workgroup, rolled = self._context.workgroup, self._context.schedule.streams
-        with workgroup.count(rounds, f"{self._depth}_slab", most=INT_MAX // self._slab, rolled=rolled) as number:
+        with workgroup.count(
+            rounds, f"{self._depth}_slab", most=INT_MAX // self._slab, rolled=rolled, typical=self._typical
+        ) as number:
             if self._peels:
                 frames = self._fetch(number if self._starts_at_end else number + 1, ())
             else:
                 frames = self._fetch(self._named(minimum(number + 1, rounds - 1)), self._limits)
-            self._engine.multiply(self._slab, number * self._slab)
+            self._engine.multiply(self._slab, number * self._slab, self._has_step)
             workgroup.barrier()
             self._write(frames)
             workgroup.barrier()
 
     def _fetch(self, number: Expr, limits: tuple[Expr, ...]) -> dict[Operand, Frame]:
+        """Starts the loads of one slab, and gives the frame in which each operand will be evaluated."""
         frames, context = {}, self._context
         for operand, panel in self._panels.items():
             if not operand.resident:
@@ -124,7 +138,7 @@ class Slabs:
             group, within = divmod(position - start, run)
             pulled = self._context.emitter.op("min", index.node(group), index.node(length // run - 1))
             positions.append(start + index.name(pulled, 0, most) * run + within)
-        return replace(side, limits=(), clamped=positions)
+        return replace(side, limits=(), listed=positions)
 
     def _write(self, frames: dict[Operand, Frame]) -> None:
         for operand, frame in frames.items():

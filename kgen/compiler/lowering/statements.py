@@ -10,13 +10,15 @@ from kgen.compiler.lowering.tiles import Frame, occupied
 from kgen.compiler.planning.dataflow import HEAVY, stores_in
 from kgen.compiler.planning.writer import Writer
 from kgen.compiler.scheduling.dims import Dim
+from kgen.compiler.scheduling.schedule import thread_bits
 from kgen.ir.index import Expr
 from kgen.ir.nodes import Node, in_order
-from kgen.ir.tensor import carried, spans
+from kgen.ir.tensor import carried, indices, spans
 from kgen.ir.types import boolean
 
 
 def emit_statements(context: Context, frame: Frame) -> None:
+    """Emits the stores of a stage, or its loop and then the stores of that loop's results."""
     first = context.stage.statements[0]
     if first.block is None:
         _emit_stores(context, context.stage.statements, frame)
@@ -35,7 +37,7 @@ def emit_statements(context: Context, frame: Frame) -> None:
 
 
 def _emit_stores(context: Context, stores: Sequence[Node], frame: Frame) -> None:
-    """Stores with no axes beyond the grid are evaluated before the others write, and write after they have read."""
+    """Emits stores together. Those with only the grid's axes are evaluated before the others write, and write last."""
     grid, window = tuple(context.dims.grid), context.stage.window
     wide = [store for store in stores if store.axes - context.stage.grid]
     extra = context.dims.of(wide[0].axes - context.stage.grid) if wide else ()
@@ -56,23 +58,40 @@ def _write(context: Context, writes: list[Callable[[], None]], dims: Sequence[Di
     if writes and stage.reads & stage.writes:
         # Another thread may hold the same position, or have read it on the way to a reduction.
         is_copied = 1 << len(occupied(frame[dim] for dim in dims)) < context.schedule.threads
-        is_shared = any(b is not None for dim in context.dims.inner for b in context.schedule.tiles.get(dim, ()))
-        if is_copied or (is_shared and any(node.op in HEAVY for node in stage.nodes)):
+        if is_copied or (_is_cooperative(context) and any(node.op in HEAVY for node in stage.nodes)):
             context.workgroup.barrier(storage=True)
     for write in writes:
         write()
 
 
+def _is_cooperative(context: Context) -> bool:
+    """Whether several threads work on one point of the grid."""
+    return any(thread_bits(context.schedule.tiles.get(dim, ())) for dim in context.dims.inner)
+
+
+def _is_followed(context: Context, store: Node, loop: Node) -> bool:
+    """Whether a later access in the stage may touch what a store in `loop` writes, and so must wait for it."""
+    others = [node for node in context.stage.nodes if node.attrs.get("tensor") is store.attrs["tensor"]]
+    if len(others) > 1:
+        return True
+    is_outermost = loop is context.stage.statements[0]
+    return store.attrs["mode"] == "set" and not (is_outermost and loop.body.params[0] in indices(store))
+
+
 def _emit_loop(context: Context, loop: Node, frame: Frame) -> None:
-    """Each thread runs its own part of the loop, in the order that the user wrote."""
+    """Each owner runs its own part of the loop, in the order that the user wrote."""
+
+    held = context.stage.statements[0].attrs["held"]
 
     def one_round(inner: Frame) -> None:
         for node in loop.body.nodes:
             if node.op == "store":
                 _emit_stores(context, [node], inner)
+                if _is_cooperative(context) and _is_followed(context, node, loop):
+                    context.workgroup.barrier(storage=True)
             elif stores_in(node):
                 _emit_loop(context, node, inner)
-            elif node.type is not None and node.axes <= context.stage.grid:
+            elif node.type is not None and node.axes <= context.stage.grid | held:
                 context.evaluate(node, inner)
 
     run_loop(context, loop, frame, one_round)

@@ -4,15 +4,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
+from kgen.compiler.lowering.accesses import address_of
 from kgen.compiler.lowering.context import Context
-from kgen.compiler.lowering.tiles import Frame, Stretch, Tile, occupied
+from kgen.compiler.lowering.hulls import distance, hull_of, mean_length
+from kgen.compiler.lowering.tiles import Frame, Stretch, Tile, listed_tile, occupied
 from kgen.compiler.planning.dataflow import HEAVY, cone, surface
-from kgen.compiler.planning.intervals import ANYTHING, Interval, Intervals
-from kgen.compiler.scheduling.dims import Dim, length_of
-from kgen.compiler.scheduling.schedule import Bits, Unfit, thread_bits
-from kgen.ir.index import INT_MAX, Expr, ceil_div, maximum
+from kgen.compiler.scheduling.dims import Dim, item_length, length_of
+from kgen.compiler.scheduling.schedule import LANE_BITS, Bits, Unfit, bits_for, thread_bits
+from kgen.ir.index import INT_MAX, Expr, ceil_div
 from kgen.ir.nodes import Node
-from kgen.ir.plan import MAX_ELEMENTS
 from kgen.ir.tensor import bound_axes
 
 
@@ -28,21 +28,28 @@ def stretch_of(context: Context, dim: Dim, span: Node | None, frame: Frame, toge
             tiles[0].base * length, Expr(length), dim.extent, span, ends_evenly=dim.extent.divisible_by(length)
         )
     several = any(len(tile.offsets) > 1 for tile in tiles)
-    if (several or (together and occupied(tiles))) and (hull := _hull(context, span, frame)):
+    if (several or (together and occupied(tiles))) and (hull := hull_of(context, span, frame)):
         return hull
     start, stop = own_bounds(context, span.args, frame)
-    return Stretch(start, distance(context, start, stop), stop, span, diverges=bool(occupied(tiles)))
+    # A subgroup waits for the longest of its spans, which grows with the logarithm of their number.
+    neighbours = sum(bit < LANE_BITS for bit in occupied(tiles))
+    typical = mean_length(context, span) * (1 + neighbours / 2)
+    return Stretch(start, distance(context, start, stop), stop, span, diverges=bool(occupied(tiles)), typical=typical)
 
 
-def distance(context: Context, start: Expr, stop: Expr) -> Expr:
-    """How many positions lie from `start` up to `stop`.
-
-    Near the end of i32 it gets a name, so that what is worked out from it cannot be rearranged to overflow.
-    """
-    length = maximum(stop, start) - start
-    if start == 0 or length.literal is not None or stop.high <= MAX_ELEMENTS:
-        return length
-    return context.index.name(context.index.node(length), 0, min(length.high, MAX_ELEMENTS))
+def _realigned(context: Context, dim: Dim, access: Node, frame: Frame) -> Stretch | None:
+    """A whole row, and before it the few positions back to where `access` has the start of a vector."""
+    others = [other for other in context.dims_of(access) if other is not dim]
+    if dim.extent is None or not all(other in frame for other in others) or context.count(others, frame) > 1:
+        return None
+    first = address_of(context, access, frame | {dim: listed_tile(dim, [Expr(0)], [()])})
+    index, length = context.index, item_length(access)
+    skew = index.name(context.emitter.op("and", index.node(first), length - 1), 0, length - 1)
+    vectors = index.name(
+        context.emitter.op("shr", index.node(first), bits_for(length)), *(end // length for end in first.range)
+    )
+    zero = vectors * length + skew - first
+    return Stretch(-skew, dim.extent + (length - 1), dim.extent, ends_evenly=False, floor=Expr(0), zero=zero)
 
 
 def own_bounds(context: Context, bounds: Sequence[Node], frame: Frame) -> tuple[Expr, Expr]:
@@ -58,33 +65,13 @@ def own_bounds(context: Context, bounds: Sequence[Node], frame: Frame) -> tuple[
     return start, stop
 
 
-def _hull(context: Context, span: Node, frame: Frame) -> Stretch | None:
-    """From the least start to the greatest stop in the workgroup, where the bounds are formulas of the axes."""
-    if any("fault" in node.attrs and not node.axes.isdisjoint(span.attrs["over"]) for node in context.stage.nodes):
-        return None
-
-    def leaf(node: Node) -> Interval | None:
-        tiles = [frame[dim] for dim in context.dims_of(node)]
-        if all(tile.size == 1 for tile in tiles):
-            value = context.index.expr(context.evaluate(node, frame)[0])
-            return Interval(value, value)
-        if node.op == "index" and len(tiles[0].dim.axes) == 1:
-            return Interval(tiles[0].base, tiles[0].base + (tiles[0].size - 1))
-        return None
-
-    first, last = map(Intervals(leaf), span.args)
-    if first.low == ANYTHING.low or last.high == ANYTHING.high:
-        return None
-    is_known = first.is_point and last.low != ANYTHING.low
-    shared = distance(context, first.low, last.low) if is_known else None
-    return Stretch(first.low, distance(context, first.low, last.high), last.high, span, loose=True, shared=shared)
-
-
 def chunk_tile(context: Context, dim: Dim, bits: Bits, stretch: Stretch, number: Expr | None) -> Tile:
     """One chunk of a stretch, or with no `number`, the only one."""
     size = 1 << len(bits)
     base = stretch.start if number is None else stretch.start + number * size
     tile = Tile(dim, bits, base, context.workgroup.thread, stretch, stretch.limits(size), number is None)
+    if number is None and dim in context.schedule.unrolled and stretch.span is None:
+        tile.limits, tile.held = (), stretch.length.constant
     key = ("tile", dim, bits, stretch, number)
     context.emitter.remember(key, tile)
     known: Tile = context.emitter.recall(key)
@@ -93,9 +80,12 @@ def chunk_tile(context: Context, dim: Dim, bits: Bits, stretch: Stretch, number:
 
 @contextmanager
 def chunk_numbers(context: Context, dim: Dim, stretch: Stretch, size: int) -> Iterator[Expr]:
-    with context.workgroup.count(
-        ceil_div(stretch.length, size), f"{dim}_chunk", stretch.diverges, INT_MAX // size
-    ) as number:
+    """A loop over the chunks of a stretch. It gives their numbers."""
+    rounds, typical = ceil_div(stretch.length, size), None if stretch.typical is None else stretch.typical / size + 0.5
+    with (
+        context.workgroup.count(rounds, f"{dim}_chunk", stretch.diverges, INT_MAX // size, typical=typical) as number,
+        context.repeating(-(-dim.covered // size)),
+    ):
         yield number
 
 
@@ -128,13 +118,25 @@ class Sweep:
             taken.update(thread_bits(self.bits[dim]))
         self._fresh = fresh
 
+    def _realigned_by(self, dim: Dim) -> Node | None:
+        row, access = self._context.schedule.realigned or (None, None)
+        return access if row is dim else None
+
+    def _stretch(self, dim: Dim, frame: Frame, together: bool) -> Stretch:
+        access = self._realigned_by(dim)
+        realigned = _realigned(self._context, dim, access, frame) if access else None
+        return realigned or stretch_of(self._context, dim, self._spans.get(dim), frame, together)
+
     def _loops_over(self, dim: Dim) -> bool:
         span = self._spans.get(dim)
         longest = span.attrs.get("length") if span else length_of(dim.axes).high
+        if longest is not None and (access := self._realigned_by(dim)):
+            longest += item_length(access) - 1
         return longest is None or longest > 1 << len(self.bits[dim])
 
     @property
     def loops(self) -> bool:
+        """Whether some dimension takes more than one tile."""
         return any(map(self._loops_over, self._fresh))
 
     def phases(self, roots: Sequence[Node], together: bool = False, splits: bool = False) -> Iterator[Frame]:
@@ -145,16 +147,19 @@ class Sweep:
                 yield frame
 
     def _parts(self, together: bool) -> list[Stretch]:
+        """The stretches into which a long loop is best cut, so that most of its chunks need no masks."""
         context, dim = self._context, self._fresh[0] if len(self._fresh) == 1 else None
         if dim is None or dim.covered < context.planning.sizes.unmasked_chunks * (size := 1 << len(self.bits[dim])):
             return []
-        stretch = stretch_of(context, dim, self._spans.get(dim), self._frame, together)
+        stretch = self._stretch(dim, self._frame, together)
+        if stretch.floor is not None:
+            return _realigned_parts(stretch, size)
         shared = stretch.shared if stretch.loose else stretch.length
         if shared is None or stretch.diverges or not stretch.ends_evenly or not (stretch.loose or stretch.limits(size)):
             return []
         plain = context.index.name(context.index.node(shared // size), 0, min(shared.high, INT_MAX) // size) * size
         rest = replace(stretch, start=stretch.start + plain, length=distance(context, plain, stretch.length))
-        return [replace(stretch, length=plain, loose=False), rest]
+        return [replace(stretch, length=plain, loose=False), replace(rest, typical=size)]
 
     @contextmanager
     def run(self, roots: Sequence[Node], together: bool = False, part: Stretch | None = None) -> Iterator[Frame]:
@@ -171,7 +176,7 @@ class Sweep:
             for dim in sorted(self._fresh, key=nesting):
                 bits, span, number = self.bits[dim], self._spans.get(dim), None
                 shares = together or (span is not None and dim not in scanned and _has_products(context, roots))
-                stretch = part or stretch_of(context, dim, span, frame, shares)
+                stretch = part or self._stretch(dim, frame, shares)
                 carries = {}
                 if self._loops_over(dim):
                     context.hoist(roots, frame)
@@ -193,6 +198,16 @@ class Sweep:
                 zeros = [emitter.const(0, result.dtype) for result in scan.body.results]
                 carries[scan] = [tuple(emitter.var(zero, "carry") for zero in zeros) for _ in range(rows)]
         return carries
+
+
+def _realigned_parts(row: Stretch, size: int) -> list[Stretch]:
+    """The first chunk of a realigned row, the chunks that lie wholly inside it, and the rest."""
+    if row.stop.low < size:
+        return []
+    inside = (row.stop // size - 1) * size
+    middle = replace(row, start=row.start + size, length=inside, ends_evenly=True, floor=None)
+    rest = replace(row, start=middle.start + inside, length=row.length - size - inside, floor=None)
+    return [replace(row, length=Expr(size), ends_evenly=True), middle, rest]
 
 
 def _has_products(context: Context, roots: Sequence[Node]) -> bool:

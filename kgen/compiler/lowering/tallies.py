@@ -16,7 +16,7 @@ from kgen.ir.types import f32, u32
 
 @contextmanager
 def tallied(context: Context) -> Iterator[None]:
-    """Around the statements of a stage."""
+    """Stands around the statements of a stage, and gives one of its small tensors a copy in shared memory."""
     emitter, stage, shared = context.emitter, context.stage, context.buffers.tallies
     stores = [s for s in stage.statements if is_tally(context.planning, s) and s.attrs["tensor"] not in stage.reads]
     # One copy always fits beside what a reduction exchanges.
@@ -43,6 +43,7 @@ def tallied(context: Context) -> Iterator[None]:
 
 @contextmanager
 def _each_element(context: Context, size: Expr) -> Iterator[tuple[Expr, Guard]]:
+    """A loop in which the threads share out so many elements."""
     workgroup = context.workgroup
     with workgroup.count(ceil_div(size, workgroup.threads), "turn") as turn:
         address = turn * workgroup.threads + workgroup.thread

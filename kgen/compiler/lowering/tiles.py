@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from kgen.compiler.scheduling.dims import Dim, length_of
-from kgen.compiler.scheduling.schedule import Bits, thread_bits
+from kgen.compiler.scheduling.schedule import Bits, bits_for, registers, thread_bits
 from kgen.ir.index import Expr
 from kgen.ir.nodes import Axis, Node
 
@@ -29,6 +29,12 @@ class Stretch:
     """No position that it covers is absent."""
     shared: Expr | None = None
     """If it is loose: how many of its first positions every element has, where that is known."""
+    floor: Expr | None = None
+    """Positions below this are absent too."""
+    zero: Expr = field(default_factory=Expr)
+    """An expression that is always 0. Added to an address, it may show that to be aligned."""
+    typical: float | None = None
+    """A guess at its length, if that is data."""
 
     def limits(self, size: int) -> tuple[Expr, ...]:
         """What a position must be below, when the stretch is taken `size` at a time."""
@@ -39,6 +45,8 @@ class Stretch:
 
 @dataclass(eq=False)
 class Tile:
+    """One chunk of a stretch, from `base` on. A position exists if it is below all `limits`."""
+
     dim: Dim
     bits: Bits
     base: Expr
@@ -47,8 +55,12 @@ class Tile:
     limits: tuple[Expr, ...]
     is_whole: bool = False
     """There is no other chunk."""
-    clamped: list[Expr] | None = None
-    """Its positions, if those past the end repeat earlier ones. Only pointwise work can use such a tile."""
+    listed: list[Expr] | None = None
+    """Its positions, if they follow no pattern of bits. Nothing can reduce or scan along such a tile."""
+    guards: list[tuple[Node, ...]] | None = None
+    """Where each of those exists, if `limits` cannot say."""
+    held: int | None = None
+    """How many registers are in use, if the others would be absent in every thread."""
     _coordinates: dict[tuple[Axis, ...], list[Expr]] = field(default_factory=dict)
 
     @property
@@ -57,12 +69,12 @@ class Tile:
 
     @functools.cached_property
     def offsets(self) -> list[int]:
-        return register_offsets(self.bits)
+        return register_offsets(self.bits)[: self.held]
 
     @functools.cached_property
     def positions(self) -> list[Expr]:
         first = self.base + thread_offset(self.thread, self.bits)
-        return self.clamped or [first + offset for offset in self.offsets]
+        return self.listed or [first + offset for offset in self.offsets]
 
     def coordinates(self, axes: tuple[Axis, ...]) -> list[Expr]:
         """For each register, the row-major index along some neighbouring axes of the dimension."""
@@ -71,6 +83,7 @@ class Tile:
         return self._coordinates[axes]
 
     def coordinate(self, position: Expr, axes: tuple[Axis, ...]) -> Expr:
+        """Likewise, for one position."""
         fused = self.dim.axes
         after = fused[fused.index(axes[-1]) + 1 :]
         index = position // length_of(after) if after else position
@@ -78,14 +91,23 @@ class Tile:
 
     def placed(self, bits: Bits) -> Tile:
         """The same positions, in other threads."""
-        assert not self.clamped
+        assert not self.listed
         return Tile(self.dim, bits, self.base, self.thread, self.stretch, self.limits, self.is_whole)
 
 
 Frame = dict[Dim, Tile]
+"""The tile of each dimension that is bound at some place in a shader."""
+
+
+def listed_tile(dim: Dim, positions: list[Expr], guards: list[tuple[Node, ...]]) -> Tile:
+    """A tile in which a thread holds any positions at all."""
+    bits, nothing = registers(bits_for(len(positions))), Expr(0)
+    stretch = Stretch(nothing, nothing, nothing)
+    return Tile(dim, bits, nothing, nothing, stretch, (), listed=positions, guards=guards, held=len(positions))
 
 
 def register_offsets(bits: Bits) -> list[int]:
+    """The part of a position that each register's number gives."""
     offsets = [0]
     for place, bit in enumerate(bits):
         if bit is None:
@@ -109,6 +131,7 @@ def thread_offset(thread: Expr, bits: Sequence[int | None]) -> Expr:
 
 
 def occupied(tiles: Iterable[Tile]) -> set[int]:
+    """The thread bits that some tiles use."""
     return {bit for tile in tiles for bit in thread_bits(tile.bits)}
 
 

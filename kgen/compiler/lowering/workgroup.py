@@ -14,13 +14,19 @@ from kgen.ir.thread import Buffer
 from kgen.ir.types import DType, boolean, i64, u32
 
 _EXCHANGE_WORDS = 1024
+"""The shared memory that an exchange may take, which every device can spare."""
 _BITS_A_ROUND = 3
+"""A thread reads the values of at most eight others after each barrier."""
 
 State = tuple[Node, ...]
+"""The values that a reduction or scan carries for one position."""
 
 
 class Workgroup:
-    """Shared memory is used in phases: `begin`, write, `barrier`, read. So every use can have the same bytes."""
+    """The threads of one workgroup, and the loops that they are in.
+
+    Shared memory is used in phases: `begin`, write, `barrier`, read. So every use can have the same bytes.
+    """
 
     def __init__(self, emitter: Emitter, index: Indexer, target: Target, threads: int) -> None:
         self._emitter, self._index, self.threads = emitter, index, threads
@@ -34,9 +40,12 @@ class Workgroup:
         self._has_phase = False
         self.steps = 0
         """The most rounds that a thread's loops can take in all."""
+        self.guesses: dict[Node, float] = {}
+        """For estimates: typical values of nodes that are data, and the rounds of loops that data ends."""
 
     @contextmanager
     def looping(self, rounds: int, diverges: bool) -> Iterator[None]:
+        """Around a loop of at most so many rounds. It `diverges` if threads may take different numbers of them."""
         rounds = max(rounds, 1) * (self._loops[-1][1] if self._loops else 1)
         self.steps += rounds
         self._loops.append((diverges, rounds))
@@ -45,11 +54,19 @@ class Workgroup:
 
     @contextmanager
     def count(
-        self, rounds: Expr, name: str, diverges: bool = False, most: int = INT_MAX, rolled: bool = False
+        self,
+        rounds: Expr,
+        name: str,
+        diverges: bool = False,
+        most: int = INT_MAX,
+        rolled: bool = False,
+        typical: float | None = None,
     ) -> Iterator[Expr]:
         """A loop from 0, whose counter stays below `most`."""
         bounds = self._index.node(0), self._index.node(rounds)
         with self.looping(rounds.high, diverges), self._emitter.count(*bounds, name=name, rolled=rolled) as counter:
+            if typical is not None:
+                self.guesses[counter] = typical
             yield self._index.name(counter, 0, min(rounds.high, most) - 1)
 
     def _meet(self) -> None:
@@ -57,6 +74,7 @@ class Workgroup:
             raise Unfit("threads that loop for different lengths cannot work together")
 
     def barrier(self, storage: bool = False) -> None:
+        """Waits for the whole workgroup, and makes shared memory visible. With `storage`, device memory too."""
         if self.threads > 1:
             self._meet()
             self._emitter.add("barrier", storage=storage)
@@ -136,6 +154,7 @@ class Workgroup:
         return copies
 
     def _words(self, value: Node, keeps_type: bool) -> list[Node]:
+        """A value as what a shuffle can move, if it `keeps_type`, or else as the u32 words of shared memory."""
         emitter = self._emitter
         if value.type == boolean:
             return [emitter.select(value, 1, 0, u32)]

@@ -1,14 +1,16 @@
 """Writes a tile by the cheapest means that is right: whole words, parts of words, or atomics."""
 
 import functools
+import itertools
 
 from kgen.compiler.lowering.context import Context
-from kgen.compiler.lowering.indexing import Guard
+from kgen.compiler.lowering.indexing import Guard, both
 from kgen.compiler.planning.accumulation import combining_op
 from kgen.compiler.planning.disjoint import is_injective
+from kgen.compiler.scheduling.dims import item_length
 from kgen.ir.index import Expr
 from kgen.ir.nodes import Node
-from kgen.ir.types import carrier, i32, u32
+from kgen.ir.types import carrier
 
 
 def write_tile(
@@ -21,9 +23,11 @@ def write_tile(
     overhangs: bool = False,
     may_fill_words: bool = False,
 ) -> None:
-    """`may_fill_words` says that only the device can tell whether the registers are whole words."""
+    """Writes each value whose guard holds. With `may_fill_words`, only the device can tell if they are whole words."""
     tensor, is_plain, buffers = store.attrs["tensor"], store.attrs["mode"] == "set", context.buffers
     if is_plain and buffers.store(tensor, addresses, values, guards, overhangs):
+        return
+    if is_plain and context.schedule.realigned and _write_vectors(context, store, addresses, values, guards):
         return
     if not (is_plain and may_fill_words):
         _write_each(context, store, addresses, values, guards)
@@ -38,6 +42,44 @@ def write_tile(
             _write_each(context, store, addresses, values, guards)
     with context.emitter.when(context.emitter.op("not", fills)):
         _write_each(context, store, addresses, values, guards)
+
+
+def _write_vectors(
+    context: Context, store: Node, addresses: list[Expr], values: list[Node], guards: list[Guard]
+) -> bool:
+    """Stores aligned vectors whole, and by elements only where an end of the row cuts one. False if they are none."""
+    emitter, length = context.emitter, item_length(store)
+    starts = range(0, len(addresses), length)
+    for first in starts:
+        whole = [addresses[first] + n for n in range(length)]
+        if not addresses[first].divisible_by(length) or addresses[first : first + length] != whole:
+            return False
+    for first in starts:
+        own = addresses[first : first + length], values[first : first + length], guards[first : first + length]
+        is_whole = context.index.holds(both(*own[2]))
+        with emitter.when(is_whole):
+            if not context.buffers.store(store.attrs["tensor"], own[0], own[1], [()] * length, overhangs=False):
+                _write_each(context, store, *own)
+        with emitter.when(emitter.op("not", is_whole)):
+            _write_each(context, store, *own)
+    return True
+
+
+def join_runs(
+    context: Context, store: Node, runs: list[list[int]], addresses: list[Expr], values: list[Node], guards: list[Guard]
+) -> None:
+    """Hands each value of an accumulating store on to the next register of its run, where the two fall together.
+
+    It changes `values` and `guards`, so that a stretch of equal addresses takes one atomic.
+    """
+    emitter, index = context.emitter, context.index
+    for run in runs:
+        for this, following in itertools.pairwise(run):
+            same = emitter.op("eq", index.node(addresses[this]), index.node(addresses[following]))
+            joins = index.holds(both(guards[this], guards[following], (same,)))
+            joined = _joined(context, store, values[following], values[this])
+            values[following] = emitter.select(joins, joined, values[following])
+            guards[this] = (*guards[this], emitter.op("not", joins))
 
 
 def _fill_words(context: Context, addresses: list[Expr], guards: list[Guard], count: int) -> Node:
@@ -55,6 +97,7 @@ def _fill_words(context: Context, addresses: list[Expr], guards: list[Guard], co
 
 
 def _write_each(context: Context, store: Node, addresses: list[Expr], values: list[Node], guards: list[Guard]) -> None:
+    """Writes the elements one at a time."""
     tensor, mode, buffers = store.attrs["tensor"], store.attrs["mode"], context.buffers
     if buffers.stores_directly(tensor):
         buffers.store_directly(tensor, addresses, values, guards)
@@ -62,13 +105,14 @@ def _write_each(context: Context, store: Node, addresses: list[Expr], values: li
     for address, value, guard in zip(addresses, values, guards, strict=True):
         if mode == "set" and is_injective(store):
             buffers.store_part(tensor, address, value, guard)
-        elif mode != "set" and tensor.dtype in (i32, u32) and not context.planning.placement[tensor].pooled:
+        elif mode != "set" and buffers.accumulates(tensor):
             buffers.accumulate(tensor, address, value, guard, mode)
         else:
             buffers.update(tensor, address, guard, functools.partial(_joined, context, store, value))
 
 
 def _joined(context: Context, store: Node, value: Node, old: Node) -> Node:
+    """What a store leaves in an element that held `old`."""
     if store.attrs["mode"] == "set":
         return value
     dtype = store.attrs["tensor"].dtype

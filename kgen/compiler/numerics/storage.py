@@ -63,9 +63,15 @@ class Conversions:
     def _round(self, x: Term, dtype: DType) -> Term:
         """An f32 rounded to a narrow float.
 
-        Drivers drop a conversion to f16 and back, so the hardware's only serves where the result is packed.
+        Drivers drop a conversion to f16 and back, unless something that they cannot see through stands between.
         """
-        word = self._half_bits(x) if dtype == f16 and x.constant is None else self.pack([x], dtype, rounds=True)
+        if dtype != f16 or x.constant is not None:
+            word = self.pack([x], dtype, rounds=True)
+        elif self._half_rounding:
+            packed = Term(x.emitter, x.emitter.pure("pack_half", u32, x.node, x.number(0).node))
+            word = packed | Term(x.emitter, x.emitter.builtin("group_z")).view(u32)
+        else:
+            word = self._half_bits(x)
         rounded = unpack(word, 0, dtype)
         x.emitter.remember(("unrounded", dtype, rounded.node), x)
         return rounded

@@ -1,7 +1,6 @@
 """Decides, for each index, whether it is proved in range, checked by the host, or checked on the device."""
 
-from kgen.compiler.planning.dataflow import host_value
-from kgen.compiler.planning.intervals import Interval, Intervals
+from kgen.compiler.planning.intervals import LoopIntervals
 from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.planning.writer import Writer
 from kgen.ir.index import Expr, at_most, minimum
@@ -10,13 +9,11 @@ from kgen.ir.plan import Fault
 from kgen.ir.tensor import fill_of, indices, stored
 from kgen.ir.types import boolean, i32
 
-_GROWN_LENGTH = 256
-
 
 def check_bounds(state: PlanningState) -> list[Node]:
     """Marks the accesses that the device must check, and returns asserts for those that the host can.
 
-    The same intervals give the typical lengths of `tiles` loops, which it leaves in `work.lengths` and `work.ragged`.
+    It must see the accesses as the user wrote them: those that later passes add are never checked.
     """
     checker = _Checker(state)
     checker.block(state.body, (), frozenset())
@@ -24,17 +21,12 @@ def check_bounds(state: PlanningState) -> list[Node]:
 
 
 class _Checker:
+    """Walks the accesses in order, and gathers the asserts."""
+
     def __init__(self, state: PlanningState) -> None:
         self.state = state
         self.asserts = Writer()
-        self.interval = Intervals(self._leaf)
-        self.counters: dict[Node | Axis, Interval] = {}
-
-    def _leaf(self, node: Node) -> Interval | None:
-        if node.op != "index":
-            return self.counters.get(node)
-        axis = node.attrs["axis"]
-        return self.counters.get(axis) or Interval(Expr(0), axis.extent - 1, frozenset([axis]))
+        self.interval = LoopIntervals()
 
     def block(self, block: Block, rounds: tuple[Expr, ...] | None, ragged: frozenset[Axis]) -> None:
         """The block runs if all of `rounds` are positive; None if the host cannot tell.
@@ -50,34 +42,9 @@ class _Checker:
                 self.block(node.block, inner, ragged | node.args[0].axes if node.op == "tiles" else ragged)
 
     def _enter(self, loop: Node) -> Expr | None:
-        bounds = loop.args[0].args if loop.op == "tiles" else loop.args[:2]
-        start, stop = map(self.interval, bounds)
-        step = loop.attrs.get("step", 1)
-        low, high = (start.low, stop.high - 1) if step > 0 else (stop.low + 1, start.high)
-        length = high - low + 1
-        counter: Node | Axis = loop.body.params[0]
-        # A bound that might wrap has no exact interval, although the host can work it out.
-        exact = start.exact == stop.exact == frozenset()
-        if loop.op == "tiles":
-            (counter,) = loop.args[0].attrs["over"]
-            assert isinstance(counter, Axis)
-            self._expect_growth(host_value(bounds[1]) or stop.high)
-            exact = start.exact == frozenset() and stop.exact is not None and stop.exact <= loop.args[0].axes
-            if length.high < 2**31 - 1 or exact:
-                self.state.lengths[counter] = self.state.typical(length)
-            elif not start.is_point:
-                self.state.ragged[counter] = loop.args[0].axes
-        if exact:
-            slack = (length - 1) % abs(step)
-            low, high = (low, high - slack) if step > 0 else (low + slack, high)
-        self.counters[counter] = Interval(low, high, frozenset([counter]) if exact else None)
-        return length if exact else None
-
-    def _expect_growth(self, stop: Expr) -> None:
-        """A scalar such as a decoder's position starts small, and grows with no new compilation."""
-        typical = self.state.typical_values
-        for scalar in (atom.text for atom in stop.variables() if atom.low < 0):
-            typical[scalar] = max(typical.get(scalar, 0), _GROWN_LENGTH)
+        """An expression that is positive just if the loop has a round, where the host can tell."""
+        low, high, exact = self.interval.enter(loop)
+        return None if exact is None else high - low + 1
 
     def _access(self, access: Node, rounds: tuple[Expr, ...] | None, ragged: frozenset[Axis]) -> None:
         tensor = access.attrs["tensor"]

@@ -4,8 +4,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 
 from kgen.ir import index
 from kgen.ir.index import Expr
-from kgen.ir.nodes import Block, Node, walk
-from kgen.ir.tensor import LOOPS, axes_of, carried, indices
+from kgen.ir.nodes import Axis, Block, Node, walk
+from kgen.ir.tensor import LOOPS, axes_of, bound_axes, carried, indices
 from kgen.ir.types import i32
 
 HEAVY = frozenset({"reduce", "scan", "range", "tiles", "while"})
@@ -39,8 +39,8 @@ def cone(roots: Iterable[Node], enter: Callable[[Node], bool] = lambda _: True) 
 
 
 def surface(roots: Iterable[Node]) -> list[Node]:
-    """The cone of `roots`, as far as the first heavy nodes."""
-    return cone(roots, lambda node: node.op not in HEAVY)
+    """The cone of `roots`, as far as the first heavy nodes and samples."""
+    return cone(roots, lambda node: node.op not in HEAVY and node.op != "sample")
 
 
 def steering(nodes: Iterable[Node]) -> set[Node]:
@@ -62,12 +62,29 @@ def steering(nodes: Iterable[Node]) -> set[Node]:
 
 
 def _branches(node: Node) -> bool:
+    """Whether the shader code of a pointwise op has a branch or a loop."""
     if node.op in ("mod", "fmod", "floordiv", "pow"):
         return (node.dtype.kind == "f") != (node.op == "pow")
     return node.op in ("sin", "cos", "tan")
 
 
+def loop_bounds(loop: Node) -> tuple[Node, ...]:
+    """The start and the stop of a `range` or `tiles` loop."""
+    return loop.args[0].args if loop.op == "tiles" else loop.args[:2]
+
+
+def counter_of(loop: Node) -> Axis | Node:
+    """What runs between those bounds: the axis of a `tiles` loop, or the first parameter of a `range`."""
+    return bound_axes(loop)[0] if loop.op == "tiles" else loop.body.params[0]
+
+
+def is_part_of_axis(node: Node) -> bool:
+    """Whether a node is a window or a share: a span that `split_long` made."""
+    return node.op == "span" and ("length" in node.attrs or "parts" in node.attrs)
+
+
 def stores_in(node: Node) -> list[Node]:
+    """The stores inside a node's block, or the node itself if it is one."""
     return [n for n in (walk(node.block) if node.block else [node]) if n.op == "store"]
 
 
@@ -90,6 +107,8 @@ def replace(block: Block, new: dict[Node, Node]) -> None:
     for node in walk(block):
         node.args = tuple(map(latest, node.args))
         node.axes = axes_of(node)
+        if node.op in ("range", "tiles"):
+            node.body.params[0].axes = frozenset[Axis]().union(*(bound.axes for bound in loop_bounds(node)))
         if node.block:
             node.block.results = tuple(map(latest, node.block.results))
 
@@ -101,6 +120,7 @@ def become(node: Node, other: Node) -> None:
 
 
 def duplicate(node: Node) -> Node:
+    """A new node with the same arguments, and the same block."""
     return Node(node.op, node.type, node.args, dict(node.attrs), node.axes, node.block, node.at, node.name)
 
 
@@ -136,6 +156,7 @@ def index_op(op: str, operands: list[Expr]) -> Expr | None:
 
 INDEX_OPS = frozenset({"add", "sub", "neg", "mul", "minimum", "maximum", "floordiv", "mod", "shl", "shr", "and"})
 HOST_DEPTH = 16
+"""How far into an index the planner looks. It keeps long chains from taking quadratic time."""
 
 
 def fits_i32(value: Expr) -> bool:

@@ -4,18 +4,21 @@ The result of such a loop may not depend on its chunk size, so one chunk is alwa
 """
 
 from kgen.compiler.planning.dataflow import host_value, replace
-from kgen.compiler.planning.place_loops import coupled_axes
+from kgen.compiler.planning.decisions import Topic
+from kgen.compiler.planning.ownership import coupled_axes
 from kgen.compiler.planning.products import find_product
 from kgen.compiler.planning.state import PlanningState, is_storable
 from kgen.compiler.planning.writer import Writer
 from kgen.ir.index import Expr, maximum
 from kgen.ir.nodes import Block, Node, in_order, walk
-from kgen.ir.tensor import carried, indices, initial_values, next_values, spans, stored
+from kgen.ir.tensor import bound_axes, carried, indices, initial_values, next_values, spans, stored
 from kgen.ir.types import boolean, i32
+
+_KEEPS = Topic("{} makes one pass, a chunk at a time", "{} is taken as a single chunk")
 
 
 def flatten_tiles(state: PlanningState) -> None:
-    """Replaces each `tiles` loop that is not worth keeping by its body, run once."""
+    """Replaces each `tiles` loop that is not worth keeping by its body, run once. It needs bounds checked."""
     new: dict[Node, Node] = {}
 
     def visit(block: Block) -> None:
@@ -26,6 +29,7 @@ def flatten_tiles(state: PlanningState) -> None:
                 visit(node.block)
             if node.op == "tiles" and not _is_worth_a_pass(state, node):
                 finals[node] = _inline(node, write, new)
+                state.flattened[bound_axes(node)[0]] = node.args[0]
             elif node.op == "result" and node.args[0] in finals:
                 new[node] = finals[node.args[0]][node.attrs["position"]]
             else:
@@ -39,15 +43,18 @@ def flatten_tiles(state: PlanningState) -> None:
 
 
 def _is_worth_a_pass(state: PlanningState, loop: Node) -> bool:
+    """A pass pays where it has a product, whose results then need not go through memory."""
     inside = list(walk(loop.body))
     if coupled_axes(loop) or any(n.op in ("store", "scan") or (n.op == "range" and coupled_axes(n)) for n in inside):
         return False
-    return any(find_product(state, node) for node in inside)
+    return any(find_product(state, node) for node in inside) and state.decisions.decide(_KEEPS, loop, guess=True)
 
 
 def _inline(loop: Node, write: Writer, new: dict[Node, Node]) -> list[Node]:
+    """Writes a loop's body in its place, and gives its results. `new` gains what replaces its parameters."""
     span, chunk = loop.args[0], loop.body.params[0]
     start, stop = map(host_value, span.args)
+    # With such bounds, the axis becomes an ordinary one and needs no span.
     whole = start == 0 and stop is not None
     if whole and stop is not None:
         span.attrs["over"][0].extent = maximum(stop, 0)

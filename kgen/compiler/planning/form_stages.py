@@ -9,10 +9,11 @@ from __future__ import annotations
 from collections import Counter
 
 from kgen.compiler.planning.dataflow import HEAVY, cone, host_blocks, position, stores_in
+from kgen.compiler.planning.decisions import Topic
 from kgen.compiler.planning.disjoint import are_disjoint, is_injective
 from kgen.compiler.planning.materialize import to_memory
-from kgen.compiler.planning.place_loops import owner_axes
-from kgen.compiler.planning.products import find_product
+from kgen.compiler.planning.ownership import owner_axes
+from kgen.compiler.planning.products import find_contraction, find_product
 from kgen.compiler.planning.stages import Repeated, Stage, spare_bindings
 from kgen.compiler.planning.state import PlanningState, is_storable
 from kgen.compiler.planning.writer import Writer
@@ -22,9 +23,11 @@ from kgen.ir.tensor import Tensor, bound_axes, spans
 _MOST_STATEMENTS = 16
 _SEARCHED_STAGES = 8
 """How far back a statement looks for a stage to join; it keeps planning linear."""
+_SHARES = Topic("{} shares a pass over its data with another result", "{} gets a dispatch of its own")
 
 
 def form_stages(state: PlanningState) -> list[Stage | Repeated]:
+    """The stages, in an order that keeps the meaning of the statements. It is the last pass to change the body."""
     while True:
         grouper = _Grouper(state)
         steps = grouper.block(state.body)
@@ -34,6 +37,7 @@ def form_stages(state: PlanningState) -> list[Stage | Repeated]:
 
 
 def _copy_aside(state: PlanningState, loads: set[Node]) -> None:
+    """Points loads at copies of their tensors, made before anything overwrites those."""
     sparse = _sparsely_read(state, loads)
     for block in list(host_blocks(state.body)):
         write = Writer()
@@ -63,6 +67,8 @@ def _sparsely_read(state: PlanningState, loads: set[Node]) -> set[Tensor]:
 
 
 class _Grouper:
+    """Places each statement in turn. Where no place is right, it notes the loads that would be `overwritten`."""
+
     def __init__(self, state: PlanningState) -> None:
         self.state = state
         self.order = {node: n for n, node in enumerate(walk(state.body))}
@@ -131,6 +137,7 @@ class _Grouper:
         return first, last
 
     def _join(self, statement: Node, steps: list[Stage | Repeated], places: range, first: int) -> Stage | None:
+        """Adds a statement to the first of the stages at `places` that can take it."""
         for number in places:
             stage = steps[number] if number < len(steps) else None
             if not isinstance(stage, Stage) or statement.block or stage.statements[0].block:
@@ -153,11 +160,14 @@ class _Grouper:
 def _collides(store: Node, stage: Stage) -> bool:
     """Whether the stage stores into the same tensor, in a way that needs a dispatch between the two."""
     tensor = store.attrs["tensor"]
-    return any(
-        not (other.axes == store.axes and other.attrs["mode"] == store.attrs["mode"] and are_disjoint(other, store))
-        for other in stage.statements
-        if other.attrs["tensor"] is tensor
-    )
+    for other in stage.statements:
+        if other.attrs["tensor"] is tensor:
+            if other.axes != store.axes or other.attrs["mode"] != store.attrs["mode"]:
+                return True
+            # Accumulating stores are atomic, and give the same in any order.
+            if store.attrs["mode"] not in ("add", "min", "max") and not are_disjoint(other, store):
+                return True
+    return False
 
 
 def _merge(state: PlanningState, statements: list[Node]) -> Stage | None:
@@ -190,11 +200,37 @@ def _merge(state: PlanningState, statements: list[Node]) -> Stage | None:
             return None
         lost = frozenset[Axis]().union(*(space - inner - grid for space, inner in zip(spaces, inners, strict=True)))
         if lost and not (shares_work and state.points(lost) <= state.sizes.shared_row):
-            return None
+            keeps_a_grid = any(space - inner == grid for space, inner in zip(spaces, inners, strict=True))
+            if not (keeps_a_grid and _read_alike(cones, lost) and _shares_a_pass(state, statements[-1])):
+                return None
+    if not window and (ragged := _ragged_span(state, statements, nodes, grid)):
+        return Stage(statements, grid.union(ragged.attrs["over"]), nodes, ragged=ragged)
     return Stage(statements, grid, nodes, window)
 
 
+def _read_alike(cones: list[list[Node]], axes: frozenset[Axis]) -> bool:
+    """Whether some load along all of `axes` is in every cone."""
+    loads = ({(n.attrs["tensor"], position(n)) for n in nodes if n.op == "load" and axes <= n.axes} for nodes in cones)
+    return bool(set.intersection(*loads))
+
+
+def _shares_a_pass(state: PlanningState, store: Node) -> bool:
+    return state.decisions.decide(_SHARES, store, guess=True, subject="this result")
+
+
+def _ragged_span(state: PlanningState, stores: list[Node], nodes: list[Node], grid: frozenset[Axis]) -> Node | None:
+    """The span of all of a stage's stores, if it has a few long ranges which are best spread over the grid."""
+    limits = spans(stores[0])
+    if len(limits) != 1 or any(spans(store) != limits for store in stores):
+        return None
+    (span,), over = limits, limits[0].attrs["over"]
+    if not span.axes <= grid or any(over[0] in bound_axes(node) for node in nodes):
+        return None
+    return span if state.points(over) >= max(state.sizes.spread_length, state.points(span.axes)) else None
+
+
 def _inner_axes(node: Node) -> tuple[Axis, ...]:
+    """The axes that a node keeps out of the grid."""
     return node.attrs["over"] if node.op == "span" else bound_axes(node)
 
 
@@ -212,7 +248,9 @@ def _races(state: PlanningState, stage: Stage) -> set[Node]:
     late = [
         node
         for node in stage.nodes
-        if find_product(state, node) or (node.op in HEAVY and node.axes & looped and not _is_elementwise(node, stage))
+        if node.op == "sample"
+        or find_contraction(state, node)
+        or (node.op in HEAVY and node.axes & looped and not _is_elementwise(node, stage))
     ]
     out_of_turn = set(cone(late))
 

@@ -1,4 +1,4 @@
-"""Rewrites of stores that save atomics, rounding and trips through memory."""
+"""Saves trips through memory: loads of what was just stored, and stores that nothing reads."""
 
 from kgen.compiler.planning.dataflow import host_blocks, position, replace, stores_in
 from kgen.compiler.planning.disjoint import is_injective
@@ -17,6 +17,7 @@ def forward_stores(state: PlanningState) -> None:
 
 
 def _forward(block: Block) -> dict[Node, Node]:
+    """Drops a block's overwritten stores, and gives the value for each load that needs no memory."""
     latest: dict[Tensor, Node] = {}
     sources: dict[Node, Node] = {}
     replaced, read_elsewhere, read_in_loops = set[Node](), set[Node](), set[Node]()
@@ -32,7 +33,7 @@ def _forward(block: Block) -> dict[Node, Node]:
                 read_elsewhere.add(store)
         for written in stores_in(node):
             latest.pop(written.attrs["tensor"], None)
-        if node.op == "store" and _always_lands(node):
+        if node.op == "store" and always_lands(node):
             if store and position(store) == position(node) and store.axes == node.axes:
                 replaced.add(store)
             latest[node.attrs["tensor"]] = node
@@ -43,12 +44,14 @@ def _forward(block: Block) -> dict[Node, Node]:
     return {load: value for load, value in values.items() if sources[load] not in read_elsewhere or value.op == "const"}
 
 
-def _always_lands(store: Node) -> bool:
+def always_lands(store: Node) -> bool:
+    """Whether each point of a store sets an element of its own."""
     unconditional = stored(store)[1].attrs.get("value") is True and not spans(store) and "fault" not in store.attrs
     return unconditional and store.attrs["mode"] == "set" and is_injective(store)
 
 
 def remove_unused(state: PlanningState) -> None:
+    """Drops dead values, and the stores to scratch that nothing loads."""
     remove_dead(state.body, lambda node: node.op == "store")
     read = {node.attrs["tensor"] for node in walk(state.body) if node.op == "load"} | state.returned
     # A loop gives its results through memory only for as long as it has stores.

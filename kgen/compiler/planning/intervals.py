@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from kgen.compiler.planning.dataflow import INDEX_OPS, fits_i32, host_value, index_op
+from kgen.compiler.planning.dataflow import INDEX_OPS, counter_of, fits_i32, host_value, index_op, loop_bounds
 from kgen.ir.index import INT_MAX, INT_MIN, Expr, at_most, maximum, minimum
-from kgen.ir.nodes import Node
+from kgen.ir.nodes import Axis, Node
 from kgen.ir.types import i32, integer_range
 
 
 class Interval(NamedTuple):
+    """The least and the greatest value that a node can have."""
+
     low: Expr
     high: Expr
     exact: frozenset[object] | None = None
@@ -26,7 +28,7 @@ _LONGEST_TEXT = 400
 
 
 class Intervals:
-    """`leaf` gives the interval of a node that it knows about, such as an axis or a counter, else None."""
+    """Finds the interval of any i32 node. `leaf` gives that of one which it knows, such as an axis, else None."""
 
     def __init__(self, leaf: Callable[[Node], Interval | None]) -> None:
         self._leaf = leaf
@@ -36,7 +38,9 @@ class Intervals:
         pending = [root]
         while pending:
             node = pending[-1]
-            operands = node.args[node.op == "where" :] if node.op in INDEX_OPS or node.op == "where" else ()
+            operands = node.args if node.op in INDEX_OPS else ()
+            if node.op == "where":
+                operands = node.args[1:]
             if node in self._known:
                 pending.pop()
             elif found := self._given(node):
@@ -53,12 +57,43 @@ class Intervals:
         return self._leaf(node)
 
 
+class LoopIntervals(Intervals):
+    """Intervals that know every axis, and the counters of the loops that they have entered."""
+
+    def __init__(self) -> None:
+        super().__init__(self._counter)
+        self._counters: dict[Node | Axis, Interval] = {}
+
+    def _counter(self, node: Node) -> Interval | None:
+        if node.op != "index":
+            return self._counters.get(node)
+        axis = node.attrs["axis"]
+        return self._counters.get(axis) or Interval(Expr(0), axis.extent - 1, frozenset([axis]))
+
+    def enter(self, loop: Node) -> Interval:
+        """The interval of the counter of a `range` or `tiles` loop, over all elements."""
+        start, stop = map(self, loop_bounds(loop))
+        step = loop.attrs.get("step", 1)
+        low, high = (start.low, stop.high - 1) if step > 0 else (stop.low + 1, start.high)
+        # A bound that might wrap has no exact interval, although the host can work it out.
+        is_exact = start.exact == stop.exact == frozenset()
+        if loop.op == "tiles":
+            is_exact = start.exact == frozenset() and stop.exact is not None and stop.exact <= loop.args[0].axes
+        if is_exact:
+            slack = (high - low) % abs(step)
+            low, high = (low, high - slack) if step > 0 else (low + slack, high)
+        counter = counter_of(loop)
+        self._counters[counter] = Interval(low, high, frozenset([counter]) if is_exact else None)
+        return self._counters[counter]
+
+
 def _checked(result: Interval) -> Interval:
     ends = result.low, result.high
     return result if all(fits_i32(end) and len(str(end)) < _LONGEST_TEXT for end in ends) else ANYTHING
 
 
 def _combine(node: Node, operands: list[Interval]) -> Interval:
+    """The interval of a node, from those of its operands."""
     if node.op == "cast" and node.type == i32 and node.args[0].dtype.itemsize < 4 and node.args[0].dtype.kind != "f":
         least, most = integer_range(node.args[0].dtype)
         return Interval(Expr(least), Expr(most))

@@ -1,17 +1,37 @@
-"""Sends a heavy value through memory where computing it inside its consumers would repeat its work."""
+"""Sends a value through memory where computing it inside its consumers would repeat its work.
+
+Lowering computes each value wherever it is needed, so this pass alone decides what is computed only once.
+"""
 
 from typing import NamedTuple
 
-from kgen.compiler.planning.dataflow import HEAVY, become, duplicate, host_blocks, inputs, stores_in, surface
+from kgen.compiler.planning.dataflow import (
+    HEAVY,
+    become,
+    cone,
+    duplicate,
+    host_blocks,
+    inputs,
+    steering,
+    stores_in,
+    surface,
+)
+from kgen.compiler.planning.decisions import Topic
 from kgen.compiler.planning.products import find_product
-from kgen.compiler.planning.state import PlanningState, is_storable
+from kgen.compiler.planning.state import PlanningState, extent_of, is_storable
 from kgen.compiler.planning.strides import memory_order
 from kgen.compiler.planning.writer import Writer
 from kgen.ir.nodes import Axis, Block, Node, walk
+from kgen.ir.pointwise import POINTWISE
 from kgen.ir.tensor import bound_axes
+from kgen.ir.types import i32
 
 _DEEPEST_NESTING = 16
+"""Lowering recurses once for each heavy node inside another."""
 _MOST_USES = 8
+"""So many uses of a value are told apart, which keeps the pass linear."""
+_COSTLY_OPS = frozenset({"div", "pow", "sqrt", "rsqrt", "exp", "exp2", "log", "log2", "sin", "cos", "tanh", "erf"})
+_STORED = Topic("{} is computed once, and kept in memory", "{} is computed wherever it is used")
 
 
 class _Use(NamedTuple):
@@ -27,14 +47,21 @@ def to_memory(state: PlanningState, node: Node, write: Writer) -> None:
     """Writes the statements that compute `node` into scratch, and turns it into a load of that."""
     original = duplicate(node)
     axes = memory_order(state, node.axes, surface(inputs(node)))
-    home = state.scratch_over(node.name, node.dtype, axes)
+    ragged = [axis for axis in axes if axis.extent is None]
+    home = state.scratch(node.name, node.dtype, (state.capacities[a] if a in ragged else extent_of(a) for a in axes))
+    if ragged and "addresses" not in state.target.features:
+        # It may be copied into a pool, unwritten parts and all.
+        zero = write.cast(write.add("const", i32, value=0), node.dtype)
+        write.store(home, [state.axis("d", extent) for extent in home.shape], zero)
     write.nodes.append(original)
-    write.store(home, axes, original)
+    store = write.store(home, axes, original)
+    store.args += tuple(state.flattened[axis] for axis in ragged)
     become(node, write.load(home, axes))
     write.nodes[-1] = node
 
 
 def send_to_memory(state: PlanningState, chosen: set[Node]) -> None:
+    """Applies `to_memory` to some nodes, which stand outside every loop that is inside a dispatch."""
     for block in list(host_blocks(state.body)):
         write = Writer()
         for node in block.nodes:
@@ -46,9 +73,23 @@ def send_to_memory(state: PlanningState, chosen: set[Node]) -> None:
 
 
 def materialize(state: PlanningState) -> None:
+    """Walks from the statements back to their operands, and chooses values. It needs loops to be placed."""
     uses: dict[Node, dict[_Use, None]] = {}
     chosen: set[Node] = set()
     scan_axes: dict[Node, tuple[Axis, ...]] = {}
+    broadcast = _broadcast_values(state) if state.is_large else set()
+
+    def goes_to_memory(node: Node, mine: list[_Use], block: Block) -> bool:
+        source = node.args[0] if node.op == "result" else node
+        if node.type is None or not (source.op in HEAVY or node in broadcast or is_storable(node.axes)):
+            return False
+        if not is_storable(node.axes) and not _fits_capacity(state, node):
+            return False
+        if any(_starves(state, node, use.user) for use in mine):
+            return state.decisions.decide(_STORED, node, guess=True)
+        if source.op in HEAVY:
+            return _repeats_work(state, node, source, mine, block, scan_axes)
+        return node in broadcast and state.decisions.decide(_STORED, node, guess=False)
 
     def visit(block: Block) -> None:
         for node in reversed(block.nodes):
@@ -56,12 +97,7 @@ def materialize(state: PlanningState) -> None:
                 visit(node.body)
                 continue
             mine = list(uses.pop(node, ()))
-            source = node.args[0] if node.op == "result" else node
-            is_value = node.type is not None and is_storable(node.axes)
-            if is_value and (
-                any(_starves(state, node, use.user) for use in mine)
-                or (source.op in HEAVY and _repeats_work(state, node, source, mine, block, scan_axes))
-            ):
+            if goes_to_memory(node, mine, block):
                 chosen.add(node)
                 mine = [_Use(node, node.axes, block)]
             if stores_in(node):
@@ -75,6 +111,34 @@ def materialize(state: PlanningState) -> None:
 
     visit(state.body)
     send_to_memory(state, chosen)
+
+
+def _broadcast_values(state: PlanningState) -> set[Node]:
+    """The costly pointwise values that some op pairs with many positions of other axes, as a product does."""
+    found = set()
+    for user in walk(state.body):
+        for value in user.args if user.op in POINTWISE else ():
+            if value.op in POINTWISE and value.axes and state.points(user.axes - value.axes) > state.sizes.shared_row:
+                is_widened = value.op == "cast" and value.args[0].dtype.itemsize < value.dtype.itemsize
+                ops = [node.op for node in surface([value]) if node.op in POINTWISE and node.axes == value.axes]
+                if len(ops) >= state.sizes.long_chain // 2 or not _COSTLY_OPS.isdisjoint(ops):
+                    found.add(value.args[0] if is_widened else value)
+    return {value for value in found if value.op in POINTWISE}
+
+
+def _fits_capacity(state: PlanningState, value: Node) -> bool:
+    """Whether a value along the axis of a flattened `tiles` loop can be stored, in no more room than it reads.
+
+    Outside each element's span that room stays unwritten, so the value must not decide an address.
+    """
+    axis, *others = (axis for axis in value.axes if axis.extent is None)
+    if others or axis not in state.capacities or axis not in state.flattened:
+        return False
+    span, nodes = state.flattened[axis], list(walk(state.body))
+    if span not in nodes or not span.axes <= value.axes or value in steering(nodes):
+        return False
+    read = (state.typical(node.attrs["tensor"].size) for node in cone([value]) if node.op == "load")
+    return state.points(value.axes - {axis}) * state.typical(state.capacities[axis]) <= max(read, default=0)
 
 
 def _starves(state: PlanningState, value: Node, user: Node) -> bool:
@@ -106,18 +170,17 @@ def _repeats_work(
     block: Block,
     scan_axes: dict[Node, tuple[Axis, ...]],
 ) -> bool:
+    """Whether a value of the heavy node `source` should go through memory."""
     if any(use.depth >= _DEEPEST_NESTING for use in uses):
         return True
     along = frozenset(axis for n in (source, *walk(source.block or Block())) for axis in bound_axes(n))
     if source.op in ("reduce", "scan") and state.points(along) <= state.sizes.cheap_reduction:
         return False
-    own = value.axes | along | source.axes
     if any(use.block is not block for use in uses):
         return True
-    if any(
-        state.points(u.space - own) > state.sizes.tolerated_repeats and not _is_extra_pass(state, source, u)
-        for u in uses
-    ):
+    own = value.axes | along | source.axes
+    wasteful = [use for use in uses if state.points(use.space - own) > state.sizes.tolerated_repeats]
+    if not all(_is_extra_pass(state, source, use) for use in wasteful):
         return True
     nested = [use.user for use in uses if use.depth]
     if source.op == "scan":
@@ -130,8 +193,16 @@ def _repeats_work(
         return bool(nested)
     if find_product(state, source):
         fuses = len(uses) == 1 and uses[0].user.op == "reduce" and len(bound_axes(uses[0].user)) == 1
-        return (bool(nested) and not fuses) or len({use.space for use in uses}) > 1
-    # Each user that loops along one of the value's axes would compute it afresh.
-    return len(uses) > 1 and any(
-        state.points(value.axes.intersection(bound_axes(user))) > state.sizes.shared_row for user in nested
-    )
+        guess = (bool(nested) and not fuses) or len({use.space for use in uses}) > 1
+        is_open = guess or bool(nested) or any(_has_other_product(state, use.user, source) for use in uses)
+    else:
+        # Each user that loops along one of the value's axes would compute it afresh.
+        lengths = (state.points(value.axes.intersection(bound_axes(user))) for user in nested)
+        guess = len(uses) > 1 and max(lengths, default=0) > state.sizes.shared_row
+        is_open = bool(nested) or any(use.user.axes != value.axes for use in uses)
+    return is_open and state.decisions.decide(_STORED, value, guess)
+
+
+def _has_other_product(state: PlanningState, user: Node, product: Node) -> bool:
+    """Two products in one dispatch share its registers, so each gets half the tile."""
+    return any(node is not product and find_product(state, node) for node in surface(inputs(user)))

@@ -1,60 +1,140 @@
-"""Finds matrix products: sums whose factors fall into two groups, each with axes that the other lacks."""
+"""Finds matrix products, which are sums whose factors fall into two groups, each with axes that the other lacks."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from kgen.compiler.planning.decisions import Topic
 from kgen.compiler.planning.state import PlanningState
-from kgen.ir.nodes import Axis, Node, in_order
+from kgen.ir.nodes import Axis, Node, in_order, walk
+from kgen.ir.pointwise import POINTWISE
+from kgen.ir.tensor import bound_axes, spans
 from kgen.ir.types import DType, f32, i32, u32
 
 
 @dataclass(frozen=True, slots=True)
 class Product:
-    """`sum(prod(left) * prod(right))`. Only the left has the axes `rows`, and only the right has `columns`."""
+    """`sum(prod(left) * prod(right))`. Only the left has the axes `rows`, and only the right has `columns`.
+
+    With `joins`, it is a reduction of pairs: each side is one value, and those ops stand for the multiplication.
+    """
 
     left: tuple[Node, ...]
     right: tuple[Node, ...]
     rows: frozenset[Axis]
     columns: frozenset[Axis]
+    joins: tuple[Node, ...] = ()
+    """In order, the pointwise nodes from the two sides to the term that is reduced."""
 
     @property
     def narrow_type(self) -> DType | None:
         """The type from which both sides are widened, if each is one such value."""
         factors = self.left + self.right
         types = {factor.args[0].dtype if factor.op == "cast" else None for factor in factors}
-        return types.pop() if len(factors) == 2 and len(types) == 1 else None
+        return types.pop() if len(factors) == 2 and len(types) == 1 and not self.joins else None
+
+
+_TILED_TYPES = (f32, i32, u32)
+_MOST_FACTORS = 16
+_MOST_JOINS = 8
+_THIN = Topic("{} is tiled as a product, although it has few rows", "{} has too few rows to be tiled as a product")
+
+
+def allow_thin_products(state: PlanningState) -> None:
+    """Decides whether sums with only a few rows or columns count as products, whose tiles are then mostly padding.
+
+    That is the first guess inside a `tiles` loop, where nothing else can fuse its sums.
+    """
+    looped = {node for loop in walk(state.body) if loop.op == "tiles" for node in loop.body.nodes}
+    for node in walk(state.body):
+        found = _widest(state, node, _factorise) if _is_sum_of_products(state, node) else None
+        if found and 1 < shortest_side(state, found) < state.sizes.product_side:
+            state.thin_products |= state.decisions.decide(_THIN, node, guess=node in looped)
 
 
 def find_product(state: PlanningState, node: Node) -> Product | None:
-    if node.op != "reduce" or node.attrs["kind"] != "sum" or node.type not in (f32, i32, u32):
+    """The product that a node is, if it is one that is worth tiling."""
+    found = _widest(state, node, _factorise) if _is_sum_of_products(state, node) else None
+    shortest = 2 if state.thin_products else state.sizes.product_side
+    return found if found and shortest_side(state, found) >= shortest else None
+
+
+def find_contraction(state: PlanningState, node: Node) -> Product | None:
+    """As `find_product`, but it also finds reductions of pairs, such as distances and min-plus products."""
+    if found := find_product(state, node):
+        return found
+    if node.op != "reduce" or node.attrs["kind"] not in ("sum", "max", "min") or node.type not in _TILED_TYPES:
         return None
+    if spans(node) or state.points(bound_axes(node)) < state.sizes.pair_depth:
+        return None
+    found = _widest(state, node, _pair_up)
+    return found if found and shortest_side(state, found) >= state.sizes.pair_reuse else None
+
+
+def shortest_side(state: PlanningState, product: Product) -> int:
+    return min(state.points(product.rows), state.points(product.columns))
+
+
+def _is_sum_of_products(state: PlanningState, node: Node) -> bool:
+    if node.op != "reduce" or node.attrs["kind"] != "sum" or node.type not in _TILED_TYPES:
+        return False
+    return node.args[0].op == "mul" and state.points(node.attrs["over"]) >= state.sizes.product_depth
+
+
+def _widest(
+    state: PlanningState, node: Node, split: Callable[[Node, frozenset[Axis], Axis, Axis], Product | None]
+) -> Product | None:
+    """Of the ways to `split` a reduction's term between two of its axes, that whose shorter side is longest."""
     term, over = node.args[0], frozenset(node.attrs["over"])
-    if term.op != "mul" or state.points(over) < state.sizes.product_depth:
-        return None
     free = [axis for axis in in_order(term.axes - over) if state.points([axis]) > 1]
-    found = (_factorise(term, over, *pair) for pair in itertools.combinations(free, 2))
+    found = (split(term, over, *pair) for pair in itertools.combinations(free, 2))
 
     def sides(product: Product) -> list[int]:
         return sorted((state.points(product.rows), state.points(product.columns)))
 
-    best = max(filter(None, found), key=sides, default=None)
-    return best if best and sides(best)[0] >= state.sizes.product_side else None
+    return max(filter(None, found), key=sides, default=None)
+
+
+def _pair_up(term: Node, over: frozenset[Axis], row: Axis, column: Axis) -> Product | None:
+    """The term as a short function of one value that has `row`, and one that has `column`."""
+    joins: dict[Node, None] = {}
+    operands: dict[Node, None] = {}
+
+    def visit(node: Node, depth: int) -> bool:
+        if not {row, column} <= node.axes:
+            operands.update(dict.fromkeys([node] if node.axes else []))
+            return True
+        if node.op not in POINTWISE or depth == _MOST_JOINS:
+            return False
+        fits = node in joins or all(visit(arg, depth + 1) for arg in node.args)
+        joins[node] = None
+        return fits
+
+    if not visit(term, 0) or len(joins) > _MOST_JOINS or len(operands) != 2:
+        return None
+    left, right = sorted(operands, key=lambda operand: column in operand.axes)
+    if not all(side.type in _TILED_TYPES and over <= side.axes for side in (left, right)):
+        return None
+    return Product((left,), (right,), left.axes - right.axes, right.axes - left.axes, tuple(joins))
 
 
 def _factorise(term: Node, over: frozenset[Axis], row: Axis, column: Axis) -> Product | None:
+    """The term as factors, none of which has both `row` and `column`."""
     factors, pending = [], [term]
     while pending:
         node = pending.pop()
         if not {row, column} <= node.axes:
             factors.append(node)
-        elif node.op == "mul" and len(factors) + len(pending) < 16:
+        elif node.op == "mul" and len(factors) + len(pending) < _MOST_FACTORS:
             pending += node.args[::-1]
         else:
             return None
     left, right = [f for f in factors if row in f.axes], [f for f in factors if column in f.axes]
     for factor in factors:
         if factor.axes.isdisjoint((row, column)):
-            (right if factor.axes - over <= _axes(right) - _axes(left) and factor.axes - over else left).append(factor)
+            kept = factor.axes - over
+            side = right if kept and kept <= _axes(right) - _axes(left) else left
+            side.append(factor)
     if not (over & _axes(left) and over & _axes(right)):
         return None
     return Product(tuple(left), tuple(right), _axes(left) - _axes(right) - over, _axes(right) - _axes(left) - over)

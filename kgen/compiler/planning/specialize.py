@@ -12,10 +12,11 @@ from kgen.ir.tensor import Function, Scalar, Tensor, offset_symbol, stride_symbo
 
 
 def specialize(function: Function, facts: Facts, target: Target) -> PlanningState:
-    """Leaves a body with no asserts, in which symbols that the asserts make equal are one."""
+    """The state that planning starts from. Its body has no asserts, and the symbols that they make equal are one."""
     state = PlanningState(
         function.name, target, function.fast_math, {name: fact.typical for name, fact in facts.items()}
     )
+    state.hints = function.hints
     state.scalars = tuple(param for param in function.params if isinstance(param, Scalar))
     scalars = {scalar.name for scalar in state.scalars}
     values = _symbol_values(function, {name: fact for name, fact in facts.items() if name not in scalars})
@@ -36,6 +37,7 @@ def specialize(function: Function, facts: Facts, target: Target) -> PlanningStat
 
 
 def _symbol_values(function: Function, facts: Facts) -> dict[str, Expr]:
+    """The value of each symbol: that of the one which is best known, among those that asserts make equal to it."""
     groups = {name: [name] for name in facts}
     for node in function.body.nodes:
         if node.op == "assert" and node.args[0].op == "eq":
@@ -65,7 +67,7 @@ def _argument_storage(state: PlanningState, tensor: Tensor, values: dict[str, Ex
 
 
 def _overflow_risks(value: Expr) -> Iterator[Expr]:
-    """Sums and products wrap alike on the host and the device, but what is divided or compared must fit."""
+    """The operands that must fit an i32. Sums and products wrap alike everywhere, but quotients and extremes do not."""
     for monomial, _ in value.terms:
         for operand in (e for atom in monomial for e in atom.operands):
             if not fits_i32(operand):
@@ -74,6 +76,8 @@ def _overflow_risks(value: Expr) -> Iterator[Expr]:
 
 
 class _Copier:
+    """Copies nodes and axes, with `values` in place of symbols."""
+
     def __init__(self, state: PlanningState, values: dict[str, Expr], tensors: dict[Tensor, Tensor]) -> None:
         self.state, self.values, self.tensors = state, values, tensors
         self.axes: dict[Axis, Axis] = {}

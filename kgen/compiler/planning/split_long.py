@@ -1,12 +1,23 @@
 """Splits long reductions and scans that would leave most of the device idle.
 
 Each part of the long axis is a window. One dispatch reduces the windows, and another combines them in a fixed
-order, so no workgroup ever waits for another.
+order, so no workgroup ever waits for another. Where a span limits the axis, the device works out its equal shares.
 """
 
 import math
+from typing import NamedTuple
 
-from kgen.compiler.planning.dataflow import HEAVY, become, cone, duplicate, host_blocks, inputs, surface
+from kgen.compiler.planning.dataflow import (
+    HEAVY,
+    become,
+    cone,
+    duplicate,
+    host_blocks,
+    inputs,
+    is_part_of_axis,
+    surface,
+)
+from kgen.compiler.planning.decisions import Topic
 from kgen.compiler.planning.materialize import send_to_memory
 from kgen.compiler.planning.products import find_product
 from kgen.compiler.planning.split_wide_statements import bindable_window
@@ -25,36 +36,73 @@ _PRODUCT_TILE = 64
 _MOST_PARTIALS = 2**24
 """So that the partial results fit one binding on any device."""
 
-Windows = dict[tuple[tuple[Axis, ...], int], Node]
+_SHARE_MULTIPLE = 32
+"""The shares of a span are multiples of this, so that few tiles overhang."""
+_MORE_PARTS = 4
+"""How many times the parts of the first guess are tried next."""
+
+_SPLITS = Topic("{} is split into parts, which a second dispatch combines", "{} is not split")
+_FINER = Topic("{} gets four times the usual number of parts", "{} gets the usual number of parts")
+
+Windows = dict[tuple[tuple[Axis, ...], tuple[Node, ...], int], Node]
 
 
-def _window_length(state: PlanningState, node: Node) -> int | None:
-    """The length of the parts that a reduction or scan is best cut into, if it is."""
-    over = bound_axes(node)
-    if node.op not in ("reduce", "scan") or spans(node) or not is_storable([*node.axes, *over]):
-        return None
-    length, outputs = state.points(over), state.points(node.axes - set(over))
-    bindable = bindable_window(state, node)
-    sizes = state.sizes
-    if length < 4 * sizes.column_window[0]:
-        return bindable
+class _Split(NamedTuple):
+    """The parts that would fill the device, and the limits of their length."""
+
+    parts: int
+    shortest: int
+    longest: int
+    is_starved: bool
+    """There is so little else to share out that more parts might pay."""
+
+
+def _can_split(node: Node) -> bool:
+    if node.op not in ("reduce", "scan") or not is_storable(node.axes):
+        return False
+    if node.op == "reduce" and len(spans(node)) == 1:
+        return spans(node)[0].op == "span" and not is_part_of_axis(spans(node)[0])
+    return not spans(node) and is_storable(bound_axes(node))
+
+
+def _first_guess(state: PlanningState, node: Node, length: int, outputs: int) -> _Split:
+    sizes, units = state.sizes, state.units
     moved = traffic(state, surface(node.args))
     if found := find_product(state, node):
         shortest, longest = sizes.product_window
         sides = [state.points(found.rows), state.points(found.columns)]
         groups = outputs // math.prod(sides) * math.prod(-(-side // _PRODUCT_TILE) for side in sides)
-        parts = 2 * state.units // groups if groups <= state.units // 2 and length >= 8 * shortest else 1
-    elif not moved or moved.most_common(1)[0][0] in over or outputs < 8:
+        parts = 2 * units // groups if groups <= units // 2 and length >= 8 * shortest else 1
+        return _Split(parts, shortest, longest, is_starved=groups <= 2 * units)
+    if not moved or moved.most_common(1)[0][0] in bound_axes(node) or outputs < 8:
         shortest, longest = sizes.row_window
-        parts = length if outputs < 2 * state.units and length > 4 * shortest else 1
+        parts = length if outputs < 2 * units and length > 4 * shortest else 1
         if node.op == "reduce" and length >= shortest * shortest:
             shortest *= 2  # The partial results then fit one window.
-    else:
-        shortest, longest = sizes.column_window
-        parts = sizes.split_groups * state.units // -(-outputs // _COLUMNS_A_GROUP)
-        parts = parts if parts >= 4 and length * outputs >= sizes.split_points else 1
-    if parts <= 1 and length <= longest:
+        return _Split(parts, shortest, longest, is_starved=outputs < sizes.split_groups * units)
+    parts = sizes.split_groups * units // -(-outputs // _COLUMNS_A_GROUP)
+    is_worthwhile = parts >= 4 and length * outputs >= sizes.split_points
+    return _Split(parts if is_worthwhile else 1, *sizes.column_window, is_starved=parts > 0)
+
+
+def _window_length(state: PlanningState, node: Node) -> int | None:
+    """The length of the parts that a reduction or scan is best cut into, if it is."""
+    if not _can_split(node):
+        return None
+    over = bound_axes(node)
+    length, outputs = state.points(over), state.points(node.axes - set(over))
+    bindable = None if spans(node) else bindable_window(state, node)
+    if length < 4 * state.sizes.column_window[0]:
         return bindable
+    parts, shortest, longest, is_starved = _first_guess(state, node, length, outputs)
+    splits = parts > 1 or length > longest
+    if is_starved and 2 * shortest <= length <= longest:
+        splits = state.decisions.decide(_SPLITS, node, splits)
+    if not splits:
+        return bindable
+    parts = parts if parts > 1 or length > longest else _MORE_PARTS
+    if is_starved and length // max(parts, 1) > shortest and state.decisions.decide(_FINER, node, guess=False):
+        parts *= _MORE_PARTS
     window = min(longest, max(shortest, 1 << (length // max(parts, 1) - 1).bit_length()))
     window = max(window, 1 << ((length * outputs - 1) // _MOST_PARTIALS).bit_length())
     window = min(window, bindable or window)
@@ -62,7 +110,10 @@ def _window_length(state: PlanningState, node: Node) -> int | None:
 
 
 def split_long(state: PlanningState) -> bool:
-    """Splits each long reduction and scan once. True if there was one; the new, shorter ones may need it again."""
+    """Splits each long reduction and scan once. True if there was one; the new, shorter ones may need it again.
+
+    It needs `materialize` to have run, and leaves values that it must run on again.
+    """
     hosted = [node for block in host_blocks(state.body) for node in block.nodes]
     lengths = {node: length for node in hosted if (length := _window_length(state, node))}
     if not lengths:
@@ -94,6 +145,7 @@ def _along(nodes: list[Node], axes: tuple[Axis, ...]) -> list[Node]:
 
 
 def _split(state: PlanningState, lengths: dict[Node, int]) -> bool:
+    """Cuts each node into windows of its length."""
     windows: Windows = {}
     joined: dict[Node, list[Node]] = {}
     for block in list(host_blocks(state.body)):
@@ -108,8 +160,9 @@ def _split(state: PlanningState, lengths: dict[Node, int]) -> bool:
                 continue
             if node.op == "result" and node.args[0] in joined:
                 become(node, joined[node.args[0]][node.attrs["position"]])
-            elif node.op == "store" and (scans := [n for n in surface([node]) if n.op == "scan" and _is_windowed(n)]):
-                node.args += () if spans(node) else spans(scans[0])
+            elif node.op == "store" and not spans(node):
+                scans = (n for n in surface([node]) if n.op == "scan" and _is_windowed(n))
+                node.args += next(map(spans, scans), ())
             node.axes |= axes_of(node)
             write.nodes.append(node)
         block.nodes = write.nodes
@@ -122,16 +175,36 @@ def _is_windowed(scan: Node) -> bool:
 
 def _window(state: PlanningState, node: Node, length: int, known: Windows, write: Writer) -> Node:
     """Reductions that are cut alike get the same window, so that they can share a dispatch."""
-    over = bound_axes(node)
+    over, limits = bound_axes(node), spans(node)
     if node.attrs["kind"] not in ("argmax", "argmin"):
         over = memory_order(state, over, surface(node.args))
-    if (over, length) not in known:
+    if (over, limits, length) in known:
+        return known[over, limits, length]
+    if limits:
+        window = _share(state, limits[0], -(-state.points(over) // length), write)
+    else:
         total = product(map(extent_of, over))
         part = write.index(state.axis("part", ceil_div(total, length)))
         start = write.add("mul", i32, part, write.size(Expr(length)))
         stop = write.add("minimum", i32, write.add("add", i32, start, write.size(Expr(length))), write.size(total))
-        known[over, length] = write.add("span", None, start, stop, over=over, length=length)
-    return known[over, length]
+        window = write.add("span", None, start, stop, over=over, length=length)
+    known[over, limits, length] = window
+    return window
+
+
+def _share(state: PlanningState, span: Node, parts: int, write: Writer) -> Node:
+    """One of so many equal `parts` of a span, along a new axis. The last ones may be short, or empty."""
+
+    def op(name: str, a: Node, b: Node | int) -> Node:
+        return write.add(name, i32, a, b if isinstance(b, Node) else write.size(Expr(b)))
+
+    start, stop = span.args
+    length = op("sub", op("maximum", stop, start), start)
+    each = op("mul", op("add", op("floordiv", op("sub", length, 1), parts * _SHARE_MULTIPLE), 1), _SHARE_MULTIPLE)
+    before = op("minimum", op("mul", write.index(state.axis("part", Expr(parts))), each), length)
+    first = op("add", start, before)
+    last = op("add", first, op("minimum", op("sub", length, before), each))
+    return write.add("span", None, first, last, over=span.attrs["over"], parts=parts)
 
 
 def _partial_axes(state: PlanningState, node: Node, part: Axis) -> tuple[Axis, ...]:
@@ -146,12 +219,15 @@ def _partial_axes(state: PlanningState, node: Node, part: Axis) -> tuple[Axis, .
 
 
 def _split_reduction(state: PlanningState, node: Node, window: Node, write: Writer) -> None:
-    (part,), kind, value = window.axes, node.attrs["kind"], node.args[0]
+    """Stores the result of each part, and turns `node` into their reduction."""
+    (part,), kind, value = window.axes - node.axes, node.attrs["kind"], node.args[0]
     axes = _partial_axes(state, node, part)
 
     def partial(kind: str, like: Node) -> Node:
         home = state.scratch_over(f"{node.name or kind}_parts", like.dtype, axes)
-        write.store(home, axes, write.add("reduce", like.dtype, value, window, kind=kind, over=node.attrs["over"]))
+        reduced = write.add("reduce", like.dtype, value, window, kind=kind, over=node.attrs["over"])
+        reduced.at, reduced.name = node.at, node.name
+        write.store(home, axes, reduced)
         return write.load(home, axes)
 
     final = partial(kind, node)

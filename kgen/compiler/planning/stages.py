@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from kgen.compiler.planning.dataflow import is_part_of_axis
+from kgen.compiler.planning.ownership import held_axes
 from kgen.compiler.planning.state import PlanningState
 from kgen.ir.nodes import Axis, Node
 from kgen.ir.tensor import Tensor
@@ -18,19 +20,32 @@ class Stage:
     nodes: list[Node]
     window: Node | None = None
     """Limits every store that has its axes."""
+    ragged: Node | None = None
+    """The span of every store, if its axis is in the grid. A fixed number of workgroups takes its tiles in turn."""
     redirected: dict[Tensor, Tensor] = field(default_factory=dict)
     """Tensors that this stage reads from a copy."""
     reads: set[Tensor] = field(init=False)
     writes: set[Tensor] = field(init=False)
+    singles: frozenset[Axis] = field(init=False)
+    """The axes of the grid along which a workgroup takes one position, since each has a range of its own to cover."""
+    sampled: frozenset[Axis] = field(init=False)
+    """The axes that samples give indices for."""
+    held: frozenset[Axis] = field(init=False)
+    """The axes that loops keep whole."""
 
     def __post_init__(self) -> None:
         self.reads = {node.attrs["tensor"] for node in self.nodes if node.op == "load"}
         self.writes = {node.attrs["tensor"] for node in self.nodes if node.op == "store"}
         self.writes.update(home for node in self.statements for home in node.attrs.get("homes", {}).values())
+        parts = [node for node in self.nodes if is_part_of_axis(node) or node is self.ragged]
+        self.singles = frozenset[Axis]().union(*(span.axes for span in parts)) & self.grid
+        self.sampled = frozenset(axis for node in self.nodes if node.op == "sample" for axis in node.attrs["over"])
+        self.held = frozenset[Axis]().union(*(held_axes(node) for node in self.nodes if node.op == "range"))
 
-    def is_part(self, axis: Axis) -> bool:
-        """Whether `axis` numbers the windows of a split reduction or scan."""
-        return self.window is not None and axis in self.window.axes
+    def parts_of(self, axes: tuple[Axis, ...]) -> int:
+        """How many shares the span of `axes` is cut into."""
+        shares = (node for node in self.nodes if node.op == "span" and node.attrs["over"] == axes)
+        return max((share.attrs.get("parts", 1) for share in shares), default=1)
 
     def window_length(self, axes: tuple[Axis, ...]) -> int | None:
         """How much of `axes` a workgroup covers, if they are the ones that the window cuts."""
@@ -39,6 +54,8 @@ class Stage:
 
 @dataclass(eq=False)
 class Repeated:
+    """The stages of a loop that the host runs."""
+
     loop: Node
     steps: list[Stage | Repeated]
     reads: set[Tensor]
@@ -58,10 +75,12 @@ def planned_pages(state: PlanningState, tensor: Tensor) -> int:
 
 
 def page_bytes(state: PlanningState) -> int:
+    """The bytes of one binding. Each starts at a multiple of 256."""
     return state.target.limits.max_binding_bytes // 256 * 256
 
 
 def spare_bindings(state: PlanningState, stage: Stage) -> int:
+    """The bindings that a stage leaves unused. It is negative if the stage needs too many."""
     if "addresses" in state.target.features:
         return 1
     homes = {state.placement[tensor].home: planned_pages(state, tensor) for tensor in stage.reads | stage.writes}

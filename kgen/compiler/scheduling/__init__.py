@@ -1,18 +1,57 @@
-"""Chooses how the axes of a stage are laid over workgroups, threads and registers."""
+"""Proposes ways to lay the axes of a stage over workgroups, threads and registers.
 
-from kgen.compiler.planning.products import find_product
+Each family of schedules suits one kind of work, and puts its own best guess first. Estimates then choose among them.
+"""
+
+import itertools
+from typing import NamedTuple
+
+from kgen.compiler.planning.dataflow import HEAVY
+from kgen.compiler.planning.ownership import REGISTER_POINTS, most_points
+from kgen.compiler.planning.products import find_contraction, shortest_side
 from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.state import PlanningState
+from kgen.compiler.scheduling.cooperative import cooperative_schedules
 from kgen.compiler.scheduling.pairwise import pairwise_schedules
+from kgen.compiler.scheduling.scatters import scatter_schedules
 from kgen.compiler.scheduling.schedule import Schedule
+from kgen.compiler.scheduling.stencils import stencil_schedules
 from kgen.compiler.scheduling.streaming import serial_schedule, streaming_schedules
 from kgen.compiler.scheduling.tiling import product_schedules
 
+_THIN_SIDE = 32
+"""A product with fewer rows or columns wastes so much of its tiles that others may beat it."""
 
-def schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
-    """The ways to run a stage, best first. The last one is slow, and fits every device."""
+
+class Proposals(NamedTuple):
+    """The ways to run a stage."""
+
+    schedules: list[Schedule]
+    """The likeliest first. Unless a loop holds more than a thread can, the last is slow and fits every device."""
+    rivals: list[Schedule]
+    """Those that are worth lowering, to compare their estimates, if the first one seems slow."""
+
+
+def propose(state: PlanningState, stage: Stage) -> Proposals:
+    """Gathers the schedules of each family that applies."""
+    cooperative = cooperative_schedules(state, stage)
+    if most_points(stage.held) > REGISTER_POINTS:
+        return Proposals(cooperative, cooperative)
+    serial = serial_schedule(state, stage)
     if stage.statements[0].block:
-        return [serial_schedule(state, stage)]
-    products = {node: found for node in stage.nodes if (found := find_product(state, node))}
-    tiled = product_schedules(state, stage, products) if products else pairwise_schedules(state, stage)
-    return [*tiled, *streaming_schedules(state, stage), serial_schedule(state, stage)]
+        return Proposals([serial, *cooperative, serial] if cooperative else [serial], cooperative)
+    products = {node: found for node in stage.nodes if (found := find_contraction(state, node))}
+    tiled = product_schedules(state, stage, products) if products else []
+    stencils, streaming = stencil_schedules(state, stage), streaming_schedules(state, stage)
+    pairs = pairwise_schedules(state, stage) if all(product.joins for product in products.values()) else []
+    scatters = scatter_schedules(state, stage)
+    # Stencils take long to lower, so they wait until streaming is seen to be slow.
+    likeliest = stencils if stage.sampled else []
+    schedules = [*dict.fromkeys([*scatters, *tiled, *likeliest, *pairs, *streaming, *stencils, *cooperative]), serial]
+    if tiled and all(shortest_side(state, product) >= _THIN_SIDE for product in products.values()):
+        return Proposals(schedules, pairs[:2])
+    if scatters:
+        return Proposals(schedules, [])  # No estimate can tell which rows will fall together.
+    loops = any(node.op in HEAVY for node in stage.nodes)
+    by_turns = itertools.zip_longest(stencils, pairs, cooperative, tiled[:4], streaming if loops else ())
+    return Proposals(schedules, [schedule for turn in by_turns for schedule in turn if schedule])

@@ -14,18 +14,21 @@ from kgen.ir.tensor import Tensor, bound_axes, indices
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Dim:
+    """Some axes, as one row-major index."""
+
     axes: tuple[Axis, ...]
     extent: Expr | None
     points: int
     """Its typical extent."""
     covered: int
-    """As `points`, or the length of the stage's window if that cuts it."""
+    """As `points`, or the length of one part if the stage's windows or shares cut it."""
 
     def __repr__(self) -> str:
         return "_".join(axis.name for axis in self.axes)
 
 
 def length_of(axes: Iterable[Axis]) -> Expr:
+    """The number of points that some axes span."""
     return product(clamped(extent_of(axis)) for axis in axes)
 
 
@@ -42,8 +45,9 @@ class Dims:
         cut = stage.window.attrs["over"] if stage.window else ()
         groups: dict[Hashable, list[Axis]] = {}
         for axis in in_order(binders.keys() - set(cut)):
-            is_apart = axis.extent is None or stage.is_part(axis)
-            key = axis if is_apart else (axis in stage.grid, *binders[axis], kind(axis), _is_single(axis, stage))
+            key: Hashable = axis
+            if axis.extent is not None and axis not in stage.singles and axis not in stage.sampled:
+                key = (axis in stage.grid, *binders[axis], axis in stage.held, kind(axis), _is_unit(axis, stage))
             groups.setdefault(key, []).append(axis)
         runs = [memory_order(state, axes, stage.nodes) for axes in groups.values()] + ([cut] if cut else [])
         place = {axis: n for n, axis in enumerate(memory_order(state, binders, stage.nodes))}
@@ -54,20 +58,23 @@ class Dims:
         self.all: list[Dim] = []
         for axes in runs:
             extent, points = length_of(axes) if is_storable(axes) else None, state.points(axes)
-            self.all.append(Dim(axes, extent, points, stage.window_length(axes) or points))
+            self.all.append(Dim(axes, extent, points, stage.window_length(axes) or -(-points // stage.parts_of(axes))))
         self.grid = [dim for dim in self.all if dim.axes[0] in stage.grid]
-        self.inner = [dim for dim in self.all if dim.axes[0] not in stage.grid]
+        self.inner = [dim for dim in self.all if dim.axes[0] not in stage.grid and dim.axes[0] not in stage.sampled]
+        self.tiled = [dim for dim in self.grid if dim.axes[0] not in stage.singles]
+        """The dimensions of the grid along which a workgroup may take several positions."""
         self.holding = {axis: dim for dim in self.all for axis in dim.axes}
         self._known: dict[frozenset[Axis], tuple[Dim, ...]] = {}
 
     def of(self, axes: Iterable[Axis]) -> tuple[Dim, ...]:
+        """The dimensions that hold any of `axes`."""
         key = frozenset(axes)
         if key not in self._known:
             self._known[key] = tuple(dim for dim in self.all if not key.isdisjoint(dim.axes))
         return self._known[key]
 
 
-def _is_single(axis: Axis, stage: Stage) -> bool:
+def _is_unit(axis: Axis, stage: Stage) -> bool:
     """Kept apart, so that a value with only this axis is seen to be the same all over the grid."""
     return axis in stage.grid and axis.extent == 1
 
@@ -82,7 +89,7 @@ class Run(NamedTuple):
 
 
 def address_runs(state: PlanningState, dims: Dims, access: Node, tensor: Tensor) -> list[Run]:
-    """Keeping runs whole spares the division that takes a fused index apart, only to put it together again."""
+    """The terms of an access's address. Whole runs spare the division that would take a fused index apart."""
     runs: list[Run] = []
     for node, stride, extent in zip(indices(access), state.placement[tensor].strides, tensor.shape, strict=True):
         axis = node.attrs["axis"] if node.op == "index" else None
@@ -97,6 +104,11 @@ def address_runs(state: PlanningState, dims: Dims, access: Node, tensor: Tensor)
     return runs
 
 
+def item_length(access: Node) -> int:
+    """The elements of an access's tensor in the widest vector that a thread can move, which has 16 bytes."""
+    return 16 // int(access.attrs["tensor"].dtype.itemsize)
+
+
 def vector_length(state: PlanningState, dims: Dims, dim: Dim, nodes: Iterable[Node]) -> int:
     """How many neighbouring positions of `dim` a thread should hold, for most accesses to move whole vectors."""
     accesses = [n for n in nodes if n.op in ("load", "store") and contiguous_axis(state, n) in dim.axes]
@@ -106,7 +118,7 @@ def vector_length(state: PlanningState, dims: Dims, dim: Dim, nodes: Iterable[No
     weights |= {n: 4 * w for n, w in weights.items() if n.op == "store" and n.attrs["tensor"].dtype.itemsize < 4}
     if not accesses:
         return 1
-    length = max(16 // int(max(accesses, key=lambda n: state.points(n.axes)).attrs["tensor"].dtype.itemsize), 1)
+    length = item_length(max(accesses, key=lambda n: state.points(n.axes)))
     while length > 1 and (
         length > dim.points
         or 2 * sum(weights[n] for n in accesses if _is_aligned(state, dims, dim, n, length)) <= sum(weights.values())
@@ -116,9 +128,10 @@ def vector_length(state: PlanningState, dims: Dims, dim: Dim, nodes: Iterable[No
 
 
 def _is_aligned(state: PlanningState, dims: Dims, dim: Dim, access: Node, length: int) -> bool:
+    """Whether `length` neighbouring positions of `dim` are one aligned vector of an access."""
     tensor = access.attrs["tensor"]
     placement, runs = state.placement[tensor], address_runs(state, dims, access, tensor)
-    length = min(length, 16 // tensor.dtype.itemsize)
+    length = min(length, item_length(access))
     axis = contiguous_axis(state, access)
     if axis in state.ragged:
         return False

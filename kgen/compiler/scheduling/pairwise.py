@@ -1,4 +1,4 @@
-"""Schedules for work on all pairs that is no sum of products: distances, min-plus products, N bodies.
+"""Schedules for work on all pairs that loads straight from memory, such as the forces among N bodies.
 
 Each thread holds a square of pairs, so every element that it loads is used several times.
 """
@@ -6,20 +6,24 @@ Each thread holds a square of pairs, so every element that it loads is used seve
 from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.planning.strides import traffic
+from kgen.compiler.scheduling.constraints import most_register_bits, most_thread_bits, register_tiles, unshared_axes
 from kgen.compiler.scheduling.dims import Dim, Dims, vector_length
 from kgen.compiler.scheduling.schedule import Bits, Schedule, bits_for, registers
-from kgen.compiler.scheduling.streaming import most_thread_bits, register_tiles, unshared_axes
 
 _SHORTEST_SIDE = 16
-_UNROLLED_NODES = 8192
 
 
 def pairwise_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
     """None unless the stage computes far more values than it loads or stores."""
     accesses = [node for node in stage.nodes if node.op in ("load", "store")]
-    space = max((node.axes for node in stage.nodes), key=state.points)
+    space = max((node.axes for node in stage.nodes), key=state.points) - stage.sampled - stage.singles
+    rounds = max((state.rounds.get(node, 1) for node in stage.nodes if node.op == "range"), default=1)
     largest = max(state.points(node.axes) for node in accesses)
-    if state.points(space) < max(state.sizes.pair_points, state.sizes.pair_reuse * largest) or unshared_axes(stage):
+    if rounds > 1:
+        # A loop loads afresh in each round, and stores only at its end.
+        largest = max((state.points(node.axes) for node in accesses if node.op == "load"), default=1)
+    is_large = state.points(space) * rounds >= state.sizes.pair_points
+    if not is_large or state.points(space) < state.sizes.pair_reuse * largest or unshared_axes(stage):
         return []
     loads = [node for node in accesses if node.op == "load" and state.points(node.axes) >= _SHORTEST_SIDE]
     dims = Dims(state, stage, lambda axis: tuple(axis in load.axes for load in loads))
@@ -30,13 +34,14 @@ def pairwise_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
     moved = traffic(state, stage.nodes)
     sides.sort(key=lambda dim: (dim in dims.grid, -sum(moved[axis] for axis in dim.axes)))
     most = most_thread_bits(state)
-    shapes = [(2, 2, most // 2), (2, 1, most // 2), (1, 1, most // 2)]
+    shapes = [(2, 2, most // 2), (2, 1, most // 2), (1, 1, most // 2), (3, 2, most // 2)]
     shapes += [(2, 2, most - 2), (2, 1, most), (2, 0, most)] if sides[0] in dims.inner else [(0, 0, most // 2)]
     found = [_schedule(state, stage, dims, sides, *shape) for shape in shapes]
     return sorted(found, key=lambda schedule: -min(_groups(schedule), 2 * state.units))
 
 
 def _groups(schedule: Schedule) -> int:
+    """How many workgroups a schedule typically has."""
     groups = 1
     for dim in schedule.dims.grid:
         groups *= -(-dim.points >> len(schedule.tiles.get(dim, ())))
@@ -46,8 +51,8 @@ def _groups(schedule: Schedule) -> int:
 def _schedule(
     state: PlanningState, stage: Stage, dims: Dims, sides: list[Dim], first_held: int, second_held: int, lanes: int
 ) -> Schedule:
-    """The first side has the low thread bits, `lanes` of them."""
-    left = (_UNROLLED_NODES // len(stage.nodes)).bit_length() - 1
+    """A square with so many register bits `held` on each side. The first has the low thread bits, `lanes` of them."""
+    left = most_register_bits(stage) + 1
     tiles: dict[Dim, Bits] = {}
     count = 0
     for dim, held, threads in (sides[0], first_held, lanes), (sides[1], second_held, most_thread_bits(state) - lanes):
@@ -57,7 +62,12 @@ def _schedule(
         tiles[dim] = (*registers(below), *range(count, count + threads), *registers(held - below))
         count, left = count + threads, left - held
     for dim in dims.all:
-        if dim not in tiles and dim.extent is not None and not stage.is_part(dim.axes[0]):
+        if (
+            dim not in tiles
+            and dim.extent is not None
+            and stage.singles.isdisjoint(dim.axes)
+            and stage.sampled.isdisjoint(dim.axes)
+        ):
             wanted = dim.extent.high if dim.extent.high <= 4 else min(vector_length(state, dims, dim, stage.nodes), 4)
             tiles[dim] = registers(bits_for(wanted) if bits_for(wanted) <= left else 0)
             left -= len(tiles[dim]) // 2

@@ -8,6 +8,7 @@ positions 4 to 7 and 36 to 39. A value is the same in all threads that differ on
 from dataclasses import dataclass
 
 from kgen.compiler.scheduling.dims import Dim, Dims
+from kgen.ir.nodes import Node
 from kgen.ir.target import FragmentMap, MatrixUnit
 
 Bits = tuple[int | None, ...]
@@ -18,6 +19,7 @@ LANE_BITS = 5
 """So many neighbouring threads are taken to load together."""
 
 _PINNED_DEPTH = 256
+"""The deepest operand that stays in registers through a loop."""
 
 
 class Unfit(Exception):
@@ -43,6 +45,10 @@ class Schedule:
     """A left operand that a `tiles` loop does not change is loaded once, and stays in registers."""
     streams: bool = False
     """The left operand of a matrix unit goes from memory to registers, and not through shared memory."""
+    unrolled: frozenset[Dim] = frozenset()
+    """Short dimensions of which a thread holds exactly the positions that exist, and no power of two."""
+    realigned: tuple[Dim, Node] | None = None
+    """A row whose tiles start a little early, so that this access finds aligned vectors in it."""
 
     def __str__(self) -> str:
         parts = [f"{self.threads} threads"]
@@ -50,12 +56,16 @@ class Schedule:
             bits = self.tiles.get(dim, ())
             spelled = " ".join("r" if bit is None else f"t{bit}" for bit in bits)
             role = "grid" if dim in self.dims.grid else "inner"
-            if dim.extent != 1 and dim not in self.depths:
+            if dim in self.unrolled:
+                parts.append(f"{dim}: {role}, unrolled")
+            elif dim.extent != 1 and dim not in self.depths and (dim in self.dims.grid or dim in self.dims.inner):
                 parts.append(f"{dim}: {role}, tile {1 << len(bits)}" + (f" ({spelled})" if bits else ""))
+        if self.realigned:
+            parts.append(f"{self.realigned[0]} starts at a whole vector")
         if self.slab:
             engine = f"{self.unit.operand} matrices" if self.unit else "FMA"
-            manner = ", pinned" * self.pins + ", streamed" * self.streams
-            parts.append(f"products by {engine}, in slabs of {self.slab}{manner}")
+            manners = [word for word, is_so in (("pinned", self.pins), ("streamed", self.streams)) if is_so]
+            parts.append(", ".join([f"products by {engine}", f"in slabs of {self.slab}", *manners]))
         return "; ".join(parts)
 
 
@@ -65,6 +75,7 @@ def pinned_length(depth: Dim) -> int:
 
 
 def registers(count: int) -> Bits:
+    """So many register bits."""
     return (None,) * count
 
 
@@ -75,6 +86,7 @@ def fragment_bits(layout: FragmentMap, side: str, size: int) -> Bits:
 
 
 def thread_bits(bits: Bits) -> list[int]:
+    """The bits of the thread's number that a tile uses."""
     return [bit for bit in bits if bit is not None]
 
 

@@ -1,233 +1,297 @@
 """Schedules for stages that memory bounds: maps, reductions and scans.
 
-Neighbouring threads lie along the axis that carries most of the traffic, and each holds a vector of it.
+Neighbouring threads lie along the **lane** dimension, which carries most of the traffic, and each holds a vector of it.
+That is an inner dimension for a reduction along rows, and one of the grid for a map or a reduction down columns.
 """
 
-from collections.abc import Hashable
 from typing import NamedTuple
 
 from kgen.compiler.planning.accumulation import is_tally
-from kgen.compiler.planning.dataflow import HEAVY, host_value
-from kgen.compiler.planning.place_loops import coupled_axes
+from kgen.compiler.planning.dataflow import HEAVY, position
+from kgen.compiler.planning.ownership import most_points
 from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.planning.strides import traffic
-from kgen.compiler.scheduling.dims import Dim, Dims, vector_length
+from kgen.compiler.scheduling.constraints import (
+    USUAL_THREAD_BITS,
+    most_register_bits,
+    most_thread_bits,
+    register_tiles,
+    unshared_axes,
+)
+from kgen.compiler.scheduling.dims import Dim, Dims, item_length, vector_length
 from kgen.compiler.scheduling.schedule import LANE_BITS, Bits, Schedule, bits_for, registers, thread_bits
-from kgen.ir.nodes import Axis
+from kgen.ir.nodes import Axis, Node
+from kgen.ir.tensor import indices
 
-_UNROLLED_NODES = 4096
-"""Registers times nodes stays below this, which bounds the time to compile."""
 _WHOLE_ROW_BITS = 5
 """A row stays in registers between its passes if that takes at most 32 a thread."""
+_SHORT_ROW = 4
+"""One thread takes a row that is no longer."""
+_FEW_POINTS = 8
+"""A dimension that is no longer is unrolled."""
+_CROSSING_SHARE = 4
+"""A second contiguous axis matters if it carries one part in so many of the first one's traffic."""
+_MANY_ROWS = 64
+"""With so many rows for each compute unit, a thread can take several and the device is still full."""
+_SECTOR_BITS = 3
+"""So many neighbouring threads fill a sector of memory, even with one word each."""
 
 
 class _Knobs(NamedTuple):
+    """What tells the candidates apart."""
+
     thread_bits: int
     unroll_bits: int
     vectors: bool = True
-
-
-def unshared_axes(stage: Stage) -> frozenset[Axis]:
-    """The axes along which a loop's length varies, so that a thread can take only one position at a time."""
-    axes: set[Axis] = set()
-    for node in stage.nodes:
-        if node.op == "while":
-            axes |= node.body.results[0].axes
-        elif node.op == "range" or (node.op == "span" and "length" not in node.attrs):
-            axes.update(*(bound.axes for bound in node.args[:2] if host_value(bound) is None))
-    return frozenset(axes)
-
-
-def register_tiles(stage: Stage, dims: Dims) -> dict[Dim, Bits]:
-    """A loop that reduces what it carries keeps those dimensions whole, in each thread."""
-    coupled = dims.of(axis for node in stage.nodes if node.op == "range" for axis in coupled_axes(node))
-    return {dim: registers(bits_for(dim.extent.high)) for dim in coupled if dim.extent is not None}
-
-
-def most_thread_bits(state: PlanningState, wanted: int = 8) -> int:
-    return min(wanted, min(state.target.limits.max_threads, state.machine.workgroup_threads).bit_length() - 1)
+    realigns: bool = False
 
 
 def serial_schedule(state: PlanningState, stage: Stage) -> Schedule:
     """One thread for each point of the grid. No two threads need to talk."""
     dims = Dims(state, stage)
     tiles = register_tiles(stage, dims)
-    shared = [dim for dim in dims.grid if not stage.is_part(dim.axes[0])]
-    shared = sorted(shared, key=lambda dim: dim.points)[-1:]
-    count = min(most_thread_bits(state, 7), bits_for(shared[0].points)) if shared else 0
-    return Schedule(dims, 1 << count, tiles | dict.fromkeys(shared, tuple(range(count))))
+    longest = sorted(dims.tiled, key=lambda dim: dim.points)[-1:]
+    count = min(most_thread_bits(state, 7), bits_for(longest[0].points)) if longest else 0
+    return Schedule(dims, 1 << count, tiles | dict.fromkeys(longest, tuple(range(count))))
 
 
 def streaming_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
-    layout = _Layout(state, stage)
+    """The usual workgroup with four loads in flight for each thread, then others that are worth a try."""
+    roles = _Roles(state, stage)
     most = most_thread_bits(state)
-    knobs = [_Knobs(most_thread_bits(state, 10), 2)] if layout.rereads_long_rows() else []
+    knobs = [_Knobs(most_thread_bits(state, 10), 2)] if roles.rereads_long_rows() else []
     knobs += [_Knobs(most, 2), _Knobs(most, 0), _Knobs(most, 1), _Knobs(most, 3), _Knobs(most - 1, 2)]
     knobs += [_Knobs(most_thread_bits(state, 9), 1), _Knobs(most - 2, 3), _Knobs(most, 2, vectors=False)]
-    found = [layout.schedule(knob) for knob in knobs]
+    if roles.misaligned:
+        knobs[1:1] = [knobs[0]._replace(realigns=True), _Knobs(most, 1, realigns=True)]
+    if state.hints.threads:
+        knobs.append(_Knobs(most_thread_bits(state, bits_for(state.hints.threads)), 2))
+    found = [_Layout(roles, knob).schedule() for knob in knobs]
     return list({(s.threads, *s.tiles.items()): s for s in found}.values())
 
 
-class _Layout:
+class _Roles:
+    """The part that each dimension of a stage plays, whatever the knobs."""
+
     def __init__(self, state: PlanningState, stage: Stage) -> None:
         self.state, self.stage = state, stage
-        ranked = [(a, n) for a, n in traffic(state, stage.nodes).most_common() if not self.stage.is_part(a)]
+        ranked = [
+            (axis, moved)
+            for axis, moved in traffic(state, stage.nodes).most_common()
+            if axis not in stage.singles and axis not in stage.sampled
+        ]
         lane = ranked[0][0] if ranked else None
         crossing = self._crossing_axis(ranked)
         reused = self._reused_axes() if crossing is None else frozenset()
-
-        def kind(axis: Axis) -> Hashable:
-            return axis is crossing, axis in reused
-
-        self.dims = dims = Dims(state, stage, kind)
+        unshared = unshared_axes(stage)
+        self.dims = dims = Dims(state, stage, lambda axis: (axis is crossing, axis in reused, axis in unshared))
         self.fixed = register_tiles(stage, dims)
-        self.unshared = set(dims.of(unshared_axes(stage)))
+        self.unshared = set(dims.of(unshared))
         self.crossing = dims.holding[crossing] if crossing else None
         self.reused = next(iter(dims.of(reused)), None)
-        apart = (self.crossing, self.reused)
-        shared = [dim for dim in dims.grid if dim not in apart and not self.stage.is_part(dim.axes[0])]
-        self.grid = max(shared, key=lambda dim: dim.points, default=None)
+        others = [dim for dim in dims.tiled if dim not in (self.crossing, self.reused)]
+        others.sort(key=lambda dim: (lane in dim.axes, dim.points), reverse=True)
+        self.grid, self.second_grid = (*others, None, None)[:2]
+        """The dimensions of the grid that get threads. There are two only where a loop's length varies along one."""
         self.free = [dim for dim in dims.inner if dim not in self.fixed]
-        self.inner = max(self.free, key=lambda d: (lane in d.axes and d.points > 8, d.covered), default=None)
+        self.inner = max(self.free, key=lambda d: (lane in d.axes and d.points > _FEW_POINTS, d.covered), default=None)
         together = (dims.of(node.axes) for node in stage.nodes)
         self.meets_inner = {dim for held in together if self.inner in held for dim in held}
         is_inner = (lane is not None and lane not in stage.grid) or not self.grid
         self.lane = self.inner if self.inner and is_inner else self.grid
-        self.vectors = {
-            d: bits_for(vector_length(state, dims, d, stage.nodes)) for d in (self.lane, self.crossing) if d
+        self.vector_bits = {
+            dim: bits_for(vector_length(state, dims, dim, stage.nodes)) for dim in (self.lane, self.crossing) if dim
         }
-        used = sum(len(bits) for bits in self.fixed.values())
-        self.register_bits = max((_UNROLLED_NODES // len(stage.nodes)).bit_length() - 1 - used, 0)
+        self.misaligned = self._misaligned_access()
 
     def _crossing_axis(self, ranked: list[tuple[Axis, int]]) -> Axis | None:
         """A second axis of the grid along which much is contiguous, as in a transpose."""
-        if len(ranked) < 2 or 4 * ranked[1][1] < ranked[0][1]:
+        if len(ranked) < 2 or _CROSSING_SHARE * ranked[1][1] < ranked[0][1]:
             return None
         pair = [axis for axis, _ in ranked[:2]]
-        if not all(axis in self.stage.grid and self.state.points([axis]) >= 4 for axis in pair):
+        if not all(axis in self.stage.grid and self.state.points([axis]) >= _SHORT_ROW for axis in pair):
             return None
         crosses = any(node.op in ("load", "store") and node.axes >= set(pair) for node in self.stage.nodes)
         return pair[1] if crosses else None
 
     def _reused_axes(self) -> frozenset[Axis]:
         """The few points of the grid that would each read the whole of a reduction's largest input."""
-        loads = [node for node in self.stage.nodes if node.op == "load" and node.axes - self.stage.grid]
-        largest = max(loads, key=lambda node: self.state.points(node.axes), default=None)
-        lacked = (
-            frozenset(a for a in self.stage.grid - largest.axes if not self.stage.is_part(a) and a.extent != 1)
-            if largest
-            else frozenset()
-        )
-        return lacked if 1 < self.state.points(lacked) <= 8 and lacked != self.stage.grid else frozenset()
+        stage = self.stage
+        loads = [node for node in stage.nodes if node.op == "load" and node.axes - stage.grid]
+        if not loads:
+            return frozenset()
+        largest = max(loads, key=lambda node: self.state.points(node.axes))
+        lacked = frozenset(axis for axis in stage.grid - largest.axes - stage.singles if axis.extent != 1)
+        return lacked if 1 < self.state.points(lacked) <= _FEW_POINTS and lacked != stage.grid else frozenset()
 
-    def _longest(self, dim: Dim) -> int:
-        return self.stage.window_length(dim.axes) or (2**31 if dim.extent is None else dim.extent.high)
+    def _misaligned_access(self) -> Node | None:
+        """The largest access along a long row that starts at no whole vector."""
+        state, row, nodes = self.state, self.lane, self.stage.nodes
+        if row is None or row is not self.inner or len(row.axes) > 1 or row.extent is None or self.stage.window:
+            return None
+        if row.points < state.sizes.realigned_row or any(node.op == "scan" or node.block for node in nodes):
+            return None
+        accesses = [
+            node
+            for node in nodes
+            if node.op in ("load", "store")
+            and position(node)[-1:] == row.axes
+            and state.placement[node.attrs["tensor"]].strides[-1] == 1
+            and all(dim is row or dim in self.dims.grid for dim in self.dims.of(node.axes))
+            and not any(row.axes[0] in index.axes for index in indices(node)[:-1])
+        ]
+        largest = max(accesses, key=lambda node: (state.points(node.axes), node.op == "store"), default=None)
+        return largest if largest and 1 << self.vector_bits[row] < item_length(largest) else None
 
-    def _passes(self, row: Dim) -> int:
-        nodes = self.stage.nodes
-        return sum(row in self.dims.of(n.axes) if n.op == "store" else n.op in HEAVY - {"scan"} for n in nodes)
+    def longest(self, dim: Dim) -> int:
+        """The most positions of `dim` that a workgroup can have to cover."""
+        return self.stage.window_length(dim.axes) or most_points(dim.axes)
+
+    def passes(self, row: Dim) -> int:
+        """How many times the stage goes along a row."""
+        stores = sum(row in self.dims.of(node.axes) for node in self.stage.nodes if node.op == "store")
+        return stores + sum(node.op in HEAVY - {"scan"} for node in self.stage.nodes)
 
     def rereads_long_rows(self) -> bool:
-        """Then the largest workgroup is best: it may hold the row, and else fewer rows compete for the cache."""
-        row = self.inner
-        return bool(row and row is self.lane and self._passes(row) > 1 and row.covered > 256 << _WHOLE_ROW_BITS)
+        """Whether the largest workgroup is best: it may hold the row, and else fewer rows compete for the cache."""
+        row, held = self.inner, 1 << USUAL_THREAD_BITS + _WHOLE_ROW_BITS
+        return bool(row and row is self.lane and self.passes(row) > 1 and row.covered > held)
 
-    def schedule(self, knobs: _Knobs) -> Schedule:
-        self.left = self.register_bits
-        tiles = dict(self.fixed)
-        if self.lane is None:
+
+class _Layout:
+    """Deals out the bits of one schedule. Each method that lays out tiles gives the thread bits that it used."""
+
+    def __init__(self, roles: _Roles, knobs: _Knobs) -> None:
+        self._roles, self._knobs, self._state = roles, knobs, roles.state
+        self._tiles = dict(roles.fixed)
+        self._spare_registers = max(most_register_bits(roles.stage) - sum(map(len, roles.fixed.values())), 0)
+
+    def schedule(self) -> Schedule:
+        roles = self._roles
+        if roles.lane is None:
             count = 0
-        elif self.lane is self.inner:
-            count = self._along_rows(self.lane, knobs, tiles)
-        elif self.crossing:
-            count = self._across(self.lane, self.crossing, knobs, tiles)
+        elif roles.lane is roles.inner:
+            count = self._along_rows(roles.lane)
+        elif roles.crossing:
+            count = self._across(roles.lane, roles.crossing)
         else:
-            count = self._along_grid(self.lane, knobs, tiles)
-        for dim in self.free:
-            if dim not in tiles:
-                tiles[dim] = self._other_inner(dim, tiles)
-        return Schedule(self.dims, 1 << count, tiles)
+            count = self._along_grid(roles.lane)
+        for dim in roles.free:
+            if dim not in self._tiles:
+                self._tiles[dim] = self._other_inner(dim)
+        realigned = (roles.lane, roles.misaligned) if self._knobs.realigns and roles.lane and roles.misaligned else None
+        return Schedule(roles.dims, 1 << count, self._tiles, realigned=realigned)
 
     def _take(self, dim: Dim, wanted: int) -> Bits:
-        count = 0 if dim in self.unshared else max(0, min(wanted, self.left))
-        self.left -= count
+        """As many of the `wanted` register bits as are left."""
+        count = 0 if dim in self._roles.unshared else max(0, min(wanted, self._spare_registers))
+        self._spare_registers -= count
         return registers(count)
 
-    def _vector(self, dim: Dim, knobs: _Knobs, most: int = 4) -> Bits:
+    def _vector(self, dim: Dim, most: int = 4) -> Bits:
+        """The register bits of one vector."""
+        misaligned = self._roles.misaligned if self._knobs.realigns else None
+        wanted = bits_for(item_length(misaligned)) if misaligned else self._roles.vector_bits[dim]
         # Whole words matter more than compile time: a part of one is stored with atomics.
-        self.left = max(self.left, min(self.vectors[dim], 2))
-        return self._take(dim, min(self.vectors[dim], most) if knobs.vectors else 0)
+        self._spare_registers = max(self._spare_registers, min(wanted, 2))
+        return self._take(dim, min(wanted, most) if self._knobs.vectors else 0)
 
-    def _spare_bits(self, threads: int) -> int:
-        """How many times `threads` can be halved and still fill the device; negative if they do not."""
-        return threads.bit_length() - (self.state.units * self.state.machine.unit_threads // 2).bit_length()
+    def _surplus_bits(self, threads: int) -> int:
+        """How many times `threads` can be halved and still hide the latency of memory; negative if they do not."""
+        enough = self._state.units * self._state.machine.unit_threads // 2
+        return threads.bit_length() - enough.bit_length()
 
-    def _reuse(self, tiles: dict[Dim, Bits]) -> int:
-        if self.reused:
-            tiles[self.reused] = self._take(self.reused, bits_for(self.reused.points))
-        return self.state.points(self.stage.grid) >> len(tiles[self.reused] if self.reused else ())
+    def _hold_reused(self) -> int:
+        """Puts the reused dimension in registers, and gives the points of the grid that are left to share out."""
+        reused, points = self._roles.reused, self._state.points(self._roles.stage.grid)
+        if reused is None:
+            return points
+        self._tiles[reused] = self._take(reused, bits_for(reused.points))
+        return points >> len(self._tiles[reused])
 
-    def _along_rows(self, row: Dim, knobs: _Knobs, tiles: dict[Dim, Bits]) -> int:
-        vector = self._vector(row, knobs)
-        rows = self._reuse(tiles)
-        rest = max(bits_for(row.covered) - len(vector), 0)
+    def _along_rows(self, row: Dim) -> int:
+        """Neighbouring threads share one row, and the workgroup takes as many rows as it has threads for."""
+        roles, knobs, grid = self._roles, self._knobs, self._roles.grid
+        vector = self._vector(row)
+        rows = self._hold_reused()
+        # A realigned row may reach into one more vector.
+        overhang = (1 << len(vector)) - 1 if knobs.realigns else 0
+        row_bits = max(bits_for(row.covered + overhang) - len(vector), 0)
+        # Short vectors are unrolled once more, and long ones less, to keep the bytes in flight about the same.
         unroll = max(knobs.unroll_bits + min(2 - len(vector), 1), 0)
-        count = max(rest - unroll, min(rest, 3)) if self._longest(row) > 4 else 0
-        count = min(count + max(-self._spare_bits(rows << count), 0), rest, knobs.thread_bits)
-        above = min(knobs.thread_bits - count, bits_for(self.grid.points)) if self.grid else 0
-        above = max(min(above, bits_for(rows // self.state.units)), min(above, LANE_BITS + 1 - count))
-        shares = self.grid and any(
-            n.op == "load" and row in (held := self.dims.of(n.axes)) and self.grid not in held for n in self.stage.nodes
-        )
-        passes = self._passes(row)
-        if self.grid and shares and passes == 1 and rest > LANE_BITS + 2 and rows >= 64 * self.state.units:
-            # Each thread takes several rows, and loads what they have in common once.
-            count = min(max(LANE_BITS, bits_for(self.state.target.limits.subgroup_width or 1)), knobs.thread_bits)
-            above, unroll = 0, max(unroll - 1, 0)
-            tiles[self.grid] = self._take(self.grid, 2 + (knobs.thread_bits < most_thread_bits(self.state)))
-        elif self.grid:
-            tiles[self.grid] = tuple(range(count, count + above))
-        whole = max(bits_for(self._longest(row)) - len(vector) - count, 0)
-        fits = whole + len(vector) <= _WHOLE_ROW_BITS and whole <= self.left and (passes > 1 or whole <= unroll)
-        tiles[row] = (*vector, *range(count), *self._take(row, whole if fits else min(unroll, rest - count)))
-        return count + above
+        sharers = max(row_bits - unroll, min(row_bits, _SECTOR_BITS)) if roles.longest(row) > _SHORT_ROW else 0
+        sharers = min(sharers + max(-self._surplus_bits(rows << sharers), 0), row_bits, knobs.thread_bits)
+        grid_bits = min(knobs.thread_bits - sharers, bits_for(grid.points)) if grid else 0
+        # Few rows are better spread over the compute units, as long as each workgroup keeps two subgroups.
+        grid_bits = min(grid_bits, max(bits_for(rows // self._state.units), LANE_BITS + 1 - sharers))
+        passes = roles.passes(row)
+        is_long = row_bits > LANE_BITS + 2
+        if grid and passes == 1 and is_long and rows >= _MANY_ROWS * self._state.units and self._rows_share(row, grid):
+            # Each subgroup takes several rows, and loads what they have in common once.
+            subgroup_bits = max(LANE_BITS, bits_for(self._state.target.limits.subgroup_width or 1))
+            sharers, grid_bits, unroll = min(subgroup_bits, knobs.thread_bits), 0, max(unroll - 1, 0)
+            self._tiles[grid] = self._take(grid, 2 if knobs.thread_bits >= most_thread_bits(self._state) else 3)
+        elif grid:
+            self._tiles[grid] = tuple(range(sharers, sharers + grid_bits))
+        whole_row = max(bits_for(roles.longest(row) + overhang) - len(vector) - sharers, 0)
+        fits = whole_row + len(vector) <= _WHOLE_ROW_BITS and whole_row <= self._spare_registers
+        held = whole_row if fits and (passes > 1 or whole_row <= unroll) else min(unroll, row_bits - sharers)
+        self._tiles[row] = (*vector, *range(sharers), *self._take(row, held))
+        return sharers + grid_bits
 
-    def _along_grid(self, grid: Dim, knobs: _Knobs, tiles: dict[Dim, Bits]) -> int:
-        loops = any(node.op in HEAVY for node in self.stage.nodes)
-        outputs = self.state.points(self.stage.grid)
-        vector = self._vector(grid, knobs, 4 if not loops or self._spare_bits(outputs) > 2 else 2)
-        rest = max(bits_for(grid.points) - len(vector), 0)
-        spare = self._spare_bits(self._reuse(tiles) >> len(vector))
-        count, helpers = min(rest, knobs.thread_bits), 0
-        if self.inner:
-            # Where the outputs are too few, threads share out the reduction as well.
-            depth = bits_for(self.inner.covered)
-            helpers = max(min(1 - spare, depth - 3, knobs.thread_bits - min(rest, 3 if spare < -4 else LANE_BITS)), 0)
-            count = min(rest, knobs.thread_bits - helpers)
-            is_short = self._longest(self.inner) <= 8
-            unrolled = bits_for(self._longest(self.inner)) if is_short else min(knobs.unroll_bits, depth - helpers)
-            tiles[self.inner] = (*self._take(self.inner, unrolled), *range(count, count + helpers))
-        unroll = 0 if loops else min(knobs.unroll_bits - min(len(vector), 2), spare - 1, rest - count)
-        if any(is_tally(self.state, store) for store in self.stage.statements):
-            unroll = min(knobs.unroll_bits + 3 - len(vector), spare, rest - count)
-        tiles[grid] = (*vector, *range(count), *self._take(grid, unroll))
-        return count + helpers
+    def _rows_share(self, row: Dim, grid: Dim) -> bool:
+        """Whether some load along the row is the same for all rows, as a vector is that a matrix multiplies."""
+        loaded = (self._roles.dims.of(node.axes) for node in self._roles.stage.nodes if node.op == "load")
+        return any(row in dims and grid not in dims for dims in loaded)
 
-    def _across(self, first: Dim, second: Dim, knobs: _Knobs, tiles: dict[Dim, Bits]) -> int:
+    def _along_grid(self, grid: Dim) -> int:
+        """Neighbouring threads take neighbouring outputs. Where those are too few, helpers share each reduction."""
+        roles, knobs, inner = self._roles, self._knobs, self._roles.inner
+        loops = any(node.op in HEAVY for node in roles.stage.nodes)
+        has_plenty = self._surplus_bits(self._state.points(roles.stage.grid)) > 2
+        vector = self._vector(grid, 4 if has_plenty or not loops else 2)
+        grid_bits = max(bits_for(grid.points) - len(vector), 0)
+        surplus = self._surplus_bits(self._hold_reused() >> len(vector))
+        lanes, helpers = min(grid_bits, knobs.thread_bits), 0
+        if inner:
+            depth = bits_for(inner.covered)
+            fewest_lanes = min(grid_bits, _SECTOR_BITS if surplus < -4 else LANE_BITS)
+            helpers = max(min(1 - surplus, depth - bits_for(_FEW_POINTS), knobs.thread_bits - fewest_lanes), 0)
+            lanes = min(grid_bits, knobs.thread_bits - helpers)
+            is_short = roles.longest(inner) <= _FEW_POINTS
+            unrolled = bits_for(roles.longest(inner)) if is_short else min(knobs.unroll_bits, depth - helpers)
+            self._tiles[inner] = (*self._take(inner, unrolled), *range(lanes, lanes + helpers))
+        unroll = 0 if loops else min(knobs.unroll_bits - min(len(vector), 2), surplus - 1, grid_bits - lanes)
+        if any(is_tally(self._state, store) for store in roles.stage.statements):
+            # Each workgroup ends by adding its tally to the tensor, so there should be few of them.
+            unroll = min(knobs.unroll_bits + 3 - len(vector), surplus, grid_bits - lanes)
+        self._tiles[grid] = (*vector, *range(lanes), *self._take(grid, unroll))
+        count = lanes + helpers
+        if second := roles.second_grid:
+            more = min(knobs.thread_bits - count, bits_for(second.points))
+            self._tiles[second] = tuple(range(count, count + more))
+            count += more
+        return count
+
+    def _across(self, first: Dim, second: Dim) -> int:
         """Each thread turns a small square in its registers, and a subgroup covers whole sectors both ways."""
-        bits = {dim: list(self._vector(dim, knobs, 3 if dim is first else 2)) for dim in (first, second)}
+        knobs = self._knobs
+        bits = {first: list(self._vector(first, 3)), second: list(self._vector(second, 2))}
         count = 0
-        for dim in (first, first, second, second, first, second, first, second, first, *[second, first] * 9):
+        for dim in (first, first, second, second, *(first, second) * 12):
             if count < knobs.thread_bits and len(bits[dim]) < bits_for(dim.points):
                 bits[dim].append(count)
                 count += 1
         for dim, found in bits.items():
             more = min(knobs.unroll_bits - 1 - found.count(None), bits_for(dim.points) - len(found))
-            tiles[dim] = (*found, *self._take(dim, more))
+            self._tiles[dim] = (*found, *self._take(dim, more))
         return count
 
-    def _other_inner(self, dim: Dim, tiles: dict[Dim, Bits]) -> Bits:
-        if self.inner in tiles and self.inner and dim not in self.meets_inner and thread_bits(tiles[self.inner]):
-            return tuple(thread_bits(tiles[self.inner])[: bits_for(dim.points)])
-        return self._take(dim, bits_for(self._longest(dim))) if self._longest(dim) <= 4 else ()
+    def _other_inner(self, dim: Dim) -> Bits:
+        """A further inner dimension takes the first one's threads if the two never meet. A short one is unrolled."""
+        roles = self._roles
+        threads = thread_bits(self._tiles.get(roles.inner, ())) if roles.inner else []
+        if threads and dim not in roles.meets_inner:
+            return tuple(threads[: bits_for(dim.points)])
+        return self._take(dim, bits_for(roles.longest(dim))) if roles.longest(dim) <= _SHORT_ROW else ()

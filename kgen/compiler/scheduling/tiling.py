@@ -15,8 +15,10 @@ from kgen.compiler.planning.products import Product
 from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.planning.strides import traffic
+from kgen.compiler.scheduling.constraints import register_tiles, unshared_axes
 from kgen.compiler.scheduling.dims import Dim, Dims, vector_length
-from kgen.compiler.scheduling.estimates import Estimator, Shape
+from kgen.compiler.scheduling.hints import unmet_hints
+from kgen.compiler.scheduling.product_model import ProductModel, Shape
 from kgen.compiler.scheduling.schedule import (
     Bits,
     Schedule,
@@ -26,7 +28,6 @@ from kgen.compiler.scheduling.schedule import (
     registers,
     thread_bits,
 )
-from kgen.compiler.scheduling.streaming import register_tiles, unshared_axes
 from kgen.ir.nodes import Axis, Node
 from kgen.ir.target import MatrixUnit
 from kgen.ir.tensor import bound_axes, fill_of
@@ -36,6 +37,7 @@ _KEPT = 24
 
 
 def product_schedules(state: PlanningState, stage: Stage, products: dict[Node, Product]) -> list[Schedule]:
+    """Those on matrix units, then those on FMA, each in the order of `ProductModel`."""
     varying = unshared_axes(stage)
 
     def kind(axis: Axis) -> Hashable:
@@ -44,15 +46,19 @@ def product_schedules(state: PlanningState, stage: Stage, products: dict[Node, P
     tiler = _Tiler(state, stage, Dims(state, stage, kind), products)
     found: list[Schedule] = []
     for candidates in (*map(tiler.with_matrices, tiler.units(products)[:1]), tiler.with_fma()):
-        timed = [(time, schedule) for schedule in candidates if (time := tiler.estimator.cycles(schedule)) < math.inf]
+        timed = [(time, schedule) for schedule in candidates if (time := tiler.model.cycles(schedule)) < math.inf]
         kept = Counter[tuple[bool, bool]]()
         for _, schedule in sorted(timed, key=lambda pair: pair[0]):
-            kept[manner := (schedule.pins, schedule.streams)] += 1
-            found += [schedule] * (kept[manner] <= _KEPT)
+            manner = schedule.pins, schedule.streams
+            kept[manner] += 1
+            if kept[manner] <= _KEPT or (state.hints and not unmet_hints(state.hints, schedule)):
+                found.append(schedule)
     return found
 
 
 class _Tiler:
+    """Decides which dimension of each product is its rows, and lists the tiles that they could have."""
+
     def __init__(self, state: PlanningState, stage: Stage, dims: Dims, products: dict[Node, Product]) -> None:
         self.state, self.stage, self.dims = state, stage, dims
         self.fixed = register_tiles(stage, dims)
@@ -62,7 +68,11 @@ class _Tiler:
         written = traffic(state, stage.statements)
         reduced = {a for node in stage.nodes if node not in products for a in bound_axes(node)}
         for node, product in products.items():
-            first, second = (max(dims.of(side), key=lambda d: d.points) for side in (product.rows, product.columns))
+            sides = [dims.of(side - stage.singles - stage.sampled) for side in (product.rows, product.columns)]
+            if not all(sides):
+                continue
+            first, second = (max(side, key=lambda dim: dim.points) for side in sides)
+            # The columns get the low lanes, so they should be what is reduced next, or else what is stored along.
             pull = [(not reduced.isdisjoint(d.axes), sum(written[a] for a in d.axes)) for d in (first, second)]
             if self.is_column.get(first, not self.is_column.get(second, pull[1] >= pull[0])):
                 first, second = second, first
@@ -72,23 +82,28 @@ class _Tiler:
                 self.is_column |= {first: False, second: True}
                 depth = max(dims.of(bound_axes(node)), key=lambda d: (d in self.chunked, d.points))
                 self.shapes.append(self._shape(node, product, first, second, depth))
-        self.estimator = Estimator(state, stage, self.shapes, self.chunked)
+        self.model = ProductModel(state, stage, self.shapes, self.chunked)
         self.reduces = any(not reduced.isdisjoint(dim.axes) for dim in self.is_column)
         summed = {shape.depth for shape in self.shapes if reduced.isdisjoint(shape.depth.axes)}
         self.depths = frozenset(summed - self.is_column.keys())
         self.vectors = {dim: self._takes_vectors(dim) for dim in self.is_column}
 
     def _shape(self, node: Node, product: Product, rows: Dim, columns: Dim, depth: Dim) -> Shape:
-        left, right = (product.left, product.right)[:: 1 if product.rows.issuperset(rows.axes) else -1]
+        left, right = product.left, product.right
+        if not product.rows.issuperset(rows.axes):
+            left, right = right, left
         efforts = {rows: self._effort(left, rows, depth), columns: self._effort(right, columns, depth)}
         streams = (
             rows.points >= self.state.sizes.streamed_rows
             and vector_length(self.state, self.dims, depth, surface(left)) >= 4
         )
         pins = columns in self.chunked and pinned_length(depth) > 0
-        return Shape(node, rows, columns, depth, efforts, streams and not self.chunked, pins)
+        return Shape(
+            node, rows, columns, depth, efforts, streams and not self.chunked, pins, max(len(product.joins), 1)
+        )
 
     def _effort(self, factors: tuple[Node, ...], *dims: Dim) -> int:
+        """What it costs to stage an element of an operand, where one that comes in a vector costs 1."""
         nodes = surface(factors)
         if any(vector_length(self.state, self.dims, dim, nodes) > 1 for dim in dims):
             return 1
@@ -99,6 +114,7 @@ class _Tiler:
         return not any(moved[a] for a in dim.axes) or vector_length(self.state, self.dims, dim, self.stage.nodes) > 1
 
     def units(self, products: dict[Node, Product]) -> list[MatrixUnit]:
+        """The matrix units that some product could use, the largest first."""
         wanted = {(product.narrow_type, node.dtype) for node, product in products.items()}
         offered = self.state.target.matrix_units if self.state.machine.matrix_lanes else ()
         usable = [unit for unit in offered if (unit.operand, unit.c.element) in wanted]
@@ -114,6 +130,7 @@ class _Tiler:
             yield dict(zip(self.is_column, counts, strict=True))
 
     def _fits(self, taken: tuple[int, int], least: tuple[int, int]) -> bool:
+        """Whether each side is long enough for the bits `taken` on it, or those are the `least` there can be."""
         longest = [max(bits_for(d.points) for d, s in self.is_column.items() if s == side) for side in (False, True)]
         return all(count <= max(limit, floor) for count, limit, floor in zip(taken, longest, least, strict=True))
 
@@ -123,6 +140,7 @@ class _Tiler:
         return Schedule(self.dims, 1 << count, others | tiles | self.fixed, slab, unit, self.depths)
 
     def with_fma(self) -> Iterator[Schedule]:
+        """Threads form a rectangle, with so many bits `down` the rows and `across` the columns."""
         for down, across in ((4, 4), (4, 3), (3, 4), (3, 3), (5, 3), (3, 5), (2, 4), (2, 3)):
             count = down + across
             if not self.shapes or 1 << count > self.state.target.limits.max_threads:
@@ -142,6 +160,7 @@ class _Tiler:
                     yield self._schedule(count, tiles, slab, None)
 
     def with_matrices(self, unit: MatrixUnit) -> Iterator[Schedule]:
+        """Subgroups form such a rectangle, and the lanes of each lie as the unit's fragments do."""
         lanes = unit.c_map.lanes
         own = fragment_bits(unit.c_map, "row", unit.c.rows), fragment_bits(unit.c_map, "column", unit.c.columns)
         for down, across in ((1, 1), (2, 1), (1, 2), (2, 0), (3, 0), (1, 0), (0, 1), (0, 2), (0, 0)):

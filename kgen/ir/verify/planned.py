@@ -4,11 +4,13 @@ from kgen.ir import tensor as ir
 from kgen.ir.index import Expr
 from kgen.ir.nodes import Axis, Node
 from kgen.ir.tensor import Function
+from kgen.ir.types import i32
 from kgen.ir.verify.functions import FORMS, FunctionVerifier
-from kgen.ir.verify.structure import Form
+from kgen.ir.verify.structure import ANY_NUMBER, Form
 
 _PLANNED_FORMS = FORMS | {
     "repeat": Form(0, {"counter": str, "start": Expr, "stop": Expr, "step": int}, typed=False, block=True),
+    "sample": Form(ANY_NUMBER[1:], {"over": tuple}),
 }
 
 
@@ -48,6 +50,12 @@ class _PlannedVerifier(FunctionVerifier):
         self._check_expr(node.attrs["start"])
         self._check_expr(node.attrs["stop"])
         self._symbols.add(node.attrs["counter"])
+
+    def _check_sample(self, node: Node) -> None:
+        value, over = node.args[0], node.attrs["over"]
+        fill = [value.type] if len(node.args) > len(over) + 1 else []
+        self.require_types(node.args, [node.type, *[i32] * len(over), *fill])
+        self.require(value.axes <= set(over), "its value has an axis that it gives no index for")
 
     def _check_span(self, node: Node) -> None:
         super()._check_span(node)

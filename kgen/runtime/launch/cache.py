@@ -15,11 +15,21 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from kgen.errors import DeviceError
 from kgen.ir.index import INT_MAX, INT_MIN
 from kgen.ir.plan import MAX_ELEMENTS, Fact, Facts
+from kgen.ir.tensor import Hints
 from kgen.runtime.backends.backend import WORD_BYTES
 from kgen.runtime.device import Device
 from kgen.runtime.launch.calls import Call, CpuCall, GpuCall
-from kgen.runtime.launch.facts import ShapeHistory, Shapes, extents_of, literal_key, page_bytes, placement_of
+from kgen.runtime.launch.facts import (
+    ShapeHistory,
+    Shapes,
+    extents_of,
+    literal_key,
+    page_bytes,
+    placement_of,
+    unrolled_symbols,
+)
 from kgen.runtime.launch.runner import Executable, Outgrown
+from kgen.runtime.launch.steering import attach_hints, warn_of
 from kgen.runtime.launch.traces import Traced
 from kgen.runtime.layout import Layout, check_fits
 from kgen.runtime.symbolic import plain
@@ -54,8 +64,10 @@ class Cache:
     class of shapes. A call serves one plan with arguments of exact layouts.
     """
 
-    def __init__(self, function: Callable[..., Any], shapes: Shapes, fast_math: bool) -> None:
+    def __init__(self, function: Callable[..., Any], shapes: Shapes, fast_math: bool, hints: Hints) -> None:
         self._function, self._shapes, self._fast_math = function, shapes, fast_math
+        self._hints = hints
+        self._warned: set[object] = set()
         self.calls: dict[Hashable, Call] = {}
         """The prepared calls, by the exact layouts of their arguments. The warm path reads it with no lock."""
         self._traces: OrderedDict[tuple[Hashable, Hashable], Traced] = OrderedDict()
@@ -96,6 +108,7 @@ class Cache:
             # Python that runs at compile time may set context variables, and an interrupt must not leave them set.
             run = copy_context().run
             traced = Traced(run(trace, self._function, arguments, constants, extents, fast_math=self._fast_math))
+            attach_hints(traced.function, self._hints)
             pinned = tuple(sorted(traced.trace.pinned.items()))
             self._traces[key, pinned] = traced
             self._pinned.setdefault(key, set()).add(tuple(name for name, _ in pinned))
@@ -135,7 +148,11 @@ class Cache:
         """Prepares a call on the plan for its class of shapes, which is compiled if it is missing or too small."""
         extents, placement = extents_of(layouts), placement_of(layouts)
         _check_call_fits(traced, device, layouts, extents | scalars)
-        history = traced.histories.setdefault(device, ShapeHistory(self._shapes, traced.trace.pinned))
+        if device not in traced.histories:
+            traced.histories[device] = ShapeHistory(
+                self._shapes, traced.trace.pinned, unrolled_symbols(traced.function)
+            )
+        history = traced.histories[device]
         largest = _largest(traced, layouts, extents)
         shape_class, facts = history.classify(extents, placement, largest)
         pages = _pages(device, layouts)
@@ -166,6 +183,7 @@ class Cache:
             executable = self._compile(traced, facts | exact, device, layouts, args)
         _log_compilation(executable, layouts, time.perf_counter() - start)
         self._keep(key, executable, is_new=True)
+        warn_of(executable.plan, self._warned)
         call = GpuCall(traced, executable, layouts)
         try:
             call.prepare(scalars)

@@ -9,9 +9,10 @@ from bisect import bisect_left
 from collections.abc import Hashable, Mapping
 from typing import Literal
 
+from kgen.ir.nodes import walk
 from kgen.ir.plan import MAX_ELEMENTS, Fact
 from kgen.ir.target import Limits
-from kgen.ir.tensor import extent_symbol, offset_symbol, stride_symbol
+from kgen.ir.tensor import Function, bound_axes, carried, extent_symbol, indices, offset_symbol, stride_symbol
 from kgen.runtime.layout import Layout
 from kgen.runtime.symbolic import surely_equal
 
@@ -19,6 +20,9 @@ Shapes = Literal["auto", "literal", "uniform"]
 
 _SMALL_CALL, _LARGE_CALL = 1 << 14, 1 << 20
 """The sizes at which classes become finer, in elements of a call's largest tensor."""
+
+_LONGEST_UNROLLED = 16
+"""A longer window is a loop anyway."""
 
 _EXTENT_CLASSES = (8, 64, 512, 4096, 32768, _LARGE_CALL - 1, MAX_ELEMENTS)
 """The greatest extent of each class, in large calls."""
@@ -47,11 +51,27 @@ def placement_of(layouts: Mapping[str, Layout]) -> dict[str, int]:
     return values
 
 
-class ShapeHistory:
-    """The record of which symbols of one trace have changed between calls. `pinned` ones are always literal."""
+def unrolled_symbols(function: Function) -> frozenset[str]:
+    """The symbols in the extents of windows, and of the state that loops reduce. Both are far faster unrolled."""
+    nodes = list(walk(function.body))
+    reduced = {axis for node in nodes if node.op == "reduce" for axis in bound_axes(node)}
+    sums = (index for node in nodes if node.op == "load" for index in indices(node) if index.op != "load")
+    axes = {axis for index in sums if index.axes - reduced for axis in index.axes}
+    axes.update(*(param.axes for node in nodes if node.op == "range" for param in carried(node)))
+    return frozenset(
+        atom.text for axis in axes & reduced if axis.extent is not None for atom in axis.extent.variables()
+    )
 
-    def __init__(self, shapes: Shapes, pinned: Mapping[str, int]) -> None:
+
+class ShapeHistory:
+    """The record of which symbols of one trace have changed between calls.
+
+    `pinned` ones are always literal. With "auto" shapes, so are short `unrolled` ones, except in small calls.
+    """
+
+    def __init__(self, shapes: Shapes, pinned: Mapping[str, int], unrolled: frozenset[str] = frozenset()) -> None:
         self._shapes, self._pinned = shapes, pinned
+        self._unrolled = unrolled if shapes == "auto" else frozenset()
         self._first: dict[str, int] = {}
         self._changed: set[str] = set()
 
@@ -65,7 +85,9 @@ class ShapeHistory:
         elements = max(elements, *extents.values(), 0)
         facts = {}
         for name, value in extents.items():
-            facts[name] = _extent_fact(value, elements) if self._varies(name, value) else _literal(value)
+            is_unrolled = name in self._unrolled and value <= _LONGEST_UNROLLED and elements > _SMALL_CALL
+            is_uniform = self._varies(name, value) and not is_unrolled
+            facts[name] = _extent_fact(value, elements) if is_uniform else _literal(value)
         uniform = [name for name, fact in facts.items() if fact.low < fact.high]
         longest = None
         if uniform and _SMALL_CALL < elements < _LARGE_CALL:

@@ -1,4 +1,7 @@
-"""A model of the time of a stage with matrix products, fitted on an H200. It only ranks schedules."""
+"""A quick model of the time of a stage with matrix products, fitted on an H200.
+
+Such a stage has hundreds of schedules, too many to lower. This ranks them from their tiles alone.
+"""
 
 import math
 from collections.abc import Collection, Sequence
@@ -8,11 +11,25 @@ from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.scheduling.dims import Dim
 from kgen.compiler.scheduling.schedule import Schedule, bits_for, pinned_length
+from kgen.ir.machine import Machine
 from kgen.ir.nodes import Node
 
 _SOFTWARE_UNROLLING = 128
 """Multiplications in a slab. A software driver takes up to minutes to compile the tiles that suit a GPU."""
 _OTHER_REGISTERS = 40
+"""For addresses, counters and operands in passing."""
+_SLAB_WAIT, _TILE_WAIT = 240, 1000
+"""The cycles that a workgroup waits for each slab's loads, and to start and end a tile of results."""
+_MATRIX_SLAB_CYCLES = 50
+"""What the barriers of a slab cost matrix units."""
+_STAGED_A_CYCLE = 24
+"""The elements that a compute unit moves from memory to a panel in a cycle, or the bytes for a matrix unit."""
+_LONE_STALL = 0.7
+"""The share of their time that matrix units idle while a lone workgroup stages."""
+_SPILL_STALL, _UNPINNED_STALL = 1.2, 1.3
+"""What a tile of more than 64 scalars a thread loses, and a loop that loads the same operand for each chunk."""
+_SCHEDULERS = 4
+"""A compute unit needs a subgroup for each of these."""
 
 
 class Shape(NamedTuple):
@@ -28,6 +45,8 @@ class Shape(NamedTuple):
     """Its left operand could be streamed."""
     pins: bool
     """Its left operand could be pinned."""
+    steps: int
+    """The instructions for each term: one for a product, and more for a pair."""
 
 
 class _Needs(NamedTuple):
@@ -44,7 +63,9 @@ class _Needs(NamedTuple):
     waits: float
 
 
-class Estimator:
+class ProductModel:
+    """Ranks the schedules of one stage, whose products are `shapes`. `chunked` are the dimensions of its loops."""
+
     def __init__(self, state: PlanningState, stage: Stage, shapes: Sequence[Shape], chunked: Collection[Dim]) -> None:
         self._state, self._stage, self._shapes, self._chunked = state, stage, shapes, chunked
         self._sides = {dim for shape in shapes for dim in (shape.rows, shape.columns)}
@@ -71,12 +92,14 @@ class Estimator:
             ),
             1,
         )
-        subgroups = together * schedule.threads / 32
-        # Matrix units idle while a lone workgroup stages; large tiles of scalars spill.
-        stalls = 1 + 0.7 / together if schedule.unit else 1.2 if held > 64 else 1
-        if schedule.unit and not schedule.pins and any(shape.pins for shape in self._shapes):
-            stalls *= 1.3
-        stalls *= max(4 / subgroups, 1) * (1 + (1 if schedule.unit else 0.5) / subgroups)
+        subgroups = together * schedule.threads / machine.subgroup_width
+        if schedule.unit:
+            stalls = 1 + _LONE_STALL / together
+            if not schedule.pins and any(shape.pins for shape in self._shapes):
+                stalls *= _UNPINNED_STALL
+        else:
+            stalls = _SPILL_STALL if held > 64 else 1
+        stalls *= max(_SCHEDULERS / subgroups, 1) * (1 + (1 if schedule.unit else 0.5) / subgroups)
         return turns * (busy * stalls + waits / together)
 
     def _needs(self, shape: Shape, schedule: Schedule, size: dict[Dim, int]) -> _Needs:
@@ -98,15 +121,15 @@ class Estimator:
         effort = sum(size[side] * efforts[side] for side in loaded)
         if schedule.streams:  # Its writes to shared memory are saved, but it should load whole cache lines.
             effort -= down // 2 if slab * itemsize >= 128 else down // 4
-        step = _step_cycles(schedule, rows, columns, effort, is_resident or schedule.streams)
+        step = _step_cycles(self._state.machine, schedule, shape, effort, is_resident or schedule.streams)
         return _Needs(
             shared=staged * slab * itemsize + (staged * 16 if unit else slab * 32) + kept,
-            held=down * across // threads + left_registers * is_pinned,
-            passing=in_flight // threads * (length > slab or bool(unit and self._chunked)),
-            fragments=left_registers * schedule.streams,
+            held=down * across // threads + (left_registers if is_pinned else 0),
+            passing=in_flight // threads if length > slab or (unit and self._chunked) else 0,
+            fragments=left_registers if schedule.streams else 0,
             unrolled=down * across * slab // threads,
-            busy=slabs * (slab * step + (50 if unit else 0)) + runs * down * across / 8,
-            waits=slabs * 240 + runs * 1000,
+            busy=slabs * (slab * step + (_MATRIX_SLAB_CYCLES if unit else 0)) + runs * down * across / 8,
+            waits=slabs * _SLAB_WAIT + runs * _TILE_WAIT,
         )
 
     def _runs(self, shape: Shape, schedule: Schedule, size: dict[Dim, int]) -> int:
@@ -122,14 +145,14 @@ class Estimator:
         return runs
 
 
-def _step_cycles(schedule: Schedule, rows: Dim, columns: Dim, staged: int, is_in_registers: bool) -> float:
-    """A workgroup's cycles for one position of the sum, on a unit with 128 lanes and 128 bytes a cycle of shared."""
-    tiles = [schedule.tiles[dim] for dim in (rows, columns)]
-    outputs, subgroups = 1 << sum(map(len, tiles)), schedule.threads / 32
+def _step_cycles(machine: Machine, schedule: Schedule, shape: Shape, staged: int, is_in_registers: bool) -> float:
+    """A workgroup's cycles for one position of the sum. `is_in_registers` says so of the left operand."""
+    tiles = [schedule.tiles[dim] for dim in (shape.rows, shape.columns)]
+    outputs, subgroups = 1 << sum(map(len, tiles)), schedule.threads / machine.subgroup_width
     if unit := schedule.unit:
-        lanes = len(unit.c_map.lanes)
-        own = [1 << sum(bit is None or bit < lanes for bit in bits) for bits in tiles]
-        reads = subgroups * sum(own[is_in_registers:]) * unit.operand.itemsize / 128
-        return outputs * unit.operand.itemsize / 2800 + reads / 2 + staged * unit.operand.itemsize / 24
+        lanes, itemsize = len(unit.c_map.lanes), unit.operand.itemsize
+        left, right = (1 << sum(bit is None or bit < lanes for bit in bits) for bits in tiles)
+        reads = subgroups * (right if is_in_registers else left + right) * itemsize / machine.line_bytes
+        return outputs * itemsize / 2 / machine.matrix_lanes + reads / 2 + staged * itemsize / _STAGED_A_CYCLE
     vectors = sum(max(1 << bits.count(None), 4) / 4 for bits in tiles)
-    return outputs / 128 + subgroups * vectors * 0.9 + staged / 24
+    return outputs * shape.steps / machine.lanes + subgroups * vectors * 0.9 + staged / _STAGED_A_CYCLE

@@ -1,0 +1,158 @@
+"""What a plan tells its kernel's author: the choices that were made, and why it is slow if it is."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from kgen.compiler.lowering.dispatch import Lowered
+from kgen.compiler.planning.dataflow import cone, is_part_of_axis, surface
+from kgen.compiler.planning.decisions import Question, subject_of
+from kgen.compiler.planning.products import Product, find_product, shortest_side
+from kgen.compiler.planning.state import PlanningState, space_of
+from kgen.compiler.scheduling.hints import unmet_hints
+from kgen.ir.nodes import Axis, Node
+from kgen.ir.plan import Dispatch, Plan, Remark, Repeat, seconds_of
+from kgen.ir.tensor import bound_axes, indices, spans
+from kgen.ir.types import f32
+
+_SLOWDOWN = 3
+"""A plan is far slower than its formula needs from this ratio on."""
+_REPEATS = 4
+"""And it does several times the formula's work from this one."""
+_LONG_LOOP = 256
+_MATRIX_GAIN = 2
+"""Matrix units are worth a warning where they would be at least so many times as fast."""
+
+
+def describe_choices(state: PlanningState, seconds: float, rejected: Mapping[Question, float]) -> list[Remark]:
+    """A remark for each of planning's choices. `rejected` has the estimates of those that were tried the other way."""
+    remarks = []
+    for question, answer in state.decisions.answers.items():
+        other = rejected.get(question)
+        if other is None:
+            reason = "that is the usual choice, and no other was tried"
+        elif other == math.inf:
+            reason = "the other way takes too much memory, or fits no schedule"
+        elif other > seconds:
+            reason = f"the other way was estimated at {other * 1e6:,.0f} us or more"
+        else:
+            reason = f"the other way, at {other * 1e6:,.0f} us, is no clear gain"
+        remarks.append(Remark(f"{question.describe(answer)}: {reason}", question.at))
+    return remarks
+
+
+def find_warnings(state: PlanningState, plan: Plan, stages: list[Lowered], least: float) -> list[Remark]:
+    """The `PerformanceWarning`s of a plan whose formula needs `least` seconds."""
+    found = list(_unmet_hints(state, plan, stages))
+    if plan.seconds - least >= state.sizes.worth_warning:
+        is_slow = plan.seconds >= _SLOWDOWN * least
+        causes = itertools.chain(
+            _long_repeats(state, plan.steps),
+            _repeated_work(state, stages) if is_slow else (),
+            _missed_products(state, stages, plan.seconds) if is_slow else (),
+        )
+        found += itertools.islice(causes, 1)
+    return found
+
+
+def _unmet_hints(state: PlanningState, plan: Plan, stages: list[Lowered]) -> Iterator[Remark]:
+    """The hints that the slowest stage goes against. The small stages around it often cannot meet them."""
+    slowest = max(stages, key=lambda stage: stage.seconds, default=None)
+    if slowest and (unmet := unmet_hints(state.hints, slowest.schedule)):
+        message = f"{state.name} cannot have {' or '.join(unmet)} on this device, and runs with {slowest.schedule}"
+        yield Remark(message, plan.function.at, "Hints are powers of two. `kgen explain --candidates` lists what fits.")
+
+
+def _long_repeats(state: PlanningState, steps: list[Dispatch | Repeat]) -> Iterator[Remark]:
+    """The loops of many rounds, in which launching the dispatches takes longer than their work."""
+    for loop in (step for step in steps if isinstance(step, Repeat)):
+        dispatches = sum(isinstance(step, Dispatch) for step in loop.steps)
+        launching = dispatches * state.machine.dispatch_seconds
+        if loop.rounds >= _LONG_LOOP and launching >= seconds_of(loop.steps) / 2:
+            yield Remark(
+                f"each of this loop's {loop.rounds:,} rounds is a dispatch of its own, with little work to do",
+                loop.at,
+                "Write a recurrence with kg.scan, or keep the state in a variable that the loop carries, so that "
+                "each round needs only what the same element computed before.",
+            )
+        yield from _long_repeats(state, loop.steps)
+
+
+def _repeated_work(state: PlanningState, stages: list[Lowered]) -> Iterator[Remark]:
+    """The reduction or scan that is most recomputed, if the plan does several times the work of its formula."""
+    results = sum((stage.work for stage in stages), Counter[Node]())
+    needed = {node: state.points(space_of(state, node)) for node in results}
+    done = {node: count * state.points(set(bound_axes(node)) - node.axes) for node, count in results.items()}
+    for node in results:
+        for part in filter(is_part_of_axis, spans(node)):
+            parts = part.attrs.get("parts") or state.points(part.axes)
+            needed[node], done[node] = needed[node] // parts, done[node] // parts
+    if sum(done.values()) >= _REPEATS * sum(needed.values()) > 0:
+        node = max(done, key=lambda node: done[node] - needed[node])
+        yield Remark(
+            f"{subject_of(node)} is computed about {done[node] / needed[node]:,.0f} times over",
+            node.at,
+            "Store it with .order(...) ahead of its uses, outside any loop, and load it where it is needed.",
+        )
+
+
+def _missed_products(state: PlanningState, stages: list[Lowered], seconds: float) -> Iterator[Remark]:
+    """The slow sums that a small change would turn into tiled products, or move to matrix units."""
+    for stage in stages:
+        sums = (node for node in stage.work if node.op == "reduce" and node.attrs["kind"] == "sum")
+        for node in sums if stage.seconds >= seconds / 2 else ():
+            found = find_product(state, node)
+            if found is None:
+                yield from _why_no_product(state, node)
+            elif _would_suit_matrices(state, node, found, stage.seconds):
+                yield Remark(
+                    f"{subject_of(node)} misses the matrix units, since one of its factors is computed in f32",
+                    node.at,
+                    "Round each side with .astype(kg.f16) before the two are multiplied.",
+                )
+
+
+def _would_suit_matrices(state: PlanningState, node: Node, product: Product, seconds: float) -> bool:
+    """Whether a product of narrow data runs on FMA, and would be much faster if both of its sides were narrow."""
+    units = {unit.operand for unit in state.target.matrix_units}
+    if not units or not state.machine.matrix_lanes or product.narrow_type in units or node.type != f32:
+        return False
+    for factors, side in (product.left, product.rows), (product.right, product.columns):
+        whole = side.union(bound_axes(node))
+        loads = [n for n in surface(factors) if n.op == "load" and whole <= n.axes]
+        widest = max(loads, key=lambda load: state.typical(load.attrs["tensor"].size), default=None)
+        if widest and widest.type == f32 and not state.placement[widest.attrs["tensor"]].made:
+            return False  # The data is f32, and rounding it is no small change.
+    arithmetic = state.points(space_of(state, node)) / (state.units * state.machine.lanes * state.machine.clock)
+    is_wide = shortest_side(state, product) >= _MATRIX_GAIN * state.sizes.pair_reuse
+    return is_wide and arithmetic * 2 * _MATRIX_GAIN >= seconds
+
+
+def _why_no_product(state: PlanningState, node: Node) -> Iterator[Remark]:
+    """A sum of products is not tiled if an index or a mask ties one factor to both its rows and its columns."""
+    term, over = node.args[0], frozenset(bound_axes(node))
+    is_masked = term.op == "where" and any(arm.op == "mul" for arm in term.args[1:])
+    factors = next(arm for arm in term.args[1:] if arm.op == "mul").args if is_masked else term.args
+    if not (is_masked or term.op == "mul") or state.points(over) < state.sizes.pair_depth:
+        return
+    sides = [frozenset[Axis]().union(*map(_direct_axes, surface([factor]))) - over for factor in factors]
+    if min(state.points(sides[0] - sides[1]), state.points(sides[1] - sides[0])) < state.sizes.pair_reuse:
+        return
+    if is_masked:
+        cause, remedy = "a kg.where stands around the multiplication", "Apply kg.where to one of the factors."
+    else:
+        cause = "a loaded index gives each row an operand of its own"
+        remedy = (
+            "Sort the rows by that index, and take each group in one loop: "
+            "for m in kg.tiles(starts[e], starts[e + 1]), with e as the index."
+        )
+    yield Remark(f"{subject_of(node)} is not tiled as a matrix product, since {cause}", node.at, remedy)
+
+
+def _direct_axes(node: Node) -> frozenset[Axis]:
+    """The axes along which a load of data moves by a formula, and not by a loaded index."""
+    if node.op != "load" or node.dtype.kind != "f":
+        return frozenset()
+    formulas = (index for index in indices(node) if all(part.op != "load" for part in cone([index])))
+    return frozenset[Axis]().union(*(index.axes for index in formulas))

@@ -1,0 +1,86 @@
+"""Gives each workgroup its tiles of a stage's grid."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from kgen.compiler.lowering.context import Context
+from kgen.compiler.lowering.sweeps import chunk_tile, stretch_of
+from kgen.compiler.lowering.tiles import Frame
+from kgen.compiler.scheduling.dims import Dim
+from kgen.compiler.scheduling.schedule import Unfit
+from kgen.ir.index import INT_MAX, Expr, ceil_div, maximum, product
+from kgen.ir.plan import MAX_ELEMENTS
+
+
+class Grid:
+    """Numbers the workgroups row-major over the tiles, or over a `section` of them."""
+
+    def __init__(self, context: Context, section: range | None) -> None:
+        self._context, self._section = context, section
+        self._tiles = {dim: context.schedule.tiles.get(dim, ()) for dim in context.dims.grid}
+        self.counts = [
+            ceil_div(Expr(dim.points) if dim.extent is None else dim.extent, 1 << len(bits))
+            for dim, bits in self._tiles.items()
+        ]
+        """The workgroups along each dimension. A ragged one gets enough for its typical length."""
+        self.groups = Expr(len(section)) if section else product(self.counts)
+        self.sides = self.groups, Expr(1)
+        """What the host dispatches. The workgroups are folded in two where one side would be too long."""
+        most = context.planning.target.limits.max_groups
+        self._is_folded = self.groups.high > most
+        if self._is_folded:
+            is_power_of_two = self.groups.literal and self.groups.constant.bit_count() == 1
+            rows = ceil_div(self.groups, 1 << most.bit_length() - 1 if is_power_of_two else most)
+            self.sides = ceil_div(self.groups, rows), rows
+
+    @contextmanager
+    def bound(self) -> Iterator[Frame]:
+        """Gives the frame of this workgroup. Along a ragged dimension, that is inside a loop over its tiles."""
+        context, frame, ragged = self._context, {}, None
+        for dim, number, count in self._tile_numbers():
+            if dim.extent is None:
+                ragged = dim, number, count
+            else:
+                stretch = stretch_of(context, dim, None, {}, together=True)
+                frame[dim] = chunk_tile(context, dim, self._tiles[dim], stretch, number)
+        if ragged is None:
+            yield frame
+            return
+        dim, first, count = ragged
+        stretch, size = stretch_of(context, dim, context.stage.ragged, frame, together=True), 1 << len(self._tiles[dim])
+        if stretch.loose or stretch.diverges:
+            raise Unfit("a workgroup must have one range along a ragged dimension of the grid")
+        turns = ceil_div(maximum(ceil_div(stretch.length, size) - first, 0), count)
+        busy = (stretch.typical or 0) / size / count.constant
+        most = INT_MAX // size // count.constant
+        with context.workgroup.count(turns, f"{dim}_turn", most=most, typical=busy) as turn, context.repeating(busy):
+            yield frame | {dim: chunk_tile(context, dim, self._tiles[dim], stretch, first + turn * count)}
+
+    def _number(self) -> Expr:
+        """This workgroup's number. Those that only fill the last row of a folded grid end here."""
+        context, emitter, index = self._context, self._context.emitter, self._context.index
+        number = emitter.builtin("group_x")
+        if self._is_folded:
+            number = emitter.op("add", emitter.op("mul", emitter.builtin("group_y"), index.node(self.sides[0])), number)
+            if self.sides[0] * self.sides[1] != self.groups:
+                emitter.add("exit_if", None, emitter.op("le", index.node(self.groups), number))
+        middle = 0
+        for count in map(context.planning.typical, self.counts):
+            middle = middle * count + (count - 1) // 2
+        context.workgroup.guesses[number] = 0 if self._section else max(middle, 0)
+        first = self._section.start if self._section else 0
+        return index.name(number, 0, min(self.groups.high, MAX_ELEMENTS) - 1) + first
+
+    def _tile_numbers(self) -> Iterator[tuple[Dim, Expr, Expr]]:
+        """Each dimension from the fastest on, with the number of this workgroup's tile, and how many there are."""
+        index, rest = self._context.index, self._number()
+        counts = dict(zip(self._tiles, self.counts, strict=True))
+        outermost = next((dim for dim in counts if counts[dim] != 1), None)
+        for dim in reversed(counts):
+            rest, number = (Expr(0), rest) if dim is outermost else divmod(rest, counts[dim])
+            node = index.node(number)
+            node.name = node.name or f"{dim}_tile"
+            first, last = 0, min(counts[dim].high - 1, MAX_ELEMENTS >> len(self._tiles[dim]))
+            if self._section:
+                first, last = max(first, number.low), min(last, number.high)
+            yield dim, index.name(node, first, max(last, 0)), counts[dim]

@@ -1,0 +1,43 @@
+"""Evaluates samples: values that are computed at the positions which a load would have read."""
+
+import itertools
+import math
+
+from kgen.compiler.lowering.context import Context
+from kgen.compiler.lowering.indexing import both
+from kgen.compiler.lowering.tiles import Frame, listed_tile
+from kgen.compiler.planning.state import extent_of
+from kgen.ir.index import Expr
+from kgen.ir.nodes import Axis, Node
+
+_MOST_WASTE = 2
+"""The distinct indices along each axis span a box. It is computed whole if it is at most this many times the tile."""
+
+
+def sample(context: Context, node: Node, frame: Frame) -> list[Node]:
+    """The registers of a sample. Those with equal indices share one evaluation."""
+    over, dims = node.attrs["over"], context.dims_of(node)
+    value, fills = node.args[0], node.args[len(over) + 1 :]
+    columns = [context.exprs(index, dims, frame) for index in node.args[1 : len(over) + 1]]
+    points = [tuple(column[n] for column in columns) for n in range(context.count(dims, frame))]
+    box = [list(dict.fromkeys(column)) for column in columns]
+    if math.prod(map(len, box)) <= _MOST_WASTE * len(points):
+        found = _in_box(context, value, over, box)
+    else:
+        found = {point: _in_box(context, value, over, [[at] for at in point])[point] for point in dict.fromkeys(points)}
+    values = [found[point] for point in points]
+    if not fills:
+        return values
+    inside = [both(*(context.index.within(at, extent_of(a)) for at, a in zip(p, over, strict=True))) for p in points]
+    return list(map(context.index.masked, values, inside, context.nodes(fills[0], dims, frame)))
+
+
+def _in_box(
+    context: Context, value: Node, over: tuple[Axis, ...], box: list[list[Expr]]
+) -> dict[tuple[Expr, ...], Node]:
+    """`value` at every combination of the positions in `box`."""
+    frame: Frame = {}
+    for axis, positions in zip(over, box, strict=True):
+        guards = [context.index.within(at, extent_of(axis)) for at in positions]
+        frame[context.dims.holding[axis]] = listed_tile(context.dims.holding[axis], positions, guards)
+    return dict(zip(itertools.product(*box), context.nodes(value, list(frame), frame), strict=True))

@@ -1,0 +1,106 @@
+"""Rewrites sums that are nearly matrix products, so that they become ones, on matrix units where they can.
+
+`sum(0.5 * a * b / n)` becomes `0.5 * sum(a * b) / n`, and `sum(a * b - c * d)` becomes two sums. Either may round
+differently, as any float sum may. Sums that gain nothing are left as they are.
+"""
+
+import functools
+
+from kgen.compiler.planning.dataflow import become
+from kgen.compiler.planning.products import find_product
+from kgen.compiler.planning.state import PlanningState
+from kgen.compiler.planning.writer import Writer
+from kgen.ir.index import Expr
+from kgen.ir.nodes import Axis, Node, remove_dead, walk
+from kgen.ir.tensor import has_effect, spans
+from kgen.ir.types import boolean, f16, f32, i32
+
+_MOST_FACTORS = 16
+
+
+def factor_sums(state: PlanningState) -> None:
+    """It runs before anything asks which sums are products."""
+    for block in [state.body, *(node.block for node in walk(state.body) if node.block)]:
+        write = Writer()
+        for node in block.nodes:
+            trial = Writer()
+            is_sum = node.op == "reduce" and node.attrs["kind"] == "sum" and node.type == f32
+            total = _as_products(state, node, node.args[0], trial, depth=2) if is_sum else None
+            if total and total.axes == node.axes and _gains(state, node, trial.nodes):
+                become(node, total)
+                write.nodes += trial.nodes[:-1]
+            write.nodes.append(node)
+        block.nodes = write.nodes
+    remove_dead(state.body, has_effect)
+
+
+def _gains(state: PlanningState, old: Node, new: list[Node]) -> bool:
+    before = find_product(state, old)
+    if before is None:
+        return True
+    narrow = {unit.operand for unit in state.target.matrix_units if unit.c.element == f32}
+    after = [found for node in new if (found := find_product(state, node))]
+    return before.narrow_type not in narrow and all(found.narrow_type in narrow for found in after)
+
+
+def _as_products(state: PlanningState, total: Node, term: Node, write: Writer, depth: int) -> Node | None:
+    """Writes the sum of `term` as products, and gives the last node. None if it is not made of products."""
+    over = total.attrs["over"]
+    if term.op in ("add", "sub") and depth:
+        parts = [part for arg in term.args if (part := _as_products(state, total, arg, write, depth - 1))]
+        return write.add(term.op, f32, *parts) if len(parts) == 2 else None
+    inner, outer = _factors(term, frozenset(over))
+    if len(inner) < 2:
+        return None
+    product = functools.reduce(functools.partial(write.add, "mul", f32), _alike(state, inner, write))
+    result = write.add("reduce", f32, product, *spans(total), **total.attrs)
+    result.at, result.name = total.at, total.name
+    if not find_product(state, result):
+        return None
+    for op, factor in outer:
+        result = write.add(op, f32, result, factor)
+    for extent in (axis.extent for axis in over if outer and axis.extent is not None and axis.extent.low <= 0):
+        # A sum of nothing is 0, even beside an infinite factor.
+        has_terms = write.add("lt", boolean, write.size(Expr(0)), write.size(extent))
+        zero = write.add("const", f32, value=0.0)
+        result = write.add("where", f32, has_terms, result, zero)
+    return result
+
+
+def _factors(term: Node, over: frozenset[Axis]) -> tuple[list[Node], list[tuple[str, Node]]]:
+    """The factors that change along `over`, and each other one with the op that applies it."""
+    inner: list[Node] = []
+    outer: list[tuple[str, Node]] = []
+    pending = [term]
+    while pending:
+        node = pending.pop()
+        has_room = len(inner) + len(outer) + len(pending) < _MOST_FACTORS
+        if over.isdisjoint(node.axes):
+            outer.append(("mul", node))
+        elif node.op == "mul" and has_room:
+            pending += node.args[::-1]
+        elif node.op == "div" and has_room and over.isdisjoint(node.args[1].axes):
+            outer.append(("div", node.args[1]))
+            pending.append(node.args[0])
+        else:
+            inner.append(node)
+    return inner, outer
+
+
+def _alike(state: PlanningState, factors: list[Node], write: Writer) -> list[Node]:
+    """Two factors as widenings of one narrow float, if both are exactly such. Every 8-bit integer is."""
+    sources = [_narrow_source(factor) for factor in factors]
+    floats = {source.dtype for source in sources if source.dtype.itemsize > 1}
+    dtype = floats.pop() if floats else f16
+    if len(factors) != 2 or floats or not any(unit.operand == dtype for unit in state.target.matrix_units):
+        return factors
+    return [write.cast(write.cast(source, dtype), f32) for source in sources]
+
+
+def _narrow_source(node: Node) -> Node:
+    """What a value was widened from, with no change."""
+    while node.op == "cast" and node.type in (f32, i32) and node.args[0].type != f32:
+        if node.type == i32 and node.args[0].dtype.kind == "f":
+            break
+        node = node.args[0]
+    return node

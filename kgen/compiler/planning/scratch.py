@@ -1,0 +1,31 @@
+"""Keeps the search for a faster plan from spending much memory on it."""
+
+from kgen.compiler.planning.state import UNKNOWN_LENGTH, PlanningState
+from kgen.ir.nodes import walk
+from kgen.ir.tensor import Tensor
+
+_GROWTH = 16
+"""A plan for uniform shapes is also judged where each is so many times its typical value."""
+
+
+def is_scratch_modest(trial: PlanningState, other: PlanningState) -> bool:
+    """Whether a trial takes no more scratch than another plan does, and as much again as its arguments and results."""
+    for growth in 1, _GROWTH:
+        own = [tensor for tensor in other.placement if tensor in other.returned or not other.placement[tensor].made]
+        if _scratch_bytes(trial, growth) > _scratch_bytes(other, growth) + _bytes(other, own, growth):
+            return False
+    return True
+
+
+def _scratch_bytes(state: PlanningState, growth: int) -> int:
+    used = {node.attrs.get("tensor") for node in walk(state.body)}
+    return _bytes(state, [tensor for tensor in state.made if tensor in used and tensor not in state.returned], growth)
+
+
+def _bytes(state: PlanningState, tensors: list[Tensor], growth: int) -> int:
+    total = 0
+    for tensor in tensors:
+        typical = state.typical_values
+        values = {a.text: min(typical.get(a.text, UNKNOWN_LENGTH) * growth, a.high) for a in tensor.size.variables()}
+        total += max(tensor.size.evaluate(values), 0) * tensor.dtype.itemsize
+    return total

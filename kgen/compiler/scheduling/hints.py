@@ -1,0 +1,53 @@
+"""Bends schedules to the hints of a kernel's author."""
+
+import dataclasses
+
+from kgen.compiler.planning.state import PlanningState
+from kgen.compiler.scheduling.dims import Dim
+from kgen.compiler.scheduling.schedule import Schedule, bits_for, registers
+from kgen.ir.tensor import Hints
+
+_MOST_REGISTER_BITS = 8
+"""No hint makes a thread hold more than 256 values of one node."""
+
+
+def unmet_hints(hints: Hints, schedule: Schedule) -> list[str]:
+    """Each hint that a schedule goes against, in words. An axis that the stage lacks is not one."""
+    unmet = [f"threads={hints.threads}"] if hints.threads not in (None, schedule.threads) else []
+    for dim, (name, size) in _hinted(hints, schedule).items():
+        if size != (schedule.slab if dim in schedule.depths else 1 << len(schedule.tiles.get(dim, ()))):
+            unmet.append(f"a tile of {size} along {name}")
+    return unmet
+
+
+def following_hints(state: PlanningState, schedules: list[Schedule]) -> list[Schedule]:
+    """The schedules that meet most hints come first: those that did already, then others resized to."""
+    *others, last = schedules
+    resized = [_resized(state.hints, schedule) for schedule in others or [last]]
+    engine = [(not schedule.slab, schedule.unit is None) for schedule in schedules]
+    ranked = sorted(
+        zip([*others, *resized], engine[: len(others)] + engine, strict=False),
+        key=lambda pair: (len(unmet_hints(state.hints, pair[0])), pair[1]),
+    )
+    return [*{str(schedule): schedule for schedule, _ in ranked}.values(), last]
+
+
+def _hinted(hints: Hints, schedule: Schedule) -> dict[Dim, tuple[str, int]]:
+    dims = [*schedule.dims.tiled, *schedule.dims.inner]
+    return {dim: (name, size) for name, size in hints.tiles for dim in dims if any(a.name == name for a in dim.axes)}
+
+
+def _resized(hints: Hints, schedule: Schedule) -> Schedule:
+    """A schedule with register bits added to its tiles, or taken from them, to give them the hinted sizes."""
+    tiles, slab = dict(schedule.tiles), schedule.slab
+    for dim, (_, size) in _hinted(hints, schedule).items():
+        bits = list(tiles.get(dim, ()))
+        if dim in schedule.depths:
+            slab = size
+        elif dim not in schedule.unrolled and not schedule.unit:
+            bits += registers(bits_for(size) - len(bits))
+            while len(bits) > bits_for(size) and None in bits:
+                del bits[max(place for place, bit in enumerate(bits) if bit is None)]
+            tiles[dim] = tuple(bits)
+    is_small = sum(bits.count(None) for bits in tiles.values()) <= _MOST_REGISTER_BITS
+    return dataclasses.replace(schedule, tiles=tiles, slab=slab) if is_small and slab <= 256 else schedule

@@ -1,0 +1,119 @@
+"""Schedules for stencils, pools and small convolutions, where neighbouring outputs read much the same inputs.
+
+Each thread holds a small block of outputs, and the taps are unrolled. Lowering then finds equal addresses, so an input
+is loaded once for the whole block.
+"""
+
+from collections import Counter
+
+from kgen.compiler.planning.dataflow import cone
+from kgen.compiler.planning.ownership import most_points
+from kgen.compiler.planning.stages import Stage
+from kgen.compiler.planning.state import PlanningState
+from kgen.compiler.planning.strides import NEAR, contiguous_axis, memory_order, slopes_of
+from kgen.compiler.scheduling.constraints import most_register_bits, most_thread_bits, snug_bits, unshared_axes
+from kgen.compiler.scheduling.dims import Dim, Dims, item_length, vector_length
+from kgen.compiler.scheduling.schedule import LANE_BITS, Bits, Schedule, bits_for, registers
+from kgen.ir.nodes import Axis, Node
+from kgen.ir.tensor import bound_axes, indices
+
+_MOST_TERMS = 2048
+"""Outputs times taps in one thread, which bounds the time to compile."""
+_SOFTWARE_TERMS = 64
+"""Likewise on a software driver, whose compiler is far slower."""
+_MOST_TAPS = 16
+"""A longer dimension of the window is a loop over so many taps at a time, or half as many."""
+_FEW_CHANNELS = 4
+_THREAD_BITS = 7
+
+
+def stencil_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
+    """None unless some access slides along the grid."""
+    if not state.is_large or stage.held or stage.window or unshared_axes(stage):
+        return []
+    if any(node.block for node in stage.nodes):
+        return []
+    sliding = memory_order(state, _sliding_axes(state, stage), stage.statements)[::-1][:2]
+    if not sliding:
+        return []
+    lane = contiguous_axis(state, stage.statements[0])
+    taps = {axis for node in stage.nodes for axis in bound_axes(node)}
+    dims = Dims(state, stage, lambda axis: axis if axis in sliding or axis is lane or axis in taps else None)
+    sides = [dims.holding[axis] for axis in sliding]
+    channels = dims.holding[lane] if lane in stage.grid and lane not in sliding and lane else None
+    if channels is None:
+        word = min(bits_for(item_length(stage.statements[0])), 3)
+        blocks = [(word, 2), (word, 1), (word, 3), (word, 0), (3, 0), (1, 1), (0, 2), (0, 3)]
+    else:
+        blocks = [(2, 1), (2, 0), (1, 1), (2, 2), (2, 3), (0, 0)]
+    found = (_schedule(state, stage, dims, channels, dict(zip(sides, block, strict=False))) for block in blocks)
+    return list({str(schedule): schedule for schedule in found if schedule}.values())
+
+
+def _sliding_axes(state: PlanningState, stage: Stage) -> set[Axis]:
+    """The axes of the grid along which one step moves some index a little, onto what a neighbour reads."""
+    reads = [node for node in stage.nodes if node.op in ("load", "sample") and node.axes.isdisjoint(stage.sampled)]
+    sources = Counter(node.attrs.get("tensor") for node in reads)
+    sliding = set()
+    for node in reads:
+        is_repeated = sources[node.attrs.get("tensor")] > 1
+        for index in node.args[1:] if node.op == "sample" else indices(node):
+            has_taps = bool(index.axes - stage.grid)
+            for axis, slope in slopes_of(state, index).items():
+                overlaps = has_taps or node.op == "sample" or (is_repeated and _is_shifted(index))
+                if axis in stage.grid and 0 < slope <= NEAR and overlaps and state.points([axis]) > _FEW_CHANNELS:
+                    sliding.add(axis)
+    return sliding
+
+
+def _is_shifted(index: Node) -> bool:
+    """Whether an index adds a small number to something."""
+    sums = (node for node in cone([index], lambda node: node.op != "load") if node.op in ("add", "sub"))
+    return any(arg.op == "const" and abs(arg.attrs["value"]) <= _MOST_TAPS for node in sums for arg in node.args)
+
+
+def _schedule(
+    state: PlanningState, stage: Stage, dims: Dims, channels: Dim | None, block: dict[Dim, int]
+) -> Schedule | None:
+    """`block` has the register bits of the sliding dimensions. None if the fastest taps cannot be unrolled too."""
+    tiles = {dim: registers(min(count, bits_for(dim.points))) for dim, count in block.items()}
+    unrolled = set()
+    if channels and most_points(channels.axes) <= _FEW_CHANNELS:
+        tiles[channels] = registers(bits_for(most_points(channels.axes)))
+        unrolled.add(channels)
+    elif channels:
+        tiles[channels] = registers(min(bits_for(vector_length(state, dims, channels, stage.nodes)), 2))
+    held_bits = sum(map(len, tiles.values()))
+    if held_bits > most_register_bits(stage) + 1:
+        return None
+    room = (_SOFTWARE_TERMS if state.target.cuts_loops else _MOST_TERMS) >> held_bits
+    for node in stage.nodes:
+        taps = _tap_tiles(dims.of(bound_axes(node)), room)
+        if taps is None:
+            return None
+        tiles = taps | tiles
+        unrolled |= {dim for dim, bits in taps.items() if most_points(dim.axes) <= 1 << len(bits)}
+    order = [*([channels] if channels else []), *block, *reversed(dims.tiled)]
+    count, most = 0, most_thread_bits(state, _THREAD_BITS)
+    for dim in dict.fromkeys(order):
+        held = tiles.get(dim, ())
+        # A wide tile is also a flat one, whose rows share less of the cache.
+        limit = LANE_BITS if count == 0 and len(block) > 1 else most - count
+        threads = snug_bits(-(-dim.points >> len(held)), min(limit, most - count))
+        tiles[dim], count = (*held, *range(count, count + threads)), count + threads
+    exact = frozenset(dim for dim in unrolled if dim.extent is not None and (dim.extent.literal or 0) > 1)
+    return Schedule(dims, 1 << count, tiles, unrolled=exact)
+
+
+def _tap_tiles(taps: tuple[Dim, ...], room: int) -> dict[Dim, Bits] | None:
+    """Unrolls the dimensions of one reduction, the fastest first, into at most `room` registers."""
+    tiles: dict[Dim, Bits] = {}
+    for dim in reversed(taps):
+        length = most_points(dim.axes)
+        if length > _MOST_TAPS:
+            length = _MOST_TAPS // 2 if not tiles else 1
+        if length > room and not tiles:
+            return None
+        length = length if length <= room else 1
+        tiles[dim], room = registers(bits_for(length)), room // max(length, 1)
+    return tiles

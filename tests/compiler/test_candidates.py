@@ -1,0 +1,291 @@
+"""Kernels that reach each family of schedules and each choice of the planner, run every way in the simulator."""
+
+import dataclasses
+import itertools
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import kgen as kg
+from kgen.compiler import pipeline, selection
+from kgen.compiler.planning.decisions import Decisions
+from kgen.compiler.planning.state import PlanningState
+from kgen.runtime.device import steered
+from tests.programs.devices import open_device
+from tests.programs.running import SMALL_SIZES
+
+SIZES = dataclasses.replace(SMALL_SIZES, row_window=(64, 4096), column_window=(8, 64), product_window=(32, 64))
+CASES = {}
+rng = np.random.default_rng(0)
+
+
+def whole(*shape, dtype=np.float32, most=3):
+    """Sums and products of these are exact, so every plan must give the very same answer."""
+    return rng.integers(-most, most + 1, shape).astype(dtype)
+
+
+def half(*shape):
+    return whole(*shape, dtype=np.float16)
+
+
+def case(*arguments, reaches):
+    """Some plan of the kernel must have each of the words that it `reaches` in a schedule or a choice."""
+
+    def register(function):
+        CASES[function.__name__] = function, arguments, reaches
+        return function
+
+    return register
+
+
+def count_of_best(state, score, value, j):
+    """A softmax whose weights are 1 for the best scores and 0 for the rest, which is exact."""
+    peak, weighted = state
+    top = kg.maximum(peak, kg.max(score, over=j))
+    weight = kg.where(score == top, 1.0, 0.0)
+    return top, kg.where(peak == top, weighted, 0.0) + kg.sum(weight.astype(kg.f16) * value, over=j)
+
+
+PAGES = np.int32([[3, 0, 5, 99], [1, 99, 99, 99], [99, 99, 99, 99]])
+
+
+@case(half(3, 3, 16), half(6, 16, 16), PAGES, np.int32([41, 7, 0]), reaches=["matrices", "single chunk", "is split"])
+def paged_decode(q, cache, table, lengths):
+    b, g, d, e = kg.axes(4)
+    state = (-kg.inf, 0.0)
+    for j in kg.tiles(lengths[b]):
+        page = table[b, j // 16]
+        score = kg.sum(q[b, g, d] * cache[page, j % 16, d], over=d)
+        state = count_of_best(state, score, cache[page, j % 16, e], j)
+    return state[1].order(b, g, e)
+
+
+@case(half(40, 16), half(50, 16), np.int32([0] * 9 + [9] * 21 + [30] * 9 + [77]), reaches=["matrices", "FMA"])
+def loaded_start(q, k, start):
+    i, d, e = kg.axes(3)
+    state = (-kg.inf, 0.0)
+    for j in kg.tiles(start[i], i + 3):
+        state = count_of_best(state, kg.sum(q[i, d] * k[j, d], over=d), k[j, e], j)
+    return state[1].order(i, e)
+
+
+@case(half(20, 16), half(6, 8, 16), np.int32([4, 1, 0, 99]), np.int32([4]), reaches=["matrices"])
+def paged_prefill(q, cache, table, before):
+    i, d, e = kg.axes(3)
+    state = (-kg.inf, 0.0)
+    for j in kg.tiles(before[0] + i + 1):
+        score = kg.sum(q[i, d] * cache[table[j // 8], j % 8, d], over=d)
+        state = count_of_best(state, score, cache[table[j // 8], j % 8, e], j)
+    return state[1].order(i, e)
+
+
+@case(half(70, 16), half(4, 16, 16), np.int32([0, 3, 3, 67, 70]), reaches=["m: grid"])
+def groups_by_offsets(x, w, starts):
+    n, k = kg.axes(2)
+    e, out = kg.arange(w.shape[0]), kg.empty((x.shape[0], w.shape[1]), kg.f32)
+    for m in kg.tiles(starts[e], starts[e + 1]):
+        out[m, n] = kg.sum(x[m, k] * w[e, n, k], over=k)
+    return out
+
+
+@case(whole(400, 5), np.int32([0, 1, 1, 390, 400]), reaches=["part: grid"])
+def long_segments(x, starts):
+    row, (d,) = kg.arange(starts.shape[0] - 1), kg.axes(1)
+    total, peak, place = 0.0, -kg.inf, 0
+    for j in kg.tiles(starts[row], starts[row + 1]):
+        total += kg.sum(x[j, d], over=j)
+        top = kg.max(x[j, d], over=j)
+        peak, place = kg.maximum(peak, top), kg.where(top > peak, kg.argmax(x[j, d], over=j), place)
+    return total.order(row, d), place.order(row, d)
+
+
+@case(whole(300, 12), np.sort(rng.integers(0, 290, 300)).astype(np.int32), reaches=["i: grid, tile 128 (r r r t4"])
+def scatters(x, ids):
+    i, d = kg.axes(2)
+    sums, most = kg.zeros((300, 12), kg.f32), kg.zeros((300, 12), kg.f32)
+    sums[ids[i], d] += x[i, d]
+    sums[ids[i] // 2, d] -= 2 * x[i, d]
+    kg.scatter(most, (ids[i] // 3, d), x[i, d], op="max", where=x[i, d] != 2)
+    return sums, most
+
+
+@case(whole(5, 9), whole(5, 6, most=1), reaches=["n: inner, tile 8 (t0 t1 t2)", "by the host"])
+def carried_state(u, decay):
+    d, n = kg.axes(2)
+    y, h = kg.empty(u.shape, u.dtype), 0.0
+    for t in range(u.shape[1]):
+        h = decay[d, n] * h + u[d, t]
+        y[d, t] = kg.sum(h * n, over=n)
+    return y, h.order(d, n)
+
+
+@case(whole(3, 9, 70), whole(70, 70), reaches=["runs inside one dispatch"])
+def viterbi(seen, moves):
+    b, i, j = kg.axes(3)
+    best = seen[b, 0, j].order(b, j)
+    for t in range(1, seen.shape[1]):
+        best[b, j] = kg.max(best[b, i] + moves[i, j], over=i) + seen[b, t, j]
+    return best
+
+
+@case(whole(2, 45, dtype=np.int32), 9, reaches=["runs inside one dispatch"])
+def stencil_in_time(u, steps):
+    b, x = kg.axes(2)
+    for _ in range(steps):
+        u[b, x] = u.get(b, x - 1, fill=1) - u.get(b, x + 2, fill=0) + u[b, x]
+
+
+@case(whole(2, 100, dtype=np.int32), np.int32([3, 1]), reaches=["n: inner"])
+def wide_state_with_loaded_bounds(x, rounds):
+    b, n = kg.axes(2)
+    h = x[b, n]
+    for _ in range(rounds[b]):
+        h = h * 2 - kg.max(h, over=n)
+    return h.order(b, n)
+
+
+@case(whole(2, 9, 12), whole(2, 3, 5), reaches=["unrolled"])
+def depthwise(x, w):
+    c, r, s = kg.axes(3)
+    y, z = kg.arange(x.shape[1]), kg.arange(x.shape[2] // 2 + 1)
+    return kg.sum(x.get(c, y + r - 1, 2 * z + s - 2, fill=1) * w[c, r, s], over=(r, s)).order(c, y, z)
+
+
+@case(whole(60, dtype=np.float16), whole(19), reaches=["t: inner, tile 8 (r r r)"])
+def long_filter(x, taps):
+    i, (t,) = kg.arange(x.shape[0] - taps.shape[0] + 1), kg.axes(1)
+    return kg.sum(x[i + t] * taps[t], over=t).order(i)
+
+
+@case(np.abs(whole(7, 12, 3)).astype(np.uint8), np.float32([1, 2, 1]), reaches=["`rows` is computed in the tiles"])
+def separable_blur(image, taps):
+    h, w, _ = image.shape
+    c, t = kg.axes(2)
+    y, x = kg.arange(h), kg.arange(w)
+    rows = kg.sum(image[y, kg.clip(x + t - 1, 0, w - 1), c] * taps[t], over=t).order(y, x, c)
+    return kg.sum(rows.get(y + t - 1, x, c, fill=2) * taps[t], over=t).astype(kg.u8).order(y, x, c)
+
+
+@case(whole(9, 10), reaches=["`squares` is computed in the tiles", "`slopes` is computed in the tiles"])
+def chain_of_stencils(x):
+    i, j = kg.axes(2)
+    squares = (x[i, j] * x[i, j]).astype(kg.f16).order(i, j)
+    slopes = (squares.get(i - 1, j, fill=0) - squares.get(i + 1, j, fill=5)).order(i, j)
+    return (slopes.get(i, j - 1, fill=1) + slopes[8 - i, j]).order(i, j)
+
+
+@case(whole(9, 10), reaches=[])
+def temporary_of_what_is_overwritten(x):
+    i, j = kg.axes(2)
+    doubled = (2 * x[i, j]).order(i, j)
+    x[i, j] = doubled.get(i + 1, j, fill=0) + doubled.get(i, j - 1, fill=0)
+
+
+@case(whole(21, 19), whole(35, 19), reaches=["FMA"])
+def pairs(a, b):
+    i, j, k = kg.axes(3)
+    nearest = kg.argmin(kg.sum(kg.abs(a[i, k] - b[j, k]) + 1, over=k), over=j)
+    return nearest.order(i), kg.min(a[i, k] + b[j, k] + 9, over=k).order(i, j)
+
+
+@case(half(17, 32), whole(32, 18, dtype=np.int8), whole(17, 18), reaches=["f16 matrices"])
+def factors_outside_the_sum(a, b, scale):
+    m, n, k = kg.axes(3)
+    return kg.sum(scale[m, n] * a[m, k].astype(kg.f32) * b[k, n] / 4, over=k).order(m, n)
+
+
+@case(whole(2, 9, 10), reaches=["FMA"])
+def complex_product(z):
+    m, n, k = kg.axes(3)
+    return kg.sum(z[0, m, k] * z[0, n, k] - z[1, m, k] * z[1, n, k], over=k).order(m, n)
+
+
+@case(whole(9, 12), whole(12, 10), reaches=["becomes a reduction", "FMA"])
+def product_as_a_loop(a, b):
+    m, n = kg.axes(2)
+    total, peak = 1.0, -kg.inf
+    for k in range(a.shape[1]):
+        total += a[m, k] * b[k, n]
+        peak = kg.maximum(peak, a[m, k])
+    return (total + peak).order(m, n)
+
+
+@case(half(5, 1031), half(1031), reaches=["starts at a whole vector"])
+def odd_rows(x, w):
+    r, c = kg.axes(2)
+    h = x[r, c] + w[c]
+    shifted = h - kg.max(h, over=c) + kg.argmin(h, over=c) % 4
+    return shifted.astype(kg.f16).order(r, c), h.astype(kg.f16).order(r, c)
+
+
+@case(whole(3, 70, 7), reaches=[])
+def reductions_of_the_same_data(x):
+    a, b, c = kg.axes(3)
+    centred = x[a, b, c] - kg.min(x[a, b, c], over=b)
+    return tuple(f(centred, over=b).order(a, c) for f in (kg.max, kg.argmax, kg.sum))
+
+
+def outcome(function, arguments, device):
+    copies = [argument.copy() if isinstance(argument, np.ndarray) else argument for argument in arguments]
+    with device:
+        results = kg.kernel(function)(*copies)
+    return [*(results if isinstance(results, tuple) else () if results is None else [results]), *copies]
+
+
+class Ways:
+    """Runs a kernel with each choice overruled in turn, and with the first few schedules of each family."""
+
+    def __init__(self, function, arguments, device):
+        self._function, self._arguments, self._device = function, arguments, device
+        self._expected = outcome(function, arguments, kg.device("cpu"))
+        self.seen, self._questions = set(), {}
+
+    def run(self, overruled=frozenset(), number=0):
+        def choose(schedules):
+            families = itertools.groupby(range(len(schedules) - 1), lambda n: (schedules[n].dims, schedules[n].unit))
+            by_turns = itertools.zip_longest(*(list(family) for _, family in families))
+            picks = [n for turn in by_turns for n in turn if n is not None] or [0]
+            self.seen.add(str(schedules[picks[number % len(picks)]]))
+            return picks[number % len(picks)]
+
+        def note(_, state):
+            self._questions |= state.decisions.answers
+            self.seen.update(question.describe(answer) for question, answer in state.decisions.answers.items())
+
+        with (
+            mock.patch.object(PlanningState, "sizes", SIZES),
+            mock.patch.object(pipeline, "Decisions", lambda _: Decisions(overruled)),
+            mock.patch.object(selection.Effort, "can_improve", lambda *_: False),
+            pipeline.observing(note),
+        ):
+            got = outcome(self._function, self._arguments, steered(self._device, choose=choose))
+        for actual, expected in zip(got, self._expected, strict=True):
+            np.testing.assert_array_equal(actual, expected, f"{[q.describe(True) for q in overruled]}, way {number}")
+
+    def run_all(self, schedules):
+        for number in range(schedules):
+            self.run(number=number)
+        questions = list(self._questions)
+        for overruled in {*(frozenset([question]) for question in questions), frozenset(questions)} - {frozenset()}:
+            for number in range(2):
+                self.run(overruled, number)
+
+
+@pytest.mark.filterwarnings("ignore::kgen.PerformanceWarning")
+@pytest.mark.parametrize("name", CASES)
+def test_every_way_gives_the_oracles_answer(name):
+    function, arguments, reaches = CASES[name]
+    ways = Ways(function, arguments, open_device("small-tensor-cores"))
+    ways.run_all(schedules=5)
+    assert [words for words in reaches if not any(words in text for text in ways.seen)] == [], ways.seen
+    Ways(function, arguments, open_device("webgpu")).run_all(schedules=2)
+
+
+@pytest.mark.filterwarnings("ignore::kgen.PerformanceWarning")
+@pytest.mark.parametrize("name", CASES)
+def test_the_first_guess_and_its_opposite_on_a_driver(name, plain_gpu):
+    function, arguments, _ = CASES[name]
+    ways = Ways(function, arguments, plain_gpu)
+    ways.run()
+    ways.run(frozenset(ways._questions))
