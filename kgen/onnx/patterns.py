@@ -1,4 +1,4 @@
-"""Recognises attention, norms, GELU and linear layers that an exporter wrote out as many nodes.
+"""Recognises attention, norms, GELU and other functions that an exporter wrote out as many nodes.
 
 A pattern's last node is replaced by one of the operators in `operators/fused.py`, and the rest fall away unless
 something else uses them. Shapes are not known here, so the new node keeps the ones that it stands for, and they run
@@ -72,6 +72,9 @@ def _with_affine(core: Pattern) -> list[Pattern]:
 _LAYER_NORMS = _with_affine(_normalised(("Sub", "x", _mean("x"))))
 _RMS_NORMS = _with_affine(_normalised("x"))[1:]
 _LINEAR = ("Add", ("MatMul", "x", "weight"), "bias")
+_SLOPE_ANGLE = ("Atan", ("Div", "y", "x"))
+_LEFT_ANGLE = ("Where", ("Greater", "y", 0), ("Add", _SLOPE_ANGLE, math.pi), ("Sub", _SLOPE_ANGLE, math.pi))
+_ATAN2 = ("Where", ("Less", "x", 0), _LEFT_ANGLE, _SLOPE_ANGLE)
 _WITHOUT_NAN = ("Where", ("IsNaN", "x"), 0, "x")
 
 
@@ -104,6 +107,8 @@ class _Recogniser:
             return None
         if node.op == "MatMul":
             return self._attention(node)
+        if node.op == "Where":
+            return self._atan2(node)
         if node.op in ("Add", "Mul", "Div"):
             return self._norm(node) or self._gelu(node) or self._linear(node)
         return None
@@ -116,6 +121,11 @@ class _Recogniser:
         for approximate, pattern in _GELUS.items():
             for values, nodes in self._matches(pattern, last.outputs[0]):
                 return self._fused("Gelu", [values["x"]], nodes, approximate=approximate)
+        return None
+
+    def _atan2(self, last: Node) -> Node | None:
+        for values, nodes in self._matches(_ATAN2, last.outputs[0]):
+            return self._fused("Atan2", [values["y"], values["x"]], nodes)
         return None
 
     def _linear(self, last: Node) -> Node | None:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import kgen as kg
 from kgen import ops
 from tests.support.onnx_models import agrees_with_onnx_runtime, model_of, normal, saved
 
@@ -116,3 +117,11 @@ SQUARED = "q = Mul(x, x) v = ReduceMean(q, {0}) e = Add(eps, v) r = Sqrt(e) i = 
 )
 def test_norms_and_gelu(ops_called, body, expected):
     assert ops_called(body, x=normal(2, 5, 8)) == ({expected} if expected else set())
+
+
+def test_an_exported_atan2_is_zero_at_the_origin(tmp_path, on_the_oracle):
+    text = """g(float[5] y, float[5] x) => (float[5] z) { s = Div(y, x) a = Atan(s) up = Greater(y, zero)
+        p = Add(a, pi) m = Sub(a, pi) turned = Where(up, p, m) left = Less(x, zero) z = Where(left, turned, a) }"""
+    y, x = np.float32([[0, 1, -2, 3, -1], [0, 2, -1, -1, 0]])
+    model = kg.load_onnx(saved(model_of(text, zero=0.0, pi=np.pi), tmp_path))
+    np.testing.assert_allclose(model(y, x), np.arctan2(y, x), rtol=1e-6)

@@ -39,6 +39,15 @@ def Gelu(x: Tensor, *, approximate: str) -> Any:
     return ops.gelu(x, approximate) if x.ndim and x.dtype.kind == "f" else NotImplemented
 
 
+@operator("kgen.Atan2")
+def Atan2(y: Tensor, x: Tensor) -> Any:
+    """PyTorch's exported `atan2`, but 0 at the origin, as in PyTorch. As written, a silent spectrum's phase is NaN."""
+    if not (x.ndim or y.ndim):
+        return NotImplemented
+    angle = ops.where((x == 0) & (y == 0), 0.0, ops.atan(y / x))
+    return ops.where(x < 0, ops.where(y > 0, angle + math.pi, angle - math.pi), angle)
+
+
 @operator("kgen.Linear", takes_halves=True)
 def Linear(x: Tensor, weight: Tensor, bias: Tensor) -> Any:
     fits = x.dtype.kind == "f" and bias.shape == weight.shape[1:]
