@@ -27,7 +27,7 @@ def gradients(kernel, args, seeds, device):
         results = [r for r in (results if isinstance(results, tuple) else (results,)) if r.dtype == kg.f32]
         sum((result * kg.asarray(seed)).sum() for result, seed in zip(results, seeds, strict=True)).backward()
         found = [x.grad for x, host in zip(given, args, strict=True) if _is_float(host)]
-    for backward in kernel._last_call.traced.backward_kernels.values():
+    for backward in filter(None, kernel._traced_for(given, {}).backward_kernels.values()):
         verify_function(backward._traced.function)
     return [None if gradient is None else gradient.numpy() for gradient in found]
 
