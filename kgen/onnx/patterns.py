@@ -155,6 +155,7 @@ class _Recogniser:
         """Follows the left operand of a product up through a softmax, to another product."""
         nodes = [last]
         softmax = self._producers.get(self._above_weights(last.inputs[0], nodes))
+        reshapes = [(node, 0) for node in reversed(nodes) if node.op == "Reshape"]
         if softmax is None or softmax.op != "Softmax":
             return None
         path = self._path_to_product(softmax.inputs[0], _MOST_SCORE_STEPS)
@@ -175,15 +176,15 @@ class _Recogniser:
                     operands.append(values["scale"])
                     break
             queries_and_keys.append(name)
-        for node, place in rest:
+        for node, place in (*rest, (softmax, 0), *reshapes):
             steps.append(Step(node.op, place, len(node.inputs) - 1))
             operands += node.inputs[:place] + node.inputs[place + 1 :]
         axis = softmax.attributes.get("axis", -1 if softmax.opset >= 13 else 1)
         return self._fused("Attention", [*queries_and_keys, last.inputs[1], *operands], nodes, steps=steps, axis=axis)
 
     def _above_weights(self, name: str, nodes: list[Node]) -> str:
-        """What attention's weights come from, past casts and the step that zeroes NaNs. Those go into `nodes`."""
-        for values, covered in self._matches([_WITHOUT_NAN, ("Cast", "x")], name):
+        """What attention's weights come from, past casts, reshapes and the zeroing of NaNs, which go into `nodes`."""
+        for values, covered in self._matches([_WITHOUT_NAN, ("Cast", "x"), ("Reshape", "x", None)], name):
             if all(map(_keeps_floats, covered)):
                 nodes += covered
                 return self._above_weights(values["x"], nodes)

@@ -125,7 +125,11 @@ class _Reader:
         proto = self._model.graph
         graph = self._graph(proto, ChainMap())
         for node in graph.walk():
-            if node.op != "DequantizeLinear" and not self._four_bit.isdisjoint(node.inputs):
+            if self._four_bit.isdisjoint(node.inputs):
+                continue
+            if node.op == "com.microsoft.GatherBlockQuantized":
+                node.attributes["four_bit"] = True
+            elif not node.op.endswith("DequantizeLinear"):
                 self._problems.append(f"{printable(node.op)} on four-bit integers")
         inputs = [self._info(value) for value in _true_inputs(proto)]
         outputs = [self._info(value) for value in proto.output]

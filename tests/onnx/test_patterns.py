@@ -17,7 +17,7 @@ CONSTANTS = {
     "causal": CAUSAL, "holed": ONE_ROW_HIDDEN, "hidden": ~ONE_ROW_HIDDEN,
     "padding": np.float32([[0, 0, 0, LOWEST, LOWEST], [LOWEST] * 5]).reshape(2, 1, 1, 5),
     "left_padding": np.float32([-1e4, 0, 0, 0, 0]), "heads": normal(3, 5, 5), "wide": normal(4, 2, 3, 5, 5),
-    "flat": [6, 5, -1], "split": [2, 3, 5, 5], "flat_values": [6, 5, 8], "flat_keys": [6, 8, 5],
+    "flat": [6, 5, -1], "split": [2, 3, 5, 5],
 }  # fmt: skip
 
 
@@ -79,6 +79,13 @@ def test_attention_whose_heads_are_part_of_the_batch(ops_called):
     body = """r = MatMul(q, k) a = Reshape(r, split) b = Add(a, padding) s = Reshape(b, flat) p = Softmax(s)
         y = MatMul(p, v)"""
     assert ops_called(body, q=normal(6, 5, 8), k=normal(6, 8, 5), v=normal(6, 5, 4)) == {"attention"}
+
+
+def test_attention_with_a_bias_for_each_head_and_a_reshape_after_its_softmax(ops_called):
+    body = """r = MatMul(q, k) t = Add(r, slopes) a = Reshape(t, split) s = Add(a, padding) p = Softmax(s)
+        w = Reshape(p, flat) y = MatMul(w, v)"""
+    inputs = {"q": normal(6, 5, 8), "k": normal(6, 8, 5), "v": normal(6, 5, 4), "slopes": normal(6, 1, 5)}
+    assert ops_called(body, **inputs) == {"attention"}
 
 
 def test_attention_that_zeroes_a_row_with_no_keys(ops_called):

@@ -5,8 +5,9 @@ import onnx
 import pytest
 
 import kgen as kg
+from tests.support import peers
 from tests.support.devices import open_device
-from tests.support.onnx_models import agrees_with_onnx_runtime, model_of, normal, saved
+from tests.support.onnx_models import agrees_with_onnx_runtime, minilm, model_of, normal, saved, tokens
 
 
 def random_bytes(*shape):
@@ -52,6 +53,29 @@ def test_four_bit_weights_by_blocks(tmp_path, on_the_oracle):
     model = model_of(text, 21, s=normal(2, 3))
     model.graph.initializer.append(onnx.helper.make_tensor("q", onnx.TensorProto.INT4, (8, 3), np.arange(24) % 16 - 8))
     agrees_with_onnx_runtime(saved(model, tmp_path), {"x": normal(2, 8)})
+
+
+@pytest.mark.parametrize("form", ["bytes", "bytes with zeros", "int4", "uint4"])
+def test_rows_of_a_quantised_table(tmp_path, on_the_oracle, form):
+    zeros = ", z" if form in ("bytes with zeros", "uint4") else ""
+    text = f"""g(int64[2,2] i) => (float[2,2,48] y) {{
+        y = com.microsoft.GatherBlockQuantized<block_size=16>(q, i, s{zeros}) }}"""
+    if form.startswith("bytes"):
+        model = model_of(text, 21, s=normal(5, 3), q=random_bytes(5, 24), z=random_bytes(5, 2))
+    else:
+        model, code = model_of(text, 21, s=normal(5, 3)), getattr(onnx.TensorProto, form.upper())
+        for name, shape in ("q", (5, 48)), ("z", (5, 3)):
+            values = np.int32(random_bytes(*shape)).ravel() % 16 - (8 if form == "int4" else 0)
+            model.graph.initializer.append(onnx.helper.make_tensor(name, code, shape, values))
+    agrees_with_onnx_runtime(saved(model, tmp_path), {"i": np.array([[4, 0], [-2, 1]])})
+
+
+def test_minilm_after_onnx_runtime_s_optimiser(tmp_path, on_the_oracle):
+    optimised = peers.require("onnxruntime.transformers.optimizer").optimize_model(
+        minilm(), "bert", 12, 384, opt_level=0
+    )
+    assert {"Attention", "EmbedLayerNormalization"} <= {node.op_type for node in optimised.model.graph.node}
+    agrees_with_onnx_runtime(saved(optimised.model, tmp_path), tokens(2, 9, types=True))
 
 
 def test_activations_norms_and_products(check):

@@ -159,6 +159,35 @@ def MultiHeadAttention(
 
 
 @operator(
+    MICROSOFT + "Attention",
+    takes_halves=True,
+    refused=("past", "past_length"),
+    choices={"do_rotary": (0,), "past_present_share_buffer": (0,)},
+)
+def ProjectedAttention(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor = None,
+    padding: Tensor = None,
+    past: Tensor = None,
+    mask: Tensor = None,
+    past_length: Tensor = None,
+    *,
+    num_heads: int,
+    do_rotary: int = 0,
+    mask_filter_value: float = -10000.0,
+    past_present_share_buffer: int = 0,
+    qkv_hidden_sizes: Any = None,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> Any:
+    """Self-attention with its projection, as ONNX Runtime's optimiser writes it for BERT."""
+    q, k, v = pieces(ops.linear(x, weight.T, bias), -1, qkv_hidden_sizes or [weight.shape[1] // 3] * 3)
+    options = {"mask_filter_value": mask_filter_value, "scale": scale, "unidirectional": unidirectional}
+    return MultiHeadAttention(q, k, v, None, padding, mask, num_heads=num_heads, **options)[0]
+
+
+@operator(
     MICROSOFT + "GroupQueryAttention",
     most_outputs=3,
     settings=("total_length",),

@@ -24,7 +24,7 @@ _HIDING = -1e4
 
 
 class Step(NamedTuple):
-    """A node between attention's first product and its softmax."""
+    """A node between attention's two products."""
 
     op: str
     """Its operator, or "Scale" for a Mul of the queries or the keys."""
@@ -73,15 +73,17 @@ def RmsNorm(x: Tensor, weight: Tensor = None, *, epsilon: float, axes: Sequence[
 
 @operator("kgen.Attention", anywhere=("operands",))
 def Attention(q: Tensor, turned_k: Tensor, v: Tensor, *operands: Tensor, steps: Sequence[Step], axis: int) -> Any:
-    """`softmax(steps(q @ turned_k)) @ v`. `operands` are the other inputs of all the steps, in order."""
+    """`steps(q @ turned_k) @ v`, where one step is a softmax along `axis`. `operands` are the steps' other inputs."""
     if q.dtype.kind != "f" or min(q.ndim, turned_k.ndim, v.ndim) < 2 or not _shares_batch(q, turned_k):
         return NotImplemented
     scores, rest = _Scores(q, turned_k.mT), list(operands)
     for step in steps:
+        if step.op == "Softmax" and axis not in (-1, len(scores.shape) - 1):
+            return NotImplemented
         if not scores.apply(step, rest[: step.operands]):
             return NotImplemented
         del rest[: step.operands]
-    return scores.attend(v) if axis in (-1, len(scores.shape) - 1) else NotImplemented
+    return scores.attend(v)
 
 
 def _fits(shape: Sequence[Any], whole: Sequence[Any]) -> bool:
@@ -109,7 +111,7 @@ class _Scores:
 
     def apply(self, step: Step, operands: Sequence[Tensor]) -> bool:
         """Takes a step into the form, and gives whether that was possible."""
-        if step.op == "Cast":
+        if step.op in ("Cast", "Softmax"):
             return True
         if step.op == "Reshape":
             return self._reshape(as_setting(operands[0]))
@@ -144,6 +146,8 @@ class _Scores:
         self.shape = tuple(shape)
         if self._bias is None:
             self._frame = self.shape
+        elif same_shape(self._bias.shape[:-2], self._frame[:-2]):  # It is not broadcast, so it can follow at no cost.
+            self._bias, self._frame = self._bias.reshape((*shape[:-2], *self._bias.shape[-2:])), self.shape
         return True
 
     def _multiply(self, factor: Tensor, is_inverse: bool) -> bool:

@@ -77,6 +77,30 @@ def SkipSimplifiedLayerNormalization(
     return ops.rms_norm(total, weight, epsilon), None, None, total
 
 
+@operator(MICROSOFT + "EmbedLayerNormalization", most_outputs=3, takes_halves=True)
+def EmbedLayerNormalization(
+    ids: Tensor,
+    segment_ids: Tensor = None,
+    words: Tensor = None,
+    places: Tensor = None,
+    segments: Tensor = None,
+    weight: Tensor = None,
+    bias: Tensor = None,
+    mask: Tensor = None,
+    position_ids: Tensor = None,
+    *,
+    epsilon: float = _SKIP_EPSILON,
+    mask_index_type: int = 1,
+) -> Any:
+    """BERT's first layer. It also gives the length of each sequence, and the sum before the norm."""
+    position_ids = ops.arange(ids.shape[1]) if position_ids is None else position_ids
+    total = cast(ops.embedding(ids, words), weight.dtype) + ops.embedding(position_ids, places)
+    if segments is not None:
+        total = total + ops.embedding(segment_ids, segments)
+    lengths = ops.zeros(ids.shape[:1], ids.dtype) if mask is None else ops.sum(mask == 1, 1)
+    return ops.layer_norm(total, weight, bias, epsilon), lengths, total
+
+
 @operator(most_outputs=3, choices={"spatial": (1,)})
 def BatchNormalization(
     x: Tensor,

@@ -151,3 +151,36 @@ def MatMulNBits(
     rows = x.reshape(math.prod(x.shape[:-1]), K)
     product = _packed_product(rows, *tables, bits=bits, block_size=block_size).reshape((*x.shape[:-1], N))
     return product if bias is None else product + bias
+
+
+def _each_quant(packed: Tensor, bits: int) -> Any:
+    """Bytes that hold several quants from their low bits up, with one element for each quant."""
+    quants = (cast(packed, i32)[..., None] >> ops.arange(0, 8, bits)) & (2**bits - 1)
+    return quants.reshape((*packed.shape[:-1], packed.shape[-1] * (8 // bits)))
+
+
+@operator(
+    MICROSOFT + "GatherBlockQuantized", choices={"bits": (2, 4, 8), "gather_axis": (0,), "quantize_axis": (1, -1)}
+)
+def GatherBlockQuantized(
+    quants: Tensor,
+    indices: Tensor,
+    scales: Tensor,
+    zeros: Tensor = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+    four_bit: bool = False,
+) -> Any:
+    """Rows of a quantised table. It holds bytes of packed quants, unless its type in the file was `four_bit`."""
+    rows, scales = ops.take(quants, indices, 0), ops.take(scales, indices, 0)
+    zero = None if zeros is None else ops.take(zeros, indices, 0)
+    if not four_bit:
+        rows = _each_quant(rows, bits)
+        rows, zero = (rows - 2 ** (bits - 1), None) if zero is None else (rows, _each_quant(zero, bits))
+    axis = rows.ndim - 1 if quantize_axis < 0 else indices.ndim
+    blocks = ops.arange(rows.shape[axis]) // block_size
+    centred = cast(rows, i32) if zero is None else cast(rows, i32) - ops.take(zero, blocks, axis)
+    return cast(cast(centred, f32) * ops.take(scales, blocks, axis), scales.dtype)
