@@ -77,20 +77,23 @@ def on_device(route: str) -> Iterator[Row]:
         yield f"a launch and a read of {what}, {route}", read * 1e6, "us", f"at most {35 if route == 'vulkan' else 80}"
     yield f"what waiting adds to a long call, {route}", _wait_seconds(device) * 1e6, "us", "at most 100"
 
+    total = x.copy()
+
     @kg.capture
-    def chain(y: kg.Array) -> kg.Array:
-        """Each launch waits for the one before, as in decoding."""
+    def chain() -> None:
+        """Each launch waits for the one before, as in decoding. Updates in place of state are never fused."""
         for _ in range(1000):
-            y = add(y, x)
-        return y
+            total[...] += x
 
     def ten_replays() -> None:
         for _ in range(10):
-            chain(x)
+            chain()
         device.synchronize()
 
     replay = _median(ten_replays) * 1e2
-    np.testing.assert_array_equal(chain(x).numpy(), np.full(256, 1001))
+    total[...] = x
+    chain()
+    np.testing.assert_array_equal(total.numpy(), np.full(256, 1001))
     yield f"replay of a captured launch, {route}", replay, "us", "at most 2.5" if route == "vulkan" else "none"
     data, target = np.random.default_rng(0).random(2**27, np.float32), "at least " + ("5" if route == "vulkan" else "3")
 

@@ -29,6 +29,11 @@ def _user_frame() -> tuple[FrameType, int, str | None]:
     return frame, depth, op
 
 
+def is_called_by_library() -> bool:
+    """Whether the function that asks was called by kgen's own code."""
+    return sys._getframe(2).f_code.co_filename.startswith(_PACKAGE)
+
+
 def caller() -> Source | None:
     """The user's line that is running, unless Python has no text for it."""
     return current_site().source

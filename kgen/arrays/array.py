@@ -15,7 +15,7 @@ from kgen.arrays.conversion import Host
 from kgen.arrays.deferred import Pending
 from kgen.arrays.methods import Methods, library
 from kgen.arrays.storage import Storage
-from kgen.arrays.tracer import listening, refuse_read_back
+from kgen.arrays.tracer import refuse_read_back, tracer
 from kgen.errors import Error, ShapeError
 from kgen.ir.pointwise import storage_type
 from kgen.ir.types import DType, bf16
@@ -33,6 +33,7 @@ from kgen.runtime.layout import (
     resolve_shape,
     sliced,
 )
+from kgen.runtime.symbolic import as_extent
 from kgen.source import located
 
 if TYPE_CHECKING:
@@ -147,7 +148,7 @@ class Array(Methods):
     def reshape(self, *shape: Any) -> Array:
         """A view where the strides allow one, else a copy. One extent may be -1."""
         try:
-            wanted = resolve_shape(self._layout, shape[0] if len(shape) == 1 and np.ndim(shape[0]) else shape)
+            wanted = resolve_shape(self._layout, shape[0] if len(shape) == 1 and _is_sequence(shape[0]) else shape)
         except Error as error:
             raise located(error) from None
         return view(self, "reshape", wanted)
@@ -243,6 +244,10 @@ class Array(Methods):
         return asarray, (self.numpy(), self.dtype, None, self.requires_grad)
 
 
+def _is_sequence(shape: Any) -> bool:
+    return isinstance(shape, tuple | list) or (not isinstance(shape, int) and np.ndim(shape) > 0)
+
+
 def is_parameter(value: Any) -> bool:
     """Whether it is an Array that was made with `requires_grad`, frozen since or not. A view of one is not."""
     if not isinstance(value, Array) or value._is_detached or value._pending:
@@ -295,12 +300,12 @@ def view(array: Array, kind: ViewKind, how: Any) -> Array:
 def allocate(device: Device, dtype: DType, shape: Shape) -> Array:
     """A row-major array with any content."""
     check_fits(device, dtype, shape, "the result")
-    layout = layout_of(device, dtype, shape)
+    layout = layout_of(device, dtype, tuple(map(as_extent, shape)))
+    if active := tracer.get():
+        return active.allocate(layout)
     if context := device._context:
         with context.lock:
             storage = Storage(context.pool.take(context.pool.shelf(layout.size * dtype.itemsize)))
-        if recorder := listening.get():
-            recorder.made(storage, layout.size * dtype.itemsize)
         return Array(storage, layout)
     return adopt(np.empty(shape, storage_type(dtype)), layout)
 
@@ -355,11 +360,11 @@ def _converted(array: Array, dtype: DType, device: Device) -> Array:
 def upload(elements: Host, layout: Layout, what: str) -> Array:
     """A new array with a dense layout, which holds a copy of `elements`. `what` names it in errors."""
     check_fits(layout.device, layout.dtype, layout.shape, what)
+    if active := tracer.get():
+        return active.upload(elements, layout)
     if context := layout.device._context:
         data = np.ascontiguousarray(elements).reshape(-1).view(np.uint8)
         storage = Storage(context.upload(data))
-        if recorder := listening.get():
-            recorder.uploaded(storage, data)
         return Array(storage, layout)
     return adopt(elements.copy(order="C"), layout)
 
@@ -367,8 +372,6 @@ def upload(elements: Host, layout: Layout, what: str) -> Array:
 def adopt(elements: Host, layout: Layout) -> Array:
     """An array of the CPU device, on row-major elements that nothing else holds."""
     storage = Storage(Allocation(elements.reshape(-1)))
-    if recorder := listening.get():
-        recorder.uploaded(storage, storage.allocation.handle)
     return Array(storage, layout)
 
 

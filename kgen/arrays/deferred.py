@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from kgen.arrays.autograd.history import after_unrecorded_write, tracking
 from kgen.arrays.conversion import is_array_type
-from kgen.arrays.tracer import listening
+from kgen.arrays.tracer import Tracer, tracer
 from kgen.errors import CallArgumentError
 from kgen.runtime.scopes import call_with
 
@@ -33,17 +33,19 @@ _waiting: set[weakref.ref[Pending]] = set()
 class Pending:
     """The work of a deferred array. It has `work` until it is launched, and `storage` from then on.
 
-    Any thread may launch it, so it remembers whether gradients were tracked, and which capture was listening.
+    Any thread may launch it, so it remembers whether gradients were tracked, and which tracer was active.
     """
 
-    __slots__ = ("__weakref__", "_entry", "_recorder", "is_tracked", "storage", "work")
+    __slots__ = ("__weakref__", "_entry", "_sources", "_tracer", "is_tracked", "storage", "work")
     storage: Storage
 
     def __init__(self, work: Computation, is_tracked: bool) -> None:
         if len(_waiting) >= _MOST_WAITING:
             launch_all()
         self.work: Computation | None = work
-        self.is_tracked, self._recorder = is_tracked, listening.get()
+        self.is_tracked, self._tracer = is_tracked, tracer.get()
+        if active := self._tracer:
+            self._sources, active.sources = [*dict.fromkeys([*active.sources, active.source("pointwise")])], []
         self._entry = weakref.ref(self, _waiting.discard)
         _waiting.add(self._entry)
         for x in work[1]:
@@ -51,20 +53,28 @@ class Pending:
                 _note_reader(x._storage, self._entry)
 
     @property
-    def recorder(self) -> Any:
-        """That of the captured function which made it, while that runs."""
-        recorder = self._recorder
-        return recorder if recorder and recorder.tape.is_open else None
+    def tracer(self) -> Tracer | None:
+        """That of the recorded function which made it, while that runs."""
+        return self._tracer if self._tracer and self._tracer.is_open else None
+
+    def note_use(self) -> None:
+        """Tells its tracer that the next call, or the next deferred op, computes this work too."""
+        if self._tracer and self._tracer is tracer.get():
+            self._tracer.sources += self._sources
 
     def launch(self) -> Storage:
         """Launches the work unless that has been done, and gives the storage of its result."""
         if work := self.work:
-            recorder = self._recorder and self.recorder
+            active, others = self._tracer and self.tracer, []
+            if active:
+                others, active.sources = active.sources, [*self._sources, ""]
             compute, inputs = work
-            storage = call_with(listening, recorder, call_with, tracking, self.is_tracked, compute, inputs)._stored()
+            storage = call_with(tracer, active, call_with, tracking, self.is_tracked, compute, inputs)._stored()
+            if active:
+                active.sources = others
             # Another thread may have come first.
             if self.work:
-                self.storage, self.work, self._recorder = storage, None, None
+                self.storage, self.work, self._tracer = storage, None, None
             _waiting.discard(self._entry)
         return self.storage
 
@@ -88,7 +98,7 @@ def launch_all() -> None:
     """Launches all deferred work, except what another thread is recording."""
     if _waiting:
         for pending in _alive(_waiting):
-            if pending.recorder in (None, listening.get()):
+            if pending.tracer in (None, tracer.get()):
                 pending.launch()
 
 

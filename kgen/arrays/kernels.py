@@ -15,7 +15,7 @@ from kgen.arrays.autograd.history import edge_of, tracking
 from kgen.arrays.conversion import Host
 from kgen.arrays.deferred import before_write
 from kgen.arrays.storage import Storage
-from kgen.arrays.tracer import listening, recorder, refuse_read_back
+from kgen.arrays.tracer import tracer
 from kgen.errors import CompileArgumentError, DeviceError, ShapeError
 from kgen.ir.tensor import NO_HINTS, Hints, Tensor
 from kgen.runtime import discovery
@@ -40,6 +40,8 @@ _Rule = TypeVar("_Rule", bound=Callable[..., Any])
 class Kernel:
     """A function of the kernel language. Call it with arrays, run-time scalars, and constants by keyword."""
 
+    _is_recordable = True
+    """Whether it has a function that a graph can hold."""
     _fuses_ops = False
     """Whether it may stand for several ops, so that its gradient must be the one that they would give apart."""
 
@@ -94,6 +96,8 @@ class Kernel:
     def __call__(self, /, *args: Any, **constants: Any) -> Any:
         if len(args) < self._arity or (constants and not self._parameters.named.isdisjoint(constants)):
             args, constants = self._parameters.bind(args, constants)
+        if active := tracer.get():
+            return active.call(self, args, constants)
         # The warm path: the layouts and types of the arguments are the key of a compiled call.
         parts: list[object] = []
         is_tracked = False
@@ -132,17 +136,15 @@ class Kernel:
         self._parameters.check(args, constants)
         names = self._parameters.names(len(args))
         given = _given(names, args)
-        device = _common_device(names, given) or discovery.current_device()
+        device = common_device(names, given) or discovery.current_device()
         return self._trace(names, given, _layouts(names, given, device), constants)
 
     def _call_anew(self, args: Sequence[Any], constants: dict[str, Any], device: Device | None = None) -> Any:
         """Makes any call but a warm one on Arrays. With `device`, the results stay on that."""
         self._parameters.check(args, constants)
-        if record := recorder.get():
-            return record(self, args, constants)
         names = self._parameters.names(len(args))
         given = _given(names, args)
-        device = _common_device(names, given) or device
+        device = common_device(names, given) or device
         if device is not None:
             return self._call_on(device, args, given, constants, stay=True)
         device = discovery.current_device()
@@ -169,10 +171,10 @@ class Kernel:
         names = self._parameters.names(len(given))
         layouts = _layouts(names, given, device)
         traced = self._trace(names, given, layouts, constants)
-        _check_written(traced, originals, given)
+        check_written(traced, originals, given)
         hosts = {n: arg for n, arg in enumerate(given) if isinstance(arg, np.ndarray)}
-        elements = {n: _elements(traced, n, host) for n, host in hosts.items()}
-        args, copied = _separated(traced, given)
+        elements = {n: host_elements(traced, n, host) for n, host in hosts.items()}
+        args, copied = separated(traced, given)
         layouts.update((names[n], arg._layout) for n, arg in enumerate(args) if isinstance(arg, Array))
         call = self._last_call = self._find(traced, device, layouts, args, constants)
         for n in traced.written:
@@ -231,18 +233,12 @@ def run_call(call: Call, args: Sequence[Any]) -> list[Array]:
     given = list(args)
     for n in call.traced.tensors:
         given[n] = (args[n]._storage or args[n]._stored()).allocation
-    listener = listening.get()
-    if listener:
-        results, launches = call.run_for_recording(given)
-    else:
-        results = call.run(given)
+    results = call.run(given)
     arrays: list[Array] = []
     for result in results:
         arrays.append(args[result] if isinstance(result, int) else Array(Storage(result[0]), result[1]))
     if call.repeats_results:
         arrays = [arrays[results.index(result)] for result in results]
-    if listener:
-        listener.note(call, launches, args, arrays)
     return arrays
 
 
@@ -311,7 +307,7 @@ def _layout(name: str, arg: Array | Host, device: Device) -> Layout:
     return layout_of(device, conversion.argument_type(arg.dtype, name), arg.shape)
 
 
-def _common_device(names: Sequence[str], args: Sequence[Any]) -> Device | None:
+def common_device(names: Sequence[str], args: Sequence[Any]) -> Device | None:
     """The device of the first Array, whose memory the others must share. Devices that differ only in profile do."""
     arrays = [(name, arg.device) for name, arg in zip(names, args, strict=True) if isinstance(arg, Array)]
     for name, device in arrays[1:]:
@@ -321,7 +317,7 @@ def _common_device(names: Sequence[str], args: Sequence[Any]) -> Device | None:
     return arrays[0][1] if arrays else None
 
 
-def _check_written(traced: Traced, originals: Sequence[Any], given: Sequence[Any]) -> None:
+def check_written(traced: Traced, originals: Sequence[Any], given: Sequence[Any]) -> None:
     """Refuses a written argument that cannot be written, or that overlaps itself or another written one."""
     function = traced.function
     for count, n in enumerate(traced.written):
@@ -346,7 +342,7 @@ def _share_elements(a: Array | Host, b: Array | Host) -> bool:
     return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and overlap(a, b)
 
 
-def _separated(traced: Traced, given: Sequence[Any]) -> tuple[list[Any], list[int]]:
+def separated(traced: Traced, given: Sequence[Any]) -> tuple[list[Any], list[int]]:
     """The arguments, with copies of the Arrays on a written one's storage, and which of those must be copied back.
 
     Views that do not overlap are copied too, since wgpu refuses to bind one buffer both for reading and for writing.
@@ -362,7 +358,7 @@ def _separated(traced: Traced, given: Sequence[Any]) -> tuple[list[Any], list[in
     return args, copied
 
 
-def _elements(traced: Traced, position: int, host: Host) -> Host:
+def host_elements(traced: Traced, position: int, host: Host) -> Host:
     """A NumPy argument as the stored elements of its parameter's type."""
     tensor = traced.function.params[position]
     assert isinstance(tensor, Tensor)
@@ -377,7 +373,6 @@ def _interpret(call: CpuCall, args: Sequence[Any], hosts: dict[int, Host], eleme
 
     That updates an argument where it lies, unless it had to be converted.
     """
-    refuse_read_back()
     converted = [n for n in call.traced.written if not np.may_share_memory(hosts[n], elements[n])]
     working = elements | {n: elements[n].copy() for n in converted}
     results = call.interpret([working.get(n, arg) for n, arg in enumerate(args)])

@@ -11,7 +11,7 @@ from typing import Any
 
 from kgen.arrays.array import Array
 from kgen.codegen import glsl, naga, spirv, wgsl
-from kgen.codegen.manifest import FORMAT, VERSION, Json
+from kgen.codegen.manifest import FORMAT, VERSION, WEIGHTS_VERSION, Json, describe_argument
 from kgen.errors import CompileArgumentError
 from kgen.export import EXTENSIONS
 from kgen.export.machines import variants_of
@@ -41,7 +41,7 @@ class Bundle:
 
 
 def build(
-    subject: Subject,
+    subjects: Sequence[Subject],
     name: str,
     target: str,
     profile: str,
@@ -49,48 +49,85 @@ def build(
     baseline: Target,
     variants: Sequence[str],
 ) -> Bundle:
+    """There is a subject for each set of typical extents. The first one's plain plan is the baseline."""
     if not (isinstance(name, str) and name.isprintable() and FILE_NAME.fullmatch(name)):
         raise CompileArgumentError(f"{name!r} cannot be the name of a file", remedy="Give kg.compile a plain `name`.")
     if len(name.encode()) > _LONGEST_NAME_BYTES:
         raise CompileArgumentError(f"the name {name[:20]}... is too long for a file", remedy="Give it a shorter one.")
-    files: dict[str | bytes, str] = {}
-    kept: list[tuple[dict[str, int], dict[str, Json]]] = []
+    files = _Files(name, target)
+    kept: list[dict[str, Json]] = []
     baseline_plans: list[Plan] = []
-    choices = list(variants_of(baseline, variants))
-    for number, (machine, multiple) in enumerate(choices, 1):
+    choices = [(subject, *choice) for subject in subjects for choice in variants_of(baseline, variants)]
+    for number, (subject, machine, multiple) in enumerate(choices, 1):
         _log.info("compiling %s%s", name, f", variant {number} of {len(choices)}" * (len(choices) > 1))
         start = time.perf_counter()
         plans, described = subject.compile(machine, multiple)
         baseline_plans = baseline_plans or plans
-        codes = [_code(dispatch.shader, target) for plan in plans for dispatch in plan.dispatches()]
-        # naga renames the entry point, since Metal reserves the name.
-        entry_point = "main_" if target == "msl" else "main"
-        for place, code in enumerate(codes):
-            file = files.setdefault(code, f"{name}.{len(files)}.{EXTENSIONS[target]}")
-            described["dispatches"][place] = {"file": file, "entry_point": entry_point} | described["dispatches"][place]
+        entries = _dispatches(described)
+        for entry, dispatch in zip(entries, [each for plan in plans for each in plan.dispatches()], strict=True):
+            fields = files.fields_of(dispatch.shader) | entry
+            entry.clear()
+            entry.update(fields)
+        if len(subjects) > 1:
+            described["typical"] = subject.signature.typical_symbols()
         # A variant that changes no shader would only demand more of the device.
-        if all(_files(described) != _files(earlier) for _, earlier in kept):
-            kept.append((subject.signature.multiples(multiple), described))
-        _log.debug("%s: %d dispatches in %.2f s", name, len(codes), time.perf_counter() - start)
+        if all(_essence(described) != _essence(earlier) for earlier in kept):
+            kept.append({"multiples": subject.signature.multiples(multiple)} | described if kept else described)
+        _log.debug("%s: %d dispatches in %.2f s", name, len(entries), time.perf_counter() - start)
+    subject, weights = subjects[0], {w.name: w for each in subjects for w in each.weights.values()}
     manifest = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": WEIGHTS_VERSION if weights else VERSION,
         "name": name,
         "target": target,
         "profile": profile,
         "constants": {key: _constant(constants[key]) for key in sorted(constants)},
         "doc": subject.doc,
         "signature": str(subject.signature),
-        "arguments": subject.arguments(),
-        "sha256": {file: digest_of(code) for code, file in files.items()},
-        **kept[0][1],
-        "variants": [{"multiples": multiples} | described for multiples, described in kept[:0:-1]],
+        "arguments": _arguments(subjects),
+        "sha256": {file: digest_of(code) for code, file in files.names.items()},
+        **({"weights": [weight.described() for weight in weights.values()]} if weights else {}),
+        **kept[0],
+        "variants": kept[:0:-1],
     }
-    return Bundle(manifest, {file: code for code, file in files.items()}, baseline_plans)
+    arrays = {name: weight.array for name, weight in weights.items()}
+    return Bundle(manifest, {file: code for code, file in files.names.items()}, baseline_plans, arrays)
 
 
-def _files(described: Mapping[str, Json]) -> list[str]:
-    return [dispatch["file"] for dispatch in described["dispatches"]]
+class _Files:
+    """Names the files of a bundle's shaders. Equal shaders share one."""
+
+    def __init__(self, name: str, target: str) -> None:
+        self._name, self._target = name, target
+        self.names: dict[str | bytes, str] = {}
+        self._codes: dict[Shader, str | bytes] = {}
+
+    def fields_of(self, shader: Shader) -> dict[str, str]:
+        """Those by which a dispatch names its shader."""
+        if shader not in self._codes:
+            self._codes[shader] = _code(shader, self._target)
+        file = self.names.setdefault(self._codes[shader], f"{self._name}.{len(self.names)}.{EXTENSIONS[self._target]}")
+        # naga renames the entry point, since Metal reserves the name.
+        return {"file": file, "entry_point": "main_" if self._target == "msl" else "main"}
+
+
+def _dispatches(described: Mapping[str, Json]) -> list[Json]:
+    return [*described.get("setup", {}).get("dispatches", []), *described["dispatches"]]
+
+
+def _essence(described: Mapping[str, Json]) -> object:
+    """What makes a plan worth keeping: its shaders and, if there are several typical extents, its checks."""
+    return [dispatch["file"] for dispatch in _dispatches(described)], "typical" in described and described["checks"]
+
+
+def _arguments(subjects: Sequence[Subject]) -> list[Json]:
+    """An argument is written if any plan writes it, and a scalar must fit all the types that it travels as."""
+    written = frozenset[str]().union(*(subject.written for subject in subjects))
+    uses = [use for subject in subjects for use in subject.uses]
+    return [
+        describe_argument(name, parameter, name in written, [dtype for used, dtype in uses if used == name])
+        for name, parameter in subjects[0].signature.parameters.items()
+    ]
 
 
 def _code(shader: Shader, target: str) -> str | bytes:

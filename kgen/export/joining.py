@@ -1,63 +1,152 @@
-"""Joins the described plans of several kernel calls into one. The names of call `n` get the prefix `n:`."""
+"""Joins the described plans of a graph's calls into one. The names of part `n` get the prefix `n:`."""
 
 from __future__ import annotations
 
-import copy
+import functools
+import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from kgen.codegen.manifest import Json
-from kgen.ir.plan import FAULT_BASE, FLAG
+from kgen.codegen.manifest import Json, expression
+from kgen.compiler.graph.assign_buffers import Use, assign_buffers
+from kgen.compiler.graph.facts import placement, scalars
+from kgen.ir.graph import Buffer, Call, View
+from kgen.ir.index import Expr, maximum
+from kgen.ir.plan import FAULT_BASE, FLAG, Plan
+from kgen.ir.types import u8
 
 
-@dataclass(frozen=True, slots=True)
-class Part:
-    plan: dict[str, Json]
+class Part(NamedTuple):
+    """The plan of one call. It runs where `gate` is 1, and is skipped where that is 0."""
+
+    call: Call
+    plan: Plan
+    described: dict[str, Json]
     values: Mapping[str, Json]
-    """The kernel's symbols and scalars, in terms of the whole."""
-    tensors: Mapping[str, str]
-    """For each of its tensor arguments, the tensor of the whole."""
+    """The plan's scalars, strides and offsets, in terms of the graph's symbols."""
+    gate: Expr
 
 
-def join(start: Mapping[str, Json], parts: Sequence[Part]) -> dict[str, Json]:
-    """`start` has the checks that come first, and the results."""
-    whole, faults = copy.deepcopy(dict(start)), list[Json]()
-    for number, part in enumerate(parts):
-        plan, rename = part.plan, _Renamer(f"{number}:", part, len(whole["dispatches"]))
+class Joiner:
+    """Builds one plan of a manifest. `start` has the values and checks that come first."""
+
+    def __init__(
+        self, start: dict[str, Json], names: Mapping[Buffer, str], results: Sequence[View], typical: Mapping[str, int]
+    ) -> None:
+        self._whole, self._names, self._results, self._typical = start, dict(names), results, typical
+        self._floats = {entry["name"] for entry in start["values"] if isinstance(entry["value"], dict)}
+        self._faults: dict[str, int] = {}
+        self._parts = 0
+        self._bindings: list[tuple[Json, Buffer]] = []
+        """Those that still name a tensor of their own plan, each with its buffer."""
+        self._uses: list[Use[Buffer]] = []
+
+    def add(self, part: Part) -> None:
+        whole, plan = self._whole, part.described
+        rename = _Renamer(f"{self._parts}:", len(whole["dispatches"]), part.gate)
+        self._parts += 1
         whole["features"] = sorted({*whole["features"], *plan["features"]})
         for limit, need in plan["limits"].items():
             whole["limits"][limit] = need if whole["limits"][limit] is None else max(whole["limits"][limit], need or 0)
-        values = dict(part.values)
+        values = {name: self._typed(value) for name, value in part.values.items()}
         if plan["flag"]:
-            values[FAULT_BASE] = ["+", FAULT_BASE, len(faults)]
-            faults += plan["flag"]["faults"]
-            whole["flag"] = plan["flag"] | {"faults": faults}
-        whole["checks"] += (
-            check | {"condition": rename.value(check["condition"]), "shown": [*map(rename.value, check["shown"])]}
-            for check in plan["checks"]
-        )
-        whole["ranges"] += map(rename.value, plan["ranges"])
-        whole["tensors"] += (
-            tensor | {"name": rename.tensor(tensor["name"]), "shape": [*map(rename.value, tensor["shape"])]}
-            for tensor in plan["tensors"]
-        )
-        whole["dispatches"] += map(rename.dispatch, plan["dispatches"])
+            values[FAULT_BASE] = ["+", FAULT_BASE, self._first_fault(plan["flag"])]
+        whole["checks"] += map(rename.check, plan["checks"])
+        whole["ranges"] += map(rename.gated, plan["ranges"])
+        dispatches = [rename.dispatch(dispatch) for dispatch in plan["dispatches"]]
+        self._note_bindings(part, dispatches)
+        whole["dispatches"] += dispatches
         whole["steps"] += map(rename.step, plan["steps"])
         whole["values"] += ({"name": rename.prefix + n, "value": v} for n, v in values.items() if n in rename.used)
-    return whole
+
+    def _typed(self, value: Json) -> Json:
+        is_float = isinstance(value, str) and value in self._floats
+        return {"op": "scalar", "type": "f32", "name": value} if is_float else value
+
+    def _first_fault(self, flag: Json) -> int:
+        """Where a plan's faults start in the whole's list. Equal plans share theirs."""
+        key = json.dumps(flag["faults"])
+        if key not in self._faults:
+            faults = self._whole["flag"]["faults"] if self._whole["flag"] else []
+            self._faults[key], self._whole["flag"] = len(faults), flag | {"faults": faults + flag["faults"]}
+        return self._faults[key]
+
+    def _note_bindings(self, part: Part, dispatches: list[Json]) -> None:
+        call = part.call
+        buffers = {tensor.name: view.buffer for tensor, view in call.views.items()}
+        buffers.update(zip((tensor.name for tensor in call.function.returns), call.results, strict=True))
+        known = {name: value for name, value in (placement(call) | scalars(call)).items() if isinstance(value, Expr)}
+        for tensor in part.plan.tensors:
+            shape = tuple(maximum(extent.substitute(known), 0) for extent in tensor.shape)
+            buffers.setdefault(tensor.name, Buffer(tensor.dtype, (*shape, part.gate)))
+        uses = []
+        for dispatch in dispatches:
+            own = [
+                (binding, buffers[binding["tensor"]]) for binding in dispatch["bindings"] if binding["tensor"] != FLAG
+            ]
+            self._bindings += own
+            uses.append(Use([buffer for _, buffer in own], [b for binding, b in own if binding["access"] != "read"]))
+        if any("steps" in step for step in part.described["steps"]):
+            # The dispatches of a repeat run again, so all that they bind is live until the last.
+            uses += uses
+        self._uses += uses
+
+    def finish(self) -> dict[str, Json]:
+        whole, names = self._whole, self._names
+        for view in self._results:
+            if view.buffer not in names:
+                names[view.buffer] = f"<{view.buffer.role} {len(whole['tensors'])}>"
+                whole["tensors"].append(_tensor(names[view.buffer], view.dtype.name, view.shape))
+        whole["results"] = [names[view.buffer] for view in self._results]
+        starts = self._place_scratch()
+        for binding, buffer in self._bindings:
+            binding["tensor"] = names[buffer]
+            binding["first_byte"] += starts.get(buffer, 0)
+        for key in "checks", "ranges":
+            whole[key] = list({json.dumps(entry): entry for entry in whole[key]}.values())
+        return whole
+
+    def _place_scratch(self) -> dict[Buffer, int]:
+        """Names the scratch buffers after the blocks that they share, and gives the byte at which each starts.
+
+        Buffers whose sizes are numbers may lie side by side. Others take turns at the start of a block that is as large
+        as the largest. One that takes several bindings is alone, since a host checks a size against the last binding.
+        """
+        uses = self._uses
+        scratch = dict.fromkeys(b for use in uses for b in use.bound if b not in self._names)
+        sizes = {buffer: buffer.bytes.evaluate(self._typical) for buffer in scratch}
+        page = self._whole["limits"]["max_binding_bytes"]
+        paged = {buffer for binding, buffer in self._bindings if binding["first_byte"]}
+        paged.update(buffer for buffer in scratch if sizes[buffer] > page)
+        fixed = {b: size for b, size in sizes.items() if b not in paged and not b.bytes.terms}
+        varying = {b: size for b, size in sizes.items() if b not in paged and b.bytes.terms}
+        groups = [block.starts for block in assign_buffers(uses, fixed, side_by_side=True)]
+        groups += [block.starts for block in assign_buffers(uses, varying, side_by_side=False)]
+        groups += [{buffer: 0} for buffer in scratch if buffer in paged]
+        starts: dict[Buffer, int] = {}
+        for number, group in enumerate(groups):
+            name = f"<scratch {number}>"
+            self._names.update(dict.fromkeys(group, name))
+            size = functools.reduce(maximum, dict.fromkeys(buffer.bytes + start for buffer, start in group.items()))
+            self._whole["tensors"].append(_tensor(name, u8.name, [size]))
+            starts |= group
+        return starts
+
+
+def _tensor(name: str, dtype: str, shape: Sequence[Expr]) -> Json:
+    return {"name": name, "dtype": dtype, "shape": [expression(extent) for extent in shape]}
 
 
 class _Renamer:
-    def __init__(self, prefix: str, part: Part, first_dispatch: int) -> None:
-        self.prefix, self._tensors, self._first = prefix, {**part.tensors, FLAG: FLAG}, first_dispatch
+    """Gives the names of one part their prefix. The graph's symbols start with `@`, and stay as they are."""
+
+    def __init__(self, prefix: str, first_dispatch: int, gate: Expr) -> None:
+        self.prefix, self._first, self._gate = prefix, first_dispatch, gate
         self.used: set[str] = set()
 
     def name(self, name: str) -> str:
         self.used.add(name)
-        return self.prefix + name
-
-    def tensor(self, name: str) -> str:
-        return self._tensors.get(name, self.prefix + name)
+        return name if name.startswith("@") else self.prefix + name
 
     def value(self, value: Json) -> Json:
         match value:
@@ -71,12 +160,19 @@ class _Renamer:
                 return value | {"args": [*map(self.value, args)]}
         return value
 
+    def gated(self, value: Json) -> Json:
+        """An expression, which is 0 where the part is skipped."""
+        return self.value(value) if self._gate == 1 else ["*", expression(self._gate), self.value(value)]
+
+    def check(self, check: Json) -> Json:
+        return check | {"condition": self.value(check["condition"]), "shown": [*map(self.value, check["shown"])]}
+
     def dispatch(self, dispatch: Json) -> Json:
         uniforms = dispatch["uniforms"]
         return dispatch | {
-            "bindings": [binding | {"tensor": self.tensor(binding["tensor"])} for binding in dispatch["bindings"]],
+            "bindings": [dict(binding) for binding in dispatch["bindings"]],
             "uniforms": uniforms and uniforms | {"fields": [*map(self.value, uniforms["fields"])]},
-            "grid": [*map(self.value, dispatch["grid"])],
+            "grid": [*map(self.gated, dispatch["grid"])],
         }
 
     def step(self, step: Json) -> Json:

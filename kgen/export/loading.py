@@ -6,7 +6,7 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from kgen.arrays.copies import assign
 from kgen.arrays.kernels import Kernel
 from kgen.codegen.manifest import Json
 from kgen.compiler.frontend import Trace
-from kgen.errors import BoundsError, CompileError, CompileGradientError, DeviceError, Error, ShapeError
+from kgen.errors import BoundsError, CompileGradientError, DeviceError, Error, ShapeError
 from kgen.export.reading import Variant, manifest_path, read_bundle
 from kgen.export.weights_file import read_weights
 from kgen.ir.plan import FAULT_BASE
@@ -200,6 +200,8 @@ def _with_named_values(variant: Variant, given: Mapping[str, Any], device: Devic
 class _Runner(Kernel):
     """A kernel whose trace and plans are given. It inherits the handling of NumPy arguments and of overlaps."""
 
+    _is_recordable = False
+
     def __init__(self, manifest: Json, plans: _Plans) -> None:
         def outline(*args: Any) -> None:
             pass
@@ -239,13 +241,6 @@ class _LoadedCall(Call):
         self._latest: tuple[str, Launches, list[Allocation], dict[str, Any]] | None = None
         self._prepared: tuple[object, Launches] | None = None
         """The latest launches, under what decides their buffers and grids. Other scalars may change freely."""
-
-    def run_for_recording(self, args: Sequence[Any]) -> NoReturn:
-        self.sizes()
-
-    def sizes(self) -> NoReturn:
-        message = f"{self.traced.function.name} is a loaded program, which kg.capture cannot record"
-        raise CompileError(message, remedy="Call it outside the captured function.")
 
     def run(self, args: Sequence[Any]) -> list[Result]:
         scalars = self.traced.scalar_values(args)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -72,7 +72,7 @@ def compile(
     *,
     features: Iterable[str] = (),
     variants: Iterable[str] = (),
-    typical: Mapping[str, int] | None = None,
+    typical: Mapping[str, int] | Sequence[Mapping[str, int]] | None = None,
     name: str | None = None,
     grad: bool = False,
     machine: str | None = None,
@@ -82,31 +82,28 @@ def compile(
     An op, or any Python function that calls kernels and ops on its arguments, compiles to one plan of all their
     dispatches. `profile` is "webgpu", "vulkan1.3", or "device" for the default device. `features` adds to what the
     profile promises. `variants` adds faster plans, for the host to pick where they fit. `typical` gives the values of
-    named extents to be fast at. `name` is for the files, and is the function's by default. `grad` gives
-    the kernel's backward kernel in its place. `machine` names the family of GPUs to schedule for; it is "generic" by
-    default, or under the profile "device" that device's own.
+    named extents to be fast at; a list of such dicts gives a plan for each. `name` is for the files, and is the
+    function's by default. `grad` gives the kernel's backward kernel in its place. `machine` names the family of GPUs to
+    schedule for; it is "generic" by default, or under the profile "device" that device's own.
     """
     from kgen.export.bundles import build
+    from kgen.export.gradients import backward_subject
     from kgen.export.machines import machine_of, scheduled_for
+    from kgen.export.recording import RecordedSubject
     from kgen.export.subjects import KernelSubject, Subject
 
     if not isinstance(target, str) or target not in EXTENSIONS:
         raise CompileArgumentError(f"there is no target {target!r}", remedy=f"The targets are {', '.join(EXTENSIONS)}.")
     constants = dict(constants or {})
     baseline = scheduled_for(machine_of(profile, target, _listed(features)), target, machine)
-    subject: Subject
-    if grad:
-        from kgen.export.gradients import backward_subject
-
-        subject = backward_subject(kernel, signature, constants, typical or {})
-    elif isinstance(kernel, Kernel):
-        subject = KernelSubject(kernel, signature, constants, typical or {})
-    else:
-        from kgen.export.recording import RecordedSubject
-
-        subject = RecordedSubject(kernel, signature, constants, typical or {})
-    name = subject.name if name is None else name
-    return Program(build(subject, name, target, profile, constants, baseline, _listed(variants)))
+    choices: Any = [typical or {}] if isinstance(typical, Mapping) or not typical else typical
+    if not isinstance(choices, list | tuple) or not all(isinstance(each, Mapping) for each in choices):
+        raise CompileArgumentError(f"typical must be a dict of extents, or a list of such dicts, not {typical!r}")
+    make: Callable[..., Subject] = KernelSubject if isinstance(kernel, Kernel) else RecordedSubject
+    make = backward_subject if grad else make
+    subjects = [make(kernel, signature, constants, each) for each in choices]
+    name = subjects[0].name if name is None else name
+    return Program(build(subjects, name, target, profile, constants, baseline, _listed(variants)))
 
 
 def load_program(path: str | os.PathLike[str], device: Device | str | None = None) -> LoadedProgram:

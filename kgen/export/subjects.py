@@ -7,13 +7,15 @@ import dataclasses
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
 
 from kgen.arrays.kernels import Kernel
-from kgen.codegen.manifest import Json, describe_argument, describe_plan
+from kgen.codegen.manifest import Json, describe_plan
 from kgen.compiler.frontend import ScalarArgument, TensorArgument, infer_arguments, trace
 from kgen.compiler.pipeline import compile_plan
 from kgen.errors import CompileArgumentError, CompileError
+from kgen.ir.graph import Buffer
 from kgen.ir.index import Expr, variable
 from kgen.ir.nodes import Block, Node, walk
 from kgen.ir.plan import MAX_ELEMENTS, Fact, Facts, Plan
@@ -24,6 +26,9 @@ from kgen.ir.types import DTYPES, DType, boolean, i32, i64
 from kgen.runtime.launch.checks import checks_of
 from kgen.runtime.launch.steering import attach_hints, warn_of
 from kgen.runtime.launch.traces import Traced
+
+if TYPE_CHECKING:
+    from kgen.export.weights import Weight
 
 _TYPICAL_ELEMENTS = 1 << 22
 """Uniform extents are scheduled for tensors of about this size."""
@@ -44,7 +49,8 @@ class Signature:
             if isinstance(dim, str):
                 self.symbols.setdefault(dim, symbol)
         for dim, extent in typical.items():
-            if dim not in self.symbols:
+            is_scalar = dim in self.parameters and self.parameters[dim].dims is None
+            if dim not in self.symbols and not is_scalar:
                 known = ", ".join(self.symbols) or "none"
                 raise CompileArgumentError(
                     f"the signature has no extent {dim}", remedy=f"Its named extents are: {known}."
@@ -82,6 +88,10 @@ class Signature:
                 if size.evaluate(values) <= 4 * _TYPICAL_ELEMENTS:
                     break
                 self.typical[max(free, key=self.typical.__getitem__)] //= 2
+
+    def typical_symbols(self) -> dict[str, int]:
+        """The typical values, by the names that a host knows them by."""
+        return {self.symbols.get(name, name): value for name, value in self.typical.items()}
 
     def multiples(self, multiple: int) -> dict[str, int]:
         """By symbol, for the named extents that end some tensor: those are what vector loads depend on."""
@@ -122,18 +132,13 @@ class Subject(ABC):
     doc: str
     signature: Signature
     written: frozenset[str]
+    weights: Mapping[Buffer, Weight] = MappingProxyType({})
     uses: list[tuple[str, DType]]
     """The types that each integer scalar travels as."""
 
     @abstractmethod
     def compile(self, machine: Target, multiple: int) -> tuple[list[Plan], dict[str, Json]]:
         """The plans of its kernels, and their description as one plan."""
-
-    def arguments(self) -> list[Json]:
-        return [
-            describe_argument(name, parameter, name in self.written, [t for used, t in self.uses if used == name])
-            for name, parameter in self.signature.parameters.items()
-        ]
 
 
 class KernelSubject(Subject):

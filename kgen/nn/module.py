@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, Self
 import kgen as kg
 from kgen.arrays import conversion
 from kgen.arrays.array import Array, is_parameter, parameter_like
-from kgen.arrays.tracer import refreshed
 from kgen.errors import CallArgumentError, ShapeError
 from kgen.ir.types import DType
 from kgen.ops.arguments import as_dtype
@@ -63,9 +62,8 @@ class Module:
 
     @property
     def training(self) -> bool:
-        """A captured function that reads it is recorded for each mode."""
-        mode: bool = refreshed(lambda: self._training)
-        return mode
+        """Whether dropout and batch norm act as they do in training."""
+        return self._training
 
     @training.setter
     def training(self, mode: bool) -> None:

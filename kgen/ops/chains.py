@@ -76,8 +76,11 @@ def unboxed(inputs: list[Any]) -> list[Any]:
 
 def chain_of(x: Array) -> tuple[Chain, list[Any]] | None:
     """What a deferred array stands for, if a kernel that is called now may compute that in its place."""
-    work = x._pending.work if x._pending else None
-    return (work[0], unboxed(work[1])) if work and isinstance(work[0], Chain) else None
+    pending = x._pending
+    if not (pending and (work := pending.work) and isinstance(work[0], Chain)):
+        return None
+    pending.note_use()
+    return work[0], unboxed(work[1])
 
 
 def _most_arrays(device: Device) -> int:
@@ -99,6 +102,8 @@ def chained(function: Function, operands: Sequence[Any], is_tracked: bool) -> tu
         elif (pending := operand._pending) and (work := pending.work) and (is_tracked or not pending.is_tracked):
             inputs += work[1]
             parts.append(work[0])
+            if pending._tracer:
+                pending.note_use()
         else:
             storage = operand._stored()
             if storage.is_foreign:

@@ -7,7 +7,6 @@ from kgen.arrays.array import Array, deferred_array
 from kgen.arrays.autograd.backward import check_writable, overwritten
 from kgen.arrays.autograd.history import edge_of, is_recorded, tracking
 from kgen.arrays.deferred import Pending, launch_readers
-from kgen.arrays.tracer import recorder
 from kgen.ops.chains import chained, unboxed
 from kgen.ops.pointwise_kernels import Function, layouts_of, pointwise_call
 from kgen.ops.shaping import broadcast
@@ -31,7 +30,7 @@ def in_kernels(function: Function) -> Callable[[_Op], _Op]:
 def apply(function: Function, *operands: Any) -> Any:
     """A new array of `function(*operands)`, computed when it is needed. Each operand is an Array or a number."""
     is_tracked = is_recorded(operands)
-    chain, inputs = (None, []) if recorder.get() else chained(function, operands, is_tracked)
+    chain, inputs = chained(function, operands, is_tracked)
     if chain is None:
         return pointwise_call(function, False, *layouts_of(operands)).run(operands)
     if is_tracked and chain.result.dtype.kind != "f":

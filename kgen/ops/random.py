@@ -10,8 +10,8 @@ from typing import Any
 
 import kgen as kg
 from kgen.arrays.array import Array
-from kgen.arrays.tracer import recorder, refreshed
-from kgen.errors import CallArgumentError, CompileError, ShapeError
+from kgen.arrays.tracer import refreshed
+from kgen.errors import CallArgumentError, ShapeError
 from kgen.ir.types import integer_range
 from kgen.ops.arguments import NUMBERS, Data, as_dtype, as_shape, broadcast_shapes, integer, op, resident
 from kgen.ops.creation import Place, empty
@@ -108,9 +108,6 @@ def next_stream(seed: int | None = None, offset: int = 0) -> Words:
     if seed is None:
         if offset:
             raise CallArgumentError("an offset needs a seed")
-        if recorder.get():
-            remedy = "Give it a seed, or pass the random numbers in as an argument."
-            raise CompileError("a bundle has no default stream, and would repeat one draw", remedy=remedy)
         words: Words = refreshed(_advance, _retreat)
         return words
     return _words(_checked_word(seed, "seed"), _checked_word(offset, "offset"))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 import kgen as kg
 from kgen import ops
 from kgen.arrays.array import Array
-from kgen.arrays.tracer import refreshed
+from kgen.arrays.tracer import note_access, refreshed
 from kgen.errors import CallArgumentError, DeviceError, ShapeError
 from kgen.ops.arguments import NUMBERS
 from kgen.ops.random import next_stream
@@ -73,6 +73,7 @@ class Group(MutableMapping[str, Any]):
         self.clocks = kg.asarray(clocks.view(np.int32), device=device)
 
     def __getitem__(self, name: str) -> Any:
+        note_access(self._options, name)
         return self._options[name]
 
     def __iter__(self) -> Iterator[str]:
@@ -87,7 +88,7 @@ class Group(MutableMapping[str, Any]):
     def __setitem__(self, name: str, value: Any) -> None:
         if name == "params":
             raise CallArgumentError("the parameters of a group are fixed", remedy="Use add_param_group.")
-        self.adopt(self.changed({name: value}))
+        self.adopt(self.changed({name: value}), stored=[name])
 
     def __delitem__(self, name: str) -> None:
         raise CallArgumentError(f"the option {name} cannot be removed")
@@ -102,11 +103,13 @@ class Group(MutableMapping[str, Any]):
                 raise CallArgumentError(message, remedy="It decides the kernel and its state: make a new optimiser.")
         return options
 
-    def adopt(self, options: dict[str, Any]) -> None:
-        """Takes on options that `changed` gave, and sends them to the device."""
+    def adopt(self, options: dict[str, Any], stored: Container[str] = ()) -> None:
+        """Takes on options that `changed` gave, and sends them to the device. The `stored` ones were not read."""
+        for name in options:
+            note_access(self._options, name, name in stored)
         # Unlike float(), this leaves a captured function's scalar free to change.
         _write_settings(self.settings, *[x * 1.0 for x in self._owner._settings(options)])
-        self._options = options
+        self._options.update(options)
 
 
 class Optimizer:

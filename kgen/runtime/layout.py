@@ -18,7 +18,7 @@ from kgen.ir.plan import MAX_ELEMENTS
 from kgen.ir.types import DType, i64, round_up
 from kgen.runtime.backends.backend import BUFFER_GRAIN
 from kgen.runtime.device import Device
-from kgen.runtime.symbolic import as_integer, is_concrete, is_unit, surely_equal
+from kgen.runtime.symbolic import Symbolic, as_extent, as_integer, identity_of, is_concrete, is_unit, peek, surely_equal
 
 Shape = tuple[int, ...]
 ViewKind = Literal["index", "permute", "reshape", "broadcast"]
@@ -84,7 +84,10 @@ def layout_of(
         triples = zip(shape, steps, dense_strides(shape), strict=True)
         if all(is_unit(extent) or surely_equal(step, dense) for extent, step, dense in triples):
             steps = None
-    key = (device, dtype.name, shape, steps, offset)
+    key: tuple[object, ...] = (device, dtype.name, shape, steps, offset)
+    if not is_concrete([*shape, *(steps or ()), offset]):
+        # The entry is dropped at any time, and then no symbolic number may be hashed.
+        key = (device, dtype.name, steps is None, *map(identity_of, [*shape, *(steps or ()), offset]))
     known = _layouts.get(key)
     layout = known() if known else None
     if layout is None:
@@ -161,32 +164,47 @@ def _slice(layout: Layout, items: list[Any]) -> Layout:
             strides.append(0)
             continue
         dimension, (extent, stride) = next(dimensions)
-        if isinstance(item, slice) and item == slice(None):
-            shape.append(extent)
-            strides.append(stride)
-            continue
-        if type(extent) is not int and isinstance(item, slice) and item == slice(None, None, -1):
-            shape.append(extent)
-            strides.append(-stride)
-            offset += stride * (extent - 1)
-            continue
-        # An exported function's named extent refuses this: no host would check the index against it.
-        extent = operator.index(extent)
         if isinstance(item, slice):
-            try:
-                positions = range(extent)[item]
-            except (TypeError, ValueError) as error:
-                raise ShapeError(f"an array cannot be indexed by {item}: {error}") from None
-            shape.append(len(positions))
-            strides.append(stride * positions.step)
-            offset += stride * positions.start
+            start, count, step = _positions(item, extent)
+            shape.append(count)
+            strides.append(stride * step)
+            offset += stride * start
         elif isinstance(item, int | np.integer) and not isinstance(item, bool):
-            if not -extent <= item < extent:
+            index = as_integer(item)
+            position = index + extent if index < 0 else index
+            if not 0 <= position < extent:
                 raise BoundsError(f"index {item} is outside dimension {dimension}, whose extent is {extent}")
-            offset += stride * (int(item) % extent)
+            offset += stride * position
         else:
             raise ShapeError(f"a view cannot be indexed by a {type(item).__name__}")
-    return layout.view(shape, strides, offset)
+    return layout.view(shape, strides, offset.as_offset() if isinstance(offset, Symbolic) else offset)
+
+
+def _positions(item: slice, extent: int) -> tuple[int, int, int]:
+    """Gives the first position of a slice, their number and their step. Its bounds and `extent` may be symbolic."""
+    try:
+        step = 1 if item.step is None else operator.index(item.step)
+        if is_concrete([item.start, item.stop, extent]) or not step:
+            positions = range(peek(extent))[item]
+            return positions.start, len(positions), step
+        start, stop = (None if bound is None else as_integer(bound) for bound in (item.start, item.stop))
+    except (TypeError, ValueError) as error:
+        raise ShapeError(f"an array cannot be indexed by {item}: {error}") from None
+    lowest, highest = (0, extent) if step > 0 else (-1, extent - 1)
+    first, end = (lowest, highest) if step > 0 else (highest, lowest)
+    first = first if start is None else _clamped(start, extent, lowest, highest)
+    end = end if stop is None else _clamped(stop, extent, lowest, highest)
+    length = end - first if step > 0 else first - end
+    return first, 0 if length < 0 else as_extent((length + abs(step) - 1) // abs(step)), step
+
+
+def _clamped(bound: int, extent: int, lowest: int, highest: int) -> int:
+    """Gives a bound of a slice as a position. Each comparison that cannot be proved becomes a guard."""
+    if bound < 0:
+        return lowest if bound + extent < lowest else bound + extent
+    if isinstance(bound, Symbolic):
+        bound.prefer_at_most(highest)
+    return highest if bound > highest else bound
 
 
 def permuted(layout: Layout, order: Sequence[int]) -> Layout:
@@ -199,16 +217,19 @@ def permuted(layout: Layout, order: Sequence[int]) -> Layout:
 
 def resolve_shape(layout: Layout, wanted: Sequence[Any]) -> Shape:
     """Checks that a shape has as many elements as `layout`, and fills in the one extent that may be -1."""
-    problem = ShapeError(f"an array of shape {layout.shape} cannot be reshaped to {tuple(wanted)}")
     try:
         shape = [as_integer(extent) for extent in wanted]
     except TypeError:
-        raise problem from None
+        raise _cannot_reshape(layout, wanted) from None
     if shape.count(-1) == 1 and not surely_equal(known := -math.prod(shape), 0):
         shape[shape.index(-1)] = layout.size // known
     if any(extent < 0 for extent in shape) or math.prod(shape) != layout.size:
-        raise problem
-    return tuple(shape)
+        raise _cannot_reshape(layout, wanted)
+    return tuple(map(as_extent, shape))
+
+
+def _cannot_reshape(layout: Layout, wanted: Sequence[Any]) -> ShapeError:
+    return ShapeError(f"an array of shape {layout.shape} cannot be reshaped to {tuple(wanted)}")
 
 
 def reshaped(layout: Layout, shape: Shape) -> Layout | None:

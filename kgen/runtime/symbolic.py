@@ -7,8 +7,10 @@ recording to the calls in which the answer is the same. The functions here ask w
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
+
+_INTEGERS = frozenset({int})
 
 
 class Placeholder:
@@ -33,6 +35,36 @@ class Symbolic(Placeholder):
     def is_always(self, other: Any) -> bool:
         """Whether it equals `other` at every call. Unlike `==`, this puts no condition on the calls."""
         raise NotImplementedError
+
+    def is_unit(self) -> bool:
+        """Whether a dimension of this extent broadcasts."""
+        raise NotImplementedError
+
+    def as_extent(self) -> Any:
+        """The same number, which is known not to be negative, for a shape."""
+        raise NotImplementedError
+
+    def identity(self) -> Hashable:
+        """A key that is equal only for the same expression in the same recording."""
+        raise NotImplementedError
+
+    def as_offset(self) -> Any:
+        """The same number, for a stride or an offset."""
+        raise NotImplementedError
+
+    def prefer_at_most(self, limit: Any) -> None:
+        """Says that a slice is meant to end within `limit`, before the two are compared."""
+        raise NotImplementedError
+
+
+def identity_of(value: Any) -> Hashable:
+    """A key for an integer, symbolic or not, that puts no condition on a recording."""
+    return value.identity() if isinstance(value, Symbolic) else value
+
+
+def as_extent(value: Any) -> Any:
+    """An integer that is not negative, as it may stand in a shape. A symbolic one can then be a key of a cache."""
+    return value.as_extent() if isinstance(value, Symbolic) else value
 
 
 def peek(value: Any) -> Any:
@@ -60,13 +92,13 @@ def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
 
 
 def is_unit(extent: Any) -> bool:
-    """Whether a dimension broadcasts. One with a named extent never does, even in a call where that is 1."""
-    return surely_equal(extent, 1)
+    """Whether a dimension broadcasts. In a bundle, one with a named extent never does, even where that is 1."""
+    return extent.is_unit() if isinstance(extent, Symbolic) else bool(extent == 1)
 
 
 def is_concrete(shape: Sequence[Any]) -> bool:
     """Whether no extent is symbolic."""
-    return not any(isinstance(extent, Symbolic) for extent in shape)
+    return _INTEGERS.issuperset(map(type, shape)) or not any(isinstance(extent, Symbolic) for extent in shape)
 
 
 def as_integer(value: Any) -> Any:

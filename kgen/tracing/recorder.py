@@ -1,132 +1,282 @@
-"""Listens while a captured function runs, and notes its kernel calls and the memory that they use."""
+"""Records the kernel calls of a Python function as a graph. Nothing runs: the arrays that it makes have no content."""
 
 from __future__ import annotations
 
+import dataclasses
+import os
+import sys
 import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
-from kgen.arrays.autograd.history import next_number
+import numpy as np
+
+from kgen.arrays import conversion, deferred
+from kgen.arrays.array import Array
+from kgen.arrays.autograd.backward import Leaf
+from kgen.arrays.autograd.calls import record_call
+from kgen.arrays.autograd.history import edge_of, next_number, tracking
+from kgen.arrays.conversion import Host
+from kgen.arrays.copies import assign
+from kgen.arrays.kernels import Kernel, check_written, host_elements, separated
 from kgen.arrays.storage import Storage
+from kgen.arrays.tracer import Tracer, tracer
+from kgen.compiler.graph.bind import bound_function, copying
 from kgen.errors import DeviceError
-from kgen.ir.plan import MAX_ELEMENTS
-from kgen.runtime.launch.runner import Launches, names_in
-from kgen.runtime.layout import Layout
-from kgen.runtime.symbolic import peek
-from kgen.tracing.scalars import Tape
+from kgen.ir.graph import Buffer, Call, Graph, Operand, Role, RunTimeScalar, View
+from kgen.ir.index import Expr, maximum
+from kgen.ir.tensor import Function, Tensor
+from kgen.ir.types import DType
+from kgen.runtime.device import Device
+from kgen.runtime.launch.facts import extents_of
+from kgen.runtime.launch.traces import Traced
+from kgen.runtime.layout import Layout, check_fits, layout_of
+from kgen.runtime.scopes import call_with
+from kgen.runtime.symbolic import is_concrete, peek, plain, typical
+from kgen.source import current_site
+from kgen.tracing.bytecode import Use
+from kgen.tracing.scalars import Live, Scope, expr_of
+from kgen.tracing.watcher import Watcher
 
-if TYPE_CHECKING:
-    from kgen.arrays.array import Array
-    from kgen.runtime.backends.context import DeviceContext
-    from kgen.runtime.launch.calls import Call
-
-
-@dataclass(eq=False, slots=True)
-class Slot:
-    """One storage, from its first use in a recording to its last. `size` is None if it was there before."""
-
-    storage: Callable[[], Storage | None]
-    size: int | None = None
-    data: Any = None
-    """What was uploaded to it."""
-    is_written: bool = False
+_NUMBERS = (int, float, np.generic)
 
 
-class View(NamedTuple):
-    slot: Slot
+class Planned(Storage):
+    """The storage of an array that is made during a recording. It gets its memory when the graph first runs."""
+
+    def __init__(self) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name != "allocation":
+            raise AttributeError(name)
+        message = "this array has no content: the captured or exported function that made it has not run to its end"
+        raise DeviceError(message, remedy="Return it from the function, and use it after the call.")
+
+
+class Upload(NamedTuple):
+    """Elements that the function sent from the host."""
+
+    elements: Host
     layout: Layout
 
 
-class Note(NamedTuple):
-    """A kernel call. Each argument is a View, a number or a Live; `made` is in the order of the call's own tensors."""
+class Recorder(Tracer):
+    """What `kg.capture` and `kg.compile` share. It holds none of the arrays that the function makes."""
 
-    call: Call
-    launches: Launches | None
-    args: list[Any]
-    made: list[Slot]
-
-
-class Recorder:
-    """Holds no storage alive, so that memory is reused as in any other call."""
-
-    def __init__(self, name: str) -> None:
-        self.name, self.tape = name, Tape()
+    def __init__(self, name: str, scope: Scope) -> None:
+        self.name, self.scope, self.watcher = name, scope, Watcher()
+        self.is_open, self.sources = True, []
+        self.calls: list[Call] = []
+        self.traces: dict[Traced, None] = {}
+        self.existing: dict[Storage, Buffer] = {}
+        """The storages that were there before."""
+        self.reach: dict[Storage, int] = {}
+        """For each of those, the bytes that the views with no symbols have shown it to have."""
+        self.devices: dict[Storage, Device] = {}
+        self.made: dict[Buffer, weakref.ref[Planned]] = {}
+        self.uploads: dict[Buffer, Upload] = {}
         self.first_step = next_number()
-        """Steps of a history with greater numbers were made while it listened."""
-        self.notes: list[Note] = []
-        self.slots: list[Slot] = []
-        self.link: DeviceContext | None = None
-        self._by_storage: weakref.WeakKeyDictionary[Storage, Slot] = weakref.WeakKeyDictionary()
-        self._guards: dict[object, Any] = {}
+        """Steps of a history with greater numbers were made during the recording."""
+        self._buffers: dict[int, Buffer] = {}
+        self._functions: dict[Hashable, Function] = {}
 
-    def slot(self, storage: Storage) -> Slot:
-        if (slot := self._by_storage.get(storage)) is None:
-            slot = self._by_storage[storage] = Slot(weakref.ref(storage))
-            self.slots.append(slot)
-        return slot
+    def run(self, function: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        """Calls the function, and records the deferred work that it leaves too."""
+        try:
+            return call_with(tracer, self, self.watcher.run, function, *args, **keywords)
+        finally:
+            if not isinstance(sys.exception(), KeyboardInterrupt):
+                call_with(tracer, self, deferred.launch_all)
+            self.is_open = False
 
-    def made(self, storage: Storage, size: int) -> None:
-        self.slot(storage).size = size
+    def device_of(self, names: Sequence[str], args: Sequence[Any]) -> Device:
+        """The device of a call's results."""
+        raise NotImplementedError
 
-    def uploaded(self, storage: Storage, data: Any) -> None:
-        slot = self.slot(storage)
-        slot.size, slot.data = data.nbytes, data.copy()
-
-    def note(self, call: Call, launches: Launches | None, args: Sequence[Any], results: list[Array]) -> None:
-        """Notes a call that has run."""
-        if self.notes and call.device._context is not self.link:
-            message = f"{self.name} is captured, and uses both {self.notes[0].call.device.name} and {call.device.name}"
-            raise DeviceError(message, remedy="Capture a function for each device.")
-        self.link, traced = call.device._context, call.traced
-        noted = [arg if self.tape.owns(arg) else peek(arg) for arg in args]
-        for n in traced.tensors:
-            noted[n] = View(self.slot(args[n]._stored()), args[n]._layout)
-            noted[n].slot.is_written |= n in traced.written
-        made = [self.slot(result._stored()) for result in results]
-        for slot, result, tensor in zip(made, results, traced.function.returns, strict=True):
-            if tensor in traced.function.made:
-                slot.size = result.nbytes
-        if launches is not None:
-            returned = {place: slot for (place, layout), slot in zip(launches._results, made, strict=True) if layout}
-            made = [returned.get(n) or Slot(lambda: None) for n in range(len(launches._shelves))]
-            for slot, shelf in zip(made, launches._shelves, strict=True):
-                slot.size = shelf.size
-        self.notes.append(Note(call, launches, noted, made))
-        if any(map(self.tape.owns, args)):
-            self._guard(call, [(n, args[n]) for n, _, _ in traced.scalars])
-
-    def _guard(self, call: Call, scalars: list[tuple[int, Any]]) -> None:
-        """A replay must pass the call's asserts, and have its sizes."""
-        live = frozenset(call.traced.names[n] for n, value in scalars if self.tape.owns(value))
-        if (call, live) not in self._guards:
-            self._guards[call, live] = _sizer(call, live)
-        if guard := self._guards[call, live]:
-            self.tape.guard(guard, *(value for _, value in scalars))
-
-
-def _sizer(call: Call, live: frozenset[str]) -> Callable[..., Any] | None:
-    """From a call's scalars to the sizes that the `live` ones decide. It raises what the call would."""
-    traced, symbols = call.traced, call.symbols
-    checks = [check for check in call.checks if check.names & live]
-    sizes, ranges = ([e for e in exprs if names_in(e) & live] for exprs in call.sizes())
-    if not (checks or sizes or ranges or any(name in live for name, *_ in traced.integer_limits)):
+    def runner_for(self, kernel: Kernel, traced: Traced, constants: dict[str, Any], args: Sequence[Any]) -> object:
+        """What is to run a call in the place of the graph's compiler, if anything."""
         return None
-    positions, known = [n for n, _, _ in traced.scalars], {*symbols, *traced.names}
-    # A size that changes from round to round of a repeat is the same only for the same scalars.
-    exact = sorted(
-        {name for size in (*sizes, *ranges) if not names_in(size) <= known for name in names_in(size) & live}
-    )
-    sizes, ranges = ([e for e in exprs if names_in(e) <= known] for exprs in (sizes, ranges))
 
-    def sizer(*scalars: Any) -> list[object]:
-        values = traced.scalar_values(dict(zip(positions, scalars, strict=True)))
-        if not (checks or sizes or ranges or exact):
-            return []
-        values |= symbols
-        for check in checks:
-            check.enforce(values)
-        fits = [size.evaluate(values) <= MAX_ELEMENTS for size in ranges]
-        return [*fits, *(size.evaluate(values) for size in sizes), *(values[name] for name in exact)]
+    def check_now(self, traced: Traced, args: Sequence[Any], values: dict[str, Any], varying: set[str]) -> None:
+        """Raises what the asserts of a call say of these typical values. `varying` are those that may change."""
+        raise NotImplementedError
 
-    return sizer
+    def buffer_of(self, storage: Storage, dtype: DType, role: Role = "weight") -> Buffer:
+        """The buffer of a storage. One that was there before gets `role` as it is first seen."""
+        if self.is_made(storage):
+            return self._buffers[id(storage)]
+        if storage not in self.existing:
+            self.existing[storage] = Buffer(dtype, (), role)
+            self.note_access(storage, "origin")
+        return self.existing[storage]
+
+    def is_made(self, storage: Storage) -> bool:
+        return id(storage) in self._buffers and self.made[self._buffers[id(storage)]]() is storage
+
+    def view_of(self, array: Array) -> View:
+        layout, storage = array._layout, array._stored()
+        buffer = self.buffer_of(storage, layout.dtype)
+        if storage in self.existing:
+            self.devices.setdefault(storage, layout.device)
+        if storage in self.existing and is_concrete([*layout.shape, *layout.strides, layout.offset]):
+            self.reach[storage] = max(self.reach.get(storage, 0), layout.reach[1] * layout.dtype.itemsize)
+        shape, strides = (tuple(map(expr_of, numbers)) for numbers in (layout.shape, layout.strides))
+        return View(buffer, layout.dtype, shape, strides, expr_of(layout.offset))
+
+    def allocate(self, layout: Layout) -> Array:
+        storage, buffer = Planned(), Buffer(layout.dtype, tuple(map(expr_of, layout.shape)))
+        self._buffers[id(storage)], self.made[buffer] = buffer, weakref.ref(storage)
+        return Array(storage, layout)
+
+    def upload(self, elements: Host, layout: Layout) -> Array:
+        array = self.allocate(layout)
+        self.uploads[self.view_of(array).buffer] = Upload(elements.copy(order="C"), layout)
+        return array
+
+    def note_access(self, holder: Any, key: str, is_store: bool = False) -> None:
+        if isinstance(holder, Planned) and self.is_made(holder):
+            return
+        if not isinstance(holder, Leaf) or holder.number < self.first_step:
+            name = {"origin": "an array's requires_grad", "_grad": "an array's grad"}.get(key, key)
+            self.watcher.watch(name, holder, key, Use.STORE if is_store else Use.READ)
+
+    def source(self, kernel: str) -> str:
+        site = current_site()
+        return f"{site.op or kernel.lstrip('_')} ({os.path.basename(site.place)})"
+
+    def call(self, kernel: Kernel, args: Sequence[Any], constants: dict[str, Any]) -> Any:
+        # The watcher need not see the compiler at work, and would slow it down.
+        hook = sys.getprofile()
+        if hook != self.watcher.hook:
+            return self._call(kernel, args, constants)
+        try:
+            sys.setprofile(None)
+            return self._call(kernel, args, constants)
+        finally:
+            sys.setprofile(hook)
+
+    def _call(self, kernel: Kernel, originals: Sequence[Any], constants: dict[str, Any]) -> Any:
+        kernel._parameters.check(originals, constants)
+        names = kernel._parameters.names(len(originals))
+        constants = {name: plain(value) for name, value in constants.items()}
+        for arg in originals:
+            if type(arg) is Array:
+                arg._stored()
+        device = self.device_of(names, originals)
+        pairs = zip(names, originals, strict=True)
+        given: list[Any] = [
+            x if isinstance(x, (Array, *_NUMBERS)) or x is None else conversion.as_host(x, n) for n, x in pairs
+        ]
+        traced = self._trace(kernel, names, given, device, constants)
+        if tracking.get() and any(type(arg) is Array and edge_of(arg) for arg in given):
+            return record_call(kernel, traced, originals, constants)
+        check_written(traced, originals, given)
+        for n in traced.tensors:
+            if not isinstance(given[n], Array):
+                if n in traced.written:
+                    self.refuse_read_back()
+                elements = host_elements(traced, n, given[n])
+                given[n] = self.upload(elements, layout_of(device, _parameter(traced, n).dtype, elements.shape))
+        sources, self.sources = self.sources, []
+        args, copied = separated(traced, given)
+        for n in traced.written:
+            self.buffer_of(args[n]._stored(), args[n].dtype)
+            deferred.before_write(args[n]._stored(), args[n]._layout)
+        if not sources or sources[-1]:
+            sources.append(self.source(traced.function.name))
+        runner = self.runner_for(kernel, traced, constants, args)
+        made = self._add(traced, args, device, tuple(dict.fromkeys(filter(None, sources))), runner)
+        for n in copied:
+            assign(given[n], args[n])
+        arrays = dict(zip(traced.function.params, given, strict=True)) | made
+        results = [arrays[tensor] for tensor in traced.function.returns]
+        return results[0] if traced.trace.single else tuple(results) or None
+
+    def _trace(
+        self, kernel: Kernel, names: list[str], args: Sequence[Any], device: Device, constants: dict[str, Any]
+    ) -> Traced:
+        """The trace for the typical extents. Those that it uses at compile time are then fixed."""
+        tensors = {name: arg for name, arg in zip(names, args, strict=True) if isinstance(arg, Array | np.ndarray)}
+        layouts = {}
+        for name, arg in tensors.items():
+            dtype = arg.dtype if isinstance(arg, Array) else conversion.argument_type(arg.dtype, name)
+            layouts[name] = layout_of(device, dtype, typical(arg.shape))
+        traced = kernel._trace(names, args, layouts, constants)
+        extents = extents_of({name: arg._layout for name, arg in tensors.items() if isinstance(arg, Array)})
+        plain(tuple(extents[symbol] for symbol in traced.trace.pinned if symbol in extents))
+        self.traces[traced] = None
+        return traced
+
+    def _add(
+        self, traced: Traced, args: Sequence[Any], device: Device, sources: tuple[str, ...], runner: object
+    ) -> dict[Any, Array]:
+        """Appends a call, and gives the arrays of the tensors that it makes and returns."""
+        function = traced.function
+        operands = {name: self._operand(traced, name, arg) for name, arg in zip(traced.names, args, strict=True)}
+        numbers = extents_of({traced.names[n]: args[n]._layout for n in traced.tensors})
+        symbols = {name: expr_of(extent) for name, extent in numbers.items()}
+        symbols |= {name: value for name in traced.size_scalars if isinstance(value := operands[name], Expr)}
+        varying = {name for name, value in (operands | symbols).items() if _varies(value)}
+        values = {name: peek(extent) for name, extent in numbers.items()} | traced.scalar_values(args)
+        self.check_now(traced, args, values, varying)
+        made = {}
+        for tensor in (tensor for tensor in dict.fromkeys(function.returns) if tensor in function.made):
+            shape = tuple(self.scope.extent(maximum(extent.substitute(symbols), 0)) for extent in tensor.shape)
+            check_fits(device, tensor.dtype, shape, f"the result of {function.name}")
+            made[tensor] = self.allocate(layout_of(device, tensor.dtype, shape))
+        results = tuple(self.view_of(array).buffer for array in made.values())
+        call = Call(
+            dataclasses.replace(function, returns=tuple(made)), tuple(operands.values()), results, sources, runner
+        )
+        if runner is None:
+            repeats = tuple(call.args.index(arg) for arg in call.args if isinstance(arg, View | RunTimeScalar))
+            key = traced, tuple(symbols.values()), frozenset(varying), repeats
+            if key not in self._functions:
+                settled = {check.node for check in traced.checks if check.names.isdisjoint(varying)}
+                self._functions[key] = bound_function(call, symbols, settled)
+            bound = self._functions[key]
+            call = Call(bound, tuple(operands[param.name] for param in bound.params), results, sources)
+        self.calls.append(call)
+        return made
+
+    def _operand(self, traced: Traced, name: str, arg: Any) -> Operand:
+        if isinstance(arg, Array):
+            return self.view_of(arg)
+        if isinstance(arg, Live) and arg.scope is self.scope:
+            is_size = name in traced.size_scalars and not isinstance(arg.source, Expr)
+            return self._operand(traced, name, self.scope.apply(int, arg)) if is_size else arg.source
+        number = plain(arg)
+        if number is None or isinstance(number, bool | np.bool_):
+            return bool(number)
+        return Expr(int(number)) if isinstance(number, int | np.integer) else float(number)
+
+    def graph(self) -> Graph:
+        """The calls so far. Whoever calls this has given the role "result" to each made buffer that outlives a run."""
+        updated = {buffer for call in self.calls for buffer in call.updates}
+        for storage, buffer in self.existing.items():
+            if buffer.role == "weight" and (buffer in updated or storage.is_foreign):
+                buffer.role = "state"
+        copies = []
+        for buffer in list(self.uploads):
+            if buffer.role == "scratch" and buffer not in updated:
+                buffer.role = "weight"
+            elif buffer.role != "weight":
+                # Each run needs its own copy of what it overwrites or hands out.
+                original = Buffer(buffer.dtype, buffer.shape, "weight")
+                self.uploads[original] = self.uploads.pop(buffer)
+                copies.append(copying(original.whole, buffer, range(len(buffer.shape))))
+        typical_values = {
+            name: int(value) for name, value in self.scope.values.items() if isinstance(value, int | np.integer)
+        }
+        return Graph(copies + self.calls, typical_values)
+
+
+def _varies(operand: Operand) -> bool:
+    return isinstance(operand, RunTimeScalar) or (isinstance(operand, Expr) and operand.literal is None)
+
+
+def _parameter(traced: Traced, position: int) -> Tensor:
+    tensor = traced.function.params[position]
+    assert isinstance(tensor, Tensor)
+    return tensor

@@ -1,8 +1,8 @@
-"""Follows a captured function's scalars through Python, so that a replay never launches with a stale one.
+"""The numbers that a function is given while it is recorded, in the place of those that change from run to run.
 
-Each is wrapped in a `Live`. That is no subclass of int or float, whose value C code could read unseen. Arithmetic on it
-goes on a tape that each replay runs again. Any other use leaves a guard on the tape: a comparison must come out the
-same, and a conversion needs the same value.
+None is a subclass of `int` or `float`, whose value C code could read unseen, but `isinstance` takes each for one. What
+Python does with one goes to its `Scope`: arithmetic is followed, a comparison becomes a guard, and anything else fixes
+its value.
 """
 
 from __future__ import annotations
@@ -10,190 +10,320 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from kgen.runtime.symbolic import Placeholder, peek, plain
-from kgen.source import current_site
+from kgen.arrays.array import Array
+from kgen.ir.graph import RunTimeScalar
+from kgen.ir.index import Expr, at_most, maximum, total
+from kgen.runtime.symbolic import Placeholder, Symbolic, peek, plain
+from kgen.source import is_called_by_library
 
 NUMBERS = (int, float, np.integer, np.floating)
+_LONGEST_EXPRESSION = 24
+"""In factors. Longer arithmetic is no size, and to multiply it out would take ever longer."""
+
+Relation = Literal["eq", "ne", "lt", "le"]
 
 
-class Tape:
-    """Values are numbered in the order that they were made, the arguments first."""
+class Scope(ABC):
+    """Follows the numbers of one recording. `kg.capture` has a `Tape`, and `kg.compile` has `Assumptions`."""
 
     def __init__(self) -> None:
         self.is_open = True
-        self.values: list[Any] = []
-        self._steps: list[Callable[[list[Any], list[Callable[[], object]]], bool]] = []
-        self._known: dict[Hashable, Any] = {}
-        self.fixed_at: str | None = None
-        """Where Python first needed the exact value of a scalar."""
+        """Once the recording ends, its numbers act as their values."""
+        self.values: dict[str, Any] = {}
+        """The value of each name in this recording."""
 
-    def live(self, value: Any) -> Any:
-        self.values.append(value)
-        return _live_type(type(value))(self, len(self.values) - 1, value)  # type: ignore[arg-type]
-
-    def owns(self, value: Any) -> bool:
-        return isinstance(value, Live) and value._tape is self
-
-    def _operands(self, operands: Sequence[Any]) -> tuple[Hashable, Callable[[list[Any]], list[Any]]]:
-        places = tuple((x._place, None) if self.owns(x) else (None, peek(x)) for x in operands)
-        key = tuple((place, exact(constant)) for place, constant in places)
-        return key, lambda values: [constant if place is None else values[place] for place, constant in places]
-
+    @abstractmethod
     def apply(self, function: Callable[..., Any], *operands: Any) -> Any:
-        """Arithmetic. Its type must stay the same, since that decides which kernel is called."""
-        key, fetch = self._operands(operands)
-        if (function, key) not in self._known:
-            result = function(*fetch(self.values))
-            if not is_scalar(result):
-                return function(*map(plain, operands))
-            kind = type(result)
+        """Arithmetic that has no form in the index algebra."""
 
-            def step(values: list[Any], _: object) -> bool:
-                values.append(function(*fetch(values)))
-                return type(values[-1]) is kind
-
-            self._steps.append(step)
-            self._known[function, key] = self.live(result)
-        return self._known[function, key]
-
+    @abstractmethod
     def guard(self, function: Callable[..., Any], *operands: Any) -> Any:
-        """Gives `function(*operands)`, and lets only those replays go on in which it is the same."""
-        key, fetch = self._operands(operands)
-        if (function, key) not in self._known:
-            result = self._known[function, key] = function(*fetch(self.values))
-            self._steps.append(lambda values, _: bool(function(*fetch(values)) == result))
-        return self._known[function, key]
+        """Gives `function(*operands)`, which must then be the same in every run."""
 
-    def fix(self, scalar: Live) -> None:
-        self.guard(exact, scalar)
-        if self.fixed_at is None:
-            self.fixed_at = current_site().place
+    @abstractmethod
+    def assume(self, relation: Relation, a: Expr, b: Expr) -> None:
+        """Limits the recording to the runs in which this holds, as it does now."""
 
-    def produced(self, produce: Callable[[], Any], undo: Callable[[Any], object] | None) -> Any:
-        def form(result: Any) -> list[object]:
-            return [type(x) if is_scalar(x) else x for x in (result if isinstance(result, tuple) else (result,))]
+    @abstractmethod
+    def fix(self, number: Live) -> None:
+        """Limits the recording to the runs in which `number` has the value that it has now."""
 
-        def step(values: list[Any], undos: list[Callable[[], object]]) -> bool:
-            result = produce()
-            if undo:
-                undos.append(functools.partial(undo, result))
-            values += filter(is_scalar, result if isinstance(result, tuple) else (result,))
-            return form(result) == expected
+    @abstractmethod
+    def is_unit(self, extent: Integer) -> bool:
+        """Whether a dimension of this extent broadcasts."""
 
-        first = produce()
-        expected = form(first)
-        self._steps.append(step)
-        parts = [self.live(x) if is_scalar(x) else x for x in (first if isinstance(first, tuple) else (first,))]
-        return tuple(parts) if isinstance(first, tuple) else parts[0]
+    @abstractmethod
+    def text(self, number: Live, convert: Callable[[Any], str]) -> str:
+        """`convert(number)`, for `repr`, `str` and `format`."""
 
-    def run(self, arguments: list[Any], rehearsal: bool) -> list[Any] | None:
-        """All the values for these arguments, or None if a guard fails. Then, or in a rehearsal, it has no effect."""
-        values, holds = arguments.copy(), True
-        undos: list[Callable[[], object]] = []
-        try:
-            for step in self._steps:
-                if not (holds := step(values, undos)):
-                    break
-        except Exception:  # The function runs in place of the replay, and raises it in its own place.
-            holds = False
-        if rehearsal or not holds:
-            for undo in reversed(undos):
-                undo()
-        return values if holds else None
+    def prefer(self, a: Expr, b: Expr) -> None:  # noqa: B027
+        """Hears that a slice means `a <= b`, before it is compared."""
+
+    def extent(self, value: Expr) -> Any:
+        """An index expression as a number for a shape or a stride."""
+        return Extent(self, value) if value.literal is None else value.literal
+
+    def equal(self, a: Expr, b: Expr) -> bool:
+        if a == b or at_most(a + 1, b) or at_most(b + 1, a):
+            return a == b
+        holds = a.evaluate(self.values) == b.evaluate(self.values)
+        self.assume("eq" if holds else "ne", a, b)
+        return holds
+
+    def less(self, a: Expr, b: Expr) -> bool:
+        if at_most(a + 1, b) or at_most(b, a):
+            return at_most(a + 1, b)
+        if a.evaluate(self.values) < b.evaluate(self.values):
+            self.assume("lt", a, b)
+            return True
+        self.assume("le", b, a)
+        return False
+
+    def divide(self, a: Expr, b: Expr) -> tuple[Expr, Expr]:
+        """Python's `divmod`."""
+        if (exact := _exact_quotient(a, b)) is not None:
+            return exact, Expr(0)
+        if self.less(b, Expr(0)):
+            quotient, remainder = self.divide(-a, -b)
+            return quotient, -remainder
+        if self.equal(b, Expr(0)):
+            raise ZeroDivisionError("integer division or modulo by zero")
+        return divmod(a, maximum(b, 0))
+
+
+def _exact_quotient(a: Expr, b: Expr) -> Expr | None:
+    """`a // b` where `b` is one product of variables, and a factor of each term of `a`."""
+    if a.constant or b.constant or len(b.terms) != 1:
+        return None
+    ((atoms, factor),) = b.terms
+    parts = []
+    for monomial, coefficient in a.terms:
+        if coefficient % factor or Counter(atoms) - Counter(monomial):
+            return None
+        left = tuple(sorted((Counter(monomial) - Counter(atoms)).elements()))
+        parts.append((Expr(0, ((left, 1),)) if left else Expr(1)) * (coefficient // factor))
+    return total(parts)
 
 
 class Live(Placeholder):
-    """Passes for its value's type in `isinstance`. Once its tape is closed, it acts as that value."""
+    """A number of any type. `source` says how a run works it out."""
 
-    __slots__ = ("_place", "_tape", "_value")
+    __slots__ = ("scope", "source")
 
-    def __init__(self, tape: Tape, place: int, value: Any) -> None:
-        self._tape, self._place, self._value = tape, place, value
+    def __init__(self, scope: Scope, source: RunTimeScalar | Expr) -> None:
+        self.scope, self.source = scope, source
+
+    def typical(self) -> Any:
+        return evaluate(self.source, self.scope.values)
+
+    def fixed(self) -> Any:
+        if self.scope.is_open:
+            self.scope.fix(self)
+        return self.typical()
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return type(self._value)
-
-    def typical(self) -> Any:
-        return self._value
-
-    def fixed(self) -> Any:
-        if self._tape.is_open:
-            self._tape.fix(self)
-        return self._value
+        return type(self.typical())
 
     def __getattr__(self, name: str) -> Any:
-        found = getattr(self._value, name)
+        found = getattr(self.typical(), name)
         if name != "dtype":
-            plain(self)
+            self.fixed()
         return found
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        return np.asarray(plain(self), dtype)
+        return np.asarray(self.fixed(), dtype)
 
     def __reduce_ex__(self, _: object) -> tuple[Any, ...]:
-        return type(self._value), (plain(self),)
+        return type(self.typical()), (self.fixed(),)
+
+    def __hash__(self) -> int:
+        return hash(self.fixed())
+
+    def __repr__(self) -> str:
+        return self._text(repr)
+
+    def __str__(self) -> str:
+        return self._text(str)
+
+    def __format__(self, spec: str) -> str:
+        return self._text(lambda value: format(value, spec))
+
+    def _text(self, convert: Callable[[Any], str]) -> str:
+        return self.scope.text(self, convert) if self.scope.is_open else convert(self.typical())
 
 
 @functools.cache
-def _live_type(kind: type) -> type[Live]:
-    """One for each type of number, since a kernel finds its compiled call by the types of its arguments."""
+def _live_type(kind: Any) -> type[Live]:
+    """The class for one type of number. They differ, since a kernel finds its plan by the types of its arguments."""
     methods = {"__index__": _conversion(operator.index)} if hasattr(kind, "__index__") else {}
     return type(kind.__name__, (Live,), {"__slots__": (), **methods})
 
 
+def live(scope: Scope, source: RunTimeScalar | Expr) -> Live:
+    """A number of the type that its source has in this recording."""
+    kind: Any = type(evaluate(source, scope.values))
+    return _live_type(kind)(scope, source)
+
+
+class Integer(Live, Symbolic):
+    """A Python integer that is an index expression, so it may slice an array or size one."""
+
+    __slots__ = ()
+    source: Expr
+
+    def is_always(self, other: Any) -> bool:
+        return self.source == expr_of(other)
+
+    def is_unit(self) -> bool:
+        return self.scope.is_unit(self) if self.scope.is_open else self.typical() == 1
+
+    def as_extent(self) -> Any:
+        return self.scope.extent(maximum(self.source, 0))
+
+    def identity(self) -> Hashable:
+        return self.source, self.scope
+
+    def as_offset(self) -> Any:
+        return self.scope.extent(self.source)
+
+    def prefer_at_most(self, limit: Any) -> None:
+        self.scope.prefer(self.source, expr_of(limit))
+
+    def __index__(self) -> int:
+        return int(self.fixed())
+
+
+class Extent(Integer):
+    """An integer that comes from a layout. Ops keep caches by shape, so in kgen's own code it is a key by itself."""
+
+    __slots__ = ()
+
+    def __hash__(self) -> int:
+        # An op's cache must not answer for another recording, which would then miss its guards.
+        return hash(self.identity()) if is_called_by_library() else hash(self.fixed())
+
+
+def evaluate(source: Any, values: dict[str, Any]) -> Any:
+    """The value in one run of an index expression, a run-time scalar or a constant."""
+    if isinstance(source, Expr):
+        return source.evaluate(values)
+    return values[source.name] if isinstance(source, RunTimeScalar) else source
+
+
+def expr_of(number: Any) -> Expr:
+    """An extent, a stride or an offset as an index expression."""
+    return number.source if isinstance(number, Integer) and number.scope.is_open else Expr(operator.index(number))
+
+
 def is_scalar(value: Any) -> bool:
+    """Whether a captured function takes it anew at each call. A flag is a constant, since Python branches on it."""
     return isinstance(value, NUMBERS) and not isinstance(value, bool)
 
 
 def exact(value: Any) -> tuple[type, object]:
-    """Tells 1 from 1.0 and 0.0 from -0.0, and takes NaN for equal to itself."""
+    """A key that tells 1 from 1.0 and 0.0 from -0.0, and takes NaN for equal to itself."""
     return type(value), value if type(value) is int else repr(value)
 
 
-def _open_tape(operands: Sequence[Any]) -> Tape | None:
-    return next((x._tape for x in operands if isinstance(x, Live) and x._tape.is_open), None)
+def _power(a: Expr, b: Expr) -> Expr | None:
+    is_small = b.literal is not None and 0 <= b.literal <= 4
+    return math.prod([a] * b.constant, start=Expr(1)) if is_small else None
 
 
-def _operator(function: Callable[..., Any], how: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+def _shifted(a: Expr, b: Expr, apply: Callable[[Expr, int], Expr]) -> Expr | None:
+    return apply(a, 1 << b.constant) if b.literal is not None and 0 <= b.literal <= 64 else None
+
+
+def _masked(a: Expr, b: Expr) -> Expr | None:
+    is_low_bits = b.literal is not None and b.constant >= 0 and (b.constant & (b.constant + 1)) == 0
+    return a % (b.constant + 1) if is_low_bits else None
+
+
+_ALGEBRA: dict[Callable[..., Any], Callable[..., Any]] = {
+    operator.add: lambda _, a, b: a + b,
+    operator.sub: lambda _, a, b: a - b,
+    operator.mul: lambda _, a, b: a * b,
+    operator.floordiv: lambda scope, a, b: scope.divide(a, b)[0],
+    operator.mod: lambda scope, a, b: scope.divide(a, b)[1],
+    operator.pow: lambda _, a, b: _power(a, b),
+    operator.lshift: lambda _, a, b: _shifted(a, b, operator.mul),
+    operator.rshift: lambda _, a, b: _shifted(a, b, operator.floordiv),
+    operator.and_: lambda _, a, b: _masked(a, b),
+    operator.neg: lambda _, a: -a,
+    operator.pos: lambda _, a: a,
+    operator.abs: lambda _, a: maximum(a, -a),
+    operator.eq: Scope.equal,
+    operator.ne: lambda scope, a, b: not scope.equal(a, b),
+    operator.lt: Scope.less,
+    operator.gt: lambda scope, a, b: scope.less(b, a),
+    operator.le: lambda scope, a, b: not scope.less(b, a),
+    operator.ge: lambda scope, a, b: not scope.less(a, b),
+    bool: lambda scope, a: not scope.equal(a, Expr(0)),
+}
+"""The operators on integers, as functions of a scope and `Expr`s. One gives None where its operands do not suit it."""
+
+
+def _algebraic(scope: Scope, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    """`function(*operands)` in the index algebra, or None."""
+    if function not in _ALGEBRA or not all(isinstance(x, Integer) or type(x) is int for x in operands):
+        return None
+    result = _ALGEBRA[function](scope, *map(expr_of, operands))
+    if not isinstance(result, Expr):
+        return result
+    if result.literal is not None:
+        return result.literal
+    if sum(1 for _ in result.variables()) > _LONGEST_EXPRESSION:
+        return None
+    return Extent(scope, result) if any(type(x) is Extent for x in operands) else Integer(scope, result)
+
+
+def _operator(function: Callable[..., Any], is_guard: bool = False, is_reflected: bool = False) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
-        operands = operands[::-1] if reflected else operands
+        operands = operands[::-1] if is_reflected else operands
+        if any(isinstance(x, Array) for x in operands):
+            return NotImplemented  # The array's own operator passes the number on to a kernel.
         if not all(isinstance(x, (*NUMBERS, np.bool_)) for x in operands):
-            return NotImplemented if _leaves_to(operands) else function(*map(plain, operands))
-        tape = _open_tape(operands)
-        return how(tape, function, *operands) if tape else function(*map(peek, operands))
+            is_unrelated = is_guard and any(x is None or isinstance(x, str | tuple) for x in operands)
+            return NotImplemented if is_unrelated else function(*map(plain, operands))
+        scope = next((x.scope for x in operands if isinstance(x, Live) and x.scope.is_open), None)
+        if scope is None:
+            return function(*map(peek, operands))
+        own = [x if not isinstance(x, Live) or x.scope is scope else x.fixed() for x in operands]
+        if (result := _algebraic(scope, function, own)) is not None:
+            return result
+        return scope.guard(function, *own) if is_guard else scope.apply(function, *own)
 
     return method
 
 
-def _leaves_to(operands: Sequence[Any]) -> bool:
-    """Whether an operand is an Array, whose own operator passes the scalar on to a kernel."""
-    return any(hasattr(type(x), "_storage") for x in operands)
-
-
 def _conversion(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda self, *rest: function(plain(self), *rest)
+    return lambda self: function(self.fixed())
 
 
 def _define_operators() -> None:
+    methods = {
+        "__divmod__": lambda a, b: (a // b, a % b),
+        "__rdivmod__": lambda b, a: (a // b, a % b),
+    }
     for name in "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and", "or", "xor":
         function = getattr(operator, f"__{name}__")
-        setattr(Live, f"__{name}__", _operator(function, Tape.apply))
-        setattr(Live, f"__r{name}__", _operator(function, Tape.apply, reflected=True))
-    for name in "neg", "pos", "abs", "invert":
-        setattr(Live, f"__{name}__", _operator(getattr(operator, name), Tape.apply))
-    for function in math.floor, math.ceil, math.trunc, round, divmod:
-        setattr(Live, f"__{function.__name__}__", _operator(function, Tape.apply))
-    setattr(Live, "__rdivmod__", _operator(divmod, Tape.apply, reflected=True))  # noqa: B010
+        methods[f"__{name}__"], methods[f"__r{name}__"] = _operator(function), _operator(function, is_reflected=True)
+    for function in operator.neg, operator.pos, operator.abs, operator.invert, math.floor, math.ceil, math.trunc, round:
+        methods[f"__{function.__name__}__"] = _operator(function)
     for function in operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne, bool:
-        setattr(Live, f"__{function.__name__}__", _operator(function, Tape.guard))
-    for function in int, float, complex, hash, repr, str, format:
-        setattr(Live, f"__{function.__name__}__", _conversion(function))
+        methods[f"__{function.__name__}__"] = _operator(function, is_guard=True)
+    for function in int, float, complex:
+        methods[f"__{function.__name__}__"] = _conversion(function)
+    for name, method in methods.items():
+        setattr(Live, name, method)
 
 
 _define_operators()

@@ -1,105 +1,101 @@
-"""Takes nested arguments and results apart, and finds what a function can reach without its arguments."""
+"""Takes nested tuples, lists, dicts and dataclasses apart, and builds others like them."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
-import gc
-from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType, ModuleType
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
-from kgen.arrays.array import Array
-from kgen.arrays.storage import Storage
-
-_OWN_PACKAGES = ("kgen.runtime", "kgen.arrays", "kgen.tracing")
+from kgen.runtime.symbolic import Placeholder
 
 Builder = Callable[[Iterator[Any]], Any]
 
 
-def flatten(tree: Any, leaves: list[Any], form: list[object]) -> None:
-    """Adds to `leaves` all that is no tuple, list or dict, and to `form` how they are nested."""
-    if type(tree) is dict:
-        form.append(tuple(tree))
-        tree = tree.values()
-    elif type(tree) is list or isinstance(tree, tuple):
-        form += type(tree), len(tree)
-    else:
-        form.append(None)
-        leaves.append(tree)
-        return
-    for part in tree:
-        flatten(part, leaves, form)
+def parts_of(tree: Any) -> list[Any] | None:
+    """The items or fields of a container, or None for a leaf."""
+    if isinstance(tree, dict):
+        return list(tree.values())
+    if isinstance(tree, list | tuple):
+        return list(tree)
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type) and not is_value(tree):
+        return [getattr(tree, name) for name in _field_names(tree)]
+    return None
 
 
-def replaced(tree: Any, leaves: Iterator[Any]) -> Any:
-    """`tree` with other leaves. A part in which none differs is the same object, so that changes to it are seen."""
-    if not (type(tree) in (dict, list) or isinstance(tree, tuple)):
-        return next(leaves)
-    old = list(tree.values() if type(tree) is dict else tree)
-    new = [replaced(part, leaves) for part in old]
-    return tree if all(a is b for a, b in zip(old, new, strict=True)) else _maker(tree)(new)
+def is_value(thing: Any) -> bool:
+    """Whether it is one of kgen's own dataclasses, such as `kg.f32`."""
+    return type(thing).__module__.startswith("kgen.")
 
 
-def builder_of(tree: Any, leaves: list[Any]) -> Builder:
-    """Adds the leaves of a result to `leaves`, and gives what builds a new one from others. It holds none of them."""
-    if isinstance(tree, dict | list | tuple):
-        parts = list(tree.values() if isinstance(tree, dict) else tree)
-    elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        parts = [getattr(tree, field.name) for field in dataclasses.fields(tree)]
-    else:
+def _field_names(record: Any) -> list[str]:
+    return list(getattr(record, "__dict__", None) or [field.name for field in dataclasses.fields(record)])
+
+
+def leaves_of(tree: Any, known: Container[int] = ()) -> list[Any]:
+    leaves: list[Any] = []
+    builder_of(tree, leaves, known)
+    return leaves
+
+
+def builder_of(tree: Any, leaves: list[Any], known: Container[int] = (), leaf_types: tuple[type, ...] = ()) -> Builder:
+    """Adds the leaves of a tree to `leaves`, and gives what builds a new one from others. It holds none of them.
+
+    A container whose identity is `known` is a leaf, and so is one of `leaf_types`.
+    """
+    parts = None if id(tree) in known or isinstance(tree, leaf_types) else parts_of(tree)
+    if parts is None:
         leaves.append(tree)
         return next
-    make, builders = _maker(tree), [builder_of(part, leaves) for part in parts]
+    make, builders = maker_of(tree), [builder_of(part, leaves, known, leaf_types) for part in parts]
     return lambda others: make([build(others) for build in builders])
 
 
-def _maker(tree: Any) -> Callable[[list[Any]], Any]:
+def maker_of(tree: Any) -> Callable[[list[Any]], Any]:
+    """What makes a container like this one from other parts."""
     kind = type(tree)
-    if isinstance(tree, dict):
-        keys = list(tree)
-        return lambda parts: dict(zip(keys, parts, strict=True))
     if isinstance(tree, list | tuple):
         return getattr(kind, "_make", kind)
-    names = [field.name for field in dataclasses.fields(tree)]
+    keys = list(tree) if isinstance(tree, dict) else _field_names(tree)
+    if kind is dict:
+        return lambda parts: dict(zip(keys, parts, strict=True))
+    setter = kind.__setitem__ if isinstance(tree, dict) else object.__setattr__
 
-    def filled(record: Any, parts: list[Any]) -> Any:
-        for name, part in zip(names, parts, strict=True):
-            object.__setattr__(record, name, part)
-        return record
+    def filled(container: Any, parts: list[Any]) -> Any:
+        for key, part in zip(keys, parts, strict=True):
+            setter(container, key, part)
+        return container
 
-    blank = filled(copy.copy(tree), [None] * len(names))
+    if not isinstance(tree, dict):
+        return lambda parts: filled(object.__new__(kind), parts)
+    blank = filled(copy.copy(tree), [None] * len(keys))
     return lambda parts: filled(copy.copy(blank), parts)
 
 
-def global_names(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(global_names(c) for c in code.co_consts if isinstance(c, CodeType)))
+def substituted(tree: Any, replace: Callable[[Any], Any], enters: Callable[[Any], bool] = lambda _: True) -> Any:
+    """The tree with each leaf replaced. Lists and dicts are changed in place, so whoever holds them sees the same."""
+    parts = parts_of(tree) if isinstance(tree, dict | list | tuple) and enters(tree) else None
+    if parts is None:
+        return replace(tree)
+    new = [substituted(part, replace, enters) for part in parts]
+    if isinstance(tree, tuple):
+        return tree if all(a is b for a, b in zip(parts, new, strict=True)) else maker_of(tree)(new)
+    for key, old, part in zip(list(tree) if isinstance(tree, dict) else range(len(tree)), parts, new, strict=True):
+        if part is not old:
+            tree[key] = part
+    return tree
 
 
-def reached(roots: list[Any], storages: list[Storage]) -> set[Storage]:
-    """Those of `storages` that closures, the globals that their code names, attributes and containers lead to."""
-    arrays, seen, pending = [], set(), roots.copy()
-    while pending:
-        item = pending.pop()
-        if id(item) in seen:
-            continue
-        seen.add(id(item))
-        if isinstance(item, Array):
-            arrays.append(item)
-            pending += gc.get_referents(item)
-        elif type(item) is FunctionType:
-            pending += item.__closure__ or (), item.__defaults__, item.__kwdefaults__
-            if not _is_kgens(item):
-                names = global_names(item.__code__)
-                found = [item.__globals__[name] for name in names if name in item.__globals__]
-                modules = [vars(module) for module in found if isinstance(module, ModuleType)]
-                pending += found + [module[name] for module in modules for name in names if name in module]
-        elif not isinstance(item, ModuleType) and not str(type(item).__module__).startswith(_OWN_PACKAGES):
-            pending += filter(gc.is_tracked, gc.get_referents(item))
-        elif wrapped := getattr(item, "__dict__", {}).get("_captured"):
-            pending.append(wrapped)
-    return set(storages) & {array._stored() for array in arrays}
+def settled(tree: Any) -> Any:
+    """The tree with plain numbers in the place of those that a recording followed."""
+    if not isinstance(tree, dict | list | tuple) and (parts := parts_of(tree)):
+        for name, part in zip(_field_names(tree), parts, strict=True):
+            object.__setattr__(tree, name, settled(part))
+        return tree
+    return substituted(tree, _settled_leaf)
 
 
-def _is_kgens(function: FunctionType) -> bool:
-    return str(function.__globals__.get("__name__")).startswith("kgen.")
+def _settled_leaf(leaf: Any) -> Any:
+    if isinstance(leaf, Placeholder):
+        return leaf.typical()
+    return settled(leaf) if parts_of(leaf) else leaf

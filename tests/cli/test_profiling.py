@@ -59,8 +59,8 @@ def command(capsys, monkeypatch):
 def test_a_profile_gives_the_time_by_kernel(device, tmp_path):
     small, large = (kg.asarray(np.zeros(n, np.float32)) for n in (4, 1 << 14))
     rounds = 50 if device.name.startswith("simulator") else 1000
-    replayed = kg.capture(lambda: light(light(small)))
-    heavy(large, 1).numpy(), replayed().numpy(), replayed().numpy()
+    replayed = kg.capture(lambda: (light(small), light(small[:2])))
+    heavy(large, 1).numpy(), replayed()[1].numpy(), replayed()[1].numpy()
     start = time.perf_counter()
     with kg.profile() as profile:
         result = heavy(large, rounds)

@@ -253,11 +253,10 @@ def test_scalars_and_extents_pass_through_a_function_to_its_kernels(loaded):
     [
         (ops.exp, None, "needs a signature"),
         (ops.exp, "f32[N], f32[N], f32[N]", "lists 3 arguments"),
-        (lambda x: x[3], "f32[N]", "N is known only at run time"),
+        (lambda x: x[:: x.shape[0]], "f32[N]", "N is known only at run time"),
         (lambda x: x * len(x), "f32[N]", "N is known only at run time"),
         (lambda x, y: x * (y + 1), "f32[N], f32", "y is known only at run time"),
         (lambda x: x if x.sum() > 0 else -x, "f32[4]", "cannot read an array back"),
-        (lambda x: x + np.ones(4, "f4"), "f32[4]", "cannot hold data from the host"),
         (lambda x: ops.dropout(x, 0.5), "f32[4]", "would repeat one draw"),
         (lambda x: 3, "f32[4]", "no kernel made"),
         (lambda x: x.missing, "f32[4]", "AttributeError"),

@@ -218,7 +218,7 @@ def test_scalars_as_sizes_slices_and_constants(either):
         assert [a.tolist() for a in arrays] == [e.tolist() for e in (np.arange(n), host[n:], *[host * n] * 2, n - host)]
         assert type(number) is int and number == n + 1
         assert sized(n).tolist() == list(range(n))
-    assert step.cache_info() == sized.cache_info() == (2, 2)
+    assert (step.cache_info(), sized.cache_info()) == ((2, 2), (3, 1))
 
 
 def test_scalars_that_do_not_fit(either):
@@ -285,7 +285,7 @@ def test_state_that_the_first_call_sets_up(either):
     results = [step(1.0) for _ in range(6)]
     assert [r.tolist()[0] for r in results] == [2, 4, 6, 8, 10, 12]
     assert model.last.tolist()[0] == 12
-    assert step.cache_info() == (3, 3)
+    assert step.cache_info() == (4, 2)
     model.last = None
     step(1.0)
     assert model.last.tolist()[0] == 14
@@ -309,7 +309,7 @@ def test_state_that_is_rebound_is_never_replayed(either, keeps_history):
 def test_a_scalar_that_python_needs_is_named_in_a_warning():
     with kg.device("cpu"):
         x = array(*range(10))
-        step = kg.capture(lambda n: x[n:] + 1)
+        step = kg.capture(lambda n: x[int(n) :] + 1)
         with pytest.warns(RuntimeWarning, match=r"value of a scalar at .*test_capture\.py"):
             assert [step(n).tolist()[0] for n in range(9)] == list(range(1, 10))
 
@@ -497,11 +497,12 @@ def test_replays_and_timestamps_pass_the_validation_layer(private_cache, open_ba
         with kg.profile() as profile:
             results.append(step(array(4, 4, 4), 4.0))
         assert [r.tolist()[0] for r in results] == [18 * n + 16 for n in range(5)]
-        assert len(profile.events) == 3
+        assert len(profile.events) == 2  # The sum of the weights is made once.
         del step
         device.synchronize()
 
 
+@pytest.mark.driver
 def test_memory_stays_flat_and_is_given_back():
     with open_device("vulkan") as device:
         link, x = device._context, array(1, 2, 3)

@@ -10,6 +10,7 @@ from kgen.arrays import deferred
 from kgen.arrays.array import Array, asarray, view
 from kgen.arrays.autograd.history import Edge, Origin, Piece, Step, edge_of, no_grad
 from kgen.arrays.methods import library
+from kgen.arrays.tracer import note_access
 from kgen.errors import CallGradientError
 from kgen.runtime.layout import Layout
 
@@ -110,7 +111,17 @@ class Leaf(Step):
     def __init__(self, layout: Layout, is_whole: bool) -> None:
         super().__init__()
         self.layout, self.is_whole = layout, is_whole
-        self.grad: Array | None = None
+        self._grad: Array | None = None
+
+    @property
+    def grad(self) -> Array | None:
+        note_access(self, "_grad")
+        return self._grad
+
+    @grad.setter
+    def grad(self, value: Array | None) -> None:
+        note_access(self, "_grad")
+        self._grad = value
 
     def pull(self, pieces: dict[int, list[Piece]]) -> list[Piece]:
         total, is_owned = total_gradient(self.layout, pieces[0])
@@ -140,6 +151,7 @@ def make_leaf(array: Array) -> None:
 def set_requires_grad(array: Array, wanted: bool) -> None:
     """Freezes or thaws a leaf."""
     storage = array._stored()
+    note_access(storage, "origin")
     if wanted == array.requires_grad:
         return
     if array._is_detached or not (storage.leaf and storage.leaf.is_whole):

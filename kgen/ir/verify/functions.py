@@ -81,7 +81,8 @@ class FunctionVerifier(Verifier):
 
     def _check_expr(self, expr: Expr) -> None:
         for atom in expr.variables():
-            self.require(atom.text in self._symbols, f"{atom.text} is no extent of an argument, nor an integer scalar")
+            is_known = atom.text in self._symbols or atom.text.startswith("@")  # A symbol of a graph.
+            self.require(is_known, f"{atom.text} is no extent of an argument, nor an integer scalar")
 
     def _check_axis(self, axis: Axis, opens: bool = False) -> None:
         if axis.number not in self._axes and axis.extent is not None:

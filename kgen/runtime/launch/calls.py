@@ -11,8 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kgen.errors import ShapeError
-from kgen.ir.index import Expr
-from kgen.ir.plan import Dispatch, Plan, Repeat
+from kgen.ir.plan import Plan
 from kgen.runtime.backends.context import profiles
 from kgen.runtime.backends.pool import Allocation
 from kgen.runtime.device import Device
@@ -54,13 +53,6 @@ class Call(ABC):
     def run(self, args: Sequence[Any]) -> list[Result]:
         """Runs it on an Allocation for each tensor argument, and a number for each scalar."""
 
-    @abstractmethod
-    def run_for_recording(self, args: Sequence[Any]) -> tuple[list[Result], Launches | None]: ...
-
-    @abstractmethod
-    def sizes(self) -> tuple[list[Expr], list[Expr]]:
-        """Gives the sizes that decide buffers and launches, and those that need only fit an index."""
-
 
 class CpuCall(Call):
     """A call that the oracle interprets."""
@@ -70,12 +62,6 @@ class CpuCall(Call):
         self.symbols, self.checks, self._layouts = extents_of(layouts), traced.checks, layouts
 
     def run(self, args: Sequence[Any]) -> list[Result]:
-        return self.run_for_recording(args)[0]
-
-    def sizes(self) -> tuple[list[Expr], list[Expr]]:
-        return [extent for tensor in self.traced.function.returns for extent in tensor.shape], []
-
-    def run_for_recording(self, args: Sequence[Any]) -> tuple[list[Result], None]:
         given = list(args)
         for n in self.traced.tensors:
             given[n] = self._layouts[self.traced.names[n]].over(args[n].handle)
@@ -85,7 +71,7 @@ class CpuCall(Call):
             if id(elements) not in known:
                 layout = layout_of(self.device, tensor.dtype, elements.shape)
                 known[id(elements)] = Allocation(elements.reshape(-1)), layout
-        return [known[id(elements)] for elements in results], None
+        return [known[id(elements)] for elements in results]
 
     def interpret(self, args: Sequence[Any]) -> list[Host]:
         """Runs the kernel on NumPy arrays of stored elements."""
@@ -124,15 +110,6 @@ class GpuCall(Call):
         scalars = self.traced.scalar_values(args) if self._scalars else {}
         return (self._fixed or self.prepare(scalars)).run(args, scalars)
 
-    def run_for_recording(self, args: Sequence[Any]) -> tuple[list[Result], Launches]:
-        scalars = self.traced.scalar_values(args)
-        launches = self._fixed or self.prepare(scalars)
-        return launches.run(args, scalars), launches
-
-    def sizes(self) -> tuple[list[Expr], list[Expr]]:
-        plan = self.executable.plan
-        return [*self.executable.sizes, *_bounds(plan.steps)], plan.ranges
-
     def admits(self, args: Sequence[Any]) -> bool:
         try:
             return bool(self._fixed or self.prepare(self.traced.scalar_values(args)))
@@ -155,11 +132,6 @@ class GpuCall(Call):
         if not self._sizing and not self._late_checks:
             self._fixed = launches
         return launches
-
-
-def _bounds(steps: Sequence[Dispatch | Repeat]) -> list[Expr]:
-    """Lists the starts and stops of all repeats."""
-    return [bound for s in steps if isinstance(s, Repeat) for bound in (s.start, s.stop, *_bounds(s.steps))]
 
 
 def overlap(a: Host, b: Host) -> bool:

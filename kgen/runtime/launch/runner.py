@@ -62,13 +62,19 @@ class Launches:
     """An executable, prepared for some layouts and for the values of the scalars among its `sizing_names`."""
 
     def __init__(
-        self, executable: Executable, layouts: Mapping[str, Layout], symbols: Mapping[str, Any], scalars: Sequence[str]
+        self,
+        executable: Executable,
+        layouts: Mapping[str, Layout],
+        symbols: Mapping[str, Any],
+        scalars: Sequence[str],
+        label: str = "",
     ) -> None:
+        """`label` is what a profile calls it, if not by its function's name."""
         plan, device = executable.plan, executable.device
         assert device.limits is not None
         self._executable, self._context, self._limits = executable, executable.context, device.limits
         self._symbols = {**symbols, FAULT_BASE: executable.fault_base}
-        self._scalars = frozenset(scalars)
+        self._scalars, self._label = frozenset(scalars), label or plan.function.name
         self._has_faults = bool(plan.faults)
         self._notes_site = any(map(is_in_library, plan.faults))
         self._depth = 0
@@ -97,6 +103,11 @@ class Launches:
         self._is_plain = all(isinstance(step, _Launch) and step.grid for step in self._steps)
         """Whether it has no repeats, and every grid is known."""
         self._plain = [(s, *s.grid) for s in self._steps if isinstance(s, _Launch) and s.grid and min(s.grid) > 0]
+
+    @property
+    def buffer_sizes(self) -> Mapping[str, int]:
+        """The bytes that each slot needs, by the name of its tensor, in the order of the slots."""
+        return self._bytes
 
     def run(self, args: Sequence[Any], scalars: dict[str, Any]) -> list[Result]:
         """Queues the launches. Tensor arguments are Allocations, and a written one is passed only once."""
@@ -133,7 +144,7 @@ class Launches:
 
     def unrolled(self, values: dict[str, Any], steps: Sequence[_Launch | _Loop] | None = None) -> Iterator[Step]:
         """Yields every launch for these scalars. Slots number the arguments, the plan's tensors, then the flag."""
-        name = self._executable.plan.function.name
+        name = self._label
         for step in self._steps if steps is None else steps:
             if isinstance(step, _Loop):
                 repeat, known = step.repeat, self._symbols | values

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -82,6 +83,11 @@ class Traced:
         self.backward_kernels: dict[Any, Any] = {}
         self.histories: WeakKeyDictionary[Device, ShapeHistory] = WeakKeyDictionary()
 
+    @functools.cached_property
+    def size_scalars(self) -> list[str]:
+        """The scalars that are part of an extent or a size."""
+        return _size_scalars(self.function)
+
     def scalar_values(self, args: Sequence[Any] | Mapping[int, Any]) -> dict[str, Any]:
         """Gives a call's scalars by name, as Python numbers. It refuses an integer that its type cannot hold."""
         values = {}
@@ -92,6 +98,16 @@ class Traced:
                 shown = values[name] if abs(values[name]) < _FLOAT_BOUND else "huge"
                 raise ShapeError(f"{name} is {shown}, and is used as {dtype}, which cannot hold that", self.function.at)
         return values
+
+
+def _size_scalars(function: Function) -> list[str]:
+    sizes = [extent for tensor in function.made for extent in tensor.shape]
+    for node in walk(function.body):
+        sizes += (axis.extent for axis in (*node.axes, *node.attrs.get("over", ())) if axis.extent is not None)
+        if node.op == "size":
+            sizes.append(node.attrs["expr"])
+    names = {atom.text for size in set(sizes) for atom in size.variables()}
+    return [param.name for param in function.params if isinstance(param, Scalar) and param.name in names]
 
 
 def _integer_limits(function: Function) -> list[tuple[str, int, int, DType]]:

@@ -1,0 +1,238 @@
+"""Fuses calls with the calls that make their operands, and then with those that share an operand.
+
+A whole model is never one function. Groups stay small, so equal layers still share a plan and a shader.
+"""
+
+from __future__ import annotations
+
+import bisect
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+from kgen.compiler.graph.accesses import bare_axis, is_map, points, products
+from kgen.compiler.graph.hoist_constants import is_constant
+from kgen.compiler.graph.merges import as_epilogue, as_prologue, as_siblings, loads_of
+from kgen.ir.graph import Buffer, Call, Graph
+from kgen.ir.nodes import Axis, Node
+from kgen.ir.target import Target
+from kgen.ir.tensor import Scalar, has_effect, indices
+
+Estimator = Callable[[Call], float]
+"""The seconds that a call takes by its plan's estimate, or infinity if it cannot be compiled."""
+
+_MOST_NODES = 256
+"""A larger function takes long to compile, and saves little more."""
+_MOST_TENSORS, _MOST_SCALARS = 10, 16
+"""About what fits in push constants."""
+_MOST_REPEATED_POINTS = 1 << 26
+"""To compute a value again at more points than this costs far more than a dispatch, so it is not even estimated."""
+_SEARCHED_SIBLINGS = 3
+"""How many earlier readers of a buffer a call is tried with. It keeps the pass linear."""
+
+
+def fuse(graph: Graph, target: Target, estimate: Estimator) -> None:
+    """Needs `restore_rank` and `mark_constants` before it. It may leave producers that nothing reads."""
+    fuser = _Fuser(graph, target, estimate)
+    for step in fuser.with_a_producer, fuser.with_a_sibling:
+        for start in range(len(graph.calls)):
+            place = start if start in fuser.order.calls else None
+            while place is not None:
+                place = step(place)
+    graph.calls = [call for _, call in sorted(fuser.order.calls.items())]
+
+
+class _Order:
+    """Calls by their places, and for each buffer the sorted places of those that read and that write it."""
+
+    def __init__(self, calls: list[Call]) -> None:
+        self.calls: dict[int, Call] = {}
+        self.readers: dict[Buffer, list[int]] = defaultdict(list)
+        self.writers: dict[Buffer, list[int]] = defaultdict(list)
+        for place, call in enumerate(calls):
+            self.put(place, call)
+
+    def _lists(self, call: Call) -> list[list[int]]:
+        return [self.readers[buffer] for buffer in call.reads] + [self.writers[buffer] for buffer in call.writes]
+
+    def put(self, place: int, call: Call) -> None:
+        self.calls[place] = call
+        for places in self._lists(call):
+            bisect.insort(places, place)
+
+    def remove(self, place: int) -> None:
+        for places in self._lists(self.calls.pop(place)):
+            del places[bisect.bisect_left(places, place)]
+
+    def keeps_operands(self, call: Call, first: int, last: int) -> bool:
+        """Whether no call between two places writes what `call` reads."""
+        return not any(_has_between(self.writers[buffer], first, last) for buffer in call.reads)
+
+    def can_cross(self, call: Call, first: int, last: int) -> bool:
+        """Whether `call` may run on either side of the calls between two places."""
+        users = [places for buffer in call.writes for places in (self.readers[buffer], self.writers[buffer])]
+        return self.keeps_operands(call, first, last) and not any(_has_between(each, first, last) for each in users)
+
+    def meeting_place(self, first: int, last: int) -> int | None:
+        """The one of two places at which both calls may run."""
+        if self.can_cross(self.calls[last], first, last):
+            return first
+        return last if self.can_cross(self.calls[first], first, last) else None
+
+
+def _has_between(places: list[int], first: int, last: int) -> bool:
+    return bisect.bisect_right(places, first) < bisect.bisect_left(places, last)
+
+
+class _Fuser:
+    """Each step fuses the call at a place with one other, and gives the new call's place, or None if nothing fits."""
+
+    def __init__(self, graph: Graph, target: Target, estimate: Estimator) -> None:
+        self._graph, self._estimate, self.order = graph, estimate, _Order(graph.calls)
+        # One binding may be needed for the error flag.
+        bindings = _MOST_TENSORS if "addresses" in target.features else target.limits.max_bindings - 1
+        self._most_tensors = min(bindings, _MOST_TENSORS)
+
+    def with_a_producer(self, last: int) -> int | None:
+        for first in self._producers(last):
+            # A reduction stays as it is, and takes the consumer in. Pointwise work moves to where it is used.
+            steps = [self._epilogue, self._prologue]
+            for step in reversed(steps) if is_map(self.order.calls[first]) else steps:
+                if (place := step(first, last)) is not None:
+                    return place
+        return None
+
+    def _producers(self, last: int) -> list[int]:
+        """The places of the calls that make an operand which nothing overwrites, the latest first."""
+        consumer, found = self.order.calls[last], set()
+        for buffer in consumer.reads:
+            writers = self.order.writers[buffer]
+            if len(writers) == 1 and buffer in self.order.calls[writers[0]].results:
+                found.add(writers[0])
+        return sorted((first for first in found if self._may_merge(first, last)), reverse=True)
+
+    def _may_merge(self, first: int, last: int) -> bool:
+        a, b = self.order.calls[first], self.order.calls[last]
+        # Hints name the axes of their own function, so that one may only take others in.
+        if a.runner or b.runner or b.function.hints or a.function.fast_math != b.function.fast_math:
+            return False
+        if len(a.nodes) + len(b.nodes) > _MOST_NODES:
+            return False
+        if any(has_effect(node) and node.op not in ("store", "assert") for node in (*a.nodes, *b.nodes)):
+            return False
+        return {*a.reads, *a.results}.intersection(b.reads).isdisjoint((*a.updates, *b.updates))
+
+    def _fits(self, call: Call) -> bool:
+        scalars = sum(isinstance(param, Scalar) for param in call.function.params)
+        tensors = len(call.views) + len(call.results)
+        return tensors <= self._most_tensors and scalars <= _MOST_SCALARS and len(call.nodes) <= _MOST_NODES
+
+    def _private_results(self, first: int, last: int) -> list[Buffer]:
+        """The results of one call that none but the other uses."""
+        made = [buffer for buffer in self.order.calls[first].results if buffer.role in ("scratch", "constant")]
+        return [buffer for buffer in made if self.order.readers[buffer] in ([], [last])]
+
+    def _pays(self, fused: Call, *parts: Call) -> bool:
+        return self._estimate(fused) < sum(map(self._estimate, parts))
+
+    def _replace(self, first: int, last: int, place: int, fused: Call) -> int:
+        self.order.remove(first)
+        self.order.remove(last)
+        self.order.put(place, fused)
+        return place
+
+    def _epilogue(self, first: int, last: int) -> int | None:
+        """It always saves a dispatch and a read. Only one that transposes may cost more than that."""
+        producer, consumer = self.order.calls[first], self.order.calls[last]
+        place = self.order.meeting_place(first, last)
+        if place is None or is_constant(producer) != is_constant(consumer):
+            return None
+        fused = as_epilogue(producer, consumer, self._private_results(first, last))
+        if fused is None or not self._fits(fused):
+            return None
+        if _transposes(consumer, producer) and not self._pays(fused, producer, consumer):
+            return None
+        return self._replace(first, last, place, fused)
+
+    def _prologue(self, first: int, last: int) -> int | None:
+        graph, producer, consumer = self._graph, self.order.calls[first], self.order.calls[last]
+        is_private = len(self._private_results(first, last)) == len(producer.results)
+        is_cheap = is_map(producer) and 2 * _bytes_read(graph, producer) <= _bytes_made(graph, producer)
+        is_movable = is_private and is_constant(producer) == is_constant(consumer)
+        if producer.function.hints or not (is_movable or is_cheap):
+            return None
+        if not self.order.keeps_operands(producer, first, last):
+            return None
+        made = max(graph.size(buffer.shape) for buffer in producer.results)
+        computed = sum(points(graph, _space_of(load, consumer)) for load in loads_of(consumer, producer))
+        if computed > made and (computed > _MOST_REPEATED_POINTS or products(graph, consumer)):
+            return None
+        if products(graph, producer) and (computed > made or not is_map(consumer)):
+            return None
+        fused = as_prologue(producer, consumer)
+        if fused is None or not self._fits(fused):
+            return None
+        saved = [producer] if is_movable or (is_private and not is_constant(producer)) else []
+        is_free = is_map(producer) and computed <= made
+        if not is_free and not self._pays(fused, consumer, *saved):
+            return None
+        self.order.remove(last)
+        self.order.put(last, fused)
+        if is_private:
+            self.order.remove(first)
+        return last
+
+    def with_a_sibling(self, last: int) -> int | None:
+        second = self.order.calls[last]
+        for first in self._siblings(last):
+            sibling, place = self.order.calls[first], self.order.meeting_place(first, last)
+            if place is None or not self._may_merge(first, last) or is_constant(sibling) != is_constant(second):
+                continue
+            if not set(sibling.results).isdisjoint(second.reads):
+                continue
+            if products(self._graph, sibling) or products(self._graph, second):
+                continue
+            fused = as_siblings(sibling, second)
+            if fused and self._fits(fused) and self._pays(fused, sibling, second):
+                return self._replace(first, last, place, fused)
+        return None
+
+    def _siblings(self, last: int) -> Iterator[int]:
+        """The places of the latest earlier calls that read this one's largest operand."""
+        reads = self.order.calls[last].reads
+        if reads:
+            readers = self.order.readers[max(reads, key=lambda buffer: self._graph.size([buffer.bytes]))]
+            end = bisect.bisect_left(readers, last)
+            yield from reversed(readers[max(end - _SEARCHED_SIBLINGS, 0) : end])
+
+
+def _bytes_read(graph: Graph, call: Call) -> int:
+    loads = (node for node in call.nodes if node.op == "load")
+    return sum(points(graph, load.axes) * load.dtype.itemsize for load in loads)
+
+
+def _bytes_made(graph: Graph, call: Call) -> int:
+    return sum(graph.size([buffer.bytes]) for buffer in call.results)
+
+
+def _space_of(load: Node, call: Call) -> frozenset[Axis]:
+    """The axes at each point of which a load is evaluated: those of all that uses it, as far as the next reductions."""
+    users, space = {load}, load.axes
+    for node in call.nodes:
+        if not users.isdisjoint(node.args):
+            space |= node.axes
+            if node.op != "reduce":
+                users.add(node)
+    return space
+
+
+def _transposes(consumer: Call, producer: Call) -> bool:
+    """Whether neighbours in the producer's result are no neighbours in what the consumer stores."""
+    fastest = [_fastest_axis(consumer, node) for node in consumer.nodes if node.op == "store"]
+    return any(_fastest_axis(consumer, load) not in fastest for load in loads_of(consumer, producer))
+
+
+def _fastest_axis(call: Call, access: Node) -> Axis | None:
+    tensor = access.attrs["tensor"]
+    view = call.views.get(tensor) or Buffer(tensor.dtype, tensor.shape).whole
+    triples = zip(indices(access), view.shape, view.strides, strict=True)
+    return next((bare_axis(index) for index, extent, stride in triples if stride == 1 and extent != 1), None)

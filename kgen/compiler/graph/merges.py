@@ -1,0 +1,165 @@
+"""The three ways to make one call of two. Each gives None where the functions do not allow it.
+
+They say nothing of whether that pays, or of what runs between the two calls: `fuse.py` sees to both.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+
+from kgen.compiler.graph.accesses import (
+    Window,
+    accesses,
+    bare_axis,
+    covering_stores,
+    is_inlinable,
+    is_map,
+    is_plain,
+    is_rearrangement,
+    whole_axes,
+    window_of,
+)
+from kgen.compiler.graph.splicing import Part, Splice
+from kgen.ir.graph import Buffer, Call, View
+from kgen.ir.nodes import Axis, Node
+from kgen.ir.tensor import indices, stored
+from kgen.ir.types import i32
+
+
+def loads_of(consumer: Call, producer: Call) -> dict[Node, View]:
+    """The consumer's loads of the producer's results, each with its view."""
+    loads = [node for node in consumer.nodes if node.op == "load" and node.attrs["tensor"] in consumer.views]
+    views = {load: consumer.views[load.attrs["tensor"]] for load in loads}
+    return {load: view for load, view in views.items() if view.buffer in producer.results}
+
+
+def _stores_to(producer: Call, buffer: Buffer) -> list[Node]:
+    return covering_stores(producer, producer.function.returns[producer.results.index(buffer)])
+
+
+def as_epilogue(producer: Call, consumer: Call, dropped: Iterable[Buffer]) -> Call | None:
+    """Runs a pointwise consumer on each value that the producer stores, as in `relu(conv(x))`.
+
+    The consumer must take each element once, in any order. `dropped` are the results that nothing else reads.
+    """
+    loads = loads_of(consumer, producer)
+    statements = [node for node in consumer.nodes if node.op == "store"]
+    if not loads or not is_map(consumer):
+        return None
+    splice = Splice()
+    first, second = splice.part(producer), splice.part(consumer)
+    first.copy_all()
+    stores = {load: _stores_to(producer, view.buffer) for load, view in loads.items()}
+    counts = {len(each) for each in stores.values()}
+    # With several stores to one result, the consumer runs once for each, and must not see its own earlier turns.
+    is_repeatable = not consumer.updates and len(statements) == len(consumer.results)
+    if len(counts) > 1 or counts == {0} or not (counts == {1} or is_repeatable):
+        return None
+    for node in consumer.function.body.nodes:
+        if node.op == "assert":
+            second.inline(node, {})
+    for turn in range(counts.pop()):
+        sources = {load: first.copies[each[turn]] for load, each in stores.items()}
+        positions, *others = (_positions(splice, load, loads[load], store) for load, store in sources.items())
+        if positions is None or any(other != positions for other in others):
+            return None
+        if any(store.axes != positions.keys() for store in statements):
+            return None
+        values = {load: stored(store)[0] for load, store in sources.items()}
+        # Loads come before any store, so each must be taken before the first one is.
+        for node in (*(arg for store in statements for arg in store.args), *statements):
+            second.inline(node, positions, values)
+    return splice.finish(dropped)
+
+
+def _positions(splice: Splice, load: Node, view: View, store: Node) -> dict[Axis, Node] | None:
+    """Where the axes of a load are when it takes the element that `store` sets."""
+    window, axes = window_of(view), whole_axes(load)
+    if window is None or axes is None or not is_rearrangement(view, window):
+        return None
+    positions = {}
+    for index, terms in zip(indices(store), window.terms, strict=True):
+        for own, step in terms:
+            position, axis = index, axes[own]
+            assert axis is not None
+            if step != 1:
+                position = splice.emit("floordiv", i32, position, splice.number(step))
+            if step != max(step for _, step in terms):
+                position = splice.emit("mod", i32, position, splice.number(view.shape[own]))
+            positions[axis] = position
+    return positions
+
+
+def as_prologue(producer: Call, consumer: Call) -> Call | None:
+    """Computes the producer's values where the consumer loads them, as in `sum(x * x)`. It returns none of them."""
+    loads = loads_of(consumer, producer)
+    if not loads or producer.updates or not is_inlinable(producer):
+        return None
+    top_level = set(consumer.function.body.nodes)
+    sources: dict[Node, tuple[Window, list[Axis | None], Node]] = {}
+    for load, view in loads.items():
+        window, stores = window_of(view), _stores_to(producer, view.buffer)
+        axes = whole_axes(stores[0]) if len(stores) == 1 else None
+        if window is None or axes is None or load not in top_level or not is_plain(load):
+            return None
+        sources[load] = window, axes, stored(stores[0])[0]
+    splice = Splice()
+    first, second = splice.part(producer), splice.part(consumer)
+    for node in producer.function.body.nodes:
+        if node.op == "assert":
+            first.inline(node, {})
+    _share_reduced_axes(first, second)
+    second.copy_all(functools.partial(_computed, first, second, sources))
+    return splice.finish(producer.results)
+
+
+def _computed(
+    producer: Part, consumer: Part, sources: dict[Node, tuple[Window, list[Axis | None], Node]], load: Node
+) -> Node | None:
+    """The producer's value at the position of one of the consumer's loads. None for any other node."""
+    if load not in sources:
+        return None
+    splice, (window, axes, value) = producer.splice, sources[load]
+    own = [consumer.copies[index] for index in indices(load)]
+    positions = {axis: splice.number(0) for axis in producer.axes if axis.extent == 1}
+    for axis, start, terms in zip(axes, window.starts, window.terms, strict=True):
+        if axis:
+            positions[axis] = splice.affine(start, ((own[dimension], step) for dimension, step in terms))
+    return producer.inline(value, positions)
+
+
+def _share_reduced_axes(producer: Part, consumer: Part) -> None:
+    """Makes the producer reduce along the axis with which the consumer takes the same dimension of the same view.
+
+    In `x - x.max(1)`, one workgroup then holds a row for both.
+    """
+    for own, other in _common_axes(producer.call, consumer.call).items():
+        producer.axes[own] = consumer.axes[other]
+
+
+def _common_axes(a: Call, b: Call) -> dict[Axis, Axis]:
+    """The axes of `a` and of `b` that run along one dimension of a view that both load whole."""
+    tensors = {view: tensor for tensor, view in b.views.items()}
+    common: dict[Axis, Axis] = {}
+    for tensor, view in a.views.items():
+        if view not in tensors:
+            continue
+        for own, other in zip(accesses(a, "load", tensor), accesses(b, "load", tensors[view]), strict=False):
+            for x, y in zip(map(bare_axis, indices(own)), map(bare_axis, indices(other)), strict=True):
+                if x and y and x.extent == y.extent and y not in common.values():
+                    common.setdefault(x, y)
+    return common
+
+
+def as_siblings(first: Call, second: Call) -> Call | None:
+    """Runs two calls that load one view along the same axes, as in `x.sum(0)` and `(x * x).sum(0)`."""
+    common = _common_axes(second, first)
+    if not (common and is_inlinable(first) and is_inlinable(second)):
+        return None
+    splice = Splice()
+    earlier, later = splice.part(first), splice.part(second)
+    later.axes.update({own: earlier.axes[other] for own, other in common.items()})
+    earlier.copy_all()
+    later.copy_all()
+    return splice.finish()

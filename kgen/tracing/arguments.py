@@ -1,0 +1,175 @@
+"""Sorts out the arguments of a captured function: arrays, scalars that may change, and all that must stay the same."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import types
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from kgen.arrays import conversion
+from kgen.arrays.array import Array, asarray, download
+from kgen.arrays.autograd.history import Step, tracking
+from kgen.arrays.storage import Storage
+from kgen.errors import CompileGradientError, ShapeError
+from kgen.runtime import discovery
+from kgen.runtime.device import entered
+from kgen.runtime.launch.calls import overlap
+from kgen.runtime.symbolic import peek
+from kgen.tracing import libraries, trees
+from kgen.tracing.places import CONSTANTS
+from kgen.tracing.scalars import NUMBERS, exact
+
+
+class Forgotten(Step):
+    """Stands for the history of a result, which a replay lacks. Without it, a gradient would be silently lost."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self._name = name
+
+    def pull(self, pieces: object) -> Any:
+        message = f"{self._name} is captured, so no gradient flows back through its results"
+        raise CompileGradientError(message, remedy="Call backward inside the captured function, or detach its result.")
+
+
+class Arguments:
+    """Those of one call. Calls with equal `form` and `identities` may share a recording."""
+
+    def __init__(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        self.args, self.keywords = args, keywords
+        self.arrays: list[Array] = []
+        """NumPy arrays are among them, uploaded."""
+        self.scalars: list[Any] = []
+        self.objects: list[Any] = []
+        """Those that are known by their identity, and whose state is watched."""
+        self._hosts: dict[int, tuple[Any, Any]] = {}
+        self._form: list[object] = [entered.get(), tracking.get()]
+        self._add(args)
+        if keywords:
+            self._add(keywords)
+        if self._hosts:
+            self._upload()
+        self.storages: dict[Storage, int] = {}
+        """Numbered in the order of their first arrays."""
+        identities: list[object] = [id(each) for each in self.objects]
+        for array in self.arrays:
+            storage = array._storage or array._stored()
+            self._form += array._layout, array._is_detached, self.storages.setdefault(storage, len(self.storages))
+            if storage.origin or storage.leaf:
+                # What a backward pass launches for an argument belongs to that very argument.
+                step = storage.leaf or (storage.origin and storage.origin.step)
+                self._form.append(True)
+                identities.append(None if type(step) is Forgotten else step)
+        self.form: Hashable = tuple(self._form)
+        self.identities: Hashable = tuple(identities)
+
+    def _add(self, tree: Any) -> None:
+        kind, form = type(tree), self._form
+        if kind is Array:
+            form.append(Array)
+            self.arrays.append(tree)
+        elif isinstance(tree, NUMBERS) and kind is not bool:
+            form.append(tree.__class__)
+            self.scalars.append(peek(tree))
+        elif isinstance(tree, tuple | list | dict) and not getattr(tree, "__dict__", None):
+            form += kind, tuple(tree) if isinstance(tree, dict) else len(tree)
+            for part in tree.values() if isinstance(tree, dict) else tree:
+                self._add(part)
+        elif isinstance(tree, np.ndarray):
+            form.append(np.ndarray)
+            self._hosts[len(self.arrays)] = tree, tree
+            self.arrays.append(tree)  # type: ignore[arg-type]
+        else:
+            self._add_constant(tree)
+
+    def _add_constant(self, value: Any) -> None:
+        """Frozen dataclasses are looked into, since one is often made for each call. Their numbers are constants."""
+        kind, form = type(value), self._form
+        if kind is Array:
+            self._add(value)
+        elif isinstance(value, CONSTANTS) or (libraries.is_immutable(kind) and isinstance(value, Hashable)):
+            form.append(exact(value) if isinstance(value, NUMBERS) else (kind, value))
+        elif kind is tuple or (dataclasses.is_dataclass(kind) and kind.__dataclass_params__.frozen):  # type: ignore[attr-defined]
+            parts = trees.parts_of(value) or []
+            form += kind, len(parts)
+            for part in parts:
+                self._add_constant(part)
+        else:
+            form.append(kind)
+            self.objects += (value.__func__, value.__self__) if kind is types.MethodType else (value,)
+
+    def _upload(self) -> None:
+        resident = [array for array in self.arrays if isinstance(array, Array)]
+        device = resident[0].device if resident else discovery.current_device()
+        uploaded: dict[int, Array] = {}
+        for position, (host, _) in self._hosts.items():
+            if id(host) not in uploaded:
+                uploaded[id(host)] = asarray(host, device=device)
+            self.arrays[position] = uploaded[id(host)]
+            self._hosts[position] = host, uploaded[id(host)]
+
+    @property
+    def has_hosts(self) -> bool:
+        return bool(self._hosts)
+
+    @property
+    def are_on_host(self) -> bool:
+        """Whether there are arrays among them, and all are NumPy's."""
+        return bool(self._hosts) and len(self._hosts) == len(self.arrays)
+
+    def call(self, run: Callable[..., Any], stand_in: Callable[[Any], Any]) -> tuple[Any, bool]:
+        """Gives `run(args, keywords)`, with Arrays for NumPy's and `stand_in` for each scalar.
+
+        It also says whether that changed a list or a dict among them. Those are the caller's own, so such changes land.
+        """
+        uploads = {id(host): array for host, array in self._hosts.values()}
+        originals: dict[int, tuple[Any, Any]] = {}
+
+        def replace(leaf: Any) -> Any:
+            is_scalar = isinstance(leaf, NUMBERS) and type(leaf) is not bool
+            new = stand_in(leaf) if is_scalar else uploads.get(id(leaf), leaf)
+            originals[id(new)] = new, leaf
+            return new
+
+        def restore(leaf: Any) -> Any:
+            return originals[id(leaf)][1] if id(leaf) in originals else peek(leaf)
+
+        given = self.args, self.keywords
+        try:
+            given = trees.substituted(given, replace, _is_looked_into)
+            before = _snapshot(given)
+            result = run(*given)
+            after = _snapshot(given)
+            return result, len(before) != len(after) or any(a is not b for a, b in zip(before, after, strict=True))
+        finally:
+            trees.substituted(given, restore, _is_looked_into)
+
+    def write_back(self, name: str) -> None:
+        """Updates the NumPy arguments that the function wrote to."""
+        hosts = list({id(host): (host, array) for host, array in self._hosts.values()}.values())
+        for (a, first), (b, second) in itertools.combinations(hosts, 2):
+            if (first._stored().version or second._stored().version) and overlap(a, b):
+                message = f"{name} is captured, and writes to a NumPy argument that overlaps another"
+                raise ShapeError(message, remedy="Pass a copy of one, or views of one kg.Array.")
+        for host, array in hosts:
+            if array._stored().version:
+                if not host.flags.writeable:
+                    raise ShapeError(f"{name} writes to an argument that is read-only", remedy="Pass a copy.")
+                conversion.write_back(host, conversion.to_elements(host, array.dtype, name), download(array))
+
+
+def _is_looked_into(container: Any) -> bool:
+    """A list or a dict with attributes of its own is an object like any other."""
+    return not getattr(container, "__dict__", None)
+
+
+def _snapshot(tree: Any) -> list[Any]:
+    """All the containers, keys and leaves in a tree."""
+    if not isinstance(tree, dict | list | tuple) or not _is_looked_into(tree):
+        return [tree]
+    parts = [*tree, *tree.values()] if isinstance(tree, dict) else tree
+    return [tree, *(inner for part in parts for inner in _snapshot(part))]

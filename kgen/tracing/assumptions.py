@@ -1,0 +1,74 @@
+"""Follows the named extents and the scalars of a signature through an exported function.
+
+A comparison that cannot be proved is answered from typical values, and that answer becomes a check in the manifest.
+So a bundle may refuse a call, but never takes the wrong branch for it. Whatever needs an exact value is refused.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Collection
+from typing import Any, NoReturn
+
+from kgen.errors import CompileError
+from kgen.ir.index import Expr
+from kgen.tracing.scalars import Integer, Live, Relation, Scope
+
+_SIGNS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
+Condition = tuple[Relation, Expr, Expr]
+
+
+class Assumptions(Scope):
+    """What one recording has taken for granted. Each symbol is `@` and its name in the signature."""
+
+    def __init__(self, typical: dict[str, Any], guessed: Collection[str]) -> None:
+        """The `guessed` symbols have typical values that nobody asked for."""
+        super().__init__()
+        self.values, self._guessed = typical, guessed
+        self.conditions: dict[Condition, None] = {}
+
+    def describe(self, condition: Condition) -> str:
+        relation, a, b = condition
+        return f"{_show(a)} {_SIGNS[relation]} {_show(b)}"
+
+    def assume(self, relation: Relation, a: Expr, b: Expr) -> None:
+        self.conditions[relation, a, b] = None
+
+    def prefer(self, a: Expr, b: Expr) -> None:
+        """Lowers guessed extents, so that `places[:length]` is taken to lie inside `places`."""
+        values = dict(self.values)
+        lowered = [atom.text for atom in a.variables() if atom.text in self._guessed]
+        while a.evaluate(values) > b.evaluate(values):
+            largest = max(lowered, key=values.__getitem__, default=None)
+            if largest is None or values[largest] <= 2:
+                return
+            values[largest] = max(values[largest] // 2, 2)
+        if all(getattr(operator, how)(x.evaluate(values), y.evaluate(values)) for how, x, y in self.conditions):
+            self.values.update(values)
+
+    def is_unit(self, extent: Integer) -> bool:
+        return False
+
+    def text(self, number: Live, convert: Callable[[Any], str]) -> str:
+        return _name_of(number)
+
+    def fix(self, number: Live) -> NoReturn:
+        remedy = "Pass it straight to a kernel or a pointwise op, or set it as a constant."
+        if isinstance(number, Integer):
+            remedy = "Write a number for it in the signature, or set it as a constant."
+        raise CompileError(
+            f"{_name_of(number)} is known only at run time, but is needed at compile time", remedy=remedy
+        )
+
+    def apply(self, function: Callable[..., Any], *operands: Any) -> NoReturn:
+        self.fix(next(operand for operand in operands if isinstance(operand, Live)))
+
+    guard = apply
+
+
+def _show(value: Expr) -> str:
+    return repr(value).replace("@", "")
+
+
+def _name_of(number: Live) -> str:
+    return _show(number.source) if isinstance(number.source, Expr) else number.source.name.removeprefix("@")

@@ -1,0 +1,178 @@
+"""Reads from a function's bytecode which variables, attributes and items it can reach, and what it does with them."""
+
+from __future__ import annotations
+
+import dis
+import enum
+import functools
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any, NamedTuple
+
+_REFLECTING = frozenset({"getattr", "hasattr", "setattr", "delattr", "vars", "dir"})
+"""Built-in functions that reach attributes which the code does not name, of their first argument."""
+_REFLECTING_ANYWHERE = frozenset({"attrgetter", "methodcaller", "asdict", "astuple", "deepcopy", "__getattribute__"})
+_IGNORED = ("COPY", "SWAP", "PUSH_NULL", "PRECALL", "EXTENDED_ARG", "NOP")
+_SCOPES = {"GLOBAL": "global", "NAME": "global", "DEREF": "cell", "FAST": "local"}
+
+
+class Use(enum.Flag):
+    """What code does with the value at the end of a path."""
+
+    READ = enum.auto()
+    STORE = enum.auto()
+    TALLY = enum.auto()
+    """It adds a constant to it, or appends to it, and does not look at the outcome."""
+    REFLECT = enum.auto()
+    """It may read any of its attributes."""
+
+
+class Step(NamedTuple):
+    """`.key`, or `[key]` with a constant."""
+
+    is_attribute: bool
+    key: Any
+
+
+class Access(NamedTuple):
+    """The steps that follow a name in the code, and the use of where they lead."""
+
+    steps: tuple[Step, ...]
+    use: Use
+
+
+@dataclass(eq=False)
+class Names:
+    """The accesses in one function, and in the functions that it defines."""
+
+    variables: dict[tuple[str, str], set[Access]] = field(default_factory=lambda: defaultdict(set))
+    """By scope and name. The scopes are "global", "cell" and "local"."""
+    attributes: dict[str, set[Access]] = field(default_factory=lambda: defaultdict(set))
+    imports: set[str] = field(default_factory=set)
+    reflected_parameters: set[str] = field(default_factory=set)
+    reflects_anything: bool = False
+    """Whether it may read any attribute of an object that no path leads to."""
+    compares_types: bool = False
+    """Whether it names `int`, and takes the `type` of something that comes from a shape."""
+
+
+class _Token(NamedTuple):
+    kind: str
+    value: Any = None
+
+
+@functools.lru_cache(4096)
+def names_of(code: CodeType) -> Names:
+    names = Names()
+    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    pending = [code]
+    while pending:
+        inner = pending.pop()
+        pending += (constant for constant in inner.co_consts if isinstance(constant, CodeType))
+        tokens = _tokens(inner)
+        _scan(tokens, names, parameters)
+        names.compares_types |= _compares_types(tokens)
+    return names
+
+
+def _tokens(code: CodeType) -> list[_Token]:
+    """The instructions in a form that is the same for every version of Python."""
+    tokens = []
+    for instruction in dis.get_instructions(code):
+        op, value = instruction.opname, instruction.argval
+        verb, _, rest = op.partition("_")
+        scope = _SCOPES.get(rest.split("_")[0])
+        if op in _IGNORED:
+            continue
+        if op in ("LOAD_CONST", "LOAD_SMALL_INT"):
+            tokens.append(_Token("const", value))
+        elif op in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"):
+            tokens.append(_Token("attribute", value))
+        elif op in ("STORE_ATTR", "DELETE_ATTR"):
+            tokens.append(_Token("store attribute", value))
+        elif op == "BINARY_SUBSCR" or instruction.argrepr == "[]":
+            tokens.append(_Token("item"))
+        elif op == "BINARY_OP" and instruction.argrepr == "+=":
+            tokens.append(_Token("increment"))
+        elif op in ("STORE_SUBSCR", "IMPORT_NAME"):
+            tokens.append(_Token("store item" if op == "STORE_SUBSCR" else "import", value))
+        elif scope and verb in ("LOAD", "STORE", "DELETE"):
+            # One instruction may take two local variables, and then the last is a load if any is.
+            for name in value if isinstance(value, tuple) else (value,):
+                tokens.append(_Token("load" if "LOAD" in op else "store", (scope, name)))
+        else:
+            tokens.append(_Token("call" if verb == "CALL" else "other"))
+    return [*tokens, _Token("other"), _Token("other")]
+
+
+def _scan(tokens: list[_Token], names: Names, parameters: tuple[str, ...]) -> None:
+    stored = {token.value[1] for token in tokens if token.kind == "store"}
+    for place, token in enumerate(tokens):
+        if token.kind == "store":
+            names.variables[token.value].add(Access((), Use.STORE))
+        elif token.kind == "store attribute":
+            names.attributes[token.value].add(Access((), Use.STORE))
+        elif token.kind == "import":
+            names.imports.add(token.value)
+        elif token.kind == "attribute":
+            names.attributes[token.value].add(_access_after(tokens, place, False))
+            names.reflects_anything |= token.value in _REFLECTING_ANYWHERE
+        elif token.kind == "load":
+            scope, name = token.value
+            access = _access_after(tokens, place, _is_reflecting(tokens[place - 1]))
+            names.variables[token.value].add(access)
+            is_parameter = name in parameters and name not in stored
+            if access.use is Use.REFLECT and not access.steps and is_parameter:
+                names.reflected_parameters.add(name)
+            elif access.use is Use.REFLECT and (access.steps or scope == "local" or name in stored):
+                names.reflects_anything = True
+            if access.steps and _is_reflecting(tokens[place - 1]):
+                names.attributes[str(access.steps[-1].key)].add(Access((), Use.READ))
+            is_lost = _is_reflecting(token) and tokens[place + 1].kind != "load"
+            names.reflects_anything |= is_lost or name in _REFLECTING_ANYWHERE
+
+
+def _compares_types(tokens: list[_Token]) -> bool:
+    """Whether `type(...)` is followed at once by `int`, and its argument is an extent or a local variable."""
+    for place, token in enumerate(tokens):
+        if token == ("load", ("global", "type")):
+            inside = list(itertools.takewhile(lambda each: each.kind != "call", tokens[place + 1 :]))
+            is_local = len(inside) == 1 and ("attribute", "shape") in tokens
+            is_extent = any(each in (("attribute", "shape"), ("attribute", "size")) for each in inside)
+            if (is_local or is_extent) and ("load", ("global", "int")) in tokens[place + len(inside) + 2 :][:2]:
+                return True
+    return False
+
+
+def _is_reflecting(token: _Token) -> bool:
+    return token.kind == "load" and token.value[0] == "global" and token.value[1] in _REFLECTING
+
+
+def _access_after(tokens: list[_Token], place: int, is_reflected: bool) -> Access:
+    """What follows the load of a variable or an attribute. `is_reflected` if that is inside a `getattr`."""
+    steps: list[Step] = []
+    while True:
+        token, following = tokens[place + 1], tokens[place + 2]
+        is_key = token.kind == "const" and type(token.value) in (int, str)
+        if token == ("attribute", "__dict__"):
+            return Access(tuple(steps), Use.REFLECT)
+        if token.kind == "attribute" and token.value in ("append", "extend"):
+            return Access(tuple(steps), Use.TALLY)
+        if token.kind == "attribute":
+            steps.append(Step(True, token.value))
+            place += 1
+        elif is_key and following.kind == "item":
+            steps.append(Step(False, token.value))
+            place += 2
+        elif is_key and following.kind == "store item":
+            return Access((*steps, Step(False, token.value)), Use.STORE)
+        elif token.kind == "store attribute":
+            return Access((*steps, Step(True, token.value)), Use.STORE)
+        elif is_reflected and is_key and following.kind in ("call", "const"):
+            return Access((*steps, Step(True, token.value)), Use.READ)
+        elif token.kind == "const" and following.kind == "increment":
+            return Access(tuple(steps), Use.TALLY)
+        else:
+            return Access(tuple(steps), Use.REFLECT if is_reflected else Use.READ)

@@ -1,0 +1,209 @@
+"""What a recorded function did besides its kernel calls: the value that it returned, and the places that it set.
+
+A replay does both again, with new arrays. Any other change to watched state keeps the recording from being replayed.
+"""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from kgen.arrays.array import Array
+from kgen.arrays.autograd.backward import Leaf
+from kgen.arrays.autograd.history import Origin
+from kgen.arrays.storage import Storage
+from kgen.errors import ShapeError
+from kgen.ir.graph import Buffer, View
+from kgen.runtime.layout import Layout
+from kgen.runtime.symbolic import is_concrete
+from kgen.tracing import trees
+from kgen.tracing.arguments import Arguments
+from kgen.tracing.bytecode import Use
+from kgen.tracing.places import CONSTANTS, MISSING, Place, is_same
+from kgen.tracing.plans import layout_of_view
+from kgen.tracing.recorder import Recorder
+from kgen.tracing.scalars import Live, evaluate
+
+REPLACED = "it replaces {}, an array that it reads, where a replay needs an update in place"
+
+
+class _NewArray(NamedTuple):
+    """A view of an argument or of a result. `layout` is None if scalars decide it."""
+
+    view: View
+    layout: Layout | None
+    device: Any
+    is_detached: bool
+
+
+class _Argument(NamedTuple):
+    """One of the arrays that the caller gave."""
+
+    position: int
+
+
+class _Number(NamedTuple):
+    source: Any
+
+
+class _Same(NamedTuple):
+    """A constant, or an object that was there before."""
+
+    value: Any
+
+
+class Effects:
+    """Sorts out the places of a recording that has just ended. `obstacle` says why it cannot be replayed, if so."""
+
+    def __init__(self, recorder: Recorder, arguments: Arguments, result: Any, forgotten: Origin) -> None:
+        self._recorder, self._forgotten = recorder, forgotten
+        self._positions = {id(array): position for position, array in enumerate(arguments.arrays)}
+        self._arguments = set(arguments.storages)
+        watcher = recorder.watcher
+        self.obstacle: str | None = next(iter(watcher.unwatchable), None)
+        self.results: dict[Buffer, bool] = {}
+        """The made buffers that outlive a run, each with whether it had a history."""
+        self.guarded: list[Place] = []
+        self.loose: list[tuple[Place, Layout, Buffer | None]] = []
+        """The places that may hold any array of some layout, each with its buffer if the graph reads that."""
+        self._leaves: list[Any] = []
+        olds = (place.before for place in watcher.places.values() if isinstance(place.holder, Leaf))
+        self._gradients = {old._storage for old in olds if old is not None}
+        self._forget_histories()
+        self._symbolic: list[tuple[Array, _NewArray]] = []
+        self._places = [place for place in watcher.places.values() if not self._is_given_history(place)]
+        changed = [place for place in self._places if self._has_effect(place)]
+        self._build_result = self._describe(result, None)
+        self._builders = [self._describe(place.now(), place) for place in changed]
+        self.assigned = changed
+        self._sort_places(set(changed))
+        self.released = [place for place, _, buffer in self.loose if buffer is None and place in changed]
+        """The places whose old arrays a replay may drop before it makes the new ones."""
+        self._check_containers()
+        self._find_strays()
+        del self._recorder, self._arguments, self._gradients, self._places
+
+    def _forget_histories(self) -> None:
+        """A replay cannot give its arrays a history. To drop theirs also frees what it saved."""
+        recorder = self._recorder
+        for storage in recorder.existing:
+            if storage.origin and not storage.leaf and storage.origin.step.number > recorder.first_step:
+                storage.origin = self._forgotten
+        for reference in recorder.made.values():
+            if (made := reference()) and made.origin and not made.leaf:
+                made.origin = self._forgotten
+
+    def _is_given_history(self, place: Place) -> bool:
+        """Whether it is the origin of an argument or a gradient, which is another array in each call."""
+        storage = place.holder
+        if not isinstance(storage, Storage) or storage.leaf:
+            return False
+        return storage in self._arguments or storage in self._gradients
+
+    def _has_effect(self, place: Place) -> bool:
+        now = place.now()
+        is_count = Use.TALLY in place.use and Use.READ not in place.use and not isinstance(now, Live)
+        return not is_count and not is_same(now, place.before)
+
+    def _describe(self, tree: Any, place: Place | None) -> trees.Builder:
+        """Notes the leaves of the result, or of the new value of a place."""
+        known, leaves = self._recorder.watcher.objects, list[Any]()
+        build = trees.builder_of(tree, leaves, known, (Origin,))
+        for leaf in leaves:
+            if isinstance(leaf, Array):
+                self._leaves.append(self._describe_array(leaf))
+            elif isinstance(leaf, Live) and leaf.scope is self._recorder.scope:
+                self._leaves.append(_Number(leaf.source))
+            elif isinstance(leaf, (*CONSTANTS, Origin)) or leaf is MISSING or id(leaf) in known:
+                self._leaves.append(_Same(leaf))
+            elif place:
+                self._leaves.append(_Same(None))
+                self.obstacle = self.obstacle or f"it sets {place.name} to a new {type(leaf).__name__}"
+            else:
+                raise ShapeError(
+                    f"{self._recorder.name} returns a {type(leaf).__name__}, which a replay cannot make",
+                    remedy="Return kg.Arrays and numbers, alone or in tuples, lists, dicts and dataclasses.",
+                )
+        return build
+
+    def _describe_array(self, array: Array) -> Any:
+        storage, layout, recorder = array._stored(), array._layout, self._recorder
+        if id(array) in self._positions:
+            return _Argument(self._positions[id(array)])
+        view = recorder.view_of(array)
+        if recorder.is_made(storage):
+            self.results[view.buffer] = storage.origin is not None
+            if storage.leaf:
+                self.obstacle = self.obstacle or "it hands out a new array that requires a gradient"
+        elif any(array is known for _, known in recorder.watcher.arrays.get(storage, ())):
+            return _Same(array)
+        is_fixed = is_concrete([*layout.shape, *layout.strides, layout.offset])
+        described = _NewArray(view, layout if is_fixed else None, layout.device, array._is_detached)
+        if not is_fixed:
+            self._symbolic.append((array, described))
+        return described
+
+    def settle_layouts(self, values: dict[str, Any]) -> None:
+        """Gives plain shapes to the arrays that the recording handed out, where scalars decided them."""
+        while self._symbolic:
+            array, described = self._symbolic.pop()
+            array._layout = layout_of_view(described.view, described.device, values)
+
+    def _sort_places(self, changed: set[Place]) -> None:
+        recorder = self._recorder
+        handed_out = {leaf.view.buffer for leaf in self._leaves if isinstance(leaf, _NewArray)}
+        for place in self._places:
+            if Use.READ not in place.use and (place in changed or Use.TALLY in place.use):
+                continue
+            storage = place.before._storage if isinstance(place.before, Array) else None
+            buffer = recorder.existing.get(storage) if storage else None
+            is_gradient = isinstance(place.holder, Leaf) and storage not in recorder.watcher.arrays
+            if storage and is_gradient and storage not in self._arguments and buffer not in handed_out:
+                self.loose.append((place, place.before._layout, buffer))
+            elif storage and place in changed and buffer is None:
+                self.loose.append((place, place.before._layout, None))
+            else:
+                self.guarded.append(place)
+                if storage and place in changed:
+                    self.obstacle = self.obstacle or REPLACED.format(place.name)
+
+    def _check_containers(self) -> None:
+        watcher = self._recorder.watcher
+        for summary in watcher.summaries:
+            if summary.has_changed():
+                self.obstacle = self.obstacle or f"it changes {summary.name}"
+        for name, log, length in watcher.logs.values():
+            for leaf in trees.leaves_of(log[length:]):
+                is_foreign = isinstance(leaf, Array) and leaf._pending is not None
+                if not is_foreign and (isinstance(leaf, Live) or not isinstance(leaf, CONSTANTS)):
+                    self.obstacle = self.obstacle or f"it appends to {name}"
+
+    def _find_strays(self) -> None:
+        """Makes results of the arrays that something else still holds, such as a cache that has just been filled."""
+        if any(self._strays()):
+            gc.collect()
+        for buffer in self._strays():
+            self.results[buffer] = False
+            self.obstacle = self.obstacle or "it leaves an array where that cannot be watched"
+
+    def _strays(self) -> Iterator[Buffer]:
+        return (buffer for buffer, storage in self._recorder.made.items() if storage() and buffer not in self.results)
+
+    def apply(self, storages: dict[Buffer, Storage], arrays: Sequence[Array], values: dict[str, Any]) -> Any:
+        """Sets the places as the function would, and gives what it would return. `arrays` are the arguments."""
+        leaves = []
+        for leaf in self._leaves:
+            kind = type(leaf)
+            if kind is _NewArray:
+                layout = leaf.layout or layout_of_view(leaf.view, leaf.device, values)
+                leaves.append(Array(storages[leaf.view.buffer], layout, leaf.is_detached))
+            elif kind is _Same:
+                leaves.append(leaf.value)
+            else:
+                leaves.append(arrays[leaf.position] if kind is _Argument else evaluate(leaf.source, values))
+        remaining = iter(leaves)
+        result = self._build_result(remaining)
+        for place, build in zip(self.assigned, self._builders, strict=True):
+            place.write(build(remaining))
+        return result

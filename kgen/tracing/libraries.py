@@ -1,0 +1,113 @@
+"""Which libraries the watcher need not look into, and which built-in functions give the same answer every time."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+import types
+from collections.abc import Container
+from typing import Any
+
+_TRUSTED = frozenset({
+    # kgen reports its own state to the tracer, and these are what it runs on.
+    "kgen", "numpy", "ml_dtypes", "wgpu", "vulkan", "cffi", "lark",
+    # Nothing that these keep can change what a function computes.
+    "abc", "builtins", "contextlib", "dataclasses", "enum", "functools", "importlib", "_frozen_importlib",
+    "_frozen_importlib_external", "inspect", "logging", "re", "threading", "traceback", "typing", "warnings",
+})  # fmt: skip
+_WATCHED = ("kgen.nn", "kgen.data", "numpy.random")
+"""Parts of those that keep their state in plain attributes, or in objects that cannot be watched."""
+
+_PURE = frozenset({
+    "builtins", "math", "cmath", "itertools", "collections", "numpy", "ml_dtypes", "re", "decimal", "unicodedata",
+    "_abc", "_bisect", "_collections", "_contextvars", "_functools", "_heapq", "_json", "_operator", "_struct",
+    "_thread", "_warnings", "_weakref", "types",
+})  # fmt: skip
+"""The modules whose built-in functions and methods depend on their arguments alone."""
+_IMPURE_BUILTINS = frozenset({"open", "input", "eval", "exec", "globals", "__import__"})
+_OUTPUTS = frozenset({"write", "flush", "__exit__"})
+_NUMPY_READERS = frozenset({"load", "loadtxt", "genfromtxt", "fromfile", "memmap"})
+_INERT = frozenset({"logging", "threading", "_thread", "typing", "_abc", "operator", "decimal", "datetime", "re"})
+"""The modules whose objects are constant, or hold nothing that a computation reads."""
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_STANDARD_FOLDERS = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
+
+
+@functools.cache
+def is_trusted(module: str | None) -> bool:
+    """Whether the code of a module need not be watched."""
+    name = module or ""
+    return name.partition(".")[0] in _TRUSTED and not name.startswith(_WATCHED)
+
+
+def is_watched(frame: types.FrameType, watched: Container[int]) -> bool:
+    """Whether to watch a function that is entered, given the identities of the code that is watched already.
+
+    The standard library counts only where such code calls it.
+    """
+    if is_trusted(frame.f_globals.get("__name__")):
+        return False
+    return not is_standard(frame) or (frame.f_back is not None and id(frame.f_back.f_code) in watched)
+
+
+def is_standard(frame: types.FrameType) -> bool:
+    """Whether a running function belongs to the standard library."""
+    return frame.f_code.co_filename.startswith(_STANDARD_FOLDERS) and "-packages" not in frame.f_code.co_filename
+
+
+def home_of(thing: Any) -> str:
+    """The name of the module that defines a class or a function."""
+    return str(getattr(thing, "__module__", ""))
+
+
+def is_pure(builtin: Any) -> bool:
+    """Whether a built-in function or method reads nothing but its arguments. To write to a stream is allowed."""
+    owner = getattr(builtin, "__self__", None)
+    if owner is None or isinstance(owner, types.ModuleType):
+        module = home_of(builtin)
+        if builtin is os.fspath:
+            return True
+        return builtin.__name__ not in _IMPURE_BUILTINS and module.partition(".")[0] in (*_PURE, "None")
+    kind = owner if isinstance(owner, type) else type(owner)
+    definer = next((base for base in kind.__mro__ if builtin.__name__ in vars(base)), type)
+    return builtin.__name__ in _OUTPUTS or home_of(definer).partition(".")[0] in _PURE
+
+
+def name_of(builtin: Any) -> str:
+    return f"{builtin.__module__}.{builtin.__name__}" if builtin.__module__ else str(builtin.__qualname__)
+
+
+def reads_files(module: types.ModuleType, name: str) -> bool:
+    """Whether it is a function of a trusted module that reads a file."""
+    return module.__name__ == "numpy" and name in _NUMPY_READERS
+
+
+def is_written_in_python(kind: type) -> bool:
+    """Whether a class keeps the state that it adds in attributes. A C type is immutable, or has its own `__new__`."""
+    has_own_new = isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
+    return kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE and not has_own_new
+
+
+def is_cached_function(value: Any) -> bool:
+    """Whether it is a user's function under `functools.cache`."""
+    return isinstance(value, functools._lru_cache_wrapper) and not is_trusted(home_of(value))
+
+
+def is_immutable(kind: type) -> bool:
+    """Whether it is a class of the standard library whose equal instances are as good as one."""
+    return home_of(kind).partition(".")[0] in ("datetime", "decimal", "fractions", "pathlib") or kind is frozenset
+
+
+def is_inert(kind: type) -> bool:
+    """Whether the instances of a class hold nothing that can change a computation."""
+    module = home_of(kind)
+    if "cython_function" in kind.__name__:
+        return True  # What it does is seen only where it calls back into Python.
+    if module.startswith("numpy"):
+        return not module.startswith("numpy.random") and kind.__name__ != "ndarray"
+    is_descriptor = not is_written_in_python(kind) and hasattr(kind, "__get__")
+    is_stream = kind in (type(sys.stdout), type(sys.stderr))
+    is_annotation = kind in (types.GenericAlias, types.UnionType)
+    return (module in _INERT and kind is not threading.local) or is_descriptor or is_stream or is_annotation

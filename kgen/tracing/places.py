@@ -1,0 +1,140 @@
+"""The places that hold a function's Python state, and the check that they still hold what a recording saw."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import CellType, NoneType
+from typing import Any
+
+import numpy as np
+
+from kgen.arrays.autograd.history import Origin
+from kgen.ir.types import DType
+from kgen.runtime.device import Device
+from kgen.runtime.symbolic import Placeholder
+from kgen.tracing.bytecode import Use
+from kgen.tracing.scalars import exact
+
+CONSTANTS = (NoneType, int, float, complex, str, bytes, range, np.generic, np.dtype, DType, Device, enum.Enum)
+"""Values that hold no state and no memory to speak of."""
+
+
+class _Missing:
+    """What a place holds while it has no value."""
+
+
+MISSING = _Missing()
+
+
+@dataclass(eq=False, slots=True)
+class Place:
+    """A variable, an attribute or an item, and the value that it had before the function could change it.
+
+    `read` is made of built-in functions alone, so it is quick, and runs none of the user's code.
+    """
+
+    name: str
+    holder: Any
+    key: Any
+    read: Callable[[], Any]
+    before: Any
+    use: Use
+
+    def now(self) -> Any:
+        try:
+            return self.read()
+        except (IndexError, ValueError):  # A list is shorter, or a cell is empty.
+            return MISSING
+
+    def write(self, value: Any) -> None:
+        if isinstance(self.holder, dict | list):
+            if value is not MISSING:
+                self.holder[self.key] = value
+            elif isinstance(self.holder, dict):
+                self.holder.pop(self.key, None)
+        elif value is not MISSING:
+            (type if isinstance(self.holder, type) else object).__setattr__(self.holder, self.key, value)
+        elif self.now() is not MISSING:
+            delattr(self.holder, self.key)
+
+
+def place_of(name: str, holder: Any, key: Any, use: Use) -> Place:
+    """An item of a dict or a list, or an attribute that a class, a cell or a slot holds."""
+    read: Callable[[], Any]
+    if isinstance(holder, dict):
+        read = functools.partial(dict.get, holder, key, MISSING)
+    elif isinstance(holder, list):
+        read = functools.partial(list.__getitem__, holder, key)
+    elif isinstance(holder, type):
+        read = functools.partial(vars(holder).get, key, MISSING)
+    else:
+        read = functools.partial(getattr, holder, "cell_contents" if isinstance(holder, CellType) else key, MISSING)
+    place = Place(name, holder, key, read, None, use)
+    place.before = place.now()
+    return place
+
+
+@dataclass(eq=False, slots=True)
+class Summary:
+    """Something about a container that is compared by value: its length, its keys, or the bytes of a NumPy array."""
+
+    name: str
+    holder: Any
+    read: Callable[[], Any]
+    before: Any
+
+    def has_changed(self) -> bool:
+        return bool(self.read() != self.before)
+
+
+def is_same(a: Any, b: Any) -> bool:
+    """Whether no Python could tell two values apart, short of asking for their addresses."""
+    if a is b:
+        return True
+    if type(a) is not type(b) or isinstance(a, Placeholder):
+        return False
+    if isinstance(a, int | float | complex | np.number):
+        return exact(a) == exact(b)
+    if type(a) is tuple:
+        return len(a) == len(b) and all(map(is_same, a, b))
+    return isinstance(a, str | bytes | range | Origin) and a == b
+
+
+def is_light(value: Any) -> bool:
+    """Whether to keep a recording for this value after a place has lost it costs nothing."""
+    return (
+        value is MISSING
+        or isinstance(value, (*CONSTANTS, Origin))
+        or (type(value) is tuple and all(map(is_light, value)))
+    )
+
+
+class Guards:
+    """The places and summaries that a replay depends on."""
+
+    def __init__(self, places: Sequence[Place], summaries: Sequence[Summary]) -> None:
+        self._places, self._summaries = places, summaries
+        self._readers = [place.read for place in places]
+        self._values = [place.before for place in places]
+        self._summary_readers = [summary.read for summary in summaries]
+        self._summary_values = [summary.before for summary in summaries]
+
+    def first_changed(self) -> Place | Summary | None:
+        """None if all are as they were. That case takes no step of Python for each place."""
+        if list(map(operator.call, self._summary_readers)) != self._summary_values:
+            return next(summary for summary in self._summaries if summary.has_changed())
+        try:
+            if all(map(operator.is_, map(operator.call, self._readers), self._values)):
+                return None
+        except (IndexError, ValueError):
+            pass
+        for number, place in enumerate(self._places):
+            now = place.now()
+            if not is_same(now, place.before):
+                return place
+            self._values[number] = now
+        return None

@@ -1,0 +1,377 @@
+"""Finds all the Python state that a function can read or change, while it runs.
+
+A profile hook sees each function that is entered. Its bytecode names variables and attributes. From the variables and
+the arguments, the watcher follows those attributes of every object, and every item of every container. It does so
+before that function runs, so each place is found with the value that it had when the recording began.
+
+Whatever it cannot follow, such as a clock or a generator, it lists in `unwatchable`.
+"""
+
+from __future__ import annotations
+
+import array
+import collections
+import contextvars
+import functools
+import gc
+import operator
+import re
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from kgen.arrays.array import Array
+from kgen.arrays.kernels import Kernel
+from kgen.arrays.storage import Storage
+from kgen.runtime.symbolic import Placeholder
+from kgen.source import is_library_file
+from kgen.tracing import libraries
+from kgen.tracing.bytecode import Access, Names, Step, Use, names_of
+from kgen.tracing.places import CONSTANTS, MISSING, Place, Summary, place_of
+
+_READ = Access((), Use.READ)
+_STATELESS = (*CONSTANTS, Placeholder, type(MISSING), type(...), slice, types.CodeType, re.Pattern)
+_WRAPPERS: tuple[type, ...] = (
+    types.MethodType, types.MappingProxyType, functools.partial, property, staticmethod, classmethod,
+    type({}.keys()), type({}.values()), type({}.items()),
+)  # fmt: skip
+"""Objects of C types whose whole state is other objects, which never change."""
+_CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
+
+
+class Watcher:
+    """Collects the places of one recording. Call the function through `run`."""
+
+    def __init__(self) -> None:
+        self.places: dict[tuple[int, Any], Place] = {}
+        self.summaries: list[Summary] = []
+        self.logs: dict[int, tuple[str, list[Any], int]] = {}
+        """The lists that are appended to, each with its name and its first length."""
+        self.arrays: dict[Storage, list[tuple[str, Array]]] = {}
+        """The arrays that were reached, each with the name of a path to it."""
+        self.unwatchable: list[str] = []
+        self.asks_for_types: str | None = None
+        """A function that may compare `type(extent)` with `int`, which no stand-in for an extent can answer."""
+        self.objects: dict[int, tuple[str, Any]] = {}
+        """All that was reached, by identity, each with a name."""
+        self._visited: set[tuple[int, Access]] = set()
+        self._pending: list[tuple[str, Any, Access]] = []
+        self._attributes: dict[str, set[Access]] = {}
+        self._holders: dict[str, list[tuple[str, Any]]] = collections.defaultdict(list)
+        """For each name of an attribute, the namespaces and objects that have one, and the path to each."""
+        self._namespaces: dict[int, list[str]] = {}
+        self._opened: set[int] = set()
+        self._is_all_open = False
+        self._import: types.FrameType | None = None
+        # Code is known by its identity, since to hash it takes as long as to read it.
+        self._functions: dict[int, list[types.FunctionType]] = collections.defaultdict(list)
+        self._entered: dict[int, Names] = {}
+        self._codes: list[types.CodeType] = []
+        self._defined: set[int] = set()
+        """The functions that those which were entered can define."""
+
+    def run(self, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+        self.reach(getattr(function, "__name__", "the function"), function)
+        previous = sys.getprofile()
+        try:
+            sys.setprofile(self.hook)
+            return function(*args, **keywords)
+        finally:
+            # Before Python 3.12, cProfile is an object that only its own method can install.
+            sys.setprofile(previous if callable(previous) else None)
+            if previous is not None and not callable(previous):
+                previous.enable()
+
+    def reach(self, name: str, value: Any) -> None:
+        """Watches what the function can reach through `value`."""
+        self._pending.append((name, value, _READ))
+        self._drain()
+
+    def watch(self, name: str, holder: Any, key: Any, use: Use) -> Place:
+        """Watches one place, but not what it holds."""
+        if (id(holder), key) not in self.places:
+            self.places[id(holder), key] = place_of(name, holder, key, use)
+        place = self.places[id(holder), key]
+        place.use |= use
+        return place
+
+    def undo(self) -> None:
+        """Gives each place the value that it had, and drops the attributes that were added."""
+        for place in self.places.values():
+            if place.now() is not place.before:
+                place.write(place.before)
+        for summary in self.summaries:
+            if isinstance(summary.holder, dict) and summary.has_changed():
+                known = self._namespaces.get(id(summary.holder), summary.before)
+                for key in [key for key in summary.holder if key not in known]:
+                    del summary.holder[key]
+
+    def hook(self, frame: types.FrameType, event: str, argument: Any) -> None:
+        """What Python calls as each function starts."""
+        if self._import is not None:
+            # What an import runs is no part of the function, and does not run again.
+            if event == "return" and frame is self._import:
+                self._import = None
+                self.reach(getattr(argument, "__name__", "a module"), argument)
+        elif event == "call" and frame.f_code.co_name == "_find_and_load":
+            self._import = frame
+        elif event == "call":
+            names = self._entered.get(id(frame.f_code))
+            if names is None and libraries.is_watched(frame, self._entered):
+                names = self._enter(frame)
+            if names and names.reflected_parameters:
+                values = frame.f_locals
+                self._reflect([values[name] for name in names.reflected_parameters if name in values])
+        elif event == "c_call" and id(frame.f_code) in self._entered and not libraries.is_pure(argument):
+            self.unwatchable.append(f"it calls {libraries.name_of(argument)}")
+
+    def _enter(self, frame: types.FrameType) -> Names:
+        """Watches what a function names, as it first starts."""
+        code = frame.f_code
+        names = self._entered[id(code)] = names_of(code)
+        self._codes.append(code)
+        if names.compares_types and not libraries.is_standard(frame) and not is_library_file(code.co_filename):
+            self.asks_for_types = code.co_name
+        self._defined.update(map(id, _inner_code(code)))
+        self._follow_globals(frame.f_globals, names)
+        functions = self._functions[id(code)]
+        if not functions and id(code) not in self._defined and not libraries.is_standard(frame):
+            # Something that cannot be looked into led here, such as a registry in C.
+            functions += (found for found in gc.get_referrers(code) if type(found) is types.FunctionType)
+        for function in functions:
+            self._follow_function(function, names)
+        for module in names.imports:
+            self._pending.append((module, sys.modules.get(module), _READ))
+        for attribute, accesses in names.attributes.items():
+            self._name_attribute(attribute, accesses)
+        if names.reflects_anything:
+            self._open_all()
+        self._drain()
+        return names
+
+    def _follow_globals(self, namespace: dict[str, Any], names: Names) -> None:
+        for (scope, name), accesses in names.variables.items():
+            if scope == "global" and (name in namespace or Access((), Use.STORE) in accesses):
+                self._follow(name, namespace, name, accesses)
+
+    def _follow_function(self, function: types.FunctionType, names: Names) -> None:
+        self._follow_globals(function.__globals__, names)
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            self._follow(name, cell, "cell_contents", names.variables.get(("cell", name), ()))
+        for attribute in "__code__", "__defaults__", "__kwdefaults__":
+            self._follow(f"{function.__name__}.{attribute}", function, attribute, [_READ])
+
+    def _name_attribute(self, attribute: str, accesses: set[Access]) -> None:
+        known = self._attributes.setdefault(attribute, set())
+        if new := accesses - known:
+            known |= new
+            for name, holder in self._holders[attribute]:
+                self._follow(f"{name}.{attribute}", holder, attribute, new)
+
+    def _follow(self, name: str, holder: Any, key: Any, accesses: Iterable[Access]) -> None:
+        """Watches a place, and goes on to its value with each access."""
+        for access in accesses:
+            place = self.watch(name, holder, key, Use(0))
+            is_counted = access.use is Use.TALLY and isinstance(place.before, int | float)
+            if not access.steps and (access.use is Use.STORE or is_counted):
+                place.use |= access.use
+            else:
+                place.use |= Use.READ
+                self._pending.append((name, place.before, access))
+
+    def _drain(self) -> None:
+        while self._pending:
+            name, value, access = self._pending.pop()
+            if not isinstance(value, _STATELESS) and (id(value), access) not in self._visited:
+                self._visited.add((id(value), access))
+                self.objects.setdefault(id(value), (name, value))
+                self._visit(name, value, access)
+
+    def _visit(self, name: str, value: Any, access: Access) -> None:
+        step, rest = access.steps[0] if access.steps else None, [Access(access.steps[1:], access.use)]
+        if step and isinstance(value, types.ModuleType):
+            if libraries.reads_files(value, step.key):
+                self.unwatchable.append(f"it calls {name}.{step.key}")
+            self._follow(f"{name}.{step.key}", vars(value), step.key, rest)
+        elif step and _has_item(value, step):
+            if isinstance(value, tuple):
+                self._pending.append((f"{name}[{step.key!r}]", value[step.key], rest[0]))
+            else:
+                self._follow(f"{name}[{step.key!r}]", value, step.key, rest)
+        elif not step and access.use is Use.TALLY and type(value) is list:
+            self.logs[id(value)] = name, value, len(value)
+        elif access != _READ:
+            self._pending.append((name, value, _READ))
+            if access == Access((), Use.REFLECT):
+                self._drain()
+                self._reflect([value])
+        else:
+            self._visit_whole(name, value)
+
+    def _visit_whole(self, name: str, value: Any) -> None:
+        if isinstance(value, Array):
+            self._visit_array(name, value)
+        elif isinstance(value, Kernel):
+            # Its trace guards what its own body reads.
+            self._follow(f"the backward rule of {name}", vars(value), "_rule", [_READ])
+        elif isinstance(value, types.FunctionType):
+            self._functions[id(value.__code__)].append(value)
+            if names := self._entered.get(id(value.__code__)):
+                self._follow_function(value, names)
+            self._pending.append((name, vars(value).get("__wrapped__"), _READ))
+            if not libraries.is_trusted(value.__module__):
+                self._add_namespace(name, vars(value))
+        elif isinstance(value, types.BuiltinFunctionType | types.MethodWrapperType):
+            if not isinstance(value.__self__, types.ModuleType):
+                self._pending.append((name, value.__self__, _READ))
+        elif isinstance(value, types.ModuleType):
+            if not libraries.is_trusted(value.__name__) and value.__name__ not in sys.stdlib_module_names:
+                self._add_holder(name, vars(value), vars(value))
+        elif isinstance(value, type):
+            self._visit_class(value)
+        elif isinstance(value, _WRAPPERS) or libraries.is_cached_function(value):
+            self._pending += [(name, part, _READ) for part in gc.get_referents(value)]
+        elif isinstance(value, operator.attrgetter | operator.methodcaller):
+            self._open_all()
+        elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            self._summarise(name, value, lambda: (value.shape, value.dtype, value.tobytes()))
+        elif isinstance(value, bytearray | memoryview | array.array):
+            self._summarise(name, value, functools.partial(bytes, value))
+        elif isinstance(value, weakref.ref | contextvars.ContextVar):
+            read = value if isinstance(value, weakref.ref) else functools.partial(value.get, None)
+            self._summarise(name, value, lambda: id(read()))
+            self._pending.append((name, read(), _READ))
+        else:
+            self._visit_instance(name, value)
+
+    def _visit_array(self, name: str, value: Array) -> None:
+        if value._storage is not None or not (value._pending and value._pending.work):
+            storage = value._stored()
+            self.arrays.setdefault(storage, []).append((name, value))
+            if storage.leaf:
+                self.watch(f"{name}.requires_grad", storage, "origin", Use.READ)
+
+    def _visit_class(self, kind: type) -> None:
+        self._pending += [(base.__name__, base, _READ) for base in kind.__bases__]
+        if libraries.is_written_in_python(kind) and not libraries.is_trusted(libraries.home_of(kind)):
+            self._summarise(kind.__name__, kind, functools.partial(len, vars(kind)))
+            self._add_holder(kind.__name__, kind, vars(kind))
+            # Python calls these without naming them.
+            for key, method in vars(kind).items():
+                if key.startswith("__") and isinstance(method, types.FunctionType):
+                    self._follow(f"{kind.__name__}.{key}", kind, key, [_READ])
+
+    def _visit_instance(self, name: str, value: Any) -> None:
+        kind = type(value)
+        if libraries.is_inert(kind):
+            return
+        native = next(base for base in kind.__mro__ if not libraries.is_written_in_python(base))
+        if isinstance(value, _CONTAINERS):
+            self._visit_items(name, value)
+        elif native is threading.local:
+            self._summarise(name, value, lambda: [(key, id(item)) for key, item in vars(value).items()])
+        elif native not in (object, types.SimpleNamespace):
+            self.unwatchable.append(f"it uses {name}, a {kind.__name__} whose state cannot be seen")
+            return
+        self._pending.append((kind.__name__, kind, _READ))
+        if kind.__dictoffset__ or native is threading.local:
+            namespace = object.__getattribute__(value, "__dict__") if native is not threading.local else vars(value)
+            self._add_namespace(name, namespace)
+            self._pending.append((name, namespace.get("__wrapped__"), _READ))
+        self._add_holder(name, value, _slots_of(kind))
+        if self._is_all_open:
+            self._open(name, value)
+
+    def _visit_items(self, name: str, container: Any) -> None:
+        if isinstance(container, dict):
+            self._summarise(name, container, functools.partial(list, container))
+            for key in list(container):
+                self._pending.append((f"a key of {name}", key, _READ))
+                self._follow(f"{name}[{key!r}]" if isinstance(key, str | int) else name, container, key, [_READ])
+        elif isinstance(container, list):
+            self._summarise(name, container, functools.partial(len, container))
+            for key in range(len(container)):
+                self._follow(f"{name}[{key}]", container, key, [_READ])
+        else:
+            items = list(container)
+            if isinstance(container, set | collections.deque):
+                self.objects[id(items)] = name, items
+                # The default keeps the items alive, so that no other object can take one's address.
+                self._summarise(name, container, lambda _=items: list(map(id, container)))  # type: ignore[misc]
+            self._pending += [(f"{name}[{number}]", item, _READ) for number, item in enumerate(items)]
+
+    def _summarise(self, name: str, holder: Any, read: Callable[[], Any]) -> None:
+        self.summaries.append(Summary(name, holder, read, read()))
+
+    def _add_namespace(self, name: str, namespace: dict[str, Any]) -> None:
+        """Watches the attributes of an instance. A new one might hide its class's, so their number counts too."""
+        self._namespaces[id(namespace)] = list(namespace)
+        self._summarise(f"the attributes of {name}", namespace, functools.partial(len, namespace))
+        self._add_holder(name, namespace, namespace)
+
+    def _add_holder(self, name: str, holder: Any, attributes: Iterable[str]) -> None:
+        for attribute in list(attributes):
+            self._holders[attribute].append((name, holder))
+            if attribute in self._attributes:
+                self._follow(f"{name}.{attribute}", holder, attribute, self._attributes[attribute])
+
+    def _open_all(self) -> None:
+        if not self._is_all_open:
+            self._is_all_open = True
+            for name, value in list(self.objects.values()):
+                self._open(name, value)
+
+    def _reflect(self, values: list[Any]) -> None:
+        for value in values:
+            if id(value) in self.objects:
+                self._open(*self.objects[id(value)])
+        self._drain()
+
+    def _open(self, name: str, value: Any) -> None:
+        """Watches all of an object's attributes, and those that its classes give it."""
+        if id(value) in self._opened:
+            return
+        self._opened.add(id(value))
+        for holder, attributes in _holders_of(value):
+            for attribute in list(attributes):
+                if not attribute.startswith(("__", "_abc_")):
+                    self._follow(f"{name}.{attribute}", holder, attribute, [_READ])
+
+
+def _holders_of(value: Any) -> list[tuple[Any, Iterable[str]]]:
+    """The namespaces, slots and classes in which an object's attributes may lie, but for those of trusted libraries."""
+    if isinstance(value, types.ModuleType):
+        return [] if libraries.is_trusted(value.__name__) else [(vars(value), vars(value))]
+    kind = value if isinstance(value, type) else type(value)
+    classes = [base for base in kind.__mro__ if not libraries.is_trusted(libraries.home_of(base))]
+    holders: list[tuple[Any, Iterable[str]]] = [
+        (base, vars(base)) for base in classes if libraries.is_written_in_python(base)
+    ]
+    if classes and value is not kind:
+        namespace = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else {}
+        holders += [(namespace, namespace), (value, _slots_of(kind))]
+    return holders
+
+
+def _has_item(container: Any, step: Step) -> bool:
+    """Whether a constant subscript reaches one item of a plain container, whatever else is in it."""
+    if step.is_attribute:
+        return False
+    if type(container) in (list, tuple):
+        return type(step.key) is int and 0 <= step.key < len(container)
+    return type(container) is dict
+
+
+def _slots_of(kind: type) -> list[str]:
+    bases = filter(libraries.is_written_in_python, kind.__mro__)
+    return [name for base in bases for name, item in vars(base).items() if type(item) is types.MemberDescriptorType]
+
+
+def _inner_code(code: types.CodeType) -> list[types.CodeType]:
+    inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    return [*inner, *(deeper for each in inner for deeper in _inner_code(each))]
