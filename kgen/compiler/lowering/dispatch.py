@@ -11,6 +11,7 @@ from kgen.compiler.lowering.context import Context, Handler
 from kgen.compiler.lowering.grid import Grid
 from kgen.compiler.lowering.statements import emit_statements
 from kgen.compiler.lowering.tallies import tallied
+from kgen.compiler.lowering.workarounds import work_around
 from kgen.compiler.planning.fit_bindings import out_of_bindings
 from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.state import PlanningState
@@ -20,6 +21,7 @@ from kgen.ir.nodes import Node, walk
 from kgen.ir.plan import FAULT_BASE, Dispatch, Fault
 from kgen.ir.thread import Shader, Uniform
 from kgen.ir.types import i32, u32
+from kgen.ir.uniformity import needed_shared_bytes
 
 _HANDLERS: dict[str, Handler] = {
     "load": accesses.load,
@@ -64,7 +66,7 @@ def lower(planning: PlanningState, stage: Stage, schedule: Schedule, name: str) 
         """Workgroups never wait for each other, so any run of them can be a dispatch."""
         context, grid = _emit(planning, stage, schedule, section)
         shader = _shader(context, f"{name}_{suffix}" if suffix else name)
-        if shader.shared_bytes > planning.target.limits.shared_bytes:
+        if needed_shared_bytes(shader) > planning.target.limits.shared_bytes:
             raise Unfit("the tiles need too much shared memory")
         if not planning.sectioned or len(shader.buffers) <= planning.target.limits.max_bindings:
             _add_dispatch(lowered, context, shader, grid, continues=bool(section and section.start))
@@ -141,6 +143,7 @@ def _shader(context: Context, name: str) -> Shader:
     body = context.emitter.root
     prune(body)
     hide_infinities(body)
+    work_around(body, context.planning.target)
     nodes = list(walk(body))
     used = {node.attrs["buffer"] for node in nodes if "buffer" in node.attrs}
     used |= context.buffers.last_pages(used)
