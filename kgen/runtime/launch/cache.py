@@ -196,16 +196,18 @@ class Cache:
     ) -> Executable:
         """Compiles with the tuned schedules on file, else with the tuner's, else with the defaults."""
         from kgen.compiler.pipeline import compile_plan
+        from kgen.runtime.launch.fallbacks import build_executable
         from kgen.runtime.launch.tuning.choices import remembered_plan
 
         assert device._target is not None
-        if device._choose is None:
-            if not self.retunes and (plan := remembered_plan(traced.function, facts, device, layouts)):
-                with contextlib.suppress(DeviceError):  # The driver refuses it.
-                    return Executable(plan, device)
-            if self.tuner and (tuned := self.tuner(traced, facts, device, layouts, args)):
-                return tuned
-        return Executable(compile_plan(traced.function, facts, device._target, device._choose), device)
+        if device._choose is not None:
+            return Executable(compile_plan(traced.function, facts, device._target, device._choose), device)
+        if not self.retunes and (plan := remembered_plan(traced.function, facts, device, layouts)):
+            with contextlib.suppress(DeviceError):  # The driver refuses it.
+                return Executable(plan, device)
+        if self.tuner and (tuned := self.tuner(traced, facts, device, layouts, args)):
+            return tuned
+        return build_executable(traced.function, facts, device)
 
     def _keep(self, key: tuple[Traced, Device, Hashable], executable: Executable | None, *, is_new: bool) -> None:
         """Counts a use of a plan, and drops the least recently used one, with its calls, if there are too many."""
