@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -46,18 +46,22 @@ class WebGpuBackend(Backend):
         self._groups = BindGroups(device, self._queue.uniform_buffer, self.target.limits.max_binding_bytes)
         self._timestamps: Timestamps | None = None
         self._offset = ffi.new("uint32_t[1]")
-        self.target = replace(self.target, flushes_halves=self._flushes_halves())
+        if not self._passes(probes.judge_unpacking, probes.unpacking_shader()):
+            self.target = replace(self.target, flushes_halves=True)
+        # WGSL leaves the rounding to the driver.
+        if self._passes(probes.judge_packing, probes.packing_shader()):
+            self.target = replace(self.target, features=self.target.features | {"half_rounding"})
         if "subgroups" in self.target.features:
             self.target = self._with_probed_subgroups(native.narrowest_subgroup)
         device.waiter.is_probing = False
 
-    def _flushes_halves(self) -> bool:
+    def _passes(self, judge: Callable[[Backend, Shader], None], probe: Shader) -> bool:
         try:
-            probes.judge_unpacking(self, probes.unpacking_shader())
+            judge(self, probe)
         except probes.ProbeError as error:
             _log.info("%s: %s", self.adapter.name, error)
-            return True
-        return False
+            return False
+        return True
 
     def _with_probed_subgroups(self, narrowest: int | None) -> Target:
         """Gives the target with its subgroups' width, which wgpu does not report, or without them if they misbehave.
