@@ -39,7 +39,8 @@ def _distances(a: Any, b: Any) -> Any:
 def _collatz_steps(starts: Any) -> Any:
     """Each element loops for a different number of rounds."""
     (i,) = kg.axes(1)
-    number, steps = starts[i], 0
+    number = starts[i]
+    steps = 0 * number
     while number > 1:
         number = kg.where(number % 2 == 0, number // 2, 3 * number + 1)
         steps = steps + 1
@@ -50,7 +51,7 @@ def _collatz_steps(starts: Any) -> Any:
 def _rounds_from_a_maximum(x: Any, counts: Any) -> Any:
     """The barriers of its sums stand in a loop whose bound the workgroup has just reduced."""
     row, column = kg.axes(2)
-    total = 0.0
+    total = x[row, 0]
     for turn in range(kg.max(counts[row, column], over=column)):
         total = total + kg.sum(x[row, column] * turn, over=column)
     return total.order(row)
@@ -155,10 +156,11 @@ def traps() -> Iterator[Case]:
     ties = np.array([2049, 2051, 65519.9, 65520, 2.0**-24, 3 * 2.0**-25, 255.5, -1, 3e9, -3e9, np.nan], np.float32)
     small_halves = np.arange(2048, dtype=np.uint16).view(np.float16)
     counts = np.arange(8 * 512, dtype=np.int32).reshape(8, 512) % 7
+    values, mask = np.array([[1, 2, 3, 4], [1, 0, 1, 0]], np.float32)
 
-    yield Case("a mask by arithmetic", _masked, (np.float32([1, 2, 3, 4]), np.float32([1, 0, 1, 0])))
+    yield Case("a mask by arithmetic", _masked, (values, mask))
     yield Case("infinity and NaN", _classified, (edges,))
-    yield Case("softmax of -infinity", ops.softmax, (np.float32([[0, -np.inf, 0, -np.inf]] * 3),), _F32)
+    yield Case("softmax of -infinity", ops.softmax, (np.array([[0, -np.inf, 0, -np.inf]] * 3, np.float32),), _F32)
     yield Case("integer division and shifts", _divided, (np.repeat(whole, whole.size), np.tile(whole, whole.size)))
     yield Case("rounding and saturation", _converted, (ties,))
     yield Case("denormal f16", _widened, (np.concatenate([small_halves, -small_halves]),))

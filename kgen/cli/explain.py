@@ -8,16 +8,17 @@ from typing import Any
 
 from kgen.cli import workloads
 from kgen.cli.occupancy import ARCHITECTURES, architecture_of, occupancy
-from kgen.cli.options import open_device
+from kgen.cli.options import add_machine_option, open_device
 from kgen.cli.roofline import scaled
 from kgen.cli.workloads import Workload
 from kgen.compiler.estimates.formula import costs_of
 from kgen.compiler.pipeline import compile_plan
 from kgen.compiler.scheduling.schedule import Schedule
+from kgen.export.machines import machine_of, scheduled_for
 from kgen.export.subjects import plan_for
 from kgen.ir.index import INT_MAX, INT_MIN
 from kgen.ir.plan import Dispatch, Estimate, Fact, Facts, Remark, Repeat
-from kgen.ir.target import PROFILES, Target
+from kgen.ir.target import Target
 from kgen.ir.tensor import Function
 from kgen.ir.thread import Shader
 from kgen.runtime.device import Device
@@ -29,6 +30,7 @@ _CANDIDATES = 8
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     workloads.add_arguments(parser)
+    add_machine_option(parser)
     parser.add_argument("--arch", choices=list(ARCHITECTURES), help="for the occupancy (default: the device's)")
     parser.add_argument("--candidates", action="store_true", help="also estimate the schedules that were not chosen")
 
@@ -42,11 +44,12 @@ def run(options: argparse.Namespace) -> int:
 def _explain(device: Device, options: argparse.Namespace, architecture: str | None, workload: Workload) -> str:
     """The report on one kernel. With the CPU for a device, the plan is that for a profile."""
     profile = options.profile or "webgpu"
-    target = device._target or PROFILES[profile]
+    target = scheduled_for(device._target or machine_of(profile, "wgsl", ()), "wgsl", options.machine)
     traced, values = workload.traced(device)
     facts = {name: Fact(value, value, value) for name, value in values.items() if name not in workload.scalars}
     facts |= {name: Fact(v, INT_MIN, INT_MAX) for name, v in workload.scalars.items() if type(v) is int}
-    tuned = remembered_plan(traced.function, facts, device, workload.layouts(device)) if device._target else None
+    is_own = device._target is not None and options.machine is None
+    tuned = remembered_plan(traced.function, facts, device, workload.layouts(device)) if is_own else None
     plan = tuned or plan_for(traced.function, facts, target)
     flops, moved, is_exact = costs_of(traced.function, values)
     scratch = [t for t in plan.tensors if t.name not in {result.name for result in traced.function.returns}]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +10,8 @@ from pathlib import Path
 import pytest
 
 import kgen as kg
-from kgen.cli import main
+from kgen.cli import device_check, main
+from kgen.ir.machines import MACHINES
 from tests.support import judges
 from tests.support.devices import open_device
 
@@ -184,7 +186,34 @@ def test_devices(command):
     entries = {entry["device"]: entry for entry in listing["devices"]}
     assert status == 0 and listing["best"] in entries and entries["cpu"]["limits"] is None
     assert entries["wgpu:0"]["limits"]["max_threads"] >= 128
-    assert "shared_bytes" in command("devices")[1]
+    assert "shared_bytes" in command("devices")[1] and entries["wgpu:0"]["machine"] in MACHINES
+
+
+@pytest.mark.parametrize("api", ["wgpu", "vulkan"])
+def test_a_device_is_checked_against_the_oracle(api, command, monkeypatch):
+    """The whole check takes half a minute on a software driver, so this one has fewer cases, and times no kernel."""
+    open_device(api)
+    right, *_ = device_check.traps()
+    answers = iter([1, 2])
+    wrong = right._replace(name="a wrong one", function=lambda x, _: x * next(answers))
+    monkeypatch.setattr(device_check, "kernels", lambda: [wrong])
+    monkeypatch.setattr(device_check, "traps", lambda: [right])
+    monkeypatch.setattr(device_check, "_speeds", lambda _: ["memory"])
+    status, out, _ = command("devices", "--check", "--device", api)
+    assert status == 1 and "WRONG: 4 of 4 differ; at [0] it is 2.0, and should be 1.0" in out
+    assert re.search(rf"machine +\w.*{right.name} +ok.*1 of 2 are right", out, re.DOTALL)
+    monkeypatch.setattr(device_check, "kernels", list)
+    assert command("devices", "--check", "--device", api)[0] == 0
+    assert "the oracle itself" in command("devices", "--check", "--device", "cpu")[2]
+
+
+def test_a_kernel_is_compiled_and_explained_for_a_machine(command):
+    kernel = "op.py", "--kernel", "scale", "--signature", "f32[4096], f32"
+    assert "on the machine generic" in command("explain", *kernel, "--device", "cpu")[1]
+    assert "on the machine adreno" in command("explain", *kernel, "--device", "cpu", "--machine", "adreno")[1]
+    assert command("compile", *kernel, "--machine", "adreno", "-o", "out")[0] == 0
+    assert json.loads(Path("out/scale.json").read_bytes())["machine"] == "adreno"
+    assert "invalid choice" in command("compile", *kernel, "--machine", "voodoo")[2]
 
 
 def test_the_device_profile_uses_the_device_s_limits(plain_gpu):
