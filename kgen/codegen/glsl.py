@@ -254,6 +254,9 @@ class _GlslPrinter(Printer):
     def effect(self, node: Node, args: list[Code]) -> str:
         if node.op == "barrier":
             return "groupMemoryBarrier(); barrier();" if node.attrs.get("storage") else "barrier();"
+        if node.op == "matrix_store":
+            place = f"{self.buffer_names[node.attrs['buffer']]}, uint({args[0].text}), {node.attrs['stride']}u"
+            return f"coopMatStore({args[1].text}, {place}, gl_CooperativeMatrixLayoutRowMajor);"
         if node.op == "store_part":
             buffer, size = node.attrs["buffer"], node.attrs["size"]
             address = f"params.{self.buffer_names[buffer]} + uint64_t({args[0].text}) * {size}ul"

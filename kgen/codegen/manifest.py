@@ -46,6 +46,7 @@ def describe_plan(plan: Plan, target: Target) -> dict[str, Json]:
     has_flag = any(binding.tensor == FLAG for dispatch in dispatches for binding in dispatch.bindings)
     faults = [_fault(fault) for fault in plan.faults]
     return {
+        "machine": target.machine.name,
         "features": features,
         "limits": {
             "threads": max((shader.threads for shader in shaders), default=0),
@@ -191,6 +192,8 @@ def _dispatch(dispatch: Dispatch) -> Json:
         "uniforms": uniforms if fields else None,
         "grid": [expression(extent) for extent in dispatch.grid],
         "schedule": dispatch.schedule,
+        # Two digits are all that an estimate is good for, and they are the same on every platform.
+        "estimate": {"seconds": float(f"{dispatch.estimate.seconds:.2g}"), "groups": dispatch.estimate.groups},
     }
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import ClassVar, Literal
 
+from kgen.codegen import wgsl_matrices
 from kgen.codegen.clike import ATOM, UNARY, Code, Printer, call, float_bits, float_digits, integer_literal
 from kgen.errors import CompileError
 from kgen.ir.nodes import Node
@@ -88,11 +89,16 @@ class _WgslPrinter(Printer):
         return "\n\n".join("\n".join(section) for section in sections if section) + "\n"
 
     def _directives(self) -> list[str]:
-        """The lines that a browser needs before a shader may use subgroups."""
+        """The lines that a browser needs before a shader may use subgroups or matrices."""
+        lines: list[str] = []
         shuffles = any(node.op == "shuffle" for node in self.nodes)
         if self._dialect == "browser" and (shuffles or {"lane", "subgroup_width"} & set(self.builtins)):
-            return ["enable subgroups;", "diagnostic(off, subgroup_uniformity);"]
-        return []
+            lines += "enable subgroups;", "diagnostic(off, subgroup_uniformity);"
+        if any(isinstance(node.type, Fragment) for node in self.nodes):
+            if self._dialect != "browser":
+                raise CompileError("wgpu's WGSL has no matrices that kgen can use", remedy="Use the Vulkan device.")
+            lines += wgsl_matrices.DIRECTIVES
+        return lines
 
     def _globals(self) -> list[str]:
         """The declarations of the storage buffers, the uniforms and the shared memory."""
@@ -125,7 +131,7 @@ class _WgslPrinter(Printer):
 
     def type_name(self, type: Type) -> str:
         if isinstance(type, Fragment):
-            raise CompileError("WGSL has no cooperative matrices", remedy="Use the spirv or glsl target.")
+            return wgsl_matrices.type_name(type)
         return f"vec{type.width}<{type.element.name}>" if isinstance(type, Vector) else type.name
 
     def unsigned_name(self, dtype: DType) -> str:
@@ -183,6 +189,11 @@ class _WgslPrinter(Printer):
                 return call(f"bitcast<{node.dtype.name}>", *args)
             case "pack_half":
                 return call("pack2x16float", call("vec2<f32>", *args))
+            case "matrix" | "matrix_load":
+                assert node.type is not None
+                return self.bind(node.name or "fragment", node.type, self._matrix_op(node, args))
+            case "matrix_multiply" | "extract":
+                return Code(self._matrix_op(node, args))
             case "shuffle":
                 return call("subgroupShuffleXor", args[0], self.literal(node.attrs["mask"], u32))
             case "exchange":
@@ -190,7 +201,13 @@ class _WgslPrinter(Printer):
                 return Code(call("atomicCompareExchangeWeak", item, *args[1:]).text + ".exchanged")
         raise CompileError(f"WGSL has no {node.op} operation", remedy="Use the spirv or glsl target.")
 
+    def _matrix_op(self, node: Node, args: list[Code]) -> str:
+        array = self.buffer_names[node.attrs["buffer"]] if "buffer" in node.attrs else ""
+        return wgsl_matrices.expression(node, [arg.text for arg in args], array)
+
     def effect(self, node: Node, args: list[Code]) -> str:
+        if node.op == "matrix_store":
+            return self._matrix_op(node, args) + ";"
         if node.op == "barrier":
             return "storageBarrier(); workgroupBarrier();" if node.attrs.get("storage") else "workgroupBarrier();"
         buffer = node.attrs["buffer"]

@@ -55,7 +55,9 @@ class LoadedProgram:
             weights.append(asarray(host, DTYPES[entry["dtype"]], self.device))
             if entry["role"] == "state":
                 self._states.append((weights[-1], host if host.reshape(-1).view(np.uint8).any() else None))
-        usable = [variant for variant in variants if not _lack(self.device, variant)]
+        assert self.device._target is not None
+        machines = variants[-1].machine, self.device._target.machine.name
+        usable = [variant for variant in variants if variant.machine in machines and not _lack(self.device, variant)]
         self._runner = _Runner(self.manifest, _Plans(usable, weights, self.device))
 
     def reset(self) -> None:

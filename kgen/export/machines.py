@@ -7,14 +7,19 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from kgen.errors import CompileArgumentError, CompileError
+from kgen.ir.machine import NVIDIA
 from kgen.ir.machines import GENERIC, MACHINES
-from kgen.ir.target import PROFILES, Target
+from kgen.ir.target import PROFILES, FragmentMap, MatrixUnit, Target
+from kgen.ir.types import Fragment, f16, f32
 from kgen.runtime.discovery import current_device
 
 FEATURES = ("f16", "subgroups", "i64")
-VARIANTS = ("x16", "x4", "subgroups32", "subgroups", "f16")
+_FAMILIES = [name for name in MACHINES if name != GENERIC.name]
+VARIANTS = ("x16", "x4", "subgroups32", "subgroups", "f16", "matrices", "amd", "intel", *_FAMILIES)
 
 _NARROWEST_SUBGROUP = 4
+_ROOMY_SHARED_BYTES = 48 << 10
+"""What NVIDIA's GPUs give a page that asks for their limit."""
 _MULTIPLES = {"x16": 16, "x4": 4}
 _SUBGROUP_WIDTHS = {"subgroups32": 32, "subgroups": _NARROWEST_SUBGROUP}
 
@@ -50,25 +55,63 @@ def scheduled_for(target: Target, language: str, name: str | None) -> Target:
     if name is not None:
         if not isinstance(name, str) or name not in MACHINES:
             raise CompileArgumentError(f"there is no machine {name!r}", remedy=f"They are {', '.join(MACHINES)}.")
-        target = dataclasses.replace(target, machine=MACHINES[name])
-    # A bundle's host runs no probe, so these follow from what is known of the family.
-    if name == "apple" or language == "msl":
-        target = dataclasses.replace(target, reassociates=True)
-    if name == "adreno":
-        target = dataclasses.replace(target, flushes_halves=True)
-    return target
+        target = _for_family(target, name)
+    return dataclasses.replace(target, reassociates=True) if language == "msl" else target
+
+
+def _for_family(target: Target, name: str) -> Target:
+    """A bundle's host runs no probe, so its workarounds follow from what is known of the family."""
+    return dataclasses.replace(
+        target,
+        machine=MACHINES[name],
+        reassociates=target.reassociates or name == "apple",
+        flushes_halves=target.flushes_halves or name == "adreno",
+    )
 
 
 def variants_of(baseline: Target, wanted: Sequence[str]) -> Iterator[tuple[Target, int]]:
-    """Each combination of the wanted variants, as a machine and a multiple. First the baseline, last the best."""
+    """Each combination of the wanted variants, as a target and a multiple. First the baseline, last the best."""
     if unknown := [variant for variant in wanted if variant not in VARIANTS]:
         raise CompileArgumentError(
             f"there is no variant {unknown[0]!r}", remedy=f"The variants are {', '.join(VARIANTS)}."
         )
     multiples = sorted({1, *(_MULTIPLES.get(variant, 1) for variant in wanted)})
     widths = sorted({0, *(_SUBGROUP_WIDTHS.get(variant, 0) for variant in wanted)})
-    for multiple, width, has_f16 in itertools.product(multiples, widths, sorted({False, "f16" in wanted})):
-        features = baseline.features.union(["subgroups"] * bool(width), ["f16"] * has_f16)
-        lanes = max(width, baseline.limits.subgroup_width or 0) or None
-        limits = dataclasses.replace(baseline.limits, subgroup_width=lanes)
-        yield dataclasses.replace(baseline, limits=limits, features=features), multiple
+    families = [name for name in _FAMILIES if name in wanted or name.partition("-")[0] in wanted]
+    for multiple in multiples:
+        for width, has_f16 in itertools.product(widths, sorted({False, "f16" in wanted})):
+            target = _with_subgroups(baseline, width) if width else baseline
+            if has_f16:
+                target = dataclasses.replace(target, features=target.features | {"f16"})
+            yield target, multiple
+            yield from ((_for_family(target, name), multiple) for name in families)
+        if "matrices" in wanted:
+            yield from ((target, multiple) for target in _with_matrices(baseline))
+
+
+def _with_subgroups(target: Target, width: int) -> Target:
+    limits = dataclasses.replace(target.limits, subgroup_width=max(width, target.limits.subgroup_width or 0))
+    return dataclasses.replace(target, limits=limits, features=target.features | {"subgroups"})
+
+
+def _with_matrices(baseline: Target) -> Iterator[Target]:
+    """Yields a target for each kind of matrix unit that Dawn is known to offer with f32 totals, the best last."""
+    for side, width, machine, shared_bytes in (
+        (8, 8, baseline.machine, 0),  # Mesa's software driver.
+        (16, 32, NVIDIA, 0),
+        (16, 32, NVIDIA, _ROOMY_SHARED_BYTES),
+    ):
+        shared_bytes = max(shared_bytes, baseline.limits.shared_bytes)
+        limits = dataclasses.replace(baseline.limits, subgroup_width=width, shared_bytes=shared_bytes)
+        units = (opaque_unit(side, width),)
+        yield dataclasses.replace(_with_subgroups(baseline, width), limits=limits, matrix_units=units, machine=machine)
+
+
+def opaque_unit(side: int, width: int) -> MatrixUnit:
+    """Describes a square unit for f16 whose elements are opaque. Each lane will read a run of a row of totals."""
+    length, side_bits = side * side // width, side.bit_length() - 1
+    bits = (*(("column", n) for n in range(side_bits)), *(("row", n) for n in range(side_bits)))
+    run_bits = length.bit_length() - 1
+    a, b = Fragment(f16, side, side, "a", length), Fragment(f16, side, side, "b", length)
+    c = Fragment(f32, side, side, "c", length)
+    return MatrixUnit(a, b, c, FragmentMap(bits[run_bits:], bits[:run_bits]), None, None, is_opaque=True)

@@ -15,7 +15,7 @@ from kgen.export.saving import digest_of
 from kgen.export.schema import first_problem
 from kgen.ir.index import Atom, Expr, product, total, variable
 from kgen.ir.nodes import Block, Node
-from kgen.ir.plan import FAULT_BASE, FLAG, Binding, Dispatch, Fault, Plan, Repeat
+from kgen.ir.plan import FAULT_BASE, FLAG, Binding, Dispatch, Estimate, Fault, Plan, Repeat
 from kgen.ir.pointwise import accepts
 from kgen.ir.tensor import Function, Scalar, Tensor, extent_symbol
 from kgen.ir.thread import Buffer, Printed, Uniform, parameter_layout
@@ -40,6 +40,8 @@ class Variant:
     typical: dict[str, int]
     setup: Variant | None
     checks: Sequence[Check]
+    machine: str | None
+    """The family of GPUs that it was scheduled for. The first release did not say."""
 
 
 class _Damaged(Exception):
@@ -168,7 +170,8 @@ class _Reader:
             Fault(_located(f), None, f["remedy"], f["error"] == "bounds") for f in (flag["faults"] if flag else ())
         ]
         whole = Plan(function, made, steps, faults, [self._expr(size) for size in plan["ranges"]])
-        return Variant(whole, values, multiples, plan["features"], plan["limits"], typical, setup, checks_of(function))
+        needs = plan["features"], plan["limits"]
+        return Variant(whole, values, multiples, *needs, typical, setup, checks_of(function), plan.get("machine"))
 
     def _setup(self, plan: Json) -> Variant:
         _require("setup" not in plan, "a setup has a setup")
@@ -258,9 +261,9 @@ class _Reader:
         )
         _require([f["offset"] for f in fields] == parameter_layout(shader)[0], f"the uniforms of {file} are not packed")
         x, y = map(self._expr, entry["grid"])
-        return Dispatch(
-            shader, tuple(Binding(b["tensor"], b["first_byte"]) for b in bindings), (x, y), entry["schedule"]
-        )
+        bound = tuple(Binding(b["tensor"], b["first_byte"]) for b in bindings)
+        time = entry.get("estimate", {"seconds": 0, "groups": 0})
+        return Dispatch(shader, bound, (x, y), entry["schedule"], estimate=Estimate(time["seconds"], time["groups"]))
 
     def _code(self, path: Path) -> bytes:
         code = _contents(path)

@@ -68,6 +68,10 @@ class Estimate:
         """The resource that takes longest."""
         return max(self.limits, key=self.limits.__getitem__)
 
+    def seconds_for(self, groups: int) -> float:
+        """Scales the time to a launch of so many workgroups."""
+        return self.seconds * groups / max(self.groups, 1)
+
 
 @dataclass(frozen=True, slots=True)
 class Remark:
@@ -90,7 +94,7 @@ class Dispatch:
     continues: bool = False
     """A further section of the same stage as the dispatch before it."""
     estimate: Estimate = Estimate()
-    """A dispatch that was read from a bundle has an empty one."""
+    """A dispatch that was read from a bundle has at most its `seconds` and `groups`."""
 
 
 @dataclass(eq=False, slots=True)

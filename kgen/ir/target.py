@@ -45,6 +45,8 @@ class MatrixUnit:
     c_map: FragmentMap
     a_map: FragmentMap | None
     b_map: FragmentMap | None
+    is_opaque: bool = False
+    """No element can be reached, not even of `c`. Totals pass through shared memory, and are read as `c_map` says."""
 
     @property
     def operand(self) -> DType:

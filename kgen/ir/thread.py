@@ -46,6 +46,8 @@ shuffle         value                mask        The value of lane `lane ^ mask`
 matrix_load     index                buffer,     A fragment from a shared buffer whose items hold packed elements.
                                      stride,     `index` and `stride` count items. Each row is contiguous, or each
                                      transposed  column if `transposed`.
+matrix_store    index fragment       buffer,     Stores a fragment of f32 or i32 to a shared buffer, row by row.
+                                     stride
 matrix          *scalars                         A fragment from this thread's elements, f32 or i32, narrowed to its
                                                  type (to nearest even).
 matrix_multiply a b c                            a @ b + c.
@@ -59,7 +61,9 @@ from typing import Literal
 from kgen.ir.nodes import Block, Node
 from kgen.ir.types import DType, Type, Vector, round_up
 
-EFFECTS = frozenset({"set", "store", "store_part", "atomic", "exchange", "break_if", "exit_if", "barrier"})
+EFFECTS = frozenset(
+    {"set", "store", "store_part", "matrix_store", "atomic", "exchange", "break_if", "exit_if", "barrier"}
+)
 
 ADDRESS_BYTES = 8
 PUSH_CONSTANT_BYTES = 128

@@ -4,7 +4,9 @@ import dataclasses
 import functools
 
 import kgen as kg
-from kgen.ir.target import PROFILES, Limits, Target
+from kgen.export.machines import opaque_unit
+from kgen.ir.target import PROFILES, FragmentMap, Limits, MatrixUnit, Target
+from kgen.ir.types import Fragment, f16, f32, i8, i32
 from kgen.runtime.device import from_backend
 from kgen.runtime.simulator import SimulatorBackend, tensor_core_target
 
@@ -15,6 +17,18 @@ def _subgroups(width, units, *features):
 
 def _limited(target, **limits):
     return dataclasses.replace(target, limits=dataclasses.replace(target.limits, **limits))
+
+
+def _with_units(width, *units, **traits):
+    return dataclasses.replace(_subgroups(width, 2), matrix_units=units, **traits)
+
+
+def _intel_unit(width, operand, depth, total):
+    """Eight rows, and a column for each lane."""
+    lanes = tuple(("column", n) for n in range(width.bit_length() - 1))
+    spread = FragmentMap(lanes, (("row", 0), ("row", 1), ("row", 2)))
+    a, b = Fragment(operand, 8, depth, "a", 8 * depth // width), Fragment(operand, depth, width, "b", depth)
+    return MatrixUnit(a, b, Fragment(total, 8, width, "c", 8), spread, None, None)
 
 
 TARGETS = {
@@ -30,6 +44,10 @@ TARGETS = {
     "vulkan1.3": PROFILES["vulkan1.3"],
     "few-groups": _limited(_subgroups(32, 2), max_groups=7),
     "small-pages": _limited(PROFILES["webgpu"], max_binding_bytes=4096, max_bindings=24, compute_units=1),
+    "intel-8": _with_units(8, _intel_unit(8, f16, 16, f32), _intel_unit(8, i8, 32, i32)),
+    "intel-16": _with_units(16, _intel_unit(16, f16, 16, f32), _intel_unit(16, i8, 32, i32)),
+    "opaque-8": _with_units(8, opaque_unit(8, 8), reassociates=True),
+    "opaque-16": _with_units(32, opaque_unit(16, 32), flushes_halves=True),
 }
 
 

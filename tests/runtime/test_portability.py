@@ -11,6 +11,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import kgen as kg
+from examples.kernels import matmul
+from kgen.arrays.kernels import last_plan
 from kgen.cli.device_cases import traps
 from kgen.cli.device_check import _fault_in
 from kgen.codegen import naga
@@ -19,12 +21,15 @@ from kgen.codegen.wgsl import print_wgsl
 from kgen.errors import ShaderRefused
 from kgen.interrupts import uninterrupted
 from kgen.ir.machines import MACHINES
+from kgen.ir.nodes import walk
 from kgen.ir.target import PROFILES
 from kgen.ir.thread import Buffer
+from kgen.ir.uniformity import needed_shared_bytes
 from kgen.runtime.backends import probes, vendors
 from kgen.runtime.backends.backend import Adapter
 from kgen.runtime.device import from_backend
 from kgen.runtime.simulator import SimulatorBackend, tensor_core_target
+from tests.export.test_variants import smear
 from tests.support import judges
 from tests.support.devices import open_device
 from tests.support.plans import plan_of
@@ -257,7 +262,7 @@ def test_one_thread_stores_what_the_workgroup_agrees_on_and_its_bytes_count():
     declared = dispatch.shader.shared_bytes
     assert kg.compile(kernel, signature).manifest["limits"]["shared_bytes"] == declared + 16
     tight = replace(PROFILES["webgpu"], limits=replace(PROFILES["webgpu"].limits, shared_bytes=declared))
-    assert all(each.shader.shared_bytes < declared for each in plan_of(kernel, signature, tight).dispatches())
+    assert all(needed_shared_bytes(each.shader) <= declared for each in plan_of(kernel, signature, tight).dispatches())
 
 
 @pytest.mark.driver
@@ -353,3 +358,77 @@ def test_many_shaders_are_built_side_by_side(api):
         for shader, pipeline in built.items():
             lanes, widths = probes.run_probe(context.backend, pipeline, np.zeros((1, shader.threads), np.uint32), 2)
             assert_array_equal(lanes, np.arange(shader.threads) % widths)
+
+
+def product_on(patch, refuses=lambda _: False, spills=lambda _: 0):
+    """Checks a product on a simulated driver with these flaws, and gives the shaders of its plan."""
+    profile = PROFILES["vulkan1.3"]
+    backend = SimulatorBackend(replace(profile, limits=replace(profile.limits, compute_units=1)))
+    shaders, build = {}, backend.build
+
+    def flawed_build(shader):
+        if refuses(shader):
+            raise ShaderRefused(f"{shader.name} is too much")
+        shaders[id(pipeline := build(shader))] = shader
+        return pipeline
+
+    patch.setattr(backend, "build", flawed_build)
+    patch.setattr(backend, "spills", lambda pipeline: spills(shaders[id(pipeline)]))
+    a, fresh = np.arange(128 * 128, dtype=np.float32).reshape(128, 128) % 5, kg.kernel(matmul.__kgen_function__)
+    with from_backend(backend):
+        assert_array_equal(fresh(a, a), a @ a)
+    return [dispatch.shader for dispatch in last_plan(fresh).dispatches()]
+
+
+def size_of(shader):
+    return len(list(walk(shader.body)))
+
+
+def test_a_shader_that_the_driver_refuses_gives_way_to_another(monkeypatch):
+    (usual,) = product_on(monkeypatch)
+    (lighter,) = product_on(monkeypatch, refuses=lambda shader: size_of(shader) >= size_of(usual))
+    (plainest,) = product_on(monkeypatch, refuses=lambda shader: shader.shared)
+    assert lighter.shared and not plainest.shared
+    with pytest.raises(kg.DeviceError, match="matmul_0 is too much"):
+        product_on(monkeypatch, refuses=lambda _: True)
+
+
+def test_a_shader_that_spills_heavily_gives_way_if_another_does_not(monkeypatch):
+    (usual,) = product_on(monkeypatch)
+    (lighter,) = product_on(monkeypatch, spills=lambda shader: 100 * (size_of(shader) >= size_of(usual)))
+    assert size_of(lighter) < size_of(usual)
+    for spills in 4, 100:
+        assert product_on(monkeypatch, spills=lambda _, spills=spills: spills)[0].notes == usual.notes
+
+
+def count_submissions(backend, patch):
+    """Gives a list that grows with each submission."""
+    if backend.adapter.api == "vulkan":
+        from kgen.runtime.backends.vulkan.api import vk
+
+        owner, name = vk, "vkQueueSubmit"
+    else:
+        owner, name = backend._device, "submit"
+    submitted, submit = [], getattr(owner, name)
+    patch.setattr(owner, name, lambda *args: submitted.append(name) or submit(*args))
+    return submitted
+
+
+@every_driver
+@pytest.mark.parametrize("replayed", [False, True])
+def test_a_submission_ends_once_its_launches_are_estimated_to_be_long(api, replayed, own_backend, monkeypatch):
+    def submissions(dispatch_seconds):
+        backend = own_backend(api)
+        machine = replace(MACHINES["generic"], dispatch_seconds=dispatch_seconds)
+        backend.target = replace(backend.target, machine=machine)
+
+        with from_backend(backend, pooled=True) as device, monkeypatch.context() as patch:
+            run, x = kg.capture(lambda x: smear(x, 12)) if replayed else lambda x: smear(x, 12), kg.asarray([1, 0])
+            for _ in range(3):
+                run(x).numpy()
+            device.synchronize()
+            submitted = count_submissions(backend, patch)
+            assert_array_equal(run(x).numpy(), [1, 12])
+            return len(submitted)
+
+    assert submissions(1e-6) <= 4 and submissions(0.1) >= 12

@@ -58,6 +58,8 @@ pub struct Plan {
     pub typical: BTreeMap<String, i64>,
     /// Runs once, on the weights alone. This plan binds its results.
     pub setup: Option<Box<Plan>>,
+    /// The family of GPUs that it was scheduled for.
+    pub machine: Option<String>,
     pub features: Vec<String>,
     pub limits: Limits,
     pub values: Vec<Named>,

@@ -84,6 +84,8 @@ impl<'a> Program<'a> {
         let distance = |plan: &Plan| plan.typical.iter().map(octaves).sum::<f64>();
         let mut plans: Vec<_> = manifest.variants.iter().chain([&manifest.baseline]).enumerate().collect();
         plans.retain(|(_, plan)| self.gpu.require(plan).is_ok() && plan.multiples.iter().all(divides));
+        // A plan for one family of GPUs is right on any other, but may be slow there.
+        plans.retain(|(_, plan)| plan.machine == manifest.baseline.machine);
         plans.sort_by(|(_, a), (_, b)| distance(a).total_cmp(&distance(b)));
         let mut arguments = Vec::new();
         for (argument, input) in manifest.arguments.iter().zip(inputs) {

@@ -312,6 +312,12 @@ class FunctionWriter:
         access = self._interface.operands(node.attrs["buffer"], writes=False)
         return self._result(node, Op.CooperativeMatrixLoadKHR, self._item(node), layout, stride, *access)
 
+    def _write_matrix_store(self, node: Node) -> None:
+        row_major, stride = self._module.word(0), self._module.word(node.attrs["stride"])
+        access = self._interface.operands(node.attrs["buffer"], writes=True)
+        operands = self._item(node), self._ids[node.args[1]], row_major, stride, *access
+        self._module.statement(Op.CooperativeMatrixStoreKHR, *operands)
+
     def _write_matrix(self, node: Node) -> int:
         assert isinstance(node.type, Fragment)
         first, element = node.args[0], node.type.element

@@ -102,6 +102,7 @@ class Op:
     GroupNonUniformShuffleXor = 346
     TypeCooperativeMatrixKHR = 4456
     CooperativeMatrixLoadKHR = 4457
+    CooperativeMatrixStoreKHR = 4458
     CooperativeMatrixMulAddKHR = 4459
     AtomicFAddEXT = 6035
 

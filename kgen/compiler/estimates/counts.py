@@ -184,8 +184,9 @@ class _Counter:
     def _access(self, node: Node, current: _Pass, mask: Lanes | None, times: float) -> bool:
         """Counts a load or a store, and says whether its thread then waits for device memory."""
         buffer, machine, counts = node.attrs["buffer"], self._machine, self.counts
-        if node.op == "matrix_load":
-            counts.lines += times * _words(node) * 4 * self._width / machine.line_bytes
+        if node.op in ("matrix_load", "matrix_store"):
+            fragment = node if node.op == "matrix_load" else node.args[1]
+            counts.lines += times * _words(fragment) * 4 * self._width / machine.line_bytes
             return False
         if node.op == "load" and len(node.args) > 1:
             mask = self._narrowed(mask, node.args[1])

@@ -6,6 +6,7 @@ from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.fragments import Corner, agrees, members
 from kgen.compiler.lowering.indexing import Guard
 from kgen.compiler.lowering.matrix_panels import MatchedPanel, PackedPanel, StreamedPanel
+from kgen.compiler.lowering.opaque_fragments import elements_of
 from kgen.compiler.lowering.operands import Engine, Operand, Panel
 from kgen.compiler.lowering.tiles import Frame
 from kgen.compiler.scheduling.schedule import bits_for, fragment_bits, thread_bits
@@ -71,6 +72,8 @@ class Matrices(Engine):
         self._layout = members(unit.c_map, unit.c, left.side.bits, right.side.bits)
         self._panels: dict[Operand, PackedPanel | StreamedPanel] = {}
         self._held = pinned or {}
+        self._late_starts: list[Node] = []
+        """What the totals start from, if an opaque fragment cannot be made of it. It is added at the end."""
         self.least_slab = unit.a.columns
 
     def panel(self, operand: Operand, slab: int) -> Panel | None:
@@ -94,6 +97,8 @@ class Matrices(Engine):
 
     def start(self, values: list[Node]) -> None:
         emitter, name = self._context.emitter, self._node.name or "total"
+        if self._unit.is_opaque and (len(set(values)) > 1 or values[0].op != "const"):
+            self._late_starts, values = values, [emitter.const(0, self._unit.c.element)] * len(values)
         self._totals = {
             corner: emitter.var(emitter.pure("matrix", self._unit.c, *(values[r] for r in own)), name)
             for corner, own in self._layout.items()
@@ -116,8 +121,14 @@ class Matrices(Engine):
             emitter.set(self._totals[corner], total)
 
     def finish(self) -> list[Node]:
-        emitter, found = self._context.emitter, {}
+        emitter = self._context.emitter
+        found: dict[int, Node] = {}
         for corner, own in self._layout.items():
             total = emitter.get(self._totals[corner])
-            found.update({register: emitter.extract(total, n) for n, register in enumerate(own)})
+            if self._unit.is_opaque:
+                found.update(zip(own, elements_of(self._context, self._unit, total), strict=True))
+            else:
+                found.update({register: emitter.extract(total, n) for n, register in enumerate(own)})
+        for register, start in enumerate(self._late_starts):
+            found[register] = emitter.op("add", start, found[register])
         return [found[register] for register in range(len(found))]

@@ -58,9 +58,10 @@ class PackedPanel(Panel):
         self._context, self._fragment, self._order = context, fragment, order
         size, slab, lanes = operand.side.size, 1 << len(order), len(unit.c_map.lanes)
         self._subgroup_bits = [bit if bit is not None and bit >= lanes else None for bit in operand.side.bits]
-        self._count = _item_length(unit)
+        self._along_depth = _packs_depth(context, unit, operand)
+        self._count = _item_length(fragment, self._along_depth)
         self.item = u32, self._count * unit.operand.itemsize // 4
-        self._along_depth, held = _packs_depth(context, unit, operand), range(bits_for(self._count))
+        held = range(bits_for(self._count))
         side = size, () if self._along_depth else held
         depth = slab, [*held, *map(order.index, held)] if self._along_depth else ()
         if operand.source(context)[0]:
@@ -120,7 +121,7 @@ class MatchedPanel(PackedPanel):
 
     @staticmethod
     def suits(context: Context, unit: MatrixUnit, operand: Operand, left: StreamedPanel) -> bool:
-        item = registers(bits_for(_item_length(unit)))
+        item = registers(bits_for(_item_length(unit.b, along_depth=True)))
         columns: Bits = fragment_bits(unit.b_map, "column", unit.b.columns) if unit.b_map else ()
         is_alike = agrees(unit.b_map, unit.b, left.placed, columns)
         return is_alike and left.depth_bits[: len(item)] == item and _packs_depth(context, unit, operand)
@@ -140,8 +141,10 @@ class MatchedPanel(PackedPanel):
         return emitter.add("matrix", self._fragment, *elements)
 
 
-def _item_length(unit: MatrixUnit) -> int:
-    return min(16 // unit.operand.itemsize, unit.c.rows, unit.c.columns, unit.a.columns)
+def _item_length(fragment: Fragment, along_depth: bool) -> int:
+    """The elements in an item of a panel. Vulkan wants a fragment's rows aligned to 16 bytes, or to their length."""
+    row = fragment.columns if along_depth == (fragment.use == "a") else fragment.rows
+    return min(16 // fragment.element.itemsize, row)
 
 
 def _packs_depth(context: Context, unit: MatrixUnit, operand: Operand) -> bool:

@@ -56,7 +56,7 @@ def _hide_from_fast_math(body: Block) -> None:
     }
 
     def rewrite(block: Block) -> None:
-        nodes = []
+        nodes: list[Node] = []
         for node in block.nodes:
             if node.block:
                 rewrite(node.block)

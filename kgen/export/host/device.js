@@ -1,8 +1,25 @@
 // Buffers and pipelines.
 
+// The vendor of each family of GPUs, and how its architectures begin, as `adapter.info` names them less the hyphens.
+const FAMILIES = {
+  "nvidia": ["nvidia", ""], "apple": ["apple", ""], "adreno": ["qualcomm", ""],
+  "amd-vega": ["amd", "gcn"], "amd-rdna2": ["amd", "rdna1", "rdna2"], "amd-rdna3": ["amd", "rdna3"],
+  "amd-rdna4": ["amd", "rdna4"], "intel-xe": ["intel", "gen9", "gen11", "gen12lp", "xelpg"],
+  "intel-arc": ["intel", "gen12hp"], "intel-xe2": ["intel", "xe2", "xe3"],
+};
+
+/** Whether a plan was scheduled for this device's family, or for the same one as the bundle's baseline. */
+function suits(device, {machine}) {
+  if (machine === MANIFEST.machine) return true;
+  const [vendor, ...architectures] = FAMILIES[machine] ?? [], info = device.adapterInfo;
+  const architecture = info?.architecture?.replaceAll("-", "") ?? "";
+  return info?.vendor === vendor && architectures.some((start) => architecture.startsWith(start));
+}
+
 /** What keeps a device from running a plan, if anything does. */
-function lackOf(device, {features, limits}) {
-  const missing = features.find((name) => !device.features.has(name));
+function lackOf(device, plan) {
+  const {limits, dispatches} = plan;
+  const missing = plan.features.flatMap((name) => FEATURES[name] ?? name).find((name) => !device.features.has(name));
   if (missing) return `it needs the feature ${missing}. Ask for it in requestDevice`;
   const needs = {
     maxComputeInvocationsPerWorkgroup: limits.threads, maxComputeWorkgroupSizeX: limits.threads,
@@ -12,7 +29,9 @@ function lackOf(device, {features, limits}) {
     const most = device.limits[limit];
     if (most < need) return `it needs a ${limit} of ${need}, and the device has ${most}`;
   }
-  const lanes = device.adapterInfo?.subgroupMinSize ?? 4;
+  const {subgroupMinSize: lanes = 4, subgroupMaxSize: mostLanes = 128} = device.adapterInfo ?? {};
+  const exact = dispatches.find((dispatch) => dispatch.subgroup_width)?.subgroup_width;
+  if (exact && (lanes !== exact || mostLanes !== exact)) return `it needs subgroups of exactly ${exact}`;
   return limits.subgroup_width > lanes ? `it needs subgroups of ${limits.subgroup_width}, not ${lanes}` : null;
 }
 

@@ -281,18 +281,28 @@ class Kernel {
   }
 }
 
+/** Builds the first of some plans that the driver does not refuse. */
+async function buildFirst(device, [plan, ...others], pipelines) {
+  try {
+    return await watched(device, () => buildPlan(device, plan, pipelines));
+  } catch (error) {
+    if (!others.length) throw error;
+    return buildFirst(device, others, pipelines);
+  }
+}
+
 export async function load(device, options = {}) {
   if (!device?.createShaderModule) throw deviceError("load needs a GPUDevice, from adapter.requestDevice()");
   const lack = lackOf(device, MANIFEST);
   if (lack) throw deviceError(lack);
-  // For each set of multiples and typical sizes, only the best plan that the device can run is ever picked.
-  const usable = [...MANIFEST.variants, MANIFEST].filter((plan) => !lackOf(device, plan));
+  // For each set of multiples and typical sizes, only the best plan that the device will build is ever picked.
+  const usable = [...MANIFEST.variants, MANIFEST].filter((plan) => suits(device, plan) && !lackOf(device, plan));
   const key = (plan) => JSON.stringify([plan.multiples ?? {}, plan.typical]);
-  const best = usable.filter((plan) => usable.find((other) => key(other) === key(plan)) === plan);
+  const rivals = [...new Set(usable.map(key))].map((each) => usable.filter((plan) => key(plan) === each));
   // The driver compiles while the weights arrive.
   const pipelines = new Map();
   const [plans, resident] = await Promise.allSettled([
-    watched(device, () => Promise.all(best.map((plan) => buildPlan(device, plan, pipelines)))),
+    Promise.all(rivals.map((plans) => buildFirst(device, plans, pipelines))),
     MANIFEST.weights?.length ? loadWeights(device, options) : new Map(),
   ]);
   if (plans.reason) resident.value?.forEach(destroyResident);

@@ -69,6 +69,7 @@ _FORMS = {op: Form(arity) for op, (arity, _) in _ALIKE.items()} | {
     "barrier": Form(0, {"storage": bool | None}, typed=False),
     "shuffle": Form(1, {"mask": int}),
     "matrix_load": Form(1, {"buffer": Buffer, "stride": int, "transposed": bool}),
+    "matrix_store": Form(2, {"buffer": Buffer, "stride": int}, typed=False),
     "matrix": Form(ANY_NUMBER),
     "matrix_multiply": Form(3),
 }
@@ -143,6 +144,12 @@ class _ShaderVerifier(Verifier):
             self.require_types(node.args, [i32, u32])
             is_stored = buffer.length is None and buffer.access == "write" and buffer.element == u32
             self.require(is_stored and self._shader.addressed, "it needs a written buffer of u32, with an address")
+        elif op == "matrix_store":
+            self.require_types(node.args[:1], [i32])
+            total = node.args[1].type
+            self.require(isinstance(total, Fragment) and total.use == "c", "it stores a fragment of totals")
+            self.require(node.attrs["stride"] > 0, "it needs a stride")
+            self.require(buffer.length and buffer.access == "write", "it writes a shared buffer that is not atomic")
         elif op == "matrix_load":
             self.require_types(node.args, [i32])
             self.require(isinstance(node.type, Fragment) and node.attrs["stride"] > 0, "it needs a fragment, a stride")

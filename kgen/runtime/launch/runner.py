@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -102,7 +103,11 @@ class Launches:
         self._steps = list(self._prepare(plan.steps))
         self._is_plain = all(isinstance(step, _Launch) and step.grid for step in self._steps)
         """Whether it has no repeats, and every grid is known."""
-        self._plain = [(s, *s.grid) for s in self._steps if isinstance(s, _Launch) and s.grid and min(s.grid) > 0]
+        self._plain = [
+            (step, *step.grid, step.dispatch.estimate.seconds_for(math.prod(step.grid)))
+            for step in self._steps
+            if isinstance(step, _Launch) and step.grid and min(step.grid) > 0
+        ]
 
     @property
     def buffer_sizes(self) -> Mapping[str, int]:
@@ -128,12 +133,12 @@ class Launches:
                     self._depth = note_site(context.sites, self._executable.fault_base, self._depth)
             handles.append(context.flag)
             if self._is_plain and not profiles.get():
-                for plain, x, y in self._plain:
+                for plain, x, y, seconds in self._plain:
                     buffers = []
                     for slot in plain.slots:
                         buffers.append(handles[slot])
                     uniforms = plain.pack(scalars) if plain.late else plain.uniforms
-                    context.backend.launch(plain.pipeline, buffers, plain.starts, uniforms, x, y)
+                    context.backend.launch(plain.pipeline, buffers, plain.starts, uniforms, x, y, seconds)
             else:
                 for step in self.unrolled(scalars):
                     context.launch(step, step.arguments(handles))
@@ -155,7 +160,9 @@ class Launches:
                 continue
             x, y = step.grid or self._grid(step.dispatch, self._symbols | values)
             if x > 0 and y > 0:
-                yield Step(name, step.dispatch, step.pipeline, step.slots, step.starts, step.pack(values), x, y)
+                dispatch, uniforms = step.dispatch, step.pack(values)
+                seconds = dispatch.estimate.seconds_for(x * y)
+                yield Step(name, dispatch, step.pipeline, step.slots, step.starts, uniforms, x, y, seconds=seconds)
 
     def _prepare(self, steps: Sequence[Dispatch | Repeat]) -> Iterator[_Launch | _Loop]:
         """Works out the slots, the uniforms and if it can the grid of each step."""

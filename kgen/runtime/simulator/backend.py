@@ -227,5 +227,8 @@ def _matrix_excesses(node: Node, fragment: Fragment, shader: Shader, target: Tar
         yield "multiplies fragments of different matrix units"
     if node.op in ("matrix", "extract") and not map_of(fragment, target):
         yield f"takes {fragment} by its elements, whose places the target does not give"
+    is_opaque = any(unit.is_opaque and fragment == unit.c for unit in target.matrix_units)
+    if is_opaque and (node.op == "extract" or (node.op == "matrix" and len(set(node.args)) > 1)):
+        yield f"takes {fragment} by its elements, which are opaque"
     if shader.threads % width:
         yield f"has matrix ops, so its threads must fill subgroups of {width}"

@@ -218,6 +218,8 @@ class Interpreter:
                     self._tried.add(node)
                     mask = within(mask, batch.threads % 2 == 1)
                 return memory.exchange(node, args, stamps, mask, batch)
+            case "matrix_store":
+                matrices.store(node, memory, args[0], args[1], stamps[:, :1] + WHOLE_SUBGROUP, mask, batch)
             case _:
                 return matrices.load(node, memory, args[0], stamps[:, :1] + WHOLE_SUBGROUP, mask, batch)
         return ()

@@ -87,17 +87,11 @@ def load(node: Node, memory: BufferView, index: Lanes, stamps: Array, mask: Mask
     fragment, stride, size = node.type, node.attrs["stride"], item_bytes(memory.buffer)
     assert isinstance(fragment, Fragment)
     subgroups = batch.together(node, mask, batch.width)
-    starts = batch.defined(node, index, mask, "the address") + 0 * batch.threads
-    leaders = starts[:, :: batch.width]
-    if (apart := within(mask, leaders.repeat(batch.width, 1) != starts)).any():
-        raise batch.error(node, "the address differs within a subgroup", apart)
     lines, length = fragment.rows, fragment.columns
     if node.attrs["transposed"]:
         lines, length = length, lines
     line_bytes = length * fragment.element.itemsize
-    alignment = min(_LOAD_ALIGNMENT, line_bytes)
-    if (misaligned := within(mask, (starts | stride) * size % alignment != 0)).any():
-        raise batch.error(node, f"address {{}} or the stride is not aligned to {alignment} bytes", misaligned, starts)
+    leaders = _checked_starts(node, index, size, line_bytes, mask, batch)[:, :: batch.width]
     offsets = (np.arange(lines)[:, None] * stride + np.arange(-(-line_bytes // size))).ravel().astype(np.int32)
     items = (leaders[..., None] + offsets).reshape(len(leaders), -1)
     if subgroups is not None and subgroups.shape[1] > 1:
@@ -114,6 +108,35 @@ def load(node: Node, memory: BufferView, index: Lanes, stamps: Array, mask: Mask
         return Lanes(data)
     poison = arrange([x.bits for x in parts], np.dtype(f"u{fragment.element.itemsize}"))
     return Lanes(data, every_bit(poison != 0, data), _any_cause(parts))
+
+
+def store(
+    node: Node, memory: BufferView, index: Lanes, whole: Lanes, stamps: Array, mask: Mask, batch: Batch
+) -> None:
+    """Stores a fragment of 32-bit elements to shared memory. The lanes take its items in turn."""
+    fragment, width = node.args[1].type, memory.buffer.width
+    assert isinstance(fragment, Fragment)
+    batch.together(node, mask, batch.width)
+    line_bytes = fragment.columns * fragment.element.itemsize
+    starts = _checked_starts(node, index, item_bytes(memory.buffer), line_bytes, mask, batch)
+    subgroups, lanes = np.divmod(batch.threads[0], batch.width)
+    shape, pitch = (batch.shape[1] // batch.width, fragment.rows, fragment.columns), fragment.columns // width
+    for first in range(0, fragment.rows * pitch, batch.width):
+        rows, items = np.divmod((first + lanes) % (fragment.rows * pitch), pitch)
+        parts = tuple(gather(whole, shape, (subgroups, rows, items * width + n)) for n in range(width))
+        places = Lanes((starts + rows * node.attrs["stride"] + items).astype(np.int32))
+        memory.store(node, places, parts, stamps, mask, batch, any_wins=False)
+
+
+def _checked_starts(node: Node, index: Lanes, size: int, line_bytes: int, mask: Mask, batch: Batch) -> Array:
+    """Gives each thread's address of a fragment, in items of `size` bytes. A subgroup must have one, and aligned."""
+    starts = batch.defined(node, index, mask, "the address") + np.zeros_like(batch.threads)
+    if (apart := within(mask, starts[:, :: batch.width].repeat(batch.width, 1) != starts)).any():
+        raise batch.error(node, "the address differs within a subgroup", apart)
+    alignment = min(_LOAD_ALIGNMENT, line_bytes)
+    if (misaligned := within(mask, (starts | node.attrs["stride"]) * size % alignment != 0)).any():
+        raise batch.error(node, f"address {{}} or the stride is not aligned to {alignment} bytes", misaligned, starts)
+    return np.asarray(starts)
 
 
 def multiply(a: Lanes, b: Lanes, c: Lanes) -> Lanes:

@@ -1,0 +1,45 @@
+"""Products on matrix units unlike NVIDIA's: Intel's oblong ones, and Dawn's, whose elements are opaque."""
+
+import numpy as np
+import pytest
+
+from examples import kernels
+from kgen.ir.nodes import walk
+from tests.compiler.test_products import HALF_ULP, PRODUCTS, check, heads, linear, small
+from tests.programs.devices import open_device
+from tests.programs.running import as_if_large
+
+
+@pytest.fixture(autouse=True)
+def _every_call_is_large():
+    with as_if_large():
+        yield
+
+
+def uses_matrices(schedule):
+    return schedule.unit is not None
+
+
+def ops_of(plan):
+    return {node.op for dispatch in plan.dispatches() for node in walk(dispatch.shader.body)}
+
+
+@pytest.mark.parametrize("device", ["intel-8", "intel-16"])
+@pytest.mark.parametrize(("kernel", "right"), [(kernels.matmul, (96, 48)), (linear, (48, 96))])
+def test_bytes_are_loaded_at_the_alignment_that_vulkan_requires(device, kernel, right):
+    """The simulator refuses a load that is not."""
+    operands = small(40, 96, dtype=np.int8), small(*right, dtype=np.int8)
+    assert "matrix_load" in ops_of(check(open_device(device), kernel, [operands], uses_matrices))
+
+
+@pytest.mark.parametrize("device", ["opaque-8", "opaque-16"])
+@pytest.mark.parametrize("case", ["rows by columns", "odd rows", "dequantised"])
+def test_opaque_totals_leave_through_shared_memory(device, case):
+    kernel, calls = PRODUCTS[case]
+    assert "matrix_store" in ops_of(check(open_device(device), kernel, calls[:1], uses_matrices))
+
+
+@pytest.mark.parametrize("device", ["opaque-8", "opaque-16"])
+def test_opaque_totals_can_be_rescaled_between_chunks(device):
+    plan = check(open_device(device), kernels.attention, [heads(80, 144, 32)], uses_matrices, atol=HALF_ULP)
+    assert "matrix_store" in ops_of(plan)
