@@ -7,11 +7,13 @@ from typing import Any
 import kgen as kg
 from kgen.arrays.autograd.history import is_recorded
 from kgen.errors import ShapeError
-from kgen.ops.arguments import Data, number, op
+from kgen.ops.arguments import Data, integer, number, op
 from kgen.ops.attention_gradients import attention_backward
 from kgen.ops.broadcast_loads import broadcast_bits, load_broadcast
+from kgen.ops.creation import arange
+from kgen.ops.gathers import where
 from kgen.runtime.layout import Shape
-from kgen.runtime.symbolic import typical
+from kgen.runtime.symbolic import is_unit, surely_equal, typical
 
 _ROWS_A_TILE = 64
 """About how many queries one workgroup takes."""
@@ -53,7 +55,8 @@ def _attention(
     q: kg.Tensor,
     k: kg.Tensor,
     v: kg.Tensor,
-    *mask: kg.Tensor,
+    *rest: Any,
+    is_bounded: bool = False,
     causal: bool = False,
     scale: float | None = None,
     sharing: int = 1,
@@ -66,8 +69,15 @@ def _attention(
 
     `sharing` query heads use each key head. Unless `part` is 0, the keys are cut into parts of that many, which run in
     parallel and are then combined. With `logsumexp`, that of each row's scores is returned too: it is all that a
-    backward pass needs to compute the weights again.
+    backward pass needs to compute the weights again. `rest` is the mask if there is one, and then, if `is_bounded`, the
+    key length and the query offset.
     """
+    mask, keys, offset = rest, k.shape[2], 0
+    if is_bounded:
+        mask, length, offset = rest[:-2], rest[-2], rest[-1]
+        assert 0 <= length <= keys, f"key_length is {length}, but there are {keys} keys"
+        assert offset >= 0, f"query_offset is {offset}, and cannot be negative"
+        keys = kg.minimum(length, keys)
     assert q.dtype.kind == k.dtype.kind == v.dtype.kind == "f", "q, k and v must hold floats"
     assert k.shape[:3] == v.shape[:3], f"k and v may differ only in width, but are {k.shape} and {v.shape}"
     assert q.shape[0] == k.shape[0], f"q has a batch of {q.shape[0]}, but k one of {k.shape[0]}"
@@ -86,7 +96,7 @@ def _attention(
         given = load_broadcast(mask[0], (b, head, i, j), mask_bits)
         return kg.where(given, score, -kg.inf) if given.dtype == kg.bool else score + given
 
-    stop: Any = kg.minimum(i + 1, k.shape[2]) if causal else k.shape[2]
+    stop: Any = kg.minimum(i + (offset + 1), keys) if causal else keys
     if not part:
         peak, total, weighted = _running_softmax(score_at, lambda j: v[b, h, j, e], stop, tiled)
     else:
@@ -120,27 +130,65 @@ _attention.backward(attention_backward)
 
 
 @functools.lru_cache(1024)
-def _attention_constants(q: Shape, k: Shape, v: Shape, mask: Shape | None, causal: bool) -> dict[str, Any]:
+def _attention_constants(
+    q: Shape, k: Shape, v: Shape, mask: Shape | None, causal: bool, is_bounded: bool
+) -> dict[str, Any]:
     """Checks the shapes, and gives the constants of the kernel that follow from them."""
     if not len(q) == len(k) == len(v) == 4:
         raise ShapeError(f"q, k and v must be [batch, heads, length, width], not {q}, {k} and {v}")
     sharing = 1 if q[1] == k[1] or not k[1] else q[1] // k[1]
     mask_bits = 0 if mask is None else broadcast_bits(mask, (*q[:3], k[2]), "mask")
     heads, rows, queries, keys = typical((q[0] * k[1], sharing * q[2], q[2], k[2]))
-    cut = _key_split(heads, rows, min(queries, keys) if causal else keys)
+    cut = _key_split(heads, rows, min(queries, keys) if causal and not is_bounded else keys)
     return {"causal": causal, "sharing": sharing, "mask_bits": mask_bits, **cut}
 
 
 @op("q", "k", "v", "mask")
-def attention(q: Data, k: Data, v: Data, mask: Data = None, causal: bool = False, scale: float | None = None) -> Any:
+def attention(
+    q: Data,
+    k: Data,
+    v: Data,
+    mask: Data = None,
+    causal: bool = False,
+    scale: float | None = None,
+    *,
+    key_length: int | None = None,
+    query_offset: int = 0,
+) -> Any:
     """`softmax(q @ k.T * scale + mask) @ v` on `[batch, heads, length, width]`, with no score matrix in memory.
 
     A boolean mask is true where a query attends. `causal` keeps the keys whose index is at most the query's. A row
     with nothing to attend to gives zeros. Neighbouring query heads share a key head, if there are fewer of those.
+
+    For a cache that is partly filled, only the first `key_length` keys are read, and `causal` takes the first query to
+    stand at `query_offset`. Both may change from call to call with no new compilation or recording.
     """
-    constants = _attention_constants(q.shape, k.shape, v.shape, None if mask is None else mask.shape, bool(causal))
+    offset = integer(query_offset, "query_offset")
+    is_bounded = key_length is not None or not surely_equal(offset, 0)
+    shapes = q.shape, k.shape, v.shape, None if mask is None else mask.shape
+    constants = _attention_constants(*shapes, bool(causal), is_bounded)
     tensors = (q, k, v) if mask is None else (q, k, v, mask)
     scale = None if scale is None else number(scale, "scale")
+    if is_bounded:
+        length = k.shape[2] if key_length is None else integer(key_length, "key_length")
+        if is_recorded(tensors):
+            return _bounded_by_a_mask(q, k, v, mask, bool(causal), scale, length, offset)
+        return _attention(*tensors, length, offset, is_bounded=True, **constants, scale=scale)
     if is_recorded(tensors):
         return _attention(*tensors, **constants, scale=scale, logsumexp=True)[0]
     return _attention(*tensors, **constants, scale=scale)
+
+
+def _bounded_by_a_mask(q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: Any, length: int, offset: int) -> Any:
+    """The same attention in terms that the backward rule knows: slices of the keys, and a mask."""
+    if not (0 <= length <= k.shape[2] and offset >= 0):
+        raise ShapeError(f"key_length {length} or query_offset {offset} does not fit {k.shape[2]} keys")
+    if mask is not None and mask.ndim and not is_unit(mask.shape[-1]):
+        mask = mask[..., :length]
+    if causal:
+        is_visible = arange(length, device=q.device) <= arange(q.shape[2], device=q.device)[:, None] + offset
+        if mask is None or mask.dtype == kg.bool:
+            mask = is_visible if mask is None else mask & is_visible
+        else:
+            mask = where(is_visible, mask, -kg.inf)
+    return attention(q, k[:, :, :length], v[:, :, :length], mask, scale=scale)
