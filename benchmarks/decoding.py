@@ -5,6 +5,7 @@ Every contender takes the same prompt, then decodes greedily with the choice mad
 
 import argparse
 import dataclasses
+import functools
 import json
 import statistics
 import time
@@ -18,6 +19,7 @@ import torch
 import transformers
 
 import kgen as kg
+from benchmarks.cuda_graphs import graphed
 from examples.gpt2.model import GPT2, Config
 
 SMALL = Config(vocab_size=101, n_positions=40, n_embd=64, n_layer=2, n_head=2, eos_token_id=None)
@@ -50,7 +52,10 @@ class Eager:
 
 
 class Graphed:
-    """The model's layers over a cache of fixed size, so that a step is one CUDA graph. The prompt is run eagerly."""
+    """The model's layers over a cache of fixed size, with a step compiled, and replayed as a CUDA graph.
+
+    The prompt is run eagerly.
+    """
 
     def __init__(self, model: Any) -> None:
         self.model, config, device = model, model.config, model.device
@@ -58,16 +63,10 @@ class Graphed:
         self.cache = torch.zeros(shape, dtype=model.dtype, device=device)
         self.token, self.position = (torch.zeros(1, dtype=torch.long, device=device) for _ in range(2))
         self.places = torch.arange(config.n_positions, device=device)
-        self.graph = torch.cuda.CUDAGraph() if device.type == "cuda" else None
-        if self.graph is not None:
-            # Libraries set themselves up in the first calls, which must be outside the graph, on a side stream.
-            torch.cuda.synchronize()
-            with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
-                for _ in range(3):
-                    self._forward(self.token, self.position)
-            torch.cuda.synchronize()
-            with torch.cuda.graph(self.graph):
-                self.outputs = self._forward(self.token, self.position)
+        if device.type == "cuda":
+            self.run_step = graphed(functools.partial(torch.compile(self._forward), self.token, self.position))
+        else:
+            self.run_step = functools.partial(self._forward, self.token, self.position)
 
     def _forward(self, tokens: Any, positions: Any) -> tuple[Any, Any]:
         body, count = self.model.transformer, len(tokens)
@@ -91,10 +90,7 @@ class Graphed:
     def step(self, token: Any) -> tuple[Any, Any]:
         self.token.copy_(token)
         self.position += 1
-        if self.graph is None:
-            return self._forward(self.token, self.position)
-        self.graph.replay()
-        return self.outputs
+        return self.run_step()
 
 
 def random_model(config: Config, device: str) -> Any:
@@ -148,7 +144,7 @@ def table_row(row: dict[str, Any], eager: dict[str, Any]) -> str:
     return f"| {row['name']} | {' | '.join(rates)} | {row['prefill'] * 1e3:.2f} | {row['error']:.1e} |"
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.decoding", description=__doc__)
     parser.add_argument("--small", action="store_true", help="a tiny model, with PyTorch on the CPU and no graph")
@@ -186,7 +182,7 @@ def main(arguments: list[str] | None = None) -> None:
         except (kg.Error, AssertionError):
             traceback.print_exc()
             failed.append(route)
-    run("PyTorch, " + ("fixed cache" if options.small else "CUDA graph"), "f16", lambda: Graphed(half))
+    run("PyTorch, " + ("fixed cache" if options.small else "compiled, in a CUDA graph"), "f16", lambda: Graphed(half))
     if failed:
         raise SystemExit(f"failed: {', '.join(failed)}")
 

@@ -1,4 +1,7 @@
-"""Checks and times optimisers, fused expressions and whole training steps beside PyTorch's eager mode."""
+"""Checks and times optimisers, fused expressions and whole training steps beside PyTorch.
+
+A captured step is held against `torch.compile` in a CUDA graph, and all else against PyTorch's eager mode.
+"""
 
 import argparse
 import copy
@@ -17,6 +20,7 @@ from torch.nn import functional
 
 import kgen as kg
 from benchmarks import measure
+from benchmarks.cuda_graphs import graphed
 from examples import mnist, transformer
 from kgen import ops, optim
 
@@ -158,14 +162,17 @@ def _check(got: list[np.ndarray], answer: list[np.ndarray]) -> None:
 def _training(
     name: str, make: Callable[[], Any], peer: Any, batch: list[torch.Tensor], routes: Sequence[str], setting: Setting
 ) -> Iterator[Row]:
-    def peer_run(dtype: torch.dtype) -> tuple[Callable[[], Any], Any]:
+    def peer_run(dtype: torch.dtype, compiled: bool = False) -> tuple[Callable[[], Any], Any]:
         model = copy.deepcopy(peer).to(setting.peer, dtype)
-        step = _stepper(model, torch.optim.AdamW(model.parameters(), fused=True), functional.cross_entropy)
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True, capturable=compiled)
+        step = _stepper(torch.compile(model) if compiled else model, optimizer, functional.cross_entropy)
         given = [x.to(setting.peer, dtype if x.is_floating_point() else None) for x in batch]
         return functools.partial(step, *given), model
 
     answer, peer_time = _trace(*peer_run(torch.float64)), setting.time_peer(peer_run(torch.float32)[0])
     eager, captured = (_row(f"{name}, {how}", "ms") | {"torch": peer_time} for how in ("eager", "captured"))
+    if setting.peer == "cuda":
+        captured["torch"] = setting.time_peer(graphed(peer_run(torch.float32, compiled=True)[0]))
     held = _row(f"{name}, device memory", "MiB")
     growth = _row(f"{name}, its growth over {setting.steps:,} steps", "MiB", "0")
     for route in routes:

@@ -18,7 +18,17 @@ from kgen.ir.plan import MAX_ELEMENTS
 from kgen.ir.types import DType, i64, round_up
 from kgen.runtime.backends.backend import BUFFER_GRAIN
 from kgen.runtime.device import Device
-from kgen.runtime.symbolic import Symbolic, as_extent, as_integer, identity_of, is_concrete, is_unit, peek, surely_equal
+from kgen.runtime.symbolic import (
+    Symbolic,
+    as_extent,
+    as_integer,
+    exact_quotient,
+    identity_of,
+    is_concrete,
+    is_unit,
+    peek,
+    surely_equal,
+)
 
 Shape = tuple[int, ...]
 ViewKind = Literal["index", "permute", "reshape", "broadcast"]
@@ -247,10 +257,10 @@ def reshaped(layout: Layout, shape: Shape) -> Layout | None:
     for extent in reversed(shape):
         if is_unit(left) and not is_unit(extent):
             left, stride = runs.pop()
-        if not surely_equal(left % extent, 0):
+        if (rest := exact_quotient(left, extent)) is None:
             return None
         strides.append(stride)
-        left, stride = left // extent, stride * extent
+        left, stride = rest, stride * extent
     return layout.view(shape, strides[::-1], layout.offset)
 
 

@@ -88,7 +88,7 @@ class Scope(ABC):
 
     def divide(self, a: Expr, b: Expr) -> tuple[Expr, Expr]:
         """Python's `divmod`."""
-        if (exact := _exact_quotient(a, b)) is not None:
+        if b.terms and (exact := _exact_quotient(a, b)) is not None:
             return exact, Expr(0)
         if self.less(b, Expr(0)):
             quotient, remainder = self.divide(-a, -b)
@@ -100,6 +100,8 @@ class Scope(ABC):
 
 def _exact_quotient(a: Expr, b: Expr) -> Expr | None:
     """`a // b` where `b` is one product of variables, and a factor of each term of `a`."""
+    if a == b:
+        return Expr(1)
     if a.constant or b.constant or len(b.terms) != 1:
         return None
     ((atoms, factor),) = b.terms
@@ -187,6 +189,13 @@ class Integer(Live, Symbolic):
 
     def as_extent(self) -> Any:
         return self.scope.extent(maximum(self.source, 0))
+
+    def quotient(self, a: Any, b: Any) -> Any:
+        dividend, divisor = expr_of(a), expr_of(b)
+        exact = _exact_quotient(dividend, divisor)
+        if divisor.literal and dividend.divisible_by(divisor.literal):
+            exact = dividend // divisor
+        return None if exact is None else self.scope.extent(exact)
 
     def identity(self) -> Hashable:
         return self.source, self.scope

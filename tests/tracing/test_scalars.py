@@ -150,7 +150,7 @@ def test_attention_reads_only_the_keys_that_are_filled(api, mask):
     q, k, v, length, offset = noise(1, 4, 3, 8), noise(1, 2, 12, 8), noise(1, 2, 12, 8)[..., ::-1].copy(), 7, 5
     given = {None: None, "bool": noise(3, 12) > -1, "float": noise(3, 12)}[mask]
     is_visible = np.arange(length) <= np.arange(3)[:, None] + offset
-    bias = {None: 0, "bool": np.where(noise(3, 12) > -1, 0, -np.inf)[:, :length], "float": noise(3, 12)[:, :length]}[mask]
+    bias = 0 if mask is None else (np.where(given, 0, -np.inf) if mask == "bool" else given)[:, :length]
     scores = np.where(is_visible, q @ k[:, :, :length].repeat(2, 1).swapaxes(2, 3) / 8**0.5 + bias, -np.inf)
     wanted = np.exp(scores) / np.exp(scores).sum(-1, keepdims=True) @ v[:, :, :length].repeat(2, 1)
     k[:, :, length:] = v[:, :, length:] = np.nan
