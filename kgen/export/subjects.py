@@ -55,7 +55,7 @@ class Signature:
                 raise CompileArgumentError(
                     f"the signature has no extent {dim}", remedy=f"Its named extents are: {known}."
                 )
-            if type(extent) is not int or not 0 < extent <= MAX_ELEMENTS:
+            if type(extent) is not int or not (is_scalar or extent > 0) or abs(extent) > MAX_ELEMENTS:
                 raise CompileArgumentError(
                     f"the typical {dim} must be an integer from 1 to {MAX_ELEMENTS}, not {extent!r}"
                 )

@@ -22,7 +22,6 @@ from kgen.runtime.symbolic import (
     Symbolic,
     as_extent,
     as_integer,
-    exact_quotient,
     identity_of,
     is_concrete,
     is_unit,
@@ -246,22 +245,21 @@ def reshaped(layout: Layout, shape: Shape) -> Layout | None:
     """Gives the view with another shape, or None if no strides give it, so that it takes a copy."""
     if layout.is_dense:
         return layout.view(shape, None, layout.offset)
-    # Dimensions that follow each other in memory merge into runs, each an extent and a stride. New ones divide those.
-    runs: list[tuple[int, int]] = []
-    for extent, stride in zip(layout.shape, layout.strides, strict=True):
-        if runs and surely_equal(runs[-1][1], extent * stride):
-            runs[-1] = (runs[-1][0] * extent, stride)
-        elif not is_unit(extent):
-            runs.append((extent, stride))
-    strides, left, stride = [], 1, 0
+    # From the end, old and new dimensions form groups of equal size. The old ones of a group must be one run in memory.
+    old = [(extent, stride) for extent, stride in zip(layout.shape, layout.strides, strict=True) if not is_unit(extent)]
+    strides, step = [], 0
+    old_size = new_size = 1
     for extent in reversed(shape):
-        if is_unit(left) and not is_unit(extent):
-            left, stride = runs.pop()
-        if (rest := exact_quotient(left, extent)) is None:
-            return None
-        strides.append(stride)
-        left, stride = rest, stride * extent
-    return layout.view(shape, strides[::-1], layout.offset)
+        if not is_unit(extent) and surely_equal(old_size, new_size) and old:
+            (old_size, step), new_size = old.pop(), 1
+        strides.append(step * new_size)
+        new_size *= extent
+        while old and not surely_equal(old_size, new_size) and peek(old_size) <= peek(new_size):
+            next_extent, next_step = old.pop()
+            if not surely_equal(next_step, step * old_size):
+                return None
+            old_size *= next_extent
+    return None if old else layout.view(shape, strides[::-1], layout.offset)
 
 
 def broadcasts(extent: int, wanted: int) -> bool:

@@ -44,10 +44,6 @@ class Symbolic(Placeholder):
         """The same number, which is known not to be negative, for a shape."""
         raise NotImplementedError
 
-    def quotient(self, a: Any, b: Any) -> Any:
-        """`a // b` if that leaves no remainder at any call, or else None. It is one of the two."""
-        raise NotImplementedError
-
     def identity(self) -> Hashable:
         """A key that is equal only for the same expression in the same recording."""
         raise NotImplementedError
@@ -88,13 +84,6 @@ def surely_equal(a: Any, b: Any) -> bool:
     if type(a) is int and type(b) is int:
         return a == b
     return a.is_always(b) if isinstance(a, Symbolic) else b.is_always(a) if isinstance(b, Symbolic) else bool(a == b)
-
-
-def exact_quotient(a: Any, b: Any) -> Any:
-    """`a // b` if that surely leaves no remainder, or else None."""
-    if isinstance(a, Symbolic) or isinstance(b, Symbolic):
-        return (a if isinstance(a, Symbolic) else b).quotient(a, b)
-    return None if a % b else a // b
 
 
 def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:

@@ -16,11 +16,12 @@ from kgen.compiler.pipeline import compile_plan
 from kgen.errors import DeviceError, Error
 from kgen.ir.graph import Call, Operand, View
 from kgen.ir.index import INT_MAX, INT_MIN, Expr, variable
-from kgen.ir.plan import MAX_ELEMENTS, Fact, Plan
+from kgen.ir.plan import MAX_ELEMENTS, Fact, Facts, Plan
 from kgen.ir.tensor import Function, Scalar
 from kgen.ir.types import i64
 from kgen.runtime.device import Device
 from kgen.runtime.launch.facts import ShapeHistory, page_bytes
+from kgen.runtime.launch.fallbacks import build_executable, troubled_schedules
 from kgen.runtime.launch.runner import Executable
 from kgen.runtime.launch.steering import warn_of
 from kgen.runtime.layout import Layout, layout_of
@@ -38,6 +39,8 @@ _CONVERTERS = {"f": float, "i": int, "b": bool}
 class SharedPlan:
     """A plan, and its pipelines once they are built."""
 
+    function: Function
+    facts: Facts
     plan: Plan
     executable: Executable | None = None
 
@@ -108,7 +111,7 @@ class Planner:
         with _plans_lock:
             shared = _plans.get(key)
         if shared is None:
-            shared = SharedPlan(self._compile(call, function, facts, layouts, values))
+            shared = self._compile(call, function, facts, layouts, values)
         with _plans_lock:
             _plans[key] = shared
             _plans.move_to_end(key)
@@ -149,7 +152,7 @@ class Planner:
 
     def _compile(
         self, call: Call, function: Function, facts: dict[str, Fact], layouts: dict[str, Layout], values: dict[str, Any]
-    ) -> Plan:
+    ) -> SharedPlan:
         device, start = self.device, time.perf_counter()
         assert device._target is not None
         if "i64" not in device.features and any(node.type == i64 for node in call.nodes):
@@ -165,7 +168,7 @@ class Planner:
         logging.getLogger("kgen.runtime").info(
             "compiled %s(%s) for %s in %.2f s", function.name, shapes, device.name, seconds
         )
-        return plan
+        return SharedPlan(function, facts | hints, plan)
 
     def build(self, calls: Iterable[PlannedCall]) -> None:
         """Builds the pipelines that these calls lack, side by side."""
@@ -174,7 +177,11 @@ class Planner:
         if context and missing:
             built = context.build_all(dispatch.shader for shared in missing for dispatch in shared.plan.dispatches())
             for shared in missing:
-                shared.executable = Executable(shared.plan, self.device, built)
+                if troubled_schedules(shared.plan, built, self.device) and self.device._choose is None:
+                    executable = build_executable(shared.function, shared.facts, self.device)
+                else:
+                    executable = Executable(shared.plan, self.device, built)
+                shared.plan, shared.executable = executable.plan, executable
                 warn_of(shared.plan, _warned)
 
 

@@ -190,13 +190,6 @@ class Integer(Live, Symbolic):
     def as_extent(self) -> Any:
         return self.scope.extent(maximum(self.source, 0))
 
-    def quotient(self, a: Any, b: Any) -> Any:
-        dividend, divisor = expr_of(a), expr_of(b)
-        exact = _exact_quotient(dividend, divisor)
-        if divisor.literal and dividend.divisible_by(divisor.literal):
-            exact = dividend // divisor
-        return None if exact is None else self.scope.extent(exact)
-
     def identity(self) -> Hashable:
         return self.source, self.scope
 

@@ -42,6 +42,9 @@ FUNCTIONS = {
     "reshape": lambda x, cache, n: cache[:n].reshape(n, 2, -1).max(1),
     "softmax": lambda x, cache, n: ops.softmax(x @ cache[:n].T),
     "concatenate": lambda x, cache, n: ops.concatenate([cache[:n], x]),
+    "rolled": lambda x, cache, n: ops.concatenate(
+        [ops.concatenate([x.T[:, -1:], x.T[:, :-1]], 1)[..., None], x.T[..., None]], 2
+    ),
     "arange": lambda x, cache, n: ops.arange(n, n + x.shape[0])[:, None] * x + ops.arange(n).sum(),
     "zeros and full": lambda x, cache, n: ops.zeros((n, 2)) + ops.full((n, 2), x.shape[0]),
     "mask": lambda x, cache, n: ops.tril(ops.ones((x.shape[0], x.shape[0]))) @ x,

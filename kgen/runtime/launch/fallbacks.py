@@ -34,7 +34,7 @@ def build_executable(function: Function, facts: Facts, device: Device) -> Execut
     spilling: Executable | None = None
     for _ in range(_MOST_RETRIES):
         built = context.build_all(dispatch.shader for dispatch in plan.dispatches())
-        troubled = _troubled_schedules(plan, built, device)
+        troubled = troubled_schedules(plan, built, device)
         if not troubled:
             return Executable(plan, device, built)
         if spilling is None and all(dispatch.shader in built for dispatch in plan.dispatches()):
@@ -51,7 +51,7 @@ def build_executable(function: Function, facts: Facts, device: Device) -> Execut
     return spilling or Executable(first_plan, device)
 
 
-def _troubled_schedules(plan: Plan, built: dict[Shader, Any], device: Device) -> set[str]:
+def troubled_schedules(plan: Plan, built: dict[Shader, Any], device: Device) -> set[str]:
     """Gives the descriptions of the schedules whose shaders were refused, or spill heavily."""
     assert device._context is not None
     troubled = set()
