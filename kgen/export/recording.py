@@ -15,6 +15,7 @@ from kgen.arrays.autograd.backward import Leaf
 from kgen.arrays.kernels import Kernel
 from kgen.arrays.storage import Storage
 from kgen.codegen.manifest import Json
+from kgen.compiler.graph.drop_calls import drop_dead_calls
 from kgen.errors import CompileArgumentError, CompileError, Error
 from kgen.export.graphs import GraphCompiler
 from kgen.export.subjects import Signature, Subject
@@ -106,6 +107,7 @@ class RecordedSubject(Subject):
         args = [self._argument(name, parameter) for name, parameter in self.signature.parameters.items()]
         self._results = self._record(function, args, constants)
         self._graph = recorder.graph()
+        drop_dead_calls(self._graph)
         self.weights = named_weights(function, recorder, self._graph, self.signature.parameters)
         updated = {buffer for call in self._graph.calls for buffer in call.updates}
         self.written = frozenset(name for buffer, name in self._arguments.items() if buffer in updated)
@@ -153,6 +155,8 @@ class RecordedSubject(Subject):
         """Runs the function, and then puts back all the Python state that it changed."""
         recorder = self._recorder
         deferred.launch_all()
+        for name, value in (self.name, function), *constants.items():
+            recorder.watcher.reach(name, value)
         try:
             with recorder.device:
                 results: list[Array] = recorder.run(lambda: self._whole(function(*args, **constants), args), (), {})

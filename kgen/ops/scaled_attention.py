@@ -23,8 +23,10 @@ _SHORTEST_PART = 256
 """A part of fewer keys does not repay the partial result that it writes."""
 _FEWEST_PARTS = 4
 """Keys that make fewer parts do not repay the dispatch that combines them."""
-_FEWEST_ROWS = 8
-"""Fewer queries of one key head make no tile: they are plain reductions, which the compiler cuts up by itself."""
+_FEWEST_ROWS = 2
+"""One query of a key head makes no tile: it is plain reductions, which the compiler cuts up by itself."""
+_THIN_ROWS = 8
+"""Fewer queries make so small a workgroup that parts of half the length pay."""
 
 
 def _finite_peak(peak: kg.Value) -> kg.Value:
@@ -119,9 +121,10 @@ def _key_split(heads: int, rows: int, keys: int) -> dict[str, Any]:
     Any answer is right at any size: this only decides speed.
     """
     tiles = heads * -(-rows // _ROWS_A_TILE)
-    if rows < _FEWEST_ROWS or not 0 < tiles < _ENOUGH_TILES // 2 or keys < _FEWEST_PARTS * _SHORTEST_PART:
+    shortest = _SHORTEST_PART // 2 if rows < _THIN_ROWS else _SHORTEST_PART
+    if rows < _FEWEST_ROWS or not 0 < tiles < _ENOUGH_TILES // 2 or keys < _FEWEST_PARTS * shortest:
         return {"tiled": rows >= _FEWEST_ROWS, "part": 0}
-    wanted = max(keys * tiles // _ENOUGH_TILES, _SHORTEST_PART)
+    wanted = max(keys * tiles // _ENOUGH_TILES, shortest)
     # Rounded down to a power of two, so that a growing cache seldom compiles.
     return {"tiled": True, "part": 2 ** (wanted.bit_length() - 1)}
 
