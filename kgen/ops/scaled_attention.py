@@ -134,7 +134,7 @@ _attention.backward(attention_backward)
 
 @functools.lru_cache(1024)
 def _attention_constants(
-    q: Shape, k: Shape, v: Shape, mask: Shape | None, causal: bool, is_bounded: bool
+    q: Shape, k: Shape, v: Shape, mask: Shape | None, causal: bool, is_bounded: bool = False
 ) -> dict[str, Any]:
     """Checks the shapes, and gives the constants of the kernel that follow from them."""
     if not len(q) == len(k) == len(v) == 4:

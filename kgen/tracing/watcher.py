@@ -163,8 +163,10 @@ class Watcher:
         self._follow_globals(function.__globals__, names)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             self._follow(name, cell, "cell_contents", names.variables.get(("cell", name), ()))
-        for attribute in "__code__", "__defaults__", "__kwdefaults__":
-            self._follow(f"{function.__name__}.{attribute}", function, attribute, [_READ])
+        if not is_library_file(function.__code__.co_filename):
+            for attribute in "__code__", "__defaults__", "__kwdefaults__":
+                if getattr(function, attribute) is not None:
+                    self._follow(f"{function.__name__}.{attribute}", function, attribute, [_READ])
 
     def _name_attribute(self, attribute: str, accesses: set[Access]) -> None:
         known = self._attributes.setdefault(attribute, set())
@@ -224,7 +226,7 @@ class Watcher:
             if names := self._entered.get(id(value.__code__)):
                 self._follow_function(value, names)
             self._pending.append((name, vars(value).get("__wrapped__"), _READ))
-            if not libraries.is_trusted(value.__module__):
+            if not libraries.is_trusted(value.__module__) and not is_library_file(value.__code__.co_filename):
                 self._add_namespace(name, vars(value))
         elif isinstance(value, types.BuiltinFunctionType | types.MethodWrapperType):
             if not isinstance(value.__self__, types.ModuleType):
