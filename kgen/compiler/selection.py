@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from kgen.compiler.estimates.pressure import register_pressure
 from kgen.compiler.lowering.dispatch import Lowered, lower
 from kgen.compiler.planning.fit_bindings import OutOfBindings
 from kgen.compiler.planning.stages import Stage
@@ -17,6 +18,10 @@ Chooser = Callable[[Sequence[Schedule]], int]
 
 MARGIN = 0.9
 """Estimates are rough, so a rival must promise to take this share of the time, or less."""
+SPILL_SLOWDOWN = 3
+"""A schedule that spills is kept if those that do not are estimated to take this many times as long."""
+_MOST_LIGHTER = 4
+"""The lighter schedules that are lowered in search of one that does not spill."""
 _NODES_A_SECOND = 3e8
 """The nodes of shaders that may be lowered in search of one second a call: 3,000, or about 30 ms, for 10 us."""
 
@@ -50,8 +55,9 @@ def select(state: PlanningState, stage: Stage, name: str, choose: Chooser | None
     if state.hints and schedules:
         schedules, rivals = following_hints(state, schedules), []
     best = None
-    if state.is_large and rivals:
+    if state.is_large and not state.hints:
         best = _best_of(state, stage, name, _first_fit(state, stage, name, schedules, effort), rivals, effort)
+        best = _without_spills(state, stage, name, best, schedules, effort)
         schedules = [best.schedule, *(other for other in schedules[:-1] if other is not best.schedule), schedules[-1]]
     if choose and schedules:
         schedules = [schedules[choose(schedules)], *schedules]
@@ -85,4 +91,27 @@ def _best_of(
                 rival = effort.lower(state, stage, schedule, name)
                 if is_better(rival.seconds, first.seconds) and rival.seconds < best.seconds:
                     best = rival
+    return best
+
+
+def _without_spills(
+    state: PlanningState, stage: Stage, name: str, best: Lowered, schedules: list[Schedule], effort: Effort
+) -> Lowered:
+    """Gives `best`, or if that would spill, the first schedule under which a thread holds less and does not."""
+
+    def spills(lowered: Lowered) -> bool:
+        return any(register_pressure(each.shader) > state.machine.most_pressure for each in lowered.dispatches)
+
+    if not spills(best):
+        return best
+    bits, tries = best.schedule.register_bits, 0
+    for schedule in schedules:
+        if schedule.register_bits < bits and tries < _MOST_LIGHTER:
+            tries += 1
+            with suppress(Unfit, OutOfBindings):
+                lighter = effort.lower(state, stage, schedule, name)
+                if spills(lighter):
+                    bits = schedule.register_bits
+                elif lighter.seconds < SPILL_SLOWDOWN * best.seconds:
+                    return lighter
     return best

@@ -98,6 +98,10 @@ class Machine:
     unit_shared_bytes: int
     thread_registers: int
     """A thread that needs more registers spills."""
+    most_pressure: int
+    """The most words that a shader, as written, can have live and not spill. It depends on how the driver reorders."""
+    unrolled_steps: int
+    """The positions of a product's sum in one round of its inner loop. Some drivers load for them all at once."""
     memory_bandwidth: float
     """In bytes a second for each compute unit, so that it scales with the size of the card."""
     memory_latency: int
@@ -130,6 +134,8 @@ NVIDIA = Machine(
     unit_registers=65536,
     unit_shared_bytes=100 << 10,
     thread_registers=255,
+    most_pressure=512,
+    unrolled_steps=16,
     memory_bandwidth=32e9,
     memory_latency=600,
     cache_bytes=32 << 20,

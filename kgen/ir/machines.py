@@ -23,6 +23,8 @@ GENERIC = Machine(
     unit_registers=65536,
     unit_shared_bytes=32 << 10,
     thread_registers=104,
+    most_pressure=112,
+    unrolled_steps=4,
     memory_bandwidth=12e9,
     memory_latency=600,
     cache_bytes=4 << 20,
@@ -44,6 +46,8 @@ AMD_VEGA = replace(
     unit_threads=2560,
     unit_shared_bytes=64 << 10,
     thread_registers=128,
+    most_pressure=192,
+    unrolled_steps=16,
     memory_bandwidth=7e9,
     cache_bandwidth=24e9,
 )
@@ -72,6 +76,7 @@ AMD_RDNA3 = replace(
     matrix_lanes=256,
     unit_registers=98304,
     thread_registers=168,
+    most_pressure=256,
     memory_bandwidth=10e9,
 )
 """RADV reports half as many registers again as for RDNA 2, and 16 x 16 x 16 matrices."""
@@ -117,6 +122,8 @@ INTEL_XE2 = replace(
     clock=2.6e9,
     matrix_lanes=1024,
     subgroup_width=16,
+    thread_registers=96,
+    most_pressure=104,
     memory_bandwidth=22e9,
 )
 """The B series, and integrated GPUs from Lunar Lake on. A unit is 8 engines, whose registers have 16 lanes."""
@@ -131,6 +138,8 @@ ADRENO = replace(
     subgroup_width=64,
     unit_registers=96 * 4 * 128,
     thread_registers=128,
+    most_pressure=192,
+    unrolled_steps=16,
     memory_bandwidth=10e9,
     cache_bytes=1 << 20,
     dispatch_seconds=10e-6,
@@ -146,6 +155,8 @@ APPLE = replace(
     unit_registers=52 * 1024,
     unit_shared_bytes=64 << 10,
     thread_registers=128,
+    most_pressure=128,
+    unrolled_steps=16,
     cache_bytes=8 << 20,
 )
 """Apple's own. Mesa's `agx_performance.c` has a core hold 1,024 threads of 52 registers, and a thread at most 128."""

@@ -14,7 +14,8 @@ from kgen.ir.index import Expr
 from kgen.ir.nodes import Node
 from kgen.ir.types import DType, f32
 
-_UNROLLED_STEPS = 16
+_LONG_ROUND = 16
+"""A machine that asks for rounds of fewer steps lacks the registers for more, so its driver must not join them."""
 _BANK_ITEMS = 8
 """Shared memory serves this many vectors at once, if their indices differ modulo this."""
 
@@ -91,8 +92,10 @@ class OuterProducts(Engine):
         self._totals = [self._context.emitter.var(value, self._node.name or "total") for value in values]
 
     def multiply(self, slab: int, first: Expr, exists: Callable[[Expr], Guard]) -> None:
-        context, steps = self._context, min(slab, _UNROLLED_STEPS)
-        with context.workgroup.count(Expr(slab // steps), "step") if slab > steps else nullcontext(Expr(0)) as turn:
+        context = self._context
+        steps = min(slab, context.planning.machine.unrolled_steps)
+        loop = context.workgroup.count(Expr(slab // steps), "step", rolled=steps < _LONG_ROUND)
+        with loop if slab > steps else nullcontext(Expr(0)) as turn:
             starts = [turn * steps + (first if operand.resident else 0) for operand in self.operands]
             reads = [self._panels[o].read(start, steps) for o, start in zip(self.operands, starts, strict=True)]
             guards = [exists(first + turn * steps + step) if self._joins else () for step in range(steps)]

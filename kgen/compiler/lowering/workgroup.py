@@ -141,16 +141,20 @@ class Workgroup:
         partners = sorted(register_offsets(others), key=lambda p: [p >> bit & 1 for bit in bits[::-1]])
         copies: list[list[Node]] = [[] for _ in partners]
         batch = max(_EXCHANGE_WORDS // self.threads, 1)
+        # A browser clamps every index, and each clamped one takes a register. Vectors need a quarter as many.
+        width = 1 if self._lane_bits or batch % 4 or len(words) % 4 else 4
         for start in range(0, len(words), batch):
             some = words[start : start + batch]
-            with self.reserve(u32, 1, len(some) * self.threads) as (arena, first):
-                rows = range(first, first + len(some) * self.threads, self.threads)
+            items = [emitter.vector(some[n : n + width]) for n in range(0, len(some), width)]
+            with self.reserve(u32, width, len(items) * self.threads) as (arena, first):
+                rows = range(first, first + len(items) * self.threads, self.threads)
                 self.begin()
-                for row, word in zip(rows, some, strict=True):
-                    emitter.store(arena, node(self.thread + row), word)
+                for row, item in zip(rows, items, strict=True):
+                    emitter.store(arena, node(self.thread + row), item)
                 self.barrier()
                 for copy, partner in zip(copies, partners, strict=True):
-                    copy += [emitter.load(arena, node(first_partner + partner + row)) for row in rows]
+                    loaded = [emitter.load(arena, node(first_partner + partner + row)) for row in rows]
+                    copy += [emitter.extract(item, n) for item in loaded for n in range(width)]
         return copies
 
     def _words(self, value: Node, keeps_type: bool) -> list[Node]:

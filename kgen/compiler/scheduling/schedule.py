@@ -50,6 +50,11 @@ class Schedule:
     realigned: tuple[Dim, Node] | None = None
     """A row whose tiles start a little early, so that this access finds aligned vectors in it."""
 
+    @property
+    def register_bits(self) -> int:
+        """The bits of all its tiles that stay within a thread. With fewer, a thread holds less."""
+        return sum(bits.count(None) for bits in self.tiles.values())
+
     def __str__(self) -> str:
         parts = [f"{self.threads} threads"]
         for dim in self.dims.all:

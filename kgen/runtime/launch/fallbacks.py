@@ -8,6 +8,7 @@ from typing import Any
 
 from kgen.compiler.pipeline import compile_plan
 from kgen.compiler.scheduling.schedule import Schedule
+from kgen.compiler.selection import SPILL_SLOWDOWN
 from kgen.ir.plan import Facts, Plan
 from kgen.ir.tensor import Function
 from kgen.ir.thread import Shader
@@ -18,8 +19,6 @@ HEAVY_SPILLS = 16
 """A driver that spills fewer registers mostly picks those that the inner loop does not touch."""
 _MOST_RETRIES = 8
 """Each retry halves what a thread holds, and none holds more than 2**8 values."""
-_SPILL_SLOWDOWN = 3
-"""A plan that spills heavily is kept if every other is estimated to take this many times as long."""
 
 _log = logging.getLogger("kgen.runtime")
 
@@ -46,7 +45,7 @@ def build_executable(function: Function, facts: Facts, device: Device) -> Execut
         shunned |= news
         chooser = _Lighter(shunned)
         plan, tried = compile_plan(function, facts, target, chooser), chooser.chosen
-        if spilling and plan.seconds > _SPILL_SLOWDOWN * spilling.plan.seconds:
+        if spilling and plan.seconds > SPILL_SLOWDOWN * spilling.plan.seconds:
             break
     return spilling or Executable(first_plan, device)
 
@@ -75,15 +74,10 @@ class _Lighter:
         self.chosen: set[str] = set()
 
     def __call__(self, candidates: Sequence[Schedule]) -> int:
-        failed = [_register_bits(schedule) for schedule in candidates if str(schedule) in self._shunned]
+        failed = [schedule.register_bits for schedule in candidates if str(schedule) in self._shunned]
         if not failed:
             return 0
-        lighter = (place for place, schedule in enumerate(candidates) if _register_bits(schedule) < min(failed))
+        lighter = (place for place, schedule in enumerate(candidates) if schedule.register_bits < min(failed))
         place = next(lighter, len(candidates) - 1)
         self.chosen.add(str(candidates[place]))
         return place
-
-
-def _register_bits(schedule: Schedule) -> int:
-    """Gives the logarithm of how many points of its tile one thread holds."""
-    return sum(bits.count(None) for bits in schedule.tiles.values())
