@@ -94,6 +94,8 @@ class Machine:
     """The most threads that a compute unit holds."""
     unit_groups: int
     """The most workgroups that it holds."""
+    least_subgroups: int
+    """With fewer at once, some of a compute unit's schedulers idle."""
     unit_registers: int
     unit_shared_bytes: int
     thread_registers: int
@@ -131,6 +133,7 @@ NVIDIA = Machine(
     workgroup_threads=1024,
     unit_threads=2048,
     unit_groups=32,
+    least_subgroups=4,
     unit_registers=65536,
     unit_shared_bytes=100 << 10,
     thread_registers=255,

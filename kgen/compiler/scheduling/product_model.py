@@ -28,8 +28,6 @@ _LONE_STALL = 0.7
 """The share of their time that matrix units idle while a lone workgroup stages."""
 _SPILL_STALL, _UNPINNED_STALL = 1.2, 1.3
 """What a tile of more than 64 scalars a thread loses, and a loop that loads the same operand for each chunk."""
-_SCHEDULERS = 4
-"""A compute unit needs a subgroup for each of these."""
 
 
 class Shape(NamedTuple):
@@ -99,7 +97,7 @@ class ProductModel:
                 stalls *= _UNPINNED_STALL
         else:
             stalls = _SPILL_STALL if held > 64 else 1
-        stalls *= max(_SCHEDULERS / subgroups, 1) * (1 + (1 if schedule.unit else 0.5) / subgroups)
+        stalls *= max(machine.least_subgroups / subgroups, 1) * (1 + (1 if schedule.unit else 0.5) / subgroups)
         return turns * (busy * stalls + waits / together)
 
     def _needs(self, shape: Shape, schedule: Schedule, size: dict[Dim, int]) -> _Needs:
@@ -111,7 +109,7 @@ class ProductModel:
         length = pinned_length(depth) if is_pinned else size[depth] if is_chunk else depth.covered
         slab = length if is_resident and unit else min(schedule.slab, 1 << bits_for(length))
         staged = across if is_resident or schedule.streams else down + across
-        kept = (down * 4 + 16) * length if is_resident and not unit else 0
+        kept = (down * 4 + 16) * length if is_resident and not (unit and unit.a_map) else 0
         # An element that is loaded alone takes a whole register while it is in flight.
         loaded = [columns] if is_resident else [rows, columns]
         in_flight = sum(size[side] * (4 if efforts[side] > 1 else itemsize) for side in loaded) * slab // 4
