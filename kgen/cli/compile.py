@@ -1,9 +1,11 @@
-"""Compile the kernels of a Python file, or an op, to shaders. Needs no GPU."""
+"""Compile the kernels of a Python file, an op or an ONNX model to shaders. Needs no GPU."""
 
 import argparse
 import contextlib
+import os
 import sys
-from collections.abc import Callable, Sequence
+import types
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from kgen.cli.options import (
@@ -26,7 +28,10 @@ from kgen.runtime.launch.tuning.progress import progress
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("file", help="a Python file with @kg.kernel functions, or MODULE:NAME, such as kgen.ops:attention")
+    add(
+        "file",
+        help="a Python file with @kg.kernel functions, an ONNX model, or MODULE:NAME, such as kgen.ops:attention",
+    )
     add("--kernel", metavar="NAME", help="compile only this one")
     add_signature_option(parser)
     add("--set", metavar="NAME=VALUE", action="append", default=[], help="a keyword-only constant; may be repeated")
@@ -35,7 +40,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_machine_option(parser)
     add("--features", metavar="LIST", default="", help=f"optional features to rely on: {','.join(FEATURES)}")
     add("--variants", metavar="LIST", default="", help=f"faster plans for the host to pick: {','.join(VARIANTS)}")
-    add("--typical", metavar="LIST", help="the named extents to be fast at, such as M=1,K=4096")
+    add(
+        "--typical",
+        metavar="LIST",
+        action="append",
+        help="extents to be fast at, such as M=1,K=4096; each gives a plan",
+    )
+    add("--dtype", choices=["f32", "f16", "bf16"], help="the type in which to store an ONNX model's f32 matrices")
     add("--grad", action="store_true", help="compile the backward kernel, NAME_backward, in place of each kernel")
     add("--host", choices=HOSTS, help="also write an ES module that launches the shaders, and its types")
     add("--emit", choices=["ir", "passes", "schedule"], help="print this in place of the shaders")
@@ -44,11 +55,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     features, variants = _names(options.features, "feature", FEATURES), _names(options.variants, "variant", VARIANTS)
-    typical = read_extents(options.typical)
+    typical = [read_extents(text) for text in options.typical or ()]
     if options.host and (options.output is None or options.target != "wgsl"):
         raise UsageError(f"--host {options.host} needs -o DIR, and the wgsl target")
     check_signature(options)
-    module, kernels = find_functions(options.file, options.kernel)
+    module, kernels = _find(options)
     require_one_kernel(options, kernels, "signature", "typical")
     constants = read_constants(options.set, kernels, module)
 
@@ -82,6 +93,22 @@ def run(options: argparse.Namespace) -> int:
     elif not options.emit:
         _print_shaders([dispatch for compiled in programs for dispatch in compiled.dispatches])
     return 0
+
+
+def _find(options: argparse.Namespace) -> tuple[types.ModuleType, Mapping[str, Callable[..., Any]]]:
+    """What to compile, by name, and the module whose names `--set` may use."""
+    if not options.file.lower().endswith(".onnx"):
+        if options.dtype:
+            raise UsageError("--dtype is for ONNX models; a kernel's types are in its --signature")
+        return find_functions(options.file, options.kernel)
+    if options.kernel or options.set or options.grad:
+        raise UsageError("--kernel, --set and --grad have no use with an ONNX model")
+    if not os.path.exists(options.file):
+        raise UsageError(f"cannot read {options.file}: there is no such file")
+    from kgen.onnx import load_onnx
+
+    model = load_onnx(options.file, "cpu", options.dtype)
+    return types.ModuleType(model.__name__), {model.__name__: model}
 
 
 def _names(text: str, what: str, known: Sequence[str]) -> list[str]:

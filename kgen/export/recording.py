@@ -94,14 +94,17 @@ class RecordedSubject(Subject):
             raise CompileArgumentError(f"kg.compile takes a kernel or a function, not a {type(function).__name__}")
         self.name = getattr(function, "__name__", type(function).__name__).strip("<>")
         self.doc = inspect.getdoc(function) or ""
-        text = getattr(function, "__kgen_signature__", None) if text is None else text
-        if text is None:
+        parameters = None if text is None else parse_signature(text)
+        if own_parameters := getattr(function, "__kgen_parameters__", None):  # An imported model knows them.
+            named, usual = own_parameters(parameters)
+            names, parameters, typical = list(named), list(named.values()), {**usual, **typical}
+        elif parameters is None:
             remedy = 'Give one, such as "f32[M, K], f32[K, N]". If it is a kernel, put @kg.kernel above it.'
             raise CompileError(f"{self.name} is no kernel, so it needs a signature", remedy=remedy)
-        parameters = parse_signature(text)
-        if getattr(function, "takes_list", False):
-            function = _listing(function)
-        self.signature = Signature(self._names(function, len(parameters), constants), parameters, typical)
+        else:
+            function = _listing(function) if getattr(function, "takes_list", False) else function
+            names = self._names(function, len(parameters), constants)
+        self.signature = Signature(names, parameters, typical)
         self._recorder = recorder = _ExportRecorder(self.name, _assumptions(self.signature, typical))
         self._arguments: dict[Buffer, str] = {}
         args = [self._argument(name, parameter) for name, parameter in self.signature.parameters.items()]

@@ -11,7 +11,7 @@ import numpy as np
 from kgen.arrays import conversion
 from kgen.arrays.array import Array, asarray
 from kgen.arrays.conversion import Host
-from kgen.errors import CallArgumentError, CompileError, DeviceError, Error, ShapeError
+from kgen.errors import CallArgumentError, CompileError, Error, ShapeError
 from kgen.ir.signature import Parameter
 from kgen.ir.types import DType, bf16, f16, f32
 from kgen.onnx.graph import Network, TensorInfo, printable
@@ -27,7 +27,7 @@ from kgen.runtime.device import Device
 from kgen.runtime.symbolic import Symbolic
 
 _F16 = np.finfo(np.float16)
-_TYPICAL_BATCH, _TYPICAL_LENGTH, _TYPICAL_SIDE = 1, 128, 224
+_USUAL_BATCH, _USUAL_LENGTH, _USUAL_SIDE = 1, 128, 224
 """What a bundle is made fast at unless it is told: for a first dimension, for the sides of an image, and otherwise."""
 _IMAGE_RANK = 4
 
@@ -113,35 +113,41 @@ class Model:
         if isinstance(value, Symbolic):
             return tensor
         if isinstance(value, Array):
-            self._check_device(name, value)
             return value.detach().numpy() if info.name in self._host_inputs else cast(value, info.dtype)
         if info.name in self._host_inputs:
             return tensor.astype(np.int64) if info.dtype.kind == "i" else tensor.astype(info.dtype._numpy_name)
         return asarray(tensor, info.dtype)
 
-    def _check_device(self, name: str, array: Array) -> None:
-        if array.device._context is not self.device._context:
-            message = f"{name} is on {array.device.name}, but {self.__name__} is loaded on {self.device.name}"
-            raise DeviceError(message, remedy="Move it with kg.asarray(x, device=model.device).")
+    def __kgen_parameters__(self, given: Sequence[Parameter] | None) -> tuple[dict[str, Parameter], dict[str, int]]:
+        """For `kg.compile`: the parameters by name, and a usual value for each named extent.
 
-    def _signature(self) -> tuple[dict[str, Parameter], dict[str, int]]:
-        """For `kg.compile`: the parameters by name, and a typical value for each named extent."""
-        parameters: dict[str, Parameter] = {}
-        typical: dict[str, int] = {}
-        identifiers: dict[str, str] = {}
-        for info in self.inputs:
-            if info.shape is None:
-                raise CompileError(f"the file gives no rank for {info.name!r}", remedy="Give a signature.")
-            dims: list[int | str] = []
-            for dimension, extent in enumerate(info.shape):
-                if not isinstance(extent, int):
-                    extent = _identifier(extent or f"{info.name}_{dimension}", identifiers)
-                    other = _TYPICAL_SIDE if len(info.shape) == _IMAGE_RANK else _TYPICAL_LENGTH
-                    typical.setdefault(extent, other if dimension else _TYPICAL_BATCH)
-                dims.append(extent)
-            is_scalar = info.name in self._host_inputs and not dims and info.dtype.kind == "i"
-            parameters[info.name] = Parameter(info.dtype, None if is_scalar else tuple(dims))
-        return parameters, typical
+        They are those of the signature that was `given`, or else the file's.
+        """
+        if given is None:
+            identifiers: dict[str, str] = {}
+            given = [self._parameter(info, identifiers) for info in self.inputs]
+        if len(given) != len(self.inputs):
+            inputs = ", ".join(map(_described, self.inputs))
+            raise CompileError(f"the signature lists {len(given)} arguments, but {self.__name__} takes ({inputs})")
+        usual: dict[str, int] = {}
+        for dims in (parameter.dims or () for parameter in given):
+            other = _USUAL_SIDE if len(dims) == _IMAGE_RANK else _USUAL_LENGTH
+            for dimension, extent in enumerate(dims):
+                if isinstance(extent, str):
+                    usual.setdefault(extent, other if dimension else _USUAL_BATCH)
+        return {info.name: parameter for info, parameter in zip(self.inputs, given, strict=True)}, usual
+
+    def _parameter(self, info: TensorInfo, identifiers: dict[str, str]) -> Parameter:
+        """An input as a parameter of a signature. An integer that a shape depends on is a scalar there."""
+        if info.shape is None:
+            raise CompileError(f"the file gives no rank for {info.name!r}", remedy="Give a signature.")
+        if info.name in self._host_inputs and not info.shape and info.dtype.kind == "i":
+            return Parameter(info.dtype, None)
+        dims = [
+            extent if isinstance(extent, int) else _identifier(extent or f"{info.name}_{dimension}", identifiers)
+            for dimension, extent in enumerate(info.shape)
+        ]
+        return Parameter(info.dtype, tuple(dims))
 
 
 def _identifier(name: str, identifiers: dict[str, str]) -> str:

@@ -220,7 +220,7 @@ def test_a_model_in_f16_on_a_device_of_its_own(tmp_path):
     shares = np.exp(np.float64(np.float16(X)) @ np.float16(WEIGHT) / 2)
     assert model(X).dtype == np.float16
     assert_close(model(X), [shares / shares.sum(1, keepdims=True)], 2**-8)
-    with pytest.raises(kg.DeviceError, match="is loaded on"):
+    with pytest.raises(kg.DeviceError, match="device"):
         model(kg.asarray(X))
 
 

@@ -183,7 +183,7 @@ def ProjectedAttention(
 ) -> Any:
     """Self-attention with its projection, as ONNX Runtime's optimiser writes it for BERT."""
     q, k, v = pieces(ops.linear(x, weight.T, bias), -1, qkv_hidden_sizes or [weight.shape[1] // 3] * 3)
-    options = {"mask_filter_value": mask_filter_value, "scale": scale, "unidirectional": unidirectional}
+    options: dict[str, Any] = {"mask_filter_value": mask_filter_value, "scale": scale, "unidirectional": unidirectional}
     return MultiHeadAttention(q, k, v, None, padding, mask, num_heads=num_heads, **options)[0]
 
 

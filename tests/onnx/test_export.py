@@ -1,0 +1,93 @@
+"""ONNX models under `kg.compile`, `kgen compile` and `kg.capture`."""
+
+import json
+
+import numpy as np
+import pytest
+
+import kgen as kg
+from kgen.cli import main
+from tests.export.test_hosts import agree, browser, host  # noqa: F401
+from tests.support import peers
+from tests.support.devices import open_device
+from tests.support.hosts import run_in_browser
+from tests.support.onnx_models import assert_close, minilm, model_of, normal, saved, tokens
+
+pytestmark = pytest.mark.driver
+
+POOLED = """g(float[B,L,8] x, int64[B,L] mask) => (float[B,2,4] y, int64[L] places) {
+    s = Shape(x)  n = Gather(s, one)  places = Range(zero, n, one)  rows = Gather(table, places)
+    a = Add(x, rows)  p = MatMul(a, w)  wide = Unsqueeze(mask, last)  m = Cast<to=1>(wide)  kept = Mul(p, m)
+    total = ReduceSum<keepdims=0>(kept, middle)  count = Cast<to=1>(n)  mean = Div(total, count)
+    b = Shape<end=1>(x)  shape = Concat<axis=0>(b, halves)  y = Reshape(mean, shape)
+}"""
+
+
+def pooled():
+    return model_of(POOLED, zero=0, one=1, last=[-1], middle=[1], halves=[2, -1], table=normal(200, 8), w=normal(8, 8))
+
+
+def inputs(batch, length):
+    return normal(batch, length, 8), np.int32(tokens(batch, length)["attention_mask"])
+
+
+def test_names_from_the_file_stay_text(host, tmp_path):  # noqa: F811
+    names = {"x": 'x:0"; */ </script>\n', "mask": "__proto__", "w": "w\n@compute ${1}`", "table": "x.shape0"}
+    model = pooled()
+    model.doc_string = "*/ alert(1) /*"
+    for value in (*model.graph.input, *model.graph.initializer):
+        value.name = names.get(value.name, value.name)
+    for node in model.graph.node:
+        node.input[:] = [names.get(name, name) for name in node.input]
+    for value in model.graph.input:
+        value.type.tensor_type.shape.dim[0].dim_param = "2 * batch {0}, f32["
+    function = kg.load_onnx(saved(model, tmp_path), "cpu")
+    path = kg.compile(function).save(tmp_path / "site", host="js")[-1]
+    assert [argument["name"] for argument in json.loads(path.read_bytes())["arguments"]] == [names["x"], "__proto__"]
+    for shape in (1, 1), (3, 70):
+        agree(host, path, function, *inputs(*shape))
+
+
+def test_the_command(tmp_path, capsys):
+    file, site = str(saved(pooled(), tmp_path, "pool.v2.onnx")), tmp_path / "site"
+    typical = ["--typical", "B=1,L=4", "--typical", "B=64"]
+    assert main(["compile", file, "--host", "js", "--dtype", "f16", *typical, "-o", str(site)]) == 0
+    assert {"pool.v2.js", "pool.v2.d.ts", "pool.v2.safetensors"} <= {path.name for path in site.iterdir()}
+    with open_device("wgpu"):
+        program = kg.load_program(site)
+        assert {weight["name"]: weight["dtype"] for weight in program.manifest["weights"]} == {
+            "table": "f16",
+            "w": "f16",
+        }
+        assert_close(program(*inputs(2, 5)), kg.load_onnx(file, "cpu")(*inputs(2, 5)), 2**-9)
+    for arguments, status, text in [
+        ([file, "--signature", "f32[2, 5, 8]"], 1, "lists 1 arguments, but pool.v2 takes (x: f32[B, L, 8], mask"),
+        ([file, "--signature", "f32[2, 5, 7], i32[2, 5]"], 1, "x is f32[2, 5, 7]"),
+        ([file, "--typical", "N=1"], 1, "no extent N"),
+        ([file, "--grad"], 2, "no use with an ONNX model"),
+        ([str(tmp_path / "gone.onnx")], 2, "no such file"),
+        (["kgen.ops:relu", "--dtype", "f16"], 2, "is for ONNX models"),
+    ]:
+        assert main(["compile", *arguments]) == status
+        assert text in capsys.readouterr().err
+
+
+def test_a_captured_model_replays(tmp_path):
+    path = saved(pooled(), tmp_path)
+    with open_device("vulkan"):
+        model = kg.capture(kg.load_onnx(path))
+        for factor in 1, 2, 3, 4:
+            x, mask = inputs(2, 5)
+            results = [result.numpy() for result in model(kg.asarray(x * factor), mask=kg.asarray(mask))]
+            assert_close(results, kg.load_onnx(path, "cpu")(x * factor, mask), 1e-5)
+    assert model.cache_info().replays >= 2
+
+
+def test_minilm_runs_in_a_browser_at_several_shapes_from_one_bundle(browser, tmp_path):  # noqa: F811
+    assert main(["compile", minilm(), "--host", "js", "-o", str(tmp_path)]) == 0
+    peer = peers.onnx_runtime(minilm())
+    for shape in (1, 1), (1, 7), (2, 12):
+        given = tokens(*shape, types=True)
+        assert_close(
+            run_in_browser(browser, tmp_path / "model.json", *map(np.int32, given.values())), peer(**given), 1e-5
+        )
