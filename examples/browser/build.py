@@ -40,9 +40,14 @@ def server_for(site: Path, port: int) -> ThreadingHTTPServer:
     return ThreadingHTTPServer(("127.0.0.1", port), functools.partial(SimpleHTTPRequestHandler, directory=site))
 
 
-if __name__ == "__main__":
-    build(HERE / "build")
-    with server_for(HERE / "build", int(sys.argv[1]) if sys.argv[1:] else 8000) as server:
+def serve(site: Path) -> None:
+    """Serves a folder until Ctrl-C, on the port that the command line gives."""
+    with server_for(site, int(sys.argv[1]) if sys.argv[1:] else 8000) as server:
         print(f"Open http://127.0.0.1:{server.server_port}/ in a browser with WebGPU. Ctrl-C stops the server.")
         with contextlib.suppress(KeyboardInterrupt):
             server.serve_forever()
+
+
+if __name__ == "__main__":
+    build(HERE / "build")
+    serve(HERE / "build")
