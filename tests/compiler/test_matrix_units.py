@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import kgen as kg
 from examples import kernels
 from kgen.ir.nodes import walk
 from tests.compiler.test_products import HALF_ULP, PRODUCTS, check, heads, linear, small
@@ -39,7 +40,17 @@ def test_opaque_totals_leave_through_shared_memory(device, case):
     assert "matrix_store" in ops_of(check(open_device(device), kernel, calls[:1], uses_matrices))
 
 
+def offset_linear(x, w, offsets):
+    m, n, k = kg.axes(3)
+    return (offsets[m, n] + kg.sum(x[m, k] * w[n, k], over=k)).order(m, n)
+
+
 @pytest.mark.parametrize("device", ["opaque-8", "opaque-16"])
-def test_opaque_totals_can_be_rescaled_between_chunks(device):
-    plan = check(open_device(device), kernels.attention, [heads(80, 144, 32)], uses_matrices, atol=HALF_ULP)
-    assert "matrix_store" in ops_of(plan)
+def test_opaque_totals_get_their_addend_at_the_end(device):
+    operands = small(48, 64), small(80, 64), small(48, 80, dtype=np.float32)
+    assert "matrix_store" in ops_of(check(open_device(device), offset_linear, [operands], uses_matrices))
+
+
+def test_attention_leaves_a_unit_unused_that_cannot_take_its_scores():
+    plan = check(open_device("opaque-16"), kernels.attention, [heads(80, 144, 32)], atol=HALF_ULP)
+    assert "matrix_multiply" not in ops_of(plan)

@@ -5,7 +5,6 @@ Such a stage has hundreds of schedules, too many to lower. This ranks them from 
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from kgen.compiler.planning.stages import Stage
@@ -103,11 +102,9 @@ class ProductModel:
 
     def _needs(self, shape: Shape, schedule: Schedule, size: dict[Dim, int]) -> _Needs:
         _, rows, columns, depth, efforts, *_ = shape
-        is_chunk, is_pinned = depth in self._chunked and depth in size, schedule.pins and shape.pins
-        if is_chunk and schedule.unit and not schedule.unit.a_map:
-            schedule = replace(schedule, unit=None)  # Its left operand is in registers, which cannot become fragments.
         unit, threads, down, across = schedule.unit, schedule.threads, size[rows], size[columns]
         itemsize = unit.operand.itemsize if unit else 4
+        is_chunk, is_pinned = depth in self._chunked and depth in size, schedule.pins and shape.pins
         is_resident = is_chunk or is_pinned
         length = pinned_length(depth) if is_pinned else size[depth] if is_chunk else depth.covered
         slab = length if is_resident and unit else min(schedule.slab, 1 << bits_for(length))

@@ -118,6 +118,9 @@ class _Tiler:
         wanted = {(product.narrow_type, node.dtype) for node, product in products.items()}
         offered = self.state.target.matrix_units if self.state.machine.matrix_lanes else ()
         usable = [unit for unit in offered if (unit.operand, unit.c.element) in wanted]
+        if any(shape.depth in self.chunked for shape in self.shapes):
+            # One product takes another's results. On FMA, in a unit's layout, it would lose more than the unit gains.
+            usable = [unit for unit in usable if unit.a_map]
         return sorted(usable, key=lambda unit: (-unit.c.rows * unit.c.columns, -unit.a.columns))
 
     def _sizes(self, taken: tuple[int, int], most: int) -> Iterator[dict[Dim, int]]:
