@@ -20,12 +20,12 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Tensor", "Value", "abs", "acos", "acosh", "all", "any", "arange", "argmax", "argmin", "asin", "asinh", "atan",
-    "atan2", "atanh", "axes", "bf16", "bitcast", "bool", "cast", "ceil", "clip", "clz", "copysign", "cos", "cosh",
-    "ctz", "cummax", "cumprod", "cumsum", "empty", "erf", "erfc", "erfinv", "exp", "exp2", "expm1", "f16", "f32",
-    "floor", "fmod", "hypot", "i8", "i16", "i32", "i64", "inf", "isfinite", "isinf", "isnan", "lgamma", "log", "log1p",
-    "log2", "log10", "max", "maximum", "mean", "min", "minimum", "mulhi", "nan", "pi", "popcount", "prod", "round",
-    "rsqrt", "scan", "scatter", "sigmoid", "sign", "sin", "sinh", "sqrt", "sum", "tan", "tanh", "tiles", "trunc", "u8",
-    "u16", "u32", "where", "zeros",
+    "atan2", "atanh", "atomic", "axes", "bf16", "bitcast", "bool", "cast", "ceil", "clip", "clz", "copysign", "cos",
+    "cosh", "ctz", "cummax", "cumprod", "cumsum", "debug_print", "empty", "erf", "erfc", "erfinv", "exp", "exp2",
+    "expm1", "f16", "f32", "floor", "fmod", "hypot", "i8", "i16", "i32", "i64", "inf", "isfinite", "isinf", "isnan",
+    "lgamma", "log", "log1p", "log2", "log10", "max", "maximum", "mean", "min", "minimum", "mulhi", "nan", "pi",
+    "popcount", "prod", "rand", "reduce", "round", "rsqrt", "scan", "scatter", "sigmoid", "sign", "sin", "sinh", "sqrt",
+    "stack", "sum", "tan", "tanh", "tiles", "trunc", "u8", "u16", "u32", "unstack", "where", "zeros",
 ]  # fmt: skip
 
 bool = boolean
@@ -35,6 +35,7 @@ pi = math.pi
 
 
 def _outside(name: str) -> CompileError:
+    """The error for a name of the language that Python itself has called."""
     remedy = "Call it from a function marked @kg.kernel, or from one that such a function calls."
     return CompileError(f"kg.{name} works only inside a kernel", remedy=remedy)
 
@@ -53,6 +54,10 @@ class Value:
 
     def order(self, *axes: Value | Sequence[Value]) -> Tensor:
         """A new tensor with one dimension for each of `axes`. A tuple of axes merges into one dimension."""
+        raise _outside("Value")
+
+    def at(self, axis: Value, index: Value | int) -> Value:
+        """This value at one position of `axis`. The index may be a value, with axes of its own."""
         raise _outside("Value")
 
     if TYPE_CHECKING:
@@ -80,8 +85,10 @@ class Tensor:
     def __init__(self) -> None:
         raise _outside("Tensor")
 
-    def get(self, *indices: Value | int, fill: Value | float = 0) -> Value:
-        """A load that gives `fill` outside the tensor."""
+    def get(
+        self, *indices: Value | int, fill: Value | float = 0, mode: Literal["fill", "clamp", "wrap", "reflect"] = "fill"
+    ) -> Value:
+        """A load that gives `fill` outside the tensor, or moves the index inside by another `mode`."""
         raise _outside("Tensor")
 
     if TYPE_CHECKING:
@@ -116,23 +123,72 @@ def zeros(shape: Value | int | Sequence[Value | int], dtype: DType | DTypeLike =
     raise _outside("zeros")
 
 
+_StoreOp = Literal["set", "add", "min", "max", "and", "or", "xor"]
+_Struct = TypeVar("_Struct")
+"""A value, or a tuple, named tuple or frozen dataclass of values."""
+
+
 def scatter(
     out: Tensor,
     index: Value | int | Sequence[Value | int],
     value: Value | float,
-    op: Literal["set", "add", "min", "max"] = "set",
+    op: _StoreOp = "set",
     where: Value | builtins.bool = True,
 ) -> None:
     """The general store. Positions that `where` rules out are neither checked nor written."""
     raise _outside("scatter")
 
 
-_Values = TypeVar("_Values", bound="Value | tuple[Value, ...]")
+def atomic(
+    out: Tensor,
+    index: Value | int | Sequence[Value | int],
+    v: Value | float,
+    op: _StoreOp = "add",
+    expected: Value | float | None = None,
+    where: Value | builtins.bool = True,
+) -> Value:
+    """Updates `out[index]`, and gives what it held just before. Elements that meet take turns, in any order.
+
+    With `expected`, "set" stores only where that was there. Where `where` fails, nothing is stored and this gives 0.
+    """
+    raise _outside("atomic")
 
 
-def scan(combine: Callable[[_Values, _Values], _Values], values: _Values, over: Value) -> _Values:
-    """An inclusive scan. `combine(earlier, later)` takes two tuples like `values`, and must be associative."""
+def scan(
+    combine: Callable[[_Struct, _Struct], _Struct], values: _Struct, over: Value, reverse: builtins.bool = False
+) -> _Struct:
+    """An inclusive scan. `combine(earlier, later)` takes two things like `values`, and must be associative.
+
+    With `reverse` it starts at the far end, so that `earlier` has the higher positions.
+    """
     raise _outside("scan")
+
+
+def reduce(
+    combine: Callable[[_Struct, _Struct], _Struct], values: _Struct, over: Value | Sequence[Value], initial: Any
+) -> _Struct:
+    """A reduction by `combine(earlier, later)`, which must be associative. `initial` is its identity."""
+    raise _outside("reduce")
+
+
+def stack(items: Sequence[Any], axis: Value) -> Any:
+    """A value over `axis`, from a value or a number for each of its positions."""
+    raise _outside("stack")
+
+
+def unstack(v: _Struct, axis: Value) -> tuple[_Struct, ...]:
+    """The tuple of `v` at each position of `axis`, whose extent must be known at compile time."""
+    raise _outside("unstack")
+
+
+def rand(seed: Value | int, counter: Value | int) -> Value:
+    """An f32 in [0, 1) that depends only on the low 32 bits of two integers."""
+    raise _outside("rand")
+
+
+def debug_print(*things: object, where: Value | builtins.bool = True) -> None:
+    """Prints a line for each position where `where` holds, while the kernel runs. A call prints 1,024 at most."""
+    raise _outside("debug_print")
 
 
 def where(condition: Value | builtins.bool, a: Value | float, b: Value | float) -> Value:
@@ -167,10 +223,16 @@ class _Reduction(Protocol):
     def __call__(self, value: Value | float, over: Value | Sequence[Value]) -> Value: ...
 
 
-def _named(function: Any, name: str, doc: str) -> Any:
+class _RunningTotal(Protocol):
+    def __call__(
+        self, value: Value | float, over: Value | Sequence[Value], reverse: builtins.bool = False
+    ) -> Value: ...
+
+
+def _named(function: Any, name: str, doc: str) -> None:
+    """Gives a generated function its own name and documentation."""
     function.__name__ = function.__qualname__ = name
     function.__doc__ = doc
-    return function
 
 
 def _unary(name: str, doc: str) -> _Unary:
@@ -197,6 +259,14 @@ def _reduction(name: str, doc: str) -> _Reduction:
     return function
 
 
+def _running_total(name: str, doc: str) -> _RunningTotal:
+    def function(value: Value | float, over: Value | Sequence[Value], reverse: builtins.bool = False) -> Value:
+        raise _outside(name)
+
+    _named(function, name, f"{doc} With `reverse`, it starts at the far end.")
+    return function
+
+
 sum = _reduction("sum", "The sum along an axis or a tuple of axes. Narrow integers and bools give i32.")
 prod = _reduction("prod", "The product along an axis or a tuple of axes. Narrow integers and bools give i32.")
 mean = _reduction("mean", "The mean along an axis or a tuple of axes. Over nothing, it is NaN.")
@@ -206,9 +276,9 @@ any = _reduction("any", "Whether some value is not zero.")
 all = _reduction("all", "Whether no value is zero.")
 argmax = _reduction("argmax", "The lowest index of the greatest value. It counts row-major through several axes.")
 argmin = _reduction("argmin", "The lowest index of the least value. It counts row-major through several axes.")
-cumsum = _reduction("cumsum", "The inclusive running sum along one axis, which stays.")
-cumprod = _reduction("cumprod", "The inclusive running product along one axis, which stays.")
-cummax = _reduction("cummax", "The inclusive running maximum along one axis, which stays.")
+cumsum = _running_total("cumsum", "The inclusive running sum along one axis, which stays.")
+cumprod = _running_total("cumprod", "The inclusive running product along one axis, which stays.")
+cummax = _running_total("cummax", "The inclusive running maximum along one axis, which stays.")
 
 minimum = _binary("minimum", "The lesser of two values, or NaN if either is.")
 maximum = _binary("maximum", "The greater of two values, or NaN if either is.")

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from kgen.compiler.frontend import ScalarArgument, TensorArgument
     from kgen.ir.plan import Plan
 
-_NUMBERS = (int, float, np.generic)
+_SCALARS = (int, float, np.generic, type(None))
 _PLAIN_CONSTANTS = frozenset({int, bool, str, type(None)})
 
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
@@ -210,7 +210,7 @@ class Kernel:
                 key.append((layout.dtype.name, len(layout.shape)))
             else:
                 arguments.append(scalar := scalar_argument(name, arg.__class__))
-                key.append(scalar.dtype.name if scalar.dtype else scalar.kind)
+                key.append(scalar.dtype.name if scalar.dtype else (scalar.kind, scalar.is_none))
         return self._cache.trace(tuple(key), arguments, constants, extents_of(layouts))
 
     def _find(
@@ -258,6 +258,8 @@ def scalar_argument(name: str, kind: type) -> ScalarArgument:
     """Describes a number of this Python or NumPy type to the front end."""
     from kgen.compiler.frontend import ScalarArgument
 
+    if kind is type(None):
+        return ScalarArgument(name, "b", is_none=True)
     if issubclass(kind, np.generic):
         dtype = conversion.argument_type(np.dtype(kind), name)
         return ScalarArgument(name, "i" if dtype.kind == "u" else dtype.kind, dtype)
@@ -292,13 +294,21 @@ def _record_call() -> Callable[..., Any]:
 def _given(names: Sequence[str], args: Sequence[Any]) -> list[Any]:
     """The arguments, with whatever is neither an Array nor a number as a NumPy array."""
     pairs = zip(names, args, strict=True)
-    return [arg if isinstance(arg, (Array, *_NUMBERS)) else conversion.as_host(arg, name) for name, arg in pairs]
+    return [arg if isinstance(arg, (Array, *_SCALARS)) else _as_host(name, arg) for name, arg in pairs]
+
+
+def _as_host(name: str, arg: object) -> Host:
+    """An argument as a NumPy array. Several arrays are refused, since they would be taken for the rows of one."""
+    if isinstance(arg, tuple | list) and any(getattr(item, "ndim", 0) for item in arg):
+        message = f"{name} is a {type(arg).__name__} of arrays, and a kernel's argument is one array"
+        raise ShapeError(message, remedy="Pass each on its own, as with *arrays, or join them with kgen.ops.stack.")
+    return conversion.as_host(arg, name)
 
 
 def _layouts(names: Sequence[str], given: Sequence[Any], device: Device) -> dict[str, Layout]:
     """The layout on `device` of each tensor argument, by name."""
     pairs = zip(names, given, strict=True)
-    return {name: _layout(name, arg, device) for name, arg in pairs if not isinstance(arg, _NUMBERS)}
+    return {name: _layout(name, arg, device) for name, arg in pairs if not isinstance(arg, _SCALARS)}
 
 
 def _layout(name: str, arg: Array | Host, device: Device) -> Layout:

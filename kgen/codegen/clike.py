@@ -34,7 +34,7 @@ _OPERATORS = {
     "ne": ("!=", OTHER),
 }
 _COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
-_STAYS_IN_PLACE = frozenset({"shuffle", "exchange", "matrix_multiply"})
+_STAYS_IN_PLACE = frozenset({"shuffle", "fetch", "exchange", "matrix_multiply"})
 """Ops that are never inlined into their use, since it matters when they run and which threads run them together."""
 _LONGEST_INLINED = 48
 """A longer expression, in characters, gets a name of its own, which keeps lines readable."""
@@ -106,7 +106,8 @@ class Printer(ABC):
         self.nodes = list(walk(shader.body))
         self.builtins = sorted({node.attrs["name"] for node in self.nodes if node.op == "builtin"})
         self.names = Names("params", "Params", *own_names)
-        self.buffer_names = {buffer: self.names.fresh(buffer.name) for buffer in (*shader.buffers, *shader.shared)}
+        buffers = (*shader.buffers, *shader.shared, *shader.private)
+        self.buffer_names = {buffer: self.names.fresh(buffer.name) for buffer in buffers}
         self.builtin_names = {name: self.names.fresh(name) for name in self.builtins}
         self.uniform_names = {(u.name, u.dtype): self.names.fresh(u.name) for u in shader.uniforms}
         self.lines: list[str] = []

@@ -80,8 +80,9 @@ class _GlslPrinter(Printer):
         """The whole source text. The directives are worked out last, once the extensions are known."""
         shader = self.shader
         declarations = [*self._buffers(), *self._parameters()]
-        for buffer in shader.shared:
-            declarations.append(f"shared {self.type_name(buffer.item)} {self.buffer_names[buffer]}[{buffer.length}];")
+        for buffer in (*shader.shared, *shader.private):
+            array = f"{self.type_name(buffer.item)} {self.buffer_names[buffer]}[{buffer.length}];"
+            declarations.append(array if buffer.access == "private" else f"shared {array}")
         for builtin in self.builtins:
             self.line(f"int {self.builtin_names[builtin]} = int({_BUILTINS[builtin]});")
         self.block(shader.body)
@@ -218,6 +219,8 @@ class _GlslPrinter(Printer):
             case "shuffle":
                 self._extensions.add("GL_KHR_shader_subgroup_shuffle")
                 return call("subgroupShuffleXor", args[0], self.literal(node.attrs["mask"], u32))
+            case "fetch":
+                return Code(self.effect(node, args).removesuffix(";"))
             case "exchange":
                 found = call("atomicCompSwap", self._item(node.attrs["buffer"], args[0]), *args[1:])
                 return Code(f"{found.text} == {args[1].within(SUM)}", OTHER)

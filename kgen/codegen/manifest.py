@@ -126,8 +126,11 @@ def _check(node: Node) -> Json:
 
 def _fault(fault: Fault) -> Json:
     """What one value of the error flag means, as an entry of `flag.faults`."""
-    error = "bounds" if fault.bounds else "device"
-    return {"error": error, "message": fault.message, "remedy": fault.remedy, "source": _source(fault.at)}
+    entry: Json = {"error": "bounds" if fault.bounds else "device", "message": fault.message}
+    if report := fault.report:
+        record = {"template": report.template, "types": [dtype.name for dtype in report.types], "axes": [*report.axes]}
+        entry |= {"error": report.kind, "record": record}
+    return entry | {"remedy": fault.remedy, "source": _source(fault.at)}
 
 
 def _source(at: Source | None) -> str | None:

@@ -111,9 +111,10 @@ class _WgslPrinter(Printer):
             members = [f"  {name}: {self.type_name(dtype)}," for (_, dtype), name in self.uniform_names.items()]
             lines += [f"@group(0) @binding({len(self.shader.buffers)}) var<uniform> params: Params;"]
             lines += ["struct Params {", *members, "}"]
-        for buffer in self.shader.shared:
+        for buffer in (*self.shader.shared, *self.shader.private):
+            space = "private" if buffer.access == "private" else "workgroup"
             array = f"array<{self._item_name(buffer)}, {buffer.length}>"
-            lines.append(f"var<workgroup> {self.buffer_names[buffer]}: {array};")
+            lines.append(f"var<{space}> {self.buffer_names[buffer]}: {array};")
         return lines
 
     def _mention_unused_bindings(self) -> None:
@@ -196,6 +197,8 @@ class _WgslPrinter(Printer):
                 return Code(self._matrix_op(node, args))
             case "shuffle":
                 return call("subgroupShuffleXor", args[0], self.literal(node.attrs["mask"], u32))
+            case "fetch":
+                return Code(self.effect(node, args).removesuffix(";"))
             case "exchange":
                 item = Code(f"&{self.buffer_names[node.attrs['buffer']]}[{args[0].text}]")
                 return Code(call("atomicCompareExchangeWeak", item, *args[1:]).text + ".exchanged")

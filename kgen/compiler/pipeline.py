@@ -14,6 +14,7 @@ from kgen.compiler.advice import describe_choices, find_warnings
 from kgen.compiler.estimates.formula import least_seconds
 from kgen.compiler.lowering.dispatch import Lowered
 from kgen.compiler.planning.accumulation import avoid_atomics, widen_accumulation
+from kgen.compiler.planning.atomics import enclose_atomics, forget_unused_results, home_atomics
 from kgen.compiler.planning.check_bounds import check_bounds
 from kgen.compiler.planning.cut_chains import cut_chains
 from kgen.compiler.planning.decisions import Decisions, Question
@@ -23,14 +24,17 @@ from kgen.compiler.planning.flatten_tiles import flatten_tiles
 from kgen.compiler.planning.form_stages import form_stages
 from kgen.compiler.planning.forward_stores import forward_stores, remove_unused
 from kgen.compiler.planning.inline_tensors import inline_tensors
+from kgen.compiler.planning.local_arrays import keep_local_arrays
 from kgen.compiler.planning.materialize import materialize
 from kgen.compiler.planning.measure_loops import measure_loops
 from kgen.compiler.planning.place_loops import cannot_repeat, place_loops
 from kgen.compiler.planning.products import allow_thin_products
 from kgen.compiler.planning.repack_operands import repack_operands
+from kgen.compiler.planning.reports import store_reports
 from kgen.compiler.planning.scratch import is_scratch_modest
 from kgen.compiler.planning.simplify_indices import simplify_indices
 from kgen.compiler.planning.specialize import specialize
+from kgen.compiler.planning.spill_loops import detach_loops
 from kgen.compiler.planning.split_long import split_long
 from kgen.compiler.planning.split_wide_statements import split_wide_statements
 from kgen.compiler.planning.stages import Repeated, Stage
@@ -113,7 +117,7 @@ class _Search:
             return self._draft(frozenset(), choose)
         except Unfit:
             # Only a loop that the host cannot repeat is given to a workgroup at the first guess.
-            loops = (node for node in walk(self._function.body) if node.op == "range")
+            loops = (node for node in walk(self._function.body) if node.op in ("range", "while"))
             raise cannot_repeat(next(loops)) from None
 
     def _improved(self, best: "_Draft", least: float) -> "_Draft":
@@ -154,6 +158,8 @@ class _Draft:
     ) -> None:
         self.state, self._choose, self._rival, self._effort = state, choose, rival, Effort(_NODES_A_PLAN, effort)
         self.lowered: list[Lowered] = []
+        self._run(store_reports)
+        self._run(forget_unused_results)
         self._run(sum_loops)
         self._run(measure_loops)
         asserts = self._run(check_bounds)
@@ -161,7 +167,11 @@ class _Draft:
         self._run(factor_sums)
         self._run(flatten_tiles)
         self._run(avoid_atomics)
+        self._run(detach_loops)
+        self._run(keep_local_arrays)
+        self._run(enclose_atomics)
         self._run(place_loops)
+        self._run(home_atomics)
         self._run(widen_accumulation)
         self._run(forward_stores)
         self._run(simplify_indices)

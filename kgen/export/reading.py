@@ -17,6 +17,7 @@ from kgen.ir.index import Atom, Expr, product, total, variable
 from kgen.ir.nodes import Block, Node
 from kgen.ir.plan import FAULT_BASE, FLAG, Binding, Dispatch, Estimate, Fault, Plan, Repeat
 from kgen.ir.pointwise import accepts
+from kgen.ir.reports import Report
 from kgen.ir.tensor import Function, Scalar, Tensor, extent_symbol
 from kgen.ir.thread import Buffer, Printed, Uniform, parameter_layout
 from kgen.ir.types import DTYPES, i32, u32
@@ -116,6 +117,17 @@ def _located(entry: Json) -> str:
     return str(entry["message"]) + (f"\n  {entry['source']}" if entry["source"] else "")
 
 
+def _fault(entry: Json) -> Fault:
+    """One entry of `flag.faults`. A record replaces the message, so then the source goes with the remedy."""
+    kind, record = entry["error"], entry.get("record")
+    if record is None or kind == "device":
+        return Fault(_located(entry), None, entry["remedy"], kind == "bounds")
+    report = Report(kind, record["template"], tuple(DTYPES[name] for name in record["types"]), tuple(record["axes"]))
+    _require(report.is_readable, "a fault's record does not fit its template")
+    remedy = "\n  ".join(filter(None, (entry["source"], entry["remedy"])))
+    return Fault(entry["message"], None, remedy, kind == "bounds", report)
+
+
 class _Reader:
     """Reads one plan of a manifest. `codes` has the shaders that were read so far, by file."""
 
@@ -166,9 +178,7 @@ class _Reader:
         counters: set[str] = set()
         steps = self._steps(plan, plan["steps"], counters)
         self._integers |= counters
-        faults = [
-            Fault(_located(f), None, f["remedy"], f["error"] == "bounds") for f in (flag["faults"] if flag else ())
-        ]
+        faults = list(map(_fault, flag["faults"] if flag else ()))
         whole = Plan(function, made, steps, faults, [self._expr(size) for size in plan["ranges"]])
         needs = plan["features"], plan["limits"]
         return Variant(whole, values, multiples, *needs, typical, setup, checks_of(function), plan.get("machine"))

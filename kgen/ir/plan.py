@@ -10,11 +10,12 @@ from dataclasses import dataclass, field
 
 from kgen.errors import Source
 from kgen.ir.index import INT_MAX, Expr
+from kgen.ir.reports import Report
 from kgen.ir.tensor import Function, Tensor
 from kgen.ir.thread import Shader
 
 FLAG = "<flag>"
-"""The name under which the device's one-word error flag is bound."""
+"""The name under which the device's error flag is bound. `reports.py` says what may follow it in its buffer."""
 
 FAULT_BASE = "<faults>"
 """A u32 uniform. A shader reports `plan.faults[n]` by raising the flag to this plus `n`. It is at least 1."""
@@ -119,6 +120,8 @@ class Fault:
     at: Source | None
     remedy: str
     bounds: bool = True
+    report: Report | None = None
+    """How to read its record, which tells more than `message`. Its kind may also make it an assert or a print."""
 
 
 @dataclass(eq=False, slots=True)
@@ -144,6 +147,11 @@ class Plan:
     def seconds(self) -> float:
         """The estimate of one typical call."""
         return seconds_of(self.steps)
+
+    @property
+    def prints(self) -> bool:
+        """Whether it has a `kg.debug_print`, whose lines the host waits for."""
+        return any(fault.report and fault.report.kind == "print" for fault in self.faults)
 
     def dispatches(self) -> Iterator[Dispatch]:
         pending = self.steps[::-1]

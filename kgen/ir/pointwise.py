@@ -7,6 +7,7 @@ The meaning is NumPy's, and where NumPy has none or leaves it to the platform:
 - A shift by a negative count, or by the width or more, shifts every bit out.
 - An integer to a negative power is the true result truncated: 0, unless the base is 1 or -1.
 - A cast from float to integer truncates, and saturates at the target's range; NaN gives 0.
+- `branch` changes nothing. It marks the condition of an arm, whose work may be skipped where no element takes it.
 - `popcount`, `clz` and `ctz` see the bits of the whole type, and give that type.
 """
 
@@ -282,6 +283,7 @@ POINTWISE: dict[str, Pointwise] = {
     "shl": Pointwise(2, _INTEGERS, np.left_shift),
     "shr": Pointwise(2, _INTEGERS, np.right_shift),
     "where": Pointwise(3, _ALL, np.where),
+    "branch": Pointwise(1, "b", np.asarray),
     "floor": Pointwise(1, "f", np.floor),
     "ceil": Pointwise(1, "f", np.ceil),
     "round": Pointwise(1, "f", np.rint),

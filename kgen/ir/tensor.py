@@ -10,9 +10,15 @@ size                              expr                 An `Expr` of argument ext
 scalar                            name                 A run-time scalar argument, converted by the host to this type.
 index                             axis                 The position along an axis.
 (pointwise)  operands                                  See `pointwise.py`.
-load      *indices [fill]         tensor               With `fill`, gives it outside the tensor; without, raises.
-store     *indices value where    tensor, mode         `mode` is set, add, min or max. `value` has the tensor's type.
-          *spans                                       It runs once for each point of its node's axes.
+load      *indices [[where] fill] tensor               With `fill`, gives it outside the tensor; without, raises. With
+                                                       `where` too, raises outside the tensor where that holds.
+store     *indices value where    tensor, mode,        `mode` is one of STORE_MODES. `value` has the tensor's type. It
+          [expected] *spans       fetches              runs once for each point of its node's axes. "exchange" is a
+                                                       "set" whose points take turns, and "compare" one that stores
+                                                       only over `expected`. If it `fetches`, it has a `result`.
+report    where *shown *spans     kind, message,       Where `where` holds, fails or prints, by its `kind`: bounds,
+                                  remedy               assert or print. `message` is formatted with the shown values.
+                                                       It runs as a store does.
 reduce    value *spans            kind, over           `kind` is one of REDUCTIONS. `over` is a tuple of axes, which
                                                        `value` need not have. argmax and argmin count row-major
                                                        through `over`; along a span, they give the axis's index.
@@ -28,17 +34,22 @@ tiles     span *initial                                A loop over chunks of a s
                                                        `chunk` stands for the current part of the span.
 while     *initial                                     Block: *carried. Its results are the condition on the carried
                                                        values, then their next values, which count where it holds.
-result    loop or scan            position             One of the values that a loop or scan ends with.
-param                                                  A block's parameter. A chunk has no type, and the attr `over`.
+result    loop, scan or store     position             One of the values that a loop or scan ends with. Of a store:
+                                                       what each point found at its position, or 0 unless `where`.
+param                                                  A block's parameter. A chunk has no type, and the attr `over`. A
+                                                       bool that a range carries may be marked `running`: once it is
+                                                       false, the rounds that are left change nothing for that element.
 assert    condition *shown        error, message,      Top level only, and of `const`, `size`, `scalar` and pointwise
                                   remedy               nodes alone. `error` is shape or bounds; `message` is formatted
                                                        with the shown values.
+
+There is no `if`: both arms are computed, their effects take the condition in their `where`, and the op `where` chooses.
 
 Every reduce, scan and store that runs along the axis of a `tiles` loop takes that loop's chunk as a span, and so
 gains the axes of its bounds. A carried value has the same axes as its parameter and its result; its initial and next
 values may have fewer. It has the axes of its loop's bounds or condition, and of every loop around that. Bounds of a
 `range` may have axes too; then each element counts for itself, the counter has those axes, and so does every store
-inside.
+inside. The same holds for the condition of a `while`, which an element leaves for good once that fails.
 """
 
 from __future__ import annotations
@@ -52,6 +63,7 @@ from kgen.ir.nodes import Axis, Block, Node
 from kgen.ir.types import DType
 
 REDUCTIONS = ("sum", "prod", "max", "min", "any", "all", "argmax", "argmin")
+STORE_MODES = ("set", "add", "min", "max", "and", "or", "xor", "exchange", "compare")
 LOOPS = ("range", "tiles", "while")
 
 _BOUND_ARGUMENTS = {"range": 2, "tiles": 1, "while": 0}
@@ -134,7 +146,7 @@ def offset_symbol(tensor: str) -> str:
 
 def has_effect(node: Node) -> bool:
     """Whether a node must run even if nothing uses it."""
-    return node.op in ("store", "assert")
+    return node.op in ("store", "report", "assert")
 
 
 def indices(access: Node) -> tuple[Node, ...]:
@@ -145,6 +157,26 @@ def indices(access: Node) -> tuple[Node, ...]:
 def fill_of(load: Node) -> Node | None:
     """What a load gives outside its tensor, or None if that is a bounds error."""
     return load.args[-1] if len(load.args) > len(load.attrs["tensor"].shape) else None
+
+
+def checked_where(load: Node) -> Node | None:
+    """The condition on which a load with a fill raises outside its tensor all the same. None if it has none."""
+    return load.args[-2] if len(load.args) == len(load.attrs["tensor"].shape) + 2 else None
+
+
+def expected_value(store: Node) -> Node | None:
+    """What a store of the mode "compare" stores over. None for the other modes."""
+    return store.args[len(store.attrs["tensor"].shape) + 2] if store.attrs["mode"] == "compare" else None
+
+
+def shown_values(report: Node) -> tuple[Node, ...]:
+    """The values that a report's message shows."""
+    return tuple(arg for arg in report.args[1:] if arg.type is not None)
+
+
+def running_flag(loop: Node) -> Node | None:
+    """The carried value by which the elements of a range say that they have left it, if there is one."""
+    return next((param for param in carried(loop) if param.attrs.get("running")), None)
 
 
 def stored(store: Node) -> tuple[Node, Node]:
@@ -185,7 +217,7 @@ def next_values(loop: Node) -> tuple[Node, ...]:
 
 def axes_of(node: Node) -> frozenset[Axis]:
     """The axes that a node has, given its arguments. Parameters and the results of loops state their own."""
-    if node.op == "result" and node.args[0].op == "scan":
+    if node.op == "result" and node.args[0].op in ("scan", "store"):
         return node.args[0].axes
     if node.op in ("param", "result"):
         return node.axes
@@ -197,5 +229,5 @@ def axes_of(node: Node) -> frozenset[Axis]:
         return axes - set(node.attrs["over"])
     if node.op == "scan":
         return axes | set(node.attrs["over"])
-    # A store repeats along any further axes that it was given.
-    return axes | node.axes if node.op == "store" else axes
+    # An effect repeats along any further axes that it was given.
+    return axes | node.axes if node.op in ("store", "report") else axes

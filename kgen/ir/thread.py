@@ -32,9 +32,11 @@ store           index value          buffer
 store_part      index bits           buffer,     Stores only the low `size` bytes of a u32, 1 or 2. `index` counts such
                                      size        parts. Other threads may load the item meanwhile, for its other parts.
                                                  For addressed shaders, and needs "narrow_stores".
-atomic          index value          buffer,     `kind` is add, min, max, and, or. No result. On an atomic buffer,
+atomic          index value          buffer,     `kind` is add, min, max, and, or, xor. No result. On an atomic buffer,
                                      kind        `load` and `store` are atomic too. A storage buffer of f32 takes only
                                                  add, which may flush denormals, and needs "float_atomics".
+fetch           index value          buffer,     As `atomic`, and gives what was there before. `kind` may also be
+                                     kind        exchange, which stores the value.
 exchange        index expected new   buffer      Compare and swap; true if it stored. It may fail for no reason.
 if              condition                        With a block, and no else.
 for             start stop           step,       Block: counter. Runs while counter < stop; `step` is a literal > 0.
@@ -55,14 +57,14 @@ matrix_multiply a b c                            a @ b + c.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from kgen.ir.nodes import Block, Node
 from kgen.ir.types import DType, Type, Vector, round_up
 
 EFFECTS = frozenset(
-    {"set", "store", "store_part", "matrix_store", "atomic", "exchange", "break_if", "exit_if", "barrier"}
+    {"set", "store", "store_part", "matrix_store", "atomic", "fetch", "exchange", "break_if", "exit_if", "barrier"}
 )
 
 ADDRESS_BYTES = 8
@@ -83,7 +85,7 @@ class Buffer:
     element: DType
     width: int = 1
     """The number of elements in an item."""
-    access: Literal["read", "write", "atomic"] = "read"
+    access: Literal["read", "write", "atomic", "private"] = "read"
     length: int | None = None
     note: str = ""
     """What it holds, for the shader's header comment."""
@@ -128,6 +130,8 @@ class Shader:
     """The subgroup width that the code relies on, if it has matrix ops. Shuffles work at any above their masks."""
     notes: tuple[str, ...] = ()
     """Lines for the header comment."""
+    private: list[Buffer] = field(default_factory=list)
+    """Arrays of which each thread has its own. They have a length, and the access "private"."""
 
     @property
     def shared_bytes(self) -> int:

@@ -54,7 +54,7 @@ def _varies_by_itself(node: Node) -> bool:
         return bool(node.attrs["buffer"].access != "read" or node.attrs["buffer"].length is not None)
     if node.op == "builtin":
         return node.attrs["name"] not in ("group_x", "group_y", "group_z")
-    return node.op in ("shuffle", "exchange")
+    return node.op in ("shuffle", "fetch", "exchange")
 
 
 def _mark_varying(block: Block, diverged: bool, deciding: set[Node], varying: set[Node]) -> None:

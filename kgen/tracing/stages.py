@@ -186,7 +186,7 @@ class RecordedCalls:
         self._fields: dict[tuple[Operand, DType], int] = {}
         """The values that patches take, each with the number of its first word."""
         self._format = "<"
-        self._has_faults = False
+        self._has_faults = self._prints = False
         self._replay: Replay | None = None
         self._given: list[tuple[Buffer, Any]] = []
         self.buffers: list[Buffer] = []
@@ -206,6 +206,7 @@ class RecordedCalls:
             self._launches.append(_Launch(patched, [slots[slot] for slot in step.slots]))
         self.buffers += (*call.reads, *call.results)
         self._has_faults |= bool(executable.plan.faults)
+        self._prints |= executable.plan.prints
 
     def _patches(self, step: Step, varying: Mapping[str, Operand]) -> list[tuple[int, int]]:
         shader, patches = step.dispatch.shader, []
@@ -262,6 +263,8 @@ class RecordedCalls:
                 context.launch(step, arguments)
         elif replay.steps:
             replay.run(handles, words)
+        if self._prints:
+            context.raise_fault()
 
     def _words(self, values: Values) -> bytes:
         numbers = [evaluate(operand, values) for operand, _ in self._fields]

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import kgen as kg
 from kgen.compiler.gradients.inversion import Inversion
+from tests.programs.control import generate
 from tests.programs.devices import TARGETS, open_device
 from tests.programs.running import Data, load
-from tests.programs.statements import generate
 from tests.support.differences import check
 from tests.support.spread import THOROUGH
 

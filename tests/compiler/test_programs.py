@@ -10,9 +10,9 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import kgen as kg
+from tests.programs.control import generate
 from tests.programs.devices import TARGETS, open_device
 from tests.programs.running import Refused, disagreement
-from tests.programs.statements import generate
 from tests.support.devices import open_device as open_gpu
 
 SCALE = 10 if os.environ.get("KGEN_THOROUGH") == "1" else 1

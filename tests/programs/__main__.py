@@ -14,9 +14,9 @@ import sys
 import traceback
 from pathlib import Path
 
+from tests.programs.control import generate
 from tests.programs.devices import expand, open_device
 from tests.programs.running import Refused, disagreement
-from tests.programs.statements import generate
 
 _MOST_SECONDS = 30
 

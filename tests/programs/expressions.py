@@ -22,6 +22,8 @@ _INTEGER_FORMS = (
     "(~{} + kg.abs({}))", "(-{} + kg.sign({}))", "({} ** ({} & 3))", "kg.fmod({}, {})",
 )  # fmt: skip
 _WORD_FORMS = ("kg.mulhi({}, {})", "({} + kg.popcount({}))", "({} + kg.clz({}))", "({} + kg.ctz({}))")
+_MOST_PICKS = 100_000
+"""In a loop, a position is picked by comparing it with every other."""
 _COMBINERS = (
     "lambda a, b: (a[0] * b[0], a[1] * b[0] + b[1])",
     "lambda a, b: (a[0] & b[0], kg.where((b[0] & 6) == 0, b[1], a[1] + b[1]))",
@@ -73,9 +75,9 @@ class Expressions(Draft):
         kind = kind or self.pick(*self.kinds)
         if depth <= 0:
             return self.leaf(space, kind)
-        forms = [self.leaf] * 3 + [self.pointwise] * 6 + [self.selection, self.cast]
+        forms = [self.leaf] * 3 + [self.pointwise] * 6 + [self.selection, self.selection, self.cast, self.vector]
         if not self.elementwise:
-            forms += [self.reduction] * 3 + [self.product, self.scan, self.loop_result]
+            forms += [self.reduction] * 3 + [self.product, self.scan, self.loop_result, self.elsewhere]
         return self.pick(*forms)(space, kind, depth - 1)
 
     def loop_result(self, space, kind, depth):
@@ -118,6 +120,9 @@ class Expressions(Draft):
         listed = ", ".join(map(str, indices))
         if is_inside or (self.risky and self.chance(0.3)):
             return joined(f"{tensor.name}[{listed or '()'}]", tensor.kind, indices, tensor.bound)
+        if self.chance(0.3) and not any(size.may_be_zero for size in tensor.shape):
+            mode = self.pick("clamp", "wrap", "reflect")
+            return joined(f'{tensor.name}.get({listed}, mode="{mode}")', tensor.kind, indices, tensor.bound)
         fill = self.pick(0, 0, 1) if tensor.kind != "bool" else self.pick(False, True)
         return joined(f"{tensor.name}.get({listed}, fill={fill})", tensor.kind, indices, tensor.bound)
 
@@ -150,7 +155,38 @@ class Expressions(Draft):
 
     def selection(self, space, kind, depth):
         parts = self.value(space, "bool", depth), self.value(space, kind, depth), self.leaf(space, kind)
-        return joined("kg.where({}, {}, {})".format(*parts), kind, parts, max(parts[1].bound, parts[2].bound))
+        forms = ["kg.where({0}, {1}, {2})", "({1} if {0} else {2})", "kg.where({0}, ({2}, {1}), ({1}, {2}))[1]"]
+        forms += ["({0} and {1} or {2})"] * (kind == "bool")
+        return joined(self.pick(*forms).format(*parts), kind, parts, max(parts[1].bound, parts[2].bound))
+
+    def vector(self, space, kind, depth):
+        """Items stacked along a new axis and read back, or a random number."""
+        index = convert(self.leaf(space, "i32"), "i32")
+        if self.chance(0.2):
+            text = f"kg.floor(kg.rand({self.pick('7', self.scalar(7))}, {index}) * 8)"
+            return convert(Value(text, "f32", index.axes, 8), kind)
+        items = [self.value(space, kind, depth), *(self.leaf(space, kind) for _ in range(self.pick(0, 1, 2)))]
+        axis = self.name("u")
+        self.write(f"{axis} = kg.arange({len(items)})")
+        stacked = f"kg.stack({tupled(f'{item}.astype(kg.{kind})' for item in items)}, {axis})"
+        bound = max(item.bound for item in items)
+        if self.chance(0.4):
+            return joined(f"kg.unstack({stacked}, {axis})[0]", kind, items[:1], bound)
+        return joined(f"{stacked}.at({axis}, {index}.astype(kg.i32) % {len(items)})", kind, [*items, index], bound)
+
+    def elsewhere(self, space, kind, depth):
+        """A value at other positions of one of its axes, or a reduction by a function."""
+        axes = [axis for axis in self.more_axes(space, 1, 1, self._free(self.axes)) if not axis.size.may_be_zero]
+        if not axes or points([*space, *axes]) * axes[0].size.most > _MOST_PICKS:
+            return self.leaf(space, kind)
+        (axis,), inner = axes, list(dict.fromkeys([*space, *axes]))
+        if self.chance(0.3):
+            a, b = (f"{self.value(inner, 'i32', d)}.astype(kg.i32)" for d in (depth, 0))
+            text = f"kg.reduce({_COMBINERS[0]}, ({a} | 1, {b}), {axis.name}, (1, 0))[1]"
+            return convert(self.let(text, "i32", set(space) - {axis}), kind)
+        value, index = self.value(inner, kind, depth), convert(self.leaf(space, "i32"), "i32")
+        text = f"{value}.at({axis.name}, {index}.astype(kg.i32) % {axis.size.name})"
+        return self.let(text, kind, value.axes - {axis} | index.axes, value.bound)
 
     def pointwise(self, space, kind, depth):
         if kind == "bool":
@@ -261,13 +297,16 @@ class Expressions(Draft):
         if not self._free(space):
             return self.leaf(space, kind)
         axis, op = axis or self.pick(*self._free(space)), self.pick("cumsum", "cumsum", "cummax", "cumprod", "scan")
+        along = f"over={axis.name}"
+        if points(space) * axis.size.most <= _MOST_PICKS or not (self.pinned or any(a.role != "axis" for a in space)):
+            along += self.pick("", "", ", reverse=True")
         if op == "scan":
             a, b = self.value(space, "i32", depth), self.leaf(space, "i32")
             combine = self.pick(*_COMBINERS)
             flags = f"kg.where(({a} & 7) == 0, 1, 7)" if "& 6" in combine else f"{a}.astype(kg.i32) | 1"
-            text = f"kg.scan({combine}, ({flags}, {b}.astype(kg.i32)), over={axis.name})[1]"
+            text = f"kg.scan({combine}, ({flags}, {b}.astype(kg.i32)), {along})[1]"
             return convert(self.let(text, "i32", a.axes | b.axes | {axis}), kind)
         value = self.value(space, "i32" if kind == "bool" else kind, depth)
         value = {"cumsum": tame(value, EXACT // points([axis])), "cumprod": self._unit(value)}.get(op, value)
         bound = value.bound * (points([axis]) if op == "cumsum" else 1)
-        return convert(self.let(f"kg.{op}({value}, over={axis.name})", value.kind, value.axes | {axis}, bound), kind)
+        return convert(self.let(f"kg.{op}({value}, {along})", value.kind, value.axes | {axis}, bound), kind)

@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import hashlib
+import io
 import linecache
 import math
 import random
+import warnings
 from unittest import mock
 
 import ml_dtypes
@@ -27,6 +29,8 @@ _TYPES = {
 }  # fmt: skip
 _REFUSALS = ("so each round is a dispatch", "storage bindings", "and max_groups is", "ends a thread's loops")
 """The documented limits of a device, which the oracle does not have."""
+_MEETING = "two elements of this loop use one position"
+"""The oracle's warning that the language leaves a program's result open."""
 
 
 class Refused(Exception):
@@ -91,25 +95,33 @@ def load(source):
 def _outcome(module, device, sizes, seed):
     data = Data(device, seed)
     arguments = module["arguments"](data, *sizes)
+    printed = io.StringIO()
     try:
-        with device:
+        with device, contextlib.redirect_stdout(printed), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            warnings.filterwarnings("error", _MEETING)
             results = module["program"](*arguments)
         device.synchronize()
-    except kg.BoundsError:
-        return None
-    except (kg.CompileError, kg.DeviceError) as error:
+    except RuntimeWarning as warning:
+        raise Refused(str(warning)) from None
+    except kg.Error as error:
+        if type(error) in (kg.BoundsError, kg.Error):
+            return None
         if device.limits and any(text in error.message for text in _REFUSALS):
             raise Refused(error.message) from None
         raise
     results = results if isinstance(results, tuple) else () if results is None else (results,)
     named = {f"result {n}": result for n, result in enumerate(results)}
     named |= {f"tensor argument {n}": base for n, base in enumerate(data.bases)}
+    # Which lines are shown is left open where there are too many, but not how many there are.
+    lines = printed.getvalue().splitlines()
+    named["what is printed"] = np.array(lines[-1:] if lines and lines[-1].startswith("...") else sorted(lines), object)
     return {name: np.asarray(array) for name, array in named.items()}
 
 
 def _difference(got, want):
     if got is None or want is None:
-        return None if got is want else f"only the {'device' if got is None else 'oracle'} raises a BoundsError"
+        return None if got is want else f"only the {'device' if got is None else 'oracle'} fails a check"
     for name, expected in want.items():
         actual = got[name]
         if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):

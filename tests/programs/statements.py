@@ -3,26 +3,12 @@
 from tests.programs.draft import EXACT, KIND, STORAGE, WILD, Axis, Tensor, Value, names, points, tupled
 from tests.programs.expressions import Expressions, convert, narrowed, tame
 
+_BIT_SIGNS = {"and": "&", "or": "|", "xor": "^"}
 _MOST_ROUNDS = 20
 _MOST_SWAPS = 5000
 """Stores that compare and swap are slow to simulate where many meet."""
 _ROOM = EXACT // 16
 """What one statement may add to a float tensor in all."""
-
-
-def generate(random, has_i64=True):
-    """The source of a module with a kernel `program`, a function `arguments`, and the sizes of its `CALLS`."""
-    draft = Statements(random, has_i64)
-    aimed = {
-        "matrices": (draft.matrix_tiles, draft.matrix_tiles, draft.product_tensor),
-        "flat": (draft.product_tensor,),
-        **dict.fromkeys(("long", "wide", "deep"), (draft.long_pass,)),
-    }.get(draft.regime)
-    if aimed and draft.chance(0.85):
-        draft.pick(*aimed)()
-    for _ in range(draft.pick(0, 0, 1) if draft.returned else draft.pick(1, 1, 1, 2, 2, 3)):
-        draft.statement()
-    return draft.source()
 
 
 class Statements(Expressions):
@@ -153,7 +139,7 @@ class Statements(Expressions):
         axes = [axis for axis in space if axis in used or axis in self.pinned or axis.role == "counter"]
         repeats = scatters or not used.issuperset(needs)
         op = self._store_op(tensor, repeats, points(axes) * self.rounds)
-        if op is None or (op == "add" and any(axis.role == "chunk" and axis not in used for axis in needs)):
+        if op is None or (op in ("add", "xor") and any(axis.role == "chunk" and axis not in used for axis in needs)):
             return self.write("pass")
         value = self.value(axes, tensor.kind, depth)
         if op == "set" and tensor in self.tensors and self.chance(0.4):
@@ -171,6 +157,8 @@ class Statements(Expressions):
 
     def _store_op(self, tensor, repeats, terms):
         ops = ["min", "max"] + ["set"] * (0 if repeats else 8)
+        if tensor.kind != "f32":
+            ops.append(self.pick(*_BIT_SIGNS))
         if tensor.kind != "f32" or (tensor.bound == EXACT and terms <= _ROOM):
             ops += ["add"] * 4
         if repeats and terms > _MOST_SWAPS and tensor.dtype not in ("i32", "u32"):
@@ -193,7 +181,7 @@ class Statements(Expressions):
             where = f", where={' & '.join(conditions)}" if conditions else ""
             self.write(f'kg.scatter({tensor.name}, {place}, {value}, op="{op}"{where})')
         else:
-            sign = "" if op == "set" else "+" if tensor.kind == "bool" else self.pick("+", "+", "-")
+            sign = {"set": "", **_BIT_SIGNS}.get(op, "+" if tensor.kind == "bool" else self.pick("+", "+", "-"))
             self.write(f"{tensor.name}[{place}] {sign}= {value}")
 
     def loop_result(self, space, kind, depth):

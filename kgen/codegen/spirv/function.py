@@ -61,6 +61,8 @@ _ATOMICS = {
     "max": {"i": Op.AtomicSMax, "u": Op.AtomicUMax},
     "and": {"i": Op.AtomicAnd, "u": Op.AtomicAnd},
     "or": {"i": Op.AtomicOr, "u": Op.AtomicOr},
+    "xor": {"i": Op.AtomicXor, "u": Op.AtomicXor},
+    "exchange": dict.fromkeys("iuf", Op.AtomicExchange),
 }
 _BUILTINS = {
     "thread": BuiltIn.LocalInvocationIndex,
@@ -281,11 +283,15 @@ class FunctionWriter:
         module.statement(Op.Store, pointer, bits, *self._interface.operands(buffer, writes=True, size=dtype.itemsize))
 
     def _write_atomic(self, node: Node) -> None:
+        self._write_fetch(node)
+
+    def _write_fetch(self, node: Node) -> int:
         buffer = node.attrs["buffer"]
         if buffer.element.kind == "f":
             self._module.capabilities.add(Capability.AtomicFloat32AddEXT)
         operands = (self._item(node), *self._interface.atomic_operands(buffer), self._ids[node.args[1]])
-        self._module.value(_ATOMICS[node.attrs["kind"]][buffer.element.kind], self._module.type(buffer.item), *operands)
+        op = _ATOMICS[node.attrs["kind"]][buffer.element.kind]
+        return self._module.value(op, self._module.type(buffer.item), *operands)
 
     def _write_exchange(self, node: Node) -> int:
         module, buffer, (_, expected, new) = self._module, node.attrs["buffer"], self._args(node)

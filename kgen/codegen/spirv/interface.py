@@ -28,12 +28,11 @@ class Interface:
             self._declare_parameters(shader, addresses)
         for number, buffer in enumerate(shader.buffers):
             self._declare_storage(buffer, number)
-        for buffer in shader.shared:
+        for buffer in (*shader.shared, *shader.private):
             item = module.type(buffer.item)
-            self._bases[buffer] = module.variable(
-                Storage.Workgroup, module.array(item, buffer.length or 1), buffer.name
-            )
-            self._item_pointers[buffer] = module.pointer(Storage.Workgroup, item)
+            storage = Storage.Function if buffer.access == "private" else Storage.Workgroup
+            self._bases[buffer] = module.variable(storage, module.array(item, buffer.length or 1), buffer.name)
+            self._item_pointers[buffer] = module.pointer(storage, item)
 
     def _declare_parameters(self, shader: Shader, addresses: int) -> None:
         """Declares the parameter block, which starts with this many `addresses` and goes on with the uniforms."""
@@ -140,7 +139,8 @@ class Interface:
         """The memory operands of a plain load or store: of an item, or else of `size` bytes."""
         if (buffer, writes, size) not in self._operands:
             mask, extra = (Access.Aligned, [size or buffer.item_bytes]) if self.has_address(buffer) else (0, [])
-            if self._module.has_matrices and (buffer.length is not None or buffer in self._coherent):
+            is_shared = buffer.length is not None and buffer.access != "private"
+            if self._module.has_matrices and (is_shared or buffer in self._coherent):
                 mask |= Access.NonPrivatePointer
                 mask |= Access.MakePointerAvailable if writes else Access.MakePointerVisible
                 extra.append(self._module.word(Scope.Workgroup))

@@ -84,6 +84,7 @@ class Op:
     ControlBarrier = 224
     AtomicLoad = 227
     AtomicStore = 228
+    AtomicExchange = 229
     AtomicCompareExchange = 230
     AtomicIAdd = 234
     AtomicSMin = 236
@@ -92,6 +93,7 @@ class Op:
     AtomicUMax = 239
     AtomicAnd = 240
     AtomicOr = 241
+    AtomicXor = 242
     Phi = 245
     LoopMerge = 246
     SelectionMerge = 247

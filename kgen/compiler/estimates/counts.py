@@ -20,7 +20,7 @@ _SPECIAL = frozenset({"div", "sqrt", "rsqrt", "exp", "exp2", "log", "log2", "sin
 _SPECIAL |= {"round", "popcount", "clz"}
 _DIVISION_STEPS, _CONSTANT_DIVISION_STEPS = 16, 3
 """The instructions that stand for an integer division."""
-_STATEFUL = frozenset({"load", "get", "shuffle", "matrix_load", "matrix_multiply", "exchange"})
+_STATEFUL = frozenset({"load", "get", "shuffle", "matrix_load", "matrix_multiply", "exchange", "fetch"})
 _RETRIES = 2
 """The rounds of a loop that lowering gave no guess for, such as that of a compare-and-swap."""
 _BANKS = 32

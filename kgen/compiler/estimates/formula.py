@@ -12,7 +12,7 @@ from kgen.compiler.planning.state import PlanningState
 from kgen.ir.index import Expr
 from kgen.ir.nodes import Axis, Block, Node
 from kgen.ir.pointwise import POINTWISE
-from kgen.ir.tensor import LOOPS, Function, Tensor, bound_axes, spans
+from kgen.ir.tensor import LOOPS, Function, Tensor, bound_axes, running_flag, spans
 from kgen.ir.types import DType
 
 _FREE = frozenset({"cast", "bitcast", "where", "neg", "abs"})
@@ -64,7 +64,7 @@ class _Counter:
         """The axes whose bounds differ from element to element."""
 
     def _rounds(self, loop: Node) -> float:
-        rounds = None if loop.op == "while" else self._midpoints.rounds(loop)
+        rounds = None if loop.op == "while" or running_flag(loop) else self._midpoints.rounds(loop)
         if loop.op == "tiles" and (rounds is None or loop.args[0].axes):
             self._ragged.update(bound_axes(loop))
         if rounds is None:

@@ -1,11 +1,9 @@
 """Builds a function of the tensor IR, with the language's types and checks, and needs no source.
 
-    b = Builder()
-    x, y = b.tensor("x", f16, 2), b.tensor("y", f16, 2)
-    m, n, k = b.axes(3)
-    function = b.finish("matmul", b.reduce("sum", x[m, k] * y[k, n], k).order(m, n))
-
-The class is in layers, each in its own file: graph, arithmetic, memory, reductions, and this one.
+b = Builder()
+x, y = b.tensor("x", f16, 2), b.tensor("y", f16, 2)
+m, n, k = b.axes.new_free(3)
+function = b.finish("matmul", b.reductions.reduce("sum", x[m, k] * y[k, n], k).order(m, n))
 """
 
 from __future__ import annotations
@@ -14,10 +12,21 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
+from kgen.compiler.frontend.accesses import Accesses
+from kgen.compiler.frontend.arithmetic import Arithmetic
+from kgen.compiler.frontend.axes import Axes
 from kgen.compiler.frontend.cleanup import remove_unneeded, share_equal_nodes
-from kgen.compiler.frontend.memory import axis_names
+from kgen.compiler.frontend.graph import Graph
+from kgen.compiler.frontend.masks import Masks
+from kgen.compiler.frontend.operands import Operands
 from kgen.compiler.frontend.reductions import Reductions
-from kgen.compiler.frontend.values import Strength, TensorValue, Value, describe
+from kgen.compiler.frontend.reports import Reports
+from kgen.compiler.frontend.scans import Scans
+from kgen.compiler.frontend.shape_checks import ShapeChecks
+from kgen.compiler.frontend.statics import Statics, no_extent
+from kgen.compiler.frontend.tensors import Tensors
+from kgen.compiler.frontend.values import Strength, TensorValue, Value, axis_names, describe
+from kgen.compiler.frontend.vectors import Vectors
 from kgen.errors import Source
 from kgen.ir.index import INT_MIN, Expr, variable
 from kgen.ir.nodes import Axis, Block, in_order, walk
@@ -25,14 +34,31 @@ from kgen.ir.tensor import Function, Scalar, Tensor, extent_symbol
 from kgen.ir.types import DType, boolean, carrier, f32, i32
 
 
-class Builder(Reductions):
+class Builder:
+    """One function in the making: its parameters, its result, and the parts that build what lies between.
+
+    Each part uses only those that are made before it. `extents` are those of the arguments, by symbol.
+    """
+
     def __init__(self, extents: Mapping[str, int] | None = None) -> None:
-        super().__init__(extents)
         self._params: list[Tensor | Scalar] = []
+        graph = self.graph = Graph()
+        operands = self.operands = Operands(self, graph)
+        statics = self.statics = Statics(graph, operands, extents or {})
+        self.arithmetic = Arithmetic(graph, operands, statics)
+        self.masks = Masks(graph)
+        self.shape_checks = ShapeChecks(graph, operands, statics)
+        self.axes = Axes(graph, operands, statics, self.arithmetic, self.masks, self.shape_checks)
+        self.reports = Reports(self)
+        self.tensors = Tensors(self)
+        self.accesses = Accesses(self)
+        self.reductions = Reductions(self)
+        self.vectors = Vectors(self)
+        self.scans = Scans(self)
 
     def tensor(self, name: str, dtype: DType, ndim: int) -> TensorValue:
         """Adds a tensor argument."""
-        self.check_rank(ndim)
+        self.tensors.check_rank(ndim)
         tensor = Tensor(name, dtype, tuple(variable(extent_symbol(name, n)) for n in range(ndim)))
         self._params.append(tensor)
         return TensorValue(self, tensor)
@@ -40,31 +66,24 @@ class Builder(Reductions):
     def scalar(self, name: str, kind: Literal["f", "i", "b"], dtype: DType | None = None) -> Value:
         """Adds a scalar argument. It adapts to other operands unless `dtype` is other than f32, i32 and bool."""
         self._params.append(Scalar(name, kind))
-        self._scalars.add(name)
+        self.operands.scalars.add(name)
         alone = {"f": f32, "i": i32, "b": boolean}[kind]
         expr = variable(name, INT_MIN) if kind == "i" else None
         if dtype is None or dtype == alone:
-            return Value(
-                self, self.emit("scalar", alone, name=name) if expr is None else None, alone, Strength.WEAK, expr=expr
-            )
-        result = self.cast(self.value(self.emit("scalar", carrier(dtype), name=name)), dtype)
+            node = self.graph.emit("scalar", alone, name=name) if expr is None else None
+            return Value(self, node, alone, Strength.WEAK, expr=expr)
+        result = self.arithmetic.cast(self.operands.value(self.graph.emit("scalar", carrier(dtype), name=name)), dtype)
         result.expr = expr
         return result
-
-    def loop_step(self, thing: object) -> int:
-        step = self.static_integer(thing, "the step of a range")
-        if step == 0:
-            self.fail("the step of a range cannot be 0")
-        self.require_fit(step, i32)
-        return step
 
     def finish(
         self, name: str, returned: object = None, *, fast_math: bool = False, doc: str = "", at: Source | None = None
     ) -> Function:
-        """`returned` is None, a tensor, a value with no axes, or a tuple of those."""
-        things = () if returned is None else returned if isinstance(returned, tuple | list) else [returned]
-        returns = [self._result_tensor(thing) for thing in things]
-        body = Block([*self._host, *self._asserts, *self.frames[0].nodes])
+        """The finished function. `returned` is None, a tensor, a value with no axes, or a tuple of those."""
+        if not isinstance(returned, tuple | list):
+            returned = () if returned is None else [returned]
+        returns = [self._result_tensor(thing) for thing in returned]
+        body = Block([*self.graph.host, *self.shape_checks.nodes, *self.graph.frames[0].nodes])
         remove_unneeded(body)
         share_equal_nodes(body)
         remove_unneeded(body)
@@ -74,10 +93,10 @@ class Builder(Reductions):
             if "tensor" in node.attrs:
                 used.add(node.attrs["tensor"])
         for axis in in_order(axes):
-            if axis.extent is None and axis in self._free_axes:
-                raise self.no_extent(axis, self._free_axes[axis])
-        made = [tensor for tensor in self._made if tensor in used]
-        if self._awaited:
+            if axis.extent is None and axis in self.axes.free:
+                raise no_extent(axis, self.axes.free[axis])
+        made = [tensor for tensor in self.tensors.made if tensor in used]
+        if self.statics.awaited:
             self._settle_extents(body, made, axes)
         self._make_names_unique(made)
         return Function(name, tuple(self._params), made, body, tuple(returns), fast_math, doc, at)
@@ -86,22 +105,25 @@ class Builder(Reductions):
         if isinstance(thing, TensorValue):
             return thing.tensor
         if thing is None or isinstance(thing, tuple | list | str | dict):
-            self.fail(f"a kernel cannot return {describe(thing)} here", "Return a tensor, or a flat tuple of tensors.")
-        operand = self.operand(thing)
+            remedy = "Return a tensor, or a flat tuple of tensors."
+            self.graph.fail(f"a kernel cannot return {describe(thing)} here", remedy)
+        operand = self.operands.check(thing)
         if isinstance(operand, Value) and operand.axes:
             names = ", ".join(axis.name for axis in in_order(operand.axes))
-            self.fail(
+            self.graph.fail(
                 f"the returned value has {axis_names(operand.axes)}, so it is not yet a tensor",
                 f"Say how to lay it out, with .order({names}).",
             )
-        return self.order(operand, ()).tensor
+        return self.tensors.order(operand, ()).tensor
 
     def _settle_extents(self, body: Block, made: Sequence[Tensor], axes: set[Axis]) -> None:
+        """Puts in the extents of the axes that were asked for theirs before they had one."""
+
         def settled(expr: Expr) -> Expr:
-            expr = self.resolve(expr)
+            expr = self.statics.resolve(expr)
             for atom in expr.variables():
-                if axis := self._awaited.get(atom.text):
-                    raise self.no_extent(axis, self._free_axes[axis])
+                if axis := self.statics.awaited.get(atom.text):
+                    raise no_extent(axis, self.axes.free[axis])
             return expr
 
         for node in body.nodes:

@@ -3,295 +3,236 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 import functools
-import inspect
 import itertools
 import math
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from types import FunctionType, MethodType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kgen import language
-from kgen.compiler.frontend.builder import Builder
-from kgen.compiler.frontend.expressions import NUMERIC, RUN_TIME, Expressions
-from kgen.compiler.frontend.limits import MAX_CALL_DEPTH
-from kgen.compiler.frontend.scopes import Scope, assigned_names, nonlocal_names
-from kgen.compiler.frontend.sources import Definition, definition_of
-from kgen.compiler.frontend.values import Round, TensorValue, Value, counted, describe
-from kgen.errors import CompileError
-from kgen.ir.pointwise import POINTWISE
-from kgen.ir.tensor import REDUCTIONS
+from kgen.compiler.frontend import structs
+from kgen.compiler.frontend.constants import is_constant
+from kgen.compiler.frontend.inlining import Closure, is_users, users_method
+from kgen.compiler.frontend.library import Library
+from kgen.compiler.frontend.values import NUMERIC, RUN_TIME, FString, Round, TensorValue, Value, describe
 from kgen.ir.types import DType
 
-_LANGUAGE = {f: name for name in language.__all__ if isinstance(f := getattr(language, name), FunctionType)}
+if TYPE_CHECKING:
+    from kgen.compiler.frontend.evaluator import Evaluator
+
 _TAKE_FUNCTIONS = (map, filter, sorted, min, max, functools.reduce, functools.partial, itertools.accumulate)
-_MUTATORS = frozenset(
-    "add append clear discard extend insert pop popitem remove reverse setdefault sort update __setitem__".split()  # noqa: SIM905
-)
-_signature = functools.cache(inspect.signature)
+_RESHAPERS = frozenset({
+    "add", "append", "clear", "discard", "extend", "insert", "pop", "popitem", "remove", "reverse", "setdefault",
+    "sort", "update", "__setitem__",
+})  # fmt: skip
+"""The methods that change a list, dict or set behind the journal's back."""
+_BY_METHOD = {"abs": "__abs__", "len": "__len__", "round": "__round__", "divmod": "__divmod__", "float": "__float__"}
+"""The built-in functions that a class can define for itself."""
+_BY_OPERATOR = {
+    "add": "add", "sub": "sub", "mul": "mul", "truediv": "div", "floordiv": "floordiv", "mod": "mod", "pow": "pow",
+    "and_": "and", "or_": "or", "xor": "xor", "lshift": "shl", "rshift": "shr", "matmul": "matmul",
+}  # fmt: skip
+"""The functions of the `operator` module, as operators."""
+_HOST_LIBRARIES = ("kgen.ops", "kgen.nn", "kgen.optim", "kgen.data")
 
 
-@dataclass(eq=False, slots=True)
-class Closure:
-    """A function to inline. `outer` holds its file and globals, and the variables around it if it has any."""
+class Calls:
+    """Finds out what kind of thing is called, and calls it accordingly."""
 
-    calls: Calls
-    name: str
-    node: Definition
-    outer: Scope
-    defaults: dict[str, Any]
-
-    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
-        return self.calls.inline(self, args, keywords)
-
-    def __repr__(self) -> str:
-        return f"<function {self.name}>"
-
-
-class Calls(Expressions):
-    def __init__(self, builder: Builder) -> None:
-        super().__init__(builder)
-        self.call_depth = 0
+    def __init__(self, evaluator: Evaluator) -> None:
+        self._evaluator, self._graph, self._python = evaluator, evaluator.graph, evaluator.python
+        self._builder, self._inliner = evaluator.builder, evaluator.inliner
+        self.library = Library(evaluator.builder, self.call)
         self.inlined: list[object] = []
         """The kernels and caches that were called."""
-        self._closures: dict[FunctionType, Closure] = {}
-
-    def run_body(self, body: list[ast.stmt]) -> Any:
-        raise NotImplementedError
-
-    def closure_of(self, function: FunctionType) -> Closure:
-        if function not in self._closures:
-            try:
-                node, file = definition_of(function)
-            except CompileError as error:
-                raise CompileError(error.message, error.at or self.builder.at, error.remedy) from None
-            code = self.guards.attribute(function, "__code__")
-            given = function.__defaults__ and self.guards.attribute(function, "__defaults__")
-            defaults = dict(zip(code.co_varnames[: code.co_argcount][::-1], (given or ())[::-1], strict=False))
-            defaults |= (function.__kwdefaults__ and self.guards.attribute(function, "__kwdefaults__")) or {}
-            outer = Scope(file, function, None, frozenset())
-            self._closures[function] = Closure(self, function.__name__, node, outer, defaults)
-        return self._closures[function]
-
-    def define(self, node: Definition) -> Closure:
-        spec = node.args
-        names = [arg.arg for arg in (*spec.posonlyargs, *spec.args)]
-        defaults = dict(zip(names[len(names) - len(spec.defaults) :], map(self.evaluate, spec.defaults), strict=True))
-        defaults |= {a.arg: self.evaluate(d) for a, d in zip(spec.kwonlyargs, spec.kw_defaults, strict=True) if d}
-        return Closure(self, getattr(node, "name", "lambda"), node, self.scope, defaults)
-
-    def _on_Lambda(self, node: ast.Lambda) -> Closure:
-        return self.define(node)
-
-    def inline(self, closure: Closure, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        builder, node, outer = self.builder, closure.node, closure.outer
-        builder.step()
-        if self.call_depth >= MAX_CALL_DEPTH:
-            builder.fail(
-                f"calls are nested more than {MAX_CALL_DEPTH} deep",
-                "Every call is inlined, so a recursion must end at compile time, and soon. Use a loop.",
-            )
-        variables = self.note(self._bind(closure, args, keywords))
-        nonlocals = frozenset() if isinstance(node, ast.Lambda) else nonlocal_names(node.body)
-        caller, at = getattr(self, "scope", outer), builder.at
-        local_names = assigned_names(node).union(variables) - nonlocals
-        self.scope = Scope(outer.file, outer.function, outer, local_names, variables, nonlocals)
-        self.call_depth += 1
-        result = self.evaluate(node.body) if isinstance(node, ast.Lambda) else self.run_body(node.body)
-        if isinstance(node, ast.Lambda):
-            self.point_at(node.body)
-        self.call_depth -= 1
-        self.scope = caller
-        if self.call_depth:
-            builder.at = at
-        return result
-
-    def _bind(self, closure: Closure, args: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
-        spec, name, fail = closure.node.args, closure.name, self.builder.fail
-        positional = [arg.arg for arg in (*spec.posonlyargs, *spec.args)]
-        named = [arg.arg for arg in (*spec.args, *spec.kwonlyargs)]
-        variables = dict(zip(positional, args, strict=False))
-        if spec.vararg:
-            variables[spec.vararg.arg] = args[len(positional) :]
-        elif len(args) > len(positional):
-            fail(f"{name} takes {counted(len(positional), 'positional argument')}, but is given {len(args)}")
-        extra = self.note({})
-        for key, value in keywords.items():
-            if key not in named and not spec.kwarg:
-                fail(f"{name} has no argument {key}", f"Its arguments are {', '.join(named)}." if named else None)
-            if key in named and key in variables:
-                fail(f"{name} is given {key} twice")
-            (variables if key in named else extra)[key] = value
-        if spec.kwarg:
-            variables[spec.kwarg.arg] = extra
-        for key in (*positional, *named):
-            if key not in variables:
-                if key not in closure.defaults:
-                    fail(f"{name} needs the argument {key}")
-                value, is_real = closure.defaults[key], closure.outer.parent is None
-                variables[key] = self.immutable(value, f"the default of {key}") if is_real else value
-        return variables
 
     def arguments(self, node: ast.Call) -> tuple[list[Any], dict[str, Any]]:
-        args, keywords = self.spread(node.args), {}
+        """The positional and the keyword arguments of a call."""
+        args, keywords = self._evaluator.expressions.spread(node.args), {}
         for keyword in node.keywords:
-            value = self.evaluate(keyword.value)
-            self.point_at(keyword.value)
-            for key, item in ({keyword.arg: value} if keyword.arg else self.python(dict, value)).items():
-                if key in keywords:
-                    self.builder.fail(f"the argument {key} is given twice")
+            value = self._evaluator.evaluate(keyword.value)
+            self._evaluator.point_at(keyword.value)
+            for key, item in ({keyword.arg: value} if keyword.arg else self._python.call(dict, value)).items():
+                if key in keywords or not isinstance(key, str):
+                    self._graph.fail(
+                        f"the argument {key} is given twice" if key in keywords else "keywords are strings"
+                    )
                 keywords[key] = item
-        self.point_at(node)
+        self._evaluator.point_at(node)
         return args, keywords
 
-    def _on_Call(self, node: ast.Call) -> Any:
-        function = self.evaluate(node.func)
+    def on_Call(self, node: ast.Call) -> Any:
+        function = self._evaluator.evaluate(node.func)
         args, keywords = self.arguments(node)
         return self.call(function, *args, **keywords)
 
     def call(self, function: Any, /, *args: Any, **keywords: Any) -> Any:
-        builder = self.builder
+        """`function(*args, **keywords)`."""
+        graph = self._graph
         if isinstance(function, Closure):
-            return self.inline(function, args, keywords)
+            return self._inliner.inline(function, args, keywords)
         if isinstance(function, FunctionType):
-            if function in _LANGUAGE:
-                return self._call_language(function, args, keywords)
-            if vars(sys.modules["kgen"]).get(name := function.__name__, False) is function:
-                builder.fail(f"kg.{name} cannot be used in a kernel", "Do it outside the kernel.")
-            if _is_users(function):
-                return self.inline(self.closure_of(function), args, keywords)
+            if self.library.has(function):
+                return self.library.call(function, args, keywords)
+            if pointwise := getattr(function, "__kgen_pointwise__", None):
+                return self.call(pointwise, *args, **keywords)
+            self._refuse_host_function(function)
+            if is_users(function):
+                return self._inliner.inline(self._inliner.closure_of(function), args, keywords)
         elif isinstance(function, DType):
-            builder.fail(f"kg.{function} is a type, and cannot be called", f"Convert with kg.cast(x, kg.{function}).")
+            graph.fail(f"kg.{function} is a type, and cannot be called", f"Convert with kg.cast(x, kg.{function}).")
         elif not callable(function):
-            builder.fail(f"{describe(function)} cannot be called")
+            graph.fail(f"{describe(function)} cannot be called")
         elif inner := _inner_function(function):
             self.inlined.append(function)
             return self.call(inner, *args, **keywords)
         elif isinstance(function, functools.partial):
             return self.call(function.func, *function.args, *args, **(function.keywords | keywords))
-        elif isinstance(function, MethodType) and _is_users(function.__func__):
+        elif isinstance(function, MethodType) and is_users(function.__func__):
             return self.call(function.__func__, function.__self__, *args, **keywords)
-        elif _is_users(type(function).__call__):
+        elif is_users(type(function).__call__):
             return self.call(type(function).__call__, function, *args, **keywords)
+        elif isinstance(function, type) and dataclasses.is_dataclass(function):
+            return self._construct(function, args, keywords)
         result = NotImplemented if keywords else self._call_on_values(function, args)
         return self._call_python(function, args, keywords) if result is NotImplemented else result
 
-    def _call_language(self, function: FunctionType, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        builder, name = self.builder, _LANGUAGE[function]
-        if keywords or len(args) != function.__code__.co_argcount:
-            args = self.language_arguments(function, args, keywords)
-        if name in REDUCTIONS or name == "mean":
-            return builder.reduce(name, *args)
-        if name.startswith("cum"):
-            return builder.cumulate(name.removeprefix("cum"), *args)
-        if name == "scan":
-            return builder.scan(functools.partial(self.call, args[0]), *args[1:])
-        if name == "tiles":
-            builder.fail("kg.tiles can only be the sequence of a for statement", "Write `for j in kg.tiles(n):`.")
-        if name in POINTWISE and POINTWISE[name].function:
-            return builder.apply(name, *args)
-        return getattr(builder, name)(*args)
+    def _refuse_host_function(self, function: FunctionType) -> None:
+        """Refuses the public functions of kgen that work on arrays."""
+        name = function.__name__
+        if vars(sys.modules["kgen"]).get(name) is function:
+            self._graph.fail(f"kg.{name} cannot be used in a kernel", "Do it outside the kernel.")
+        for module in _HOST_LIBRARIES if str(function.__module__).startswith(_HOST_LIBRARIES) else ():
+            for owner in module, f"{module}.random":
+                if getattr(sys.modules.get(owner), name, None) is function and name in sys.modules[owner].__all__:
+                    remedy = "Of the ops, only the pointwise ones can. Call it on arrays, outside the kernel."
+                    if name in language.__all__:
+                        remedy = f"Use kg.{name}, which works on values."
+                    self._graph.fail(f"{owner.removeprefix('kgen.')}.{name} cannot be used in a kernel", remedy)
 
-    def language_arguments(self, function: Callable[..., Any], args: Any, keywords: dict[str, Any]) -> tuple[Any, ...]:
-        signature, name = _signature(function), f"kg.{function.__name__}"
-        try:
-            bound = signature.bind(*args, **keywords)
-        except TypeError:
-            parts = [
-                p.name if p.default is p.empty else f"{p.name}={p.default!r}" for p in signature.parameters.values()
-            ]
-            self.builder.fail(f"these arguments do not fit {name}", f"Call it as {name}({', '.join(parts)}).")
-        bound.apply_defaults()
-        return bound.args
+    def _construct(self, kind: type, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """An instance of a dataclass. A `__post_init__` that gets values is inlined, so that it may compute."""
+        finish = getattr(kind, "__post_init__", None)
+        if finish is None:
+            return self._python.call(kind, *args, **keywords)
+        if is_constant((args, tuple(keywords.values()))) or not self._inliner.can_inline(finish):
+            instance = self._python.call(kind, *args, **keywords)
+            if is_constant((args, tuple(keywords.values()))):
+                self._evaluator.guards.result(kind, args, keywords, instance)
+            return instance
+        given: list[Any] = []
+        # The class's own `__init__` sorts out the fields, on a stand-in that only notes the call.
+        stand_in: Any = type("StandIn", (), {"__post_init__": lambda _, *values: given.extend(values)})()
+        self._python.call(kind.__init__, stand_in, *args, **keywords)  # type: ignore[misc]
+        instance = object.__new__(kind)
+        for name, value in vars(stand_in).items():
+            object.__setattr__(instance, name, value)
+        self.call(finish, instance, *given)
+        return instance
 
     def _call_on_values(self, function: Any, args: tuple[Any, ...]) -> Any:
-        """The built-in functions that mean something for run-time values. NotImplemented for the rest."""
-        builder, first = self.builder, args[0] if len(args) == 1 else None
-        name = getattr(function, "__name__", "")
-        if function is len and isinstance(first, TensorValue) and first.ndim:
-            return first.shape[0]
-        if function is len and isinstance(first, Value):
-            self.refuse_as_tensor(first, "have a length", 1)
-        if isinstance(first, Value) and any(function is each for each in (sum, min, max, any, all)):
-            builder.fail(f"Python's {name} takes a sequence, not a value", f"Reduce with kg.{name}(v, over=...).")
-        if (function is all or function is any) and isinstance(first, tuple | list):
-            return self.connect("and" if function is all else "or", map(self.as_condition, self.items(first)))
-        if function is min or function is max:
-            items = self.items(first) if len(args) == 1 else args
-            if (
-                items
-                and all(isinstance(x, NUMERIC) for x in items)
-                and any(isinstance(x, RUN_TIME | Round) for x in items)
-            ):
-                return functools.reduce(functools.partial(builder.apply, f"{name}imum"), items)
-        if function is divmod and len(args) == 2:
-            return builder.apply("floordiv", *args), builder.apply("mod", *args)
+        """The built-in functions that mean something for values and structs. NotImplemented for the rest."""
+        evaluator, name = self._evaluator, getattr(function, "__name__", "")
+        module = getattr(function, "__module__", None)
+        if module == "_operator" and name in _BY_OPERATOR and len(args) == 2:
+            return evaluator.operators.binary(_BY_OPERATOR[name], *args)
+        if module != "builtins" or not args:
+            is_numpy_type = isinstance(function, type) and module in ("numpy", "ml_dtypes")
+            if is_numpy_type and len(args) == 1 and isinstance(args[0], RUN_TIME | Round):
+                return self._builder.arithmetic.cast(args[0], function)
+            return NotImplemented
+        if method := users_method(args[0], _BY_METHOD.get(name, "")):
+            return self._inliner.call_method(method, *args)
+        if function is getattr and len(args) == 2 and isinstance(args[1], str):
+            return evaluator.attributes.attribute(*args)
         if function is isinstance and len(args) == 2 and isinstance(args[0], RUN_TIME):
-            return self.python(issubclass, _python_type(args[0]), args[1])
-        if isinstance(first, RUN_TIME | Round):
-            if function is int or function is float:
-                return builder.as_python_type(first, function)
-            if function is bool:
-                return self.as_condition(first)
-            if function is round:
-                return builder.as_python_type(builder.apply("round", first), int)
-            if isinstance(function, type) and function.__module__ in ("numpy", "ml_dtypes"):
-                return builder.cast(first, function)
+            return self._python.call(issubclass, _python_type(args[0]), args[1])
+        if function is divmod and len(args) == 2:
+            return self._builder.arithmetic.apply("floordiv", *args), self._builder.arithmetic.apply("mod", *args)
+        if name in ("sum", "min", "max", "any", "all"):
+            return self._fold(name, args)
+        return self._convert(name, args[0]) if len(args) == 1 else NotImplemented
+
+    def _fold(self, name: str, args: tuple[Any, ...]) -> Any:
+        """Python's `sum`, `min`, `max`, `any` or `all`, where a value or a struct is among the items."""
+        evaluator, first = self._evaluator, args[0]
+        if len(args) == 1 and isinstance(first, Value):
+            self._graph.fail(f"Python's {name} takes a sequence, not a value", f"Reduce with kg.{name}(v, over=...).")
+        if name in ("any", "all") and len(args) == 1 and isinstance(first, tuple | list):
+            conditions = map(evaluator.conditions.of, self._python.items(first))
+            return evaluator.conditions.connect("and" if name == "all" else "or", conditions)
+        if name == "sum" and len(args) <= 2 and isinstance(first, tuple | list):
+            if any(users_method(item, "__add__") for item in first):
+                add = functools.partial(evaluator.operators.binary, "add")
+                return functools.reduce(add, self._python.items(first), args[1] if args[1:] else 0)
+        elif name in ("min", "max"):
+            items = self._python.items(first) if len(args) == 1 else args
+            if all(isinstance(x, NUMERIC) for x in items) and any(isinstance(x, RUN_TIME | Round) for x in items):
+                return functools.reduce(functools.partial(self._builder.arithmetic.apply, f"{name}imum"), items)
+        return NotImplemented
+
+    def _convert(self, name: str, thing: Any) -> Any:
+        """Python's `len`, `int`, `float`, `bool` or `round` of a value or a tensor."""
+        arithmetic = self._builder.arithmetic
+        if name == "len" and isinstance(thing, TensorValue) and thing.ndim:
+            return thing.shape[0]
+        if name == "len" and isinstance(thing, Value):
+            self._evaluator.attributes.refuse_as_tensor(thing, "have a length", 1)
+        if name == "bool":
+            return self._evaluator.conditions.of(thing)
+        if isinstance(thing, RUN_TIME | Round) and name in ("int", "float"):
+            return arithmetic.as_python_type(thing, int if name == "int" else float)
+        if isinstance(thing, RUN_TIME | Round) and name == "round":
+            return arithmetic.as_python_type(arithmetic.apply("round", thing), int)
         return NotImplemented
 
     def _call_python(self, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        builder, name = self.builder, getattr(function, "__name__", "")
-        owner = getattr(function, "__self__", None)
-        if isinstance(owner, list | dict | set) and name in _MUTATORS:
-            self.require_changeable(owner)
+        """Has Python make the call. Functions of numbers get numbers, and functions of functions get inlining ones."""
+        statics, journal = self._builder.statics, self._evaluator.journal
+        name, owner = getattr(function, "__name__", ""), getattr(function, "__self__", None)
+        is_reshaping = isinstance(owner, list | dict | set) and name in _RESHAPERS
+        if is_reshaping:
+            journal.require_reshapable(owner)
         if any(function is each for each in _TAKE_FUNCTIONS):
             args, keywords = tuple(map(self._inlining, args)), {k: self._inlining(v) for k, v in keywords.items()}
-        module = getattr(function, "__module__", None) or type(function).__module__
-        if (module == "math" and function is not math.prod) or module.partition(".")[0] == "numpy":
-            known = name in language.__all__
-            remedy = f"Use kg.{name}." if known else "Use the functions of kg, which work on run-time values."
-            what = f"an argument of {module.partition('.')[0]}.{name}"
-            args = tuple(
-                builder.static(builder.operand(x), what, remedy) if isinstance(x, RUN_TIME) else x for x in args
-            )
+        package = (getattr(function, "__module__", None) or type(function).__module__).partition(".")[0]
+        if (package == "math" and function is not math.prod) or package == "numpy":
+            remedy = "Use the functions of kg, which work on run-time values."
+            if (own := name.replace("arc", "a", 1) if name.startswith("arc") else name) in language.__all__:
+                remedy = f"Use kg.{own}."
+            check, what = self._builder.operands.check, f"an argument of {package}.{name}"
+            args = tuple(statics.number(check(x), what, remedy) if isinstance(x, RUN_TIME) else x for x in args)
         elif function is range:
-            what = "a bound of a range that is not the sequence of a for statement"
-            args = tuple(builder.static_integer(x, what) for x in args)
-        result = self.python(function, *args, **keywords)
+            args = tuple(
+                statics.integer(x, "a bound of a range that is not the sequence of a for statement") for x in args
+            )
+        elif function is print:
+            args = tuple(map(self._printable, args))
+        result = self._python.call(function, *args, **keywords)
+        if is_reshaping:
+            self._python.check_size(owner)
         # A method, such as dict.get, may give a list that is older than the loop.
         return result if isinstance(owner, list | dict) and name != "copy" else self._noted(result, args)
 
+    def _printable(self, thing: Any) -> Any:
+        """An argument of `print`, with the extents of this call in an f-string."""
+        if not isinstance(thing, FString):
+            return thing
+        shown = list(map(self._builder.statics.shown, thing.shown))
+        return thing if any(isinstance(x, Value) for x in shown) else thing.template.format(*shown)
+
     def _noted(self, result: Any, args: tuple[Any, ...]) -> Any:
-        inside = (x for arg in args if isinstance(arg, tuple | list) for x in arg)
-        is_new = isinstance(result, list | dict | set) and not any(result is x for x in (*args, *inside))
-        return self.note(result) if is_new else result
+        """Tells the journal of a container that a call made. One that it was given is not new."""
+        if not isinstance(result, list | dict | set):
+            return result
+        inside = (x for arg in args for x in structs.items(arg) or ())
+        return result if any(result is x for x in (*args, *inside)) else self._evaluator.journal.note(result)
 
     def _inlining(self, thing: Any) -> Any:
         return functools.partial(self.call, thing) if callable(thing) else thing
-
-    def require_changeable(self, container: object) -> None:
-        if self.is_outside_loop(container):
-            self.builder.frames[-1].unroll()
-            self.builder.fail(
-                f"{describe(container)} from outside a run-time loop cannot grow, shrink or be reordered in it",
-                "Store into a tensor, or give the range literal bounds so that it can be unrolled.",
-            )
-
-
-def _is_users(function: object) -> bool:
-    """Whether this is a Python function to inline. Those of Python, NumPy and the builder are run instead."""
-    if not isinstance(function, FunctionType):
-        return False
-    module, file = function.__globals__.get("__name__") or "", function.__code__.co_filename
-    package = module.partition(".")[0]
-    if package in sys.stdlib_module_names:
-        return not file.startswith((_STANDARD_LIBRARY, "<frozen "))
-    return package != "numpy" and not module.startswith((__package__, "namedtuple_"))
-
-
-_STANDARD_LIBRARY = functools.__file__.removesuffix("c").removesuffix("functools.py")
 
 
 def _inner_function(function: object) -> Callable[..., Any] | None:
@@ -301,6 +242,7 @@ def _inner_function(function: object) -> Callable[..., Any] | None:
 
 
 def _python_type(thing: Value | TensorValue) -> type:
+    """The class that `isinstance` takes a tensor or a value for. One that adapts as a number does is a number."""
     if isinstance(thing, TensorValue):
         return language.Tensor
     return language.Value if thing.strength else {"f": float, "b": bool}.get(thing.dtype.kind, int)

@@ -10,11 +10,12 @@ from kgen.ir.tensor import LOOPS, Tensor
 
 
 def stored_tensors(block: Block) -> set[Tensor]:
+    """The tensors that a block stores into, at any depth."""
     return {node.attrs["tensor"] for node in walk(block) if node.op == "store"}
 
 
 def share_equal_nodes(body: Block) -> None:
-    """A load is shared only while no store to its tensor can come between."""
+    """Replaces each node by an equal earlier one. A load is shared only if no store to its tensor can come between."""
     same: dict[Node, Node] = {}
     known: dict[Hashable, Node] = {}
     versions: dict[Tensor, int] = {}
@@ -29,7 +30,7 @@ def share_equal_nodes(body: Block) -> None:
                 return node.args[0]
             case "scan" if node.attrs["kind"]:
                 pass
-            case "store" | "span" | "scan" | "range" | "tiles" | "while":
+            case "store" | "report" | "span" | "scan" | "range" | "tiles" | "while":
                 return None
         return node.op, node.type, node.args, *node.attrs.values()
 
@@ -68,10 +69,17 @@ def _carriers(body: Block) -> dict[Node, tuple[Node, ...]]:
 
 
 def _bounds(loop: Node) -> tuple[Node, ...]:
+    """The arguments of a loop that are not its initial values."""
     return loop.args[: len(loop.args) - len(ir.carried(loop))]
 
 
+def _condition(loop: Node) -> tuple[Node, ...]:
+    """The results of a loop's block that are not its next values."""
+    return loop.body.results[:1] if loop.op == "while" else ()
+
+
 def _reach(roots: list[Node], feeds: dict[Node, tuple[Node, ...]]) -> set[Node]:
+    """The roots and all that they come from. `feeds` stands in for the arguments of the nodes that it has."""
     found = set(roots)
     while roots:
         node = roots.pop()
@@ -83,14 +91,15 @@ def _reach(roots: list[Node], feeds: dict[Node, tuple[Node, ...]]) -> set[Node]:
 
 
 def remove_unneeded(body: Block) -> None:
-    """Also drops the carried values that nothing needs, whose axes would burden their loops."""
+    """Drops the nodes that no effect needs, and the carried values too, whose axes would burden their loops."""
     feeds, roots = _carriers(body), []
     for node in walk(body):
         if node.op in LOOPS:
-            feeds[node] = _bounds(node) + node.body.results[: node.op == "while"]
-        if ir.has_effect(node) or (node.block and stored_tensors(node.block)):
+            feeds[node] = _bounds(node) + _condition(node)
+        if ir.has_effect(node) or (node.block and any(map(ir.has_effect, walk(node.block)))):
             roots.append(node)
     live = _reach(roots, feeds)
+    fetched = {node.args[0] for node in live if node.op == "result"}
     positions: dict[Node, dict[int, int]] = {}
 
     def sweep(block: Block) -> None:
@@ -100,12 +109,15 @@ def remove_unneeded(body: Block) -> None:
                 params, first, following = ir.carried(node), ir.initial_values(node), ir.next_values(node)
                 kept = [n for n, param in enumerate(params) if param in live]
                 positions[node] = {old: new for new, old in enumerate(kept)}
+                counter = () if node.op == "while" else node.body.params[:1]
                 node.args = (*_bounds(node), *(first[n] for n in kept))
-                node.body.params = (*node.body.params[: node.op != "while"], *(params[n] for n in kept))
-                node.body.results = (*node.body.results[: node.op == "while"], *(following[n] for n in kept))
+                node.body.params = (*counter, *(params[n] for n in kept))
+                node.body.results = (*_condition(node), *(following[n] for n in kept))
                 node.axes = ir.axes_of(node)
             elif node.op == "result" and node.args[0] in positions:
                 node.attrs["position"] = positions[node.args[0]][node.attrs["position"]]
+            elif node.op == "store" and node not in fetched:
+                node.attrs.pop("fetches", None)
             if node.block:
                 sweep(node.block)
 
@@ -118,12 +130,14 @@ def index_only_tensors(body: Block) -> set[Tensor]:
     roots: list[Node] = []
     for node in walk(body):
         if node.op == "store":
-            roots += ir.stored(node)
+            roots += node.args[len(ir.indices(node)) :] if node.attrs["mode"] == "compare" else ir.stored(node)
+        elif node.op == "report":
+            roots += node.args
         elif node.op == "load":
             loads.append(node)
-            feeds[node] = node.args[len(ir.indices(node)) :]
+            feeds[node] = node.args[-1:] if ir.fill_of(node) else ()
         elif node.op in LOOPS:
-            feeds[node] = node.body.results[: node.op == "while"]
+            feeds[node] = _condition(node)
     as_data = _reach(roots, feeds)
     loaded = {node.attrs["tensor"] for node in loads}
     return loaded - {node.attrs["tensor"] for node in loads if node in as_data} - stored_tensors(body)

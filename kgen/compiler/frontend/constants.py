@@ -1,12 +1,14 @@
-"""Compile-time constants: which objects may be one, how they are told apart, and whether they have been rebound."""
+"""Compile-time constants: which objects may be one, and how they are told apart."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import enum
 import functools
+import struct
 from collections.abc import Hashable
-from types import CellType, EllipsisType, FunctionType, MethodType, ModuleType
+from types import EllipsisType, FunctionType, MemberDescriptorType, MethodType, ModuleType, NoneType
 from typing import Any
 
 import numpy as np
@@ -14,13 +16,15 @@ import numpy as np
 from kgen.errors import CompileError
 from kgen.ir.types import DType
 
-MISSING: Any = object()
 IMMUTABLE = "Use a tuple, a NamedTuple or a frozen dataclass, or pass an array as a positional argument."
-_PLAIN = int | str | bytes | DType | enum.Enum | np.dtype | EllipsisType | None
+_PLAIN = frozenset({int, bool, str, bytes, DType, EllipsisType, NoneType})
+
+compared_by_identity: set[type] = set()
+"""The classes whose instances some kernel has compared with `is`, which tells even equal ones apart."""
 
 
 class _Identity:
-    """Equal only for the same object, which it keeps alive."""
+    """A key that is equal only for the same object, which it keeps alive."""
 
     __slots__ = ("thing",)
 
@@ -34,85 +38,117 @@ class _Identity:
         return isinstance(other, _Identity) and self.thing is other.thing
 
 
+class _Mutable(Exception):
+    """Its argument is a part of a constant that could change."""
+
+
 def constant_key(value: object, name: str = "a constant") -> Hashable:
-    """Equal for two values only if they compile to the same program. A mutable one is refused."""
+    """A key that is equal for two values only if no kernel can tell them apart. A mutable value is refused."""
+    try:
+        return _key(value, None)
+    except _Mutable as refusal:
+        kind = type(refusal.args[0]).__name__
+        article = "an" if kind[0] in "aeiouAEIOU" else "a"
+        relation = "is" if refusal.args[0] is value else "holds"
+        message = f"{name} {relation} {article} {kind}, which could change after the kernel is compiled"
+        raise CompileError(message, remedy=IMMUTABLE) from None
 
-    def key(part: Any) -> Any:
-        kind = type(part)
-        if kind is float:
-            return part.hex()
-        if isinstance(part, _PLAIN):
-            return kind, part
-        if kind is FunctionType and not (part.__closure__ or part.__defaults__ or part.__kwdefaults__):
-            # A lambda written in a call is a new object each time, but the same program.
-            return _Identity(part.__code__), id(part.__globals__)
-        if isinstance(part, tuple):
-            return kind, *map(key, part)
-        if isinstance(part, frozenset):
-            return kind, frozenset(map(key, part))
-        if isinstance(part, np.generic):
-            return kind, part.tobytes()
-        if isinstance(part, float | complex | slice | range):
-            return kind, repr(part)
-        if isinstance(part, functools.partial):
-            return kind, key(part.func), key(part.args), key(tuple(part.keywords.items()))
-        if kind is MethodType:
-            return kind, key(part.__func__), key(part.__self__)
-        if isinstance(part, FunctionType | ModuleType | type | np.ufunc) or _is_library_function(part):
+
+def is_constant(value: object) -> bool:
+    """Whether `constant_key` accepts a value."""
+    try:
+        _key(value, None)
+    except _Mutable:
+        return False
+    return True
+
+
+def snapshot(value: object) -> Hashable:
+    """As `constant_key`, for any value. A mutable part is keyed by what it holds now."""
+    return _key(value, frozenset())
+
+
+def state_of(thing: object) -> dict[str, Any]:
+    """The attributes that an instance holds itself, in its `__dict__` or in slots."""
+    state = dict(getattr(thing, "__dict__", ()))
+    for kind in type(thing).__mro__:
+        for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
+            if isinstance(slot, MemberDescriptorType):
+                with contextlib.suppress(AttributeError):  # The slot is empty.
+                    state[name] = slot.__get__(thing)
+    return state
+
+
+def _key(part: Any, around: frozenset[int] | None) -> Hashable:
+    """`around` is None where mutable parts are refused. Otherwise it has the objects that hold `part`, by `id`."""
+    kind: Any = type(part)
+    if kind in _PLAIN:
+        return kind, part
+    if kind is float:
+        return struct.pack("d", part)
+    if kind is tuple:
+        return kind, *[_key(item, around) for item in part]
+    if kind is FunctionType and not (part.__closure__ or part.__defaults__ or part.__kwdefaults__ or part.__dict__):
+        # A lambda written in a call is a new object each time, but the same program.
+        return _Identity(part.__code__), id(part.__globals__), part.__name__, part.__doc__
+    if isinstance(part, FunctionType | ModuleType | type | np.ufunc | enum.Enum) or _is_library_function(part):
+        return _Identity(part)
+    if around is not None:
+        if id(part) in around:
             return _Identity(part)
-        if dataclasses.is_dataclass(part) and kind.__dataclass_params__.frozen:
-            return kind, *(key(getattr(part, field.name)) for field in dataclasses.fields(part))
-        if isinstance(part, np.finfo | np.iinfo):
-            return kind, part.dtype
-        article = "an" if kind.__name__[0] in "aeiouAEIOU" else "a"
-        relation = "is" if part is value else "holds"
-        message = f"{name} {relation} {article} {kind.__name__}, which could change after the kernel is compiled"
-        raise CompileError(message, remedy=IMMUTABLE)
+        around |= {id(part)}
+    contents, fields = _contents(part, around)
+    # What is no field may be mutable, as a table is that `__post_init__` works out.
+    holders = around or frozenset([id(part)])
+    extras = [(name, _key(item, holders)) for name, item in state_of(part).items() if name not in fields]
+    has_identity = kind in compared_by_identity or (dataclasses.is_dataclass(part) and kind.__eq__ is object.__eq__)
+    return kind, contents, *extras, _Identity(part) if has_identity else None
 
-    result: Hashable = key(value)
-    return result
+
+def _contents(part: Any, around: frozenset[int] | None) -> tuple[Hashable, list[str]]:
+    """The key of what an object is made of, and the names of the attributes that this covers."""
+
+    def keys(*things: object) -> Hashable:
+        return tuple(_key(thing, around) for thing in things)
+
+    if dataclasses.is_dataclass(part) and type(part).__dataclass_params__.frozen:  # type: ignore[union-attr]
+        names = [field.name for field in dataclasses.fields(part) if hasattr(part, field.name)]
+        return keys(*(getattr(part, name) for name in names)), names
+    match part:
+        case np.generic():
+            return (part.dtype, part.tobytes()), []
+        case int() | str() | bytes() | np.dtype():
+            return part, []
+        case float() | complex():
+            return struct.pack("dd", part.real, part.imag), []
+        case tuple():
+            return keys(*tuple.__iter__(part)), []
+        case frozenset():
+            # Equal sets may give their items in different orders.
+            return keys(*part), []
+        case slice() | range():
+            return keys(part.start, part.stop, part.step), []
+        case functools.partial():
+            return keys(part.func, part.args, *part.keywords.items()), []
+        case MethodType():
+            return keys(part.__func__, part.__self__), []
+        case np.finfo() | np.iinfo():
+            return part.dtype, list(state_of(part))
+        case _ if around is None:
+            raise _Mutable(part)
+        case list() | set():
+            return keys(*part), []
+        case dict():
+            return keys(*part.items()), []
+        case np.ndarray():
+            return (part.dtype, part.shape, part.tobytes()), []
+    return None if state_of(part) else _Identity(part), []
 
 
 def _is_library_function(thing: object) -> bool:
-    """Kernels, built-in functions and the like, but not an instance of a user's class, or a method of a list."""
+    """Whether it is a kernel, a built-in function or the like. A method of a list is none, nor is a dataclass."""
+    if not callable(thing) or dataclasses.is_dataclass(thing):
+        return False
     owner = getattr(thing, "__self__", None)
     named = hasattr(thing, "__kgen_function__") or hasattr(thing, "__name__")
-    return callable(thing) and named and (owner is None or isinstance(owner, ModuleType | type))
-
-
-class Guards:
-    """All that a trace read from outside its arguments."""
-
-    def __init__(self) -> None:
-        self._entries: dict[tuple[int, str], tuple[dict[str, Any], str, object]] = {}
-        self._attributes: dict[tuple[int, str], tuple[object, str, object]] = {}
-
-    def entry(self, namespace: dict[str, Any], name: str) -> Any:
-        """A global, or MISSING."""
-        value = namespace.get(name, MISSING)
-        self._entries[id(namespace), name] = namespace, name, value
-        return value
-
-    def attribute(self, owner: object, name: str) -> Any:
-        value = getattr(owner, name)
-        if getattr(owner, name) is value:
-            self._attributes[id(owner), name] = owner, name, value
-        return value
-
-    def cell(self, cell: CellType) -> Any:
-        try:
-            return self.attribute(cell, "cell_contents")
-        except ValueError:
-            return MISSING
-
-    def hold(self) -> bool:
-        for namespace, name, value in self._entries.values():
-            if namespace.get(name, MISSING) is not value:
-                return False
-        try:
-            for owner, name, value in self._attributes.values():
-                if getattr(owner, name) is not value:
-                    return False
-        except (AttributeError, ValueError):
-            return False
-        return True
+    return named and (owner is None or isinstance(owner, ModuleType | type))

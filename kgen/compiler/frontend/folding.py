@@ -14,10 +14,12 @@ from kgen.ir import index
 from kgen.ir.index import Expr
 from kgen.ir.pointwise import POINTWISE
 
-_LONGEST_INTEGER = 4096
-"""In bits."""
+LONGEST_INTEGER = 4096
+"""The most bits of an integer that is worked out at compile time. A longer one is a runaway."""
 _LONGEST_EXPR = 600
-"""In characters. Longer ones become nodes, so that a long chain takes linear time."""
+"""The most characters of an index expression. Longer ones become nodes, so that a long chain takes linear time."""
+_MOST_FACTORS = 4
+"""A power is multiplied out only for so many factors of so many terms, since the terms multiply."""
 
 PYTHON_OPERATORS: dict[str, Callable[..., Any]] = {
     "add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv,
@@ -47,9 +49,9 @@ def _common_type(a: Number, b: Number) -> type:
 
 
 def fold_numbers(op: str, args: Sequence[Any]) -> Number | None:
-    """Python's answer, or the device's where Python has none. None if the op needs a type with a width.
+    """The result of a pointwise op on numbers: Python's answer, or the device's where Python has none.
 
-    Raises OverflowError for an integer that is too large to be meant.
+    It is None if the op needs a type with a width. An integer that is too large to be meant raises OverflowError.
     """
     integers = not any(isinstance(x, float) for x in args)
     if op in POINTWISE and "f" not in POINTWISE[op].kinds and not (integers and op in _ON_NUMBERS):
@@ -57,7 +59,7 @@ def fold_numbers(op: str, args: Sequence[Any]) -> Number | None:
     if integers and op in ("pow", "shl", "mul"):
         a, b = args
         bits = {"pow": (a.bit_length() - 1) * b, "shl": b, "mul": a.bit_length() + b.bit_length()}[op]
-        if bits > _LONGEST_INTEGER:
+        if bits > LONGEST_INTEGER:
             raise OverflowError
     result: Any = None
     if op in _ON_NUMBERS:
@@ -70,7 +72,7 @@ def fold_numbers(op: str, args: Sequence[Any]) -> Number | None:
         result = args[0]
     elif integers and op == "fmod":
         a, b = args
-        result = abs(a) % abs(b) * (-1 if a < 0 else 1) if b else 0
+        result = _c_remainder(a, b)
     if result is None or isinstance(result, complex):
         function = POINTWISE[op].function if op in POINTWISE else None
         if function is None:
@@ -79,6 +81,11 @@ def fold_numbers(op: str, args: Sequence[Any]) -> Number | None:
             result = function(*(np.float64(x) for x in args)).item()
     number: Number = Round(result) if type(result) is int and Round in map(type, args) else result
     return number
+
+
+def _c_remainder(a: int, b: int) -> int:
+    size = abs(a) % abs(b) if b else 0
+    return -size if a < 0 else size
 
 
 def fold_exprs(op: str, args: Sequence[Expr]) -> Expr | None:
@@ -107,7 +114,7 @@ def _on_exprs(op: str, a: Expr, b: Expr) -> Expr | None:
             # The algebra has no negative divisors. One of these two is zero, and so is what it gives.
             up, down = index.maximum(b, 0), index.maximum(-b, 0)
             return a // up + -a // down if op == "floordiv" else a % up - -a % down
-        case "pow" if count is not None and 0 <= count <= 4 and len(a.terms) <= 4:
+        case "pow" if count is not None and 0 <= count <= _MOST_FACTORS and len(a.terms) <= _MOST_FACTORS:
             return index.product([a] * count)
         case "shl" | "shr" if count is not None and 0 <= count < 31:
             return a * (1 << count) if op == "shl" else a // (1 << count)

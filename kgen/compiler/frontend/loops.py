@@ -1,160 +1,199 @@
-"""The builder's loops.
-
-The types and axes of carried values are found by building the body again until they stop growing.
-"""
+"""Evaluates `for` and `while`, and decides whether each is unrolled or runs at run time."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+import ast
+import contextlib
+import functools
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
 
-from kgen.compiler.frontend.graph import Frame
-from kgen.compiler.frontend.limits import MAX_LOOP_DEPTH
-from kgen.compiler.frontend.promotion import KIND_ORDER, promote, typing_of
-from kgen.compiler.frontend.reductions import Reductions
-from kgen.compiler.frontend.values import Operand, Strength, Value, axes_in
-from kgen.ir.nodes import Axis, Block, Node, in_order
-from kgen.ir.pointwise import POINTWISE
-from kgen.ir.tensor import axes_of
-from kgen.ir.types import DType, carrier, i32
+import numpy as np
+
+from kgen import language
+from kgen.compiler.frontend.carrying import LoopBuilder
+from kgen.compiler.frontend.flow import Exit, Region
+from kgen.compiler.frontend.limits import MAX_UNROLL, SHORT_RANGE
+from kgen.compiler.frontend.python import Restart
+from kgen.compiler.frontend.rounds import RunTimeLoop
+from kgen.compiler.frontend.values import NO_AXES, Round, Value
+from kgen.ir.nodes import Axis, in_order
+from kgen.ir.types import boolean, i32
+
+if TYPE_CHECKING:
+    from kgen.compiler.frontend.evaluator import Evaluator
+
+LoopNode = ast.For | ast.While
 
 
-class Carry(NamedTuple):
-    """What a carried value is in every round."""
+class Unroll(Restart):
+    """Abandons a run-time loop, so that it is evaluated again at compile time."""
 
-    dtype: DType
-    strength: Strength
-    axes: frozenset[Axis]
+    def __init__(self, statement: ast.stmt, loop: LoopBuilder) -> None:
+        self.statement, self.loop = statement, loop
 
 
-class Loop:
-    """A `range`, `tiles` or `while` loop. A try at its body starts with `enter`, and ends in `abandon` or `close`."""
+class _Roll(Restart):
+    """Abandons the unrolling of a `while`, whose elements turn out to take different numbers of rounds."""
 
-    def __init__(self, builder: Reductions, op: str, bounds: Sequence[object] = (), step: int = 1) -> None:
-        self.builder, self.op, self.step, self.at = builder, op, step, builder.at
-        self.bounds = tuple(builder.position(x, "a loop's bound") for x in bounds)
-        self.frame = Frame(op, frozenset[Axis]().union(*(node.axes for node in self.bounds)))
-        self._depth, self._outer_axes = len(builder.frames), builder.loop_axes()
-        self._first_axis = builder.axis_count
-        self._undo_mark = len(builder.undo)
-        self._params: list[Node] = []
-        self._condition: tuple[Node, ...] = ()
-        self._own_axis: Axis | None = None
 
-    def enter(self, carries: Sequence[Carry]) -> tuple[Value | None, list[Value]]:
-        """Opens the body. Gives the counter or the axis, and the carried values."""
-        builder = self.builder
-        builder.at = self.at
-        if builder.frames[-1].op == "scan":
-            self.frame.unroll()
-            builder.forbid_in_elementwise_blocks("a loop")
-        if self._depth > MAX_LOOP_DEPTH:
-            builder.fail(f"loops are nested more than {MAX_LOOP_DEPTH} deep", "Put some of the work on axes.")
-        self.frame.nodes = []
-        builder.frames.append(self.frame)
-        self._params, counter = [], None
-        if self.op == "range":
-            counter = builder.value(self._param(i32, self.frame.axes), i32, Strength.WEAK)
-        elif self.op == "tiles":
-            counter = builder.new_axis(None)
-            assert counter.axis
-            self._own_axis, chunk = counter.axis, self._param(None, self.frame.axes)
-            chunk.attrs["over"] = (counter.axis,)
-            span = Node("span", None, self.bounds, dict(chunk.attrs), self.frame.axes, at=self.at)
-            builder.chunks[counter.axis] = span, chunk
-        return counter, [builder.value(self._param(carrier(c.dtype), c.axes), c.dtype, c.strength) for c in carries]
+class _Abandoned(Exception):
+    """A run-time loop has been taken back, and is to be unrolled."""
 
-    def _param(self, dtype: DType | None, axes: frozenset[Axis]) -> Node:
-        self._params.append(Node("param", dtype, axes=axes, at=self.at))
-        self.builder.sources[self._params[-1]] = self.frame
-        return self._params[-1]
 
-    def continue_while(self, condition: object) -> None:
-        self._condition = (self.builder.as_bool(condition),)
-        self.frame.axes |= self._condition[0].axes
-        if any(axis.number >= self._first_axis for axis in self.frame.axes):
-            self.builder.fail("this condition has an axis that is new in every round", "Make it before the loop.")
+class Loops:
+    """Chooses how each loop is built, and unrolls those that are to be. `unrolled` has the ones known to need it."""
 
-    def widen(self, carry: Carry | None, initial: Operand, following: Operand, name: str = "a carried value") -> Carry:
-        """`carry`, grown to hold the value that it starts with and the one that a round gives it."""
-        builder, before, after = self.builder, carry[:2] if carry else typing_of(initial), typing_of(following)
-        for axis in in_order(axes_in(following)):
-            if axis.number >= self._first_axis:
-                whose = "the loop's own axis" if axis is self._own_axis else "an axis that is made in the loop,"
-                builder.fail(
-                    f"{name} is carried from round to round, so it cannot have {whose} {axis.name}",
-                    f"Reduce it first, as with kg.sum(v, over={axis.name}).",
-                )
-        typing = promote(before, after)
-        narrows = KIND_ORDER[after[0].kind] < KIND_ORDER[before[0].kind]
-        if typing is None or (narrows and Strength.WEAK not in (typing_of(initial)[1], after[1])):
-            builder.fail(
-                f"{name} is {before[0]} before the loop, but {after[0]} after a round",
-                "Give both the same type with .astype.",
-            )
-        axes = axes_in(initial, following) | self.frame.axes | self._outer_axes
-        return Carry(*typing, axes | carry.axes if carry else axes)
+    def __init__(self, evaluator: Evaluator, unrolled: set[ast.stmt]) -> None:
+        self._evaluator, self._graph, self._flow = evaluator, evaluator.graph, evaluator.flow
+        self._builder, self._statics, self._unrolled = evaluator.builder, evaluator.builder.statics, unrolled
 
-    def is_plain_python(self) -> bool:
-        """Whether the body only does arithmetic on numbers, which Python would do exactly."""
-        inside = {*self._params, *self.frame.nodes}
-        return all(
-            node.op in POINTWISE and all(arg in inside or arg.op == "const" for arg in node.args)
-            for node in self.frame.nodes
-        )
+    def on_For(self, node: ast.For) -> Exit | None:
+        evaluator, call = self._evaluator, node.iter
+        if isinstance(call, ast.Call):
+            function = evaluator.evaluate(call.func)
+            args, keywords = evaluator.calls.arguments(call)
+            if function is language.tiles:
+                start, stop = evaluator.calls.library.bind(function, args, keywords)
+                bounds = (0, start) if stop is None else (start, stop)
+                return RunTimeLoop(evaluator, node, LoopBuilder(self._builder, "tiles", bounds)).run()
+            if function is range and not keywords and 1 <= len(args) <= 3:
+                return self._range(node, *([0, *args] if len(args) == 1 else args))
+            sequence = evaluator.calls.call(function, *args, **keywords)
+        else:
+            sequence = evaluator.evaluate(call)
+        evaluator.point_at(call)
+        if isinstance(sequence, range):
+            return self._range(node, sequence.start, sequence.stop, sequence.step)
+        return self._unroll(node, functools.partial(self._for_rounds, node, evaluator.python.items(sequence)))
 
-    def abandon(self) -> None:
-        """Takes back all that was built since `enter`."""
-        self._leave()
-        while len(self.builder.undo) > self._undo_mark:
-            self.builder.undo.pop()()
+    def _range(self, node: ast.For, start: Any, stop: Any, step: Any = 1) -> Exit | None:
+        builder = self._builder
+        start, stop = (x.item() if isinstance(x, np.integer) else builder.operands.check(x) for x in (start, stop))
+        step = self._statics.integer(step, "the step of a range")
+        if step == 0:
+            self._graph.fail("the step of a range cannot be 0")
+        self._graph.require_fit(step, i32)
+        rounds = -((start - stop) // step) if isinstance(start, int) and isinstance(stop, int) else None
+        if rounds is None or rounds > MAX_UNROLL:
+            loop = LoopBuilder(builder, "range", (start, stop), step)
+            loop.frame.unroll = lambda: self._statics.unroll_sources(start, stop)
+            return RunTimeLoop(self._evaluator, node, loop).run()
+        if rounds > SHORT_RANGE and node not in self._unrolled:
+            with contextlib.suppress(_Abandoned):
+                return self._unless_unrolled(node, LoopBuilder(builder, "range", (start, stop), step))
+        return self._unroll(node, functools.partial(self._for_rounds, node, list(map(Round, range(start, stop, step)))))
 
-    def _leave(self) -> None:
-        del self.builder.frames[self._depth :]
-        for axis in [axis for axis in self.builder.chunks if axis.number >= self._first_axis]:
-            del self.builder.chunks[axis]
+    def _for_rounds(self, node: ast.For, items: Iterable[Any], region: Region) -> Exit | None:
+        for item in items:
+            self._evaluator.point_at(node.iter)
+            self._graph.step()
+            self._evaluator.statements.assign(node.target, item)
+            if end := self._round(node):
+                return end
+        return self._run_else(node, region)
 
-    def close(self, carries: Sequence[Carry], initial: Sequence[Operand], following: Sequence[Operand]) -> list[Value]:
-        """Adds the loop, and gives the values that it ends with."""
-        builder = self.builder
-        builder.at = self.at
-        types = [carrier(carry.dtype) for carry in carries]
-        for operand, dtype in zip([*initial, *following], types * 2, strict=True):
-            if isinstance(operand, int) and dtype == i32 and not -(2**31) <= operand < 2**31:
-                self.frame.unroll()
-        results = (*self._condition, *map(builder.convert, following, types))
-        bounds = (builder.chunks[self._own_axis][0],) if self._own_axis else self.bounds
-        self._leave()
-        if self._own_axis:
-            builder.frames[-1].nodes += bounds
-        loop = builder.emit(self.op, None, *bounds, *map(builder.convert, initial, types))
-        loop.attrs = {"step": self.step} if self.op == "range" else {}
-        loop.block = Block(self.frame.nodes, tuple(self._params), results)
-        loop.axes = axes_of(loop)
-        values = []
-        for position, (dtype, strength, axes) in enumerate(carries):
-            node = builder.emit("result", carrier(dtype), loop, axes=axes, position=position)
-            builder.sources[node] = self.frame
-            if axes and strength == Strength.WEAK:
-                strength = Strength.INDEX if dtype == i32 else Strength.STRONG
-            values.append(builder.value(node, dtype, strength))
-        return values
+    def on_While(self, node: ast.While) -> Exit | None:
+        moment = self._evaluator.moment()
+        with contextlib.suppress(_Roll):
+            return self._unroll(node, functools.partial(self._while_rounds, node))
+        self._evaluator.restore(moment)
+        self._evaluator.point_at(node.test)
+        loop = LoopBuilder(self._builder, "while")
+        loop.frame.prefers_unrolling = False
+        with contextlib.suppress(_Abandoned):
+            return self._unless_unrolled(node, loop)
+        return self.on_While(node)
 
-    def run(self, initial: Sequence[object], body: Callable[..., Sequence[object]]) -> list[Value]:
-        """Builds the loop from `body(counter, *carried)`, which gives the next values and may be called again.
+    def _while_rounds(self, node: ast.While, region: Region) -> Exit | None:
+        """Unrolls the rounds that a condition on numbers decides, and leaves the rest to a run-time loop."""
+        graph, flow = self._graph, self._flow
+        before = len(graph.effects), flow.branches
+        for rounds in range(1, MAX_UNROLL + 2):
+            has_acted = (len(graph.effects), flow.branches) != before
+            condition = self._peek(node)
+            is_run_time = not self._statics.is_static(condition)
+            # Unrolled rounds would repeat the code, and their stores would lack the axes of the later rounds'.
+            elements_differ = (is_run_time and has_acted) or region.paths or region.has_escapes
+            if elements_differ and node not in self._unrolled and not region.log.has_reshaped:
+                raise _Roll
+            if is_run_time:
+                loop = LoopBuilder(self._builder, "while")
+                loop.frame.unroll = functools.partial(self._statics.unroll_sources, condition)
+                region.catches = ()
+                return RunTimeLoop(self._evaluator, node, loop).run()
+            if isinstance(condition, Value) and node not in self._unrolled:
+                region.catches = ()
+                with contextlib.suppress(_Abandoned):
+                    return self._unless_unrolled(node, LoopBuilder(self._builder, "while"))
+                region.catches = (ast.Break,)
+            self._evaluator.point_at(node.test)
+            if not self._statics.truth(condition):
+                break
+            self._evaluator.python.check_length(rounds)
+            if end := self._round(node):
+                return end
+        return self._run_else(node, region)
 
-        The body of a `while` gets no counter, and gives the condition first.
+    def _peek(self, node: ast.While) -> bool | Value:
+        """The condition of a `while`. If only the run tells it, its effects are taken back: the loop will have them."""
+        evaluator, moment = self._evaluator, self._evaluator.moment()
+        self._flow.open()
+        thing = evaluator.evaluate(node.test)
+        evaluator.point_at(node.test)
+        self._graph.step()
+        condition = evaluator.conditions.of(thing)
+        if self._statics.is_static(condition):
+            self._flow.close(None)
+        else:
+            evaluator.restore(moment)
+        return condition
+
+    def _round(self, node: LoopNode) -> Exit | None:
+        self._flow.open(ast.Continue)
+        return self._flow.close(self._evaluator.run(node.body))
+
+    def _run_else(self, node: LoopNode, region: Region) -> Exit | None:
+        """Runs a loop's `else`, in which a `break` leaves the loop around it."""
+        region.catches = ()
+        return self._evaluator.run(node.orelse)
+
+    def _unroll(self, node: LoopNode, rounds: Callable[[Region], Exit | None]) -> Exit | None:
+        """Builds all the `rounds` of a loop, in the region that its `break` leaves.
+
+        Where elements leave on their own, each effect repeats along their axes, from the first round on. That is so in
+        a run-time loop, and a loop means the same either way.
         """
-        first = [self.builder.operand(x) for x in initial]
-        carries = [self.widen(None, x, x) for x in first]
+        evaluator, graph, masks = self._evaluator, self._graph, self._builder.masks
+        moment, first_effect, first_axis = evaluator.moment(), len(graph.effects), self._builder.axes.count
+        axes: frozenset[Axis] = NO_AXES
         while True:
-            counter, carried = self.enter(carries)
-            given = list(body(*carried) if counter is None else body(counter, *carried))
-            if counter is None:
-                self.continue_while(given.pop(0))
-            following = [self.builder.operand(x) for x in given]
-            wanted = [self.widen(*each) for each in zip(carries, first, following, strict=True)]
-            if wanted == carries:
-                return self.close(carries, first, following)
-            self.abandon()
-            carries = wanted
+            region = self._flow.open(ast.Break)
+            for axis in in_order(axes):
+                masks.narrow(graph.emit("le", boolean, graph.constant(0, i32), graph.index(axis)))
+            end = rounds(region)
+            wanted = frozenset(axis for axis in self._flow.exit_axes(region) if axis.number < first_axis)
+            effects = graph.effects[first_effect:] if wanted - axes and not region.log.has_reshaped else []
+            if all(wanted <= effect.axes for effect in effects):
+                return self._flow.close(end)
+            evaluator.restore(moment)
+            axes |= wanted
+
+    def _unless_unrolled(self, node: LoopNode, loop: LoopBuilder) -> Exit | None:
+        """Tries a run-time loop that could also be unrolled. Raises _Abandoned, with all as before, if it must be."""
+
+        def unroll() -> None:
+            raise Unroll(node, loop)
+
+        loop.frame.unroll = unroll
+        moment, built = self._evaluator.moment(), RunTimeLoop(self._evaluator, node, loop)
+        try:
+            built.build(may_be_plain=loop.op == "range")
+        except Unroll as request:
+            if request.loop is not loop:
+                raise
+            loop.abandon()
+            self._evaluator.restore(moment)
+            self._unrolled.add(node)
+            raise _Abandoned from None
+        return built.go_on()

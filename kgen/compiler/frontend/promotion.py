@@ -10,6 +10,7 @@ from kgen.ir.types import DTYPES, DType, boolean, f32, i32, u32
 Typing = tuple[DType, Strength]
 
 KIND_ORDER = {"b": 0, "u": 1, "i": 1, "f": 2}
+"""A type of a later kind can hold the values of an earlier one, at least roughly."""
 _WORDS = {"f": "float", "i": "int", "u": "uint"}
 _BY_NUMPY_NAME = {f"{_WORDS[t.kind]}{8 * t.itemsize}": t for t in DTYPES.values() if t.kind != "b" and t.name != "bf16"}
 _BY_NUMPY_NAME |= {"bfloat16": DTYPES["bf16"], "bool": boolean}
@@ -20,7 +21,7 @@ def as_dtype(thing: object) -> DType | None:
     if isinstance(thing, DType):
         return thing
     if thing is float or thing is int or thing is bool:
-        return f32 if thing is float else i32 if thing is int else boolean
+        return {float: f32, int: i32, bool: boolean}[thing]
     if isinstance(thing, str):
         return DTYPES.get(thing) or _BY_NUMPY_NAME.get(thing)
     if isinstance(thing, np.dtype) or (isinstance(thing, type) and issubclass(thing, np.generic)):
@@ -32,13 +33,16 @@ def as_dtype(thing: object) -> DType | None:
 
 
 def typing_of(operand: Operand) -> Typing:
+    """The type and the strength of a value, or of a number on its own."""
     if isinstance(operand, Value):
         return operand.dtype, operand.strength
-    return boolean if isinstance(operand, bool) else i32 if isinstance(operand, int) else f32, Strength.WEAK
+    if isinstance(operand, bool):
+        return boolean, Strength.WEAK
+    return (i32 if isinstance(operand, int) else f32), Strength.WEAK
 
 
 def promote(a: Typing, b: Typing) -> Typing | None:
-    """None for u32 with a signed type."""
+    """The type and the strength in which two operands meet. None for u32 with a signed type."""
     if a == b:
         return a
     (weaker, low), (firmer, high) = (a, b) if a[1] <= b[1] else (b, a)

@@ -1,4 +1,4 @@
-"""The state of the evaluator: variables, and a journal of the changes that a run-time loop makes to them."""
+"""Names: the scopes of the functions that are being inlined, and what lies outside them."""
 
 from __future__ import annotations
 
@@ -10,17 +10,26 @@ from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
-from kgen.compiler.frontend.builder import Builder
-from kgen.compiler.frontend.constants import MISSING, Guards, constant_key
+from kgen.compiler.frontend.axes import UNNAMED_AXIS
+from kgen.compiler.frontend.constants import constant_key
+from kgen.compiler.frontend.graph import Graph
+from kgen.compiler.frontend.guards import MISSING, Guards
+from kgen.compiler.frontend.journal import Journal
 from kgen.compiler.frontend.sources import File
-from kgen.errors import CompileError, Source
+from kgen.compiler.frontend.tensors import UNNAMED_TENSOR
+from kgen.compiler.frontend.values import TensorValue, Value
+from kgen.errors import CompileError
 
-Container = dict[Any, Any] | list[Any]
+_MOST_NAMED_ITEMS = 32
+"""The items of a longer sequence get no names, so that assigning it takes constant time."""
 
 
 @dataclass(eq=False, slots=True)
 class Scope:
-    """`function` is the Python function whose globals and closure lie outside the outermost scope."""
+    """The variables of one call or comprehension.
+
+    `function` is the Python function whose globals and closure lie outside the outermost scope.
+    """
 
     file: File
     function: FunctionType
@@ -33,94 +42,89 @@ class Scope:
 
 @dataclass(eq=False, slots=True)
 class Unavailable:
-    """Stands in a variable that a run-time loop cannot carry. That is an error only if the variable is read."""
+    """Stands in a variable that has no one value after a run-time loop or branch. Reading it is an error."""
 
     error: CompileError
-    unroll: Callable[[], None]
+    unroll: Callable[[], None] = lambda: None
+    """Asks for the loop to be unrolled, which would give the variable a value."""
 
 
-class State:
-    def __init__(self, builder: Builder) -> None:
-        self.builder, self.guards = builder, Guards()
-        self.scope: Scope
-        self.journal: list[tuple[Container, Any, Any, Source | None]] = []
-        """Each write while a run-time loop was open: the place, its old contents, and the source."""
-        self.loop_starts: list[int] = []
-        """For each open run-time loop, how many containers there were before it."""
-        self._immutables: dict[int, object] = {}
-        self._births: dict[int, tuple[int, object]] = {}
+class Names:
+    """Reads and binds names in the current scope. What comes from outside the kernel is a guarded constant."""
 
-    def note(self, thing: Any) -> Any:
-        """Records when a list, dict or set first appeared, so that a loop can tell its own from those outside."""
-        if self.loop_starts and isinstance(thing, list | dict | set):
-            self._births.setdefault(id(thing), (len(self._births), thing))
-        return thing
+    def __init__(self, graph: Graph, journal: Journal, guards: Guards) -> None:
+        self._graph, self._journal, self._guards = graph, journal, guards
+        self.scope: Scope | None = None
+        self._constants: dict[int, object] = {}
 
-    def open_loop(self) -> None:
-        self.loop_starts.append(len(self._births))
-
-    def is_outside_loop(self, container: object) -> bool:
-        return bool(self.loop_starts) and self._births.get(id(container), (-1,))[0] < self.loop_starts[-1]
-
-    def write(self, container: Container, key: Any, value: object) -> None:
-        if self.loop_starts:
-            old = container[key] if isinstance(container, list) else container.get(key, MISSING)
-            self.journal.append((container, key, old, self.builder.at))
-        container[key] = value
-
-    def rewind(self, mark: int) -> None:
-        """Takes back what the innermost loop wrote to containers outside it."""
-        while len(self.journal) > mark:
-            container, key, old, _ = self.journal.pop()
-            if self.is_outside_loop(container):
-                container[key] = old
-                if old is MISSING:
-                    del container[key]
+    @property
+    def current(self) -> Scope:
+        assert self.scope is not None, "no function is being evaluated"
+        return self.scope
 
     def available(self, value: Any) -> Any:
+        """The contents of a variable or item, which must not be `Unavailable`."""
         if type(value) is Unavailable:
             value.unroll()
-            raise CompileError(value.error.message, value.error.at or self.builder.at, value.error.remedy)
+            raise CompileError(value.error.message, value.error.at or self._graph.at, value.error.remedy)
         return value
 
-    def home_of(self, name: str) -> dict[str, Any]:
-        """The variables that an assignment to `name` goes into."""
-        if name not in self.scope.nonlocals:
-            return self.scope.variables
-        scope = self.scope.parent
-        while scope and name not in scope.local_names:
-            scope = scope.parent
+    def bind(self, name: str, value: object) -> None:
+        """`name = value`."""
+        scope: Scope | None = self.current
+        if name in self.current.nonlocals:
+            scope = self.current.parent
+            while scope and name not in scope.local_names:
+                scope = scope.parent
         if scope is None:
-            self.builder.fail(f"{name} belongs to a function outside the kernel, so it cannot be assigned")
-        return scope.variables
+            self._graph.fail(f"{name} belongs to a function outside the kernel, so it cannot be assigned")
+        self._journal.write(scope.variables, name, value)
 
     def look_up(self, name: str) -> Any:
-        scope: Scope | None = self.scope
+        """What a name stands for, by Python's rules."""
+        scope = self.scope
         while scope:
             if name in scope.variables:
                 return self.available(scope.variables[name])
             if name in scope.local_names:
-                self.builder.fail(f"{name} is read before it is assigned")
+                self._graph.fail(f"{name} is read before it is assigned")
             scope = scope.parent
-        function = self.scope.function
+        function = self.current.function
         if name in (free := function.__code__.co_freevars):
-            value = self.guards.cell((function.__closure__ or ())[free.index(name)])
-        elif (value := self.guards.entry(function.__globals__, name)) is MISSING:
-            value = getattr(builtins, name, MISSING)
-            if value is not MISSING:
-                return value
+            value = self._guards.cell((function.__closure__ or ())[free.index(name)])
+        elif (value := self._guards.entry(function.__globals__, name)) is MISSING and hasattr(builtins, name):
+            return getattr(builtins, name)
         if value is MISSING:
-            self.builder.fail(f"{name} is not defined")
-        return self.immutable(value, name)
+            self._graph.fail(f"{name} is not defined")
+        return self.constant(value, name)
 
-    def immutable(self, value: Any, name: str) -> Any:
-        if id(value) not in self._immutables:
+    def constant(self, value: Any, name: str) -> Any:
+        """A value from outside the kernel, which must be immutable."""
+        if id(value) not in self._constants:
             try:
                 constant_key(value, name)
             except CompileError as error:
-                self.builder.fail(error.message, error.remedy)
-            self._immutables[id(value)] = value
+                self._graph.fail(error.message, error.remedy)
+            self._constants[id(value)] = value
         return value
+
+
+def name_after(thing: Any, name: str) -> None:
+    """Gives the user's name to what has none yet, for messages and for readers of the shader."""
+    if name == "_":
+        return
+    if isinstance(thing, Value):
+        if thing.axis and thing.axis.name == UNNAMED_AXIS:
+            thing.axis.name = name
+        if thing.node and not thing.node.name:
+            thing.node.name = name
+    elif isinstance(thing, TensorValue):
+        if thing.tensor.name == UNNAMED_TENSOR and thing.tensor in thing.builder.tensors.made:
+            thing.tensor.name = name
+    elif isinstance(thing, tuple | list) and len(thing) <= _MOST_NAMED_ITEMS:
+        for number, item in enumerate(thing):
+            if not isinstance(item, tuple | list):
+                name_after(item, f"{name}{number}")
 
 
 @functools.lru_cache(maxsize=512)
@@ -141,4 +145,5 @@ def assigned_names(node: ast.AST) -> frozenset[str]:
 
 
 def nonlocal_names(body: Iterable[ast.stmt]) -> frozenset[str]:
+    """The names that the statements of a function declare `nonlocal`."""
     return frozenset(name for node in body if isinstance(node, ast.Nonlocal) for name in node.names)

@@ -7,6 +7,7 @@ import ast
 import contextlib
 import dis
 import functools
+import inspect
 import linecache
 import os
 import re
@@ -16,6 +17,7 @@ from typing import Any
 from weakref import ref
 
 from kgen.errors import CompileError, Source
+from kgen.source import is_library_file
 
 Definition = ast.FunctionDef | ast.Lambda
 
@@ -23,6 +25,7 @@ _CALL_PLUMBING = frozenset(
     {"CACHE", "EXTENDED_ARG", "NOP", "NOT_TAKEN", "PRECALL", "PUSH_NULL", "RESUME", "COPY_FREE_VARS"}
 )
 _VARIANTS = re.compile("_BORROW|(?<=FAST)_CHECK")
+_STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _JUMPS = frozenset({*dis.hasjrel, *dis.hasjabs})
 
 
@@ -31,6 +34,7 @@ class File:
 
     def __init__(self, path: str, lines: Sequence[str]) -> None:
         self.name, self._lines = _shown_name(path), lines
+        self.is_kgens = is_library_file(path)
         self._positions: dict[ast.AST, Source] = {}
         self._texts: dict[int, str] = {}
 
@@ -48,11 +52,12 @@ class File:
 
 
 def _characters(text: str, offset: int) -> int:
-    """Python counts columns in bytes of UTF-8."""
+    """The column, in characters, of an offset that Python gives in bytes of UTF-8."""
     return offset if text.isascii() else len(text.encode()[:offset].decode(errors="ignore"))
 
 
 def _shown_name(path: str) -> str:
+    """A path as messages show it: relative to the working directory, if it is inside."""
     try:
         here = os.path.join(os.getcwd(), "")
     except OSError:
@@ -61,10 +66,11 @@ def _shown_name(path: str) -> str:
 
 
 _found: dict[int, tuple[ref[CodeType], Definition, File]] = {}
-"""By identity, since code objects of different files can be equal."""
+"""The definitions found so far, by the identity of their code, since that of different files can be equal."""
 
 
 def definition_of(function: FunctionType) -> tuple[Definition, File]:
+    """The syntax tree of a function, and its file. Raises CompileError if the text is missing or has changed."""
     code = function.__code__
     if id(code) not in _found:
         key, known = id(code), _found
@@ -102,6 +108,7 @@ def _find(function: FunctionType) -> tuple[Definition, File]:
 
 
 def _match(code: CodeType, lines: list[str]) -> Definition | ast.AsyncFunctionDef | None:
+    """The definition in `lines` that compiles to `code`, if there is one."""
     if len(lines) < code.co_firstlineno:
         return None
     flags = code.co_flags & __future__.annotations.compiler_flag | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
@@ -143,7 +150,8 @@ def _excerpt(code: CodeType, lines: list[str]) -> str:
     while last < len(lines) and (lines[last].startswith((indent + " ", indent + "\t")) or _is_blank(lines[last])):
         last += 1
     head = f"def _({', '.join(code.co_freevars)}):\n" if indent else ""
-    return "\n" * (first - bool(head)) + head + "".join(lines[first:last])
+    blank_lines = first - 1 if head else first
+    return "\n" * blank_lines + head + "".join(lines[first:last])
 
 
 def _is_blank(line: str) -> bool:
@@ -157,6 +165,7 @@ def _parse(text: str, flags: int) -> ast.AST:
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
+    """The code objects inside `code`, at any depth."""
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield constant
@@ -164,6 +173,7 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def _same_code(running: CodeType, compiled: CodeType, node: ast.AST) -> bool:
+    """Whether `compiled`, which came from `node`, is the program that is running."""
     if _exactly(running) == _exactly(compiled):
         return True
     # pytest rewrites the asserts in test files, so those lines cannot be compared.
@@ -174,23 +184,30 @@ def _same_code(running: CodeType, compiled: CodeType, node: ast.AST) -> bool:
 
 
 def _constant(value: object) -> object:
-    return (
-        sorted(map(repr, value)) if isinstance(value, frozenset) else hex(value) if type(value) is int else repr(value)
-    )
+    """A constant of a code object in a form that compares by its spelling, so that 1 differs from 1.0."""
+    if isinstance(value, frozenset):
+        return sorted(map(repr, value))
+    # Python refuses to spell a very long integer in decimal.
+    return hex(value) if type(value) is int else repr(value)
 
 
 def _parameters(code: CodeType) -> object:
+    """The names and kinds of a code object's parameters."""
     count = code.co_argcount + code.co_kwonlyargcount
-    return code.co_argcount, code.co_posonlyargcount, code.co_varnames[:count], code.co_flags & 0xC
+    return code.co_argcount, code.co_posonlyargcount, code.co_varnames[:count], code.co_flags & _STARRED
 
 
 def _exactly(code: CodeType) -> object:
+    """All that decides what a code object does."""
     constants = [_exactly(c) if isinstance(c, CodeType) else _constant(c) for c in code.co_consts]
     return code.co_code, constants, code.co_names, code.co_varnames, code.co_freevars, _parameters(code)
 
 
 def _loosely(code: CodeType, skipped: set[int]) -> object:
-    """What is left when the ways of calling `module.function()` are ignored: they depend on the rest of the file."""
+    """A code object's instructions, without the lines `skipped` and the ways of calling `module.function()`.
+
+    Those ways depend on the rest of the file.
+    """
     steps: list[tuple[str, Any]] = []
     numbers: dict[int, int] = {}
     for step in dis.get_instructions(code):

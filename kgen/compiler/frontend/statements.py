@@ -1,204 +1,196 @@
-"""Evaluates statements, all but loops."""
+"""Evaluates the statements that neither branch nor loop."""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from kgen.compiler.frontend.calls import Calls
-from kgen.compiler.frontend.expressions import NUMERIC, Text
-from kgen.compiler.frontend.memory import UNNAMED_AXIS, UNNAMED_TENSOR, literally
-from kgen.compiler.frontend.values import TensorValue, Value, counted, describe
+from kgen.compiler.frontend.accesses import BITWISE_OPS
+from kgen.compiler.frontend.flow import NOTHING, Exit
+from kgen.compiler.frontend.inlining import users_method
+from kgen.compiler.frontend.operators import OPERATORS
+from kgen.compiler.frontend.promotion import KIND_ORDER, typing_of
+from kgen.compiler.frontend.repeats import may_repeat
+from kgen.compiler.frontend.scopes import name_after
+from kgen.compiler.frontend.values import NUMERIC, FString, TensorValue, Value, counted, describe
 from kgen.errors import Error
+from kgen.ir.types import i64
+
+if TYPE_CHECKING:
+    from kgen.compiler.frontend.evaluator import Evaluator
 
 
-class Exit(NamedTuple):
-    """How a block ended early: at a `return`, `break` or `continue`."""
+class Statements:
+    """Assignments, definitions, asserts and exits."""
 
-    statement: ast.stmt
-    value: Any = None
+    def __init__(self, evaluator: Evaluator) -> None:
+        self._evaluator, self._graph, self._python = evaluator, evaluator.graph, evaluator.python
+        self._builder, self._journal, self._names = evaluator.builder, evaluator.journal, evaluator.names
+        self._evaluate, self._point_at = evaluator.evaluate, evaluator.point_at
 
+    def on_Expr(self, node: ast.Expr) -> None:
+        self._evaluate(node.value)
 
-class Statements(Calls):
-    def run_body(self, body: list[ast.stmt]) -> Any:
-        end = self.run(body)
-        if end:
-            self.point_at(end.statement)
-        return end and end.value
-
-    def run(self, body: Sequence[ast.stmt]) -> Exit | None:
-        for node in body:
-            method = getattr(self, f"_on_{type(node).__name__}", self.refuse)
-            end: Exit | None = method(node)
-            if end:
-                return end
-        return None
-
-    def _on_Expr(self, node: ast.Expr) -> None:
-        self.evaluate(node.value)
-
-    def _on_Pass(self, node: ast.Pass) -> None:
+    def on_Pass(self, node: ast.Pass) -> None:
         pass
 
-    def _on_Nonlocal(self, node: ast.Nonlocal) -> None:
-        if not self.scope.nonlocals.issuperset(node.names):
-            self.point_at(node).fail("nonlocal must stand at the top level of its function")
+    def on_Nonlocal(self, node: ast.Nonlocal) -> None:
+        if not self._names.current.nonlocals.issuperset(node.names):
+            self._point_at(node)
+            self._graph.fail("nonlocal must stand at the top level of its function")
 
-    def _on_Return(self, node: ast.Return) -> Exit:
-        return Exit(node, node.value and self.evaluate(node.value))
+    def on_Return(self, node: ast.Return) -> Exit:
+        return Exit(node, node.value and self._evaluate(node.value))
 
-    def _on_Break(self, node: ast.stmt) -> Exit:
+    def on_Break(self, node: ast.Break) -> Exit:
         return Exit(node)
 
-    _on_Continue = _on_Break
+    def on_Continue(self, node: ast.Continue) -> Exit:
+        return Exit(node)
 
-    def _on_If(self, node: ast.If) -> Exit | None:
-        while not self.truth(node.test):
-            if len(node.orelse) != 1 or not isinstance(node.orelse[0], ast.If):
-                return self.run(node.orelse)
-            node = node.orelse[0]
-        return self.run(node.body)
-
-    def _on_FunctionDef(self, node: ast.FunctionDef) -> None:
-        decorators = [self.evaluate(decorator) for decorator in node.decorator_list]
-        function = self.define(node)
+    def on_FunctionDef(self, node: ast.FunctionDef) -> None:
+        decorators = [self._evaluate(decorator) for decorator in node.decorator_list]
+        function = self._evaluator.inliner.define(node)
         for decorator, written in zip(decorators[::-1], node.decorator_list[::-1], strict=True):
-            self.point_at(written)
-            function = self.call(decorator, function)
-        self.write(self.home_of(node.name), node.name, function)
+            self._point_at(written)
+            function = self._evaluator.calls.call(decorator, function)
+        self._names.bind(node.name, function)
 
-    def _on_Assign(self, node: ast.Assign) -> None:
-        value = self.evaluate(node.value)
+    def on_Assign(self, node: ast.Assign) -> None:
+        value = self._evaluate(node.value)
         for target in node.targets:
             self.assign(target, value)
 
-    def _on_AnnAssign(self, node: ast.AnnAssign) -> None:
+    def on_AnnAssign(self, node: ast.AnnAssign) -> None:
         if node.value:
-            self.assign(node.target, self.evaluate(node.value))
+            self.assign(node.target, self._evaluate(node.value))
 
-    def _on_AugAssign(self, node: ast.AugAssign) -> None:
-        target = node.target
+    def on_AugAssign(self, node: ast.AugAssign) -> None:
+        target, op, operators = node.target, OPERATORS[type(node.op)], self._evaluator.operators
         if not isinstance(target, ast.Subscript):
-            old, change = self.evaluate(target), self.evaluate(node.value)
-            self.point_at(node)
-            self.assign(target, self._updated(node.op, old, change))
+            old, change = self._evaluate(target), self._evaluate(node.value)
+            self._point_at(node)
+            self.assign(target, operators.in_place(op, old, change))
             return
-        owner, key = self.evaluate(target.value), self.evaluate(target.slice)
-        if isinstance(owner, TensorValue) and isinstance(node.op, ast.Add | ast.Sub):
-            change, builder = self.evaluate(node.value), self.point_at(target)
-            if isinstance(node.op, ast.Add):
-                builder.scatter(owner, key, change, "add")
-            else:
-                builder.subtract_at(owner, key, change)
+        owner, key = self._evaluate(target.value), self._evaluate(target.slice)
+        if isinstance(owner, TensorValue):
+            self._update_tensor(node, owner, key)
             return
-        self.point_at(target)
-        old, change = self.subscript(owner, key), self.evaluate(node.value)
-        self.point_at(node)
-        new = self._updated(node.op, old, change)
-        self.point_at(target)
+        self._point_at(target)
+        old, change = self._evaluator.attributes.subscript(owner, key), self._evaluate(node.value)
+        self._point_at(node)
+        new = operators.in_place(op, old, change)
+        self._point_at(target)
         self._set_item(owner, key, new)
 
-    def _updated(self, symbol: ast.operator, old: Any, change: Any) -> Any:
-        if not isinstance(old, list | dict | set):
-            return self.binary(symbol, old, change)
-        self.require_changeable(old)
-        if isinstance(old, list):
-            old[:] = self.binary(symbol, old, list(self.items(change)) if isinstance(symbol, ast.Add) else change)
-            self.check_length(len(old))
+    def _update_tensor(self, node: ast.AugAssign, tensor: TensorValue, key: Any) -> None:
+        """`tensor[key] op= value`. Sums and bit operators accumulate; the others are a load and a plain store."""
+        op, accesses = OPERATORS[type(node.op)], self._builder.accesses
+        self._point_at(node.target)
+        old = None if op in ("add", "sub") else accesses.load(tensor, key)
+        change = self._evaluate(node.value)
+        self._point_at(node.target)
+        if op == "sub":
+            accesses.subtract_at(tensor, key, change)
+        elif op == "add" or (op in BITWISE_OPS and self._has_bits_for(tensor, change)):
+            accesses.scatter(tensor, key, change, op)
         else:
-            new = self.binary(symbol, old, change)
-            old.clear()
-            old.update(new)
-        return old
+            self._point_at(node)
+            new = self._evaluator.operators.binary(op, old, change)
+            self._point_at(node.target)
+            if may_repeat(accesses.scatter(tensor, key, new)):
+                message = (
+                    f"the positions of this update of {tensor.tensor.name} may repeat, and then only one counts. "
+                    "Only +=, -=, |=, &= and ^= count all. If they never repeat, write it as x[...] = x[...] op v."
+                )
+                self._evaluator.warnings[message, self._graph.at] = None
+
+    def _has_bits_for(self, tensor: TensorValue, change: Any) -> bool:
+        """Whether a bit operator can accumulate `change` into a tensor. Devices have no atomics on i64."""
+        kind = typing_of(self._builder.operands.check(change))[0].kind
+        return tensor.dtype != i64 and KIND_ORDER[kind] <= KIND_ORDER[tensor.dtype.kind] < KIND_ORDER["f"]
 
     def assign(self, target: ast.expr, value: Any) -> None:
+        """`target = value`."""
         if isinstance(target, ast.Name):
             name_after(value, target.id)
-            if self.scope.nonlocals:
-                self.point_at(target)
-            self.write(self.home_of(target.id), target.id, value)
+            if self._names.current.nonlocals:
+                self._point_at(target)
+            self._names.bind(target.id, value)
         elif isinstance(target, ast.Subscript):
-            owner, key = self.evaluate(target.value), self.evaluate(target.slice)
-            self.point_at(target)
+            owner, key = self._evaluate(target.value), self._evaluate(target.slice)
+            self._point_at(target)
             self._set_item(owner, key, value)
         elif isinstance(target, ast.Tuple | ast.List):
             self._unpack(target, value)
         else:
-            self.point_at(target).fail("an attribute cannot be assigned in a kernel", "Use a variable, or a list.")
+            self._point_at(target)
+            self._graph.fail("an attribute cannot be assigned in a kernel", "Use a variable, or a list.")
 
     def _unpack(self, target: ast.Tuple | ast.List, value: Any) -> None:
-        builder, parts = self.point_at(target), target.elts
-        values = list(self.items(value))
+        self._point_at(target)
+        parts, values = target.elts, list(self._python.items(value))
         star = next((n for n, part in enumerate(parts) if isinstance(part, ast.Starred)), None)
-        if len(values) != len(parts) and (star is None or len(values) < len(parts) - 1):
-            needed = len(parts) - (star is not None)
-            self.wants_rank(values, needed)
-            builder.fail(f"{counted(len(values), 'item')} cannot be unpacked into {counted(needed, 'name')}")
+        needed = len(parts) if star is None else len(parts) - 1
+        if len(values) < needed or (star is None and len(values) > needed):
+            self._evaluator.attributes.wants_rank(values, needed)
+            self._graph.fail(f"{counted(len(values), 'item')} cannot be unpacked into {counted(needed, 'name')}")
         if star is not None:
-            stop = len(values) - (len(parts) - star - 1)
-            values[star:stop] = [self.note(values[star:stop])]
+            stop = len(values) - (needed - star)
+            values[star:stop] = [self._journal.note(values[star:stop])]
         for part, item in zip(parts, values, strict=True):
             self.assign(part.value if isinstance(part, ast.Starred) else part, item)
 
     def _set_item(self, owner: Any, key: Any, value: Any) -> None:
+        """`owner[key] = value`."""
+        attributes = self._evaluator.attributes
         if isinstance(owner, TensorValue):
-            self.builder.scatter(owner, key, value)
+            self._builder.accesses.scatter(owner, key, value)
         elif isinstance(owner, NUMERIC):
-            self.refuse_as_tensor(owner, "be stored into", len(key) if isinstance(key, tuple | list) else 1)
+            attributes.refuse_as_tensor(owner, "be stored into", len(key) if isinstance(key, tuple | list) else 1)
         elif isinstance(owner, list) and isinstance(key, slice):
-            self.require_changeable(owner)
-            self.python(owner.__setitem__, key, self.items(value))
+            self._journal.require_reshapable(owner)
+            self._python.call(owner.__setitem__, key, self._python.items(value))
+            self._python.check_size(owner)
         elif isinstance(owner, list):
-            self.write(owner, self.position_in(owner, key), value)
+            self._journal.write(owner, attributes.position_in(owner, key), value)
         elif isinstance(owner, dict):
-            key = self.builder.static(key, "a key") if isinstance(key, Value) and not key.axis else key
-            if not self.python(owner.__contains__, key):
-                self.require_changeable(owner)
-            self.write(owner, key, value)
+            key = self._builder.statics.number(key, "a key") if isinstance(key, Value) and not key.axis else key
+            if not self._python.call(owner.__contains__, key):
+                self._journal.require_reshapable(owner)
+            self._journal.write(owner, key, value)
+        elif method := users_method(owner, "__setitem__"):
+            self._evaluator.inliner.call_method(method, owner, key, value)
         else:
-            self.builder.fail(f"{describe(owner)} cannot be changed", "Use a list, or a tensor.")
+            self._graph.fail(f"{describe(owner)} cannot be changed", "Use a list, or a tensor.")
 
-    def _on_Assert(self, node: ast.Assert) -> None:
-        outer, self.asserting = self.asserting, True
-        condition = self.evaluate(node.test)
-        self.point_at(node.test)
-        condition, self.asserting = self.as_condition(condition), outer
-        if condition is True:
-            return
-        text = self.evaluate(node.msg) if node.msg else f"assert {ast.unparse(node.test)} fails"
-        if not isinstance(text, Text):
-            text = Text(literally(str(text)), ())
-        self.point_at(node.test).require(condition, text.template, text.shown)
+    def on_Assert(self, node: ast.Assert) -> None:
+        conditions = self._evaluator.conditions
+        outer, conditions.is_asserting = conditions.is_asserting, True
+        thing = self._evaluate(node.test)
+        self._point_at(node.test)
+        condition, conditions.is_asserting = conditions.of(thing), outer
+        if condition is not True:
+            message = self._evaluate(node.msg) if node.msg else f"assert {ast.unparse(node.test)} fails"
+            self._point_at(node.test)
+            self._builder.reports.require(condition, self._builder.reports.join([message]))
 
-    def _on_Raise(self, node: ast.Raise) -> None:
-        error = node.exc and self.evaluate(node.exc)
-        builder = self.point_at(node)
+    def on_Raise(self, node: ast.Raise) -> Exit:
+        error = node.exc and self._evaluate(node.exc)
+        self._point_at(node)
         if isinstance(error, type):
-            builder.fail(f"the kernel raises {error.__name__}")
+            error = self._python.call(error) if issubclass(error, BaseException) else error
         if not isinstance(error, BaseException):
-            builder.fail(f"{describe(error)} cannot be raised")
-        text = error.message if isinstance(error, Error) else error.args[0] if len(error.args) == 1 else error
-        if isinstance(text, Text):
-            text = text.template.format(*(builder.static(x, "a part of this message") for x in text.shown))
+            self._graph.fail(f"{describe(error)} cannot be raised")
+        text = error.message if isinstance(error, Error) else error.args[0] if len(error.args) == 1 else str(error)
+        heading = f"the kernel raises {type(error).__name__}{': ' if error.args else ''}"
+        if self._builder.masks.live:
+            self._builder.reports.require(False, self._builder.reports.join([heading, text]))
+            return Exit(node, NOTHING)
+        if isinstance(text, FString):
+            text = text.template.format(
+                *(self._builder.statics.number(x, "a part of this message") for x in text.shown)
+            )
         if isinstance(error, Error):
-            raise type(error)(str(text), builder.at, error.remedy)
-        builder.fail(f"the kernel raises {type(error).__name__}: {text}")
-
-
-def name_after(thing: Any, name: str) -> None:
-    """Gives the user's name to what has none yet, for messages and for readers of the shader."""
-    if name == "_":
-        return
-    if isinstance(thing, Value):
-        if thing.axis and thing.axis.name == UNNAMED_AXIS:
-            thing.axis.name = name
-        if thing.node and not thing.node.name:
-            thing.node.name = name
-    elif isinstance(thing, TensorValue):
-        if thing.tensor.name == UNNAMED_TENSOR and thing.builder.is_made(thing.tensor):
-            thing.tensor.name = name
-    elif isinstance(thing, tuple | list) and len(thing) <= 32:
-        for number, item in enumerate(thing):
-            if not isinstance(item, tuple | list):
-                name_after(item, f"{name}{number}")
+            raise type(error)(str(text), self._graph.at, error.remedy)
+        self._graph.fail(f"{heading}{text}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import inspect
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import FunctionType
@@ -12,16 +13,19 @@ from typing import Any, Literal
 from kgen.compiler.frontend.builder import Builder
 from kgen.compiler.frontend.cleanup import index_only_tensors, stored_tensors
 from kgen.compiler.frontend.evaluator import Evaluator
-from kgen.compiler.frontend.expressions import Unroll
+from kgen.compiler.frontend.loops import Unroll
 from kgen.compiler.frontend.sources import definition_of
 from kgen.compiler.frontend.values import describe
-from kgen.errors import CompileError, Error, Source
+from kgen.errors import CompileError, Error, Source, internal_error
+from kgen.interrupts import is_from_signal_handler
 from kgen.ir.tensor import Function
 from kgen.ir.types import DType, f32
 
 
 @dataclass(frozen=True, slots=True)
 class TensorArgument:
+    """A tensor that a kernel is traced for."""
+
     name: str
     dtype: DType
     ndim: int
@@ -29,11 +33,15 @@ class TensorArgument:
 
 @dataclass(frozen=True, slots=True)
 class ScalarArgument:
-    """`dtype` is that of a NumPy scalar, or the one in a signature."""
+    """A scalar that a kernel is traced for. `dtype` is that of a NumPy scalar, or the one in a signature.
+
+    One that `is_none` stands for None, which the kernel sees at compile time. It keeps a parameter that nothing reads.
+    """
 
     name: str
     kind: Literal["f", "i", "b"]
     dtype: DType | None = None
+    is_none: bool = False
 
 
 Argument = TensorArgument | ScalarArgument
@@ -41,13 +49,17 @@ Argument = TensorArgument | ScalarArgument
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Trace:
+    """A kernel as a function of the tensor IR, with what its callers need to know of it."""
+
     function: Function
     pinned: dict[str, int]
     """The extents that were used at compile time. The trace is valid only for these values."""
     single: bool
     """Whether the kernel returned one tensor, and not a tuple or nothing."""
     written: frozenset[str]
+    """The arguments that it stores into."""
     index_only: frozenset[str]
+    """The arguments whose elements serve only as indices and bounds."""
     is_current: Callable[[], bool]
     """False once a global, closure variable or function that the kernel read has been rebound."""
     inlined: tuple[object, ...] = ()
@@ -62,11 +74,18 @@ def trace(
     *,
     fast_math: bool = False,
 ) -> Trace:
-    """`extents` gives the values of extent symbols, which are read only where the kernel needs one at compile time."""
-    return _trace(_python_function(fn), arguments, constants, extents, fast_math, {})
+    """Traces a kernel for the types of its arguments, and the values of its constants.
+
+    `extents` gives the values of extent symbols, which are read only where the kernel needs one at compile time.
+    """
+    result, notes = _trace(_python_function(fn), arguments, constants, extents, fast_math, {})
+    for message, at in notes:
+        warnings.warn_explicit(message, UserWarning, at.file if at else "<kernel>", at.line if at else 0)
+    return result
 
 
 def _python_function(fn: object) -> FunctionType:
+    """The Python function of a kernel, or the function itself."""
     function = getattr(fn, "__kgen_function__", fn)
     if not isinstance(function, FunctionType):
         what = f"a {type(fn).__name__}" if callable(fn) else describe(fn)
@@ -81,19 +100,28 @@ def _trace(
     extents: Mapping[str, int],
     fast_math: bool,
     wanted: dict[str, int | DType],
-) -> Trace:
+) -> tuple[Trace, list[tuple[str, Source | None]]]:
+    """The trace and its warnings. After a failure, `wanted` has the ranks and types that would have avoided it."""
     unrolled: set[ast.stmt] = set()
     while True:
         builder = Builder(extents)
-        builder.wanted = wanted
+        builder.operands.wanted = wanted
+        evaluator = Evaluator(builder, unrolled)
         try:
-            return _evaluate(Evaluator(builder, unrolled), function, arguments, constants, fast_math)
+            return _evaluate(evaluator, function, arguments, constants, fast_math), list(evaluator.warnings)
         except Unroll as request:
             # Something after the loop needs its result at compile time.
             unrolled.add(request.statement)
         except RecursionError:
             remedy = "Split long expressions into statements, and turn recursion into loops."
-            raise CompileError("the kernel is nested too deeply", builder.at, remedy) from None
+            raise CompileError("the kernel is nested too deeply", builder.graph.at, remedy) from None
+        except Error as error:
+            error.at = error.at or builder.graph.at
+            raise
+        except Exception as error:
+            if is_from_signal_handler(error):
+                raise
+            raise internal_error(error, builder.graph.at) from error
 
 
 def _evaluate(
@@ -103,17 +131,12 @@ def _evaluate(
     constants: Mapping[str, object],
     fast_math: bool,
 ) -> Trace:
-    builder, closure = evaluator.builder, evaluator.closure_of(function)
-    at = builder.at = closure.outer.file.at(closure.node)
-    args = tuple(
-        builder.tensor(a.name, a.dtype, a.ndim)
-        if isinstance(a, TensorArgument)
-        else builder.scalar(a.name, a.kind, a.dtype)
-        for a in arguments
-    )
+    builder, closure = evaluator.builder, evaluator.inliner.closure_of(function)
+    at = builder.graph.at = closure.outer.file.at(closure.node)
+    args = tuple(_declare(builder, argument) for argument in arguments)
     _require_constants(function, constants, at)
-    keywords = {name: evaluator.immutable(value, f"the constant {name}") for name, value in constants.items()}
-    returned = evaluator.inline(closure, args, keywords)
+    keywords = {name: evaluator.names.constant(value, f"the constant {name}") for name, value in constants.items()}
+    returned = evaluator.inliner.inline(closure, args, keywords)
     name, doc = function.__name__.strip("<>"), inspect.cleandoc(function.__doc__ or "")
     result = builder.finish(name, returned, fast_math=fast_math, doc=doc, at=at)
     written, index_only = (
@@ -121,11 +144,20 @@ def _evaluate(
         for tensors in (stored_tensors(result.body), index_only_tensors(result.body))
     )
     single = not (returned is None or isinstance(returned, tuple | list))
-    inlined = tuple(dict.fromkeys(evaluator.inlined))
-    return Trace(result, builder.pinned, single, written, index_only, evaluator.guards.hold, inlined)
+    inlined = tuple(dict.fromkeys(evaluator.calls.inlined))
+    return Trace(result, builder.statics.pinned, single, written, index_only, evaluator.guards.hold, inlined)
+
+
+def _declare(builder: Builder, argument: Argument) -> object:
+    """Adds a parameter, and gives what the kernel sees of it."""
+    if isinstance(argument, TensorArgument):
+        return builder.tensor(argument.name, argument.dtype, argument.ndim)
+    scalar = builder.scalar(argument.name, argument.kind, argument.dtype)
+    return None if argument.is_none else scalar
 
 
 def _require_constants(function: FunctionType, constants: Mapping[str, object], at: Source) -> None:
+    """Refuses a call that leaves out a keyword-only parameter with no default."""
     code = function.__code__
     for name in code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]:
         if name not in constants and name not in (function.__kwdefaults__ or {}):
@@ -172,7 +204,7 @@ def infer_arguments(fn: Callable[..., Any], constants: Mapping[str, object]) -> 
 
 
 def _plain_ranks(definition: ast.AST, names: Sequence[str]) -> dict[str, int | None]:
-    """The ranks that show in the kernel's own text, for an assert on them may come before the first index."""
+    """The ranks that show in the kernel's own text. An assert on one may come before the first index."""
     ranks: dict[str, int | None] = dict.fromkeys(names)
     nodes = list(ast.walk(definition))
     bindings = [n.arg for n in nodes if isinstance(n, ast.arg)]
@@ -193,6 +225,7 @@ def _guess(name: str, dtype: DType, rank: int | None) -> Argument:
 
 
 def _suggestion(ranks: Mapping[str, int | None], types: Mapping[str, DType]) -> str:
+    """A remedy that offers a signature with these ranks and types."""
     parts = []
     for name, rank in ranks.items():
         dimensions = "" if rank is None else f"[{', '.join(f'{name.upper()}{n}' for n in range(rank))}]"

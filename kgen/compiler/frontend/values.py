@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
+import string
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import numpy as np
+
 from kgen.ir.index import Expr
-from kgen.ir.nodes import Axis, Node
+from kgen.ir.nodes import Axis, Node, in_order
 from kgen.ir.tensor import Tensor
 from kgen.ir.types import DType
 
@@ -36,8 +40,11 @@ class Round(int):
 
 
 def _operator(op: str, swapped: bool = False) -> Callable[..., Any]:
+    """The method of `Value` for one of Python's operators."""
+
     def method(self: Value, *others: object) -> Operand:
-        return self.builder.apply(op, *others, self) if swapped else self.builder.apply(op, self, *others)
+        operands = (*others, self) if swapped else (self, *others)
+        return self.builder.arithmetic.apply(op, *operands)
 
     return method
 
@@ -71,10 +78,13 @@ class Value:
         return self.node.axes if self.node else NO_AXES
 
     def astype(self, dtype: object) -> Value:
-        return self.builder.cast(self, dtype)
+        return self.builder.arithmetic.cast(self, dtype)
 
     def order(self, *axes: object) -> TensorValue:
-        return self.builder.order(self, axes)
+        return self.builder.tensors.order(self, axes)
+
+    def at(self, axis: object, index: object) -> Operand:
+        return self.builder.vectors.at(self, axis, index)
 
     def __repr__(self) -> str:
         if self.axis or self.expr is not None:
@@ -82,16 +92,16 @@ class Value:
         return f"<{self.dtype} value over ({', '.join(sorted(axis.name for axis in self.axes))})>"
 
     def __bool__(self) -> bool:
-        return self.builder.truth(self)
+        return self.builder.statics.truth(self)
 
     def __index__(self) -> int:
-        return self.builder.static_integer(self, "this integer")
+        return self.builder.statics.integer(self, "this integer")
 
     def __float__(self) -> float:
-        return float(self.builder.static(self, "this number"))
+        return float(self.builder.statics.number(self, "this number"))
 
     def __hash__(self) -> int:
-        return id(self) if self.axis else hash(self.builder.static(self, "a key"))
+        return id(self) if self.axis else hash(self.builder.statics.number(self, "a key"))
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
@@ -133,28 +143,58 @@ class TensorValue:
 
     @property
     def shape(self) -> tuple[Operand, ...]:
-        return tuple(map(self.builder.size, self.tensor.shape))
+        return tuple(map(self.builder.operands.size, self.tensor.shape))
 
-    def get(self, *indices: object, fill: object = 0) -> Value:
-        return self.builder.load(self, indices, self.builder.operand(fill))
+    def get(self, *indices: object, fill: object = 0, mode: object = "fill") -> Value:
+        return self.builder.accesses.get(self, indices, fill, mode)
 
     def __getitem__(self, index: object) -> Value:
-        return self.builder.load(self, index)
+        return self.builder.accesses.load(self, index)
 
     def __setitem__(self, index: object, value: object) -> None:
-        self.builder.scatter(self, index, value)
+        self.builder.accesses.scatter(self, index, value)
 
     def __iter__(self) -> NoReturn:
-        self.builder.fail(f"the tensor {self.tensor.name} cannot be iterated", "Index it with axes from kg.axes.")
+        message = f"the tensor {self.tensor.name} cannot be iterated"
+        self.builder.graph.fail(message, "Index it with axes from kg.axes.")
 
     def __bool__(self) -> bool:
-        return self.builder.truth(self.builder.operand(self))
+        return bool(self.builder.operands.check(self))
 
     def __repr__(self) -> str:
         return f"<tensor {self.tensor.name}>"
 
 
+RUN_TIME = Value | TensorValue
+NUMERIC = Value | TensorValue | int | float | np.generic
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class FString:
+    """An f-string that shows run-time values: `template` is to be formatted with `shown`."""
+
+    template: str
+    shown: tuple[Value, ...]
+
+    def __repr__(self) -> str:
+        """As Python's `print` shows it at compile time, where the values are not known yet."""
+        fields = string.Formatter().parse(self.template)
+        return "".join(text + (repr(self.shown[int(field)]) if field else "") for text, field, _, _ in fields)
+
+
+def literally(text: str) -> str:
+    """`text` as a part of a format string."""
+    return text.replace("{", "{{").replace("}", "}}")
+
+
+def axis_names(axes: Iterable[Axis]) -> str:
+    """A phrase for a message, such as "the axes i, j"."""
+    names = [axis.name for axis in in_order(axes)]
+    return f"the {'axis' if len(names) == 1 else 'axes'} {', '.join(names)}"
+
+
 def axes_in(*operands: Operand) -> frozenset[Axis]:
+    """All the axes that some operands have."""
     return NO_AXES.union(*(x.axes for x in operands if isinstance(x, Value)))
 
 
@@ -164,6 +204,8 @@ def describe(thing: object) -> str:
         return f"the tensor {thing.tensor.name}"
     if isinstance(thing, Value):
         return f"the axis {thing.axis.name}" if thing.axis else f"a value of type {thing.dtype}"
+    if isinstance(thing, FString):
+        return "an f-string of a run-time value"
     if thing is None or isinstance(thing, int | float | str | DType):
         return repr(thing)
     name = "function" if callable(thing) and not isinstance(thing, type) else type(thing).__name__
@@ -171,4 +213,5 @@ def describe(thing: object) -> str:
 
 
 def counted(count: int, one: str, many: str = "") -> str:
+    """A number with its noun, such as "2 dimensions"."""
     return f"{count} {one if count == 1 else many or one + 's'}"

@@ -156,15 +156,16 @@ def pull_back_reduction(graph: Graph, node: Node, term: Term) -> Term:
     """The gradient of what a sum, prod, max or min runs over, given that of its result."""
     emit, operand, kind, over = graph.op, node.args[0], node.attrs["kind"], node.attrs["over"]
     # A gate left open would wrap the terms of a sum of products, which then could not be tiled.
-    value = graph.masked(*term)
+    arms = graph.arm_gates(term.gates)
+    value = graph.masked(term.value, [gate for gate in term.gates if gate not in arms])
     if kind == "sum":
-        return Term(value)
+        return Term(value, arms)
     if kind == "prod":
         # Each factor gets the product of the others, which is 0 unless it is itself the only zero, or there is none.
         is_zero = emit("eq", operand, 0)
         divisor = graph.where(is_zero, 1, operand)
         zeros = graph.where(is_zero, 1, 0)
         others = emit("div", graph.reduce("prod", divisor, over), divisor)
-        return Term(emit("mul", value, others), (emit("eq", graph.reduce("sum", zeros, over), zeros),))
+        return Term(emit("mul", value, others), (*arms, emit("eq", graph.reduce("sum", zeros, over), zeros)))
     # Comparing with the extreme itself could miss it: the operand may round differently where it is computed again.
-    return Term(value, (emit("eq", graph.reduce(f"arg{kind}", operand, over), graph.flat_index(over)),))
+    return Term(value, (*arms, emit("eq", graph.reduce(f"arg{kind}", operand, over), graph.flat_index(over))))

@@ -15,6 +15,7 @@ from kgen.ir.tensor import Tensor, fill_of
 from kgen.ir.types import DType, boolean, f32
 
 _MOST_FACTORS = 16
+"""A product is taken apart into at most this many factors, since shared squares would double them at each level."""
 
 
 class Read(NamedTuple):
@@ -25,9 +26,12 @@ class Read(NamedTuple):
 
 
 Part = Read | Tensor
+"""A part of a tensor's gradient: that of one load, or a whole tensor of the same shape."""
 
 
 class Gatherer:
+    """Adds up the parts of a tensor's gradient. `reduced` are the axes that the forward function reduces along."""
+
     def __init__(self, positions: Positions, reduced: set[Axis]) -> None:
         self._positions, self._graph, self._reduced = positions, positions.graph, reduced
 
@@ -66,7 +70,7 @@ class Gatherer:
         return all(extent_of(axis) == 1 for axis in (*inversion.over, *axes.difference(inversion.places)))
 
     def _ungated(self, read: Read) -> Read:
-        """An index `where(condition, index, -1)` is that index, with a gate."""
+        """A read in which each index `where(condition, index, -1)` has become that index, and a gate."""
         at, gates = list(read.at), read.term.gates
         for d in range(len(at)):
             while at[d].op == "where" and at[d].args[2].op == "const" and at[d].args[2].attrs["value"] < 0:
@@ -92,6 +96,7 @@ class Gatherer:
         return (sums[0], [factor for factor in factors if factor is not sums[0]]) if len(sums) == 1 else None
 
     def _gathered(self, term: Term, product: tuple[Node, list[Node]] | None, inversion: Inversion) -> Node:
+        """The sum of a term over the points that fall on each element."""
         graph, positions, places = self._graph, self._positions, inversion.places
         conditions = inversion.conditions() + [Condition(positions.moved(gate, places)) for gate in term.gates]
         inner = [condition for condition in conditions if not condition.holds.axes.isdisjoint(inversion.over)]
@@ -102,7 +107,10 @@ class Gatherer:
         return graph.gated(graph.reduce("sum", value, inversion.over), outer)
 
     def _gathered_product(self, total: Node, scales: list[Node], inversion: Inversion, masks: list[Condition]) -> Node:
-        """Joins the sum over the points with the product's own, and masks the factors, so that it can be tiled."""
+        """As `_gathered`, for a term that is a sum of products times some `scales`.
+
+        The sum over the points joins the product's own, and the masks go on the factors, so that it can be tiled.
+        """
         graph, positions, places = self._graph, self._positions, inversion.places
         bound = {axis: graph.axis(axis.name, extent_of(axis)) for axis in total.attrs["over"]}
         within = {**places, **{axis: positions.new(fresh) for axis, fresh in bound.items()}}
@@ -116,11 +124,8 @@ class Gatherer:
                 pairs.append((scale, moved, {}))
         factors, unused = [], list(masks)
         for factor, moved, hidden in pairs:
-            own = [
-                mask
-                for mask in masks
-                if (mask.axis in factor.axes.difference(hidden) if mask.axis else mask.holds.axes <= moved.axes)
-            ]
+            visible = factor.axes.difference(hidden)
+            own = [mask for mask in masks if (mask.axis in visible if mask.axis else mask.holds.axes <= moved.axes)]
             unused = [mask for mask in unused if mask not in own]
             factors.append(graph.masked(moved, [mask.holds for mask in own if not self._is_implied(mask, factor)]))
         factors += [graph.where(mask.holds, 1, 0) for mask in unused]
@@ -144,6 +149,7 @@ class Gatherer:
 
 
 def _factors(value: Node) -> list[Node]:
+    """The factors of a nested product, in order."""
     factors: list[Node] = []
     pending = [value]
     while pending:

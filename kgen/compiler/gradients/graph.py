@@ -13,12 +13,13 @@ from kgen.compiler.planning.state import extent_of
 from kgen.errors import Source
 from kgen.ir.index import Expr
 from kgen.ir.nodes import Axis, Node, in_order, walk
-from kgen.ir.pointwise import POINTWISE
+from kgen.ir.pointwise import POINTWISE, storage_type
 from kgen.ir.tensor import Function, Tensor, axes_of
 from kgen.ir.types import DType, boolean, carrier, f32, i32
 
 Operand = Node | int | float
 _PURE = frozenset({"const", "size", "scalar", "index", "reduce", *POINTWISE})
+_LOGICAL = frozenset({"and", "or", "not", "reduce"})
 
 
 class Term(NamedTuple):
@@ -29,9 +30,12 @@ class Term(NamedTuple):
 
 
 class Graph:
+    """Builds the backward function as one flat list of nodes, in which equal pure nodes are shared."""
+
     def __init__(self, function: Function) -> None:
         self.nodes: list[Node] = []
         self.places: dict[Node, int] = {}
+        """The position of each node among `nodes`."""
         self.made = list(function.made)
         self.at: Source | None = function.at
         self.sums: set[Node] = set()
@@ -42,12 +46,16 @@ class Graph:
         self._known: dict[Hashable, Node] = {}
         self._loads: dict[Tensor, list[Node]] = {}
         self._spilled: dict[Node, Node] = {}
+        self._of_arms: set[Node] = set()
         axes = (axis for node in walk(function.body) for axis in (*node.axes, *node.attrs.get("over", ())))
         self._last_axis = max((axis.number for axis in axes), default=0)
 
     def append(self, node: Node) -> Node:
+        """Adds a node that is already made, and notes the loads that its stores make stale."""
         self.places[node] = len(self.nodes)
         self.nodes.append(node)
+        if node.op == "branch" or (node.op in _LOGICAL and not self._of_arms.isdisjoint(node.args)):
+            self._of_arms.add(node)
         if node.op in _PURE or node.op == "load":
             self._known.setdefault(_key(node), node)
         if node.op == "load":
@@ -59,16 +67,19 @@ class Graph:
         return node
 
     def add(self, op: str, dtype: DType | None, *args: Node, **attrs: Any) -> Node:
+        """A node with these parts: an equal earlier one, or else a new one."""
         node = Node(op, dtype, args, attrs, at=self.at)
         node.axes = axes_of(node)
         return self._known.get(_key(node)) or self.append(node)
 
     def const(self, value: float, dtype: DType = f32) -> Node:
+        """A constant of any type."""
         wide = carrier(dtype)
-        held = float(np.float32(value)) if wide == f32 else bool(value) if wide == boolean else int(value)
+        held = np.array(value).astype(storage_type(wide)).item()
         return self.cast(self.add("const", wide, value=held), dtype)
 
     def size(self, value: Expr) -> Node:
+        """An expression of extents and scalars, as an i32."""
         return self.add("size", i32, expr=value) if value.terms else self.const(value.constant, i32)
 
     def index(self, axis: Axis) -> Node:
@@ -78,21 +89,26 @@ class Graph:
         return value if value.type == dtype else self.add("cast", dtype, value)
 
     def op(self, op: str, *operands: Operand) -> Node:
-        """Numbers take the type of the first node."""
+        """A pointwise op. Numbers take the type of the first node, and a product with 1 is its other factor."""
         dtype = next(x.dtype for x in operands if isinstance(x, Node))
         args = [x if isinstance(x, Node) else self.const(x, dtype) for x in operands]
-        if op == "mul" and (others := [x for x in args if x.op != "const" or x.attrs["value"] != 1]) != args:
-            return (others or args)[0]
+        if op == "mul":
+            for factor, other in args[::-1], args:
+                if factor.op == "const" and factor.attrs["value"] == 1:
+                    return other
         return self.add(op, boolean if POINTWISE[op].gives_bool else dtype, *args)
 
     def fold(self, op: str, nodes: Iterable[Node]) -> Node:
+        """One or more nodes, joined from the left by a binary op."""
         return functools.reduce(functools.partial(self.op, op), nodes)
 
     def where(self, condition: Node, yes: Operand, no: Operand, dtype: DType = f32) -> Node:
+        """The op `where`. Numbers take the type `dtype`."""
         arms = [x if isinstance(x, Node) else self.const(x, dtype) for x in (yes, no)]
         return self.add("where", arms[0].dtype, condition, *arms)
 
     def gated(self, value: Node, gates: Sequence[Node]) -> Node:
+        """`value` where all the gates hold, and elsewhere 0."""
         return self.where(self.fold("and", gates), value, 0, value.dtype) if gates else value
 
     def masked(self, factor: Node, gates: Sequence[Node]) -> Node:
@@ -103,29 +119,46 @@ class Graph:
         return masked
 
     def total(self, terms: Sequence[Term]) -> Term:
-        """Keeps the gates that all the terms share."""
+        """The sum of some terms. It keeps the gates that all share, and one for the arms that they come from."""
         shared = tuple(gate for gate in terms[0].gates if all(gate in term.gates for term in terms))
         parts = [self.gated(term.value, [gate for gate in term.gates if gate not in shared]) for term in terms]
+        arms = [[gate for gate in self.arm_gates(term.gates) if gate not in shared] for term in terms]
+        if all(arms):
+            shared += (self.fold("or", (self.fold("and", gates) for gates in arms)),)
         return Term(self.fold("add", parts), shared)
 
+    def arm_gates(self, gates: Sequence[Node]) -> tuple[Node, ...]:
+        """Those of some gates that come from the conditions of arms.
+
+        Such a gate stays with its term all the way back, because an arm that is not taken may have any slope, NaN too.
+        """
+        return tuple(gate for gate in gates if gate in self._of_arms)
+
     def reduce(self, kind: str, value: Node, over: Sequence[Axis]) -> Node:
+        """A reduction, or `value` itself if there are no axes to run along."""
         dtype = i32 if kind.startswith("arg") else value.dtype
         return self.add("reduce", dtype, value, kind=kind, over=tuple(over)) if over else value
 
     def summed(self, term: Term, over: frozenset[Axis]) -> Term:
+        """A term summed along some axes. The gates that lack those axes stay open."""
         if not over:
             return term
         inner = [gate for gate in term.gates if gate.axes & over]
         total = self.reduce("sum", self.gated(term.value, inner), in_order(over))
         self.sums.add(total)
-        return Term(total, tuple(gate for gate in term.gates if gate not in inner))
+        gates = tuple(gate for gate in term.gates if gate not in inner)
+        if arms := self.arm_gates(inner):
+            taken = self.fold("and", arms)
+            gates += (self.reduce("any", taken, in_order(over & taken.axes)),)
+        return Term(total, gates)
 
     def axis(self, name: str, extent: Expr) -> Axis:
+        """A new axis."""
         self._last_axis += 1
         return Axis(self._last_axis, name, extent)
 
     def name(self, hint: str) -> str:
-        """One that no other tensor or scalar has."""
+        """A name like `hint` that no other tensor or scalar has."""
         name, count = hint, 1
         while name in self._names:
             count += 1
@@ -134,6 +167,7 @@ class Graph:
         return name
 
     def tensor(self, hint: str, dtype: DType, shape: Iterable[Expr]) -> Tensor:
+        """A new tensor, with any content."""
         self.made.append(Tensor(self.name(hint), dtype, tuple(shape)))
         return self.made[-1]
 
@@ -142,17 +176,19 @@ class Graph:
         return [self.index(self.axis(f"i{d}", extent)) for d, extent in enumerate(tensor.shape)]
 
     def filled(self, hint: str, dtype: DType, shape: Iterable[Expr], value: int) -> Tensor:
+        """A new tensor with one number in every element."""
         tensor = self.tensor(hint, dtype, shape)
         self.store(tensor, self.every(tensor), self.const(value, dtype))
         return tensor
 
     def copy(self, source: Tensor, hint: str) -> Tensor:
+        """A new tensor with the present content of another, in its carrier type."""
         target, at = self.tensor(hint, carrier(source.dtype), source.shape), self.every(source)
         self.store(target, at, self.load(source, at))
         return target
 
     def load(self, tensor: Tensor, at: Sequence[Node], guarded: bool = False) -> Node:
-        """In the tensor's carrier. If `guarded`, it is 0 outside the tensor."""
+        """A load, in the tensor's carrier type. If `guarded`, it is 0 outside the tensor."""
         fill = [self.const(0, tensor.dtype)] if guarded and at else []
         return self.cast(self.add("load", tensor.dtype, *at, *fill, tensor=tensor), carrier(tensor.dtype))
 
@@ -165,6 +201,7 @@ class Graph:
         mode: str = "set",
         along: frozenset[Axis] = frozenset(),
     ) -> None:
+        """Adds a store where all the gates hold. It also repeats `along` some axes."""
         where = self.fold("and", gates) if gates else self.const(True, boolean)
         args = (*at, self.cast(value, tensor.dtype), where)
         node = Node("store", None, args, {"tensor": tensor, "mode": mode}, along, at=self.at)
@@ -180,6 +217,7 @@ class Graph:
         return tests
 
     def flat_index(self, axes: Sequence[Axis]) -> Node:
+        """The row-major position along several axes."""
         flat = self.index(axes[0])
         for axis in axes[1:]:
             flat = self.op("add", self.op("mul", flat, self.size(extent_of(axis))), self.index(axis))
@@ -196,7 +234,7 @@ class Graph:
         return self._spilled[node]
 
     def _memory_order(self, node: Node) -> Sequence[Axis]:
-        """That of the last access that runs along all the node's axes."""
+        """The node's axes, in the order of the last access that runs along all of them."""
         for access in reversed(self.nodes):
             if access.op in ("load", "store") and node.axes <= access.axes:
                 axes = dict.fromkeys(axis for arg in access.args for axis in in_order(arg.axes & node.axes))
@@ -216,9 +254,11 @@ class Graph:
 
 
 def tensors_read(node: Node) -> list[Tensor]:
+    """The tensors that a node loads from, inside its block too."""
     return [inner.attrs["tensor"] for inner in (walk(node.block) if node.block else [node]) if inner.op == "load"]
 
 
 def _key(node: Node) -> Hashable:
+    """What two nodes have in common if they are equal."""
     attrs = (repr(node.attrs["value"]),) if node.op == "const" else sorted(node.attrs.items())
     return node.op, node.type, node.args, *attrs

@@ -16,7 +16,10 @@ from kgen.ir.nodes import Axis, Node, in_order
 
 
 class Condition(NamedTuple):
-    """`holds` is about the value of `axis`, if there is one; with `is_range`, only about its range."""
+    """One condition for a point to fall on an element.
+
+    `holds` is about the value of `axis`, if there is one. With `is_range`, it says only that the value is in range.
+    """
 
     holds: Node
     axis: Axis | None = None
@@ -24,9 +27,10 @@ class Condition(NamedTuple):
 
 
 class Inversion:
-    """`elements` gives the position in each dimension, in the new variables, and `places` each axis of the access.
+    """The points of one access that fall on each element of its tensor.
 
-    With `phased`, a strided dimension is counted in steps and phases, not by its axis in `frame`. Elements of one phase
+    `elements` gives the position in each dimension, in the new variables, and `places` each axis of the access. With
+    `phased`, a strided dimension is counted in steps and phases, and not by its axis in `frame`. Elements of one phase
     share their taps, which keeps a product whole.
     """
 
@@ -54,6 +58,7 @@ class Inversion:
         """The new axes that number the points on one element."""
 
     def _dimension(self, d: int, index: Node, extent: Expr, phased: bool) -> bool:
+        """Solves the index of dimension `d`, whose extent is given. False if it is not affine in the unsolved axes."""
         positions, form = self._positions, self._positions.form(index)
         if form is None:
             return False
@@ -78,6 +83,7 @@ class Inversion:
         return True
 
     def _can_solve(self, terms: dict[Axis, Expr]) -> bool:
+        """Whether a sum of axes times coefficients has an axis to solve for."""
         return not terms or self._lead(terms, Expr(0)) is not None
 
     def _lead(self, terms: dict[Axis, Expr], extent: Expr) -> Axis | None:
@@ -103,6 +109,7 @@ class Inversion:
         return are_digits and self._can_solve(others)
 
     def _has_phases(self, terms: dict[Axis, Expr], lead: Axis) -> bool:
+        """Whether the remainder by the coefficient of `lead` tells which values the other axes can have."""
         others = [c for axis, c in terms.items() if axis is not lead]
         return self._is_outermost(terms, lead) or (others == [1] and (terms[lead].literal or 0) > 1)
 
@@ -135,6 +142,7 @@ class Inversion:
             self._assign(lead, quotient)
 
     def _by_phase(self, terms: dict[Axis, Expr], lead: Axis, step: Expr, phase: Expr, extent: Expr) -> None:
+        """Solves a strided sum, given the quotient and the remainder of its target by the stride."""
         others = {axis: c for axis, c in terms.items() if axis is not lead}
         if self._is_outermost(terms, lead):
             self._assign(lead, step)
@@ -146,14 +154,17 @@ class Inversion:
         self._assign(tap, self._positions.new(back) * terms[lead] + phase)
 
     def _by_name(self) -> dict[str, Expr]:
+        """The places, by the names of their old variables."""
         return {old_name(axis): place for axis, place in self.places.items()}
 
     def _assign(self, axis: Axis, place: Expr) -> None:
+        """Puts the solution for an axis into all that has been found so far."""
         values = {old_name(axis): place}
         self.places = {own: known.substitute(values) for own, known in self.places.items()}
         self._zeros = [(zero.substitute(values), about) for zero, about in self._zeros]
 
     def _close(self) -> list[Axis]:
+        """Gives each axis that is still unsolved a new one to be summed over, and lists all such axes."""
         for axis in self._own:
             if self.places[axis] == self._positions.old(axis):
                 self._summed.append(self._graph.axis(axis.name, extent_of(axis)))
@@ -161,7 +172,7 @@ class Inversion:
         return self._summed
 
     def conditions(self) -> list[Condition]:
-        """Together, they hold at just the points that exist and fall on the element."""
+        """The conditions that together hold at just the points that exist and fall on the element."""
         positions, graph = self._positions, self._graph
         found = [Condition(graph.op("eq", positions.node(zero), 0), axis) for zero, axis in self._zeros if zero != 0]
         for axis, place in self.places.items():

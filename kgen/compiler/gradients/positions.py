@@ -10,17 +10,21 @@ from kgen.compiler.planning.state import extent_of
 from kgen.ir.index import INT_MAX, Atom, Expr, product, variable
 from kgen.ir.nodes import Axis, Node
 from kgen.ir.pointwise import POINTWISE
-from kgen.ir.tensor import fill_of, indices
+from kgen.ir.tensor import checked_where, fill_of, indices
 from kgen.ir.types import i32
 
 _OPERATORS = {"//": "floordiv", "%": "mod", "min": "minimum", "max": "maximum"}
 _DEEPEST, _MOST_TERMS = 16, 32
+"""An index that is nested deeper, or has more terms, counts as data. That keeps the algebra quick."""
 _LARGEST_COEFFICIENT = 2**24
 """An index with a larger one is taken to be a hash, which counts on wrapping."""
 
 
 class Positions:
-    """An axis has two variables: as it is in a forward value, `old`, and as it is in the gradient, `new`."""
+    """Translates between index nodes and expressions of axes.
+
+    An axis has two variables: `old`, as it is in a forward value, and `new`, as it is in the gradient.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -29,7 +33,7 @@ class Positions:
         self._equal: dict[str, Expr] = {}
 
     def learn(self, condition: Node) -> None:
-        """Notes what an assert says of extents."""
+        """Notes what the condition of an assert says of extents."""
         a, b = map(host_value, condition.args) if condition.op == "eq" else (None, None)
         if a is None or b is None:
             return
@@ -44,20 +48,24 @@ class Positions:
                 return
 
     def equate(self, symbol: str, value: Expr) -> None:
+        """Notes that a symbol always has this value."""
         self._equal = {name: known.substitute({symbol: value}) for name, known in self._equal.items()}
         self._equal.setdefault(symbol, value)
 
     def canonical(self, extent: Expr) -> Expr:
-        """One spelling for extents that the asserts make equal."""
+        """An extent in the one spelling that it shares with all that the asserts make equal to it."""
         return extent.substitute(self._equal)
 
     def same(self, a: Expr, b: Expr) -> bool:
+        """Whether two extents are known to be equal."""
         return a == b or self.canonical(a) == self.canonical(b)
 
     def old(self, axis: Axis) -> Expr:
+        """The variable of an axis in a forward value."""
         return self._variable(old_name(axis), axis)
 
     def new(self, axis: Axis) -> Expr:
+        """The variable of an axis in the gradient."""
         return self._variable(f"<new {axis.number}>", axis)
 
     def _variable(self, name: str, axis: Axis) -> Expr:
@@ -69,6 +77,7 @@ class Positions:
         return self._axes.get(value.atom.text) if value.atom else None
 
     def has_axes(self, value: Expr) -> bool:
+        """Whether an expression has the variable of some axis."""
         return any(atom.text in self._axes for atom in value.variables())
 
     def unknowns(self, value: Expr) -> list[Axis]:
@@ -104,6 +113,7 @@ class Positions:
         return self._forms[node]
 
     def node(self, value: Expr) -> Node:
+        """An expression in the new variables, as a node."""
         graph, parts = self.graph, []
         rest = Expr(value.constant)
         for monomial, number in value.terms:
@@ -126,7 +136,7 @@ class Positions:
         return other if other and self.same(extent_of(other), extent_of(axis)) else None
 
     def moved(self, value: Node, places: Mapping[Axis, Expr]) -> Node:
-        """`value` with axes replaced by expressions in the new variables. Where one is out of range, it is anything."""
+        """`value`, with expressions in the new variables for some axes. Where one is out of range, it is anything."""
         graph = self.graph
         places = {axis: place for axis, place in places.items() if self.axis_of(place) is not axis}
         shifted = {axis for axis, place in places.items() if not self.renamed(axis, place)}
@@ -147,6 +157,8 @@ class Positions:
                 copies[node] = graph.add(node.op, node.dtype, *(copies.get(arg, arg) for arg in node.args))
             elif is_repeatable(node):
                 args = [copies.get(arg, arg) for arg in node.args]
+                if checked_where(node):
+                    del args[-2]  # The forward pass has checked it.
                 for d, index in enumerate(indices(node)):
                     if touches(index) and (form := self.form(index)) is not None:
                         args[d] = self.node(form.substitute(by_name))
@@ -160,6 +172,7 @@ class Positions:
         return copies.get(value, value)
 
     def _renamed_reduction(self, node: Node, places: Mapping[Axis, Expr]) -> Node:
+        """A reduction whose remaining axes only change their names. Its own get new ones where they would clash."""
         inner = {axis: place for axis, place in places.items() if axis in node.axes}
         taken = {self.axis_of(place) for place in inner.values()}
         over = [self.graph.axis(a.name, extent_of(a)) if a in taken else a for a in node.attrs["over"]]
@@ -168,13 +181,16 @@ class Positions:
 
 
 def old_name(axis: Axis) -> str:
+    """The name of an axis's old variable."""
     return f"<old {axis.number}>"
 
 
 def _lone(atom: Atom) -> Expr:
+    """An atom as an expression."""
     return Expr(0, (((atom,), 1),))
 
 
 def _is_modest(value: Expr) -> bool:
+    """Whether an expression is short, with no coefficient that counts on wrapping."""
     numbers = [value.constant, *(number for _, number in value.terms)]
     return len(numbers) <= _MOST_TERMS and max(map(abs, numbers)) <= _LARGEST_COEFFICIENT

@@ -13,7 +13,8 @@ from kgen.compiler.gradients.scans import pull_back_scan
 from kgen.compiler.gradients.winners import elect_winners, is_last_point
 from kgen.compiler.planning.dataflow import inputs, stores_in
 from kgen.compiler.planning.disjoint import are_disjoint
-from kgen.errors import CompileGradientError, Source
+from kgen.errors import CompileGradientError, Error, Source, internal_error
+from kgen.interrupts import is_from_signal_handler
 from kgen.ir.index import variable
 from kgen.ir.nodes import Axis, Block, Node, walk
 from kgen.ir.tensor import LOOPS, Function, Tensor, bound_axes, extent_symbol, fill_of, indices, stored
@@ -22,6 +23,7 @@ from kgen.ir.types import f32
 _PASS_ZEROS = frozenset({"add", "sub", "neg", "where", "minimum", "maximum"})
 """The ops whose slope is always finite, so that a gradient of 0 stays 0 with no test."""
 _MOST_COMPARED_STORES = 64
+"""A store is compared with at most so many earlier ones, to prove that it overwrites none."""
 
 
 def differentiate(function: Function, wanted: Sequence[int], seeded: Sequence[int], op_by_op: bool = False) -> Function:
@@ -34,6 +36,15 @@ def differentiate(function: Function, wanted: Sequence[int], seeded: Sequence[in
     would. A gradient that comes through memory has lost the gates of `where`, and is rounded to its array's type. So
     here too, a gradient of 0 stays 0 whatever the slope, and one of a narrow float is rounded.
     """
+    try:
+        return _differentiate(function, wanted, seeded, op_by_op)
+    except Exception as error:
+        if isinstance(error, Error) or is_from_signal_handler(error):
+            raise
+        raise internal_error(error, function.at) from error
+
+
+def _differentiate(function: Function, wanted: Sequence[int], seeded: Sequence[int], op_by_op: bool) -> Function:
     function, elected = elect_winners(function)
     params = [param for n in wanted if isinstance(param := function.params[n], Tensor)]
     reverse = _Reverse(function, params, elected, op_by_op)
@@ -41,6 +52,11 @@ def differentiate(function: Function, wanted: Sequence[int], seeded: Sequence[in
     reverse.run()
     returns = tuple(reverse.gatherer.gradient(p, reverse.parts.get(p, []), p.dtype) for p in params)
     body = Block(reverse.graph.needed(returns))
+    for node in walk(body):
+        if node.attrs.get("fetches"):
+            reverse.refuse(
+                "it uses what kg.atomic gives, which may differ when the backward pass runs it again", node.at
+            )
     used = {node.attrs["tensor"] for node in walk(body) if "tensor" in node.attrs}
     made = [tensor for tensor in reverse.graph.made if tensor in used]
     doc = f"The gradients of {', '.join(param.name for param in params)} in {function.name}."
@@ -49,6 +65,8 @@ def differentiate(function: Function, wanted: Sequence[int], seeded: Sequence[in
 
 
 class _Reverse:
+    """One walk back through a function. A value is active if it varies smoothly with the `wanted` tensors."""
+
     def __init__(self, function: Function, wanted: Sequence[Tensor], elected: frozenset[Node], op_by_op: bool) -> None:
         self.elected, self.op_by_op = elected, op_by_op
         self.function, self.graph = function, Graph(function)
@@ -56,6 +74,7 @@ class _Reverse:
         reduced = {axis for node in function.body.nodes if node.op == "reduce" for axis in bound_axes(node)}
         self.gatherer = Gatherer(self.positions, reduced)
         self.terms: dict[Node, list[Term]] = {}
+        """The parts of each value's gradient that its users have handed back so far."""
         self.parts: dict[Tensor, list[Part]] = {}
         """The gradient of what each tensor holds at the current point of the walk."""
         self.active: set[Node | Tensor] = set(wanted)
@@ -63,13 +82,16 @@ class _Reverse:
         self.bits: set[Node | Tensor] = set()
         """The integers that hold bits of something active."""
         self.active_stores: dict[Tensor, list[Node]] = {}
+        """For each tensor, the statements that the walk has yet to reach and that store something active into it."""
         self.contents: dict[Node, tuple[Tensor, Tensor]] = {}
         """Copies of a tensor before and after a store of minima or maxima."""
-        self.scan_seeds: dict[Node, dict[int, Node]] = {}
+        self.scan_seeds: dict[Node, dict[int, Term]] = {}
+        """For each scan, the gradients of its results by position."""
         for node in function.body.nodes:
             self._forward(node)
 
-    def _refuse(self, reason: str, at: Source | None) -> NoReturn:
+    def refuse(self, reason: str, at: Source | None) -> NoReturn:
+        """Raises the error for a kernel that has no derived gradient."""
         name = self.function.name
         remedy = f"Give it a rule with @{name}.backward, or call it on detached arrays."
         raise CompileGradientError(
@@ -77,10 +99,13 @@ class _Reverse:
         )
 
     def _forward(self, node: Node) -> None:
+        """Adds a forward node to the backward function, and notes whether it and what it writes are active."""
         sources, written = [*inputs(node), *tensors_read(node)], [s.attrs["tensor"] for s in stores_in(node)]
         for tensor in written:
             if tensor in self.function.params:
-                self._refuse(f"it stores into its argument {tensor.name}", node.at)
+                self.refuse(f"it stores into its argument {tensor.name}", node.at)
+        if node.attrs.get("fetches"):
+            sources += written
         is_active, has_bits = not self.active.isdisjoint(sources), not self.bits.isdisjoint(sources)
         kind = node.type and node.dtype.kind
         if node.op == "bitcast" or (node.block and any(inner.op == "bitcast" for inner in walk(node.block))):
@@ -101,6 +126,7 @@ class _Reverse:
             self.graph.append(node)
 
     def seed(self, result: Tensor, hint: str) -> Tensor:
+        """A new parameter that holds the gradient of a result, with asserts that it has that result's shape."""
         graph, name = self.graph, self.graph.name(hint)
         seed = Tensor(name, result.dtype, tuple(variable(extent_symbol(name, d)) for d in range(len(result.shape))))
         for d, (own, wanted) in enumerate(zip(seed.shape, result.shape, strict=True)):
@@ -112,6 +138,7 @@ class _Reverse:
         return seed
 
     def run(self) -> None:
+        """Walks the nodes from the last to the first."""
         for node in reversed(self.function.body.nodes):
             self.graph.at = node.at
             if node.op == "store":
@@ -119,20 +146,20 @@ class _Reverse:
             elif node.op in LOOPS:
                 tensors = [store.attrs["tensor"] for store in stores_in(node)]
                 if any(tensor in self.parts and self.active_stores.get(tensor) for tensor in tensors):
-                    self._refuse("it has a loop", node.at)
+                    self.refuse("it has a loop", node.at)
             elif node in self.scan_seeds:
-                for operand, term in pull_back_scan(self.positions, node, self.scan_seeds[node]):
-                    self._give(operand, term, node.axes)
+                self._scan(node, self.scan_seeds[node])
             elif node in self.terms:
                 self._value(node, self.terms.pop(node))
         self.graph.at = self.function.at
 
     def _give(self, node: Node, term: Term, axes: frozenset[Axis]) -> None:
-        """`term` counts once at each point along `axes`."""
+        """Hands a term to a node. The term counts once at each point along `axes`."""
         if node in self.active:
             self.terms.setdefault(node, []).append(self.graph.summed(term, axes - node.axes))
 
     def _value(self, node: Node, terms: list[Term]) -> None:
+        """Hands the gradient of a value on to its operands."""
         graph = self.graph
         if node.op == "load":
             self._load(node, terms)
@@ -146,11 +173,13 @@ class _Reverse:
             term = pull_back_reduction(graph, node, graph.total(terms))
             self._give(node.args[0], term, node.axes.union(bound_axes(node)))
         elif node.op == "result" and node.args[0].op == "scan":
-            self.scan_seeds.setdefault(node.args[0], {})[node.attrs["position"]] = graph.gated(*graph.total(terms))
+            self.scan_seeds.setdefault(node.args[0], {})[node.attrs["position"]] = graph.total(terms)
+        elif node.op == "result" and node.args[0].op == "store":
+            self.refuse("it uses what kg.atomic gives, which depends on the order of the elements", node.at)
         elif node.op == "result":
-            self._refuse("it has a loop", node.args[0].at)
+            self.refuse("it has a loop", node.args[0].at)
         elif node.op == "bitcast" and node.args[0].type != node.type:
-            self._refuse("it builds a float from the bits of another", node.at)
+            self.refuse("it builds a float from the bits of another", node.at)
         else:
             whole = graph.total(terms)
             if self.op_by_op and node.op not in _PASS_ZEROS:
@@ -159,7 +188,17 @@ class _Reverse:
                 if arg in self.active and (part := pull_back(graph, node.op, node.args, node, position, whole)):
                     self._give(arg, part, node.axes)
 
+    def _scan(self, scan: Node, seeds: dict[int, Term]) -> None:
+        """Hands back the gradients of a scan's results. A row that no arm uses gets none."""
+        graph, (axis,) = self.graph, bound_axes(scan)
+        values = {position: graph.gated(*term) for position, term in seeds.items()}
+        arms = [Term(graph.const(0), graph.arm_gates(term.gates)) for term in seeds.values()]
+        used = graph.summed(graph.total(arms), frozenset([axis])).gates
+        for operand, (value, gates) in pull_back_scan(self.positions, scan, values):
+            self._give(operand, Term(value, (*gates, *used)), scan.axes)
+
     def _load(self, load: Node, terms: list[Term]) -> None:
+        """Makes the gradient of a load a part of its tensor's, and gives its fill the share outside the tensor."""
         graph, tensor, at, fill = self.graph, load.attrs["tensor"], indices(load), fill_of(load)
         if fill and fill in self.active and (inside := graph.inside(tensor, at)):
             value, gates = graph.total(terms)
@@ -172,12 +211,15 @@ class _Reverse:
             self.parts.setdefault(tensor, []).extend(Read(at, graph.summed(term, extra)) for term in apart)
 
     def _store(self, store: Node) -> None:
+        """Gives a stored value the gradient of the positions that it went to, and takes that from what was there."""
         graph, tensor, mode, at = self.graph, store.attrs["tensor"], store.attrs["mode"], indices(store)
         earlier = self.active_stores.get(tensor, [])
         if is_active := bool(earlier) and earlier[-1] is store:
             earlier.pop()
         if tensor not in self.parts or not (is_active or earlier):
             return
+        if mode in ("exchange", "compare"):
+            self.refuse("which value kg.atomic leaves depends on the order of the elements", store.at)
         parts, (value, where) = self.parts[tensor], stored(store)
         whole = parts[0] if len(parts) == 1 and isinstance(parts[0], Tensor) else None
         whole = whole or self.gatherer.gradient(tensor, parts, f32)
@@ -203,7 +245,10 @@ class _Reverse:
             self.parts[tensor] = [left]
 
     def _share_among_extremes(self, store: Node, whole: Tensor, lands: list[Node]) -> None:
-        """An element that kept its value keeps its gradient. Else that goes to the last point that gave the extreme."""
+        """The gradient of a store of minima or maxima.
+
+        An element that kept its value keeps its gradient. Otherwise that goes to the last point that gave the extreme.
+        """
         graph, at, tensor, value = self.graph, indices(store), store.attrs["tensor"], stored(store)[0]
         before, after = (graph.load(content, at, guarded=True) for content in self.contents[store])
         gives = [*lands, graph.op("ne", before, after), graph.op("eq", graph.cast(value, f32), after)]

@@ -15,7 +15,7 @@ from kgen.ir.types import f32
 
 
 def pull_back_scan(positions: Positions, scan: Node, seeds: dict[int, Node]) -> list[tuple[Node, Term]]:
-    """From the gradients of the results by position, those of the scanned values and of what the block reads."""
+    """The gradients of a scan's values and of what its block reads, from those of its results by position."""
     graph, block, (axis,) = positions.graph, scan.body, scan.attrs["over"]
     count, place = len(block.results), positions.new(axis)
 
@@ -66,23 +66,26 @@ def _through(graph: Graph, block: Block, values: dict[Node, Node], seeds: dict[i
 
 
 def _result(graph: Graph, scan: Node, position: int) -> Node:
+    """Adds one result of a scan."""
     return graph.append(Node("result", scan.args[position].type, (scan,), {"position": position}, scan.axes))
 
 
 def _scanned(graph: Graph, values: Sequence[Node], axis: Axis, block: Block, kind: str | None = None) -> list[Node]:
+    """Adds a scan, and gives its results."""
     axes = frozenset([axis]).union(*(value.axes for value in values))
     scan = graph.append(Node("scan", None, tuple(values), {"over": (axis,), "kind": kind}, axes, block, graph.at))
     return [_result(graph, scan, n) for n in range(len(values))]
 
 
 def _sum_block() -> Block:
+    """The block of a running sum."""
     params = Node("param", f32), Node("param", f32)
     total = Node("add", f32, params)
     return Block([total], params, (total,))
 
 
 def _affine_block(size: int) -> Block:
-    """Composes two maps `v -> offset + matrix @ v`, each given as its offset and then its rows."""
+    """The block that composes two maps `v -> offset + matrix @ v`, each given as its offset and then its rows."""
     width = size + size * size
     block = Block(params=tuple(Node("param", f32) for _ in range(2 * width)))
     first, second = block.params[:width], block.params[width:]

@@ -10,15 +10,18 @@ from typing import NamedTuple
 from kgen.compiler.lowering.buffers import Fetched
 from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.indexing import Guard, both
+from kgen.compiler.lowering.reports import check_indices, emit_report
 from kgen.compiler.lowering.tiles import Frame, occupied
+from kgen.compiler.lowering.turns import prepare_turns
 from kgen.compiler.lowering.writes import join_runs, write_tile
-from kgen.compiler.planning.accumulation import is_tally
+from kgen.compiler.planning.accumulation import accumulates, is_tally
 from kgen.compiler.planning.dataflow import position
 from kgen.compiler.planning.strides import contiguous_axis
 from kgen.compiler.scheduling.dims import Dim, Run, address_runs
 from kgen.ir.index import Expr, at_most
 from kgen.ir.nodes import Node
-from kgen.ir.tensor import Tensor, fill_of, stored
+from kgen.ir.pacing import takes_turns
+from kgen.ir.tensor import Tensor, checked_where, fill_of, indices, stored
 from kgen.ir.types import carrier
 
 
@@ -73,13 +76,12 @@ def _terms(
     return own, terms, [context.index.within(term, run.extent) for term in terms], False
 
 
-def _check(context: Context, access: Node, live: Sequence[Guard], in_range: Sequence[Guard]) -> None:
-    """Raises the access's fault if any register is live, and not in range."""
-    index = context.index
-    pairs = [(a, b) for a, b in dict.fromkeys(zip(live, in_range, strict=True)) if b]
-    if pairs:
-        bad = (index.holds((*a, context.emitter.op("not", index.holds(b)))) for a, b in pairs)
-        context.buffers.report(access.attrs["fault"], index.join("or", bad))
+def _live(context: Context, where: Node | None, dims: Sequence[Dim], frame: Frame) -> list[Guard]:
+    """For each register, that its position exists and that `where` holds there."""
+    present = context.present(dims, dims, frame)
+    if where is None:
+        return present
+    return [both(guard, (holds,)) for guard, holds in zip(present, context.nodes(where, dims, frame), strict=True)]
 
 
 def fetch(context: Context, load: Node, frame: Frame) -> tuple[list[Fetched], list[Guard]]:
@@ -89,8 +91,12 @@ def fetch(context: Context, load: Node, frame: Frame) -> tuple[list[Fetched], li
     if known is None:
         tensor, dims = _source(context, load), context.dims_of(load)
         addresses, exists, in_range = _address(context, load, tensor, dims, frame)
+        where = checked_where(load)
         if "fault" in load.attrs:
-            _check(context, load, context.present(dims, dims, frame), in_range)
+            check_indices(context, load, dims, frame, _live(context, where, dims, frame), in_range)
+        if where and all(any(axis in index.axes for index in indices(load)) for axis in where.axes):
+            # Nothing reads the others, which may be entries that another thread is writing.
+            in_range = list(map(both, in_range, _live(context, where, dims, frame)))
         known = context.buffers.fetch(tensor, addresses, list(map(both, exists, in_range)), load), in_range
         context.emitter.remember(key, known)
     return known
@@ -123,19 +129,18 @@ def prepare_store(context: Context, store: Node, dims: Sequence[Dim], frame: Fra
     tensor, (value, where) = store.attrs["tensor"], stored(store)
     values = context.nodes(value, dims, frame)
     addresses, _, in_range = _address(context, store, tensor, dims, frame)
-    live = context.present(dims, dims, frame)
     is_plain = where.op == "const" and where.attrs["value"]
-    if not is_plain:
-        live = [both(guard, (c,)) for guard, c in zip(live, context.nodes(where, dims, frame), strict=True)]
+    live = _live(context, None if is_plain else where, dims, frame)
     if "fault" in store.attrs:
-        _check(context, store, live, in_range)
+        check_indices(context, store, dims, frame, live, in_range)
     leads = context.workgroup.leads(occupied(frame[dim] for dim in dims))
     guards = [both(leads, a, b) for a, b in zip(live, in_range, strict=True)]
-    if (
-        store.attrs["mode"] in ("add", "min", "max")
-        and tensor.dtype.itemsize == 4
-        and not is_tally(context.planning, store)
-    ):
+    if store.attrs["mode"] == "report":
+        emit_report(context, store, dims, frame, guards)
+        return lambda: None
+    if takes_turns(store):
+        return prepare_turns(context, store, dims, frame, list(zip(addresses, values, guards, strict=True)))
+    if accumulates(store) and tensor.dtype.itemsize == 4 and not is_tally(context.planning, store):
         join_runs(context, store, _runs(context, store, dims, frame), addresses, values, guards)
     overhangs = (
         is_plain

@@ -60,10 +60,15 @@ class Buffers:
         self._pages: dict[tuple[str, int], list[Buffer]] = {}
         self._unsized: dict[str, list[Buffer]] = {}
         """Buffers to which only single narrow elements have been stored, which fits any width."""
-        self._flag = Buffer("flag", u32, access="atomic", note="raised by a bad index")
-        self.bindings = {self._flag: Binding(FLAG)}
+        self.flag = Buffer("flag", u32, access="atomic", note="raised by a fault")
+        self.bindings = {self.flag: Binding(FLAG)}
         self.tallies: dict[Tensor, Buffer] = {}
         """Shared arrays that stand in for tensors."""
+        self.private = {
+            tensor: Buffer(tensor.name, u32, access="private", length=placement.typical_bytes // u32.itemsize)
+            for tensor in sorted(stage.writes, key=lambda tensor: tensor.name)
+            if (placement := planning.placement[tensor]).private
+        }
 
     def clashes(self) -> dict[str, int]:
         """The narrowest width of each buffer that was used in several."""
@@ -76,14 +81,13 @@ class Buffers:
         """The last page of each tensor. It is bound even if unused, since it tells the host how large that may be."""
         return {buffers[-1] for buffers in self._pages.values() if not used.isdisjoint(buffers)}
 
-    def report(self, fault: int | Fault, condition: Node) -> None:
-        """Raises the device's flag where a condition holds."""
-        emitter = self._emitter
-        number = fault if isinstance(fault, int) else self._planning.fault(fault)
+    def report(self, fault: Fault, condition: Node) -> None:
+        """Raises the device's flag where a condition holds, for a fault that has no record."""
+        emitter, number = self._emitter, self._planning.fault(fault)
         if condition.op != "const" or condition.attrs["value"]:
             with emitter.when(condition):
                 code = emitter.op("add", emitter.pure("uniform", u32, name=FAULT_BASE), number)
-                emitter.add("atomic", None, self._index.node(0), code, buffer=self._flag, kind="max")
+                emitter.add("atomic", None, self._index.node(0), code, buffer=self.flag, kind="max")
 
     def _word_type(self, tensor: Tensor) -> DType:
         is_raw = self.per_word(tensor) > 1 or self._planning.placement[tensor].pooled
@@ -103,11 +107,8 @@ class Buffers:
         return 1 if self._planning.placement[tensor].pooled else max(4 // tensor.dtype.itemsize, 1)
 
     def _widths(self, tensor: Tensor) -> list[int]:
-        cap = (
-            1
-            if tensor.dtype == i64 or tensor in self._summed
-            else self._caps.get(self._planning.placement[tensor].home, 4)
-        )
+        is_scalar = tensor.dtype == i64 or tensor in self._summed or tensor in self.private
+        cap = 1 if is_scalar else self._caps.get(self._planning.placement[tensor].home, 4)
         return [width for width in (4, 2, 1) if width <= cap]
 
     def _bind(self, tensor: Tensor) -> list[Buffer]:
@@ -125,8 +126,8 @@ class Buffers:
     def _places(self, tensor: Tensor, width: int, item: Expr) -> Iterator[tuple[Buffer, Node, Guard]]:
         """For each page: its buffer, the item's index in it, and whether the item is there."""
         home = self._planning.placement[tensor].home
-        if tensor in self.tallies:
-            yield self.tallies[tensor], self._index.node(item), ()
+        if stand_in := self.tallies.get(tensor) or self.private.get(tensor):
+            yield stand_in, self._index.node(item), ()
             return
         if (home, width) not in self._pages:
             self._pages[home, width] = self._unsized.pop(home) if home in self._unsized else self._bind(tensor)
@@ -263,7 +264,8 @@ class Buffers:
             return self._emitter.select(values[0], 1, 0, u32)
         return self._emitter.bitcast(values[0], self._word_type(tensor))
 
-    def _atomically(self, tensor: Tensor, address: Expr, guard: Guard) -> Iterator[tuple[Buffer, Node]]:
+    def atomically(self, tensor: Tensor, address: Expr, guard: Guard) -> Iterator[tuple[Buffer, Node]]:
+        """Gives the atomic buffer and the index of an element's word, in a branch for each page that may hold it."""
         for buffer, index, is_here in self._places(tensor, 1, address // self.per_word(tensor)):
             buffer.access = "atomic"
             with self._emitter.when(self._index.condition(guard + is_here)):
@@ -297,19 +299,25 @@ class Buffers:
     def store_part(self, tensor: Tensor, address: Expr, value: Node, guard: Guard) -> None:
         """Stores a narrow element that no other thread stores, in a word that others may."""
         others, bits = self._field(tensor, address, value)
-        for buffer, index in self._atomically(tensor, address, guard):
+        for buffer, index in self.atomically(tensor, address, guard):
             self._emitter.add("atomic", None, index, others, buffer=buffer, kind="and")
             self._emitter.add("atomic", None, index, bits, buffer=buffer, kind="or")
 
     def accumulate(self, tensor: Tensor, address: Expr, value: Node, guard: Guard, kind: str) -> None:
         """Joins a value to an element, with one of the device's own atomics."""
-        for buffer, index in self._atomically(tensor, address, guard):
+        for buffer, index in self.atomically(tensor, address, guard):
             self._emitter.add("atomic", None, index, value, buffer=buffer, kind=kind)
 
     def update(self, tensor: Tensor, address: Expr, guard: Guard, change: Callable[[Node], Node]) -> None:
         """Replaces an element by `change` of it, trying again until no other thread came between."""
         emitter, per_word = self._emitter, self.per_word(tensor)
-        for buffer, index in self._atomically(tensor, address, guard):
+        if own := self.private.get(tensor):
+            with emitter.when(self._index.condition(guard)):
+                index = self._index.node(address)
+                value = change(self.element(tensor, Fetched(emitter.load(own, index), 0, ())))
+                emitter.store(own, index, self._word(tensor, [value]))
+            return
+        for buffer, index in self.atomically(tensor, address, guard):
             with emitter.loop():
                 old = emitter.load(buffer, index)
                 value = change(self.element(tensor, Fetched(old, address % per_word if per_word > 1 else 0, ())))

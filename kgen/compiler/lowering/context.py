@@ -12,6 +12,7 @@ from collections.abc import Callable, Container, Hashable, Iterable, Iterator, M
 from contextlib import contextmanager
 from typing import TypeVar
 
+from kgen.compiler.lowering.branches import Branches
 from kgen.compiler.lowering.buffers import Buffers
 from kgen.compiler.lowering.indexing import Guard, Indexer, Value, both
 from kgen.compiler.lowering.tiles import Frame, Tile, broadcast
@@ -56,6 +57,9 @@ class Context:
         self.buffers = Buffers(planning, stage, self.emitter, self.index, self.numerics, widths, parts)
         self._handlers = handlers
         self.steering = steering(stage.nodes)
+        self.branches = Branches(self)
+        self.has_failed = self.emitter.var(self.emitter.const(False, boolean), "failed")
+        """Whether this thread has raised a fault. Its loops then end, since they may have lost their way."""
         self.special: dict[Node, Handler] = {}
         """Nodes that something other than their op's handler evaluates."""
         self.preludes: dict[Node, list[Callable[[Context, Node, Frame], None]]] = {}
@@ -77,12 +81,25 @@ class Context:
         sizes = (min(frame[dim].held or frame[dim].size, dim.covered) for dim in self.dims_of(node))
         self.work[node] += round(self._rounds * math.prod(sizes))
 
+    @property
+    def is_cooperative(self) -> bool:
+        """Whether several threads work on one point of the grid."""
+        tiles = self.schedule.tiles
+        grid_threads = 1 << sum(len(thread_bits(tiles.get(dim, ()))) for dim in self.dims.grid)
+        return grid_threads < self.schedule.threads or any(thread_bits(tiles.get(dim, ())) for dim in self.dims.inner)
+
     def dims_of(self, node: Node) -> tuple[Dim, ...]:
         return self.dims.of(node.axes)
 
     def key(self, node: Node, frame: Frame) -> Hashable:
         """What the registers of a node are remembered under."""
         return (node, *(frame[dim] for dim in self.dims_of(node)))
+
+    def is_known(self, node: Node, frame: Frame) -> bool:
+        """Whether a node has been evaluated in this frame, by code that is still in scope."""
+        return (
+            all(dim in frame for dim in self.dims_of(node)) and self.emitter.recall(self.key(node, frame)) is not None
+        )
 
     def define(self, node: Node, frame: Frame, values: Sequence[Value]) -> None:
         """Remembers the registers of a node, and gives them its name."""
@@ -100,6 +117,8 @@ class Context:
             node = pending[-1]
             if recall(self.key(node, frame)) is not None:
                 pending.pop()
+            elif (awaited := self.branches.enter(node, frame)) is not None:
+                pending += awaited[::-1]
             elif node.op == "load" and (missing := self._missing_indices(node, frame)):
                 pending += missing[::-1]
             elif handler := self.special.get(node) or self._handlers.get(node.op):

@@ -162,4 +162,5 @@ def _shader(context: Context, name: str) -> Shader:
         addressed="addresses" in context.planning.target.features,
         subgroup_width=1 << len(unit.c_map.lanes) if unit else None,
         notes=tuple(str(context.schedule).split("; ")),
+        private=[buffer for buffer in context.buffers.private.values() if buffer in used],
     )

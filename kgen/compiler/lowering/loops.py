@@ -1,6 +1,7 @@
 """The user's loops, with their carried values in variables."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.indexing import Value
@@ -12,13 +13,19 @@ from kgen.compiler.planning.state import UNKNOWN_LENGTH
 from kgen.compiler.scheduling.schedule import Unfit
 from kgen.ir.index import INT_MAX, Expr, ceil_div, maximum, minimum
 from kgen.ir.nodes import Node, walk
-from kgen.ir.tensor import bound_axes, carried, initial_values, next_values
+from kgen.ir.tensor import bound_axes, carried, initial_values, next_values, running_flag
 from kgen.ir.types import i32, u32
+
+_SOFTWARE_LANES = 16
+"""A driver that cuts loops runs up to so many lanes, and those that a smaller workgroup lacks keep its loops going."""
 
 
 def result(context: Context, node: Node, frame: Frame) -> Sequence[Value]:
-    """The registers of one result of a scan or a loop, which runs if it has not yet."""
+    """The registers of one result of an atomic, or of a scan or a loop, which runs if it has not yet."""
     source, position = node.args[0], node.attrs["position"]
+    if source.op == "store":
+        found: Sequence[Value] = context.emitter.recall(("found", context.key(source, frame)))
+        return found
     if source.op == "scan":
         count = context.count(context.dims_of(node), frame)
         return context.evaluate(source, frame)[position * count : (position + 1) * count]
@@ -107,14 +114,49 @@ def _range(context: Context, loop: Node, frame: Frame, begin_round: Callable[[Fr
     start, stop = own_bounds(context, loop.args[:2], frame)
     rounds = _rounds(context, *((start, stop) if step > 0 else (stop, start)), abs(step))
     diverges = bool(occupied(frame[dim] for dim in context.dims.of(loop.args[0].axes | loop.args[1].axes)))
-    with context.workgroup.count(rounds, counter.name, diverges, typical=context.planning.rounds.get(loop)) as number:
+    running, typical = _watched_flag(context, loop, frame), context.planning.rounds.get(loop)
+    if running:
+        diverges |= bool(occupied(frame[dim] for dim in context.dims_of(running)))
+        counting = _count_with_breaks(context, rounds, counter.name, diverges, typical)
+    else:
+        counting = context.workgroup.count(rounds, counter.name, diverges, typical=typical)
+    with counting as number:
         value = start + number * step
         low, high = (start.low, stop.high - 1) if step > 0 else (stop.low + 1, start.high)
         if value.low < low or value.high > high:
             value = context.index.name(context.index.node(value), low, min(high, INT_MAX))
         context.define(counter, frame, [value] * context.count(context.dims_of(counter), frame))
         begin_round(frame)
+        if running and context.is_known(running, frame):
+            dims = context.dims_of(running)
+            pairs = zip(context.present(dims, dims, frame), context.nodes(running, dims, frame), strict=True)
+            goes_on = context.index.join("or", (context.index.holds((*present, flag)) for present, flag in pairs))
+            context.emitter.add("break_if", None, context.emitter.op("not", goes_on))
         yield frame
+
+
+def _watched_flag(context: Context, loop: Node, frame: Frame) -> Node | None:
+    """The flag by which a thread leaves a range early. It cannot while others may need it for a reduction."""
+    flag = running_flag(loop)
+    if flag is None or not all(dim in frame for dim in context.dims_of(flag)):
+        return None
+    return None if occupied(frame[dim] for dim in context.dims.of(flag.axes & context.stage.held)) else flag
+
+
+@contextmanager
+def _count_with_breaks(
+    context: Context, rounds: Expr, name: str, diverges: bool, typical: float | None
+) -> Iterator[Expr]:
+    """As `Workgroup.count`, but as the kind of loop that `break_if` can leave."""
+    emitter, stop = context.emitter, context.index.node(rounds)
+    counter = emitter.var(emitter.const(0, i32), name)
+    with context.workgroup.looping(rounds.high, diverges), emitter.loop() as emitted:
+        context.workgroup.guesses[emitted] = min(typical or UNKNOWN_LENGTH, UNKNOWN_LENGTH)
+        number = emitter.get(counter)
+        emitter.add("break_if", None, emitter.op("le", stop, number))
+        emitter.set(counter, emitter.op("add", number, 1))
+        yield context.index.name(number, 0, min(rounds.high, INT_MAX) - 1)
+        _leave_if_lost(context, emitted)
 
 
 def _tiles(context: Context, loop: Node, frame: Frame, begin_round: Callable[[Frame], None]) -> Iterator[Frame]:
@@ -138,6 +180,18 @@ def _while(context: Context, loop: Node, frame: Frame, begin_round: Callable[[Fr
         holds = context.index.holds((*present, *context.nodes(condition, dims, frame)))
         emitter.add("break_if", None, emitter.op("not", holds))
         yield frame
+        _leave_if_lost(context, emitted)
+
+
+def _leave_if_lost(context: Context, emitted: Node) -> None:
+    """Ends a loop in the threads whose data might never end it, unless other threads would wait for them there."""
+    emitter, workgroup = context.emitter, context.workgroup
+    if any(node.op in ("barrier", "shuffle") for node in walk(emitted.body)):
+        return
+    if any("fault" in node.attrs for node in context.stage.nodes):
+        emitter.add("break_if", None, emitter.get(context.has_failed))
+    if context.planning.target.cuts_loops and workgroup.threads < _SOFTWARE_LANES:
+        emitter.add("break_if", None, emitter.op("le", workgroup.threads, context.index.node(workgroup.thread)))
 
 
 _ROUNDS = {"range": _range, "tiles": _tiles, "while": _while}

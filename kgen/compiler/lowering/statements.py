@@ -10,7 +10,7 @@ from kgen.compiler.lowering.tiles import Frame, occupied
 from kgen.compiler.planning.dataflow import HEAVY, stores_in
 from kgen.compiler.planning.writer import Writer
 from kgen.compiler.scheduling.dims import Dim
-from kgen.compiler.scheduling.schedule import thread_bits
+from kgen.compiler.scheduling.schedule import Unfit
 from kgen.ir.index import Expr
 from kgen.ir.nodes import Node, in_order
 from kgen.ir.tensor import carried, indices, spans
@@ -23,6 +23,8 @@ def emit_statements(context: Context, frame: Frame) -> None:
     if first.block is None:
         _emit_stores(context, context.stage.statements, frame)
         return
+    if first.attrs.get("alone") and (context.is_cooperative or context.count(context.dims.grid, frame) > 1):
+        raise Unfit("each owner of this loop needs a thread of its own")
     _emit_loop(context, first, frame)
     for position, home in first.attrs["homes"].items():
         param = carried(first)[position]
@@ -58,40 +60,34 @@ def _write(context: Context, writes: list[Callable[[], None]], dims: Sequence[Di
     if writes and stage.reads & stage.writes:
         # Another thread may hold the same position, or have read it on the way to a reduction.
         is_copied = 1 << len(occupied(frame[dim] for dim in dims)) < context.schedule.threads
-        if is_copied or (_is_cooperative(context) and any(node.op in HEAVY for node in stage.nodes)):
+        if is_copied or (context.is_cooperative and any(node.op in HEAVY for node in stage.nodes)):
             context.workgroup.barrier(storage=True)
     for write in writes:
         write()
 
 
-def _is_cooperative(context: Context) -> bool:
-    """Whether several threads work on one point of the grid."""
-    return any(thread_bits(context.schedule.tiles.get(dim, ())) for dim in context.dims.inner)
-
-
 def _is_followed(context: Context, store: Node, loop: Node) -> bool:
     """Whether a later access in the stage may touch what a store in `loop` writes, and so must wait for it."""
     others = [node for node in context.stage.nodes if node.attrs.get("tensor") is store.attrs["tensor"]]
-    if len(others) > 1:
+    if len(others) > 1 or "homes" in store.attrs:
         return True
-    is_outermost = loop is context.stage.statements[0]
+    is_outermost = loop is context.stage.statements[0] and loop.op == "range"
     return store.attrs["mode"] == "set" and not (is_outermost and loop.body.params[0] in indices(store))
 
 
 def _emit_loop(context: Context, loop: Node, frame: Frame) -> None:
     """Each owner runs its own part of the loop, in the order that the user wrote."""
-
-    held = context.stage.statements[0].attrs["held"]
+    kept = context.stage.grid | context.stage.statements[0].attrs["held"]
 
     def one_round(inner: Frame) -> None:
         for node in loop.body.nodes:
             if node.op == "store":
                 _emit_stores(context, [node], inner)
-                if _is_cooperative(context) and _is_followed(context, node, loop):
+                if context.is_cooperative and _is_followed(context, node, loop):
                     context.workgroup.barrier(storage=True)
             elif stores_in(node):
                 _emit_loop(context, node, inner)
-            elif node.type is not None and node.axes <= context.stage.grid | held:
+            elif node.type is not None and node.axes <= kept and not context.branches.is_interior(node):
                 context.evaluate(node, inner)
 
     run_loop(context, loop, frame, one_round)

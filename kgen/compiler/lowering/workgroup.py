@@ -119,7 +119,7 @@ class Workgroup:
 
     def gather(self, states: Sequence[State], bits: tuple[int, ...], ordered: bool) -> list[list[State]]:
         """For each state, its copies in the threads that differ in one round's bits. `ordered` sorts them by those."""
-        words = [word for state in states for value in state for word in self._words(value, bits[0] < self._lane_bits)]
+        words = [word for state in states for value in state for word in self.words(value, bits[0] < self._lane_bits)]
         copies = self._shuffled(words, bits[0], ordered) if bits[0] < self._lane_bits else self._shared(words, bits)
         sources = [iter(copy) for copy in copies]
         return [[tuple(self._value(source, value.dtype) for value in state) for source in sources] for state in states]
@@ -157,7 +157,7 @@ class Workgroup:
                     copy += [emitter.extract(item, n) for item in loaded for n in range(width)]
         return copies
 
-    def _words(self, value: Node, keeps_type: bool) -> list[Node]:
+    def words(self, value: Node, keeps_type: bool) -> list[Node]:
         """A value as what a shuffle can move, if it `keeps_type`, or else as the u32 words of shared memory."""
         emitter = self._emitter
         if value.type == boolean:

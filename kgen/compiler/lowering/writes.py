@@ -77,8 +77,8 @@ def join_runs(
         for this, following in itertools.pairwise(run):
             same = emitter.op("eq", index.node(addresses[this]), index.node(addresses[following]))
             joins = index.holds(both(guards[this], guards[following], (same,)))
-            joined = _joined(context, store, values[following], values[this])
-            values[following] = emitter.select(joins, joined, values[following])
+            total = joined(context, store, values[following], values[this])
+            values[following] = emitter.select(joins, total, values[following])
             guards[this] = (*guards[this], emitter.op("not", joins))
 
 
@@ -108,14 +108,14 @@ def _write_each(context: Context, store: Node, addresses: list[Expr], values: li
         elif mode != "set" and buffers.accumulates(tensor):
             buffers.accumulate(tensor, address, value, guard, mode)
         else:
-            buffers.update(tensor, address, guard, functools.partial(_joined, context, store, value))
+            buffers.update(tensor, address, guard, functools.partial(joined, context, store, value))
 
 
-def _joined(context: Context, store: Node, value: Node, old: Node) -> Node:
+def joined(context: Context, store: Node, value: Node, old: Node) -> Node:
     """What a store leaves in an element that held `old`."""
-    if store.attrs["mode"] == "set":
+    if store.attrs["mode"] in ("set", "exchange"):
         return value
     dtype = store.attrs["tensor"].dtype
     wide = carrier(dtype)
-    joined = context.numerics.apply(combining_op(store), wide, [old, value], [wide, wide])
-    return context.numerics.apply("cast", dtype, [joined], [wide])
+    total = context.numerics.apply(combining_op(store), wide, [old, value], [wide, wide])
+    return context.numerics.apply("cast", dtype, [total], [wide])

@@ -74,6 +74,8 @@ class Numerics:
 
     def apply(self, op: str, dtype: DType, args: Sequence[Node], arg_types: Sequence[DType]) -> Node:
         """Emits one op of `POINTWISE`, whose result has the type `dtype`. An op on constants is worked out at once."""
+        if op == "branch":
+            return args[0]
         if all(arg.op == "const" for arg in args):
             values = [np.array(arg.attrs["value"], storage_type(arg.dtype)) for arg in args]
             value = evaluate(op, dtype, values, arg_types).item()

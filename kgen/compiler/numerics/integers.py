@@ -92,7 +92,7 @@ def shift_right(a: Term, count: Term) -> Term:
     last = a.width - 1
     if count.constant is not None:
         if 0 <= count.constant <= last:
-            return a >> count.constant
+            return a >> int(count.constant)
         return a.number(0) if a.dtype == u32 else a >> last
     if a.dtype == u32:
         return where(_is_within(count), a >> (count & last), 0)

@@ -1,11 +1,12 @@
 """Rewrites of accumulating stores that save atomics and rounding."""
 
 from kgen.compiler.planning.dataflow import host_blocks
-from kgen.compiler.planning.disjoint import is_injective
+from kgen.compiler.planning.disjoint import is_injective, keeps_apart
 from kgen.compiler.planning.state import PlanningState, dense_strides
 from kgen.compiler.planning.writer import Writer
 from kgen.errors import CompileError
-from kgen.ir.nodes import Block, Node
+from kgen.ir.nodes import Block, Node, walk
+from kgen.ir.pacing import is_self_paced, takes_turns
 from kgen.ir.tensor import Tensor, indices, spans, stored
 from kgen.ir.types import boolean, carrier, f32, i64
 
@@ -16,12 +17,18 @@ def combining_op(store: Node) -> str:
     """The pointwise op with which an accumulating store joins its value to the old one."""
     on_bools = store.attrs["tensor"].dtype == boolean
     ops = {"add": "or", "max": "or", "min": "and"} if on_bools else {"add": "add", "max": "maximum", "min": "minimum"}
-    return ops[store.attrs["mode"]]
+    mode: str = store.attrs["mode"]
+    return ops.get(mode, mode)
+
+
+def accumulates(node: Node) -> bool:
+    """Whether a node is a store that only joins values to those in memory, so that their order does not matter."""
+    return node.op == "store" and node.attrs["mode"] not in ("set", "report") and not takes_turns(node)
 
 
 def is_tally(state: PlanningState, node: Node) -> bool:
     """Whether a statement accumulates very many values into a small, dense tensor."""
-    if node.op != "store" or node.attrs["mode"] == "set":
+    if not accumulates(node) or node.attrs["mode"] not in ("add", "min", "max"):
         return False
     tensor, placement = node.attrs["tensor"], state.placement[node.attrs["tensor"]]
     is_dense = placement.offset == 0 and placement.strides == dense_strides(tensor.shape)
@@ -31,17 +38,18 @@ def is_tally(state: PlanningState, node: Node) -> bool:
 
 def avoid_atomics(state: PlanningState) -> None:
     """Turns each accumulating store that has no duplicate positions into a load and a plain store."""
-    _avoid_atomics_in(state.body)
+    _avoid_atomics_in(state.body, None)
 
 
-def _avoid_atomics_in(block: Block) -> None:
+def _avoid_atomics_in(block: Block, paced: Node | None) -> None:
+    """`paced` is the outermost loop around the block that its elements end themselves."""
     write = Writer()
     for node in block.nodes:
         if node.block:
-            _avoid_atomics_in(node.block)
-        elif node.op == "store" and node.attrs["mode"] != "set":
+            _avoid_atomics_in(node.block, paced or (node if is_self_paced(node) else None))
+        elif accumulates(node):
             tensor: Tensor = node.attrs["tensor"]
-            if is_injective(node):
+            if is_injective(node) and (paced is None or tensor.dtype == i64 or _stays_apart(paced, node)):
                 value, where = stored(node)
                 operands = [write.cast(v, carrier(tensor.dtype)) for v in (write.load(tensor, indices(node)), value)]
                 joined = write.cast(write.add(combining_op(node), carrier(tensor.dtype), *operands), tensor.dtype)
@@ -52,6 +60,12 @@ def _avoid_atomics_in(block: Block) -> None:
                 raise CompileError("devices cannot accumulate i64 at positions that may repeat", node.at, remedy)
         write.nodes.append(node)
     block.nodes = write.nodes
+
+
+def _stays_apart(loop: Node, store: Node) -> bool:
+    """Whether the points of a store keep off each other's elements through all the rounds of a loop."""
+    accesses = [node for node in walk(loop.body) if node.attrs.get("tensor") is store.attrs["tensor"]]
+    return all(keeps_apart(accesses, axis) for axis in store.axes)
 
 
 def widen_accumulation(state: PlanningState) -> None:

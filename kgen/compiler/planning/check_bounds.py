@@ -1,12 +1,13 @@
 """Decides, for each index, whether it is proved in range, checked by the host, or checked on the device."""
 
+from kgen.compiler.planning.dataflow import replace
 from kgen.compiler.planning.intervals import LoopIntervals
+from kgen.compiler.planning.reports import check_on_device
 from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.planning.writer import Writer
 from kgen.ir.index import Expr, at_most, minimum
 from kgen.ir.nodes import Axis, Block, Node, in_order
-from kgen.ir.plan import Fault
-from kgen.ir.tensor import fill_of, indices, stored
+from kgen.ir.tensor import checked_where, fill_of, indices, running_flag, stored
 from kgen.ir.types import boolean, i32
 
 
@@ -17,6 +18,8 @@ def check_bounds(state: PlanningState) -> list[Node]:
     """
     checker = _Checker(state)
     checker.block(state.body, (), frozenset())
+    if checker.has_unmasked:
+        replace(state.body, {})
     return checker.asserts.nodes
 
 
@@ -27,6 +30,8 @@ class _Checker:
         self.state = state
         self.asserts = Writer()
         self.interval = LoopIntervals()
+        self.has_unmasked = False
+        """A load has lost its `where`, and perhaps some axes with it."""
 
     def block(self, block: Block, rounds: tuple[Expr, ...] | None, ragged: frozenset[Axis]) -> None:
         """The block runs if all of `rounds` are positive; None if the host cannot tell.
@@ -36,6 +41,10 @@ class _Checker:
         for node in block.nodes:
             if node.op == "store" or (node.op == "load" and fill_of(node) is None):
                 self._access(node, rounds, ragged)
+            elif node.op == "load" and checked_where(node):
+                self._access(node, None, ragged)
+                if "fault" not in node.attrs:
+                    node.args, self.has_unmasked = indices(node), True
             elif node.block:
                 count = self._enter(node) if node.op in ("range", "tiles") else None
                 inner = None if rounds is None or count is None else (*rounds, count)
@@ -44,7 +53,7 @@ class _Checker:
     def _enter(self, loop: Node) -> Expr | None:
         """An expression that is positive just if the loop has a round, where the host can tell."""
         low, high, exact = self.interval.enter(loop)
-        return None if exact is None else high - low + 1
+        return None if exact is None or running_flag(loop) else high - low + 1
 
     def _access(self, access: Node, rounds: tuple[Expr, ...] | None, ragged: frozenset[Axis]) -> None:
         tensor = access.attrs["tensor"]
@@ -58,8 +67,7 @@ class _Checker:
             if access.op == "store":
                 remedy = "Keep the index in range, or rule positions out with kg.scatter(..., where=...)."
             if exact is None or rounds is None or exact & ragged:
-                message = f"an index is outside {tensor.name}"
-                access.attrs["fault"] = self.state.fault(Fault(message, access.at, remedy))
+                check_on_device(self.state, access, remedy)
                 continue
             name = tensor.name.replace("{", "{{").replace("}", "}}")
             message = f"the index runs from {{0}} to {{1}} in dimension {dimension} of {name}, whose extent is {{2}}"

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from kgen.compiler.planning.dataflow import HOST_DEPTH, fits_i32, host_value
+from kgen.compiler.planning.dataflow import HOST_DEPTH, cone, fits_i32, host_value, position
 from kgen.ir.index import INT_MAX, Expr, at_most
 from kgen.ir.nodes import Axis, Node
 from kgen.ir.tensor import indices, spans
@@ -57,6 +57,20 @@ def is_injective(store: Node) -> bool:
     told_apart.update(*(_digits(node, "fault" in store.attrs) for node in indices(store) if len(node.axes) > 1))
     windows = {axis for span in spans(store) if "length" in span.attrs for axis in span.axes}
     return store.axes - windows <= told_apart
+
+
+def keeps_apart(accesses: list[Node], axis: Axis) -> bool:
+    """Whether all of a tensor's accesses have one index for some dimension, which differs all along an axis."""
+    for column in zip(*map(position, accesses), strict=True):
+        index = column[0]
+        if len(set(column)) == 1 and (index is axis or (isinstance(index, Node) and _is_formula_of(index, axis))):
+            return True
+    return False
+
+
+def _is_formula_of(index: Node, axis: Axis) -> bool:
+    """Whether an index is such as `2 * axis + 1`, and the same in every round of any loop."""
+    return _monotonic_axis(index) is axis and all(node.op not in ("load", "param") for node in cone([index]))
 
 
 def _monotonic_axis(node: Node) -> object:

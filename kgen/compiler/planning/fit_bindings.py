@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from kgen.compiler.planning.stages import Repeated, Stage, planned_pages, spare_bindings
+from kgen.compiler.planning.stages import Repeated, Stage, has_binding, planned_pages, spare_bindings
 from kgen.compiler.planning.state import Placement, PlanningState, dense_strides
 from kgen.compiler.planning.writer import Writer
 from kgen.errors import DeviceError
@@ -47,7 +47,7 @@ def _pooled(state: PlanningState, stage: Stage, excess: int, blank: set[Tensor])
     """
     accessed = [node.attrs["tensor"] for node in stage.nodes if node.op in ("load", "store")]
     homes = stage.statements[0].attrs.get("homes", {}).values()
-    movable = [t for t in dict.fromkeys([*accessed, *homes]) if t.dtype != i64]
+    movable = [t for t in dict.fromkeys([*accessed, *homes]) if t.dtype != i64 and has_binding(state, t)]
     if not stage.statements[0].block:
         movable = [tensor for tensor in movable if tensor not in stage.writes]
     chosen = sorted(movable, key=lambda tensor: (tensor in stage.writes, state.typical(tensor.size)))[: excess + 1]
@@ -87,5 +87,5 @@ def _move(nodes: list[Node], members: dict[Tensor, Tensor]) -> None:
     for node in nodes:
         if node.attrs.get("tensor") in members:
             node.attrs["tensor"] = members[node.attrs["tensor"]]
-        elif "homes" in node.attrs:
+        if "homes" in node.attrs:
             node.attrs["homes"] = {n: members.get(home, home) for n, home in node.attrs["homes"].items()}

@@ -9,9 +9,9 @@ from kgen.compiler.planning.ownership import coupled_axes
 from kgen.compiler.planning.products import find_product
 from kgen.compiler.planning.state import PlanningState, is_storable
 from kgen.compiler.planning.writer import Writer
-from kgen.ir.index import Expr, maximum
+from kgen.ir.index import maximum
 from kgen.ir.nodes import Block, Node, in_order, walk
-from kgen.ir.tensor import bound_axes, carried, indices, initial_values, next_values, spans, stored
+from kgen.ir.tensor import bound_axes, carried, checked_where, indices, initial_values, next_values, stored
 from kgen.ir.types import boolean, i32
 
 _KEEPS = Topic("{} makes one pass, a chunk at a time", "{} is taken as a single chunk")
@@ -45,7 +45,7 @@ def flatten_tiles(state: PlanningState) -> None:
 def _is_worth_a_pass(state: PlanningState, loop: Node) -> bool:
     """A pass pays where it has a product, whose results then need not go through memory."""
     inside = list(walk(loop.body))
-    if coupled_axes(loop) or any(n.op in ("store", "scan") or (n.op == "range" and coupled_axes(n)) for n in inside):
+    if coupled_axes(loop) or any(n.op in ("store", "scan") or (n.block and coupled_axes(n)) for n in inside):
         return False
     return any(find_product(state, node) for node in inside) and state.decisions.decide(_KEEPS, loop, guess=True)
 
@@ -64,7 +64,7 @@ def _inline(loop: Node, write: Writer, new: dict[Node, Node]) -> list[Node]:
         if node.op == "store" and chunk not in node.args:
             value, where = stored(node)
             guard = Node("and", boolean, (where, runs), axes=where.axes | runs.axes)
-            node.args = (*indices(node), value, guard, *spans(node))
+            node.args = (*indices(node), value, guard, *node.args[len(indices(node)) + 2 :])
             block.nodes.insert(block.nodes.index(node), guard)
         if node.op == "load" and "fault" in node.attrs and node.axes.isdisjoint(span.attrs["over"]):
             _check_only_if(runs, node, block)
@@ -78,17 +78,14 @@ def _inline(loop: Node, write: Writer, new: dict[Node, Node]) -> list[Node]:
 
 
 def _check_only_if(runs: Node, load: Node, block: Block) -> None:
-    """A loop with no rounds has no bad index, so where its body now runs regardless, a load reads position 0."""
+    """A loop with no rounds has no bad index. Its body now runs regardless, so a load is checked only if it `runs`."""
     write, lacked = Writer(), in_order(runs.axes - load.axes)
     if not is_storable(lacked):
         return
     if lacked:
         runs = write.add("reduce", boolean, runs, kind="any", over=lacked)
-    load.args = tuple(
-        index
-        if index.op == "index" and index.attrs["axis"].extent == extent
-        else write.add("where", i32, runs, index, write.size(Expr(0)))
-        for index, extent in zip(load.args, load.attrs["tensor"].shape, strict=True)
-    )
+    if where := checked_where(load):
+        runs = write.add("and", boolean, where, runs)
+    load.args = (*indices(load), runs, write.cast(write.add("const", i32, value=0), load.dtype))
     place = block.nodes.index(load)
     block.nodes[place:place] = write.nodes

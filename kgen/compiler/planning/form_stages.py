@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 
+from kgen.compiler.planning.accumulation import accumulates
 from kgen.compiler.planning.dataflow import HEAVY, cone, host_blocks, position, stores_in
 from kgen.compiler.planning.decisions import Topic
 from kgen.compiler.planning.disjoint import are_disjoint, is_injective
@@ -165,7 +166,7 @@ def _collides(store: Node, stage: Stage) -> bool:
             if other.axes != store.axes or other.attrs["mode"] != store.attrs["mode"]:
                 return True
             # Accumulating stores are atomic, and give the same in any order.
-            if store.attrs["mode"] not in ("add", "min", "max") and not are_disjoint(other, store):
+            if not (accumulates(store) and accumulates(other)) and not are_disjoint(other, store):
                 return True
     return False
 

@@ -53,7 +53,8 @@ def always_lands(store: Node) -> bool:
 def remove_unused(state: PlanningState) -> None:
     """Drops dead values, and the stores to scratch that nothing loads."""
     remove_dead(state.body, lambda node: node.op == "store")
-    read = {node.attrs["tensor"] for node in walk(state.body) if node.op == "load"} | state.returned
+    readers = (node for node in walk(state.body) if node.op == "load" or node.attrs.get("fetches"))
+    read = {node.attrs["tensor"] for node in readers} | state.returned
     # A loop gives its results through memory only for as long as it has stores.
     feeding = [node for node in walk(state.body) if not read.isdisjoint(node.attrs.get("homes", {}).values())]
     read |= {store.attrs["tensor"] for loop in feeding for store in stores_in(loop)}

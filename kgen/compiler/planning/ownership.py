@@ -5,15 +5,18 @@ Each point of a loop's **owners** runs all of its rounds, and touches nothing th
 of one thread, or across a workgroup that meets at barriers.
 """
 
+import itertools
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from kgen.compiler.planning.dataflow import HEAVY, cone, host_value, inputs, loop_bounds, position, stores_in
+from kgen.compiler.planning.disjoint import are_disjoint, keeps_apart
 from kgen.compiler.planning.state import PlanningState, extent_of
 from kgen.ir.index import INT_MAX
 from kgen.ir.nodes import Axis, Node, walk
-from kgen.ir.tensor import bound_axes, carried, indices, spans
+from kgen.ir.pacing import own_entries, pace_axes, takes_turns
+from kgen.ir.tensor import Tensor, bound_axes, carried, indices, spans
 
 REGISTER_POINTS = 64
 """The most held points that one thread keeps."""
@@ -61,28 +64,28 @@ def most_points(axes: Iterable[Axis]) -> int:
 
 def by_threads(loop: Node, results: list[int]) -> Ownership | None:
     """How single threads can run the loop, if they can. `results` are the positions of the carried values in use."""
-    for inner in _ranges(loop):
+    for inner in loops_in(loop):
         coupled = coupled_axes(inner)
         if most_points(coupled) > REGISTER_POINTS or (coupled and stores_in(inner)):
             return None
     ownership = Ownership(common_axes(loop, results))
-    return ownership if not stores_in(loop) or _is_safe(loop, ownership) else None
+    return ownership if not stores_in(loop) or is_safe(loop, ownership) else None
 
 
 def by_workgroups(state: PlanningState, loop: Node, results: list[int]) -> Ownership | None:
     """How whole workgroups can run the loop, if they can."""
     owners = common_axes(loop, results)
-    held = frozenset[Axis]().union(*map(coupled_axes, _ranges(loop)))
+    held = frozenset[Axis]().union(*map(coupled_axes, loops_in(loop)))
     for accesses in _written_tensors(loop):
         if any(node.op == "load" for node in accesses):
-            owners = frozenset(axis for axis in owners if _keeps_apart(accesses, axis))
+            owners = frozenset(axis for axis in owners if keeps_apart(accesses, axis))
             held = held.union(*(node.axes for node in accesses if node.op == "store"))
-    held = held.union(*(inner.axes for inner in _ranges(loop) if stores_in(inner))) - owners
+    held = held.union(*(inner.axes for inner in loops_in(loop) if stores_in(inner))) - owners
     threads = min(state.target.limits.max_threads, state.machine.workgroup_threads)
     if most_points(held) > threads * _SHARED_POINTS:
         return None
     ownership = Ownership(owners, held)
-    return ownership if not stores_in(loop) or _is_safe(loop, ownership) else None
+    return ownership if not stores_in(loop) or is_safe(loop, ownership) else None
 
 
 def common_axes(loop: Node, results: list[int]) -> frozenset[Axis]:
@@ -98,42 +101,98 @@ def common_axes(loop: Node, results: list[int]) -> frozenset[Axis]:
     return frozenset(axis for axis in axes if axis in kept or extent_of(axis).low > 0)
 
 
-def _ranges(loop: Node) -> list[Node]:
-    return [node for node in (loop, *walk(loop.body)) if node.op == "range"]
+def safe_owners(loop: Node, results: list[int]) -> frozenset[Axis]:
+    """Those of the common axes along which positions do not depend on each other through memory."""
+    owners = common_axes(loop, results)
+    return owners.intersection(*(_unshared(loop, accesses, owners) for accesses in _written_tensors(loop)))
+
+
+def shared_tensor(loop: Node) -> Tensor | None:
+    """A tensor through which elements that go at their own pace depend on each other, if there is one."""
+    pace = frozenset[Axis]().union(*(control_axes(inner) for inner in loops_in(loop) if stores_in(inner)))
+    found = (accesses for accesses in _written_tensors(loop) if _unshared(loop, accesses, pace) != pace)
+    return next((accesses[0].attrs["tensor"] for accesses in found), None)
+
+
+def loops_in(loop: Node) -> list[Node]:
+    """A loop and those inside it, but for `tiles` loops."""
+    return [node for node in (loop, *walk(loop.body)) if node.op in ("range", "while")]
+
+
+def control_axes(loop: Node) -> frozenset[Axis]:
+    """The axes of a loop's bounds, or of its condition. Each point along them must run the loop for itself."""
+    controls = loop.body.results[:1] if loop.op == "while" else loop_bounds(loop)
+    return frozenset[Axis]().union(*(node.axes for node in controls))
+
+
+def is_safe(loop: Node, ownership: Ownership) -> bool:
+    """Whether the owners can run the whole loop with no word between them."""
+    owners, kept = ownership.owners, ownership.owners | ownership.held
+    if not all(inner.axes <= kept and control_axes(inner) <= owners for inner in loops_in(loop) if stores_in(inner)):
+        return False
+    is_apart = all(_unshared(loop, accesses, owners) == owners for accesses in _written_tensors(loop))
+    return is_apart and not outliving_loads(loop, kept)
+
+
+def outliving_loads(loop: Node, kept: frozenset[Axis]) -> list[Node]:
+    """The loads with more points than an owner keeps that are still needed once their tensor is next written."""
+    inside, accesses = list(walk(loop.body)), (node for each in _written_tensors(loop) for node in each)
+    return [node for node in accesses if node.op == "load" and not node.axes <= kept and _outlives(node, inside, kept)]
+
+
+def fits_bindings(state: PlanningState, loop: Node, results: int) -> bool:
+    """Inputs can be pooled into one binding and the flag may need another, but each written tensor takes its own."""
+    written = {store.attrs["tensor"] for store in stores_in(loop)}
+    if not written or "addresses" in state.target.features:
+        return True
+    return len(written) + results + 2 <= state.target.limits.max_bindings
+
+
+def is_busy_enough(state: PlanningState, loop: Node, owners: frozenset[Axis]) -> bool:
+    """Whether the loop keeps the device busy from inside one dispatch, or has too little work to matter."""
+    inside, long_round = list(walk(loop.body)), state.sizes.long_round
+    width = state.machine.subgroup_width
+    if not stores_in(loop):
+        longest = max((state.points(bound_axes(node)) for node in inside), default=1)
+        return longest < long_round * width // 2 or state.points(loop.axes) >= state.units
+    each = max(state.points(node.axes - owners) for node in inside)
+    return each < long_round // width or (state.points(owners) >= state.sizes.loop_threads and each < long_round)
 
 
 def _written_tensors(loop: Node) -> list[list[Node]]:
     """For each tensor that a loop stores to, all of its accesses there."""
-    tensors = dict.fromkeys(store.attrs["tensor"] for store in stores_in(loop))
-    return [[node for node in walk(loop.body) if node.attrs.get("tensor") is tensor] for tensor in tensors]
+    accesses: dict[Tensor | None, list[Node]] = {store.attrs["tensor"]: [] for store in stores_in(loop)}
+    for node in walk(loop.body):
+        accesses.get(node.attrs.get("tensor"), []).append(node)
+    return list(accesses.values())
 
 
-def _keeps_apart(accesses: list[Node], axis: Axis) -> bool:
-    """Whether all of a tensor's accesses have the bare axis for one and the same dimension."""
-    return any(set(column) == {axis} for column in zip(*map(position, accesses), strict=True))
+def _unshared(loop: Node, accesses: list[Node], axes: frozenset[Axis]) -> frozenset[Axis]:
+    """Those of `axes` whose points may run a loop's accesses of one tensor in any order."""
+    for inner in loop.body.nodes if loop.attrs.get("once") else ():
+        if inner.block and set(accesses) <= set(walk(inner.block)):
+            return _unshared(inner, accesses, axes)
+    apart = frozenset(axis for axis in axes if keeps_apart(accesses, axis))
+    if apart == axes or _is_order_free(loop, accesses):
+        return axes
+    if not pace_axes(loop):
+        return apart
+    if any(map(takes_turns, accesses)):
+        return axes
+    return apart | (axes & own_entries(loop).get(accesses[0].attrs["tensor"], frozenset()))
 
 
-def _is_safe(loop: Node, ownership: Ownership) -> bool:
-    """Whether the owners can run the whole loop with no word between them."""
-    owners, inside = ownership.owners, list(walk(loop.body))
-    kept = owners | ownership.held
-    for inner in filter(stores_in, _ranges(loop)):
-        if not (inner.axes <= kept and all(bound.axes <= owners for bound in loop_bounds(inner))):
-            return False
-    has_loaded_bounds = any(host_value(bound) is None for bound in loop_bounds(loop))
-    for accesses in _written_tensors(loop):
-        modes = {node.attrs.get("mode", "load") for node in accesses}
-        if all(_keeps_apart(accesses, axis) for axis in owners):
-            wide_loads = (node for node in accesses if node.op == "load" and not node.axes <= kept)
-            if any(_outlives(load, inside, kept) for load in wide_loads):
-                return False
-        elif modes == {"set"}:
-            one_round_each = accesses[0] in loop.body.nodes and loop.body.params[0] in indices(accesses[0])
-            if len(accesses) > 1 or not (one_round_each or has_loaded_bounds):
-                return False
-        elif len(modes) > 1:
-            return False
-    return True
+def _is_order_free(loop: Node, accesses: list[Node]) -> bool:
+    """Whether a tensor is only stored to, with a result that the language allows in whichever order points go."""
+    modes, is_once = {node.attrs.get("mode", "load") for node in accesses}, loop.attrs.get("once", False)
+    if modes != {"set"}:
+        return len(modes) == 1 and not (is_once and len(accesses) > 1 and any(map(takes_turns, accesses)))
+    if not all(are_disjoint(*pair) for pair in itertools.combinations(accesses, 2)):
+        return False
+    if loop.op == "while":
+        return bool(pace_axes(loop))
+    is_direct = all(node in loop.body.nodes and (is_once or loop.body.params[0] in indices(node)) for node in accesses)
+    return is_direct or bool(pace_axes(loop)) or any(host_value(bound) is None for bound in loop_bounds(loop))
 
 
 def _outlives(load: Node, inside: list[Node], kept: frozenset[Axis]) -> bool:

@@ -2,16 +2,31 @@
 
 from kgen.compiler.planning.dataflow import become, host_value, loop_bounds, stores_in
 from kgen.compiler.planning.decisions import Topic
-from kgen.compiler.planning.ownership import Ownership, by_threads, by_workgroups, common_axes
+from kgen.compiler.planning.ownership import (
+    REGISTER_POINTS,
+    Ownership,
+    by_threads,
+    by_workgroups,
+    fits_bindings,
+    is_busy_enough,
+    loops_in,
+    most_points,
+    owner_axes,
+    shared_tensor,
+)
+from kgen.compiler.planning.spill_loops import detach_loops_in, load_results, results_in_use, spill_loop
 from kgen.compiler.planning.state import PlanningState, is_storable
 from kgen.compiler.planning.writer import Writer
 from kgen.errors import CompileError
 from kgen.ir.index import INT_MAX, INT_MIN, Expr, variable
-from kgen.ir.nodes import Axis, Block, Node, in_order, walk
-from kgen.ir.tensor import LOOPS, Tensor, bound_axes, carried, initial_values, next_values
+from kgen.ir.nodes import Block, Node, in_order
+from kgen.ir.pacing import is_self_paced
+from kgen.ir.tensor import Tensor, carried, initial_values, next_values, running_flag
 from kgen.ir.types import i32
 
 _STAYS = Topic("{} runs inside one dispatch", "each round of {} is dispatched by the host")
+_MOST_IDLE_ROUNDS = 1024
+"""A longer range with a `break` stays in its dispatch if it can."""
 
 
 def place_loops(state: PlanningState) -> None:
@@ -24,27 +39,18 @@ def place_loops(state: PlanningState) -> None:
 
 
 def _place_in(state: PlanningState, block: Block) -> None:
-    write = Writer()
-    homes: dict[Node, dict[int, Tensor]] = {}
-    wanted: dict[Node, set[int]] = {}
-    for node in block.nodes:
-        if node.op == "result":
-            wanted.setdefault(node.args[0], set()).add(node.attrs["position"])
-    for node in block.nodes:
-        results = sorted(wanted.get(node, ()))
-        ownership = _ownership(state, node, results) if node.op in LOOPS else None
-        if node.op == "range" and ownership is None:
-            homes[node] = dict(enumerate(_to_repeat(state, node, write)))
-        elif ownership and stores_in(node):
-            node.attrs["owners"], node.attrs["held"] = ownership
-            homes[node] = node.attrs["homes"] = {n: _home(state, carried(node)[n]) for n in results}
-            write.nodes.append(node)
+    for loop in [node for node in block.nodes if node.op in ("range", "while")]:
+        ownership, write = _ownership(state, block, loop), Writer()
+        if ownership is None:
+            homes = dict(enumerate(_to_repeat(state, loop, write)))
+            place = block.nodes.index(loop)
+            block.nodes[place : place + 1] = write.nodes
+        elif stores_in(loop):
+            loop.attrs["owners"], loop.attrs["held"] = ownership
+            homes = loop.attrs["homes"] = {n: _home(state, carried(loop)[n]) for n in results_in_use(block, loop)}
         else:
-            if node.op == "result" and node.args[0] in homes:
-                become(node, write.load(homes[node.args[0]][node.attrs["position"]], in_order(node.axes)))
-                write.nodes.pop()
-            write.nodes.append(node)
-    block.nodes = write.nodes
+            continue
+        load_results(block, loop, homes)
 
 
 def _home(state: PlanningState, param: Node) -> Tensor:
@@ -52,49 +58,44 @@ def _home(state: PlanningState, param: Node) -> Tensor:
     return state.scratch_over(param.name, param.dtype, in_order(param.axes))
 
 
-def _ownership(state: PlanningState, loop: Node, results: list[int]) -> Ownership | None:
+def _ownership(state: PlanningState, block: Block, loop: Node) -> Ownership | None:
     """How the loop runs inside a dispatch, or None if the host is to repeat it."""
-    if loop.op != "range":
-        return Ownership(common_axes(loop, results))
+    if loop.attrs.get("once"):
+        return Ownership(owner_axes(loop))
+    results = results_in_use(block, loop)
     alone = by_threads(loop, results)
     ownership = alone or by_workgroups(state, loop, results)
     has_homes = all(is_storable(param.axes) for param in carried(loop))
-    if not has_homes or any(host_value(bound) is None for bound in loop_bounds(loop)):
-        if ownership is None:
-            raise cannot_repeat(loop)
-        return ownership
-    if ownership is None or not _fits_bindings(state, loop, len(results)):
+    if loop.op == "while" or not has_homes or any(host_value(bound) is None for bound in loop_bounds(loop)):
+        # A workgroup that holds much cannot be sure of a schedule in which its threads leave a `while` together.
+        has_while = any(inner.op == "while" for inner in loops_in(loop))
+        if ownership and not (has_while and most_points(ownership.held) > REGISTER_POINTS):
+            return ownership
+        refusal = cannot_repeat(loop)
+        if any(map(is_self_paced, loops_in(loop))) and (spilled := spill_loop(state, block, loop)):
+            return spilled
+        raise refusal
+    if ownership is None or not fits_bindings(state, loop, len(results)):
         return None
-    guess = alone is not None and _is_busy_enough(state, loop, alone.owners)
+    # The host would dispatch every round, also once all elements have left.
+    ends_early = running_flag(loop) is not None and state.rounds[loop] > _MOST_IDLE_ROUNDS
+    guess = ends_early or (alone is not None and is_busy_enough(state, loop, alone.owners))
     return ownership if state.decisions.decide(_STAYS, loop, guess) else None
 
 
 def cannot_repeat(loop: Node) -> CompileError:
     """The error for a loop that can neither stay in a dispatch nor be repeated by the host."""
+    tensor = shared_tensor(loop)
+    if tensor is None:
+        reason = "one round of this loop reads what other positions computed in another"
+    else:
+        reason = f"one element of this loop may use what another stores in {tensor.name.partition('#')[0]}"
     return CompileError(
-        "one round of this loop reads what other positions computed in another, so each round is a dispatch",
+        f"{reason}, so each round is a dispatch",
         loop.at,
-        "Take its bounds from shapes and scalar arguments alone, and keep it out of kg.tiles.",
+        "Loop over range(most), with a bound made of shapes and scalar arguments, and leave it with break. "
+        "Keep it out of kg.tiles.",
     )
-
-
-def _fits_bindings(state: PlanningState, loop: Node, results: int) -> bool:
-    """Inputs can be pooled into one binding and the flag may need another, but each written tensor takes its own."""
-    written = {store.attrs["tensor"] for store in stores_in(loop)}
-    if not written or "addresses" in state.target.features:
-        return True
-    return len(written) + results + 2 <= state.target.limits.max_bindings
-
-
-def _is_busy_enough(state: PlanningState, loop: Node, owners: frozenset[Axis]) -> bool:
-    """Whether the loop keeps the device busy from inside one dispatch, or has too little work to matter."""
-    inside, long_round = list(walk(loop.body)), state.sizes.long_round
-    width = state.machine.subgroup_width
-    if not stores_in(loop):
-        longest = max((state.points(bound_axes(node)) for node in inside), default=1)
-        return longest < long_round * width // 2 or state.points(loop.axes) >= state.units
-    each = max(state.points(node.axes - owners) for node in inside)
-    return each < long_round // width or (state.points(owners) >= state.sizes.loop_threads and each < long_round)
 
 
 def _to_repeat(state: PlanningState, loop: Node, write: Writer) -> list[Tensor]:
@@ -115,6 +116,7 @@ def _to_repeat(state: PlanningState, loop: Node, write: Writer) -> list[Tensor]:
         head.nodes[-1] = param
         tail.store(home, axes, last)
     body = Block(head.nodes + loop.body.nodes + tail.nodes)
+    detach_loops_in(state, body)
     _place_in(state, body)
     attrs = {"counter": name, "start": start, "stop": stop, "step": step}
     write.nodes.append(repeat := Node("repeat", attrs=attrs, block=body, at=loop.at))

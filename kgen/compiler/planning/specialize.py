@@ -29,7 +29,7 @@ def specialize(function: Function, facts: Facts, target: Target) -> PlanningStat
             state.placement[new] = _argument_storage(state, new, values, facts)
     state.returned = {tensors[t] for t in function.returns}
     state.body = _Copier(state, values, tensors).block(function.body)
-    remove_dead(state.body, lambda node: node.op == "store")
+    remove_dead(state.body, lambda node: node.op in ("store", "report"))
     for node in walk(state.body):
         if node.op == "size":
             state.ranges += _overflow_risks(node.attrs["expr"])

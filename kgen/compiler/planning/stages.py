@@ -8,6 +8,7 @@ from kgen.compiler.planning.dataflow import is_part_of_axis
 from kgen.compiler.planning.ownership import held_axes
 from kgen.compiler.planning.state import PlanningState
 from kgen.ir.nodes import Axis, Node
+from kgen.ir.plan import FLAG
 from kgen.ir.tensor import Tensor
 
 
@@ -36,11 +37,11 @@ class Stage:
     def __post_init__(self) -> None:
         self.reads = {node.attrs["tensor"] for node in self.nodes if node.op == "load"}
         self.writes = {node.attrs["tensor"] for node in self.nodes if node.op == "store"}
-        self.writes.update(home for node in self.statements for home in node.attrs.get("homes", {}).values())
+        self.writes.update(home for node in self.nodes for home in node.attrs.get("homes", {}).values())
         parts = [node for node in self.nodes if is_part_of_axis(node) or node is self.ragged]
         self.singles = frozenset[Axis]().union(*(span.axes for span in parts)) & self.grid
         self.sampled = frozenset(axis for node in self.nodes if node.op == "sample" for axis in node.attrs["over"])
-        self.held = frozenset[Axis]().union(*(held_axes(node) for node in self.nodes if node.op == "range"))
+        self.held = frozenset[Axis]().union(*(held_axes(node) for node in self.nodes if node.op in ("range", "while")))
 
     def parts_of(self, axes: tuple[Axis, ...]) -> int:
         """How many shares the span of `axes` is cut into."""
@@ -83,6 +84,12 @@ def spare_bindings(state: PlanningState, stage: Stage) -> int:
     """The bindings that a stage leaves unused. It is negative if the stage needs too many."""
     if "addresses" in state.target.features:
         return 1
-    homes = {state.placement[tensor].home: planned_pages(state, tensor) for tensor in stage.reads | stage.writes}
+    bound = (tensor for tensor in stage.reads | stage.writes if has_binding(state, tensor))
+    homes = {state.placement[tensor].home: planned_pages(state, tensor) for tensor in bound}
     has_flag = state.target.cuts_loops or any("fault" in node.attrs for node in stage.nodes)
     return state.target.limits.max_bindings - sum(homes.values()) - has_flag
+
+
+def has_binding(state: PlanningState, tensor: Tensor) -> bool:
+    """Whether a tensor takes bindings of its own, as a local array or the stand-in for the flag does not."""
+    return not state.placement[tensor].private and state.placement[tensor].home != FLAG

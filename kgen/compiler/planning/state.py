@@ -9,6 +9,11 @@ Passes add to the tensor IR:
 - `sample`, a load that is computed: its arguments are a value, its indices along the value's axes `over`, and
   perhaps a fill;
 - `fault` on a load or store that the device must check: its number among the plan's faults;
+- `named` beside `fault`: the axes whose position the fault's record shows;
+- the store mode "report", which a report becomes. Its tensor stands for the flag, and what it shows follows `where`;
+- `homes` on an atomic too, if what it finds goes through memory;
+- `once` on a `range` of one round that only holds statements together, and `alone` on a loop each of whose owners
+  must have a thread of its own;
 - `covered` on a load whose tensor was made to hold each index, at every position of that index's axes.
 """
 
@@ -43,6 +48,8 @@ class Placement:
     """The buffer is the plan's own, so the padding after the last element may be written."""
     pooled: bool = False
     """The buffer is shared with other tensors, and each element takes a whole u32."""
+    private: bool = False
+    """There is no buffer, but an array in each thread. Its elements are as in a pool."""
 
 
 def dense_strides(shape: Sequence[Expr]) -> tuple[Expr, ...]:

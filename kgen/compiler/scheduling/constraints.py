@@ -7,6 +7,7 @@ from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.scheduling.dims import Dim, Dims
 from kgen.compiler.scheduling.schedule import Bits, bits_for, registers
 from kgen.ir.nodes import Axis
+from kgen.ir.pacing import pace_axes
 
 _UNROLLED_NODES = 4096
 """Registers times nodes stays below this, which bounds the time to compile."""
@@ -22,6 +23,8 @@ def unshared_axes(stage: Stage) -> frozenset[Axis]:
             axes |= node.body.results[0].axes
         elif node.op == "range" or (node.op == "span" and "length" not in node.attrs):
             axes.update(*(bound.axes for bound in node.args[:2] if host_value(bound) is None))
+        if node.op == "range":
+            axes |= pace_axes(node) - stage.held
     return frozenset(axes)
 
 

@@ -4,7 +4,7 @@ An atomic moves one element, so neighbouring threads take neighbouring elements 
 a sector at a time. Each thread takes a run of rows, and lowering joins those that turn out to fall together.
 """
 
-from kgen.compiler.planning.accumulation import is_tally
+from kgen.compiler.planning.accumulation import accumulates, is_tally
 from kgen.compiler.planning.dataflow import HEAVY, position
 from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.state import PlanningState
@@ -17,7 +17,7 @@ from kgen.compiler.scheduling.schedule import LANE_BITS, Schedule, bits_for, reg
 def scatter_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
     """None unless the stage accumulates along a contiguous axis of the grid, with atomics in device memory."""
     store = stage.statements[0]
-    if store.attrs["mode"] == "set" or is_tally(state, store) or not state.is_large:
+    if not accumulates(store) or is_tally(state, store) or not state.is_large:
         return []
     lane = contiguous_axis(state, store)
     if lane is None or unshared_axes(stage) or any(node.op in HEAVY for node in stage.nodes):

@@ -5,7 +5,7 @@ export class BoundsError extends Error { name = "BoundsError"; }
 export class DeviceError extends Error { name = "DeviceError"; }
 export class WeightsError extends Error { name = "WeightsError"; }
 
-const ERRORS = {shape: ShapeError, bounds: BoundsError, device: DeviceError, weights: WeightsError};
+const ERRORS = {shape: ShapeError, bounds: BoundsError, assert: Error, device: DeviceError, weights: WeightsError};
 
 function failure({error, remedy, source}, message) {
   return new ERRORS[error]([`${MANIFEST.name}: ${message}`, source, remedy].filter(Boolean).join("\n  "));

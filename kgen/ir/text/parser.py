@@ -31,9 +31,10 @@ scalar: "scalar" STRING ":" NAME
 axis: "axis" AXIS ["<" expr]
 returns: "returns" MEMORY
 
-shader: _header "shader" STRING options (buffer | shared | uniform)* block
+shader: _header "shader" STRING options (buffer | shared | private | uniform)* block
 buffer: "buffer" MEMORY ":" type options
 shared: "shared" MEMORY ":" type options
+private: "private" MEMORY ":" type options
 uniform: "uniform" STRING ":" NAME
 
 _header: "kgen" "ir" _VERSION
@@ -186,6 +187,8 @@ class _Reader:
                 shader.uniforms.append(Uniform(json.loads(part.children[0]), self.dtype(part.children[1])))
             elif part.data == "buffer":
                 shader.buffers.append(self.buffer(*part.children))
+            elif part.data == "private":
+                shader.private.append(self.buffer(*part.children))
             else:
                 shader.shared.append(self.buffer(*part.children))
         shader.body = self.block(parts[-1])
@@ -193,8 +196,10 @@ class _Reader:
 
     def buffer(self, label: Token, type: Any, options: Any) -> Any:
         item, given = self.type(type), self.options(options, {"access": str, "length": int, "note": str})
-        if isinstance(item, Fragment) or given.get("access") not in ("read", "write", "atomic"):
-            raise self._error("a buffer holds scalars or vectors, and its access is read, write or atomic", label)
+        if isinstance(item, Fragment) or given.get("access") not in ("read", "write", "atomic", "private"):
+            raise self._error(
+                "a buffer holds scalars or vectors, and its access is read, write, atomic or private", label
+            )
         element, width = (item.element, item.width) if isinstance(item, Vector) else (item, 1)
         return self._define(label, Buffer(_name(label), element, width, **given))
 

@@ -49,6 +49,7 @@ def print_shader(shader: Shader, positions: bool = False) -> str:
 
     lines = [declare("buffer", buffer) for buffer in shader.buffers]
     lines += [declare("shared", buffer) for buffer in shader.shared]
+    lines += [declare("private", buffer) for buffer in shader.private]
     lines += [f"uniform {_string(uniform.name)}: {uniform.dtype}" for uniform in shader.uniforms]
     options = printer.options(
         threads=shader.threads, addressed=shader.addressed, subgroup_width=shader.subgroup_width, notes=shader.notes

@@ -9,6 +9,7 @@ from kgen.ir import tensor as ir
 from kgen.ir.index import Expr
 from kgen.ir.nodes import Axis, Node, in_order
 from kgen.ir.pointwise import POINTWISE, accepts
+from kgen.ir.reports import MOST_WORDS, words_of
 from kgen.ir.tensor import Function, Scalar, Tensor
 from kgen.ir.types import DType, boolean, carrier, i32
 from kgen.ir.verify.structure import ANY_NUMBER, Form, Verifier
@@ -19,7 +20,10 @@ FORMS = {op: Form(rule.arity) for op, rule in POINTWISE.items()} | {
     "scalar": Form(0, {"name": str}),
     "index": Form(0, {"axis": Axis}),
     "load": Form(ANY_NUMBER, {"tensor": Tensor}),
-    "store": Form(ANY_NUMBER[2:], {"tensor": Tensor, "mode": ("set", "add", "min", "max")}, typed=False),
+    "store": Form(ANY_NUMBER[2:], {"tensor": Tensor, "mode": ir.STORE_MODES, "fetches": bool | None}, typed=False),
+    "report": Form(
+        ANY_NUMBER[1:], {"kind": ("bounds", "assert", "print"), "message": str, "remedy": str | None}, typed=False
+    ),
     "reduce": Form(ANY_NUMBER[1:], {"kind": ir.REDUCTIONS, "over": tuple}),
     "scan": Form(ANY_NUMBER[1:], {"kind": ("sum", "prod", "max", None), "over": tuple}, typed=False, block=True),
     "span": Form(2, {"over": tuple}, typed=False),
@@ -62,8 +66,6 @@ class FunctionVerifier(Verifier):
             self._on_host.add(node)
         if self.around and self.around[-1].op == "scan":
             self.require(node.op in _HOST_OPS and not node.axes, "a scan's block is pointwise, and has no axes")
-        if node.op in ("store", "reduce", "scan"):
-            self.require(all(loop.op != "while" for loop in self.around), "it is inside a while")
         if "over" in self.forms[node.op].attrs:
             self._check_over(node.attrs["over"])
         if node.op in POINTWISE:
@@ -137,15 +139,34 @@ class FunctionVerifier(Verifier):
     def _check_load(self, node: Node) -> None:
         dtype, indices = self._accessed(node)
         self.require_type(dtype)
-        self.require_types(node.args, indices + [dtype] * (ir.fill_of(node) is not None))
+        extras = [boolean, dtype] if ir.checked_where(node) else [dtype] if ir.fill_of(node) else []
+        self.require_types(node.args, indices + extras)
 
     def _check_store(self, node: Node) -> None:
         dtype, indices = self._accessed(node)
-        self.require_types(node.args[: len(indices) + 2], [*indices, dtype, boolean])
-        self._check_spans(node, node.args[len(indices) + 2 :], node.axes)
+        mode, types = node.attrs["mode"], [*indices, dtype, boolean]
+        if mode == "compare":
+            types.append(dtype)
+        self.require_types(node.args[: len(types)], types)
+        self.require(mode not in ("and", "or", "xor") or dtype.kind != "f", f"there is no {mode} of floats")
+        if mode in ("exchange", "compare") or node.attrs.get("fetches"):
+            self.require(mode != "set" and dtype.itemsize == 4, "only atomics on 32 bits take turns")
+        self._check_effect(node, node.args[len(types) :])
+
+    def _check_report(self, node: Node) -> None:
+        shown = ir.shown_values(node)
+        self.require_types(node.args[:1], [boolean], "its condition")
+        words = sum(map(words_of, self._wide_types(shown))) + len(node.axes)
+        self.require(words <= MOST_WORDS, "it shows too much")
+        self._check_message(node, len(shown))
+        self._check_effect(node, node.args[1 + len(shown) :])
+
+    def _check_effect(self, node: Node, spans: tuple[Node, ...]) -> None:
+        self._check_spans(node, spans, node.axes)
         for loop in self.around:
-            if loop.op == "range":
-                self.require(_control_axes(loop) <= node.axes, "it lacks an axis of the bounds of a range around it")
+            if loop.op in ("range", "while"):
+                what = "the bounds of a range" if loop.op == "range" else "the condition of a while"
+                self.require(_control_axes(loop) <= node.axes, f"it lacks an axis of {what} around it")
 
     def _check_reduce(self, node: Node) -> None:
         (dtype,), kind = self._wide_types(node.args[:1]), node.attrs["kind"]
@@ -193,6 +214,10 @@ class FunctionVerifier(Verifier):
 
     def _check_result(self, node: Node) -> None:
         (source,), position = node.args, node.attrs["position"]
+        if source.op == "store":
+            self.require(source.attrs.get("fetches") and position == 0, "its store fetches nothing")
+            self.require_type(source.attrs["tensor"].dtype)
+            return
         self.require(source.op in (*ir.LOOPS, "scan"), "it takes a loop or a scan")
         values = source.body.results if source.op == "scan" else ir.carried(source)
         self.require(0 <= position < len(values), f"there is no value at position {position}")
@@ -204,11 +229,14 @@ class FunctionVerifier(Verifier):
         self.require(not self.around, "it stands only at the top level")
         self.require(self._on_host.issuperset(node.args), "it may read only constants, extents and scalars")
         self.require_types(node.args[:1], [boolean], "its condition")
+        self._check_message(node, len(node.args) - 1)
+
+    def _check_message(self, node: Node, shown: int) -> None:
         try:
             fields = [name for _, name, _, _ in string.Formatter().parse(node.attrs["message"]) if name is not None]
         except ValueError:
             raise self.error("its message is no format") from None
-        numbers = [str(n) for n in range(len(node.args) - 1)]
+        numbers = [str(n) for n in range(shown)]
         self.require(all((name or str(n)) in numbers for n, name in enumerate(fields)), "its message lacks a value")
 
 

@@ -1,15 +1,18 @@
 """The rules of the tensor IR between planning passes, which add the ops and attributes in `planning/state.py`."""
 
+from dataclasses import replace
+
 from kgen.ir import tensor as ir
 from kgen.ir.index import Expr
 from kgen.ir.nodes import Axis, Node
 from kgen.ir.tensor import Function
-from kgen.ir.types import i32
+from kgen.ir.types import boolean, i32, u32
 from kgen.ir.verify.functions import FORMS, FunctionVerifier
 from kgen.ir.verify.structure import ANY_NUMBER, Form
 
 _PLANNED_FORMS = FORMS | {
     "repeat": Form(0, {"counter": str, "start": Expr, "stop": Expr, "step": int}, typed=False, block=True),
+    "store": replace(FORMS["store"], attrs={**FORMS["store"].attrs, "mode": (*ir.STORE_MODES, "report")}),
     "sample": Form(ANY_NUMBER[1:], {"over": tuple}),
 }
 
@@ -42,6 +45,13 @@ class _PlannedVerifier(FunctionVerifier):
         limited = {axis for span in ir.spans(node) for axis in span.attrs["over"]}
         for axis in along:
             self.require(axis.extent is not None or axis in limited, f"it runs along {axis} with no span")
+
+    def _check_store(self, node: Node) -> None:
+        if node.attrs["mode"] != "report":
+            super()._check_store(node)
+            return
+        self.require_types(node.args[:2], [u32, boolean])
+        self._check_effect(node, ir.spans(node))
 
     def _check_repeat(self, node: Node) -> None:
         self.require(all(outer.op == "repeat" for outer in self.around), "the host cannot loop inside a dispatch")

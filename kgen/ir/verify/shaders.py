@@ -10,6 +10,7 @@ from kgen.ir.verify.structure import ANY_NUMBER, Form, Verifier
 _WORDS, _INTEGERS = (f32, i32, u32), (i32, u32, i64)
 _NUMBERS = (f32, *_INTEGERS)
 _SCALARS = (*_NUMBERS, boolean)
+_ATOMIC_KINDS = ("add", "min", "max", "and", "or", "xor")
 _COMPARISONS = ("lt", "le", "eq", "ne")
 
 # Ops whose operands share one type: how many they take, and what it may be.
@@ -59,7 +60,8 @@ _FORMS = {op: Form(arity) for op, (arity, _) in _ALIKE.items()} | {
     "load": Form(range(1, 3), {"buffer": Buffer}),
     "store": Form(2, {"buffer": Buffer}, typed=False),
     "store_part": Form(2, {"buffer": Buffer, "size": (1, 2)}, typed=False),
-    "atomic": Form(2, {"buffer": Buffer, "kind": ("add", "min", "max", "and", "or")}, typed=False),
+    "atomic": Form(2, {"buffer": Buffer, "kind": _ATOMIC_KINDS}, typed=False),
+    "fetch": Form(2, {"buffer": Buffer, "kind": (*_ATOMIC_KINDS, "exchange")}),
     "exchange": Form(3, {"buffer": Buffer}),
     "if": Form(1, typed=False, block=True),
     "for": Form(2, {"step": int, "rolled": bool | None}, typed=False, block=True),
@@ -82,13 +84,17 @@ def verify_shader(shader: Shader) -> None:
 class _ShaderVerifier(Verifier):
     def __init__(self, shader: Shader) -> None:
         super().__init__(f"shader {shader.name}", _FORMS)
-        self._shader, self._buffers, self._uniforms = shader, {*shader.buffers, *shader.shared}, set(shader.uniforms)
+        listed = [*shader.buffers, *shader.shared, *shader.private]
+        self._shader, self._buffers, self._uniforms = shader, set(listed), set(shader.uniforms)
         self.require(shader.threads > 0, "it has no threads")
-        self.require(len(self._buffers) == len(shader.buffers) + len(shader.shared), "a buffer is listed twice")
+        self.require(len(self._buffers) == len(listed), "a buffer is listed twice")
         self.require(len(self._uniforms) == len(shader.uniforms), "a uniform is listed twice")
         self.require(all(u.dtype in _NUMBERS for u in shader.uniforms), "a uniform is f32, i32, u32 or i64")
         self.require(all(b.length is None for b in shader.buffers), "a storage buffer has no length")
         self.require(all((b.length or 0) > 0 for b in shader.shared), "a shared buffer has a length")
+        self.require(all((b.length or 0) > 0 for b in shader.private), "a private buffer has a length")
+        is_marked = all((b.access == "private") == (b in shader.private) for b in listed)
+        self.require(is_marked, "the private buffers, and no others, have the access private")
         for buffer in self._buffers:
             atomic_items = (i32, u32) if buffer.length else _WORDS
             valid = buffer.item in atomic_items if buffer.access == "atomic" else self._is_valid(buffer.item)
@@ -156,7 +162,7 @@ class _ShaderVerifier(Verifier):
             self.require(buffer.length and buffer.access != "atomic", "it reads a shared buffer that is not atomic")
         else:
             self.require_types(node.args, [i32, *[buffer.item] * (len(node.args) - 1)])
-            self.require_type(boolean if op == "exchange" else None)
+            self.require_type({"exchange": boolean, "fetch": buffer.item}.get(op))
             if op == "store":
                 self.require(buffer.length or buffer.access != "read", f"{buffer.name} is read-only")
             else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import threading
 import weakref
@@ -15,7 +16,9 @@ import numpy as np
 from kgen.errors import BoundsError, DeviceError, Error, ShaderRefused
 from kgen.interrupts import run_held_handlers, uninterrupted
 from kgen.ir.plan import Fault
+from kgen.ir.reports import DETAILED, FLAG_WORDS, PRINT_COUNT
 from kgen.ir.thread import Shader
+from kgen.runtime.backends import flags
 from kgen.runtime.backends.backend import BUFFER_GRAIN, WORD_BYTES, Backend, Bytes, Step
 from kgen.runtime.backends.forks import RefusingLock
 from kgen.runtime.backends.pool import Allocation, Pool
@@ -23,6 +26,8 @@ from kgen.source import Site, is_library_file
 
 if TYPE_CHECKING:
     from kgen.runtime.backends.profiling import Profile
+
+_FLAG_BYTES = -(-FLAG_WORDS * WORD_BYTES // BUFFER_GRAIN) * BUFFER_GRAIN
 
 profiles: ContextVar[tuple[Profile, ...]] = ContextVar("profiles", default=())
 """The profiles that are open in this thread."""
@@ -39,8 +44,8 @@ class DeviceContext:
         self.backend = backend
         self.lock: AbstractContextManager[Any] = threading.RLock()
         self.pool = pool(backend)
-        self.flag = backend.allocate(BUFFER_GRAIN)
-        backend.write(self.flag, np.zeros(BUFFER_GRAIN, np.uint8))
+        self.flag = backend.allocate(_FLAG_BYTES)
+        backend.write(self.flag, np.zeros(_FLAG_BYTES, np.uint8))
         self.may_have_faulted = False
         """Whether a plan that can raise the flag has run since the last look at it."""
         self.has_replayed = False
@@ -89,7 +94,7 @@ class DeviceContext:
         with self.lock:
             if key not in self._bases:
                 self._faults += key
-                self._bases[key] = len(self._faults) - len(key) + 1
+                self._bases[key] = len(self._faults) - len(key) + DETAILED
             return self._bases[key]
 
     def launch(self, step: Step, arguments: Sequence[Any]) -> None:
@@ -136,30 +141,31 @@ class DeviceContext:
             self.raise_fault()
 
     def raise_fault(self) -> None:
-        """Raises the fault in the flag, once. It waits only if a plan that can raise the flag has run."""
+        """Raises the fault in the flag, once, and shows what was printed. It waits only if a plan can have reported."""
         if self.may_have_faulted and not self._unraised:
-            word = np.zeros(1, np.uint32)
-            self.backend.read(self.flag, 0, word.view(np.uint8))
-            if word[0]:
+            head = flags.read_head(self.backend, self.flag)
+            if head[0] or head[PRINT_COUNT]:
                 with uninterrupted():
-                    self.backend.write(self.flag, np.zeros(WORD_BYTES, np.uint8))
-                    self._unraised = self._error_of(int(word[0]))
+                    self.backend.write(self.flag, np.zeros(head.nbytes, np.uint8))
+                    self._unraised = self._error_of(*flags.first_fault(head, self._faults)) if head[0] else None
+                    if head[PRINT_COUNT]:
+                        flags.show_prints(self.backend, self.flag, int(head[PRINT_COUNT]), self._faults)
             self.sites, self.may_have_faulted, self.has_replayed = {}, False, False
         if self._unraised:
             error, self._unraised = self._unraised, None
             raise error
 
-    def _error_of(self, number: int) -> Error:
+    def _error_of(self, number: int, record: bytes | None) -> Error:
         """Makes the error that a value of the flag stands for."""
-        if number > len(self._faults):
+        if not 0 <= number - DETAILED < len(self._faults):
             return DeviceError("the device's error flag holds a value that no kernel writes")
-        fault = self._faults[number - 1]
+        fault = self._faults[number - DETAILED]
+        fault = dataclasses.replace(fault, message=flags.message_of(fault, record))
         if is_in_library(fault):
             base = max(first for first in self._bases.values() if first <= number)
             sites = [site for (first, _, _), site in self.sites.items() if first == base]
             return _late_error(fault, sites, self.has_replayed)
-        kind = BoundsError if fault.bounds else DeviceError
-        return kind(fault.message, fault.at, fault.remedy)
+        return flags.class_of(fault)(fault.message, fault.at, fault.remedy or None)
 
 
 def is_in_library(fault: Fault) -> bool:

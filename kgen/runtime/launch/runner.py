@@ -77,6 +77,7 @@ class Launches:
         self._symbols = {**symbols, FAULT_BASE: executable.fault_base}
         self._scalars, self._label = frozenset(scalars), label or plan.function.name
         self._has_faults = bool(plan.faults)
+        self._prints = plan.prints
         self._notes_site = any(map(is_in_library, plan.faults))
         self._depth = 0
         """How far up the stack the user's call was, the last time that it was noted."""
@@ -142,6 +143,8 @@ class Launches:
             else:
                 for step in self.unrolled(scalars):
                     context.launch(step, step.arguments(handles))
+            if self._prints:
+                context.raise_fault()
         results: list[Result] = []
         for place, layout in self._results:
             results.append(place if layout is None else (allocations[place], layout))

@@ -12,9 +12,11 @@ from numpy.lib.stride_tricks import as_strided
 
 from kgen.errors import BoundsError
 from kgen.ir.index import INT_MAX
-from kgen.ir.nodes import Node
+from kgen.ir.nodes import Node, in_order
 from kgen.ir.pointwise import Array, from_storage, storage_type, to_storage
-from kgen.ir.types import DType, carrier
+from kgen.ir.reports import Report, bounds_template
+from kgen.ir.turns import take_turns
+from kgen.ir.types import DType, carrier, i32
 from kgen.runtime.oracle.reductions import UFUNCS, accumulator, reduce_all, value_range
 from kgen.runtime.oracle.values import (
     BUDGET,
@@ -35,6 +37,7 @@ from kgen.runtime.oracle.values import (
     union,
     windows,
 )
+from kgen.source import is_library_file
 
 _MOST_PADDING_RATIO = 2
 """A load past the edges reads a padded copy, if that has at most this many times the elements that are loaded."""
@@ -42,19 +45,14 @@ _SPARSE_SCATTER_RATIO = 16
 """A scatter sorts its positions, if the tensor has over this many times as many elements as there are updates."""
 
 
-def load(
-    node: Node, array: Array, indices: Sequence[Value], fill: Value | None, mask: Value | None, snapshot: bool
-) -> Value:
-    """Gives the elements of `array` at `indices`.
+def load(node: Node, array: Array, indices: Sequence[Value], fill: Value | None, snapshot: bool) -> Value:
+    """Gives the elements at some indices. Outside the array it gives `fill`, or anything if there is none.
 
-    A position outside the array gives `fill`. With no fill it is a BoundsError, if `mask` holds there. With `snapshot`,
-    later stores to `array` do not change the result.
+    With `snapshot`, the result does not depend on `array` afterwards.
     """
     indices = [hold_if_fits(index) for index in indices]
     ranges = [value_range(index) for index in indices]
     strays = _stray_dimensions(array, ranges)
-    if fill is None:
-        _check(node, array, indices, strays, mask)
     wide = storage_type(carrier(node.dtype))
     if not array.size:
         return fill or scalar(0, wide)
@@ -84,11 +82,10 @@ def store(node: Node, array: Array, dims: Dims, indices: Sequence[Value], value:
     """Stores at each point of `dims` where `mask` holds."""
     indices = [hold_if_fits(index) for index in indices]
     strays = _stray_dimensions(array, [value_range(index) for index in indices])
-    _check(node, array, indices, strays, mask)
     if not array.size:
         return
     dtype = node.attrs["tensor"].dtype
-    kind = "sum" if node.attrs["mode"] == "add" else node.attrs["mode"]
+    kind = {"add": "sum", "exchange": "set"}.get(node.attrs["mode"], node.attrs["mode"])
     linear = _all_linear(indices)
     if linear is not None and not strays and _distinct(linear, dims):
         _store_view(_view(array, linear), dtype, kind, value, mask)
@@ -103,19 +100,45 @@ def _stray_dimensions(array: Array, ranges: Sequence[tuple[int, int]]) -> list[i
     return [n for n, (low, high) in enumerate(ranges) if low < 0 or high >= array.shape[n]]
 
 
-def _check(node: Node, array: Array, indices: Sequence[Value], strays: Sequence[int], mask: Value | None) -> None:
-    """Raises a BoundsError if an index along one of `strays` leaves the array where `mask` holds."""
-    for n in strays:
+def first_stray(array: Array, indices: Sequence[Value], mask: Value | None) -> tuple[int, int] | None:
+    """Gives the first dimension whose index leaves the array where `mask` holds, and the index that goes furthest."""
+    for n in _stray_dimensions(array, [value_range(index) for index in indices]):
         extent = array.shape[n]
         low, high = value_range(indices[n] if mask is None else select(mask, indices[n], scalar(0, np.int32)))
         if low < 0 or (high >= extent and (extent or mask is None or reduce_all("any", mask))):
-            name, index = node.attrs["tensor"].name, low if low < 0 else high
-            if node.op == "load":
-                remedy = "Keep the index in range, or read with .get(..., fill=0)."
-            else:
-                remedy = "Keep the index in range, or rule positions out with kg.scatter(..., where=...)."
-            message = f"index {index} is outside dimension {n} of {name}, whose extent is {extent}"
-            raise BoundsError(message, node.at, remedy)
+            return n, low if low < 0 else high
+    return None
+
+
+def bounds_error(node: Node, shown: tuple[int, int, int], position: Sequence[int]) -> BoundsError:
+    """Makes the error for an access, from the index, the dimension and the extent, and the position along its axes."""
+    if node.op == "load":
+        remedy = "Keep the index in range, or read with .get(..., fill=0)."
+    else:
+        remedy = "Keep the index in range, or rule positions out with kg.scatter(..., where=...)."
+    is_users = node.at is None or not is_library_file(node.at.file)
+    names = tuple(axis.name for axis in in_order(node.axes)) if is_users else ()
+    report = Report("bounds", bounds_template(node.attrs["tensor"].name), (i32, i32, i32), names)
+    return BoundsError(report.spell(shown, position), node.at, remedy)
+
+
+def fetch(
+    array: Array, mode: str, dims: Dims, indices: Sequence[Value], value: Value, expected: Value, mask: Value | None
+) -> Value:
+    """Updates at each point of `dims` where `mask` holds, in turn, and gives what each point found."""
+    shape = shape_of(dims, {})
+    chosen = np.broadcast_to(hold(mask).along(dims, {}) if mask else True, shape)
+    operands = (*(indices or [Linear(0, {})]), value, expected)
+    *position, values, wanted = (np.broadcast_to(hold(x).along(dims, {}), shape)[chosen] for x in operands)
+    found = np.zeros(shape, array.dtype)
+    if len(values):
+        found[chosen] = take_turns(array if indices else array[None], tuple(position), mode, values, wanted)
+    return Held(dims, found)
+
+
+def count_infinities(array: Array, dtype: DType) -> int:
+    """Gives how many elements of a float array are infinite."""
+    return int(np.isinf(from_storage(array, dtype)).sum())
 
 
 def _inside(index: Value, extent: int) -> Value:

@@ -12,14 +12,16 @@ import numpy as np
 from kgen.errors import BoundsError, ShapeError
 from kgen.interrupts import ignoring_float_errors
 from kgen.ir import tensor as ir
-from kgen.ir.nodes import Axis, Node, walk
+from kgen.ir.nodes import Axis, Node, in_order, walk
 from kgen.ir.pointwise import POINTWISE, Array, Number, evaluate, evaluate_host, evaluate_leaf, storage_type
 from kgen.ir.tensor import Function, Tensor
-from kgen.ir.types import carrier
+from kgen.ir.types import carrier, f32
 from kgen.runtime.oracle import accesses, reductions
 from kgen.runtime.oracle.liveness import Step, analyse
+from kgen.runtime.oracle.meetings import Meetings, watched_tensors
 from kgen.runtime.oracle.products import sum_of
 from kgen.runtime.oracle.reductions import project, reduce_all, value_range
+from kgen.runtime.oracle.reports import Reporter, check_rounding, points_where, rounded_value, warn_of_overflow
 from kgen.runtime.oracle.values import (
     BUDGET,
     Dim,
@@ -68,7 +70,10 @@ def run(function: Function, arguments: Sequence[Array | Number], chunk: int | No
     for tensor in function.made:
         arrays[tensor] = np.zeros([max(0, e.evaluate(symbols)) for e in tensor.shape], storage_type(tensor.dtype))
     interpreter = _Interpreter(function, symbols, arrays, chunk)
-    interpreter.run(interpreter.liveness.steps[function.body], None)
+    try:
+        interpreter.run(interpreter.liveness.steps[function.body], None)
+    finally:
+        interpreter.reporter.flush()
     return [arrays[tensor] for tensor in function.returns]
 
 
@@ -98,6 +103,9 @@ class _Interpreter:
         """Each live node's result: a Value, a list of them for a loop or scan, a span's bounds, or a chunk's mask."""
         self.known_dims: dict[Axis, Dim] = {}
         self.chunk_positions: dict[Axis, Value] = {}
+        self.meetings: dict[Tensor, Meetings] = {}
+        self.watched: dict[Node, dict[Tensor, tuple[Axis, ...]]] = {}
+        self.reporter = Reporter([node for node in walk(function.body) if node.op == "report"])
 
     def run(self, steps: Iterable[Step], active: Value | None) -> None:
         """Evaluates the nodes of a block, and drops each value after its last use."""
@@ -130,16 +138,16 @@ class _Interpreter:
                 return self.load(node, args, active)
             case "store":
                 return self.store(node, args, active)
+            case "report":
+                return self.report(node, args, active)
             case "reduce":
                 return self.reduce(node, args[0])
             case "scan":
                 return self.scan(node, args[: len(node.body.results)])
-            case "range":
-                return self.run_range(node, args[0], args[1], args[2:], active)
+            case "range" | "while":
+                return self.run_watched(node, args, active)
             case "tiles":
                 return self.run_tiles(node, args[0], args[1:], active)
-            case "while":
-                return self.run_while(node, args, active)
             case "result":
                 return args[0][node.attrs["position"]]
             case "span":
@@ -177,17 +185,62 @@ class _Interpreter:
             return scalar(0, storage_type(carrier(node.dtype)))
         array = self.arrays[node.attrs["tensor"]]
         fill = args[-1] if ir.fill_of(node) else None
-        return accesses.load(node, array, args[: array.ndim], fill, active, node in self.liveness.overwritten)
+        if fill is None or ir.checked_where(node):
+            checked = both(active, args[-2]) if fill else active
+            args[: array.ndim] = self.checked_indices(node, array, args[: array.ndim], checked)
+        if self.meetings:
+            self.note_access(node, args[: array.ndim], both(active, args[-2]) if ir.checked_where(node) else active)
+        return accesses.load(node, array, args[: array.ndim], fill, node in self.liveness.overwritten)
 
-    def store(self, node: Node, args: list[Any], active: Value | None) -> None:
-        array = self.arrays[node.attrs["tensor"]]
+    def checked_indices(self, node: Node, array: Array, indices: list[Value], mask: Value | None) -> list[Value]:
+        """Raises a BoundsError if an index leaves the array where `mask` holds. Gives the indices, ready for use."""
+        indices = list(map(hold_if_fits, indices))
+        if stray := accesses.first_stray(array, indices, mask):
+            axes, (dimension, index) = in_order(node.axes), stray
+            is_it = apply(lambda x: x == index, bool, indices[dimension])
+            dims = self.dims(axes)
+            found = points_where(both(is_it, project(mask, dims)), dims, [self.position([axis]) for axis in axes])
+            position = [int(column[0]) for column in next(found)]
+            raise accesses.bounds_error(node, (index, dimension, array.shape[dimension]), position)
+        return indices
+
+    def store(self, node: Node, args: list[Any], active: Value | None) -> list[Value]:
+        """Runs a store, and gives what it fetches."""
+        tensor, mode = node.attrs["tensor"], node.attrs["mode"]
+        array = self.arrays[tensor]
         *indices, value, where = args[: array.ndim + 2]
-        if isinstance(where, Held) and where.array.all():
-            where = None
-        mask = both(where, self.present(node))
-        dims = union([self.dims(node.axes), *(x.dims for x in (*indices, value, mask) if x)])
-        if size_of(dims):
-            accesses.store(node, array, dims, indices, value, both(mask, project(active, dims)))
+        dims, mask = self.points_of(node, where, [*indices, value], active)
+        if not size_of(dims):
+            return [scalar(0, value.dtype)]
+        indices = self.checked_indices(node, array, indices, mask)
+        self.note_access(node, indices, mask)
+        if node.attrs.get("fetches") or mode == "compare":
+            expected = args[array.ndim + 2] if mode == "compare" else value
+            return [accesses.fetch(array, mode, dims, indices, value, expected, mask)]
+        if exact := rounded_value(node):
+            check_rounding(node, self.values[exact], value, mask)
+        is_narrow_sum = mode == "add" and tensor.dtype.kind == "f" and tensor.dtype != f32
+        before = accesses.count_infinities(array, tensor.dtype) if is_narrow_sum else 0
+        accesses.store(node, array, dims, indices, value, mask)
+        if is_narrow_sum and accesses.count_infinities(array, tensor.dtype) > before:
+            terms_are_finite = reduce_all("all", select(mask, apply(np.isfinite, bool, value), scalar(True, bool)))
+            if terms_are_finite:
+                warn_of_overflow(node)
+        return []
+
+    def report(self, node: Node, args: list[Any], active: Value | None) -> None:
+        shown = args[1 : 1 + len(ir.shown_values(node))]
+        dims, mask = self.points_of(node, args[0], shown, active)
+        self.reporter.report(node, dims, mask, shown, [self.position([axis]) for axis in in_order(node.axes)])
+
+    def points_of(
+        self, effect: Node, where: Value, operands: Sequence[Value], active: Value | None
+    ) -> tuple[Dims, Value | None]:
+        """Gives the dimensions that a store or report runs along, and the mask of the points at which it acts."""
+        is_plain = isinstance(where, Held) and where.array.all()
+        mask = both(None if is_plain else where, self.present(effect))
+        dims = union([self.dims(effect.axes), *(x.dims for x in (*operands, mask) if x)])
+        return dims, both(mask, project(active, dims))
 
     def reduce(self, node: Node, value: Value) -> Value:
         kind, over, mask = node.attrs["kind"], self.dims(node.attrs["over"]), self.present(node)
@@ -208,6 +261,26 @@ class _Interpreter:
         self.run(self.liveness.steps[node.body], active)
         return [self.values[result] for result in node.body.results]
 
+    def run_watched(self, loop: Node, args: list[Value], active: Value | None) -> list[Value]:
+        """Runs a `range` or `while`, and watches the tensors of which its elements have entries of their own."""
+        if loop not in self.watched:
+            self.watched[loop] = watched_tensors(loop)
+        outer = self.meetings
+        fresh = {t: Meetings(self.arrays[t].shape, axes) for t, axes in self.watched[loop].items() if t not in outer}
+        self.meetings = outer | fresh
+        if loop.op == "while":
+            results = self.run_while(loop, args, active)
+        else:
+            results = self.run_range(loop, args[0], args[1], args[2:], active)
+        self.meetings = outer
+        return results
+
+    def note_access(self, node: Node, indices: Sequence[Value], mask: Value | None) -> None:
+        """Tells the watch on a tensor, if there is one, which element uses which position."""
+        if meetings := self.meetings.get(node.attrs["tensor"]):
+            dims = union([self.dims(node.axes), self.dims(meetings.axes)])
+            meetings.note(node, dims, project(mask, dims), self.position(meetings.axes), indices)
+
     def run_range(
         self, node: Node, start: Value, stop: Value, carried: list[Value], active: Value | None
     ) -> list[Value]:
@@ -219,20 +292,28 @@ class _Interpreter:
         trips = hold(apply(lambda a, b: -((a.astype(np.int64) - b) // step), np.int64, start, stop))
         fewest = reduce_all("min", trips)
         most = reduce_all("max", select(project(active, trips.dims), trips, scalar(0, np.int64)))
+        flag = ir.running_flag(node)
         for trip in range(most):
             running = apply(np.less, bool, scalar(trip, np.int64), trips) if trip >= fewest else None
+            if flag and not self.any_runs(flag, carried[ir.carried(node).index(flag)], both(active, running)):
+                break
             counter = Held(start.dims, np.asarray(start.array + np.int64(trip * step)).astype(np.int32))
             carried = _advance(running, self.run_block(node, [counter, *carried], both(active, running)), carried)
         return carried
+
+    def any_runs(self, flag: Node, value: Value, mask: Value | None) -> bool:
+        """Whether the `running` flag of a range holds for some element."""
+        return bool(size_of(self.dims(flag.axes)) and reduce_all("any", both(value, mask) or value))
 
     def run_while(self, node: Node, carried: list[Value], active: Value | None) -> list[Value]:
         """Runs a `while` loop until its condition fails for every active element."""
         steps, split = self.liveness.steps[node.body], self.liveness.condition_steps[node.body]
         condition = node.body.results[0]
+        running: Value | None = None
         while size_of(self.dims(condition.axes)):
             self.values.update(zip(node.body.params, carried, strict=True))
-            self.run(steps[:split], active)
-            running = hold(self.values[condition])
+            self.run(steps[:split], both(active, running))
+            running = hold(both(running, self.values[condition]) or self.values[condition])
             inside = both(active, running)
             if inside is None or not reduce_all("any", inside):
                 break

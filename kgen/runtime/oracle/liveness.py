@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from kgen.ir.nodes import Block, Node, walk
 from kgen.ir.tensor import Tensor
+from kgen.runtime.oracle.reports import rounded_value
 
 Step = tuple[Node, list[Node]]
 """A node, and the values that are dead once it has run."""
@@ -45,6 +46,8 @@ def _visit(block: Block, has_condition: bool, found: Liveness) -> set[Node]:
         captured = _visit(node.block, node.op == "while", found) if node.block else set()
         found.shared |= captured
         reads[node] = captured.union(node.args)
+        if node.op == "store" and (exact := rounded_value(node)):
+            reads[node].add(exact)
     order = block.nodes
     if has_condition:
         needed = {block.results[0]}

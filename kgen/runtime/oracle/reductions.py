@@ -35,6 +35,9 @@ UFUNCS: dict[str, np.ufunc] = {
     "min": np.minimum,
     "any": np.logical_or,
     "all": np.logical_and,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
 }
 
 

@@ -196,7 +196,7 @@ def _excesses(shader: Shader, target: Target, width: int) -> Iterator[str]:
     ):
         if used > limit:
             yield f"has {used} {what}, which exceeds {name}, {limit}"
-    types = {node.type for node in nodes} | {b.element for b in (*shader.buffers, *shader.shared)}
+    types = {node.type for node in nodes} | {b.element for b in (*shader.buffers, *shader.shared, *shader.private)}
     needs = {
         "addresses": shader.addressed,
         "i64": i64 in types or any(uniform.dtype == i64 for uniform in shader.uniforms),

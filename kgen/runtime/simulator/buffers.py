@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from kgen.ir.nodes import Node
 from kgen.ir.pointwise import Array, storage_type
 from kgen.ir.thread import Buffer
+from kgen.ir.turns import take_turns
 from kgen.runtime.simulator.batch import Batch
 from kgen.runtime.simulator.lanes import Lanes, Mask, Value, bit_type, bits_of, within
 from kgen.runtime.simulator.races import Access, AccessHistory, race_error
@@ -22,6 +24,7 @@ _ATOMICS: dict[str, np.ufunc] = {
     "max": np.maximum,
     "and": np.bitwise_and,
     "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
 }
 
 
@@ -73,7 +76,10 @@ class BufferView:
             items = np.where(outside, 0, items)
         if self.buffer.length is None:
             return items.astype(np.intp)
-        return np.asarray(items + (batch.groups - batch.groups[0]) * self._length)
+        copy = batch.groups - batch.groups[0]
+        if self.buffer.access == "private":
+            copy = copy * batch.shape[1] + batch.threads
+        return np.asarray(items + copy * self._length)
 
     def _access(self, node: Node, items: Array, stamps: Array, mask: Mask) -> Access:
         """Describes an access to these items, for the history."""
@@ -168,6 +174,23 @@ class BufferView:
             poison[items[bad]] = 0xFFFFFFFF
             self._cause[items[bad]] = batch.causes.number(f"uninitialised memory, read by {batch.describe(node)}")
 
+    def fetch(self, node: Node, index: Lanes, value: Lanes, stamps: Array, mask: Mask, batch: Batch) -> Lanes:
+        """Updates an item for each running thread, and gives what each found.
+
+        Of the threads that meet, the last goes first, so that a kernel which counts on the oracle's order shows.
+        """
+        items = self._atomic_items(node, index, stamps, mask, batch)[::-1]
+        operands = _running(batch.defined(node, value, mask, "the stored value"), mask, batch)[::-1]
+        threads = _running(np.arange(math.prod(batch.shape)).reshape(batch.shape), mask, batch)[::-1]
+        found, poison = np.zeros(batch.shape, self._data.dtype), np.zeros(batch.shape, self._poison.dtype)
+        poison.flat[threads] = self._poison[items, 0]
+        found.flat[threads] = take_turns(self._data[:, 0], (items,), node.attrs["kind"], operands, operands)
+        if node.attrs["kind"] == "exchange":
+            self._poison[items] = 0
+        if not poison.any():
+            return Lanes(found)
+        return Lanes(found, poison, batch.causes.number(f"uninitialised memory, read by {batch.describe(node)}"))
+
     def exchange(self, node: Node, args: list[Lanes], stamps: Array, mask: Mask, batch: Batch) -> Lanes:
         """Compares and swaps, and gives whether each thread stored. Of the threads that meet, the first wins.
 
@@ -196,6 +219,12 @@ def shared_memory(buffer: Buffer, groups: int) -> BufferView:
     items, size = groups * (buffer.length or 0), item_bytes(buffer)
     history = None if buffer.access == "atomic" else AccessHistory(items)
     return BufferView(buffer, Allocation(items * size), 0, items * size, history, size)
+
+
+def private_memory(buffer: Buffer, threads: int) -> BufferView:
+    """Makes the memory of a private buffer for all the threads of a batch."""
+    size = threads * (buffer.length or 0) * item_bytes(buffer)
+    return BufferView(buffer, Allocation(size), 0, size, None, item_bytes(buffer))
 
 
 def _running(array: Any, mask: Mask, batch: Batch) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,7 +17,7 @@ from kgen.ir.thread import Buffer, Shader, Uniform
 from kgen.ir.types import Fragment
 from kgen.runtime.simulator import arithmetic, matrices
 from kgen.runtime.simulator.batch import Batch
-from kgen.runtime.simulator.buffers import BufferView, shared_memory
+from kgen.runtime.simulator.buffers import BufferView, private_memory, shared_memory
 from kgen.runtime.simulator.lanes import Lanes, Mask, Value, choose, every_bit, gather, tainted, within
 from kgen.runtime.simulator.races import BARRIER, WHOLE_SUBGROUP, first_stamps
 
@@ -61,7 +62,8 @@ class Interpreter:
             duplicate_stores,
         )
         self._shared = {buffer: shared_memory(buffer, batch.shape[0]) for buffer in pipeline.shader.shared}
-        self._memory = {**storage, **self._shared}
+        private = {buffer: private_memory(buffer, math.prod(batch.shape)) for buffer in pipeline.shader.private}
+        self._memory = {**storage, **self._shared, **private}
         self._values: dict[Node, Any] = {}
         self._declared_under: dict[Node, Mask] = {}
         """The threads that were running when each variable was declared."""
@@ -212,6 +214,8 @@ class Interpreter:
                 memory.store_part(node, args[0], args[1], stamps, mask, batch, self._duplicate_stores)
             case "atomic":
                 memory.atomic(node, args[0], args[1], stamps, mask, batch)
+            case "fetch":
+                return memory.fetch(node, args[0], args[1], stamps, mask, batch)
             case "exchange":
                 if node not in self._tried:
                     # It may fail for no reason, so a shader that does not try again must show.

@@ -110,9 +110,7 @@ def load(node: Node, memory: BufferView, index: Lanes, stamps: Array, mask: Mask
     return Lanes(data, every_bit(poison != 0, data), _any_cause(parts))
 
 
-def store(
-    node: Node, memory: BufferView, index: Lanes, whole: Lanes, stamps: Array, mask: Mask, batch: Batch
-) -> None:
+def store(node: Node, memory: BufferView, index: Lanes, whole: Lanes, stamps: Array, mask: Mask, batch: Batch) -> None:
     """Stores a fragment of 32-bit elements to shared memory. The lanes take its items in turn."""
     fragment, width = node.args[1].type, memory.buffer.width
     assert isinstance(fragment, Fragment)

@@ -53,12 +53,12 @@ def test_message(case):
 
 
 def test_an_error_in_an_inlined_function_points_into_it():
-    op = load("def relu(v):\n\treturn v if v > 0 else 0\ndef op(x):\n\treturn relu(x[0])\n")
+    op = load("def relu(v):\n\treturn v if v > 0 else ()\ndef op(x):\n\treturn relu(x[0])\n")
     assert message(lambda: trace(op, [TensorArgument("x", kg.f32, 1)], {}, {})) == (
-        "CompileError: this condition is known only at run time, but is needed at compile time\n"
-        "  op.py:2:   return v if v > 0 else 0\n"
-        "                         ^~~~~\n"
-        "  Choose between values with kg.where(condition, a, b)."
+        "CompileError: the result is a value of type f32 for some elements, but a tuple of 0 for others\n"
+        "  op.py:2:   return v if v > 0 else ()\n"
+        "                    ^~~~~~~~~~~~~~~~~~\n"
+        "  A run-time condition chooses between numbers, values, and like structs of them."
     )
 
 

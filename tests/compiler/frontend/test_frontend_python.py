@@ -153,8 +153,8 @@ def test_the_default_signature():
 def test_the_builder_needs_no_source():
     b = Builder()
     a, scale = b.tensor("a", kg.f32, 2), b.scalar("scale", "f")
-    r, c = b.axes(2)
-    function = b.finish("built", ((a[r, c] * scale).order(r, c), b.reduce("sum", a[r, c], c).order(r)))
+    r, c = b.axes.new_free(2)
+    function = b.finish("built", ((a[r, c] * scale).order(r, c), b.reductions.reduce("sum", a[r, c], c).order(r)))
     verify_function(function)
     scaled, total = oracle.run(function, [A, 3.0])
     close(scaled, A * 3), close(total, A.sum(1))

@@ -1,0 +1,154 @@
+"""Lets Python itself do something at compile time, within the language's limits."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from types import BuiltinFunctionType, FrameType
+from typing import Any, NoReturn
+
+import numpy as np
+
+from kgen.compiler.frontend import structs
+from kgen.compiler.frontend.folding import LONGEST_INTEGER
+from kgen.compiler.frontend.graph import Graph
+from kgen.compiler.frontend.limits import MAX_PYTHON_LINES, MAX_TEXT, MAX_UNROLL
+from kgen.compiler.frontend.scopes import Names
+from kgen.compiler.frontend.sizes import is_too_large
+from kgen.compiler.frontend.values import FString, Value, describe
+from kgen.errors import Error
+from kgen.interrupts import is_from_signal_handler
+from kgen.source import is_library_file
+
+_LOOKS_ONLY = (bool, len, isinstance, issubclass, getattr, hasattr, operator.getitem, range, slice, type)
+"""These take the same time however much their arguments hold, and make nothing large."""
+_ITEMS_A_STEP = 64
+"""Python goes through about this many items in the time that the front end takes for one operation."""
+_OWN_PACKAGES = ("builtins", "kgen", "numpy")
+
+
+class Restart(BaseException):
+    """Unwinds the evaluator to a point from which it tries again. No `except Exception` of a user's can catch it."""
+
+
+class _OutOfLines(BaseException):
+    """Python has run more lines than it may."""
+
+
+class Python:
+    """Makes calls that are not inlined. What goes wrong in one is an error in the kernel, at the current line."""
+
+    def __init__(self, graph: Graph, names: Names) -> None:
+        self._graph, self._names = graph, names
+        self._lines = 0
+
+    def call(self, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+        """`function(*args, **keywords)`. An iterator comes back as a tuple of all its items."""
+        graph, at, tracer = self._graph, self._graph.at, sys.gettrace()
+        looks_only = any(function is each for each in _LOOKS_ONLY)
+        try:
+            if not looks_only:
+                self._check_arguments(function, args, keywords)
+            if _may_run_lines(function, args):
+                sys.settrace(self._on_call)
+            result = function(*args, **keywords)
+            if isinstance(result, Iterator):
+                result = tuple(itertools.islice(result, MAX_UNROLL + 1))
+        except _OutOfLines:
+            graph.at = at
+            remedy = "Work it out before the call, and pass the result as a constant."
+            graph.fail(f"this runs more than {MAX_PYTHON_LINES:,} lines of Python at compile time", remedy)
+        except Error as error:
+            error.at = error.at or at
+            raise
+        except RecursionError:
+            raise
+        except Exception as error:
+            if is_from_signal_handler(error):
+                raise
+            graph.at = at
+            self._refuse(error, args)
+        finally:
+            if sys.gettrace() is not tracer:
+                sys.settrace(tracer)
+        if not looks_only:
+            self.check_size(result)
+        return result
+
+    def _refuse(self, error: Exception, args: tuple[Any, ...]) -> NoReturn:
+        if any(isinstance(arg, FString) for arg in args):
+            remedy = "Use it as the message of an assert, or in kg.debug_print."
+            self._graph.fail("an f-string of a run-time value is no string at compile time", remedy)
+        self._graph.fail(f"{type(error).__name__}: {error}")
+
+    def _on_call(self, frame: FrameType, event: str, _: object) -> Any:
+        """The trace function: it counts the lines of all code but kgen's own."""
+        if event == "call" and is_library_file(frame.f_code.co_filename):
+            return None
+        self._lines += 1
+        if self._lines > MAX_PYTHON_LINES:
+            raise _OutOfLines
+        return self._on_call
+
+    def _check_arguments(self, function: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        leaves = structs.leaves([*args, *keywords.values()])
+        for _ in range(len(leaves) // _ITEMS_A_STEP):
+            self._graph.step()
+        # A built-in function may go through all of an iterable, and one of the user's may be endless.
+        is_consumer = function is not iter and _is_built_in(function)
+        for leaf in leaves:
+            if isinstance(leaf, range):
+                self.check_length(len(leaf[: MAX_UNROLL + 1]))
+            elif is_consumer and isinstance(leaf, Iterable) and _is_foreign(leaf):
+                self.items(leaf)
+        if is_too_large(function, args, keywords):
+            self._refuse_size()
+
+    def check_size(self, thing: object) -> None:
+        """Refuses a sequence, string, array or integer that is beyond the limits."""
+        if isinstance(thing, tuple | list | dict | set | frozenset):
+            self.check_length(len(thing))
+        elif isinstance(thing, int) and thing.bit_length() > LONGEST_INTEGER:
+            self._graph.fail("this number is too large to work out at compile time")
+        elif (isinstance(thing, str | bytes | bytearray) and len(thing) > MAX_TEXT) or (
+            isinstance(thing, np.ndarray) and thing.size > MAX_TEXT
+        ):
+            self._refuse_size()
+
+    def _refuse_size(self) -> NoReturn:
+        remedy = "Work it out before the call, and pass it as an array or a constant."
+        self._graph.fail("this is evaluated at compile time, and is too large for that", remedy)
+
+    def check_length(self, length: int) -> None:
+        """Refuses more rounds or items than a compile-time loop or sequence may have."""
+        if length > MAX_UNROLL:
+            self._graph.fail(
+                f"this is evaluated at compile time, and has more than {MAX_UNROLL:,} rounds or items",
+                "Put the work on an axis, or in a range whose counter is not needed at compile time.",
+            )
+
+    def items(self, thing: Any) -> tuple[Any, ...]:
+        """All of a compile-time sequence."""
+        if not isinstance(thing, Iterable):
+            remedy = "An axis needs no loop: index with it, or reduce over it." if isinstance(thing, Value) else None
+            self._graph.fail(f"{describe(thing)} is not a sequence", remedy)
+        if type(thing) in (tuple, list):
+            self.check_length(len(thing))  # type: ignore[arg-type]
+            return tuple(map(self._names.available, thing))
+        return tuple(map(self._names.available, self.call(iter, thing)))
+
+
+def _may_run_lines(function: Callable[..., Any], args: tuple[Any, ...]) -> bool:
+    """Whether a call may run Python code from outside kgen. Tracing slows all code, so other calls go without."""
+    return not _is_built_in(function) or any(map(_is_foreign, args))
+
+
+def _is_built_in(function: Callable[..., Any]) -> bool:
+    return isinstance(function, BuiltinFunctionType) or getattr(function, "__module__", "") == "builtins"
+
+
+def _is_foreign(thing: object) -> bool:
+    """Whether its class is none of Python's, NumPy's or kgen's."""
+    return str(type(thing).__module__).partition(".")[0] not in _OWN_PACKAGES

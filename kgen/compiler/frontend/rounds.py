@@ -1,0 +1,280 @@
+"""Evaluates the body of a run-time loop.
+
+The loop carries whatever its body turns out to assign. The body is evaluated, its assignments are taken back, and it is
+evaluated again with those variables as parameters, until nothing more changes.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from kgen.compiler.frontend import structs
+from kgen.compiler.frontend.carrying import Carry, LoopBuilder
+from kgen.compiler.frontend.flow import CHOOSABLE, NOTHING, Exit, kind_of
+from kgen.compiler.frontend.guards import MISSING
+from kgen.compiler.frontend.journal import Change, Log, PlaceKey
+from kgen.compiler.frontend.promotion import typing_of
+from kgen.compiler.frontend.scopes import Unavailable, assigned_names, name_after
+from kgen.compiler.frontend.values import Strength, TensorValue, Value
+from kgen.errors import CompileError
+
+if TYPE_CHECKING:
+    from kgen.compiler.frontend.evaluator import Evaluator
+
+_Shape = Carry | tuple[Any, ...] | None
+"""What is carried of a variable: a value, the shapes of a struct's items, or nothing because it does not change."""
+_ZEROS = {"f": 0.0, "b": False}
+
+
+@dataclass(eq=False, slots=True)
+class _Place:
+    """A variable, or an item of a list or dict, that the loop assigns. `change.old` is what it starts with."""
+
+    change: Change
+    shape: _Shape = None
+    refusal: CompileError | None = None
+    """Why it cannot be carried, which matters only if it is read."""
+    start: Any = None
+    """What it holds when the body starts."""
+
+
+class RunTimeLoop:
+    """One loop statement, on its way to a node.
+
+    A `break` or `return` becomes assignments to hidden variables, which are carried like any others. One of them,
+    `running`, keeps an element that has left out of the later rounds.
+    """
+
+    def __init__(self, evaluator: Evaluator, node: ast.For | ast.While, loop: LoopBuilder) -> None:
+        self._evaluator, self._node, self._loop = evaluator, node, loop
+        self._builder, self._graph = evaluator.builder, evaluator.graph
+        self._journal, self._flow = evaluator.journal, evaluator.flow
+        self._hidden = self._journal.note({"running": True, "broke": False, "returned": False, "the result": NOTHING})
+        self._places: dict[PlaceKey, _Place] = {}
+        self._live = self._builder.masks.live
+        self._return: ast.AST | None = None
+        self._tests_in_body = False
+        """The condition of this `while` has effects, so the loop is built as `while True`, with a `break`."""
+
+    def run(self) -> Exit | None:
+        """Builds the loop and what follows from how it ended."""
+        self.build()
+        return self.go_on()
+
+    def build(self, may_be_plain: bool = False) -> None:
+        """Adds the loop. If it `may_be_plain`, one that only does arithmetic on numbers asks to be unrolled."""
+        loop, places, is_first_try = self._loop, self._places, True
+        self._guess_places()
+        while True:
+            carries = [carry for place in places.values() for carry in _carries(place.shape)]
+            counter, params = loop.enter(carries)
+            log, tests_in_body = self._journal.open("loop"), self._tests_in_body
+            self._fill(iter(params))
+            self._one_round(counter)
+            self._find_places(log)
+            ends = [place.change.container[place.change.key] for place in places.values()]
+            self._journal.rewind()
+            has_grown = [self._learn(*pair, is_first_try) for pair in zip(places.values(), ends, strict=True)]
+            if not any(has_grown) and tests_in_body == self._tests_in_body:
+                break
+            loop.abandon()
+            is_first_try = False
+        if may_be_plain and carries and all(c.strength == Strength.WEAK for c in carries) and loop.is_plain_python():
+            loop.frame.unroll()
+        check = self._builder.operands.check
+        initial = [check(x) for place in places.values() for x in _leaves(place.shape, place.change.old)]
+        following = [
+            check(x) for place, end in zip(places.values(), ends, strict=True) for x in _leaves(place.shape, end)
+        ]
+        self._fill(iter(loop.close(carries, initial, following)))
+
+    def go_on(self) -> Exit | None:
+        """After the loop: the elements that returned in it return, and those that did not leave it run its `else`."""
+        node, flow, hidden = self._node, self._flow, self._hidden
+        broke: Any = hidden["broke"] if node.orelse else False
+        if self._return is None and broke is False:
+            return self._evaluator.run(node.orelse)
+        returning = Exit(self._return, self._evaluator.names.available(hidden["the result"])) if self._return else None
+        if isinstance(node, ast.While) and _is_always_true(node.test) and hidden["broke"] is False:
+            return returning
+        flow.open()
+        if returning:
+            flow.branch(hidden["returned"], lambda: returning)
+        if broke is not False:
+            flow.branch(broke, lambda: None)
+        return flow.close(self._evaluator.run(node.orelse))
+
+    def _one_round(self, counter: Value | None) -> None:
+        evaluator, node, flow, running = self._evaluator, self._node, self._flow, self._hidden["running"]
+        if isinstance(node, ast.While):
+            self._loop.continue_while(running if self._tests_in_body else self._condition(node, running))
+        depth = self._builder.masks.depth
+        flow.open(ast.Break, ast.Continue, ast.Return, ast.Raise, on_exit=lambda end: self._leave(end, depth))
+        if isinstance(node, ast.For):
+            if isinstance(running, Value):
+                assert running.node
+                running.node.attrs["running"] = True
+                flow.branch(evaluator.conditions.negated(running), lambda: None)
+            evaluator.statements.assign(node.target, counter)
+        elif self._tests_in_body:
+            fails = evaluator.conditions.negated(self._test(node))
+            if isinstance(fails, Value):
+                flow.branch(fails, lambda: self._journal.write(self._hidden, "running", False))
+        flow.close(evaluator.run(node.body))
+
+    def _test(self, node: ast.While) -> Any:
+        thing = self._evaluator.evaluate(node.test)
+        self._evaluator.point_at(node.test)
+        return self._evaluator.conditions.of(thing)
+
+    def _condition(self, node: ast.While, running: bool | Value) -> Any:
+        """Whether an element takes another round. The test is not evaluated for one that has left."""
+        log, effects = self._journal.open(), len(self._graph.effects)
+        if isinstance(running, Value):
+            condition = self._evaluator.conditions.short_circuit("and", running, lambda: self._test(node), node.test)
+        else:
+            condition = self._test(node)
+        self._tests_in_body = bool(log.changes) or len(self._graph.effects) > effects
+        self._journal.keep()
+        return condition
+
+    def _leave(self, end: Exit, mask_depth: int) -> None:
+        """Turns a `break` or `return` into assignments to the hidden variables."""
+        if not isinstance(end.node, ast.Break | ast.Return):
+            return
+        if self._builder.masks.since(mask_depth) is None:
+            self._loop.frame.unroll()
+        if self._loop.op == "tiles":
+            self._evaluator.point_at(end.node)
+            self._graph.fail(
+                f"{type(end.node).__name__.lower()} cannot leave a loop over kg.tiles, whose chunks have no set size",
+                "Loop with range or while, or skip positions with continue.",
+            )
+        self._journal.write(self._hidden, "running", False)
+        if isinstance(end.node, ast.Break):
+            self._journal.write(self._hidden, "broke", True)
+        else:
+            self._return = end.node
+            self._journal.write(self._hidden, "returned", True)
+            self._journal.write(self._hidden, "the result", end.value)
+
+    def _guess_places(self) -> None:
+        """A first guess. When it is right, the body is evaluated once, so nested loops do not multiply the work."""
+        variables = self._evaluator.names.current.variables
+        for name in sorted(assigned_names(self._node)):
+            value = variables.get(name)
+            if isinstance(value, Value) and value.strength == Strength.STRONG:
+                change = Change(variables, name, value, None)
+                self._places[id(variables), name] = _Place(change, self._loop.widen(None, value, value))
+
+    def _find_places(self, log: Log) -> None:
+        """Adds the places that a round has written for the first time."""
+        for key, change in log.changes.items():
+            if key not in self._places:
+                first = change.old
+                if change.container is self._hidden and change.key == "running" and self._live:
+                    first = self._builder.operands.value(self._live)
+                elif first is NOTHING:
+                    first = _blank(change.container[change.key])
+                self._places[key] = _Place(Change(change.container, change.key, first, None), start=first)
+            self._places[key].change.at = change.at
+
+    def _fill(self, values: Iterator[Value]) -> None:
+        """Gives the places their carried `values`."""
+        for place in self._places.values():
+            change = place.change
+            if place.refusal:
+                place.start = Unavailable(place.refusal, self._loop.frame.unroll)
+            else:
+                place.start = _rebuilt(place.shape, change.old, values, self._journal.note)
+                if place.shape and isinstance(change.key, str):
+                    name_after(place.start, change.key)
+            self._journal.write(change.container, change.key, place.start)
+            place.start = _snapshot(place.shape, place.start)
+
+    def _learn(self, place: _Place, end: Any, is_first_try: bool) -> bool:
+        """Updates what is carried of a place, given what one round left in it. True if the body must be built again."""
+        if place.refusal:
+            return False
+        before, initial, self._graph.at = place.shape, place.change.old, place.change.at
+        if initial is MISSING or isinstance(initial, Unavailable):
+            message = f"{place.change.name} is assigned only inside a run-time loop, so it has no value after it"
+            place.refusal = CompileError(message, remedy="Give it a value before the loop.")
+            return False
+        was_guessed_wrongly = is_first_try and end is place.start
+        try:
+            place.shape = self._grown(
+                None if was_guessed_wrongly else before, initial, place.start, end, place.change.name
+            )
+        except CompileError as error:
+            place.shape, place.refusal = None, error
+            return True
+        return place.shape != before
+
+    def _grown(self, shape: Any, initial: Any, start: Any, end: Any, name: str) -> _Shape:
+        """`shape`, grown to carry what a round that began with `start` ended with."""
+        if isinstance(end, Unavailable):
+            raise end.error
+        if shape is None and end is start:
+            return None
+        if isinstance(initial, CHOOSABLE) and isinstance(end, CHOOSABLE):
+            check = self._builder.operands.check
+            return self._loop.widen(shape, check(initial), check(end), name)
+        if structs.are_alike(initial, end):
+            firsts, starts, ends = (structs.items(thing) or () for thing in (initial, start, end))
+            parts = zip(shape or [None] * len(ends), firsts, starts, ends, strict=True)
+            return tuple(self._grown(*part, name) for part in parts)
+        if isinstance(initial, TensorValue) or isinstance(end, TensorValue):
+            self._graph.fail(
+                f"the tensor variable {name} cannot be rebound in a run-time loop",
+                f"Store into it instead, as in {name}[i] = v: the right side is read before anything is written.",
+            )
+        self._graph.fail(
+            f"{name} is {kind_of(initial)} before the loop, but {kind_of(end)} after a round",
+            "A run-time loop carries numbers, values, and structs of them that keep their form.",
+        )
+
+
+def _is_always_true(test: ast.expr) -> bool:
+    return isinstance(test, ast.Constant) and bool(test.value)
+
+
+def _blank(thing: Any) -> Any:
+    """A struct like `thing`, with a zero that adapts to any type in the place of each number and value."""
+    leaves = structs.leaves(thing)
+    zeros = (_ZEROS.get(typing_of(x)[0].kind, 0) if isinstance(x, Value | int | float) else x for x in leaves)
+    return structs.with_leaves(thing, zeros)
+
+
+def _carries(shape: _Shape) -> list[Carry]:
+    if isinstance(shape, Carry):
+        return [shape]
+    return [carry for part in shape or () for carry in _carries(part)]
+
+
+def _leaves(shape: _Shape, thing: Any) -> list[Any]:
+    """The parts of `thing` that are carried."""
+    if isinstance(shape, Carry):
+        return [thing]
+    pairs = zip(shape, structs.items(thing) or (), strict=True) if shape else ()
+    return [leaf for part, item in pairs for leaf in _leaves(part, item)]
+
+
+def _rebuilt(shape: _Shape, thing: Any, values: Iterator[Value], note: Callable[[Any], Any]) -> Any:
+    """`thing`, with the next of `values` in place of each part that is carried."""
+    if isinstance(shape, Carry):
+        return next(values)
+    if shape is None:
+        return thing
+    pairs = zip(shape, structs.items(thing) or (), strict=True)
+    return note(structs.rebuilt(thing, [_rebuilt(part, item, values, note) for part, item in pairs]))
+
+
+def _snapshot(shape: _Shape, thing: Any) -> Any:
+    """A copy of the carried lists in `thing`, which the body may change in place."""
+    if shape is None or isinstance(shape, Carry):
+        return thing
+    return tuple(map(_snapshot, shape, structs.items(thing) or ()))

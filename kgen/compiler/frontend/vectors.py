@@ -1,0 +1,192 @@
+"""Values along short axes: `kg.stack`, `kg.unstack` and `.at`. None of them needs an op of its own."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from kgen.compiler.frontend import structs
+from kgen.compiler.frontend.limits import MAX_UNROLL
+from kgen.compiler.frontend.promotion import typing_of
+from kgen.compiler.frontend.values import FString, Operand, Strength, Value, describe, literally
+from kgen.ir.index import Expr
+from kgen.ir.nodes import Axis, Node, in_order
+from kgen.ir.pointwise import POINTWISE
+from kgen.ir.tensor import checked_where, fill_of, indices
+from kgen.ir.types import boolean, carrier, i32
+
+if TYPE_CHECKING:
+    from kgen.compiler.frontend.builder import Builder
+
+_LONGEST_IN_REGISTERS = 16
+"""Along an axis up to this long, a position is picked by comparing with each, which costs less than memory."""
+
+
+class Vectors:
+    """Builds values from their items, and reads values at other positions.
+
+    A value is read elsewhere by computing it again with the index in place of the axis. What cannot be computed again,
+    such as the result of a loop, goes through a tensor, or is summed over the axis with all other positions at zero.
+    """
+
+    def __init__(self, builder: Builder) -> None:
+        self._builder, self._graph, self._operands, self._axes = builder, builder.graph, builder.operands, builder.axes
+
+    def stack(self, things: object, along: object) -> Any:
+        """`kg.stack(things, along)`. Structs are stacked leaf by leaf."""
+        graph, axis, items = self._graph, self._one_axis(along, "kg.stack"), structs.items(things)
+        if not items:
+            what = describe(things) if items is None else "an empty one"
+            graph.fail(f"kg.stack takes a sequence of values or numbers, not {what}")
+        if not all(structs.have_same_form(items[0], item) for item in items):
+            graph.fail("the items of kg.stack are not all of one kind", "Give numbers and values, or like structs.")
+        self._axes.bind(axis, Expr(len(items)), "kg.stack")
+        columns = zip(*map(structs.leaves, items), strict=True)
+        return structs.with_leaves(items[0], (self._stack(column, axis) for column in columns))
+
+    def _stack(self, things: Sequence[object], axis: Axis) -> Value:
+        graph, operands = self._graph, list(map(self._operands.check, things))
+        dtype, strength = functools.reduce(self._builder.arithmetic.promote, map(typing_of, operands))
+        nodes, position = [self._operands.convert(x, carrier(dtype)) for x in operands], graph.index(axis)
+
+        def choose(start: int, stop: int) -> Node:
+            middle = (start + stop) // 2
+            if middle == start:
+                return nodes[start]
+            is_before = graph.emit("lt", boolean, position, graph.constant(middle, i32))
+            return graph.emit("where", carrier(dtype), is_before, choose(start, middle), choose(middle, stop))
+
+        if len(nodes) == 1:
+            nodes *= 2  # So that the result has the axis.
+        is_index = dtype == i32 and strength != Strength.STRONG
+        return self._operands.value(choose(0, len(nodes)), dtype, Strength.INDEX if is_index else Strength.STRONG)
+
+    def unstack(self, thing: object, along: object) -> tuple[Any, ...]:
+        """`kg.unstack(thing, along)`. A struct gives a tuple of structs."""
+        axis = self._one_axis(along, "kg.unstack")
+        extent = self._operands.size(self._axes.extent_of(axis))
+        count = self._builder.statics.integer(extent, "the extent of this axis")
+        if count > MAX_UNROLL:
+            message = f"kg.unstack would give {count:,} values, and the limit is {MAX_UNROLL:,}"
+            self._graph.fail(message, "Read one position with .at, or reduce over the axis.")
+        leaves = list(map(self._operands.check, structs.leaves(thing)))
+        positions = (self._graph.constant(n, i32) for n in range(count))
+        return tuple(structs.with_leaves(thing, (self._moved(x, axis, n) for x in leaves)) for n in positions)
+
+    def at(self, thing: object, along: object, index: object) -> Operand:
+        """`thing.at(along, index)`."""
+        operand, axis = self._operands.check(thing), self._one_axis(along, ".at")
+        extent = self._operands.size(self._axes.extent_of(axis))
+        if type(index) is int and index < 0:
+            index = self._builder.arithmetic.apply("add", extent, index)
+        position = self._builder.arithmetic.position(index, "an index")
+        is_inside = isinstance(index, int) and isinstance(extent, int) and 0 <= index < extent
+        if not is_inside:
+            self._check_range(position, axis, self._operands.convert(extent, i32))
+        return self._moved(operand, axis, position, is_inside)
+
+    def mirror(self, value: Value, axis: Axis) -> Value:
+        """A value with its positions along an axis in the opposite order."""
+        last = self._operands.convert(self._operands.size(self._axes.extent_of(axis) - 1), i32)
+        mirrored = self._moved(value, axis, self._graph.emit("sub", i32, last, self._graph.index(axis)))
+        assert isinstance(mirrored, Value)
+        return mirrored
+
+    def pick(self, value: Node, is_chosen: Node, axis: Axis) -> Node:
+        """A node at the one position along an axis that `is_chosen`, or 0 if there is none."""
+        graph, dtype = self._graph, value.dtype
+        wide = self._operands.as_carrier(self._operands.value(value))
+        kept = graph.emit("where", wide.dtype, is_chosen, wide, graph.constant(0, wide.dtype))
+        total = self._builder.reductions.emit("any" if dtype == boolean else "sum", kept, [axis])
+        return self._operands.convert(self._operands.value(total), dtype)
+
+    def _one_axis(self, thing: object, what: str) -> Axis:
+        (axis,) = self._axes.check([thing], what)
+        if axis in self._axes.chunks:
+            self._graph.fail(f"{what} cannot take an axis of kg.tiles, of which a round has only one chunk")
+        return axis
+
+    def _check_range(self, position: Node, axis: Axis, extent: Node) -> None:
+        graph = self._graph
+        below = graph.emit("lt", boolean, position, graph.constant(0, i32))
+        outside = graph.emit("or", boolean, below, graph.emit("le", boolean, extent, position))
+        template = f"index {{0}} is outside the axis {literally(axis.name)}, whose extent is {{1}}"
+        text = FString(template, (self._operands.value(position), self._operands.value(extent)))
+        self._builder.reports.report("bounds", outside, text, "Keep the index in range, as with kg.clip.")
+
+    def _moved(self, operand: Operand, axis: Axis, position: Node, is_inside: bool = True) -> Operand:
+        """An operand at another position along an axis. Unless that `is_inside`, what is outside may be anything."""
+        if not (isinstance(operand, Value) and operand.node and axis in operand.axes):
+            return operand
+        if axis in self._graph.loop_axes():
+            self._graph.fail(
+                f"a value cannot be read at another position of {axis.name} in a loop whose length varies along it",
+                "Make a tensor of it with .order before the loop, and index that.",
+            )
+        self._builder.masks.require_whole(operand.node, [axis], "reading at another position")
+        node = self._substitute(operand.node, axis, position, is_inside)
+        return self._operands.value(node, operand.dtype, operand.strength)
+
+    def _substitute(self, root: Node, axis: Axis, position: Node, is_inside: bool) -> Node:
+        """Copies the nodes behind `root` that have `axis`, operands first."""
+        copies: dict[Node, Node] = {}
+        pending = [root]
+        while pending:
+            node = pending[-1]
+            if node in copies:
+                pending.pop()
+            elif node.op == "index":
+                copies[node] = position
+            elif not self._can_copy(node, position):
+                copies[node] = self._looked_up(node, axis, position)
+            elif missing := [arg for arg in node.args if axis in arg.axes and arg not in copies]:
+                pending += missing
+            else:
+                copies[node] = self._copy(node, [copies.get(arg, arg) for arg in node.args], is_inside)
+        return copies[root]
+
+    def _can_copy(self, node: Node, position: Node) -> bool:
+        if node.op == "load":
+            return self._builder.accesses.can_repeat(node)
+        if node.op == "reduce":
+            return len(node.args) == 1 and position.axes.isdisjoint(node.attrs["over"])
+        return node.op in POINTWISE
+
+    def _copy(self, node: Node, args: list[Node], is_inside: bool) -> Node:
+        """`node` on other arguments. A choice by a literal position, as in a stack, is made at once."""
+        graph = self._graph
+        if node.op == "load":
+            accesses, tensor, rank = self._builder.accesses, node.attrs["tensor"], len(indices(node))
+            if fill_of(node) and not checked_where(node):
+                return accesses.emit_load(tensor, *args)
+            if not is_inside and all(accesses.is_inside(tensor, d, x) for d, x in enumerate(indices(node))):
+                # The position has a check of its own, and nothing else can be out of range.
+                return accesses.emit_load(tensor, *args[:rank], self._operands.convert(0, tensor.dtype))
+            return accesses.checked_load(tensor, args[:rank], args[rank] if checked_where(node) else None)
+        if node.op == "reduce":
+            return self._builder.reductions.emit(node.attrs["kind"], args[0], node.attrs["over"])
+        if node.op == "lt" and all(arg.op == "const" for arg in args):
+            return graph.constant(args[0].attrs["value"] < args[1].attrs["value"], boolean)
+        if node.op == "where" and args[0].op == "const":
+            return args[1] if args[0].attrs["value"] else args[2]
+        return graph.emit(node.op, node.dtype, *args)
+
+    def _looked_up(self, node: Node, axis: Axis, position: Node) -> Node:
+        """A node that cannot be computed again, at another position."""
+        graph, extent = self._graph, self._axes.extent_of(axis)
+        statics = self._builder.statics
+        pinned = {symbol: Expr(size) for symbol, size in statics.pinned.items()}
+        is_short = statics.resolve(extent).substitute(pinned).high <= _LONGEST_IN_REGISTERS
+        if not (is_short or graph.loop_axes() or self._axes.chunks_along(node.axes)):
+            axes = in_order(node.axes)
+            tensor = self._builder.tensors.spill(node, axes)
+            at = [position if other is axis else graph.index(other) for other in axes]
+            return self._builder.accesses.emit_load(tensor, *at, self._operands.convert(0, tensor.dtype))
+        if axis not in position.axes:
+            return self.pick(node, graph.emit("eq", boolean, graph.index(axis), position), axis)
+        # The result has the axis too, so the sum needs a twin of it.
+        twin = self._axes.new(extent, axis.name)
+        assert twin.node and twin.axis
+        renamed = self.pick(node, graph.emit("eq", boolean, graph.index(axis), twin.node), axis)
+        return self.pick(renamed, graph.emit("eq", boolean, twin.node, position), twin.axis)

@@ -1,0 +1,89 @@
+"""Evaluates a costly arm inside an `if`, which a thread enters if any of its registers takes the arm."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from kgen.compiler.lowering.arms import Arm, Arms
+from kgen.compiler.lowering.tiles import Frame
+from kgen.compiler.planning.dataflow import HEAVY, cone
+from kgen.ir.nodes import Node
+from kgen.ir.types import carrier
+
+if TYPE_CHECKING:
+    from kgen.compiler.lowering.context import Context
+
+_MOST_EXITS = 64
+"""So many further values are computed in the branch that one asks for, which keeps lowering linear."""
+
+
+class Branches:
+    """The branches of one shader. What a thread skips is 0."""
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._arms = context, Arms(context.planning, context.stage)
+        self._is_known = context.is_known
+        self._open: set[Arm] = set()
+
+    def is_interior(self, node: Node) -> bool:
+        """Whether only the arm that a node is in uses it."""
+        return node in self._arms.around and node not in self._arms.around[node][0].exits
+
+    def enter(self, node: Node, frame: Frame) -> list[Node] | None:
+        """Evaluates a node in a branch, or gives what must be evaluated first. None if it needs no new branch."""
+        arm = next((arm for arm in self._arms.around.get(node, ()) if arm not in self._open), None)
+        if arm is None:
+            return None
+        wanted = [node, *self._companions(arm, node, frame)]
+        missing = [x for x in (arm.condition.node, *self._inputs(arm, wanted, frame)) if not self._is_known(x, frame)]
+        if not missing:
+            self._emit(arm, wanted, frame)
+        return missing
+
+    def _inputs(self, arm: Arm, wanted: Iterable[Node], frame: Frame) -> list[Node]:
+        """What some members are computed from, outside their arm."""
+        reached = cone(wanted, lambda node: node in arm.members and not self._is_known(node, frame))
+        return [node for node in reached if node not in arm.members]
+
+    def _companions(self, arm: Arm, node: Node, frame: Frame) -> list[Node]:
+        """The other exits that can be computed now, so that what they share is computed once."""
+        stage = self._context.stage
+        if stage.statements[0].block and not node.axes <= stage.grid:
+            return []  # A loop computes such values at their stores, and may since have written what they load.
+        others = [other for other in arm.exits if other is not node and not self._is_known(other, frame)]
+        return [x for x in others[:_MOST_EXITS] if self._can_come_first(arm, self._inputs(arm, [x], frame), frame)]
+
+    def _can_come_first(self, arm: Arm, values: list[Node], frame: Frame) -> bool:
+        """Whether values can be evaluated ahead of an arm: they wait for no later arm, and need no other layout."""
+        arms, first = self._arms, next(iter(arm.members))
+        for node in cone(values, lambda node: node.op not in HEAVY and not self._is_known(node, frame)):
+            is_late = node in arms.around and arms.order[node] >= arms.order[first]
+            is_earlier_loop = node.op in ("range", "while") and arms.order[node] < arms.order[first]
+            if is_earlier_loop and node.axes <= first.axes and not self._open:
+                continue
+            if (is_late or node.op in HEAVY or node.op in ("param", "sample")) and not self._is_known(node, frame):
+                return False
+        return True
+
+    def _emit(self, arm: Arm, wanted: list[Node], frame: Frame) -> None:
+        context, emitter = self._context, self._context.emitter
+        dims = context.dims_of(wanted[0])
+        registers = range(context.count(dims, frame))
+        variables = [[emitter.var(emitter.const(0, carrier(x.dtype)), x.name) for _ in registers] for x in wanted]
+        self._open.add(arm)
+        with emitter.when(self._is_taken(arm, frame)):
+            for node, own in zip(wanted, variables, strict=True):
+                for variable, value in zip(own, context.nodes(node, dims, frame), strict=True):
+                    emitter.set(variable, value)
+        self._open.remove(arm)
+        for node, own in zip(wanted, variables, strict=True):
+            context.define(node, frame, list(map(emitter.get, own)))
+
+    def _is_taken(self, arm: Arm, frame: Frame) -> Node:
+        """That some register takes an arm. One that is absent may hold padding, and does not count."""
+        context, (condition, holds) = self._context, arm.condition
+        dims = context.dims_of(condition)
+        tests = (x if holds else context.emitter.op("not", x) for x in context.nodes(condition, dims, frame))
+        pairs = zip(context.present(dims, dims, frame), tests, strict=True)
+        return context.index.join("or", (context.index.holds((*present, test)) for present, test in pairs))

@@ -1,0 +1,119 @@
+"""Raises faults and prints lines, by writing the records that `ir/reports.py` describes."""
+
+from collections.abc import Callable, Sequence
+
+from kgen.compiler.lowering.context import Context
+from kgen.compiler.lowering.indexing import Guard, Value
+from kgen.compiler.lowering.tiles import Frame
+from kgen.compiler.scheduling.dims import Dim
+from kgen.ir.index import Expr
+from kgen.ir.nodes import Node
+from kgen.ir.plan import FAULT_BASE
+from kgen.ir.reports import DETAILED, FIRST_FAULT, FIRST_PRINT, MOST_PRINTS, PRINT_COUNT, RECORD_WORDS
+from kgen.ir.tensor import indices
+from kgen.ir.types import boolean, i32, u32
+
+_Row = Sequence[Value]
+"""What one register shows."""
+
+
+def check_indices(
+    context: Context, access: Node, dims: Sequence[Dim], frame: Frame, live: Sequence[Guard], in_range: Sequence[Guard]
+) -> None:
+    """Raises the fault of a load or store if any register is live, and not in range."""
+    index, pairs = context.index, list(zip(live, in_range, strict=True))
+    registers = {pair: pairs.index(pair) for pair in dict.fromkeys(pairs) if pair[1]}
+    bad = {n: index.holds((*a, context.emitter.op("not", index.holds(b)))) for (a, b), n in registers.items()}
+
+    def details() -> _Row:
+        sides = enumerate(zip(indices(access), access.attrs["tensor"].shape, strict=True))
+        checked = [(d, x, extent) for d, (x, extent) in sides if x.op != "index" or x.attrs["axis"].extent != extent]
+        columns = [context.values(node, dims, frame) for _, node, _ in checked]
+        rows = _rows(context, access, columns, dims, frame)
+        row = _first(context, [(condition, rows[n]) for n, condition in bad.items()])
+        cases = [
+            (context.emitter.op("not", index.holds(index.within(index.expr(x), extent))), (x, Expr(d), extent))
+            for x, (d, _, extent) in zip(row, checked, strict=False)
+        ]
+        return [*_first(context, cases), *row[len(checked) :]]
+
+    if bad:
+        _raise(context, access, index.join("or", bad.values()), details)
+
+
+def emit_report(context: Context, report: Node, dims: Sequence[Dim], frame: Frame, guards: Sequence[Guard]) -> None:
+    """Prints a line, or raises a fault, for the registers whose guards hold."""
+    shown = [context.values(node, dims, frame) for node in report.args[2:] if node.type is not None]
+    cases = list(zip(map(context.index.holds, guards), _rows(context, report, shown, dims, frame), strict=True))
+    described = context.planning.faults[report.attrs["fault"]].report
+    if described and described.kind == "print":
+        for condition, row in cases:
+            _print(context, report, condition, row)
+    else:
+        failed = context.index.join("or", (condition for condition, _ in cases))
+        _raise(context, report, failed, lambda: _first(context, cases))
+
+
+def _rows(context: Context, node: Node, shown: Sequence[_Row], dims: Sequence[Dim], frame: Frame) -> list[_Row]:
+    """For each register, its `shown` values and then its position."""
+    count, columns = context.count(dims, frame), list(shown)
+    for axis in node.attrs["named"]:
+        if axis in node.axes:
+            dim = context.dims.holding[axis]
+            columns.append(context.spread(frame[dim].coordinates((axis,)), (dim,), dims, frame))
+        else:
+            # A pass found that nothing varies along the axis, so its first position fails too.
+            columns.append([Expr(0)] * count)
+    return [[column[n] for column in columns] for n in range(count)]
+
+
+def _first(context: Context, cases: Sequence[tuple[Node, _Row]]) -> _Row:
+    """The row of the first case whose condition holds, given that one does."""
+    node, chosen = context.index.node, cases[-1][1]
+    for condition, row in reversed(cases[:-1]):
+        chosen = [context.emitter.select(condition, node(a), node(b)) for a, b in zip(row, chosen, strict=True)]
+    return chosen
+
+
+def _raise(context: Context, source: Node, condition: Node, details: Callable[[], _Row]) -> None:
+    """Raises the flag where a condition holds. The thread that finds it down writes the record."""
+    emitter, flag = context.emitter, context.buffers.flag
+    if condition.op == "const" and not condition.attrs["value"]:
+        return
+    with emitter.when(condition):
+        emitter.set(context.has_failed, emitter.const(True, boolean))
+        code = _code(context, source)
+        earlier = emitter.add("fetch", u32, context.index.node(0), code, buffer=flag, kind="max")
+        with emitter.when(emitter.op("and", emitter.op("eq", earlier, 0), _has_room(context))):
+            _write_record(context, Expr(FIRST_FAULT), code, details())
+
+
+def _print(context: Context, report: Node, condition: Node, row: _Row) -> None:
+    emitter, index, flag = context.emitter, context.index, context.buffers.flag
+    bound_words = context.planning.target.limits.max_binding_bytes // u32.itemsize
+    room = min(MOST_PRINTS, (bound_words - FIRST_PRINT) // RECORD_WORDS)
+    with emitter.when(emitter.op("and", condition, _has_room(context))):
+        line = emitter.add("fetch", u32, index.node(PRINT_COUNT), emitter.const(1, u32), buffer=flag, kind="add")
+        with emitter.when(emitter.op("lt", line, room)):
+            first = index.name(emitter.bitcast(line, i32), 0, MOST_PRINTS - 1) * RECORD_WORDS + FIRST_PRINT
+            _write_record(context, first, _code(context, report), row)
+
+
+def _code(context: Context, source: Node) -> Node:
+    return context.emitter.op("add", context.emitter.pure("uniform", u32, name=FAULT_BASE), source.attrs["fault"])
+
+
+def _has_room(context: Context) -> Node:
+    """That the host has bound more than the flag's own word."""
+    return context.emitter.op("le", DETAILED, context.emitter.pure("uniform", u32, name=FAULT_BASE))
+
+
+def _write_record(context: Context, first: Expr, code: Node, row: _Row) -> None:
+    words = [code]
+    for value in map(context.index.node, row):
+        if value.op == "const" and value.type == i32:
+            words.append(context.emitter.const(value.attrs["value"], u32))
+        else:
+            words += context.workgroup.words(value, keeps_type=False)
+    for offset, word in enumerate(words):
+        context.emitter.store(context.buffers.flag, context.index.node(first + offset), word)

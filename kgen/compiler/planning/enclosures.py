@@ -1,0 +1,96 @@
+"""Puts a run of statements into a loop of one round, so that one thread runs them all for each owner.
+
+They can then hand values on in registers and private memory, as statements with a dispatch each cannot.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kgen.compiler.planning.dataflow import cone, inputs, replace, stores_in
+from kgen.compiler.planning.ownership import REGISTER_POINTS, by_threads, coupled_axes, fits_bindings, most_points
+from kgen.compiler.planning.state import PlanningState, is_storable
+from kgen.compiler.planning.writer import Writer
+from kgen.ir.nodes import Axis, Block, Node, in_order, walk
+from kgen.ir.tensor import LOOPS, Tensor
+from kgen.ir.types import f32, i32
+
+
+@dataclass(eq=False)
+class Enclosure:
+    """A loop that could take the place of some statements at the top level."""
+
+    state: PlanningState
+    loop: Node
+    owners: frozenset[Axis]
+    nodes: list[Node]
+    """The function's body, with the loop in it."""
+    exports: dict[Node, Node]
+    """For each value that is still needed after the loop, the load that gives it there."""
+
+    def apply(self) -> None:
+        """Puts the loop in its place."""
+        state = self.state
+        state.body.nodes, state.rounds[self.loop] = self.nodes, 1
+        self.loop.attrs["owners"] = self.owners
+        self.loop.attrs["alone"] = any(node.attrs.get("alone") for node in self.loop.body.nodes)
+        replace(Block(self.nodes[self.nodes.index(self.loop) + 1 :]), self.exports)
+
+
+def enclosures(state: PlanningState, seeds: set[Node]) -> Iterator[Enclosure]:
+    """The ways to enclose some nodes of the top level: first with all of their users, then with as little as can be."""
+    nodes = state.body.nodes
+    places = [place for place, node in enumerate(nodes) if node in seeds]
+    shortest = longest = places[-1] + 1
+    while (end := nodes.index(_tied(nodes, seeds, places[0], longest)[-1]) + 1) > longest:
+        longest = end
+    for end in dict.fromkeys((longest, shortest)):
+        if enclosure := _enclose(state, _tied(nodes, seeds, places[0], end), end):
+            yield enclosure
+
+
+def _tied(nodes: list[Node], seeds: set[Node], first: int, end: int) -> list[Node]:
+    """The nodes that cannot move ahead of a loop around `nodes[first:end]`, and their users after it."""
+    tied: dict[Node, None] = {}
+    written: set[Tensor] = set()
+    for place, node in enumerate(nodes[first:], first):
+        inside = walk(node.block) if node.block else [node]
+        has_effect = node in seeds or stores_in(node) or any(each.attrs.get("tensor") in written for each in inside)
+        if (has_effect and place < end) or any(operand in tied for operand in inputs(node)):
+            tied[node] = None
+            written.update(store.attrs["tensor"] for store in stores_in(node))
+    return list(tied)
+
+
+def _enclose(state: PlanningState, tied: list[Node], end: int) -> Enclosure | None:
+    """The loop of the `tied` nodes before `end`, if single threads can run it."""
+    nodes, head, tail, after = state.body.nodes, Writer(), Writer(), Writer()
+    while end < len(nodes) and nodes[end].op == "result":
+        end += 1
+    later = set(nodes[end:])
+    inside = dict.fromkeys(node for node in tied if node not in later)
+    needed = dict.fromkeys(operand for node in nodes[end:] for operand in inputs(node) if operand in inside)
+    if any(value.type is None or not is_storable(value.axes) for value in needed) or any(map(_is_widened, inside)):
+        return None
+    exports = {}
+    for value in needed:
+        axes = in_order(value.axes)
+        home = state.scratch_over(value.name, value.dtype, axes)
+        tail.store(home, axes, value)
+        exports[value] = after.load(home, axes)
+    bounds = tuple(head.add("const", i32, value=bound) for bound in (0, 1))
+    body = Block([*inside, *tail.nodes], (Node("param", i32),))
+    loop = Node("range", None, bounds, {"step": 1, "once": True}, block=body, at=next(iter(inside)).at)
+    holds_much = any(most_points(coupled_axes(node)) > REGISTER_POINTS for node in cone([loop]) if node.op in LOOPS)
+    ownership = by_threads(loop, []) if stores_in(loop) and not holds_much and fits_bindings(state, loop, 0) else None
+    # A local array in an earlier enclosure has one part for each of that one's owners.
+    if ownership is None or any(node.attrs.get("owners", ownership.owners) != ownership.owners for node in inside):
+        return None
+    before = [node for node in nodes[:end] if node not in inside]
+    arranged = [*before, *head.nodes, loop, *after.nodes, *nodes[end:]]
+    return Enclosure(state, loop, ownership.owners, arranged, exports)
+
+
+def _is_widened(node: Node) -> bool:
+    """Whether a statement sums into a narrow float, which only a dispatch of its own does in f32."""
+    dtype = node.attrs["tensor"].dtype if node.op == "store" and node.attrs["mode"] == "add" else f32
+    return dtype.kind == "f" and dtype != f32

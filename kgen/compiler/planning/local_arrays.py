@@ -1,0 +1,106 @@
+"""Keeps a temporary tensor in each thread's private memory, where every owner uses only a small part of its own."""
+
+import math
+
+from kgen.compiler.planning.dataflow import cone, position, stores_in
+from kgen.compiler.planning.decisions import Topic
+from kgen.compiler.planning.enclosures import Enclosure, enclosures
+from kgen.compiler.planning.ownership import is_busy_enough
+from kgen.compiler.planning.state import Placement, PlanningState, dense_strides
+from kgen.compiler.planning.writer import Writer
+from kgen.ir.index import Expr
+from kgen.ir.nodes import Axis, Node, walk
+from kgen.ir.pacing import pace_axes, takes_turns
+from kgen.ir.tensor import Tensor, axes_of, indices, stored
+from kgen.ir.types import i64, u32
+
+MOST_ITEMS = 256
+"""Of one thread's array."""
+_MOST_TRIED = 16
+"""So many tensors are tried, which keeps planning linear."""
+_PRIVATE = Topic("{} is an array in each thread's private memory", "{} is kept in device memory")
+
+
+def keep_local_arrays(state: PlanningState) -> None:
+    """Encloses all accesses of each such tensor in one loop, and takes its buffer away. It precedes `place_loops`."""
+    accesses: dict[Tensor, list[Node]] = {tensor: [] for tensor in state.made if tensor not in state.returned}
+    for node in walk(state.body):
+        if node.attrs.get("tensor") in accesses:
+            accesses[node.attrs["tensor"]].append(node)
+    candidates: dict[Tensor, list[Axis | None]] = {}
+    for tensor, own in accesses.items():
+        bare = _bare_axes(own) if len(candidates) < _MOST_TRIED and _is_used_as_array(state, tensor, own) else []
+        if any(bare) and _is_small(tensor, bare):
+            _fill_by_owners(state, own, bare)
+            candidates[tensor] = bare
+    for tensor, bare in candidates.items():
+        seeds = {node for node in state.body.nodes if not set(accesses[tensor]).isdisjoint(_within(node))}
+        for enclosure in enclosures(state, seeds):
+            owners = [axis if axis in enclosure.owners else None for axis in bare]
+            if any(owners) and set(owners) >= enclosure.owners and _is_small(tensor, owners):
+                _make_private(state, tensor, owners, enclosure)
+                break
+
+
+def _within(node: Node) -> list[Node]:
+    return list(walk(node.block)) if node.block else [node]
+
+
+def _is_used_as_array(state: PlanningState, tensor: Tensor, accesses: list[Node]) -> bool:
+    """Whether a tensor is stored to in a loop, or at positions that are data. Others are better spread over threads."""
+    stores = [node for node in accesses if node.op == "store"]
+    if tensor.dtype == i64 or len(stores) == len(accesses) or any(map(takes_turns, stores)):
+        return False
+    is_scattered = any(node.op == "load" for store in stores for node in cone(indices(store)))
+    return is_scattered or not set(stores) <= set(state.body.nodes)
+
+
+def _is_fill(access: Node) -> bool:
+    """Whether an access gives every element the same value, as `kg.zeros` does."""
+    extents = tuple(axis.extent if isinstance(axis, Axis) else None for axis in position(access))
+    is_whole = extents == access.attrs["tensor"].shape and len(access.axes) == len(extents)
+    return is_whole and access.attrs.get("mode") == "set" and not any(node.axes for node in stored(access))
+
+
+def _bare_axes(accesses: list[Node]) -> list[Axis | None]:
+    """For each dimension, the axis that always indexes it, if there is one. A fill can take any."""
+    columns = zip(*(position(node) for node in accesses if not _is_fill(node)), strict=True)
+    firsts = (column[0] if len(set(column)) == 1 else None for column in columns)
+    return [first if isinstance(first, Axis) and first.extent is not None else None for first in firsts]
+
+
+def _own_extents(tensor: Tensor, owners: list[Axis | None]) -> list[Expr]:
+    """The shape of the part of one point of `owners`."""
+    return [Expr(1) if axis else extent for axis, extent in zip(owners, tensor.shape, strict=True)]
+
+
+def _is_small(tensor: Tensor, owners: list[Axis | None]) -> bool:
+    return 0 < math.prod(extent.literal or 0 for extent in _own_extents(tensor, owners)) <= MOST_ITEMS
+
+
+def _fill_by_owners(state: PlanningState, accesses: list[Node], bare: list[Axis | None]) -> None:
+    """Has each fill at the top level run along the axes that the other accesses use."""
+    for fill in filter(_is_fill, accesses):
+        if fill in state.body.nodes and len(set(filter(None, bare))) == sum(map(bool, bare)):
+            write = Writer()
+            fresh = [write.index(axis) if axis else old for axis, old in zip(bare, indices(fill), strict=True)]
+            fill.args, fill.axes = (*fresh, *stored(fill)), frozenset()
+            fill.axes = axes_of(fill)
+            place = state.body.nodes.index(fill)
+            state.body.nodes[place:place] = write.nodes
+
+
+def _make_private(state: PlanningState, tensor: Tensor, owners: list[Axis | None], enclosure: Enclosure) -> None:
+    """Applies an enclosure, unless it would leave the device idle."""
+    loop = enclosure.loop
+    is_serial_anyway = any(pace_axes(node) == enclosure.owners and stores_in(node) for node in loop.body.nodes)
+    guess = is_serial_anyway or is_busy_enough(state, loop, enclosure.owners)
+    if not state.decisions.decide(_PRIVATE, loop, guess, subject=f"`{tensor.name}`"):
+        return
+    enclosure.apply()
+    loop.attrs["alone"] = True
+    extents = _own_extents(tensor, owners)
+    strides = tuple(Expr(0) if axis else step for axis, step in zip(owners, dense_strides(extents), strict=True))
+    size = math.prod(extent.constant for extent in extents) * u32.itemsize
+    state.placement[tensor] = Placement(tensor.name, strides, Expr(0), size, made=False, pooled=True, private=True)
+    state.made.remove(tensor)

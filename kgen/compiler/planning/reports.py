@@ -1,0 +1,57 @@
+"""Gives each print, assert and checked index its fault, with what the host needs to put its record into words."""
+
+import string
+
+from kgen.compiler.planning.state import Placement, PlanningState
+from kgen.compiler.planning.writer import Writer
+from kgen.ir.index import Expr
+from kgen.ir.nodes import Block, Node, in_order
+from kgen.ir.plan import FLAG, Fault
+from kgen.ir.reports import MOST_WORDS, Report, bounds_template
+from kgen.ir.tensor import Tensor, shown_values
+from kgen.ir.types import i32, u32
+from kgen.source import is_library_file
+
+_BOUNDS_TYPES = (i32, i32, i32)
+"""The index, its dimension, and the extent of that."""
+
+
+def store_reports(state: PlanningState) -> None:
+    """Turns each report into a store, so that later passes place it like one. It is the first pass."""
+    _store_reports_in(state, state.body)
+
+
+def _store_reports_in(state: PlanningState, block: Block) -> None:
+    write = Writer()
+    for node in block.nodes:
+        if node.block:
+            _store_reports_in(state, node.block)
+        elif node.op == "report":
+            number = _number(state, node)
+            tensor = Tensor(f"report#{len(state.placement)}", u32, ())
+            state.placement[tensor] = Placement(FLAG, (), Expr(0), 0, made=False)
+            node.op, node.args = "store", (write.add("const", u32, value=0), *node.args)
+            node.attrs = {"tensor": tensor, "mode": "report", "fault": number, "named": in_order(node.axes)}
+        write.nodes.append(node)
+    block.nodes = write.nodes
+
+
+def _number(state: PlanningState, report: Node) -> int:
+    """Adds a report's fault. Equal ones stay apart, since lines are shown in the order of their numbers."""
+    kind, template = report.attrs["kind"], report.attrs["message"]
+    types, names = tuple(x.dtype for x in shown_values(report)), tuple(axis.name for axis in in_order(report.axes))
+    plain = "".join(text + ("" if field is None else "?") for text, field, _, _ in string.Formatter().parse(template))
+    remedy = report.attrs.get("remedy") or ""
+    state.faults.append(Fault(plain, report.at, remedy, kind == "bounds", Report(kind, template, types, names)))
+    return len(state.faults) - 1
+
+
+def check_on_device(state: PlanningState, access: Node, remedy: str) -> None:
+    """Marks a load or store whose indices the device must check."""
+    name = access.attrs["tensor"].name
+    # The axes of the library's kernels would mean nothing to a user.
+    is_users = access.at is not None and not is_library_file(access.at.file)
+    named = in_order(access.axes)[: MOST_WORDS - len(_BOUNDS_TYPES)] if is_users else ()
+    report = Report("bounds", bounds_template(name), _BOUNDS_TYPES, tuple(axis.name for axis in named))
+    fault = Fault(f"an index is outside {name}", access.at, remedy, report=report)
+    access.attrs["fault"], access.attrs["named"] = state.fault(fault), named

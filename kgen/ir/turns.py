@@ -1,0 +1,63 @@
+"""The meaning of atomics that give the old value, in NumPy. Points that meet take their turns in the order given."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from kgen.ir.pointwise import Array
+
+_UPDATES: dict[str, np.ufunc] = {
+    "add": np.add,
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
+
+
+def take_turns(array: Array, position: tuple[Array, ...], mode: str, values: Array, expected: Array) -> Array:
+    """Updates `array` at each position with its value, one after another, and gives what each found there."""
+    flat = np.ravel_multi_index(position, array.shape)
+    order = np.argsort(flat, kind="stable")
+    places, starts, counts = np.unique(flat[order], return_index=True, return_counts=True)
+    touched = np.unravel_index(places, array.shape)
+    held, values, expected = array[touched], values[order], expected[order]
+    found = np.empty_like(values)
+    # Long queues are taken one by one, and short ones side by side, so that Python has few steps either way.
+    is_long = counts > math.isqrt(len(flat))
+    for place in np.flatnonzero(is_long):
+        queue = slice(starts[place], starts[place] + counts[place])
+        history = _history(held[place], mode, values[queue], expected[queue])
+        found[queue], held[place] = history[:-1], history[-1]
+    for turn in range(counts[~is_long].max(initial=0)):
+        waiting = np.flatnonzero(~is_long & (counts > turn))
+        points = starts[waiting] + turn
+        found[points] = held[waiting]
+        held[waiting] = _updated(held[waiting], mode, values[points], expected[points])
+    array[touched] = held
+    result = np.empty_like(found)
+    result[order] = found
+    return result
+
+
+def _updated(old: Any, mode: str, value: Any, expected: Any) -> Any:
+    if mode == "compare":
+        return np.where(old == expected, value, old)
+    return value if mode == "exchange" else _UPDATES[mode](old, value)
+
+
+def _history(first: Any, mode: str, values: Array, expected: Array) -> Array:
+    """All that one element holds in turn, from `first` on."""
+    steps = np.concatenate([[first], values])
+    if mode == "exchange":
+        return steps
+    if mode == "compare":
+        turns = zip(values.tolist(), expected.tolist(), strict=True)
+        held = itertools.accumulate(turns, lambda old, turn: turn[0] if old == turn[1] else old, initial=first.item())
+        return np.array(list(held), values.dtype)
+    return _UPDATES[mode].accumulate(steps, dtype=values.dtype)

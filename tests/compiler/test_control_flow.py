@@ -1,0 +1,324 @@
+"""Branches, and loops that elements leave on their own."""
+
+import os
+import random
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import kgen as kg
+from kgen.arrays.kernels import last_plan
+from kgen.ir.nodes import walk
+from tests.programs import scalars
+from tests.programs.devices import TARGETS, open_device
+from tests.support.frontend_support import ints
+
+RNG = np.random.default_rng(0)
+SCALE = 10 if os.environ.get("KGEN_THOROUGH") == "1" else 1
+
+
+def shaders_of(kernel):
+    return [dispatch.shader for dispatch in last_plan(kernel).dispatches()]
+
+
+def nodes_in_branches(shader):
+    return [inner for node in walk(shader.body) if node.op == "if" for inner in walk(node.body)]
+
+
+def test_random_control_flow_means_what_it_does_in_python():
+    names = [*["cpu"] * len(TARGETS), *TARGETS]
+    for seed in range(len(names) * 2 * SCALE):
+        source = scalars.generate(random.Random(seed))
+        wrong = scalars.disagreement(source, open_device(names[seed % len(names)]), seed)
+        assert wrong is None, f"program {seed}: {wrong}\n\n{source}"
+
+
+def test_an_arm_that_is_not_taken_has_no_effect(anywhere):
+    @kg.kernel
+    def gather(table, ids, out, count):
+        (i,) = kg.axes(1)
+        value = -1.0
+        if ids[i] < 0:
+            count[0] += 1
+        elif ids[i] < table.shape[0] and table[ids[i]] > 1:
+            value = out[ids[i]] = table[ids[i]]
+        return value.order(i)
+
+    table, ids, out, count = np.float32([1, 2, 3]), ints(2, -5, 7, 0, -1), np.zeros(3, np.float32), ints(0)
+    assert_array_equal(gather(table, ids, out, count), [3, -1, -1, -1, -1])
+    assert_array_equal(out, [0, 0, 3])
+    assert count[0] == 2
+    assert_array_equal(gather(table[:0], ids, out[:0], count), [-1] * 5)
+
+
+def test_an_arm_that_is_taken_is_still_checked(anywhere):
+    @kg.kernel
+    def gather(table, ids):
+        (i,) = kg.axes(1)
+        return (table[ids[i]] if ids[i] >= 0 else 0.0).order(i)
+
+    with pytest.raises(kg.BoundsError, match="index 3 is outside dimension 0 of table, whose extent is 3, at i=2"):
+        gather(np.float32([1, 2, 3]), ints(0, -9, 3))
+
+
+def test_a_load_from_before_an_arm_is_checked_everywhere(anywhere):
+    @kg.kernel
+    def gather(table, ids):
+        (i,) = kg.axes(1)
+        is_wanted = ids[i] < 3
+        if is_wanted:
+            pass
+        found = table[ids[i]]
+        return (kg.sin(kg.exp(found)) if is_wanted else 0.0).order(i)
+
+    with pytest.raises(kg.BoundsError):
+        gather(np.float32([1, 2, 3]), ints(0, 3))
+
+
+def test_a_reduction_in_an_arm_covers_all_of_its_axis(anywhere):
+    @kg.kernel
+    def shares(x, ids):
+        (i,) = kg.axes(1)
+        return (x[i] / kg.sum(x[ids[i]], over=i) if x[i] > 1 else 0.0).order(i)
+
+    x = np.float32([1, 2, 5])
+    assert_allclose(shares(x, ints(2, 1, 0)), [0, 2 / 8, 5 / 8])
+    with pytest.raises(kg.BoundsError):
+        shares(x, ints(9, 1, 0))
+
+
+@pytest.mark.parametrize("columns", [3, 700])
+def test_rows_take_their_own_arms_around_reductions(anywhere, columns):
+    @kg.kernel
+    def normalise(x, wanted):
+        r, c = kg.axes(2)
+        y = x[r, c]
+        if wanted[r]:
+            e = kg.exp(y - kg.max(y, over=c))
+            y = e / kg.sum(e, over=c)
+        return y.order(r, c)
+
+    x, wanted = RNG.standard_normal((9, columns), np.float32), np.arange(9) % 3 == 0
+    softmax = np.exp(x) / np.exp(x).sum(1, keepdims=True)
+    assert_allclose(normalise(x, wanted), np.where(wanted[:, None], softmax, x), rtol=2e-5)
+
+
+def test_only_a_costly_arm_is_a_branch_in_the_shader():
+    @kg.kernel
+    def choose(x, *, arm):
+        (i,) = kg.axes(1)
+        return (arm(x[i]) if x[i] > 0 else x[i]).order(i)
+
+    x = np.linspace(-2, 2, 256, dtype=np.float32)
+    with open_device("webgpu"):
+        assert_allclose(choose(x, arm=lambda v: kg.exp(kg.erf(v) * kg.tanh(v)))[:128], x[:128])
+        (shader,) = shaders_of(choose)
+        assert {node for node in walk(shader.body) if node.op == "exp"} <= set(nodes_in_branches(shader))
+        choose(x, arm=lambda v: v * 3)
+        assert not any(node.op == "mul" and node.dtype == kg.f32 for node in nodes_in_branches(*shaders_of(choose)))
+
+
+def test_a_break_saves_the_rounds_that_are_left(anywhere):
+    @kg.kernel
+    def first_multiple(x, wanted):
+        (i,) = kg.axes(1)
+        found = -1
+        if wanted[i]:
+            for t in range(1, 2**31 - 1):
+                if t * x[i] % 7 == 1:
+                    found = t
+                    break
+        return found.order(i)
+
+    assert_array_equal(first_multiple(ints(1, 2, 3, 7), np.array([True, True, True, False])), [1, 4, 5, -1])
+
+
+@pytest.mark.parametrize("rounds", [3, 30])
+def test_effects_before_a_break_count_for_each_element_whether_or_not_the_loop_is_unrolled(anywhere, rounds):
+    @kg.kernel
+    def visit(x, visits, *, rounds):
+        (i,) = kg.axes(1)
+        for t in range(rounds):
+            visits[0] += 1
+            if t >= x[i]:
+                break
+
+    visits = ints(0)
+    visit(ints(0, 1, 2, 2), visits, rounds=rounds)
+    assert visits[0] == 1 + 2 + 3 + 3
+
+
+def test_a_local_array_is_private(anywhere):
+    @kg.kernel
+    def leaves_below(children, roots):
+        (p,) = kg.axes(1)
+        stack = kg.empty((roots.shape[0], 8), kg.i32)
+        stack[p, 0], top, total = roots[p], 1, 0
+        while top > 0:
+            top -= 1
+            node = stack[p, top]
+            if children[node, 0] < 0:
+                total += node
+                continue
+            stack[p, top], stack[p, top + 1] = children[node, 0], children[node, 1]
+            top += 2
+        return total.order(p)
+
+    children = np.array([[2 * n + 1, 2 * n + 2] if n < 7 else [-1, -1] for n in range(15)], np.int32)
+    assert_array_equal(leaves_below(children, ints(0, 1, 6, 9)), [84, 34, 27, 9])
+    if last_plan(leaves_below):
+        (shader,) = shaders_of(leaves_below)
+        assert [buffer.length for buffer in shader.private] == [8]
+    with pytest.raises(kg.BoundsError, match="index 8 is outside dimension 1 of stack"):
+        leaves_below(np.zeros((1, 2), np.int32), ints(0))
+
+
+def test_a_local_array_may_be_filled_and_read_outside_loops(anywhere):
+    @kg.kernel
+    def commonest(votes):
+        p, v = kg.axes(2)
+        k = kg.arange(5)
+        counts = kg.zeros((votes.shape[0], 5), kg.i32)
+        counts[p, votes[p, v]] += 1
+        return kg.argmax(counts[p, k], over=k).order(p)
+
+    votes = RNG.integers(0, 5, (40, 9), np.int32)
+    assert_array_equal(commonest(votes), [np.bincount(row).argmax() for row in votes])
+    if last_plan(commonest):
+        (shader,) = shaders_of(commonest)
+        assert shader.private
+
+
+def test_ragged_rows_write_their_own_entries(anywhere):
+    @kg.kernel
+    def sort_rows(starts, values):
+        i = kg.arange(starts.shape[0] - 1)
+        for j in range(starts[i], starts[i + 1]):
+            values[j] *= i + 1
+            k, held = j, values[j]
+            while k > starts[i] and values[k - 1] > held:
+                values[k] = values[k - 1]
+                k -= 1
+            values[k] = held
+
+    starts, values = ints(0, 4, 4, 5, 11), RNG.integers(0, 99, 11, np.int32)
+    want = np.concatenate([np.sort(row) * (i + 1) for i, row in enumerate(np.split(values, starts[1:-1]))])
+    sort_rows(starts, values)
+    assert_array_equal(values, want)
+
+
+@pytest.mark.parametrize("size", [3, 100])
+def test_a_while_reduces_what_it_carries(anywhere, size):
+    @kg.kernel
+    def shrink(x, steps):
+        r, c = kg.axes(2)
+        v, other = x[r, c] / kg.max(kg.abs(x[r, c]), over=(r, c)) * 64, x[r, c]
+        while kg.sum(v * v, over=c) > 1:
+            v, other = v / 2, v
+            steps[r] += 1
+        return (v + other).order(r, c)
+
+    x, steps = RNG.integers(1, 9, (5, size)).astype(np.float32) * 2 ** np.float32(np.arange(5))[:, None], ints(*[0] * 5)
+    start = x / x.max() * 64
+    rounds = np.ceil(np.log2(np.linalg.norm(start, axis=1)))
+    assert_allclose(shrink(x, steps), 3 * start / 2 ** rounds[:, None], rtol=1e-6)
+    assert_array_equal(steps, rounds)
+
+
+def relax(u, *, most):
+    i = kg.arange(u.shape[0] - 2)
+    change = kg.inf
+    for _ in range(most) if most else ():
+        if change < 0.01:
+            break
+        new = (u[i] + u[i + 2]) / 2
+        change, u[i + 1] = kg.max(kg.abs(new - u[i + 1]), over=i), new
+    while not most and change >= 0.01:
+        new = (u[i] + u[i + 2]) / 2
+        change, u[i + 1] = kg.max(kg.abs(new - u[i + 1]), over=i), new
+
+
+@pytest.mark.parametrize("most", [None, 40])
+def test_rounds_that_depend_on_each_other_run_until_they_converge(anywhere, most):
+    u = np.float32([1, 0, 0, 0, 0, 0])
+    want, change = u.copy(), 1
+    while change >= 0.01:
+        new = (want[:-2] + want[2:]) / 2
+        change, want[1:-1] = abs(new - want[1:-1]).max(), new
+    kg.kernel(relax)(u, most=most)
+    assert_array_equal(u, want)
+
+
+def test_a_loop_that_no_device_can_run_is_refused_with_a_remedy_that_works():
+    def drift(x, limits, *, most):
+        (i,) = kg.axes(1)
+        t = 0
+        while not most and t < limits[i]:
+            x[i], t = x.get(i + 1), t + 1
+        for t in range(most):
+            if t >= limits[i]:
+                break
+            x[i] = x.get(i + 1)
+
+    kernel, limits, want, got = kg.kernel(drift), ints(2, 1, 3, 0), ints(1, 2, 3, 4), ints(1, 2, 3, 4)
+    with kg.device("cpu"):
+        kernel(want, limits, most=0)
+    with open_device("webgpu"):
+        with pytest.raises(kg.CompileError, match=r"(?s)may use what another stores in x,.*range\(most\).*break"):
+            kernel(got, limits, most=0)
+        kernel(got, limits, most=10)
+    assert_array_equal(got, want)
+
+
+def test_a_scalar_chooses_without_compiling_again(anywhere):
+    @kg.kernel
+    def scale(x, doubles):
+        (i,) = kg.axes(1)
+        if doubles:
+            assert x.shape[0] == 2, "only pairs are doubled"
+            x[i] = 2 * x[i]
+
+    x = np.float32([1, 2])
+    scale(x, True), scale(x, False)
+    assert x.tolist() == [2, 4] and scale.cache_info().misses == 1
+    scale(np.float32([1]), False)
+    with pytest.raises(kg.ShapeError, match="only pairs"):
+        scale(np.float32([1]), True)
+
+
+def test_an_arm_that_is_not_taken_gives_no_gradient(anywhere):
+    def pieces(x, total, root):
+        if x <= 0:
+            return x * 3
+        slope = kg.sqrt(x) + total + root
+        if x > 5:
+            return slope * 2
+        return slope
+
+    @kg.kernel
+    def piecewise(x, rows, w):
+        i, k = kg.axes(2)
+        return pieces(x[i], kg.sum(kg.sqrt(rows[i, k]), over=k), kg.sqrt(w[0])).order(i)
+
+    def gradients(*arrays):
+        tracked = [kg.asarray(np.float32(array), requires_grad=True) for array in arrays]
+        piecewise(*tracked).sum().backward()
+        return [array.grad.numpy().tolist() for array in tracked]
+
+    assert gradients([-4, 4, 16], [[-1], [1], [4]], [1]) == [[3, 0.25, 0.25], [[0], [0.5], [0.5]], [1.5]]
+    assert gradients([-4, 0], [[-1], [0]], [-1]) == [[3, 3], [[0], [0]], [0]]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.usefixtures("on_the_oracle")
+def test_the_oracle_warns_where_rows_do_not_keep_to_their_own_entries():
+    @kg.kernel
+    def running_sums(starts, values, *, skip):
+        i = kg.arange(starts.shape[0] - 1)
+        for j in range(starts[i] + skip, starts[i + 1]):
+            values[j] += values.get(j - 1)
+
+    running_sums(ints(0, 2, 5), np.ones(5, np.int32), skip=1)
+    with pytest.warns(RuntimeWarning, match="two elements of this loop use one position of values"):
+        running_sums(ints(0, 2, 5), np.ones(5, np.int32), skip=0)
