@@ -77,8 +77,10 @@ class Watcher:
 
     def run(self, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
         self.reach(getattr(function, "__name__", "the function"), function)
-        previous = sys.getprofile()
+        previous, collects = sys.getprofile(), gc.isenabled()
         try:
+            # The garbage collector runs callbacks and finalisers, which would pass for parts of the function.
+            gc.disable()
             sys.setprofile(self.hook)
             return function(*args, **keywords)
         finally:
@@ -86,6 +88,8 @@ class Watcher:
             sys.setprofile(previous if callable(previous) else None)
             if previous is not None and not callable(previous):
                 previous.enable()
+            if collects:
+                gc.enable()
 
     def reach(self, name: str, value: Any) -> None:
         """Watches what the function can reach through `value`."""

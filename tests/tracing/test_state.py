@@ -6,6 +6,7 @@ import contextvars
 import cProfile
 import dataclasses
 import functools
+import gc
 import itertools
 import logging
 import operator
@@ -423,3 +424,14 @@ def test_a_profiler_goes_on_after_a_recording():
         kg.capture(lambda x: x + 1)(array(1))
         marker()
     assert marker.__code__ in [entry.code for entry in profiler.getstats()]
+
+
+def test_what_the_garbage_collector_runs_is_no_part_of_the_function():
+    step, callback = kg.capture(lambda x: x + len([[] for _ in range(20_000)])), lambda *_: time.perf_counter()
+    gc.callbacks.append(callback)
+    try:
+        assert [step(array(n)).item() for n in (1, 2)] == [20_001, 20_002]
+    finally:
+        gc.callbacks.remove(callback)
+    assert step.cache_info() == (1, 1)
+    assert gc.isenabled()
