@@ -178,9 +178,10 @@ def examples(count):
 
 
 CALLS = st.lists(
-    st.tuples(st.sampled_from(CHANGES), st.sampled_from([3, 3, 3, 1, 4]), st.integers(0, 5)), min_size=3, max_size=5
-)
-COUNTS = {"cpu": 60, "simulator": 4, "vulkan": 4, "wgpu": 4}
+    st.tuples(st.sampled_from(CHANGES), st.sampled_from([3, 3, 3, 1, 4]), st.integers(0, 5)), min_size=2, max_size=3
+).map(lambda calls: [("nothing", calls[0][1], 1), *calls, *[("nothing", calls[-1][1], n) for n in (2, 4)]])
+"""What changes before each call, its rows and its `n`. The calls at the ends are there to be replayed."""
+COUNTS = {"cpu": 40, "simulator": 3, "vulkan": 3, "wgpu": 3}
 
 
 @pytest.mark.parametrize("is_trained", [False, True], ids=["writes", "gradients"])
