@@ -1,5 +1,6 @@
 """Picks the schedule of a stage: the likeliest that fits, unless that seems slow and a rival's estimate is better."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
@@ -19,8 +20,8 @@ Chooser = Callable[[Sequence[Schedule]], int]
 MARGIN = 0.9
 """Estimates are rough, so a rival must promise to take this share of the time, or less."""
 SPILL_SLOWDOWN = 3
-"""A schedule that spills is kept if those that do not are estimated to take this many times as long."""
-_MOST_LIGHTER = 4
+"""A schedule that just spills is kept if those that do not are estimated to take this many times as long."""
+_MOST_LIGHTER = 6
 """The lighter schedules that are lowered in search of one that does not spill."""
 _NODES_A_SECOND = 3e8
 """The nodes of shaders that may be lowered in search of one second a call: 3,000, or about 30 ms, for 10 us."""
@@ -98,20 +99,23 @@ def _without_spills(
     state: PlanningState, stage: Stage, name: str, best: Lowered, schedules: list[Schedule], effort: Effort
 ) -> Lowered:
     """Gives `best`, or if that would spill, the first schedule under which a thread holds less and does not."""
-
-    def spills(lowered: Lowered) -> bool:
-        return any(register_pressure(each.shader) > state.machine.most_pressure for each in lowered.dispatches)
-
-    if not spills(best):
+    overflow = _overflow(state, best)
+    if overflow <= 1:
         return best
-    bits, tries = best.schedule.register_bits, 0
+    longest = SPILL_SLOWDOWN * overflow * best.seconds
+    most_bits, tries = best.schedule.register_bits - 1, 0
     for schedule in schedules:
-        if schedule.register_bits < bits and tries < _MOST_LIGHTER:
+        if schedule.register_bits <= most_bits and tries < _MOST_LIGHTER:
             tries += 1
             with suppress(Unfit, OutOfBindings):
                 lighter = effort.lower(state, stage, schedule, name)
-                if spills(lighter):
-                    bits = schedule.register_bits
-                elif lighter.seconds < SPILL_SLOWDOWN * best.seconds:
+                if (left := _overflow(state, lighter)) > 1:
+                    most_bits = schedule.register_bits - max(int(math.log2(left)), 1)
+                elif lighter.seconds < longest:
                     return lighter
     return best
+
+
+def _overflow(state: PlanningState, lowered: Lowered) -> float:
+    """The register pressure of a stage, as a multiple of what the machine bears."""
+    return max(register_pressure(each.shader) for each in lowered.dispatches) / state.machine.most_pressure

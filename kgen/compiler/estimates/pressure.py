@@ -32,7 +32,7 @@ def words_of(node: Node) -> int:
         case Fragment(element=element, length=length) | Vector(element=element, width=length):
             return -(-length * element.itemsize // _WORD_BYTES)
         case dtype:
-            return dtype.itemsize // _WORD_BYTES  # A condition takes a bit of a mask.
+            return max(dtype.itemsize // _WORD_BYTES, 1)  # On Intel, even a condition takes a register.
 
 
 class _LiveSpans:

@@ -33,7 +33,10 @@ from kgen.ir.target import MatrixUnit
 from kgen.ir.tensor import bound_axes, fill_of
 
 _KEPT = 24
-"""Of each manner of schedule, so that tuning can try those that the model does not favour."""
+"""Of each manner of schedule, so that tuning can try those that the model does not favour.
+
+Any lighter one is kept too, in case all of those spill.
+"""
 
 
 def product_schedules(state: PlanningState, stage: Stage, products: dict[Node, Product]) -> list[Schedule]:
@@ -47,12 +50,14 @@ def product_schedules(state: PlanningState, stage: Stage, products: dict[Node, P
     found: list[Schedule] = []
     for candidates in (*map(tiler.with_matrices, tiler.units(products)[:1]), tiler.with_fma()):
         timed = [(time, schedule) for schedule in candidates if (time := tiler.model.cycles(schedule)) < math.inf]
-        kept = Counter[tuple[bool, bool]]()
+        kept, lightest = Counter[tuple[bool, bool]](), math.inf
         for _, schedule in sorted(timed, key=lambda pair: pair[0]):
             manner = schedule.pins, schedule.streams
             kept[manner] += 1
-            if kept[manner] <= _KEPT or (state.hints and not unmet_hints(state.hints, schedule)):
+            is_wanted = schedule.register_bits < lightest or (state.hints and not unmet_hints(state.hints, schedule))
+            if kept[manner] <= _KEPT or is_wanted:
                 found.append(schedule)
+                lightest = min(lightest, schedule.register_bits)
     return found
 
 
