@@ -93,7 +93,7 @@ class Attributes:
         if isinstance(owner, NUMERIC) and not is_subclassed:
             return self._of_number(owner, name)
         if isinstance(owner, ModuleType | type):
-            if not self._python.call(hasattr, owner, name):
+            if self._python.call(getattr, owner, name, MISSING) is MISSING:
                 self._graph.fail(f"{owner.__name__} has no attribute {name}")
             if isinstance(owner, ModuleType) and owner.__name__ in _FIXED_MODULES:
                 return getattr(owner, name)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import array
+import collections
 import contextlib
 import dataclasses
 import enum
 import functools
 import struct
 from collections.abc import Hashable
-from types import EllipsisType, FunctionType, MemberDescriptorType, MethodType, ModuleType, NoneType
+from types import EllipsisType, FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType, NoneType
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,8 @@ from kgen.ir.types import DType
 
 IMMUTABLE = "Use a tuple, a NamedTuple or a frozen dataclass, or pass an array as a positional argument."
 _PLAIN = frozenset({int, bool, str, bytes, DType, EllipsisType, NoneType})
+_HOLD_VALUES = (int, float, complex, str, bytes, tuple, frozenset, list, set, dict)
+"""A dataclass that derives from one of these is more than its fields."""
 
 compared_by_identity: set[type] = set()
 """The classes whose instances some kernel has compared with `is`, which tells even equal ones apart."""
@@ -39,7 +43,7 @@ class _Identity:
 
 
 class _Mutable(Exception):
-    """Its argument is a part of a constant that could change."""
+    """Raised for a part of a constant that could change, which is its argument."""
 
 
 def constant_key(value: object, name: str = "a constant") -> Hashable:
@@ -64,7 +68,7 @@ def is_constant(value: object) -> bool:
 
 
 def snapshot(value: object) -> Hashable:
-    """As `constant_key`, for any value. A mutable part is keyed by what it holds now."""
+    """A key like that of `constant_key`, for any value. A mutable part is keyed by what it holds now."""
     return _key(value, frozenset())
 
 
@@ -90,7 +94,7 @@ def _key(part: Any, around: frozenset[int] | None) -> Hashable:
         return kind, *[_key(item, around) for item in part]
     if kind is FunctionType and not (part.__closure__ or part.__defaults__ or part.__kwdefaults__ or part.__dict__):
         # A lambda written in a call is a new object each time, but the same program.
-        return _Identity(part.__code__), id(part.__globals__), part.__name__, part.__doc__
+        return _Identity(part.__code__), id(part.__globals__), part.__name__, part.__qualname__, part.__doc__
     if isinstance(part, FunctionType | ModuleType | type | np.ufunc | enum.Enum) or _is_library_function(part):
         return _Identity(part)
     if around is not None:
@@ -111,13 +115,21 @@ def _contents(part: Any, around: frozenset[int] | None) -> tuple[Hashable, list[
     def keys(*things: object) -> Hashable:
         return tuple(_key(thing, around) for thing in things)
 
-    if dataclasses.is_dataclass(part) and type(part).__dataclass_params__.frozen:  # type: ignore[union-attr]
+    is_frozen = dataclasses.is_dataclass(part) and type(part).__dataclass_params__.frozen  # type: ignore[union-attr]
+    if is_frozen and not isinstance(part, _HOLD_VALUES):
         names = [field.name for field in dataclasses.fields(part) if hasattr(part, field.name)]
         return keys(*(getattr(part, name) for name in names)), names
     match part:
         case np.generic():
             return (part.dtype, part.tobytes()), []
-        case int() | str() | bytes() | np.dtype():
+        # The built-in methods give the plain value, whatever a subclass takes to be equal.
+        case int():
+            return int.__int__(part), []
+        case str():
+            return str.__str__(part), []
+        case bytes():
+            return bytes.hex(part), []
+        case np.dtype():
             return part, []
         case float() | complex():
             return struct.pack("dd", part.real, part.imag), []
@@ -136,9 +148,11 @@ def _contents(part: Any, around: frozenset[int] | None) -> tuple[Hashable, list[
             return part.dtype, list(state_of(part))
         case _ if around is None:
             raise _Mutable(part)
-        case list() | set():
+        case list() | set() | collections.deque() | bytearray() | array.array():
             return keys(*part), []
-        case dict():
+        case collections.defaultdict():
+            return keys(part.default_factory, *part.items()), []
+        case dict() | MappingProxyType():
             return keys(*part.items()), []
         case np.ndarray():
             return (part.dtype, part.shape, part.tobytes()), []

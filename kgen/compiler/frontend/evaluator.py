@@ -55,7 +55,7 @@ class Evaluator:
         self.guards = Guards()
         self.journal = Journal(builder.graph)
         self.names = Names(builder.graph, self.journal, self.guards)
-        self.python = Python(builder.graph, self.names)
+        self.python = Python(builder.graph, self.names, self.guards)
         self.flow = Flow(builder, self.journal)
         self.inliner = Inliner(self)
         self.operators = Operators(self)

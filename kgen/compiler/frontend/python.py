@@ -12,8 +12,11 @@ from typing import Any, NoReturn
 import numpy as np
 
 from kgen.compiler.frontend import structs
+from kgen.compiler.frontend.constants import is_constant
 from kgen.compiler.frontend.folding import LONGEST_INTEGER
 from kgen.compiler.frontend.graph import Graph
+from kgen.compiler.frontend.guards import Guards
+from kgen.compiler.frontend.inlining import users_method
 from kgen.compiler.frontend.limits import MAX_PYTHON_LINES, MAX_TEXT, MAX_UNROLL
 from kgen.compiler.frontend.scopes import Names
 from kgen.compiler.frontend.sizes import is_too_large
@@ -24,6 +27,13 @@ from kgen.source import is_library_file
 
 _LOOKS_ONLY = (bool, len, isinstance, issubclass, getattr, hasattr, operator.getitem, range, slice, type)
 """These take the same time however much their arguments hold, and make nothing large."""
+_LEAVE_CLASSES_ALONE = (isinstance, type, print, object.__setattr__)
+"""What these give does not depend on the methods of their arguments, so they are not called again to check it."""
+_ASKED_BY_BUILT_INS = (
+    "__iter__", "__reversed__", "__getitem__", "__len__", "__bool__", "__index__", "__int__", "__float__", "__floor__",
+    "__ceil__", "__trunc__", "__str__", "__repr__", "__format__", "__hash__", "__eq__", "__lt__", "__gt__",
+)  # fmt: skip
+"""The special methods that Python calls for a built-in function, where the evaluator does not see it."""
 _ITEMS_A_STEP = 64
 """Python goes through about this many items in the time that the front end takes for one operation."""
 _OWN_PACKAGES = ("builtins", "kgen", "numpy")
@@ -40,8 +50,8 @@ class _OutOfLines(BaseException):
 class Python:
     """Makes calls that are not inlined. What goes wrong in one is an error in the kernel, at the current line."""
 
-    def __init__(self, graph: Graph, names: Names) -> None:
-        self._graph, self._names = graph, names
+    def __init__(self, graph: Graph, names: Names, guards: Guards) -> None:
+        self._graph, self._names, self._guards = graph, names, guards
         self._lines = 0
 
     def call(self, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
@@ -53,9 +63,7 @@ class Python:
                 self._check_arguments(function, args, keywords)
             if _may_run_lines(function, args):
                 sys.settrace(self._on_call)
-            result = function(*args, **keywords)
-            if isinstance(result, Iterator):
-                result = tuple(itertools.islice(result, MAX_UNROLL + 1))
+            result = _listed(function, *args, **keywords)
         except _OutOfLines:
             graph.at = at
             remedy = "Work it out before the call, and pass the result as a constant."
@@ -75,6 +83,8 @@ class Python:
                 sys.settrace(tracer)
         if not looks_only:
             self.check_size(result)
+        if _asks_a_constant(function, args) and (isinstance(result, list) or is_constant(result)):
+            self._guards.result(_listed, (function, *args), keywords, result)
         return result
 
     def _refuse(self, error: Exception, args: tuple[Any, ...]) -> NoReturn:
@@ -94,17 +104,22 @@ class Python:
 
     def _check_arguments(self, function: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         leaves = structs.leaves([*args, *keywords.values()])
-        for _ in range(len(leaves) // _ITEMS_A_STEP):
-            self._graph.step()
+        self._count_items(len(leaves))
         # A built-in function may go through all of an iterable, and one of the user's may be endless.
         is_consumer = function is not iter and _is_built_in(function)
         for leaf in leaves:
             if isinstance(leaf, range):
                 self.check_length(len(leaf[: MAX_UNROLL + 1]))
+                self._count_items(len(leaf))
             elif is_consumer and isinstance(leaf, Iterable) and _is_foreign(leaf):
                 self.items(leaf)
         if is_too_large(function, args, keywords):
             self._refuse_size()
+
+    def _count_items(self, count: int) -> None:
+        """Counts Python's going through so many items against the limit on a kernel's size."""
+        for _ in range(count // _ITEMS_A_STEP):
+            self._graph.step()
 
     def check_size(self, thing: object) -> None:
         """Refuses a sequence, string, array or integer that is beyond the limits."""
@@ -138,6 +153,22 @@ class Python:
             self.check_length(len(thing))  # type: ignore[arg-type]
             return tuple(map(self._names.available, thing))
         return tuple(map(self._names.available, self.call(iter, thing)))
+
+
+def _listed(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    """The result of a call. An iterator becomes a tuple of its items, which ends one past the limit."""
+    result = function(*args, **keywords)
+    return tuple(itertools.islice(result, MAX_UNROLL + 1)) if isinstance(result, Iterator) else result
+
+
+def _asks_a_constant(function: Callable[..., Any], args: tuple[Any, ...]) -> bool:
+    """Whether a built-in call on constants may give another answer later, since their classes have a say in it."""
+    if function is getattr or function is hasattr:
+        return is_constant(args)
+    if not _is_built_in(function) or any(function is each for each in _LEAVE_CLASSES_ALONE):
+        return False
+    has_own_methods = any(users_method(arg, name) for arg in filter(_is_foreign, args) for name in _ASKED_BY_BUILT_INS)
+    return has_own_methods and is_constant((function, args))
 
 
 def _may_run_lines(function: Callable[..., Any], args: tuple[Any, ...]) -> bool:

@@ -1,9 +1,11 @@
 """A trace is used again only for constants that no kernel can tell apart."""
 
+import collections
 import dataclasses
 import enum
 import functools
 import math
+import types
 import typing
 
 import numpy as np
@@ -101,6 +103,15 @@ class Computed:
     def __neg__(self):
         return self.gain
 
+    def __iter__(self):
+        yield self.gain
+
+    def __index__(self):
+        return int(self.gain)
+
+    def __str__(self):
+        return "-" * int(self.gain)
+
     def method(self):
         return 1.0
 
@@ -113,9 +124,23 @@ def defaulted(*, gain=1.0):
     return gain
 
 
+def change_setting(patch):
+    patch.setitem(SETTINGS, "gain", 2.0)
+
+
+def add_attribute(patch):
+    patch.setattr(Computed, "extra", 2.0, raising=False)
+
+
 CHANGES = {
-    "a property": (Computed(), lambda c: c.gain, lambda patch: patch.setitem(SETTINGS, "gain", 2.0)),
-    "an operator": (Computed(), lambda c: -c, lambda patch: patch.setitem(SETTINGS, "gain", 2.0)),
+    "its items": (Computed(), lambda c: sum(c), change_setting),
+    "its unpacked items": (Computed(), lambda c: max(0.0, *c), change_setting),
+    "its index": (Computed(), lambda c: (0, 1, 2)[c], change_setting),
+    "its text": (Computed(), lambda c: len(f"{c}"), change_setting),
+    "getattr's default": (Computed(), lambda c: getattr(c, "extra", 1.0), add_attribute),
+    "hasattr": (Computed, lambda c: 2 if hasattr(c, "extra") else 1, add_attribute),
+    "a property": (Computed(), lambda c: c.gain, change_setting),
+    "an operator": (Computed(), lambda c: -c, change_setting),
     "a class attribute": (Computed(), lambda c: c.scale, lambda patch: patch.setattr(Computed, "scale", 2.0)),
     "a method": (Computed(), lambda c: c.method(), lambda patch: patch.setattr(Computed, "method", lambda _: 2.0)),
     "an enum": (with_gain(Mode.ONLY, 1.0), lambda c: c.gain, lambda patch: patch.setattr(Mode.ONLY, "gain", 2.0)),
@@ -149,8 +174,38 @@ def test_the_sign_of_a_nan_and_the_order_of_a_set_count():
 def test_constants_that_are_alike_share_a_trace():
     @kg.kernel
     def kernel(x, *, a, b):
-        return x[0] * a.gain * a.table[0][0] * b.gain
+        return x[0] * a.gain * a.table[0][0] * b.gain * sum(b) * getattr(b, "extra", 1) * len(str(b))
 
     for _ in range(3):
         kernel(np.ones(1, np.float32), a=Derived(2.0), b=Computed())
     assert kernel.cache_info().misses == 1
+
+
+class AlwaysEqual(int):
+    def __eq__(self, other):
+        return True
+
+    def __hash__(self):
+        return 0
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class Length(float):
+    pass
+
+
+@pytest.mark.parametrize("kind", [AlwaysEqual, Length])
+def test_a_number_counts_by_its_value_whatever_its_class_says(kind):
+    assert gains(lambda c: float(c), [kind(1), kind(2)]) == [1, 2]
+
+
+@pytest.mark.parametrize("kind", [collections.deque, bytearray, lambda items: dict(enumerate(items))])
+def test_any_container_behind_a_constant_counts_by_what_it_holds(kind):
+    def changed():
+        table = kind([1])
+        constant = with_gain(WithSlot(), types.MappingProxyType(table) if isinstance(table, dict) else table)
+        yield constant
+        table[0] = 2
+        yield constant
+
+    assert gains(lambda c: c.gain[0], changed()) == [1, 2]
