@@ -15,7 +15,7 @@ LAYERS = {
         "ops", "tracing", "checkpoints", "export", "onnx nn optim data testing", "cli", "__main__",
     ],
     "kgen.compiler": [
-        "frontend", "planning", "gradients", "scheduling", "estimates", "numerics", "lowering",
+        "faults", "frontend", "planning", "gradients", "scheduling", "estimates", "numerics", "lowering",
         "advice selection", "pipeline", "graph",
     ],
     "kgen.runtime": [

@@ -6,6 +6,7 @@ from typing import ClassVar
 from kgen.codegen.analysis import coherent_buffers
 from kgen.codegen.clike import ATOM, OTHER, SUM, UNARY, Code, Printer, call, float_bits, float_digits, integer_literal
 from kgen.codegen.spirv.spec import Capability, Mode
+from kgen.compiler.faults import reporting_faults
 from kgen.ir.nodes import Node
 from kgen.ir.thread import PUSH_CONSTANT_BYTES, Buffer, Shader, parameter_layout
 from kgen.ir.types import DType, Fragment, Type, Vector, bf16, boolean, f16, f32, i8, i32, i64, u8, u32
@@ -42,6 +43,7 @@ spirv_execution_mode(extensions = ["SPV_KHR_float_controls"], capabilities = [{C
 {Mode.RoundingModeRTE}, 16);"""
 
 
+@reporting_faults
 def print_glsl(shader: Shader) -> str:
     """The GLSL source of a shader."""
     return _GlslPrinter(shader).module()

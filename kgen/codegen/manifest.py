@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from kgen.compiler.faults import reporting_faults
 from kgen.errors import CompileError, Source
 from kgen.ir.index import Atom, Expr
 from kgen.ir.nodes import Node, walk
@@ -38,6 +39,7 @@ _LINE_WIDTH = 100
 Json = Any
 
 
+@reporting_faults
 def describe_plan(plan: Plan, target: Target) -> dict[str, Json]:
     """The fields that a manifest and each of its variants have. The dispatches do not name their files yet."""
     function, dispatches = plan.function, list(plan.dispatches())

@@ -5,6 +5,7 @@ from typing import ClassVar, Literal
 
 from kgen.codegen import wgsl_matrices
 from kgen.codegen.clike import ATOM, UNARY, Code, Printer, call, float_bits, float_digits, integer_literal
+from kgen.compiler.faults import reporting_faults
 from kgen.errors import CompileError
 from kgen.ir.nodes import Node
 from kgen.ir.thread import Buffer, Shader
@@ -36,6 +37,7 @@ fn agree(value: i32, thread: u32) -> i32 {
 }"""
 
 
+@reporting_faults
 def print_wgsl(shader: Shader, dialect: Dialect = "browser") -> str:
     """The WGSL source of a shader.
 

@@ -15,9 +15,11 @@ One that needs none of these loads in wgpu too, unless it has an `exchange`: nag
 """
 
 from kgen.codegen.spirv.function import FunctionWriter
+from kgen.compiler.faults import reporting_faults
 from kgen.ir.thread import Shader
 
 
+@reporting_faults
 def write_spirv(shader: Shader, *, preserve_specials: bool = False) -> bytes:
     """The SPIR-V module of a shader: of version 1.3, or 1.6 if it has cooperative matrices.
 

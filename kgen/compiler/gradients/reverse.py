@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NoReturn
 
+from kgen.compiler.faults import reporting_faults
 from kgen.compiler.gradients.derivatives import pull_back, pull_back_reduction
 from kgen.compiler.gradients.gathers import Gatherer, Part, Read
 from kgen.compiler.gradients.graph import Graph, Term, tensors_read
@@ -13,8 +14,7 @@ from kgen.compiler.gradients.scans import pull_back_scan
 from kgen.compiler.gradients.winners import elect_winners, is_last_point
 from kgen.compiler.planning.dataflow import inputs, stores_in
 from kgen.compiler.planning.disjoint import are_disjoint
-from kgen.errors import CompileGradientError, Error, Source, internal_error
-from kgen.interrupts import is_from_signal_handler
+from kgen.errors import CompileGradientError, Source
 from kgen.ir.index import variable
 from kgen.ir.nodes import Axis, Block, Node, walk
 from kgen.ir.tensor import LOOPS, Function, Tensor, bound_axes, extent_symbol, fill_of, indices, stored
@@ -26,6 +26,7 @@ _MOST_COMPARED_STORES = 64
 """A store is compared with at most so many earlier ones, to prove that it overwrites none."""
 
 
+@reporting_faults
 def differentiate(function: Function, wanted: Sequence[int], seeded: Sequence[int], op_by_op: bool = False) -> Function:
     """The backward function, for the float tensors at these positions among the parameters and the results.
 
@@ -36,15 +37,6 @@ def differentiate(function: Function, wanted: Sequence[int], seeded: Sequence[in
     would. A gradient that comes through memory has lost the gates of `where`, and is rounded to its array's type. So
     here too, a gradient of 0 stays 0 whatever the slope, and one of a narrow float is rounded.
     """
-    try:
-        return _differentiate(function, wanted, seeded, op_by_op)
-    except Exception as error:
-        if isinstance(error, Error) or is_from_signal_handler(error):
-            raise
-        raise internal_error(error, function.at) from error
-
-
-def _differentiate(function: Function, wanted: Sequence[int], seeded: Sequence[int], op_by_op: bool) -> Function:
     function, elected = elect_winners(function)
     params = [param for n in wanted if isinstance(param := function.params[n], Tensor)]
     reverse = _Reverse(function, params, elected, op_by_op)

@@ -8,6 +8,7 @@ passes first elect the last point of each element, and only that one stores.
 import dataclasses
 from collections.abc import Sequence
 
+from kgen.compiler.faults import reporting_faults
 from kgen.compiler.gradients.gathers import Gatherer
 from kgen.compiler.gradients.graph import Graph
 from kgen.compiler.gradients.positions import Positions
@@ -24,6 +25,7 @@ def is_last_point(graph: Graph, store: Node, lands: Sequence[Node]) -> Node:
     return graph.op("eq", graph.load(winners, at, guarded=True), point)
 
 
+@reporting_faults
 def elect_winners(function: Function) -> tuple[Function, frozenset[Node]]:
     """`function` with only the last point storing wherever different values may meet, and those new stores.
 

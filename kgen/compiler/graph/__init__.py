@@ -1,5 +1,6 @@
 """Rewrites a graph of kernel calls: drops, fuses and lays out calls, and shares their buffers."""
 
+from kgen.compiler.faults import reporting_faults
 from kgen.compiler.graph.drop_calls import drop_dead_calls, merge_equal_calls, with_buffers
 from kgen.compiler.graph.fuse import Estimator, fuse
 from kgen.compiler.graph.hoist_constants import hoist_constants, mark_constants
@@ -10,6 +11,7 @@ from kgen.ir.graph import Buffer, Graph
 from kgen.ir.target import Target
 
 
+@reporting_faults
 def optimise(graph: Graph, target: Target, estimate: Estimator, keeps_constants: bool = True) -> Graph:
     """A graph with the same effect on arguments, state and results. `graph` can still be run as it is.
 

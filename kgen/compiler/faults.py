@@ -1,0 +1,32 @@
+"""Turns an exception that kgen did not mean to raise into an `InternalError`."""
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from kgen.errors import Error, internal_error
+from kgen.interrupts import is_from_signal_handler
+from kgen.source import located
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+def reporting_faults(step: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Decorates an entry to the compiler, so that no raw exception leaves it.
+
+    The error points at the kernel, if the first argument is one's function, and otherwise at the user's call.
+    """
+
+    @functools.wraps(step)
+    def guarded(*args: _P.args, **keywords: _P.kwargs) -> _T:
+        try:
+            return step(*args, **keywords)
+        except (Error, MemoryError):
+            raise
+        except Exception as cause:
+            if is_from_signal_handler(cause):
+                raise
+            raise located(internal_error(cause, getattr(args[0], "at", None))) from cause
+
+    return guarded
