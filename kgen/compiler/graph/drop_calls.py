@@ -37,6 +37,8 @@ def merge_equal_calls(graph: Graph) -> None:
     kept = []
     for recorded in graph.calls:
         call = with_buffers(recorded, renamed)
+        if not call.runner and len(set(call.views.values())) < len(call.views):
+            call = copy_of(call)  # Equal views share a parameter.
         versions.update(call.updates)
         is_private = all(buffer.role == "scratch" and buffer not in updated for buffer in call.results)
         if is_private and not (call.updates or call.runner or checks_or_reports(call)):

@@ -137,10 +137,18 @@ class Splice:
         return Call(function, tuple(self._arguments[p] for p in params), tuple(returned.values()), sources)
 
     def _remove_unused(self, body: Block) -> None:
-        """Drops the stores to made tensors that nothing reads or returns, and the values that nothing uses."""
+        """Drops the stores to made tensors that nothing reads or returns, and the values that nothing uses.
+
+        It goes on until nothing changes, so that a copy of the call has the same parameters.
+        """
+        unread = self._unread(body)
+        remove_dead(body, lambda node: has_effect(node) and node.attrs.get("tensor") not in unread)
+        if self._unread(body) != unread:
+            self._remove_unused(body)
+
+    def _unread(self, body: Block) -> set[Tensor]:
         read = {node.attrs["tensor"] for node in walk(body) if node.op == "load"}
-        unused = {tensor for tensor, buffer in self.made.items() if buffer is None and tensor not in read}
-        remove_dead(body, lambda node: has_effect(node) and node.attrs.get("tensor") not in unused)
+        return {tensor for tensor, buffer in self.made.items() if buffer is None and tensor not in read}
 
 
 class Part:
