@@ -15,23 +15,28 @@ from kgen.ops.copies import astype, concatenate
 from kgen.ops.creation import full
 from kgen.ops.gathers import check_indices, gather
 from kgen.ops.shaping import broadcast, narrowed, replaced, reshaped
-from kgen.runtime.symbolic import is_unit
+
+_LARGEST_CONSTANT_COUNT = 8
+"""A count up to this gets a kernel of its own, which needs no division. Larger ones share a kernel."""
 
 
 @kg.kernel
-def _repeat(x: kg.Tensor, *counts: int, along: tuple[int, ...], each_element: bool) -> kg.Tensor:
-    """Repeats each element of the dimensions `along`, or else each whole dimension, so many times."""
-    axes = kg.axes(x.ndim)
+def _repeat(x: kg.Tensor, *scalars: int, counts: tuple[int | None, ...], each_element: bool) -> kg.Tensor:
+    """Repeats each element of a dimension, or else the whole of it. `scalars` stand for the counts that are None."""
+    axes, rest = kg.axes(x.ndim), list(scalars)
     merged: list[Any] = list(axes)
-    for d, count in zip(along, counts, strict=True):
-        merged[d] = (axes[d], kg.arange(count)) if each_element else (kg.arange(count), axes[d])
+    for d, count in enumerate(counts):
+        if count != 1:
+            again = kg.arange(rest.pop(0) if count is None else count)
+            merged[d] = (axes[d], again) if each_element else (again, axes[d])
     return x[*axes].order(*merged)
 
 
 def repeated(x: Array, counts: Sequence[int], each_element: bool) -> Any:
     """A new array in which each dimension of `x`, or each of its elements, comes as often as `counts` has for it."""
-    along = tuple(d for d, count in enumerate(counts) if not is_unit(count))
-    return _repeat(x, *[counts[d] for d in along], along=along, each_element=each_element)
+    constants = tuple(n if type(n) is int and n <= _LARGEST_CONSTANT_COUNT else None for n in counts)
+    scalars = [n for n, constant in zip(counts, constants, strict=True) if constant is None]
+    return _repeat(x, *scalars, counts=constants, each_element=each_element)
 
 
 @op("x")

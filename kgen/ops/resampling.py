@@ -112,6 +112,7 @@ def _resample(
     cubic_a: float,
     exclude_outside: bool,
     antialias: bool,
+    dtype: Any,
 ) -> kg.Tensor:
     """Resizes some dimensions. `steps` has each of those, with the distance between its sources if that is given."""
     axes: list[Any] = [kg.arange(extent) for extent in x.shape]
@@ -140,7 +141,7 @@ def _resample(
     if method == "nearest":
         return x.get(*at).order(*axes)
     total = kg.sum(x.get(*at).astype(kg.f32) * math.prod(weights), over=taps) if taps else x.get(*at)
-    return total.astype(float_type(x.dtype)).order(*axes)
+    return total.astype(dtype).order(*axes)
 
 
 @op("x")
@@ -168,17 +169,27 @@ def resample(
         for d, (size, scale) in enumerate(zip(sizes, scales or [None] * len(sizes), strict=True), first)
         if not (surely_equal(size, x.shape[d]) and scale in (None, 1))
     ]
-    return _resample(
-        x,
-        *[integer(size, "size", 0) for _, size, _ in changed],
-        steps=tuple((d, None if scale is None else 1 / number(scale, "a scale")) for d, _, scale in changed),
-        method=one_of(method, "method", ("nearest", "linear", "cubic")),
-        coordinates=one_of(coordinates, "coordinates", _COORDINATES),
-        rounding=one_of(rounding, "rounding", _ROUNDINGS),
-        cubic_a=number(cubic_a, "cubic_a"),
-        exclude_outside=bool(exclude_outside),
-        antialias=bool(antialias),
-    )
+    options = {
+        "method": one_of(method, "method", ("nearest", "linear", "cubic")),
+        "coordinates": one_of(coordinates, "coordinates", _COORDINATES),
+        "rounding": one_of(rounding, "rounding", _ROUNDINGS),
+        "cubic_a": number(cubic_a, "cubic_a"),
+        "exclude_outside": bool(exclude_outside),
+        "antialias": bool(antialias),
+    }
+    # A wide filter takes one dimension at a time, so that its taps add up and do not multiply.
+    is_wide = method == "cubic" or (method == "linear" and antialias)
+    passes = [[each] for each in reversed(changed)] if is_wide and changed else [changed]
+    dtype = float_type(x.dtype)
+    for together in passes:
+        x = _resample(
+            x,
+            *[integer(size, "size", 0) for _, size, _ in together],
+            steps=tuple((d, None if scale is None else 1 / number(scale, "a scale")) for d, _, scale in together),
+            dtype=dtype if together is passes[-1] else kg.f32,
+            **options,
+        )
+    return x
 
 
 def _for_each_dimension(value: Any, name: str, rank: int) -> list[Any]:
