@@ -24,6 +24,7 @@ from kgen.compiler.planning.flatten_tiles import flatten_tiles
 from kgen.compiler.planning.form_stages import form_stages
 from kgen.compiler.planning.forward_stores import forward_stores, remove_unused
 from kgen.compiler.planning.inline_tensors import inline_tensors
+from kgen.compiler.planning.join_phases import join_phases
 from kgen.compiler.planning.local_arrays import keep_local_arrays
 from kgen.compiler.planning.materialize import materialize
 from kgen.compiler.planning.measure_loops import measure_loops
@@ -185,7 +186,8 @@ class _Draft:
         self._run(inline_tensors)
         if rival and not is_scratch_modest(state, rival.state):
             raise _Lost
-        steps = self._lower(fit_bindings(state, self._run(form_stages), set(state.made)))
+        stages = join_phases(state, self._run(form_stages))
+        steps = self._lower(fit_bindings(state, stages, set(state.made)))
         checked = dataclasses.replace(function, body=Block(function.body.nodes + asserts))
         self.plan = Plan(checked, [], steps, state.faults)
         self._list_host_work()

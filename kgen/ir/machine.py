@@ -62,6 +62,12 @@ class Sizes:
     """A reduction of pairs that is this deep takes its operands through shared memory, as a product does."""
     spread_length: int = 256
     """A ragged range that is typically this long is worth several workgroups."""
+    phase_points: int = 32
+    """A workgroup that takes one row needs so many points of it to be busy."""
+    phase_rows: int = 1
+    """And each compute unit needs so many rows."""
+    phase_reduction: int = 32
+    """The longest reduction that one thread of such a workgroup takes by itself."""
     realigned_row: int = 256
     """An odd row of this length is worth the masks that let it be loaded in aligned vectors."""
 

@@ -91,6 +91,11 @@ class Buffer:
     """What it holds, for the shader's header comment."""
 
     @property
+    def holds_tensors(self) -> bool:
+        """Whether a kernel's own stores go to it. Workgroup memory that only threads exchange through has no note."""
+        return self.length is None or bool(self.note)
+
+    @property
     def item(self) -> Type:
         """The type that a load gives and a store takes."""
         return self.element if self.width == 1 else Vector(self.element, self.width)

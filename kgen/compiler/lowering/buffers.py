@@ -69,6 +69,10 @@ class Buffers:
             for tensor in sorted(stage.writes, key=lambda tensor: tensor.name)
             if (placement := planning.placement[tensor]).private
         }
+        self._shared = stage.shared
+        words = max((place.stop for place in stage.shared.values()), default=0)
+        self.rows = Buffer("rows", u32, 1, "write", words, ", ".join(tensor.name for tensor in stage.shared))
+        """The shared array that holds this workgroup's row of each tensor that phases hand on."""
 
     def clashes(self) -> dict[str, int]:
         """The narrowest width of each buffer that was used in several."""
@@ -90,7 +94,7 @@ class Buffers:
                 emitter.add("atomic", None, self._index.node(0), code, buffer=self.flag, kind="max")
 
     def _word_type(self, tensor: Tensor) -> DType:
-        is_raw = self.per_word(tensor) > 1 or self._planning.placement[tensor].pooled
+        is_raw = self.per_word(tensor) > 1 or self._planning.placement[tensor].pooled or tensor in self._shared
         is_swapped = tensor in self._summed and tensor.dtype == f32 and not self.accumulates(tensor)
         return u32 if is_raw or is_swapped else tensor.dtype
 
@@ -107,7 +111,7 @@ class Buffers:
         return 1 if self._planning.placement[tensor].pooled else max(4 // tensor.dtype.itemsize, 1)
 
     def _widths(self, tensor: Tensor) -> list[int]:
-        is_scalar = tensor.dtype == i64 or tensor in self._summed or tensor in self.private
+        is_scalar = tensor.dtype == i64 or tensor in self._summed or tensor in self.private or tensor in self._shared
         cap = 1 if is_scalar else self._caps.get(self._planning.placement[tensor].home, 4)
         return [width for width in (4, 2, 1) if width <= cap]
 
@@ -126,7 +130,8 @@ class Buffers:
     def _places(self, tensor: Tensor, width: int, item: Expr) -> Iterator[tuple[Buffer, Node, Guard]]:
         """For each page: its buffer, the item's index in it, and whether the item is there."""
         home = self._planning.placement[tensor].home
-        if stand_in := self.tallies.get(tensor) or self.private.get(tensor):
+        stand_in = self.rows if tensor in self._shared else self.tallies.get(tensor) or self.private.get(tensor)
+        if stand_in:
             yield stand_in, self._index.node(item), ()
             return
         if (home, width) not in self._pages:

@@ -19,6 +19,9 @@ from kgen.ir.types import boolean
 
 def emit_statements(context: Context, frame: Frame) -> None:
     """Emits the stores of a stage, or its loop and then the stores of that loop's results."""
+    if context.stage.phases:
+        _emit_phases(context, frame)
+        return
     first = context.stage.statements[0]
     if first.block is None:
         _emit_stores(context, context.stage.statements, frame)
@@ -36,6 +39,15 @@ def emit_statements(context: Context, frame: Frame) -> None:
             at_start = write.add("le", boolean, write.index(axis), write.size(Expr(0)))
             is_first = write.add("and", boolean, is_first, at_start)
         _emit_stores(context, [write.store(home, in_order(param.axes), final, is_first)], frame)
+
+
+def _emit_phases(context: Context, frame: Frame) -> None:
+    """Emits each phase's stores, and between two phases waits for what the first put in shared memory."""
+    context.workgroup.others.append(context.buffers.rows)
+    for number, stores in enumerate(context.stage.phases):
+        if number:
+            context.workgroup.barrier()
+        _emit_stores(context, stores, frame)
 
 
 def _emit_stores(context: Context, stores: Sequence[Node], frame: Frame) -> None:

@@ -25,6 +25,10 @@ class Stage:
     """The span of every store, if its axis is in the grid. A fixed number of workgroups takes its tiles in turn."""
     redirected: dict[Tensor, Tensor] = field(default_factory=dict)
     """Tensors that this stage reads from a copy."""
+    phases: list[list[Node]] = field(default_factory=list)
+    """The statements in groups, if there is a barrier between one group and the next."""
+    shared: dict[Tensor, range] = field(default_factory=dict)
+    """The tensors that live in shared memory, with their words there. They count neither as read nor as written."""
     reads: set[Tensor] = field(init=False)
     writes: set[Tensor] = field(init=False)
     singles: frozenset[Axis] = field(init=False)
@@ -38,6 +42,8 @@ class Stage:
         self.reads = {node.attrs["tensor"] for node in self.nodes if node.op == "load"}
         self.writes = {node.attrs["tensor"] for node in self.nodes if node.op == "store"}
         self.writes.update(home for node in self.nodes for home in node.attrs.get("homes", {}).values())
+        self.reads -= self.shared.keys()
+        self.writes -= self.shared.keys()
         parts = [node for node in self.nodes if is_part_of_axis(node) or node is self.ragged]
         self.singles = frozenset[Axis]().union(*(span.axes for span in parts)) & self.grid
         self.sampled = frozenset(axis for node in self.nodes if node.op == "sample" for axis in node.attrs["over"])

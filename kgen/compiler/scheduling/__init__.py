@@ -13,6 +13,7 @@ from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.scheduling.cooperative import cooperative_schedules
 from kgen.compiler.scheduling.pairwise import pairwise_schedules
+from kgen.compiler.scheduling.phases import phase_schedules
 from kgen.compiler.scheduling.scatters import scatter_schedules
 from kgen.compiler.scheduling.schedule import Schedule
 from kgen.compiler.scheduling.stencils import stencil_schedules
@@ -34,6 +35,8 @@ class Proposals(NamedTuple):
 
 def propose(state: PlanningState, stage: Stage) -> Proposals:
     """Gathers the schedules of each family that applies."""
+    if stage.phases:
+        return Proposals(phase_schedules(state, stage), [])
     cooperative = cooperative_schedules(state, stage)
     if most_points(stage.held) > REGISTER_POINTS:
         return Proposals(cooperative, cooperative)

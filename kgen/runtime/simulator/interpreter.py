@@ -208,7 +208,7 @@ class Interpreter:
             case "load":
                 return self._load(node, memory, args, mask)
             case "store":
-                any_wins = self._duplicate_stores and memory.buffer.length is None
+                any_wins = self._duplicate_stores and memory.buffer.holds_tensors
                 memory.store(node, args[0], args[1], stamps, mask, batch, any_wins)
             case "store_part":
                 memory.store_part(node, args[0], args[1], stamps, mask, batch, self._duplicate_stores)
