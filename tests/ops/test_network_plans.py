@@ -17,7 +17,7 @@ from kgen.compiler.frontend import ScalarArgument, TensorArgument, trace
 from kgen.compiler.pipeline import compile_plan
 from kgen.ir.nodes import walk
 from kgen.ir.plan import Fact
-from kgen.ops import spectral
+from kgen.ops import row_sorts, spectral
 from kgen.runtime.device import from_backend
 from kgen.runtime.simulator import SimulatorBackend, tensor_core_target
 
@@ -139,6 +139,13 @@ def test_a_mean_of_row_reductions_spreads_the_rows_over_the_gpu(plan):
 
 def test_each_pass_of_a_transform_is_one_dispatch(plan):
     assert len(list(plan(spectral._of_pairs, f32(64, 256, 2), -1, False).dispatches())) == 2
+
+
+@pytest.mark.parametrize("length", [100, 1000, 2048])
+def test_many_rows_are_sorted_in_one_dispatch_with_no_scratch(plan, length):
+    run, merges = row_sorts._merges_for(length)
+    found = row_sorts._sort_by_merging(f32(4096, length), key=row_sorts.ascending, run=run, merges=merges, tracks=True)
+    assert (len(list(found.dispatches())), scratch_elements(found), found.warnings) == (1, 0, [])
 
 
 def test_einsum_multiplies_the_cheap_pair_first(plan):

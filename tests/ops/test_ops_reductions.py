@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import kgen as kg
 from kgen import ops
+from kgen.ops import row_sorts
 from kgen.runtime.device import from_backend
 from kgen.runtime.simulator import SimulatorBackend, tensor_core_target
 from tests.support.array_cases import (
@@ -153,17 +154,44 @@ def test_sort(case_and_axis):
 
 @spread()
 def test_long_sorts():
-    check_sort(Input((2, 20011)), 1)
+    check_sort(Input((2, 9001)), 1)
     check_sort(Input((6144,), "bool"), 0)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int32", "uint32", "int8", "uint16", "int64"])
-def test_radix_keys_of_each_type(dtype):
+def test_keys_of_each_type(dtype):
     with kg.device("cpu"):
         host = with_ties_and_nan(values(3000, dtype))
         array = kg.asarray(host, dtype)
         same(ops.argsort(array, None), np.argsort(host.astype("f4") if is_float(dtype) else host, kind="stable"))
         same(ops.sort(array), np.sort(host.astype("f4")) if is_float(dtype) else np.sort(host), dtype)
+
+
+SORTS = {
+    "counting": lambda x, key: row_sorts._sort_by_counting(x, key=key),
+    "merging": lambda x, key: row_sorts._sort_by_merging(x, key=key, run=12, merges=(4, 4, 2), tracks=True),
+    "radix": lambda x, key: row_sorts._sort_by_radix(x, key, True, range(0, 8 * x.itemsize, 4)),
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int32", "uint32", "int8", "int64"])
+@pytest.mark.parametrize("method", SORTS)
+def test_each_sort_in_both_directions(on_the_oracle, method, dtype):
+    """The extremes of a type are the keys of the padding, and where the bound of a search wraps."""
+    host = with_ties_and_nan(values((2, 300), dtype))
+    if not is_float(dtype):
+        host[:, ::7], host[:, ::11] = np.iinfo(dtype).min, np.iinfo(dtype).max
+    ranks = np.unique(host.astype("f4") if is_float(dtype) else host, return_inverse=True)[1].reshape(host.shape)
+    for key, sign in (row_sorts.ascending, 1), (row_sorts.descending, -1):
+        ordered, origins = SORTS[method](kg.asarray(host, dtype), key)
+        same(origins, np.argsort(sign * ranks, kind="stable"))
+        assert ordered.numpy().tobytes() == np.take_along_axis(host, origins.numpy(), 1).tobytes()
+
+
+@spread()
+def test_a_radix_sort_over_many_blocks():
+    host = with_ties_and_nan(values((2, 20011), "float16"))
+    same(SORTS["radix"](kg.asarray(host), row_sorts.ascending)[1], np.argsort(host, kind="stable"))
 
 
 def check_topk(case, axis, k, largest):
