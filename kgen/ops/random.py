@@ -304,36 +304,39 @@ def randint(
     return out
 
 
-def _weight(weights: kg.Tensor, row: kg.Value, k: kg.Value) -> kg.Value:
-    """In a kernel: the weight of category `k`, in f32."""
-    return weights[row, k].astype(kg.f32)
+def _weight(weights: kg.Tensor, row: kg.Value, k: kg.Value, needed: int) -> kg.Value:
+    """In a kernel: the weight of category `k` in f32, from a row that is checked to have `needed` positive ones."""
+    weight = weights[row, k].astype(kg.f32)
+    positive = kg.sum(kg.where((weight >= 0) & kg.isfinite(weight), (weight > 0).astype(kg.f32), -kg.inf), over=k)
+    assert positive >= needed, f"weights must be finite and not negative, and each row needs {needed} above 0"
+    return weight
 
 
-def _speed(weights: kg.Tensor, row: kg.Value, k: kg.Value, stream: Words) -> kg.Value:
+def _speed(weights: kg.Tensor, row: kg.Value, k: kg.Value, needed: int, stream: Words) -> kg.Value:
     """In a kernel: a weight over an exponential number. A category is the fastest in proportion to its weight."""
     # Half a step keeps the number away from 0 and 1, and so its logarithm from infinity and 0.
     unit = unit_interval(word_at(row * weights.shape[1] + k, stream), 23) + 2.0**-24
-    speed: kg.Value = _weight(weights, row, k) / -kg.log1p(-unit)
+    speed: kg.Value = _weight(weights, row, k, needed) / -kg.log1p(-unit)
     return speed
 
 
 @kg.kernel
-def _speeds(weights: kg.Tensor, *stream: int) -> kg.Tensor:
+def _speeds(weights: kg.Tensor, count: int, *stream: int) -> kg.Tensor:
     row, k = kg.axes(2)
-    return _speed(weights, row, k, stream).order(row, k)
+    return _speed(weights, row, k, count, stream).order(row, k)
 
 
 @kg.kernel
 def _fastest(weights: kg.Tensor, *stream: int) -> kg.Tensor:
     row, k = kg.axes(2)
-    return kg.argmax(_speed(weights, row, k, stream), over=k).order(row, kg.arange(1))
+    return kg.argmax(_speed(weights, row, k, 1, stream), over=k).order(row, kg.arange(1))
 
 
 @kg.kernel
 def _edges_and_points(weights: kg.Tensor, count: int, *stream: int) -> tuple[kg.Tensor, kg.Tensor]:
     """For each row, the running totals of its weights, and `count` uniform points below the last."""
     row, k = kg.axes(2)
-    weight, n = _weight(weights, row, k), kg.arange(count)
+    weight, n = _weight(weights, row, k, 1), kg.arange(count)
     # Sums in another order round differently, which must not leave room for a category of no weight.
     edges = kg.cummax(kg.where(weight > 0, kg.cumsum(weight, over=k), 0.0), over=k).order(row, k)
     points = unit_interval(word_at(row * count + n, stream)) * edges[row, weights.shape[1] - 1]
@@ -361,5 +364,5 @@ def multinomial(
         edges, points = _edges_and_points(rows, count, *stream)
         drawn = searchsorted(edges, points, "right")
     else:
-        drawn = topk(_speeds(rows, *stream), count).indices
+        drawn = topk(_speeds(rows, count, *stream), count).indices
     return reshaped(drawn, (*weights.shape[:-1], count))

@@ -73,6 +73,19 @@ def test_no_two_recorded_stores_race(store):
         check_winner(store)
 
 
+def test_no_gradient_follows_the_order_in_which_atomics_land():
+    @kg.kernel
+    def packed(w):
+        (i,) = kg.axes(1)
+        out = kg.zeros(w.shape[0])
+        out[kg.atomic(kg.zeros(1, kg.i32), 0, 1 + 0 * i)] = w[i]
+        return out
+
+    out = packed(leaf([1, 2, 3]))
+    with pytest.raises(kg.GradientError, match="atomic"):
+        out.backward(ops.arange(3.0))
+
+
 def test_a_recorded_store_is_still_checked():
     with pytest.raises(kg.BoundsError):
         placed(leaf([1, 2]), np.int32([0, 2]))

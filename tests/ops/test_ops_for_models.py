@@ -187,6 +187,15 @@ def test_categories_are_drawn_in_proportion_to_their_weights(place, count, repla
     assert (np.abs(found - want) <= 4 * np.sqrt(want * (1 - want) / rows)).all()
 
 
+@pytest.mark.parametrize(
+    ("weights", "count", "replacement"),
+    [([1, -1, 2], 1, False), ([1, np.nan], 3, True), ([1, np.inf], 2, False), ([0, 0], 1, False), ([0, 1], 2, False)],
+)
+def test_weights_that_give_no_distribution_are_refused(place, weights, count, replacement):
+    with pytest.raises(kg.Error, match="weights must be finite and not negative"):
+        ops.random.multinomial(np.float32([np.ones(len(weights)), weights]), count, replacement)
+
+
 IMAGE, INDEX = np.zeros((1, 4, 5, 5), np.float32), np.zeros((3, 6), np.int32)
 BAD_OPTIONS = {
     "split(X, 0)": "must be at least 1",
@@ -258,7 +267,13 @@ def contracted(x):
     return ops.tensordot(x, x, ([1, 2], [1, 2])), ops.normalize(ops.glu(x, 1))
 
 
-PROGRAMS = [resized, pooled, sampled, rearranged, indexed, contracted]
+def drawn_and_transformed(x):
+    weights = ops.relu6(x) + 1
+    draws = ops.random.multinomial(weights, 1, seed=1), ops.random.multinomial(weights, 3, True, seed=2)
+    return *draws, ops.random.randint(5, size=x.shape, seed=3, device=x.device), ops.irfft(ops.rfft(x, axis=1), axis=1)
+
+
+PROGRAMS = [drawn_and_transformed, resized, pooled, sampled, rearranged, indexed, contracted]
 
 
 def assert_as_when_eager(run, program, shapes):

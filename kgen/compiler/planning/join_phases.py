@@ -51,6 +51,9 @@ def _may_be_phase(state: PlanningState, stage: Stage) -> bool:
         return False
     if not all(s.op == "store" and s.attrs["mode"] == "set" and s.axes == stage.grid for s in stage.statements):
         return False
+    # Lowering computes all that an arm gives at once, which for a later phase would be too soon.
+    if any(node.op == "branch" for node in stage.nodes):
+        return False
     return all(
         node.op == "reduce" and state.points(bound_axes(node)) <= state.sizes.phase_reduction
         for node in stage.nodes
@@ -71,7 +74,8 @@ def _joined(state: PlanningState, run: list[Stage], users: Counter[Tensor]) -> S
         is_own = tensor in state.made and tensor not in state.returned and touching[tensor] == users[tensor]
         last_writer = max(n for n in life if tensor in run[n].writes)
         is_written_first = not any(tensor in run[n].reads for n in range(last_writer))
-        if not (is_own and is_written_first and tensor.dtype.itemsize == _WORD_BYTES):
+        is_plain = tensor.dtype.itemsize == _WORD_BYTES and not state.placement[tensor].private
+        if not (is_own and is_written_first and is_plain):
             return None
     nodes = list(dict.fromkeys(node for stage in run for node in stage.nodes))
     accesses = [node for node in nodes if node.attrs.get("tensor") in lives]

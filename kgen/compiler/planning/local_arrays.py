@@ -94,7 +94,10 @@ def _make_private(state: PlanningState, tensor: Tensor, owners: list[Axis | None
     """Applies an enclosure, unless it would leave the device idle."""
     loop = enclosure.loop
     is_serial_anyway = any(pace_axes(node) == enclosure.owners and stores_in(node) for node in loop.body.nodes)
-    guess = is_serial_anyway or is_busy_enough(state, loop, enclosure.owners)
+    # Rows that many points fill at once are better given to a workgroup each, as `join_phases` does.
+    plain = [store for store in stores_in(loop) if store.attrs["mode"] == "set" and not _is_fill(store)]
+    is_wide = any(state.points(store.axes - enclosure.owners) >= state.sizes.phase_points for store in plain)
+    guess = is_serial_anyway or (not is_wide and is_busy_enough(state, loop, enclosure.owners))
     if not state.decisions.decide(_PRIVATE, loop, guess, subject=f"`{tensor.name}`"):
         return
     enclosure.apply()
