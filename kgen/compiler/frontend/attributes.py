@@ -8,7 +8,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Sequence
-from types import MethodType, ModuleType
+from types import BuiltinMethodType, MethodType, ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from kgen.compiler.frontend.constants import is_constant
@@ -116,7 +116,8 @@ class Attributes:
             return self._names.constant(guards.attribute(owner, name), name)
         if type(owner).__module__ in ("builtins", "kgen.ir.types") or name in getattr(owner, "_fields", ()):
             return value
-        if isinstance(value, MethodType) and member is not None:
+        is_builtin_method = isinstance(value, BuiltinMethodType) and value.__self__ is owner
+        if (is_builtin_method or isinstance(value, MethodType)) and member is not None:
             guards.attribute(type(owner), name)
         elif is_constant(owner):
             self._guard(owner, name, value)

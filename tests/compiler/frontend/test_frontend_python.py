@@ -124,6 +124,24 @@ def test_rebinding_what_was_read_makes_a_trace_stale(monkeypatch):
         assert not result.is_current()
 
 
+def test_an_inherited_builtin_method_leaves_the_trace_current():
+    class Name(str):
+        pass
+
+    name = Name("abc")
+
+    def bits(n):
+        return n.bit_length()
+
+    def kernel(x):
+        total = x[0] * name.count("b")
+        for n in range(3):
+            total += bits(n)
+        return total
+
+    assert traced(kernel, X).is_current()
+
+
 def test_constant_keys():
     def make(n):
         return lambda: n
