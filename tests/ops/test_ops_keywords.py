@@ -139,7 +139,7 @@ def test_a_bad_index_on_the_device_names_its_op_and_its_line():
         x, good, bad = ops.ones((4, 3)), kg.asarray([1]), kg.asarray([4])
         for name, use in ("take", lambda: ops.take(x, bad, 0)), ("indexing", lambda: x[bad]):
             use()
-            with pytest.raises(kg.BoundsError, match=f"^{name}: an index is outside") as raised:
+            with pytest.raises(kg.BoundsError, match=f"^{name}: index 4 is outside dimension 0") as raised:
                 ops.exp(np.ones(1, "f4"))
             assert (raised.value.at.file, raised.value.at.line) == (__file__, use.__code__.co_firstlineno)
         ops.take(x, good, 0)

@@ -303,7 +303,7 @@ class Counting(SimulatorBackend):
     launches = 0
 
     def allocate(self, size):
-        return super().allocate(256)
+        return super().allocate(min(size, 2**20))
 
     def launch(self, *_):
         self.launches += 1
