@@ -57,7 +57,7 @@ def build(
     files = _Files(name, target)
     kept: list[dict[str, Json]] = []
     baseline_plans: list[Plan] = []
-    choices = [(subject, *choice) for subject in subjects for choice in variants_of(baseline, variants)]
+    choices = [(subject, *choice) for subject in subjects for choice in variants_of(baseline, target, variants)]
     for number, (subject, machine, multiple) in enumerate(choices, 1):
         _log.info("compiling %s%s", name, f", variant {number} of {len(choices)}" * (len(choices) > 1))
         start = time.perf_counter()

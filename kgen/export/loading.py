@@ -18,7 +18,7 @@ from kgen.arrays.copies import assign
 from kgen.arrays.kernels import Kernel
 from kgen.codegen.manifest import Json
 from kgen.compiler.frontend import Trace
-from kgen.errors import BoundsError, CompileGradientError, DeviceError, Error, ShapeError
+from kgen.errors import BoundsError, CompileGradientError, DeviceError, Error, ShaderRefused, ShapeError
 from kgen.export.reading import Variant, manifest_path, read_bundle
 from kgen.export.weights_file import read_weights
 from kgen.ir.plan import FAULT_BASE
@@ -261,6 +261,11 @@ class _LoadedCall(Call):
                 return self._prepare(variant, given)
             except (ShapeError, BoundsError, Outgrown) as refusal:
                 refusals.append(refusal)
+            except ShaderRefused:
+                if variant is self._plans.variants[-1]:
+                    raise
+                self._plans.variants = [other for other in self._plans.variants if other is not variant]
+                return self._choose(given)
         raise refusals[0]
 
     def _prepare(self, variant: Variant, given: dict[str, Any]) -> tuple[Launches, list[Allocation], dict[str, Any]]:

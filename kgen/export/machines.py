@@ -69,12 +69,15 @@ def _for_family(target: Target, name: str) -> Target:
     )
 
 
-def variants_of(baseline: Target, wanted: Sequence[str]) -> Iterator[tuple[Target, int]]:
+def variants_of(baseline: Target, language: str, wanted: Sequence[str]) -> Iterator[tuple[Target, int]]:
     """Each combination of the wanted variants, as a target and a multiple. First the baseline, last the best."""
     if unknown := [variant for variant in wanted if variant not in VARIANTS]:
         raise CompileArgumentError(
             f"there is no variant {unknown[0]!r}", remedy=f"The variants are {', '.join(VARIANTS)}."
         )
+    if "matrices" in wanted and language != "wgsl":
+        remedy = "For Vulkan's own matrices, use the profile device."
+        raise CompileArgumentError(f"the variant matrices is for the wgsl target, not {language}", remedy=remedy)
     multiples = sorted({1, *(_MULTIPLES.get(variant, 1) for variant in wanted)})
     widths = sorted({0, *(_SUBGROUP_WIDTHS.get(variant, 0) for variant in wanted)})
     families = [name for name in _FAMILIES if name in wanted or name.partition("-")[0] in wanted]

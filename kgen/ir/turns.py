@@ -10,7 +10,7 @@ import numpy as np
 
 from kgen.ir.pointwise import Array
 
-_UPDATES: dict[str, np.ufunc] = {
+UPDATES: dict[str, np.ufunc] = {
     "add": np.add,
     "min": np.minimum,
     "max": np.maximum,
@@ -48,7 +48,7 @@ def take_turns(array: Array, position: tuple[Array, ...], mode: str, values: Arr
 def _updated(old: Any, mode: str, value: Any, expected: Any) -> Any:
     if mode == "compare":
         return np.where(old == expected, value, old)
-    return value if mode == "exchange" else _UPDATES[mode](old, value)
+    return value if mode == "exchange" else UPDATES[mode](old, value)
 
 
 def _history(first: Any, mode: str, values: Array, expected: Array) -> Array:
@@ -60,4 +60,4 @@ def _history(first: Any, mode: str, values: Array, expected: Array) -> Array:
         turns = zip(values.tolist(), expected.tolist(), strict=True)
         held = itertools.accumulate(turns, lambda old, turn: turn[0] if old == turn[1] else old, initial=first.item())
         return np.array(list(held), values.dtype)
-    return _UPDATES[mode].accumulate(steps, dtype=values.dtype)
+    return UPDATES[mode].accumulate(steps, dtype=values.dtype)

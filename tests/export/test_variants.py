@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 
 import kgen as kg
-from examples.kernels import matmul
+from examples.kernels import matmul, softmax
+from kgen.errors import ShaderRefused
 from tests.support import hosts
+from tests.support.devices import open_device
 
 pytestmark = pytest.mark.driver
 
@@ -77,6 +79,28 @@ def test_a_variant_that_the_driver_refuses_gives_way_to_the_next(tmp_path):
         tmp_path, "f32", ["nvidia"], posing_as("nvidia", "hopper"), refuses="() => built.length === 1"
     )
     assert built == files_of(manifest["variants"][0]) + files_of(manifest)
+
+
+def test_python_takes_the_next_variant_too(tmp_path, monkeypatch):
+    program = kg.compile(softmax, "f32[R, C]", variants=["x4"])
+    device, built = open_device("wgpu"), []
+    backend = device._context.backend
+
+    def refusing_the_first(shader, build=backend.build):
+        built.append(shader.name)
+        if shader.name == built[0]:
+            raise ShaderRefused("not this one")
+        return build(shader)
+
+    monkeypatch.setattr(backend, "build", refusing_the_first)
+    loaded = kg.load_program(program.save(tmp_path)[-1], device=device)
+    np.testing.assert_allclose(loaded(np.zeros((2, 4), np.float32)), 0.25, rtol=1e-6)
+    assert [built[0], built[-1]] == files_of(program.manifest["variants"][0]) + files_of(program.manifest)
+
+
+def test_only_wgsl_has_a_variant_for_matrices():
+    with pytest.raises(kg.CompileError, match="matrices is for the wgsl target"):
+        kg.compile(matmul, target="spirv", variants=["matrices"])
 
 
 @pytest.mark.parametrize("has_matrices", [True, False])

@@ -3,8 +3,12 @@
 use crate::manifest::{Dispatch, Number, Plan, Scope, Step, element_bytes};
 use anyhow::{Context, Result, bail, ensure};
 use std::collections::HashMap;
+use std::time::Duration;
 use wgpu::util::{BufferInitDescriptor, DeviceExt};
 use wgpu::{BufferBindingType, BufferUsages, Features};
+
+/// The longest that one launch or one read may take. Past it, the driver has most likely hung.
+const DEADLINE: Duration = Duration::from_secs(120);
 
 /// Row-major, and little-endian.
 #[derive(Clone)]
@@ -36,9 +40,18 @@ pub struct Call<'a> {
     pub plan: &'a Plan,
     scope: Scope,
     pub tensors: HashMap<&'a str, Resident>,
+    /// Each launch is a submission of its own, which keeps them all short of the driver's watchdog.
+    submissions: Vec<wgpu::SubmissionIndex>,
 }
 
 impl Gpu {
+    /// Waits for one submission, or for them all.
+    fn wait(&self, submission_index: Option<wgpu::SubmissionIndex>) -> Result<()> {
+        let wait = wgpu::PollType::Wait { submission_index, timeout: Some(DEADLINE) };
+        self.device.poll(wait).context("the GPU did not finish its work")?;
+        Ok(())
+    }
+
     pub fn open() -> Result<Self> {
         let instance = wgpu::Instance::default();
         let power_preference = wgpu::PowerPreference::HighPerformance;
@@ -139,7 +152,7 @@ impl Gpu {
 impl<'a> Call<'a> {
     /// Checks a call, and makes its arguments and the plan's own tensors. The caller adds the weights.
     pub fn new(gpu: &'a Gpu, plan: &'a Plan, scope: Scope, arguments: &[(&'a str, &HostTensor)]) -> Result<Self> {
-        let mut call = Call { gpu, plan, scope, tensors: HashMap::new() };
+        let mut call = Call { gpu, plan, scope, tensors: HashMap::new(), submissions: Vec::new() };
         if let Some(flag) = &plan.flag {
             call.scope.0.insert(flag.base.clone(), Number::Integer(1));
             call.allocate(&flag.tensor, "u32", vec![], &[])?;
@@ -164,6 +177,9 @@ impl<'a> Call<'a> {
     /// Launches the plan, and fails if it met a bad index.
     pub fn run(&mut self, pipelines: &HashMap<&str, Pipeline>) -> Result<()> {
         self.run_steps(&self.plan.steps, pipelines)?;
+        for submission in self.submissions.drain(..) {
+            self.gpu.wait(Some(submission))?;
+        }
         if let Some(flag) = &self.plan.flag {
             let word = u32::from_le_bytes(self.read(&flag.tensor)?.data[..].try_into()?) as usize;
             if word > 0 {
@@ -217,7 +233,7 @@ impl<'a> Call<'a> {
         Ok(())
     }
 
-    fn launch(&self, number: usize, pipelines: &HashMap<&str, Pipeline>) -> Result<()> {
+    fn launch(&mut self, number: usize, pipelines: &HashMap<&str, Pipeline>) -> Result<()> {
         let (device, limits) = (&self.gpu.device, &self.plan.limits);
         let dispatch = self.plan.dispatches.get(number).with_context(|| format!("there is no dispatch {number}"))?;
         let (x, y) = (self.scope.integer(&dispatch.grid[0])?, self.scope.integer(&dispatch.grid[1])?);
@@ -264,7 +280,7 @@ impl<'a> Call<'a> {
         pass.set_bind_group(0, &group, &[]);
         pass.dispatch_workgroups(x as u32, y as u32, 1);
         drop(pass);
-        self.gpu.queue.submit([encoder.finish()]);
+        self.submissions.push(self.gpu.queue.submit([encoder.finish()]));
         Ok(())
     }
 
@@ -274,7 +290,7 @@ impl<'a> Call<'a> {
         wgpu::util::DownloadBuffer::read_buffer(device, &self.gpu.queue, &buffer.slice(..), move |mapped| {
             sender.send(mapped.map(|view| view.to_vec())).ok();
         });
-        device.poll(wgpu::PollType::wait_indefinitely())?;
+        self.gpu.wait(None)?;
         let mut data = receiver.recv()??;
         data.truncate(*bytes as usize);
         Ok(HostTensor { dtype: dtype.clone(), shape: shape.clone(), data })

@@ -10,22 +10,13 @@ import numpy as np
 from kgen.ir.nodes import Node
 from kgen.ir.pointwise import Array, storage_type
 from kgen.ir.thread import Buffer
-from kgen.ir.turns import take_turns
+from kgen.ir.turns import UPDATES, take_turns
 from kgen.runtime.simulator.batch import Batch
 from kgen.runtime.simulator.lanes import Lanes, Mask, Value, bit_type, bits_of, within
 from kgen.runtime.simulator.races import Access, AccessHistory, race_error
 
 GARBAGE = 0xFD
 """The bytes of fresh memory: huge as a float, and NaN as an f16."""
-
-_ATOMICS: dict[str, np.ufunc] = {
-    "add": np.add,
-    "min": np.minimum,
-    "max": np.maximum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-}
 
 
 class Allocation:
@@ -164,7 +155,7 @@ class BufferView:
         """Updates an item for each running thread. Threads that meet all count."""
         items, kind = self._atomic_items(node, index, stamps, mask, batch), node.attrs["kind"]
         operands = _running(batch.defined(node, value, mask, "the stored value"), mask, batch)
-        _ATOMICS[kind].at(self._data[:, 0], items, operands)
+        UPDATES[kind].at(self._data[:, 0], items, operands)
         poison = self._poison[:, 0]
         if not (bad := poison[items] != 0).any():
             return
