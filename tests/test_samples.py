@@ -46,6 +46,14 @@ def test_pickled_modules_and_optimisers_go_on_where_they_were(stored):
     assert len(stored["dataset"]) == 3 and isinstance(stored["kernel"], kg.Kernel)
 
 
+def test_a_pickled_program_and_device(tmp_path):
+    stored = pickle.loads((SAMPLES / "pickled_program_v1.pickle").read_bytes())
+    shader, _ = stored["program"].save(tmp_path)
+    assert shader.read_text() == stored["program"].dispatches[0].code
+    assert kg.asarray([1], device=stored["layer"].device).tolist() == [1]
+    assert stored["cache_info"].misses == 0
+
+
 def test_pickled_public_functions_and_classes(stored):
     assert len(stored["public"]) > 200
     for path, thing in stored["public"].items():

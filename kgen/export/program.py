@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class CompiledDispatch:
+    """One launch of a program: the name and the content of its shader's file, and its schedule in words."""
+
     file: str
     code: str | bytes
     """Bytes for SPIR-V, else text."""
@@ -53,6 +55,12 @@ class Program:
         from kgen.export.saving import BundleWriter
 
         return BundleWriter(Path(directory), self.manifest, self._bundle.shaders, self._bundle.weights, host)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Restores a copy or a pickle. A bundle of version 0.1 has no `weights`."""
+        vars(self).update(state)
+        if not hasattr(self._bundle, "weights"):
+            self._bundle = dataclasses.replace(self._bundle, weights={})
 
     def __repr__(self) -> str:
         return f"<kgen program {self.name}: {', '.join(dispatch.file for dispatch in self.dispatches)}>"

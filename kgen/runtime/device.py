@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from kgen.errors import DeviceArgumentError
 from kgen.ir.target import PROFILES, Limits, Target
@@ -59,6 +59,10 @@ class Device:
         return self
 
     __exit__ = _scopes.exit
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Restores a copy or a pickle. Version 0.1 could pickle only the CPU device, and had no `_context`."""
+        vars(self).update(state if "_context" in state else vars(Device(None, state["_profile"], state["_fallback"])))
 
     def __repr__(self) -> str:
         profile = f", profile {self._profile}" if self._profile else ""
