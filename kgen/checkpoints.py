@@ -18,6 +18,7 @@ from kgen.arrays.array import Array, asarray
 from kgen.arrays.conversion import Host
 from kgen.errors import ArgumentError, Error
 from kgen.files import PathLike, replacing
+from kgen.interrupts import is_from_signal_handler
 from kgen.runtime.device import Device
 
 _VERSION = 1
@@ -116,7 +117,9 @@ def _read_state(file: Any, path: str, device: Device | str | None) -> Any:
     def tensor(name: str) -> Host:
         try:
             return np.asarray(file.get_tensor(name))
-        except (AttributeError, TypeError):
+        except (AttributeError, TypeError) as error:
+            if is_from_signal_handler(error):
+                raise
             raise Error(f"{name} in {path} holds {file.get_slice(name).get_dtype()}, which kgen lacks") from None
 
     def array(name: str) -> Array:
@@ -134,7 +137,9 @@ def _read_state(file: Any, path: str, device: Device | str | None) -> Any:
         return _decode(json.loads(metadata[_TREE_KEY]), {"array": array, "numpy": tensor, "float": float})
     except Error:
         raise
-    except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
+    except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
+        if is_from_signal_handler(error):
+            raise
         raise Error(f"{path} is damaged: its metadata does not describe a checkpoint") from None
 
 

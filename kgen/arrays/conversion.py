@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from kgen.arrays.autograd.history import is_recorded
 from kgen.errors import CallArgumentError, CallGradientError, PrecisionWarning, ShapeError
-from kgen.interrupts import ignoring_float_errors
+from kgen.interrupts import ignoring_float_errors, is_from_signal_handler
 from kgen.ir.pointwise import from_storage, storage_type, to_storage
 from kgen.ir.types import DTYPES, DType, bf16, f32, i32, integer_range, u32
 from kgen.source import warn
@@ -72,6 +72,8 @@ def as_host(value: Any, what: str) -> Host:
     try:
         array = _foreign(value)
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
+        if is_from_signal_handler(error):
+            raise
         raise ShapeError(f"{what} cannot be read as an array: {error}") from None
     if array.dtype.kind in "OSU":
         raise ShapeError(f"{what} is a {type(value).__name__}, which is no number and no array of numbers")

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from kgen.arrays.autograd.history import Origin
+from kgen.interrupts import is_from_signal_handler
 from kgen.ir.types import DType
 from kgen.runtime.device import Device
 from kgen.runtime.symbolic import Placeholder
@@ -47,7 +48,9 @@ class Place:
     def now(self) -> Any:
         try:
             return self.read()
-        except (IndexError, ValueError):  # A list is shorter, or a cell is empty.
+        except (IndexError, ValueError) as error:  # A list is shorter, or a cell is empty.
+            if is_from_signal_handler(error):
+                raise
             return MISSING
 
     def write(self, value: Any) -> None:
@@ -124,14 +127,15 @@ class Guards:
         self._summary_values = [summary.before for summary in summaries]
 
     def first_changed(self) -> Place | Summary | None:
-        """None if all are as they were. That case takes no step of Python for each place."""
+        """The first that is not as it was, or None. To find none takes no step of Python for each place."""
         if list(map(operator.call, self._summary_readers)) != self._summary_values:
             return next(summary for summary in self._summaries if summary.has_changed())
         try:
             if all(map(operator.is_, map(operator.call, self._readers), self._values)):
                 return None
-        except (IndexError, ValueError):
-            pass
+        except (IndexError, ValueError) as error:
+            if is_from_signal_handler(error):
+                raise
         for number, place in enumerate(self._places):
             now = place.now()
             if not is_same(now, place.before):

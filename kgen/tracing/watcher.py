@@ -78,18 +78,22 @@ class Watcher:
     def run(self, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
         self.reach(getattr(function, "__name__", "the function"), function)
         previous, collects = sys.getprofile(), gc.isenabled()
+        # Before Python 3.12, cProfile is an object that only its own method can install.
+        hook = previous if callable(previous) else None
         try:
             # The garbage collector runs callbacks and finalisers, which would pass for parts of the function.
             gc.disable()
             sys.setprofile(self.hook)
             return function(*args, **keywords)
         finally:
-            # Before Python 3.12, cProfile is an object that only its own method can install.
-            sys.setprofile(previous if callable(previous) else None)
-            if previous is not None and not callable(previous):
-                previous.enable()
-            if collects:
-                gc.enable()
+            # A signal's handler may raise after any call, so each step that must happen is the first of its clause.
+            try:
+                sys.setprofile(hook)
+                if previous is not hook:
+                    previous.enable()  # type: ignore[union-attr]
+            finally:
+                if collects:
+                    gc.enable()
 
     def reach(self, name: str, value: Any) -> None:
         """Watches what the function can reach through `value`."""

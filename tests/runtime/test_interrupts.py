@@ -4,6 +4,7 @@ import contextvars
 import gc
 import os
 import signal
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -34,7 +35,7 @@ def take(table, ids):
 
 
 def settings():
-    """The value of each context variable that differs from its default."""
+    """The value of each context variable that differs from its default, and the interpreter's own switches."""
     missing = object()
 
     def default(variable):
@@ -43,7 +44,8 @@ def settings():
         except LookupError:
             return missing
 
-    return {variable: value for variable, value in contextvars.copy_context().items() if value != default(variable)}
+    changed = {variable: value for variable, value in contextvars.copy_context().items() if value != default(variable)}
+    return changed, gc.isenabled(), sys.getprofile()
 
 
 def bytes_in_use(device):
@@ -201,6 +203,20 @@ def test_compiling_and_recording(api):
             assert int(x) == before + 3
 
         sweep(device, work, most=60)
+
+
+def test_the_watcher_of_a_captured_function():
+    with open_device("cpu"):
+        x = kg.asarray([1])
+
+        def work():
+            assert kg.capture(lambda x: x)(x) is not None
+
+        points = [point for point in points_of(work, "tracing/watcher") if point[0].co_name == "run"]
+        before = settings()
+        with raising_handler():
+            assert sum(interrupt_at(point, work) for point in points) > 3
+        assert settings() == before
 
 
 @every_api

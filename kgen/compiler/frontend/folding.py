@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from kgen.compiler.frontend.values import Number, Round
+from kgen.interrupts import ignoring_float_errors
 from kgen.ir import index
 from kgen.ir.index import Expr
 from kgen.ir.pointwise import POINTWISE
@@ -34,7 +35,7 @@ _ON_NUMBERS: dict[str, Callable[..., Any]] = PYTHON_OPERATORS | {
     "where": lambda condition, a, b: _common_type(a, b)(a if condition else b),
     "minimum": lambda a, b: _common_type(a, b)(a if a <= b or a != a else b),
     "maximum": lambda a, b: _common_type(a, b)(a if a >= b or a != a else b),
-    "sign": lambda x: x if x != x else _common_type(x, 0)((x > 0) - (x < 0)),
+    "sign": lambda x: x if x != x else _common_type(x, 0)(int(x > 0) - int(x < 0)),
     "erf": math.erf,
     "erfc": math.erfc,
     "float": float,
@@ -77,10 +78,15 @@ def fold_numbers(op: str, args: Sequence[Any]) -> Number | None:
         function = POINTWISE[op].function if op in POINTWISE else None
         if function is None:
             raise OverflowError
-        with np.errstate(all="ignore"):
-            result = function(*(np.float64(x) for x in args)).item()
+        result = call_quietly(function, *(np.float64(x) for x in args)).item()
     number: Number = Round(result) if type(result) is int and Round in map(type, args) else result
     return number
+
+
+@ignoring_float_errors
+def call_quietly(function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)`, with no warning from NumPy of an overflow or a NaN."""
+    return function(*args)
 
 
 def _c_remainder(a: int, b: int) -> int:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from kgen.compiler.frontend.constants import compared_by_identity, is_constant
-from kgen.compiler.frontend.folding import PYTHON_OPERATORS
+from kgen.compiler.frontend.folding import PYTHON_OPERATORS, call_quietly
 from kgen.compiler.frontend.inlining import users_method
 from kgen.compiler.frontend.promotion import as_dtype
 from kgen.compiler.frontend.values import NUMERIC, RUN_TIME, FString, Value, describe
@@ -70,8 +70,7 @@ class Operators:
         are_numbers = isinstance(left, int | float) and isinstance(right, int | float)
         if are_numbers or isinstance(left, RUN_TIME) or isinstance(right, RUN_TIME):
             return self._arithmetic.apply(op, left, right)
-        with np.errstate(all="ignore"):
-            return self._evaluator.journal.note(self._python.call(PYTHON_OPERATORS[op], left, right))
+        return self._evaluator.journal.note(call_quietly(self._python.call, PYTHON_OPERATORS[op], left, right))
 
     def in_place(self, op: str, left: Any, right: Any) -> Any:
         """What `left op= right` assigns."""
