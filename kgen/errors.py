@@ -23,7 +23,8 @@ class Source:
 
 
 def _columns(text: str) -> int:
-    return sum(1 + (unicodedata.east_asian_width(c) in "WF") - bool(unicodedata.combining(c)) for c in text)
+    """The width of text on a terminal, where a wide character takes two columns and a combining one none."""
+    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text if not unicodedata.combining(c))
 
 
 class Error(Exception):

@@ -212,18 +212,26 @@ def bitcast(x: Value | float, dtype: DType | DTypeLike) -> Value:
 
 
 class _Unary(Protocol):
+    """The type of a pointwise function of one value."""
+
     def __call__(self, x: Value | float, /) -> Value: ...
 
 
 class _Binary(Protocol):
+    """The type of a pointwise function of two values."""
+
     def __call__(self, a: Value | float, b: Value | float, /) -> Value: ...
 
 
 class _Reduction(Protocol):
+    """The type of a built-in reduction, such as `kg.sum`."""
+
     def __call__(self, value: Value | float, over: Value | Sequence[Value]) -> Value: ...
 
 
 class _RunningTotal(Protocol):
+    """The type of a built-in scan, such as `kg.cumsum`."""
+
     def __call__(
         self, value: Value | float, over: Value | Sequence[Value], reverse: builtins.bool = False
     ) -> Value: ...

@@ -54,7 +54,7 @@ class Pending:
 
     @property
     def tracer(self) -> Tracer | None:
-        """That of the recorded function which made it, while that runs."""
+        """The tracer of the recorded function that made this work, while that function runs."""
         return self._tracer if self._tracer and self._tracer.is_open else None
 
     def note_use(self) -> None:

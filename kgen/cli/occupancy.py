@@ -9,6 +9,8 @@ _WARP, _REGISTER_FILE, _REGISTER_UNIT = 32, 65536, 256
 
 
 class Architecture(NamedTuple):
+    """What one multiprocessor of a generation of NVIDIA GPUs can hold."""
+
     max_warps: int
     max_groups: int
     shared_bytes: int
@@ -34,6 +36,8 @@ _CARDS = {
 
 
 class Occupancy(NamedTuple):
+    """The workgroups that a multiprocessor holds, the share of its warps that they fill, and what limits them."""
+
     groups: int
     share: float
     limiters: tuple[str, ...]
@@ -46,7 +50,7 @@ def architecture_of(card: str) -> str | None:
 
 
 def occupancy(architecture: str, threads: int, registers: int, shared_bytes: int) -> Occupancy:
-    """`registers` are those of a thread, and `shared_bytes` those of a workgroup."""
+    """The occupancy of a shader. `registers` are those of a thread, and `shared_bytes` those of a workgroup."""
     limits, warps = ARCHITECTURES[architecture], -(-threads // _WARP)
     terms = {"warps": limits.max_warps // warps}
     if registers:

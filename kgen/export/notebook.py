@@ -27,7 +27,7 @@ def program_html(manifest: Mapping[str, Json], shaders: Mapping[str, str | bytes
         source = _highlighted(code) if isinstance(code, str) else f"{len(code)} bytes of SPIR-V"
         summary = f"<code>{html.escape(dispatch['file'])}</code>: {html.escape(dispatch['schedule'])}"
         parts.append(
-            f"<details{' open' * (number == 0)}><summary>{summary}</summary>"
+            f"<details{' open' if number == 0 else ''}><summary>{summary}</summary>"
             f'<pre style="max-height: 30em; overflow: auto">{source}</pre></details>'
         )
     return f"<div>{''.join(parts)}</div>"

@@ -46,7 +46,7 @@ class Variant:
 
 
 class _Damaged(Exception):
-    pass
+    """Raised where a manifest breaks a rule of the format, which its argument names."""
 
 
 def manifest_path(path: Path) -> Path:
@@ -91,7 +91,7 @@ def _contents(path: Path) -> bytes:
 
 
 def _number(text: str) -> float:
-    """To JSON Schema, 1.0 is an integer, and some tools write it so."""
+    """Reads a JSON number. To JSON Schema, 1.0 is an integer, and some tools write it so."""
     number = float(text)
     return int(number) if number.is_integer() and abs(number) <= 2**53 and repr(number) != "-0.0" else number
 
@@ -249,7 +249,7 @@ class _Reader:
 
     def _dispatch(self, entry: Json, has_flag: bool) -> Dispatch:
         file, bindings, block = entry["file"], entry["bindings"], entry["uniforms"]
-        numbers = [each["binding"] for each in (*bindings, *[block] * bool(block))]
+        numbers = [each["binding"] for each in ([*bindings, block] if block else bindings)]
         _require(numbers == list(range(len(numbers))), f"the bindings of {file} are not in order")
         _require(entry["entry_point"] == "main", f"the entry point of {file} is not main")
         for binding in bindings:
@@ -263,7 +263,7 @@ class _Reader:
             file,
             entry["threads"],
             [Buffer(b["tensor"], u32, access="read" if b["access"] == "read" else "write") for b in bindings],
-            [Buffer("shared", u32, access="write", length=entry["shared_bytes"] // 4)] * bool(entry["shared_bytes"]),
+            [Buffer("shared", u32, access="write", length=entry["shared_bytes"] // 4)] if entry["shared_bytes"] else [],
             [Uniform(self._name(field["name"]), DTYPES[field["type"]]) for field in fields],
             Block([]),
             subgroup_width=entry["subgroup_width"],

@@ -125,7 +125,7 @@ class RecordedSubject(Subject):
         self.signature.fit(dict.fromkeys(size.substitute(symbols) for size in sizes))
 
     def _names(self, function: Callable[..., Any], count: int, constants: Mapping[str, Any]) -> list[str]:
-        """Those of the function's first `count` parameters. A module's are those of its `forward`."""
+        """The names of the function's first `count` parameters. A module's are those of its `forward`."""
         signature = inspect.signature(getattr(function, "forward", function))
         try:
             bound = signature.bind(*range(count), **constants)

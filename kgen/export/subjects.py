@@ -94,7 +94,7 @@ class Signature:
         return {self.symbols.get(name, name): value for name, value in self.typical.items()}
 
     def multiples(self, multiple: int) -> dict[str, int]:
-        """By symbol, for the named extents that end some tensor: those are what vector loads depend on."""
+        """Gives `multiple` to the symbol of each named extent that ends a tensor: vector loads depend on those."""
         last = {p.dims[-1] for p in self.parameters.values() if p.dims}
         return {symbol: multiple for dim, symbol in self.symbols.items() if dim in last and multiple > 1}
 
@@ -128,6 +128,8 @@ class Signature:
 
 
 class Subject(ABC):
+    """What a bundle is made from: a kernel or a recorded function, with its signature."""
+
     name: str
     doc: str
     signature: Signature
@@ -142,6 +144,8 @@ class Subject(ABC):
 
 
 class KernelSubject(Subject):
+    """One kernel, traced for a signature and for its constants."""
+
     def __init__(
         self, kernel: Kernel, signature: str | None, constants: Mapping[str, Any], typical: Mapping[str, int]
     ) -> None:

@@ -25,7 +25,7 @@ class Weight(NamedTuple):
     is_state: bool
 
     def described(self) -> Json:
-        """Its entry in the manifest."""
+        """The weight's entry in the manifest."""
         role = "state" if self.is_state else "weight"
         return {"name": self.name, "dtype": self.array.dtype.name, "shape": list(self.array.shape), "role": role}
 

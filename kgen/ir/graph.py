@@ -94,13 +94,13 @@ class Call:
 
     @cached_property
     def views(self) -> dict[Tensor, View]:
-        """Those of the tensor arguments."""
+        """The views of the tensor arguments."""
         pairs = zip(self.function.params, self.args, strict=True)
         return {param: arg for param, arg in pairs if isinstance(param, Tensor) and isinstance(arg, View)}
 
     @cached_property
     def nodes(self) -> list[Node]:
-        """Those of the function, at any depth."""
+        """The nodes of the function, at any depth."""
         return list(walk(self.function.body))
 
     @cached_property

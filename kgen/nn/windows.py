@@ -7,7 +7,7 @@ from kgen import ops
 from kgen.errors import CallArgumentError
 from kgen.nn import initial
 from kgen.nn.module import Module
-from kgen.ops.arguments import Data, integer
+from kgen.ops.arguments import Data, integer, one_of
 from kgen.ops.creation import Place
 from kgen.ops.windows import Sizes, for_each, sizes
 
@@ -54,8 +54,7 @@ class _Convolution(Module):
             raise CallArgumentError(
                 f'padding is {padding!r}, and must be numbers, "valid", or with a stride of 1 "same"'
             )
-        if padding_mode not in _PAD_MODES:
-            raise CallArgumentError(f"padding_mode must be one of {', '.join(_PAD_MODES)}, not {padding_mode!r}")
+        one_of(padding_mode, "padding_mode", _PAD_MODES)
         shape = (in_channels // groups, *self.kernel_size)
         self.weight = initial.uniform((out_channels, *shape), math.prod(shape), device, dtype)
         self.bias = initial.uniform((out_channels,), math.prod(shape), device, dtype) if bias else None

@@ -119,7 +119,7 @@ class Model:
         return asarray(tensor, info.dtype)
 
     def __kgen_parameters__(self, given: Sequence[Parameter] | None) -> tuple[dict[str, Parameter], dict[str, int]]:
-        """For `kg.compile`: the parameters by name, and a usual value for each named extent.
+        """The parameters by name, and a usual value for each named extent. `kg.compile` asks for them.
 
         They are those of the signature that was `given`, or else the file's.
         """

@@ -21,7 +21,7 @@ _SHAPE_QUERIES = ("Shape", "Size", "SequenceLength")
 
 @dataclass(frozen=True, slots=True)
 class Placement:
-    """Sets of values, by name."""
+    """Where a graph's values are needed and kept, as sets of their names."""
 
     settings: set[str]
     """The values that some setting depends on, such as a shape, an axis or the condition of a branch."""

@@ -231,7 +231,7 @@ def one_of(value: Any, name: str, choices: Collection[_Choice]) -> _Choice:
 
 
 def present(*optional: Data) -> list[Data]:
-    """Those of some optional arrays that were given."""
+    """The optional arrays that were given."""
     return [x for x in optional if x is not None]
 
 

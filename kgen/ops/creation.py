@@ -80,25 +80,25 @@ def ones(shape: Any, dtype: Any = kg.f32, *, device: Place = None) -> Any:
 
 @op("x")
 def empty_like(x: Data, dtype: Any = None, *, shape: Any = None) -> Any:
-    """As `empty`, on the device of `x`, and by default with its shape and type."""
+    """An array with any content, on the device of `x`, and by default with its shape and type."""
     return empty(x.shape if shape is None else shape, x.dtype if dtype is None else dtype, device=x.device)
 
 
 @op("x", operands=("fill_value",))
 def full_like(x: Data, fill_value: Data, dtype: Any = None, *, shape: Any = None) -> Any:
-    """As `full`, on the device of `x`, and by default with its shape and type."""
+    """An array of `fill_value`, on the device of `x`, and by default with its shape and type."""
     return full(x.shape if shape is None else shape, fill_value, x.dtype if dtype is None else dtype, device=x.device)
 
 
 @op("x")
 def zeros_like(x: Data, dtype: Any = None, *, shape: Any = None) -> Any:
-    """As `zeros`, on the device of `x`, and by default with its shape and type."""
+    """An array of zeros, on the device of `x`, and by default with its shape and type."""
     return full_like(x, 0.0, dtype, shape=shape)
 
 
 @op("x")
 def ones_like(x: Data, dtype: Any = None, *, shape: Any = None) -> Any:
-    """As `ones`, on the device of `x`, and by default with its shape and type."""
+    """An array of ones, on the device of `x`, and by default with its shape and type."""
     return full_like(x, 1.0, dtype, shape=shape)
 
 

@@ -197,7 +197,10 @@ def group_norm(x: Data, num_groups: int, weight: Data = None, bias: Data = None,
 
 @kg.kernel
 def _instance_norm(x: kg.Tensor, eps: float, *affine: kg.Tensor, weighted: bool, statistics: bool = False) -> Any:
-    """With `statistics`, also gives the batch's average of each channel's mean, and of its unbiased variance."""
+    """Normalises each channel of each sample.
+
+    With `statistics`, it also gives the batch's average of each channel's mean, and of its unbiased variance.
+    """
     assert x.ndim > 2, f"x must be [batch, channels, length, ...], not {x.shape}"
     b, c, *rest = kg.axes(x.ndim)
     value, mean, variance = _standardised(x[b, c, *rest], rest, eps)

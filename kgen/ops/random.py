@@ -194,7 +194,7 @@ def _fill(out: Array, given: list[Any], kernel: kg.Kernel, place: Function, stre
 
 
 def _float_output(size: Any, dtype: Any, device: Place, **parameters: Data) -> tuple[Array, list[Any]]:
-    """As `_output`, for a distribution of floats."""
+    """The array and the parameters that `_output` gives, for a distribution of floats."""
     out, given = _output(size, dtype, device, **parameters)
     if out.dtype.kind != "f":
         raise CallArgumentError(f"dtype must be a float type, not {out.dtype}")

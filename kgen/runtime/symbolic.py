@@ -19,11 +19,11 @@ class Placeholder:
     __slots__ = ()
 
     def typical(self) -> Any:
-        """Its value in the call that is recorded, for a choice that is right for every other value too."""
+        """The value in the call that is recorded, for a choice that is right for every other value too."""
         raise NotImplementedError
 
     def fixed(self) -> Any:
-        """Its value, which every run must then have. An exported function is refused."""
+        """The value, which every run must then have. An exported function is refused."""
         raise NotImplementedError
 
 
@@ -102,7 +102,7 @@ def is_concrete(shape: Sequence[Any]) -> bool:
 
 
 def as_integer(value: Any) -> Any:
-    """As `operator.index`, but a symbolic integer stays one."""
+    """A value as an integer, by `operator.index`. A symbolic integer stays one."""
     return value if type(value) is int or isinstance(value, Symbolic) else operator.index(value)
 
 

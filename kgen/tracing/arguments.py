@@ -37,7 +37,7 @@ class Forgotten(Step):
 
 
 class Arguments:
-    """Those of one call. Calls with equal `form` and `identities` may share a recording."""
+    """The arguments of one call. Calls with equal `form` and `identities` may share a recording."""
 
     def __init__(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         self.args, self.keywords = args, keywords

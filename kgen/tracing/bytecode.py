@@ -59,6 +59,8 @@ class Names:
 
 
 class _Token(NamedTuple):
+    """One instruction, reduced to what it does to a path, so that all versions of Python look alike."""
+
     kind: str
     value: Any = None
 

@@ -29,6 +29,8 @@ _OBSTACLES = 3
 
 
 class CaptureInfo(NamedTuple):
+    """How often a captured function has been replayed, and how often recorded."""
+
     replays: int
     recordings: int
 

@@ -44,6 +44,8 @@ class _Argument(NamedTuple):
 
 
 class _Number(NamedTuple):
+    """A number that each replay works out again from its `source`."""
+
     source: Any
 
 

@@ -192,5 +192,5 @@ def layout_of_view(view: View, device: Device, values: Mapping[str, Any]) -> Lay
 
 
 def layouts_of(call: Call, device: Device, values: Mapping[str, Any]) -> dict[str, Layout]:
-    """Those of a call's tensor arguments in one run, by name."""
+    """The layouts of a call's tensor arguments in one run, by name."""
     return {tensor.name: layout_of_view(view, device, values) for tensor, view in call.views.items()}

@@ -101,7 +101,10 @@ def _call_tuned(
 
 
 class Recording:
-    """To make one runs the function, and then its graph. `result` is what that call gives."""
+    """One recorded call of a captured function, ready to replay.
+
+    To make one runs the function, and then its graph. `result` is what that call gives.
+    """
 
     def __init__(
         self,

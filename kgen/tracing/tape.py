@@ -88,7 +88,7 @@ class Tape(Scope):
         return convert(number.fixed())
 
     def refreshed(self, produce: Callable[[], Any], undo: Callable[[Any], object] | None) -> Any:
-        """As `kgen.arrays.tracer.refreshed`."""
+        """Gives what `produce` does, and has each replay call it again. See `kgen.arrays.tracer.refreshed`."""
         first = produce()
         if undo:
             self._undos.append(functools.partial(undo, first))

@@ -53,6 +53,8 @@ def _by_value(kernel: Any, base: Any) -> tuple[bytes, tuple[tuple[str, str], ...
     sources: dict[str, str] = {}
 
     class Pickler(base):  # type: ignore[misc]
+        """Pickles a kernel that cannot be imported as the function that it is made from."""
+
         def reducer_override(self, thing: Any) -> Any:
             if type(thing) is type(kernel):
                 function = thing.__kgen_function__

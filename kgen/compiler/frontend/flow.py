@@ -39,6 +39,8 @@ class Exit(NamedTuple):
 
 
 class _Path(NamedTuple):
+    """One way to the end of a region: the condition for taking it, what it assigned, and its result."""
+
     condition: Node | None
     changes: dict[PlaceKey, Change]
     values: dict[PlaceKey, Any]

@@ -92,7 +92,7 @@ class RunTimeLoop:
         self._fill(iter(loop.close(carries, initial, following)))
 
     def go_on(self) -> Exit | None:
-        """After the loop: the elements that returned in it return, and those that did not leave it run its `else`."""
+        """Finishes the loop: the elements that returned in it return, and those that stayed in it run its `else`."""
         node, flow, hidden = self._node, self._flow, self._hidden
         broke: Any = hidden["broke"] if node.orelse else False
         if self._return is None and broke is False:

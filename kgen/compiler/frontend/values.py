@@ -177,7 +177,7 @@ class FString:
     shown: tuple[Value, ...]
 
     def __repr__(self) -> str:
-        """As Python's `print` shows it at compile time, where the values are not known yet."""
+        """The text that Python's `print` shows at compile time, where the values are not known yet."""
         fields = string.Formatter().parse(self.template)
         return "".join(text + (repr(self.shown[int(field)]) if field else "") for text, field, _, _ in fields)
 

@@ -107,7 +107,7 @@ class Gatherer:
         return graph.gated(graph.reduce("sum", value, inversion.over), outer)
 
     def _gathered_product(self, total: Node, scales: list[Node], inversion: Inversion, masks: list[Condition]) -> Node:
-        """As `_gathered`, for a term that is a sum of products times some `scales`.
+        """Gathers, as `_gathered` does, a term that is a sum of products times some `scales`.
 
         The sum over the points joins the product's own, and the masks go on the factors, so that it can be tiled.
         """

@@ -112,7 +112,7 @@ class Graph:
         return self.where(self.fold("and", gates), value, 0, value.dtype) if gates else value
 
     def masked(self, factor: Node, gates: Sequence[Node]) -> Node:
-        """As `gated`, but a narrow float is still seen to be one, as the factors of matrix units must be."""
+        """Gates a factor as `gated` does, but a narrow float is still seen to be one, which matrix units need."""
         masked = self.gated(factor, gates)
         if gates and factor.op == "cast" and factor.args[0].dtype.kind == "f":
             return self.cast(self.cast(masked, factor.args[0].dtype), f32)
@@ -128,7 +128,7 @@ class Graph:
         return Term(self.fold("add", parts), shared)
 
     def arm_gates(self, gates: Sequence[Node]) -> tuple[Node, ...]:
-        """Those of some gates that come from the conditions of arms.
+        """The gates, among these, that come from the conditions of arms.
 
         Such a gate stays with its term all the way back, because an arm that is not taken may have any slope, NaN too.
         """

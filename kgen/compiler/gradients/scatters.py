@@ -21,7 +21,7 @@ _INFINITY = _EXPONENT_MASK << _FRACTION_BITS
 
 
 def scatter_sum(graph: Graph, like: Tensor, at: Sequence[Node], term: Term, element: Sequence[Node]) -> Node:
-    """At `element` of a tensor shaped `like`, the sum of the terms whose position `at` is that element."""
+    """The sum of the terms whose position `at` is `element`, in a tensor shaped `like`."""
     emit, axes = graph.op, frozenset[Axis]().union(*(index.axes for index in at))
     value = graph.gated(*term)
     if (value.args[0] if value.op == "cast" else value).op != "load":

@@ -44,7 +44,7 @@ def points(graph: Graph, axes: frozenset[Axis]) -> int:
 
 
 def products(graph: Graph, call: Call) -> list[Node]:
-    """Its sums of products whose two factors each have many positions that the other lacks."""
+    """A call's sums of products whose two factors each have many positions that the other lacks."""
     found = []
     for node in call.nodes:
         if node.op == "reduce" and node.attrs["kind"] == "sum" and node.args[0].op == "mul":
@@ -102,7 +102,7 @@ def is_plain(access: Node) -> bool:
 
 
 def whole_axes(access: Node) -> list[Axis | None] | None:
-    """If an access takes each element of its tensor once: the axis of each dimension, or None for an extent of 1."""
+    """The axis of each dimension (None for an extent of 1), if an access takes each element of its tensor once."""
     if not is_plain(access):
         return None
     axes = [bare_axis(index) for index in indices(access)]
@@ -140,7 +140,7 @@ class Window(NamedTuple):
 
 
 def window_of(view: View) -> Window | None:
-    """None if a dimension of the view runs across several of the buffer's, or if that cannot be ruled out."""
+    """The window that a view is. None if one of its dimensions may run across several of the buffer's."""
     shape, offset = view.buffer.shape, view.offset
     dimensions = [(d, stride) for d, stride in enumerate(dense_strides(shape)) if shape[d] != 1]
     if view.dtype != view.buffer.dtype or 0 in shape:

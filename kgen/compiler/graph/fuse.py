@@ -141,7 +141,10 @@ class _Fuser:
         return place
 
     def _epilogue(self, first: int, last: int) -> int | None:
-        """It always saves a dispatch and a read. Only one that transposes may cost more than that."""
+        """Fuses call `last` into call `first` as its epilogue, and gives the place of the new call, or None.
+
+        That always saves a dispatch and a read. Only an epilogue that transposes may cost more.
+        """
         producer, consumer = self.order.calls[first], self.order.calls[last]
         place = self.order.meeting_place(first, last)
         if place is None or is_constant(producer) != is_constant(consumer):

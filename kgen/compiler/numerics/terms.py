@@ -43,12 +43,12 @@ class Term:
 
     @property
     def constant(self) -> Any:
-        """Its value if it is a constant, and otherwise None."""
+        """The value of a constant, and otherwise None."""
         return self.node.attrs["value"] if self.node.op == "const" else None
 
     @property
     def bits(self) -> Term:
-        """Its bits, as a u32."""
+        """The bits of the term, as a u32."""
         return self.view(u32)
 
     @property
@@ -65,13 +65,13 @@ class Term:
         return Term(self.emitter, self.emitter.op(op, self.node, *map(_operand, others)))
 
     def to(self, dtype: DType) -> Term:
-        """Its value in another type."""
+        """Converts the value to another type."""
         if self.constant is not None and self.dtype != f32 and dtype != f32:
             return self.number(self.constant, dtype)
         return Term(self.emitter, self.emitter.convert(self.node, dtype))
 
     def view(self, dtype: DType) -> Term:
-        """Its bits as another type."""
+        """Reads the bits as another type."""
         if self.constant is None:
             return Term(self.emitter, self.emitter.bitcast(self.node, dtype))
         data = struct.pack(_FORMATS[self.dtype.kind], self.constant)

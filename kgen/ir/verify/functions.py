@@ -201,7 +201,7 @@ class FunctionVerifier(Verifier):
         self.require(node.op != "tiles" or node.args[0].op == "span", "it runs over a span")
         leading: list[DType | None] = [] if node.op == "while" else [i32 if node.op == "range" else None]
         self.require_types(block.params, leading + list(types), "its parameters")
-        self.require_types(block.results, [boolean] * (node.op == "while") + types, "its results")
+        self.require_types(block.results, [boolean, *types] if node.op == "while" else types, "its results")
         if leading:
             self.require(block.params[0].axes == _control_axes(node), "its first parameter has the axes of its bounds")
         if node.op == "tiles":

@@ -23,6 +23,8 @@ def verify_planned(function: Function) -> None:
 
 
 class _PlannedVerifier(FunctionVerifier):
+    """Checks a function that may hold the planner's own ops and attributes."""
+
     def __init__(self, function: Function) -> None:
         super().__init__(function, _PLANNED_FORMS)
 

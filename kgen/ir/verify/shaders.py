@@ -82,6 +82,8 @@ def verify_shader(shader: Shader) -> None:
 
 
 class _ShaderVerifier(Verifier):
+    """Checks the nodes of one shader against the rules of the thread IR."""
+
     def __init__(self, shader: Shader) -> None:
         super().__init__(f"shader {shader.name}", _FORMS)
         listed = [*shader.buffers, *shader.shared, *shader.private]
@@ -110,7 +112,8 @@ class _ShaderVerifier(Verifier):
         self.require(node.type is None or self._is_valid(node.type), f"{node.type} is no type of the thread IR")
         self.require(not node.axes, "it has axes")
         variables = [n for n, arg in enumerate(args) if arg.op == "var"]
-        self.require(variables == [0] * (op in ("get", "set")), "get and set take a var first, and no other op does")
+        expected = [0] if op in ("get", "set") else []
+        self.require(variables == expected, "get and set take a var first, and no other op does")
         if isinstance(node.type, Fragment):
             width = node.type.rows * node.type.columns // node.type.length
             self.require(self._shader.subgroup_width == width, f"the shader's subgroup width must be {width}")
@@ -129,7 +132,7 @@ class _ShaderVerifier(Verifier):
 
     def _check_control(self, node: Node) -> None:
         if node.block:
-            self.require_types(node.block.params, [i32] * (node.op == "for"), "its parameters")
+            self.require_types(node.block.params, [i32] if node.op == "for" else [], "its parameters")
             self.require(not node.block.results, "its block has no results")
         if node.op == "for":
             self.require(0 < node.attrs["step"] < 2**31, "its step must be a positive i32")

@@ -87,7 +87,7 @@ def SequenceLength(sequence: list[Tensor]) -> Any:
 
 @operator(settings=("position",))
 def SequenceAt(sequence: list[Tensor], position: Any) -> Any:
-    """It gives a copy, since a sequence may hold weights and inputs."""
+    """A copy of one tensor of a sequence, since a sequence may hold weights and inputs."""
     return sequence[only(position)].copy()
 
 

@@ -37,6 +37,8 @@ class Findings(NamedTuple):
 
 
 class _Probe(NamedTuple):
+    """A shader that tries a feature, and the function that runs it and gives the finding."""
+
     shader: Shader
     judge: Callable[[Shader], Any]
 
