@@ -70,8 +70,9 @@ def build(
             entry.update(fields)
         if len(subjects) > 1:
             described["typical"] = subject.signature.typical_symbols()
-        # A variant that changes no shader would only demand more of the device.
-        if all(_essence(described) != _essence(earlier) for earlier in kept):
+        # A variant that changes no shader would only demand more of the device. Another family's is never picked there.
+        rivals = (earlier for earlier in kept if earlier["machine"] in (described["machine"], kept[0]["machine"]))
+        if all(_essence(described) != _essence(earlier) for earlier in rivals):
             kept.append({"multiples": subject.signature.multiples(multiple)} | described if kept else described)
         _log.debug("%s: %d dispatches in %.2f s", name, len(entries), time.perf_counter() - start)
     subject, weights = subjects[0], {w.name: w for each in subjects for w in each.weights.values()}

@@ -74,6 +74,13 @@ def test_a_vendor_s_plan_is_picked_on_its_gpus_alone(tmp_path, vendor, machine):
     assert list(plans) == ["generic", "nvidia"] and built == files_of(plans[machine])
 
 
+def test_families_that_share_a_plan_each_get_it():
+    program = kg.compile(matmul, "f32[4096, 256], f32[256, 4096]", variants=["amd-rdna3", "amd-rdna4"])
+    variants = program.manifest["variants"]
+    assert [variant["machine"] for variant in variants] == ["amd-rdna4", "amd-rdna3"]
+    assert files_of(variants[0]) == files_of(variants[1])
+
+
 def test_a_variant_that_the_driver_refuses_gives_way_to_the_next(tmp_path):
     manifest, built = shaders_of_product(
         tmp_path, "f32", ["nvidia"], posing_as("nvidia", "hopper"), refuses="() => built.length === 1"
