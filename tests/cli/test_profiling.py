@@ -190,6 +190,7 @@ def _tell_registers(backend, monkeypatch, count):
     monkeypatch.setattr(physical.instance, "function", lambda name: ffi.callback(f"PFN_{name}", answers[name], -1))
 
 
+@pytest.mark.driver
 def test_explain_takes_registers_from_a_driver_that_tells(command, monkeypatch):
     backend = open_device("vulkan")._context.backend
     arguments = "explain", EXAMPLES, "--device", "vulkan", "--kernel", "saxpy", "--arch", "sm_80"
@@ -199,6 +200,7 @@ def test_explain_takes_registers_from_a_driver_that_tells(command, monkeypatch):
     assert "64 a thread (from the driver)" in out and re.search("50% on sm_80: .* limited by registers", out)
 
 
+@pytest.mark.driver
 def test_bench_times_a_kernel_and_draws_it(command, tmp_path):
     open_device("vulkan")
     arguments = "--kernel", "saxpy", "--signature", "f32, f32[N], f32[N]", "--typical", "N=65536"

@@ -79,6 +79,7 @@ def test_the_transformer_learns_a_text_with_its_own_kernel(tmp_path, capsys):
     assert capsys.readouterr().out.endswith("the cat sat on the mat. \n")
 
 
+@pytest.mark.driver
 def test_the_benchmark_checks_and_times_every_row(tmp_path):
     peers.torch()
     from benchmarks import training
