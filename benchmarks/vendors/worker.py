@@ -15,7 +15,7 @@ from kgen.ir.thread import Printed
 from kgen.ir.types import Fragment
 from kgen.runtime.backends.vendors import adjusted
 from kgen.runtime.backends.vulkan.commands import Queue
-from kgen.runtime.backends.vulkan.device import Device
+from kgen.runtime.backends.vulkan.device import VulkanDevice
 from kgen.runtime.backends.vulkan.instance import shared_instance
 from kgen.runtime.backends.vulkan.matrix_shaders import fragments
 from kgen.runtime.backends.vulkan.physical import MatrixShape, PhysicalDevice, physical_devices
@@ -54,7 +54,7 @@ def _assumed_map(fragment: Fragment, width: int) -> FragmentMap:
     return FragmentMap(bits[:lane_bits], bits[lane_bits:])
 
 
-def report_on(shader: Printed, device: Device, pipelines: Pipelines) -> Report:
+def report_on(shader: Printed, device: VulkanDevice, pipelines: Pipelines) -> Report:
     signal.setitimer(signal.ITIMER_PROF, _PATIENCE_SECONDS)
     start = time.process_time()
     try:
@@ -73,7 +73,7 @@ def serve(questions: BinaryIO, answers: BinaryIO) -> None:
         answers.flush()
 
     (physical,) = physical_devices(shared_instance(False))
-    device = Device(physical, robust=pickle.load(questions))
+    device = VulkanDevice(physical, robust=pickle.load(questions))
     pipelines = Pipelines(device, Queue(device))
     answer(assumed_target(physical))
     while questions.peek(1):

@@ -21,7 +21,7 @@ from kgen.ir.tensor import NO_HINTS, Hints, Tensor
 from kgen.runtime import discovery
 from kgen.runtime.device import Device
 from kgen.runtime.launch.cache import Cache, CacheInfo
-from kgen.runtime.launch.calls import Call, CpuCall, check_distinct, overlap, refuse_overlap
+from kgen.runtime.launch.calls import CompiledCall, CpuCall, check_distinct, overlap, refuse_overlap
 from kgen.runtime.launch.facts import Shapes, extents_of
 from kgen.runtime.launch.runner import Executable, Outgrown
 from kgen.runtime.launch.traces import Parameters, Traced
@@ -63,7 +63,7 @@ class Kernel:
         self._cache, self._tuning_seconds = Cache(function, shapes, fast_math, hints), tuning_seconds
         if tuning_seconds:
             self._cache.tuner = functools.partial(_tuned, tuning_seconds)
-        self._last_call: Call | None = None
+        self._last_call: CompiledCall | None = None
         self._rule: Callable[..., Any] | None = None
 
     def backward(self, rule: _Rule) -> _Rule:
@@ -215,7 +215,7 @@ class Kernel:
 
     def _find(
         self, traced: Traced, device: Device, layouts: dict[str, Layout], args: Sequence[Any], constants: dict[str, Any]
-    ) -> Call:
+    ) -> CompiledCall:
         """The compiled call for these layouts, from the cache or new."""
         parts: list[object] = [layouts.get(name) or type(arg) for name, arg in zip(traced.names, args, strict=True)]
         if constants:
@@ -228,7 +228,7 @@ class Kernel:
         return self._cache.call(key, traced, device, layouts, args)
 
 
-def run_call(call: Call, args: Sequence[Any]) -> list[Array]:
+def run_call(call: CompiledCall, args: Sequence[Any]) -> list[Array]:
     """Runs a compiled call on Arrays and numbers."""
     given = list(args)
     for n in call.traced.tensors:
@@ -393,7 +393,7 @@ def _interpret(call: CpuCall, args: Sequence[Any], hosts: dict[int, Host], eleme
 
 
 def _launch(
-    call: Call,
+    call: CompiledCall,
     layouts: dict[str, Layout],
     args: Sequence[Any],
     hosts: dict[int, Host],

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from kgen.arrays.array import Array
 
 
-class Library:
+class OpLibrary:
     """The op library, as the methods of an array see it.
 
     It has the functions of the module that `load` gives, which is first called when one is needed.
@@ -33,7 +33,7 @@ class Library:
         return function
 
 
-library = Library()
+library = OpLibrary()
 _OPERANDS = (int, float, np.ndarray, np.generic, list, tuple, Placeholder)
 _OPERATOR_UFUNCS = frozenset({
     "add", "subtract", "multiply", "divide", "floor_divide", "remainder", "power", "matmul", "bitwise_and",

@@ -12,7 +12,7 @@ _F32, _F16 = 3e-5, 4e-3
 """The largest error to allow in results of each type, as a share of the answer's largest magnitude."""
 
 
-class Case(NamedTuple):
+class DeviceCase(NamedTuple):
     """A function of arrays, and the NumPy arrays to call it on. With no tolerance, the result must be exact."""
 
     name: str
@@ -108,7 +108,7 @@ def _every_other(x: Any) -> Any:
     return out
 
 
-def kernels() -> Iterator[Case]:
+def kernels() -> Iterator[DeviceCase]:
     """Yields calls that are large enough to get the schedules of real work, most of them with ragged edges."""
     random = np.random.default_rng(0)
 
@@ -124,32 +124,34 @@ def kernels() -> Iterator[Case]:
     def attention(q: Any, k: Any, v: Any) -> Any:
         return ops.attention(q, k, v, causal=True)
 
-    yield Case("pointwise, f16", lambda x, y: x * y + x, (normal(333, 1001, dtype=np.float16),) * 2, _F16)
-    yield Case("long sum", ops.sum, (np.abs(normal(3_000_001)),), _F32)
-    yield Case("column sum", lambda x: ops.sum(x, 0), (normal(4099, 515),), _F32)
-    yield Case("argmax of rows", lambda x: ops.argmax(x, -1), (normal(300, 5003),))
-    yield Case("softmax", ops.softmax, (normal(257, 4099),), _F32)
-    yield Case("layer norm, f16", ops.layer_norm, (normal(1025, 768, dtype=np.float16),), _F16)
-    yield Case("transpose", lambda x: ops.ascontiguousarray(x.T), (normal(1023, 1031),))
-    yield Case("long scan", lambda x: ops.cumsum(x, 0), (integers(100, 1_000_003),))
-    yield Case("sort", lambda x: ops.sort(x, return_indices=True), (normal(100_003),))
-    yield Case("matmul", ops.matmul, (normal(1000, 515), normal(515, 1027)), _F32)
-    yield Case(
+    yield DeviceCase("pointwise, f16", lambda x, y: x * y + x, (normal(333, 1001, dtype=np.float16),) * 2, _F16)
+    yield DeviceCase("long sum", ops.sum, (np.abs(normal(3_000_001)),), _F32)
+    yield DeviceCase("column sum", lambda x: ops.sum(x, 0), (normal(4099, 515),), _F32)
+    yield DeviceCase("argmax of rows", lambda x: ops.argmax(x, -1), (normal(300, 5003),))
+    yield DeviceCase("softmax", ops.softmax, (normal(257, 4099),), _F32)
+    yield DeviceCase("layer norm, f16", ops.layer_norm, (normal(1025, 768, dtype=np.float16),), _F16)
+    yield DeviceCase("transpose", lambda x: ops.ascontiguousarray(x.T), (normal(1023, 1031),))
+    yield DeviceCase("long scan", lambda x: ops.cumsum(x, 0), (integers(100, 1_000_003),))
+    yield DeviceCase("sort", lambda x: ops.sort(x, return_indices=True), (normal(100_003),))
+    yield DeviceCase("matmul", ops.matmul, (normal(1000, 515), normal(515, 1027)), _F32)
+    yield DeviceCase(
         "matmul, f16", ops.matmul, (normal(1024, 512, dtype=np.float16), normal(512, 1024, dtype=np.float16)), _F16
     )
-    yield Case("matmul, deep", ops.matmul, (normal(48, 16384), normal(16384, 40)), _F32)
+    yield DeviceCase("matmul, deep", ops.matmul, (normal(48, 16384), normal(16384, 40)), _F32)
     weights = (integers(255, 2048, 1024) - 127).astype(np.int8)
-    yield Case("Q8 matvec", ops.matmul_q8, (normal(1, 1024), weights, normal(2048, 32)), _F32)
-    yield Case("convolution", conv, (normal(4, 32, 30, 30), normal(64, 32, 3, 3)), _F32)
-    yield Case("attention", attention, tuple(normal(1, 4, 500, 64) for _ in range(3)), _F32)
-    yield Case("attention, f16", attention, tuple(normal(1, 4, 512, 64, dtype=np.float16) for _ in range(3)), _F16)
-    yield Case("all pairs", _distances, (normal(515, 67), normal(259, 67)), _F32)
-    yield Case("integer atomics", _histogram, (integers(64, 200_000), integers(9, 200_000)))
-    yield Case("float atomics", _histogram, (integers(64, 20_000), integers(9, 20_000, dtype=np.float32)))
-    yield Case("divergent loops", _collatz_steps, (np.arange(1, 5001, dtype=np.int32),))
+    yield DeviceCase("Q8 matvec", ops.matmul_q8, (normal(1, 1024), weights, normal(2048, 32)), _F32)
+    yield DeviceCase("convolution", conv, (normal(4, 32, 30, 30), normal(64, 32, 3, 3)), _F32)
+    yield DeviceCase("attention", attention, tuple(normal(1, 4, 500, 64) for _ in range(3)), _F32)
+    yield DeviceCase(
+        "attention, f16", attention, tuple(normal(1, 4, 512, 64, dtype=np.float16) for _ in range(3)), _F16
+    )
+    yield DeviceCase("all pairs", _distances, (normal(515, 67), normal(259, 67)), _F32)
+    yield DeviceCase("integer atomics", _histogram, (integers(64, 200_000), integers(9, 200_000)))
+    yield DeviceCase("float atomics", _histogram, (integers(64, 20_000), integers(9, 20_000, dtype=np.float32)))
+    yield DeviceCase("divergent loops", _collatz_steps, (np.arange(1, 5001, dtype=np.int32),))
 
 
-def traps() -> Iterator[Case]:
+def traps() -> Iterator[DeviceCase]:
     """Yields calls whose answers some driver is known to get wrong, unless kgen guards them."""
     edges = np.array([0, 1, -2.5, 3e19, -3e38, np.inf, -np.inf, np.nan], np.float32)
     whole = np.array([0, 1, -1, 7, -7, 31, 32, 2**31 - 1, -(2**31)], np.int32)
@@ -158,12 +160,14 @@ def traps() -> Iterator[Case]:
     counts = np.arange(8 * 512, dtype=np.int32).reshape(8, 512) % 7
     values, mask = np.array([[1, 2, 3, 4], [1, 0, 1, 0]], np.float32)
 
-    yield Case("a mask by arithmetic", _masked, (values, mask))
-    yield Case("infinity and NaN", _classified, (edges,))
-    yield Case("softmax of -infinity", ops.softmax, (np.array([[0, -np.inf, 0, -np.inf]] * 3, np.float32),), _F32)
-    yield Case("integer division and shifts", _divided, (np.repeat(whole, whole.size), np.tile(whole, whole.size)))
-    yield Case("rounding and saturation", _converted, (ties,))
-    yield Case("denormal f16", _widened, (np.concatenate([small_halves, -small_halves]),))
-    yield Case("sin, tanh, log1p and erf", _functions, (np.linspace(-3, 3, 1001, dtype=np.float32),), _F32)
-    yield Case("stores of single bytes", _every_other, (np.arange(1001).astype(np.uint8),))
-    yield Case("barriers in a loop", _rounds_from_a_maximum, (np.ones(counts.shape, np.float32), counts))
+    yield DeviceCase("a mask by arithmetic", _masked, (values, mask))
+    yield DeviceCase("infinity and NaN", _classified, (edges,))
+    yield DeviceCase("softmax of -infinity", ops.softmax, (np.array([[0, -np.inf, 0, -np.inf]] * 3, np.float32),), _F32)
+    yield DeviceCase(
+        "integer division and shifts", _divided, (np.repeat(whole, whole.size), np.tile(whole, whole.size))
+    )
+    yield DeviceCase("rounding and saturation", _converted, (ties,))
+    yield DeviceCase("denormal f16", _widened, (np.concatenate([small_halves, -small_halves]),))
+    yield DeviceCase("sin, tanh, log1p and erf", _functions, (np.linspace(-3, 3, 1001, dtype=np.float32),), _F32)
+    yield DeviceCase("stores of single bytes", _every_other, (np.arange(1001).astype(np.uint8),))
+    yield DeviceCase("barriers in a loop", _rounds_from_a_maximum, (np.ones(counts.shape, np.float32), counts))

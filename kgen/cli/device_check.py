@@ -11,7 +11,7 @@ import numpy as np
 import kgen as kg
 from kgen import ops
 from kgen.cli import timing
-from kgen.cli.device_cases import Case, kernels, traps
+from kgen.cli.device_cases import DeviceCase, kernels, traps
 from kgen.cli.roofline import scaled
 from kgen.errors import Error
 from kgen.runtime.device import Device
@@ -61,7 +61,7 @@ def _version() -> str:
         return "from a checkout"
 
 
-def _fault_in(case: Case, device: Device) -> str | None:
+def _fault_in(case: DeviceCase, device: Device) -> str | None:
     """Says how the device's answers differ from the oracle's, or gives None if they agree."""
     expected = _answers(case, kg.device("cpu"))
     try:
@@ -77,7 +77,7 @@ def _fault_in(case: Case, device: Device) -> str | None:
     return None
 
 
-def _answers(case: Case, device: Device) -> list[Any]:
+def _answers(case: DeviceCase, device: Device) -> list[Any]:
     with device:
         results = case.function(*map(kg.asarray, case.inputs))
         return [result.numpy() for result in (results if isinstance(results, tuple) else [results])]

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import ClassVar, NamedTuple
 
 from kgen.codegen.analysis import is_outside, is_refused
-from kgen.codegen.names import Names, comment
+from kgen.codegen.names import Identifiers, comment
 from kgen.ir.nodes import Block, Node, walk
 from kgen.ir.thread import Buffer, Shader
 from kgen.ir.types import DType, Type, Vector, boolean, i32, integer_range, u32
@@ -105,7 +105,7 @@ class Printer(ABC):
         self.shader = shader
         self.nodes = list(walk(shader.body))
         self.builtins = sorted({node.attrs["name"] for node in self.nodes if node.op == "builtin"})
-        self.names = Names("params", "Params", *own_names)
+        self.names = Identifiers("params", "Params", *own_names)
         buffers = (*shader.buffers, *shader.shared, *shader.private)
         self.buffer_names = {buffer: self.names.fresh(buffer.name) for buffer in buffers}
         self.builtin_names = {name: self.names.fresh(name) for name in self.builtins}

@@ -45,7 +45,7 @@ _RESERVED_FAMILIES = re.compile("|".join(_RESERVED_PATTERNS))
 """Matches the start of a name that a number after it would not make safe, or that is one of too many to list."""
 
 
-class Names:
+class Identifiers:
     """A source of identifiers for one shader. Each is given once, as close to its hint as the languages allow."""
 
     def __init__(self, *taken: str) -> None:

@@ -11,7 +11,7 @@ from kgen.codegen.manifest import Json, constant, describe_plan, expression
 from kgen.compiler.graph import optimise
 from kgen.compiler.graph.facts import fingerprint, placement, scalars, wide_fact
 from kgen.errors import Error
-from kgen.export.joining import Joiner, Part
+from kgen.export.joining import CallPlan, Joiner
 from kgen.export.subjects import Signature, plan_for
 from kgen.interrupts import ignoring_float_errors
 from kgen.ir.graph import Buffer, Call, Graph, Operand, RunTimeScalar, View
@@ -82,7 +82,7 @@ class GraphCompiler:
         for call in calls:
             values = {name: _operand(value) for name, value in (placement(call) | scalars(call)).items()}
             for plan, described, gate in self._alternatives(call):
-                joiner.add(Part(call, plan, described, values, gate))
+                joiner.add(CallPlan(call, plan, described, values, gate))
                 plans.append(plan)
                 warn_of(plan, self._warned)
         return joiner.finish()

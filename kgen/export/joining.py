@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from kgen.codegen.manifest import Json, expression
-from kgen.compiler.graph.assign_buffers import Use, assign_buffers
+from kgen.compiler.graph.assign_buffers import DispatchUse, assign_buffers
 from kgen.compiler.graph.facts import placement, scalars
 from kgen.ir.graph import Buffer, Call, View
 from kgen.ir.index import Expr, maximum
@@ -16,7 +16,7 @@ from kgen.ir.plan import FAULT_BASE, FLAG, Plan
 from kgen.ir.types import u8
 
 
-class Part(NamedTuple):
+class CallPlan(NamedTuple):
     """The plan of one call. It runs where `gate` is 1, and is skipped where that is 0."""
 
     call: Call
@@ -39,9 +39,9 @@ class Joiner:
         self._parts = 0
         self._bindings: list[tuple[Json, Buffer]] = []
         """Those that still name a tensor of their own plan, each with its buffer."""
-        self._uses: list[Use[Buffer]] = []
+        self._uses: list[DispatchUse[Buffer]] = []
 
-    def add(self, part: Part) -> None:
+    def add(self, part: CallPlan) -> None:
         whole, plan = self._whole, part.described
         rename = _Renamer(f"{self._parts}:", len(whole["dispatches"]), part.gate)
         self._parts += 1
@@ -71,7 +71,7 @@ class Joiner:
             self._faults[key], self._whole["flag"] = len(faults), flag | {"faults": faults + flag["faults"]}
         return self._faults[key]
 
-    def _note_bindings(self, part: Part, dispatches: list[Json]) -> None:
+    def _note_bindings(self, part: CallPlan, dispatches: list[Json]) -> None:
         call = part.call
         buffers = {tensor.name: view.buffer for tensor, view in call.views.items()}
         buffers.update(zip((tensor.name for tensor in call.function.returns), call.results, strict=True))
@@ -85,7 +85,9 @@ class Joiner:
                 (binding, buffers[binding["tensor"]]) for binding in dispatch["bindings"] if binding["tensor"] != FLAG
             ]
             self._bindings += own
-            uses.append(Use([buffer for _, buffer in own], [b for binding, b in own if binding["access"] != "read"]))
+            uses.append(
+                DispatchUse([buffer for _, buffer in own], [b for binding, b in own if binding["access"] != "read"])
+            )
         if any("steps" in step for step in part.described["steps"]):
             # The dispatches of a repeat run again, so all that they bind is live until the last.
             uses += uses

@@ -27,7 +27,7 @@ from kgen.ir.types import DTYPES
 from kgen.runtime import discovery
 from kgen.runtime.backends.pool import Allocation
 from kgen.runtime.device import Device
-from kgen.runtime.launch.calls import Call
+from kgen.runtime.launch.calls import CompiledCall
 from kgen.runtime.launch.facts import extents_of
 from kgen.runtime.launch.runner import Executable, Launches, Outgrown, Result
 from kgen.runtime.launch.traces import Traced
@@ -217,14 +217,14 @@ class _Runner(Kernel):
         indices = frozenset(argument["name"] for argument in arguments if argument["dtype"] == "i32")
         self._traced = Traced(Trace(function, {}, len(function.returns) == 1, written, indices, lambda: True))
         self._plans = plans
-        self._calls: dict[tuple[Layout, ...], Call] = {}
+        self._calls: dict[tuple[Layout, ...], CompiledCall] = {}
 
     def _trace(self, *_: Any, **__: Any) -> Traced:
         return self._traced
 
     def _find(
         self, traced: Traced, device: Device, layouts: dict[str, Layout], args: Sequence[Any], constants: dict[str, Any]
-    ) -> Call:
+    ) -> CompiledCall:
         key = tuple(layouts.values())
         if call := self._calls.get(key):
             return call
@@ -234,7 +234,7 @@ class _Runner(Kernel):
         return call
 
 
-class _LoadedCall(Call):
+class _LoadedCall(CompiledCall):
     """The calls of a bundle with arguments of some shapes."""
 
     def __init__(self, traced: Traced, plans: _Plans, layouts: dict[str, Layout]) -> None:

@@ -32,7 +32,7 @@ from kgen.runtime.launch.traces import Traced
 from kgen.runtime.layout import layout_of
 from kgen.runtime.symbolic import same_shape, surely_equal
 from kgen.tracing.assumptions import Assumptions
-from kgen.tracing.bytecode import Use
+from kgen.tracing.bytecode import PathUse
 from kgen.tracing.places import is_same
 from kgen.tracing.recorder import Recorder
 from kgen.tracing.scalars import Extent, Integer, Live, expr_of, live
@@ -179,12 +179,12 @@ class RecordedSubject(Subject):
         recorder = self._recorder
         for place in recorder.watcher.places.values():
             now = place.now()
-            if Use.READ not in place.use or is_same(now, place.before) or isinstance(place.holder, Leaf | Storage):
+            if PathUse.READ not in place.use or is_same(now, place.before) or isinstance(place.holder, Leaf | Storage):
                 continue
             if isinstance(place.before, Array) and place.before._storage in recorder.existing:
                 remedy = f"Update it in place, as in {place.name}[...] = value."
                 raise CompileError(f"{self.name} replaces {place.name}, an array that it reads", remedy=remedy)
-            if isinstance(place.before, int | float) and Use.TALLY in place.use:
+            if isinstance(place.before, int | float) and PathUse.TALLY in place.use:
                 remedy = "Pass it as an argument, or keep it in an array that is updated in place."
                 raise CompileError(f"{self.name} counts in {place.name}, which a bundle cannot do", remedy=remedy)
         if recorder.watcher.asks_for_types and self.signature.symbols:

@@ -2,7 +2,7 @@
 
 Loading takes a file through these modules, in order:
 
-reading      the file, as a `Graph` of plain objects and NumPy constants
+reading      the file, as an `OnnxGraph` of plain objects and NumPy constants
 support      one error for all that kgen cannot run
 simplifying  constants folded, and repeated or unused nodes dropped
 placement    which values are shape arithmetic on the host, and which constants are weights on the device

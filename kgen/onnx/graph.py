@@ -20,7 +20,7 @@ class TensorInfo(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Node:
+class OnnxNode:
     """One use of an operator. An optional input or output that is left out has the name ""."""
 
     op: str
@@ -32,32 +32,32 @@ class Node:
     name: str = ""
     opset: int = 0
     """The version of its domain that the model uses."""
-    original: list[Node] = field(default_factory=list)
+    original: list[OnnxNode] = field(default_factory=list)
     """For a node that stands for a pattern: the nodes of that pattern, which run where its shapes do not suit."""
 
     def __str__(self) -> str:
         return f"the {printable(self.op)} node {self.name or self.outputs[0]!r}"
 
-    def subgraphs(self) -> list[Graph]:
-        return [value for value in self.attributes.values() if isinstance(value, Graph)]
+    def subgraphs(self) -> list[OnnxGraph]:
+        return [value for value in self.attributes.values() if isinstance(value, OnnxGraph)]
 
     def reads(self) -> list[str]:
         """Every value that the node needs from the graph around it, for its subgraphs and original nodes too."""
         names = [name for name in self.inputs if name]
-        for graph in (*self.subgraphs(), Graph([], self.original, [])):
+        for graph in (*self.subgraphs(), OnnxGraph([], self.original, [])):
             names += graph.free_names()
         return names
 
 
 @dataclass(eq=False, slots=True)
-class Graph:
+class OnnxGraph:
     """Nodes in an order in which they can run: the model's own, or the body of a branch or a loop."""
 
     inputs: list[str]
-    nodes: list[Node]
+    nodes: list[OnnxNode]
     outputs: list[str]
 
-    def walk(self) -> Iterator[Node]:
+    def walk(self) -> Iterator[OnnxNode]:
         """Every node at any depth, each after the nodes inside it."""
         for node in self.nodes:
             yield from node.original
@@ -76,7 +76,7 @@ class Graph:
 class Network:
     """All that a file says."""
 
-    graph: Graph
+    graph: OnnxGraph
     constants: dict[str, Host]
     """The initialisers and Constant nodes of every graph, in the file's own types."""
     inputs: list[TensorInfo]

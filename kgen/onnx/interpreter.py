@@ -11,7 +11,7 @@ from kgen.arrays.array import Array
 from kgen.errors import Error, ShapeError
 from kgen.interrupts import ignoring_float_errors, is_from_signal_handler
 from kgen.ir.types import DType
-from kgen.onnx.graph import Graph, Node
+from kgen.onnx.graph import OnnxGraph, OnnxNode
 from kgen.onnx.operators import OPERATORS
 from kgen.onnx.placement import may_run_on_host
 from kgen.onnx.values import as_setting, as_tensor, cast, is_host, on_device
@@ -23,12 +23,12 @@ _MISFITS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 """What Python and NumPy raise when an operator is given values that it is not defined for."""
 
 
-class Interpreter:
+class GraphInterpreter:
     """A model's constants, and the means to run its graphs on them."""
 
     def __init__(
         self,
-        graph: Graph,
+        graph: OnnxGraph,
         host: Mapping[str, Any],
         weights: Mapping[str, Array],
         halved: Mapping[str, DType],
@@ -37,7 +37,7 @@ class Interpreter:
         """A constant may be in both `host` and `weights`. `halved` has the file's type for each narrowed weight."""
         self._graph, self._weights, self._halved, self._settings = graph, weights, halved, settings
         self._constants = {**weights, **host}
-        self._last_uses: dict[Node, list[str]] = {}
+        self._last_uses: dict[OnnxNode, list[str]] = {}
         """For each node, the values of its graph that nothing after it reads."""
         for each in (graph, *(subgraph for node in graph.walk() for subgraph in node.subgraphs())):
             self._last_uses |= _last_uses(each)
@@ -47,7 +47,7 @@ class Interpreter:
         outputs = self._run_graph(self._graph, self._constants, *inputs)
         return [self._on_device(name, value) for name, value in zip(self._graph.outputs, outputs, strict=True)]
 
-    def _run_graph(self, graph: Graph, outer: Scope, *inputs: Any) -> list[Any]:
+    def _run_graph(self, graph: OnnxGraph, outer: Scope, *inputs: Any) -> list[Any]:
         own = dict(zip(graph.inputs, inputs, strict=True))
         scope = ChainMap(own, outer)
         for node in graph.nodes:
@@ -56,7 +56,7 @@ class Interpreter:
                 del own[name]
         return [self._widened(name, scope[name]) for name in graph.outputs]
 
-    def _run_node(self, node: Node, scope: Scope) -> None:
+    def _run_node(self, node: OnnxNode, scope: Scope) -> None:
         operator = OPERATORS[node.op]
         inputs = [scope[name] if name else None for name in node.inputs]
         data = [place for place, value in enumerate(inputs) if value is not None and not operator.is_setting(place)]
@@ -69,7 +69,7 @@ class Interpreter:
             bodies = {
                 key: functools.partial(self._run_graph, value, scope)
                 for key, value in node.attributes.items()
-                if isinstance(value, Graph)
+                if isinstance(value, OnnxGraph)
             }
             results = _call(node, inputs, bodies | {"on_host": False})
         if results is None:
@@ -81,7 +81,7 @@ class Interpreter:
             results = [cast(results[0], self._halved[halved[0]]), *results[1:]] if operator.takes_halves else results
         scope.update((name, result) for name, result in zip(node.outputs, results, strict=False) if name)
 
-    def _operand(self, node: Node, place: int, value: Any) -> Any:
+    def _operand(self, node: OnnxNode, place: int, value: Any) -> Any:
         """An input of a node that runs on the device, in the form that its operator takes."""
         operator, name = OPERATORS[node.op], node.inputs[place]
         if is_host(value) and operator.stays_on_host(place, value):
@@ -102,12 +102,12 @@ class Interpreter:
 
 
 @ignoring_float_errors
-def run_on_host(node: Node, inputs: Sequence[Any]) -> list[Any] | None:
+def run_on_host(node: OnnxNode, inputs: Sequence[Any]) -> list[Any] | None:
     """The results of a node whose inputs are on the host, or None if it turns out to need the device."""
     return _call(node, inputs, {"on_host": True})
 
 
-def _call(node: Node, inputs: Sequence[Any], extras: dict[str, Any]) -> list[Any] | None:
+def _call(node: OnnxNode, inputs: Sequence[Any], extras: dict[str, Any]) -> list[Any] | None:
     """Calls a node's operator, and gives its results, or None if it declined. Errors name the node."""
     operator = OPERATORS[node.op]
     offered = {"opset": node.opset, "outputs": len(node.outputs), **extras}
@@ -133,18 +133,18 @@ def _call(node: Node, inputs: Sequence[Any], extras: dict[str, Any]) -> list[Any
     return [as_tensor(result) for result in results]
 
 
-def _located(error: Error, node: Node) -> Error:
+def _located(error: Error, node: OnnxNode) -> Error:
     error.message = f"in {node}: {error.message}"
     return error
 
 
-def _last_uses(graph: Graph) -> dict[Node, list[str]]:
+def _last_uses(graph: OnnxGraph) -> dict[OnnxNode, list[str]]:
     """For each node, the values that can be let go once it has run. That frees their memory for later nodes."""
-    last: dict[str, Node] = {}
+    last: dict[str, OnnxNode] = {}
     for node in graph.nodes:
         last.update((name, node) for name in node.reads() if name in last)
         last.update((name, node) for name in node.outputs if name)
-    uses: dict[Node, list[str]] = {node: [] for node in graph.nodes}
+    uses: dict[OnnxNode, list[str]] = {node: [] for node in graph.nodes}
     for name, node in last.items():
         if name not in graph.outputs:
             uses[node].append(name)

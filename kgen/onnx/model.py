@@ -15,7 +15,7 @@ from kgen.errors import CallArgumentError, CompileError, Error, ShapeError
 from kgen.ir.signature import Parameter
 from kgen.ir.types import DType, bf16, f16, f32
 from kgen.onnx.graph import Network, TensorInfo, printable
-from kgen.onnx.interpreter import Interpreter
+from kgen.onnx.interpreter import GraphInterpreter
 from kgen.onnx.operators import OPERATORS
 from kgen.onnx.patterns import recognise
 from kgen.onnx.placement import place
@@ -64,7 +64,7 @@ class Model:
                     error.message = f"in the weight {weight!r}: {error.message}"
                     raise
         host = {key: value for key, value in network.constants.items() if key in placement.host or value.size <= 1}
-        self._interpreter = Interpreter(network.graph, host, self._weights, halved, placement.settings)
+        self._interpreter = GraphInterpreter(network.graph, host, self._weights, halved, placement.settings)
         self._copied = _shared_outputs(network)
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:

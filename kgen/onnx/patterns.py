@@ -19,8 +19,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from kgen.onnx.graph import Graph, Network, Node
-from kgen.onnx.operators.fused import Step
+from kgen.onnx.graph import Network, OnnxGraph, OnnxNode
+from kgen.onnx.operators.fused import ScoreStep
 from kgen.onnx.values import as_setting, device_type, dtype_of, only
 
 Pattern = Any
@@ -82,7 +82,7 @@ class _Match(NamedTuple):
     """The value that each word of a pattern stands for, and the nodes that it covers."""
 
     values: dict[str, str]
-    nodes: tuple[Node, ...]
+    nodes: tuple[OnnxNode, ...]
 
 
 def recognise(network: Network, host: set[str]) -> None:
@@ -96,12 +96,12 @@ def recognise(network: Network, host: set[str]) -> None:
 class _Recogniser:
     """Finds the patterns in one graph."""
 
-    def __init__(self, network: Network, graph: Graph, host: set[str]) -> None:
+    def __init__(self, network: Network, graph: OnnxGraph, host: set[str]) -> None:
         self._constants, self._host = network.constants, host
         self._producers = {node.outputs[0]: node for node in graph.nodes if len(node.outputs) == 1}
         self._places = {node: place for place, node in enumerate(graph.nodes)}
 
-    def replacement(self, node: Node) -> Node | None:
+    def replacement(self, node: OnnxNode) -> OnnxNode | None:
         """The fused node for the pattern that ends at `node`, if there is one."""
         if node.outputs[0] in self._host:
             return None
@@ -113,28 +113,28 @@ class _Recogniser:
             return self._norm(node) or self._gelu(node) or self._linear(node)
         return None
 
-    def _fused(self, op: str, inputs: list[str], nodes: Sequence[Node], **attributes: Any) -> Node:
+    def _fused(self, op: str, inputs: list[str], nodes: Sequence[OnnxNode], **attributes: Any) -> OnnxNode:
         original = sorted(set(nodes), key=lambda node: self._places[node])
-        return Node(f"kgen.{op}", inputs, original[-1].outputs, attributes, original[-1].name, original=original)
+        return OnnxNode(f"kgen.{op}", inputs, original[-1].outputs, attributes, original[-1].name, original=original)
 
-    def _gelu(self, last: Node) -> Node | None:
+    def _gelu(self, last: OnnxNode) -> OnnxNode | None:
         for approximate, pattern in _GELUS.items():
             for values, nodes in self._matches(pattern, last.outputs[0]):
                 return self._fused("Gelu", [values["x"]], nodes, approximate=approximate)
         return None
 
-    def _atan2(self, last: Node) -> Node | None:
+    def _atan2(self, last: OnnxNode) -> OnnxNode | None:
         for values, nodes in self._matches(_ATAN2, last.outputs[0]):
             return self._fused("Atan2", [values["y"], values["x"]], nodes)
         return None
 
-    def _linear(self, last: Node) -> Node | None:
+    def _linear(self, last: OnnxNode) -> OnnxNode | None:
         for values, nodes in self._matches(_LINEAR, last.outputs[0]):
             if self._rank(values["weight"]) == 2 and self._rank(values["bias"]) == 1:
                 return self._fused("Linear", [values["x"], values["weight"], values["bias"]], nodes)
         return None
 
-    def _norm(self, last: Node) -> Node | None:
+    def _norm(self, last: OnnxNode) -> OnnxNode | None:
         for op, patterns in ("LayerNorm", _LAYER_NORMS), ("RmsNorm", _RMS_NORMS):
             for values, nodes in self._matches(patterns, last.outputs[0]):
                 affine = [values[word] for word in ("weight", "bias") if word in values]
@@ -144,14 +144,14 @@ class _Recogniser:
                     return self._fused(op, [values["x"], *affine], nodes, epsilon=epsilon, axes=list(axes))
         return None
 
-    def _reduced_axis(self, mean: Node) -> int | None:
+    def _reduced_axis(self, mean: OnnxNode) -> int | None:
         """The axis of a ReduceMean that takes only one, and keeps it."""
         axes = mean.attributes.get("axes")
         if len(mean.inputs) > 1 and mean.inputs[1] in self._constants:
             axes = self._constants[mean.inputs[1]].reshape(-1).tolist()
         return axes[0] if axes and len(axes) == 1 and mean.attributes.get("keepdims", 1) else None
 
-    def _attention(self, last: Node) -> Node | None:
+    def _attention(self, last: OnnxNode) -> OnnxNode | None:
         """Follows the left operand of a product up through a softmax, to another product."""
         nodes = [last]
         softmax = self._producers.get(self._above_weights(last.inputs[0], nodes))
@@ -164,7 +164,7 @@ class _Recogniser:
         (product, _), *rest = path
         nodes += [softmax, *(node for node, _ in path)]
         operands: list[str] = []
-        steps: list[Step] = []
+        steps: list[ScoreStep] = []
         queries_and_keys = []
         for name in product.inputs:
             # A number that scales the queries or the keys might as well scale the scores.
@@ -172,17 +172,17 @@ class _Recogniser:
                 if values["scale"] in self._host and values["x"] not in self._host:
                     name = values["x"]
                     nodes += scaling
-                    steps.append(Step("Scale", 0, 1))
+                    steps.append(ScoreStep("Scale", 0, 1))
                     operands.append(values["scale"])
                     break
             queries_and_keys.append(name)
         for node, place in (*rest, (softmax, 0), *reshapes):
-            steps.append(Step(node.op, place, len(node.inputs) - 1))
+            steps.append(ScoreStep(node.op, place, len(node.inputs) - 1))
             operands += node.inputs[:place] + node.inputs[place + 1 :]
         axis = softmax.attributes.get("axis", -1 if softmax.opset >= 13 else 1)
         return self._fused("Attention", [*queries_and_keys, last.inputs[1], *operands], nodes, steps=steps, axis=axis)
 
-    def _above_weights(self, name: str, nodes: list[Node]) -> str:
+    def _above_weights(self, name: str, nodes: list[OnnxNode]) -> str:
         """What attention's weights come from, past casts, reshapes and the zeroing of NaNs, which go into `nodes`."""
         for values, covered in self._matches([_WITHOUT_NAN, ("Cast", "x"), ("Reshape", "x", None)], name):
             if all(map(_keeps_floats, covered)):
@@ -190,7 +190,7 @@ class _Recogniser:
                 return self._above_weights(values["x"], nodes)
         return name
 
-    def _path_to_product(self, name: str, most_steps: int) -> list[tuple[Node, int]] | None:
+    def _path_to_product(self, name: str, most_steps: int) -> list[tuple[OnnxNode, int]] | None:
         """The shortest way from a MatMul to a value: each node, and the place of the input that it continues."""
         node = self._producers.get(name)
         if node is not None and node.op == "MatMul":
@@ -241,6 +241,6 @@ class _Recogniser:
             yield from self._all_match(patterns[1:], names[1:], match)
 
 
-def _keeps_floats(node: Node) -> bool:
+def _keeps_floats(node: OnnxNode) -> bool:
     """Whether a node is anything but a cast to a type that is no float."""
     return node.op != "Cast" or device_type(node.attributes["to"]).kind == "f"

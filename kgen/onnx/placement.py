@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kgen.onnx.graph import Network, Node
+from kgen.onnx.graph import Network, OnnxNode
 from kgen.onnx.operators import OPERATORS
 
 SMALL_SIZE = 64
@@ -20,7 +20,7 @@ _SHAPE_QUERIES = ("Shape", "Size", "SequenceLength")
 
 
 @dataclass(frozen=True, slots=True)
-class Placement:
+class ValuePlacement:
     """Where a graph's values are needed and kept, as sets of their names."""
 
     settings: set[str]
@@ -31,7 +31,7 @@ class Placement:
     """The constants that some node needs on the device."""
 
 
-def place(network: Network) -> Placement:
+def place(network: Network) -> ValuePlacement:
     nodes = list(network.graph.walk())
     settings: set[str] = set()
     for node in reversed(nodes):
@@ -53,16 +53,16 @@ def place(network: Network) -> Placement:
     weights = [
         name for name, value in network.constants.items() if value.size > 1 and (name in on_device or name not in host)
     ]
-    return Placement(settings, host, weights)
+    return ValuePlacement(settings, host, weights)
 
 
-def may_run_on_host(node: Node, settings: set[str]) -> bool:
+def may_run_on_host(node: OnnxNode, settings: set[str]) -> bool:
     """Whether a node runs on the host when its inputs are there."""
     operator = OPERATORS[node.op]
     return operator.runs_on_host and not (operator.is_generator and settings.isdisjoint(node.outputs))
 
 
-def _settings_of(node: Node, is_needed: bool) -> Iterator[str]:
+def _settings_of(node: OnnxNode, is_needed: bool) -> Iterator[str]:
     """The values that a node wants on the host. `is_needed` says that a setting depends on one of its outputs."""
     operator = OPERATORS[node.op]
     wants_all = is_needed and operator.runs_on_host and node.op not in _SHAPE_QUERIES

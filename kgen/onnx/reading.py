@@ -19,7 +19,7 @@ from onnx import AttributeProto, TensorProto
 from kgen.arrays.conversion import Host
 from kgen.errors import Error
 from kgen.ir.types import f32
-from kgen.onnx.graph import Graph, Network, Node, TensorInfo, printable
+from kgen.onnx.graph import Network, OnnxGraph, OnnxNode, TensorInfo, printable
 from kgen.onnx.operators import OPERATORS
 from kgen.onnx.values import device_type, numpy_type, type_problem
 
@@ -143,7 +143,7 @@ class _Reader:
         shape = tuple(map(_extent, tensor.shape.dim)) if tensor.HasField("shape") else None
         return TensorInfo(value.name, f32 if problem else device_type(tensor.elem_type), shape)
 
-    def _graph(self, proto: onnx.GraphProto, outer: ChainMap[str, str]) -> Graph:
+    def _graph(self, proto: onnx.GraphProto, outer: ChainMap[str, str]) -> OnnxGraph:
         """Reads a graph. `outer` has the unique name of each value that the graphs around it define."""
         scope = outer.new_child()
         if proto.sparse_initializer:
@@ -156,7 +156,7 @@ class _Reader:
         outputs = [[self._define(name, scope) if name else "" for name in node.output] for node in proto.node]
         nodes = [self._node(node, names, scope) for node, names in zip(proto.node, outputs, strict=True)]
         ordered = _sorted([node for node in nodes if node is not None])
-        return Graph(inputs, ordered, [_find(value.name, scope) for value in proto.output])
+        return OnnxGraph(inputs, ordered, [_find(value.name, scope) for value in proto.output])
 
     def _define(self, name: str, scope: ChainMap[str, str]) -> str:
         """Gives a value its name in the network: its own, unless another graph of the model has used that."""
@@ -169,7 +169,7 @@ class _Reader:
         scope[name] = unique
         return unique
 
-    def _node(self, proto: onnx.NodeProto, outputs: list[str], scope: ChainMap[str, str]) -> Node | None:
+    def _node(self, proto: onnx.NodeProto, outputs: list[str], scope: ChainMap[str, str]) -> OnnxNode | None:
         """Reads a node. A Constant gives none, since its value joins the constants."""
         op = _operator_name(proto)
         if not any(outputs):
@@ -186,7 +186,7 @@ class _Reader:
                 return None
         inputs = [_find(name, scope) if name else "" for name in proto.input]
         attributes = {_text(attribute.name): self._attribute(attribute, scope) for attribute in proto.attribute}
-        node = Node(op, inputs, outputs, attributes, _text(proto.name), self._opsets.get(_domain(proto.domain), 0))
+        node = OnnxNode(op, inputs, outputs, attributes, _text(proto.name), self._opsets.get(_domain(proto.domain), 0))
         for names in node.inputs, node.outputs:
             while names and not names[-1]:
                 names.pop()
@@ -278,7 +278,7 @@ def _find(name: str, scope: MutableMapping[str, str]) -> str:
     return scope[name]
 
 
-def _sorted(nodes: list[Node]) -> list[Node]:
+def _sorted(nodes: list[OnnxNode]) -> list[OnnxNode]:
     """The nodes in an order in which they can run. That is the file's, unless a tool has shuffled them."""
     places = {name: place for place, node in enumerate(nodes) for name in node.outputs}
     needs = {place: [places[name] for name in node.reads() if name in places] for place, node in enumerate(nodes)}

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kgen.arrays.conversion import Host
-from kgen.onnx.graph import Graph, Network, Node
+from kgen.onnx.graph import Network, OnnxGraph, OnnxNode
 from kgen.onnx.interpreter import run_on_host
 from kgen.onnx.operators import OPERATORS
 from kgen.onnx.placement import SMALL_SIZE
@@ -31,7 +31,7 @@ def remove_unused(network: Network) -> None:
     network.constants = {name: value for name, value in network.constants.items() if name in used}
 
 
-def _remove_unused_nodes(graph: Graph) -> None:
+def _remove_unused_nodes(graph: OnnxGraph) -> None:
     needed, kept = set(graph.outputs), []
     for node in reversed(graph.nodes):
         if not needed.isdisjoint(node.outputs):
@@ -50,8 +50,8 @@ class _Simplifier:
         self._aliases: dict[str, str] = {}
         """For each value that was found to equal an earlier one, that one's name."""
 
-    def graph(self, graph: Graph) -> None:
-        computed: dict[Hashable, Node] = {}
+    def graph(self, graph: OnnxGraph) -> None:
+        computed: dict[Hashable, OnnxNode] = {}
         kept = []
         for node in graph.nodes:
             node.inputs = [self._aliases.get(name, name) for name in node.inputs]
@@ -70,7 +70,7 @@ class _Simplifier:
         graph.nodes = kept
         graph.outputs = [self._aliases.get(name, name) for name in graph.outputs]
 
-    def _fold(self, node: Node) -> bool:
+    def _fold(self, node: OnnxNode) -> bool:
         """Makes constants of a node's outputs, if its inputs are constants and they take no more room than those."""
         if not OPERATORS[node.op].runs_on_host or any(name not in self._constants for name in node.reads()):
             return False
@@ -84,7 +84,7 @@ class _Simplifier:
         self._constants.update((name, result) for name, result in zip(node.outputs, results, strict=False) if name)
         return True
 
-    def _key(self, node: Node) -> Hashable:
+    def _key(self, node: OnnxNode) -> Hashable:
         """What two nodes share if they compute the same. Small constants count by their content."""
         inputs = []
         for name in node.inputs:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from kgen.errors import CompileError
-from kgen.onnx.graph import Network, Node, printable
+from kgen.onnx.graph import Network, OnnxNode, printable
 from kgen.onnx.operators import OPERATORS
 from kgen.onnx.values import type_problem
 
@@ -24,7 +24,7 @@ def require_support(name: str, network: Network) -> None:
         raise CompileError(message, remedy="Nothing falls back to the CPU. docs/onnx.md lists the operators.")
 
 
-def _problems(node: Node) -> Iterator[str]:
+def _problems(node: OnnxNode) -> Iterator[str]:
     op, operator = printable(node.op), OPERATORS.get(node.op)
     if operator is None or node.op.startswith("kgen."):
         yield f"the operator {op}"

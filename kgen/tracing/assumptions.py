@@ -12,13 +12,13 @@ from typing import Any, NoReturn
 
 from kgen.errors import CompileError
 from kgen.ir.index import Expr
-from kgen.tracing.scalars import Integer, Live, Relation, Scope
+from kgen.tracing.scalars import Integer, Live, NumberScope, Relation
 
 _SIGNS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
 Condition = tuple[Relation, Expr, Expr]
 
 
-class Assumptions(Scope):
+class Assumptions(NumberScope):
     """What one recording has taken for granted. Each symbol is `@` and its name in the signature."""
 
     def __init__(self, typical: dict[str, Any], guessed: Collection[str]) -> None:

@@ -18,7 +18,7 @@ _IGNORED = ("COPY", "SWAP", "PUSH_NULL", "PRECALL", "EXTENDED_ARG", "NOP")
 _SCOPES = {"GLOBAL": "global", "NAME": "global", "DEREF": "cell", "FAST": "local"}
 
 
-class Use(enum.Flag):
+class PathUse(enum.Flag):
     """What code does with the value at the end of a path."""
 
     READ = enum.auto()
@@ -29,27 +29,27 @@ class Use(enum.Flag):
     """It may read any of its attributes."""
 
 
-class Step(NamedTuple):
+class PathStep(NamedTuple):
     """`.key`, or `[key]` with a constant."""
 
     is_attribute: bool
     key: Any
 
 
-class Access(NamedTuple):
+class PathAccess(NamedTuple):
     """The steps that follow a name in the code, and the use of where they lead."""
 
-    steps: tuple[Step, ...]
-    use: Use
+    steps: tuple[PathStep, ...]
+    use: PathUse
 
 
 @dataclass(eq=False)
-class Names:
+class FunctionAccesses:
     """The accesses in one function, and in the functions that it defines."""
 
-    variables: dict[tuple[str, str], set[Access]] = field(default_factory=lambda: defaultdict(set))
+    variables: dict[tuple[str, str], set[PathAccess]] = field(default_factory=lambda: defaultdict(set))
     """By scope and name. The scopes are "global", "cell" and "local"."""
-    attributes: dict[str, set[Access]] = field(default_factory=lambda: defaultdict(set))
+    attributes: dict[str, set[PathAccess]] = field(default_factory=lambda: defaultdict(set))
     imports: set[str] = field(default_factory=set)
     reflected_parameters: set[str] = field(default_factory=set)
     reflects_anything: bool = False
@@ -66,8 +66,8 @@ class _Token(NamedTuple):
 
 
 @functools.lru_cache(4096)
-def names_of(code: CodeType) -> Names:
-    names = Names()
+def names_of(code: CodeType) -> FunctionAccesses:
+    names = FunctionAccesses()
     parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     pending = [code]
     while pending:
@@ -109,13 +109,13 @@ def _tokens(code: CodeType) -> list[_Token]:
     return [*tokens, _Token("other"), _Token("other")]
 
 
-def _scan(tokens: list[_Token], names: Names, parameters: tuple[str, ...]) -> None:
+def _scan(tokens: list[_Token], names: FunctionAccesses, parameters: tuple[str, ...]) -> None:
     stored = {token.value[1] for token in tokens if token.kind == "store"}
     for place, token in enumerate(tokens):
         if token.kind == "store":
-            names.variables[token.value].add(Access((), Use.STORE))
+            names.variables[token.value].add(PathAccess((), PathUse.STORE))
         elif token.kind == "store attribute":
-            names.attributes[token.value].add(Access((), Use.STORE))
+            names.attributes[token.value].add(PathAccess((), PathUse.STORE))
         elif token.kind == "import":
             names.imports.add(token.value)
         elif token.kind == "attribute":
@@ -126,12 +126,12 @@ def _scan(tokens: list[_Token], names: Names, parameters: tuple[str, ...]) -> No
             access = _access_after(tokens, place, _is_reflecting(tokens[place - 1]))
             names.variables[token.value].add(access)
             is_parameter = name in parameters and name not in stored
-            if access.use is Use.REFLECT and not access.steps and is_parameter:
+            if access.use is PathUse.REFLECT and not access.steps and is_parameter:
                 names.reflected_parameters.add(name)
-            elif access.use is Use.REFLECT and (access.steps or scope == "local" or name in stored):
+            elif access.use is PathUse.REFLECT and (access.steps or scope == "local" or name in stored):
                 names.reflects_anything = True
             if access.steps and _is_reflecting(tokens[place - 1]):
-                names.attributes[str(access.steps[-1].key)].add(Access((), Use.READ))
+                names.attributes[str(access.steps[-1].key)].add(PathAccess((), PathUse.READ))
             is_lost = _is_reflecting(token) and tokens[place + 1].kind != "load"
             names.reflects_anything |= is_lost or name in _REFLECTING_ANYWHERE
 
@@ -152,29 +152,29 @@ def _is_reflecting(token: _Token) -> bool:
     return token.kind == "load" and token.value[0] == "global" and token.value[1] in _REFLECTING
 
 
-def _access_after(tokens: list[_Token], place: int, is_reflected: bool) -> Access:
+def _access_after(tokens: list[_Token], place: int, is_reflected: bool) -> PathAccess:
     """What follows the load of a variable or an attribute. `is_reflected` if that is inside a `getattr`."""
-    steps: list[Step] = []
+    steps: list[PathStep] = []
     while True:
         token, following = tokens[place + 1], tokens[place + 2]
         is_key = token.kind == "const" and type(token.value) in (int, str)
         if token == ("attribute", "__dict__"):
-            return Access(tuple(steps), Use.REFLECT)
+            return PathAccess(tuple(steps), PathUse.REFLECT)
         if token.kind == "attribute" and token.value in ("append", "extend"):
-            return Access(tuple(steps), Use.TALLY)
+            return PathAccess(tuple(steps), PathUse.TALLY)
         if token.kind == "attribute":
-            steps.append(Step(True, token.value))
+            steps.append(PathStep(True, token.value))
             place += 1
         elif is_key and following.kind == "item":
-            steps.append(Step(False, token.value))
+            steps.append(PathStep(False, token.value))
             place += 2
         elif is_key and following.kind == "store item":
-            return Access((*steps, Step(False, token.value)), Use.STORE)
+            return PathAccess((*steps, PathStep(False, token.value)), PathUse.STORE)
         elif token.kind == "store attribute":
-            return Access((*steps, Step(True, token.value)), Use.STORE)
+            return PathAccess((*steps, PathStep(True, token.value)), PathUse.STORE)
         elif is_reflected and is_key and following.kind in ("call", "const"):
-            return Access((*steps, Step(True, token.value)), Use.READ)
+            return PathAccess((*steps, PathStep(True, token.value)), PathUse.READ)
         elif token.kind == "const" and following.kind == "increment":
-            return Access(tuple(steps), Use.TALLY)
+            return PathAccess(tuple(steps), PathUse.TALLY)
         else:
-            return Access(tuple(steps), Use.REFLECT if is_reflected else Use.READ)
+            return PathAccess(tuple(steps), PathUse.REFLECT if is_reflected else PathUse.READ)

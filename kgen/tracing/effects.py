@@ -19,7 +19,7 @@ from kgen.runtime.layout import Layout
 from kgen.runtime.symbolic import is_concrete
 from kgen.tracing import trees
 from kgen.tracing.arguments import Arguments
-from kgen.tracing.bytecode import Use
+from kgen.tracing.bytecode import PathUse
 from kgen.tracing.places import CONSTANTS, MISSING, Place, is_same
 from kgen.tracing.plans import layout_of_view
 from kgen.tracing.recorder import Recorder
@@ -105,7 +105,7 @@ class Effects:
 
     def _has_effect(self, place: Place) -> bool:
         now = place.now()
-        is_count = Use.TALLY in place.use and Use.READ not in place.use and not isinstance(now, Live)
+        is_count = PathUse.TALLY in place.use and PathUse.READ not in place.use and not isinstance(now, Live)
         return not is_count and not is_same(now, place.before)
 
     def _describe(self, tree: Any, place: Place | None) -> trees.Builder:
@@ -156,7 +156,7 @@ class Effects:
         recorder = self._recorder
         handed_out = {leaf.view.buffer for leaf in self._leaves if isinstance(leaf, _NewArray)}
         for place in self._places:
-            if Use.READ not in place.use and (place in changed or Use.TALLY in place.use):
+            if PathUse.READ not in place.use and (place in changed or PathUse.TALLY in place.use):
                 continue
             storage = place.before._storage if isinstance(place.before, Array) else None
             buffer = recorder.existing.get(storage) if storage else None

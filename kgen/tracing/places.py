@@ -17,7 +17,7 @@ from kgen.interrupts import is_from_signal_handler
 from kgen.ir.types import DType
 from kgen.runtime.device import Device
 from kgen.runtime.symbolic import Placeholder
-from kgen.tracing.bytecode import Use
+from kgen.tracing.bytecode import PathUse
 from kgen.tracing.scalars import exact
 
 CONSTANTS = (NoneType, int, float, complex, str, bytes, range, np.generic, np.dtype, DType, Device, enum.Enum)
@@ -43,7 +43,7 @@ class Place:
     key: Any
     read: Callable[[], Any]
     before: Any
-    use: Use
+    use: PathUse
 
     def now(self) -> Any:
         try:
@@ -65,7 +65,7 @@ class Place:
             delattr(self.holder, self.key)
 
 
-def place_of(name: str, holder: Any, key: Any, use: Use) -> Place:
+def place_of(name: str, holder: Any, key: Any, use: PathUse) -> Place:
     """An item of a dict or a list, or an attribute that a class, a cell or a slot holds."""
     read: Callable[[], Any]
     if isinstance(holder, dict):
@@ -116,7 +116,7 @@ def is_light(value: Any) -> bool:
     )
 
 
-class Guards:
+class ReplayGuards:
     """The places and summaries that a replay depends on."""
 
     def __init__(self, places: Sequence[Place], summaries: Sequence[Summary]) -> None:

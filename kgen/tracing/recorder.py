@@ -34,8 +34,8 @@ from kgen.runtime.layout import Layout, check_fits, layout_of
 from kgen.runtime.scopes import call_with
 from kgen.runtime.symbolic import is_concrete, peek, plain, typical
 from kgen.source import current_site
-from kgen.tracing.bytecode import Use
-from kgen.tracing.scalars import Live, Scope, expr_of
+from kgen.tracing.bytecode import PathUse
+from kgen.tracing.scalars import Live, NumberScope, expr_of
 from kgen.tracing.watcher import Watcher
 
 _NUMBERS = (int, float, np.generic)
@@ -64,7 +64,7 @@ class Upload(NamedTuple):
 class Recorder(Tracer):
     """What `kg.capture` and `kg.compile` share. It holds none of the arrays that the function makes."""
 
-    def __init__(self, name: str, scope: Scope) -> None:
+    def __init__(self, name: str, scope: NumberScope) -> None:
         self.name, self.scope, self.watcher = name, scope, Watcher()
         self.is_open, self.sources = True, []
         self.calls: list[Call] = []
@@ -139,7 +139,7 @@ class Recorder(Tracer):
             return
         if not isinstance(holder, Leaf) or holder.number < self.first_step:
             name = {"origin": "an array's requires_grad", "_grad": "an array's grad"}.get(key, key)
-            self.watcher.watch(name, holder, key, Use.STORE if is_store else Use.READ)
+            self.watcher.watch(name, holder, key, PathUse.STORE if is_store else PathUse.READ)
 
     def source(self, kernel: str) -> str:
         site = current_site()

@@ -26,7 +26,7 @@ from kgen.tracing import trees
 from kgen.tracing.arguments import Arguments
 from kgen.tracing.effects import Effects
 from kgen.tracing.executor import Executor, Workspace
-from kgen.tracing.places import Guards, Place, is_light
+from kgen.tracing.places import Place, ReplayGuards, is_light
 from kgen.tracing.recorder import Recorder
 from kgen.tracing.stages import Values
 from kgen.tracing.tape import Tape
@@ -163,7 +163,7 @@ class Recording:
         for _, _, buffer in effects.loose:
             if buffer:
                 buffer.role = "argument"
-        self._guards = Guards(effects.guarded, watcher.summaries)
+        self._guards = ReplayGuards(effects.guarded, watcher.summaries)
         self._are_current = [traced.trace.is_current for traced in recorder.traces]
         self._pinned = [
             (n, array._storage) for n, array in enumerate(arguments.arrays) if array._storage in watcher.arrays

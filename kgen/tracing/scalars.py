@@ -1,8 +1,8 @@
 """The numbers that a function is given while it is recorded, in the place of those that change from run to run.
 
 None is a subclass of `int` or `float`, whose value C code could read unseen, but `isinstance` takes each for one. What
-Python does with one goes to its `Scope`: arithmetic is followed, a comparison becomes a guard, and anything else fixes
-its value.
+Python does with one goes to its `NumberScope`: arithmetic is followed, a comparison becomes a guard, and anything else
+fixes its value.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ _LONGEST_EXPRESSION = 24
 Relation = Literal["eq", "ne", "lt", "le"]
 
 
-class Scope(ABC):
+class NumberScope(ABC):
     """Follows the numbers of one recording. `kg.capture` has a `Tape`, and `kg.compile` has `Assumptions`."""
 
     def __init__(self) -> None:
@@ -119,7 +119,7 @@ class Live(Placeholder):
 
     __slots__ = ("scope", "source")
 
-    def __init__(self, scope: Scope, source: RunTimeScalar | Expr) -> None:
+    def __init__(self, scope: NumberScope, source: RunTimeScalar | Expr) -> None:
         self.scope, self.source = scope, source
 
     def typical(self) -> Any:
@@ -169,7 +169,7 @@ def _live_type(kind: Any) -> type[Live]:
     return type(kind.__name__, (Live,), {"__slots__": (), **methods})
 
 
-def live(scope: Scope, source: RunTimeScalar | Expr) -> Live:
+def live(scope: NumberScope, source: RunTimeScalar | Expr) -> Live:
     """A number of the type that its source has in this recording."""
     kind: Any = type(evaluate(source, scope.values))
     return _live_type(kind)(scope, source)
@@ -262,9 +262,9 @@ _ALGEBRA: dict[Callable[..., Any], Callable[..., Any]] = {
     operator.neg: lambda _, a: -a,
     operator.pos: lambda _, a: a,
     operator.abs: lambda _, a: maximum(a, -a),
-    operator.eq: Scope.equal,
+    operator.eq: NumberScope.equal,
     operator.ne: lambda scope, a, b: not scope.equal(a, b),
-    operator.lt: Scope.less,
+    operator.lt: NumberScope.less,
     operator.gt: lambda scope, a, b: scope.less(b, a),
     operator.le: lambda scope, a, b: not scope.less(b, a),
     operator.ge: lambda scope, a, b: not scope.less(a, b),
@@ -273,7 +273,7 @@ _ALGEBRA: dict[Callable[..., Any], Callable[..., Any]] = {
 """The operators on integers, as functions of a scope and `Expr`s. One gives None where its operands do not suit it."""
 
 
-def _algebraic(scope: Scope, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+def _algebraic(scope: NumberScope, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
     """`function(*operands)` in the index algebra, or None."""
     if function not in _ALGEBRA or not all(isinstance(x, Integer) or type(x) is int for x in operands):
         return None

@@ -13,7 +13,7 @@ import numpy as np
 from kgen.arrays.array import Array
 from kgen.arrays.storage import Storage
 from kgen.compiler.frontend import Trace
-from kgen.compiler.graph.assign_buffers import Use
+from kgen.compiler.graph.assign_buffers import DispatchUse
 from kgen.compiler.graph.facts import fingerprint, with_function_of
 from kgen.ir.graph import Buffer, Call, Operand, RunTimeScalar, View
 from kgen.ir.index import Expr, total
@@ -220,10 +220,10 @@ class RecordedCalls:
                     patches.append((offset - address_bytes(shader) + WORD_BYTES * word, self._fields[field] + word))
         return patches
 
-    def uses(self) -> Iterator[Use[Buffer]]:
+    def uses(self) -> Iterator[DispatchUse[Buffer]]:
         for step, buffers in self._launches:
             pairs = [(b, own.access) for b, own in zip(buffers, step.dispatch.shader.buffers, strict=True) if b]
-            yield Use([buffer for buffer, _ in pairs], [buffer for buffer, access in pairs if access != "read"])
+            yield DispatchUse([buffer for buffer, _ in pairs], [buffer for buffer, access in pairs if access != "read"])
 
     def forget(self) -> None:
         """Drops the backend's recording, whose memory is about to move."""

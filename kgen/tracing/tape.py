@@ -12,7 +12,7 @@ from kgen.ir.graph import RunTimeScalar
 from kgen.ir.index import INT_MAX, INT_MIN, Expr, variable
 from kgen.runtime.symbolic import plain
 from kgen.source import current_site
-from kgen.tracing.scalars import Integer, Live, Relation, Scope, evaluate, exact, is_scalar, live
+from kgen.tracing.scalars import Integer, Live, NumberScope, Relation, evaluate, exact, is_scalar, live
 
 Values = dict[str, Any]
 Undo = Callable[[], object]
@@ -20,7 +20,7 @@ Step = Callable[[Values, list[Undo]], bool]
 """Adds to the values of a run, and says whether the run may go on. If it has an effect, it adds what reverses that."""
 
 
-class Tape(Scope):
+class Tape(NumberScope):
     """The arithmetic and the guards of one recording, in order. Each replay runs them again on its own scalars."""
 
     def __init__(self) -> None:
@@ -106,14 +106,14 @@ class Tape(Scope):
         parts = [self._live(part) if is_scalar(part) else part for part in _parts(first)]
         return tuple(parts) if isinstance(first, tuple) else parts[0]
 
-    def close(self) -> Program:
+    def close(self) -> NumberProgram:
         """Ends the recording. Ops' caches may keep its numbers alive, so it then holds nothing else."""
-        program = Program(self._arguments, self._steps, self._undos)
+        program = NumberProgram(self._arguments, self._steps, self._undos)
         self.is_open, self._steps, self._known, self._undos = False, [], {}, []
         return program
 
 
-class Program:
+class NumberProgram:
     """What a closed tape leaves for replays."""
 
     def __init__(self, arguments: list[str], steps: list[Step], undos: list[Undo]) -> None:

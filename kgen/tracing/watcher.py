@@ -31,10 +31,10 @@ from kgen.arrays.storage import Storage
 from kgen.runtime.symbolic import Placeholder
 from kgen.source import is_library_file
 from kgen.tracing import libraries
-from kgen.tracing.bytecode import Access, Names, Step, Use, names_of
+from kgen.tracing.bytecode import FunctionAccesses, PathAccess, PathStep, PathUse, names_of
 from kgen.tracing.places import CONSTANTS, MISSING, Place, Summary, place_of
 
-_READ = Access((), Use.READ)
+_READ = PathAccess((), PathUse.READ)
 _STATELESS = (*CONSTANTS, Placeholder, type(MISSING), type(...), slice, types.CodeType, re.Pattern)
 _WRAPPERS: tuple[type, ...] = (
     types.MethodType, types.MappingProxyType, functools.partial, property, staticmethod, classmethod,
@@ -59,9 +59,9 @@ class Watcher:
         """A function that may compare `type(extent)` with `int`, which no stand-in for an extent can answer."""
         self.objects: dict[int, tuple[str, Any]] = {}
         """All that was reached, by identity, each with a name."""
-        self._visited: set[tuple[int, Access]] = set()
-        self._pending: list[tuple[str, Any, Access]] = []
-        self._attributes: dict[str, set[Access]] = {}
+        self._visited: set[tuple[int, PathAccess]] = set()
+        self._pending: list[tuple[str, Any, PathAccess]] = []
+        self._attributes: dict[str, set[PathAccess]] = {}
         self._holders: dict[str, list[tuple[str, Any]]] = collections.defaultdict(list)
         """For each name of an attribute, the namespaces and objects that have one, and the path to each."""
         self._namespaces: dict[int, list[str]] = {}
@@ -70,7 +70,7 @@ class Watcher:
         self._import: types.FrameType | None = None
         # Code is known by its identity, since to hash it takes as long as to read it.
         self._functions: dict[int, list[types.FunctionType]] = collections.defaultdict(list)
-        self._entered: dict[int, Names] = {}
+        self._entered: dict[int, FunctionAccesses] = {}
         self._codes: list[types.CodeType] = []
         self._defined: set[int] = set()
         """The functions that those which were entered can define."""
@@ -100,7 +100,7 @@ class Watcher:
         self._pending.append((name, value, _READ))
         self._drain()
 
-    def watch(self, name: str, holder: Any, key: Any, use: Use) -> Place:
+    def watch(self, name: str, holder: Any, key: Any, use: PathUse) -> Place:
         """Watches one place, but not what it holds."""
         if (id(holder), key) not in self.places:
             self.places[id(holder), key] = place_of(name, holder, key, use)
@@ -138,7 +138,7 @@ class Watcher:
         elif event == "c_call" and id(frame.f_code) in self._entered and not libraries.is_pure(argument):
             self.unwatchable.append(f"it calls {libraries.name_of(argument)}")
 
-    def _enter(self, frame: types.FrameType) -> Names:
+    def _enter(self, frame: types.FrameType) -> FunctionAccesses:
         """Watches what a function names, as it first starts."""
         code = frame.f_code
         names = self._entered[id(code)] = names_of(code)
@@ -162,12 +162,12 @@ class Watcher:
         self._drain()
         return names
 
-    def _follow_globals(self, namespace: dict[str, Any], names: Names) -> None:
+    def _follow_globals(self, namespace: dict[str, Any], names: FunctionAccesses) -> None:
         for (scope, name), accesses in names.variables.items():
-            if scope == "global" and (name in namespace or Access((), Use.STORE) in accesses):
+            if scope == "global" and (name in namespace or PathAccess((), PathUse.STORE) in accesses):
                 self._follow(name, namespace, name, accesses)
 
-    def _follow_function(self, function: types.FunctionType, names: Names) -> None:
+    def _follow_function(self, function: types.FunctionType, names: FunctionAccesses) -> None:
         self._follow_globals(function.__globals__, names)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             self._follow(name, cell, "cell_contents", names.variables.get(("cell", name), ()))
@@ -176,22 +176,22 @@ class Watcher:
                 if getattr(function, attribute) is not None:
                     self._follow(f"{function.__name__}.{attribute}", function, attribute, [_READ])
 
-    def _name_attribute(self, attribute: str, accesses: set[Access]) -> None:
+    def _name_attribute(self, attribute: str, accesses: set[PathAccess]) -> None:
         known = self._attributes.setdefault(attribute, set())
         if new := accesses - known:
             known |= new
             for name, holder in self._holders[attribute]:
                 self._follow(f"{name}.{attribute}", holder, attribute, new)
 
-    def _follow(self, name: str, holder: Any, key: Any, accesses: Iterable[Access]) -> None:
+    def _follow(self, name: str, holder: Any, key: Any, accesses: Iterable[PathAccess]) -> None:
         """Watches a place, and goes on to its value with each access."""
         for access in accesses:
-            place = self.watch(name, holder, key, Use(0))
-            is_counted = access.use is Use.TALLY and isinstance(place.before, int | float)
-            if not access.steps and (access.use is Use.STORE or is_counted):
+            place = self.watch(name, holder, key, PathUse(0))
+            is_counted = access.use is PathUse.TALLY and isinstance(place.before, int | float)
+            if not access.steps and (access.use is PathUse.STORE or is_counted):
                 place.use |= access.use
             else:
-                place.use |= Use.READ
+                place.use |= PathUse.READ
                 self._pending.append((name, place.before, access))
 
     def _drain(self) -> None:
@@ -202,8 +202,8 @@ class Watcher:
                 self.objects.setdefault(id(value), (name, value))
                 self._visit(name, value, access)
 
-    def _visit(self, name: str, value: Any, access: Access) -> None:
-        step, rest = access.steps[0] if access.steps else None, [Access(access.steps[1:], access.use)]
+    def _visit(self, name: str, value: Any, access: PathAccess) -> None:
+        step, rest = access.steps[0] if access.steps else None, [PathAccess(access.steps[1:], access.use)]
         if step and isinstance(value, types.ModuleType):
             if libraries.reads_files(value, step.key):
                 self.unwatchable.append(f"it calls {name}.{step.key}")
@@ -213,11 +213,11 @@ class Watcher:
                 self._pending.append((f"{name}[{step.key!r}]", value[step.key], rest[0]))
             else:
                 self._follow(f"{name}[{step.key!r}]", value, step.key, rest)
-        elif not step and access.use is Use.TALLY and type(value) is list:
+        elif not step and access.use is PathUse.TALLY and type(value) is list:
             self.logs[id(value)] = name, value, len(value)
         elif access != _READ:
             self._pending.append((name, value, _READ))
-            if access == Access((), Use.REFLECT):
+            if access == PathAccess((), PathUse.REFLECT):
                 self._drain()
                 self._reflect([value])
         else:
@@ -264,7 +264,7 @@ class Watcher:
             storage = value._stored()
             self.arrays.setdefault(storage, []).append((name, value))
             if storage.leaf:
-                self.watch(f"{name}.requires_grad", storage, "origin", Use.READ)
+                self.watch(f"{name}.requires_grad", storage, "origin", PathUse.READ)
 
     def _visit_class(self, kind: type) -> None:
         self._pending += [(base.__name__, base, _READ) for base in kind.__bases__]
@@ -368,7 +368,7 @@ def _holders_of(value: Any) -> list[tuple[Any, Iterable[str]]]:
     return holders
 
 
-def _has_item(container: Any, step: Step) -> bool:
+def _has_item(container: Any, step: PathStep) -> bool:
     """Whether a constant subscript reaches one item of a plain container, whatever else is in it."""
     if step.is_attribute:
         return False

@@ -269,7 +269,7 @@ def test_one_thread_stores_what_the_workgroup_agrees_on_and_its_bytes_count():
 def test_an_integrated_gpu_allocates_past_its_small_heaps(own_backend, monkeypatch):
     """A Ryzen laptop: a mappable window, a carve-out, and the system's memory. The sizes are scaled down."""
     from kgen.runtime.backends.vulkan.api import vk
-    from kgen.runtime.backends.vulkan.blocks import CACHED, LOCAL, MAPPABLE, Block
+    from kgen.runtime.backends.vulkan.blocks import CACHED, LOCAL, MAPPABLE, MemoryBlock
     from kgen.runtime.backends.vulkan.physical import MemoryType
 
     megabyte, free = 1 << 20, {}
@@ -280,13 +280,13 @@ def test_an_integrated_gpu_allocates_past_its_small_heaps(own_backend, monkeypat
         physical.memory_types = [MemoryType(number, flags, n, size * megabyte) for n, (flags, size) in enumerate(heaps)]
         free.update(enumerate(size * megabyte for _, size in heaps))
 
-    def allocate(block, kind, size, real=Block._allocate):
+    def allocate(block, kind, size, real=MemoryBlock._allocate):
         if size > free[kind.heap]:
             return vk.VK_ERROR_OUT_OF_DEVICE_MEMORY
         free[kind.heap] -= size
         return real(block, kind, size)
 
-    monkeypatch.setattr(Block, "_allocate", allocate)
+    monkeypatch.setattr(MemoryBlock, "_allocate", allocate)
     with from_backend(own_backend("vulkan", laptop, kind="integrated"), pooled=True) as device:
         assert device.limits.max_buffer_bytes == 256 * megabyte
         arrays = [plus_one(kg.asarray(np.full(size * megabyte // 4, size, np.int32))) for size in (10, 1, 30)]

@@ -10,7 +10,7 @@ import pytest
 
 import kgen as kg
 from kgen import nn, ops
-from kgen.compiler.graph.assign_buffers import Use, assign_buffers
+from kgen.compiler.graph.assign_buffers import DispatchUse, assign_buffers
 from kgen.runtime.device import from_backend
 from kgen.runtime.simulator import SimulatorBackend, tensor_core_target
 from tests.support.devices import open_device
@@ -222,7 +222,7 @@ def test_a_bundles_scratch_is_little_more_than_is_live_at_once(batch):
 def test_live_buffers_never_overlap(seed):
     random, count = np.random.default_rng(seed), 60
     sizes = {n: int(random.choice([1, 3, 8, 30])) << 10 for n in range(count)}
-    uses = [Use({n, *random.integers(max(n - 12, 0), n + 1, 2).tolist()}, {n}) for n in range(count)]
+    uses = [DispatchUse({n, *random.integers(max(n - 12, 0), n + 1, 2).tolist()}, {n}) for n in range(count)]
     blocks = assign_buffers(uses, sizes, side_by_side=True)
     homes = {n: (block, start) for block in blocks for n, start in block.starts.items()}
     most = 0

@@ -5,8 +5,18 @@ from collections.abc import Callable
 
 from kgen.codegen.analysis import coherent_buffers, is_outside, is_refused
 from kgen.codegen.spirv.interface import Interface
-from kgen.codegen.spirv.module import Module, u64
-from kgen.codegen.spirv.spec import BuiltIn, Capability, Decoration, Glsl, LoopControl, Op, Scope, Semantics, Storage
+from kgen.codegen.spirv.module import SpirvModule, u64
+from kgen.codegen.spirv.spec import (
+    BuiltIn,
+    Capability,
+    Decoration,
+    Glsl,
+    LoopControl,
+    Op,
+    Semantics,
+    StorageClass,
+    ThreadScope,
+)
 from kgen.ir.nodes import Block, Node, walk
 from kgen.ir.thread import Shader
 from kgen.ir.types import DType, Fragment, Type, Vector, boolean, f16, f32, i32, u8, u16, u32
@@ -80,7 +90,7 @@ class FunctionWriter:
     def __init__(self, shader: Shader) -> None:
         nodes = list(walk(shader.body))
         self._shader = shader
-        self._module = Module(any(isinstance(node.type, Fragment) for node in nodes))
+        self._module = SpirvModule(any(isinstance(node.type, Fragment) for node in nodes))
         self._interface = Interface(self._module, shader, coherent_buffers(shader, nodes))
         self._ids: dict[Node, int] = {}
         self._inputs: dict[int, int] = {}
@@ -138,7 +148,7 @@ class FunctionWriter:
         module, builtin = self._module, _BUILTINS[node.attrs["name"]]
         type = module.type(Vector(u32, 3) if builtin == BuiltIn.WorkgroupId else u32)
         if builtin not in self._inputs:
-            self._inputs[builtin] = module.variable(Storage.Input, type)
+            self._inputs[builtin] = module.variable(StorageClass.Input, type)
             module.decorate(self._inputs[builtin], Decoration.BuiltIn, builtin)
         value = module.value(Op.Load, type, self._inputs[builtin])
         if builtin == BuiltIn.WorkgroupId:
@@ -222,7 +232,7 @@ class FunctionWriter:
 
     def _write_var(self, node: Node) -> int:
         assert node.type is not None
-        variable = self._module.variable(Storage.Function, self._module.type(node.type), node.name)
+        variable = self._module.variable(StorageClass.Function, self._module.type(node.type), node.name)
         self._module.statement(Op.Store, variable, *self._args(node))
         return variable
 
@@ -304,13 +314,13 @@ class FunctionWriter:
         semantics = Semantics.AcquireRelease | Semantics.WorkgroupMemory
         if node.attrs.get("storage"):
             semantics |= Semantics.UniformMemory
-        scope = self._module.word(Scope.Workgroup)
+        scope = self._module.word(ThreadScope.Workgroup)
         self._module.statement(Op.ControlBarrier, scope, scope, self._module.word(semantics))
 
     def _write_shuffle(self, node: Node) -> int:
         module = self._module
         module.capabilities |= {Capability.GroupNonUniform, Capability.GroupNonUniformShuffle}
-        operands = (module.word(Scope.Subgroup), self._ids[node.args[0]], module.word(node.attrs["mask"]))
+        operands = (module.word(ThreadScope.Subgroup), self._ids[node.args[0]], module.word(node.attrs["mask"]))
         return self._result(node, Op.GroupNonUniformShuffleXor, *operands)
 
     def _write_matrix_load(self, node: Node) -> int:
@@ -403,7 +413,7 @@ class FunctionWriter:
     def _write_for(self, node: Node) -> None:
         module, (start, stop), counter = self._module, self._args(node), node.body.params[0]
         integer, inside = module.type(i32), module.new_id()
-        variable = module.variable(Storage.Function, integer, counter.name)
+        variable = module.variable(StorageClass.Function, integer, counter.name)
         module.statement(Op.Store, variable, start)
         header, last = self._open_loop(node.attrs.get("rolled", False))
         self._ids[counter] = module.value(Op.Load, integer, variable)

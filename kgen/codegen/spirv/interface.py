@@ -1,7 +1,7 @@
 """How a SPIR-V shader reaches its parameters, storage buffers and shared memory."""
 
-from kgen.codegen.spirv.module import Module, u64
-from kgen.codegen.spirv.spec import Access, Capability, Decoration, Op, Scope, Storage
+from kgen.codegen.spirv.module import SpirvModule, u64
+from kgen.codegen.spirv.spec import Capability, Decoration, MemoryOperand, Op, StorageClass, ThreadScope
 from kgen.ir.thread import ADDRESS_BYTES, PUSH_CONSTANT_BYTES, Buffer, Shader, parameter_layout
 from kgen.ir.types import DType, i64
 
@@ -12,7 +12,7 @@ _NARROW_ACCESS = {1: Capability.StorageBuffer8BitAccess, 2: Capability.StorageBu
 class Interface:
     """The memory that a shader reaches. Making one declares it all, and loads the addresses of the buffers."""
 
-    def __init__(self, module: Module, shader: Shader, coherent: set[Buffer]) -> None:
+    def __init__(self, module: SpirvModule, shader: Shader, coherent: set[Buffer]) -> None:
         self._module, self._addressed, self._coherent = module, shader.addressed, coherent
         addresses = len(shader.buffers) if shader.addressed else 0
         self._members = {(u.name, u.dtype): addresses + n for n, u in enumerate(shader.uniforms)}
@@ -30,7 +30,7 @@ class Interface:
             self._declare_storage(buffer, number)
         for buffer in (*shader.shared, *shader.private):
             item = module.type(buffer.item)
-            storage = Storage.Function if buffer.access == "private" else Storage.Workgroup
+            storage = StorageClass.Function if buffer.access == "private" else StorageClass.Workgroup
             self._bases[buffer] = module.variable(storage, module.array(item, buffer.length or 1), buffer.name)
             self._item_pointers[buffer] = module.pointer(storage, item)
 
@@ -42,14 +42,14 @@ class Interface:
         offsets = [ADDRESS_BYTES * n for n in range(addresses)] + offsets
         if shader.addressed and size > PUSH_CONSTANT_BYTES:
             # The push constants hold only the address of the block, which is read as their one parameter.
-            self._parameter_storage = Storage.PushConstant
-            self._parameters = module.variable(Storage.PushConstant, module.structure([module.type(u64)], [0]))
+            self._parameter_storage = StorageClass.PushConstant
+            self._parameters = module.variable(StorageClass.PushConstant, module.structure([module.type(u64)], [0]))
             address = self._parameter(0, u64)
-            self._parameter_storage = Storage.PhysicalStorageBuffer
+            self._parameter_storage = StorageClass.PhysicalStorageBuffer
             pointer = self._physical_pointer(module.structure(members, offsets, *_READ_ONLY))
             self._parameters = module.value(Op.ConvertUToPtr, pointer, address)
             return
-        self._parameter_storage = Storage.PushConstant if shader.addressed else Storage.Uniform
+        self._parameter_storage = StorageClass.PushConstant if shader.addressed else StorageClass.Uniform
         self._parameters = module.variable(self._parameter_storage, module.structure(members, offsets), "params")
         if not shader.addressed:
             self._bind(self._parameters, len(shader.buffers))
@@ -65,8 +65,8 @@ class Interface:
             self._item_pointers[buffer] = self._physical_pointer(item)
             return
         structure = module.structure([module.runtime_array(item, buffer.item_bytes)], [0])
-        self._bases[buffer] = module.variable(Storage.StorageBuffer, structure, buffer.name)
-        self._item_pointers[buffer] = module.pointer(Storage.StorageBuffer, item)
+        self._bases[buffer] = module.variable(StorageClass.StorageBuffer, structure, buffer.name)
+        self._item_pointers[buffer] = module.pointer(StorageClass.StorageBuffer, item)
         self._bind(self._bases[buffer], number)
         # wgpu refuses Coherent. Like its own SPIR-V, this relies on the barrier alone within a workgroup.
         if buffer.access == "read":
@@ -82,7 +82,7 @@ class Interface:
     def _physical_pointer(self, pointee: int) -> int:
         """The type of a pointer that is made from an address."""
         self._module.capabilities.add(Capability.PhysicalStorageBufferAddresses)
-        return self._module.pointer(Storage.PhysicalStorageBuffer, pointee)
+        return self._module.pointer(StorageClass.PhysicalStorageBuffer, pointee)
 
     def _bind(self, variable: int, binding: int) -> None:
         self._module.decorate(variable, Decoration.DescriptorSet, 0)
@@ -96,7 +96,7 @@ class Interface:
         """Loads a member of the parameter block."""
         module, storage, type = self._module, self._parameter_storage, self._module.type(dtype)
         pointer = module.value(Op.AccessChain, module.pointer(storage, type), self._parameters, module.word(member))
-        aligned = (Access.Aligned, dtype.itemsize) if storage == Storage.PhysicalStorageBuffer else ()
+        aligned = (MemoryOperand.Aligned, dtype.itemsize) if storage == StorageClass.PhysicalStorageBuffer else ()
         return module.value(Op.Load, type, pointer, *aligned)
 
     def has_address(self, buffer: Buffer) -> bool:
@@ -138,16 +138,16 @@ class Interface:
     def operands(self, buffer: Buffer, writes: bool, size: int = 0) -> tuple[int, ...]:
         """The memory operands of a plain load or store: of an item, or else of `size` bytes."""
         if (buffer, writes, size) not in self._operands:
-            mask, extra = (Access.Aligned, [size or buffer.item_bytes]) if self.has_address(buffer) else (0, [])
+            mask, extra = (MemoryOperand.Aligned, [size or buffer.item_bytes]) if self.has_address(buffer) else (0, [])
             is_shared = buffer.length is not None and buffer.access != "private"
             if self._module.has_matrices and (is_shared or buffer in self._coherent):
-                mask |= Access.NonPrivatePointer
-                mask |= Access.MakePointerAvailable if writes else Access.MakePointerVisible
-                extra.append(self._module.word(Scope.Workgroup))
+                mask |= MemoryOperand.NonPrivatePointer
+                mask |= MemoryOperand.MakePointerAvailable if writes else MemoryOperand.MakePointerVisible
+                extra.append(self._module.word(ThreadScope.Workgroup))
             self._operands[buffer, writes, size] = (mask, *extra) if mask else ()
         return self._operands[buffer, writes, size]
 
     def atomic_operands(self, buffer: Buffer) -> tuple[int, int]:
         """The operands of an atomic access: its scope, and its semantics, which are relaxed."""
-        device = Scope.QueueFamily if self._module.has_matrices else Scope.Device
-        return self._module.word(device if buffer.length is None else Scope.Workgroup), self._module.word(0)
+        device = ThreadScope.QueueFamily if self._module.has_matrices else ThreadScope.Device
+        return self._module.word(device if buffer.length is None else ThreadScope.Workgroup), self._module.word(0)

@@ -3,7 +3,17 @@
 import struct
 from collections.abc import Hashable
 
-from kgen.codegen.spirv.spec import Addressing, Capability, Decoration, MemoryModel, Mode, Model, Op, Scope, Storage
+from kgen.codegen.spirv.spec import (
+    Addressing,
+    Capability,
+    Decoration,
+    ExecutionModel,
+    MemoryModel,
+    Mode,
+    Op,
+    StorageClass,
+    ThreadScope,
+)
 from kgen.ir.types import DType, Fragment, Type, Vector, bf16, f16, f32, u32
 
 u64 = DType("u64", "u", 8)
@@ -42,7 +52,7 @@ def instruction(opcode: int, *operands: int) -> tuple[int, ...]:
 
 
 def is_own_spirv(code: bytes) -> bool:
-    """Whether the start of a file has the header that `Module.finish` writes."""
+    """Whether the start of a file has the header that `SpirvModule.finish` writes."""
     return code.startswith(tuple(struct.pack("<3I", _MAGIC, v, _GENERATOR) for v in (_VERSION_1_3, _VERSION_1_6)))
 
 
@@ -53,7 +63,7 @@ def _string(text: str) -> tuple[int, ...]:
     return struct.unpack(f"<{count}I", data.ljust(4 * count, b"\0"))
 
 
-class Module:
+class SpirvModule:
     """One compute shader. Methods that declare or compute something give its id."""
 
     def __init__(self, has_matrices: bool) -> None:
@@ -113,7 +123,7 @@ class Module:
             self.capabilities.add(Capability.CooperativeMatrixKHR)
             if type.element == bf16:
                 self.capabilities.add(Capability.BFloat16CooperativeMatrixKHR)
-            shape = (Scope.Subgroup, type.rows, type.columns, _MATRIX_USES[type.use])
+            shape = (ThreadScope.Subgroup, type.rows, type.columns, _MATRIX_USES[type.use])
             return Op.TypeCooperativeMatrixKHR, self.type(type.element), *map(self.word, shape)
         if type.name in _TYPE_CAPABILITIES:
             self.capabilities.add(_TYPE_CAPABILITIES[type.name])
@@ -184,10 +194,10 @@ class Module:
     def variable(self, storage: int, type: int, name: str = "") -> int:
         """Declares a variable in a storage class. Its id is a pointer."""
         pointer, result = self.pointer(storage, type), self.new_id()
-        section = self._locals if storage == Storage.Function else self._declarations
+        section = self._locals if storage == StorageClass.Function else self._declarations
         section += instruction(Op.Variable, pointer, result, storage)
         # From version 1.4 on, the entry point lists every global.
-        if storage == Storage.Input or (self.has_matrices and storage != Storage.Function):
+        if storage == StorageClass.Input or (self.has_matrices and storage != StorageClass.Function):
             self._interface.append(result)
         if name:
             self._names += instruction(Op.Name, result, *_string(name[:_LONGEST_NAME]))
@@ -218,7 +228,7 @@ class Module:
             Addressing.PhysicalStorageBuffer64 if addressed else Addressing.Logical,
             MemoryModel.Vulkan if self.has_matrices else MemoryModel.GLSL450,
         )
-        words += instruction(Op.EntryPoint, Model.GLCompute, main, *_string("main"), *self._interface)
+        words += instruction(Op.EntryPoint, ExecutionModel.GLCompute, main, *_string("main"), *self._interface)
         words += instruction(Op.ExecutionMode, main, Mode.LocalSize, threads, 1, 1)
         if Capability.RoundingModeRTE in capabilities:
             words += instruction(Op.ExecutionMode, main, Mode.RoundingModeRTE, 8 * f16.itemsize)

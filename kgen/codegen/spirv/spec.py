@@ -146,7 +146,7 @@ class Decoration:
     NoContraction = 42
 
 
-class Storage:
+class StorageClass:
     """Storage classes: the kinds of memory that a pointer may point into."""
 
     Input = 1
@@ -173,7 +173,7 @@ class LoopControl:
     DontUnroll = 2
 
 
-class Scope:
+class ThreadScope:
     """The sets of threads that a barrier, an atomic or a matrix spans."""
 
     Device = 1
@@ -190,7 +190,7 @@ class Semantics:
     WorkgroupMemory = 0x100
 
 
-class Access:
+class MemoryOperand:
     """Bits of the memory operand of a load or store."""
 
     Aligned = 0x2
@@ -207,7 +207,7 @@ class Mode:
     RoundingModeRTE = 4462
 
 
-class Model:
+class ExecutionModel:
     """Execution models: the kinds of shader."""
 
     GLCompute = 5

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from kgen.compiler.frontend.folding import fold_exprs
-from kgen.compiler.frontend.graph import Graph
+from kgen.compiler.frontend.graph import BodyGraph
 from kgen.compiler.frontend.operands import Operands, may_overflow
 from kgen.compiler.frontend.promotion import Typing, promote, typing_of
 from kgen.compiler.frontend.statics import Statics
@@ -30,7 +30,7 @@ _PAST_EVERY_WIDTH = 64
 class Arithmetic:
     """Applies pointwise ops to operands, with the language's rules for types."""
 
-    def __init__(self, graph: Graph, operands: Operands, statics: Statics) -> None:
+    def __init__(self, graph: BodyGraph, operands: Operands, statics: Statics) -> None:
         self._graph, self._operands, self._statics = graph, operands, statics
 
     def apply(self, op: str, *things: object) -> Operand:

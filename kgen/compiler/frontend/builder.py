@@ -16,7 +16,7 @@ from kgen.compiler.frontend.accesses import Accesses
 from kgen.compiler.frontend.arithmetic import Arithmetic
 from kgen.compiler.frontend.axes import Axes
 from kgen.compiler.frontend.cleanup import remove_unneeded, share_equal_nodes
-from kgen.compiler.frontend.graph import Graph
+from kgen.compiler.frontend.graph import BodyGraph
 from kgen.compiler.frontend.masks import Masks
 from kgen.compiler.frontend.operands import Operands
 from kgen.compiler.frontend.reductions import Reductions
@@ -42,7 +42,7 @@ class Builder:
 
     def __init__(self, extents: Mapping[str, int] | None = None) -> None:
         self._params: list[Tensor | Scalar] = []
-        graph = self.graph = Graph()
+        graph = self.graph = BodyGraph()
         operands = self.operands = Operands(self, graph)
         statics = self.statics = Statics(graph, operands, extents or {})
         self.arithmetic = Arithmetic(graph, operands, statics)

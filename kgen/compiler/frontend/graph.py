@@ -42,7 +42,7 @@ class Checkpoint(NamedTuple):
     undo: int
 
 
-class Graph:
+class BodyGraph:
     """Holds the open blocks, adds nodes to the innermost, and knows the source position that they come from."""
 
     def __init__(self) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from kgen.compiler.frontend.graph import Graph
+from kgen.compiler.frontend.graph import BodyGraph
 from kgen.compiler.frontend.guards import MISSING
 from kgen.compiler.frontend.values import describe
 from kgen.errors import Source
@@ -46,7 +46,7 @@ class Log:
 class Journal:
     """A stack of logs. Every write goes through it."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: BodyGraph) -> None:
         self._graph = graph
         self.logs: list[Log] = []
         self._births: dict[int, tuple[int, object]] = {}

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from kgen.compiler.frontend.graph import Graph
+from kgen.compiler.frontend.graph import BodyGraph
 from kgen.compiler.frontend.values import NO_AXES, axis_names
 from kgen.ir.nodes import Axis, Node
 from kgen.ir.tensor import indices
@@ -31,7 +31,7 @@ class _Level:
 class Masks:
     """A stack of conditions, one level for each construct that elements may enter or leave on their own."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: BodyGraph) -> None:
         self._graph = graph
         self._levels = [_Level(None)]
         self._partial: dict[Node, int] = {}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from kgen.compiler.frontend.graph import Graph
+from kgen.compiler.frontend.graph import BodyGraph
 from kgen.compiler.frontend.promotion import as_dtype, typing_of
 from kgen.compiler.frontend.values import Operand, Strength, TensorValue, Value, describe
 from kgen.ir.index import INT_MAX, INT_MIN, Atom, Expr
@@ -26,7 +26,7 @@ _MODEST_COEFFICIENT = 1024
 class Operands:
     """Checks and converts operands. An operand is a Python number or a `Value`."""
 
-    def __init__(self, builder: Builder, graph: Graph) -> None:
+    def __init__(self, builder: Builder, graph: BodyGraph) -> None:
         self._builder, self._graph = builder, graph
         self.scalars: set[str] = set()
         """The names of the scalar arguments."""

@@ -14,7 +14,7 @@ import numpy as np
 from kgen.compiler.frontend import structs
 from kgen.compiler.frontend.constants import is_constant
 from kgen.compiler.frontend.folding import LONGEST_INTEGER
-from kgen.compiler.frontend.graph import Graph
+from kgen.compiler.frontend.graph import BodyGraph
 from kgen.compiler.frontend.guards import Guards
 from kgen.compiler.frontend.inlining import users_method
 from kgen.compiler.frontend.limits import MAX_PYTHON_LINES, MAX_TEXT, MAX_UNROLL
@@ -50,7 +50,7 @@ class _OutOfLines(BaseException):
 class Python:
     """Makes calls that are not inlined. What goes wrong in one is an error in the kernel, at the current line."""
 
-    def __init__(self, graph: Graph, names: Names, guards: Guards) -> None:
+    def __init__(self, graph: BodyGraph, names: Names, guards: Guards) -> None:
         self._graph, self._names, self._guards = graph, names, guards
         self._lines = 0
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from kgen.compiler.frontend.axes import UNNAMED_AXIS
 from kgen.compiler.frontend.constants import constant_key
-from kgen.compiler.frontend.graph import Graph
+from kgen.compiler.frontend.graph import BodyGraph
 from kgen.compiler.frontend.guards import MISSING, Guards
 from kgen.compiler.frontend.journal import Journal
 from kgen.compiler.frontend.sources import File
@@ -52,7 +52,7 @@ class Unavailable:
 class Names:
     """Reads and binds names in the current scope. What comes from outside the kernel is a guarded constant."""
 
-    def __init__(self, graph: Graph, journal: Journal, guards: Guards) -> None:
+    def __init__(self, graph: BodyGraph, journal: Journal, guards: Guards) -> None:
         self._graph, self._journal, self._guards = graph, journal, guards
         self.scope: Scope | None = None
         self._constants: dict[int, object] = {}

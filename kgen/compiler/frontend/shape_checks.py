@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from kgen.compiler.frontend.graph import Graph
+from kgen.compiler.frontend.graph import BodyGraph
 from kgen.compiler.frontend.operands import Operands
 from kgen.compiler.frontend.statics import Statics
 from kgen.compiler.frontend.values import Operand, Value
@@ -15,7 +15,7 @@ from kgen.ir.nodes import Node
 class ShapeChecks:
     """Collects the `assert` nodes of a function."""
 
-    def __init__(self, graph: Graph, operands: Operands, statics: Statics) -> None:
+    def __init__(self, graph: BodyGraph, operands: Operands, statics: Statics) -> None:
         self._graph, self._operands, self._statics = graph, operands, statics
         self.nodes: list[Node] = []
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 from kgen.compiler.frontend.folding import fold_numbers
-from kgen.compiler.frontend.graph import Frame, Graph
+from kgen.compiler.frontend.graph import BodyGraph, Frame
 from kgen.compiler.frontend.operands import Operands
 from kgen.compiler.frontend.values import Number, Operand, Strength, Value
 from kgen.errors import CompileError, Source
@@ -20,7 +20,7 @@ _BRANCH = "Test it in an if, a while or `a if condition else b`, or choose with 
 class Statics:
     """Works out operands at compile time. An extent that is read this way is pinned: the trace holds only for it."""
 
-    def __init__(self, graph: Graph, operands: Operands, extents: Mapping[str, int]) -> None:
+    def __init__(self, graph: BodyGraph, operands: Operands, extents: Mapping[str, int]) -> None:
         self._graph, self._operands, self._extents = graph, operands, extents
         self.pinned: dict[str, int] = {}
         self.awaited: dict[str, Axis] = {}

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from kgen.compiler.gradients.graph import Graph, Term
+from kgen.compiler.gradients.graph import BackwardGraph, GatedTerm
 from kgen.ir.nodes import Node
 
 _STEPS = frozenset({"floor", "ceil", "round", "trunc", "sign", "floordiv"})
@@ -12,7 +12,9 @@ _DIGAMMA_SHIFT = 6
 """From this argument on, three terms of the digamma function's series are enough for an f32."""
 
 
-def pull_back(graph: Graph, op: str, args: Sequence[Node], result: Node, position: int, term: Term) -> Term | None:
+def pull_back(
+    graph: BackwardGraph, op: str, args: Sequence[Node], result: Node, position: int, term: GatedTerm
+) -> GatedTerm | None:
     """The part of a pointwise op's gradient `term` that goes to the operand at `position`. None where that is 0.
 
     It still has all the axes of the result: the caller sums over those that the operand lacks.
@@ -24,25 +26,27 @@ def pull_back(graph: Graph, op: str, args: Sequence[Node], result: Node, positio
         case ("add" | "cast" | "bitcast", _) | ("sub" | "mod" | "fmod", 0):
             return term
         case ("neg" | "sub", _):
-            return Term(emit("neg", value), gates)
+            return GatedTerm(emit("neg", value), gates)
         case "where", _:
-            return Term(value, (*gates, a if position == 1 else emit("not", a)))
+            return GatedTerm(value, (*gates, a if position == 1 else emit("not", a)))
         case (("maximum" | "minimum"), _):
             loses = emit("lt", a, b) if (op == "maximum") == (position == 0) else emit("lt", b, a)
-            return Term(graph.where(emit("eq", a, b), emit("mul", value, 0.5), value), (*gates, emit("not", loses)))
+            return GatedTerm(
+                graph.where(emit("eq", a, b), emit("mul", value, 0.5), value), (*gates, emit("not", loses))
+            )
         case "div", 0:
             if b.axes <= value.axes:
-                return Term(emit("div", value, b), gates)
-            return Term(emit("mul", value, emit("div", 1, b)), gates)
+                return GatedTerm(emit("div", value, b), gates)
+            return GatedTerm(emit("mul", value, emit("div", 1, b)), gates)
         case "pow", 0 if not (b.op == "const" and b.attrs["value"]):
             gates += (emit("ne", b, 0),)
         case "pow", 1:
             gates += (emit("or", emit("ne", a, 0), emit("lt", b, 0)),)
     slope = _unary_slope(graph, op, a, result) if len(args) == 1 else _binary_slope(graph, op, position, a, b, result)
-    return Term(emit("mul", value, slope), gates)
+    return GatedTerm(emit("mul", value, slope), gates)
 
 
-def _binary_slope(graph: Graph, op: str, position: int, a: Node, b: Node, result: Node) -> Node:
+def _binary_slope(graph: BackwardGraph, op: str, position: int, a: Node, b: Node, result: Node) -> Node:
     """The derivative of `result = op(a, b)` by the operand at `position`."""
     emit = graph.op
     match op:
@@ -70,7 +74,7 @@ def _binary_slope(graph: Graph, op: str, position: int, a: Node, b: Node, result
     raise AssertionError(f"{op} has no derivative")
 
 
-def _unary_slope(graph: Graph, op: str, x: Node, result: Node) -> Node:
+def _unary_slope(graph: BackwardGraph, op: str, x: Node, result: Node) -> Node:
     """The derivative of `result = op(x)`."""
     emit = graph.op
     match op:
@@ -128,12 +132,12 @@ def _unary_slope(graph: Graph, op: str, x: Node, result: Node) -> Node:
     raise AssertionError(f"{op} has no derivative")
 
 
-def _one_less_square(graph: Graph, x: Node) -> Node:
+def _one_less_square(graph: BackwardGraph, x: Node) -> Node:
     """`1 - x * x`, with no loss of digits near 1 and -1."""
     return graph.op("mul", graph.op("sub", 1, x), graph.op("add", x, 1))
 
 
-def _digamma(graph: Graph, x: Node) -> Node:
+def _digamma(graph: BackwardGraph, x: Node) -> Node:
     """The derivative of `lgamma`.
 
     A negative `x` is reflected by `psi(x) == psi(1 - x) - pi / tan(pi * x)`. Then `psi(x) == psi(x + 1) - 1 / x` moves
@@ -152,20 +156,20 @@ def _digamma(graph: Graph, x: Node) -> Node:
     return graph.where(is_negative, emit("sub", psi, cotangent), psi)
 
 
-def pull_back_reduction(graph: Graph, node: Node, term: Term) -> Term:
+def pull_back_reduction(graph: BackwardGraph, node: Node, term: GatedTerm) -> GatedTerm:
     """The gradient of what a sum, prod, max or min runs over, given that of its result."""
     emit, operand, kind, over = graph.op, node.args[0], node.attrs["kind"], node.attrs["over"]
     # A gate left open would wrap the terms of a sum of products, which then could not be tiled.
     arms = graph.arm_gates(term.gates)
     value = graph.masked(term.value, [gate for gate in term.gates if gate not in arms])
     if kind == "sum":
-        return Term(value, arms)
+        return GatedTerm(value, arms)
     if kind == "prod":
         # Each factor gets the product of the others, which is 0 unless it is itself the only zero, or there is none.
         is_zero = emit("eq", operand, 0)
         divisor = graph.where(is_zero, 1, operand)
         zeros = graph.where(is_zero, 1, 0)
         others = emit("div", graph.reduce("prod", divisor, over), divisor)
-        return Term(emit("mul", value, others), (*arms, emit("eq", graph.reduce("sum", zeros, over), zeros)))
+        return GatedTerm(emit("mul", value, others), (*arms, emit("eq", graph.reduce("sum", zeros, over), zeros)))
     # Comparing with the extreme itself could miss it: the operand may round differently where it is computed again.
-    return Term(value, (*arms, emit("eq", graph.reduce(f"arg{kind}", operand, over), graph.flat_index(over))))
+    return GatedTerm(value, (*arms, emit("eq", graph.reduce(f"arg{kind}", operand, over), graph.flat_index(over))))

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kgen.compiler.gradients.graph import Term
-from kgen.compiler.gradients.inversion import Condition, Inversion
+from kgen.compiler.gradients.graph import GatedTerm
+from kgen.compiler.gradients.inversion import HitCondition, Inversion
 from kgen.compiler.gradients.positions import Positions
 from kgen.compiler.gradients.scatters import scatter_sum
 from kgen.compiler.planning.state import extent_of
@@ -22,7 +22,7 @@ class Read(NamedTuple):
     """A gradient at each point of a load."""
 
     at: tuple[Node, ...]
-    term: Term
+    term: GatedTerm
 
 
 Part = Read | Tensor
@@ -78,7 +78,7 @@ class Gatherer:
                 if not condition.axes <= index.axes.union(*(other.axes for other in at[:d] + at[d + 1 :])):
                     break
                 at[d], gates = index, (*gates, condition)
-        return Read(tuple(at), Term(read.term.value, gates))
+        return Read(tuple(at), GatedTerm(read.term.value, gates))
 
     def _frame(self, tensor: Tensor, reads: Sequence[Read]) -> list[Axis]:
         """An axis for each dimension. Where it can, it is the forward one, so that gradients share their nodes."""
@@ -95,10 +95,10 @@ class Gatherer:
         sums = [factor for factor in factors if factor in self._graph.sums and factor.args[0].op == "mul"]
         return (sums[0], [factor for factor in factors if factor is not sums[0]]) if len(sums) == 1 else None
 
-    def _gathered(self, term: Term, product: tuple[Node, list[Node]] | None, inversion: Inversion) -> Node:
+    def _gathered(self, term: GatedTerm, product: tuple[Node, list[Node]] | None, inversion: Inversion) -> Node:
         """The sum of a term over the points that fall on each element."""
         graph, positions, places = self._graph, self._positions, inversion.places
-        conditions = inversion.conditions() + [Condition(positions.moved(gate, places)) for gate in term.gates]
+        conditions = inversion.conditions() + [HitCondition(positions.moved(gate, places)) for gate in term.gates]
         inner = [condition for condition in conditions if not condition.holds.axes.isdisjoint(inversion.over)]
         outer = [condition.holds for condition in conditions if condition not in inner]
         if product and not all(positions.renamed(axis, place) for axis, place in places.items()):
@@ -106,7 +106,9 @@ class Gatherer:
         value = graph.gated(positions.moved(term.value, places), [condition.holds for condition in inner])
         return graph.gated(graph.reduce("sum", value, inversion.over), outer)
 
-    def _gathered_product(self, total: Node, scales: list[Node], inversion: Inversion, masks: list[Condition]) -> Node:
+    def _gathered_product(
+        self, total: Node, scales: list[Node], inversion: Inversion, masks: list[HitCondition]
+    ) -> Node:
         """Gathers, as `_gathered` does, a term that is a sum of products times some `scales`.
 
         The sum over the points joins the product's own, and the masks go on the factors, so that it can be tiled.
@@ -136,7 +138,7 @@ class Gatherer:
         exists = graph.fold("and", [graph.const(True, boolean), *(mask.holds for mask in masks)])
         return graph.gated(graph.fold("mul", [value, *outside]), [graph.reduce("any", exists, inversion.over)])
 
-    def _is_implied(self, mask: Condition, factor: Node) -> bool:
+    def _is_implied(self, mask: HitCondition, factor: Node) -> bool:
         """Whether the factor is a load that gives 0 by itself where the axis is out of range."""
         load = factor.args[0] if factor.op == "cast" else factor
         if not (mask.is_range and mask.axis and load.op == "load") or fill_of(load) or load in self._graph.stale:

@@ -22,14 +22,14 @@ _PURE = frozenset({"const", "size", "scalar", "index", "reduce", *POINTWISE})
 _LOGICAL = frozenset({"and", "or", "not", "reduce"})
 
 
-class Term(NamedTuple):
+class GatedTerm(NamedTuple):
     """A part of a gradient: `value` where all `gates` hold, and elsewhere 0, even if `value` is not finite there."""
 
     value: Node
     gates: tuple[Node, ...] = ()
 
 
-class Graph:
+class BackwardGraph:
     """Builds the backward function as one flat list of nodes, in which equal pure nodes are shared."""
 
     def __init__(self, function: Function) -> None:
@@ -118,14 +118,14 @@ class Graph:
             return self.cast(self.cast(masked, factor.args[0].dtype), f32)
         return masked
 
-    def total(self, terms: Sequence[Term]) -> Term:
+    def total(self, terms: Sequence[GatedTerm]) -> GatedTerm:
         """The sum of some terms. It keeps the gates that all share, and one for the arms that they come from."""
         shared = tuple(gate for gate in terms[0].gates if all(gate in term.gates for term in terms))
         parts = [self.gated(term.value, [gate for gate in term.gates if gate not in shared]) for term in terms]
         arms = [[gate for gate in self.arm_gates(term.gates) if gate not in shared] for term in terms]
         if all(arms):
             shared += (self.fold("or", (self.fold("and", gates) for gates in arms)),)
-        return Term(self.fold("add", parts), shared)
+        return GatedTerm(self.fold("add", parts), shared)
 
     def arm_gates(self, gates: Sequence[Node]) -> tuple[Node, ...]:
         """The gates, among these, that come from the conditions of arms.
@@ -139,7 +139,7 @@ class Graph:
         dtype = i32 if kind.startswith("arg") else value.dtype
         return self.add("reduce", dtype, value, kind=kind, over=tuple(over)) if over else value
 
-    def summed(self, term: Term, over: frozenset[Axis]) -> Term:
+    def summed(self, term: GatedTerm, over: frozenset[Axis]) -> GatedTerm:
         """A term summed along some axes. The gates that lack those axes stay open."""
         if not over:
             return term
@@ -150,7 +150,7 @@ class Graph:
         if arms := self.arm_gates(inner):
             taken = self.fold("and", arms)
             gates += (self.reduce("any", taken, in_order(over & taken.axes)),)
-        return Term(total, gates)
+        return GatedTerm(total, gates)
 
     def axis(self, name: str, extent: Expr) -> Axis:
         """A new axis."""

@@ -15,7 +15,7 @@ from kgen.ir.index import Expr, at_most, ceil_div, maximum, total
 from kgen.ir.nodes import Axis, Node, in_order
 
 
-class Condition(NamedTuple):
+class HitCondition(NamedTuple):
     """One condition for a point to fall on an element.
 
     `holds` is about the value of `axis`, if there is one. With `is_range`, it says only that the value is in range.
@@ -171,18 +171,20 @@ class Inversion:
                 self._assign(axis, self._positions.new(self._summed[-1]))
         return self._summed
 
-    def conditions(self) -> list[Condition]:
+    def conditions(self) -> list[HitCondition]:
         """The conditions that together hold at just the points that exist and fall on the element."""
         positions, graph = self._positions, self._graph
-        found = [Condition(graph.op("eq", positions.node(zero), 0), axis) for zero, axis in self._zeros if zero != 0]
+        found = [HitCondition(graph.op("eq", positions.node(zero), 0), axis) for zero, axis in self._zeros if zero != 0]
         for axis, place in self.places.items():
             if positions.renamed(axis, place):
                 continue
             if not at_most(0, place):
-                found.append(Condition(graph.op("le", 0, positions.node(place)), axis, True))
+                found.append(HitCondition(graph.op("le", 0, positions.node(place)), axis, True))
             if not at_most(place + 1, extent_of(axis)):
-                found.append(Condition(graph.op("lt", positions.node(place), graph.size(extent_of(axis))), axis, True))
+                found.append(
+                    HitCondition(graph.op("lt", positions.node(place), graph.size(extent_of(axis))), axis, True)
+                )
         for index, d in self._unsolved:
             sides = positions.moved(index, self.places), positions.node(self.elements[d])
-            found.append(Condition(graph.op("eq", *sides)))
+            found.append(HitCondition(graph.op("eq", *sides)))
         return found

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from kgen.compiler.gradients.graph import Graph
+from kgen.compiler.gradients.graph import BackwardGraph
 from kgen.compiler.planning.dataflow import INDEX_OPS, cone, host_value, index_op
 from kgen.compiler.planning.state import extent_of
 from kgen.ir.index import INT_MAX, Atom, Expr, product, variable
@@ -26,7 +26,7 @@ class Positions:
     An axis has two variables: `old`, as it is in a forward value, and `new`, as it is in the gradient.
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: BackwardGraph) -> None:
         self.graph = graph
         self._axes: dict[str, Axis] = {}
         self._forms: dict[Node, Expr | None] = {}

@@ -8,7 +8,7 @@ from typing import NoReturn
 from kgen.compiler.faults import reporting_faults
 from kgen.compiler.gradients.derivatives import pull_back, pull_back_reduction
 from kgen.compiler.gradients.gathers import Gatherer, Part, Read
-from kgen.compiler.gradients.graph import Graph, Term, tensors_read
+from kgen.compiler.gradients.graph import BackwardGraph, GatedTerm, tensors_read
 from kgen.compiler.gradients.positions import Positions
 from kgen.compiler.gradients.scans import pull_back_scan
 from kgen.compiler.gradients.winners import elect_winners, is_last_point
@@ -61,11 +61,11 @@ class _Reverse:
 
     def __init__(self, function: Function, wanted: Sequence[Tensor], elected: frozenset[Node], op_by_op: bool) -> None:
         self.elected, self.op_by_op = elected, op_by_op
-        self.function, self.graph = function, Graph(function)
+        self.function, self.graph = function, BackwardGraph(function)
         self.positions = Positions(self.graph)
         reduced = {axis for node in function.body.nodes if node.op == "reduce" for axis in bound_axes(node)}
         self.gatherer = Gatherer(self.positions, reduced)
-        self.terms: dict[Node, list[Term]] = {}
+        self.terms: dict[Node, list[GatedTerm]] = {}
         """The parts of each value's gradient that its users have handed back so far."""
         self.parts: dict[Tensor, list[Part]] = {}
         """The gradient of what each tensor holds at the current point of the walk."""
@@ -77,7 +77,7 @@ class _Reverse:
         """For each tensor, the statements that the walk has yet to reach and that store something active into it."""
         self.contents: dict[Node, tuple[Tensor, Tensor]] = {}
         """Copies of a tensor before and after a store of minima or maxima."""
-        self.scan_seeds: dict[Node, dict[int, Term]] = {}
+        self.scan_seeds: dict[Node, dict[int, GatedTerm]] = {}
         """For each scan, the gradients of its results by position."""
         for node in function.body.nodes:
             self._forward(node)
@@ -145,12 +145,12 @@ class _Reverse:
                 self._value(node, self.terms.pop(node))
         self.graph.at = self.function.at
 
-    def _give(self, node: Node, term: Term, axes: frozenset[Axis]) -> None:
+    def _give(self, node: Node, term: GatedTerm, axes: frozenset[Axis]) -> None:
         """Hands a term to a node. The term counts once at each point along `axes`."""
         if node in self.active:
             self.terms.setdefault(node, []).append(self.graph.summed(term, axes - node.axes))
 
-    def _value(self, node: Node, terms: list[Term]) -> None:
+    def _value(self, node: Node, terms: list[GatedTerm]) -> None:
         """Hands the gradient of a value on to its operands."""
         graph = self.graph
         if node.op == "load":
@@ -158,7 +158,7 @@ class _Reverse:
         elif node.op == "cast":
             if self.op_by_op and node.type != f32:
                 value, gates = graph.total(terms)
-                terms = [Term(graph.cast(graph.cast(value, node.dtype), f32), gates)]
+                terms = [GatedTerm(graph.cast(graph.cast(value, node.dtype), f32), gates)]
             for term in terms:
                 self._give(node.args[0], term, node.axes)
         elif node.op == "reduce":
@@ -175,26 +175,26 @@ class _Reverse:
         else:
             whole = graph.total(terms)
             if self.op_by_op and node.op not in _PASS_ZEROS:
-                whole = Term(whole.value, (*whole.gates, graph.op("ne", whole.value, 0)))
+                whole = GatedTerm(whole.value, (*whole.gates, graph.op("ne", whole.value, 0)))
             for position, arg in enumerate(node.args):
                 if arg in self.active and (part := pull_back(graph, node.op, node.args, node, position, whole)):
                     self._give(arg, part, node.axes)
 
-    def _scan(self, scan: Node, seeds: dict[int, Term]) -> None:
+    def _scan(self, scan: Node, seeds: dict[int, GatedTerm]) -> None:
         """Hands back the gradients of a scan's results. A row that no arm uses gets none."""
         graph, (axis,) = self.graph, bound_axes(scan)
         values = {position: graph.gated(*term) for position, term in seeds.items()}
-        arms = [Term(graph.const(0), graph.arm_gates(term.gates)) for term in seeds.values()]
+        arms = [GatedTerm(graph.const(0), graph.arm_gates(term.gates)) for term in seeds.values()]
         used = graph.summed(graph.total(arms), frozenset([axis])).gates
         for operand, (value, gates) in pull_back_scan(self.positions, scan, values):
-            self._give(operand, Term(value, (*gates, *used)), scan.axes)
+            self._give(operand, GatedTerm(value, (*gates, *used)), scan.axes)
 
-    def _load(self, load: Node, terms: list[Term]) -> None:
+    def _load(self, load: Node, terms: list[GatedTerm]) -> None:
         """Makes the gradient of a load a part of its tensor's, and gives its fill the share outside the tensor."""
         graph, tensor, at, fill = self.graph, load.attrs["tensor"], indices(load), fill_of(load)
         if fill and fill in self.active and (inside := graph.inside(tensor, at)):
             value, gates = graph.total(terms)
-            self._give(fill, Term(value, (*gates, graph.op("not", graph.fold("and", inside)))), load.axes)
+            self._give(fill, GatedTerm(value, (*gates, graph.op("not", graph.fold("and", inside)))), load.axes)
         if tensor in self.active:
             extra = load.axes.difference(*(index.axes for index in at))
             # Sums stay apart, so that each can be gathered as a product.
@@ -227,7 +227,7 @@ class _Reverse:
             may_repeat = mode == "set" and store.axes and store not in self.elected
             if may_repeat and not self.gatherer.is_injective(tensor, at, store.axes):
                 gates += (is_last_point(graph, store, lands),)
-            self._give(value, Term(gradient, gates), store.axes)
+            self._give(value, GatedTerm(gradient, gates), store.axes)
         is_apart = len(earlier) <= _MOST_COMPARED_STORES and all(
             other.op == "store" and are_disjoint(store, other) for other in earlier
         )
@@ -245,7 +245,7 @@ class _Reverse:
         before, after = (graph.load(content, at, guarded=True) for content in self.contents[store])
         gives = [*lands, graph.op("ne", before, after), graph.op("eq", graph.cast(value, f32), after)]
         wins = (*gives, is_last_point(graph, store, gives)) if store.axes else tuple(gives)
-        self._give(value, Term(graph.load(whole, at, guarded=True), wins), store.axes)
+        self._give(value, GatedTerm(graph.load(whole, at, guarded=True), wins), store.axes)
         left = graph.copy(whole, f"{tensor.name}_grad")
         graph.store(left, at, graph.const(0), gives, along=store.axes)
         self.parts[tensor] = [left]

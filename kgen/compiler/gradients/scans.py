@@ -6,7 +6,7 @@ With `y[i] = f(y[i - 1], x[i])`, the whole gradient of `y[i]` is its own plus th
 from collections.abc import Sequence
 
 from kgen.compiler.gradients.derivatives import pull_back
-from kgen.compiler.gradients.graph import Graph, Term
+from kgen.compiler.gradients.graph import BackwardGraph, GatedTerm
 from kgen.compiler.gradients.positions import Positions
 from kgen.compiler.planning.state import extent_of
 from kgen.errors import CompileGradientError
@@ -14,7 +14,7 @@ from kgen.ir.nodes import Axis, Block, Node
 from kgen.ir.types import f32
 
 
-def pull_back_scan(positions: Positions, scan: Node, seeds: dict[int, Node]) -> list[tuple[Node, Term]]:
+def pull_back_scan(positions: Positions, scan: Node, seeds: dict[int, Node]) -> list[tuple[Node, GatedTerm]]:
     """The gradients of a scan's values and of what its block reads, from those of its results by position."""
     graph, block, (axis,) = positions.graph, scan.body, scan.attrs["over"]
     count, place = len(block.results), positions.new(axis)
@@ -24,7 +24,7 @@ def pull_back_scan(positions: Positions, scan: Node, seeds: dict[int, Node]) -> 
 
     if scan.attrs["kind"] == "sum":
         (total,) = _scanned(graph, [flipped(seeds[0])], axis, _sum_block(), "sum")
-        return [(scan.args[0], Term(flipped(total)))]
+        return [(scan.args[0], GatedTerm(flipped(total)))]
     floats = [n for n in range(count) if scan.args[n].type == f32]
     results = [_result(graph, scan, n) for n in range(count)]
     earlier = [positions.moved(result, {axis: place - 1}) for result in results]
@@ -34,25 +34,27 @@ def pull_back_scan(positions: Positions, scan: Node, seeds: dict[int, Node]) -> 
     is_later, zero = graph.op("lt", 0, graph.index(axis)), graph.const(0)
     slopes = {n: _through(graph, block, values, {n: graph.const(1)}) for n in floats}
     matrix = [
-        graph.gated(flipped(graph.gated(*slopes[n].get(block.params[m], Term(zero))), 1), [is_later])
+        graph.gated(flipped(graph.gated(*slopes[n].get(block.params[m], GatedTerm(zero))), 1), [is_later])
         for m in floats
         for n in floats
     ]
     own = [flipped(seeds.get(n, zero)) for n in floats]
     whole = [flipped(value) for value in _scanned(graph, own + matrix, axis, _affine_block(len(floats)))[: len(floats)]]
     pulled = _through(graph, block, values, dict(zip(floats, whole, strict=True)))
-    found = [(scan.args[n], Term(g, (graph.op("not", is_later),))) for n, g in zip(floats, whole, strict=True)]
+    found = [(scan.args[n], GatedTerm(g, (graph.op("not", is_later),))) for n, g in zip(floats, whole, strict=True)]
     for node, (value, gates) in pulled.items():
         if node not in block.params[:count]:
-            found.append((values.get(node, node), Term(value, (*gates, is_later))))
+            found.append((values.get(node, node), GatedTerm(value, (*gates, is_later))))
     return found
 
 
-def _through(graph: Graph, block: Block, values: dict[Node, Node], seeds: dict[int, Node]) -> dict[Node, Term]:
+def _through(
+    graph: BackwardGraph, block: Block, values: dict[Node, Node], seeds: dict[int, Node]
+) -> dict[Node, GatedTerm]:
     """The gradients of the block's parameters and of what it reads from outside."""
-    terms: dict[Node, list[Term]] = {}
+    terms: dict[Node, list[GatedTerm]] = {}
     for position, seed in seeds.items():
-        terms.setdefault(block.results[position], []).append(Term(seed))
+        terms.setdefault(block.results[position], []).append(GatedTerm(seed))
     for node in reversed(block.nodes):
         if node not in terms:
             continue
@@ -65,12 +67,14 @@ def _through(graph: Graph, block: Block, values: dict[Node, Node], seeds: dict[i
     return {node: graph.total(parts) for node, parts in terms.items()}
 
 
-def _result(graph: Graph, scan: Node, position: int) -> Node:
+def _result(graph: BackwardGraph, scan: Node, position: int) -> Node:
     """Adds one result of a scan."""
     return graph.append(Node("result", scan.args[position].type, (scan,), {"position": position}, scan.axes))
 
 
-def _scanned(graph: Graph, values: Sequence[Node], axis: Axis, block: Block, kind: str | None = None) -> list[Node]:
+def _scanned(
+    graph: BackwardGraph, values: Sequence[Node], axis: Axis, block: Block, kind: str | None = None
+) -> list[Node]:
     """Adds a scan, and gives its results."""
     axes = frozenset([axis]).union(*(value.axes for value in values))
     scan = graph.append(Node("scan", None, tuple(values), {"over": (axis,), "kind": kind}, axes, block, graph.at))

@@ -8,7 +8,7 @@ each element's largest term and counts its terms. The next adds them as fixed-po
 import math
 from collections.abc import Sequence
 
-from kgen.compiler.gradients.graph import Graph, Term
+from kgen.compiler.gradients.graph import BackwardGraph, GatedTerm
 from kgen.ir.nodes import Axis, Node
 from kgen.ir.tensor import Tensor
 from kgen.ir.types import f32, i32
@@ -20,7 +20,9 @@ _INFINITY = _EXPONENT_MASK << _FRACTION_BITS
 """The bits of +inf. Those of a finite magnitude are less, and those of a NaN greater."""
 
 
-def scatter_sum(graph: Graph, like: Tensor, at: Sequence[Node], term: Term, element: Sequence[Node]) -> Node:
+def scatter_sum(
+    graph: BackwardGraph, like: Tensor, at: Sequence[Node], term: GatedTerm, element: Sequence[Node]
+) -> Node:
     """The sum of the terms whose position `at` is `element`, in a tensor shaped `like`."""
     emit, axes = graph.op, frozenset[Axis]().union(*(index.axes for index in at))
     value = graph.gated(*term)
@@ -80,7 +82,7 @@ def scatter_sum(graph: Graph, like: Tensor, at: Sequence[Node], term: Term, elem
     return graph.where(is_finite, total, infinite_total)
 
 
-def _times_power(graph: Graph, value: Node, power: Node) -> Node:
+def _times_power(graph: BackwardGraph, value: Node, power: Node) -> Node:
     """`value * 2**power`, for a finite value. What is or becomes denormal gives 0."""
     emit, bits = graph.op, graph.add("bitcast", i32, value)
     field = emit("and", emit("shr", bits, _FRACTION_BITS), _EXPONENT_MASK)
@@ -93,6 +95,6 @@ def _times_power(graph: Graph, value: Node, power: Node) -> Node:
     return graph.gated(graph.add("bitcast", f32, scaled), [emit("lt", 0, field), emit("lt", 0, moved)])
 
 
-def _signed_infinity(graph: Graph, bits: Node) -> Node:
+def _signed_infinity(graph: BackwardGraph, bits: Node) -> Node:
     """The bits of the infinity that has the sign of these bits."""
     return graph.op("or", graph.op("and", bits, -(2**31)), _INFINITY)

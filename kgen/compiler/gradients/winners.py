@@ -10,14 +10,14 @@ from collections.abc import Sequence
 
 from kgen.compiler.faults import reporting_faults
 from kgen.compiler.gradients.gathers import Gatherer
-from kgen.compiler.gradients.graph import Graph
+from kgen.compiler.gradients.graph import BackwardGraph
 from kgen.compiler.gradients.positions import Positions
 from kgen.ir.nodes import Block, Node, in_order
 from kgen.ir.tensor import Function, indices, stored
 from kgen.ir.types import i32
 
 
-def is_last_point(graph: Graph, store: Node, lands: Sequence[Node]) -> Node:
+def is_last_point(graph: BackwardGraph, store: Node, lands: Sequence[Node]) -> Node:
     """Whether a point of `store` is the last, row-major, of those on its element for which all of `lands` hold."""
     at, point = indices(store), graph.flat_index(in_order(store.axes))
     winners = graph.filled("winners", i32, store.attrs["tensor"].shape, -1)
@@ -34,7 +34,7 @@ def elect_winners(function: Function) -> tuple[Function, frozenset[Node]]:
     contested = _contested_stores(function)
     if not contested:
         return function, frozenset()
-    graph, elected = Graph(function), set()
+    graph, elected = BackwardGraph(function), set()
     for node in function.body.nodes:
         if node not in contested:
             graph.append(node)
@@ -51,7 +51,7 @@ def elect_winners(function: Function) -> tuple[Function, frozenset[Node]]:
 
 def _contested_stores(function: Function) -> set[Node]:
     """The plain stores into made tensors in which points with different values may fall on one element."""
-    positions = Positions(Graph(function))
+    positions = Positions(BackwardGraph(function))
     gatherer, contested = Gatherer(positions, set()), set()
     for node in function.body.nodes:
         positions.graph.append(node)

@@ -128,7 +128,7 @@ def _takes_all_axes(store: Node) -> bool:
     return {axis for axis in store.axes if axis.extent != 1} <= set(whole_axes(store) or ())
 
 
-class Window(NamedTuple):
+class BufferWindow(NamedTuple):
     """A view in terms of its buffer's own dimensions.
 
     Along dimension `d` of the buffer, its index is `starts[d]` plus the view's index times `step` for each
@@ -139,13 +139,13 @@ class Window(NamedTuple):
     terms: list[list[tuple[int, int]]]
 
 
-def window_of(view: View) -> Window | None:
+def window_of(view: View) -> BufferWindow | None:
     """The window that a view is. None if one of its dimensions may run across several of the buffer's."""
     shape, offset = view.buffer.shape, view.offset
     dimensions = [(d, stride) for d, stride in enumerate(dense_strides(shape)) if shape[d] != 1]
     if view.dtype != view.buffer.dtype or 0 in shape:
         return None
-    window = Window([Expr(0) for _ in shape], [[] for _ in shape])
+    window = BufferWindow([Expr(0) for _ in shape], [[] for _ in shape])
     for d, stride in dimensions:
         window.starts[d] = offset // stride if stride.literal else Expr(ratio(offset, stride))
         offset -= window.starts[d] * stride
@@ -170,7 +170,7 @@ def ratio(a: Expr, b: Expr) -> int:
     return top // bottom if bottom and b * (top // bottom) == a else 0
 
 
-def is_rearrangement(view: View, window: Window) -> bool:
+def is_rearrangement(view: View, window: BufferWindow) -> bool:
     """Whether a view holds each element of its buffer once, by ordering and splitting the dimensions."""
     for start, terms, extent in zip(window.starts, window.terms, view.buffer.shape, strict=True):
         covered = Expr(1)

@@ -14,7 +14,7 @@ _ALIGNMENT = 256
 Key = TypeVar("Key", bound=Hashable)
 
 
-class Use(NamedTuple, Generic[Key]):
+class DispatchUse(NamedTuple, Generic[Key]):
     """The buffers that one dispatch binds, and those of them that it writes."""
 
     bound: Collection[Key]
@@ -22,7 +22,7 @@ class Use(NamedTuple, Generic[Key]):
 
 
 @dataclass(eq=False)
-class Block(Generic[Key]):
+class ScratchBlock(Generic[Key]):
     """Memory that is allocated as one, and the byte at which each of its buffers starts."""
 
     size: int
@@ -31,7 +31,9 @@ class Block(Generic[Key]):
     """For each dispatch, the ranges of bytes that are live during it."""
 
 
-def assign_buffers(uses: Sequence[Use[Key]], sizes: Mapping[Key, int], side_by_side: bool) -> list[Block[Key]]:
+def assign_buffers(
+    uses: Sequence[DispatchUse[Key]], sizes: Mapping[Key, int], side_by_side: bool
+) -> list[ScratchBlock[Key]]:
     """Blocks for the buffers in `sizes`, the largest first. Each buffer is live from its first use to its last.
 
     The largest buffers are placed first, each in the first gap that is free for its whole life. WebGPU refuses a
@@ -44,8 +46,8 @@ def assign_buffers(uses: Sequence[Use[Key]], sizes: Mapping[Key, int], side_by_s
         for key in (key for key in use.bound if key in sizes):
             lives[key] = range(lives[key].start if key in lives else number, number + 1)
             rivals[key].update(use.bound if key in use.written else use.written)
-    blocks: list[Block[Key]] = []
-    homes: dict[Key, Block[Key]] = {}
+    blocks: list[ScratchBlock[Key]] = []
+    homes: dict[Key, ScratchBlock[Key]] = {}
     for key in sorted(lives, key=lambda key: -sizes[key]):
         size, start = round_up(max(sizes[key], 1), _ALIGNMENT), None
         barred = {homes[rival] for rival in rivals[key] if rival in homes}
@@ -54,7 +56,7 @@ def assign_buffers(uses: Sequence[Use[Key]], sizes: Mapping[Key, int], side_by_s
             if start == 0 or (start is not None and side_by_side):
                 break
         else:
-            block, start = Block(size), 0
+            block, start = ScratchBlock(size), 0
             blocks.append(block)
         assert start is not None
         homes[key], block.starts[key] = block, start
@@ -63,7 +65,7 @@ def assign_buffers(uses: Sequence[Use[Key]], sizes: Mapping[Key, int], side_by_s
     return blocks
 
 
-def _first_gap(block: Block[Key], size: int, life: range) -> int | None:
+def _first_gap(block: ScratchBlock[Key], size: int, life: range) -> int | None:
     """The lowest byte from which `size` bytes are free throughout `life`."""
     taken: set[tuple[int, int]] = set()
     for number in life:

@@ -9,7 +9,7 @@ import functools
 from collections.abc import Iterable
 
 from kgen.compiler.graph.accesses import (
-    Window,
+    BufferWindow,
     accesses,
     bare_axis,
     covering_stores,
@@ -97,7 +97,7 @@ def as_prologue(producer: Call, consumer: Call) -> Call | None:
     if not loads or producer.updates or not is_inlinable(producer):
         return None
     top_level = set(consumer.function.body.nodes)
-    sources: dict[Node, tuple[Window, list[Axis | None], Node]] = {}
+    sources: dict[Node, tuple[BufferWindow, list[Axis | None], Node]] = {}
     for load, view in loads.items():
         window, stores = window_of(view), _stores_to(producer, view.buffer)
         axes = whole_axes(stores[0]) if len(stores) == 1 else None
@@ -115,7 +115,7 @@ def as_prologue(producer: Call, consumer: Call) -> Call | None:
 
 
 def _computed(
-    producer: Part, consumer: Part, sources: dict[Node, tuple[Window, list[Axis | None], Node]], load: Node
+    producer: Part, consumer: Part, sources: dict[Node, tuple[BufferWindow, list[Axis | None], Node]], load: Node
 ) -> Node | None:
     """The producer's value at the position of one of the consumer's loads. None for any other node."""
     if load not in sources:

@@ -23,7 +23,7 @@ _HIDING = -1e4
 """The highest value that models put in place of a score in order to hide it."""
 
 
-class Step(NamedTuple):
+class ScoreStep(NamedTuple):
     """A node between attention's two products."""
 
     op: str
@@ -72,7 +72,7 @@ def RmsNorm(x: Tensor, weight: Tensor = None, *, epsilon: float, axes: Sequence[
 
 
 @operator("kgen.Attention", anywhere=("operands",))
-def Attention(q: Tensor, turned_k: Tensor, v: Tensor, *operands: Tensor, steps: Sequence[Step], axis: int) -> Any:
+def Attention(q: Tensor, turned_k: Tensor, v: Tensor, *operands: Tensor, steps: Sequence[ScoreStep], axis: int) -> Any:
     """`steps(q @ turned_k) @ v`, where one step is a softmax along `axis`. `operands` are the steps' other inputs."""
     if q.dtype.kind != "f" or min(q.ndim, turned_k.ndim, v.ndim) < 2 or not _shares_batch(q, turned_k):
         return NotImplemented
@@ -109,7 +109,7 @@ class _Scores:
         self._frame = self.shape
         """The shape that the bias broadcasts to. It differs from `shape` if the scores were reshaped since."""
 
-    def apply(self, step: Step, operands: Sequence[Tensor]) -> bool:
+    def apply(self, step: ScoreStep, operands: Sequence[Tensor]) -> bool:
         """Takes a step into the form, and gives whether that was possible."""
         if step.op in ("Cast", "Softmax"):
             return True

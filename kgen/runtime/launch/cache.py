@@ -18,7 +18,7 @@ from kgen.ir.plan import MAX_ELEMENTS, Fact, Facts
 from kgen.ir.tensor import Hints
 from kgen.runtime.backends.backend import WORD_BYTES
 from kgen.runtime.device import Device
-from kgen.runtime.launch.calls import Call, CpuCall, GpuCall
+from kgen.runtime.launch.calls import CompiledCall, CpuCall, GpuCall
 from kgen.runtime.launch.facts import (
     ShapeHistory,
     Shapes,
@@ -68,7 +68,7 @@ class Cache:
         self._function, self._shapes, self._fast_math = function, shapes, fast_math
         self._hints = hints
         self._warned: set[object] = set()
-        self.calls: dict[Hashable, Call] = {}
+        self.calls: dict[Hashable, CompiledCall] = {}
         """The prepared calls, by the exact layouts of their arguments. The warm path reads it with no lock."""
         self._traces: OrderedDict[tuple[Hashable, Hashable], Traced] = OrderedDict()
         self._pinned: dict[Hashable, set[tuple[str, ...]]] = {}
@@ -120,13 +120,13 @@ class Cache:
 
     def call(
         self, key: Hashable, traced: Traced, device: Device, layouts: Mapping[str, Layout], args: Sequence[Any]
-    ) -> Call:
+    ) -> CompiledCall:
         """Prepares a call, compiling if need be, and keeps it under `key`. Unfit arguments compile nothing."""
         scalars, extents = traced.scalar_values(args), extents_of(layouts)
         for check in traced.checks:
             check.enforce(extents | scalars)
         with _compiling:
-            call: Call
+            call: CompiledCall
             if device._context:
                 call = self._gpu_call(traced, device, layouts, args, scalars)
             else:

@@ -30,7 +30,7 @@ _MOST_SIZINGS = 256
 """How many values of the scalars that decide sizes are remembered, for one set of layouts."""
 
 
-class Call(ABC):
+class CompiledCall(ABC):
     """A kernel that is ready to run on one device, for arguments of exact layouts."""
 
     plan: Plan | None = None
@@ -54,7 +54,7 @@ class Call(ABC):
         """Runs it on an Allocation for each tensor argument, and a number for each scalar."""
 
 
-class CpuCall(Call):
+class CpuCall(CompiledCall):
     """A call that the oracle interprets."""
 
     def __init__(self, traced: Traced, device: Device, layouts: Mapping[str, Layout]) -> None:
@@ -92,7 +92,7 @@ class CpuCall(Call):
         return results
 
 
-class GpuCall(Call):
+class GpuCall(CompiledCall):
     """A call that launches a plan."""
 
     def __init__(self, traced: Traced, executable: Executable, layouts: Mapping[str, Layout]) -> None:

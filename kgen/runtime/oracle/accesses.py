@@ -22,7 +22,7 @@ from kgen.runtime.oracle.values import (
     BUDGET,
     Dims,
     Held,
-    Linear,
+    LinearIndex,
     Value,
     apply,
     as_linear,
@@ -90,7 +90,7 @@ def store(node: Node, array: Array, dims: Dims, indices: Sequence[Value], value:
     if linear is not None and not strays and _distinct(linear, dims):
         _store_view(_view(array, linear), dtype, kind, value, mask)
     elif not indices:
-        _scatter(array[None], dtype, kind, dims, [Linear(0, {})], value, mask)
+        _scatter(array[None], dtype, kind, dims, [LinearIndex(0, {})], value, mask)
     else:
         _scatter(array, dtype, kind, dims, indices, value, mask)
 
@@ -128,7 +128,7 @@ def fetch(
     """Updates at each point of `dims` where `mask` holds, in turn, and gives what each point found."""
     shape = shape_of(dims, {})
     chosen = np.broadcast_to(hold(mask).along(dims, {}) if mask else True, shape)
-    operands = (*(indices or [Linear(0, {})]), value, expected)
+    operands = (*(indices or [LinearIndex(0, {})]), value, expected)
     *position, values, wanted = (np.broadcast_to(hold(x).along(dims, {}), shape)[chosen] for x in operands)
     found = np.zeros(shape, array.dtype)
     if len(values):
@@ -151,12 +151,12 @@ def _widen(value: Value, dtype: DType) -> Value:
     return value if value.dtype == wide else apply(functools.partial(from_storage, dtype=dtype), wide, value)
 
 
-def _all_linear(indices: Sequence[Value]) -> list[Linear] | None:
+def _all_linear(indices: Sequence[Value]) -> list[LinearIndex] | None:
     linear = [form for index in indices if (form := as_linear(index))]
     return linear if len(linear) == len(indices) else None
 
 
-def _view(array: Array, indices: Sequence[Linear]) -> Held:
+def _view(array: Array, indices: Sequence[LinearIndex]) -> Held:
     """Gives the strided view at linear indices, which must be in range."""
     dims = union(index.dims for index in indices)
     if not dims:
@@ -167,16 +167,16 @@ def _view(array: Array, indices: Sequence[Linear]) -> Held:
     return Held(dims, as_strided(corner, shape_of(dims, {}), strides))
 
 
-def _padded_view(array: Array, indices: Sequence[Linear], margins: Sequence[tuple[int, int]], border: Any) -> Held:
+def _padded_view(array: Array, indices: Sequence[LinearIndex], margins: Sequence[tuple[int, int]], border: Any) -> Held:
     """Views a copy of `array` that has `margins` of the value `border` before and after it in each dimension."""
     sides = list(zip(margins, array.shape, strict=True))
     padded = np.full([before + n + after for (before, after), n in sides], border, array.dtype)
     padded[tuple(slice(before, before + n) for (before, _), n in sides)] = array
-    shifted = [Linear(x.constant + before, x.steps) for x, (before, _) in zip(indices, margins, strict=True)]
+    shifted = [LinearIndex(x.constant + before, x.steps) for x, (before, _) in zip(indices, margins, strict=True)]
     return _view(padded, shifted)
 
 
-def _distinct(indices: Sequence[Linear], dims: Dims) -> bool:
+def _distinct(indices: Sequence[LinearIndex], dims: Dims) -> bool:
     """Whether it is certain that no two points of `dims` have the same position."""
     determined = {dim for index in indices for dim in index.dims if dim.size == 1}
     for index in indices:

@@ -24,10 +24,10 @@ from kgen.runtime.oracle.reductions import project, reduce_all, value_range
 from kgen.runtime.oracle.reports import Reporter, check_rounding, points_where, rounded_value, warn_of_overflow
 from kgen.runtime.oracle.values import (
     BUDGET,
-    Dim,
     Dims,
     Held,
-    Linear,
+    LinearIndex,
+    RunTimeAxis,
     Value,
     apply,
     both,
@@ -101,7 +101,7 @@ class _Interpreter:
         self.liveness = analyse(function.body)
         self.values: dict[Node, Any] = {}
         """Each live node's result: a Value, a list of them for a loop or scan, a span's bounds, or a chunk's mask."""
-        self.known_dims: dict[Axis, Dim] = {}
+        self.known_dims: dict[Axis, RunTimeAxis] = {}
         self.chunk_positions: dict[Axis, Value] = {}
         self.meetings: dict[Tensor, Meetings] = {}
         self.watched: dict[Node, dict[Tensor, tuple[Axis, ...]]] = {}
@@ -161,15 +161,15 @@ class _Interpreter:
         for axis in axes:
             if axis not in self.known_dims:
                 assert axis.extent is not None, f"{axis} is used outside its loop"
-                self.known_dims[axis] = Dim(axis.number, max(0, axis.extent.evaluate(self.symbols)))
+                self.known_dims[axis] = RunTimeAxis(axis.number, max(0, axis.extent.evaluate(self.symbols)))
         return tuple(self.known_dims[axis] for axis in axes)
 
     def position(self, axes: Sequence[Axis]) -> Value:
         """Gives the row-major index through `axes`."""
-        total: Value = Linear(0, {})
+        total: Value = LinearIndex(0, {})
         for n, (axis, dim) in enumerate(zip(axes, self.dims(axes), strict=True)):
-            index = self.chunk_positions.get(axis) or Linear(0, {dim: 1})
-            total = _index_op("add", _index_op("mul", total, Linear(dim.size, {})), index) if n else index
+            index = self.chunk_positions.get(axis) or LinearIndex(0, {dim: 1})
+            total = _index_op("add", _index_op("mul", total, LinearIndex(dim.size, {})), index) if n else index
         return total
 
     def present(self, node: Node) -> Value | None:
@@ -329,7 +329,7 @@ class _Interpreter:
         start, stop = map(hold, bounds)
         wanted = both(project(active, union([start.dims, stop.dims])), apply(np.less, bool, start, stop))
         low, high = _extreme("min", start, wanted), _extreme("max", stop, wanted)
-        origin: Value = Linear(0, {})
+        origin: Value = LinearIndex(0, {})
         axis = span.attrs["over"][0]
         if axis.extent is None and start.dims and not self.elements_interact(node, start.dims):
             # Short spans far apart, as in the rows of a sparse matrix: each element counts from its own start.
@@ -341,12 +341,14 @@ class _Interpreter:
         for first in range(low, high, length):
             last = min(first + length, high)
             if axis.extent is None:
-                dim = self.known_dims[axis] = Dim(axis.number, last - first)
-                position = self.chunk_positions[axis] = _index_op("add", origin, Linear(first, {dim: 1}))
+                dim = self.known_dims[axis] = RunTimeAxis(axis.number, last - first)
+                position = self.chunk_positions[axis] = _index_op("add", origin, LinearIndex(first, {dim: 1}))
                 present = _within(position, start, stop)
             else:
                 position = self.position(span.attrs["over"])
-                present = both(_within(position, start, stop), _within(position, Linear(first, {}), Linear(last, {})))
+                present = both(
+                    _within(position, start, stop), _within(position, LinearIndex(first, {}), LinearIndex(last, {}))
+                )
             inside = both(active, present)
             if inside is None or reduce_all("any", inside):
                 results = self.run_block(node, [present, *carried], inside)

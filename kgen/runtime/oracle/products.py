@@ -13,9 +13,9 @@ from kgen.ir.pointwise import Array
 from kgen.runtime.oracle.reductions import accumulator, project, reduce
 from kgen.runtime.oracle.values import (
     BUDGET,
-    Dim,
     Dims,
     Formula,
+    RunTimeAxis,
     Value,
     Window,
     apply,
@@ -143,15 +143,15 @@ class _MatrixProduct(Value):
         assert total is not None, "a product of large values is not empty"
         return total.astype(self.dtype, copy=False).transpose([order.index(dim) for dim in self.dims])
 
-    def _block(self, outer: Window) -> dict[Dim, int]:
+    def _block(self, outer: Window) -> dict[RunTimeAxis, int]:
         """Chooses a length for each dimension at which both operands and the result fit the budget."""
         dims = [*self.batch, *self.rows, *self.columns, *self.inner]
         lengths = dict(zip(dims, shape_of(dims, outer), strict=True))
 
-        def size(group: list[Dim]) -> int:
+        def size(group: list[RunTimeAxis]) -> int:
             return math.prod(lengths[dim] for dim in group)
 
-        def halve(group: list[Dim]) -> None:
+        def halve(group: list[RunTimeAxis]) -> None:
             dim = next(dim for dim in group if lengths[dim] > 1)
             lengths[dim] = -(-lengths[dim] // 2)
 
@@ -163,7 +163,9 @@ class _MatrixProduct(Value):
         return lengths
 
 
-def _matrices(value: Value, block: Window, batch: list[Dim], rows: list[Dim], columns: list[Dim]) -> Array:
+def _matrices(
+    value: Value, block: Window, batch: list[RunTimeAxis], rows: list[RunTimeAxis], columns: list[RunTimeAxis]
+) -> Array:
     """Computes a block of `value` as a stack of matrices."""
     array = value.compute(block).transpose([value.dims.index(dim) for dim in (*batch, *rows, *columns)])
     array = array.reshape(*shape_of(batch, block), math.prod(shape_of(rows, block)), -1)

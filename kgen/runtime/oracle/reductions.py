@@ -10,10 +10,10 @@ import numpy as np
 from kgen.ir.index import INT_MAX
 from kgen.ir.pointwise import Array
 from kgen.runtime.oracle.values import (
-    Dim,
     Dims,
     Held,
-    Linear,
+    LinearIndex,
+    RunTimeAxis,
     Value,
     Window,
     apply,
@@ -97,10 +97,10 @@ def reduce_all(kind: str, value: Value) -> Any:
 
 def value_range(value: Value) -> tuple[int, int]:
     """Gives the least and the greatest element of an integer value."""
-    return value.range if isinstance(value, Linear) else (reduce_all("min", value), reduce_all("max", value))
+    return value.range if isinstance(value, LinearIndex) else (reduce_all("min", value), reduce_all("max", value))
 
 
-def project(mask: Value | None, dims: Iterable[Dim]) -> Value | None:
+def project(mask: Value | None, dims: Iterable[RunTimeAxis]) -> Value | None:
     """Narrows a mask to `dims`. The result holds where `mask` holds at some position of its other dimensions."""
     if mask is None:
         return None
@@ -117,7 +117,7 @@ def arg_extreme(kind: str, value: Value, over: Dims, position: Value, mask: Valu
     return apply(lambda n: np.where(n == INT_MAX, 0, n), np.int32, first)
 
 
-def cumulate(kind: str, value: Value, dim: Dim, mask: Value | None) -> Value:
+def cumulate(kind: str, value: Value, dim: RunTimeAxis, mask: Value | None) -> Value:
     """Gives the running totals of a built-in reduction along `dim`."""
     value = select(mask, value, identity(kind, value.dtype))
     dims = union([value.dims, [dim]])
@@ -130,7 +130,7 @@ def cumulate(kind: str, value: Value, dim: Dim, mask: Value | None) -> Value:
 
 
 def scan(
-    combine: Callable[[Sequence[Value]], Sequence[Value]], values: Sequence[Value], dim: Dim, mask: Value | None
+    combine: Callable[[Sequence[Value]], Sequence[Value]], values: Sequence[Value], dim: RunTimeAxis, mask: Value | None
 ) -> list[Value]:
     """Scans along `dim` with the user's own `combine`, in rounds that double how far back each position has gathered.
 
@@ -142,7 +142,7 @@ def scan(
     present = np.broadcast_to(hold(mask).along(dims, {}), shape) if mask else None
     distance = 1
     while distance < dim.size:
-        pairs = tuple(Dim(d.number, d.size - distance) if d is dim else d for d in dims)
+        pairs = tuple(RunTimeAxis(d.number, d.size - distance) if d is dim else d for d in dims)
         earlier, later = (slices(dims, {dim: range(s, s + dim.size - distance)}) for s in (0, distance))
         combined = combine([Held(pairs, array[side]) for side in (earlier, later) for array in arrays])
         # A result may be an operand itself, which the updates would change.

@@ -38,15 +38,15 @@ BUDGET = Budget()
 
 
 @dataclass(eq=False, slots=True)
-class Dim:
+class RunTimeAxis:
     """An axis at run time. Dimensions of arrays come in the order of `number`."""
 
     number: int
     size: int
 
 
-Dims = tuple[Dim, ...]
-Window = Mapping[Dim, range]
+Dims = tuple[RunTimeAxis, ...]
+Window = Mapping[RunTimeAxis, range]
 """A box of positions. It spans the whole of any dimension that it does not name."""
 
 
@@ -88,12 +88,12 @@ class Held(Value):
         return self.array[slices(self.dims, window)] if window else self.array
 
 
-class Linear(Value):
+class LinearIndex(Value):
     """An i32 that is a constant plus multiples of positions. As an index, it makes a view."""
 
     __slots__ = ("constant", "steps")
 
-    def __init__(self, constant: int, steps: Mapping[Dim, int]) -> None:
+    def __init__(self, constant: int, steps: Mapping[RunTimeAxis, int]) -> None:
         self.constant, self.steps = constant, {dim: step for dim, step in steps.items() if step}
         super().__init__(union([self.steps]), np.dtype(np.int32))
 
@@ -151,21 +151,21 @@ def _operands_first(root: Value) -> list[Value]:
     return list(done)
 
 
-def size_of(dims: Iterable[Dim]) -> int:
+def size_of(dims: Iterable[RunTimeAxis]) -> int:
     return math.prod([dim.size for dim in dims])
 
 
-def union(groups: Iterable[Iterable[Dim]]) -> Dims:
+def union(groups: Iterable[Iterable[RunTimeAxis]]) -> Dims:
     """Gives the dimensions that are in any of the groups, in order."""
-    return tuple(sorted(set[Dim]().union(*groups), key=lambda dim: dim.number))
+    return tuple(sorted(set[RunTimeAxis]().union(*groups), key=lambda dim: dim.number))
 
 
-def part_of(dim: Dim, window: Window) -> range:
+def part_of(dim: RunTimeAxis, window: Window) -> range:
     """Gives the positions of `dim` that a window spans."""
     return window.get(dim, range(dim.size))
 
 
-def shape_of(dims: Iterable[Dim], window: Window) -> tuple[int, ...]:
+def shape_of(dims: Iterable[RunTimeAxis], window: Window) -> tuple[int, ...]:
     return tuple(len(part_of(dim, window)) for dim in dims)
 
 
@@ -218,18 +218,18 @@ def both(*masks: Value | None) -> Value | None:
     return functools.reduce(lambda a, b: apply(np.logical_and, bool, a, b), given) if given else None
 
 
-def as_linear(value: Value) -> Linear | None:
+def as_linear(value: Value) -> LinearIndex | None:
     """Gives an i32 in linear form, or None if it has none."""
     if isinstance(value, Held) and not value.dims and value.dtype == np.int32:
-        return Linear(int(value.array), {})
-    return value if isinstance(value, Linear) else None
+        return LinearIndex(int(value.array), {})
+    return value if isinstance(value, LinearIndex) else None
 
 
-def combine_linear(op: str, operands: Sequence[Value]) -> Linear | None:
+def combine_linear(op: str, operands: Sequence[Value]) -> LinearIndex | None:
     """Applies a pointwise op to linear operands. Gives None if the result is not linear, or overflows."""
-    if op not in ("add", "sub", "mul", "neg") or not any(isinstance(x, Linear) for x in operands):
+    if op not in ("add", "sub", "mul", "neg") or not any(isinstance(x, LinearIndex) for x in operands):
         return None
-    a = Linear(0, {}) if op == "neg" else as_linear(operands[0])
+    a = LinearIndex(0, {}) if op == "neg" else as_linear(operands[0])
     b = as_linear(operands[-1])
     if a is None or b is None or (op == "mul" and a.steps and b.steps):
         return None
@@ -240,12 +240,12 @@ def combine_linear(op: str, operands: Sequence[Value]) -> Linear | None:
     else:
         a_factor, b_factor, constant = 1, -1, a.constant - b.constant
     steps = {d: a_factor * a.steps.get(d, 0) + b_factor * b.steps.get(d, 0) for d in (*a.steps, *b.steps)}
-    result = Linear(constant, steps)
+    result = LinearIndex(constant, steps)
     numbers = (*result.range, *result.steps.values())
     return result if min(numbers) >= INT_MIN and max(numbers) <= INT_MAX else None
 
 
-def memory_order(dims: Dims, values: Iterable[Value]) -> list[Dim]:
+def memory_order(dims: Dims, values: Iterable[Value]) -> list[RunTimeAxis]:
     """Sorts `dims` by their strides in the largest array that the values read, the outermost first."""
     arrays = [x for value in values for x in _operands_first(value) if isinstance(x, Held)]
     if not arrays:
@@ -256,7 +256,7 @@ def memory_order(dims: Dims, values: Iterable[Value]) -> list[Dim]:
     return [next(ranked) if dim in strides else dim for dim in dims]
 
 
-def cut(lengths: Mapping[Dim, int], outer: Window) -> Iterator[Window]:
+def cut(lengths: Mapping[RunTimeAxis, int], outer: Window) -> Iterator[Window]:
     """Cuts `outer` into windows with at most these lengths."""
     whole = [(part_of(dim, outer), length) for dim, length in lengths.items()]
     parts = [[part[start : start + length] for start in range(0, len(part), length)] for part, length in whole]
@@ -264,7 +264,7 @@ def cut(lengths: Mapping[Dim, int], outer: Window) -> Iterator[Window]:
         yield dict(zip(lengths, box, strict=True))
 
 
-def windows(dims: Dims, values: Sequence[Value], outer: Window, whole: Dim | None = None) -> Iterable[Window]:
+def windows(dims: Dims, values: Sequence[Value], outer: Window, whole: RunTimeAxis | None = None) -> Iterable[Window]:
     """Cuts `outer` into windows over `dims`, sized and ordered for computing `values`. `whole` is never cut."""
     room = BUDGET.block if any(x.reduces for x in values) else BUDGET.window
     if (size := math.prod(shape_of(dims, outer))) <= room:

@@ -17,7 +17,7 @@ from kgen.ir.uniformity import needed_shared_bytes
 from kgen.ir.verify import verify_shader
 from kgen.runtime.backends.backend import Adapter, Backend, Bytes, address_bytes
 from kgen.runtime.simulator.batch import Batch, SimulationError
-from kgen.runtime.simulator.buffers import GARBAGE, Allocation, BufferView, item_bytes
+from kgen.runtime.simulator.buffers import GARBAGE, BufferView, SimulatedBuffer, item_bytes
 from kgen.runtime.simulator.interpreter import Interpreter, Pipeline
 from kgen.runtime.simulator.lanes import Causes
 from kgen.runtime.simulator.matrices import map_of
@@ -50,18 +50,18 @@ class SimulatorBackend(Backend):
         self.adapter = Adapter("simulator", 0, f"simulator with subgroups of {self._width}", "cpu", "kgen")
         self._causes = Causes()
 
-    def allocate(self, size: int) -> Allocation:
+    def allocate(self, size: int) -> SimulatedBuffer:
         if size <= 0 or size % 16:
             raise SimulationError(f"a buffer's size is a positive multiple of 16, not {size}")
         if size > (self.target.limits.max_buffer_bytes or size):
             raise SimulationError(f"{size} bytes exceed max_buffer_bytes, {self.target.limits.max_buffer_bytes}")
-        return Allocation(size)
+        return SimulatedBuffer(size)
 
-    def free(self, buffer: Allocation) -> None:
+    def free(self, buffer: SimulatedBuffer) -> None:
         _check_range(buffer, 0, 0)
         buffer.freed = True
 
-    def write(self, buffer: Allocation, data: Bytes) -> None:
+    def write(self, buffer: SimulatedBuffer, data: Bytes) -> None:
         end = len(data)
         _check_range(buffer, 0, end)
         padded = end + -end % 4
@@ -69,7 +69,7 @@ class SimulatorBackend(Backend):
         buffer.data[end:padded], buffer.poison[end:padded] = GARBAGE, 0xFF
         buffer.cause[: padded // 4] = 0
 
-    def read(self, buffer: Allocation, offset: int, out: Bytes) -> None:
+    def read(self, buffer: SimulatedBuffer, offset: int, out: Bytes) -> None:
         """Fills `out`. Bytes that nothing wrote come back as garbage, as those of `kg.empty` may."""
         _check_range(buffer, offset, len(out))
         undefined = np.flatnonzero(buffer.poison[offset : offset + len(out)]) + offset
@@ -90,7 +90,7 @@ class SimulatorBackend(Backend):
     def launch(
         self,
         pipeline: Pipeline,
-        buffers: Sequence[Allocation],
+        buffers: Sequence[SimulatedBuffer],
         starts: Sequence[int] | None,
         uniforms: bytes,
         x: int,
@@ -112,12 +112,12 @@ class SimulatorBackend(Backend):
             Interpreter(pipeline, batch, storage, values, self._duplicate_stores).run(shader.body, None)
 
     def _bind(
-        self, shader: Shader, allocations: Sequence[Allocation], starts: Sequence[int]
+        self, shader: Shader, allocations: Sequence[SimulatedBuffer], starts: Sequence[int]
     ) -> dict[Buffer, BufferView]:
         """Gives a view for each of the shader's storage buffers. Views of one allocation share a history."""
         if not len(shader.buffers) == len(allocations) == len(starts):
             raise SimulationError(f"shader {shader.name} has {len(shader.buffers)} buffers, not {len(allocations)}")
-        bound: dict[Allocation, list[tuple[Buffer, int, int]]] = {}
+        bound: dict[SimulatedBuffer, list[tuple[Buffer, int, int]]] = {}
         for buffer, allocation, start in zip(shader.buffers, allocations, starts, strict=True):
             _check_range(allocation, start, item_bytes(buffer))
             if start % (alignment := item_bytes(buffer) if shader.addressed else _BINDING_ALIGNMENT):
@@ -158,7 +158,7 @@ def _smallest_parts(shader: Shader) -> dict[Buffer, int]:
     return parts
 
 
-def _check_range(buffer: Allocation, offset: int, size: int) -> None:
+def _check_range(buffer: SimulatedBuffer, offset: int, size: int) -> None:
     if buffer.freed:
         raise SimulationError("a buffer is used after it was freed")
     if offset < 0 or offset + size > len(buffer.data):

@@ -13,13 +13,13 @@ from kgen.ir.thread import Buffer
 from kgen.ir.turns import UPDATES, take_turns
 from kgen.runtime.simulator.batch import Batch
 from kgen.runtime.simulator.lanes import Lanes, Mask, Value, bit_type, bits_of, within
-from kgen.runtime.simulator.races import Access, AccessHistory, race_error
+from kgen.runtime.simulator.races import AccessHistory, MemoryAccess, race_error
 
 GARBAGE = 0xFD
 """The bytes of fresh memory: huge as a float, and NaN as an f16."""
 
 
-class Allocation:
+class SimulatedBuffer:
     """A buffer of the simulator: its bytes, their undefined bits, and the cause of those in each 32-bit word."""
 
     def __init__(self, size: int) -> None:
@@ -41,7 +41,7 @@ class BufferView:
     def __init__(
         self,
         buffer: Buffer,
-        allocation: Allocation,
+        allocation: SimulatedBuffer,
         start: int,
         stop: int,
         history: AccessHistory | None,
@@ -72,11 +72,13 @@ class BufferView:
             copy = copy * batch.shape[1] + batch.threads
         return np.asarray(items + copy * self._length)
 
-    def _access(self, node: Node, items: Array, stamps: Array, mask: Mask) -> Access:
+    def _access(self, node: Node, items: Array, stamps: Array, mask: Mask) -> MemoryAccess:
         """Describes an access to these items, for the history."""
         count = len(self._first_cells)
         plain = count == 1 and not self._first_cells[0]
-        return Access(node, items[..., None] if plain else items[..., None] * count + self._first_cells, stamps, mask)
+        return MemoryAccess(
+            node, items[..., None] if plain else items[..., None] * count + self._first_cells, stamps, mask
+        )
 
     def load(self, node: Node, index: Lanes, stamps: Array, mask: Mask, batch: Batch) -> list[Lanes]:
         """Gives the components of each thread's item."""
@@ -138,7 +140,7 @@ class BufferView:
         parts, data = _running(places, mask, batch), _running(value.data, mask, batch).astype(narrow)
         memory, count = allocation.data.view(narrow), size // self._cell_bytes
         if self.history:
-            access = Access(node, places[..., None] * count + np.arange(count), stamps, mask)
+            access = MemoryAccess(node, places[..., None] * count + np.arange(count), stamps, mask)
             self.history.write("write", access, batch, None if any_wins else np.repeat(memory[parts] != data, count))
         memory[parts], allocation.poison.view(narrow)[parts] = data, 0
         if not any_wins and (lost := memory[parts] != data).any():
@@ -209,13 +211,13 @@ def shared_memory(buffer: Buffer, groups: int) -> BufferView:
     """Makes the memory of a shared buffer for a batch of `groups` workgroups."""
     items, size = groups * (buffer.length or 0), item_bytes(buffer)
     history = None if buffer.access == "atomic" else AccessHistory(items)
-    return BufferView(buffer, Allocation(items * size), 0, items * size, history, size)
+    return BufferView(buffer, SimulatedBuffer(items * size), 0, items * size, history, size)
 
 
 def private_memory(buffer: Buffer, threads: int) -> BufferView:
     """Makes the memory of a private buffer for all the threads of a batch."""
     size = threads * (buffer.length or 0) * item_bytes(buffer)
-    return BufferView(buffer, Allocation(size), 0, size, None, item_bytes(buffer))
+    return BufferView(buffer, SimulatedBuffer(size), 0, size, None, item_bytes(buffer))
 
 
 def _running(array: Any, mask: Mask, batch: Batch) -> Array:

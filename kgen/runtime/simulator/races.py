@@ -40,7 +40,7 @@ def first_stamps(groups: Array) -> Array:
 
 
 @dataclass(slots=True)
-class Access:
+class MemoryAccess:
     """One op's access in every thread. Its arrays broadcast to (workgroups, threads); `cells` has one more axis."""
 
     node: Node
@@ -65,9 +65,9 @@ class AccessHistory:
     def __init__(self, cells: int) -> None:
         self._cells = cells
         self._stamps: dict[str, Array] = {}
-        self._deferred: list[Access] = []
+        self._deferred: list[MemoryAccess] = []
 
-    def read(self, access: Access, batch: Batch) -> None:
+    def read(self, access: MemoryAccess, batch: Batch) -> None:
         """Notes a read, and raises if it races with an earlier write."""
         if "write" in self._stamps or "atomic" in self._stamps:
             self._check("read", access.node, *access.flat(), batch)
@@ -75,7 +75,7 @@ class AccessHistory:
         if len(self._deferred) > _MOST_DEFERRED:
             self._note_reads()
 
-    def write(self, kind: str, access: Access, batch: Batch, changes: Array | None = None) -> None:
+    def write(self, kind: str, access: MemoryAccess, batch: Batch, changes: Array | None = None) -> None:
         """Notes a write or an atomic access, and raises if it races with an earlier access.
 
         `changes` says which cells of `access.flat()` get a new value. Only those can clash with another write.

@@ -8,9 +8,9 @@ from kgen.errors import DeviceError
 from kgen.interrupts import uninterrupted
 from kgen.ir.types import round_up
 from kgen.runtime.backends.vulkan.api import OutOfMemoryError
-from kgen.runtime.backends.vulkan.blocks import ALIGNMENT, DEVICE_ONLY, SCALARS, UNIFIED, Block, choose_types
+from kgen.runtime.backends.vulkan.blocks import ALIGNMENT, DEVICE_ONLY, SCALARS, UNIFIED, MemoryBlock, choose_types
 from kgen.runtime.backends.vulkan.commands import Queue
-from kgen.runtime.backends.vulkan.device import Device
+from kgen.runtime.backends.vulkan.device import VulkanDevice
 from kgen.runtime.backends.vulkan.ranges import FreeRanges
 
 _LARGEST_SHARED_BLOCK = 256 << 20
@@ -22,12 +22,12 @@ _RETIRED_SHARE = 1 / 8
 """The part of the memory that may be freed but still in the device's hands, before an allocation waits for it."""
 
 
-class Buffer:
+class VulkanBuffer:
     """A range of a block. `used` is the last epoch that touches it, and `written` the last that changes it."""
 
     __slots__ = ("address", "block", "block_number", "offset", "size", "used", "written")
 
-    def __init__(self, block: Block, block_number: int, offset: int, size: int) -> None:
+    def __init__(self, block: MemoryBlock, block_number: int, offset: int, size: int) -> None:
         self.block, self.block_number, self.offset, self.size = block, block_number, offset, size
         self.address = block.address + offset
         self.used = self.written = 0
@@ -36,7 +36,7 @@ class Buffer:
 class Allocator:
     """Buffers in one kind of memory. Drivers allocate slowly and not often, so small buffers share a block."""
 
-    def __init__(self, device: Device, queue: Queue, wishes: Sequence[int], most_block_bytes: int) -> None:
+    def __init__(self, device: VulkanDevice, queue: Queue, wishes: Sequence[int], most_block_bytes: int) -> None:
         self._device, self._queue, self._wishes = device, queue, wishes
         physical = device.physical
         heaps = [choice.type.heap_bytes for choice in choose_types(physical.memory_types, self._wishes)]
@@ -44,16 +44,16 @@ class Allocator:
         """The size of all the heaps that buffers may come from."""
         self.max_buffer_bytes = _align_down(min(physical.limits.max_buffer_bytes or self.heap_bytes, max(heaps)))
         self.block_bytes = _align_down(min(most_block_bytes, self.heap_bytes // _FEWEST_BLOCKS))
-        self.blocks: dict[int, Block] = {}
+        self.blocks: dict[int, MemoryBlock] = {}
         self._free = FreeRanges()
         self._numbers = itertools.count()
         self._spare: int | None = None
         """The number of a block that is kept though it was empty."""
-        self._retired: list[tuple[int, int, Buffer]] = []
+        self._retired: list[tuple[int, int, VulkanBuffer]] = []
         """A heap of the freed buffers that the device may still use, by the last epoch in which it does."""
         self._retired_bytes = 0
 
-    def allocate(self, size: int) -> Buffer:
+    def allocate(self, size: int) -> VulkanBuffer:
         if size > self.max_buffer_bytes:
             raise DeviceError(
                 f"out of device memory: {size:,} bytes do not fit one buffer on {self._device.name}, "
@@ -70,7 +70,7 @@ class Allocator:
                 self.collect()
                 place = self._free.take(length)
             number, offset = place or self._grow(length)
-            return Buffer(self.blocks[number], number, offset, size)
+            return VulkanBuffer(self.blocks[number], number, offset, size)
 
     def _grow(self, length: int) -> tuple[int, int]:
         """Finds `length` bytes that no free range has, and gives their block and offset.
@@ -95,12 +95,12 @@ class Allocator:
     def _add_block(self, size: int, taken: int) -> tuple[int, int]:
         """Makes a block whose first `taken` bytes are in use, and gives their block and offset."""
         number = next(self._numbers)
-        self.blocks[number] = Block(self._device, size, self._wishes)
+        self.blocks[number] = MemoryBlock(self._device, size, self._wishes)
         if size > taken:
             self._free.give(number, taken, size)
         return number, 0
 
-    def free(self, buffer: Buffer) -> None:
+    def free(self, buffer: VulkanBuffer) -> None:
         with uninterrupted():
             if buffer.used <= self._queue.completed:
                 self._release(buffer)
@@ -118,7 +118,7 @@ class Allocator:
                 self._retired_bytes -= buffer.size
                 self._release(buffer)
 
-    def _release(self, buffer: Buffer) -> None:
+    def _release(self, buffer: VulkanBuffer) -> None:
         """Frees a buffer's range, and its block too if that is now empty."""
         number, size = buffer.block_number, buffer.block.size
         if self._free.give(number, buffer.offset, buffer.offset + round_up(buffer.size, ALIGNMENT)) < size:
@@ -144,7 +144,7 @@ class Allocator:
             self.blocks.popitem()[1].destroy()
 
 
-def make_allocators(device: Device, queue: Queue, force_staging: bool) -> tuple[Allocator, Allocator]:
+def make_allocators(device: VulkanDevice, queue: Queue, force_staging: bool) -> tuple[Allocator, Allocator]:
     """Gives the allocator of most buffers, and that of buffers of up to ALIGNMENT bytes. They may be the same."""
     is_unified = device.physical.adapter.kind in ("integrated", "cpu") and not force_staging
     general = Allocator(device, queue, UNIFIED if is_unified else DEVICE_ONLY, _LARGEST_SHARED_BLOCK)

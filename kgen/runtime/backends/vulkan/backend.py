@@ -15,13 +15,13 @@ from kgen.ir.thread import Shader
 from kgen.ir.types import round_up
 from kgen.runtime.backends.backend import ADDRESS_BYTES, BUFFER_GRAIN, Backend, Bytes, Replay, Step
 from kgen.runtime.backends.vendors import adjusted
-from kgen.runtime.backends.vulkan.allocator import Allocator, Buffer, make_allocators
+from kgen.runtime.backends.vulkan.allocator import Allocator, VulkanBuffer, make_allocators
 from kgen.runtime.backends.vulkan.api import NULL, vk
 from kgen.runtime.backends.vulkan.blocks import ALIGNMENT
 from kgen.runtime.backends.vulkan.commands import Queue, weight_of
-from kgen.runtime.backends.vulkan.device import Device
+from kgen.runtime.backends.vulkan.device import VulkanDevice
 from kgen.runtime.backends.vulkan.physical import PhysicalDevice
-from kgen.runtime.backends.vulkan.pipelines import BIND_POINT, STAGE, Layout, Pipeline, Pipelines
+from kgen.runtime.backends.vulkan.pipelines import BIND_POINT, STAGE, DescriptorLayout, Pipeline, Pipelines
 from kgen.runtime.backends.vulkan.probes import probe
 from kgen.runtime.backends.vulkan.replays import RecordedReplay, Replays, can_record
 from kgen.runtime.backends.vulkan.timestamps import Timestamps
@@ -54,7 +54,7 @@ class VulkanBackend(Backend):
     def _make_parts(self, physical: PhysicalDevice, force_staging: bool) -> ExitStack:
         """Opens the device, and gives the stack that closes its parts in the right order."""
         with ExitStack() as parts:
-            self._device = device = Device(physical)
+            self._device = device = VulkanDevice(physical)
             parts.callback(device.close)
             self._queue = queue = Queue(device)
             parts.callback(queue.parameters.destroy)
@@ -77,29 +77,29 @@ class VulkanBackend(Backend):
         limits = replace(target.limits, max_buffer_bytes=self._memory.max_buffer_bytes)
         return adjusted(replace(target, limits=limits, features=target.features | found.features), self.adapter)
 
-    def allocate(self, size: int) -> Buffer:
+    def allocate(self, size: int) -> VulkanBuffer:
         self._device.ensure_usable()
         return self._allocator(size).allocate(size)
 
-    def free(self, buffer: Buffer) -> None:
+    def free(self, buffer: VulkanBuffer) -> None:
         self._device.ensure_usable()
         self._allocator(buffer.size).free(buffer)
 
     def _allocator(self, size: int) -> Allocator:
         return self._scalars if size <= ALIGNMENT else self._memory
 
-    def write(self, buffer: Buffer, data: Bytes) -> None:
+    def write(self, buffer: VulkanBuffer, data: Bytes) -> None:
         self._check_range(buffer, 0, data.size)
         if data.size:
             self._transfers.write(buffer, data)
 
-    def read(self, buffer: Buffer, offset: int, out: Bytes) -> None:
+    def read(self, buffer: VulkanBuffer, offset: int, out: Bytes) -> None:
         self._check_range(buffer, offset, out.size)
         if out.size:
             self._transfers.read(buffer, offset, out)
             self._memory.collect()
 
-    def _check_range(self, buffer: Buffer, offset: int, size: int) -> None:
+    def _check_range(self, buffer: VulkanBuffer, offset: int, size: int) -> None:
         # Buffers share blocks, so a copy that overran one would reach another unnoticed.
         self._device.ensure_usable()
         if not 0 <= offset <= buffer.size - size:
@@ -112,7 +112,7 @@ class VulkanBackend(Backend):
     def launch(
         self,
         pipeline: Pipeline,
-        buffers: Sequence[Buffer],
+        buffers: Sequence[VulkanBuffer],
         starts: Sequence[int] | None,
         uniforms: bytes,
         x: int,
@@ -125,7 +125,7 @@ class VulkanBackend(Backend):
     def _record_launch(
         self,
         pipeline: Pipeline,
-        buffers: Sequence[Buffer],
+        buffers: Sequence[VulkanBuffer],
         starts: Sequence[int] | None,
         uniforms: bytes,
         x: int,
@@ -170,8 +170,8 @@ class VulkanBackend(Backend):
     def _bind_descriptors(
         self,
         pipeline: Pipeline,
-        layout: Layout,
-        buffers: Sequence[Buffer],
+        layout: DescriptorLayout,
+        buffers: Sequence[VulkanBuffer],
         starts: Sequence[int] | None,
         uniforms: bytes,
     ) -> None:
@@ -207,7 +207,7 @@ class VulkanBackend(Backend):
     def spills(self, pipeline: Pipeline) -> int:
         return pipeline.spills
 
-    def record(self, steps: Sequence[Step], given: int, fixed: Sequence[Buffer]) -> Replay:
+    def record(self, steps: Sequence[Step], given: int, fixed: Sequence[VulkanBuffer]) -> Replay:
         self._device.ensure_usable()
         if not steps or not all(can_record(step.dispatch.shader) for step in steps):
             return super().record(steps, given, fixed)

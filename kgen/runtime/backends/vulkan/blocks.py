@@ -8,7 +8,7 @@ import numpy as np
 from kgen.errors import DeviceError
 from kgen.runtime.backends.backend import Bytes
 from kgen.runtime.backends.vulkan.api import NULL, OUT_OF_MEMORY, Structs, ffi, integer, vk
-from kgen.runtime.backends.vulkan.device import Device
+from kgen.runtime.backends.vulkan.device import VulkanDevice
 from kgen.runtime.backends.vulkan.physical import MemoryType
 
 ALIGNMENT = 256
@@ -37,34 +37,34 @@ _USAGE = (
 )
 
 
-class Choice(NamedTuple):
+class MemoryChoice(NamedTuple):
     """A memory type, and the wish that it meets."""
 
     type: MemoryType
     wish: int
 
 
-def choose_types(types: Sequence[MemoryType], wishes: Sequence[int]) -> list[Choice]:
+def choose_types(types: Sequence[MemoryType], wishes: Sequence[int]) -> list[MemoryChoice]:
     """Ranks the memory types that meet a wish, keeping only the best one of each heap.
 
     Among equals the one with the fewest other flags is best, since those may mean a small window or slow memory.
     """
     ordinary = LOCAL | MAPPABLE | CACHED
     plain = sorted((kind for kind in types if not kind.flags & ~ordinary), key=lambda kind: kind.flags.bit_count())
-    by_heap: dict[int, Choice] = {}
+    by_heap: dict[int, MemoryChoice] = {}
     for wish in wishes:
         for kind in plain:
             if kind.flags & wish == wish:
-                by_heap.setdefault(kind.heap, Choice(kind, wish))
+                by_heap.setdefault(kind.heap, MemoryChoice(kind, wish))
     if not by_heap:
         raise DeviceError("the device has no suitable type of memory", remedy='Use kg.device("wgpu").')
     return list(by_heap.values())
 
 
-class Block:
+class MemoryBlock:
     """One allocation, and one buffer that spans it. It comes from the best heap that has room."""
 
-    def __init__(self, device: Device, size: int, wishes: Sequence[int]) -> None:
+    def __init__(self, device: VulkanDevice, size: int, wishes: Sequence[int]) -> None:
         self._device, self.size = device, size
         self.handle = device.create("Buffer", size=size, usage=_USAGE)
         self.handle_bits = integer(self.handle)

@@ -17,8 +17,8 @@ from kgen.interrupts import uninterrupted
 from kgen.ir.types import round_up
 from kgen.runtime.backends.backend import SUBMISSION_WEIGHT, WEIGHT_PER_SECOND
 from kgen.runtime.backends.vulkan.api import NULL, Structs, ffi, vk
-from kgen.runtime.backends.vulkan.blocks import ALIGNMENT, PARAMETERS, Block
-from kgen.runtime.backends.vulkan.device import Device
+from kgen.runtime.backends.vulkan.blocks import ALIGNMENT, PARAMETERS, MemoryBlock
+from kgen.runtime.backends.vulkan.device import VulkanDevice
 from kgen.runtime.backends.vulkan.physical import MAX_BINDINGS
 from kgen.runtime.backends.waiting import Waiter
 
@@ -69,7 +69,7 @@ class _Slot:
 class Queue:
     """Records commands, and submits them in batches."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: VulkanDevice) -> None:
         self._device = device
         self.commands: Any = None
         """The command buffer that is being recorded, or None."""
@@ -100,7 +100,7 @@ class Queue:
         self._slots = [self._new_slot() for _ in range(RING)]
         self._make_arguments(self._structs)
         self._make_barriers(self._structs)
-        self.parameters = Block(device, RING * PARAMETER_BYTES, PARAMETERS)
+        self.parameters = MemoryBlock(device, RING * PARAMETER_BYTES, PARAMETERS)
         assert self.parameters.host is not None
         self._parameter_view = self.parameters.host.data
 

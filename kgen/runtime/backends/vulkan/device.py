@@ -7,7 +7,7 @@ from kgen.runtime.backends.vulkan.api import NULL, Structs, check, describe, ffi
 from kgen.runtime.backends.vulkan.physical import FeatureChain, PhysicalDevice
 
 
-class Device:
+class VulkanDevice:
     """An open device with one queue, and with every feature in `physical.features` enabled.
 
     With `robust`, the driver checks each access to a buffer, as it does for a browser.

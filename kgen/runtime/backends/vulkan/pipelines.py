@@ -14,7 +14,7 @@ from kgen.runtime.backends.backend import ADDRESS_BYTES, address_bytes
 from kgen.runtime.backends.orphans import Orphans
 from kgen.runtime.backends.vulkan.api import NULL, Structs, describe, ffi, vk
 from kgen.runtime.backends.vulkan.commands import Queue
-from kgen.runtime.backends.vulkan.device import Device
+from kgen.runtime.backends.vulkan.device import VulkanDevice
 from kgen.runtime.backends.vulkan.disk import CacheFile
 from kgen.runtime.backends.vulkan.requirements import capabilities, check_shader
 from kgen.runtime.backends.vulkan.statistics import registers_in, spills_in, statistics_of
@@ -27,10 +27,10 @@ _RANGE_FIELDS = 3
 """A VkDescriptorBufferInfo is so many 64-bit numbers: a buffer, an offset and a size."""
 
 
-class Layout:
+class DescriptorLayout:
     """The descriptor layout of shaders with so many storage bindings, and perhaps a uniform buffer."""
 
-    def __init__(self, device: Device, bindings: int, has_uniforms: bool) -> None:
+    def __init__(self, device: VulkanDevice, bindings: int, has_uniforms: bool) -> None:
         kinds = [vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER] * bindings
         if has_uniforms:
             kinds.append(vk.VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER)
@@ -55,7 +55,7 @@ class Layout:
 class Pipeline:
     """A built shader, with all that a launch needs worked out. `layout` is None if it has no descriptors."""
 
-    def __init__(self, shader: Shader, handle: Any, layout: Layout | None) -> None:
+    def __init__(self, shader: Shader, handle: Any, layout: DescriptorLayout | None) -> None:
         self.handle, self.layout, self.threads = handle, layout, shader.threads
         self.writes = tuple(n for n, buffer in enumerate(shader.buffers) if buffer.access != "read")
         """The positions of the buffers that it changes."""
@@ -73,14 +73,14 @@ class Pipeline:
 class Pipelines:
     """The pipelines of one device, with their layouts and the driver's cache. Several threads may build at once."""
 
-    def __init__(self, device: Device, queue: Queue) -> None:
+    def __init__(self, device: VulkanDevice, queue: Queue) -> None:
         self._device, self._queue, physical = device, queue, device.physical
         self.matrix_shapes = physical.matrix_shapes()
         self.push_layout = device.create_lasting(
             "PipelineLayout", pushConstantRangeCount=1, pPushConstantRanges=[(STAGE, 0, PUSH_CONSTANT_BYTES)]
         )
         """The layout of every shader that takes addresses."""
-        self._layouts: dict[tuple[int, bool], Layout] = {}
+        self._layouts: dict[tuple[int, bool], DescriptorLayout] = {}
         self._lock = threading.Lock()
         self._orphans: Orphans[Any] = Orphans()
         self._retired: deque[tuple[int, Any]] = deque()
@@ -143,13 +143,13 @@ class Pipelines:
             self._orphans.watch(pipeline, pipeline.handle)
             return pipeline
 
-    def _layout(self, shader: Shader) -> Layout | None:
+    def _layout(self, shader: Shader) -> DescriptorLayout | None:
         """Gives the shader's descriptor layout, or None if it has no descriptors."""
         key = (len(shader.buffers), bool(shader.uniforms))
         if shader.addressed or not any(key):
             return None
         if key not in self._layouts:
-            self._layouts[key] = Layout(self._device, *key)
+            self._layouts[key] = DescriptorLayout(self._device, *key)
         return self._layouts[key]
 
     def _fix_subgroups(self, stage: Any, threads: int, structs: Structs) -> None:

@@ -24,10 +24,10 @@ from kgen.runtime.backends.backend import (
     Step,
 )
 from kgen.runtime.backends.orphans import Orphans
-from kgen.runtime.backends.vulkan.allocator import Allocator, Buffer
+from kgen.runtime.backends.vulkan.allocator import Allocator, VulkanBuffer
 from kgen.runtime.backends.vulkan.api import Structs, ffi, vk
 from kgen.runtime.backends.vulkan.commands import Queue, weight_of
-from kgen.runtime.backends.vulkan.device import Device
+from kgen.runtime.backends.vulkan.device import VulkanDevice
 from kgen.runtime.backends.vulkan.pipelines import BIND_POINT, STAGE, Pipeline, Pipelines
 
 _SEGMENT_WEIGHT = 4 * SUBMISSION_WEIGHT
@@ -49,13 +49,13 @@ class _Resources:
     """What a replay holds on the device: the pool of its command buffers, and the buffer of its parameter blocks."""
 
     pool: Any
-    blocks: Buffer | None = None
+    blocks: VulkanBuffer | None = None
 
 
 class Replays:
     """The parts of a backend that its replays use, and the resources of all those replays."""
 
-    def __init__(self, device: Device, queue: Queue, memory: Allocator, pipelines: Pipelines) -> None:
+    def __init__(self, device: VulkanDevice, queue: Queue, memory: Allocator, pipelines: Pipelines) -> None:
         self.device, self.queue, self.memory, self.pipelines = device, queue, memory, pipelines
         self.resources: Orphans[_Resources] = Orphans()
         self._retired: deque[tuple[int, Any]] = deque()
@@ -188,7 +188,7 @@ class RecordedReplay(Replay):
             pipeline.twin = self._build(dataclasses.replace(shader, uniforms=shader.uniforms + padding))
         return pipeline.twin
 
-    def run(self, buffers: Sequence[Buffer], words: bytes) -> None:
+    def run(self, buffers: Sequence[VulkanBuffer], words: bytes) -> None:
         queue, blocks = self._parts.queue, self._own.blocks
         with uninterrupted():
             queue.begin()
@@ -206,7 +206,7 @@ class RecordedReplay(Replay):
         _, last_weight = self._segments[-1]
         queue.spend(last_weight)
 
-    def _stamp(self, buffers: Sequence[Buffer], epoch: int) -> None:
+    def _stamp(self, buffers: Sequence[VulkanBuffer], epoch: int) -> None:
         """Notes on the buffers of all slots that the replay uses them until `epoch`."""
         for buffer in buffers:
             buffer.used = epoch
@@ -215,7 +215,7 @@ class RecordedReplay(Replay):
         if self._own.blocks:
             self._own.blocks.used = epoch
 
-    def _update(self, blocks: Buffer, addresses: list[int], words: bytes) -> None:
+    def _update(self, blocks: VulkanBuffer, addresses: list[int], words: bytes) -> None:
         """Patches a run's addresses and words into the blocks, unless they are those of the run before."""
         if (addresses, words) == self._last:
             return

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kgen.runtime.backends.vulkan.api import Structs, listed, text
-from kgen.runtime.backends.vulkan.device import Device
+from kgen.runtime.backends.vulkan.device import VulkanDevice
 
 Statistics = Mapping[str, float]
 """Figures by the driver's own names for them."""
@@ -18,7 +18,7 @@ _SPILLS = ("Spilled VGPRs", "Spills", "Spill Count", "STP Count")
 """As Mesa names them for Radeons, then for Intel and Apple, for Intel before Mesa 25, and for Adreno."""
 
 
-def statistics_of(device: Device, pipeline: Any) -> Statistics:
+def statistics_of(device: VulkanDevice, pipeline: Any) -> Statistics:
     """Gives the statistics of a pipeline that was built to capture them.
 
     Where the driver compiled it for several subgroup widths, they are those of the last, which is the one that runs.

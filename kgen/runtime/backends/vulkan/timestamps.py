@@ -5,7 +5,7 @@ from typing import Any
 
 from kgen.runtime.backends.vulkan.api import ffi, vk
 from kgen.runtime.backends.vulkan.commands import Queue
-from kgen.runtime.backends.vulkan.device import Device
+from kgen.runtime.backends.vulkan.device import VulkanDevice
 
 _QUERIES = 4096
 """Stamps that the device holds, two for each launch. When they run out, the host waits and reads them."""
@@ -14,7 +14,7 @@ _QUERIES = 4096
 class Timestamps:
     """A pool of timestamp queries, and the times that were read from it. The caller holds interrupts back."""
 
-    def __init__(self, device: Device, queue: Queue) -> None:
+    def __init__(self, device: VulkanDevice, queue: Queue) -> None:
         self._device, self._queue = device, queue
         self._pool: Any = None
         self._used = 0

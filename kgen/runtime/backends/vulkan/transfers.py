@@ -8,11 +8,11 @@ from kgen.interrupts import uninterrupted
 from kgen.ir.types import round_up
 from kgen.runtime.backends.backend import WORD_BYTES, Bytes
 from kgen.runtime.backends.copying import BYTES_PER_THREAD, Copier
-from kgen.runtime.backends.vulkan.allocator import Buffer
+from kgen.runtime.backends.vulkan.allocator import VulkanBuffer
 from kgen.runtime.backends.vulkan.api import OutOfMemoryError, ffi, vk
-from kgen.runtime.backends.vulkan.blocks import ALIGNMENT, STAGING, Block
+from kgen.runtime.backends.vulkan.blocks import ALIGNMENT, STAGING, MemoryBlock
 from kgen.runtime.backends.vulkan.commands import Queue
-from kgen.runtime.backends.vulkan.device import Device
+from kgen.runtime.backends.vulkan.device import VulkanDevice
 
 SEGMENT_BYTES = 32 << 20
 SEGMENTS = 3
@@ -27,7 +27,7 @@ _INBOX_BYTES = 64 << 10
 class _Segment:
     """A block of staging memory. `used` is the last epoch in which the device touches it."""
 
-    block: Block
+    block: MemoryBlock
     host: Bytes
     used: int = 0
 
@@ -38,7 +38,7 @@ class Transfers:
     Staging memory is a ring of segments, so the device copies one while the host fills or empties another.
     """
 
-    def __init__(self, device: Device, queue: Queue) -> None:
+    def __init__(self, device: VulkanDevice, queue: Queue) -> None:
         self._device, self._queue = device, queue
         self._copier = Copier()
         self._region = ffi.new("VkBufferCopy *")
@@ -48,7 +48,7 @@ class Transfers:
         self._segments = deque([self._new_segment(SEGMENT_BYTES)])
         self._inbox = self._new_segment(_INBOX_BYTES)
 
-    def write(self, buffer: Buffer, data: Bytes) -> None:
+    def write(self, buffer: VulkanBuffer, data: Bytes) -> None:
         queue, host = self._queue, buffer.block.host
         if host is not None and queue.is_done(buffer.used):
             self._copier.copy(host[buffer.offset : buffer.offset + data.size], data)
@@ -62,7 +62,7 @@ class Transfers:
         else:
             self._write_staged(buffer, data)
 
-    def _write_staged(self, buffer: Buffer, data: Bytes) -> None:
+    def _write_staged(self, buffer: VulkanBuffer, data: Bytes) -> None:
         queue, stamp = self._queue, buffer.used
         self._prepare(data.size)
         for start in range(0, data.size, SEGMENT_BYTES):
@@ -78,7 +78,7 @@ class Transfers:
             else:
                 queue.spend(1)
 
-    def read(self, buffer: Buffer, offset: int, out: Bytes) -> None:
+    def read(self, buffer: VulkanBuffer, offset: int, out: Bytes) -> None:
         block, first, size = buffer.block, buffer.offset + offset, out.size
         if block.host is not None and (block.reads_fast or size <= _INLINE_BYTES):
             self._queue.wait(buffer.written)
@@ -95,7 +95,7 @@ class Transfers:
         else:
             self._read_staged(buffer, first, out)
 
-    def _read_staged(self, buffer: Buffer, first: int, out: Bytes) -> None:
+    def _read_staged(self, buffer: VulkanBuffer, first: int, out: Bytes) -> None:
         queue = self._queue
         arriving: deque[tuple[int, Bytes, Bytes]] = deque()
 
@@ -119,7 +119,9 @@ class Transfers:
         while arriving:
             receive()
 
-    def _record(self, source: Block, source_offset: int, target: Block, target_offset: int, size: int) -> None:
+    def _record(
+        self, source: MemoryBlock, source_offset: int, target: MemoryBlock, target_offset: int, size: int
+    ) -> None:
         region = self._region
         region.srcOffset, region.dstOffset, region.size = source_offset, target_offset, size
         vk.vkCmdCopyBuffer(self._queue.commands, source.handle, target.handle, 1, region)
@@ -134,7 +136,7 @@ class Transfers:
                     self._segments.append(self._new_segment(SEGMENT_BYTES))
 
     def _new_segment(self, size: int) -> _Segment:
-        block = Block(self._device, size, STAGING)
+        block = MemoryBlock(self._device, size, STAGING)
         assert block.host is not None
         return _Segment(block, block.host)
 

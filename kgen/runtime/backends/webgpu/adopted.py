@@ -16,8 +16,8 @@ from kgen.ir.thread import Shader
 from kgen.runtime.backends.backend import BUFFER_GRAIN, Adapter, Bytes, Replay, Step
 from kgen.runtime.backends.pool import Allocation
 from kgen.runtime.backends.webgpu.backend import WebGpuBackend
-from kgen.runtime.backends.webgpu.bindings import Buffer
-from kgen.runtime.backends.webgpu.device import Device
+from kgen.runtime.backends.webgpu.bindings import WgpuBuffer
+from kgen.runtime.backends.webgpu.device import WgpuDevice
 from kgen.runtime.backends.webgpu.instance import describe
 from kgen.runtime.backends.webgpu.native import NULL, Usage, ffi, lib
 from kgen.runtime.backends.webgpu.pipelines import Pipeline
@@ -25,7 +25,7 @@ from kgen.runtime.backends.webgpu.pipelines import Pipeline
 _SLOT = "kgen"
 
 
-class _AdoptedDevice(Device):
+class _AdoptedDevice(WgpuDevice):
     """The application's device. Its errors go to the wgpu package, which hands over those that `watched` asks for."""
 
     def __init__(self, owner: Any, adapter: Adapter) -> None:
@@ -56,7 +56,7 @@ class _AdoptedDevice(Device):
         super().check(doing)
 
 
-class _Wrapped(Buffer):
+class _Wrapped(WgpuBuffer):
     """One of the application's buffers. Its size is cut to a multiple of BUFFER_GRAIN, like that of any other."""
 
     __slots__ = ("allocation", "owner")
@@ -117,15 +117,15 @@ class AdoptedBackend(WebGpuBackend):
             lib.wgpuBindGroupRelease(group)
         self._device.check("use a wrapped buffer")
 
-    def allocate(self, size: int) -> Buffer:
+    def allocate(self, size: int) -> WgpuBuffer:
         with uninterrupted(), self._device.watched():
             return super().allocate(size)
 
-    def write(self, buffer: Buffer, data: Bytes) -> None:
+    def write(self, buffer: WgpuBuffer, data: Bytes) -> None:
         with uninterrupted(), self._device.watched():
             super().write(buffer, data)
 
-    def read(self, buffer: Buffer, offset: int, out: Bytes) -> None:
+    def read(self, buffer: WgpuBuffer, offset: int, out: Bytes) -> None:
         with uninterrupted(), self._device.watched():
             if isinstance(buffer, _Wrapped):
                 self._require_usable(buffer, Usage.COPY_SRC)

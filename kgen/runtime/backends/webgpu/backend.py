@@ -16,9 +16,9 @@ from kgen.ir.uniformity import needed_shared_bytes
 from kgen.runtime.backends import probes
 from kgen.runtime.backends.backend import Backend, Bytes, Replay, Step
 from kgen.runtime.backends.vendors import adjusted
-from kgen.runtime.backends.webgpu.bindings import BindGroups, Buffer
+from kgen.runtime.backends.webgpu.bindings import BindGroups, WgpuBuffer
 from kgen.runtime.backends.webgpu.commands import UNIFORM_BYTES, Queue, weight_of
-from kgen.runtime.backends.webgpu.device import Device
+from kgen.runtime.backends.webgpu.device import WgpuDevice
 from kgen.runtime.backends.webgpu.instance import NARROWEST_SUBGROUP, NativeAdapter
 from kgen.runtime.backends.webgpu.native import NULL, Usage, dispatch, ffi, lib, set_bind_group, set_pipeline
 from kgen.runtime.backends.webgpu.pipelines import Pipeline, Pipelines
@@ -37,7 +37,7 @@ class WebGpuBackend(Backend):
 
     builds_in_parallel = True
 
-    def __init__(self, native: NativeAdapter, device: Device) -> None:
+    def __init__(self, native: NativeAdapter, device: WgpuDevice) -> None:
         self.adapter, self.target = native.adapter, adjusted(native.target, native.adapter)
         self._device, self.has_timestamps = device, device.has_timestamps
         self._queue = Queue(device)
@@ -82,19 +82,19 @@ class WebGpuBackend(Backend):
             return replace(target, features=target.features - {"subgroups"})
         return replace(target, limits=replace(target.limits, subgroup_width=narrowest or width))
 
-    def allocate(self, size: int) -> Buffer:
+    def allocate(self, size: int) -> WgpuBuffer:
         with uninterrupted():
-            return Buffer(self._device.create_buffer(size, Usage.STORAGE | Usage.COPY_SRC | Usage.COPY_DST), size)
+            return WgpuBuffer(self._device.create_buffer(size, Usage.STORAGE | Usage.COPY_SRC | Usage.COPY_DST), size)
 
-    def free(self, buffer: Buffer) -> None:
+    def free(self, buffer: WgpuBuffer) -> None:
         with uninterrupted():
             self._groups.forget(buffer)
             lib.wgpuBufferRelease(buffer.handle)
 
-    def write(self, buffer: Buffer, data: Bytes) -> None:
+    def write(self, buffer: WgpuBuffer, data: Bytes) -> None:
         self._transfers.write(buffer.handle, data)
 
-    def read(self, buffer: Buffer, offset: int, out: Bytes) -> None:
+    def read(self, buffer: WgpuBuffer, offset: int, out: Bytes) -> None:
         self._transfers.read(buffer.handle, offset, out)
 
     def build(self, shader: Shader) -> Pipeline:
@@ -113,7 +113,7 @@ class WebGpuBackend(Backend):
     def launch(
         self,
         pipeline: Pipeline,
-        buffers: Sequence[Buffer],
+        buffers: Sequence[WgpuBuffer],
         starts: Sequence[int] | None,
         uniforms: bytes,
         x: int,
@@ -126,7 +126,7 @@ class WebGpuBackend(Backend):
     def _record_launch(
         self,
         pipeline: Pipeline,
-        buffers: Sequence[Buffer],
+        buffers: Sequence[WgpuBuffer],
         starts: Sequence[int] | None,
         uniforms: bytes,
         x: int,

@@ -4,7 +4,7 @@ from typing import Any
 
 from kgen.interrupts import uninterrupted
 from kgen.runtime.backends.backend import BUFFER_GRAIN
-from kgen.runtime.backends.webgpu.device import Device
+from kgen.runtime.backends.webgpu.device import WgpuDevice
 from kgen.runtime.backends.webgpu.native import ffi, lib
 
 GroupKey = tuple[Any, ...]
@@ -14,7 +14,7 @@ _MOST_GROUPS = 8192
 """Bind groups that are kept. That is several for each launch of a large model."""
 
 
-class Buffer:
+class WgpuBuffer:
     """A storage buffer, with the keys of the bind groups that hold it."""
 
     __slots__ = ("groups", "handle", "size")
@@ -27,7 +27,7 @@ class Buffer:
 class BindGroups(dict[GroupKey, Any]):
     """A cache of bind groups, which makes each when it is first asked for. That costs several launches."""
 
-    def __init__(self, device: Device, uniform_buffer: Any, max_binding_bytes: int) -> None:
+    def __init__(self, device: WgpuDevice, uniform_buffer: Any, max_binding_bytes: int) -> None:
         self._device, self._uniform_buffer = device, uniform_buffer
         self._longest = max_binding_bytes // BUFFER_GRAIN * BUFFER_GRAIN
 
@@ -52,7 +52,7 @@ class BindGroups(dict[GroupKey, Any]):
                 buffer.groups.add(key)
         return group
 
-    def forget(self, buffer: Buffer) -> None:
+    def forget(self, buffer: WgpuBuffer) -> None:
         """Releases the groups that hold a buffer, which would keep it alive. The caller holds interrupts back."""
         for key in list(buffer.groups):
             self._drop(key)

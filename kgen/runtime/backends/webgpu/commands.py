@@ -5,7 +5,7 @@ from typing import Any
 from kgen.interrupts import uninterrupted
 from kgen.ir.types import round_up
 from kgen.runtime.backends.backend import SUBMISSION_WEIGHT, WEIGHT_PER_SECOND, WORD_BYTES
-from kgen.runtime.backends.webgpu.device import Device
+from kgen.runtime.backends.webgpu.device import WgpuDevice
 from kgen.runtime.backends.webgpu.native import NULL, Usage, ffi, lib
 
 UNIFORM_BYTES = 64 << 10
@@ -32,7 +32,7 @@ def weight_of(groups: int, seconds: float) -> float:
 class Queue:
     """Records launches and copies, and submits them in batches."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: WgpuDevice) -> None:
         self._device = device
         self._encoder: Any = None
         self.compute_pass: Any = None

@@ -23,7 +23,7 @@ class _Reports(threading.local):
         self.errors: list[tuple[int, str]] = []
 
 
-class Device:
+class WgpuDevice:
     """A device and its queue. `check` turns the errors that wgpu has reported into exceptions.
 
     Nothing that failed may reach a submission: wgpu-native would end the process.
@@ -109,7 +109,7 @@ class Device:
         self.check("wait")
 
 
-class OwnDevice(Device):
+class OwnDevice(WgpuDevice):
     """A device that kgen opens itself, with the adapter's full limits and every feature that shaders use."""
 
     def __init__(self, native: NativeAdapter) -> None:

@@ -10,16 +10,16 @@ from kgen.ir.thread import Printed, Shader, parameter_layout
 from kgen.ir.types import round_up
 from kgen.runtime.backends.backend import BUFFER_GRAIN
 from kgen.runtime.backends.orphans import Orphans
-from kgen.runtime.backends.webgpu.device import Device
+from kgen.runtime.backends.webgpu.device import WgpuDevice
 from kgen.runtime.backends.webgpu.native import COMPUTE_STAGE, NULL, ffi, lib
 
 _ENTRY_POINT = ffi.new("char[]", b"main")
 
 
-class Layout:
+class BindingLayout:
     """A layout of bindings: storage buffers, then a uniform buffer with a dynamic offset if it has any bytes."""
 
-    def __init__(self, device: Device, writable: tuple[bool, ...], uniform_bytes: int, alignment: int) -> None:
+    def __init__(self, device: WgpuDevice, writable: tuple[bool, ...], uniform_bytes: int, alignment: int) -> None:
         self.uniform_bytes = uniform_bytes
         self.uniform_stride = round_up(uniform_bytes, alignment)
         """The room that a launch's uniforms take, since each must start at a multiple of `alignment`."""
@@ -44,16 +44,16 @@ class Pipeline:
 
     __slots__ = ("__weakref__", "handle", "layout")
 
-    def __init__(self, handle: Any, layout: Layout) -> None:
+    def __init__(self, handle: Any, layout: BindingLayout) -> None:
         self.handle, self.layout = handle, layout
 
 
 class Pipelines:
     """The pipelines of one device, and their layouts. Several threads may build at once."""
 
-    def __init__(self, device: Device, uniform_alignment: int) -> None:
+    def __init__(self, device: WgpuDevice, uniform_alignment: int) -> None:
         self._device, self._alignment = device, max(uniform_alignment, BUFFER_GRAIN)
-        self._layouts: dict[tuple[tuple[bool, ...], int], Layout] = {}
+        self._layouts: dict[tuple[tuple[bool, ...], int], BindingLayout] = {}
         self._orphans: Orphans[Any] = Orphans()
         self._lock = threading.Lock()
 
@@ -72,7 +72,7 @@ class Pipelines:
             self._orphans.watch(pipeline, pipeline.handle)
             return pipeline
 
-    def _compile(self, shader: Shader, code: bytes, layout: Layout) -> Any:
+    def _compile(self, shader: Shader, code: bytes, layout: BindingLayout) -> Any:
         """Gives the handle of a new pipeline. wgpu-native never zeroes workgroup memory, so that costs nothing."""
         device, handle = self._device, NULL
         module = self._module(code, is_proved=not isinstance(shader, Printed))
@@ -92,10 +92,10 @@ class Pipelines:
             lib.wgpuShaderModuleRelease(module)
         return handle
 
-    def layout(self, writable: tuple[bool, ...], uniform_bytes: int) -> Layout:
+    def layout(self, writable: tuple[bool, ...], uniform_bytes: int) -> BindingLayout:
         key = writable, uniform_bytes
         if key not in self._layouts:
-            self._layouts[key] = Layout(self._device, *key, self._alignment)
+            self._layouts[key] = BindingLayout(self._device, *key, self._alignment)
         return self._layouts[key]
 
     def _module(self, text: bytes, is_proved: bool) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from kgen.runtime.backends.webgpu.commands import Queue
-from kgen.runtime.backends.webgpu.device import Device
+from kgen.runtime.backends.webgpu.device import WgpuDevice
 from kgen.runtime.backends.webgpu.native import Usage, ffi, lib
 from kgen.runtime.backends.webgpu.transfers import Transfers
 
@@ -17,7 +17,7 @@ _STAMP = np.dtype(np.uint64)
 class Timestamps:
     """A set of timestamp queries, and the times that were read from it. The caller holds interrupts back."""
 
-    def __init__(self, device: Device, queue: Queue, transfers: Transfers) -> None:
+    def __init__(self, device: WgpuDevice, queue: Queue, transfers: Transfers) -> None:
         self._device, self._queue, self._transfers = device, queue, transfers
         fields = {"type": lib.WGPUQueryType_Timestamp, "count": _QUERIES}
         self._set = lib.wgpuDeviceCreateQuerySet(device.handle, ffi.new("WGPUQuerySetDescriptor *", fields))

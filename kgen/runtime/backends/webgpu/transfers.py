@@ -12,7 +12,7 @@ from kgen.ir.types import round_up
 from kgen.runtime.backends.backend import WORD_BYTES, Bytes
 from kgen.runtime.backends.copying import Copier
 from kgen.runtime.backends.webgpu.commands import Queue
-from kgen.runtime.backends.webgpu.device import Device
+from kgen.runtime.backends.webgpu.device import WgpuDevice
 from kgen.runtime.backends.webgpu.native import AT_ONCE, Usage, ffi, lasting_callback, lib, text_of
 
 PIECE_BYTES = 32 << 20
@@ -25,7 +25,7 @@ _SMALL_BYTES = 256 << 10
 class _Staging:
     """A buffer that the host can map, for reading or for writing as `mode` says. Its callers hold interrupts back."""
 
-    def __init__(self, device: Device, size: int, mode: int) -> None:
+    def __init__(self, device: WgpuDevice, size: int, mode: int) -> None:
         self._device, self._mode, self.size = device, mode, size
         if mode == Usage.MAP_WRITE:
             usage, self._range = Usage.MAP_WRITE | Usage.COPY_SRC, lib.wgpuBufferGetMappedRange
@@ -61,7 +61,7 @@ class _Staging:
 class Transfers:
     """Reads and writes buffers, in order with the queue's launches. A signal may end a copy between two pieces."""
 
-    def __init__(self, device: Device, queue: Queue) -> None:
+    def __init__(self, device: WgpuDevice, queue: Queue) -> None:
         self._device, self._queue, self._copier = device, queue, Copier()
         # This is made now, so that arrays can still be read once memory has run out.
         self._small = _Staging(device, _SMALL_BYTES, Usage.MAP_READ)
