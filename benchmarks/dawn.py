@@ -31,10 +31,15 @@ class _Call(NamedTuple):
     shapes: list[tuple[int, ...]]
 
 
+def _layer(x: Any, weight: Any, bias: Any) -> Any:
+    return ops.gelu(ops.linear(x, weight, bias))
+
+
 def _calls(side: int) -> Iterator[_Call]:
     for dtype in "f32", "f16":
         yield _Call("matmul", ops.matmul, dtype, [(side, side)] * 2)
         yield _Call("attention", ops.attention, dtype, [(1, side // 256, side, 64)] * 3)
+    yield _Call("linear, bias and GELU", _layer, "f16", [(side, side), (side, side), (side,)])
     yield _Call("softmax", ops.softmax, "f32", [(2 * side, side)])
 
 
