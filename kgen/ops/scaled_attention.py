@@ -74,7 +74,8 @@ def _attention(
     backward pass needs to compute the weights again. `rest` is the mask if there is one, and then, if `is_bounded`, the
     key length and the query offset.
     """
-    mask, keys, offset = rest, k.shape[2], 0
+    keys: int | kg.Value = k.shape[2]
+    mask, offset = rest, 0
     if is_bounded:
         mask, length, offset = rest[:-2], rest[-2], rest[-1]
         assert 0 <= length <= keys, f"key_length is {length}, but there are {keys} keys"
