@@ -32,8 +32,8 @@ from kgen.export import EXTENSIONS, HOSTS
 from kgen.export.javascript import javascript_files
 from kgen.export.weights_file import ID_KEY, read_back, write_weights
 
-_GENERATED = re.compile(rb"^(\xef\xbb\xbf)?// (.*: g|G)enerated by kgen", re.MULTILINE)
-"""The comment near the start of every shader's text and every module."""
+_GENERATED = re.compile(rb"(\xef\xbb\xbf)?((//.*|#version.*|\r?)\n)*// (.*: g|G)enerated by kgen")
+"""The comment that starts every shader's text and every module. After code, it only shows that one was pasted in."""
 _START_BYTES = 4096
 """How much of a file is searched for a sign that kgen wrote it."""
 
@@ -175,7 +175,7 @@ def _is_own(path: Path) -> bool:
     if path.suffix == ".safetensors":
         return f'"__metadata__":{{"{ID_KEY}":'.encode() in start
     if path.suffix != ".json":
-        return _GENERATED.search(start) is not None
+        return _GENERATED.match(start) is not None
     try:
         document = json.loads(path.read_bytes())
     except (ValueError, RecursionError):
