@@ -42,7 +42,8 @@ def check(device: Device, description: list[str]) -> int:
             fault = _fault_in(case, device)
             print(f"  {case.name:{_NAME_WIDTH}}{f'WRONG: {fault}' if fault else 'ok'}", flush=True)
             count += 1
-            failures += fault is not None
+            if fault is not None:
+                failures += 1
     print("\nspeed, against this device's own peaks")
     try:
         for line in _speeds(device):

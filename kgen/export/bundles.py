@@ -31,6 +31,8 @@ _log = logging.getLogger("kgen.export")
 
 @dataclass(frozen=True, slots=True)
 class Bundle:
+    """All that a compiled program saves: its manifest, its shaders and its weights."""
+
     manifest: dict[str, Json]
     shaders: dict[str, str | bytes]
     """By file, for all variants."""
@@ -59,7 +61,7 @@ def build(
     baseline_plans: list[Plan] = []
     choices = [(subject, *choice) for subject in subjects for choice in variants_of(baseline, target, variants)]
     for number, (subject, machine, multiple) in enumerate(choices, 1):
-        _log.info("compiling %s%s", name, f", variant {number} of {len(choices)}" * (len(choices) > 1))
+        _log.info("compiling %s%s", name, f", variant {number} of {len(choices)}" if len(choices) > 1 else "")
         start = time.perf_counter()
         plans, described = subject.compile(machine, multiple)
         baseline_plans = baseline_plans or plans
@@ -104,7 +106,7 @@ class _Files:
         self._codes: dict[Shader, str | bytes] = {}
 
     def fields_of(self, shader: Shader) -> dict[str, str]:
-        """Those by which a dispatch names its shader."""
+        """The manifest's fields by which a dispatch names its shader."""
         if shader not in self._codes:
             self._codes[shader] = _code(shader, self._target)
         file = self.names.setdefault(self._codes[shader], f"{self._name}.{len(self.names)}.{EXTENSIONS[self._target]}")
@@ -143,9 +145,9 @@ def _code(shader: Shader, target: str) -> str | bytes:
 
 
 def _constant(value: object) -> str:
-    """For readers. A function's repr would hold its address, and a set's its hashes, which differ from run to run."""
+    """A constant as text for readers. Unlike a repr, it has no address or order that differs from run to run."""
     if isinstance(value, tuple):
-        return f"({', '.join(map(_constant, value))}{',' * (len(value) == 1)})"
+        return f"({', '.join(map(_constant, value))}{',' if len(value) == 1 else ''})"
     if isinstance(value, frozenset):
         return f"{{{', '.join(sorted(map(_constant, value)))}}}"
     if isinstance(value, DType) or not callable(value):
