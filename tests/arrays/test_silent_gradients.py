@@ -244,6 +244,7 @@ def test_an_array_that_is_never_written_keeps_few_of_its_past_readers():
         (lambda: kg.compile(clear, "f32[N]", grad=True), kg.GradientError, kg.CompileError),
         (lambda: ops.sum(ops.ones(1), 3), kg.ArgumentError, kg.ShapeError),
         (lambda: ops.ones(1, "f64"), kg.ArgumentError, kg.ShapeError),
+        (lambda: nn.Conv1d(1, 1, 1, padding_mode=["zeros"]), kg.ArgumentError, kg.ShapeError),
         (lambda: scaled(), kg.ArgumentError, kg.ShapeError),
         (lambda: optim.Adam([leaf(1)], lr=-1), kg.ArgumentError, kg.ShapeError),
         (lambda: kg.kernel(shapes="some"), kg.ArgumentError, kg.CompileError),

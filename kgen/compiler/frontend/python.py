@@ -36,6 +36,8 @@ _ASKED_BY_BUILT_INS = (
 """The special methods that Python calls for a built-in function, where the evaluator does not see it."""
 _ITEMS_A_STEP = 64
 """Python goes through about this many items in the time that the front end takes for one operation."""
+_ELEMENTS_AN_ITEM = 16
+"""NumPy goes through about this many elements in the time that Python takes for one item."""
 _OWN_PACKAGES = ("builtins", "kgen", "numpy")
 
 
@@ -111,6 +113,8 @@ class Python:
             if isinstance(leaf, range):
                 self.check_length(len(leaf[: MAX_UNROLL + 1]))
                 self._count_items(len(leaf))
+            elif isinstance(leaf, np.ndarray):
+                self._count_items(leaf.size // _ELEMENTS_AN_ITEM)
             elif is_consumer and isinstance(leaf, Iterable) and _is_foreign(leaf):
                 self.items(leaf)
         if is_too_large(function, args, keywords):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import kgen as kg
-from kgen.compiler.frontend import python, tracing
+from kgen.compiler.frontend import graph, python, tracing
 from kgen.compiler.gradients import reverse
 from tests.programs.running import load
 
@@ -68,6 +68,13 @@ def test_a_runaway_is_refused(monkeypatch, body):
     with pytest.raises(kg.CompileError, match=r"too large|more than") as caught:
         call(body)
     assert caught.value.at.line > HEAD.count("\n")
+
+
+@pytest.mark.parametrize("work", ["sum(range(4000))", "np.sort(np.zeros(16000))"])
+def test_many_long_calls_count_as_a_large_kernel(monkeypatch, work):
+    monkeypatch.setattr(graph, "MAX_STEPS", 1000)
+    with pytest.raises(kg.CompileError, match="too large"):
+        call(f"for _ in tuple(range(99)):\n    {work}")
 
 
 def test_what_only_looks_at_a_long_range_is_allowed():
