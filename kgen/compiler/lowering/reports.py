@@ -78,8 +78,10 @@ def _first(context: Context, cases: Sequence[tuple[Node, _Row]]) -> _Row:
 def _raise(context: Context, source: Node, condition: Node, details: Callable[[], _Row]) -> None:
     """Raises the flag where a condition holds. The thread that finds it down writes the record."""
     emitter, flag = context.emitter, context.buffers.flag
-    if condition.op == "const" and not condition.attrs["value"]:
+    # Loads of neighbouring fields share their conditions, and only the first fault is shown.
+    if emitter.recall(("raised", condition)) or (condition.op == "const" and not condition.attrs["value"]):
         return
+    emitter.remember(("raised", condition), True)
     with emitter.when(condition):
         emitter.set(context.has_failed, emitter.const(True, boolean))
         code = _code(context, source)
