@@ -22,16 +22,33 @@ SMOOTH = [
     "kg.tanh({0})", "kg.sin({0})", "kg.sigmoid({0}) * {1}", "({0} * {1})", "({0} * {1})", "({0} - {1})", "kg.erf({0})",
     "({0} / (2 + kg.cos({1})))", "kg.maximum({0}, {1})", "kg.where({0} > 0, kg.sqrt({0} + 1) - 1, {1})", "abs({0})",
     "kg.atan2({0}, 3 + kg.sin({1}))", "kg.log1p({0} ** 2)", "(1.5 + kg.tanh({0})) ** kg.sin({1})", "({0} * t)",
+    "(kg.sqrt({0} + 1) - 1 if {0} > 0 else {1})", "pieces({0}, {1})", "kg.asin(kg.sin({0}) / 2)", "kg.hypot({0}, 2.0)",
+    "kg.stack(({0}, {1}), pair).at(pair, n % 2)", "kg.where({0} > 0, ({0}, t), ({1}, t))[0]",
 ]  # fmt: skip
 ALONG = [
     "kg.sum({0}, over={1})", "kg.sum({0}, over={1})", "kg.mean({0}, over={1})", "kg.max({0}, over={1})",
     "kg.min({0}, over={1})", "kg.prod(kg.sin({0}), over={1})",
+    "kg.reduce(lambda p, q: p + q + p * q, kg.sin({0}) / 4, {1}, 0.0)",
 ]  # fmt: skip
 SCANS = [
     "kg.cumsum({0}, over={1})", "kg.cumprod(kg.cos({0}), over={1})", "kg.cummax({0}, over={1})",
     "kg.scan(lambda p, q: (p[0] * q[0], p[1] * q[0] + q[1]), (kg.sin({0}), {0}), over={1})[1]",
     "kg.scan(lambda p, q: p + q + p * q * z[()], kg.sin({0}) / 4, over={1})",
+    "kg.cumsum({0}, over={1}, reverse=True)",
 ]  # fmt: skip
+HEADING = """import kgen as kg
+def pieces(x, y):
+    if x < -1 or y > 2:
+        return x * y
+    for _ in range(3):
+        if x > 1:
+            break
+        x = kg.log(x + 2) + 0.4
+    return x + y
+@kg.kernel
+def program(a, b, z, ids, t, n):
+    pair = kg.arange(2)
+"""
 
 
 class Writer:
@@ -101,9 +118,7 @@ class Writer:
         for name in "uvw"[: self.draw.randint(1, 3)]:
             self.statement(name)
         self.lines.append(f"return {', '.join(list(self.ranks)[2:][-2:])}")
-        return (
-            "import kgen as kg\n@kg.kernel\ndef program(a, b, z, ids, t, n):\n    " + "\n    ".join(self.lines) + "\n"
-        )
+        return HEADING + "".join(f"    {line}\n" for line in self.lines)
 
 
 def check_smooth(draw, seed, device):

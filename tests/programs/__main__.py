@@ -14,6 +14,7 @@ import sys
 import traceback
 from pathlib import Path
 
+from tests.programs import scalars
 from tests.programs.control import generate
 from tests.programs.devices import expand, open_device
 from tests.programs.running import Refused, disagreement
@@ -30,13 +31,15 @@ def run(options, seed):
     names = expand(options.device)
     name = names[seed % len(names)]
     device = open_device(name)
-    source = options.file.read_text() if options.file else generate(random.Random(seed), "i64" in device.features)
+    draw = random.Random(seed)
+    source = scalars.generate(draw) if options.scalars else generate(draw, "i64" in device.features)
+    source = options.file.read_text() if options.file else source
     if options.show:
         print(source, flush=True)
     signal.signal(signal.SIGVTALRM, _give_up)
     signal.setitimer(signal.ITIMER_VIRTUAL, _MOST_SECONDS)
     try:
-        wrong = disagreement(source, device, seed)
+        wrong = (scalars.disagreement if options.scalars else disagreement)(source, device, seed)
     except Refused as refusal:
         return "refused", f"program {seed} on {name} is refused: {refusal}" * options.show
     except Exception as error:
@@ -57,6 +60,7 @@ def main():
     parser.add_argument("--device", default="simulator", help="taken in turn, such as vulkan,wgpu/webgpu,simulator")
     parser.add_argument("--show", action="store_true", help="print each program, and whole tracebacks")
     parser.add_argument("--file", type=Path, help="run this program, as --show printed it, in place of a random one")
+    parser.add_argument("--scalars", action="store_true", help="compare dense control flow with Python's own")
     options = parser.parse_args()
     # A worker finds the function by its module's name, which here is __main__.
     from tests.programs.__main__ import run

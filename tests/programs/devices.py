@@ -44,6 +44,7 @@ TARGETS = {
     "vulkan1.3": PROFILES["vulkan1.3"],
     "few-groups": _limited(_subgroups(32, 2), max_groups=7),
     "small-pages": _limited(PROFILES["webgpu"], max_binding_bytes=4096, max_bindings=24, compute_units=1),
+    "few-pages": _limited(PROFILES["webgpu"], max_binding_bytes=1024, compute_units=1),
     "intel-8": _with_units(8, _intel_unit(8, f16, 16, f32), _intel_unit(8, i8, 32, i32)),
     "intel-16": _with_units(16, _intel_unit(16, f16, 16, f32), _intel_unit(16, i8, 32, i32)),
     "opaque-8": _with_units(8, opaque_unit(8, 8), reassociates=True),

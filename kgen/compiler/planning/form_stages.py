@@ -153,7 +153,11 @@ class _Grouper:
 
     def _follows(self, statement: Node, stage: Stage) -> bool:
         """Whether a statement reads what a stage writes."""
-        written = {store.attrs["tensor"]: self.order[store] for store in stage.statements}
+        written = {
+            tensor: self.order[store]
+            for store in stage.statements
+            for tensor in (store.attrs["tensor"], *store.attrs.get("homes", {}).values())
+        }
         loads = (node for node in cone([statement]) if node.op == "load" and node.attrs["tensor"] in written)
         return any(self.order[load] > written[load.attrs["tensor"]] for load in loads)
 
