@@ -281,7 +281,7 @@ def without_remainders(value: Expr) -> Expr:
         a, b = atom.operands
         dividend, divisor = a.atom.operands if a.atom and a.atom.operator == "//" else (a, Expr(1))
         merged = divisor * b
-        quotient = dividend // merged if divisor.low > 0 and merged.high <= INT_MAX else a // b
+        quotient = dividend // merged if divisor.low > 0 and 0 <= merged.low <= merged.high <= INT_MAX else a // b
         return quotient if atom.operator == "//" else a - quotient * b
 
     return value._map(expand)

@@ -36,14 +36,22 @@ class Branches:
         if arm is None:
             return None
         wanted = [node, *self._companions(arm, node, frame)]
-        missing = [x for x in (arm.condition.node, *self._inputs(arm, wanted, frame)) if not self._is_known(x, frame)]
+        missing = [x for x in self._inputs(arm, wanted, frame) if not self._is_known(x, frame)]
         if not missing:
             self._emit(arm, wanted, frame)
         return missing
 
     def _inputs(self, arm: Arm, wanted: Iterable[Node], frame: Frame) -> list[Node]:
-        """What some members are computed from, outside their arm."""
-        reached = cone(wanted, lambda node: node in arm.members and not self._is_known(node, frame))
+        """What some members need from outside their arm: their operands, and the conditions of the arms inside."""
+        reached = dict.fromkeys(wanted)
+        pending = list(reached)
+        while pending:
+            node = pending.pop()
+            if node in arm.members and not self._is_known(node, frame):
+                conditions = (each.condition.node for each in self._arms.around[node])
+                fresh = [x for x in dict.fromkeys((*conditions, *node.args)) if x not in reached]
+                reached.update(dict.fromkeys(fresh))
+                pending += fresh
         return [node for node in reached if node not in arm.members]
 
     def _companions(self, arm: Arm, node: Node, frame: Frame) -> list[Node]:
@@ -52,7 +60,11 @@ class Branches:
         if stage.statements[0].block and not node.axes <= stage.grid:
             return []  # A loop computes such values at their stores, and may since have written what they load.
         others = [other for other in arm.exits if other is not node and not self._is_known(other, frame)]
-        return [x for x in others[:_MOST_EXITS] if self._can_come_first(arm, self._inputs(arm, [x], frame), frame)]
+        others = [x for x in others[:_MOST_EXITS] if self._can_come_first(arm, self._inputs(arm, [x], frame), frame)]
+        if (outermost := self._arms.around[node][0]) is arm:
+            return others
+        # Inside a branch, nothing may start that other threads must take part in.
+        return [x for x in others if all(self._is_known(value, frame) for value in self._inputs(outermost, [x], frame))]
 
     def _can_come_first(self, arm: Arm, values: list[Node], frame: Frame) -> bool:
         """Whether values can be evaluated ahead of an arm: they wait for no later arm, and need no other layout."""
@@ -60,7 +72,7 @@ class Branches:
         for node in cone(values, lambda node: node.op not in HEAVY and not self._is_known(node, frame)):
             is_late = node in arms.around and arms.order[node] >= arms.order[first]
             is_earlier_loop = node.op in ("range", "while") and arms.order[node] < arms.order[first]
-            if is_earlier_loop and node.axes <= first.axes and not self._open:
+            if is_earlier_loop and node.axes <= first.axes:
                 continue
             if (is_late or node.op in HEAVY or node.op in ("param", "sample")) and not self._is_known(node, frame):
                 return False

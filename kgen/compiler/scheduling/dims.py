@@ -36,7 +36,7 @@ class Dims:
     """Fuses the axes of a stage that have the same `kind` and that every loop takes together."""
 
     def __init__(self, state: PlanningState, stage: Stage, kind: Callable[[Axis], Hashable] = lambda _: None) -> None:
-        binders: dict[Axis, list[Node]] = {axis: [] for axis in stage.grid}
+        binders: dict[Axis, list[Node]] = {axis: [] for axis in stage.grid | stage.sampled}
         for node in stage.nodes:
             for axis in node.axes:
                 binders.setdefault(axis, [])
