@@ -12,6 +12,8 @@ index                             axis                 The position along an axi
 (pointwise)  operands                                  See `pointwise.py`.
 load      *indices [[where] fill] tensor               With `fill`, gives it outside the tensor; without, raises. With
                                                        `where` too, raises outside the tensor where that holds.
+                                                       Elsewhere it may give the fill, unless `where` has an
+                                                       axis that the indices lack.
 store     *indices value where    tensor, mode,        `mode` is one of STORE_MODES. `value` has the tensor's type. It
           [expected] *spans       fetches              runs once for each point of its node's axes. "exchange" is a
                                                        "set" whose points take turns, and "compare" one that stores

@@ -322,3 +322,13 @@ def test_the_oracle_warns_where_rows_do_not_keep_to_their_own_entries():
     running_sums(ints(0, 2, 5), np.ones(5, np.int32), skip=1)
     with pytest.warns(RuntimeWarning, match="two elements of this loop use one position of values"):
         running_sums(ints(0, 2, 5), np.ones(5, np.int32), skip=0)
+
+
+def test_a_reduction_that_is_read_at_a_position_in_an_arm_still_covers_its_axis(anywhere):
+    @kg.kernel
+    def first_column(x, ids):
+        (i,), j = kg.axes(1), kg.arange(x.shape[1])
+        totals = kg.sum(x[ids[i], j], over=i)
+        return (totals.at(j, 0) if ids[i] > 0 else 0).order(i)
+
+    assert_array_equal(first_column(np.int32([[1, 9], [2, 9], [4, 9]]), ints(0, 2, 1)), [0, 7, 7])

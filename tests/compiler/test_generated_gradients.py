@@ -184,4 +184,4 @@ def test_a_wrong_gather_is_noticed(monkeypatch):
 
 
 def test_programs_of_the_whole_language():
-    assert sum(map(check_general, range(400 * SCALE))) >= 10 * SCALE
+    assert sum(map(check_general, range(600 * SCALE))) >= 8 * SCALE

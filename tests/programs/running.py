@@ -38,6 +38,12 @@ class Refused(Exception):
     """The program is past a documented limit."""
 
 
+def raise_refusal(device, error):
+    """Raises Refused if an error names a documented limit of the device."""
+    if device.limits and any(text in error.message for text in _REFUSALS):
+        raise Refused(error.message) from None
+
+
 class Data:
     """Makes the arguments of one call, as views of arrays that stay on the device."""
 
@@ -108,8 +114,7 @@ def _outcome(module, device, sizes, seed):
     except kg.Error as error:
         if type(error) in (kg.BoundsError, kg.Error):
             return None
-        if device.limits and any(text in error.message for text in _REFUSALS):
-            raise Refused(error.message) from None
+        raise_refusal(device, error)
         raise
     results = results if isinstance(results, tuple) else () if results is None else (results,)
     named = {f"result {n}": result for n, result in enumerate(results)}

@@ -8,7 +8,8 @@ import itertools
 
 import numpy as np
 
-from tests.programs.running import load
+import kgen as kg
+from tests.programs.running import load, raise_refusal
 
 _VARIABLES = ("a", "b", "c")
 _SLOTS = 6
@@ -150,6 +151,10 @@ def disagreement(source, device, seed):
     results = [module["element"](x[p], y[p], table, counts, marks, local, p, n) for p in range(count)]
     want = {"the result": results, "counts": counts, "marks": marks}
     got = {"counts": np.zeros_like(counts), "marks": np.zeros_like(marks)}
-    with device:
-        got["the result"] = module["program"](x, y, table, got["counts"], got["marks"], n)
+    try:
+        with device:
+            got["the result"] = module["program"](x, y, table, got["counts"], got["marks"], n)
+    except kg.Error as error:
+        raise_refusal(device, error)
+        raise
     return next((f"{name} is {got[name]}, not {want[name]}" for name in want if np.any(got[name] != want[name])), None)

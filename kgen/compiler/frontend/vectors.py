@@ -131,7 +131,7 @@ class Vectors:
     def _substitute(self, root: Node, axis: Axis, position: Node, is_inside: bool) -> Node:
         """Copies the nodes behind `root` that have `axis`, operands first."""
         copies: dict[Node, Node] = {}
-        pending = [root]
+        pending, reduced = [root], self._builder.masks.axes & _reduced_axes(root, axis)
         while pending:
             node = pending[-1]
             if node in copies:
@@ -143,7 +143,8 @@ class Vectors:
             elif missing := [arg for arg in node.args if axis in arg.axes and arg not in copies]:
                 pending += missing
             else:
-                copies[node] = self._copy(node, [copies.get(arg, arg) for arg in node.args], is_inside)
+                args = [copies.get(arg, arg) for arg in node.args]
+                copies[node] = self._copy(node, args, is_inside, is_masked=reduced.isdisjoint(node.axes))
         return copies[root]
 
     def _can_copy(self, node: Node, position: Node) -> bool:
@@ -153,15 +154,19 @@ class Vectors:
             return len(node.args) == 1 and position.axes.isdisjoint(node.attrs["over"])
         return node.op in POINTWISE
 
-    def _copy(self, node: Node, args: list[Node], is_inside: bool) -> Node:
-        """`node` on other arguments. A choice by a literal position, as in a stack, is made at once."""
+    def _copy(self, node: Node, args: list[Node], is_inside: bool, is_masked: bool) -> Node:
+        """`node` on other arguments. A choice by a literal position, as in a stack, is made at once.
+
+        Unless it `is_masked`, a reduction needs it at positions that are not running too.
+        """
         graph = self._graph
         if node.op == "load":
             accesses, tensor, rank = self._builder.accesses, node.attrs["tensor"], len(indices(node))
             if fill_of(node) and not checked_where(node):
                 return accesses.emit_load(tensor, *args)
-            if not is_inside and all(accesses.is_inside(tensor, d, x) for d, x in enumerate(indices(node))):
-                # The position has a check of its own, and nothing else can be out of range.
+            # The position has a check of its own, and perhaps nothing else can be out of range.
+            is_bare = all(accesses.is_inside(tensor, d, x) for d, x in enumerate(indices(node)))
+            if (is_bare and not is_inside) or not is_masked:
                 return accesses.emit_load(tensor, *args[:rank], self._operands.convert(0, tensor.dtype))
             return accesses.checked_load(tensor, args[:rank], args[rank] if checked_where(node) else None)
         if node.op == "reduce":
@@ -190,3 +195,15 @@ class Vectors:
         assert twin.node and twin.axis
         renamed = self.pick(node, graph.emit("eq", boolean, graph.index(axis), twin.node), axis)
         return self.pick(renamed, graph.emit("eq", boolean, twin.node, position), twin.axis)
+
+
+def _reduced_axes(root: Node, axis: Axis) -> set[Axis]:
+    """The axes that are reduced on the way from `axis` to a node."""
+    pending, seen, reduced = [root], {root}, set[Axis]()
+    while pending:
+        node = pending.pop()
+        reduced.update(node.attrs["over"] if node.op == "reduce" else ())
+        fresh = [arg for arg in node.args if axis in arg.axes and arg not in seen]
+        seen.update(fresh)
+        pending += fresh
+    return reduced
