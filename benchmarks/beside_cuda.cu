@@ -92,10 +92,7 @@ extern "C" __global__ void probe(int count, const int* __restrict__ table, const
                                  const int* __restrict__ wanted, int bits, int2* pairs, int* found) {
   ELEMENT(row);
   const int key = wanted[row];
-  for (int slot = home(key, bits), match; (match = table[slot] - 1) >= 0; slot = (slot + 1) & ((1 << bits) - 1)) {
-    if (keys[match] == key) {
-      pairs[atomicAdd(found, 1)] = make_int2(row, match);
-      break;
-    }
-  }
+  int slot = home(key, bits), match;
+  while ((match = table[slot] - 1) >= 0 && keys[match] != key) slot = (slot + 1) & ((1 << bits) - 1);
+  if (match >= 0) pairs[atomicAdd(found, 1)] = make_int2(row, match);
 }

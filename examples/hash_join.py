@@ -26,13 +26,13 @@ def probe(table, keys, wanted, *, bits=16):
     """The pairs of rows at which `wanted` and `keys` agree, in any order, and how many there are."""
     (row,) = kg.axes(1)
     pairs, count = kg.empty((wanted.shape[0], 2), kg.i32), kg.zeros((), kg.i32)
-    slot = home(wanted[row], bits)
-    while (match := table[slot] - 1) >= 0:
-        if keys[match] == wanted[row]:
-            place = kg.atomic(count, (), 1)
-            pairs[place, 0], pairs[place, 1] = row, match
-            break
+    slot, match = home(wanted[row], bits), -1
+    while (match := table[slot] - 1) >= 0 and keys[match] != wanted[row]:
         slot = (slot + 1) % 2**bits
+    # After the loop, neighbouring rows reach the counter together, and the device serves them as one.
+    if match >= 0:
+        place = kg.atomic(count, (), 1)
+        pairs[place, 0], pairs[place, 1] = row, match
     return pairs, count
 
 

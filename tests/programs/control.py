@@ -16,6 +16,7 @@ def generate(random, has_i64=True):
     draft = Control(random, has_i64)
     aimed = {
         "matrices": (draft.matrix_tiles, draft.matrix_tiles, draft.product_tensor),
+        "packed": (draft.packed_product,),
         "flat": (draft.product_tensor,),
         **dict.fromkeys(("long", "wide", "deep"), (draft.long_pass,)),
     }.get(draft.regime)
@@ -196,3 +197,18 @@ class Control(Statements):
             made = made._replace(text=f"{tensor.name}[{tupled(axes)}]")
         self.values += [convert(made, "i32")] * 4
         self.keep(self.pick(self.range_loop, self.tiles_loop)(space, 0, stores=self.pick(0, 1)), space)
+
+    def packed_product(self):
+        """A product of narrow rows that start on no whole vector, and so are repacked: alone, or with a loop."""
+        row, depth, column = self.axes[::2]
+        dtype, space = self.pick("f16", "f16", "bf16"), [row, column]
+        left, right = (self.argument(dtype, [axis.size, depth.size], 4).name for axis in space)
+        term = f"{left}[{row.name}, {depth.name}] * {right}[{column.name}, {depth.name}]"
+        total = self.let(f"kg.sum({term}, over={depth.name})", "f32", space, 16 * depth.size.most)
+        if self.chance(0.4):
+            with self.block(f"for _ in range({self.scalar(2)}):"):
+                self.write(f"{total} = {total} % 5 + kg.sum({term}, over={depth.name}) % 7")
+        self.keep(total, space)
+        if self.chance(0.5):
+            self.values += [total] * 4
+            self.keep(self.pick(self.range_loop, self.tiles_loop)(space, 0, stores=self.pick(0, 1)), space)

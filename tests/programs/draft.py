@@ -120,10 +120,13 @@ class Draft:
             "long": lambda: [pick(between(4000, 20000), between(16385, 40000), 32768), between(1, 3), between(1, 3)],
             "deep": lambda: [pick(between(1024, 1500), 1024), between(8, 14), between(8, 14)],
             "matrices": lambda: [pick(between(17, 80), 32, 64), pick(between(8, 40), 16, 32), pick(between(8, 24), 16)],
+            "packed": lambda: [between(8, 20), between(65, 75), between(8, 20)],
             "flat": lambda: [between(512, 530), between(64, 69), 8],
             "wide": lambda: [between(520, 700), between(400, 420), between(1, 2)],
         }
-        self.regime = pick(*["tiny"] * 7, *["ragged"] * 5, *["aligned", "row", "matrices"] * 3, "long", *regimes)
+        self.regime = pick(
+            *["tiny"] * 7, *["ragged"] * 5, *["aligned", "row", "matrices"] * 3, "long", "packed", *regimes
+        )
         first = regimes[self.regime]()
         calls = [first]
         if self.chance(0.15):

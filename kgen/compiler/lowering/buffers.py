@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from kgen.compiler.lowering.indexing import Guard, Indexer
 from kgen.compiler.numerics import Numerics
+from kgen.compiler.planning.dataflow import position
 from kgen.compiler.planning.stages import Stage, page_bytes, pages
 from kgen.compiler.planning.state import PlanningState
 from kgen.ir.emit import Emitter
@@ -25,6 +26,13 @@ class Fetched(NamedTuple):
     item: Node
     place: int | Expr
     guard: Guard
+
+
+def _row_of(load: Node) -> Hashable:
+    """What the loads `x[..., 0]`, `x[..., 1]` and so on of one row have in common. None for any other load."""
+    at = position(load)
+    is_field = len(at) > 1 and isinstance(at[-1], Expr) and at[-1].literal is not None
+    return (load.attrs["tensor"], *at[:-1]) if is_field else None
 
 
 class Buffers:
@@ -57,6 +65,11 @@ class Buffers:
         self._written = {planning.placement[tensor].home for tensor in stage.writes}
         self._summed = {n.attrs["tensor"] for n in stage.nodes if n.op == "store" and n.attrs["mode"] != "set"}
         self._swapped = {n.attrs["tensor"] for n in stage.nodes if n.op == "store" and n.attrs["mode"] != "add"}
+        self._fields: dict[Hashable, set[Hashable]] = {}
+        """For each row that is read by literal last indices, those indices. Such loads share their items."""
+        for node in stage.nodes:
+            if node.op == "load" and (row := _row_of(node)):
+                self._fields.setdefault(row, set()).add(position(node)[-1])
         self._pages: dict[tuple[str, int], list[Buffer]] = {}
         self._unsized: dict[str, list[Buffer]] = {}
         """Buffers to which only single narrow elements have been stored, which fits any width."""
@@ -177,6 +190,7 @@ class Buffers:
         per_word, distinct = self.per_word(tensor), len(set(addresses))
         is_written = self._planning.placement[tensor].home in self._written
         moment = load if is_written else None
+        distinct *= 1 if is_written else len(self._fields.get(_row_of(load), ())) or 1
         for width in self._widths(tensor):
             length = width * per_word
             items = self._items(addresses, length)

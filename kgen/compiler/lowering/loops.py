@@ -190,6 +190,12 @@ def _leave_if_lost(context: Context, emitted: Node) -> None:
         return
     if any("fault" in node.attrs for node in context.stage.nodes):
         emitter.add("break_if", None, emitter.get(context.has_failed))
+        # Leaving at once also tells the driver that each index is in range for the rest of the round.
+        nodes = []
+        for node in emitted.body.nodes:
+            raises = node.op == "if" and any(x.op == "set" and x.args[0] is context.has_failed for x in node.body.nodes)
+            nodes += [node, Node("break_if", None, node.args)] if raises else [node]
+        emitted.body.nodes = nodes
     if context.planning.target.cuts_loops and workgroup.threads < _SOFTWARE_LANES:
         emitter.add("break_if", None, emitter.op("le", workgroup.threads, context.index.node(workgroup.thread)))
 
