@@ -23,6 +23,11 @@ class Mutation(NamedTuple):
     tests: tuple[str, ...] = COMPILER_TESTS
 
 
+def _in_simulator(file: str, test: str) -> tuple[str, ...]:
+    """One test of the compiler that takes the fixture `anywhere`."""
+    return (f"tests/compiler/test_{file}.py::test_{test}[simulator]",)
+
+
 MUTATIONS = [
     Mutation(
         "no barrier before an exchange is read",
@@ -168,6 +173,78 @@ MUTATIONS = [
         "(name, kind, value) if",
         "(name, value) if",
         ("tests/runtime/test_cache.py",),
+    ),
+    Mutation(
+        "a masked load is checked everywhere",
+        "compiler/lowering/accesses.py",
+        "frame, _live(context, where, dims, frame), in_range)",
+        "frame, _live(context, None, dims, frame), in_range)",
+        _in_simulator("control_flow", "an_arm_that_is_not_taken_has_no_effect"),
+    ),
+    Mutation(
+        "a branch skips the check of an earlier load",
+        "compiler/lowering/arms.py",
+        'if node.op == "load" and "fault" in node.attrs:',
+        "if False:",
+        _in_simulator("control_flow", "a_branch_skips_no_check"),
+    ),
+    Mutation(
+        "a branch needs all of a thread's registers",
+        "compiler/lowering/branches.py",
+        'join("or", (context.index.holds((*present, test))',
+        'join("and", (context.index.holds((*present, test))',
+        _in_simulator("control_flow", "a_branch_skips_no_check"),
+    ),
+    Mutation(
+        "an else is taken for its if",
+        "compiler/lowering/arms.py",
+        "Condition(node, not holds) for",
+        "Condition(node, holds) for",
+        ("tests/compiler/test_control_flow.py::test_random_control_flow_means_what_it_does_in_python",),
+    ),
+    Mutation(
+        "a masked load reads the entries of other rows",
+        "compiler/lowering/accesses.py",
+        "if where and all(any(axis in",
+        "if False and all(any(axis in",
+        _in_simulator("control_flow", "ragged_rows_write_their_own_entries"),
+    ),
+    Mutation(
+        "elements that meet go at their own pace",
+        "compiler/planning/ownership.py",
+        'return apart | (axes & own_entries(loop).get(accesses[0].attrs["tensor"], frozenset()))',
+        "return axes",
+        (
+            "tests/compiler/test_control_flow.py::test_a_loop_that_no_device_can_run_is_refused_with_a_remedy_that_works",
+        ),
+    ),
+    Mutation(
+        "a while overwrites what it has yet to read",
+        "compiler/planning/ownership.py",
+        "return is_apart and not outliving_loads(loop, kept)",
+        "return is_apart",
+        _in_simulator("control_flow", "a_while_reads_a_row_before_it_stores"),
+    ),
+    Mutation(
+        "the counter of an atomic is never filled",
+        "compiler/planning/forward_stores.py",
+        ' or node.attrs.get("fetches"))',
+        ")",
+        _in_simulator("atomics", "a_counter_hands_out_each_slot_once"),
+    ),
+    Mutation(
+        "a failed swap is not tried again",
+        "compiler/lowering/turns.py",
+        'emitter.op("ne", old, expected))',
+        "emitter.const(True, boolean))",
+        ("tests/compiler/test_atomics.py::test_a_hash_table_takes_each_key_once[simulator-int32]",),
+    ),
+    Mutation(
+        "prints run past their room",
+        "compiler/lowering/reports.py",
+        'emitter.op("lt", line, room)',
+        'emitter.op("lt", line, 2 * room)',
+        _in_simulator("debugging", "a_call_prints_a_limited_number_of_lines"),
     ),
 ]
 

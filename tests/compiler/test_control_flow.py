@@ -332,3 +332,49 @@ def test_a_reduction_that_is_read_at_a_position_in_an_arm_still_covers_its_axis(
         return (totals.at(j, 0) if ids[i] > 0 else 0).order(i)
 
     assert_array_equal(first_column(np.int32([[1, 9], [2, 9], [4, 9]]), ints(0, 2, 1)), [0, 7, 7])
+
+
+def test_a_loop_ends_at_a_bad_index(anywhere):
+    @kg.kernel
+    def lengths(links, firsts):
+        (i,) = kg.axes(1)
+        at, count = firsts[i], 0
+        while at >= 0:
+            at, count = links[at], count + 1
+        return count.order(i)
+
+    # A bad load gives 0, which here would lead back to it for ever.
+    with pytest.raises(kg.BoundsError, match="index 9 is outside dimension 0 of links"):
+        lengths(ints(9, -1), ints(1, 0))
+
+
+def test_a_branch_skips_no_check(anywhere):
+    @kg.kernel
+    def gather(table, ids, x):
+        (i,) = kg.axes(1)
+        is_positive, y = x[i] > 0, 0.0
+        if is_positive:
+            y = 1.0
+        found = table[ids[i]]
+        if is_positive:
+            y += kg.exp(kg.sin(kg.tanh(x[i]))) + found
+        return y.order(i)
+
+    x, ids = np.float32(np.arange(64) % 3 - 1), np.zeros(64, np.int32)
+    assert_allclose(gather(np.float32([1]), ids, x), (x > 0) * (np.exp(np.sin(np.tanh(1))) + 2), rtol=1e-5)
+    with pytest.raises(kg.BoundsError):
+        gather(np.float32([1]), ids + 1, -abs(x))
+
+
+def test_a_while_reads_a_row_before_it_stores(anywhere):
+    @kg.kernel
+    def rotate(x, turns):
+        r, c = kg.axes(2)
+        left = turns[r]
+        while left > 0:
+            x[r, c], left = x[r, (c + 1) % x.shape[1]], left - 1
+
+    x = np.arange(300, dtype=np.int32).reshape(3, 100)
+    want = [np.roll(row, -turns) for row, turns in zip(x, (2, 0, 3), strict=True)]
+    rotate(x, ints(2, 0, 3))
+    assert_array_equal(x, want)
