@@ -26,7 +26,7 @@ def between_copies(kernel, seed):
     return function
 
 
-@pytest.mark.parametrize(("name", "count"), [("cpu", 30), ("width-8", 6)])
+@pytest.mark.parametrize(("name", "count"), [("cpu", 45), ("width-8", 4)])
 def test_a_captured_kernel_is_the_plain_one(name, count):
     device, compared = open_device(name), 0
     for seed in range(count * (20 if THOROUGH else 1)):

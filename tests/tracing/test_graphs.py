@@ -321,3 +321,26 @@ def test_the_benchmarks_models_agree_with_pytorch(name):
         answer = running.in_pytorch(name, options).facts["output"].astype(np.float32)
     got = running.in_kgen(name, "cpu", options).facts["output"]
     np.testing.assert_allclose(got, answer, rtol=0, atol=2e-2 * np.abs(answer).max())
+
+
+def test_the_parts_of_a_concatenation_fuse_into_what_uses_it(simulator):
+    def rotated(x, sines):
+        return x + ops.concatenate([-x[..., 4:], x[..., :1], x[..., 1:4] * 2], -1) * sines
+
+    assert len(replayed(rotated, noise(2, 3, 8), noise(3, 8))) == 1
+
+
+def test_weights_are_concatenated_once(simulator):
+    weights = [kg.asarray(noise(rows, 16)) for rows in (16, 8, 1)]
+    assert len(replayed(lambda x: ops.linear(x, ops.concatenate(weights) * 2), noise(1, 16))) == 1
+
+
+def test_a_part_is_what_its_operand_held_at_the_time(simulator):
+    def function(x):
+        y, out = x + 1, ops.empty((2, 8))
+        out[0] = y[0]
+        y[:1] = 5
+        out[1] = y[0]
+        return out, y
+
+    replayed(function, noise(2, 8))

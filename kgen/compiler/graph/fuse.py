@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 
 from kgen.compiler.graph.accesses import bare_axis, is_map, points, products
 from kgen.compiler.graph.hoist_constants import is_constant
+from kgen.compiler.graph.join_parts import MOST_PARTS, joined
 from kgen.compiler.graph.merges import as_epilogue, as_prologue, as_siblings, loads_of
 from kgen.ir.graph import Buffer, Call, Graph
 from kgen.ir.nodes import Axis, Node
@@ -99,7 +100,27 @@ class _Fuser:
             for step in reversed(steps) if is_map(self.order.calls[first]) else steps:
                 if (place := step(first, last)) is not None:
                     return place
-        return None
+        return self._with_other_parts(last)
+
+    def _with_other_parts(self, last: int) -> int | None:
+        """Joins the last call that fills a part of a buffer with the others, whose producers have had their turn."""
+        order = self.order
+        if len(updates := order.calls[last].updates) != 1 or updates[0].role not in ("scratch", "result"):
+            return None
+        places = order.writers[updates[0]].copy()
+        if len(places) > MOST_PARTS or places[-1] != last or order.readers[updates[0]][: len(places)] != places:
+            return None
+        parts = [order.calls[place] for place in places]
+        operands = [(place, buffer) for place in places for buffer in order.calls[place].reads if buffer not in updates]
+        if any(_has_between(order.writers[buffer], place, last) for place, buffer in operands):
+            return None
+        whole = joined(parts, updates[0])
+        if whole is None or not self._fits(whole) or not self._pays(whole, *parts):
+            return None
+        for place in places:
+            order.remove(place)
+        order.put(last, whole)
+        return last
 
     def _producers(self, last: int) -> list[int]:
         """The places of the calls that make an operand which nothing overwrites, the latest first."""

@@ -1,21 +1,50 @@
 """Finds the work that depends on weights alone, such as a batch norm's scale, so that it is done once."""
 
+from collections import Counter, defaultdict
+
 from kgen.compiler.graph.drop_calls import checks_or_reports
-from kgen.ir.graph import Call, Graph, RunTimeScalar
+from kgen.compiler.graph.join_parts import joined
+from kgen.ir.graph import Buffer, Call, Graph, RunTimeScalar
+
+_MOST_JOINED_OPERANDS = 6
+"""With the result and the error flag, they take the bindings that every device has."""
 
 
 def mark_constants(graph: Graph) -> None:
     """Gives the role "constant" to what such calls make. A graph that takes nothing is left to do all its work."""
-    updated = {buffer for call in graph.calls for buffer in call.updates}
     if not any(buffer.role in ("argument", "state") for call in graph.calls for buffer in call.reads):
         return
+    updates = Counter(buffer for call in graph.calls for buffer in call.updates)
+    users: dict[Buffer, list[Call]] = defaultdict(list)
+    replaced: dict[Call, Call | None] = {}
     for call in graph.calls:
-        is_private = all(buffer.role == "scratch" and buffer not in updated for buffer in call.results)
-        is_fixed = not call.symbols and not any(isinstance(arg, RunTimeScalar) for arg in call.args)
-        reads_weights = all(buffer.role in ("weight", "constant") for buffer in call.reads)
-        if is_private and is_fixed and reads_weights and not (call.updates or call.runner or checks_or_reports(call)):
+        for buffer in (*call.reads, *call.results):
+            users[buffer].append(call)
+        if _is_fixed(call) and all(buffer.role == "scratch" and not updates[buffer] for buffer in call.results):
             for buffer in call.results:
                 buffer.role = "constant"
+        for buffer in call.updates:
+            parts = users[buffer]
+            if len(parts) == updates[buffer] and (whole := _joined_constant(parts, buffer)):
+                replaced |= dict.fromkeys(parts) | {call: whole}
+                buffer.role = "constant"
+    graph.calls = [new for call in graph.calls if (new := replaced.get(call, call))]
+
+
+def _is_fixed(call: Call) -> bool:
+    """Whether it gives the same in every run, and does nothing else."""
+    varies = call.symbols or any(isinstance(arg, RunTimeScalar) for arg in call.args)
+    reads_weights = all(buffer.role in ("weight", "constant") for buffer in call.reads)
+    return reads_weights and not (varies or call.updates or call.runner or checks_or_reports(call))
+
+
+def _joined_constant(parts: list[Call], buffer: Buffer) -> Call | None:
+    """The one call that fills a buffer from weights, as in `concatenate([query_weight, key_weight])`."""
+    operands = {each for part in parts for each in part.reads} - {buffer}
+    if buffer.role != "scratch" or any(each.role not in ("weight", "constant") for each in operands):
+        return None
+    whole = joined(parts, buffer)
+    return whole if whole and _is_fixed(whole) and len(whole.views) <= _MOST_JOINED_OPERANDS else None
 
 
 def is_constant(call: Call) -> bool:

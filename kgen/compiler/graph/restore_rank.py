@@ -8,7 +8,7 @@ import dataclasses
 from kgen.compiler.graph.accesses import is_inlinable, products
 from kgen.compiler.graph.splicing import Splice
 from kgen.ir.graph import Buffer, Call, Graph, View, dense_strides
-from kgen.ir.index import Expr
+from kgen.ir.index import Expr, at_most
 from kgen.ir.nodes import Axis, Node, walk
 from kgen.ir.tensor import Tensor, indices
 from kgen.ir.types import i32
@@ -34,8 +34,8 @@ def restore_rank(graph: Graph) -> None:
 
 def _wanted_split(call: Call, made: set[Buffer]) -> tuple[Axis, list[Expr]] | None:
     for node in call.nodes:
-        view = call.views.get(node.attrs["tensor"]) if node.op == "load" else None
-        if view is None or view.buffer not in made:
+        view = call.views.get(node.attrs["tensor"]) if node.op in ("load", "store") else None
+        if view is None or not (view.buffer in made or view.buffer.role in ("scratch", "result")):
             continue
         for dimension, index in enumerate(indices(node)):
             extents = _spanned(view, dimension) if index.op == "index" else []
@@ -45,16 +45,19 @@ def _wanted_split(call: Call, made: set[Buffer]) -> tuple[Axis, list[Expr]] | No
 
 
 def _spanned(view: View, dimension: int) -> list[Expr]:
-    """The extents of the buffer's dimensions that one of the view's runs across, whole."""
-    shape = view.buffer.shape
+    """The extents along the buffer's dimensions that one of the view's runs across. All but the first are whole."""
+    shape, length = view.buffer.shape, view.shape[dimension]
     extents: list[Expr] = []
     covered = Expr(1)
     for extent, stride in reversed(list(zip(shape, dense_strides(shape), strict=True))):
-        if extent != 1 and (extents or stride == view.strides[dimension]):
-            extents.insert(0, extent)
-            covered *= extent
-            if covered == view.shape[dimension]:
-                return extents
+        if extent == 1 or not (extents or stride == view.strides[dimension]):
+            continue
+        if covered * extent == length:
+            return [extent, *extents]
+        if covered.literal and length.divisible_by(covered.literal) and at_most(length, covered * extent):
+            return [length // covered.literal, *extents]
+        extents.insert(0, extent)
+        covered *= extent
     return []
 
 
