@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NoReturn
 
+from kgen.compiler.frontend.body_graph import BodyGraph
 from kgen.compiler.frontend.folding import fold_exprs
-from kgen.compiler.frontend.graph import BodyGraph
 from kgen.compiler.frontend.operands import Operands, may_overflow
 from kgen.compiler.frontend.promotion import Typing, promote, typing_of
 from kgen.compiler.frontend.statics import Statics

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterable
 
 from kgen.compiler.frontend.arithmetic import Arithmetic
-from kgen.compiler.frontend.graph import BodyGraph
+from kgen.compiler.frontend.body_graph import BodyGraph
 from kgen.compiler.frontend.limits import MAX_AXES
 from kgen.compiler.frontend.masks import Masks
 from kgen.compiler.frontend.operands import Operands

@@ -15,8 +15,8 @@ from typing import Literal
 from kgen.compiler.frontend.accesses import Accesses
 from kgen.compiler.frontend.arithmetic import Arithmetic
 from kgen.compiler.frontend.axes import Axes
+from kgen.compiler.frontend.body_graph import BodyGraph
 from kgen.compiler.frontend.cleanup import remove_unneeded, share_equal_nodes
-from kgen.compiler.frontend.graph import BodyGraph
 from kgen.compiler.frontend.masks import Masks
 from kgen.compiler.frontend.operands import Operands
 from kgen.compiler.frontend.reductions import Reductions

@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from kgen.compiler.frontend.body_graph import Frame
 from kgen.compiler.frontend.builder import Builder
-from kgen.compiler.frontend.graph import Frame
 from kgen.compiler.frontend.limits import MAX_LOOP_DEPTH
 from kgen.compiler.frontend.promotion import KIND_ORDER, promote, typing_of
 from kgen.compiler.frontend.values import NO_AXES, Operand, Strength, Value, axes_in

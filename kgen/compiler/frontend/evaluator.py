@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from kgen.compiler.frontend.attributes import Attributes
+from kgen.compiler.frontend.body_graph import Checkpoint
 from kgen.compiler.frontend.builder import Builder
 from kgen.compiler.frontend.calls import Calls
 from kgen.compiler.frontend.conditions import Conditions
 from kgen.compiler.frontend.expressions import Expressions
 from kgen.compiler.frontend.flow import Exit, Flow
-from kgen.compiler.frontend.graph import Checkpoint
 from kgen.compiler.frontend.guards import Guards
 from kgen.compiler.frontend.inlining import Inliner
 from kgen.compiler.frontend.journal import Journal

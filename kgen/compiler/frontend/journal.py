@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from kgen.compiler.frontend.graph import BodyGraph
+from kgen.compiler.frontend.body_graph import BodyGraph
 from kgen.compiler.frontend.guards import MISSING
 from kgen.compiler.frontend.values import describe
 from kgen.errors import Source

@@ -9,7 +9,7 @@ from types import FunctionType
 from typing import Any
 
 from kgen import language
-from kgen.compiler.frontend import hashing, structs
+from kgen.compiler.frontend import philox, structs
 from kgen.compiler.frontend.builder import Builder
 from kgen.compiler.frontend.flow import kind_of
 from kgen.ir.pointwise import POINTWISE
@@ -40,7 +40,7 @@ class Library:
             "clip": builder.arithmetic.clip,
             "cast": builder.arithmetic.cast,
             "bitcast": builder.arithmetic.bitcast,
-            "rand": functools.partial(hashing.rand, builder.arithmetic),
+            "rand": functools.partial(philox.rand, builder.arithmetic),
         }
 
     @staticmethod

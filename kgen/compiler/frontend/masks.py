@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from kgen.compiler.frontend.graph import BodyGraph
+from kgen.compiler.frontend.body_graph import BodyGraph
 from kgen.compiler.frontend.values import NO_AXES, axis_names
 from kgen.ir.nodes import Axis, Node
 from kgen.ir.tensor import indices

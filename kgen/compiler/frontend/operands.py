@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from kgen.compiler.frontend.graph import BodyGraph
+from kgen.compiler.frontend.body_graph import BodyGraph
 from kgen.compiler.frontend.promotion import as_dtype, typing_of
 from kgen.compiler.frontend.values import Operand, Strength, TensorValue, Value, describe
 from kgen.ir.index import INT_MAX, INT_MIN, Atom, Expr

@@ -12,9 +12,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 from kgen.compiler.frontend import structs
+from kgen.compiler.frontend.body_graph import BodyGraph
 from kgen.compiler.frontend.constants import is_constant
 from kgen.compiler.frontend.folding import LONGEST_INTEGER
-from kgen.compiler.frontend.graph import BodyGraph
 from kgen.compiler.frontend.guards import Guards
 from kgen.compiler.frontend.inlining import users_method
 from kgen.compiler.frontend.limits import MAX_PYTHON_LINES, MAX_TEXT, MAX_UNROLL

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from kgen.compiler.frontend import structs
-from kgen.compiler.frontend.graph import Frame
+from kgen.compiler.frontend.body_graph import Frame
 from kgen.compiler.frontend.promotion import typing_of
 from kgen.compiler.frontend.values import Operand, Strength, Value, axes_in, counted, describe
 from kgen.ir.nodes import Axis, Block, Node

@@ -11,8 +11,8 @@ from types import FunctionType
 from typing import Any
 
 from kgen.compiler.frontend.axes import UNNAMED_AXIS
+from kgen.compiler.frontend.body_graph import BodyGraph
 from kgen.compiler.frontend.constants import constant_key
-from kgen.compiler.frontend.graph import BodyGraph
 from kgen.compiler.frontend.guards import MISSING, Guards
 from kgen.compiler.frontend.journal import Journal
 from kgen.compiler.frontend.sources import File

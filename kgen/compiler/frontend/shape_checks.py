@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from kgen.compiler.frontend.graph import BodyGraph
+from kgen.compiler.frontend.body_graph import BodyGraph
 from kgen.compiler.frontend.operands import Operands
 from kgen.compiler.frontend.statics import Statics
 from kgen.compiler.frontend.values import Operand, Value

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
+from kgen.compiler.frontend.body_graph import BodyGraph, Frame
 from kgen.compiler.frontend.folding import fold_numbers
-from kgen.compiler.frontend.graph import BodyGraph, Frame
 from kgen.compiler.frontend.operands import Operands
 from kgen.compiler.frontend.values import Number, Operand, Strength, Value
 from kgen.errors import CompileError, Source

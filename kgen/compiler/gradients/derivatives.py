@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from kgen.compiler.gradients.graph import BackwardGraph, GatedTerm
+from kgen.compiler.gradients.backward_graph import BackwardGraph, GatedTerm
 from kgen.ir.nodes import Node
 
 _STEPS = frozenset({"floor", "ceil", "round", "trunc", "sign", "floordiv"})

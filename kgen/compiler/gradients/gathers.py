@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kgen.compiler.gradients.graph import GatedTerm
+from kgen.compiler.gradients.backward_graph import GatedTerm
 from kgen.compiler.gradients.inversion import HitCondition, Inversion
 from kgen.compiler.gradients.positions import Positions
 from kgen.compiler.gradients.scatters import scatter_sum

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from kgen.compiler.gradients.graph import BackwardGraph
+from kgen.compiler.gradients.backward_graph import BackwardGraph
 from kgen.compiler.planning.dataflow import INDEX_OPS, cone, host_value, index_op
 from kgen.compiler.planning.state import extent_of
 from kgen.ir.index import INT_MAX, Atom, Expr, product, variable

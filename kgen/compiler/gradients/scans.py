@@ -5,8 +5,8 @@ With `y[i] = f(y[i - 1], x[i])`, the whole gradient of `y[i]` is its own plus th
 
 from collections.abc import Sequence
 
+from kgen.compiler.gradients.backward_graph import BackwardGraph, GatedTerm
 from kgen.compiler.gradients.derivatives import pull_back
-from kgen.compiler.gradients.graph import BackwardGraph, GatedTerm
 from kgen.compiler.gradients.positions import Positions
 from kgen.compiler.planning.state import extent_of
 from kgen.errors import CompileGradientError

@@ -8,7 +8,7 @@ each element's largest term and counts its terms. The next adds them as fixed-po
 import math
 from collections.abc import Sequence
 
-from kgen.compiler.gradients.graph import BackwardGraph, GatedTerm
+from kgen.compiler.gradients.backward_graph import BackwardGraph, GatedTerm
 from kgen.ir.nodes import Axis, Node
 from kgen.ir.tensor import Tensor
 from kgen.ir.types import f32, i32

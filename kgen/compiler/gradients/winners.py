@@ -9,8 +9,8 @@ import dataclasses
 from collections.abc import Sequence
 
 from kgen.compiler.faults import reporting_faults
+from kgen.compiler.gradients.backward_graph import BackwardGraph
 from kgen.compiler.gradients.gathers import Gatherer
-from kgen.compiler.gradients.graph import BackwardGraph
 from kgen.compiler.gradients.positions import Positions
 from kgen.ir.nodes import Block, Node, in_order
 from kgen.ir.tensor import Function, indices, stored

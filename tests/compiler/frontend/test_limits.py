@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import kgen as kg
-from kgen.compiler.frontend import graph, python, tracing
+from kgen.compiler.frontend import body_graph, python, tracing
 from kgen.compiler.gradients import reverse
 from tests.programs.running import load
 
@@ -72,7 +72,7 @@ def test_a_runaway_is_refused(monkeypatch, body):
 
 @pytest.mark.parametrize("work", ["sum(range(4000))", "np.sort(np.zeros(16000))"])
 def test_many_long_calls_count_as_a_large_kernel(monkeypatch, work):
-    monkeypatch.setattr(graph, "MAX_STEPS", 1000)
+    monkeypatch.setattr(body_graph, "MAX_STEPS", 1000)
     with pytest.raises(kg.CompileError, match="too large"):
         call(f"for _ in tuple(range(99)):\n    {work}")
 
