@@ -57,7 +57,7 @@ def drafts_in(folder: Path) -> Iterator[Path]:
     while True:
         drafts = folder / f"{_DRAFTS_PREFIX}{os.urandom(6).hex()}"
         with contextlib.ExitStack() as stack:
-            stack.callback(shutil.rmtree, drafts, ignore_errors=True)
+            stack.callback(_remove, drafts)
             drafts.mkdir()
             # Until the lock is held, another writer may take the new folder for abandoned. Then start again.
             try:
@@ -85,17 +85,32 @@ def publish(draft: Path, target: Path) -> None:
 def locked(folder: Path) -> Iterator[None]:
     """Makes other writers of a folder wait their turn, where the system can lock a folder."""
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
+        with _where_possible():
             descriptor = os.open(folder, os.O_RDONLY)
             stack.callback(os.close, descriptor)
             _wait_for_lock(descriptor)
         yield
 
 
+@contextlib.contextmanager
+def _where_possible() -> Iterator[None]:
+    """Ignores the system's errors. A `TimeoutError` from a signal's handler has no `errno`, and passes."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:
+            raise
+
+
+def _remove(drafts: Path) -> None:
+    with _where_possible():
+        shutil.rmtree(drafts)
+
+
 def _wait_for_lock(descriptor: int) -> None:
     """Locks an open file until it is closed. Some file systems have no locks, and on Windows being open is the lock."""
     if sys.platform != "win32":
-        with contextlib.suppress(OSError):
+        with _where_possible():
             fcntl.flock(descriptor, fcntl.LOCK_EX)
 
 
@@ -103,7 +118,7 @@ def _remove_if_abandoned(drafts: Path) -> None:
     """Removes a folder of drafts if its lock is free. It stays if that cannot be told."""
     if drafts.is_symlink():
         return
-    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+    with _where_possible(), contextlib.ExitStack() as stack:
         if sys.platform == "win32":
             (drafts / _LOCK_NAME).unlink(missing_ok=True)
         else:
@@ -113,7 +128,7 @@ def _remove_if_abandoned(drafts: Path) -> None:
 
 def _flush_folder(folder: Path) -> None:
     """Puts a folder's new names on the disk, where the system can open a folder."""
-    with contextlib.suppress(OSError):
+    with _where_possible():
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)

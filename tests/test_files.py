@@ -1,6 +1,7 @@
 """Files are replaced in one step, and drafts do not pile up."""
 
 import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -38,3 +39,19 @@ def test_a_pipe_is_written_to_and_never_replaced(tmp_path):
     with pytest.raises(OSError, match="Not a regular file"), files.replacing(pipe):
         pass
     assert read.result() == "text" and pipe.is_fifo()
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs POSIX timers")
+def test_a_timeout_ends_the_wait_for_another_writer(tmp_path):
+    def give_up(*_):
+        raise TimeoutError("too long")
+
+    before = signal.signal(signal.SIGALRM, give_up)
+    try:
+        with files.locked(tmp_path), pytest.raises(TimeoutError, match="too long"):
+            signal.setitimer(signal.ITIMER_REAL, 0.05)
+            with files.locked(tmp_path):
+                pass
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
