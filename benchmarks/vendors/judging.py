@@ -27,6 +27,9 @@ MOST_SECONDS = 5
 MOST_SPILLS = 16
 """In a shader with no loop. One with a loop may have none, since the statistics do not say where a spill is."""
 
+_HEADER_WORDS, _OP_CONSTANT_NULL, _OP_VARIABLE, _OP_STORE, _WORKGROUP = 5, 46, 59, 62, 4
+"""From SPIR-V's specification."""
+
 
 class Verdict(NamedTuple):
     """The worst of each figure among a case's shaders, and every way in which they miss the targets."""
@@ -97,4 +100,23 @@ def _through_naga(shader: Shader) -> bytes:
         source.write_text(print_wgsl(shader), encoding="utf-8")
         checks = ["--index-bounds-check-policy", "Restrict", "--buffer-bounds-check-policy", "Unchecked"]
         subprocess.run(["naga", "--spirv-version", "1.3", *checks, source, binary], check=True)
-        return binary.read_bytes()
+        return _without_clearing(binary.read_bytes())
+
+
+def _without_clearing(binary: bytes) -> bytes:
+    """Drops the stores by which naga's command has one thread zero each shared array.
+
+    They take seconds to compile. Firefox leaves that to the driver where it can, as it can on all these cards.
+    """
+    words, place = memoryview(binary).cast("I"), _HEADER_WORDS
+    kept, shared, zeros = [words[:place]], set(), set()
+    while place < len(words):
+        length, opcode = divmod(words[place], 1 << 16)
+        instruction, place = words[place : place + length], place + length
+        if opcode == _OP_VARIABLE and instruction[3] == _WORKGROUP:
+            shared.add(instruction[2])
+        if opcode == _OP_CONSTANT_NULL:
+            zeros.add(instruction[2])
+        if not (opcode == _OP_STORE and instruction[1] in shared and instruction[2] in zeros):
+            kept.append(instruction)
+    return b"".join(kept)
