@@ -130,7 +130,8 @@ def _contents(part: Any, around: frozenset[int] | None) -> tuple[Hashable, list[
         case bytes():
             return bytes.hex(part), []
         case np.dtype():
-            return part, []
+            # Equality leaves out the metadata.
+            return (part, snapshot(part.metadata)), []
         case float() | complex():
             return struct.pack("dd", part.real, part.imag), []
         case tuple():

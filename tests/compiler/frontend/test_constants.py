@@ -209,3 +209,7 @@ def test_any_container_behind_a_constant_counts_by_what_it_holds(kind):
         yield constant
 
     assert gains(lambda c: c.gain[0], changed()) == [1, 2]
+
+
+def test_the_metadata_of_a_numpy_type_counts():
+    assert gains(lambda c: c.metadata["gain"], [np.dtype("f4", metadata={"gain": g}) for g in (1.0, 2.0)]) == [1, 2]
