@@ -23,6 +23,8 @@ _SHORTEST_PART = 256
 """A part of fewer keys does not repay the partial result that it writes."""
 _FEWEST_PARTS = 4
 """Keys that make fewer parts do not repay the dispatch that combines them."""
+_FEWEST_KEYS = 16
+"""Fewer keys do not fill a matrix unit, so rounding their weights for one would only lose accuracy."""
 _FEWEST_ROWS = 2
 """One query of a key head makes no tile: it is plain reductions, which the compiler cuts up by itself."""
 _THIN_ROWS = 8
@@ -124,7 +126,7 @@ def _key_split(heads: int, rows: int, keys: int) -> dict[str, Any]:
     tiles = heads * -(-rows // _ROWS_A_TILE)
     shortest = _SHORTEST_PART // 2 if rows < _THIN_ROWS else _SHORTEST_PART
     if rows < _FEWEST_ROWS or not 0 < tiles < _ENOUGH_TILES // 2 or keys < _FEWEST_PARTS * shortest:
-        return {"tiled": rows >= _FEWEST_ROWS, "part": 0}
+        return {"tiled": rows >= _FEWEST_ROWS and keys >= _FEWEST_KEYS, "part": 0}
     wanted = max(keys * tiles // _ENOUGH_TILES, shortest)
     # Rounded down to a power of two, so that a growing cache seldom compiles.
     return {"tiled": True, "part": 2 ** (wanted.bit_length() - 1)}
