@@ -291,16 +291,18 @@ def test_state_that_the_first_call_sets_up(either):
     assert model.last.tolist()[0] == 14
 
 
-@pytest.mark.parametrize("keeps_history", [False, True])
-def test_state_that_is_rebound_is_never_replayed(either, keeps_history):
-    model, one, history = SimpleNamespace(x=array(0, 0, 0)), array(1, 1, 1), []
+@pytest.mark.parametrize(("keeps_history", "cause"), [(False, "replaces model"), (True, "appends to history")])
+def test_state_that_cannot_be_followed_is_named_in_a_warning(either, keeps_history, cause):
+    model, one, history = SimpleNamespace(x=array(0, 0, 0), y=None), array(1, 1, 1), []
 
     @kg.capture
     def step():
         history.extend([model.x] * keeps_history)
         model.x = axpy(1.0, model.x, one)
+        if not keeps_history and model.y is not one:
+            model.y = model.x
 
-    with pytest.warns(RuntimeWarning, match="update in place"):
+    with pytest.warns(RuntimeWarning, match=cause):
         for _ in range(10):
             step()
     assert model.x.tolist()[0] == 10

@@ -45,6 +45,7 @@ VALUES = {
     "last row": lambda a, b, s, n, r: ops.broadcast_to(b[-1], a.shape),
     "row n": lambda a, b, s, n, r: a + s.cache[n],
     "first n": lambda a, b, s, n, r: a + s.cache[: n + 1].sum(0),
+    "carried": lambda a, b, s, n, r: a * s.old + s.new,
     "places": lambda a, b, s, n, r: a + s.cache[: a.shape[0]],
     "arange": lambda a, b, s, n, r: a + ops.arange(a.shape[0])[:, None] * 0.5,
     "upload": lambda a, b, s, n, r: a * np.arange(WIDTH, dtype=np.float32) * 0.1,
@@ -86,10 +87,21 @@ def _keep(a, b, state, n):
     state.kept = a
 
 
-WRITES = {
-    write.__name__: write for write in (_add_in_place, _overwrite, _write_columns, _write_cache, _write_weight, _keep)
-}
-CHANGES = ["nothing", "nothing", "scale", "flag", "write a weight", "rebind a weight"]
+def _swap(a, b, state, n):
+    state.old, state.new = state.new, state.old
+
+
+def _carry(a, b, state, n):
+    state.new = ops.tanh(state.new + a[0])
+
+
+def _write_carried(a, b, state, n):
+    state.old[...] = state.new * 0.5 + b[0]
+
+
+WRITES = {write.__name__: write for write in (_add_in_place, _overwrite, _write_columns, _write_cache, _write_weight)}
+REBINDINGS = {write.__name__: write for write in (_keep, _swap, _carry, _write_carried)}
+CHANGES = ["nothing", "nothing", "scale", "flag", "write a weight", "rebind a weight", "alias"]
 
 
 def programs(names):
@@ -111,7 +123,7 @@ def function_of(program, state, is_trained=False):
             if name in VALUES:
                 arrays.append(VALUES[name](a, b, state, n, rate))
             else:
-                WRITES[name](a.copy() if name != "_keep" and _is_broadcast(a) else a, b, state, n)
+                (WRITES | REBINDINGS)[name](a.copy() if name != "_keep" and _is_broadcast(a) else a, b, state, n)
         if is_trained:
             state.bias.grad = None
             (ops.tanh(arrays[-1] + state.bias) * ops.linear(arrays[-2], state.weight)).sum().backward()
@@ -135,6 +147,8 @@ def new_state(is_trained=False):
         order=kg.asarray([3, 1, 0, 7, 7, 2, 5, 4]),
         options={"scale": 2.0, "on": True},
         kept=None,
+        old=kg.asarray(noise(5, WIDTH)),
+        new=kg.asarray(noise(6, WIDTH)),
     )
 
 
@@ -143,6 +157,8 @@ def change(state, how):
         state.options["scale"] += 1
     elif how == "flag":
         state.options["on"] = not state.options["on"]
+    elif how == "alias":
+        state.old = state.new
     elif how == "write a weight":
         with kg.no_grad():
             state.weight[1] *= -1
@@ -157,7 +173,7 @@ def history(wrap, program, calls, is_trained=False):
     for number, (how, rows, n) in enumerate(calls):
         change(state, how)
         x, y = kg.asarray(noise(number, rows, WIDTH)), kg.asarray(noise(number + 9, rows, WIDTH))
-        seen += (*function(x, y, n, 0.5 + number), x, y, state.kept, state.bias.grad)
+        seen += (*function(x, y, n, 0.5 + number), x, y, state.kept, state.old, state.new, state.bias.grad)
     seen += state.weight, state.bias, state.cache, state.weight.grad
     return [None if array is None else array.detach().numpy() for array in seen]
 
@@ -193,7 +209,7 @@ def test_a_captured_program_is_the_plain_one(name, is_trained):
     device = from_backend(SimulatorBackend(tensor_core_target())) if name == "simulator" else open_device(name)
 
     @examples(COUNTS[name] // (1 + is_trained))
-    @given(programs(VALUES if is_trained else VALUES | WRITES), CALLS)
+    @given(programs(VALUES if is_trained else VALUES | WRITES | REBINDINGS), CALLS)
     def check(program, calls):
         with kg.device("cpu"):
             wanted = history(lambda function: function, program, calls, is_trained)
@@ -212,7 +228,7 @@ def test_an_exported_program_is_the_plain_one(rows, tmp_path_factory):
 
     @examples(6)
     @given(
-        programs((VALUES | WRITES).keys() - {"_keep"}),
+        programs(VALUES | WRITES),
         st.lists(st.tuples(st.integers(1, 5), st.integers(0, 5)), min_size=2, max_size=3),
     )
     def check(program, calls):

@@ -435,3 +435,35 @@ def test_what_the_garbage_collector_runs_is_no_part_of_the_function():
         gc.callbacks.remove(callback)
     assert step.cache_info() == (1, 1)
     assert gc.isenabled()
+
+
+def test_an_array_that_is_read_and_replaced_is_replayed():
+    state = SimpleNamespace(h=array(1), a=array(0), b=array(0))
+
+    @kg.capture
+    def step(x):
+        old, state.h = state.h, state.h * 2 + x
+        state.b[...] = state.a + 1
+        state.a, state.b = state.b, state.a
+        return old
+
+    olds = [step(array(n)) for n in range(5)]
+    assert [old.item() for old in olds] == [1, 2, 5, 12, 27]
+    assert (state.a.item(), state.b.item()) == (5, 4)
+    assert step.cache_info() == (4, 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*no replay")
+@pytest.mark.parametrize("holder", [tuple, list])
+def test_a_replaced_array_is_not_taken_for_another_way_to_it(holder):
+    first, mark = array(1), array(100)
+    state, others = SimpleNamespace(h=first), holder([first])
+
+    @kg.capture
+    def step():
+        state.h = state.h + others[0] + (1000 if state.h is mark else 0)
+        return state.h
+
+    assert [step().item() for _ in range(4)] == [2, 3, 4, 5]
+    state.h = mark
+    assert step().item() == 1101
