@@ -359,7 +359,7 @@ def test_a_scalar_in_the_closure_of_a_kernel_and_empty_arrays(either):
         return scaled(x), scaled(x[:0])
 
     captured, x = kg.capture(step), array(1)
-    for by in 2, 3, 2, 0.5, 1.5, 0.5:
+    for by in 2, 3, 2, 0.5, 1.5, 0.5, np.float32(2.5), np.float32(3.5):
         assert [result.tolist() for result in captured(x, by)] == [[by], []]
 
 
