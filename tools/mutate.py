@@ -221,8 +221,8 @@ MUTATIONS = [
     Mutation(
         "a while overwrites what it has yet to read",
         "compiler/planning/ownership.py",
-        "return is_apart and not outliving_loads(loop, kept)",
-        "return is_apart",
+        "and _outlives(node, inside, kept)]",
+        "and False]",
         _in_simulator("control_flow", "a_while_reads_a_row_before_it_stores"),
     ),
     Mutation(

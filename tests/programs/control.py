@@ -69,6 +69,7 @@ class Control(Statements):
         name, kind, own = self.name("local"), carried.kind, names(space)
         dtype = self.pick(*STORAGE[kind]) if kind != "f32" else kind
         self.write(f"{name} = kg.zeros({tupled([*(axis.size for axis in space), str(_SLOTS)])}, kg.{dtype})")
+        self.returned += [name] * self.risky
 
         def slot():
             return f"{name}[{own}{', ' * bool(space)}{self.leaf(space, 'i32')}.astype(kg.i32) % {_SLOTS}]"

@@ -128,7 +128,7 @@ def split_long(state: PlanningState) -> bool:
         reached = surface([store])
         scans = [node for node in reached if node.op == "scan" and node in lengths]
         if scans:
-            fuses = len(scans) == 1 and store.axes == scans[0].axes and not spans(store)
+            fuses = len(scans) == 1 and store.axes == scans[0].axes and not spans(store) and "homes" not in store.attrs
             others = [node for node in _along(reached, bound_axes(scans[0])) if node is not scans[0]]
             blocking.update(others if fuses else scans)
     chosen = {node for node in hosted if results.get(node, node) in blocking and node.type and is_storable(node.axes)}
@@ -146,10 +146,10 @@ def _along(nodes: list[Node], axes: tuple[Axis, ...]) -> list[Node]:
 
 def _split(state: PlanningState, lengths: dict[Node, int]) -> bool:
     """Cuts each node into windows of its length."""
-    windows: Windows = {}
     joined: dict[Node, list[Node]] = {}
     for block in list(host_blocks(state.body)):
         write = Writer()
+        windows: Windows = {}
         for node in block.nodes:
             if node in lengths:
                 window = _window(state, node, lengths[node], windows, write)

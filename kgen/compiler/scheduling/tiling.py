@@ -77,6 +77,8 @@ class _Tiler:
             if not all(sides):
                 continue
             first, second = (max(side, key=lambda dim: dim.points) for side in sides)
+            if first is second:
+                continue  # A window has fused the two sides.
             # The columns get the low lanes, so they should be what is reduced next, or else what is stored along.
             pull = [(not reduced.isdisjoint(d.axes), sum(written[a] for a in d.axes)) for d in (first, second)]
             if self.is_column.get(first, not self.is_column.get(second, pull[1] >= pull[0])):
