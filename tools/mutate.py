@@ -32,8 +32,8 @@ MUTATIONS = [
     Mutation(
         "no barrier before an exchange is read",
         "compiler/lowering/workgroup.py",
-        "word)\n                self.barrier()",
-        "word)",
+        "item)\n                self.barrier()",
+        "item)",
     ),
     Mutation(
         "no barrier before shared memory is reused",
@@ -112,14 +112,14 @@ MUTATIONS = [
     Mutation(
         "duplicate positions need no atomics",
         "compiler/planning/accumulation.py",
-        "if is_injective(node):",
-        "if True:",
+        "if is_injective(node) and (",
+        "if (",
     ),
     Mutation(
         "every loop stays in one dispatch",
         "compiler/planning/ownership.py",
-        "elif len(modes) > 1:",
-        "elif False:",
+        "return len(modes) == 1 and not",
+        "return not",
     ),
     Mutation(
         "an index may equal its extent",

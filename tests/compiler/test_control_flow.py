@@ -10,9 +10,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 import kgen as kg
 from kgen.arrays.kernels import last_plan
 from kgen.ir.nodes import walk
+from kgen.runtime.device import steered
 from tests.programs import scalars
 from tests.programs.devices import TARGETS, open_device
 from tests.support.frontend_support import ints
+from tests.support.judges import judge
 
 RNG = np.random.default_rng(0)
 SCALE = 10 if os.environ.get("KGEN_THOROUGH") == "1" else 1
@@ -378,3 +380,45 @@ def test_a_while_reads_a_row_before_it_stores(anywhere):
     want = [np.roll(row, -turns) for row, turns in zip(x, (2, 0, 3), strict=True)]
     rotate(x, ints(2, 0, 3))
     assert_array_equal(x, want)
+
+
+def test_local_arrays_stay_private_among_other_statements(anywhere):
+    @kg.kernel
+    def digits(x):
+        (p,) = kg.axes(1)
+        counts, lasts = kg.zeros((x.shape[0], 4), kg.i32), kg.zeros((x.shape[0], 3), kg.i32)
+        rounds, rest = kg.zeros(1, kg.i32), x[p] - kg.min(x[p], over=p)
+        while rest > 0:
+            counts[p, rest % 4] += 1
+            lasts[p, rest % 3], rest = rest, rest // 4
+            rounds[0] += 1
+        return kg.sum(counts[p, 1] * 100 + lasts[p, 2], over=p), rounds
+
+    total, rounds = digits(ints(2, 7, 8))
+    assert (total, rounds[0]) == (305, 4)
+    if last_plan(digits):
+        assert [len(shader.private) for shader in shaders_of(digits) if shader.private] == [2]
+
+
+def test_barriers_stay_in_control_flow_that_other_compilers_accept():
+    @kg.kernel
+    def settle(x, counts):
+        r, c = kg.axes(2)
+        v, rest, local = x[r, c], counts[r], kg.zeros((x.shape[0], 4))
+        while kg.sum(v * v, over=c) > 1:
+            v = kg.tanh(kg.sin(v)) / 2 if v > 0 else v / 2
+        for t in range(rest):
+            if local[r, t % 4] > 1:
+                break
+            local[r, (t + 1) % 4] = kg.atomic(x, (r, t % 2), 0.5, "max") + kg.atomic(counts, r, 1, "xor")
+            kg.debug_print(t, where=t > 9)
+        return v.order(r, c)
+
+    with steered(open_device("webgpu"), choose=lambda schedules: min(1, len(schedules) - 1)):
+        settle(np.ones((2, 300), np.float32), ints(2, 3))
+    shaders = shaders_of(settle)
+    loops = [node for shader in shaders for node in walk(shader.body) if node.op == "loop"]
+    assert any(node.op == "barrier" for loop in loops for node in walk(loop.body))
+    assert any(shader.private for shader in shaders)
+    for shader in shaders:
+        judge(shader)

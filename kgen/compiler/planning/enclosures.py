@@ -51,13 +51,15 @@ def enclosures(state: PlanningState, seeds: set[Node]) -> Iterator[Enclosure]:
 def _tied(nodes: list[Node], seeds: set[Node], first: int, end: int) -> list[Node]:
     """The nodes that cannot move ahead of a loop around `nodes[first:end]`, and their users after it."""
     tied: dict[Node, None] = {}
-    written: set[Tensor] = set()
+    touched, written = set[Tensor](), set[Tensor]()
     for place, node in enumerate(nodes[first:], first):
         inside = walk(node.block) if node.block else [node]
-        has_effect = node in seeds or stores_in(node) or any(each.attrs.get("tensor") in written for each in inside)
-        if (has_effect and place < end) or any(operand in tied for operand in inputs(node)):
+        accessed = {each.attrs["tensor"] for each in inside if "tensor" in each.attrs}
+        stored = {store.attrs["tensor"] for store in stores_in(node)}
+        must_wait = node in seeds or accessed & written or stored & touched
+        if (must_wait and place < end) or any(operand in tied for operand in inputs(node)):
             tied[node] = None
-            written.update(store.attrs["tensor"] for store in stores_in(node))
+            touched, written = touched | accessed, written | stored
     return list(tied)
 
 
