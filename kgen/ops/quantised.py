@@ -1,5 +1,6 @@
 """Weights in blocks of small integers with a scale. Products read them packed, and never expand them in memory."""
 
+import math
 from typing import Any
 
 import kgen as kg
@@ -8,6 +9,7 @@ from kgen.ops.gguf import FORMATS
 from kgen.ops.rounding import rounded_quotient
 
 _BLOCK = 32
+_MATRIX_ROWS = 8
 """How many weights of `quantize_q8` share a scale."""
 _LARGEST_QUANT = 127
 
@@ -54,25 +56,31 @@ def dequantize_q8(quants: Data, scales: Data) -> Any:
     return _dequantize_q8(quants, scales)
 
 
-def _times_transposed(x: kg.Tensor, weight: kg.Value, n: kg.Value, k: kg.Value, depth: int) -> kg.Tensor:
+def _rounds_weights(x: Any) -> bool:
+    """Whether weights are rounded to the type of `x`. Matrix units need that, but few rows are only slowed."""
+    rows = x.shape[:-1]
+    return not (all(type(extent) is int for extent in rows) and math.prod(rows) < _MATRIX_ROWS)
+
+
+def _times_transposed(x: kg.Tensor, weight: kg.Value, n: kg.Value, k: kg.Value, depth: int, rounds: bool) -> kg.Tensor:
     """In a kernel: `x @ w.T`, where `weight` is `w[n, k]` and its rows are `depth` long."""
     assert x.ndim and x.dtype.kind == "f", f"x must hold rows of floats, but is {x.dtype} of the shape {x.shape}"
     assert x.shape[-1] == depth, f"x has {x.shape[-1]} features, but the weights take {depth}"
     rows = kg.axes(x.ndim - 1)
-    return kg.sum(x[*rows, k] * weight.astype(x.dtype), over=k).order(*rows, n)
+    return kg.sum(x[*rows, k] * (weight.astype(x.dtype) if rounds else weight), over=k).astype(x.dtype).order(*rows, n)
 
 
 @kg.kernel
-def _matmul_q8(x: kg.Tensor, quants: kg.Tensor, scales: kg.Tensor) -> kg.Tensor:
+def _matmul_q8(x: kg.Tensor, quants: kg.Tensor, scales: kg.Tensor, *, rounds: bool = True) -> kg.Tensor:
     assert quants.ndim == 2, f"quants must be a matrix, not of the shape {quants.shape}"
     n, k = kg.axes(2)
-    return _times_transposed(x, _q8_weight(quants, scales, [n], k), n, k, quants.shape[1])
+    return _times_transposed(x, _q8_weight(quants, scales, [n], k), n, k, quants.shape[1], rounds)
 
 
 @op("x", "quants", "scales")
 def matmul_q8(x: Data, quants: Data, scales: Data) -> Any:
     """`x @ w.T`, for the `w` that `quantize_q8` was given."""
-    return _matmul_q8(x, quants, scales)
+    return _matmul_q8(x, quants, scales, rounds=_rounds_weights(x))
 
 
 def _gguf_weight(blocks: kg.Tensor, rows: list[kg.Value], kind: str) -> tuple[kg.Value, kg.Value, int]:
@@ -105,14 +113,14 @@ def dequantize_gguf(blocks: Data, kind: Any) -> Any:
 
 
 @kg.kernel
-def _matmul_gguf(x: kg.Tensor, blocks: kg.Tensor, *, kind: str) -> kg.Tensor:
+def _matmul_gguf(x: kg.Tensor, blocks: kg.Tensor, *, kind: str, rounds: bool = True) -> kg.Tensor:
     assert blocks.ndim == 2, f"blocks must be [rows, bytes], not {blocks.shape}"
     (n,) = kg.axes(1)
     weight, k, depth = _gguf_weight(blocks, [n], kind)
-    return _times_transposed(x, weight, n, k, depth)
+    return _times_transposed(x, weight, n, k, depth, rounds)
 
 
 @op("x", "blocks")
 def matmul_gguf(x: Data, blocks: Data, kind: Any) -> Any:
     """`x @ dequantize_gguf(blocks, kind).T`."""
-    return _matmul_gguf(x, blocks, kind=_format(kind))
+    return _matmul_gguf(x, blocks, kind=_format(kind), rounds=_rounds_weights(x))
