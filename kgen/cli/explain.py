@@ -62,6 +62,8 @@ def _explain(device: Device, options: argparse.Namespace, architecture: str | No
         f"  scratch         {scaled(sum(max(t.size.evaluate(values), 0) * t.dtype.itemsize for t in scratch), 'B')}",
         f"  estimate        {_time(plan.seconds)} on the machine {target.machine.name}",
     ]
+    if plan.least_seconds:
+        lines[-1] += f", where the formula needs at least {_time(plan.least_seconds)}"
     lines += [_remark("warning", remark) for remark in plan.warnings]
     lines += [_remark("choice", remark) for remark in plan.choices]
     lines += _steps(plan.steps, values, device, architecture)

@@ -25,8 +25,11 @@ _MATRIX_GAIN = 2
 """Matrix units are worth a warning where they would be at least so many times as fast."""
 
 
-def describe_choices(state: PlanningState, seconds: float, rejected: Mapping[Question, float]) -> list[Remark]:
-    """A remark for each of planning's choices. `rejected` has the estimates of those that were tried the other way."""
+def describe_choices(state: PlanningState, rejected: Mapping[Question, float]) -> list[Remark]:
+    """A remark for each of planning's choices.
+
+    For those that were tried both ways, `rejected` has the estimate of the loser, as a ratio to that of the winner.
+    """
     remarks = []
     for question, answer in state.decisions.answers.items():
         other = rejected.get(question)
@@ -34,10 +37,10 @@ def describe_choices(state: PlanningState, seconds: float, rejected: Mapping[Que
             reason = "that is the usual choice, and no other was tried"
         elif other == math.inf:
             reason = "the other way takes too much memory, or fits no schedule"
-        elif other > seconds:
-            reason = f"the other way was estimated at {other * 1e6:,.0f} us or more"
+        elif other > 1:
+            reason = f"the other way would take at least {other:.2f} times as long"
         else:
-            reason = f"the other way, at {other * 1e6:,.0f} us, is no clear gain"
+            reason = "the other way would be no clear gain"
         remarks.append(Remark(f"{question.describe(answer)}: {reason}", question.at))
     return remarks
 
@@ -81,13 +84,11 @@ def _long_repeats(state: PlanningState, steps: list[Dispatch | Repeat]) -> Itera
 
 def _repeated_work(state: PlanningState, stages: list[Lowered]) -> Iterator[Remark]:
     """The reduction or scan that is most recomputed, if the plan does several times the work of its formula."""
-    results = sum((stage.work for stage in stages), Counter[Node]())
-    needed = {node: state.points(space_of(state, node)) for node in results}
-    done = {node: count * state.points(set(bound_axes(node)) - node.axes) for node, count in results.items()}
-    for node in results:
+    done = sum((stage.work for stage in stages), Counter[Node]())
+    needed = {node: state.points(space_of(state, node)) for node in done}
+    for node in done:
         for part in filter(is_part_of_axis, spans(node)):
-            parts = part.attrs.get("parts") or state.points(part.axes)
-            needed[node], done[node] = needed[node] // parts, done[node] // parts
+            needed[node] //= part.attrs.get("parts") or state.points(part.axes)
     if sum(done.values()) >= _REPEATS * sum(needed.values()) > 0:
         node = max(done, key=lambda node: done[node] - needed[node])
         yield Remark(

@@ -28,6 +28,7 @@ from kgen.compiler.planning.join_phases import join_phases
 from kgen.compiler.planning.local_arrays import keep_local_arrays
 from kgen.compiler.planning.materialize import materialize
 from kgen.compiler.planning.measure_loops import measure_loops
+from kgen.compiler.planning.merge_borders import merge_borders
 from kgen.compiler.planning.place_loops import cannot_repeat, place_loops
 from kgen.compiler.planning.products import allow_thin_products
 from kgen.compiler.planning.repack_operands import repack_operands
@@ -37,12 +38,14 @@ from kgen.compiler.planning.simplify_indices import simplify_indices
 from kgen.compiler.planning.specialize import specialize
 from kgen.compiler.planning.spill_loops import detach_loops
 from kgen.compiler.planning.split_long import split_long
+from kgen.compiler.planning.split_long_rows import split_long_rows
 from kgen.compiler.planning.split_wide_statements import split_wide_statements
 from kgen.compiler.planning.stages import Repeated, Stage
 from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.planning.sum_loops import sum_loops
+from kgen.compiler.planning.unroll_loops import unroll_loops
 from kgen.compiler.scheduling.schedule import Unfit
-from kgen.compiler.selection import Chooser, Effort, is_better, select
+from kgen.compiler.selection import MARGIN, Chooser, Effort, is_better, select
 from kgen.errors import Error, internal_error
 from kgen.interrupts import is_from_signal_handler
 from kgen.ir.nodes import Block, walk
@@ -97,7 +100,7 @@ class _Search:
         self._function, self._facts, self._target = function, facts, target
         self._effort = Effort(_NODES_IN_ALL)
         self._rejected: dict[Question, float] = {}
-        """For each choice that was tried both ways, the estimate of the plan that lost. Infinite if it failed."""
+        """For each choice that was tried both ways, the loser's estimate over the winner's. Infinite if it failed."""
 
     def run(self, choose: Chooser | None) -> Plan:
         measured = specialize(self._function, self._facts, self._target)
@@ -109,7 +112,8 @@ class _Search:
         else:
             best = self._first_draft(choose)
         plan = best.plan
-        plan.choices = describe_choices(best.state, plan.seconds, self._rejected)
+        plan.least_seconds = least if measured.is_large else None
+        plan.choices = describe_choices(best.state, self._rejected)
         plan.warnings = find_warnings(best.state, plan, best.lowered, least)
         return plan
 
@@ -125,16 +129,19 @@ class _Search:
         for _ in range(_MOST_TRIALS):
             decisions = best.state.decisions
             question = next((each for each in decisions.answers if each not in self._rejected), None)
-            if question is None or not self._effort.can_improve(best.state, best.plan.seconds, least):
+            slowest = max((stage.seconds for stage in best.lowered), default=0)
+            # A choice changes few stages, so it cannot gain the margin where the time is spread over many.
+            is_spread = slowest < (1 - MARGIN) * sum(stage.seconds for stage in best.lowered)
+            if question is None or is_spread or not self._effort.can_improve(best.state, best.plan.seconds, least):
                 break
             try:
                 trial = self._draft(decisions.overruled | {question}, None, rival=best)
             except _Lost as lost:
-                self._rejected[question] = lost.seconds
+                self._rejected[question] = lost.seconds / best.plan.seconds
             except (Unfit, OutOfBindings):
                 self._rejected[question] = math.inf
             else:
-                self._rejected[question], best = best.plan.seconds, trial
+                self._rejected[question], best = best.plan.seconds / trial.plan.seconds, trial
         return best
 
     def _draft(self, overruled: frozenset[Question], choose: Chooser | None, rival: "_Draft | None" = None) -> "_Draft":
@@ -167,6 +174,7 @@ class _Draft:
         self._run(allow_thin_products)
         self._run(factor_sums)
         self._run(flatten_tiles)
+        self._run(split_long_rows)
         self._run(avoid_atomics)
         self._run(detach_loops)
         self._run(keep_local_arrays)
@@ -175,7 +183,9 @@ class _Draft:
         self._run(home_atomics)
         self._run(widen_accumulation)
         self._run(forward_stores)
+        self._run(merge_borders)
         self._run(simplify_indices)
+        self._run(unroll_loops)
         self._run(repack_operands)
         self._run(cut_chains)
         self._run(materialize)

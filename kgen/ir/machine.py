@@ -68,8 +68,14 @@ class Sizes:
     """And each compute unit needs so many rows."""
     phase_reduction: int = 32
     """The longest reduction that one thread of such a workgroup takes by itself."""
+    long_row: int = 512
+    """A row of a ragged reduction gets workgroups of its own only if it is longer."""
+    skewed_points: int = 2**23
+    """In a smaller ragged reduction, the dispatches that look for such rows cost more than a tenth."""
     realigned_row: int = 256
     """An odd row of this length is worth the masks that let it be loaded in aligned vectors."""
+    bordered_tiles: int = 12
+    """With so many tiles along a side of a stencil, the inner ones are worth a shader with no clamps."""
 
     large_call: int = 2**18
     """A call that works on fewer points takes its first guesses, since compiling is most of its cost."""
@@ -126,6 +132,8 @@ class Machine:
     """What it costs a compute unit to update one sector of device memory atomically."""
     dispatch_seconds: float
     """What a dispatch takes that does nothing."""
+    launch_cycles: int = 140
+    """A compute unit starts one workgroup in so many cycles, which binds a dispatch of very small ones."""
     sizes: Sizes = Sizes()
 
 

@@ -142,6 +142,8 @@ class Plan:
     """What planning chose where it had a choice, and why."""
     warnings: list[Remark] = field(default_factory=list)
     """Each is a `PerformanceWarning`."""
+    least_seconds: float | None = None
+    """What the formula needs at the machine's peaks. It is worked out only for a large call."""
 
     @property
     def seconds(self) -> float:

@@ -15,7 +15,9 @@ from kgen.runtime.device import steered
 from tests.programs.devices import open_device
 from tests.programs.running import SMALL_SIZES
 
-SIZES = dataclasses.replace(SMALL_SIZES, row_window=(64, 4096), column_window=(8, 64), product_window=(32, 64))
+SIZES = dataclasses.replace(
+    SMALL_SIZES, row_window=(64, 4096), column_window=(8, 64), product_window=(32, 64), cheap_reduction=8
+)
 CASES = {}
 rng = np.random.default_rng(0)
 
@@ -165,6 +167,77 @@ def separable_blur(image, taps):
     y, x = kg.arange(h), kg.arange(w)
     rows = kg.sum(image[y, kg.clip(x + t - 1, 0, w - 1), c] * taps[t], over=t).order(y, x, c)
     return kg.sum(rows.get(y + t - 1, x, c, fill=2) * taps[t], over=t).astype(kg.u8).order(y, x, c)
+
+
+@case(whole(19, 530), reaches=["the border apart"])
+def clamped_and_wrapped(x):
+    h, w = x.shape
+    i, j, s = kg.arange(h), kg.arange(w), kg.arange(3)
+    return kg.sum(x[(i + 1) % h, kg.clip(j + 2 * s - 3, 0, w - 1)] * s, over=s).order(i, j)
+
+
+@case(half(2, 2048), whole(5, 1024, dtype=np.int8), half(5, 64), reaches=["k: inner, tile 2048 (r r r r r t0"])
+def blocks_of_weights(x, packed, scales):
+    m, n, k = kg.axes(3)
+    return kg.sum(
+        x[m, k] * (((packed[n, k // 2] >> k % 2 * 4 & 15) - 8) * scales[n, k // 32].astype(kg.f32)), over=k
+    ).order(m, n)
+
+
+@case(half(40, 16), half(64, 16), reaches=["f16 matrices"])
+def narrow_results(a, b):
+    m, n, k = kg.axes(3)
+    total = kg.sum(a[m, k] * b[n, k], over=k)
+    return total.order(m, n), (total + n).astype(kg.u8).order(m, n)
+
+
+SKEWED = np.int32([0, *[1] * 60, 150, 151, 151, *[153] * 30, 260, 0, 260, 0, 260, 0, 260, 0, 260, 0, 260])
+
+
+@case(whole(260, 3), whole(len(SKEWED)), SKEWED, reaches=["slot: grid"])
+def skewed_rows(x, scale, starts):
+    """The last rows overlap, so there are more long ones than the list can hold."""
+    row, (d,) = kg.arange(starts.shape[0] - 1), kg.axes(1)
+    total, peak = 0.0, -9.0
+    for j in kg.tiles(starts[row], starts[row + 1]):
+        total += kg.sum(x[j, d] * scale[row] - kg.sum(scale[row], over=row), over=j)
+        peak = kg.maximum(peak, kg.max(x[j, d] - j, over=(j, d)))
+    return total.order(row, d), peak.order(row)
+
+
+@case(whole(7, 12), reaches=[])
+def interior_of_a_copy(u):
+    i, j = kg.axes(2)
+    y, x = kg.arange(u.shape[0] - 1), kg.arange(u.shape[1] - 2)
+    out, zeros = u[i, j].order(i, j), kg.zeros(u.shape, kg.f16)
+    out[y + 1, 1 + x] = u[y, x] - u[y + 1, x + 2] + kg.sum(u[y, x], over=y)
+    zeros[y, x + 2] = u[y + 1, x] + 1
+    return out, zeros
+
+
+@case(half(5, 16), whole(5, 4), reaches=["takes several rounds"])
+def walk_along_rows(x, p):
+    i = kg.arange(x.shape[0])
+    out, fields, a, b = kg.empty(x.shape, kg.f16), kg.empty(p.shape, kg.i8), p[i, 0], p[i, 1]
+    for t in range(x.shape[1] - 1, -1, -1):
+        a, b = b, a - x[i, t]
+        out[i, t] = a
+    for c in range(4):
+        fields[i, c] = p[i, 3 - c] + b
+    return out, fields
+
+
+@case(half(17, 16, 3), half(18, 16, 3), reaches=["f16 matrices"])
+def batch_last(a, b):
+    i, j, k, c = kg.axes(4)
+    return kg.sum(a[i, k, c] * b[j, k, c], over=k).order(i, j, c)
+
+
+@case(whole(5, 30), reaches=["is computed wherever"])
+def scans_of_scans(x):
+    p, t = kg.axes(2)
+    running = kg.cumsum(x[p, t], over=t)
+    return kg.min(running - kg.cummax(running, over=t), over=t).order(p)
 
 
 @case(whole(9, 10), reaches=["`squares` is computed in the tiles", "`slopes` is computed in the tiles"])

@@ -214,9 +214,12 @@ def _distinct(sectors: Lanes) -> int:
 
 
 def _bank_conflicts(addresses: set[int], size: int) -> int:
-    """The cycles that shared memory takes to serve one subgroup: the most items that start in one bank."""
+    """The cycles that shared memory takes to serve one subgroup: the most items that start in one bank.
+
+    Even if all lanes read one item, each gets only 8 bytes of it in a cycle.
+    """
     banks = Counter(address // 4 % _BANKS for address in addresses)
-    return max(max(banks.values(), default=0), -(-len(addresses) * size // (4 * _BANKS)))
+    return max(*banks.values(), -(-len(addresses) * size // (4 * _BANKS)), size // 8)
 
 
 def _is_absorbed(node: Node) -> bool:

@@ -47,6 +47,7 @@ def estimate(
         "arithmetic": on_busiest_unit(slots * machine.subgroup_width / machine.lanes),
         "matrix units": on_busiest_unit(counts.matrix_products / max(machine.matrix_lanes, 1)),
         "atomics": on_busiest_unit(counts.atomic_sectors * machine.atomic_cycles),
+        "starting workgroups": turns * machine.launch_cycles / machine.clock,
         "latency": -(-turns // resident) * alone / machine.clock,
     }
     busy = sum(seconds**_SHARPNESS for seconds in limits.values()) ** (1 / _SHARPNESS)

@@ -3,21 +3,22 @@
 Every access is guarded unless it is proved in range, at absent positions too. So a driver's own checks can be off.
 """
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from kgen.compiler.lowering.buffers import Fetched
 from kgen.compiler.lowering.context import Context
+from kgen.compiler.lowering.exchanges import widened
 from kgen.compiler.lowering.indexing import Guard, both
 from kgen.compiler.lowering.reports import check_indices, emit_report
 from kgen.compiler.lowering.tiles import Frame, occupied
 from kgen.compiler.lowering.turns import prepare_turns
-from kgen.compiler.lowering.writes import join_runs, write_tile
+from kgen.compiler.lowering.writes import Write, join_runs
 from kgen.compiler.planning.accumulation import accumulates, is_tally
+from kgen.compiler.planning.copying import offset_of
 from kgen.compiler.planning.dataflow import position
 from kgen.compiler.planning.strides import contiguous_axis
-from kgen.compiler.scheduling.dims import Dim, Run, address_runs
+from kgen.compiler.scheduling.dims import Dim, Run, address_runs, item_length
 from kgen.ir.index import Expr, at_most
 from kgen.ir.nodes import Node
 from kgen.ir.pacing import takes_turns
@@ -97,9 +98,29 @@ def fetch(context: Context, load: Node, frame: Frame) -> tuple[list[Fetched], li
         if where and all(any(axis in index.axes for index in indices(load)) for axis in where.axes):
             # Nothing reads the others, which may be entries that another thread is writing.
             in_range = list(map(both, in_range, _live(context, where, dims, frame)))
-        known = context.buffers.fetch(tensor, addresses, list(map(both, exists, in_range)), load), in_range
+        guards = list(map(both, exists, in_range))
+        known = context.buffers.fetch(tensor, addresses, guards, load, _sharers(context, load)), in_range
         context.emitter.remember(key, known)
     return known
+
+
+def _sharers(context: Context, load: Node) -> int:
+    """How many of a stage's loads may find their element in one vector with this one's, as `p[i, 0]` and `p[i, 1]`."""
+    if not indices(load):
+        return 1
+    row, offset = _row_of(load)
+    if not context.rows_loaded:
+        for other in context.stage.nodes:
+            if other.op == "load" and indices(other):
+                key, place = _row_of(other)
+                context.rows_loaded.setdefault(key, set()).add(place)
+    return max(sum(abs(other - offset) < item_length(load) for other in context.rows_loaded.get(row, ())), 1)
+
+
+def _row_of(load: Node) -> tuple[Hashable, int]:
+    """What a load has in common with those at a fixed distance along its last dimension, and its own place there."""
+    base, offset = offset_of(indices(load)[-1])
+    return (load.attrs["tensor"], position(load)[:-1], base), offset
 
 
 def _source(context: Context, load: Node) -> Tensor:
@@ -127,7 +148,7 @@ def load(context: Context, node: Node, frame: Frame) -> list[Node]:
 def prepare_store(context: Context, store: Node, dims: Sequence[Dim], frame: Frame) -> Callable[[], None]:
     """Evaluates all that a store needs, and returns what then writes it. `dims` are those that it runs over."""
     tensor, (value, where) = store.attrs["tensor"], stored(store)
-    values = context.nodes(value, dims, frame)
+    frame, values = widened(context, store, dims, frame) or (frame, context.nodes(value, dims, frame))
     addresses, _, in_range = _address(context, store, tensor, dims, frame)
     is_plain = where.op == "const" and where.attrs["value"]
     live = _live(context, None if is_plain else where, dims, frame)
@@ -155,9 +176,7 @@ def prepare_store(context: Context, store: Node, dims: Sequence[Dim], frame: Fra
         )
     )
     may_fill_words = _may_fill_words(context, store, dims, frame)
-    return functools.partial(
-        write_tile, context, store, addresses, values, guards, overhangs=overhangs, may_fill_words=may_fill_words
-    )
+    return Write(context, store, addresses, values, guards, overhangs, may_fill_words)
 
 
 def _runs(context: Context, store: Node, dims: Sequence[Dim], frame: Frame) -> list[list[int]]:

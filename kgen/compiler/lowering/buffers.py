@@ -185,8 +185,13 @@ class Buffers:
             items.setdefault(Expr(address.constant // length, terms), []).append(register)
         return items
 
-    def fetch(self, tensor: Tensor, addresses: Sequence[Expr], guards: Sequence[Guard], load: Node) -> list[Fetched]:
-        """Loads the items that hold some elements. Buffers are whole items long, so any element's guard will do."""
+    def fetch(
+        self, tensor: Tensor, addresses: Sequence[Expr], guards: Sequence[Guard], load: Node, sharers: int
+    ) -> list[Fetched]:
+        """Loads the items that hold some elements. Buffers are whole items long, so any element's guard will do.
+
+        A wide item is worth loading if half of it is used, by this load and others like it: `sharers` in all.
+        """
         per_word, distinct = self.per_word(tensor), len(set(addresses))
         is_written = self._planning.placement[tensor].home in self._written
         moment = load if is_written else None
@@ -194,7 +199,8 @@ class Buffers:
         for width in self._widths(tensor):
             length = width * per_word
             items = self._items(addresses, length)
-            if items and (width == 1 or distinct * (1 if is_written or width == 2 else 2) >= len(items) * length):
+            used = distinct if is_written else distinct * sharers * (1 if width == 2 else 2)
+            if items and (width == 1 or used >= len(items) * length):
                 found = {}
                 self._index.share(items)
                 for item, registers in items.items():

@@ -64,8 +64,10 @@ class Context:
         """Nodes that something other than their op's handler evaluates."""
         self.preludes: dict[Node, list[Callable[[Context, Node, Frame], None]]] = {}
         """What to do ahead of a loop."""
+        self.rows_loaded: dict[Hashable, set[int]] = {}
+        """The places that the stage loads in each row, once `accesses` has needed them."""
         self.work = Counter[Node]()
-        """How many results of each reduction and scan a workgroup typically computes."""
+        """How many terms of each reduction and scan a workgroup typically adds up."""
         self._rounds = 1.0
 
     @contextmanager
@@ -76,10 +78,13 @@ class Context:
         yield
         self._rounds = outer
 
-    def note_work(self, node: Node, frame: Frame) -> None:
-        """Counts one evaluation of a tile of `node`."""
-        sizes = (min(frame[dim].held or frame[dim].size, dim.covered) for dim in self.dims_of(node))
-        self.work[node] += round(self._rounds * math.prod(sizes))
+    def note_work(self, node: Node, frame: Frame, copies: int = 1) -> None:
+        """Counts one evaluation of a tile of `node`, which so many sets of threads each do for themselves."""
+        along = self.dims.of(bound_axes(node))
+        tiled = {*self.dims_of(node), *(dim for dim in along if dim.extent is None and dim in frame)}
+        sizes = [min(frame[dim].held or frame[dim].size, dim.covered) for dim in tiled]
+        sizes += [dim.covered for dim in along if dim not in tiled]
+        self.work[node] += round(self._rounds * math.prod(sizes)) * copies
 
     @property
     def is_cooperative(self) -> bool:

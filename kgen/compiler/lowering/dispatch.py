@@ -1,5 +1,6 @@
 """Lowers one stage under one schedule to a dispatch, or to several if it reaches more than the bindings hold."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -8,7 +9,7 @@ from kgen.compiler.estimates.timing import estimate
 from kgen.compiler.lowering import accesses, loops, products, reductions, samples, scans
 from kgen.compiler.lowering.cleanup import hide_infinities, prune
 from kgen.compiler.lowering.context import Context, Handler
-from kgen.compiler.lowering.grid import Grid
+from kgen.compiler.lowering.grid import Grid, Region
 from kgen.compiler.lowering.statements import emit_statements
 from kgen.compiler.lowering.tallies import tallied
 from kgen.compiler.lowering.workarounds import work_around
@@ -62,31 +63,34 @@ def lower(planning: PlanningState, stage: Stage, schedule: Schedule, name: str) 
     """Writes the shaders of a stage, and estimates their time. Raises Unfit if the schedule cannot run it."""
     lowered = Lowered(schedule)
 
-    def add_section(section: range | None, suffix: str) -> None:
+    def add_region(region: Region, suffix: str) -> None:
         """Workgroups never wait for each other, so any run of them can be a dispatch."""
-        context, grid = _emit(planning, stage, schedule, section)
+        context, grid = _emit(planning, stage, schedule, region)
         shader = _shader(context, f"{name}_{suffix}" if suffix else name)
         if needed_shared_bytes(shader) > planning.target.limits.shared_bytes:
             raise Unfit("the tiles need too much shared memory")
         if not planning.sectioned or len(shader.buffers) <= planning.target.limits.max_bindings:
-            _add_dispatch(lowered, context, shader, grid, continues=bool(section and section.start))
+            _add_dispatch(lowered, context, shader, grid, continues=bool(lowered.dispatches))
             return
-        section = section or range(product(grid.counts).literal or 0)
+        section = region.section or range(product(grid.counts).literal or 0)
         if len(section) < 2 or len(suffix) == _MOST_HALVINGS:
             raise out_of_bindings(planning, stage)
         half = _middle(section, grid.counts) - section.start
-        add_section(section[:half], suffix + "a")
-        add_section(section[half:], suffix + "b")
+        add_region(Region(section[:half]), suffix + "a")
+        add_region(Region(section[half:]), suffix + "b")
 
-    add_section(None, "")
+    add_region(Region(), "")
+    if schedule.bordered:
+        add_region(Region(is_border=True), "border")
     return lowered
 
 
 def _add_dispatch(lowered: Lowered, context: Context, shader: Shader, grid: Grid, continues: bool) -> None:
     planning, stage = context.planning, context.stage
     homes = [planning.placement[tensor] for tensor in (*stage.reads, *stage.writes, *stage.redirected.values())]
-    sizes = {placement.home: placement.typical_bytes for placement in homes}
-    groups = max(planning.typical(grid.groups), 0)
+    share = grid.busy_share()
+    sizes = {placement.home: math.ceil(placement.typical_bytes * share) for placement in homes}
+    groups = max(round(planning.typical(grid.groups) * share), 0)
     counts = count(shader, planning.machine, planning.typical_values, context.workgroup.guesses, sizes)
     time = estimate(shader, counts, groups, planning.units, planning.machine, sizes)
     bindings = tuple(context.buffers.bindings[buffer] for buffer in shader.buffers)
@@ -102,8 +106,8 @@ def _middle(section: range, counts: list[Expr]) -> int:
     return next(cut for cut in cuts if cut in section[1:])
 
 
-def _emit(planning: PlanningState, stage: Stage, schedule: Schedule, section: range | None) -> tuple[Context, Grid]:
-    """Emits the code of a section of the workgroups, or of them all.
+def _emit(planning: PlanningState, stage: Stage, schedule: Schedule, region: Region) -> tuple[Context, Grid]:
+    """Emits the code of the workgroups in a region.
 
     It starts again if a buffer was used with items of several widths, or turns out to need only some of its pages.
     """
@@ -112,7 +116,7 @@ def _emit(planning: PlanningState, stage: Stage, schedule: Schedule, section: ra
     while True:
         context = Context(planning, stage, schedule, widths, parts, _HANDLERS)
         products.claim_products(context)
-        grid = Grid(context, section)
+        grid = Grid(context, region)
         with grid.bound() as frame, tallied(context):
             emit_statements(context, frame)
         if clashes := context.buffers.clashes():

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from kgen.compiler.lowering.context import Context
+from kgen.compiler.lowering.indexing import both
 from kgen.compiler.lowering.sweeps import chunk_tile, stretch_of
 from kgen.compiler.lowering.tiles import Frame
 from kgen.compiler.scheduling.dims import Dim
@@ -12,17 +14,25 @@ from kgen.ir.index import INT_MAX, Expr, ceil_div, maximum, product
 from kgen.ir.plan import MAX_ELEMENTS
 
 
-class Grid:
-    """Numbers the workgroups row-major over the tiles, or over a `section` of them."""
+class Region(NamedTuple):
+    """The workgroups that one dispatch of a stage has."""
 
-    def __init__(self, context: Context, section: range | None) -> None:
-        self._context, self._section = context, section
+    section: range | None = None
+    """Their numbers, if they are only a run of them all."""
+    is_border: bool = False
+    """If the schedule takes its border apart: whether they are that, or the rest."""
+
+
+class Grid:
+    """Numbers the workgroups of a region, row-major over their tiles."""
+
+    def __init__(self, context: Context, region: Region) -> None:
+        section = region.section
+        self._context, self._section, self._is_border = context, section, region.is_border
         self._tiles = {dim: context.schedule.tiles.get(dim, ()) for dim in context.dims.grid}
-        self.counts = [
-            ceil_div(Expr(dim.points) if dim.extent is None else dim.extent, 1 << len(bits))
-            for dim, bits in self._tiles.items()
-        ]
-        """The workgroups along each dimension. A ragged one gets enough for its typical length."""
+        self._inset = frozenset() if region.is_border else context.schedule.bordered
+        self.counts = [self._count(dim, 1 << len(bits)) for dim, bits in self._tiles.items()]
+        """The workgroups along each dimension."""
         self.groups = Expr(len(section)) if section else product(self.counts)
         self.sides = self.groups, Expr(1)
         """What the host dispatches. The workgroups are folded in two where one side would be too long."""
@@ -33,11 +43,32 @@ class Grid:
             rows = ceil_div(self.groups, 1 << most.bit_length() - 1 if is_power_of_two else most)
             self.sides = ceil_div(self.groups, rows), rows
 
+    def _count(self, dim: Dim, size: int) -> Expr:
+        if dim.extent is None:
+            return ceil_div(Expr(dim.points), size)  # Enough for the typical length.
+        return dim.extent // size - 2 if dim in self._inset else ceil_div(dim.extent, size)
+
+    def busy_share(self) -> float:
+        """The share of the workgroups that have work. Those of a border's dispatch that lie inside it end at once."""
+        inside = 1.0
+        for (dim, bits), count in zip(self._tiles.items(), self.counts, strict=True):
+            if dim in self._context.schedule.bordered:
+                inside *= ((dim.points >> len(bits)) - 2) / count.constant
+        return 1 - inside if self._is_border else 1
+
     @contextmanager
     def bound(self) -> Iterator[Frame]:
         """Gives the frame of this workgroup. Along a ragged dimension, that is inside a loop over its tiles."""
         context, frame, ragged = self._context, {}, None
-        for dim, number, count in self._tile_numbers():
+        numbers = list(self._tile_numbers())
+        if self._is_border:
+            inner = (
+                context.index.within(number - 1, Expr((dim.points >> len(self._tiles[dim])) - 2))
+                for dim, number, _ in numbers
+                if dim in context.schedule.bordered
+            )
+            context.emitter.add("exit_if", None, context.index.holds(both(*inner)))
+        for dim, number, count in numbers:
             if dim.extent is None:
                 ragged = dim, number, count
             else:
@@ -67,7 +98,7 @@ class Grid:
         middle = 0
         for count in map(context.planning.typical, self.counts):
             middle = middle * count + (count - 1) // 2
-        context.workgroup.guesses[number] = 0 if self._section else max(middle, 0)
+        context.workgroup.guesses[number] = 0 if self._section or self._is_border else max(middle, 0)
         first = self._section.start if self._section else 0
         return index.name(number, 0, min(self.groups.high, MAX_ELEMENTS) - 1) + first
 
@@ -83,4 +114,4 @@ class Grid:
             first, last = 0, min(counts[dim].high - 1, MAX_ELEMENTS >> len(self._tiles[dim]))
             if self._section:
                 first, last = max(first, number.low), min(last, number.high)
-            yield dim, index.name(node, first, max(last, 0)), counts[dim]
+            yield dim, index.name(node, first, max(last, 0)) + int(dim in self._inset), counts[dim]

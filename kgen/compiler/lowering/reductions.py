@@ -2,33 +2,25 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Sequence
 
 from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.indexing import Guard
 from kgen.compiler.lowering.sweeps import Sweep
-from kgen.compiler.lowering.tiles import Frame
+from kgen.compiler.lowering.tiles import Frame, occupied
 from kgen.compiler.lowering.workgroup import State
 from kgen.compiler.planning.dataflow import HEAVY, cone, surface
+from kgen.compiler.planning.identities import REDUCING_OPS, identity_of, reducing_op
 from kgen.compiler.scheduling.dims import Dim, length_of
 from kgen.compiler.scheduling.schedule import thread_bits
+from kgen.ir.emit import Emitter
 from kgen.ir.index import INT_MAX, Expr
 from kgen.ir.nodes import Node, walk
 from kgen.ir.tensor import Tensor, bound_axes, spans
-from kgen.ir.types import DType, boolean, f32, i32, integer_range
+from kgen.ir.types import boolean, f32, i32
 
-_OPS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum", "any": "or", "all": "and"}
-_ON_BOOLS = {"maximum": "or", "minimum": "and"}
 _MOST_SIBLINGS = 7
-
-
-def identity_of(op: str, dtype: DType) -> float:
-    """The value that a pointwise op leaves any other unchanged by."""
-    if op in ("maximum", "minimum"):
-        least, most = (-math.inf, math.inf) if dtype == f32 else integer_range(dtype)
-        return most if op == "minimum" else least
-    return op in ("mul", "and")
+_SHORTEST_FACTORED = 8
 
 
 class Fold:
@@ -37,12 +29,12 @@ class Fold:
     def __init__(self, context: Context, node: Node) -> None:
         self._context, emitter, kind = context, context.emitter, node.attrs["kind"]
         self._source, self.finds = node.args[0].dtype, kind.startswith("arg")
-        self._op = _OPS[kind.removeprefix("arg")]
+        self._op = REDUCING_OPS[kind.removeprefix("arg")]
         if self.finds:
             key_type = i32 if self._source in (f32, boolean) else self._source
             self.identity: State = emitter.const(identity_of(self._op, key_type), key_type), emitter.const(INT_MAX, i32)
         else:
-            self._op = _ON_BOOLS.get(self._op, self._op) if node.type == boolean else self._op
+            self._op = reducing_op(kind, node.dtype)
             self.identity = (emitter.const(identity_of(self._op, node.dtype), node.dtype),)
 
     def key(self, value: Node) -> Node:
@@ -78,6 +70,8 @@ class Fold:
         masked, runs = self._context.index.masked, []
         for guard, run in itertools.groupby(terms, key=lambda term: term[0]):
             states = [state for _, state in run]
+            if in_a_chain:
+                states = [(term,) for term in _factored(self._context.emitter, [state[0] for state in states])]
             if in_a_chain and earlier and not guard:
                 earlier = functools.reduce(self.combine, states, earlier)
                 continue
@@ -90,6 +84,30 @@ class Fold:
     def finish(self, state: State) -> Node:
         emitter = self._context.emitter
         return emitter.select(emitter.op("eq", state[1], INT_MAX), 0, state[1]) if self.finds else state[0]
+
+
+def _factored(emitter: Emitter, terms: list[Node]) -> list[Node]:
+    """Products with the same sum. Neighbours of three factors that share one, such as a block's scale, become one."""
+
+    def factors(term: Node) -> list[Node]:
+        parts = term.args if term.op == "mul" else ()
+        return [factor for part in parts for factor in (part.args if part.op == "mul" else [part])]
+
+    found, first = [], 0
+    while first < len(terms):
+        run = [factors(term) for term in terms[first : first + _SHORTEST_FACTORED]]
+        shared = next((factor for factor in run[0] if all(len(each) == 3 and factor in each for each in run)), None)
+        if shared is None or len(run) < _SHORTEST_FACTORED:
+            found.append(terms[first])
+            first += 1
+            continue
+        rests = []
+        while first < len(terms) and len(own := factors(terms[first])) == 3 and shared in own:
+            own.remove(shared)
+            rests.append(emitter.op("mul", *own))
+            first += 1
+        found.append(emitter.op("mul", functools.reduce(functools.partial(emitter.op, "add"), rests), shared))
+    return found
 
 
 def reduce(context: Context, node: Node, frame: Frame) -> list[Node]:
@@ -122,8 +140,9 @@ def reduce(context: Context, node: Node, frame: Frame) -> list[Node]:
     states |= {each: [tuple(map(emitter.get, variables)) for variables in totals[each]] for each in totals}
     bits = sorted(bit for tile in sweep.bits.values() for bit in thread_bits(tile))
     results = {each: across_threads(context, fold, states[each], bits) for each, fold in folds.items()}
+    copies = context.schedule.threads >> len(occupied(frame[dim] for dim in kept).union(bits))
     for each in folds:
-        context.note_work(each, frame)
+        context.note_work(each, frame, copies)
         context.define(each, frame, results[each])
     return results[node]
 

@@ -22,7 +22,9 @@ def sample(context: Context, node: Node, frame: Frame) -> list[Node]:
     points = [tuple(column[n] for column in columns) for n in range(context.count(dims, frame))]
     box = [list(dict.fromkeys(column)) for column in columns]
     if math.prod(map(len, box)) <= _MOST_WASTE * len(points):
-        found = _in_box(context, value, over, box)
+        # A slice at a time, so that a driver which keeps this order needs few registers.
+        slices = [[[at], *box[1:]] for at in box[0]] if len(box) > 1 else [box]
+        found = {point: each for part in slices for point, each in _in_box(context, value, over, part).items()}
     else:
         found = {point: _in_box(context, value, over, [[at] for at in point])[point] for point in dict.fromkeys(points)}
     values = [found[point] for point in points]

@@ -1,5 +1,6 @@
 """The statements of a stage, in an order that keeps the meaning of stores in place."""
 
+import itertools
 from collections.abc import Callable, Sequence
 
 from kgen.compiler.lowering.accesses import prepare_store
@@ -7,6 +8,7 @@ from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.loops import run_loop
 from kgen.compiler.lowering.sweeps import Sweep
 from kgen.compiler.lowering.tiles import Frame, occupied
+from kgen.compiler.lowering.writes import merged
 from kgen.compiler.planning.dataflow import HEAVY, stores_in
 from kgen.compiler.planning.writer import Writer
 from kgen.compiler.scheduling.dims import Dim
@@ -74,7 +76,7 @@ def _write(context: Context, writes: list[Callable[[], None]], dims: Sequence[Di
         is_copied = 1 << len(occupied(frame[dim] for dim in dims)) < context.schedule.threads
         if is_copied or (context.is_cooperative and any(node.op in HEAVY for node in stage.nodes)):
             context.workgroup.barrier(storage=True)
-    for write in writes:
+    for write in merged(writes):
         write()
 
 
@@ -93,6 +95,8 @@ def _emit_loop(context: Context, loop: Node, frame: Frame) -> None:
 
     def one_round(inner: Frame) -> None:
         for node in loop.body.nodes:
+            if "apart" in node.attrs:
+                continue
             if node.op == "store":
                 _emit_stores(context, [node], inner)
                 if context.is_cooperative and _is_followed(context, node, loop):
@@ -101,5 +105,8 @@ def _emit_loop(context: Context, loop: Node, frame: Frame) -> None:
                 _emit_loop(context, node, inner)
             elif node.type is not None and node.axes <= kept and not context.branches.is_interior(node):
                 context.evaluate(node, inner)
+        apart = (node for node in loop.body.nodes if "apart" in node.attrs)
+        for _, stores in itertools.groupby(apart, key=lambda store: store.attrs["tensor"]):
+            _emit_stores(context, list(stores), inner)
 
     run_loop(context, loop, frame, one_round)

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.indexing import Guard
-from kgen.compiler.lowering.reductions import identity_of
 from kgen.compiler.lowering.writes import write_tile
 from kgen.compiler.planning.accumulation import combining_op, is_tally
+from kgen.compiler.planning.identities import identity_of
 from kgen.ir.index import Expr, ceil_div
 from kgen.ir.nodes import Node
 from kgen.ir.thread import Buffer

@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.indexing import Guard, both
@@ -10,7 +12,45 @@ from kgen.compiler.planning.disjoint import is_injective
 from kgen.compiler.scheduling.dims import item_length
 from kgen.ir.index import Expr
 from kgen.ir.nodes import Node
+from kgen.ir.tensor import Tensor
 from kgen.ir.types import carrier
+
+
+@dataclass(eq=False)
+class Write:
+    """The arguments of `write_tile`, for a store that is evaluated and waits for its turn."""
+
+    context: Context
+    store: Node
+    addresses: list[Expr]
+    values: list[Node]
+    guards: list[Guard]
+    overhangs: bool
+    may_fill_words: bool
+
+    def __call__(self) -> None:
+        options = {"overhangs": self.overhangs, "may_fill_words": self.may_fill_words}
+        write_tile(self.context, self.store, self.addresses, self.values, self.guards, **options)
+
+
+def merged(writes: list[Callable[[], None]]) -> list[Callable[[], None]]:
+    """Makes one write of those that set different elements of one tensor, so that together they can fill vectors."""
+    found: list[Callable[[], None]] = []
+    firsts: dict[Tensor, Write] = {}
+    for write in writes:
+        if isinstance(write, Write) and write.store.attrs["mode"] == "set" and is_injective(write.store):
+            first = (
+                None
+                if write.overhangs or write.may_fill_words
+                else firsts.setdefault(write.store.attrs["tensor"], write)
+            )
+            if first and first is not write:
+                first.addresses += write.addresses
+                first.values += write.values
+                first.guards += write.guards
+                continue
+        found.append(write)
+    return found
 
 
 def write_tile(

@@ -69,7 +69,7 @@ class Conversions:
             word = self.pack([x], dtype, rounds=True)
         elif self._half_rounding:
             packed = Term(x.emitter, x.emitter.pure("pack_half", u32, x.node, x.number(0).node))
-            word = packed | Term(x.emitter, x.emitter.builtin("group_z")).view(u32)
+            word = packed + Term(x.emitter, x.emitter.builtin("group_z")).view(u32)
         else:
             word = self._half_bits(x)
         rounded = unpack(word, 0, dtype)

@@ -6,14 +6,19 @@ Each value is then evaluated a bounded number of times, so both the shaders and 
 from typing import NamedTuple
 
 from kgen.compiler.planning.dataflow import HEAVY, host_blocks, inputs, stores_in
+from kgen.compiler.planning.disjoint import are_disjoint
 from kgen.compiler.planning.materialize import send_to_memory
 from kgen.compiler.planning.state import PlanningState, is_storable
 from kgen.ir.nodes import Block, Node
+from kgen.ir.tensor import Tensor
 
 _MOST_USERS = 8
+_MOST_SHARING = 16
 
 
 class _Origin(NamedTuple):
+    """Where a value comes from."""
+
     ops: int = 0
     """Between a value and the data that it comes from, up to a long chain."""
     points: int = 0
@@ -21,12 +26,14 @@ class _Origin(NamedTuple):
 
 
 def cut_chains(state: PlanningState) -> None:
+    """Sends through memory each costly value that has too many users. It needs loops to be placed."""
     send_to_memory(state, {node for block in host_blocks(state.body) for node in _cuts(state, block)})
 
 
 def _cuts(state: PlanningState, block: Block) -> list[Node]:
     origins, cuts = _origins(state, block), []
     users: dict[Node, set[Node]] = {}
+    latest: dict[Tensor, list[Node]] = {}
     for node in reversed(block.nodes):
         mine, origin = users.pop(node, set()), origins[node]
         is_costly = node.type is not None and origin.ops >= state.sizes.long_chain and is_storable(node.axes)
@@ -34,11 +41,21 @@ def _cuts(state: PlanningState, block: Block) -> list[Node]:
             cuts.append(node)
             mine = {node}
         if node.op in HEAVY or stores_in(node):
-            mine = {node}
+            mine = {_user_of(node, latest)}
         for operand in inputs(node):
             if len(known := users.setdefault(operand, set())) <= _MOST_USERS:
                 known |= mine
     return cuts
+
+
+def _user_of(node: Node, latest: dict[Tensor, list[Node]]) -> Node:
+    """The statement that stands for a node. Stores into different parts of one tensor will share a dispatch."""
+    if node.op != "store":
+        return node
+    group = latest.get(node.attrs["tensor"], [])
+    joins = 0 < len(group) < _MOST_SHARING and all(s.axes == node.axes and are_disjoint(s, node) for s in group)
+    latest[node.attrs["tensor"]] = [*group, node] if joins else [node]
+    return latest[node.attrs["tensor"]][0]
 
 
 def _origins(state: PlanningState, block: Block) -> dict[Node, _Origin]:

@@ -17,6 +17,7 @@ from kgen.compiler.planning.dataflow import (
     surface,
 )
 from kgen.compiler.planning.decisions import Topic
+from kgen.compiler.planning.ownership import most_points
 from kgen.compiler.planning.products import find_product
 from kgen.compiler.planning.state import PlanningState, extent_of, is_storable
 from kgen.compiler.planning.strides import memory_order
@@ -51,8 +52,7 @@ def to_memory(state: PlanningState, node: Node, write: Writer) -> None:
     home = state.scratch(node.name, node.dtype, (state.capacities[a] if a in ragged else extent_of(a) for a in axes))
     if ragged and "addresses" not in state.target.features:
         # It may be copied into a pool, unwritten parts and all.
-        zero = write.cast(write.add("const", i32, value=0), node.dtype)
-        write.store(home, [state.axis("d", extent) for extent in home.shape], zero)
+        write.fill(state, home, write.cast(write.add("const", i32, value=0), node.dtype))
     write.nodes.append(original)
     store = write.store(home, axes, original)
     store.args += tuple(state.flattened[axis] for axis in ragged)
@@ -174,18 +174,21 @@ def _repeats_work(
     if any(use.depth >= _DEEPEST_NESTING for use in uses):
         return True
     along = frozenset(axis for n in (source, *walk(source.block or Block())) for axis in bound_axes(n))
-    if source.op in ("reduce", "scan") and state.points(along) <= state.sizes.cheap_reduction:
-        return False
-    if any(use.block is not block for use in uses):
-        return True
     own = value.axes | along | source.axes
     wasteful = [use for use in uses if state.points(use.space - own) > state.sizes.tolerated_repeats]
+    if source.op in ("reduce", "scan") and state.points(along) <= state.sizes.cheap_reduction:
+        return any(use.depth for use in wasteful) and state.decisions.decide(_STORED, value, guess=False)
+    if any(use.block is not block for use in uses):
+        return True
     if not all(_is_extra_pass(state, source, use) for use in wasteful):
         return True
     nested = [use.user for use in uses if use.depth]
     if source.op == "scan":
         # A store can carry a scan from chunk to chunk along one axis only.
         over = bound_axes(source)
+        if nested and most_points(over) <= state.sizes.row_window[0]:
+            # Inside another loop it is scanned afresh for each chunk, unless one tile holds it all.
+            return state.decisions.decide(_STORED, value, guess=True)
         return bool(nested) or any(scan_axes.setdefault(use.user, over) != over for use in uses)
     if any(find_product(state, user) for user in nested):
         return True

@@ -43,13 +43,14 @@ _THIN = Topic("{} is tiled as a product, although it has few rows", "{} has too 
 def allow_thin_products(state: PlanningState) -> None:
     """Decides whether sums with only a few rows or columns count as products, whose tiles are then mostly padding.
 
-    That is the first guess inside a `tiles` loop, where nothing else can fuse its sums.
+    That is the first guess inside a `tiles` loop, whose sums it fuses, if the batch alone can fill the device.
     """
     looped = {node for loop in walk(state.body) if loop.op == "tiles" for node in loop.body.nodes}
     for node in walk(state.body):
         found = _widest(state, node, _factorise) if _is_sum_of_products(state, node) else None
         if found and 1 < shortest_side(state, found) < state.sizes.product_side:
-            state.thin_products |= state.decisions.decide(_THIN, node, guess=node in looped)
+            batch = state.points(node.axes - found.rows - found.columns)
+            state.thin_products |= state.decisions.decide(_THIN, node, guess=node in looped and batch >= state.units)
 
 
 def find_product(state: PlanningState, node: Node) -> Product | None:

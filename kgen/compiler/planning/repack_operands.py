@@ -1,17 +1,21 @@
-"""Copies the operands of a large product on matrix units into layouts from which it can load whole vectors."""
+"""Copies the operands of a large product into layouts from which it can load whole vectors."""
 
 from typing import NamedTuple
 
+from kgen.compiler.planning.dataflow import position, surface
 from kgen.compiler.planning.intervals import ANYTHING, Interval, Intervals
-from kgen.compiler.planning.products import Product, find_product
+from kgen.compiler.planning.products import Product, find_product, shortest_side
 from kgen.compiler.planning.state import PlanningState, dense_strides
 from kgen.compiler.planning.strides import contiguous_axis
 from kgen.compiler.planning.writer import Writer
 from kgen.ir.index import Expr, ceil_div, clamped, product
 from kgen.ir.nodes import Axis, Node, walk
 from kgen.ir.plan import MAX_ELEMENTS
-from kgen.ir.tensor import Tensor, fill_of, indices
+from kgen.ir.tensor import Tensor, bound_axes, fill_of, indices
 from kgen.ir.types import i32
+
+_BATCH_GAIN = 16
+"""A tile that takes one element from each sector loads so many times too much, so its copy pays that much sooner."""
 
 
 class _Packing(NamedTuple):
@@ -26,11 +30,19 @@ class _Packing(NamedTuple):
 
 
 def repack_operands(state: PlanningState) -> None:
+    """Writes the copies ahead of all else, so it leaves alone the tensors that the kernel writes."""
     narrow = {unit.operand for unit in state.target.matrix_units}
     written = {node.attrs["tensor"] for node in walk(state.body) if node.op == "store"}
     copier = _Copier(state)
-    for total in list(walk(state.body)) if narrow else ():
+    for total in list(walk(state.body)):
         found = find_product(state, total)
+        for load in surface(total.args[:1]) if found and total in state.body.nodes else ():
+            if (
+                load.op == "load"
+                and load.attrs["tensor"] not in written
+                and (packing := _by_batch(state, load, total, found))
+            ):
+                copier.cover(load, packing)
         if not found or found.narrow_type not in narrow:
             continue
         loads = [factor.args[0] for factor in found.left + found.right]
@@ -62,7 +74,21 @@ def _is_unaligned(state: PlanningState, load: Node, found: Product) -> bool:
     return is_whole_side and not all(step.divisible_by(length // 2) for step in steps)
 
 
+def _by_batch(state: PlanningState, load: Node, total: Node, found: Product | None) -> _Packing | None:
+    """For an operand that is contiguous along an axis of the batch: a copy in which the sum's axes are."""
+    tensor, axes, over = load.attrs["tensor"], position(load), bound_axes(total)
+    if found is None or fill_of(load) or shortest_side(state, found) < state.sizes.repack_reuses // _BATCH_GAIN:
+        return None
+    is_whole = tuple(axis.extent if isinstance(axis, Axis) else None for axis in axes) == tensor.shape
+    fastest = contiguous_axis(state, load)
+    if not is_whole or fastest is None or fastest in (*found.rows, *found.columns, *over) or load.axes.isdisjoint(over):
+        return None
+    order = sorted(range(len(axes)), key=lambda d: (axes[d] in over, axes[d] in found.rows | found.columns))
+    return _Packing(tensor, tuple(order), (0,) * len(axes), tensor.shape)
+
+
 def _aligned(tensor: Tensor) -> _Packing:
+    """A copy whose rows are padded to whole vectors."""
     rank, length = len(tensor.shape), _vector_length(tensor)
     extents = (*tensor.shape[:-1], ceil_div(tensor.shape[-1], length) * length)
     return _Packing(tensor, tuple(range(rank)), (0,) * rank, extents)
@@ -79,6 +105,8 @@ def _for_window(state: PlanningState, total: Node, loads: list[Node]) -> list[_P
     if not plain or state.points(shifted.intersection(over)) == 1 or products < state.sizes.repack_products:
         return []
     axis = max(plain, key=lambda axis: state.points([axis]))
+    if all(contiguous_axis(state, load) is axis for load in loads):
+        return []  # The guards cost less than a copy that only fills in the border.
     packings = [packing for load in loads if (packing := _along(load, axis))]
     largest = max((state.typical(product(packing.extents)) for packing in packings), default=0)
     return (
@@ -89,7 +117,7 @@ def _for_window(state: PlanningState, total: Node, loads: list[Node]) -> list[_P
 
 
 def _along(load: Node, axis: Axis) -> _Packing | None:
-    """None unless each index has a known range, and just one runs along `axis`, in whole vectors."""
+    """A copy with `axis` last. None unless each index has a known range, and just one runs along it, in vectors."""
     tensor, fill = load.attrs["tensor"], fill_of(load)
     fill = fill.args[0] if fill and fill.op == "cast" else fill
     places = [d for d, index in enumerate(indices(load)) if axis in index.axes]
@@ -109,6 +137,8 @@ def _whole_axis(node: Node) -> Interval | None:
 
 
 class _Copier:
+    """Writes the statements that make packed copies, each just once."""
+
     def __init__(self, state: PlanningState) -> None:
         self._state, self.write = state, Writer()
         self._copies: dict[_Packing, Tensor] = {}

@@ -103,7 +103,11 @@ def _window_length(state: PlanningState, node: Node) -> int | None:
     parts = parts if parts > 1 or length > longest else _MORE_PARTS
     if is_starved and length // max(parts, 1) > shortest and state.decisions.decide(_FINER, node, guess=False):
         parts *= _MORE_PARTS
-    window = min(longest, max(shortest, 1 << (length // max(parts, 1) - 1).bit_length()))
+    window = 1 << (length // max(parts, 1) - 1).bit_length()
+    if find_product(state, node):
+        # Each part is a few long workgroups, so their number must match the compute units closely.
+        window = -(-length // (max(parts, 1) * shortest)) * shortest
+    window = min(longest, max(shortest, window))
     window = max(window, 1 << ((length * outputs - 1) // _MOST_PARTIALS).bit_length())
     window = min(window, bindable or window)
     return window if window < length else None
@@ -181,7 +185,7 @@ def _window(state: PlanningState, node: Node, length: int, known: Windows, write
     if (over, limits, length) in known:
         return known[over, limits, length]
     if limits:
-        window = _share(state, limits[0], -(-state.points(over) // length), write)
+        window = share_of(state, limits[0], -(-state.points(over) // length), write)
     else:
         total = product(map(extent_of, over))
         part = write.index(state.axis("part", ceil_div(total, length)))
@@ -192,7 +196,7 @@ def _window(state: PlanningState, node: Node, length: int, known: Windows, write
     return window
 
 
-def _share(state: PlanningState, span: Node, parts: int, write: Writer) -> Node:
+def share_of(state: PlanningState, span: Node, parts: int, write: Writer) -> Node:
     """One of so many equal `parts` of a span, along a new axis. The last ones may be short, or empty."""
 
     def op(name: str, a: Node, b: Node | int) -> Node:

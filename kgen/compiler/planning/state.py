@@ -14,6 +14,7 @@ Passes add to the tensor IR:
 - `homes` on an atomic too, if what it finds goes through memory;
 - `once` on a `range` of one round that only holds statements together, and `alone` on a loop each of whose owners
   must have a thread of its own;
+- `apart` on a store in a loop, if nothing else there touches the elements that it sets;
 - `covered` on a load whose tensor was made to hold each index, at every position of that index's axes.
 """
 

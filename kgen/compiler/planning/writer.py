@@ -47,5 +47,9 @@ class Writer:
         value = self.cast(self.load(source, axes), target.dtype)
         return self.store(target, axes if order is None else [axes[d] for d in order], value)
 
+    def fill(self, state: PlanningState, tensor: Tensor, value: Node) -> Node:
+        """Sets every element of a tensor."""
+        return self.store(tensor, [state.axis(f"d{d}", extent) for d, extent in enumerate(tensor.shape)], value)
+
     def _indices(self, at: Iterable[Axis | Node]) -> list[Node]:
         return [self.index(x) if isinstance(x, Axis) else x for x in at]

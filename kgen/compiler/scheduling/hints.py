@@ -3,6 +3,7 @@
 import dataclasses
 
 from kgen.compiler.planning.state import PlanningState
+from kgen.compiler.scheduling.constraints import most_thread_bits
 from kgen.compiler.scheduling.dims import Dim
 from kgen.compiler.scheduling.schedule import Schedule, bits_for, registers
 from kgen.ir.tensor import Hints
@@ -23,7 +24,7 @@ def unmet_hints(hints: Hints, schedule: Schedule) -> list[str]:
 def following_hints(state: PlanningState, schedules: list[Schedule]) -> list[Schedule]:
     """The schedules that meet most hints come first: those that did already, then others resized to."""
     *others, last = schedules
-    resized = [_resized(state.hints, schedule) for schedule in others or [last]]
+    resized = [_resized(state, schedule) for schedule in others or [last]]
     engine = [(not schedule.slab, schedule.unit is None) for schedule in schedules]
     ranked = sorted(
         zip([*others, *resized], engine[: len(others)] + engine, strict=False),
@@ -37,17 +38,27 @@ def _hinted(hints: Hints, schedule: Schedule) -> dict[Dim, tuple[str, int]]:
     return {dim: (name, size) for name, size in hints.tiles for dim in dims if any(a.name == name for a in dim.axes)}
 
 
-def _resized(hints: Hints, schedule: Schedule) -> Schedule:
-    """A schedule with register bits added to its tiles, or taken from them, to give them the hinted sizes."""
-    tiles, slab = dict(schedule.tiles), schedule.slab
+def _resized(state: PlanningState, schedule: Schedule) -> Schedule:
+    """A schedule with register bits added to its tiles, or taken from them, to give them the hinted sizes.
+
+    Thread bits that the hints add go to the fastest dimension of the grid.
+    """
+    hints, tiles, slab, threads = state.hints, dict(schedule.tiles), schedule.slab, schedule.threads
+    wanted = most_thread_bits(state, bits_for(hints.threads or threads))
+    if schedule.dims.tiled and not slab and not schedule.bordered and 1 << wanted > threads:
+        dim = schedule.dims.tiled[-1]
+        if dim not in schedule.unrolled:
+            tiles[dim], threads = (*tiles.get(dim, ()), *range(bits_for(threads), wanted)), 1 << wanted
     for dim, (_, size) in _hinted(hints, schedule).items():
         bits = list(tiles.get(dim, ()))
         if dim in schedule.depths:
             slab = size
-        elif dim not in schedule.unrolled and not schedule.unit:
+        elif dim not in schedule.unrolled and dim not in schedule.bordered and not schedule.unit:
             bits += registers(bits_for(size) - len(bits))
             while len(bits) > bits_for(size) and None in bits:
                 del bits[max(place for place, bit in enumerate(bits) if bit is None)]
             tiles[dim] = tuple(bits)
     is_small = sum(bits.count(None) for bits in tiles.values()) <= _MOST_REGISTER_BITS
-    return dataclasses.replace(schedule, tiles=tiles, slab=slab) if is_small and slab <= 256 else schedule
+    return (
+        dataclasses.replace(schedule, threads=threads, tiles=tiles, slab=slab) if is_small and slab <= 256 else schedule
+    )

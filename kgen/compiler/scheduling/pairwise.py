@@ -3,6 +3,7 @@
 Each thread holds a square of pairs, so every element that it loads is used several times.
 """
 
+from kgen.compiler.planning.dataflow import HEAVY
 from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.planning.strides import traffic
@@ -19,8 +20,8 @@ def pairwise_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
     space = max((node.axes for node in stage.nodes), key=state.points) - stage.sampled - stage.singles
     rounds = max((state.rounds.get(node, 1) for node in stage.nodes if node.op == "range"), default=1)
     largest = max(state.points(node.axes) for node in accesses)
-    if rounds > 1:
-        # A loop loads afresh in each round, and stores only at its end.
+    if rounds > 1 or not any(node.op in HEAVY for node in stage.nodes):
+        # A loop stores only at its end, and a map's stores are the same under any schedule.
         largest = max((state.points(node.axes) for node in accesses if node.op == "load"), default=1)
     is_large = state.points(space) * rounds >= state.sizes.pair_points
     if not is_large or state.points(space) < state.sizes.pair_reuse * largest or unshared_axes(stage):

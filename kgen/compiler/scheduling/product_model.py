@@ -7,6 +7,7 @@ import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from kgen.compiler.planning.dataflow import cone, loop_bounds
 from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.scheduling.dims import Dim
@@ -66,6 +67,8 @@ class ProductModel:
 
     def __init__(self, state: PlanningState, stage: Stage, shapes: Sequence[Shape], chunked: Collection[Dim]) -> None:
         self._state, self._stage, self._shapes, self._chunked = state, stage, shapes, chunked
+        bounds = (bound for node in stage.nodes if node.op == "tiles" for bound in loop_bounds(node))
+        self._has_loaded_bounds = any(node.op == "load" for node in cone(bounds))
         self._sides = {dim for shape in shapes for dim in (shape.rows, shape.columns)}
 
     def cycles(self, schedule: Schedule) -> float:
@@ -75,6 +78,8 @@ class ProductModel:
         needs = [self._needs(shape, schedule, size) for shape in self._shapes]
         shared, held = max(each.shared for each in needs), sum(each.held for each in needs)
         registers = held + max(each.passing for each in needs) + _OTHER_REGISTERS
+        if self._has_loaded_bounds:
+            registers += needs[0].held  # The first product's results are all masked, each by a comparison of its own.
         if shared > self._state.target.limits.shared_bytes or registers > machine.thread_registers - 16:
             return math.inf
         registers = min(registers + max(each.fragments for each in needs), machine.thread_registers)
@@ -84,21 +89,26 @@ class ProductModel:
             busy *= unrolled
         groups = math.prod(-(-dim.points // size.get(dim, 1)) for dim in schedule.dims.grid)
         turns = -(-groups // self._state.units)
-        together = max(
-            min(
-                turns, machine.unit_registers // (registers * schedule.threads), machine.unit_shared_bytes // shared, 16
-            ),
-            1,
-        )
-        subgroups = together * schedule.threads / machine.subgroup_width
-        if schedule.unit:
-            stalls = 1 + _LONE_STALL / together
-            if not schedule.pins and any(shape.pins for shape in self._shapes):
-                stalls *= _UNPINNED_STALL
-        else:
-            stalls = _SPILL_STALL if held > 64 else 1
-        stalls *= max(machine.least_subgroups / subgroups, 1) * (1 + (1 if schedule.unit else 0.5) / subgroups)
-        return turns * (busy * stalls + waits / together)
+        by_registers = machine.unit_registers // (registers * schedule.threads)
+        together = max(min(turns, by_registers, machine.unit_shared_bytes // shared, 16), 1)
+
+        def wave(count: int) -> float:
+            """The cycles of so many workgroups, side by side on one compute unit."""
+            subgroups = count * schedule.threads / machine.subgroup_width
+            if schedule.unit:
+                stalls = 1 + _LONE_STALL / count
+                if not schedule.pins and any(shape.pins for shape in self._shapes):
+                    stalls *= _UNPINNED_STALL
+            else:
+                stalls = _SPILL_STALL if held > 64 else 1
+            stalls *= max(machine.least_subgroups / subgroups, 1) * (1 + (1 if schedule.unit else 0.5) / subgroups)
+            return count * busy * stalls + waits
+
+        full, last = divmod(turns, together)
+        # Matrix units suffer most in a last wave that is not full, since nothing then covers its staging.
+        if schedule.unit and last:
+            return full * wave(together) + wave(last)
+        return turns / together * wave(together)
 
     def _needs(self, shape: Shape, schedule: Schedule, size: dict[Dim, int]) -> _Needs:
         _, rows, columns, depth, efforts, *_ = shape

@@ -47,6 +47,8 @@ class Schedule:
     """The left operand of a matrix unit goes from memory to registers, and not through shared memory."""
     unrolled: frozenset[Dim] = frozenset()
     """Short dimensions of which a thread holds exactly the positions that exist, and no power of two."""
+    bordered: frozenset[Dim] = frozenset()
+    """The first and last tiles along these are a dispatch of their own, so the others need no clamps or guards."""
     realigned: tuple[Dim, Node] | None = None
     """A row whose tiles start a little early, so that this access finds aligned vectors in it."""
 
@@ -65,6 +67,8 @@ class Schedule:
                 parts.append(f"{dim}: {role}, unrolled")
             elif dim.extent != 1 and dim not in self.depths and (dim in self.dims.grid or dim in self.dims.inner):
                 parts.append(f"{dim}: {role}, tile {1 << len(bits)}" + (f" ({spelled})" if bits else ""))
+        if self.bordered:
+            parts.append("the border apart")
         if self.realigned:
             parts.append(f"{self.realigned[0]} starts at a whole vector")
         if self.slab:

@@ -6,13 +6,13 @@ is loaded once for the whole block.
 
 from collections import Counter
 
-from kgen.compiler.planning.dataflow import cone
+from kgen.compiler.planning.dataflow import cone, steering
 from kgen.compiler.planning.ownership import most_points
 from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.planning.strides import NEAR, contiguous_axis, memory_order, slopes_of
 from kgen.compiler.scheduling.constraints import most_register_bits, most_thread_bits, snug_bits, unshared_axes
-from kgen.compiler.scheduling.dims import Dim, Dims, item_length, vector_length
+from kgen.compiler.scheduling.dims import Dim, Dims, item_length, length_of, vector_length
 from kgen.compiler.scheduling.schedule import LANE_BITS, Bits, Schedule, bits_for, registers
 from kgen.ir.nodes import Axis, Node
 from kgen.ir.tensor import bound_axes, indices
@@ -25,6 +25,8 @@ _MOST_TAPS = 16
 """A longer dimension of the window is a loop over so many taps at a time, or half as many."""
 _FEW_CHANNELS = 4
 _THREAD_BITS = 7
+_BORDER_OPS = frozenset({"minimum", "maximum", "mod"})
+"""Those that clamp or wrap an index, which keeps its loads from being vectors."""
 
 
 def stencil_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
@@ -43,9 +45,12 @@ def stencil_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
     channels = dims.holding[lane] if lane in stage.grid and lane not in sliding and lane else None
     if channels is None:
         word = min(bits_for(item_length(stage.statements[0])), 3)
-        blocks = [(word, 2), (word, 1), (word, 3), (word, 0), (3, 0), (1, 1), (0, 2), (0, 3)]
+        blocks = [(word, 1), (word, 2), (word, 0), (3, 0), (1, 1), (0, 2)]
     else:
         blocks = [(2, 1), (2, 0), (1, 1), (2, 2), (2, 3), (0, 0)]
+    if stage.sampled:
+        # A halo is computed twice, so taller blocks pay.
+        blocks = [(2, 2), *(block for block in blocks if block != (2, 3))]
     found = (_schedule(state, stage, dims, channels, dict(zip(sides, block, strict=False))) for block in blocks)
     return list({str(schedule): schedule for schedule in found if schedule}.values())
 
@@ -102,7 +107,10 @@ def _schedule(
         threads = snug_bits(-(-dim.points >> len(held)), min(limit, most - count))
         tiles[dim], count = (*held, *range(count, count + threads)), count + threads
     exact = frozenset(dim for dim in unrolled if dim.extent is not None and (dim.extent.literal or 0) > 1)
-    return Schedule(dims, 1 << count, tiles, unrolled=exact)
+    is_bent = any(node.op in _BORDER_OPS for node in steering(stage.nodes)) and not state.sectioned
+    tile_counts = {dim: (length_of(dim.axes).literal or 0) >> len(tiles[dim]) for dim in block}
+    bordered = frozenset(dim for dim in block if tile_counts[dim] >= state.sizes.bordered_tiles and is_bent)
+    return Schedule(dims, 1 << count, tiles, unrolled=exact, bordered=bordered)
 
 
 def _tap_tiles(taps: tuple[Dim, ...], room: int) -> dict[Dim, Bits] | None:

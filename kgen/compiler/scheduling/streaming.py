@@ -17,6 +17,7 @@ from kgen.compiler.scheduling.constraints import (
     most_register_bits,
     most_thread_bits,
     register_tiles,
+    snug_bits,
     unshared_axes,
 )
 from kgen.compiler.scheduling.dims import Dim, Dims, item_length, vector_length
@@ -30,6 +31,10 @@ _SHORT_ROW = 4
 """One thread takes a row that is no longer."""
 _FEW_POINTS = 8
 """A dimension that is no longer is unrolled."""
+_MOST_REUSED = 16
+"""A thread holds at most so many outputs that all need the same input."""
+_RUN_BITS = (5, 6)
+"""Runs that hold whole blocks of quantised weights, which then start at known bytes and have one scale."""
 _CROSSING_SHARE = 4
 """A second contiguous axis matters if it carries one part in so many of the first one's traffic."""
 _MANY_ROWS = 64
@@ -45,6 +50,8 @@ class _Knobs(NamedTuple):
     unroll_bits: int
     vectors: bool = True
     realigns: bool = False
+    run_bits: int = 0
+    """If set, a thread takes this long a run of a row in place of one vector."""
 
 
 def serial_schedule(state: PlanningState, stage: Stage) -> Schedule:
@@ -64,7 +71,10 @@ def streaming_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
     knobs += [_Knobs(most, 2), _Knobs(most, 0), _Knobs(most, 1), _Knobs(most, 3), _Knobs(most - 1, 2)]
     knobs += [_Knobs(most_thread_bits(state, 9), 1), _Knobs(most - 2, 3), _Knobs(most, 2, vectors=False)]
     if roles.misaligned:
-        knobs[1:1] = [knobs[0]._replace(realigns=True), _Knobs(most, 1, realigns=True)]
+        knobs[:0] = [_Knobs(most, 1, realigns=True)]
+    if roles.is_packed():
+        knobs[:0] = [_Knobs(most, 0, run_bits=_RUN_BITS[0])]
+        knobs[2:2] = [_Knobs(most, 0, run_bits=_RUN_BITS[1])]
     if state.hints.threads:
         knobs.append(_Knobs(most_thread_bits(state, bits_for(state.hints.threads)), 2))
     found = [_Layout(roles, knob).schedule() for knob in knobs]
@@ -123,26 +133,40 @@ class _Roles:
             return frozenset()
         largest = max(loads, key=lambda node: self.state.points(node.axes))
         lacked = frozenset(axis for axis in stage.grid - largest.axes - stage.singles if axis.extent != 1)
-        return lacked if 1 < self.state.points(lacked) <= _FEW_POINTS and lacked != stage.grid else frozenset()
+        return lacked if 1 < self.state.points(lacked) <= _MOST_REUSED and lacked != stage.grid else frozenset()
 
     def _misaligned_access(self) -> Node | None:
-        """The largest access along a long row that starts at no whole vector."""
+        """The largest narrow store along a long odd row, if its elements would otherwise take two atomics each.
+
+        Loads gain nothing from realigning: neighbouring threads already use every byte of the sectors that they touch.
+        """
         state, row, nodes = self.state, self.lane, self.stage.nodes
         if row is None or row is not self.inner or len(row.axes) > 1 or row.extent is None or self.stage.window:
+            return None
+        if {"addresses", "narrow_stores"} <= state.target.features:
             return None
         if row.points < state.sizes.realigned_row or any(node.op == "scan" or node.block for node in nodes):
             return None
         accesses = [
             node
             for node in nodes
-            if node.op in ("load", "store")
+            if node.op == "store"
+            and node.attrs["tensor"].dtype.itemsize < 4
             and position(node)[-1:] == row.axes
             and state.placement[node.attrs["tensor"]].strides[-1] == 1
             and all(dim is row or dim in self.dims.grid for dim in self.dims.of(node.axes))
             and not any(row.axes[0] in index.axes for index in indices(node)[:-1])
         ]
-        largest = max(accesses, key=lambda node: (state.points(node.axes), node.op == "store"), default=None)
-        return largest if largest and 1 << self.vector_bits[row] < item_length(largest) else None
+        largest = max(accesses, key=lambda node: state.points(node.axes), default=None)
+        return largest if largest and self.vector_bits[row] == 0 else None
+
+    def is_packed(self) -> bool:
+        """Whether a long row is cut into blocks, by a division or a shift of its position."""
+        row = self.lane
+        if row is None or row is not self.inner or row.covered < 1 << LANE_BITS + max(_RUN_BITS):
+            return False
+        positions = (node.args[0] for node in self.stage.nodes if node.op in ("floordiv", "shr"))
+        return any(node.op == "index" and node.attrs["axis"] in row.axes for node in positions)
 
     def longest(self, dim: Dim) -> int:
         """The most positions of `dim` that a workgroup can have to cover."""
@@ -166,6 +190,10 @@ class _Layout:
         self._roles, self._knobs, self._state = roles, knobs, roles.state
         self._tiles = dict(roles.fixed)
         self._spare_registers = max(most_register_bits(roles.stage) - sum(map(len, roles.fixed.values())), 0)
+        if knobs.run_bits:
+            self._spare_registers += _SECTOR_BITS
+        elif roles.reused and roles.reused.points > _FEW_POINTS:
+            self._spare_registers += 1
 
     def schedule(self) -> Schedule:
         roles = self._roles
@@ -213,7 +241,7 @@ class _Layout:
     def _along_rows(self, row: Dim) -> int:
         """Neighbouring threads share one row, and the workgroup takes as many rows as it has threads for."""
         roles, knobs, grid = self._roles, self._knobs, self._roles.grid
-        vector = self._vector(row)
+        vector = self._take(row, knobs.run_bits) if knobs.run_bits else self._vector(row)
         rows = self._hold_reused()
         # A realigned row may reach into one more vector.
         overhang = (1 << len(vector)) - 1 if knobs.realigns else 0
@@ -226,7 +254,7 @@ class _Layout:
         # Few rows are better spread over the compute units, as long as each workgroup keeps two subgroups.
         grid_bits = min(grid_bits, max(bits_for(rows // self._state.units), LANE_BITS + 1 - sharers))
         passes = roles.passes(row)
-        is_long = row_bits > LANE_BITS + 2
+        is_long = row_bits > LANE_BITS + 2 or bool(knobs.run_bits)
         if grid and passes == 1 and is_long and rows >= _MANY_ROWS * self._state.units and self._rows_share(row, grid):
             # Each subgroup takes several rows, and loads what they have in common once.
             subgroup_bits = max(LANE_BITS, bits_for(self._state.target.limits.subgroup_width or 1))
@@ -254,7 +282,14 @@ class _Layout:
         grid_bits = max(bits_for(grid.points) - len(vector), 0)
         surplus = self._surplus_bits(self._hold_reused() >> len(vector))
         lanes, helpers = min(grid_bits, knobs.thread_bits), 0
-        if inner:
+        if roles.second_grid:
+            lanes = snug_bits(-(-grid.points >> len(vector)), lanes)
+        is_apart = inner is not None and grid not in roles.meets_inner and inner.covered > _FEW_POINTS
+        if inner and is_apart:
+            # All outputs along the grid need the same result, so their threads share the work of it.
+            held = self._take(inner, min(bits_for(inner.covered) - lanes, knobs.unroll_bits))
+            self._tiles[inner] = (*held, *range(min(lanes, bits_for(inner.covered))))
+        elif inner:
             depth = bits_for(inner.covered)
             fewest_lanes = min(grid_bits, _SECTOR_BITS if surplus < -4 else LANE_BITS)
             helpers = max(min(1 - surplus, depth - bits_for(_FEW_POINTS), knobs.thread_bits - fewest_lanes), 0)
@@ -268,7 +303,7 @@ class _Layout:
             unroll = min(knobs.unroll_bits + 3 - len(vector), surplus, grid_bits - lanes)
         self._tiles[grid] = (*vector, *range(lanes), *self._take(grid, unroll))
         count = lanes + helpers
-        if second := roles.second_grid:
+        if (second := roles.second_grid) and not is_apart:
             more = min(knobs.thread_bits - count, bits_for(second.points))
             self._tiles[second] = tuple(range(count, count + more))
             count += more

@@ -1,5 +1,6 @@
 """What passes between a kernel's author and the compiler about speed: hints one way, and warnings the other."""
 
+import os
 import string
 import warnings
 
@@ -32,4 +33,5 @@ def warn_of(plan: Plan, given: set[object]) -> None:
         at = warning.at or plan.function.at
         if at and (at, warning.remedy) not in given and not is_library_file(at.file):
             given.add((at, warning.remedy))
-            warnings.warn_explicit(f"{warning.message}. {warning.remedy}", PerformanceWarning, at.file, at.line)
+            path = os.path.abspath(at.file) if os.path.exists(at.file) else at.file
+            warnings.warn_explicit(f"{warning.message}. {warning.remedy}", PerformanceWarning, path, at.line)

@@ -1,0 +1,57 @@
+"""Moves the results of a matrix unit between lanes, so that a narrow store writes whole sectors.
+
+In a fragment, four neighbouring lanes hold two columns each, and a lane's next two lie eight further on. As f16, one
+store of theirs is half a sector. Each exchange swaps a thread bit of the tile with a register bit above it.
+"""
+
+from collections.abc import Sequence
+
+from kgen.compiler.lowering.context import Context
+from kgen.compiler.lowering.tiles import Frame, run_length
+from kgen.compiler.planning.strides import contiguous_axis
+from kgen.compiler.scheduling.dims import Dim, vector_length
+from kgen.compiler.scheduling.schedule import bits_for
+from kgen.ir.nodes import Node
+from kgen.ir.tensor import indices, stored
+from kgen.ir.types import f32
+
+_LONGEST_RUN = 4
+"""Four lanes with so many f16 each fill a sector."""
+
+
+def widened(context: Context, store: Node, dims: Sequence[Dim], frame: Frame) -> tuple[Frame, list[Node]] | None:
+    """A frame in which each thread has longer runs of a store's contiguous dimension, and the store's values in it."""
+    (value, where), axis = stored(store), contiguous_axis(context.planning, store)
+    if not context.schedule.unit or axis is None or value.op != "cast" or value.args[0].type != f32:
+        return None
+    dim = context.dims.holding[axis]
+    is_plain = where.op == "const" and all(index.op == "index" for index in indices(store))
+    if not is_plain or dim not in dims or vector_length(context.planning, context.dims, dim, [store]) < _LONGEST_RUN:
+        return None
+    bits, order = list(frame[dim].bits), [*(other for other in dims if other is not dim), dim]
+    values = None
+    while (run := run_length(tuple(bits))) < _LONGEST_RUN and None in bits[bits_for(run) :]:
+        place, lane = bits_for(run), bits[bits_for(run)]
+        if lane is None or not context.workgroup.shuffles(lane):
+            break
+        values = _swapped(context, values or context.nodes(value.args[0], order, frame), run, lane)
+        bits[bits.index(None, place)], bits[place] = lane, None
+    if values is None:
+        return None
+    rounded = [context.index.node(context.apply(value, [each])) for each in values]
+    return frame | {dim: frame[dim].placed(tuple(bits))}, list(context.spread(rounded, order, dims, frame))
+
+
+def _swapped(context: Context, values: list[Node], run: int, lane: int) -> list[Node]:
+    """Of each two runs of registers, the lower lane of a pair gets both lanes' first, and the upper their second."""
+    emitter, index = context.emitter, context.index
+    is_upper = index.holds(index.less(0, context.workgroup.thread // (1 << lane) % 2))
+    swapped = values.copy()
+    for first in (register for register in range(len(values)) if not register & run):
+        low, high = values[first], values[first + run]
+        ((_, (theirs,)),) = context.workgroup.gather([(emitter.select(is_upper, low, high),)], (lane,), ordered=False)
+        swapped[first], swapped[first + run] = (
+            emitter.select(is_upper, theirs, low),
+            emitter.select(is_upper, high, theirs),
+        )
+    return swapped

@@ -1,0 +1,96 @@
+"""Copies of the nodes that compute a value, for passes that need it at other positions or in another place."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+from kgen.compiler.planning.dataflow import cone, host_value, stores_in
+from kgen.compiler.planning.ownership import most_points
+from kgen.compiler.planning.state import PlanningState
+from kgen.compiler.planning.writer import Writer
+from kgen.ir.index import INT_MAX
+from kgen.ir.nodes import Axis, Node, in_order
+from kgen.ir.pointwise import POINTWISE
+from kgen.ir.tensor import Tensor, axes_of, bound_axes, spans
+
+_LEAVES = frozenset({"const", "size", "scalar", "index"})
+_MOST_NODES = 512
+
+
+def can_copy(roots: Sequence[Node], before: Sequence[Node], most_terms: int = INT_MAX) -> bool:
+    """Whether values would come out the same if they were computed again, after the nodes `before`.
+
+    They may have no loops but reductions of at most so many terms.
+    """
+    nodes = cone(roots)
+    for node in nodes:
+        if not (node.op in POINTWISE or node.op in _LEAVES or node.op in ("load", "reduce", "sample")):
+            return False
+        if spans(node) or most_points(bound_axes(node)) > most_terms:
+            return False
+    loads = {node for node in nodes if node.op == "load"}
+    written: set[Tensor] = set()
+    for node in reversed(before):
+        if node in loads and node.attrs["tensor"] in written:
+            return False
+        written.update(store.attrs["tensor"] for store in stores_in(node) if "tensor" in store.attrs)
+    return len(nodes) <= _MOST_NODES
+
+
+def copy_at(
+    state: PlanningState, roots: Sequence[Node], before: Sequence[Node], positions: Mapping[Axis, Node], write: Writer
+) -> list[Node]:
+    """Writes `roots` again, with other `positions` for some of their axes. They must stand among the nodes `before`.
+
+    Whatever a copy runs along is a new axis, so that it cannot be taken for one of those in the positions.
+    """
+    needed = set(cone(roots))
+    nodes = [node for node in before if node in needed]
+    inner = in_order({axis for node in nodes for axis in node.attrs.get("over", ())})
+    copies: dict[tuple[Node, frozenset[Axis]], Node] = {}
+    fresh = {axis: state.axis(axis.name, axis.extent) for axis in inner}
+    # The axes that are bound around each use of a node: one that is also among `positions` may be both.
+    scopes: dict[Node, set[frozenset[Axis]]] = {root: {frozenset()} for root in roots}
+    for node in reversed(nodes):
+        for bound, arg in itertools.product(scopes[node], node.args):
+            scopes.setdefault(arg, set()).add(_inside(node, arg, bound))
+    for node in nodes:
+        for bound in sorted(scopes[node], key=lambda axes: [axis.number for axis in in_order(axes)]):
+            if node.op == "index":
+                axis = node.attrs["axis"]
+                copy = write.index(fresh[axis]) if axis in bound else positions.get(axis, node)
+            elif node.args:
+                args = (copies[arg, _inside(node, arg, bound)] for arg in node.args)
+                copy = write.add(node.op, node.dtype, *args, **node.attrs)
+                if "over" in node.attrs:
+                    copy.attrs["over"] = tuple(fresh[axis] for axis in node.attrs["over"])
+                    copy.axes = axes_of(copy)
+                copy.at, copy.name = node.at, node.name
+            else:
+                copy = node
+            copies[node, bound] = copy
+    return [copies[root, frozenset()] for root in roots]
+
+
+def _inside(user: Node, arg: Node, bound: frozenset[Axis]) -> frozenset[Axis]:
+    """The axes of `arg` that are bound, where `user` takes it."""
+    return arg.axes & (bound.union(user.attrs.get("over", ())) if arg is user.args[0] else bound)
+
+
+def offset_of(index: Node) -> tuple[Node | None, int]:
+    """An index as some node plus a literal. The node is None if the index is only that."""
+    offset = 0
+    while index.op in ("add", "sub"):
+        first, second = (_literal(arg) for arg in index.args)
+        if second is not None:
+            index, offset = index.args[0], offset + (second if index.op == "add" else -second)
+        elif first is not None and index.op == "add":
+            index, offset = index.args[1], offset + first
+        else:
+            break
+    literal = _literal(index)
+    return (index, offset) if literal is None else (None, offset + literal)
+
+
+def _literal(node: Node) -> int | None:
+    value = host_value(node, 1)
+    return None if value is None else value.literal

@@ -1,0 +1,69 @@
+"""Makes one store of a tensor that is filled, and then mostly overwritten, as when a stencil leaves its border at 0."""
+
+from kgen.compiler.planning.copying import copy_at, offset_of
+from kgen.compiler.planning.dataflow import become
+from kgen.compiler.planning.forward_stores import always_lands
+from kgen.compiler.planning.inline_tensors import can_recompute, fills_tensor
+from kgen.compiler.planning.state import PlanningState, extent_of
+from kgen.compiler.planning.writer import Writer
+from kgen.ir.index import Expr
+from kgen.ir.nodes import Block, Node, remove_dead, walk
+from kgen.ir.tensor import Tensor, has_effect, indices, stored
+from kgen.ir.types import boolean, carrier, i32
+
+
+def merge_borders(state: PlanningState) -> None:
+    """It runs after `forward_stores`, which deals with tensors that are overwritten whole."""
+    fills: dict[Tensor, Node] = {}
+    write = Writer()
+    for node in state.body.nodes:
+        fill = fills.get(node.attrs["tensor"]) if node.op == "store" else None
+        if fill and _can_merge(state, fill, node, write.nodes):
+            write.nodes.remove(fill)
+            become(node, _merged(state, fill, node, write))
+            write.nodes.pop()
+        write.nodes.append(node)
+        for access in (node, *walk(node.block or Block())):
+            if "tensor" in access.attrs:
+                fills.pop(access.attrs["tensor"], None)
+        if node.op == "store" and state.is_large and fills_tensor(node):
+            fills[node.attrs["tensor"]] = node
+    state.body.nodes = write.nodes
+    remove_dead(state.body, has_effect)
+
+
+def _can_merge(state: PlanningState, fill: Node, store: Node, before: list[Node]) -> bool:
+    """Whether a store sets a box that is most of the tensor, and both values can be computed all over that."""
+    bases = [offset_of(index)[0] for index in indices(store)]
+    if not always_lands(store) or not all(base and base.op == "index" for base in bases):
+        return False
+    if len(bases) != len(store.axes) or 2 * state.points(store.axes) < state.points(fill.axes):
+        return False
+    values = [_unrounded(stored(each)[0]) for each in (fill, store)]
+    # Widening a narrow float and rounding it again would change the bits of a NaN.
+    keeps_bits = all(value.op == "const" or value.type == carrier(value.dtype) for value in values)
+    return keeps_bits and all(can_recompute(value, before) for value in values)
+
+
+def _unrounded(value: Node) -> Node:
+    return value.args[0] if value.op == "cast" and value.args[0].type == carrier(value.dtype) else value
+
+
+def _merged(state: PlanningState, fill: Node, store: Node, write: Writer) -> Node:
+    """A store of the second value inside its box, and of the first outside."""
+    tensor, inside = fill.attrs["tensor"], write.add("const", boolean, value=True)
+    whole, box = {}, {}
+    for outer, inner in zip(indices(fill), indices(store), strict=True):
+        base, offset = offset_of(inner)
+        assert base is not None
+        axis = base.attrs["axis"]
+        at = whole[outer.attrs["axis"]] = write.index(state.axis(axis.name, outer.attrs["axis"].extent))
+        box[axis] = write.add("sub", i32, at, write.add("const", i32, value=offset)) if offset else at
+        for low, high in (write.size(Expr(-1)), box[axis]), (box[axis], write.size(extent_of(axis))):
+            inside = write.add("and", boolean, inside, write.add("lt", boolean, low, high))
+    arms = [
+        write.cast(copy_at(state, [_unrounded(stored(each)[0])], write.nodes, at, write)[0], carrier(tensor.dtype))
+        for each, at in ((store, box), (fill, whole))
+    ]
+    value = write.cast(write.add("where", carrier(tensor.dtype), inside, *arms), tensor.dtype)
+    return write.store(tensor, whole.values(), value)
