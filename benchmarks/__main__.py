@@ -1,94 +1,70 @@
 """Checks and times kgen beside PyTorch, prints the tables, and writes them as JSON."""
 
 import argparse
-import functools
 import importlib.util
 import json
-import os
+import multiprocessing
 import subprocess
 import sys
-import tempfile
-from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 
-import kgen as kg
-from benchmarks import measure, overheads, report
-from benchmarks.cases import CASES, Case
+from benchmarks import overheads, report, running
+from benchmarks.tables import CASES, TABLES
 
 
-def run_case(case: Case, routes: list[str], warm_up: float, tuning: float) -> dict[str, Any]:
-    inputs = case.inputs()
-    answer, peer = case.answer(inputs), measure.seconds(case.peer_call(inputs), torch.cuda.synchronize, warm_up)
-    row = {"name": case.name, "unit": case.unit, "amount": case.amount, "targets": case.targets, "torch": peer}
-    hosted = [x.cpu().numpy() for x in inputs]
-    for route in filter(case.runs_on, routes):
-        device = kg.device(route)
-        arrays = [kg.asarray(x, device=device) for x in hosted]
-        calls: dict[str, Callable[[], Any]] = {"op": functools.partial(_launched, case.op, *arrays)}
-        for shapes in ("literal", "uniform")[: 1 + (route == routes[-1])] if case.formula else ():
-            calls[shapes] = functools.partial(kg.kernel(case.formula, shapes=shapes), *arrays, **case.constants)
-        if tuning and case.formula and route == routes[-1]:
-            calls["tuned"] = functools.partial(kg.kernel(case.formula, tune=tuning), *arrays, **case.constants)
-        row[route] = {"extra_bytes": _extra_bytes(device, calls["op"])}
-        for label, call in calls.items():
-            off = measure.error(call(), answer)
-            row[route][label] = {"error": off, "seconds": measure.seconds(call, device.synchronize, warm_up)}
-    # The next case starts from default schedules.
-    Path(os.environ["KGEN_TUNING"]).unlink(missing_ok=True)
-    return row
-
-
-def _launched(op: Callable[..., Any], *arrays: kg.Array) -> Any:
-    """A pointwise op is deferred until something needs it."""
-    result = op(*arrays)
-    kg.eval(*(result if isinstance(result, tuple) else [result]))
-    return result
-
-
-def _extra_bytes(device: kg.Device, call: Callable[[], Any]) -> int:
-    """The device memory that one call takes beyond its inputs: its results, and all scratch."""
-    pool = device._context.pool
-    pool._release(pool.held_bytes)
-    before = pool.held_bytes
-    call()
-    return pool.held_bytes - before
+def run_cases(names: list[str], options: argparse.Namespace) -> list[dict[str, Any]]:
+    """Processes compile a round of cases side by side, and then take turns to time them."""
+    jobs, context = min(options.jobs, len(names)), multiprocessing.get_context("spawn")
+    turns = running.Turns(context.Barrier(jobs), context.Lock())
+    rounds = [names[first : first + jobs] for first in range(0, len(names), jobs)]
+    shares = [[each[job] if job < len(each) else None for each in rounds] for job in range(jobs)]
+    with ProcessPoolExecutor(jobs, context, running.start_worker, (turns,)) as workers:
+        found = {row["name"]: row for rows in workers.map(running.run, shares, [options] * jobs) for row in rows}
+        for worker in multiprocessing.active_children():
+            worker.kill()  # So many processes take minutes to close three drivers each.
+    return [found[name] for name in names]
 
 
 def add_second_peer(rows: list[dict[str, Any]]) -> None:
-    wanted = {row["name"]: row for row in rows if row["targets"]}
-    work = json.dumps([(case.name, case.shapes) for case in CASES if case.name in wanted])
+    wanted = {row["name"]: row for row in rows if row["table"] == "tuned"}
+    work = json.dumps([(name, [each.shape for each in CASES[name].arguments()]) for name in wanted])
     done = subprocess.run([sys.executable, "-m", "benchmarks.second_peer", work], stdout=subprocess.PIPE, check=False)
     for name, time in map(json.loads, done.stdout.splitlines()):
         wanted[name]["tinygrad"] = time
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("words", nargs="*", help='run only the cases whose names have one of these, or "overheads"')
+    tables = ", ".join(TABLES)
+    parser.add_argument("words", nargs="*", help=f"parts of the names of cases, or any of: {tables}, overheads")
     parser.add_argument("--routes", default="wgpu,vulkan")
-    parser.add_argument("--warm-up", type=float, default=0.5, help="seconds before each timing")
+    parser.add_argument("--jobs", type=int, default=16, help="processes that compile side by side")
+    parser.add_argument("--warm-up", type=float, default=0.05, help="seconds before each timing")
+    parser.add_argument("--eager", action="store_true", help="leave out torch.compile, which takes most of the time")
     parser.add_argument("--tune", type=float, default=0, help="also time each formula after so many seconds of tuning")
     parser.add_argument("--json", type=Path, default=Path("benchmark.json"))
     options = parser.parse_args()
-    folder = tempfile.TemporaryDirectory()
-    os.environ["KGEN_TUNING"] = str(Path(folder.name, "tuning.json"))
-    routes, words = options.routes.split(","), options.words or [""]
-    found: dict[str, Any] = {"card": measure.prepare_peer(), "torch": torch.__version__, "cases": [], "overheads": []}
-    for case in CASES:
-        if any(word in case.name for word in words):
-            print(case.name, file=sys.stderr)
-            found["cases"].append(run_case(case, routes, options.warm_up, options.tune))
-    if not options.words or "overheads" in words:
+    routes, words = options.routes.split(","), options.words or [*TABLES, "overheads"]
+    names = [
+        case.name
+        for table, cases in TABLES.items()
+        for case in cases
+        if table in words or any(word in case.name for word in words if word not in TABLES)
+    ]
+    found: dict[str, Any] = {"card": torch.cuda.get_device_name(), "torch": torch.__version__, "overheads": []}
+    found["cases"] = run_cases(names, options) if names else []
+    if "overheads" in words:
         found["overheads"] = [row for rows in (*map(overheads.on_device, routes), overheads.on_host()) for row in rows]
     if importlib.util.find_spec("tinygrad"):
-        torch.cuda.empty_cache()
         add_second_peer(found["cases"])
     options.json.write_text(json.dumps(found, indent=1) + "\n")
     print(report.tables(found, routes))
+    return int(any("failure" in row for row in found["cases"]))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

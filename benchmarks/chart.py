@@ -1,4 +1,4 @@
-"""Draws the rows with targets as an SVG bar chart.
+"""Draws the table of tuned shapes as an SVG bar chart.
 
 python -m benchmarks.chart benchmark.json > docs/performance.svg
 """
@@ -9,23 +9,27 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+from benchmarks.report import peer_seconds
+
 _COLOURS = {"vulkan": "#b5362a", "wgpu": "#2f6fb0", "tinygrad": "#999999"}
 _LEFT, _TOP, _UNIT, _ROW, _BAR = 310, 50, 130, 32, 8
 
 
 def _ratios(row: dict[str, Any]) -> dict[str, float]:
     times = {route: row[route]["op"]["seconds"] for route in ("vulkan", "wgpu") if route in row}
-    return {name: row["torch"] / time for name, time in (times | {"tinygrad": row.get("tinygrad")}).items() if time}
+    return {
+        name: peer_seconds(row) / time for name, time in (times | {"tinygrad": row.get("tinygrad")}).items() if time
+    }
 
 
 def chart(found: dict[str, Any]) -> str:
-    rows = [row for row in found["cases"] if row["targets"]]
+    rows = [row for row in found["cases"] if row["table"] == "tuned"]
     width, height = _LEFT + 3.7 * _UNIT, _TOP + _ROW * len(rows) + 20
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width:.0f} {height}" font-family="sans-serif" '
         'font-size="12">',
         '<rect width="100%" height="100%" fill="white"/>',
-        f'<text x="10" y="20" font-size="14">Speed as a ratio to PyTorch on CUDA, {escape(found["card"])}</text>',
+        f'<text x="10" y="20" font-size="14">Ratio to PyTorch at its faster, {escape(found["card"])}</text>',
     ]
     for n, (name, colour) in enumerate(_COLOURS.items()):
         label = name if name == "tinygrad" else f"kgen, {name}"

@@ -9,18 +9,21 @@ from benchmarks.timing import seconds
 
 __all__ = ["error", "prepare_peer", "rate", "seconds"]
 
-TOLERANCES = {np.dtype("f4"): 3e-5, np.dtype("f2"): 3e-3, np.dtype("i4"): 0}
-"""The largest error, as a share of the answer's largest magnitude."""
+TOLERANCES = {np.dtype("f4"): 3e-5, np.dtype("f2"): 3e-3, np.dtype("i4"): 0, np.dtype("u1"): 1 / 255}
+"""The largest error, as a share of the answer's largest magnitude. A pixel may round the other way."""
 
 
-def error(result: Any, answer: Any) -> float:
-    """Raises if a result is off by more than its type allows."""
+def error(result: Any, answer: Any, is_exact: bool = True) -> float:
+    """Raises if a result is off by more than its type allows. An answer that is not exact may be as far off itself."""
     if isinstance(answer, tuple):
-        return max(error(*pair) for pair in zip(result, answer, strict=True))
+        return max(error(*pair, is_exact) for pair in zip(result, answer, strict=True))
     got = np.asarray(result)
-    off = float((torch.as_tensor(got).to(answer.device) - answer).abs().max() / answer.abs().max())
-    if got.shape != answer.shape or not off <= TOLERANCES[got.dtype]:
-        raise AssertionError(f"wrong result: shape {got.shape}, off by {off:.2g}")
+    if got.shape != answer.shape:
+        raise AssertionError(f"wrong result: shape {got.shape}, not {answer.shape}")
+    wanted = answer.double()
+    off = float((torch.as_tensor(got).to(answer.device) - wanted).abs().max() / wanted.abs().max())
+    if not off <= TOLERANCES[got.dtype] * (1 if is_exact else 2):
+        raise AssertionError(f"wrong result: off by {off:.2g}")
     return off
 
 

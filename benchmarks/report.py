@@ -9,31 +9,47 @@ Row = dict[str, Any]
 
 
 def _table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [f"| {' | '.join(cells)} |" for cells in (columns, ["---"] * len(columns), *rows)]
+    filled = [column for column in zip(columns, ["---"] * len(columns), *rows, strict=True) if any(column[2:])]
+    lines = [f"| {' | '.join(cells)} |" for cells in zip(*filled, strict=True)]
     return f"### {title}\n\n" + "\n".join(lines) if lines[2:] else ""
 
 
-def _speed(row: Row) -> str:
-    figure = rate(row["amount"], row["unit"], row["torch"])
-    return f"{figure:,.{0 if row['unit'] == 'GB/s' else 1}f} {row['unit']}"
+def peer_seconds(row: Row) -> float:
+    """The time of the faster of PyTorch's two modes."""
+    return min(peer["seconds"] for peer in row["peers"].values())
+
+
+def _peer(row: Row) -> str:
+    """The peer's speed, or else its time. A star says that `torch.compile` was the faster."""
+    seconds = peer_seconds(row)
+    star = "" if seconds == row["peers"]["eager"]["seconds"] else " *"
+    if not row["unit"]:
+        return f"{seconds * 1e6:,.0f} µs{star}"
+    return f"{rate(row['amount'], row['unit'], seconds):,.{0 if row['unit'] == 'GB/s' else 1}f} {row['unit']}{star}"
 
 
 def _ratio(row: Row, route: str, label: str) -> str:
-    """To PyTorch's speed, in bold where it is short of its target."""
+    """The ratio to the peer's speed, in bold where it is short of its target."""
     if label not in row.get(route, ()):
         return ""
-    ratio = round(row["torch"] / row[route][label]["seconds"], 2)
-    return f"**{ratio:.2f}**" if ratio < row["targets"].get(route, 0) else f"{ratio:.2f}"
+    ratio = round(peer_seconds(row) / row[route][label]["seconds"], 2)
+    text = f"**{ratio:.2f}**" if ratio < row["targets"].get(route, 0) else f"{ratio:.2f}"
+    return f"{text}, warned" if row[route]["warned"] else text
 
 
-def _targeted(row: Row, routes: list[str]) -> list[str]:
-    cells = [row["name"], _speed(row), f"{row['torch'] / row['tinygrad']:.2f}" if row.get("tinygrad") else ""]
+def _tuned(row: Row, routes: list[str]) -> list[str]:
+    cells = [row["name"], _peer(row)]
     for route in routes:
-        cells += [str(row["targets"].get(route, "")), _ratio(row, route, "literal"), _ratio(row, route, "op")]
+        cells += [_ratio(row, route, "literal"), _ratio(row, route, "op")]
     last = row.get(routes[-1], {})
     for label in "uniform", "tuned":
         cells.append(f"{last['literal']['seconds'] / last[label]['seconds']:.2f}" if label in last else "")
-    return [*cells, _memory(row, routes)]
+    return [*cells, f"{peer_seconds(row) / row['tinygrad']:.2f}" if row.get("tinygrad") else "", _memory(row, routes)]
+
+
+def _plain(row: Row, routes: list[str]) -> list[str]:
+    ratios = [_ratio(row, route, "op") for route in routes]
+    return [row["name"], _peer(row), str(row["targets"].get(routes[-1], "")), *ratios, _memory(row, routes)]
 
 
 def _memory(row: Row, routes: list[str]) -> str:
@@ -41,27 +57,21 @@ def _memory(row: Row, routes: list[str]) -> str:
 
 
 def tables(found: dict[str, Any], routes: list[str]) -> str:
-    each = [f"{route} {column}" for route in routes for column in ("target", "formula", "op")]
-    parts = [
-        f"{found['card']}, PyTorch {found['torch']}. Ratios are to PyTorch's speed.",
-        _table(
-            "Rows with targets",
-            ["work", "PyTorch", "tinygrad", *each, "uniform", "tuned", "MiB"],
-            (_targeted(row, routes) for row in found["cases"] if row["targets"]),
-        ),
-        _table(
-            "Nearby shapes",
-            ["work", "PyTorch", *routes, "MiB"],
-            (
-                [row["name"], _speed(row), *(_ratio(row, route, "op") for route in routes), _memory(row, routes)]
-                for row in found["cases"]
-                if not row["targets"]
-            ),
-        ),
-        _table(
-            "Overheads",
-            ["overhead", "measured", "target"],
-            ([name, f"{figure:.1f} {unit}", target] for name, figure, unit, target in found["overheads"]),
-        ),
-    ]
+    """All results as Markdown. A column with no entry is left out."""
+    parts = [f"{found['card']}, PyTorch {found['torch']}. Ratios are to the speed of the peer."]
+    done = [row for row in found["cases"] if "failure" not in row]
+    for table in dict.fromkeys(row["table"] for row in done):
+        rows = [row for row in done if row["table"] == table]
+        if table == "tuned":
+            each = [f"{route} {column}" for route in routes for column in ("formula", "op")]
+            columns = ["work", "peer", *each, "uniform", "tuned", "tinygrad", "MiB"]
+            parts.append(_table(table, columns, (_tuned(row, routes) for row in rows)))
+        else:
+            parts.append(
+                _table(table, ["work", "peer", "target", *routes, "MiB"], (_plain(row, routes) for row in rows))
+            )
+    measured = ([name, f"{figure:.1f} {unit}", target] for name, figure, unit, target in found["overheads"])
+    parts.append(_table("overheads", ["overhead", "measured", "target"], measured))
+    failed = ([row["name"], row["failure"]] for row in found["cases"] if "failure" in row)
+    parts.append(_table("failures", ["work", "cause"], failed))
     return "\n\n".join(filter(None, parts))

@@ -1,4 +1,4 @@
-"""Times the scheduler's candidates for each case, to show how far its first choice is from its best.
+"""Times the scheduler's candidates for each case, beside their estimates.
 
 python -m benchmarks.schedules [--route vulkan] [--count 12] [--stage 0] [WORD ...]
 """
@@ -11,7 +11,9 @@ import torch
 
 import kgen as kg
 from benchmarks import measure
-from benchmarks.cases import CASES, Case
+from benchmarks.case import Case
+from benchmarks.tables import CASES
+from kgen.arrays.kernels import last_plan
 from kgen.compiler.scheduling.schedule import Schedule
 from kgen.runtime.device import steered
 
@@ -31,21 +33,21 @@ class _Pick:
 
 
 def sweep(case: Case, route: str, stage: int, count: int) -> None:
-    inputs, device = case.inputs(), kg.device(route)
-    answer, peer = case.answer(inputs), measure.seconds(case.peer_call(inputs), torch.cuda.synchronize, 0.1)
-    arrays = [kg.asarray(x.cpu().numpy(), device=device) for x in inputs]
-    print(f"{case.name} on {route}: PyTorch {peer * 1e6:.1f} us")
+    hosted, device = case.inputs(), kg.device(route)
+    inputs = [torch.from_numpy(x).cuda() for x in hosted]
+    answer = case.answer(*(x.double() for x in inputs)) if case.answer else case.peer(*inputs)
+    arrays = [kg.asarray(x, device=device) for x in hosted]
+    print(f"{case.name} on {route}: measured and estimated times")
     for number in range(count):
         pick = _Pick(stage, number)
         twin = steered(device, choose=pick)
-        call = functools.partial(
-            kg.kernel(case.formula), *(kg.asarray(a, device=twin) for a in arrays), **case.constants
-        )
-        measure.error(call(), answer)
+        kernel = kg.kernel(case.formula or case.op)
+        call = functools.partial(kernel, *(kg.asarray(a, device=twin) for a in arrays), **case.constants)
+        measure.error(call(), answer, is_exact=bool(case.answer))
         if not pick.taken:
             break
         time = measure.seconds(call, twin.synchronize, 0.03, 0.01)
-        print(f"{number:3} {time * 1e6:8.1f} us {peer / time:5.2f}  {pick.taken}")
+        print(f"{number:3} {time * 1e6:8.1f} us {last_plan(kernel).seconds * 1e6:8.1f} us  {pick.taken}")
 
 
 def main() -> None:
@@ -56,8 +58,9 @@ def main() -> None:
     parser.add_argument("--stage", type=int, default=0)
     options = parser.parse_args()
     print(measure.prepare_peer())
-    for case in CASES:
-        if case.formula and case.runs_on(options.route) and any(word in case.name for word in options.words or [""]):
+    for case in CASES.values():
+        is_kernel = isinstance(case.formula or case.op, kg.Kernel)
+        if is_kernel and case.runs_on(options.route) and any(word in case.name for word in options.words or [""]):
             sweep(case, options.route, options.stage, options.count)
 
 

@@ -1,71 +1,34 @@
-"""The work that is timed. Each case's PyTorch function, in float64, is also its answer."""
+"""The op library on the shapes that it is tuned for, and on some beside them."""
 
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import functional
 
 import kgen as kg
 from benchmarks import kernels
+from benchmarks.case import Case, Random, f32
 from examples import kernels as examples
 from kgen import ops
 
 Shape = tuple[int, ...]
-F16, F32 = torch.float16, torch.float32
+F16, F32 = np.float16, np.float32
 
 
-@dataclass(frozen=True)
-class Case:
-    name: str
-    op: Callable[..., Any]
-    peer: Callable[..., Any]
-    shapes: tuple[Shape, ...]
-    amount: float
-    unit: str
-    """`amount` counts bytes for GB/s, and operations for TFLOP/s."""
-    dtype: torch.dtype = F32
-    targets: dict[str, float] = field(default_factory=dict)
-    """The wanted ratio to PyTorch's speed, on each route that has one."""
-    formula: kg.Kernel | None = None
-    """The same work as a user would write it."""
-    constants: dict[str, Any] = field(default_factory=dict)
-
-    def runs_on(self, route: str) -> bool:
-        """wgpu cannot reach tensor cores."""
-        return route == "vulkan" or self.dtype == F32 or self.unit == "GB/s"
-
-    def inputs(self) -> list[torch.Tensor]:
-        torch.manual_seed(0)
-        return [torch.randn(shape, device="cuda", dtype=self.dtype) for shape in self.shapes]
-
-    def answer(self, inputs: list[torch.Tensor]) -> Any:
-        return self.peer(*(x.double() for x in inputs))
-
-    def peer_call(self, inputs: list[torch.Tensor]) -> Callable[[], object]:
-        return lambda: self.peer(*inputs)
+def _case(
+    name: str, op: Any, peer: Any, shapes: tuple[Shape, ...], amount: float, unit: str, dtype: Any = F32, **rest: Any
+) -> Case:
+    """A case on normal floats, whose answer is its PyTorch function in float64."""
+    arguments = [Random(shape, dtype) for shape in shapes]
+    rest = {"amount": amount, "unit": unit, "needs_matrices": dtype == F16 and unit == "TFLOP/s", **rest}
+    return Case(name, op, peer, lambda: arguments, answer=peer, **rest)
 
 
-class QuantisedProduct(Case):
-    """PyTorch has no Q8 product, so it is timed on f16 weights."""
-
-    def inputs(self) -> list[torch.Tensor]:
-        x, w, scales = super().inputs()
-        return [x, (w * 40).clamp(-127, 127).to(torch.int8), scales]
-
-    def answer(self, inputs: list[torch.Tensor]) -> Any:
-        x, quants, scales = (t.double() for t in inputs)
-        return self.peer(x, quants * scales.repeat_interleave(32, 1))
-
-    def peer_call(self, inputs: list[torch.Tensor]) -> Callable[[], object]:
-        x, w = inputs[0].half(), inputs[1].half()
-        return lambda: self.peer(x, w)
-
-
-def _named(work: str, dtype: torch.dtype, *shapes: Shape) -> str:
+def _named(work: str, dtype: Any, *shapes: Shape) -> str:
     return f"{work} {'f16' if dtype == F16 else 'f32'} {' by '.join('x'.join(map(str, s)) for s in shapes)}"
 
 
@@ -83,36 +46,41 @@ _STREAMS: dict[str, tuple[Callable[..., Any], Callable[..., Any], int, int]] = {
 }
 
 
-def _stream(work: str, shape: Shape, dtype: torch.dtype = F32, **rest: Any) -> Case:
+def _stream(work: str, shape: Shape, dtype: Any = F32, **rest: Any) -> Case:
     op, peer, read, written = _STREAMS[work]
-    amount = (read + written) * math.prod(shape) * dtype.itemsize
-    return Case(_named(work, dtype, shape), op, peer, (shape,) * read, amount, "GB/s", dtype, **rest)
+    amount = (read + written) * math.prod(shape) * np.dtype(dtype).itemsize
+    return _case(_named(work, dtype, shape), op, peer, (shape,) * read, amount, "GB/s", dtype, **rest)
 
 
-def _matmul(a: Shape, b: Shape, dtype: torch.dtype = F32, **rest: Any) -> Case:
+def _matmul(a: Shape, b: Shape, dtype: Any = F32, **rest: Any) -> Case:
     amount = 2 * math.prod(a) * b[-1]
-    return Case(_named("matmul", dtype, a, b), ops.matmul, torch.matmul, (a, b), amount, "TFLOP/s", dtype, **rest)
+    return _case(_named("matmul", dtype, a, b), ops.matmul, torch.matmul, (a, b), amount, "TFLOP/s", dtype, **rest)
 
 
-def _linear(x: Shape, w: Shape, dtype: torch.dtype) -> Case:
-    amount = math.prod(w) * dtype.itemsize
-    return Case(_named("linear", dtype, x, w), ops.linear, functional.linear, (x, w), amount, "GB/s", dtype)
+def _linear(x: Shape, w: Shape, dtype: Any) -> Case:
+    is_wide = x[0] > 64
+    amount, unit = (
+        (2 * x[0] * math.prod(w), "TFLOP/s") if is_wide else (math.prod(w) * np.dtype(dtype).itemsize, "GB/s")
+    )
+    return _case(_named("linear", dtype, x, w), ops.linear, functional.linear, (x, w), amount, unit, dtype)
 
 
-def _conv(x: Shape, w: Shape, dtype: torch.dtype = F32, stride: int = 1, **rest: Any) -> Case:
+def _conv(x: Shape, w: Shape, dtype: Any = F32, stride: int = 1, **rest: Any) -> Case:
     op, peer = (functools.partial(f, stride=stride, padding=w[-1] // 2) for f in (ops.conv2d, functional.conv2d))
     amount = 2 * x[0] * math.prod(-(-side // stride) for side in x[2:]) * math.prod(w)
     name = _named("conv2d", dtype, x, w) + f" stride {stride}" * (stride > 1)
-    return Case(name, op, peer, (x, w), amount, "TFLOP/s", dtype, constants={"pad": w[-1] // 2}, **rest)
+    return _case(name, op, peer, (x, w), amount, "TFLOP/s", dtype, constants={"pad": w[-1] // 2}, **rest)
 
 
-def _attention(q: Shape, dtype: torch.dtype = F32, keys: int = 0, causal: bool = False, **rest: Any) -> Case:
+def _attention(q: Shape, dtype: Any = F32, keys: int = 0, causal: bool = False, **rest: Any) -> Case:
     op = functools.partial(ops.attention, causal=causal)
     peer = functools.partial(functional.scaled_dot_product_attention, is_causal=causal)
     k = (*q[:2], keys or q[2], q[3])
-    amount, unit = (2 * math.prod(k) * dtype.itemsize, "GB/s") if keys else (4 * math.prod(q) * k[2], "TFLOP/s")
+    amount, unit = (
+        (2 * math.prod(k) * np.dtype(dtype).itemsize, "GB/s") if keys else (4 * math.prod(q) * k[2], "TFLOP/s")
+    )
     name = _named("attention", dtype, q) + " causal" * causal + f" on {keys} keys" * bool(keys)
-    return Case(name, op, peer, (q, k, k), amount / (1 + causal), unit, dtype, **rest)
+    return _case(name, op, peer, (q, k, k), amount / (1 + causal), unit, dtype, **rest)
 
 
 def _aim(wgpu: float | None, vulkan: float, formula: kg.Kernel | None = None) -> dict[str, Any]:
@@ -140,13 +108,16 @@ TARGETED = [
     _conv(_IMAGES, _FILTERS, F16, **_aim(None, 0.45, examples.conv2d)),
     _attention((1, 32, 4096, 64), **_aim(0.7, 0.7, examples.attention)),
     _attention((1, 32, 4096, 128), F16, **_aim(None, 0.25, examples.attention)),
-    QuantisedProduct(
+    Case(
         "Q8 1x4096 by 49152x4096",
         ops.matmul_q8,
         functional.linear,
-        ((1, 4096), (49152, 4096), (49152, 128)),
-        49152 * 4096 * 9 / 8,
-        "GB/s",
+        lambda: [f32(1, 4096), Random((49152, 4096), np.int8, 256), f32(49152, 128)],
+        amount=49152 * 4096 * 9 / 8,
+        unit="GB/s",
+        answer=lambda x, quants, scales: functional.linear(x, quants * scales.repeat_interleave(32, 1)),
+        # PyTorch has no Q8 product, so it is timed on f16 weights.
+        peer_arguments=lambda x, quants, _: (x.half(), quants.half()),
         **_aim(1.5, 1.5, examples.q8_linear),
     ),
 ]
@@ -168,6 +139,11 @@ NEARBY = [
     _matmul((16384, 32, 32), (16384, 32, 32)),
     _matmul((4095, 4097), (4097, 4093), F16),
     _matmul((1024, 1024), (1024, 1024), F16),
+    _linear((4096, 768), (768, 768), F16),
+    _linear((4096, 768), (3072, 768), F16),
+    _linear((4096, 3072), (768, 3072), F16),
+    _linear((512, 2048), (8192, 2048), F16),
+    _linear((512, 8192), (2048, 8192), F16),
     _linear((1, 4096), (14336, 4096), F16),
     _linear((4, 4096), (14336, 4096), F16),
     _linear((16, 4096), (14336, 4096), F16),
@@ -178,7 +154,7 @@ NEARBY = [
     _attention((1, 32, 4096, 128), F16, causal=True),
     _attention((8, 12, 1024, 64), F16),
     _attention((1, 32, 1, 128), F16, keys=32768),
-    Case(
+    _case(
         "histogram formula, 2^26 into 256",
         functools.partial(examples.histogram, bins=256),
         lambda x: torch.bincount((x * 256).int().clamp(0, 255), minlength=256),
@@ -186,7 +162,7 @@ NEARBY = [
         4 * 2**26,
         "GB/s",
     ),
-    Case(
+    _case(
         "Manhattan distance formula, 2048^2 x 512",
         kernels.manhattan,
         functools.partial(torch.cdist, p=1),
@@ -195,5 +171,3 @@ NEARBY = [
         "TFLOP/s",
     ),
 ]
-
-CASES = TARGETED + NEARBY

@@ -1,0 +1,136 @@
+"""What one process does with its cases: it compiles and checks each, waits for the others, and times it in its turn."""
+
+import argparse
+import functools
+import gc
+import os
+import sys
+import tempfile
+import traceback
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+import kgen as kg
+from benchmarks import measure
+from benchmarks.case import Case
+from benchmarks.tables import CASES, TABLES
+
+Row = dict[str, Any]
+
+
+class Turns(NamedTuple):
+    """Keeps the GPU quiet while one process times."""
+
+    barrier: Any
+    lock: Any
+
+
+class _Timing(NamedTuple):
+    """A call to time, what waits for it, and where its seconds go."""
+
+    call: Callable[[], object]
+    wait: Callable[[], object]
+    record: Row
+
+
+_turns: Turns
+
+
+def start_worker(turns: Turns) -> None:
+    global _turns
+    _turns = turns
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    measure.prepare_peer()
+
+
+def run(names: list[str | None], options: argparse.Namespace) -> list[Row]:
+    """The rows of some cases, one for each round. A case that fails gets a row that says so."""
+    rows = []
+    for name in names:
+        timings: list[_Timing] = []
+        if name:
+            table = next(table for table, cases in TABLES.items() if CASES[name] in cases)
+            rows.append({"name": name, "table": table})
+            try:
+                timings = _prepare(CASES[name], rows[-1], options)
+            except Exception as error:
+                traceback.print_exc()
+                rows[-1]["failure"] = str(error).partition("\n")[0]
+        _turns.barrier.wait()
+        with _turns.lock:
+            for timing in timings:
+                timing.record["seconds"] = measure.seconds(timing.call, timing.wait, options.warm_up)
+        _turns.barrier.wait()
+        if name:
+            print(rows[-1], file=sys.stderr)
+        timings.clear()
+        gc.collect()
+        torch.cuda.empty_cache()
+    return rows
+
+
+def _prepare(case: Case, row: Row, options: argparse.Namespace) -> list[_Timing]:
+    row.update(unit=case.unit, amount=case.amount, targets=case.targets, peers={})
+    hosted = case.inputs()
+    inputs = [torch.from_numpy(x).cuda() for x in hosted]
+    given = case.peer_arguments(*inputs) if case.peer_arguments else inputs
+    answer = case.answer(*(x.double() for x in inputs)) if case.answer else case.peer(*given)
+    torch.compiler.reset()
+    peers = {"eager": case.peer} | ({} if options.eager else {"compiled": torch.compile(case.peer, dynamic=False)})
+    timings = []
+    for label, peer in peers.items():
+        peer(*given)
+        timings.append(
+            _Timing(functools.partial(peer, *given), torch.cuda.synchronize, row["peers"].setdefault(label, {}))
+        )
+    torch.cuda.synchronize()
+    routes = options.routes.split(",")
+    for route in filter(case.runs_on, routes):
+        device = kg.device(route)
+        with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", kg.PerformanceWarning)
+            os.environ["KGEN_TUNING"] = str(Path(folder, "tuning.json"))
+            calls = _calls(case, hosted, device, is_last=route == routes[-1], tuning=options.tune)
+            row[route] = {"extra_bytes": _extra_bytes(device, calls["op"])}
+            for label, call in calls.items():
+                row[route][label] = {"error": measure.error(call(), answer, is_exact=bool(case.answer))}
+                timings.append(_Timing(call, device.synchronize, row[route][label]))
+        row[route]["warned"] = any(each.category is kg.PerformanceWarning for each in caught)
+    return timings
+
+
+def _calls(
+    case: Case, hosted: list[np.ndarray], device: kg.Device, is_last: bool, tuning: float
+) -> dict[str, Callable[[], Any]]:
+    """The op, and its formula in each way that it is timed. Only the last route has more than one of those."""
+    arrays = [kg.asarray(x, device=device) for x in hosted]
+    if case.earlier_call:
+        case.op(*case.earlier_call(*arrays))
+    calls: dict[str, Callable[[], Any]] = {"op": functools.partial(launched, case.op, *arrays)}
+    ways: dict[str, dict[str, Any]] = {"literal": {"shapes": "literal"}}
+    if is_last:
+        ways |= {"uniform": {"shapes": "uniform"}} | ({"tuned": {"tune": tuning}} if tuning else {})
+    for label, settings in ways.items() if case.formula else ():
+        calls[label] = functools.partial(kg.kernel(case.formula, **settings), *arrays, **case.constants)
+    return calls
+
+
+def launched(op: Callable[..., Any], *arrays: kg.Array) -> Any:
+    """Calls an op, and launches it even if it is pointwise, which would wait until something needs it."""
+    result = op(*arrays)
+    kg.eval(*(result if isinstance(result, tuple) else [result]))
+    return result
+
+
+def _extra_bytes(device: kg.Device, call: Callable[[], Any]) -> int:
+    """The device memory that one call takes beyond its inputs: its results, and all scratch."""
+    pool = device._context.pool
+    pool._release(pool.held_bytes)
+    before = pool.held_bytes
+    call()
+    return pool.held_bytes - before
