@@ -6,6 +6,7 @@ A replay does both again, with new arrays. Any other change to watched state kee
 from __future__ import annotations
 
 import gc
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -25,8 +26,6 @@ from kgen.tracing.plans import layout_of_view
 from kgen.tracing.recorder import Recorder
 from kgen.tracing.scalars import Live, evaluate
 
-REPLACED = "it replaces {}, an array that it reads, where a replay needs an update in place"
-
 
 class _NewArray(NamedTuple):
     """A view of an argument or of a result. `layout` is None if scalars decide it."""
@@ -41,6 +40,12 @@ class _Argument(NamedTuple):
     """One of the arrays that the caller gave."""
 
     position: int
+
+
+class _Carried(NamedTuple):
+    """The array that a place holds as a call begins."""
+
+    place: Place
 
 
 class _Number(NamedTuple):
@@ -69,6 +74,8 @@ class Effects:
         self.guarded: list[Place] = []
         self.loose: list[tuple[Place, Layout, Buffer | None]] = []
         """The places that may hold any array of some layout, each with its buffer if the graph reads that."""
+        self.carried: dict[Place, tuple[Origin | None, bool]] = {}
+        """Those of them whose array it reads and replaces, each with that array's history and if it is detached."""
         self._leaves: list[Any] = []
         olds = (place.before for place in watcher.places.values() if isinstance(place.holder, Leaf))
         self._gradients = {old._storage for old in olds if old is not None}
@@ -76,6 +83,7 @@ class Effects:
         self._symbolic: list[tuple[Array, _NewArray]] = []
         self._places = [place for place in watcher.places.values() if not self._is_given_history(place)]
         changed = [place for place in self._places if self._has_effect(place)]
+        self._find_carried(changed)
         self._build_result = self._describe(result, None)
         self._builders = [self._describe(place.now(), place) for place in changed]
         self.assigned = changed
@@ -108,6 +116,21 @@ class Effects:
         is_count = PathUse.TALLY in place.use and PathUse.READ not in place.use and not isinstance(now, Live)
         return not is_count and not is_same(now, place.before)
 
+    def _find_carried(self, changed: list[Place]) -> None:
+        """An array that nothing but one place leads to is as good as an argument, as in `self.h = cell(self.h)`."""
+        recorder, watcher = self._recorder, self._recorder.watcher
+        read = [place for place in self._places if PathUse.READ in place.use and type(place.before) is Array]
+        ways = Counter(place.before._storage for place in read)
+        updated = {buffer for call in recorder.calls for buffer in call.updates}
+        for place in set(read).intersection(changed):
+            array, storage = place.before, place.before._storage
+            is_alone = ways[storage] == len(watcher.arrays.get(storage, ())) == 1 and id(array) not in watcher.held
+            if not is_alone or storage in self._arguments or storage.leaf or isinstance(place.holder, Leaf):
+                continue
+            is_forgotten = storage.origin is self._forgotten and recorder.existing.get(storage) not in updated
+            if storage.origin is None or is_forgotten:
+                self.carried[place] = storage.origin, array._is_detached
+
     def _describe(self, tree: Any, place: Place | None) -> trees.Builder:
         """Notes the leaves of the result, or of the new value of a place."""
         known, leaves = self._recorder.watcher.objects, list[Any]()
@@ -138,6 +161,8 @@ class Effects:
             self.results[view.buffer] = storage.origin is not None
             if storage.leaf:
                 self.obstacle = self.obstacle or "it hands out a new array that requires a gradient"
+        elif place := next((place for place in self.carried if place.before is array), None):
+            return _Carried(place)
         elif any(array is known for _, known in recorder.watcher.arrays.get(storage, ())):
             return _Same(array)
         is_fixed = is_concrete([*layout.shape, *layout.strides, layout.offset])
@@ -161,14 +186,15 @@ class Effects:
             storage = place.before._storage if isinstance(place.before, Array) else None
             buffer = recorder.existing.get(storage) if storage else None
             is_gradient = isinstance(place.holder, Leaf) and storage not in recorder.watcher.arrays
-            if storage and is_gradient and storage not in self._arguments and buffer not in handed_out:
+            is_private_gradient = is_gradient and storage not in self._arguments and buffer not in handed_out
+            is_dropped_unread = place in changed and buffer is None
+            if storage and (is_private_gradient or is_dropped_unread or place in self.carried):
                 self.loose.append((place, place.before._layout, buffer))
-            elif storage and place in changed and buffer is None:
-                self.loose.append((place, place.before._layout, None))
             else:
                 self.guarded.append(place)
                 if storage and place in changed:
-                    self.obstacle = self.obstacle or REPLACED.format(place.name)
+                    cause = f"it replaces {place.name}, an array that has a history or that it also reaches otherwise"
+                    self.obstacle = self.obstacle or cause
 
     def _check_containers(self) -> None:
         watcher = self._recorder.watcher
@@ -202,6 +228,8 @@ class Effects:
                 leaves.append(Array(storages[leaf.view.buffer], layout, leaf.is_detached))
             elif kind is _Same:
                 leaves.append(leaf.value)
+            elif kind is _Carried:
+                leaves.append(leaf.place.read())
             else:
                 leaves.append(arrays[leaf.position] if kind is _Argument else evaluate(leaf.source, values))
         remaining = iter(leaves)

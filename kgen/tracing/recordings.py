@@ -173,10 +173,12 @@ class Recording:
             buffer: storage for storage, buffer in recorder.existing.items() if buffer.role != "argument"
         }
         self._others = set(self._closed_over.values())
+        carried = {place.before._storage for place in effects.carried}
+        self._reached = watcher.arrays.keys() - carried if carried else set()
         self._updated = list(
             dict.fromkeys(b for call in recorder.calls for b in call.updates if b not in recorder.made)
         )
-        self.uses_other_arrays = bool(self._closed_over)
+        self.uses_other_arrays = bool(self._closed_over) or not carried.isdisjoint(recorder.existing)
         stored = {buffer: storage for storage, buffer in recorder.existing.items()}
         self._tracked = [buffer for buffer in self._updated if stored[buffer].origin is self._forgotten]
         """The buffers that were there before, and were overwritten with what had a history."""
@@ -224,9 +226,24 @@ class Recording:
                 storages[buffer] = array._stored()
                 if storages[buffer] in self._others:
                     return f"{place.name} is also an array that it reaches otherwise"
+        if self._effects.carried and (cause := self._unfit_carried(arguments)):
+            return cause
         if len(storages) > len(arguments.storages) and len(set(storages.values())) < len(storages):
             return "two gradients share their memory"
         return storages
+
+    def _unfit_carried(self, arguments: Arguments) -> str | None:
+        """Why the arrays that the last call left cannot stand for those of the recording, if so."""
+        seen = set(arguments.storages)
+        for place, (origin, is_detached) in self._effects.carried.items():
+            array = place.read()
+            storage = array._stored()
+            if storage.origin is not origin or storage.leaf or array._is_detached != is_detached:
+                return f"{place.name} changes between calls"
+            if storage in seen or storage in self._reached:
+                return f"{place.name} is also an array that it reaches otherwise"
+            seen.add(storage)
+        return None
 
     def values(self, arguments: Arguments) -> Values | None:
         """The numbers for a replay, or None if a scalar rules that out."""

@@ -54,6 +54,8 @@ class Watcher:
         """The lists that are appended to, each with its name and its first length."""
         self.arrays: dict[Storage, list[tuple[str, Array]]] = {}
         """The arrays that were reached, each with the name of a path to it."""
+        self.held: set[int] = set()
+        """The identities of the arrays that something other than a place leads to, such as a tuple."""
         self.unwatchable: list[str] = []
         self.asks_for_types: str | None = None
         """A function that may compare `type(extent)` with `int`, which no stand-in for an extent can answer."""
@@ -190,6 +192,9 @@ class Watcher:
             is_counted = access.use is PathUse.TALLY and isinstance(place.before, int | float)
             if not access.steps and (access.use is PathUse.STORE or is_counted):
                 place.use |= access.use
+            elif isinstance(place.before, Array):
+                place.use |= PathUse.READ
+                self._visit_array(name, place.before)
             else:
                 place.use |= PathUse.READ
                 self._pending.append((name, place.before, access))
@@ -197,7 +202,10 @@ class Watcher:
     def _drain(self) -> None:
         while self._pending:
             name, value, access = self._pending.pop()
-            if not isinstance(value, _STATELESS) and (id(value), access) not in self._visited:
+            if isinstance(value, Array):
+                self.held.add(id(value))
+                self._visit_array(name, value)
+            elif not isinstance(value, _STATELESS) and (id(value), access) not in self._visited:
                 self._visited.add((id(value), access))
                 self.objects.setdefault(id(value), (name, value))
                 self._visit(name, value, access)
@@ -224,9 +232,7 @@ class Watcher:
             self._visit_whole(name, value)
 
     def _visit_whole(self, name: str, value: Any) -> None:
-        if isinstance(value, Array):
-            self._visit_array(name, value)
-        elif isinstance(value, Kernel):
+        if isinstance(value, Kernel):
             # Its trace guards what its own body reads.
             self._follow(f"the backward rule of {name}", vars(value), "_rule", [_READ])
         elif isinstance(value, types.FunctionType):
@@ -260,6 +266,9 @@ class Watcher:
             self._visit_instance(name, value)
 
     def _visit_array(self, name: str, value: Array) -> None:
+        if id(value) in self.objects:
+            return
+        self.objects[id(value)] = name, value
         if value._storage is not None or not (value._pending and value._pending.work):
             storage = value._stored()
             self.arrays.setdefault(storage, []).append((name, value))

@@ -11,7 +11,7 @@ import functools
 import struct
 from collections.abc import Hashable
 from types import EllipsisType, FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType, NoneType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from kgen.ir.types import DType
 
 IMMUTABLE = "Use a tuple, a NamedTuple or a frozen dataclass, or pass an array as a positional argument."
 _PLAIN = frozenset({int, bool, str, bytes, DType, EllipsisType, NoneType})
+_NUMBERS = (int, float, np.number)
 _HOLD_VALUES = (int, float, complex, str, bytes, tuple, frozenset, list, set, dict)
 """A dataclass that derives from one of these is more than its fields."""
 
@@ -92,6 +93,9 @@ def _key(part: Any, around: frozenset[int] | None) -> Hashable:
         return struct.pack("d", part)
     if kind is tuple:
         return kind, *[_key(item, around) for item in part]
+    if isinstance(part, _NUMBERS) and not issubclass(kind, _NUMBERS):
+        # Capture and export stand in for numbers. To convert one tells them that its value matters.
+        return _key(cast(Any, part.__class__)(part), around)
     if kind is FunctionType and not (part.__closure__ or part.__defaults__ or part.__kwdefaults__ or part.__dict__):
         # A lambda written in a call is a new object each time, but the same program.
         return _Identity(part.__code__), id(part.__globals__), part.__name__, part.__qualname__, part.__doc__
