@@ -47,6 +47,15 @@ CASES = {
     "ties": (SMALL, "return kg.argmax(a[i, j] > 0, over=(j, i)), kg.argmin(a[i, j], over=i).order(j)"),
     "a scan that does not commute": (SMALL + LONG, f"return kg.scan({AFFINE}, (p[i] | 1, p[i]), over=i)[1].order(i)"),
     "a split sum and argmax": (LONG, "return kg.sum(x[i], over=i), kg.argmax(p[i] * i, over=i)"),
+    "an atomic that takes a split scan": (LONG, "return kg.atomic(p, i, kg.cumsum(x[i] > 0, over=i)).order(i)"),
+    "a split sum in a repeat, and after it": (
+        LONG,
+        """
+        for _ in range(m):
+            x[i] = (x[n - 1 - i] + kg.sum(x[i], over=i)) % 3
+        return kg.sum(x[i], over=i)
+        """,
+    ),
     "two reductions in turn": (
         [("webgpu", [(700, 2)], "literal")],
         "return (a[i, j] - kg.max(a[i, j], over=i) - kg.sum(b[i, j], over=i)).order(j, i)",
