@@ -9,6 +9,7 @@ from typing import Any
 
 import kgen as kg
 from kgen.arrays.array import Array, allocate
+from kgen.arrays.autograd.history import is_recorded
 from kgen.errors import BoundsError, CallArgumentError, ShapeError
 from kgen.ops.arguments import Data, as_dtype, axis_of, broadcast_shapes, integer, op
 from kgen.ops.arithmetic import check_numbers
@@ -17,6 +18,10 @@ from kgen.ops.elementwise import apply, in_kernels
 from kgen.ops.scans import cumsum
 from kgen.ops.shaping import around, broadcast, replaced, reshaped
 from kgen.runtime.layout import Shape
+from kgen.runtime.symbolic import is_concrete
+
+_LARGEST_PART_BYTES = 3 << 27
+"""Three of WebGPU's bindings. Wherever they start, they and the other tensors of a gather fit its eight."""
 
 
 def check_indices(indices: Data, name: str = "indices") -> None:
@@ -49,6 +54,30 @@ def _gather(x: kg.Tensor, *indices: kg.Tensor, place: int, wraps: bool = True) -
     return x[*at].order(*axes)
 
 
+@kg.kernel
+def _gather_part(out: kg.Tensor, x: kg.Tensor, indices: kg.Tensor, *, start: int, stop: int, wraps: bool) -> None:
+    """Fills those rows of `out` that come from `x[start:stop]`. The first and the last part also check the indices."""
+    at, axes = picked_position(x, [indices], 0, wraps)
+    row = at[0].astype(kg.i32)
+    own = kg.maximum(row, start) if start > 0 else row
+    own = kg.minimum(own, stop - 1) if stop < x.shape[0] else own
+    kg.scatter(out, tuple(axes), x[own, *at[1:]], where=own == row)
+
+
+def _gather_rows(x: Array, indices: Array, wraps: bool) -> Array:
+    """`x[indices]` for a vector of indices. A table that one dispatch could not bind is read a part at a time."""
+    target = indices.device._target
+    is_small = not is_concrete(x.shape) or x.nbytes <= _LARGEST_PART_BYTES or indices.dtype.itemsize > 4
+    if is_small or (target and "addresses" in target.features) or is_recorded([x]):
+        result: Array = _gather(x, indices, place=0, wraps=wraps)
+        return result
+    out = allocate(indices.device, x.dtype, (indices.shape[0], *x.shape[1:]))
+    rows = max(_LARGEST_PART_BYTES * x.shape[0] // x.nbytes, 1)
+    for start in range(0, x.shape[0], rows):
+        _gather_part(out, x, indices, start=start, stop=start + rows, wraps=wraps)
+    return out
+
+
 def picked_shape(x: Array, indices: Sequence[Array], place: int) -> Shape:
     """The shape of `x[:, ..., i, j]`, with `place` whole dimensions before the indices."""
     picked = broadcast_shapes(*[index.shape for index in indices])
@@ -68,6 +97,8 @@ def gather(x: Array, indices: Sequence[Array], place: int) -> Array:
     shape = picked_shape(x, indices, place)
     if len(indices) == 1:
         place, (x,) = around(place, x)
+        if place == 0:
+            return reshaped(_gather_rows(x, indices[0].ravel(), wraps=True), shape)
     return reshaped(_gather(x, *flattened_indices(indices), place=place), shape)
 
 
@@ -102,7 +133,7 @@ def embedding(indices: Data, weight: Data) -> Any:
     check_indices(indices)
     if weight.ndim != 2:
         raise ShapeError(f"weight must be a matrix, and has the shape {weight.shape}", remedy="Pass (indices, weight).")
-    return reshaped(_gather(weight, indices.ravel(), place=0, wraps=False), picked_shape(weight, [indices], 0))
+    return reshaped(_gather_rows(weight, indices.ravel(), wraps=False), picked_shape(weight, [indices], 0))
 
 
 @kg.kernel

@@ -1,5 +1,6 @@
 """Bundles with weights and state, in the Python, JavaScript and Rust hosts."""
 
+import dataclasses
 import json
 import os
 import shutil
@@ -13,6 +14,7 @@ import kgen as kg
 from kgen import nn, ops
 from kgen.export.reading import read_bundle
 from kgen.export.schema import schema
+from kgen.ir.target import PROFILES
 from tests.export.test_hosts import agree, browser, host, normal  # noqa: F401
 from tests.support import SAMPLES
 from tests.support.devices import open_device
@@ -233,3 +235,32 @@ def test_a_result_can_stay_on_the_device_for_the_next_call(browser, tmp_path):  
         return Promise.all([first, second].map(async (x) => [...(await kernel.run({x}))[0].data]));
     """
     assert browser.with_kernel(saved(ops.square, "f32[N]", tmp_path), body) == [[1, 16], [1, 256]]
+
+
+def test_a_weight_that_is_larger_than_a_buffer_is_split(browser, tmp_path, monkeypatch, on_the_oracle):  # noqa: F811
+    limits = dataclasses.replace(PROFILES["webgpu"].limits, max_binding_bytes=4096, max_buffer_bytes=8192)
+    monkeypatch.setitem(PROFILES, "webgpu", dataclasses.replace(PROFILES["webgpu"], limits=limits))
+    monkeypatch.setattr("kgen.ops.gathers._LARGEST_PART_BYTES", 3 * 4096)
+    # Twelve bindings' worth, as a 3B model's table is in f32, and tied to the last layer as there.
+    table, ids = kg.asarray(normal(375, 32)), [0, 374, 95, 96, 200, -1, -375]
+    path = saved(
+        lambda ids: (rows := table[ids], ops.linear(rows[0], table)[None]), "i32[N]", tmp_path, typical={"N": 2}
+    )
+    body = """
+        const small = await (await navigator.gpu.requestAdapter()).requestDevice();
+        const create = small.createBuffer.bind(small), limits = {};
+        for (const name in small.limits) limits[name] = small.limits[name];
+        Object.defineProperty(small, "limits", {value: {...limits, maxBufferSize: 8192}});
+        let largest = 0;
+        small.createBuffer = (descriptor) => (largest = Math.max(largest, descriptor.size), create(descriptor));
+        const model = await module.load(small), results = [];
+        for (const id of argument) results.push(await model.run({ids: {data: Int32Array.of(id), shape: [1]}}));
+        return [largest, ...[0, 1].map((n) => results.map((result) => [...result[n].data]))];
+    """
+    largest, rows, logits = browser.with_kernel(path, body, ids)
+    assert largest <= 8192
+    for bad in 375, -376:
+        with pytest.raises(Refused, match="BoundsError"):
+            browser.with_kernel(path, body, [bad])
+    np.testing.assert_array_equal(np.float32(rows), table.numpy()[ids])
+    np.testing.assert_allclose(logits, table.numpy()[ids] @ table.numpy().T, atol=1e-4)

@@ -24,7 +24,7 @@ from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.scheduling.dims import Dim
 from kgen.compiler.scheduling.schedule import Schedule, Unfit, thread_bits
 from kgen.ir.emit import Emitter
-from kgen.ir.index import Expr
+from kgen.ir.index import INT_MAX, INT_MIN, Expr
 from kgen.ir.nodes import Node
 from kgen.ir.pointwise import POINTWISE
 from kgen.ir.tensor import bound_axes, indices
@@ -179,6 +179,9 @@ class Context:
         value = self.numerics.apply(node.op, node.dtype, operands, [arg.dtype for arg in node.args])
         if node.op == "where" and isinstance(args[1], Expr) and isinstance(args[2], Expr):
             ends = (*args[1].range, *args[2].range)
+        elif node.op in ("minimum", "maximum") and len(exprs) == 1:
+            # A loaded index that is clamped stays within its limit, and so reaches only part of a tensor.
+            ends = (INT_MIN, exprs[0].high) if node.op == "minimum" else (exprs[0].low, INT_MAX)
         # With its range kept, an index that is worked out from the value may need no guard.
         return self.index.name(value, min(ends), max(ends)) if ends and all(map(fits_i32, exprs)) else value
 
