@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kgen.compiler.estimates.sampling import Lanes, Sample, steering_nodes
+from kgen.interrupts import ignoring_float_errors
 from kgen.ir.machine import Machine
 from kgen.ir.nodes import Block, Node, walk
 from kgen.ir.thread import Shader
@@ -52,6 +53,7 @@ class Counts:
     """The most that it loads from device memory with no loop between."""
 
 
+@ignoring_float_errors
 def count(
     shader: Shader,
     machine: Machine,
@@ -64,8 +66,7 @@ def count(
     `guesses` also has the rounds of each loop that data ends: under its counter, or else under the loop.
     """
     counter = _Counter(shader, machine, Sample(shader.threads, uniforms, guesses), guesses, sizes)
-    with np.errstate(all="ignore"):
-        counter.run(shader.body, _Pass(times=1, sampled=1, held_words=0), None)
+    counter.run(shader.body, _Pass(times=1, sampled=1, held_words=0), None)
     return counter.counts
 
 
@@ -202,7 +203,7 @@ class _Counter:
             return False
         lines = len({address // machine.line_bytes for address in requested})
         counts.lines += times * max(lines, len(requested) * size / machine.line_bytes)
-        if buffer.access == "atomic" and node.op != "load" and buffer.name in self._sizes:
+        if buffer.access == "atomic" and node.op not in ("load", "store") and buffer.name in self._sizes:
             counts.atomic_sectors += times * len({address // machine.sector_bytes for address in requested})
         current.touched[buffer.name, node.op != "load"].append(addresses // machine.sector_bytes)
         current.loaded_words += _words(node)
