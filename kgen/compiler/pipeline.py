@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from kgen.compiler.advice import describe_choices, find_warnings
 from kgen.compiler.estimates.formula import least_seconds
+from kgen.compiler.faults import reporting_faults
 from kgen.compiler.lowering.dispatch import Lowered
 from kgen.compiler.planning.accumulation import avoid_atomics, widen_accumulation
 from kgen.compiler.planning.atomics import enclose_atomics, forget_unused_results, home_atomics
@@ -45,9 +46,7 @@ from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.planning.sum_loops import sum_loops
 from kgen.compiler.planning.unroll_loops import unroll_loops
 from kgen.compiler.scheduling.schedule import Unfit
-from kgen.compiler.selection import MARGIN, Chooser, Effort, is_better, select
-from kgen.errors import Error, internal_error
-from kgen.interrupts import is_from_signal_handler
+from kgen.compiler.selection import Chooser, Effort, is_better, select
 from kgen.ir.nodes import Block, walk
 from kgen.ir.plan import MAX_ELEMENTS, Dispatch, Facts, Plan, Repeat, seconds_of
 from kgen.ir.target import Target
@@ -74,16 +73,10 @@ def observing(observer: Observer) -> Iterator[None]:
         _observers.remove(observer)
 
 
+@reporting_faults
 def compile_plan(function: Function, facts: Facts, target: Target, choose: Chooser | None = None) -> Plan:
     """Plans `function` for every call that `facts` admit. `function` is left as it is."""
-    try:
-        return _Search(function, facts, target).run(choose)
-    except (Error, MemoryError):
-        raise
-    except Exception as cause:
-        if is_from_signal_handler(cause):
-            raise
-        raise internal_error(cause, function.at) from cause
+    return _Search(function, facts, target).run(choose)
 
 
 class _Lost(Exception):
@@ -129,10 +122,10 @@ class _Search:
         for _ in range(_MOST_TRIALS):
             decisions = best.state.decisions
             question = next((each for each in decisions.answers if each not in self._rejected), None)
-            slowest = max((stage.seconds for stage in best.lowered), default=0)
-            # A choice changes few stages, so it cannot gain the margin where the time is spread over many.
-            is_spread = slowest < (1 - MARGIN) * sum(stage.seconds for stage in best.lowered)
-            if question is None or is_spread or not self._effort.can_improve(best.state, best.plan.seconds, least):
+            # A choice changes about two stages, so it gains little where the time is spread over many.
+            slowest = max((seconds_of([step]) for step in best.plan.steps), default=0)
+            within_reach = max(least, best.plan.seconds - 2 * slowest)
+            if question is None or not self._effort.can_improve(best.state, best.plan.seconds, within_reach):
                 break
             try:
                 trial = self._draft(decisions.overruled | {question}, None, rival=best)

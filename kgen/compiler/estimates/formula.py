@@ -43,7 +43,7 @@ def least_seconds(state: PlanningState) -> float:
 
 
 def _costs(function: Function, value_of: Callable[[Expr], int], guesses: Mapping[Node, float]) -> Costs:
-    counter = _Counter(value_of, guesses)
+    counter = _FormulaCounter(value_of, guesses)
     counter.count(function.body, 1)
     moved = 0.0
     for (tensor, op), points in counter.accesses.items():
@@ -52,7 +52,7 @@ def _costs(function: Function, value_of: Callable[[Expr], int], guesses: Mapping
     return Costs(round(counter.flops), round(moved), counter.is_exact)
 
 
-class _Counter:
+class _FormulaCounter:
     """Adds up the operations of a block, and the points at which it touches each tensor."""
 
     def __init__(self, value_of: Callable[[Expr], int], guesses: Mapping[Node, float]) -> None:
@@ -84,7 +84,7 @@ class _Counter:
                 )
                 if node.op == "store" and node.attrs["mode"] != "set":
                     self.accesses[node.attrs["tensor"], "load"] += points
-                    self.flops += points * (node.attrs["tensor"].dtype.kind == "f")
+                    self.flops += points if node.attrs["tensor"].dtype.kind == "f" else 0
             elif node.op in ("reduce", "scan") and _is_float(node.args[0]):
                 points = self._points({*node.axes, *bound_axes(node), *(a for span in spans(node) for a in span.axes)})
                 self.flops += rounds * points * (len(node.block.nodes) if node.block else 1)

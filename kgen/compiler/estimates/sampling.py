@@ -60,7 +60,7 @@ class Sample:
         """The nodes that depend on what was loaded."""
 
     def condition(self, node: Node) -> Lanes | None:
-        """None if it is unknown."""
+        """The value of a condition, or None if it is unknown."""
         return None if node in self.data else self.values[node]
 
     def evaluate(self, node: Node) -> None:

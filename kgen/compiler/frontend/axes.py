@@ -104,6 +104,10 @@ class Axes:
             message = f"axis {axis.name} is {{0}} in {first} but {{1}} in {second}"
             self._shape_checks.require(self._arithmetic.apply("eq", *sizes), message, sizes)
 
+    def bindings(self) -> list[tuple[Axis, Expr, str]]:
+        """The arguments of `bind` that gave the free axes their extents."""
+        return [(axis, axis.extent, self._first_uses[axis]) for axis in self.free if axis.extent is not None]
+
     def chunks_along(self, axes: Iterable[Axis]) -> list[Node]:
         """The chunks that a reduction or an effect along these axes must take as its spans."""
         return [self.chunks[axis][1] for axis in in_order(axes) if axis in self.chunks]

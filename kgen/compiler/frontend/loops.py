@@ -146,7 +146,12 @@ class Loops:
         if self._statics.is_static(condition):
             self._flow.close(None)
         else:
+            # The loop sees a carried variable where the first test saw a bare axis, so the extents must stay.
+            bindings = self._builder.axes.bindings()
             evaluator.restore(moment)
+            for axis, extent, spelling in bindings:
+                if axis.extent is None and axis in self._builder.axes.free:
+                    self._builder.axes.bind(axis, extent, spelling)
         return condition
 
     def _round(self, node: LoopNode) -> Exit | None:

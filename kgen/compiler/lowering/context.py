@@ -169,7 +169,7 @@ class Context:
         ends: tuple[int, ...] = ()
         if len(exprs) == len(args):
             if node.op in ("lt", "le") and all(map(fits_i32, (*exprs, exprs[1] + 1))):
-                return self.index.holds(self.index.less(exprs[0], exprs[1] + (node.op == "le")))
+                return self.index.holds(self.index.less(exprs[0], exprs[1] + (1 if node.op == "le" else 0)))
             result = index_op(node.op, exprs) if node.op in INDEX_OPS else None
             if result is not None and fits_i32(result):
                 if _spelled_length(result) <= _LONGEST_INDEX:

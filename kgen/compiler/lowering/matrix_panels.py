@@ -116,7 +116,7 @@ class MatchedPanel(PackedPanel):
         self._members = members(unit.b_map, unit.b, left.placed, self._columns)
         # Lanes read runs of items, and the runs of neighbouring rows must fall in different banks.
         items, run = self._pitch - 1, 1 << len(thread_bits(left.depth_bits))
-        self._pitch = items + run * (items > run)
+        self._pitch = items + (run if items > run else 0)
         self.length = operand.side.size * self._pitch
 
     @staticmethod

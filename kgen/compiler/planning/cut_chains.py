@@ -34,22 +34,24 @@ def _cuts(state: PlanningState, block: Block) -> list[Node]:
     origins, cuts = _origins(state, block), []
     users: dict[Node, set[Node]] = {}
     latest: dict[Tensor, list[Node]] = {}
+    leaders: dict[Node, Node] = {}
     for node in reversed(block.nodes):
         mine, origin = users.pop(node, set()), origins[node]
         is_costly = node.type is not None and origin.ops >= state.sizes.long_chain and is_storable(node.axes)
-        if len(mine) > _MOST_USERS and is_costly and state.points(node.axes) <= origin.points:
+        is_repeated = len(mine) > _MOST_USERS and len({leaders.get(user, user) for user in mine}) > 1
+        if is_repeated and is_costly and state.points(node.axes) <= origin.points:
             cuts.append(node)
             mine = {node}
         if node.op in HEAVY or stores_in(node):
-            mine = {_user_of(node, latest)}
+            mine, leaders[node] = {node}, _leader_of(node, latest)
         for operand in inputs(node):
-            if len(known := users.setdefault(operand, set())) <= _MOST_USERS:
+            if len(known := users.setdefault(operand, set())) <= _MOST_SHARING:
                 known |= mine
     return cuts
 
 
-def _user_of(node: Node, latest: dict[Tensor, list[Node]]) -> Node:
-    """The statement that stands for a node. Stores into different parts of one tensor will share a dispatch."""
+def _leader_of(node: Node, latest: dict[Tensor, list[Node]]) -> Node:
+    """The statement whose dispatch a node will be in. Stores into different parts of one tensor share theirs."""
     if node.op != "store":
         return node
     group = latest.get(node.attrs["tensor"], [])

@@ -103,5 +103,5 @@ def _steps(node: Node, depth: int) -> dict[Axis, Expr] | None:
         return None
     if node.op == "add":
         return first | second
-    factor = host_value(node.args[bool(first)])
+    factor = host_value(node.args[1 if first else 0])
     return None if factor is None else {axis: step * factor for axis, step in (first | second).items()}

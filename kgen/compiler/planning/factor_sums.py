@@ -19,7 +19,7 @@ _MOST_FACTORS = 16
 
 
 def factor_sums(state: PlanningState) -> None:
-    """It runs before anything asks which sums are products."""
+    """Rewrites sums so that more of them are products. It runs before anything asks which sums are products."""
     for block in [state.body, *(node.block for node in walk(state.body) if node.block)]:
         write = Writer()
         for node in block.nodes:

@@ -13,7 +13,7 @@ from kgen.ir.types import boolean, carrier, i32
 
 
 def merge_borders(state: PlanningState) -> None:
-    """It runs after `forward_stores`, which deals with tensors that are overwritten whole."""
+    """Joins a fill with the store over it. `forward_stores` has dealt with those that are overwritten whole."""
     fills: dict[Tensor, Node] = {}
     write = Writer()
     for node in state.body.nodes:

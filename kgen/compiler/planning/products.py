@@ -73,6 +73,7 @@ def find_contraction(state: PlanningState, node: Node) -> Product | None:
 
 
 def shortest_side(state: PlanningState, product: Product) -> int:
+    """The rows or the columns of a product, whichever are fewer."""
     return min(state.points(product.rows), state.points(product.columns))
 
 

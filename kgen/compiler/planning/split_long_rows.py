@@ -21,7 +21,10 @@ _LONG_ROW = 16
 
 
 def split_long_rows(state: PlanningState) -> None:
-    """It needs `tiles` loops flattened, and must run before atomics are planned, since the list is made with one."""
+    """Splits the long rows of each skewed reduction.
+
+    It needs `tiles` loops flattened, and must run before atomics are planned, since the list is made with one.
+    """
     write, lists = Writer(), dict[Node, _LongRows]()
     for node in state.body.nodes:
         if _may_be_skewed(state, node) and can_copy([node.args[0], *spans(node)[0].args], write.nodes):

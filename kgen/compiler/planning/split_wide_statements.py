@@ -42,7 +42,7 @@ def _cuts(state: PlanningState, block: Block) -> list[Node]:
         if statement.op == "store":
             nodes = cone([statement])
             has_flag = state.target.cuts_loops or any("fault" in node.attrs for node in nodes)
-            room = state.target.limits.max_bindings - has_flag
+            room = state.target.limits.max_bindings - int(has_flag)
             if _bindings(state, _accessed(state, nodes)) > room:
                 crowded.update({node: min(room, crowded.get(node, room)) for node in nodes})
     reads: dict[Node, Footprint] = {}

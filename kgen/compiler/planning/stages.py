@@ -93,7 +93,7 @@ def spare_bindings(state: PlanningState, stage: Stage) -> int:
     bound = (tensor for tensor in stage.reads | stage.writes if has_binding(state, tensor))
     homes = {state.placement[tensor].home: planned_pages(state, tensor) for tensor in bound}
     has_flag = state.target.cuts_loops or any("fault" in node.attrs for node in stage.nodes)
-    return state.target.limits.max_bindings - sum(homes.values()) - has_flag
+    return state.target.limits.max_bindings - sum(homes.values()) - int(has_flag)
 
 
 def has_binding(state: PlanningState, tensor: Tensor) -> bool:

@@ -12,7 +12,7 @@ _UNROLL_BITS = 2
 
 
 def cooperative_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
-    """None unless the stage is a loop with inner axes, or has one that holds some."""
+    """The schedules that share a loop's state among threads: none unless some loop has inner axes."""
     if not stage.held and not stage.statements[0].block:
         return []
     unshared = unshared_axes(stage)

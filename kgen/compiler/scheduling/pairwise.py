@@ -15,7 +15,7 @@ _SHORTEST_SIDE = 16
 
 
 def pairwise_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
-    """None unless the stage computes far more values than it loads or stores."""
+    """The schedules of squares: none unless the stage computes far more values than it loads or stores."""
     accesses = [node for node in stage.nodes if node.op in ("load", "store")]
     space = max((node.axes for node in stage.nodes), key=state.points) - stage.sampled - stage.singles
     rounds = max((state.rounds.get(node, 1) for node in stage.nodes if node.op == "range"), default=1)

@@ -72,7 +72,7 @@ class ProductModel:
         self._sides = {dim for shape in shapes for dim in (shape.rows, shape.columns)}
 
     def cycles(self, schedule: Schedule) -> float:
-        """On the busiest compute unit, or infinity if the schedule would not fit."""
+        """The cycles of the busiest compute unit, or infinity if the schedule would not fit."""
         machine = self._state.machine
         size = {dim: 1 << len(schedule.tiles[dim]) for dim in self._sides}
         needs = [self._needs(shape, schedule, size) for shape in self._shapes]
@@ -149,7 +149,7 @@ class ProductModel:
         for dim in dims.inner if self._chunked else ():
             if any(dim.axes[0] in store.axes for store in self._stage.statements):
                 chunks = -(-dim.points // size.get(dim, 1))
-                runs *= (1 if dim in outer else chunks) * (1 + (chunks > 1))
+                runs *= (1 if dim in outer else chunks) * (2 if chunks > 1 else 1)
         return runs
 
 

@@ -15,7 +15,7 @@ from kgen.compiler.scheduling.schedule import LANE_BITS, Schedule, bits_for, reg
 
 
 def scatter_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
-    """None unless the stage accumulates along a contiguous axis of the grid, with atomics in device memory."""
+    """The schedules for atomics in device memory: none unless the stage accumulates along a contiguous axis."""
     store = stage.statements[0]
     if not accumulates(store) or is_tally(state, store) or not state.is_large:
         return []

@@ -40,7 +40,7 @@ Any lighter one is kept too, in case all of those spill.
 
 
 def product_schedules(state: PlanningState, stage: Stage, products: dict[Node, Product]) -> list[Schedule]:
-    """Those on matrix units, then those on FMA, each in the order of `ProductModel`."""
+    """The schedules on matrix units, then those on FMA, each in the order of `ProductModel`."""
     varying = unshared_axes(stage)
 
     def kind(axis: Axis) -> Hashable:
