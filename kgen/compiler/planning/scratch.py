@@ -6,13 +6,16 @@ from kgen.ir.tensor import Tensor
 
 _GROWTH = 16
 """A plan for uniform shapes is also judged where each is so many times its typical value."""
+_LITTLE_BYTES = 2**21
+"""Any call may take this much more, since a formula of small tensors can have much work."""
 
 
 def is_scratch_modest(trial: PlanningState, other: PlanningState) -> bool:
     """Whether a trial takes no more scratch than another plan does, and as much again as its arguments and results."""
     for growth in 1, _GROWTH:
         own = [tensor for tensor in other.placement if tensor in other.returned or not other.placement[tensor].made]
-        if _scratch_bytes(trial, growth) > _scratch_bytes(other, growth) + _bytes(other, own, growth):
+        allowance = max(_bytes(other, own, growth), _LITTLE_BYTES)
+        if _scratch_bytes(trial, growth) > _scratch_bytes(other, growth) + allowance:
             return False
     return True
 
