@@ -19,7 +19,7 @@ from kgen.compiler.planning.dataflow import (
 )
 from kgen.compiler.planning.decisions import Topic
 from kgen.compiler.planning.materialize import send_to_memory
-from kgen.compiler.planning.products import find_product
+from kgen.compiler.planning.products import find_product, shortest_side
 from kgen.compiler.planning.split_wide_statements import bindable_window
 from kgen.compiler.planning.state import PlanningState, extent_of, is_storable
 from kgen.compiler.planning.strides import memory_order, traffic
@@ -101,8 +101,8 @@ def _window_length(state: PlanningState, node: Node) -> int | None:
     if not splits:
         return bindable
     parts = parts if parts > 1 or length > longest else _MORE_PARTS
-    if is_starved and length // max(parts, 1) > shortest and state.decisions.decide(_FINER, node, guess=False):
-        parts *= _MORE_PARTS
+    if is_starved and length // max(parts, 1) > shortest:
+        parts *= _MORE_PARTS if state.decisions.decide(_FINER, node, _has_small_tiles(state, node, outputs)) else 1
     window = 1 << (length // max(parts, 1) - 1).bit_length()
     if find_product(state, node):
         # Each part is a few long workgroups, so their number must match the compute units closely.
@@ -111,6 +111,12 @@ def _window_length(state: PlanningState, node: Node) -> int | None:
     window = max(window, 1 << ((length * outputs - 1) // _MOST_PARTIALS).bit_length())
     window = min(window, bindable or window)
     return window if window < length else None
+
+
+def _has_small_tiles(state: PlanningState, node: Node, outputs: int) -> bool:
+    """Whether a product has so few results that each workgroup is a subgroup or two, as a filter's gradient has."""
+    found = find_product(state, node)
+    return found is not None and shortest_side(state, found) < _PRODUCT_TILE and outputs < 2 * _PRODUCT_TILE**2
 
 
 def split_long(state: PlanningState) -> bool:

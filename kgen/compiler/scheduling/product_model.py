@@ -70,6 +70,9 @@ class ProductModel:
         bounds = (bound for node in stage.nodes if node.op == "tiles" for bound in loop_bounds(node))
         self._has_loaded_bounds = any(node.op == "load" for node in cone(bounds))
         self._sides = {dim for shape in shapes for dim in (shape.rows, shape.columns)}
+        results = {axis for dim in (shapes[-1].rows, shapes[-1].columns) for axis in dim.axes}
+        self._loads_a_tile = not chunked and any(node.op == "load" and node.axes >= results for node in stage.nodes)
+        """The epilogue reads a value for each result, as of a residual. That takes registers, so waves are unsure."""
 
     def cycles(self, schedule: Schedule) -> float:
         """The cycles of the busiest compute unit, or infinity if the schedule would not fit."""
@@ -106,7 +109,7 @@ class ProductModel:
 
         full, last = divmod(turns, together)
         # Matrix units suffer most in a last wave that is not full, since nothing then covers its staging.
-        if schedule.unit and last:
+        if schedule.unit and last and not self._loads_a_tile:
             return full * wave(together) + wave(last)
         return turns / together * wave(together)
 

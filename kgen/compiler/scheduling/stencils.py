@@ -16,6 +16,7 @@ from kgen.compiler.scheduling.dims import Dim, Dims, item_length, length_of, vec
 from kgen.compiler.scheduling.schedule import LANE_BITS, Bits, Schedule, bits_for, registers
 from kgen.ir.nodes import Axis, Node
 from kgen.ir.tensor import bound_axes, indices
+from kgen.ir.types import f32
 
 _MOST_TERMS = 2048
 """Outputs times taps in one thread, which bounds the time to compile."""
@@ -107,7 +108,10 @@ def _schedule(
         threads = snug_bits(-(-dim.points >> len(held)), min(limit, most - count))
         tiles[dim], count = (*held, *range(count, count + threads)), count + threads
     exact = frozenset(dim for dim in unrolled if dim.extent is not None and (dim.extent.literal or 0) > 1)
-    is_bent = any(node.op in _BORDER_OPS for node in steering(stage.nodes)) and not state.sectioned
+    addressing = steering(stage.nodes)
+    # Inside the border a clamp drops out only if the index is a formula in integers.
+    is_bent = any(node.op in _BORDER_OPS for node in addressing) and all(node.type != f32 for node in addressing)
+    is_bent = is_bent and not state.sectioned
     tile_counts = {dim: (length_of(dim.axes).literal or 0) >> len(tiles[dim]) for dim in block}
     bordered = frozenset(dim for dim in block if tile_counts[dim] >= state.sizes.bordered_tiles and is_bent)
     return Schedule(dims, 1 << count, tiles, unrolled=exact, bordered=bordered)

@@ -31,8 +31,6 @@ _SHORT_ROW = 4
 """One thread takes a row that is no longer."""
 _FEW_POINTS = 8
 """A dimension that is no longer is unrolled."""
-_MOST_REUSED = 16
-"""A thread holds at most so many outputs that all need the same input."""
 _RUN_BITS = (5, 6)
 """Runs that hold whole blocks of quantised weights, which then start at known bytes and have one scale."""
 _CROSSING_SHARE = 4
@@ -133,7 +131,7 @@ class _Roles:
             return frozenset()
         largest = max(loads, key=lambda node: self.state.points(node.axes))
         lacked = frozenset(axis for axis in stage.grid - largest.axes - stage.singles if axis.extent != 1)
-        return lacked if 1 < self.state.points(lacked) <= _MOST_REUSED and lacked != stage.grid else frozenset()
+        return lacked if 1 < self.state.points(lacked) <= _FEW_POINTS and lacked != stage.grid else frozenset()
 
     def _misaligned_access(self) -> Node | None:
         """The largest narrow store along a long odd row, if its elements would otherwise take two atomics each.
@@ -192,8 +190,6 @@ class _Layout:
         self._spare_registers = max(most_register_bits(roles.stage) - sum(map(len, roles.fixed.values())), 0)
         if knobs.run_bits:
             self._spare_registers += _SECTOR_BITS
-        elif roles.reused and roles.reused.points > _FEW_POINTS:
-            self._spare_registers += 1
 
     def schedule(self) -> Schedule:
         roles = self._roles
