@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks.report import peer_seconds
 
 _COLOURS = {"vulkan": "#b5362a", "wgpu": "#2f6fb0", "tinygrad": "#999999"}
-_LEFT, _TOP, _UNIT, _ROW, _BAR = 310, 50, 130, 32, 8
+_LEFT, _TOP, _UNIT, _ROW, _BAR = 310, 50, 220, 32, 8
 
 
 def _ratios(row: dict[str, Any]) -> dict[str, float]:
@@ -24,17 +24,18 @@ def _ratios(row: dict[str, Any]) -> dict[str, float]:
 
 def chart(found: dict[str, Any]) -> str:
     rows = [row for row in found["cases"] if row["table"] == "tuned"]
-    width, height = _LEFT + 3.7 * _UNIT, _TOP + _ROW * len(rows) + 20
+    width, height = _LEFT + 2.2 * _UNIT, _TOP + _ROW * len(rows) + 20
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width:.0f} {height}" font-family="sans-serif" '
         'font-size="12">',
         '<rect width="100%" height="100%" fill="white"/>',
         f'<text x="10" y="20" font-size="14">Ratio to PyTorch at its faster, {escape(found["card"])}</text>',
     ]
-    for n, (name, colour) in enumerate(_COLOURS.items()):
+    drawn = {name: colour for name, colour in _COLOURS.items() if any(name in _ratios(row) for row in rows)}
+    for n, (name, colour) in enumerate(drawn.items()):
         label = name if name == "tinygrad" else f"kgen, {name}"
         parts.append(f'<text x="{_LEFT + 110 * n}" y="40" fill="{colour}">&#9632; {label}</text>')
-    for ratio in range(4):
+    for ratio in range(3):
         x, colour = _LEFT + ratio * _UNIT, "black" if ratio == 1 else "#dddddd"
         parts.append(f'<path d="M{x} {_TOP}V{height - 20}" stroke="{colour}"/>')
         parts.append(f'<text x="{x}" y="{height - 6}" text-anchor="middle">{ratio}</text>')

@@ -33,7 +33,10 @@ def _ratio(row: Row, route: str, label: str) -> str:
     if label not in row.get(route, ()):
         return ""
     ratio = round(peer_seconds(row) / row[route][label]["seconds"], 2)
-    text = f"**{ratio:.2f}**" if ratio < row["targets"].get(route, 0) else f"{ratio:.2f}"
+    # The targets of the tuned shapes are ratios to eager PyTorch. Several would be past the memory's speed otherwise.
+    rival = row["peers"]["eager"]["seconds"] if row["table"] == "tuned" else peer_seconds(row)
+    is_short = round(rival / row[route][label]["seconds"], 2) < row["targets"].get(route, 0)
+    text = f"**{ratio:.2f}**" if is_short else f"{ratio:.2f}"
     return f"{text}, warned" if row[route]["warned"] else text
 
 

@@ -20,7 +20,7 @@ _FACTORS = (8, 4)
 
 
 def unroll_loops(state: PlanningState) -> None:
-    """Unrolls short loops. It needs loops to be placed, since it hides the counter from the proofs of ownership."""
+    """Unrolls such loops. It needs loops to be placed, since it hides the counter from the proofs of ownership."""
     write = Writer()
     for node in state.body.nodes:
         factor = _factor(state, node) if node.op == "range" and state.is_large else None
