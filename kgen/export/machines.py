@@ -99,8 +99,10 @@ def _with_subgroups(target: Target, width: int) -> Target:
 
 def _with_matrices(baseline: Target) -> Iterator[Target]:
     """Yields a target for each kind of matrix unit that Dawn is known to offer with f32 totals, the best last."""
+    # Mesa's software driver gains nothing if a shader gives up its matrices to save registers.
+    software = dataclasses.replace(baseline.machine, most_pressure=NVIDIA.most_pressure)
     for side, width, machine, shared_bytes in (
-        (8, 8, baseline.machine, 0),  # Mesa's software driver.
+        (8, 8, software, 0),
         (16, 32, NVIDIA, 0),
         (16, 32, NVIDIA, _ROOMY_SHARED_BYTES),
     ):

@@ -70,7 +70,7 @@ class ProductModel:
         bounds = (bound for node in stage.nodes if node.op == "tiles" for bound in loop_bounds(node))
         self._has_loaded_bounds = any(node.op == "load" for node in cone(bounds))
         self._sides = {dim for shape in shapes for dim in (shape.rows, shape.columns)}
-        results = {axis for dim in (shapes[-1].rows, shapes[-1].columns) for axis in dim.axes}
+        results = {axis for dim in self._sides for axis in dim.axes}
         self._loads_a_tile = not chunked and any(node.op == "load" and node.axes >= results for node in stage.nodes)
         """The epilogue reads a value for each result, as of a residual. That takes registers, so waves are unsure."""
 
