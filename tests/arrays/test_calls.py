@@ -192,7 +192,6 @@ def test_int64_is_narrowed_silently_only_as_an_index(device):
         (lambda x: saxpy(1, x), "missing a required argument: 'y'"),
         (lambda x: saxpy(1, x, x, x), "too many positional"),
         (lambda x: saxpy(1, x, x, beta=2), "unexpected keyword argument 'beta'"),
-        (lambda x: saxpy(1, x, None), "y is a NoneType"),
         (lambda x: saxpy(1, x, x.astype("c8")), "y has the type complex64"),
         (lambda x: saxpy(10**400, x, x), "alpha is huge"),
         (lambda x: add_into([0, 0], x, x), "writes to out, which is a list"),
@@ -203,6 +202,11 @@ def test_int64_is_narrowed_silently_only_as_an_index(device):
 def test_bad_arguments_are_named(call, text):
     with kg.device("cpu"), pytest.raises(kg.ShapeError, match=text):
         call(floats(1, 2))
+
+
+def test_none_in_the_place_of_a_tensor_is_shown_where_it_is_indexed():
+    with kg.device("cpu"), pytest.raises(kg.CompileError, match=r"NoneType.*\n.*y\[i\]"):
+        saxpy(1, floats(1, 2), None)
 
 
 def test_arrays_on_two_devices_are_refused(plain_gpu):
@@ -267,7 +271,7 @@ def test_a_kernel_of_scalars_alone(device):
 def test_a_bad_index_raises_once_and_the_device_goes_on(gpu):
     table = kg.asarray(floats(5, 6))
     result = take(table, kg.asarray([1, 2]))
-    with pytest.raises(kg.BoundsError, match=r"outside table\n.*test_calls.py"):
+    with pytest.raises(kg.BoundsError, match=r"index 2 is outside .* of table.*\n.*test_calls.py"):
         gpu.synchronize()
     assert_array_equal(result, [6, 0])
     result = take(table, kg.asarray([-1, 0]))

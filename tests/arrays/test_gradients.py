@@ -431,7 +431,11 @@ def test_the_gradients_of_a_product_are_products_on_matrix_units(kernel, shapes,
     plan, largest = planned(kernel, shapes, [kg.f16] * 2, [0, 1], **constants)
     assert sum("f16 matrices" in str(dispatch.schedule) for dispatch in plan.dispatches()) == 2
     assert {node.attrs["mode"] for node in walk(plan.function.body) if node.op == "store"} == {"set"}
-    assert max(t.size.literal for t in plan.tensors if not t.name.startswith("packed_")) == np.prod(shapes[0])
+    others = [t for t in plan.tensors if not t.name.startswith(("packed_", "sum_parts"))]
+    assert max(t.size.literal for t in others) == np.prod(shapes[0])
+    # A split sum keeps the parts of the filter's gradient, a few for each compute unit.
+    parts = [t.size.literal / np.prod(shapes[1]) for t in plan.tensors if t.name.startswith("sum_parts")]
+    assert max(parts, default=0) <= 8 * 132
     # A repacked operand gains only its border.
     assert largest <= 32 * 128 * 58 * 58
 

@@ -153,17 +153,29 @@ def test_an_empty_sum_reads_nothing():
 
 
 def bordered(x, w, *, fill):
-    """Channels last, a dilated window, and a border that is not zero."""
+    """A dilated window over channels last, and a border that is not zero."""
     f, r, c = kg.axes(3)
     place = kg.arange(x.shape[0])
     return kg.sum(x.get(place + 2 * r - 3, c, fill=fill) * w[f, r, c], over=(r, c)).order(place, f)
+
+
+def bordered_by_a_transposed_filter(x, w, *, fill):
+    f, r, c = kg.axes(3)
+    place = kg.arange(x.shape[0])
+    return kg.sum(x.get(place + 2 * r - 3, c, fill=fill) * w[f, c, r], over=(r, c)).order(place, f)
 
 
 WINDOWS = {
     "padded": (kernels.conv2d, [(2, 32, 12, 12), (80, 32, 3, 3)], {"pad": 1}, ["packed_w", "packed_x"]),
     "strided": (kernels.conv2d, [(2, 16, 17, 14), (80, 16, 3, 2)], {"stride": 2}, ["packed_w", "packed_x"]),
     "odd channels": (kernels.conv2d, [(1, 3, 32, 32), (64, 3, 7, 7)], {"pad": 3, "stride": 2}, []),
-    "channels last": (bordered, [(150, 48), (72, 3, 48)], {"fill": 2}, ["packed_x"]),
+    "channels last": (bordered, [(150, 48), (72, 3, 48)], {"fill": 2}, []),
+    "one operand channels last": (
+        bordered_by_a_transposed_filter,
+        [(150, 48), (72, 48, 3)],
+        {"fill": 2},
+        ["packed_w", "packed_x"],
+    ),
 }
 
 

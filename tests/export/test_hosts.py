@@ -85,7 +85,7 @@ def normal(*shape):
 def test_repeats_scratch_and_the_bounds_flag(host, export):
     path, x, ids = export(smear), np.arange(50, dtype="i4"), np.arange(777, dtype="i4") * 7 % 50
     agree(host, path, smear, x, ids, 67)
-    with pytest.raises(Refused, match="an index is outside x"):
+    with pytest.raises(Refused, match=r"an index is outside x|index 50 is outside dimension 0 of x"):
         host(path, x, ids + 1, 0)
     agree(host, path, smear, x, ids[:0], 2)
     with pytest.raises(Refused, match=r"rounds .*2147483647"):

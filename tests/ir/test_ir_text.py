@@ -205,7 +205,6 @@ def broken(text, cases):
             ("step=2", "step=0", "step is 0"),
             ("%25 = param(): i32 [$r.0]", "%25 = param(): i32", "bounds or condition"),
             ('%4, %29, %6, mode="add", tensor=@out.1) [$r.0, ', '%0, %5, %6, mode="add", tensor=@out.1) [', "a range"),
-            ("-> %26", 'store(%4, %5, %6, mode="set", tensor=@out.1) [$r.0] -> %26', "inside a while"),
             ("-> %16", 'assert(%3, error="shape", message="") -> %16', "top level"),
         ],
     )

@@ -18,6 +18,7 @@ import kgen as kg
 from kgen.ir.target import PROFILES, Limits, Target
 from kgen.runtime import discovery
 from kgen.runtime.backends.backend import Adapter
+from kgen.runtime.backends.context import _FLAG_BYTES
 from kgen.runtime.device import from_backend, lowered
 from kgen.runtime.simulator import SimulatorBackend
 from tests.support.devices import IMPORT_PATH, open_device
@@ -53,11 +54,11 @@ def run_script(folder, text, **environment):
 
 
 class SmallBackend(SimulatorBackend):
-    """Runs out of memory past `room` bytes."""
+    """Runs out of memory past `room` bytes, beside those of the flag."""
 
     def __init__(self, room):
         super().__init__(PROFILES["webgpu"], 8)
-        self.room, self.sizes = room, {}
+        self.room, self.sizes = room + _FLAG_BYTES, {}
 
     def allocate(self, size):
         if sum(self.sizes.values()) + size > self.room:

@@ -178,18 +178,18 @@ _CALL_OF_ONE_THREAD = """
 int main() {
     volatile float large = 3e19f, one = 1.0f;
     volatile unsigned group = 0;
-    float x[] = {one}, y[] = {one}, z[] = {large}, out[2];
+    float x[] = {one}, y[] = {one}, z[] = {large}, out[3];
     main_(GROUP x, y, z, reinterpret_cast<float (&)[1]>(out), _mslBufferSizes{});
-    printf("%g %g", out[0], out[1]);
+    printf("%g %g", out[0], out[2]);
 }
 """
 
 
 @kg.kernel
 def fast_math_traps(x, y, z):
-    out = kg.empty((2,), kg.f32)
+    out = kg.empty((3,), kg.f32)  # Neighbours would be stored as a vector, which plain C++ lacks.
     out[0] = x[0] * y[0] + -1e10 * (1 - y[0])
-    out[1] = kg.where(kg.isinf(z[0] * z[0]), 1.0, 0.0)
+    out[2] = kg.where(kg.isinf(z[0] * z[0]), 1.0, 0.0)
     return out
 
 
