@@ -69,7 +69,7 @@ MUTATIONS = [
     Mutation("no causal mask", "compiler/lowering/context.py", "if tile.stretch.loose and", "if False and"),
     Mutation(
         "the identity of a float max is finite",
-        "compiler/lowering/reductions.py",
+        "compiler/planning/identities.py",
         "(-math.inf, math.inf)",
         "(-3e38, math.inf)",
     ),
