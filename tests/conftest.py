@@ -5,6 +5,7 @@ import signal
 import sys
 
 import pytest
+from hypothesis.internal.conjecture import providers
 
 import kgen as kg
 from kgen.compiler.pipeline import observing
@@ -13,6 +14,10 @@ from tests.support.devices import GPUS, open_device
 
 # A shell starts background jobs with Ctrl-C ignored, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# Hypothesis mixes in constants from whichever of our modules are loaded. Those differ from worker to worker, so even a
+# derandomized test would draw other examples at each run. It has no setting for this.
+providers._get_local_constants = lambda: providers._local_constants
 
 
 @pytest.hookimpl(tryfirst=True)
