@@ -20,7 +20,10 @@ _FACTORS = (8, 4)
 
 
 def unroll_loops(state: PlanningState) -> None:
-    """Unrolls such loops. It needs loops to be placed, since it hides the counter from the proofs of ownership."""
+    """Unrolls each loop in which a thread walks along a row.
+
+    It needs loops to be placed, since it hides the counter from the proofs of ownership.
+    """
     write = Writer()
     for node in state.body.nodes:
         factor = _factor(state, node) if node.op == "range" and state.is_large else None

@@ -72,7 +72,10 @@ class ProductModel:
         self._sides = {dim for shape in shapes for dim in (shape.rows, shape.columns)}
         results = {axis for dim in self._sides for axis in dim.axes}
         self._loads_a_tile = not chunked and any(node.op == "load" and node.axes >= results for node in stage.nodes)
-        """The epilogue reads a value for each result, as of a residual. That takes registers, so waves are unsure."""
+        """Whether the epilogue loads a value for each result, as one that adds a residual does.
+
+        Those take registers that this model does not count, so it cannot tell how full the last wave is.
+        """
 
     def cycles(self, schedule: Schedule) -> float:
         """The cycles of the busiest compute unit, or infinity if the schedule would not fit."""
