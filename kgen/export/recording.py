@@ -95,6 +95,7 @@ class RecordedSubject(Subject):
         self.name = getattr(function, "__name__", type(function).__name__).strip("<>")
         self.doc = inspect.getdoc(function) or ""
         parameters = None if text is None else parse_signature(text)
+        asked = set(typical)
         if own_parameters := getattr(function, "__kgen_parameters__", None):  # An imported model knows them.
             named, usual = own_parameters(parameters)
             names, parameters, typical = list(named), list(named.values()), {**usual, **typical}
@@ -105,7 +106,7 @@ class RecordedSubject(Subject):
             function = _listing(function) if getattr(function, "takes_list", False) else function
             names = self._names(function, len(parameters), constants)
         self.signature = Signature(names, parameters, typical)
-        self._recorder = recorder = _ExportRecorder(self.name, _assumptions(self.signature, typical))
+        self._recorder = recorder = _ExportRecorder(self.name, _assumptions(self.signature, typical, asked))
         self._arguments: dict[Buffer, str] = {}
         args = [self._argument(name, parameter) for name, parameter in self.signature.parameters.items()]
         self._results = self._record(function, args, constants)
@@ -227,8 +228,11 @@ def _listing(op: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *arrays, **constants: op(arrays, **constants)
 
 
-def _assumptions(signature: Signature, typical: Mapping[str, int]) -> Assumptions:
-    """Extents with different names are taken to differ, unless `typical` makes them equal."""
+def _assumptions(signature: Signature, typical: Mapping[str, int], asked: set[str]) -> Assumptions:
+    """Extents with different names are taken to differ, unless `typical` makes them equal.
+
+    Those that the caller has not `asked` for may be lowered, to fit a table of positions.
+    """
     values: dict[str, Any] = {}
     for name, parameter in signature.parameters.items():
         if parameter.dims is None:
@@ -238,4 +242,4 @@ def _assumptions(signature: Signature, typical: Mapping[str, int]) -> Assumption
             values[scalar_symbol(signature, name)] = number if parameter.dtype == i32 else typed
     for place, dim in enumerate(signature.symbols):
         values[f"@{dim}"] = max(typical.get(dim, signature.typical[dim] + place), 2)
-    return Assumptions(values, [f"@{dim}" for dim in signature.symbols if dim not in typical])
+    return Assumptions(values, [f"@{dim}" for dim in signature.symbols if dim not in asked])

@@ -75,8 +75,11 @@ def pointwise_call(function: Function, in_place: bool, *layouts: Layout | None) 
     """The call that runs `function` over operands of these layouts. In place, the first operand is the target."""
     shapes = [layout.shape for layout in layouts if layout]
     result = broadcast_shapes(*shapes)
-    if in_place and result != shapes[0]:
-        raise ShapeError(f"a result of shape {result} does not fit a target of shape {shapes[0]}")
+    if in_place:
+        if result != shapes[0]:
+            raise ShapeError(f"a result of shape {result} does not fit a target of shape {shapes[0]}")
+        # Symbolic extents may be equal and yet be written differently. Only in its own is the target surely a view.
+        result = shapes[0]
     runs, pattern, merged = _merged_dimensions(result, (), layouts)
     return PointwiseCall(pointwise_kernel(function, in_place, len(runs), pattern), merged, result)
 

@@ -13,6 +13,7 @@ from kgen.ops import row_sorts
 from kgen.ops.arguments import Data, axis_of, integer, one_of, op
 from kgen.ops.row_sorts import Key, padded_key, sort_rows
 from kgen.ops.shaping import permuted, reshaped
+from kgen.runtime.symbolic import is_concrete, peek
 
 _SHORT_ROW = 512
 """`topk` sorts a row of up to this length whole."""
@@ -131,9 +132,9 @@ def searchsorted(a: Data, v: Data, side: str = "left") -> Any:
 
 
 @kg.kernel
-def _chunk_keys(x: kg.Tensor, *, key: Key, chunk: int) -> kg.Tensor:
-    """The least key of each chunk."""
-    row, c, j = kg.arange(x.shape[0]), kg.arange((x.shape[1] + chunk - 1) // chunk), kg.arange(chunk)
+def _chunk_keys(x: kg.Tensor, *, key: Key, chunk: int, least: int) -> kg.Tensor:
+    """The least key of each chunk. A row too short for `least` chunks is padded."""
+    row, c, j = kg.arange(x.shape[0]), kg.arange(max((x.shape[1] + chunk - 1) // chunk, least)), kg.arange(chunk)
     return kg.min(padded_key(x, row, c * chunk + j, key), over=j).order(row, c)
 
 
@@ -155,14 +156,14 @@ def _winners(x: kg.Tensor, chosen: kg.Tensor, places: kg.Tensor, *, chunk: int) 
 
 def _first(x: Array, k: int, key: Key) -> tuple[Array, ...]:
     """The first `k` of each sorted row. They lie in the `k` chunks whose least keys are least, so few are sorted."""
-    length = x.shape[1]
+    length = peek(x.shape[1])
     if not k or length <= _SHORT_ROW or length < _LEAST_SELECTIVITY * k:
         return tuple(result[:, :k] for result in sort_rows(x, key))
     # About the root of `length / k`, so that the chunks and the chosen elements are equally few.
     chunk = 2 ** ((length // k).bit_length() // 2)
-    best = _first(_chunk_keys(x, key=key, chunk=chunk), k, row_sorts.ascending)[1]
+    best = _first(_chunk_keys(x, key=key, chunk=chunk, least=k), k, row_sorts.ascending)[1]
     # In the order of the row, so that ties still go to the lowest index.
-    chosen = sort_rows(best, tracks=False, bits=length.bit_length())[0]
+    chosen = sort_rows(best, tracks=False, bits=length.bit_length() if is_concrete(x.shape[1:]) else None)[0]
     places = _first(_keys_of_chunks(x, chosen, key=key, chunk=chunk), k, row_sorts.ascending)[1]
     return tuple(_winners(x, chosen, places, chunk=chunk))
 

@@ -19,7 +19,7 @@ import numpy as np
 
 from kgen.arrays.array import Array
 from kgen.ir.graph import RunTimeScalar
-from kgen.ir.index import Expr, at_most, maximum, total
+from kgen.ir.index import Expr, Monomial, at_most, maximum
 from kgen.runtime.symbolic import Placeholder, Symbolic, peek, plain
 from kgen.source import is_called_by_library
 
@@ -99,19 +99,22 @@ class NumberScope(ABC):
 
 
 def _exact_quotient(a: Expr, b: Expr) -> Expr | None:
-    """`a // b` where `b` is one product of variables, and a factor of each term of `a`."""
-    if a == b:
-        return Expr(1)
-    if a.constant or b.constant or len(b.terms) != 1:
-        return None
-    ((atoms, factor),) = b.terms
-    parts = []
-    for monomial, coefficient in a.terms:
-        if coefficient % factor or Counter(atoms) - Counter(monomial):
+    """`a // b` where the polynomial `b` is a factor of `a`, by long division."""
+    divisor, factor = _leading_term(b)
+    quotient = Expr(0)
+    while a != 0:
+        monomial, coefficient = _leading_term(a)
+        if coefficient % factor or Counter(divisor) - Counter(monomial):
             return None
-        left = tuple(sorted((Counter(monomial) - Counter(atoms)).elements()))
-        parts.append((Expr(0, ((left, 1),)) if left else Expr(1)) * (coefficient // factor))
-    return total(parts)
+        left = tuple(sorted((Counter(monomial) - Counter(divisor)).elements()))
+        part = (Expr(0, ((left, 1),)) if left else Expr(1)) * (coefficient // factor)
+        quotient, a = quotient + part, a - part * b
+    return quotient
+
+
+def _leading_term(value: Expr) -> tuple[Monomial, int]:
+    """The term of the highest degree, and of those the first by its atoms' names. Products keep that order."""
+    return min(value.terms, key=lambda term: (-len(term[0]), term[0]), default=((), value.constant))
 
 
 class Live(Placeholder):

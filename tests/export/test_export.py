@@ -225,6 +225,37 @@ def test_ops_join_named_extents_and_take_scalars(loaded):
     assert program(np.float32([1, 3]), 0.5).tolist() == [0.5, 1]
 
 
+def test_extents_that_are_equal_but_written_differently_lose_no_write(loaded):
+    def skip_connection(x):
+        pooled = ops.max_pool2d(x, 2)
+        return ops.concatenate([x, ops.interpolate(pooled, scale_factor=2)], 1)
+
+    program, x = loaded(skip_connection, "f32[B, 2, H, W]", typical={"H": 8, "W": 12}), normal(2, 2, 4, 6)
+    with kg.device("cpu"):
+        np.testing.assert_array_equal(program(x), skip_connection(x), strict=True)
+
+
+def test_a_reshape_divides_by_a_sum_of_named_extents(loaded):
+    def heads_after_a_class_token(x):
+        batch, height, width, _ = x.shape
+        tokens = ops.concatenate([x[:, 0, :1], x.reshape(batch, height * width, 8)], 1)
+        for _ in range(4):
+            tokens = tokens.reshape(batch, height * width + 1, -1, 2).reshape(-1, height * width + 1, 8)
+        return tokens * 2
+
+    x = normal(2, 3, 5, 8)
+    with kg.device("cpu"):
+        expected = heads_after_a_class_token(x)
+    np.testing.assert_array_equal(loaded(heads_after_a_class_token, "f32[B, H, W, 8]")(x), expected, strict=True)
+
+
+def test_topk_takes_a_named_length(loaded):
+    program = loaded(lambda x: tuple(ops.topk(x, 5)), "i32[2, N]", typical={"N": 4000})
+    for length in 5, 37, 9000:
+        x = np.maximum(np.int32(normal(2, length) * 4), 0) + np.int32(-(2**31))
+        np.testing.assert_array_equal(program(x)[1], np.argsort(~x, kind="stable")[:, :5])
+
+
 def test_a_branch_on_a_named_extent_becomes_a_check(loaded):
     def branchy(x):
         return x if x.shape[0] == 1 else x * 2.0 if x.shape[0] > 4 else -x
