@@ -30,6 +30,10 @@ class Branches:
         """Whether only the arm that a node is in uses it."""
         return node in self._arms.around and node not in self._arms.around[node][0].exits
 
+    def conditions_around(self, nodes: Iterable[Node]) -> list[Node]:
+        """The conditions of the branches that some nodes are evaluated in. The nodes wait for those too."""
+        return [arm.condition.node for node in nodes for arm in self._arms.around.get(node, ())]
+
     def enter(self, node: Node, frame: Frame) -> list[Node] | None:
         """Evaluates a node in a branch, or gives what must be evaluated first. None if it needs no new branch."""
         arm = next((arm for arm in self._arms.around.get(node, ()) if arm not in self._open), None)

@@ -171,14 +171,15 @@ def _siblings(context: Context, node: Node, frame: Frame) -> list[Node]:
     if not alike:
         return []
     looped = {inner for other in nodes if other.block for inner in walk(other.block)}
-    awaited, read = _needs(node)
-    needs = {other: _needs(other) for other in alike if other not in looped}
+    awaited, read = _needs(context, node)
+    needs = {other: _needs(context, other) for other in alike if other not in looped}
     return [other for other, (waits, reads) in needs.items() if waits == awaited and reads & read][:_MOST_SIBLINGS]
 
 
-def _needs(node: Node) -> tuple[set[Node], set[Tensor]]:
+def _needs(context: Context, node: Node) -> tuple[set[Node], set[Tensor]]:
     """The heavy nodes that must end before a reduction can start, and the tensors that it reads along the way."""
     over, nodes = bound_axes(node), cone(node.args[:1])
+    nodes += cone(context.branches.conditions_around(nodes))
     awaited = {n for n in nodes if n.op in HEAVY and (n.op != "reduce" or n.axes.isdisjoint(over))}
     return awaited, {n.attrs["tensor"] for n in nodes if n.op == "load" and not n.axes.isdisjoint(over)}
 
