@@ -84,6 +84,8 @@ class Network:
     doc: str = ""
     problems: list[str] = field(default_factory=list)
     """What reading found that kgen lacks, such as a type."""
+    wide: set[str] = field(default_factory=set)
+    """The inputs and outputs that have a type of 64 bits in the file."""
 
 
 def printable(text: str) -> str:

@@ -13,6 +13,7 @@ from kgen.interrupts import ignoring_float_errors, is_from_signal_handler
 from kgen.ir.types import DType
 from kgen.onnx.graph import OnnxGraph, OnnxNode
 from kgen.onnx.operators import OPERATORS
+from kgen.onnx.overflow import checked
 from kgen.onnx.placement import may_run_on_host
 from kgen.onnx.values import as_setting, as_tensor, cast, is_host, on_device
 
@@ -33,9 +34,11 @@ class GraphInterpreter:
         weights: Mapping[str, Array],
         halved: Mapping[str, DType],
         settings: set[str],
+        may_overflow: set[OnnxNode],
     ) -> None:
         """A constant may be in both `host` and `weights`. `halved` has the file's type for each narrowed weight."""
         self._graph, self._weights, self._halved, self._settings = graph, weights, halved, settings
+        self._may_overflow = may_overflow
         self._constants = {**weights, **host}
         self._last_uses: dict[OnnxNode, list[str]] = {}
         """For each node, the values of its graph that nothing after it reads."""
@@ -72,6 +75,8 @@ class GraphInterpreter:
                 if isinstance(value, OnnxGraph)
             }
             results = _call(node, inputs, bodies | {"on_host": False})
+            if results and node in self._may_overflow:
+                results[0] = checked(node, inputs, results[0], lambda floats: _call(node, floats, {}))
         if results is None:
             inner = ChainMap[str, Any]({}, scope)
             for original in node.original:

@@ -10,26 +10,33 @@ import numpy as np
 
 from kgen.arrays import conversion
 from kgen.arrays.array import Array, asarray
+from kgen.arrays.autograd.history import is_recorded
 from kgen.arrays.conversion import Host
-from kgen.errors import CallArgumentError, CompileError, Error, ShapeError
+from kgen.arrays.tracer import tracer
+from kgen.errors import CallArgumentError, CompileError, Error, PrecisionWarning, ShapeError
 from kgen.ir.signature import Parameter
 from kgen.ir.types import DType, bf16, f16, f32
 from kgen.onnx.graph import Network, TensorInfo, printable
 from kgen.onnx.interpreter import GraphInterpreter
 from kgen.onnx.operators import OPERATORS
+from kgen.onnx.overflow import checked_cast, nodes_that_may_overflow
 from kgen.onnx.patterns import recognise
 from kgen.onnx.placement import place
+from kgen.onnx.replays import Replays
 from kgen.onnx.simplifying import remove_unused, simplify
 from kgen.onnx.support import require_support
-from kgen.onnx.values import as_tensor, cast, dtype_of, upload
+from kgen.onnx.values import as_tensor, dtype_of, upload
 from kgen.runtime import discovery
 from kgen.runtime.device import Device
 from kgen.runtime.symbolic import Symbolic
+from kgen.source import warn
 
 _F16 = np.finfo(np.float16)
 _USUAL_BATCH, _USUAL_LENGTH, _USUAL_SIDE = 1, 128, 224
 """What a bundle is made fast at unless it is told: for a first dimension, for the sides of an image, and otherwise."""
 _IMAGE_RANK = 4
+_TOTAL_LENGTH = re.compile(r"^total_|^past_\w*_(1|sequence_length)$")
+"""The identifiers for exporters' names of a sum of two lengths, such as "past_sequence_length + 1"."""
 
 
 class Model:
@@ -64,21 +71,33 @@ class Model:
                     error.message = f"in the weight {weight!r}: {error.message}"
                     raise
         host = {key: value for key, value in network.constants.items() if key in placement.host or value.size <= 1}
-        self._interpreter = GraphInterpreter(network.graph, host, self._weights, halved, placement.settings)
+        growing = nodes_that_may_overflow(network)
+        self._interpreter = GraphInterpreter(network.graph, host, self._weights, halved, placement.settings, growing)
         self._copied = _shared_outputs(network)
+        # A replay runs no Python, so it can neither look at an input nor read a shape back. The oracle gains nothing.
+        reads_back = any(OPERATORS[node.op].reads_back for node in network.graph.walk())
+        needs_python = reads_back or self._host_inputs or not placement.settings <= placement.host
+        self._replays = None if needs_python or self.device._context is None else Replays(self._run)
+        if doubles := [x.name for x in (*self.inputs, *self.outputs) if x.name in network.wide and x.dtype == f32]:
+            warn(f"{name} has {doubles[0]!r} in float64, and kgen computes it in f32", PrecisionWarning)
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
         given = self._bind(args, named)
         arrays = [value for value in given if isinstance(value, Array)]
         with arrays[0].device if arrays else self.device:
             inputs = [self._checked(info, value) for info, value in zip(self.inputs, given, strict=True)]
-            outputs = self._interpreter.run(inputs)
             results: list[Any]
-            if arrays or any(isinstance(value, Symbolic) for value in given):
-                results = [x.copy() if n in self._copied else x for n, x in enumerate(outputs)]
+            if self._replays and not (tracer.get() or is_recorded([*inputs, *self._weights.values()])):
+                results = self._replays(inputs)
             else:
-                results = [output.numpy() for output in outputs]
+                results = self._run(*inputs)
+            if not arrays and not any(isinstance(value, Symbolic) for value in given):
+                results = [result.numpy() for result in results]
         return results[0] if len(results) == 1 else tuple(results)
+
+    def _run(self, *inputs: Any) -> list[Array]:
+        """The outputs, none of which shares memory with anything else."""
+        return [x.copy() if n in self._copied else x for n, x in enumerate(self._interpreter.run(inputs))]
 
     def state_dict(self) -> dict[str, Array]:
         """The weights on the device, under the file's names."""
@@ -113,7 +132,9 @@ class Model:
         if isinstance(value, Symbolic):
             return tensor
         if isinstance(value, Array):
-            return value.detach().numpy() if info.name in self._host_inputs else cast(value, info.dtype)
+            if info.name in self._host_inputs:
+                return value.detach().numpy()
+            return checked_cast(value, info.dtype, f"an element of {name}")
         if info.name in self._host_inputs:
             return tensor.astype(np.int64) if info.dtype.kind == "i" else tensor.astype(info.dtype._numpy_name)
         return asarray(tensor, info.dtype)
@@ -134,7 +155,9 @@ class Model:
             other = _USUAL_SIDE if len(dims) == _IMAGE_RANK else _USUAL_LENGTH
             for dimension, extent in enumerate(dims):
                 if isinstance(extent, str):
-                    usual.setdefault(extent, other if dimension else _USUAL_BATCH)
+                    # A decoder's mask covers both the past and the new tokens.
+                    parts = 2 if _TOTAL_LENGTH.search(extent) else 1
+                    usual.setdefault(extent, parts * other if dimension else _USUAL_BATCH)
         return {info.name: parameter for info, parameter in zip(self.inputs, given, strict=True)}, usual
 
     def _parameter(self, info: TensorInfo, identifiers: dict[str, str]) -> Parameter:

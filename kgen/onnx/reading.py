@@ -21,7 +21,7 @@ from kgen.errors import Error
 from kgen.ir.types import f32
 from kgen.onnx.graph import Network, OnnxGraph, OnnxNode, TensorInfo, printable
 from kgen.onnx.operators import OPERATORS
-from kgen.onnx.values import device_type, numpy_type, type_problem
+from kgen.onnx.values import WIDE_TYPES, device_type, numpy_type, type_problem
 
 _OLDEST_OPSET = 7
 """Before this, operators broadcast by other rules."""
@@ -133,7 +133,8 @@ class _Reader:
                 self._problems.append(f"{printable(node.op)} on four-bit integers")
         inputs = [self._info(value) for value in _true_inputs(proto)]
         outputs = [self._info(value) for value in proto.output]
-        return Network(graph, self._constants, inputs, outputs, _text(self._model.doc_string), self._problems)
+        wide = {each.name for each in (*proto.input, *proto.output) if each.type.tensor_type.elem_type in WIDE_TYPES}
+        return Network(graph, self._constants, inputs, outputs, _text(self._model.doc_string), self._problems, wide)
 
     def _info(self, value: onnx.ValueInfoProto) -> TensorInfo:
         kind, tensor = value.type.WhichOneof("value"), value.type.tensor_type

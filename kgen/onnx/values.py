@@ -7,6 +7,7 @@ Python objects, and counts as int64. A sequence is a Python list of tensors.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,11 +33,15 @@ DTYPES = {
 }  # fmt: skip
 """The type on the device, by NumPy's name for that on the host. As in any call, 64 bits become 32."""
 
+WIDE_TYPES = (7, 11, 13)
+"""ONNX's numbers for int64, float64 and uint64."""
+
 _INT64 = np.iinfo(np.int64)
 _MOST_FILLED = 8
 """A host tensor up to this size reaches the device as scalar arguments, which a recording can follow."""
 
 
+@functools.cache
 def numpy_type(code: int) -> np.dtype[Any]:
     """The NumPy type for one of ONNX's type numbers."""
     from onnx.helper import tensor_dtype_to_np_dtype

@@ -10,7 +10,7 @@ from kgen.cli import main
 from tests.export.test_hosts import agree, browser, host  # noqa: F401
 from tests.support import peers
 from tests.support.devices import open_device
-from tests.support.hosts import run_in_browser
+from tests.support.hosts import run_in_browser, run_in_python
 from tests.support.onnx_models import assert_close, minilm, model_of, normal, saved, tokens
 
 pytestmark = pytest.mark.driver
@@ -81,6 +81,47 @@ def test_a_captured_model_replays(tmp_path):
             results = [result.numpy() for result in model(kg.asarray(x * factor), mask=kg.asarray(mask))]
             assert_close(results, kg.load_onnx(path, "cpu")(x * factor, mask), 1e-5)
     assert model.cache_info().replays >= 2
+
+
+def test_a_model_replays_the_shapes_that_recur(tmp_path):
+    path = saved(pooled(), tmp_path)
+    with open_device("wgpu"):
+        model, oracle = kg.load_onnx(path), kg.load_onnx(path, "cpu")
+        counts = []
+        for factor, length in enumerate([5, 5, 6, 7, 6, 6, 5], 1):
+            x, mask = inputs(2, length)
+            assert_close(model(x * factor, mask), oracle(x * factor, mask), 1e-5)
+            counts.append(tuple(model._replays._captured.cache_info()))
+        assert counts == [(0, 1), (1, 1), (1, 1), (1, 1), (1, 2), (2, 2), (3, 2)]
+        for each in model, oracle:
+            each.state_dict()["w"][...] *= 2
+        assert_close(model(x, mask), oracle(x, mask), 1e-5)
+        leaves = [kg.asarray(x, device=each.device, requires_grad=True) for each in (model, oracle)]
+        for each, leaf in zip((model, oracle), leaves, strict=True):
+            each(leaf, mask)[0].sum().backward()
+        assert_close(leaves[0].grad.numpy(), [leaves[1].grad.numpy()], 1e-5)
+
+
+@pytest.mark.parametrize(("op", "gates"), [("LSTM", 4), ("GRU", 3)])
+def test_a_recurrent_layer_takes_a_named_length(op, gates, tmp_path):
+    layer = f'{op}<hidden_size=5, direction="bidirectional">(x, w, r)'
+    text = f"g(float[T,B,3] x) => (float[T,2,B,5] y, float[2,B,5] h) {{ y, h = {layer} }}"
+    path = saved(model_of(text, w=normal(2, gates * 5, 3), r=normal(2, gates * 5, 5)), tmp_path)
+    with open_device("wgpu"):
+        program = kg.load_program(kg.compile(kg.load_onnx(path)).save(tmp_path)[-1])
+        for x in normal(1, 1, 3), normal(9, 3, 3):
+            assert_close(program(x), peers.onnx_runtime(path)(x=x), 1e-5)
+
+
+def test_the_usual_lengths_suit_a_short_table_of_positions_or_a_past(tmp_path):
+    text = """g(float[B,L] x, float[B,P] past, float[B,total_length] mask) => (float[B,L] y, float[B,total_length] z) {
+        n = Shape<start=1>(x)  places = Slice(table, zero, n)  y = Add(x, places)
+        both = Concat<axis=1>(past, x)  LAST
+    }"""
+    for rows, last in (200, "z = Mul(both, mask)"), (77, "z = Relu(mask)"):
+        file = saved(model_of(text.replace("LAST", last), zero=[0], table=normal(rows)), tmp_path)
+        model = kg.load_onnx(file, "cpu")
+        agree(run_in_python, kg.compile(model).save(tmp_path)[-1], model, *(normal(2, n) for n in (3, 4, 7)))
 
 
 def test_minilm_runs_in_a_browser_at_several_shapes_from_one_bundle(browser, tmp_path):  # noqa: F811

@@ -230,6 +230,19 @@ def test_gradients_flow_to_the_inputs(tmp_path):
     assert_close(x.grad.numpy(), [np.float32(X @ WEIGHT > 0) @ WEIGHT.T], 1e-6)
 
 
+def test_gradients_flow_through_a_recurrent_layer(tmp_path):
+    text = 'g(float[3,1,2] x) => (float[] y) { y = LSTM<hidden_size=2, direction="reverse">(x, w, r) }'
+    model = kg.load_onnx(saved(model_of(text, w=normal(1, 8, 2), r=normal(1, 8, 2)[:, ::-1]), tmp_path))
+    x, step = normal(3, 1, 2), np.float32(1e-2)
+    leaf = kg.asarray(x, requires_grad=True)
+    model(leaf).sum().backward()
+    slopes = [
+        (model(x + move) - model(x - move)).sum() / (2 * step)
+        for move in step * np.eye(6, dtype="f4").reshape(6, 3, 1, 2)
+    ]
+    assert_close(leaf.grad.numpy().ravel(), [np.float32(slopes)], 1e-3)
+
+
 def test_the_extra_is_named_if_it_is_missing(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(kg.Error, match=r'pip install ".\[onnx\]"'):

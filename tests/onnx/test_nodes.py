@@ -15,6 +15,7 @@ from onnx.reference import ReferenceEvaluator
 
 import kgen as kg
 from kgen.onnx.operators import OPERATORS
+from tests.support import peers
 from tests.support.devices import GPUS, open_device
 from tests.support.spread import THOROUGH, spread
 
@@ -24,13 +25,11 @@ NOISY = re.compile(r"test_dft_inverse(_opset19)?$")
 """These store f32 rounding noise where the answer is 0, so that even ONNX's reference fails them in float64."""
 UNREACHABLE = re.compile(r"test_logsoftmax_small_log_probability.*_expanded(_ver18)?$")
 """These write the operator out in a form that cannot give the stored answer, in ONNX's reference either."""
-KNOWN_FAILURES = {
-    "test_log1p_near_negative_one_float64": "failed: it needs float64",
-    "test_attention_4d_causal_fp16_expanded": "failed: two f16 results are two last places off",
-    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
-        "failed: a mean pool's last window, where kgen gives what ONNX Runtime does"
-    ),
-}
+ROUNDED = "test_attention_4d_causal_fp16_expanded"
+"""This stores an answer for which every step was rounded to f16. kgen's attention rounds once."""
+DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+"""This counts the part of a last window that hangs over the padding. ONNX Runtime and PyTorch do not."""
+NEEDS_FLOAT64 = "test_log1p_near_negative_one_float64"
 RANDOM = re.compile(r"test_(bernoulli|training_dropout(_default)?(_mask)?$)")
 """These store the draws of NumPy's own generator."""
 
@@ -60,6 +59,13 @@ def reference_outputs(case):
     (answer,) = ReferenceEvaluator(case.model).run(None, feeds)
     assert not np.allclose(answer, stored, case.rtol, case.atol)
     return [answer.astype(stored.dtype)]
+
+
+def exact_attention(case):
+    """The answer of ONNX's reference for the operator itself, in float64."""
+    ((inputs, _),) = case.data_sets
+    plain = next(other for other in cases()["Attention"] if f"{other.name}_expanded" == case.name)
+    return ReferenceEvaluator(plain.model).run(None, dict(zip("QKV", map(np.float64, inputs), strict=True)))
 
 
 def refusal(error):
@@ -93,7 +99,8 @@ def outcome(case):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "case.onnx").write_bytes(case.model.SerializeToString())
         try:
-            model = kg.load_onnx(Path(folder, "case.onnx"))
+            with warnings.catch_warnings(record=True, action="always") as warned:
+                model = kg.load_onnx(Path(folder, "case.onnx"))
             results = model(*map(as_numpy, inputs))
         except kg.Error as error:
             return refusal(error)
@@ -102,10 +109,15 @@ def outcome(case):
         assert (got.shape, got.dtype) == (expected.shape, info.dtype), case.name
     if RANDOM.match(case.name):
         return "ran, but the stored answer is NumPy's random numbers"
-    if case.name in KNOWN_FAILURES:
-        with pytest.raises(AssertionError):
-            assert_agrees(case, results, outputs)
-        return KNOWN_FAILURES[case.name]
+    if case.name == NEEDS_FLOAT64:
+        assert [each.category for each in warned] == [kg.PrecisionWarning]
+        return "wrong, after a warning at loading: it needs float64"
+    if case.name == ROUNDED:
+        assert_agrees(case, results, exact_attention(case))
+        return "passed against ONNX's reference in float64; the stored answer rounds each step to f16"
+    if case.name == DISPUTED:
+        assert_agrees(case, results, peers.onnx_runtime(case.model)(x=inputs[0]))
+        return "passed against ONNX Runtime, which fails the stored answer too"
     if NOISY.match(case.name) or UNREACHABLE.match(case.name):
         assert_agrees(case, results, reference_outputs(case))
         return "passed against ONNX's reference, which fails the stored answer too"

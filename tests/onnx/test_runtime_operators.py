@@ -29,6 +29,7 @@ def check(tmp_path):
         )
         model.graph.node.append(onnx.helper.make_node(op, names, results, domain=domain, **attributes))
         model.graph.input.append(onnx.helper.make_tensor_value_info("x0", code, inputs[0].shape))
+        code = onnx.TensorProto.INT64 if op == "NonMaxSuppression" else code
         model.graph.output.extend(onnx.helper.make_tensor_value_info(name, code, None) for name in results if name)
         with open_device(device):
             agrees_with_onnx_runtime(saved(model, tmp_path), {"x0": inputs[0]}, tolerance)
@@ -170,3 +171,24 @@ def test_random_numbers_differ_between_nodes_and_calls(tmp_path, on_the_oracle):
         [draws.mean(1), draws.std(1)], [[3, 3, 0, 0] * 2, [2, 2, 3**-0.5, 3**-0.5] * 2], atol=0.1
     )
     assert np.abs(np.corrcoef(draws) - np.eye(8)).max() < 0.05
+
+
+@pytest.mark.parametrize(
+    ("limits", "centres", "device"),
+    [((2**63 - 1, 0.3, 0.5), 0, "wgpu"), ((7, 0.1), 1, "vulkan"), ((40, 0.0, 9.0), 0, "cpu"), ((), 0, "cpu")],
+)
+def test_boxes_are_suppressed(check, limits, centres, device):
+    boxes = np.abs(normal(2, 300, 4)) if centres else normal(2, 300, 4)
+    limits = [np.array([limit], np.float32 if isinstance(limit, float) else np.int64) for limit in limits]
+    check("NonMaxSuppression", boxes, normal(2, 3, 300), *limits, center_point_box=centres, device=device)
+
+
+@pytest.mark.parametrize(
+    ("options", "device"),
+    [({}, "wgpu"), ({"opset": 11}, "cpu"), ({"sampling_ratio": 2, "mode": "max"}, "cpu"), ({"mode": "max"}, "vulkan")],
+)
+def test_regions_are_pooled(check, options, device):
+    # Large, tiny, empty, and partly or wholly outside the image.
+    regions = np.float32([[0, 0, 25, 17], [3, 4, 3.5, 4.2], [5, 5, 5, 5], [-9, -7, 8, 30], [40, 40, 50, 60]])
+    sizes = {"output_height": 3, "output_width": 2, "spatial_scale": 0.5}
+    check("RoiAlign", normal(2, 3, 9, 13), regions, np.array([1, 0, 0, 1, 1]), **sizes, **options, device=device)

@@ -3,6 +3,7 @@
 from kgen.onnx.operators import (  # noqa: F401
     attention,
     control,
+    detection,
     fused,
     indexing,
     norms,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kgen import ops
-from kgen.ir.types import i32
+from kgen.ir.types import boolean, i32
 from kgen.onnx.operators.shapes import along
 from kgen.onnx.operators.table import operator
 from kgen.onnx.values import Tensor, as_number, cast, is_host, only
@@ -88,14 +88,34 @@ def OneHot(indices: Tensor, depth: Any, values: Tensor, *, axis: int = -1) -> An
     return ops.where(is_hot, values[1], values[0])
 
 
-@operator()
+@operator(reads_back=True)
 def NonZero(x: Tensor) -> Any:
     return ops.stack(ops.nonzero(x))
 
 
-@operator()
+@operator(reads_back=True)
 def Compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Any:
     return ops.take(x, ops.nonzero(condition)[0], axis)
+
+
+@operator(most_outputs=4, reads_back=True)
+def Unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> Any:
+    """The distinct slices, where each first stands, which of them each slice is, and how often each comes."""
+    rows = x.ravel() if axis is None else ops.moveaxis(x, axis, 0)
+    count, width = rows.shape[0], math.prod(rows.shape[1:])
+    rows, order = rows.reshape(count, width), ops.arange(count)
+    for column in reversed(range(width)):  # Sorts are stable, so the first column counts most.
+        order = order[ops.argsort(rows[:, column][order])]
+    in_order = rows[order]
+    is_first = ops.ones(count, boolean)
+    is_first[1:] = ops.any(in_order[1:] != in_order[:-1], 1)
+    (starts,) = ops.nonzero(is_first)
+    firsts, counts = order[starts], ops.diff(ops.pad(starts, (0, 1), constant_values=count))
+    inverse = (ops.cumsum(is_first) - 1)[ops.argsort(order)]
+    if not sorted:
+        by_place = ops.argsort(firsts)
+        firsts, inverse, counts = firsts[by_place], ops.argsort(by_place)[inverse], counts[by_place]
+    return ops.take(x, firsts, axis), firsts, inverse, counts
 
 
 @operator(settings=("k",), most_outputs=2)

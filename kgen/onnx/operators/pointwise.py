@@ -109,7 +109,7 @@ def _truncated_quotient(a: Any, b: Any) -> Any:
 
 def _truncated_number(a: Any, b: Any) -> Any:
     """`_truncated_quotient` for Python's integers. It asks nothing of symbolic ones that are surely not negative."""
-    magnitude = abs(a) // abs(b)
+    magnitude = (-a if a < 0 else a) // (-b if b < 0 else b)
     return -magnitude if (a < 0) != (b < 0) else magnitude
 
 

@@ -12,6 +12,7 @@ from kgen.onnx.operators.table import MICROSOFT, operator
 from kgen.onnx.operators.windows import AUTO_PADS, Conv
 from kgen.onnx.values import Tensor, as_number, cast, device_type, dtype_of, is_host
 from kgen.ops.arguments import axis_of
+from kgen.ops.gguf import FORMATS
 
 _SCALARS = ("scale", "zero")
 
@@ -184,3 +185,10 @@ def GatherBlockQuantized(
     blocks = ops.arange(rows.shape[axis]) // block_size
     centred = cast(rows, i32) if zero is None else cast(rows, i32) - ops.take(zero, blocks, axis)
     return cast(cast(centred, f32) * ops.take(scales, blocks, axis), scales.dtype)
+
+
+@operator(choices={"format": [f"gguf:{name.lower()}" for name, _ in FORMATS]})
+def DequantizePacked(x: Tensor, *, format: str, shape: Any, output_dtype: int = 0) -> Any:
+    rows = x.reshape(math.prod(shape[:-1]), -1) if x.size else x
+    weights = ops.dequantize_gguf(rows, format.removeprefix("gguf:").upper()).reshape(shape)
+    return cast(weights, device_type(output_dtype) if output_dtype else f32)

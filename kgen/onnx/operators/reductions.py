@@ -52,9 +52,9 @@ _ON_HOST_TOO: dict[str, Reduction] = {
 _ON_DEVICE: dict[str, Reduction] = {
     "ReduceMean": lambda x, axes, keepdims: ops.mean(x, axes, keepdims=keepdims),
     "ReduceL1": lambda x, axes, keepdims: _sum(ops.abs(x), axes, keepdims),
-    "ReduceL2": lambda x, axes, keepdims: ops.sqrt(_sum(ops.square(_wide(x)), axes, keepdims)),
+    "ReduceL2": lambda x, axes, keepdims: ops.sqrt(_sum(ops.square(cast(x, f32)), axes, keepdims)),
     "ReduceSumSquare": lambda x, axes, keepdims: _sum(ops.square(_wide(x)), axes, keepdims),
-    "ReduceLogSum": lambda x, axes, keepdims: ops.log(_sum(_wide(x), axes, keepdims)),
+    "ReduceLogSum": lambda x, axes, keepdims: ops.log(_sum(cast(x, f32), axes, keepdims)),
     "ReduceLogSumExp": lambda x, axes, keepdims: ops.logsumexp(x, axes, keepdims=keepdims),
 }
 

@@ -43,6 +43,8 @@ class Operator:
     is_generator: bool = False
     """Its result may be far larger than its inputs."""
     is_random: bool = False
+    reads_back: bool = False
+    """The shape of its result depends on the data, so it waits for the device."""
     may_alias: bool = False
     """Its result may be a view of its first input."""
     takes_halves: bool = False

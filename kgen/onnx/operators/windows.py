@@ -40,11 +40,11 @@ def _op(name: str, x: Tensor) -> Any:
     return getattr(ops, f"{name}{x.ndim - 2}d")
 
 
-def _per_dimension(values: Sequence[int] | None, x: Tensor, default: int = 1) -> tuple[int, ...]:
+def per_dimension(values: Sequence[int] | None, x: Tensor, default: int = 1) -> tuple[int, ...]:
     return tuple(values) if values else (default,) * (x.ndim - 2)
 
 
-def _pairs(pads: Sequence[int] | None, rank: int) -> Pads:
+def pad_pairs(pads: Sequence[int] | None, rank: int) -> Pads:
     """ONNX lists the padding before each dimension, and then that after each."""
     return list(zip(pads[:rank], pads[rank:], strict=True)) if pads else [(0, 0)] * rank
 
@@ -57,8 +57,8 @@ def _halves(total: Any, auto_pad: str) -> tuple[Any, Any]:
 
 def _window(x: Tensor, kernel: Sequence[int], strides: Any, dilations: Any, pads: Any, auto_pad: str) -> dict[str, Any]:
     """The stride, dilation and padding of a convolution or a pool, as the ops take them."""
-    strides, dilations = _per_dimension(strides, x), _per_dimension(dilations, x)
-    padding = _pairs(None if auto_pad == "VALID" else pads, x.ndim - 2)
+    strides, dilations = per_dimension(strides, x), per_dimension(dilations, x)
+    padding = pad_pairs(None if auto_pad == "VALID" else pads, x.ndim - 2)
     if auto_pad.startswith("SAME"):
         padding = []
         for extent, size, stride, dilation in zip(x.shape[2:], kernel, strides, dilations, strict=True):
@@ -99,8 +99,8 @@ def ConvTranspose(
     pads: Any = None,
     strides: Any = None,
 ) -> Any:
-    rank, strides, dilations = x.ndim - 2, _per_dimension(strides, x), _per_dimension(dilations, x)
-    extra, padding = list(_per_dimension(output_padding, x, 0)), _pairs(None if auto_pad == "VALID" else pads, rank)
+    rank, strides, dilations = x.ndim - 2, per_dimension(strides, x), per_dimension(dilations, x)
+    extra, padding = list(per_dimension(output_padding, x, 0)), pad_pairs(None if auto_pad == "VALID" else pads, rank)
     if output_shape or auto_pad.startswith("SAME"):
         for place, (extent, size) in enumerate(zip(x.shape[2:], w.shape[2:], strict=True)):
             whole = (extent - 1) * strides[place] + (size - 1) * dilations[place] + 1 + extra[place]
@@ -134,6 +134,16 @@ def MaxPool(
     # ONNX counts through the batch and the channels too.
     plane = positions(x.shape[0], 0, x.ndim) * x.shape[1] + positions(x.shape[1], 1, x.ndim)
     return values, plane * math.prod(image) + indices
+
+
+@operator(settings=("shape",))
+def MaxUnpool(
+    x: Tensor, indices: Tensor, shape: Any = None, *, kernel_shape: Any, pads: Any = None, strides: Any = None
+) -> Any:
+    if shape is None:
+        windows = zip(x.shape[2:], kernel_shape, per_dimension(strides, x), pad_pairs(pads, x.ndim - 2), strict=True)
+        shape = (*x.shape[:2], *((extent - 1) * stride + size - sum(pair) for extent, size, stride, pair in windows))
+    return ops.scatter(ops.zeros(math.prod(shape), x.dtype), 0, indices.ravel(), x.ravel()).reshape(shape)
 
 
 @operator(choices=AUTO_PADS)
@@ -177,7 +187,7 @@ def Col2Im(
 ) -> Any:
     """A transposed convolution whose filters each put one element of a block in its place."""
     block, rank = math.prod(block_shape), len(block_shape)
-    strides, dilations, padding = strides or [1] * rank, dilations or [1] * rank, _pairs(pads, rank)
+    strides, dilations, padding = strides or [1] * rank, dilations or [1] * rank, pad_pairs(pads, rank)
     counts, extra = [], []
     for extent, size, stride, dilation, pair in zip(image_shape, block_shape, strides, dilations, padding, strict=True):
         steps, rest = divmod(extent + sum(pair) - (size - 1) * dilation - 1, stride)
