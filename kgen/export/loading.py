@@ -19,7 +19,8 @@ from kgen.arrays.kernels import Kernel
 from kgen.codegen.manifest import Json
 from kgen.compiler.frontend import Trace
 from kgen.errors import BoundsError, CompileGradientError, DeviceError, Error, ShaderRefused, ShapeError
-from kgen.export.reading import Variant, manifest_path, read_bundle
+from kgen.export.parts import split_weights
+from kgen.export.reading import Variant, manifest_path, read_bundle, read_variants
 from kgen.export.weights_file import read_weights
 from kgen.ir.plan import FAULT_BASE
 from kgen.ir.pointwise import evaluate_host
@@ -51,11 +52,17 @@ class LoadedProgram:
         weights: list[Array] = []
         self._states: list[tuple[Array, Host | None]] = []
         """Each array of the state, with the values that it was saved with, or None for zeros."""
-        for entry, host in read_weights(self.manifest, path.parent) if self.manifest.get("weights") else ():
-            weights.append(asarray(host, DTYPES[entry["dtype"]], self.device))
-            if entry["role"] == "state":
-                self._states.append((weights[-1], host if host.reshape(-1).view(np.uint8).any() else None))
         assert self.device._target is not None
+        split, parts = split_weights(self.manifest, self.device._target.limits.max_buffer_bytes)
+        if parts:
+            variants = read_variants(path.parent, split)
+        for entry, whole in read_weights(self.manifest, path.parent) if self.manifest.get("weights") else ():
+            flat, size = whole.reshape(-1), whole.itemsize
+            hosts = [flat[start // size : end // size] for start, end in parts.get(entry["name"], ())]
+            for host in hosts if entry["name"] in parts else [whole]:
+                weights.append(asarray(host, DTYPES[entry["dtype"]], self.device))
+                if entry["role"] == "state":
+                    self._states.append((weights[-1], host if host.reshape(-1).view(np.uint8).any() else None))
         machines = variants[-1].machine, self.device._target.machine.name
         usable = [variant for variant in variants if variant.machine in machines and not _lack(self.device, variant)]
         self._runner = _Runner(self.manifest, _Plans(usable, weights, self.device))

@@ -75,12 +75,16 @@ def read_bundle(path: Path) -> tuple[dict[str, Json], list[Variant]]:
         if manifest["target"] not in ("wgsl", "spirv"):
             raise Error(f"{path} holds {manifest['target']}, which kgen cannot run", remedy="Compile to wgsl or spirv.")
         _require(not manifest.get("weights") or "weights_file" in manifest, "it names no file for its weights")
-        codes: dict[str, bytes] = {}
-        plans = (*manifest["variants"], manifest)
-        return manifest, [_Reader(path.parent, manifest, codes).variant(plan) for plan in plans]
+        return manifest, read_variants(path.parent, manifest)
     except (_Damaged, RecursionError) as error:
         problem = str(error) if isinstance(error, _Damaged) else "it is nested too deeply"
         raise Error(f"{path} is damaged: {problem}", remedy=_REMEDY) from None
+
+
+def read_variants(folder: Path, manifest: Json) -> list[Variant]:
+    """The plans of a manifest that follows the schema, with the shaders in `folder`."""
+    codes: dict[str, bytes] = {}
+    return [_Reader(folder, manifest, codes).variant(plan) for plan in (*manifest["variants"], manifest)]
 
 
 def _contents(path: Path) -> bytes:

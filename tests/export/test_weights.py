@@ -237,10 +237,36 @@ def test_a_result_can_stay_on_the_device_for_the_next_call(browser, tmp_path):  
     assert browser.with_kernel(saved(ops.square, "f32[N]", tmp_path), body) == [[1, 16], [1, 256]]
 
 
-def test_a_weight_that_is_larger_than_a_buffer_is_split(browser, tmp_path, monkeypatch, on_the_oracle):  # noqa: F811
+@pytest.fixture
+def small_buffers(monkeypatch, on_the_oracle):
+    """The profile webgpu and the Rust host with bindings of 4 KiB, and buffers of two bindings as WebGPU's are."""
     limits = dataclasses.replace(PROFILES["webgpu"].limits, max_binding_bytes=4096, max_buffer_bytes=8192)
     monkeypatch.setitem(PROFILES, "webgpu", dataclasses.replace(PROFILES["webgpu"], limits=limits))
     monkeypatch.setattr("kgen.ops.gathers._LARGEST_PART_BYTES", 3 * 4096)
+    monkeypatch.setenv("KGEN_MAX_BUFFER_BYTES", "8192")
+
+
+def test_python_and_rust_split_weights_and_state_that_are_larger_than_a_buffer(small_buffers, tmp_path, monkeypatch):
+    table, totals = kg.asarray(normal(375, 32)), kg.asarray(normal(90, 32))
+
+    def accumulate(ids):
+        totals[...] *= 2
+        return table[ids] + totals[ids % 90]
+
+    path, ids = saved(accumulate, "i32[N]", tmp_path, typical={"N": 2}), np.int32([0, 374, 95, 96, 200, 89, -375])
+    first, second = (table.numpy()[ids] + factor * totals.numpy()[ids % 90] for factor in (2, 4))
+    np.testing.assert_array_equal(run_in_rust(path, ids, "--then", ids)[0], second)
+    np.testing.assert_array_equal(run_in_rust(path, ids, "--reset", ids)[0], first)
+    with open_device("wgpu") as device:
+        limits = dataclasses.replace(device.limits, max_buffer_bytes=8192)
+        monkeypatch.setattr(device, "_target", dataclasses.replace(device._target, limits=limits))
+        program = kg.load_program(path)
+        results = [program(ids), program(ids), program.reset(), program(ids)]
+        assert max(weight.nbytes for weight in program._runner._plans._weights) <= 8192
+    np.testing.assert_array_equal([*results[:2], results[3]], [first, second, first])
+
+
+def test_a_weight_that_is_larger_than_a_buffer_is_split(browser, tmp_path, small_buffers):  # noqa: F811
     # Twelve bindings' worth, as a 3B model's table is in f32, and tied to the last layer as there.
     table, ids = kg.asarray(normal(375, 32)), [0, 374, 95, 96, 200, -1, -375]
     path = saved(

@@ -1,8 +1,9 @@
 //! Launches a manifest's plan on a wgpu device.
 
-use crate::manifest::{Dispatch, Number, Plan, Scope, Step, element_bytes};
+use crate::manifest::{Dispatch, Number, Plan, Scope, Step, Weight, element_bytes};
 use anyhow::{Context, Result, bail, ensure};
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
+use std::ops::Range;
 use std::time::Duration;
 use wgpu::util::{BufferInitDescriptor, DeviceExt};
 use wgpu::{BufferBindingType, BufferUsages, Features};
@@ -31,7 +32,8 @@ pub struct Resident {
     dtype: String,
     shape: Vec<u64>,
     bytes: u64,
-    buffer: wgpu::Buffer,
+    /// Its buffers, each with the byte of the tensor at which it starts. Only a large weight or state has several.
+    parts: Vec<(u64, wgpu::Buffer)>,
 }
 
 /// A plan with the values of its names, and its tensors.
@@ -57,9 +59,13 @@ impl Gpu {
         let power_preference = wgpu::PowerPreference::HighPerformance;
         let options = wgpu::RequestAdapterOptions { power_preference, ..Default::default() };
         let adapter = pollster::block_on(instance.request_adapter(&options))?;
+        let mut required_limits = adapter.limits();
+        if let Ok(most) = std::env::var("KGEN_MAX_BUFFER_BYTES") {
+            required_limits.max_buffer_size = most.parse().context("KGEN_MAX_BUFFER_BYTES is no number of bytes")?;
+        }
         let (device, queue) = pollster::block_on(adapter.request_device(&wgpu::DeviceDescriptor {
             required_features: adapter.features() & (Features::SUBGROUP | Features::SHADER_INT64),
-            required_limits: adapter.limits(),
+            required_limits,
             ..Default::default()
         }))?;
         Ok(Self { device, queue, info: adapter.get_info() })
@@ -103,13 +109,42 @@ impl Gpu {
     /// A tensor on the device. wgpu zeroes what `data` leaves.
     pub fn allocate(&self, dtype: &str, shape: Vec<u64>, data: &[u8]) -> Result<Resident> {
         let bytes = shape.iter().fold(element_bytes(dtype)?, |a, b| b.saturating_mul(a));
+        Ok(Resident { dtype: dtype.into(), shape, bytes, parts: vec![(0, self.buffer(bytes, data))] })
+    }
+
+    /// A weight or a state on the device. If it is larger than a buffer may be, it is split so that each of its
+    /// bindings, which have at most `page` bytes from each of `starts` on, lies within a part.
+    pub fn keep(&self, weight: &Weight, data: &[u8], starts: BTreeSet<u64>, page: u64) -> Result<Resident> {
+        let (bytes, most) = (data.len() as u64, self.device.limits().max_buffer_size);
+        if bytes <= most {
+            return self.allocate(&weight.dtype, weight.shape.clone(), data);
+        }
+        let mut spans: Vec<Range<u64>> = Vec::new();
+        for &start in starts.range(..bytes) {
+            let end = bytes.min(start + page);
+            match spans.last_mut() {
+                Some(last) if end - last.start <= most => last.end = end,
+                last => {
+                    // The parts of a weight may overlap, but a byte of state must be in only one.
+                    let is_copied = weight.role == "state" && last.is_some_and(|last| start < last.end);
+                    ensure!(end - start <= most && !is_copied, "{} cannot be split into {most} bytes", weight.name);
+                    spans.push(start..end);
+                }
+            }
+        }
+        let part = |Range { start, end }| (start, self.buffer(end - start, &data[start as usize..end as usize]));
+        let parts = spans.into_iter().map(part).collect();
+        Ok(Resident { dtype: weight.dtype.clone(), shape: weight.shape.clone(), bytes, parts })
+    }
+
+    fn buffer(&self, bytes: u64, data: &[u8]) -> wgpu::Buffer {
         let size = bytes.max(1).next_multiple_of(16);
         let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
         let descriptor = wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false };
         let (buffer, mut words) = (self.device.create_buffer(&descriptor), data.to_vec());
         words.resize(data.len().next_multiple_of(4), 0);
         self.queue.write_buffer(&buffer, 0, &words);
-        Ok(Resident { dtype: dtype.into(), shape, bytes, buffer })
+        buffer
     }
 
     pub fn build(&self, dispatch: &Dispatch, target: &str, code: Vec<u8>) -> Result<Pipeline> {
@@ -244,9 +279,11 @@ impl<'a> Call<'a> {
 
         let mut bound = Vec::new();
         for each in &dispatch.bindings {
-            let Resident { buffer, bytes, .. } = self.tensor(&each.tensor)?;
+            let Resident { parts, bytes, .. } = self.tensor(&each.tensor)?;
             bound.push(if each.first_byte == 0 || each.first_byte < *bytes {
-                (buffer.clone(), each.first_byte)
+                let (start, buffer) =
+                    parts.iter().rfind(|part| part.0 <= each.first_byte).context("a part is missing")?;
+                (buffer.clone(), each.first_byte - start)
             } else {
                 // A page past the tensor's end is never touched, but it needs a buffer that no other binding writes.
                 let usage = BufferUsages::STORAGE;
@@ -285,7 +322,8 @@ impl<'a> Call<'a> {
     }
 
     pub fn read(&self, name: &str) -> Result<HostTensor> {
-        let (device, Resident { dtype, shape, bytes, buffer }) = (&self.gpu.device, self.tensor(name)?);
+        let (device, Resident { dtype, shape, bytes, parts }) = (&self.gpu.device, self.tensor(name)?);
+        let [(_, buffer)] = &parts[..] else { bail!("{name} is split, and cannot be read") };
         let (sender, receiver) = std::sync::mpsc::channel();
         wgpu::util::DownloadBuffer::read_buffer(device, &self.gpu.queue, &buffer.slice(..), move |mapped| {
             sender.send(mapped.map(|view| view.to_vec())).ok();

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::Value;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 #[derive(Deserialize)]
 pub struct Manifest {
@@ -154,6 +154,15 @@ pub enum Step {
 }
 
 impl Manifest {
+    /// The bytes at which the bindings of a tensor start, in any plan.
+    pub fn starts_of(&self, tensor: &str) -> BTreeSet<u64> {
+        let plans = self.variants.iter().chain([&self.baseline]);
+        let dispatches =
+            plans.flat_map(|plan| plan.setup.as_deref().into_iter().chain([plan])).flat_map(|p| &p.dispatches);
+        let bindings = dispatches.flat_map(|dispatch| &dispatch.bindings);
+        bindings.filter(|each| each.tensor == tensor).map(|each| each.first_byte).collect()
+    }
+
     pub fn parse(text: &str) -> Result<Self> {
         let json: Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
         ensure!(json["format"] == "kgen-plan", "it is no kgen manifest");

@@ -52,7 +52,9 @@ impl<'a> Program<'a> {
             let has = format!("{:?}{:?}", tensor.dtype(), tensor.shape()).to_lowercase();
             let wanted = format!("{}{:?}", weight.dtype, weight.shape);
             ensure!(has == wanted, "{name} has {key} as {has}, and it must be {wanted}");
-            self.weights.insert(&weight.name, self.gpu.allocate(&weight.dtype, weight.shape.clone(), tensor.data())?);
+            let (starts, page) =
+                (self.manifest.starts_of(&weight.name), self.manifest.baseline.limits.max_binding_bytes);
+            self.weights.insert(&weight.name, self.gpu.keep(weight, tensor.data(), starts, page)?);
         }
         Ok(())
     }
