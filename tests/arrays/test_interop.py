@@ -107,6 +107,16 @@ def test_the_custom_op_of_the_docs(on_the_oracle, tmp_path):
     (points[:, None] - centres).norm(dim=2).min(1)[0].sum().backward()
     torch.testing.assert_close(names["centres"].grad, centres.grad, atol=1e-4, rtol=0)
     assert names["nearest"](points.to("meta"), centres.to("meta")).shape == (100,)
+    for op in "nearest", "nearest_backward":
+        torch.library.opcheck(
+            names[op], (points, centres) if op == "nearest" else (points[:, 0], points, centres.detach())
+        )
+    # This backend traces the forward and the backward graph as the default one does, but needs no C++ compiler.
+    loss = torch.compile(lambda p, c: names["nearest"](p * 2, c).square().sum(), fullgraph=True, backend="aot_eager")
+    for count in 100, 37:
+        expected = (points[:count, None] * 2 - centres).square().sum(2).min(1)[0].sum()
+        gradients = [torch.autograd.grad(each, centres) for each in (loss(points[:count], centres), expected)]
+        torch.testing.assert_close(*gradients, atol=1e-3, rtol=0)
 
 
 def test_pytorch_tensors():
