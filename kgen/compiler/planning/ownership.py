@@ -135,9 +135,20 @@ def is_safe(loop: Node, ownership: Ownership) -> bool:
 
 
 def outliving_loads(loop: Node, kept: frozenset[Axis]) -> list[Node]:
-    """The loads with more points than an owner keeps that are still needed once their tensor is next written."""
-    inside, accesses = list(walk(loop.body)), (node for each in _written_tensors(loop) for node in each)
-    return [node for node in accesses if node.op == "load" and not node.axes <= kept and _outlives(node, inside, kept)]
+    """The loads with more points than an owner keeps that are still needed once their tensor is next written.
+
+    An inner loop with no stores runs where its results are needed, so each of those counts as a load.
+    """
+    inside, written = list(walk(loop.body)), {store.attrs["tensor"] for store in stores_in(loop)}
+    wide = (node for node in inside if not node.axes <= kept)
+    return [node for node in wide if any(_outlives(node, each, inside, kept) for each in _read_by(node) & written)]
+
+
+def _read_by(node: Node) -> set[Tensor]:
+    """The tensor of a load, or those that are loaded inside the loop of a result, unless that has stores."""
+    if node.op == "result" and node.args[0].block and not stores_in(node.args[0]):
+        return {inner.attrs["tensor"] for inner in walk(node.args[0].body) if inner.op == "load"}
+    return {node.attrs["tensor"]} if node.op == "load" else set()
 
 
 def fits_bindings(state: PlanningState, loop: Node, results: int) -> bool:
@@ -195,13 +206,14 @@ def _is_order_free(loop: Node, accesses: list[Node]) -> bool:
     return is_direct or bool(pace_axes(loop)) or any(host_value(bound) is None for bound in loop_bounds(loop))
 
 
-def _outlives(load: Node, inside: list[Node], kept: frozenset[Axis]) -> bool:
+def _outlives(load: Node, tensor: Tensor, inside: list[Node], kept: frozenset[Axis]) -> bool:
     """Whether a load with more points than an owner keeps is still needed once its tensor is next written."""
     waiting, overwritten = {load}, False
     for node in inside[inside.index(load) + 1 :]:
-        writes = any(store.attrs["tensor"] is load.attrs["tensor"] for store in stores_in(node))
+        writes = any(store.attrs["tensor"] is tensor for store in stores_in(node))
         if not waiting.isdisjoint(inputs(node)):
-            in_place = node.op == "store" and node.attrs["mode"] == "set" and position(node) == position(load)
+            is_set = node.op == "store" and node.attrs["mode"] == "set"
+            in_place = is_set and load.op == "load" and position(node) == position(load)
             if overwritten or (writes and not (in_place and HEAVY.isdisjoint(n.op for n in waiting))):
                 return True
             if not node.axes <= kept:

@@ -128,7 +128,7 @@ def _copy_aside(state: PlanningState, nest: list[Node], block: Block, load: Node
     around = (loop for loop in nest if load in walk(loop.body))
     axes: tuple[Axis, ...] = in_order(load.axes.union(*map(control_axes, around)))
     write, original = Writer(), duplicate(load)
-    copy = state.scratch_over(f"old_{load.attrs['tensor'].name}", load.dtype, axes)
+    copy = state.scratch_over(f"old_{load.attrs.get('tensor', load).name}", load.dtype, axes)
     write.nodes.append(original)
     write.store(copy, axes, original)
     become(load, write.load(copy, axes))
