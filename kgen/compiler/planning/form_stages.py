@@ -53,6 +53,9 @@ def _copy_aside(state: PlanningState, loads: set[Node]) -> None:
                     copies[source] = state.scratch(f"old_{source.name}", source.dtype, source.shape)
                     write.copy(state, source, copies[source])
                 load.attrs["tensor"] = copies[source]
+            if node.op == "load" and node.attrs["tensor"] in copies:
+                # The copy is still current, and reading both would move the same bytes twice.
+                node.attrs["tensor"] = copies[node.attrs["tensor"]]
             for store in stores_in(node):
                 copies.pop(store.attrs["tensor"], None)
             write.nodes.append(node)

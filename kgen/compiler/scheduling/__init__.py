@@ -13,6 +13,7 @@ from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.scheduling.cooperative import cooperative_schedules
 from kgen.compiler.scheduling.pairwise import pairwise_schedules
+from kgen.compiler.scheduling.patches import patch_schedules
 from kgen.compiler.scheduling.phases import phase_schedules
 from kgen.compiler.scheduling.scatters import scatter_schedules
 from kgen.compiler.scheduling.schedule import Schedule
@@ -40,16 +41,16 @@ def propose(state: PlanningState, stage: Stage) -> Proposals:
     cooperative = cooperative_schedules(state, stage)
     if most_points(stage.held) > REGISTER_POINTS:
         return Proposals(cooperative, cooperative)
-    serial = serial_schedule(state, stage)
+    serial, patches = serial_schedule(state, stage), patch_schedules(state, stage)
     if stage.statements[0].block:
-        return Proposals([serial, *cooperative, serial] if cooperative else [serial], cooperative)
+        return Proposals([*patches, serial, *([*cooperative, serial] if cooperative else [])], cooperative)
     products = {node: found for node in stage.nodes if (found := find_contraction(state, node))}
     tiled = product_schedules(state, stage, products) if products else []
     stencils, streaming = stencil_schedules(state, stage), streaming_schedules(state, stage)
     pairs = pairwise_schedules(state, stage) if all(product.joins for product in products.values()) else []
     scatters = scatter_schedules(state, stage)
     # Stencils take long to lower, so they wait until streaming is seen to be slow.
-    likeliest = stencils if stage.sampled else []
+    likeliest = stencils if stage.sampled else patches
     schedules = [*dict.fromkeys([*scatters, *tiled, *likeliest, *pairs, *streaming, *stencils, *cooperative]), serial]
     if tiled and all(shortest_side(state, product) >= _THIN_SIDE for product in products.values()):
         return Proposals(schedules, pairs[:2])
