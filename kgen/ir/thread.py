@@ -60,7 +60,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from kgen.ir.nodes import Block, Node
+from kgen.ir.nodes import Block, Node, walk
 from kgen.ir.types import DType, Type, Vector, round_up
 
 EFFECTS = frozenset(
@@ -169,3 +169,8 @@ def parameter_layout(shader: Shader) -> tuple[list[int], int]:
 def has_effect(node: Node) -> bool:
     """Whether a node must run even if nothing uses it."""
     return node.op in EFFECTS
+
+
+def is_shared(loop: Node) -> bool:
+    """Whether threads wait for each other in a loop, so that none may leave it alone."""
+    return any(node.op in ("barrier", "shuffle") for node in walk(loop.body))

@@ -66,6 +66,18 @@ def test_a_hash_table_takes_each_key_once(anywhere, dtype):
     assert (table == -1).sum() == 97 - len(distinct)
 
 
+@pytest.mark.parametrize("count", [1, 256])
+def test_swaps_of_floats_lose_none(anywhere, count):
+    @kg.kernel
+    def swap(held, x):
+        (i,) = kg.axes(1)
+        return kg.atomic(held, 0, x[i], "set").order(i)
+
+    held = np.float32([-1])
+    found = swap(held, np.arange(count, dtype=np.float32))
+    assert sorted([*found, *held]) == list(range(-1, count))
+
+
 def test_an_atomic_in_a_loop_may_have_more_axes_than_the_loop(anywhere):
     @kg.kernel
     def tickets(rounds, counter, totals):

@@ -9,7 +9,9 @@ from kgen.compiler.estimates.timing import estimate
 from kgen.compiler.lowering import accesses, loops, products, reductions, samples, scans
 from kgen.compiler.lowering.cleanup import hide_infinities, prune
 from kgen.compiler.lowering.context import Context, Handler
+from kgen.compiler.lowering.folding import fold_conditions
 from kgen.compiler.lowering.grid import Grid, Region
+from kgen.compiler.lowering.ordering import delay_arithmetic, unroll_outer_loops
 from kgen.compiler.lowering.statements import emit_statements
 from kgen.compiler.lowering.tallies import tallied
 from kgen.compiler.lowering.workarounds import work_around
@@ -19,6 +21,7 @@ from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.scheduling.schedule import Schedule, Unfit
 from kgen.ir.index import Expr, product
 from kgen.ir.nodes import Node, walk
+from kgen.ir.pacing import is_self_paced
 from kgen.ir.plan import FAULT_BASE, Dispatch, Fault
 from kgen.ir.thread import Shader, Uniform
 from kgen.ir.types import i32, u32
@@ -146,8 +149,16 @@ def _shader(context: Context, name: str) -> Shader:
     """Tidies the emitted code, and declares what it uses."""
     body = context.emitter.root
     prune(body)
+    if any(map(is_self_paced, context.stage.nodes)):
+        fold_conditions(body)
+        prune(body)
+        # A software driver can take a third of a second to compile each copy of a loop.
+        if not context.planning.target.cuts_loops:
+            unroll_outer_loops(body, context.workgroup.guesses)
+    if exits := [place for place, node in enumerate(body.nodes) if node.op == "matrix_store"]:
+        delay_arithmetic(body, exits[0])
     hide_infinities(body)
-    work_around(body, context.planning.target)
+    work_around(body, context.planning.target, context.schedule.threads)
     nodes = list(walk(body))
     used = {node.attrs["buffer"] for node in nodes if "buffer" in node.attrs}
     used |= context.buffers.last_pages(used)

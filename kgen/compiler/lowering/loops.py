@@ -10,14 +10,15 @@ from kgen.compiler.lowering.tiles import Frame, occupied
 from kgen.compiler.planning.dataflow import cone, inputs
 from kgen.compiler.planning.ownership import held_axes
 from kgen.compiler.planning.state import UNKNOWN_LENGTH
-from kgen.compiler.scheduling.schedule import Unfit
+from kgen.compiler.scheduling.schedule import Unfit, bits_for
 from kgen.ir.index import INT_MAX, Expr, ceil_div, maximum, minimum
 from kgen.ir.nodes import Node, walk
 from kgen.ir.tensor import bound_axes, carried, initial_values, next_values, running_flag
-from kgen.ir.types import i32, u32
+from kgen.ir.thread import is_shared
+from kgen.ir.types import boolean, i32, u32
 
-_SOFTWARE_LANES = 16
-"""A driver that cuts loops runs up to so many lanes, and those that a smaller workgroup lacks keep its loops going."""
+_ROUNDS_A_VOTE = 256
+"""A power of two. A vote costs about as much as a reduction, so this makes it free."""
 
 
 def result(context: Context, node: Node, frame: Frame) -> Sequence[Value]:
@@ -174,30 +175,47 @@ def _while(context: Context, loop: Node, frame: Frame, begin_round: Callable[[Fr
     if context.count(dims, frame) > 1:
         raise Unfit("elements of one thread would loop for different lengths")
     (present,) = context.present(dims, dims, frame)
+    rounds = emitter.var(emitter.const(0, i32), "rounds")
     with context.workgroup.looping(INT_MAX, bool(occupied(frame[dim] for dim in dims))), emitter.loop() as emitted:
         context.workgroup.guesses[emitted] = context.planning.rounds.get(loop, UNKNOWN_LENGTH)
         begin_round(frame)
         holds = context.index.holds((*present, *context.nodes(condition, dims, frame)))
         emitter.add("break_if", None, emitter.op("not", holds))
         yield frame
+        if is_shared(emitted) and _can_fail(context):
+            _leave_together_if_lost(context, rounds)
         _leave_if_lost(context, emitted)
+
+
+def _can_fail(context: Context) -> bool:
+    return any("fault" in node.attrs for node in context.stage.nodes)
+
+
+def _leave_together_if_lost(context: Context, rounds: Node) -> None:
+    """Ends a shared loop if any thread of the workgroup has raised a fault. They ask each other only now and then."""
+    emitter, workgroup = context.emitter, context.workgroup
+    count, is_lost = emitter.op("add", emitter.get(rounds), 1), emitter.var(emitter.const(False, boolean), "lost")
+    emitter.set(rounds, count)
+    with emitter.when(emitter.op("eq", emitter.op("and", count, _ROUNDS_A_VOTE - 1), 0)):
+        has_failed = emitter.get(context.has_failed)
+        for bits in workgroup.rounds(range(bits_for(workgroup.threads))):
+            (copies,) = workgroup.gather([(has_failed,)], bits, ordered=False)
+            has_failed = context.index.join("or", (vote for (vote,) in copies))
+        emitter.set(is_lost, has_failed)
+    emitter.add("break_if", None, emitter.get(is_lost))
 
 
 def _leave_if_lost(context: Context, emitted: Node) -> None:
     """Ends a loop in the threads whose data might never end it, unless other threads would wait for them there."""
-    emitter, workgroup = context.emitter, context.workgroup
-    if any(node.op in ("barrier", "shuffle") for node in walk(emitted.body)):
+    if is_shared(emitted) or not _can_fail(context):
         return
-    if any("fault" in node.attrs for node in context.stage.nodes):
-        emitter.add("break_if", None, emitter.get(context.has_failed))
-        # Leaving at once also tells the driver that each index is in range for the rest of the round.
-        nodes = []
-        for node in emitted.body.nodes:
-            raises = node.op == "if" and any(x.op == "set" and x.args[0] is context.has_failed for x in node.body.nodes)
-            nodes += [node, Node("break_if", None, node.args)] if raises else [node]
-        emitted.body.nodes = nodes
-    if context.planning.target.cuts_loops and workgroup.threads < _SOFTWARE_LANES:
-        emitter.add("break_if", None, emitter.op("le", workgroup.threads, context.index.node(workgroup.thread)))
+    context.emitter.add("break_if", None, context.emitter.get(context.has_failed))
+    # Leaving at once also tells that each index is in range for the rest of the round.
+    nodes = []
+    for node in emitted.body.nodes:
+        raises = node.op == "if" and any(x.op == "set" and x.args[0] is context.has_failed for x in node.body.nodes)
+        nodes += [node, Node("break_if", None, node.args)] if raises else [node]
+    emitted.body.nodes = nodes
 
 
 _ROUNDS = {"range": _range, "tiles": _tiles, "while": _while}

@@ -41,7 +41,9 @@ def _take_turn(context: Context, store: Node, address: Expr, value: Node, guard:
     found = emitter.var(emitter.const(0, tensor.dtype), "found")
 
     def change(old: Node) -> Node:
-        emitter.set(found, old)
+        # Mesa 22's software driver lets later tries of other lanes overwrite a value that the loop does not carry.
+        always = emitter.op("eq", emitter.builtin("group_z"), 0)
+        emitter.set(found, emitter.select(always, old, emitter.get(found)))
         return (
             emitter.select(emitter.op("eq", old, expected), value, old)
             if expected

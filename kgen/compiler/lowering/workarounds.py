@@ -3,6 +3,7 @@
 from kgen.ir.emit import Emitter
 from kgen.ir.nodes import Block, Node, walk
 from kgen.ir.target import Target
+from kgen.ir.thread import is_shared
 from kgen.ir.types import f32, i32, u32
 
 _HALF_SIGN, _HALF_EXPONENT, _HALF_FRACTION = 0x8000, 0x7C00, 0x03FF
@@ -10,14 +11,26 @@ _SMALLEST_HALF = 2.0**-24
 _ARITHMETIC = frozenset({"add", "sub", "mul", "div", "fma"})
 _NOT_COMPUTED = frozenset({"load", "uniform", "const", "extract", "bitcast"})
 """A compiler assumes nothing of the floats that these ops give."""
+_SOFTWARE_LANES = 16
+"""A driver that cuts loops runs up to so many lanes, and those that a smaller workgroup lacks keep its loops going."""
 
 
-def work_around(body: Block, target: Target) -> None:
-    """Applies the rewrites that `target` needs, in place."""
+def work_around(body: Block, target: Target, threads: int) -> None:
+    """Applies the rewrites that `target` needs, in place, to the shader of a workgroup of so many threads."""
+    if target.cuts_loops and threads < _SOFTWARE_LANES:
+        _stop_absent_lanes(body, threads)
     if target.flushes_halves:
         _keep_denormal_halves(body)
     if target.reassociates:
         _hide_from_fast_math(body)
+
+
+def _stop_absent_lanes(body: Block, threads: int) -> None:
+    """Makes the lanes that stand for no thread leave each loop that data ends, after its first round."""
+    for loop in [node for node in walk(body) if node.op == "loop" and not is_shared(node)]:
+        emitter = Emitter()
+        emitter.add("break_if", None, emitter.op("le", threads, emitter.builtin("thread")))
+        loop.body.nodes += emitter.root.nodes
 
 
 def _keep_denormal_halves(block: Block) -> None:
