@@ -221,8 +221,8 @@ MUTATIONS = [
     Mutation(
         "a while overwrites what it has yet to read",
         "compiler/planning/ownership.py",
-        "and _outlives(node, inside, kept)]",
-        "and False]",
+        "for each in _read_by(node) & written)]",
+        "for each in ())]",
         _in_simulator("control_flow", "a_while_reads_a_row_before_it_stores"),
     ),
     Mutation(
@@ -238,6 +238,20 @@ MUTATIONS = [
         'emitter.op("ne", old, expected))',
         "emitter.const(True, boolean))",
         ("tests/compiler/test_atomics.py::test_a_hash_table_takes_each_key_once[simulator-int32]",),
+    ),
+    Mutation(
+        "what a branch knows outlasts it",
+        "compiler/lowering/folding.py",
+        "inside = dict(known)",
+        "inside = known",
+        ("tests/compiler/test_control_flow.py::test_random_control_flow_means_what_it_does_in_python",),
+    ),
+    Mutation(
+        "a variable outlives a loop that may have no round",
+        "compiler/frontend/carrying.py",
+        "len(numbers) == 2 and (numbers[1] - numbers[0]) * step > 0",
+        "True",
+        ("tests/compiler/test_control_flow.py::test_what_a_loop_may_never_assign_does_not_outlive_it",),
     ),
     Mutation(
         "prints run past their room",

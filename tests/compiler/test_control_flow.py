@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import kgen as kg
 from kgen.arrays.kernels import last_plan
 from kgen.ir.nodes import walk
+from kgen.ir.thread import is_shared
 from kgen.runtime.device import steered
 from tests.programs import scalars
 from tests.programs.devices import TARGETS, open_device
@@ -88,6 +89,20 @@ def test_a_reduction_in_an_arm_covers_all_of_its_axis(anywhere):
     assert_allclose(shares(x, ints(2, 1, 0)), [0, 2 / 8, 5 / 8])
     with pytest.raises(kg.BoundsError):
         shares(x, ints(9, 1, 0))
+
+
+def test_a_reduction_in_an_arm_is_checked_only_for_the_rows_that_take_it(anywhere):
+    @kg.kernel
+    def totals(table, ids, x):
+        r, c = kg.axes(2)
+        total = 0
+        if r < table.shape[0]:  # noqa: SIM102
+            if x[r, c] > 0:
+                total = kg.sum(table[2 * r, ids[c]] + ids[ids[c]], over=c)
+        return total.order(r, c)
+
+    found = totals(np.int32([[10, 20]]), ints(1, 0, 1), np.int32([[1, 0, 0], [1, 1, 1]]))
+    assert_array_equal(found, [[51, 0, 0], [0, 0, 0]])
 
 
 @pytest.mark.parametrize("columns", [3, 700])
@@ -350,6 +365,124 @@ def test_a_loop_ends_at_a_bad_index(anywhere):
         lengths(ints(9, -1), ints(1, 0))
 
 
+@pytest.mark.parametrize("target", ["webgpu", "width-8", "tensor-cores"])
+def test_a_loop_that_threads_share_ends_at_a_bad_index(target):
+    @kg.kernel
+    def walk_rows(links, firsts):
+        r, c = kg.axes(2)
+        at = firsts[r, c]
+        while kg.max(at, over=c) >= 0:
+            at = links[at] if at >= 0 else at
+        return at.order(r, c)
+
+    firsts = np.ones((1, 300), np.int32)
+    firsts[0, 277] = 0
+    device = steered(open_device(target), choose=lambda schedules: [s.threads > 1 for s in schedules].index(True))
+    with device, pytest.raises(kg.BoundsError, match=r"index 9 is outside .* c=277"):
+        walk_rows(ints(9, -1), firsts)
+    (shader,) = (each for each in shaders_of(walk_rows) if any(node.op == "loop" for node in each.body.nodes))
+    assert is_shared(next(node for node in shader.body.nodes if node.op == "loop"))
+    if target == "webgpu":
+        judge(shader)
+
+
+@pytest.mark.parametrize("rounds", [None, 1000])
+def test_what_every_round_assigns_outlives_a_loop_with_a_break(anywhere, rounds):
+    @kg.kernel
+    def odd_part(x, *, rounds):
+        (i,) = kg.axes(1)
+        if rounds:
+            for shift in range(rounds):
+                part = x[i] >> shift
+                if part & 1:
+                    break
+        else:
+            shift = 0
+            while True:
+                part = x[i] >> shift
+                if part & 1:
+                    break
+                shift += 1
+        return part.order(i), shift.order(i)
+
+    assert_array_equal(odd_part(ints(1, 12, 40), rounds=rounds), [[1, 3, 5], [0, 2, 3]])
+    if anywhere.limits:
+        assert all(len(list(walk(shader.body))) < 200 for shader in shaders_of(odd_part))
+
+
+@pytest.mark.usefixtures("on_the_oracle")
+@pytest.mark.parametrize("skips", [False, True])
+def test_what_a_loop_may_never_assign_does_not_outlive_it(skips):
+    @kg.kernel
+    def last(x, n, *, skips):
+        (i,) = kg.axes(1)
+        for t in range(5000 if skips else n):
+            if skips and x[i] == t:
+                break
+            seen = x[i] + t
+            if seen > 3:
+                break
+        return seen.order(i)
+
+    with pytest.raises(kg.CompileError, match="seen is assigned only inside"):
+        last(ints(0, 1), 0, skips=skips)
+
+
+def test_lists_and_tuples_take_run_time_indices(anywhere):
+    @kg.kernel
+    def smallest(x, picks):
+        row, place = kg.arange(x.shape[0]), kg.arange(3)
+        best = [kg.inf] * 3
+        for j in range(x.shape[1]):
+            at = 2
+            if x[row, j] < best[at]:
+                while at > 0 and best[at - 1] > x[row, j]:
+                    best[at], at = best[at - 1], at - 1
+                best[at] = x[row, j]
+        scale, shift = ((1, 0), (2, 10), (3, 20))[picks[row]]
+        return (kg.stack(best, place) * scale + shift * (1, -1)[row > 0]).order(row, place)
+
+    x = np.float32([[5, 1, 4, 2, 3], [9, 8, 7, 6, 0]])
+    assert_array_equal(smallest(x, ints(2, 1)), [[23, 26, 29], [-10, 2, 4]])
+    with pytest.raises(kg.BoundsError, match="index -1 is outside a tuple, whose extent is 3, at row=1"):
+        smallest(x, ints(0, -1))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.usefixtures("on_the_oracle")
+def test_a_local_array_with_no_dimension_for_its_elements_warns():
+    @kg.kernel
+    def top_digit(x, *, is_own):
+        (i,) = kg.axes(1)
+        stack, own = kg.zeros((x.shape[0], 10) if is_own else 10, kg.i32), [i] * is_own
+        rest, top = x[i], 0
+        while rest > 0:
+            stack[*own, top], top, rest = rest % 10, top + 1, rest // 10
+        return stack[*own, top - 1].order(i)
+
+    assert_array_equal(top_digit(ints(123, 45), is_own=True), [1, 4])
+    with pytest.warns(UserWarning, match=r"same positions of stack.* use stack\[i, ...\]"):
+        top_digit(ints(123, 45), is_own=False)
+
+
+def test_a_picture_is_walked_in_patches_with_no_guard_left_in_its_loop(anywhere):
+    @kg.kernel
+    def depth(parents, nodes):
+        y, x = kg.axes(2)
+        at, count, channel = nodes[y, x], 0, kg.arange(2)
+        while at > 0:
+            at, count = parents[at], count + 1
+        return (count + channel).order(y, x, channel)
+
+    nodes = np.random.default_rng(0).integers(0, 64, (15, 31), np.int32)
+    lengths = np.frexp(nodes)[1]
+    assert_array_equal(depth(np.arange(64, dtype=np.int32) // 2, nodes), np.stack([lengths, lengths + 1], -1))
+    for shader in shaders_of(depth) if anywhere.limits else ():
+        assert "x: grid, tile 16 (t0 t1 t2 t5)" in shader.notes
+        loop = next(node for node in shader.body.nodes if node.op == "loop")
+        assert [len(node.args) for node in loop.body.nodes if node.op == "load"] == [1]
+
+
 def test_a_branch_skips_no_check(anywhere):
     @kg.kernel
     def gather(table, ids, x):
@@ -380,6 +513,21 @@ def test_a_while_reads_a_row_before_it_stores(anywhere):
     want = [np.roll(row, -turns) for row, turns in zip(x, (2, 0, 3), strict=True)]
     rotate(x, ints(2, 0, 3))
     assert_array_equal(x, want)
+
+
+def test_an_inner_loop_reads_before_the_outer_one_stores(anywhere):
+    @kg.kernel
+    def spread(x, rounds):
+        (i,) = kg.axes(1)
+        total = 0 * i
+        for _ in range(rounds[0]):
+            left = i
+            while left > 0:
+                total, left = total + x[i], left - 1
+            x[(i + 1) % x.shape[0]] += 1
+        return total.order(i)
+
+    assert_array_equal(spread(ints(5, 6, 7), ints(2)), [0, 13, 30])
 
 
 def test_local_arrays_stay_private_among_other_statements(anywhere):

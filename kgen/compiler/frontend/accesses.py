@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from kgen.compiler.frontend.promotion import KIND_ORDER, promote, typing_of
+from kgen.compiler.frontend.repeats import local_array_remedy
 from kgen.compiler.frontend.values import (
     NO_AXES,
     Operand,
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 BITWISE_OPS = ("and", "or", "xor")
 _STORE_OPS = ("set", "add", "min", "max", *BITWISE_OPS)
 _BORDER_MODES = ("fill", "clamp", "wrap", "reflect")
+_FEW_INDICES = "Give one index for each dimension. With an axis c, x[i, c] is a row, and kg.unstack gives its items."
 
 
 class Accesses:
@@ -92,10 +94,11 @@ class Accesses:
         value, condition = self._as_element(tensor, operand), self._operands.as_bool(where)
         axes = self._axes.of_control().union(*(node.axes for node in indices))
         if extra := (value.axes | condition.axes) - axes:
-            self._graph.fail(
-                f"the {'value' if value.axes & extra else 'where'} has {axis_names(extra)}, which the index lacks",
-                "Index the tensor with every axis, or reduce the others first, as with kg.sum(v, over=...).",
-            )
+            remedy = "Index the tensor with every axis, or reduce the others first, as with kg.sum(v, over=...)."
+            if tensor in self._builder.tensors.made and mode == "set" and not axes:
+                remedy += f"\n  {local_array_remedy(tensor, extra)}"
+            part = "value" if value.axes & extra else "where"
+            self._graph.fail(f"the {part} has {axis_names(extra)}, which the index lacks", remedy)
         return self._store(tensor, [*indices, value, self._masks.restrict(condition)], mode=mode)
 
     def subtract_at(self, out: TensorValue, index: object, thing: object) -> None:
@@ -178,7 +181,7 @@ class Accesses:
                 f"{tensor.name} has {counted(len(tensor.shape), 'dimension')}, "
                 f"but is given {counted(len(things), 'index', 'indices')}",
                 self._graph.at,
-                "Give one index for each dimension.",
+                _FEW_INDICES if 0 < len(things) < len(tensor.shape) else "Give one index for each dimension.",
             )
         nodes = []
         for thing, extent in zip(things, tensor.shape, strict=True):

@@ -46,6 +46,8 @@ class Attributes:
             self.refuse_as_tensor(owner, "be indexed", len(key) if isinstance(key, tuple | list) else 1)
         if method := users_method(owner, "__getitem__"):
             return self._evaluator.inliner.call_method(method, owner, key)
+        if isinstance(owner, tuple | list) and self._evaluator.lookups.is_needed(owner, key):
+            return self._evaluator.lookups.read(owner, key)
         if isinstance(owner, tuple | list) and isinstance(key, NUMERIC):
             return self._names.available(owner[self.position_in(owner, key)])
         result = self._names.available(self._python.call(operator.getitem, owner, key))
@@ -53,10 +55,8 @@ class Attributes:
 
     def position_in(self, sequence: Sequence[Any], key: Any) -> int:
         """An index of a tuple or list, counted from its start."""
-        statics, kind = self._builder.statics, type(sequence).__name__
-        remedy = "To look up run-time positions, pass a tensor, or use kg.stack(items, axis).at(axis, index)."
-        number = statics.number(self._operands.check(key), f"the index of a {kind}", remedy)
-        position = statics.integer(number, f"the index of a {kind}")
+        kind = type(sequence).__name__
+        position = self._builder.statics.integer(key, f"the index of a {kind}")
         if not -len(sequence) <= position < len(sequence):
             self.wants_rank(sequence, max(position + 1, -position))
             self._graph.fail(f"the index {position} is outside a {kind} of {len(sequence)}")

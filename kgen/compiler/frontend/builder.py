@@ -16,7 +16,7 @@ from kgen.compiler.frontend.accesses import Accesses
 from kgen.compiler.frontend.arithmetic import Arithmetic
 from kgen.compiler.frontend.axes import Axes
 from kgen.compiler.frontend.body_graph import BodyGraph
-from kgen.compiler.frontend.cleanup import remove_unneeded, share_equal_nodes
+from kgen.compiler.frontend.cleanup import refresh_axes, remove_unneeded, share_equal_nodes
 from kgen.compiler.frontend.masks import Masks
 from kgen.compiler.frontend.operands import Operands
 from kgen.compiler.frontend.reductions import Reductions
@@ -84,6 +84,8 @@ class Builder:
             returned = () if returned is None else [returned]
         returns = [self._result_tensor(thing) for thing in returned]
         body = Block([*self.graph.host, *self.shape_checks.nodes, *self.graph.frames[0].nodes])
+        if self.masks.has_widened:
+            refresh_axes(body)
         remove_unneeded(body)
         share_equal_nodes(body)
         remove_unneeded(body)

@@ -36,6 +36,9 @@ class LoopBuilder:
         self.op, self._step, self._at = op, step, builder.graph.at
         self._bounds = tuple(builder.arithmetic.position(x, "a loop's bound") for x in bounds)
         live = builder.masks.live
+        numbers = [bound for bound in bounds if isinstance(bound, int)]
+        self.is_entered = op == "range" and len(numbers) == 2 and (numbers[1] - numbers[0]) * step > 0
+        """Whether every running element is known to take a first round."""
         self._is_masked = op == "while" or not all(bound in builder.graph.host for bound in self._bounds)
         if live and bounds and self._is_masked:
             # An element that is not running may have any bounds, so it gets no rounds.

@@ -14,6 +14,12 @@ def stored_tensors(block: Block) -> set[Tensor]:
     return {node.attrs["tensor"] for node in walk(block) if node.op == "store"}
 
 
+def refresh_axes(body: Block) -> None:
+    """Gives each node the axes that follow from its arguments, after some have lost theirs."""
+    for node in walk(body):
+        node.axes = ir.axes_of(node)
+
+
 def share_equal_nodes(body: Block) -> None:
     """Replaces each node by an equal earlier one. A load is shared only if no store to its tensor can come between."""
     same: dict[Node, Node] = {}

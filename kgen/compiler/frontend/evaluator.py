@@ -16,9 +16,11 @@ from kgen.compiler.frontend.flow import Exit, Flow
 from kgen.compiler.frontend.guards import Guards
 from kgen.compiler.frontend.inlining import Inliner
 from kgen.compiler.frontend.journal import Journal
+from kgen.compiler.frontend.lookups import Lookups
 from kgen.compiler.frontend.loops import Loops
 from kgen.compiler.frontend.operators import Operators
 from kgen.compiler.frontend.python import Python
+from kgen.compiler.frontend.rounds import Lessons
 from kgen.compiler.frontend.scopes import Names, Scope
 from kgen.compiler.frontend.statements import Statements
 from kgen.errors import Source
@@ -44,13 +46,10 @@ class _Moment(NamedTuple):
 
 
 class Evaluator:
-    """Hands each node of the syntax tree to the part that has a method for it, such as `on_Call` for `ast.Call`.
+    """Hands each node of the syntax tree to the part that has a method for it, such as `on_Call` for `ast.Call`."""
 
-    `unrolled` has the loops that an earlier try found to need unrolling.
-    """
-
-    def __init__(self, builder: Builder, unrolled: set[ast.stmt]) -> None:
-        self.builder, self.graph = builder, builder.graph
+    def __init__(self, builder: Builder, lessons: Lessons) -> None:
+        self.builder, self.graph, self.lessons = builder, builder.graph, lessons
         self.warnings: dict[tuple[str, Source | None], None] = {}
         self.guards = Guards()
         self.journal = Journal(builder.graph)
@@ -61,13 +60,14 @@ class Evaluator:
         self.operators = Operators(self)
         self.conditions = Conditions(self)
         self.attributes = Attributes(self)
+        self.lookups = Lookups(self)
         self.expressions = Expressions(self)
         self.calls = Calls(self)
         self.statements = Statements(self)
         parts = [self.inliner, self.operators, self.conditions, self.attributes, self.expressions, self.calls]
         self._methods = {
             getattr(ast, name.removeprefix("on_")): getattr(part, name)
-            for part in (*parts, self.statements, Loops(self, unrolled))
+            for part in (*parts, self.statements, Loops(self))
             for name in vars(type(part))
             if name.startswith("on_")
         }

@@ -42,11 +42,12 @@ class _Abandoned(Exception):
 
 
 class Loops:
-    """Chooses how each loop is built, and unrolls those that are to be. `unrolled` has the ones known to need it."""
+    """Chooses how each loop is built, and unrolls those that are to be."""
 
-    def __init__(self, evaluator: Evaluator, unrolled: set[ast.stmt]) -> None:
+    def __init__(self, evaluator: Evaluator) -> None:
         self._evaluator, self._graph, self._flow = evaluator, evaluator.graph, evaluator.flow
-        self._builder, self._statics, self._unrolled = evaluator.builder, evaluator.builder.statics, unrolled
+        self._builder, self._statics = evaluator.builder, evaluator.builder.statics
+        self._unrolled = evaluator.lessons.unrolled
 
     def on_For(self, node: ast.For) -> Exit | None:
         evaluator, call = self._evaluator, node.iter
@@ -100,7 +101,7 @@ class Loops:
         self._evaluator.restore(moment)
         self._evaluator.point_at(node.test)
         loop = LoopBuilder(self._builder, "while")
-        loop.frame.prefers_unrolling = False
+        loop.frame.prefers_unrolling, loop.is_entered = False, True
         with contextlib.suppress(_Abandoned):
             return self._unless_unrolled(node, loop)
         return self.on_While(node)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from kgen.compiler.frontend.body_graph import BodyGraph
 from kgen.compiler.frontend.values import NO_AXES, axis_names
 from kgen.ir.nodes import Axis, Node
-from kgen.ir.tensor import indices
+from kgen.ir.tensor import checked_where, indices
 from kgen.ir.types import boolean
 
 
@@ -36,6 +36,10 @@ class Masks:
         self._levels = [_Level(None)]
         self._partial: dict[Node, int] = {}
         """The nodes that are checked or computed only under a mask, numbered in order."""
+        self._wider: dict[Node, Node | None] = {}
+        """For each mask, the one that was narrowed to give it."""
+        self.has_widened = False
+        """A load has lost a part of its mask, so it and its users may list axes that they no longer have."""
 
     @property
     def live(self) -> Node | None:
@@ -65,6 +69,8 @@ class Masks:
         if level.own is None:
             level.first_partial = len(self._partial)
         whole = self.restrict(condition)
+        if whole is not level.whole:
+            self._wider[whole] = level.whole
         level.own = whole if level.own is level.whole else self._both(level.own, condition)
         level.whole = whole
 
@@ -110,14 +116,17 @@ class Masks:
             pending += fresh
 
     def _check_everywhere(self, node: Node, along: frozenset[Axis]) -> bool:
-        """Takes the mask off a load whose index varies `along` some axes. False if `node` has to keep its mask."""
+        """Drops the conditions that vary `along` some axes from a load whose index does. False if `node` needs them."""
         if node.op != "load":
             return False
         index_axes = NO_AXES.union(*(index.axes for index in indices(node)))
-        if index_axes.isdisjoint(along):
+        mask = checked_where(node)
+        if index_axes.isdisjoint(along) or mask is None:
             return True
-        if node.args[-2] is not self.live or node.axes != index_axes:
-            return False
-        node.args = indices(node)
-        self._partial[node] = -1
+        while mask and mask.axes & along:
+            if mask not in self._wider:
+                return False
+            mask = self._wider[mask]
+        node.args = (*indices(node), mask, node.args[-1]) if mask else indices(node)
+        self.has_widened = True
         return True

@@ -7,8 +7,9 @@ evaluated again with those variables as parameters, until nothing more changes.
 from __future__ import annotations
 
 import ast
+import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from kgen.compiler.frontend import structs
@@ -17,6 +18,7 @@ from kgen.compiler.frontend.flow import CHOOSABLE, NOTHING, Exit, kind_of
 from kgen.compiler.frontend.guards import MISSING
 from kgen.compiler.frontend.journal import Change, Log, PlaceKey
 from kgen.compiler.frontend.promotion import typing_of
+from kgen.compiler.frontend.python import Restart
 from kgen.compiler.frontend.scopes import Unavailable, assigned_names, name_after
 from kgen.compiler.frontend.values import Strength, TensorValue, Value
 from kgen.errors import CompileError
@@ -27,6 +29,19 @@ if TYPE_CHECKING:
 _Shape = Carry | tuple[Any, ...] | None
 """What is carried of a variable: a value, the shapes of a struct's items, or nothing because it does not change."""
 _ZEROS = {"f": 0.0, "b": False}
+
+
+@dataclass(eq=False, slots=True)
+class Lessons:
+    """What earlier tries at a kernel found that its loops need."""
+
+    unrolled: set[ast.stmt] = field(default_factory=set)
+    outliving: set[tuple[ast.stmt, str]] = field(default_factory=set)
+    """The variables that are first assigned in a run-time loop, and read after it."""
+
+
+class Retry(Restart):
+    """Abandons a kernel, so that it is evaluated again with a new lesson."""
 
 
 @dataclass(eq=False, slots=True)
@@ -177,17 +192,36 @@ class RunTimeLoop:
                 first = change.old
                 if change.container is self._hidden and change.key == "running" and self._live:
                     first = self._builder.operands.value(self._live)
-                elif first is NOTHING:
+                elif first is NOTHING or self._is_set_by_first_round(change):
                     first = _blank(change.container[change.key])
                 self._places[key] = _Place(Change(change.container, change.key, first, None), start=first)
             self._places[key].change.at = change.at
+
+    def _is_set_by_first_round(self, change: Change) -> bool:
+        """Whether a variable that is wanted after the loop needs no value before it.
+
+        A round that read it too early has failed already, and one that may skip it has left it `Unavailable`.
+        """
+        is_wanted = self._loop.is_entered and (self._node, change.key) in self._evaluator.lessons.outliving
+        is_set = not isinstance(change.container[change.key], Unavailable)
+        return is_wanted and is_set and (change.old is MISSING or isinstance(change.old, Unavailable))
+
+    def _provide(self, name: object) -> None:
+        """Asks for another try in which a place has a value after the loop. It returns if none could give it one."""
+        outliving = self._evaluator.lessons.outliving
+        # Unrolling a loop that elements leave on their own would give much code, or never end.
+        is_left = (id(self._hidden), "running") in self._places
+        if self._loop.is_entered and is_left and isinstance(name, str) and (self._node, name) not in outliving:
+            outliving.add((self._node, name))
+            raise Retry
+        self._loop.frame.unroll()
 
     def _fill(self, values: Iterator[Value]) -> None:
         """Gives the places their carried `values`."""
         for place in self._places.values():
             change = place.change
             if place.refusal:
-                place.start = Unavailable(place.refusal, self._loop.frame.unroll)
+                place.start = Unavailable(place.refusal, functools.partial(self._provide, change.key))
             else:
                 place.start = _rebuilt(place.shape, change.old, values, self._journal.note)
                 if place.shape and isinstance(change.key, str):

@@ -45,8 +45,8 @@ class Unavailable:
     """Stands in a variable that has no one value after a run-time loop or branch. Reading it is an error."""
 
     error: CompileError
-    unroll: Callable[[], None] = lambda: None
-    """Asks for the loop to be unrolled, which would give the variable a value."""
+    provide: Callable[[], None] = lambda: None
+    """Asks for the loop to be built in a way that gives the variable a value. If there is one, it does not return."""
 
 
 class Names:
@@ -65,7 +65,7 @@ class Names:
     def available(self, value: Any) -> Any:
         """The contents of a variable or item, which must not be `Unavailable`."""
         if type(value) is Unavailable:
-            value.unroll()
+            value.provide()
             raise CompileError(value.error.message, value.error.at or self._graph.at, value.error.remedy)
         return value
 

@@ -152,6 +152,8 @@ class Statements:
             self._journal.require_reshapable(owner)
             self._python.call(owner.__setitem__, key, self._python.items(value))
             self._python.check_size(owner)
+        elif isinstance(owner, list) and self._evaluator.lookups.is_needed(owner, key):
+            self._evaluator.lookups.write(owner, key, value)
         elif isinstance(owner, list):
             self._journal.write(owner, attributes.position_in(owner, key), value)
         elif isinstance(owner, dict):

@@ -14,6 +14,8 @@ from kgen.compiler.frontend.builder import Builder
 from kgen.compiler.frontend.cleanup import index_only_tensors, stored_tensors
 from kgen.compiler.frontend.evaluator import Evaluator
 from kgen.compiler.frontend.loops import Unroll
+from kgen.compiler.frontend.repeats import shared_local_arrays
+from kgen.compiler.frontend.rounds import Lessons, Retry
 from kgen.compiler.frontend.sources import definition_of
 from kgen.compiler.frontend.values import describe
 from kgen.errors import CompileError, Error, Source, internal_error
@@ -102,16 +104,18 @@ def _trace(
     wanted: dict[str, int | DType],
 ) -> tuple[Trace, list[tuple[str, Source | None]]]:
     """The trace and its warnings. After a failure, `wanted` has the ranks and types that would have avoided it."""
-    unrolled: set[ast.stmt] = set()
+    lessons = Lessons()
     while True:
         builder = Builder(extents)
         builder.operands.wanted = wanted
-        evaluator = Evaluator(builder, unrolled)
+        evaluator = Evaluator(builder, lessons)
         try:
             return _evaluate(evaluator, function, arguments, constants, fast_math), list(evaluator.warnings)
         except Unroll as request:
             # Something after the loop needs its result at compile time.
-            unrolled.add(request.statement)
+            lessons.unrolled.add(request.statement)
+        except Retry:
+            continue
         except RecursionError:
             remedy = "Split long expressions into statements, and turn recursion into loops."
             raise CompileError("the kernel is nested too deeply", builder.graph.at, remedy) from None
@@ -139,6 +143,7 @@ def _evaluate(
     returned = evaluator.inliner.inline(closure, args, keywords)
     name, doc = function.__name__.strip("<>"), inspect.cleandoc(function.__doc__ or "")
     result = builder.finish(name, returned, fast_math=fast_math, doc=doc, at=at)
+    evaluator.warnings |= dict.fromkeys(shared_local_arrays(result))
     written, index_only = (
         frozenset(tensor.name for tensor in tensors.difference(result.made))
         for tensors in (stored_tensors(result.body), index_only_tensors(result.body))

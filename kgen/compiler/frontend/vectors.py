@@ -83,7 +83,7 @@ class Vectors:
         position = self._builder.arithmetic.position(index, "an index")
         is_inside = isinstance(index, int) and isinstance(extent, int) and 0 <= index < extent
         if not is_inside:
-            self._check_range(position, axis, self._operands.convert(extent, i32))
+            self.check_range(position, f"the axis {axis.name}", self._operands.convert(extent, i32))
         return self._moved(operand, axis, position, is_inside)
 
     def mirror(self, value: Value, axis: Axis) -> Value:
@@ -107,11 +107,12 @@ class Vectors:
             self._graph.fail(f"{what} cannot take an axis of kg.tiles, of which a round has only one chunk")
         return axis
 
-    def _check_range(self, position: Node, axis: Axis, extent: Node) -> None:
+    def check_range(self, position: Node, what: str, extent: Node) -> None:
+        """Raises a BoundsError at run time for a position outside `what`, which has an extent."""
         graph = self._graph
         below = graph.emit("lt", boolean, position, graph.constant(0, i32))
         outside = graph.emit("or", boolean, below, graph.emit("le", boolean, extent, position))
-        template = f"index {{0}} is outside the axis {literally(axis.name)}, whose extent is {{1}}"
+        template = f"index {{0}} is outside {literally(what)}, whose extent is {{1}}"
         text = FString(template, (self._operands.value(position), self._operands.value(extent)))
         self._builder.reports.report("bounds", outside, text, "Keep the index in range, as with kg.clip.")
 

@@ -1,0 +1,57 @@
+"""Tuples and lists at an index that only the run tells. Each access compares the index with every position."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from kgen.compiler.frontend.values import Value
+from kgen.ir.nodes import Node
+from kgen.ir.types import boolean, i32
+
+if TYPE_CHECKING:
+    from kgen.compiler.frontend.evaluator import Evaluator
+
+
+class Lookups:
+    """Reads and assigns items by choosing among them, as the arms of an `if` would."""
+
+    def __init__(self, evaluator: Evaluator) -> None:
+        self._evaluator, self._builder, self._graph = evaluator, evaluator.builder, evaluator.graph
+
+    def is_needed(self, sequence: Sequence[Any], key: object) -> bool:
+        """Whether an index stays unknown. A loop that alone hides it is unrolled instead, which does not return."""
+        if not isinstance(key, Value) or self._builder.statics.is_static(key) or not sequence:
+            return False
+        self._builder.statics.unroll_sources(key)
+        return True
+
+    def read(self, sequence: Sequence[Any], key: Value) -> Any:
+        """`sequence[key]`."""
+        position, items = self._position(sequence, key), list(map(self._evaluator.names.available, sequence))
+
+        def among(start: int, stop: int) -> Any:
+            middle = (start + stop) // 2
+            if middle == start:
+                return items[start]
+            return self._choose("lt", position, middle, among(start, middle), among(middle, stop))
+
+        return among(0, len(items))
+
+    def write(self, items: list[Any], key: Value, value: Any) -> None:
+        """`items[key] = value`."""
+        position = self._position(items, key)
+        for number, old in enumerate(items):
+            self._evaluator.journal.write(items, number, self._choose("eq", position, number, value, old))
+
+    def _position(self, sequence: Sequence[Any], key: Value) -> Node:
+        """The index as i32, checked on the device. A bool counts as 0 or 1."""
+        arithmetic, kind = self._builder.arithmetic, type(sequence).__name__
+        index = arithmetic.cast(key, i32) if key.dtype == boolean else key
+        position = arithmetic.position(index, f"the index of a {kind}")
+        self._builder.vectors.check_range(position, f"a {kind}", self._graph.constant(len(sequence), i32))
+        return position
+
+    def _choose(self, comparison: str, position: Node, number: int, yes: Any, no: Any) -> Any:
+        holds = self._graph.emit(comparison, boolean, position, self._graph.constant(number, i32))
+        return self._evaluator.flow.choose(self._builder.operands.value(holds), yes, no, "this item")
