@@ -63,13 +63,17 @@ class Workload:
             if p.dims is not None
         }
         self.types = {name: p.dtype for name, p in named.items()}
-        self.scalars = {name: _SCALARS[p.dtype.kind] for name, p in named.items() if p.dims is None}
+        self.scalars = {name: _SCALARS[p.dtype.kind] for name, p in named.items() if p.dims is None and not p.is_none}
+        self.absent = {name for name, p in named.items() if p.is_none}
         for key, text in map(_split, options.set):
             if key in self.scalars:
                 self.scalars[key] = _scalar(key, text, type(self.scalars[key]))
 
     def __str__(self) -> str:
-        parts = [str(self.scalars.get(name, Parameter(t, self.shapes.get(name)))) for name, t in self.types.items()]
+        parts = [
+            str(self.scalars.get(name, Parameter(dtype, self.shapes.get(name), name in self.absent)))
+            for name, dtype in self.types.items()
+        ]
         constants = [f"{name}={getattr(value, '__name__', value)}" for name, value in self.constants.items()]
         return f"{self.name}({', '.join(parts + constants)})"
 
@@ -89,7 +93,7 @@ class Workload:
     def arguments(self, device: Device) -> list[Any]:
         """The arguments of the call, with random data in the arrays."""
         return [
-            self._array(name, n, device) if name in self.shapes else self.scalars[name]
+            self._array(name, n, device) if name in self.shapes else self.scalars.get(name)
             for n, name in enumerate(self.types)
         ]
 

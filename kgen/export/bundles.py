@@ -130,6 +130,7 @@ def _arguments(subjects: Sequence[Subject]) -> list[Json]:
     return [
         describe_argument(name, parameter, name in written, [dtype for used, dtype in uses if used == name])
         for name, parameter in subjects[0].signature.parameters.items()
+        if not parameter.is_none
     ]
 
 

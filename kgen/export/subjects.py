@@ -151,10 +151,7 @@ class KernelSubject(Subject):
     ) -> None:
         body, parameters = kernel.__kgen_function__, kernel_parameters(kernel, signature, constants)
         self.signature = Signature(list(parameters), list(parameters.values()), typical)
-        arguments = [
-            scalar_argument(name, p.dtype) if p.dims is None else TensorArgument(name, p.dtype, len(p.dims))
-            for name, p in self.signature.parameters.items()
-        ]
+        arguments = [argument_for(name, parameter) for name, parameter in self.signature.parameters.items()]
         traced = Traced(trace(body, arguments, constants, self.signature.literals, fast_math=kernel._fast_math))
         attach_hints(traced.function, kernel._hints)
         self.signature.fit(tensor.size for tensor in traced.function.made)
@@ -169,8 +166,12 @@ class KernelSubject(Subject):
         return [plan], describe_plan(plan, machine)
 
 
-def scalar_argument(name: str, dtype: DType) -> ScalarArgument:
-    return ScalarArgument(name, "i" if dtype.kind == "u" else dtype.kind, dtype)
+def argument_for(name: str, parameter: Parameter) -> TensorArgument | ScalarArgument:
+    """What a kernel is traced with, for one parameter of a signature."""
+    dtype = parameter.dtype
+    if parameter.dims is not None:
+        return TensorArgument(name, dtype, len(parameter.dims))
+    return ScalarArgument(name, "i" if dtype.kind == "u" else dtype.kind, dtype, parameter.is_none)
 
 
 def plan_for(function: Function, facts: Facts, machine: Target) -> Plan:

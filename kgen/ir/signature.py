@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from kgen.errors import CompileArgumentError, CompileError, Source
 from kgen.ir.index import INT_MAX
-from kgen.ir.types import DTYPES, DType
+from kgen.ir.types import DTYPES, DType, boolean
 
 if TYPE_CHECKING:
     from lark import Lark, Token
@@ -36,8 +36,12 @@ class Parameter:
 
     dtype: DType
     dims: tuple[int | str, ...] | None
+    is_none: bool = False
+    """It stands for None, which is fixed at compile time. It then counts as a bool that nothing reads."""
 
     def __str__(self) -> str:
+        if self.is_none:
+            return "None"
         return self.dtype.name if self.dims is None else f"{self.dtype}[{', '.join(map(str, self.dims))}]"
 
 
@@ -71,6 +75,9 @@ def parse_signature(text: str) -> list[Parameter]:
     parameters = []
     for parameter in tree.children:
         name, *shape = parameter.children
+        if name == "None" and not shape:
+            parameters.append(Parameter(boolean, None, is_none=True))
+            continue
         if name.lower() not in _SPELLINGS:
             remedy = f"The types are {', '.join(DTYPES)}."
             raise error(f"the signature has the unknown type {name}", name.start_pos, len(name), remedy)

@@ -42,7 +42,7 @@ _LAST_SEED, _LAST_SCHEDULE = 999, 63
 class Case(NamedTuple):
     """One call of a kernel, small enough to compare and to remember. The last three fields are options of `compare`."""
 
-    arguments: tuple[Sample | int | float, ...]
+    arguments: tuple[Sample | int | float | None, ...]
     chunk: int
     schedule: int
     shapes: Shapes
@@ -80,10 +80,10 @@ class Cases:
             for name, dims in self._shapes.items()
         }
         extents = sorted({extent for shape in shapes.values() for extent in shape if extent}) or [1]
-        arguments: list[Sample | int | float] = []
+        arguments: list[Sample | int | float | None] = []
         for name, parameter in self.parameters.items():
             if name not in shapes:
-                arguments.append(draw(st.sampled_from(_SCALARS[parameter.dtype.kind])))
+                arguments.append(None if parameter.is_none else draw(st.sampled_from(_SCALARS[parameter.dtype.kind])))
                 continue
             pattern = draw(st.sampled_from(self._patterns(name, parameter.dtype.kind)))
             # Indices below the least extent are valid whatever they index, so that one is twice as likely.
@@ -158,4 +158,4 @@ def _argument(name: str, parameter: Parameter) -> TensorArgument | ScalarArgumen
     """A parameter of a signature, as the front end takes it."""
     if parameter.dims is not None:
         return TensorArgument(name, parameter.dtype, len(parameter.dims))
-    return ScalarArgument(name, "i" if parameter.dtype.kind == "u" else parameter.dtype.kind)
+    return ScalarArgument(name, "i" if parameter.dtype.kind == "u" else parameter.dtype.kind, None, parameter.is_none)
