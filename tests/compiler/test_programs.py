@@ -63,6 +63,6 @@ def test_programs_that_hypothesis_draws(draw, name, seed):
 def test_programs_use_the_whole_language():
     text = "".join(generate(random.Random(seed)) for seed in range(3000))
     used = set(re.findall(r"\bkg\.(\w+)", text))
-    assert set(kg.language.__all__) - used == {"Tensor", "Value", "nan", "pi"}
+    assert set(kg.language.__all__) - used == {"Tensor", "Value", "pi"}
     for construct in "while ", " in range(", ".get(", "] += ", "] -= ", 'op="min"', "where=", "[::-1]", '"broadcast"':
         assert construct in text

@@ -84,11 +84,14 @@ class Control(Statements):
 
     def atomics(self, space, _):
         """Atomics, and a sum of what they give that is the same in whichever order the elements take their turns."""
-        table, total, op = self.name("t"), self.name("t"), self.pick("add", "add", "or", "xor", "max", "set", "compare")
-        dtype = self.pick("i32", "i32", "u32", "f32" if op in ("add", "max", "set", "compare") else "u32")
+        table, total = self.name("t"), self.name("t")
+        op = self.pick("add", "add", "and", "or", "xor", "min", "max", "set", "compare")
+        dtype = self.pick("i32", "i32", "u32", "u32" if op in ("and", "or", "xor") else "f32")
         self.write(f"{table}, {total} = kg.zeros(7, kg.{dtype}), kg.zeros(7, kg.i32)")
         each = self.name("k")
         self.write(f"{each} = kg.arange(7)")
+        if op in ("and", "min"):
+            self.write(f"{table}[{each}] = 13")
         self.epilogue.append(f"{total}[{each}] += {table}[{each}].astype(kg.i32)")
         self.returned.append(total)
 

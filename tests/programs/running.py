@@ -177,8 +177,16 @@ def every_means(seed):
         yield
 
 
-def disagreement(source, device, seed, large=None):
-    """None if the device gives just what the oracle does. `seed` decides the data, the schedules, and `large`."""
+def _verify(each_pass, name, state):
+    if each_pass or name == "form_stages":
+        verify_planned(state.as_function())
+
+
+def disagreement(source, device, seed, large=None, each_pass=True):
+    """None if the device gives just what the oracle does. `seed` decides the data, the schedules, and `large`.
+
+    The function is verified after the last pass of planning, or after `each_pass`, which takes half as long again.
+    """
     if large is None:
         large = random.Random(f"large {seed}").random() < 0.5
     module, draw = load(source), random.Random(seed)
@@ -186,7 +194,7 @@ def disagreement(source, device, seed, large=None):
         device = steered(device, choose=functools.partial(_any_schedule, draw))
     longest = max(map(max, module["CALLS"]))
     oracle = steered(kg.device("cpu"), chunk=draw.choice([None, longest // 3 + 1]))
-    verified = observing(lambda _, state: verify_planned(state.as_function()))
+    verified = observing(functools.partial(_verify, each_pass))
     with verified, every_means(seed) if large else contextlib.nullcontext():
         for sizes in module["CALLS"]:
             want = _outcome(module, oracle, sizes, seed)
