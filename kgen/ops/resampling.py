@@ -17,6 +17,7 @@ from kgen.ops.normalising import float_type
 from kgen.ops.pooling import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
 from kgen.ops.rearranging import repeated
 from kgen.ops.rounding import rounded_quotient
+from kgen.ops.shaping import replaced
 from kgen.runtime.symbolic import Symbolic, surely_equal
 
 _CUBIC_A = -0.75
@@ -101,6 +102,20 @@ def _nearest(value: Any, constant: float, rounding: str) -> kg.Value:
     return rounded.astype(kg.i32) + whole
 
 
+def _blended(x: kg.Tensor, at: Sequence[Any], sources: Sequence[tuple[int, kg.Value]]) -> Any:
+    """In a kernel: `x[*at]`, read linearly between two pixels in each dimension that has a source.
+
+    With the few taps written out, and no sum over them, neighbouring results share the work on their positions.
+    """
+    if not sources:
+        return x.get(*at).astype(kg.f32)
+    d, source = sources[0]
+    below = kg.floor(source)
+    places = [kg.clip(below.astype(kg.i32) + tap, 0, x.shape[d] - 1) for tap in range(2)]
+    first, second = [_blended(x, replaced(at, d, place), sources[1:]) for place in places]
+    return first * (1 - (source - below)) + second * (source - below)
+
+
 @kg.kernel
 def _resample(
     x: kg.Tensor,
@@ -116,7 +131,7 @@ def _resample(
 ) -> kg.Tensor:
     """Resizes some dimensions. `steps` has each of those, with the distance between its sources if that is given."""
     axes: list[Any] = [kg.arange(extent) for extent in x.shape]
-    at, taps, weights = list(axes), [], []
+    at, taps, weights, pairs = list(axes), [], [], []
     for size, (d, given) in zip(sizes, steps, strict=True):
         extent, axes[d] = x.shape[d], kg.arange(size)
         assert extent > 0, f"the images of x are empty: its shape is {x.shape}"
@@ -124,6 +139,9 @@ def _resample(
         value, constant = _source(axes[d], extent, size, step, coordinates, given is None)
         if method == "nearest":
             at[d] = kg.clip(_nearest(value, constant, rounding), 0, extent - 1)
+            continue
+        if method == "linear" and not (antialias or exclude_outside):
+            pairs.append((d, value + constant))
             continue
         if antialias:
             tap, place, weight = _wide_taps_around(
@@ -140,7 +158,7 @@ def _resample(
         weights.append(weight)
     if method == "nearest":
         return x.get(*at).order(*axes)
-    total = kg.sum(x.get(*at).astype(kg.f32) * math.prod(weights), over=taps) if taps else x.get(*at)
+    total = kg.sum(x.get(*at).astype(kg.f32) * math.prod(weights), over=taps) if taps else _blended(x, at, pairs)
     return total.astype(dtype).order(*axes)
 
 
