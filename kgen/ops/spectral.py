@@ -58,17 +58,27 @@ def _butterfly(points: list[Complex]) -> list[Complex]:
     return spectrum
 
 
-def _radices(n: int) -> list[int]:
-    """Small factors whose product is `n`, or none if it has a large prime factor."""
+def _factors(n: int, candidates: Sequence[int]) -> list[int]:
+    """Factors whose product is `n`, with as many of each candidate in turn as divide it, or else none."""
     found = []
-    for radix in range(_LARGEST_RADIX, 1, -1):
+    for factor in candidates:
         for _ in range(n.bit_length()):
-            if n % radix == 0:
-                found.append(radix)
-                n //= radix
-    if n > 1:
-        return []
-    return found or [1]
+            if n % factor == 0:
+                found.append(factor)
+                n //= factor
+    return [] if n > 1 else found or [1]
+
+
+def _radices(n: int) -> list[int]:
+    """Few small factors whose product is `n`, or none if it has a large prime factor.
+
+    They are about equal where that takes no more of them, since the passes of a row share one workgroup's threads.
+    """
+    greedy = _factors(n, range(_LARGEST_RADIX, 1, -1))
+    even = [1] * len(greedy)
+    for prime in _factors(n, range(2, _LARGEST_RADIX))[::-1]:
+        even = sorted([even[0] * prime, *even[1:]])
+    return even if max(even, default=0) <= _LARGEST_RADIX else greedy
 
 
 def _twiddles(angle: kg.Value, count: int) -> dict[int, Complex]:
@@ -176,6 +186,28 @@ def _fft(x: kg.Tensor, *, axis: int, n: int, inverse: bool = False, holds: str =
     return (kg.where(part == 0, real, imaginary) * (1 / padded)).order(*outer, k, *inner, part)
 
 
+@kg.kernel(fast_math=True)
+def _real_fft(x: kg.Tensor, *, axis: int, n: int) -> kg.Tensor:
+    """The first `n / 2 + 1` terms for real numbers, from a transform of half the length, which has small factors.
+
+    The even samples are its real parts and the odd ones its imaginary parts. The spectrum of each is symmetric, which
+    tells them apart again.
+    """
+    outer, inner, half = kg.axes(axis), kg.axes(x.ndim - axis - 1), n // 2
+
+    def signal(t: kg.Value) -> Complex:
+        return x.get(*outer, 2 * t, *inner).astype(kg.f32), x.get(*outer, 2 * t + 1, *inner).astype(kg.f32)
+
+    packed, _ = _transform(signal, half, outer, inner, (*x.shape[:axis], *x.shape[axis + 1 :]))
+    k, part = kg.arange(half + 1), kg.arange(2)
+    z, mirror = packed(k % half), packed((half - k) % half)
+    even, odd = (z[0] + mirror[0], z[1] - mirror[1]), (z[1] + mirror[1], mirror[0] - z[0])
+    turned = _times(odd, _unit(k * (-2 * math.pi / n)))
+    # The last term is real, though the sine of a rounded π is not 0.
+    imaginary = kg.where(k < half, even[1] + turned[1], 0.0)
+    return (0.5 * kg.where(part == 0, even[0] + turned[0], imaginary)).order(*outer, k, *inner, part)
+
+
 def _checked_axis(x: Array, axis: int) -> int:
     """The dimension that `axis` names in an array of pairs."""
     if x.ndim < 2 or x.shape[-1] != 2:
@@ -231,6 +263,8 @@ def _of_reals(x: Data, n: int | None, axis: int) -> Any:
     n = _checked_length(x.shape[axis], axis) if n is None else integer(n, "n", 1)
     if x.shape[axis] > n:
         x = narrowed(x, axis, 0, n)
+    if n % 2 == 0 and _radices(n // 2):
+        return _real_fft(x, axis=axis, n=n)
     return narrowed(_fft(x, axis=axis, n=n, holds="reals"), axis, 0, n // 2 + 1)
 
 

@@ -31,6 +31,8 @@ def DFT(x: Tensor, length: Any = None, axis: Any = None, *, inverse: int = 0, on
         mirror = ops.stack([mirror[..., 0], -mirror[..., 1]], -1)
         return cast(ops.ifft(ops.concatenate([half, mirror], axis), axis)[..., :1], x.dtype)
     length = x.shape[axis] if length is None else only(length)
+    if onesided and x.shape[-1] == 1:
+        return cast(ops.rfft(x[..., 0], length, axis), x.dtype)
     spectrum = cast((ops.ifft if inverse else ops.fft)(_fitted(x, axis, length), axis), x.dtype)
     return along(spectrum, axis, slice(length // 2 + 1)) if onesided else spectrum
 
