@@ -142,6 +142,8 @@ class RecordedSubject(Subject):
     def _argument(self, name: str, parameter: Parameter) -> Any:
         """What the function is given for one parameter."""
         recorder, scope, dtype = self._recorder, self._recorder.scope, parameter.dtype
+        if parameter.is_none:
+            return None
         if parameter.dims is None:
             symbol = scalar_symbol(self.signature, name)
             if dtype.kind in "fb":
@@ -235,7 +237,7 @@ def _assumptions(signature: Signature, typical: Mapping[str, int], asked: set[st
     """
     values: dict[str, Any] = {}
     for name, parameter in signature.parameters.items():
-        if parameter.dims is None:
+        if parameter.dims is None and not parameter.is_none:
             number = typical.get(name, _TYPICAL_INTEGER) if parameter.dtype.kind in "iu" else 1
             elements = conversion.to_elements(np.array([number], np.int64), parameter.dtype, name)
             typed = conversion.from_elements(elements, parameter.dtype)[0]

@@ -85,11 +85,34 @@ def normal(*shape):
 def test_repeats_scratch_and_the_bounds_flag(host, export):
     path, x, ids = export(smear), np.arange(50, dtype="i4"), np.arange(777, dtype="i4") * 7 % 50
     agree(host, path, smear, x, ids, 67)
-    with pytest.raises(Refused, match=r"an index is outside x|index 50 is outside dimension 0 of x"):
+    with pytest.raises(Refused, match=r"index 50 is outside dimension 0 of x, whose extent is 50, at i=\d*7\b"):
         host(path, x, ids + 1, 0)
     agree(host, path, smear, x, ids[:0], 2)
     with pytest.raises(Refused, match=r"rounds .*2147483647"):
         host(path, x, ids, 2**31)
+
+
+def test_prints_and_asserts_give_their_values_and_positions(host, export, capsys):
+    @kg.kernel(signature="f32[R, C], None, i32")
+    def show(x, scale, most):
+        r, c = kg.axes(2)
+        assert scale is None
+        kg.debug_print(f"{{x}} is {x[r, c]}", x[r, c] > 1, -r, where=(r > 0) & (c < most))
+        assert x[r, c] >= 0, f"{x[r, c]} is negative"
+
+    path, x = export(show), np.float32([[0, 0], [0.1, 2]])
+    host(path, x, 2)
+    assert capsys.readouterr().out == "[r=1, c=0] {x} is 0.1 False -1\n[r=1, c=1] {x} is 2.0 True -1\n"
+    with pytest.raises(Refused, match=r"-1\.5 is negative, at r=0, c=1"):
+        host(path, np.float32([[0, -1.5]]), 2)
+    host(path, np.zeros((2, 1030), np.float32), 1027)
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) == 1025 and lines[-1].startswith("... and 3 more")
+
+
+def test_a_function_may_be_given_none(host, export):
+    path = export(lambda x, mask, y: kg.ops.add(x, y) if mask is None else x, "f32[N], None, f32[N]", name="masked")
+    np.testing.assert_array_equal(host(path, np.float32([1, 2]), np.float32([3, 4])), [[4, 6]])
 
 
 def test_narrow_types_scalars_and_written_arguments(host, export):
@@ -243,7 +266,9 @@ def test_encode_works_on_the_application_s_buffers(browser, export):
     """
     is_mine, values, errors = browser.with_kernel(export(smear), body)
     assert is_mine and values == [56, 79, 79]
-    for error, text in zip(errors, ["shares memory with x", "buffer of 16 bytes", "STORAGE", "outside x"], strict=True):
+    for error, text in zip(
+        errors, ["shares memory with x", "buffer of 16 bytes", "STORAGE", "outside dimension 0 of x"], strict=True
+    ):
         assert text in error
 
 

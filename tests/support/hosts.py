@@ -81,7 +81,10 @@ _RUN = """
     const args = Object.fromEntries(argument.map(([name, value]) => [name, value.shape
         ? {data: new window[value.type](Uint8Array.from(value.bytes).buffer), shape: value.shape} : value]));
     const plain = ({data, shape}) => ({bytes: [...new Uint8Array(data.buffer)], shape});
-    return [(await kernel.run(args)).map(plain), Object.values(args).map((arg) => (arg.data ? plain(arg) : null))];
+    const logged = [];
+    console.log = (text) => logged.push(text);
+    const results = await kernel.run(args);
+    return [results.map(plain), Object.values(args).map((arg) => (arg.data ? plain(arg) : null)), logged];
 """
 
 
@@ -94,7 +97,9 @@ def run_in_browser(browser, path, *args):
 
     manifest = json.loads(path.read_bytes())
     named = [(argument["name"], sent(arg)) for argument, arg in zip(manifest["arguments"], args, strict=True)]
-    results, after = browser.with_kernel(path, _RUN, named)
+    results, after, logged = browser.with_kernel(path, _RUN, named)
+    for text in logged:
+        print(text)
     for arg, tensor in zip(args, after, strict=True):
         if tensor:
             arg[...] = np.frombuffer(bytes(tensor["bytes"]), arg.dtype).reshape(arg.shape)
@@ -117,6 +122,7 @@ def run_in_rust(path, *args):
     assert done.returncode in (0, 1), done.stderr
     if done.returncode:
         raise Refused(done.stderr)
+    print(done.stderr.partition("\n")[2], end="")  # Its first line names the device.
     results = []
     for file, dtype, shape in (line.split(" ", 2) for line in done.stdout.splitlines()):
         array = _array((folder / file).read_bytes(), dtype, json.loads(shape))

@@ -1,6 +1,7 @@
 //! Launches a manifest's plan on a wgpu device.
 
 use crate::manifest::{Dispatch, Number, Plan, Scope, Step, Weight, element_bytes};
+use crate::reports::{DETAILED, FLAG_WORDS, report};
 use anyhow::{Context, Result, bail, ensure};
 use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
@@ -189,8 +190,8 @@ impl<'a> Call<'a> {
     pub fn new(gpu: &'a Gpu, plan: &'a Plan, scope: Scope, arguments: &[(&'a str, &HostTensor)]) -> Result<Self> {
         let mut call = Call { gpu, plan, scope, tensors: HashMap::new(), submissions: Vec::new() };
         if let Some(flag) = &plan.flag {
-            call.scope.0.insert(flag.base.clone(), Number::Integer(1));
-            call.allocate(&flag.tensor, "u32", vec![], &[])?;
+            call.scope.0.insert(flag.base.clone(), Number::Integer(DETAILED.into()));
+            call.tensors.insert(&flag.tensor, gpu.allocate("u32", vec![FLAG_WORDS as u64], &[])?);
         }
         for named in &plan.values {
             let value = call.scope.evaluate(&named.value)?;
@@ -209,17 +210,14 @@ impl<'a> Call<'a> {
         Ok(call)
     }
 
-    /// Launches the plan, and fails if it met a bad index.
+    /// Launches the plan, shows what it printed, and fails if it met a bad index or assert.
     pub fn run(&mut self, pipelines: &HashMap<&str, Pipeline>) -> Result<()> {
         self.run_steps(&self.plan.steps, pipelines)?;
         for submission in self.submissions.drain(..) {
             self.gpu.wait(Some(submission))?;
         }
         if let Some(flag) = &self.plan.flag {
-            let word = u32::from_le_bytes(self.read(&flag.tensor)?.data[..].try_into()?) as usize;
-            if word > 0 {
-                bail!("{}", flag.faults.get(word - 1).context("the flag has an unknown value")?.message);
-            }
+            report(&flag.faults, &self.read(&flag.tensor)?.data)?;
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 mod launch;
 mod manifest;
 mod program;
+mod reports;
 
 use anyhow::{Context, Result, bail, ensure};
 use launch::{Gpu, HostTensor};

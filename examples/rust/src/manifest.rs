@@ -113,6 +113,14 @@ pub struct Flag {
 #[derive(Deserialize)]
 pub struct Fault {
     pub message: String,
+    pub record: Option<Record>,
+}
+
+#[derive(Deserialize)]
+pub struct Record {
+    pub template: String,
+    pub types: Vec<String>,
+    pub axes: Vec<String>,
 }
 
 #[derive(Deserialize)]

@@ -88,7 +88,7 @@ class Call {
 
   constructor(device, plan, {scope, tensors}) {
     Object.assign(this, {device, scope, tensors, plan});
-    if (plan.flag) scope.numbers.set(plan.flag.base, plan.firstFault + 1);
+    if (plan.flag) scope.numbers.set(plan.flag.base, DETAILED + plan.firstFault);
     for (const {name, value} of plan.values) {
       scope.numbers.set(name, scope.evaluate(value));
       if (value.type === "f32") scope.floats.add(name);

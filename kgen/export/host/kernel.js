@@ -61,6 +61,7 @@ class Kernel {
   /** The weights and the state, by name. */
   #resident;
   #faults = [];
+  #flagBytes;
   #calls = new Map();
   /** The buffers that last from call to call, by what they are for. */
   #kept = new Map();
@@ -80,6 +81,7 @@ class Kernel {
       plan.firstFault = this.#faults.length;
       this.#faults.push(...(plan.flag?.faults ?? []));
     }
+    this.#flagBytes = flagBytes(this.#faults);
   }
 
   #call(args) {
@@ -177,11 +179,6 @@ class Kernel {
     }
   }
 
-  #raise(word) {
-    const fault = this.#faults[new Uint32Array(word)[0] - 1];
-    if (fault) throw failure(fault, fault.message);
-  }
-
   async run(args = {}, {onDevice = false} = {}) {
     const device = this.#device, call = this.#call(args ?? {}), {plan, tensors} = call;
     const buffers = new Map(), hosts = new Map();
@@ -195,21 +192,22 @@ class Kernel {
     refuseOverlap(written, (a, b) => overlap(hosts.get(a.name), hosts.get(b.name)));
     const wanted = [...new Set([...written, ...(onDevice ? [] : plan.results.map((name) => tensors.get(name)))])];
     const launch = () => {
-      const flag = this.#keep("flag of run", 4), mayFault = plan.flag || (plan.setup?.flag && !plan.precomputed);
-      if (mayFault) write(device, flag, 0, new Uint8Array(4));
+      const flag = this.#keep("flag of run", this.#flagBytes);
+      const mayFault = plan.flag || (plan.setup?.flag && !plan.precomputed);
+      if (mayFault) write(device, flag, 0, new Uint8Array(HEAD_BYTES));
       this.#setUp(plan, flag);
       this.#fill(call, buffers, onDevice);
       for (const [name, bytes] of hosts) write(device, buffers.get(name), 0, bytes);
       this.#submit(call, buffers.set(plan.flag?.tensor, flag));
       const contents = wanted.map(({name, bytes}) => read(device, buffers.get(name), bytes));
-      return Promise.all([mayFault && read(device, flag, 4), ...contents]);
+      return Promise.all([mayFault && read(device, flag, this.#flagBytes), ...contents]);
     };
-    const [word, ...contents] = await watched(device, launch).catch((error) => {
+    const [reports, ...contents] = await watched(device, launch).catch((error) => {
       // A buffer that the device could not make must not be used again.
       this.#release();
       throw error;
     });
-    if (word) this.#raise(word);
+    if (reports) report(this.#faults, reports);
     for (const tensor of written) hosts.get(tensor.name).set(new Uint8Array(contents[wanted.indexOf(tensor)]));
     return plan.results.map((name) => {
       const tensor = tensors.get(name), shape = [...tensor.shape];
@@ -226,7 +224,7 @@ class Kernel {
       if (isArgument || output) buffers.set(name, checkedBuffer(tensor, output ?? args[name].buffer));
     }
     refuseSharedBuffers(tensors, buffers);
-    const flag = plan.flag || plan.setup?.flag ? this.#keep("flag of encode", 4) : null;
+    const flag = plan.flag || plan.setup?.flag ? this.#keep("flag of encode", this.#flagBytes) : null;
     this.#setUp(plan, flag);
     this.#fill(call, buffers, true);
     for (const buffer of buffers.values()) this.#encoded.add(buffer);
@@ -243,10 +241,10 @@ class Kernel {
   async check() {
     const device = this.#device, flag = this.#kept.get("flag of encode");
     if (!flag) return;
-    this.#raise(await watched(device, () => {
-      const word = read(device, flag, 4);
-      write(device, flag, 0, new Uint8Array(4));
-      return word;
+    report(this.#faults, await watched(device, () => {
+      const reports = read(device, flag, this.#flagBytes);
+      write(device, flag, 0, new Uint8Array(HEAD_BYTES));
+      return reports;
     }));
   }
 
