@@ -1,12 +1,12 @@
 """Prints what other vendors' compilers make of the benchmark's kernels, and fails if any misses the targets.
 
-python -m benchmarks.vendors [--cards arc,rdna3] [--routes native] [--quick] [WORD ...]
+python -m benchmarks.vendors [--cards arc,rdna3] [--routes native] [--quick | --formulas] [WORD ...]
 """
 
 import argparse
 import sys
 
-from benchmarks.vendors.cases import CASES, QUICK
+from benchmarks.vendors.cases import CASES, QUICK, formula_cases
 from benchmarks.vendors.compilers import CARDS, mesa_folder
 from benchmarks.vendors.judging import ROUTES, Judge
 
@@ -24,10 +24,12 @@ def main() -> int:
     parser.add_argument("--cards", type=lambda text: _names(text, list(CARDS)), default=list(CARDS))
     parser.add_argument("--routes", type=lambda text: _names(text, list(ROUTES)), default=list(ROUTES))
     parser.add_argument("--quick", action="store_true", help="compile only the few cases that the tests do")
+    parser.add_argument("--formulas", action="store_true", help="compile the natural formulas in their place")
     options = parser.parse_args()
     if mesa_folder() is None:
         parser.error("Mesa's compilers are missing: run `benchmarks/vendors/install FOLDER`, and set KGEN_MESA to it")
-    cases = [case for case in (QUICK if options.quick else CASES) if any(w in case.name for w in options.words or [""])]
+    table = formula_cases() if options.formulas else QUICK if options.quick else CASES
+    cases = [case for case in table if any(word in case.name for word in options.words or [""])]
     misses = 0
     for card in options.cards:
         for route in options.routes:

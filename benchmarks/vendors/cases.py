@@ -3,9 +3,13 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
+import kgen as kg
 from benchmarks import kernels
 from examples import kernels as examples
 from kgen import ops
+from kgen.ir.types import DTYPES
 
 
 class Case(NamedTuple):
@@ -93,3 +97,15 @@ CASES = [
     _on_one("sort", lambda x: ops.sort(x, return_indices=True), "f32[4096, 1000]"),
     _on_one("sort", lambda x: ops.sort(x, return_indices=True), "f32[16777216]"),
 ]
+
+
+def formula_cases() -> list[Case]:
+    """The kernels of the benchmark's other tables, which are as a user would write them. They need PyTorch."""
+    from benchmarks import tables
+
+    types = {np.dtype(dtype): dtype for dtype in DTYPES.values() if dtype != kg.bf16}
+    return [
+        Case(name, case.op, ", ".join(f"{types[np.dtype(x.dtype)]}{list(x.shape)}" for x in case.arguments()))
+        for name, case in tables.CASES.items()
+        if isinstance(case.op, kg.Kernel)
+    ]
