@@ -29,7 +29,7 @@ def check(tmp_path):
         )
         model.graph.node.append(onnx.helper.make_node(op, names, results, domain=domain, **attributes))
         model.graph.input.append(onnx.helper.make_tensor_value_info("x0", code, inputs[0].shape))
-        code = onnx.TensorProto.INT64 if op == "NonMaxSuppression" else code
+        code = {"NonMaxSuppression": onnx.TensorProto.INT64, "QLinearConcat": onnx.TensorProto.UINT8}.get(op, code)
         model.graph.output.extend(onnx.helper.make_tensor_value_info(name, code, None) for name in results if name)
         with open_device(device):
             agrees_with_onnx_runtime(saved(model, tmp_path), {"x0": inputs[0]}, tolerance)
@@ -192,3 +192,34 @@ def test_regions_are_pooled(check, options, device):
     regions = np.float32([[0, 0, 25, 17], [3, 4, 3.5, 4.2], [5, 5, 5, 5], [-9, -7, 8, 30], [40, 40, 50, 60]])
     sizes = {"output_height": 3, "output_width": 2, "spatial_scale": 0.5}
     check("RoiAlign", normal(2, 3, 9, 13), regions, np.array([1, 0, 0, 1, 1]), **sizes, **options, device=device)
+
+
+@pytest.mark.parametrize(
+    ("activation", "parameters"),
+    [("Relu", []), ("LeakyRelu", [0.2]), ("Clip", [0.0, 6.0]), ("HardSigmoid", [0.3, 0.4])],
+)
+def test_a_convolution_with_its_activation(check, activation, parameters):
+    options = {"activation": activation, "pads": [1] * 4} | ({"activation_params": parameters} if parameters else {})
+    check("com.microsoft.FusedConv", normal(2, 3, 5, 5), normal(4, 3, 3, 3), normal(4), normal(2, 4, 5, 5), **options)
+
+
+def test_the_operators_of_a_quantised_image_network(check):
+    x = random_bytes(2, 3, 4, 5)
+    first, second, result = [(np.float32(s), np.uint8(z)) for s, z in [(0.0213, 120), (0.0171, 99), (0.0457, 131)]]
+    for op in "QLinearAdd", "QLinearMul":
+        check(f"com.microsoft.{op}", x, *first, random_bytes(3, 1, 5), *second, *result)
+    check("com.microsoft.QLinearSigmoid", x, *first, np.float32(1 / 255), np.uint8(0))
+    check("com.microsoft.QLinearGlobalAveragePool", x, *first, *result, channels_last=0)
+    check("com.microsoft.QLinearAveragePool", x, *first, *result, kernel_shape=[3, 3], pads=[1] * 4)
+    check("com.microsoft.QLinearConcat", np.asarray(result[0]), result[1], x, *first, x[:, :1], *second, axis=1)
+    columns = normal(6) ** 2 / 100, random_bytes(6)
+    check(
+        "com.microsoft.QGemm",
+        x[0, 0],
+        *first,
+        random_bytes(6, 5),
+        *columns,
+        np.int32(normal(6) * 999),
+        *result,
+        transB=1,
+    )

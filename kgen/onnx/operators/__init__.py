@@ -7,6 +7,7 @@ from kgen.onnx.operators import (  # noqa: F401
     fused,
     indexing,
     norms,
+    optimised,
     pointwise,
     products,
     quantised,
