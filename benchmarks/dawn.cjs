@@ -1,10 +1,11 @@
-// Prints the median seconds of a bundle's call on Dawn. dawn.py gives it the module, and the shape of each argument.
+// Prints the median seconds of a bundle's call on Dawn, and those that the host takes to encode it.
+// dawn.py gives it the module, and the shape of each argument.
 // It reads input0.bin and so on from the current folder, and writes result.bin there.
 const fs = require("fs");
 const {pathToFileURL} = require("url");
 
 const TOGGLES = "enable-dawn-features=allow_unsafe_apis,vulkan_enable_f16_on_nvidia";
-const WARM_MILLISECONDS = 200, ROUNDS = 7, CALLS_A_ROUND = 5;
+const WARM_MILLISECONDS = 200, ROUNDS = 7, CALLS_A_ROUND = 5, ENCODES_A_ROUND = 300;
 
 async function openDevice(features) {
   const webgpu = await import(pathToFileURL(require.resolve("webgpu")));
@@ -39,6 +40,15 @@ async function secondsOf(device, record) {
   return Number(end - start) * 1e-9;
 }
 
+/** Gives the host's seconds for one `encode`, into an encoder that is never submitted. */
+function secondsToEncode(device, encode) {
+  const encoder = device.createCommandEncoder(), start = performance.now();
+  for (let call = 0; call < ENCODES_A_ROUND; call++) encode(encoder);
+  return ((performance.now() - start) * 1e-3) / ENCODES_A_ROUND;
+}
+
+const median = (times) => times.sort((a, b) => a - b)[times.length >> 1];
+
 (async () => {
   const {load, features} = await import(pathToFileURL(process.argv[2]));
   const device = await openDevice(features), kernel = await load(device), args = {};
@@ -51,9 +61,11 @@ async function secondsOf(device, record) {
   const encoder = device.createCommandEncoder(), [{buffer: result}] = kernel.encode(encoder, args);
   fs.writeFileSync("result.bin", new Uint8Array(await finishAndRead(device, encoder, result)));
 
-  const round = (encoder) => Array.from({length: CALLS_A_ROUND}, () => kernel.encode(encoder, args, [result]));
+  const encode = (encoder) => kernel.encode(encoder, args, [result]);
+  const round = (encoder) => Array.from({length: CALLS_A_ROUND}, () => encode(encoder));
   const times = [];
   for (const start = Date.now(); Date.now() - start < WARM_MILLISECONDS; ) await secondsOf(device, round);
   while (times.length < ROUNDS) times.push((await secondsOf(device, round)) / CALLS_A_ROUND);
-  process.stdout.write(String(times.sort((a, b) => a - b)[ROUNDS >> 1]), () => process.exit(0));
+  const encoding = Array.from({length: ROUNDS}, () => secondsToEncode(device, encode));
+  process.stdout.write(JSON.stringify([median(times), median(encoding)]), () => process.exit(0));
 })();

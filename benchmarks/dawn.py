@@ -43,8 +43,8 @@ def _calls(side: int) -> Iterator[_Call]:
     yield _Call("softmax", ops.softmax, "f32", [(2 * side, side)])
 
 
-def _seconds_on_dawn(call: _Call, variants: list[str], folder: Path, expected: Any) -> float:
-    """Times a bundle on the inputs in `folder`, and checks its result."""
+def _seconds_on_dawn(call: _Call, variants: list[str], folder: Path, expected: Any) -> Any:
+    """Times a bundle's work and its encoding on the inputs in `folder`, and checks its result."""
     signature = ", ".join(f"{call.dtype}{list(shape)}" for shape in call.shapes)
     program = kg.compile(call.function, signature, variants=variants)
     module = program.save(folder, host="js")[-1].with_suffix(".js").rename(folder / "bundle.mjs")
@@ -57,7 +57,7 @@ def _seconds_on_dawn(call: _Call, variants: list[str], folder: Path, expected: A
     result = np.fromfile(folder / "result.bin", expected.dtype).reshape(expected.shape).astype(np.float32)
     if not np.abs(result - expected).max() <= _TOLERANCE * np.abs(expected).max():
         raise RuntimeError(f"{call.name} is wrong on Dawn")
-    return float(done.stdout)
+    return json.loads(done.stdout)
 
 
 def _compare(call: _Call, folder: Path) -> None:
@@ -70,8 +70,9 @@ def _compare(call: _Call, folder: Path) -> None:
     print(f"{call.name} {call.dtype}{list(call.shapes[0])}: {own * 1e6:,.0f} us on wgpu", flush=True)
     expected = call.function(*arrays).numpy()
     for name, variants in (_BUNDLES | ({"matrices": ["matrices"]} if call.dtype == "f16" else {})).items():
-        seconds = _seconds_on_dawn(call, variants, folder, expected)
-        print(f"  {name:16}{seconds * 1e6:10,.0f} us  {own / seconds:5.2f} of its speed", flush=True)
+        seconds, encoding = _seconds_on_dawn(call, variants, folder, expected)
+        share = f"{own / seconds:5.2f} of its speed"
+        print(f"  {name:16}{seconds * 1e6:10,.0f} us  {share}, encoded in {encoding * 1e6:.0f} us", flush=True)
 
 
 def main() -> None:
