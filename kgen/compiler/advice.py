@@ -36,7 +36,7 @@ def describe_choices(state: PlanningState, rejected: Mapping[Question, float]) -
         if other is None:
             reason = "that is the usual choice, and no other was tried"
         elif other == math.inf:
-            reason = "the other way takes too much memory, or fits no schedule"
+            reason = "the other way takes too much memory or too many registers, or fits no schedule"
         elif other > 1:
             reason = f"the other way would take at least {other:.2f} times as long"
         else:

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from kgen.compiler.advice import describe_choices, find_warnings
 from kgen.compiler.estimates.formula import least_seconds
+from kgen.compiler.estimates.pressure import register_pressure
 from kgen.compiler.faults import reporting_faults
 from kgen.compiler.lowering.dispatch import Lowered
 from kgen.compiler.planning.accumulation import avoid_atomics, widen_accumulation
@@ -80,7 +81,7 @@ def compile_plan(function: Function, facts: Facts, target: Target, choose: Choos
 
 
 class _Lost(Exception):
-    """A trial was given up. It would take at least so many `seconds`, or too much memory if those are infinite."""
+    """A trial was given up. It would take at least so many `seconds`. If it would not fit, those are infinite."""
 
     def __init__(self, seconds: float = math.inf) -> None:
         self.seconds = seconds
@@ -213,9 +214,16 @@ class _Draft:
                 name = f"{self.state.name}_{len(self.lowered)}"
                 self.lowered.append(select(self.state, stage, name, self._choose, self._effort))
                 steps += self.lowered[-1].dispatches
+                if self._rival and self._spills(self.lowered[-1:]) and not self._spills(self._rival.lowered):
+                    raise _Lost
             if self._rival and not is_better(seconds_of(steps), self._rival.plan.seconds):
                 raise _Lost(seconds_of(steps))
         return steps
+
+    def _spills(self, stages: list[Lowered]) -> bool:
+        """Whether some shader holds more than the machine's threads can, which no estimate of its time counts."""
+        shaders = (dispatch.shader for stage in stages for dispatch in stage.dispatches)
+        return any(register_pressure(shader) > self.state.machine.most_pressure for shader in shaders)
 
     def _list_host_work(self) -> None:
         """Lists the tensors that the host must make, and the sizes that it must check."""

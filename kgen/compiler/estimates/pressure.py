@@ -3,7 +3,7 @@
 import itertools
 
 from kgen.ir.nodes import Block, Node
-from kgen.ir.thread import Shader
+from kgen.ir.thread import Shader, is_shared
 from kgen.ir.types import Fragment, Vector
 
 _ALIASES = frozenset({"get", "extract", "bitcast"})
@@ -11,6 +11,8 @@ _ALIASES = frozenset({"get", "extract", "bitcast"})
 _VARYING = frozenset({"var", "load", "shuffle", "exchange", "matrix", "matrix_load"})
 _VARYING_BUILTINS = frozenset({"thread", "lane"})
 _WORD_BYTES = 4
+_RAGGED_WORDS = 24
+"""What the masks and checks of a tiled loop with loaded bounds add, once a driver has hoisted them. Fitted on Intel."""
 
 
 def register_pressure(shader: Shader) -> int:
@@ -21,7 +23,7 @@ def register_pressure(shader: Shader) -> int:
     for node, start in spans.starts.items():
         changes[start] += words_of(node)
         changes[spans.ends[node]] -= words_of(node)
-    return max(itertools.accumulate(changes))
+    return max(itertools.accumulate(changes)) + (_RAGGED_WORDS if spans.has_ragged_tiles else 0)
 
 
 def words_of(node: Node) -> int:
@@ -29,6 +31,8 @@ def words_of(node: Node) -> int:
     match node.type:
         case None:
             return 0
+        case _ if node.op == "select" and all(arg.op == "extract" for arg in node.args[1:]):
+            return 2  # It joins the pages of a tensor. A driver keeps both loads until it must wait for them.
         case Fragment(element=element, length=length) | Vector(element=element, width=length):
             return -(-length * element.itemsize // _WORD_BYTES)
         case dtype:
@@ -42,6 +46,8 @@ class _LiveSpans:
         self.clock = 0
         self.starts: dict[Node, int] = {}
         self.ends: dict[Node, int] = {}
+        self.has_ragged_tiles = False
+        """Whether threads work together in a loop whose bounds were loaded."""
         self._sources: dict[Node, Node] = {}
         """The value whose registers each varying value is in."""
 
@@ -56,6 +62,7 @@ class _LiveSpans:
             if node.op == "if":
                 self.add(node.body, loops)
             elif node.block:
+                self.has_ragged_tiles |= bool(used) and is_shared(node)
                 kept: set[Node] = set()
                 self.add(node.block, [*loops, (self.clock, kept)])
                 self.ends |= dict.fromkeys(kept, self.clock)

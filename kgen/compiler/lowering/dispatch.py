@@ -11,7 +11,7 @@ from kgen.compiler.lowering.cleanup import hide_infinities, prune
 from kgen.compiler.lowering.context import Context, Handler
 from kgen.compiler.lowering.folding import fold_conditions
 from kgen.compiler.lowering.grid import Grid, Region
-from kgen.compiler.lowering.ordering import delay_arithmetic, unroll_outer_loops
+from kgen.compiler.lowering.ordering import delay_arithmetic, keep_passes_rolled, unroll_outer_loops
 from kgen.compiler.lowering.statements import emit_statements
 from kgen.compiler.lowering.tallies import tallied
 from kgen.compiler.lowering.workarounds import work_around
@@ -20,7 +20,7 @@ from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.scheduling.schedule import Schedule, Unfit
 from kgen.ir.index import Expr, product
-from kgen.ir.nodes import Node, walk
+from kgen.ir.nodes import Block, Node, walk
 from kgen.ir.pacing import is_self_paced
 from kgen.ir.plan import FAULT_BASE, Dispatch, Fault
 from kgen.ir.thread import Shader, Uniform
@@ -145,10 +145,8 @@ def _watch_loops(context: Context) -> None:
     context.buffers.report(_CUT_LOOP, emitter.op("ne", emitter.get(rounds), 2))
 
 
-def _shader(context: Context, name: str) -> Shader:
-    """Tidies the emitted code, and declares what it uses."""
-    body = context.emitter.root
-    prune(body)
+def _rearrange(context: Context, body: Block) -> None:
+    """Gives the code the form from which drivers make the best. It needs the body to be pruned, and leaves it so."""
     if any(map(is_self_paced, context.stage.nodes)):
         fold_conditions(body)
         prune(body)
@@ -157,6 +155,15 @@ def _shader(context: Context, name: str) -> Shader:
             unroll_outer_loops(body, context.workgroup.guesses)
     if exits := [place for place, node in enumerate(body.nodes) if node.op == "matrix_store"]:
         delay_arithmetic(body, exits[0])
+    # Narrow elements take twice their words once they are unpacked, and the passes need as many again.
+    keep_passes_rolled(body, context.planning.machine.most_pressure // 4)
+
+
+def _shader(context: Context, name: str) -> Shader:
+    """Tidies the emitted code, and declares what it uses."""
+    body = context.emitter.root
+    prune(body)
+    _rearrange(context, body)
     hide_infinities(body)
     work_around(body, context.planning.target, context.schedule.threads)
     nodes = list(walk(body))

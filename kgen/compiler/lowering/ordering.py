@@ -1,10 +1,13 @@
 """Lays out a finished shader's code where drivers do that badly themselves."""
 
 from kgen.ir.nodes import Block, Node, walk
-from kgen.ir.thread import has_effect
+from kgen.ir.thread import Buffer, has_effect
+from kgen.ir.types import i32
 
 _MOST_ROUNDS, _MOST_UNROLLED_NODES = 27, 2048
 """Enough for the cells around a point in space, each with a short loop through what it holds."""
+_DRIVERS_ROUNDS = 32
+"""Mesa unrolls no longer loop."""
 _TIMELY = frozenset({"load", "get", "var", "shuffle", "matrix_load"})
 """What these give depends on when they run."""
 
@@ -24,10 +27,16 @@ def unroll_outer_loops(block: Block, guesses: dict[Node, float]) -> None:
     block.nodes = nodes
 
 
-def _rounds_to_unroll(loop: Node) -> range:
-    if loop.op != "for" or loop.attrs["rolled"] or any(bound.op != "const" for bound in loop.args):
+def _known_rounds(node: Node) -> range:
+    """The rounds of a loop that a driver is free to unroll, and none for any other node."""
+    if node.op != "for" or node.attrs["rolled"] or any(bound.op != "const" for bound in node.args):
         return range(0)
-    rounds = range(loop.args[0].attrs["value"], loop.args[1].attrs["value"], loop.attrs["step"])
+    return range(node.args[0].attrs["value"], node.args[1].attrs["value"], node.attrs["step"])
+
+
+def _rounds_to_unroll(loop: Node) -> range:
+    if not (rounds := _known_rounds(loop)):
+        return rounds
     is_short = len(rounds) <= _MOST_ROUNDS and len(rounds) * len(list(walk(loop.body))) <= _MOST_UNROLLED_NODES
     return rounds if is_short and any(node.op == "loop" for node in loop.body.nodes) else range(0)
 
@@ -46,6 +55,23 @@ def _copied(block: Block, copies: dict[Node, Node], guesses: dict[Node, float]) 
         return copy
 
     return [copy_of(node) for node in block.nodes]
+
+
+def keep_passes_rolled(body: Block, spare_words: int) -> None:
+    """Hides the length of each short loop that reads again what an earlier one did, if that is over `spare_words`.
+
+    A driver would unroll both, find the loads equal, and keep a thread's whole part of the row in registers.
+    """
+    seen: set[Buffer] = set()
+    for loop in [node for node in body.nodes if 0 < len(_known_rounds(node)) <= _DRIVERS_ROUNDS]:
+        buffers = [node.attrs["buffer"] for node in loop.body.nodes if node.op == "load"]
+        words = sum(buffer.width for buffer in buffers if buffer in seen) * len(_known_rounds(loop))
+        seen.update(buffer for buffer in buffers if buffer.access == "read")
+        if words > spare_words:
+            zero = Node("builtin", i32, attrs={"name": "group_z"}, name="zero")
+            loop.args = loop.args[0], Node("add", i32, (loop.args[1], zero))
+            place = body.nodes.index(loop)
+            body.nodes[place:place] = zero, loop.args[1]
 
 
 def delay_arithmetic(block: Block, first: int) -> None:
