@@ -5,6 +5,7 @@ import pytest
 
 import kgen as kg
 from examples import kernels
+from kgen.ir.machine import Sizes
 from kgen.ir.nodes import walk
 from tests.compiler.test_products import HALF_ULP, PRODUCTS, check, heads, linear, small
 from tests.programs.devices import open_device
@@ -49,6 +50,20 @@ def offset_linear(x, w, offsets):
 def test_opaque_totals_get_their_addend_at_the_end(device):
     operands = small(48, 64), small(80, 64), small(48, 80, dtype=np.float32)
     assert "matrix_store" in ops_of(check(open_device(device), offset_linear, [operands], uses_matrices))
+
+
+def activated_linear(x, w, bias):
+    m, n, k = kg.axes(3)
+    return kg.floor((kg.sum(x[m, k] * w[n, k], over=k) + bias[n]).astype(kg.f16) / 4).order(m, n)
+
+
+@pytest.mark.parametrize("columns", [80, 77])
+def test_an_opaque_product_transposes_its_weights_and_leaves_its_epilogue_for_later(columns):
+    with as_if_large(Sizes(repack_reuses=4, large_call=1)):
+        plan = check(open_device("opaque-16"), activated_linear, [(small(48, 64), small(columns, 64), small(columns))])
+    (product,) = (each for each in plan.dispatches() if each.shader.subgroup_width)
+    nodes = list(walk(product.shader.body))
+    assert not any(node.op == "floor" or node.attrs.get("transposed") for node in nodes)
 
 
 def test_attention_leaves_a_unit_unused_that_cannot_take_its_scores():

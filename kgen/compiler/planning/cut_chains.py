@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from kgen.compiler.planning.dataflow import HEAVY, host_blocks, inputs, stores_in
 from kgen.compiler.planning.disjoint import are_disjoint
+from kgen.compiler.planning.epilogues import epilogue_inputs
 from kgen.compiler.planning.materialize import send_to_memory
 from kgen.compiler.planning.state import PlanningState, is_storable
 from kgen.ir.nodes import Block, Node
@@ -26,7 +27,11 @@ class _Origin(NamedTuple):
 
 
 def cut_chains(state: PlanningState) -> None:
-    """Sends through memory each costly value that has too many users. It needs loops to be placed."""
+    """Sends through memory each costly value that has too many users. It needs loops to be placed.
+
+    It also cuts a product on opaque matrices from its epilogue.
+    """
+    send_to_memory(state, {node for block in host_blocks(state.body) for node in epilogue_inputs(state, block)})
     send_to_memory(state, {node for block in host_blocks(state.body) for node in _cuts(state, block)})
 
 

@@ -6,7 +6,7 @@ from kgen.compiler.planning.dataflow import position, surface
 from kgen.compiler.planning.intervals import ANYTHING, Interval, Intervals
 from kgen.compiler.planning.products import Product, find_product, shortest_side
 from kgen.compiler.planning.state import PlanningState, dense_strides
-from kgen.compiler.planning.strides import contiguous_axis
+from kgen.compiler.planning.strides import contiguous_axis, memory_order
 from kgen.compiler.planning.writer import Writer
 from kgen.ir.index import Expr, ceil_div, clamped, product
 from kgen.ir.nodes import Axis, Node, walk
@@ -52,7 +52,9 @@ def repack_operands(state: PlanningState) -> None:
                 copier.cover(load, packing)
         else:
             for load in free:
-                if _is_unaligned(state, load, found):
+                if total in state.body.nodes and (packing := _by_columns(state, load, total, found)):
+                    copier.cover(load, packing)
+                elif _is_unaligned(state, load, found):
                     load.attrs["tensor"] = copier.copy(_aligned(load.attrs["tensor"]))
     state.body.nodes[:0] = copier.write.nodes
 
@@ -79,19 +81,44 @@ def _by_batch(state: PlanningState, load: Node, total: Node, found: Product | No
     tensor, axes, over = load.attrs["tensor"], position(load), bound_axes(total)
     if found is None or fill_of(load) or shortest_side(state, found) < state.sizes.repack_reuses // _BATCH_GAIN:
         return None
-    is_whole = tuple(axis.extent if isinstance(axis, Axis) else None for axis in axes) == tensor.shape
     fastest = contiguous_axis(state, load)
-    if not is_whole or fastest is None or fastest in (*found.rows, *found.columns, *over) or load.axes.isdisjoint(over):
+    if not _is_whole(load) or fastest in (None, *found.rows, *found.columns, *over) or load.axes.isdisjoint(over):
         return None
     order = sorted(range(len(axes)), key=lambda d: (axes[d] in over, axes[d] in found.rows | found.columns))
     return _Packing(tensor, tuple(order), (0,) * len(axes), tensor.shape)
 
 
-def _aligned(tensor: Tensor) -> _Packing:
-    """A copy whose rows are padded to whole vectors."""
-    rank, length = len(tensor.shape), _vector_length(tensor)
-    extents = (*tensor.shape[:-1], ceil_div(tensor.shape[-1], length) * length)
-    return _Packing(tensor, tuple(range(rank)), (0,) * rank, extents)
+def _by_columns(state: PlanningState, load: Node, total: Node, found: Product) -> _Packing | None:
+    """For a right operand of opaque matrices that is contiguous along the sum: a copy in which its columns are.
+
+    Dawn on NVIDIA's driver takes nearly twice as long over the product if it must load such fragments transposed.
+    """
+    if not any(unit.is_opaque for unit in state.target.matrix_units) or fill_of(load) or not _is_whole(load):
+        return None
+    stores = [node for node in state.body.nodes if node.op == "store"]
+    column, axes = memory_order(state, found.rows | found.columns, stores)[-1], position(load)
+    reuses = state.points(found.rows if column in found.columns else found.columns)
+    if (
+        column not in axes
+        or contiguous_axis(state, load) not in bound_axes(total)
+        or reuses < state.sizes.repack_reuses
+    ):
+        return None
+    return _aligned(load.attrs["tensor"], axes.index(column))
+
+
+def _is_whole(load: Node) -> bool:
+    """Whether each index of a load is a bare axis that covers its dimension."""
+    extents = tuple(axis.extent if isinstance(axis, Axis) else None for axis in position(load))
+    return bool(extents == load.attrs["tensor"].shape)
+
+
+def _aligned(tensor: Tensor, fastest: int = -1) -> _Packing:
+    """A copy whose rows run along the dimension `fastest`, and are padded to whole vectors."""
+    order, extents, length = list(range(len(tensor.shape))), list(tensor.shape), _vector_length(tensor)
+    order.append(order.pop(fastest))
+    extents[fastest] = ceil_div(extents[fastest], length) * length
+    return _Packing(tensor, tuple(order), (0,) * len(order), tuple(extents))
 
 
 def _for_window(state: PlanningState, total: Node, loads: list[Node]) -> list[_Packing]:
