@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from kgen.compiler.planning.dataflow import INDEX_OPS, counter_of, fits_i32, host_value, index_op, loop_bounds
+from kgen.compiler.planning.float_ranges import float_bounds
 from kgen.ir.index import INT_MAX, INT_MIN, Expr, at_most, maximum, minimum
 from kgen.ir.nodes import Axis, Node
-from kgen.ir.types import i32, integer_range
+from kgen.ir.types import f32, i32, integer_range
 
 
 class Interval(NamedTuple):
@@ -54,7 +55,11 @@ class Intervals:
     def _given(self, node: Node) -> Interval | None:
         if node.op in ("const", "size", "scalar") and (value := host_value(node)):
             return Interval(value, value, frozenset()) if fits_i32(value) else ANYTHING
-        return self._leaf(node)
+        if (found := self._leaf(node)) or node.op != "cast" or node.type != i32 or node.args[0].type != f32:
+            return found
+        low, high = float_bounds(node.args[0], lambda integer: (self(integer).low.low, self(integer).high.high))
+        # The cast truncates and saturates, and makes 0 of NaN.
+        return Interval(Expr(int(max(min(low, 0), INT_MIN))), Expr(int(min(max(high, 0), INT_MAX))))
 
 
 class LoopIntervals(Intervals):
