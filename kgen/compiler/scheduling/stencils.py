@@ -4,6 +4,7 @@ Each thread holds a small block of outputs, and the taps are unrolled. Lowering 
 is loaded once for the whole block.
 """
 
+import itertools
 from collections import Counter
 
 from kgen.compiler.planning.dataflow import cone, steering
@@ -41,7 +42,10 @@ def stencil_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
         return []
     lane = contiguous_axis(state, stage.statements[0])
     taps = {axis for node in stage.nodes for axis in bound_axes(node)}
-    dims = Dims(state, stage, lambda axis: axis if axis in sliding or axis is lane or axis in taps else None)
+    # The axes that lie inside the sliding ones in memory are one run, as the pixels and colours of a row are.
+    stored_order = memory_order(state, stage.grid, stage.statements)[::-1]
+    run = {lane, *itertools.takewhile(lambda axis: axis not in sliding, stored_order)}
+    dims = Dims(state, stage, lambda axis: axis if axis in sliding or axis in taps else axis in run)
     sides = [dims.holding[axis] for axis in sliding]
     channels = dims.holding[lane] if lane in stage.grid and lane not in sliding and lane else None
     if channels is None:
@@ -49,6 +53,8 @@ def stencil_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
         blocks = [(word, 1), (word, 2), (word, 0), (3, 0), (1, 1), (0, 2)]
     else:
         blocks = [(2, 1), (2, 0), (1, 1), (2, 2), (2, 3), (0, 0)]
+    if channels and len(sides) == 1:
+        blocks.insert(0, (3, 0))
     if stage.sampled:
         # A halo is computed twice, so taller blocks pay.
         blocks = [(2, 2), *(block for block in blocks if block != (2, 3))]
