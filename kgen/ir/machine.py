@@ -15,8 +15,10 @@ class Sizes:
     """A reduction over so many points costs less than a trip through memory."""
     tolerated_repeats: int = 4
     """A longer one may be computed this many times over before it is sent through memory."""
-    dispatch_points: int = 2**22
-    """A GPU reduces about this many cached points in the time that one more dispatch takes."""
+    idle_points: int = 2**10
+    """So few points leave a compute unit idle, so a short reduction may be repeated for them all."""
+    extra_pass_points: int = 2**18
+    """To take a row's norm again, for so many points in each unit of a product with a vector, costs a dispatch."""
     starved_rows: tuple[int, int] = (64, 2**22)
     """The fewest and the most rows whose totals go through memory, if one workgroup would take them in turn."""
     shared_row: int = 256
@@ -41,6 +43,8 @@ class Sizes:
     """Likewise, of one that runs across memory."""
     product_window: tuple[int, int] = (128, 2**15)
     """Likewise, of a product's sum."""
+    sliced_points: int = 2**17
+    """A workgroup of matrix units takes so many elements of an operand in the time that a split would save."""
     split_points: int = 2**18
     """A reduction across memory with fewer points ends before a second dispatch could start."""
     split_groups: int = 16

@@ -28,7 +28,7 @@ _FEWEST_KEYS = 16
 _FEWEST_ROWS = 2
 """One query of a key head makes no tile: it is plain reductions, which the compiler cuts up by itself."""
 _THIN_ROWS = 8
-"""Fewer queries make so small a workgroup that parts of half the length pay."""
+"""Fewer queries make so small a workgroup that parts of a quarter of the length pay."""
 
 
 def _finite_peak(peak: kg.Value) -> kg.Value:
@@ -124,8 +124,12 @@ def _key_split(heads: int, rows: int, keys: int) -> dict[str, Any]:
     Any answer is right at any size: this only decides speed.
     """
     tiles = heads * -(-rows // _ROWS_A_TILE)
-    shortest = _SHORTEST_PART // 2 if rows < _THIN_ROWS else _SHORTEST_PART
-    if rows < _FEWEST_ROWS or not 0 < tiles < _ENOUGH_TILES // 2 or keys < _FEWEST_PARTS * shortest:
+    shortest = _SHORTEST_PART // 4 if rows < _THIN_ROWS else _SHORTEST_PART
+    if (
+        rows < _FEWEST_ROWS
+        or not 0 < tiles < _ENOUGH_TILES // 2
+        or keys < _FEWEST_PARTS * max(shortest, _SHORTEST_PART // 2)
+    ):
         return {"tiled": rows >= _FEWEST_ROWS and keys >= _FEWEST_KEYS, "part": 0}
     wanted = max(keys * tiles // _ENOUGH_TILES, shortest)
     # Rounded down to a power of two, so that a growing cache seldom compiles.

@@ -149,7 +149,7 @@ def _any_schedule(draw, schedules):
 
 
 SMALL_SIZES = Sizes(
-    cheap_reduction=2, dispatch_points=64, starved_rows=(4, 2**22), shared_row=8, long_chain=3,
+    cheap_reduction=2, idle_points=1, extra_pass_points=8, starved_rows=(4, 2**22), shared_row=8, long_chain=3,
     repack_reuses=4, repack_products=1, streamed_rows=1,
     row_window=(4, 16), column_window=(2, 8), product_window=(4, 32), split_points=16,
     unmasked_chunks=1, tally_updates=2, pair_reuse=2, pair_points=64, pair_depth=2,

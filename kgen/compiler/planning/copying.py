@@ -1,13 +1,13 @@
 """Copies of the nodes that compute a value, for passes that need it at other positions or in another place."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 
 from kgen.compiler.planning.dataflow import cone, host_value, stores_in
 from kgen.compiler.planning.ownership import most_points
-from kgen.compiler.planning.state import PlanningState
+from kgen.compiler.planning.state import PlanningState, is_storable
 from kgen.compiler.planning.writer import Writer
-from kgen.ir.index import INT_MAX
+from kgen.ir.index import INT_MAX, Expr
 from kgen.ir.nodes import Axis, Node, in_order
 from kgen.ir.pointwise import POINTWISE
 from kgen.ir.tensor import Tensor, axes_of, bound_axes, spans
@@ -74,6 +74,35 @@ def copy_at(
 def _inside(user: Node, arg: Node, bound: frozenset[Axis]) -> frozenset[Axis]:
     """The axes of `arg` that are bound, where `user` takes it."""
     return arg.axes & (bound.union(user.attrs.get("over", ())) if arg is user.args[0] else bound)
+
+
+def formula_of(root: Node, axes: Sequence[Axis], written: Container[Tensor]) -> Hashable:
+    """What is equal for values that are the same function of their `axes`.
+
+    None for one that has a loop, a span or an axis with no extent, or that loads a `written` tensor.
+    """
+    numbers, renamed, steps = dict[Node, int](), {axis: n for n, axis in enumerate(axes)}, list[Hashable]()
+
+    def described(value: object) -> Hashable:
+        if isinstance(value, Axis):
+            return renamed.setdefault(value, len(renamed)), value.extent
+        if isinstance(value, tuple):
+            return tuple(map(described, value))
+        return value if isinstance(value, Tensor | Expr) else repr(value)
+
+    pending = [root]
+    while pending and len(numbers) < _MOST_NODES:
+        node = pending[-1]
+        if missing := [arg for arg in node.args if arg not in numbers]:
+            pending += missing[::-1]
+        elif pending.pop() not in numbers:
+            is_plain = node.op in POINTWISE or node.op in _LEAVES or node.op in ("load", "reduce")
+            if not (is_plain and is_storable(node.axes)) or node.attrs.get("tensor") in written:
+                return None
+            numbers[node] = len(numbers)
+            attributes = described(tuple(node.attrs.items()))
+            steps.append((node.op, node.type, attributes, *(numbers[arg] for arg in node.args)))
+    return None if pending else (tuple(axis.extent for axis in axes), *steps)
 
 
 def offset_of(index: Node) -> tuple[Node | None, int]:

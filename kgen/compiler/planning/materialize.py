@@ -3,8 +3,10 @@
 Lowering computes each value wherever it is needed, so this pass alone decides what is computed only once.
 """
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
+from kgen.compiler.planning.copying import formula_of
 from kgen.compiler.planning.dataflow import (
     HEAVY,
     become,
@@ -24,7 +26,7 @@ from kgen.compiler.planning.strides import memory_order
 from kgen.compiler.planning.writer import Writer
 from kgen.ir.nodes import Axis, Block, Node, walk
 from kgen.ir.pointwise import POINTWISE
-from kgen.ir.tensor import bound_axes
+from kgen.ir.tensor import Tensor, bound_axes
 from kgen.ir.types import i32
 
 _DEEPEST_NESTING = 16
@@ -61,14 +63,26 @@ def to_memory(state: PlanningState, node: Node, write: Writer) -> None:
 
 
 def send_to_memory(state: PlanningState, chosen: set[Node]) -> None:
-    """Applies `to_memory` to some nodes, which stand outside every loop that is inside a dispatch."""
+    """Applies `to_memory` to some nodes, which stand outside every loop that is inside a dispatch.
+
+    Values that differ only in the names of their axes, as the two means of a covariance do, are stored once.
+    """
+    written = {node.attrs["tensor"] for node in walk(state.body) if node.op == "store"}
     for block in list(host_blocks(state.body)):
-        write = Writer()
+        write, homes = Writer(), dict[Hashable, Tensor]()
         for node in block.nodes:
-            if node in chosen:
-                to_memory(state, node, write)
-            else:
+            if node not in chosen:
                 write.nodes.append(node)
+                continue
+            axes = memory_order(state, node.axes, surface(inputs(node)))
+            formula = formula_of(node, axes, written)
+            if formula in homes:
+                become(node, write.load(homes[formula], axes))
+                write.nodes[-1] = node
+                continue
+            to_memory(state, node, write)
+            if formula is not None:
+                homes[formula] = node.attrs["tensor"]
         block.nodes = write.nodes
 
 
@@ -154,12 +168,10 @@ def _starves(state: PlanningState, value: Node, user: Node) -> bool:
 
 
 def _is_extra_pass(state: PlanningState, source: Node, use: _Use) -> bool:
-    """Whether repeating a reduction only adds a pass over rows that a small user reduces anyway, as in norm(x) @ w."""
+    """Whether repeating a reduction only adds a pass over rows that its user reduces anyway, as in norm(x) @ w."""
     if not source.op == use.user.op == "reduce" or find_product(state, source):
         return False
-    return (
-        set(bound_axes(source)) == set(bound_axes(use.user)) and state.points(use.space) <= state.sizes.dispatch_points
-    )
+    return set(bound_axes(source)) == set(bound_axes(use.user))
 
 
 def _repeats_work(
@@ -176,7 +188,9 @@ def _repeats_work(
     along = frozenset(axis for n in (source, *walk(source.block or Block())) for axis in bound_axes(n))
     own = value.axes | along | source.axes
     wasteful = [use for use in uses if state.points(use.space - own) > state.sizes.tolerated_repeats]
-    if source.op in ("reduce", "scan") and state.points(along) <= state.sizes.cheap_reduction:
+    repeated = max((state.points(use.space | own) for use in uses), default=0)
+    is_little = state.points(along) <= state.sizes.phase_reduction and repeated <= state.sizes.idle_points * state.units
+    if source.op in ("reduce", "scan") and (state.points(along) <= state.sizes.cheap_reduction or is_little):
         return any(use.depth for use in wasteful) and state.decisions.decide(_STORED, value, guess=False)
     if any(use.block is not block for use in uses):
         return True
@@ -202,8 +216,20 @@ def _repeats_work(
         # Each user that loops along one of the value's axes would compute it afresh.
         lengths = (state.points(value.axes.intersection(bound_axes(user))) for user in nested)
         guess = len(uses) > 1 and max(lengths, default=0) > state.sizes.shared_row
+        guess = guess or (bool(wasteful) and repeated > state.sizes.extra_pass_points * state.units)
+        guess = guess or any(_is_quadratic(state, value, along, use) for use in uses if use.depth)
         is_open = bool(nested) or any(use.user.axes != value.axes for use in uses)
     return is_open and state.decisions.decide(_STORED, value, guess)
+
+
+def _is_quadratic(state: PlanningState, value: Node, along: frozenset[Axis], use: _Use) -> bool:
+    """Whether a value that runs `along` an axis would be computed for each position of that same axis.
+
+    That is so in `sum(x[i, j] / sum(x[i, j], over=i), over=j)`: a loop over `j` keeps it from being computed first.
+    """
+    inner = bound_axes(use.user)
+    repeats = state.points(along & use.space.difference(inner))
+    return not value.axes.isdisjoint(inner) and repeats > state.sizes.cheap_reduction
 
 
 def _has_other_product(state: PlanningState, user: Node, product: Node) -> bool:
