@@ -149,8 +149,8 @@ MUTATIONS = [
     Mutation(
         "a streamed operand's partner keeps its order",
         "compiler/lowering/matrices.py",
-        "first.order if isinstance(first, StreamedPanel) else ",
-        "",
+        "PackedPanel(context, unit, operand, *orders, is_left)",
+        "PackedPanel(context, unit, operand, orders[0], Permutation(range(bits_for(slab))), is_left)",
         ("tests/compiler/test_products.py",),
     ),
     Mutation(

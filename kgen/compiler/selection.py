@@ -52,7 +52,7 @@ class Effort:
 
 def select(state: PlanningState, stage: Stage, name: str, choose: Chooser | None, effort: Effort) -> Lowered:
     """Lowers a stage. Raises Unfit if no schedule can run it, which only a loop that holds much can cause."""
-    schedules, rivals = propose(state, stage)
+    schedules, rivals = propose(state, stage, every=choose is not None)
     if state.hints and schedules:
         schedules, rivals = following_hints(state, schedules), []
     best = None

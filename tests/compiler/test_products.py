@@ -122,6 +122,64 @@ def test_streaming_on_a_driver_s_matrix_units(case, shapes):
     check(device, *PRODUCTS[case], is_streamed, shapes=shapes)
 
 
+def with_a_residual(x, w, residual):
+    m, n, k = kg.axes(3)
+    return (kg.sum(x[m, k] * w[n, k], over=k) + residual[m, n]).astype(kg.f16).order(m, n)
+
+
+def gated(x, w, v):
+    m, n, k = kg.axes(3)
+    return (kg.sum(x[m, k] * w[n, k], over=k) * kg.sum(x[m, k] * v[n, k], over=k)).order(m, n)
+
+
+PRODUCTS_WITH_EPILOGUES = {
+    "a residual": (with_a_residual, [(small(100, 272), small(104, 272), small(100, 104))]),
+    "two products": (gated, [(small(70, 80), small(100, 80), small(100, 80))]),
+    "integers": (linear, [tuple(small(100, 160, dtype=np.int8) for _ in range(2))]),
+    **{
+        name: (kernel, calls[:1])
+        for name, (kernel, calls) in PRODUCTS.items()
+        if name in ("rows by columns", "odd rows")
+    },
+}
+MANNERS = {
+    "slices": lambda s: s.slices and not s.streams,
+    "streamed slices": lambda s: s.slices and s.streams == 1,
+    "slices with no panel": lambda s: s.slices and s.streams == 2,
+    "trimmed rows": lambda s: str(s.trimmed) == "m",
+    "trimmed columns": lambda s: str(s.trimmed) == "n",
+}
+LAYOUTS = [
+    *(("a residual", manner) for manner in MANNERS),
+    ("two products", "slices with no panel"),
+    ("integers", "slices"),
+    ("rows by columns", "streamed slices"),
+    ("rows by columns", "trimmed columns"),
+    ("odd rows", "slices"),
+    ("odd rows", "trimmed rows"),
+]
+
+
+@pytest.mark.parametrize(("number", "shapes"), [(0, "literal"), (-1, "literal"), (3, "uniform")])
+@pytest.mark.parametrize(("case", "manner"), LAYOUTS)
+def test_slices_and_trimmed_tiles_give_the_same_sums(case, manner, number, shapes):
+    wanted = []
+
+    def is_wanted(schedule):
+        wanted.extend([str(schedule)] if MANNERS[manner](schedule) else [])
+        return MANNERS[manner](schedule)
+
+    plan = check(simulator(), *PRODUCTS_WITH_EPILOGUES[case], is_wanted, number, shapes)
+    assert any(dispatch.schedule in wanted for dispatch in plan.dispatches())
+
+
+@pytest.mark.parametrize("manner", ["slices", "trimmed columns"])
+@pytest.mark.driver
+def test_slices_and_trimmed_tiles_on_a_driver_s_matrix_units(manner):
+    device = open_device("vulkan" if open_device("vulkan")._target.matrix_units else "vulkan:1")
+    check(device, *PRODUCTS_WITH_EPILOGUES["a residual"], lambda s: s.unit and MANNERS[manner](s))
+
+
 LANES = ("column", 1), ("column", 2), ("row", 0), ("row", 1), ("row", 2)
 TURNED = FragmentMap(LANES, (("column", 0), ("column", 3), ("row", 3)))
 OTHER_MAPS = {
@@ -136,6 +194,11 @@ OTHER_MAPS = {
 @pytest.mark.parametrize("maps", OTHER_MAPS)
 def test_streaming_follows_the_device_s_maps(maps, case):
     check(simulator(**OTHER_MAPS[maps]), *PRODUCTS[case], is_streamed)
+
+
+@pytest.mark.parametrize("maps", OTHER_MAPS)
+def test_slices_follow_the_device_s_maps(maps):
+    check(simulator(**OTHER_MAPS[maps]), *PRODUCTS_WITH_EPILOGUES["a residual"], lambda s: s.slices)
 
 
 @either_shapes

@@ -16,6 +16,8 @@ _DEPENDENT_CYCLES = 2.5
 """From one instruction of a subgroup to its next, which often needs the result."""
 _LAUNCH_CYCLES = 300
 """From the end of one workgroup to the start of the next in its place."""
+_CACHE_BURST = 1.5
+"""While others idle, a compute unit gets up to this many times its share of the cache's bandwidth."""
 _SHARPNESS = 4
 """Resources overlap, but not perfectly: the time is this norm of theirs, so two equal ones cost 19% more than one."""
 
@@ -42,7 +44,7 @@ def estimate(
     moved = _memory_bytes(counts, groups, min(groups, resident * units), machine, sizes)
     limits = {
         "memory": moved / (machine.memory_bandwidth * units),
-        "the shared cache": turns * touched / machine.cache_bandwidth,
+        "the shared cache": max(groups / units, turns / _CACHE_BURST) * touched / machine.cache_bandwidth,
         "loads and stores": on_busiest_unit(counts.lines + spill_lines),
         "arithmetic": on_busiest_unit(slots * machine.subgroup_width / machine.lanes),
         "matrix units": on_busiest_unit(counts.matrix_products / max(machine.matrix_lanes, 1)),

@@ -29,8 +29,9 @@ def widened(context: Context, store: Node, dims: Sequence[Dim], frame: Frame) ->
     if not is_plain or dim not in dims or vector_length(context.planning, context.dims, dim, [store]) < _LONGEST_RUN:
         return None
     bits, order = list(frame[dim].bits), [*(other for other in dims if other is not dim), dim]
-    values = None
-    while (run := run_length(tuple(bits))) < _LONGEST_RUN and None in bits[bits_for(run) :]:
+    # The two highest bits of a trimmed tile must stay register bits.
+    values, end = None, -2 if frame[dim].trimmed else None
+    while (run := run_length(tuple(bits))) < _LONGEST_RUN and None in bits[bits_for(run) : end]:
         place, lane = bits_for(run), bits[bits_for(run)]
         if lane is None or not context.workgroup.shuffles(lane):
             break

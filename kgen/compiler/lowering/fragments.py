@@ -4,12 +4,52 @@ The device's probe says which element of a fragment each lane holds. Where a sch
 a fragment is just some registers of a tile, so results and left operands need not pass through shared memory.
 """
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from kgen.compiler.lowering.tiles import register_offsets
 from kgen.compiler.scheduling.schedule import Bits, fragment_bits
 from kgen.ir.target import FragmentMap
 from kgen.ir.types import Fragment
 
 Corner = tuple[int, int]
+
+
+class Permutation(NamedTuple):
+    """An order of the positions along a tile: bit `n` of a position is bit `order[n]` of its **place** in fragments.
+
+    A sum may take its terms in any order, and a product its columns. So a lane can hold neighbouring positions, and
+    move whole vectors, although the elements that it has of a fragment lie apart.
+    """
+
+    order: Sequence[int]
+
+    def place(self, offset: int) -> int:
+        return sum((offset >> n & 1) << bit for n, bit in enumerate(self.order))
+
+    def placed(self, bits: Bits) -> Bits:
+        """The bits of the places, given those of the positions."""
+        return tuple(bits[self.order.index(n)] for n in range(len(bits)))
+
+    def positioned(self, bits: Bits) -> Bits:
+        """The bits of the positions, given those of the places."""
+        return tuple(bits[n] for n in self.order)
+
+    @property
+    def is_identity(self) -> bool:
+        return list(self.order) == sorted(self.order)
+
+
+def matching(own: Bits, bits: Bits) -> Permutation | None:
+    """The permutation under which a tile's `bits` start with a fragment's `own`, and its registers keep their order."""
+    rest, sources = list(range(len(bits))), []
+    for wanted in own:
+        source = next((n for n in rest if bits[n] == wanted), None)
+        if source is None:
+            return None
+        rest.remove(source)
+        sources.append(source)
+    return Permutation([(sources + rest).index(n) for n in range(len(bits))])
 
 
 def agrees(layout: FragmentMap | None, fragment: Fragment, rows: Bits, columns: Bits) -> bool:
@@ -23,10 +63,13 @@ def agrees(layout: FragmentMap | None, fragment: Fragment, rows: Bits, columns: 
     return True
 
 
-def members(layout: FragmentMap, fragment: Fragment, rows: Bits, columns: Bits) -> dict[Corner, list[int]]:
+def members(
+    layout: FragmentMap, fragment: Fragment, rows: Bits, columns: Bits, sizes: Sequence[int | None] = (None, None)
+) -> dict[Corner, list[int]]:
     """The registers of a tile that make up each of a subgroup's fragments, in the order of its elements."""
     found: dict[Corner, list[int]] = {}
-    points = ((row, column) for row in register_offsets(rows) for column in register_offsets(columns))
+    across = register_offsets(columns, sizes[1])
+    points = ((row, column) for row in register_offsets(rows, sizes[0]) for column in across)
     for register, (row, column) in enumerate(points):
         element = sum(
             ((row if side == "row" else column) >> bit & 1) << n for n, (side, bit) in enumerate(layout.elements)

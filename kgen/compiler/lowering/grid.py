@@ -31,7 +31,7 @@ class Grid:
         self._context, self._section, self._is_border = context, section, region.is_border
         self._tiles = {dim: context.schedule.tiles.get(dim, ()) for dim in context.dims.grid}
         self._inset = frozenset() if region.is_border else context.schedule.bordered
-        self.counts = [self._count(dim, 1 << len(bits)) for dim, bits in self._tiles.items()]
+        self.counts = [self._count(dim, context.schedule.tile_length(dim)) for dim in self._tiles]
         """The workgroups along each dimension."""
         self.groups = Expr(len(section)) if section else product(self.counts)
         self.sides = self.groups, Expr(1)
@@ -78,7 +78,10 @@ class Grid:
             yield frame
             return
         dim, first, count = ragged
-        stretch, size = stretch_of(context, dim, context.stage.ragged, frame, together=True), 1 << len(self._tiles[dim])
+        stretch, size = (
+            stretch_of(context, dim, context.stage.ragged, frame, together=True),
+            context.schedule.tile_length(dim),
+        )
         if stretch.loose or stretch.diverges:
             raise Unfit("a workgroup must have one range along a ragged dimension of the grid")
         turns = ceil_div(maximum(ceil_div(stretch.length, size) - first, 0), count)
@@ -111,7 +114,7 @@ class Grid:
             rest, number = (Expr(0), rest) if dim is outermost else divmod(rest, counts[dim])
             node = index.node(number)
             node.name = node.name or f"{dim}_tile"
-            first, last = 0, min(counts[dim].high - 1, MAX_ELEMENTS >> len(self._tiles[dim]))
+            first, last = 0, min(counts[dim].high - 1, MAX_ELEMENTS // self._context.schedule.tile_length(dim))
             if self._section:
                 first, last = max(first, number.low), min(last, number.high)
             yield dim, index.name(node, first, max(last, 0)) + int(dim in self._inset), counts[dim]

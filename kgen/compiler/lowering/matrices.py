@@ -1,26 +1,34 @@
 """Multiplies tiles on cooperative matrices."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from kgen.compiler.lowering.context import Context
-from kgen.compiler.lowering.fragments import Corner, agrees, members
+from kgen.compiler.lowering.fragments import Corner, Permutation, agrees, matching, members
 from kgen.compiler.lowering.indexing import Guard
-from kgen.compiler.lowering.matrix_panels import MatchedPanel, PackedPanel, StreamedPanel
+from kgen.compiler.lowering.matrix_panels import MatchedPanel, PackedPanel, StreamedPanel, shares_depth, streaming_order
 from kgen.compiler.lowering.opaque_fragments import elements_of
 from kgen.compiler.lowering.operands import Engine, Operand, Panel
+from kgen.compiler.lowering.slices import summed, unsliced
 from kgen.compiler.lowering.tiles import Frame
-from kgen.compiler.scheduling.schedule import bits_for, fragment_bits, thread_bits
+from kgen.compiler.scheduling.schedule import Bits, bits_for, fragment_bits, thread_bits
 from kgen.ir.index import Expr
 from kgen.ir.nodes import Node
 from kgen.ir.target import MatrixUnit
 from kgen.ir.types import carrier, f32
 
 
-def suits(unit: MatrixUnit, left: Operand, right: Operand) -> bool:
+def suits(context: Context, unit: MatrixUnit, left: Operand, right: Operand) -> bool:
     """Whether the unit can take `left` as its first matrix."""
-    if right.resident or not agrees(unit.c_map, unit.c, left.side.bits, right.side.bits):
+    rows, columns = (unsliced(context, operand.side).bits for operand in (left, right))
+    order = _column_order(unit, columns)
+    if right.resident or order is None or not agrees(unit.c_map, unit.c, rows, order.placed(columns)):
         return False
     return not left.resident or can_hold(unit, left)
+
+
+def _column_order(unit: MatrixUnit, bits: Bits) -> Permutation | None:
+    return matching(fragment_bits(unit.c_map, "column", unit.c.columns), bits)
 
 
 def can_hold(unit: MatrixUnit, left: Operand) -> bool:
@@ -68,26 +76,38 @@ class Matrices(Engine):
         right: Operand,
         pinned: dict[Corner, Node] | None = None,
     ) -> None:
-        self._context, self._node, self._unit, self.operands = context, node, unit, (left, right)
-        self._layout = members(unit.c_map, unit.c, left.side.bits, right.side.bits)
+        self._context, self._node, self._unit, self._tiles = context, node, unit, (left.side, right.side)
+        if context.schedule.slices:
+            left, right = (replace(operand, side=unsliced(context, operand.side)) for operand in (left, right))
+        self.operands = left, right
+        columns = _column_order(unit, right.side.bits)
+        assert columns
+        self._orders = {left: Permutation(range(len(left.side.bits))), right: columns}
+        sizes = left.side.size, right.side.size
+        self._layout = members(unit.c_map, unit.c, left.side.bits, columns.placed(right.side.bits), sizes)
         self._panels: dict[Operand, PackedPanel | StreamedPanel] = {}
         self._held = pinned or {}
         self._late_starts: list[Node] = []
-        """What the totals start from, if an opaque fragment cannot be made of it. It is added at the end."""
-        self.least_slab = unit.a.columns
+        """What the totals start from, if it cannot go into the fragments. It is added at the end."""
+        self.least_slab = unit.a.columns << len(context.schedule.slices)
 
     def panel(self, operand: Operand, slab: int) -> Panel | None:
-        context, unit, left = self._context, self._unit, self.operands[0]
-        first = self._panels.get(left)
         if operand.resident:
             return None
-        if operand is left and context.schedule.streams and _can_stream(unit, left):
-            self._panels[operand] = StreamedPanel(context, unit, operand, slab)
-        elif isinstance(first, StreamedPanel) and MatchedPanel.suits(context, unit, operand, first):
-            self._panels[operand] = MatchedPanel(context, unit, operand, first)
+        context, unit, left = self._context, self._unit, self.operands[0]
+        streams, is_left = (
+            context.schedule.streams if _can_stream(unit, left) and not left.resident else 0,
+            operand is left,
+        )
+        orders = self._orders[operand], Permutation(range(bits_for(slab)))
+        if streams:
+            orders = orders[0], streaming_order(context, unit, left, slab)
+        if streams and (is_left or (streams == 2 and shares_depth(unit))):
+            self._panels[operand] = StreamedPanel(context, unit, operand, *orders, is_left)
+        elif streams and MatchedPanel.suits(context, unit, operand, self._panels[left]):
+            self._panels[operand] = MatchedPanel(context, unit, operand, *orders)
         else:
-            order = first.order if isinstance(first, StreamedPanel) else range(bits_for(slab))
-            self._panels[operand] = PackedPanel(context, unit, operand, unit.a if operand is left else unit.b, order)
+            self._panels[operand] = PackedPanel(context, unit, operand, *orders, is_left)
         return self._panels[operand]
 
     def hold(self, operand: Operand, frame: Frame) -> None:
@@ -97,8 +117,11 @@ class Matrices(Engine):
 
     def start(self, values: list[Node]) -> None:
         emitter, name = self._context.emitter, self._node.name or "total"
-        if self._unit.is_opaque and (len(set(values)) > 1 or values[0].op != "const"):
-            self._late_starts, values = values, [emitter.const(0, self._unit.c.element)] * len(values)
+        is_one_constant = len(set(values)) == 1 and values[0].op == "const"
+        if self._context.schedule.slices or (self._unit.is_opaque and not is_one_constant):
+            zero = emitter.const(0, self._unit.c.element)
+            self._late_starts = [] if set(values) == {zero} else values
+            values = [zero] * len(self._layout) * self._unit.c.length
         self._totals = {
             corner: emitter.var(emitter.pure("matrix", self._unit.c, *(values[r] for r in own)), name)
             for corner, own in self._layout.items()
@@ -110,7 +133,11 @@ class Matrices(Engine):
         loaded = {(left, *corner): fragment for corner, fragment in self._held.items()}
         # An item of a matched panel serves two steps, so they are taken together.
         together = step * (2 if isinstance(self._panels[right], MatchedPanel) else 1)
-        products = [(depth, *corner) for depth in range(0, slab, step) for corner in totals]
+        products = [
+            (depth, *corner)
+            for depth in range(0, slab >> len(self._context.schedule.slices), step)
+            for corner in totals
+        ]
         for depth, row, column in sorted(products, key=lambda p: (p[0] // together, p[2], p)):
             for operand, side in (left, row), (right, column):
                 if (operand, side, depth) not in loaded:
@@ -129,6 +156,9 @@ class Matrices(Engine):
                 found.update(zip(own, elements_of(self._context, self._unit, total), strict=True))
             else:
                 found.update({register: emitter.extract(total, n) for n, register in enumerate(own)})
+        totals = [found[register] for register in range(len(found))]
+        if self._context.schedule.slices:
+            totals = summed(self._context, totals, *(tile.bits for tile in self._tiles))
         for register, start in enumerate(self._late_starts):
-            found[register] = emitter.op("add", start, found[register])
-        return [found[register] for register in range(len(found))]
+            totals[register] = emitter.op("add", start, totals[register])
+        return totals

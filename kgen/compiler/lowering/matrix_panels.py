@@ -1,9 +1,9 @@
 """The ways by which the operands of a matrix unit get from memory into fragments."""
 
-from collections.abc import Sequence
+import itertools
 
 from kgen.compiler.lowering.context import Context
-from kgen.compiler.lowering.fragments import agrees, members
+from kgen.compiler.lowering.fragments import Permutation, agrees, members
 from kgen.compiler.lowering.indexing import Guard
 from kgen.compiler.lowering.operands import Operand, Panel, deal_threads
 from kgen.compiler.lowering.tiles import register_offsets, thread_offset
@@ -15,57 +15,84 @@ from kgen.ir.types import DType, Fragment, carrier, u32
 
 
 class StreamedPanel(Panel):
-    """A left operand that goes from memory straight to the lanes that multiply it.
+    """An operand that goes from memory straight to the lanes that multiply it."""
 
-    A lane's elements are not neighbours along the depth, but a sum may take its terms in any order. So each lane
-    loads whole vectors, and bit `n` of a position stands for bit `order[n]` of the fragments' depth.
-    """
-
-    def __init__(self, context: Context, unit: MatrixUnit, operand: Operand, slab: int) -> None:
+    def __init__(
+        self,
+        context: Context,
+        unit: MatrixUnit,
+        operand: Operand,
+        sides: Permutation,
+        depths: Permutation,
+        is_left: bool,
+    ) -> None:
         assert unit.a_map
-        self._context, self._unit = context, unit
-        self.placed = fragment_bits(unit.a_map, "column", slab)
-        lowest = [n for n, bit in enumerate(self.placed) if bit is None][: bits_for(operand.source(context)[1])]
-        self.order = [*lowest, *(n for n in range(len(self.placed)) if n not in lowest)]
-        self.side_bits, self.depth_bits = operand.side.bits, tuple(self.placed[n] for n in self.order)
-        self._members = members(unit.a_map, unit.a, self.side_bits, self.placed)
+        self._context, self._fragment = context, unit.a if is_left else unit.b
+        placed, size = placed_depth(context, unit, len(depths.order)), operand.side.size
+        self.depth_bits = depths.positioned(placed)
+        if is_left:
+            self.side_bits = operand.side.bits
+            self._members = members(unit.a_map, unit.a, self.side_bits, placed, (size, None))
+        else:
+            assert unit.b_map
+            columns = fragment_bits(unit.b_map, "column", unit.b.columns)
+            columns += sides.placed(operand.side.bits)[len(columns) :]
+            self.side_bits = sides.positioned(columns)
+            # Values come by column and then by depth, and a fragment's rows are its depth.
+            given = [sides.place(offset) for offset in register_offsets(self.side_bits, size)]
+            numbers = [given.index(place) for place in register_offsets(columns, size)]
+            length = len(register_offsets(placed))
+            self._members = {
+                (column, depth): [numbers[n % len(numbers)] * length + n // len(numbers) for n in own]
+                for (depth, column), own in members(unit.b_map, unit.b, placed, columns, (None, size)).items()
+            }
         self._words: list[Node] = []
 
     def write(self, values: list[Node], guards: list[Guard]) -> None:
         """The loop carries words: given fragments, NVIDIA's compiler shuffles their halves about."""
-        emitter, words = self._context.emitter, _words(self._context, self._unit.operand, values, guards)
+        emitter, words = self._context.emitter, _words(self._context, self._fragment.element, values, guards)
         for variable, word in zip(self._words, words, strict=False):
             emitter.set(variable, word)
         self._words = self._words or [emitter.var(word, "elements") for word in words]
 
     def read(self, side: int, depth: int) -> Node:
-        context, dtype = self._context, self._unit.operand
+        context, dtype = self._context, self._fragment.element
         places = [divmod(register, 4 // dtype.itemsize) for register in self._members[side, depth]]
         words = {n: context.emitter.get(self._words[n]) for n in dict(places)}
         elements = [context.numerics.unpack(words[n], place, dtype) for n, place in places]
-        return context.emitter.add("matrix", self._unit.a, *elements)
+        return context.emitter.add("matrix", self._fragment, *elements)
 
 
 class PackedPanel(Panel):
-    """Rows of packed elements in shared memory, each padded by one item.
-
-    Bit `n` of a position along the depth is bit `order[n]` of its place in the panel.
-    """
+    """Rows of packed elements in shared memory, each padded by one item. Positions lie at their places."""
 
     def __init__(
-        self, context: Context, unit: MatrixUnit, operand: Operand, fragment: Fragment, order: Sequence[int]
+        self,
+        context: Context,
+        unit: MatrixUnit,
+        operand: Operand,
+        sides: Permutation,
+        depths: Permutation,
+        is_left: bool,
     ) -> None:
-        self._context, self._fragment, self._order = context, fragment, order
-        size, slab, lanes = operand.side.size, 1 << len(order), len(unit.c_map.lanes)
-        self._subgroup_bits = [bit if bit is not None and bit >= lanes else None for bit in operand.side.bits]
-        self._along_depth = _packs_depth(context, unit, operand)
-        self._count = _item_length(fragment, self._along_depth)
+        self._context, self._fragment = context, unit.a if is_left else unit.b
+        self._sides, self._depths, self._size = sides, depths, operand.side.size
+        size, slab, lanes = self._size, 1 << len(depths.order), len(unit.c_map.lanes)
+        placed = sides.placed(operand.side.bits)
+        self._subgroup_bits = [bit if bit is not None and bit >= lanes else None for bit in placed]
+        slices = context.schedule.slices
+        self._slice_bits = (*registers(len(depths.order) - len(slices)), *slices)
+        self._along_depth = _packs_depth(context, unit, operand) or not sides.is_identity
+        self._count = _item_length(self._fragment, self._along_depth)
         self.item = u32, self._count * unit.operand.itemsize // 4
         held = range(bits_for(self._count))
-        side = size, () if self._along_depth else held
-        depth = slab, [*held, *map(order.index, held)] if self._along_depth else ()
+        # Only register bits may tell apart the positions that a trimmed tile lacks.
+        top = range(len(placed) - 2, len(placed)) if operand.side.trimmed else ()
+        side = size, [*top] if self._along_depth else [*top, *held]
+        depth = slab, [*held, *map(depths.order.index, held)] if self._along_depth else ()
         if operand.source(context)[0]:
-            self.depth_bits, self.side_bits = deal_threads(context, depth, side)
+            self.depth_bits, side_bits = deal_threads(context, depth, side)
+            self.side_bits = sides.positioned(side_bits)
         else:
             self.side_bits, self.depth_bits = deal_threads(context, side, depth)
         rows, row = (size, slab) if self._along_depth else (slab, size)
@@ -78,25 +105,24 @@ class PackedPanel(Panel):
 
     def write(self, values: list[Node], guards: list[Guard]) -> None:
         context, emitter = self._context, self._context.emitter
-        placed = tuple(self.depth_bits[self._order.index(n)] for n in range(len(self._order)))
-        side, depth = (thread_offset(context.workgroup.thread, bits) for bits in (self.side_bits, placed))
-        depths = [
-            sum((offset >> n & 1) << bit for n, bit in enumerate(self._order))
-            for offset in register_offsets(self.depth_bits)
-        ]
-        points = [(row, column) for row in register_offsets(self.side_bits) for column in depths]
+        placed = self._sides.placed(self.side_bits), self._depths.placed(self.depth_bits)
+        side, depth = (thread_offset(context.workgroup.thread, bits) for bits in placed)
+        rows = map(self._sides.place, register_offsets(self.side_bits, self._size))
+        points = itertools.product(rows, map(self._depths.place, register_offsets(self.depth_bits)))
         items: dict[tuple[int, int], list[int]] = {}
         for register, (row, column) in sorted(enumerate(points), key=lambda pair: pair[1]):
             first = (row, column & -self._count) if self._along_depth else (row & -self._count, column)
             items.setdefault(first, []).append(register)
-        with emitter.when(context.index.condition(context.workgroup.leads({*thread_bits(self.side_bits + placed)}))):
+        writers = context.workgroup.leads({*thread_bits(self.side_bits + self.depth_bits)})
+        with emitter.when(context.index.condition(writers)):
             for (row, column), own in items.items():
                 words = _words(context, self._fragment.element, [values[r] for r in own], [guards[r] for r in own])
                 emitter.store(self.slot.arena, self._index(side + row, depth + column), emitter.vector(words))
 
     def read(self, side: int, depth: int) -> Node:
         context, transposed = self._context, self._along_depth != (self._fragment.use == "a")
-        index = self._index(thread_offset(context.workgroup.thread, self._subgroup_bits) + side, Expr(depth))
+        firsts = [thread_offset(context.workgroup.thread, bits) for bits in (self._subgroup_bits, self._slice_bits)]
+        index = self._index(firsts[0] + side, firsts[1] + depth)
         return context.emitter.add(
             "matrix_load", self._fragment, index, buffer=self.slot.arena, stride=self._pitch, transposed=transposed
         )
@@ -109,28 +135,29 @@ class MatchedPanel(PackedPanel):
     of the left operand, and makes fragments of their elements.
     """
 
-    def __init__(self, context: Context, unit: MatrixUnit, operand: Operand, left: StreamedPanel) -> None:
-        super().__init__(context, unit, operand, unit.b, range(len(left.order)))
+    def __init__(
+        self, context: Context, unit: MatrixUnit, operand: Operand, sides: Permutation, depths: Permutation
+    ) -> None:
+        super().__init__(context, unit, operand, sides, Permutation(sorted(depths.order)), is_left=False)
         assert unit.b_map
-        self._depths, self._columns = left.depth_bits, fragment_bits(unit.b_map, "column", unit.b.columns)
-        self._members = members(unit.b_map, unit.b, left.placed, self._columns)
+        placed = placed_depth(context, unit, len(depths.order))
+        self._read_bits, self._columns = depths.positioned(placed), fragment_bits(unit.b_map, "column", unit.b.columns)
+        self._members = members(unit.b_map, unit.b, placed, self._columns)
         # Lanes read runs of items, and the runs of neighbouring rows must fall in different banks.
-        items, run = self._pitch - 1, 1 << len(thread_bits(left.depth_bits))
+        items, run = self._pitch - 1, 1 << len(thread_bits(placed)) - len(context.schedule.slices)
         self._pitch = items + (run if items > run else 0)
         self.length = operand.side.size * self._pitch
 
     @staticmethod
-    def suits(context: Context, unit: MatrixUnit, operand: Operand, left: StreamedPanel) -> bool:
+    def suits(context: Context, unit: MatrixUnit, operand: Operand, left: Panel) -> bool:
         item = registers(bits_for(_item_length(unit.b, along_depth=True)))
-        columns: Bits = fragment_bits(unit.b_map, "column", unit.b.columns) if unit.b_map else ()
-        is_alike = agrees(unit.b_map, unit.b, left.placed, columns)
-        return is_alike and left.depth_bits[: len(item)] == item and _packs_depth(context, unit, operand)
+        return shares_depth(unit) and left.depth_bits[: len(item)] == item and _packs_depth(context, unit, operand)
 
     def read(self, side: int, depth: int) -> Node:
         context, emitter, dtype = self._context, self._context.emitter, self._fragment.element
         sides = (*self._columns, *self._subgroup_bits[len(self._columns) :])
-        first_side, first_depth = (thread_offset(context.workgroup.thread, bits) for bits in (sides, self._depths))
-        points = [(d, c) for d in register_offsets(self._depths) for c in register_offsets(self._columns)]
+        first_side, first_depth = (thread_offset(context.workgroup.thread, bits) for bits in (sides, self._read_bits))
+        points = [(d, c) for d in register_offsets(self._read_bits) for c in register_offsets(self._columns)]
         elements = []
         for along, column in (points[register] for register in self._members[depth, 0]):
             index = self._index(first_side + side + column, first_depth + along)
@@ -139,6 +166,28 @@ class MatchedPanel(PackedPanel):
             word, place = divmod(along % self._count, 4 // dtype.itemsize)
             elements.append(context.numerics.unpack(emitter.extract(emitter.recall(key), word), place, dtype))
         return emitter.add("matrix", self._fragment, *elements)
+
+
+def placed_depth(context: Context, unit: MatrixUnit, slab_bits: int) -> Bits:
+    """The bits of the places in a slab, as the left operand's fragments hold them."""
+    assert unit.a_map
+    slices = context.schedule.slices
+    return (*fragment_bits(unit.a_map, "column", 1 << slab_bits - len(slices)), *slices)
+
+
+def streaming_order(context: Context, unit: MatrixUnit, left: Operand, slab: int) -> Permutation:
+    """The order of a slab in which each lane's elements of the left operand are whole vectors in memory."""
+    placed = placed_depth(context, unit, bits_for(slab))
+    lowest = [n for n, bit in enumerate(placed) if bit is None][: bits_for(left.source(context)[1])]
+    return Permutation([*lowest, *(n for n in range(len(placed)) if n not in lowest)])
+
+
+def shares_depth(unit: MatrixUnit) -> bool:
+    """Whether a lane holds the same positions of the depth in the fragments of both operands."""
+    if not (unit.a_map and unit.b_map):
+        return False
+    depths = fragment_bits(unit.a_map, "column", unit.a.columns)
+    return agrees(unit.b_map, unit.b, depths, fragment_bits(unit.b_map, "column", unit.b.columns))
 
 
 def _item_length(fragment: Fragment, along_depth: bool) -> int:

@@ -15,7 +15,7 @@ from kgen.compiler.lowering.tiles import Frame, Stretch
 from kgen.compiler.planning.dataflow import HEAVY, cone, surface
 from kgen.compiler.planning.products import Product, find_contraction
 from kgen.compiler.scheduling.dims import length_of
-from kgen.compiler.scheduling.schedule import fragment_bits, pinned_length
+from kgen.compiler.scheduling.schedule import Unfit, fragment_bits, pinned_length
 from kgen.ir.index import Expr, minimum
 from kgen.ir.nodes import Node, walk
 from kgen.ir.target import MatrixUnit
@@ -149,6 +149,8 @@ class _Evaluator:
             chunk = spans(self.node) and spans(self.node)[0].op == "param"
             is_deep = not chunk or 1 << len(context.schedule.tiles.get(left.depth, ())) >= unit.a.columns
             for pair in (left, right), (right, left):
-                if is_deep and matrices.suits(unit, *pair):
+                if is_deep and matrices.suits(context, unit, *pair):
                     return matrices.Matrices(context, self.node, unit, *pair)
+        if context.schedule.trimmed:
+            raise Unfit("only matrix units take a trimmed tile")
         return OuterProducts(context, self.node, left, right, self.product.joins)

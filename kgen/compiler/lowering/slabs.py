@@ -66,14 +66,19 @@ class Slabs:
             for operand in operands:
                 if operand not in self._panels:
                     self._engine.hold(operand, self._frame)
-            workgroup.begin()
+            if self._shares:
+                workgroup.begin()
             self._write({o: self._frame for o in self._panels if o.resident} | frames)
-            workgroup.barrier()
             if last.high > 0:
                 with context.repeating(-(-self._depth.covered // self._slab)):
                     self._loop(last if self._peels else self._rounds)
             if last.high <= 0 or self._peels:
                 self._engine.multiply(self._slab, Expr(0), self._has_step)
+
+    @property
+    def _shares(self) -> bool:
+        """Whether an operand passes through shared memory, so that threads must wait for each other."""
+        return any(panel.length for panel in self._panels.values())
 
     def _has_step(self, step: Expr) -> Guard:
         """That a position of the depth exists, counted from the start of a loop that is not peeled."""
@@ -92,7 +97,7 @@ class Slabs:
         fetches only whole ones. Any other loop fetches its last slab twice, which costs less than a branch.
         """
         # NVIDIA's compiler schedules a streamed loop a fifth worse when it unrolls it.
-        workgroup, rolled = self._context.workgroup, self._context.schedule.streams
+        workgroup, rolled = self._context.workgroup, bool(self._context.schedule.streams)
         with workgroup.count(
             rounds, f"{self._depth}_slab", most=INT_MAX // self._slab, rolled=rolled, typical=self._typical
         ) as number:
@@ -101,9 +106,9 @@ class Slabs:
             else:
                 frames = self._fetch(self._named(minimum(number + 1, rounds - 1)), self._limits)
             self._engine.multiply(self._slab, number * self._slab, self._has_step)
-            workgroup.barrier()
+            if self._shares:
+                workgroup.barrier()
             self._write(frames)
-            workgroup.barrier()
 
     def _fetch(self, number: Expr, limits: tuple[Expr, ...]) -> dict[Operand, Frame]:
         """Starts the loads of one slab, and gives the frame in which each operand will be evaluated."""
@@ -144,3 +149,5 @@ class Slabs:
         for operand, frame in frames.items():
             guards = self._context.present(self._over, operand.dims, frame)
             self._panels[operand].write(operand.values(self._context, frame), guards)
+        if self._shares:
+            self._context.workgroup.barrier()

@@ -67,9 +67,12 @@ def own_bounds(context: Context, bounds: Sequence[Node], frame: Frame) -> tuple[
 
 def chunk_tile(context: Context, dim: Dim, bits: Bits, stretch: Stretch, number: Expr | None) -> Tile:
     """One chunk of a stretch, or with no `number`, the only one."""
-    size = 1 << len(bits)
+    trimmed = context.schedule.tile_length(dim) if dim is context.schedule.trimmed else None
+    size = trimmed or 1 << len(bits)
     base = stretch.start if number is None else stretch.start + number * size
-    tile = Tile(dim, bits, base, context.workgroup.thread, stretch, stretch.limits(size), number is None)
+    tile = Tile(
+        dim, bits, base, context.workgroup.thread, stretch, stretch.limits(size), number is None, trimmed=trimmed
+    )
     if number is None and dim in context.schedule.unrolled and stretch.span is None:
         tile.limits, tile.held = (), stretch.length.constant
     key = ("tile", dim, bits, stretch, number)

@@ -61,15 +61,17 @@ class Tile:
     """Where each of those exists, if `limits` cannot say."""
     held: int | None = None
     """How many registers are in use, if the others would be absent in every thread."""
+    trimmed: int | None = None
+    """How many positions it has, if that is fewer than its bits can number. Only register bits tell the rest apart."""
     _coordinates: dict[tuple[Axis, ...], list[Expr]] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
-        return 1 << len(self.bits)
+        return self.trimmed or 1 << len(self.bits)
 
     @functools.cached_property
     def offsets(self) -> list[int]:
-        return register_offsets(self.bits)[: self.held]
+        return register_offsets(self.bits, self.size)[: self.held]
 
     @functools.cached_property
     def positions(self) -> list[Expr]:
@@ -92,7 +94,9 @@ class Tile:
     def placed(self, bits: Bits) -> Tile:
         """The same positions, in other threads."""
         assert not self.listed
-        return Tile(self.dim, bits, self.base, self.thread, self.stretch, self.limits, self.is_whole)
+        return Tile(
+            self.dim, bits, self.base, self.thread, self.stretch, self.limits, self.is_whole, trimmed=self.trimmed
+        )
 
 
 Frame = dict[Dim, Tile]
@@ -106,13 +110,13 @@ def listed_tile(dim: Dim, positions: list[Expr], guards: list[tuple[Node, ...]])
     return Tile(dim, bits, nothing, nothing, stretch, (), listed=positions, guards=guards, held=len(positions))
 
 
-def register_offsets(bits: Bits) -> list[int]:
-    """The part of a position that each register's number gives."""
+def register_offsets(bits: Bits, size: int | None = None) -> list[int]:
+    """The part of a position that each register's number gives, in a tile of `size` positions if that is trimmed."""
     offsets = [0]
     for place, bit in enumerate(bits):
         if bit is None:
             offsets += [offset + (1 << place) for offset in offsets]
-    return offsets
+    return offsets if size is None else [offset for offset in offsets if offset < size]
 
 
 def run_length(bits: Bits) -> int:

@@ -16,7 +16,7 @@ def unmet_hints(hints: Hints, schedule: Schedule) -> list[str]:
     """Each hint that a schedule goes against, in words. An axis that the stage lacks is not one."""
     unmet = [f"threads={hints.threads}"] if hints.threads not in (None, schedule.threads) else []
     for dim, (name, size) in _hinted(hints, schedule).items():
-        if size != (schedule.slab if dim in schedule.depths else 1 << len(schedule.tiles.get(dim, ()))):
+        if size != (schedule.slab if dim in schedule.depths else schedule.tile_length(dim)):
             unmet.append(f"a tile of {size} along {name}")
     return unmet
 

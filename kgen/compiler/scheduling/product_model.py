@@ -14,8 +14,16 @@ from kgen.compiler.scheduling.dims import Dim
 from kgen.compiler.scheduling.schedule import Schedule, bits_for, pinned_length
 from kgen.ir.machine import Machine
 from kgen.ir.nodes import Node
+from kgen.ir.types import DType
 
-_SOFTWARE_UNROLLING = 128
+KEPT = 24
+"""So many schedules of each manner are proposed, so that tuning can try those that the model does not favour.
+
+Any lighter one is kept too, in case all of those spill.
+"""
+SUBGROUP_RECTANGLES = (1, 1), (2, 1), (1, 2), (2, 0), (3, 0), (1, 0), (0, 1), (0, 2), (0, 0)
+"""The bits of a subgroup's number that go down the rows of a tile, and those that go across its columns."""
+SOFTWARE_UNROLLING = 128
 """Multiplications in a slab. A software driver takes up to minutes to compile the tiles that suit a GPU."""
 _OTHER_REGISTERS = 40
 """For addresses, counters and operands in passing."""
@@ -40,8 +48,9 @@ class Shape(NamedTuple):
     depth: Dim
     efforts: dict[Dim, int]
     """What it costs to stage an element of each side, where one that comes in a vector costs 1."""
-    streams: bool
-    """Its left operand could be streamed."""
+    along_depth: tuple[bool, bool]
+    """Whether each operand comes from memory in vectors along the depth, so that it could be streamed."""
+    narrow_type: DType | None
     pins: bool
     """Its left operand could be pinned."""
     steps: int
@@ -70,12 +79,6 @@ class ProductModel:
         bounds = (bound for node in stage.nodes if node.op == "tiles" for bound in loop_bounds(node))
         self._has_loaded_bounds = any(node.op == "load" for node in cone(bounds))
         self._sides = {dim for shape in shapes for dim in (shape.rows, shape.columns)}
-        results = {axis for dim in self._sides for axis in dim.axes}
-        self._loads_a_tile = not chunked and any(node.op == "load" and node.axes >= results for node in stage.nodes)
-        """Whether the epilogue loads a value for each result, as one that adds a residual does.
-
-        Those take registers that this model does not count, so it cannot tell how full the last wave is.
-        """
 
     def cycles(self, schedule: Schedule) -> float:
         """The cycles of the busiest compute unit, or infinity if the schedule would not fit."""
@@ -91,7 +94,7 @@ class ProductModel:
         registers = min(registers + max(each.fragments for each in needs), machine.thread_registers)
         busy, waits = sum(each.busy for each in needs), sum(each.waits for each in needs)
         unrolled = sum(each.unrolled for each in needs)
-        if self._state.target.cuts_loops and unrolled > _SOFTWARE_UNROLLING * len(needs):
+        if self._state.target.cuts_loops and unrolled > SOFTWARE_UNROLLING * len(needs):
             busy *= unrolled
         groups = math.prod(-(-dim.points // size.get(dim, 1)) for dim in schedule.dims.grid)
         turns = -(-groups // self._state.units)
@@ -112,7 +115,7 @@ class ProductModel:
 
         full, last = divmod(turns, together)
         # Matrix units suffer most in a last wave that is not full, since nothing then covers its staging.
-        if schedule.unit and last and not self._loads_a_tile:
+        if schedule.unit and last:
             return full * wave(together) + wave(last)
         return turns / together * wave(together)
 
@@ -135,7 +138,7 @@ class ProductModel:
         effort = sum(size[side] * efforts[side] for side in loaded)
         if schedule.streams:  # Its writes to shared memory are saved, but it should load whole cache lines.
             effort -= down // 2 if slab * itemsize >= 128 else down // 4
-        step = _step_cycles(self._state.machine, schedule, shape, effort, is_resident or schedule.streams)
+        step = _step_cycles(self._state.machine, schedule, shape, effort, is_resident or schedule.streams > 0)
         return _Needs(
             shared=staged * slab * itemsize + (staged * 16 if unit else slab * 32) + kept,
             held=down * across // threads + (left_registers if is_pinned else 0),

@@ -43,8 +43,15 @@ class Schedule:
     """The dimensions that only products run along, in slabs."""
     pins: bool = False
     """A left operand that a `tiles` loop does not change is loaded once, and stays in registers."""
-    streams: bool = False
-    """The left operand of a matrix unit goes from memory to registers, and not through shared memory."""
+    streams: int = 0
+    """So many operands of a matrix unit, the left first, go from memory to registers and not through shared memory."""
+    slices: tuple[int, ...] = ()
+    """Subgroups that differ in these thread bits each take a slice of every slab, and add up their totals at the end.
+
+    Until then, each holds the tile as if those were register bits.
+    """
+    trimmed: Dim | None = None
+    """Its tile is three quarters as long as its bits allow, so that the tiles share out evenly over the device."""
     unrolled: frozenset[Dim] = frozenset()
     """Short dimensions of which a thread holds exactly the positions that exist, and no power of two."""
     bordered: frozenset[Dim] = frozenset()
@@ -57,6 +64,11 @@ class Schedule:
         """The bits of all its tiles that stay within a thread. With fewer, a thread holds less."""
         return sum(bits.count(None) for bits in self.tiles.values())
 
+    def tile_length(self, dim: Dim) -> int:
+        """The positions in a tile of `dim`."""
+        length = 1 << len(self.tiles.get(dim, ()))
+        return length * 3 // 4 if dim is self.trimmed else length
+
     def __str__(self) -> str:
         parts = [f"{self.threads} threads"]
         for dim in self.dims.all:
@@ -66,14 +78,18 @@ class Schedule:
             if dim in self.unrolled:
                 parts.append(f"{dim}: {role}, unrolled")
             elif dim.extent != 1 and dim not in self.depths and (dim in self.dims.grid or dim in self.dims.inner):
-                parts.append(f"{dim}: {role}, tile {1 << len(bits)}" + (f" ({spelled})" if bits else ""))
+                parts.append(f"{dim}: {role}, tile {self.tile_length(dim)}" + (f" ({spelled})" if bits else ""))
         if self.bordered:
             parts.append("the border apart")
         if self.realigned:
             parts.append(f"{self.realigned[0]} starts at a whole vector")
         if self.slab:
             engine = f"{self.unit.operand} matrices" if self.unit else "FMA"
-            manners = [word for word, is_so in (("pinned", self.pins), ("streamed", self.streams)) if is_so]
+            manners = ["pinned"] if self.pins else []
+            if self.streams:
+                manners.append("streamed" if self.streams == 1 else "both streamed")
+            if self.slices:
+                manners.append(f"in {1 << len(self.slices)} slices")
             parts.append(", ".join([f"products by {engine}", f"in slabs of {self.slab}", *manners]))
         return "; ".join(parts)
 

@@ -18,7 +18,8 @@ from kgen.compiler.planning.strides import traffic
 from kgen.compiler.scheduling.constraints import register_tiles, unshared_axes
 from kgen.compiler.scheduling.dims import Dim, Dims, vector_length
 from kgen.compiler.scheduling.hints import unmet_hints
-from kgen.compiler.scheduling.product_model import ProductModel, Shape
+from kgen.compiler.scheduling.matrix_tiling import MatrixTiler
+from kgen.compiler.scheduling.product_model import KEPT, SUBGROUP_RECTANGLES, ProductModel, Shape
 from kgen.compiler.scheduling.schedule import (
     Bits,
     Schedule,
@@ -32,30 +33,28 @@ from kgen.ir.nodes import Axis, Node
 from kgen.ir.target import MatrixUnit
 from kgen.ir.tensor import bound_axes, fill_of
 
-_KEPT = 24
-"""Of each manner of schedule, so that tuning can try those that the model does not favour.
 
-Any lighter one is kept too, in case all of those spill.
-"""
+def product_schedules(state: PlanningState, stage: Stage, products: dict[Node, Product], every: bool) -> list[Schedule]:
+    """The schedules on matrix units, then those on FMA, each in the order of its model.
 
-
-def product_schedules(state: PlanningState, stage: Stage, products: dict[Node, Product]) -> list[Schedule]:
-    """The schedules on matrix units, then those on FMA, each in the order of `ProductModel`."""
+    Where `MatrixTiler` applies, the others for matrix units are there only if `every` one is asked for, to be tuned.
+    """
     varying = unshared_axes(stage)
 
     def kind(axis: Axis) -> Hashable:
         return axis if axis in varying else tuple((axis in p.rows, axis in p.columns) for p in products.values())
 
     tiler = _Tiler(state, stage, Dims(state, stage, kind), products)
-    found: list[Schedule] = []
-    for candidates in (*map(tiler.with_matrices, tiler.units(products)[:1]), tiler.with_fma()):
+    units = tiler.units(products)[:1]
+    found = tiler.of_whole_grid(units[0]) if units else []
+    for candidates in (*map(tiler.with_matrices, units if every or not found else []), tiler.with_fma()):
         timed = [(time, schedule) for schedule in candidates if (time := tiler.model.cycles(schedule)) < math.inf]
-        kept, lightest = Counter[tuple[bool, bool]](), math.inf
+        kept, lightest = Counter[Hashable](), math.inf
         for _, schedule in sorted(timed, key=lambda pair: pair[0]):
             manner = schedule.pins, schedule.streams
             kept[manner] += 1
             is_wanted = schedule.register_bits < lightest or (state.hints and not unmet_hints(state.hints, schedule))
-            if kept[manner] <= _KEPT or is_wanted:
+            if kept[manner] <= KEPT or is_wanted:
                 found.append(schedule)
                 lightest = min(lightest, schedule.register_bits)
     return found
@@ -100,14 +99,11 @@ class _Tiler:
         if not product.rows.issuperset(rows.axes):
             left, right = right, left
         efforts = {rows: self._effort(left, rows, depth), columns: self._effort(right, columns, depth)}
-        streams = (
-            rows.points >= self.state.sizes.streamed_rows
-            and vector_length(self.state, self.dims, depth, surface(left)) >= 4
-        )
+        vectors = [vector_length(self.state, self.dims, depth, surface(side)) for side in (left, right)]
+        along_depth = vectors[0] >= 4 and not self.chunked, vectors[1] >= 4 and not self.chunked
         pins = columns in self.chunked and pinned_length(depth) > 0
-        return Shape(
-            node, rows, columns, depth, efforts, streams and not self.chunked, pins, max(len(product.joins), 1)
-        )
+        steps = max(len(product.joins), 1)
+        return Shape(node, rows, columns, depth, efforts, along_depth, product.narrow_type, pins, steps)
 
     def _effort(self, factors: tuple[Node, ...], *dims: Dim) -> int:
         """What it costs to stage an element of an operand, where one that comes in a vector costs 1."""
@@ -149,6 +145,16 @@ class _Tiler:
         others = {dim: lanes[: bits_for(dim.points)] for dim in self.dims.inner}
         return Schedule(self.dims, 1 << count, others | tiles | self.fixed, slab, unit, self.depths)
 
+    def of_whole_grid(self, unit: MatrixUnit) -> list[Schedule]:
+        """The schedules of `MatrixTiler`. None unless all products have the same rows and columns, in the grid."""
+        is_plain = len(self.is_column) == 2 and self.is_column.keys() <= set(self.dims.grid)
+        if not is_plain or self.chunked or self.fixed or self.stage.ragged or unit.is_opaque:
+            return []
+        # A thread can hold whole vectors of what it stores, if the right operand's rows may come in any order.
+        is_free = all(shape.along_depth[1] for shape in self.shapes)
+        run = vector_length(self.state, self.dims, self.shapes[0].columns, self.stage.statements) if is_free else 1
+        return list(MatrixTiler(self.state, self.dims, self.shapes, unit).schedules(bits_for(run), self.depths))
+
     def with_fma(self) -> Iterator[Schedule]:
         """Threads form a rectangle, with so many bits `down` the rows and `across` the columns."""
         for down, across in ((4, 4), (4, 3), (3, 4), (3, 3), (5, 3), (3, 5), (2, 4), (2, 3)):
@@ -171,9 +177,10 @@ class _Tiler:
 
     def with_matrices(self, unit: MatrixUnit) -> Iterator[Schedule]:
         """Subgroups form such a rectangle, and the lanes of each lie as the unit's fragments do."""
-        lanes = unit.c_map.lanes
+        lanes, fewest_rows = unit.c_map.lanes, self.state.sizes.streamed_rows
+        streams = unit.a_map and all(each.along_depth[0] and each.rows.points >= fewest_rows for each in self.shapes)
         own = fragment_bits(unit.c_map, "row", unit.c.rows), fragment_bits(unit.c_map, "column", unit.c.columns)
-        for down, across in ((1, 1), (2, 1), (1, 2), (2, 0), (3, 0), (1, 0), (0, 1), (0, 2), (0, 0)):
+        for down, across in SUBGROUP_RECTANGLES:
             count = len(lanes) + down + across
             if not self.shapes or 1 << count > self.state.target.limits.max_threads:
                 continue
@@ -188,7 +195,7 @@ class _Tiler:
                 }
                 for steps in (2, 4, 1, 8):
                     yield (plain := self._schedule(count, tiles, steps * unit.a.columns, unit))
-                    if unit.a_map and steps > 1 and not across and all(shape.streams for shape in self.shapes):
-                        yield replace(plain, streams=True)
+                    if streams and steps > 1 and not across:
+                        yield replace(plain, streams=1)
                     if unit.a_map and steps == 2 and any(shape.pins for shape in self.shapes):
                         yield replace(plain, pins=True)

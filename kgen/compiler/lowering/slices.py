@@ -1,0 +1,59 @@
+"""Adds up the totals of subgroups that each took a slice of a product's sum.
+
+Each has a total for the whole of their common tile, and ends with the sums for its own share of that.
+"""
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+from kgen.compiler.lowering.context import Context
+from kgen.compiler.lowering.tiles import Tile, register_offsets, thread_offset
+from kgen.compiler.scheduling.schedule import Bits, Unfit, bits_for, thread_bits
+from kgen.ir.nodes import Node
+from kgen.ir.types import u32
+
+_ITEM_WORDS = 4
+"""Totals pass through the same array of vectors as the operands did."""
+_MOST_ITEMS = 2048
+"""Those that pass through shared memory at a time, which take 32 KiB."""
+
+
+def unsliced(context: Context, tile: Tile) -> Tile:
+    """A tile as each slice holds it until the end."""
+    slices = context.schedule.slices
+    return tile.placed(tuple(None if bit in slices else bit for bit in tile.bits)) if slices else tile
+
+
+def summed(context: Context, totals: list[Node], rows: Bits, columns: Bits) -> list[Node]:
+    """The registers of the tile of `rows` by `columns`, from each slice's `totals` of the unsliced one."""
+    emitter, workgroup, slices = context.emitter, context.workgroup, context.schedule.slices
+    # The bits of the number of a total, of which the lowest say where in its item it is.
+    number = tuple(bit for bit in (*columns, *rows) if bit is None or bit in slices)
+    within, item_bits = number[: bits_for(_ITEM_WORDS)], number[bits_for(_ITEM_WORDS) :]
+    if thread_bits(within):
+        raise Unfit("a slice would end with less than a vector of totals")
+    shares = register_offsets(tuple(0 if bit is None else None for bit in item_bits))
+    own_share = thread_offset(workgroup.thread, tuple(thread_bits(item_bits))) * workgroup.threads
+    others = tuple(None if bit in slices else bit for bit in range(bits_for(workgroup.threads)))
+    first_partner, length = thread_offset(workgroup.thread, others), len(shares) * workgroup.threads
+    items, batch = register_offsets(item_bits), max(_MOST_ITEMS // length, 1)
+    sums: list[Node] = []
+    for some in (items[n : n + batch] for n in range(0, len(items), batch)):
+        with workgroup.reserve(u32, _ITEM_WORDS, len(some) * length) as (arena, first):
+            workgroup.begin()
+            for n, (item, share) in enumerate(itertools.product(some, shares)):
+                own = totals[(item + share) * _ITEM_WORDS :][:_ITEM_WORDS]
+                vector = emitter.vector([emitter.bitcast(total, u32) for total in own])
+                emitter.store(arena, context.index.node(first + n * workgroup.threads + workgroup.thread), vector)
+            workgroup.barrier()
+            for start in range(first, first + len(some) * length, length):
+                places = (start + own_share + first_partner + partner for partner in register_offsets(others))
+                sums += _added(context, [emitter.load(arena, context.index.node(p)) for p in places], totals[0])
+    return sums
+
+
+def _added(context: Context, vectors: Sequence[Node], like: Node) -> list[Node]:
+    emitter = context.emitter
+    terms = ([emitter.bitcast(emitter.extract(v, n), like.dtype) for v in vectors] for n in range(_ITEM_WORDS))
+    return [functools.reduce(functools.partial(emitter.op, "add"), each) for each in terms]
