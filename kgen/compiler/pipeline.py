@@ -33,9 +33,11 @@ from kgen.compiler.planning.measure_loops import measure_loops
 from kgen.compiler.planning.merge_borders import merge_borders
 from kgen.compiler.planning.place_loops import cannot_repeat, place_loops
 from kgen.compiler.planning.products import allow_thin_products
+from kgen.compiler.planning.reduce_rows_first import reduce_rows_first
 from kgen.compiler.planning.repack_operands import repack_operands
 from kgen.compiler.planning.reports import store_reports
 from kgen.compiler.planning.scratch import is_scratch_modest
+from kgen.compiler.planning.share_loop_rows import share_loop_rows
 from kgen.compiler.planning.simplify_indices import simplify_indices
 from kgen.compiler.planning.specialize import specialize
 from kgen.compiler.planning.spill_loops import detach_loops
@@ -181,6 +183,7 @@ class _Draft:
         self._run(simplify_indices)
         self._run(unroll_loops)
         self._run(repack_operands)
+        self._run(reduce_rows_first)
         self._run(cut_chains)
         self._run(materialize)
         self._run(split_wide_statements)
@@ -190,7 +193,7 @@ class _Draft:
         self._run(inline_tensors)
         if rival and not is_scratch_modest(state, rival.state):
             raise _Lost
-        stages = join_phases(state, self._run(form_stages))
+        stages = share_loop_rows(state, join_phases(state, self._run(form_stages)))
         steps = self._lower(fit_bindings(state, stages, set(state.made)))
         checked = dataclasses.replace(function, body=Block(function.body.nodes + asserts))
         self.plan = Plan(checked, [], steps, state.faults)

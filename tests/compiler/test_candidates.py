@@ -299,6 +299,52 @@ def reductions_of_the_same_data(x):
     return tuple(f(centred, over=b).order(a, c) for f in (kg.max, kg.argmax, kg.sum))
 
 
+@case(
+    whole(3, 21), whole(3, 2, 9, dtype=np.int32), reaches=["`u` stays in shared memory", "`v` stays in shared memory"]
+)
+def rows_rewritten_in_a_loop(u, v):
+    item, x, a, b = kg.axes(4)
+    total = 0.0
+    for _ in range(9):
+        u[item, x] = kg.maximum(u.get(item, x - 1, fill=1), u.get(item, x + 2, fill=0)) - u[item, 20 - x]
+        total += kg.sum(u[item, x], over=x)
+        v[item, a, b] = v[item, 1 - a, 8 - b] + u[item, 2 * b]
+    return total.order(item)
+
+
+@case(whole(9, 22), reaches=["n: grid, tile 32 (r r t0"])
+def narrow_stores_in_a_loop(x):
+    (n,) = kg.axes(1)
+    out, level = kg.empty(x.shape, kg.u8), 0.0
+    for t in range(x.shape[0]):
+        level = kg.abs(level + x[t, n])
+        out[t, n] = level
+    return out
+
+
+@case(whole(40, 9), whole(40, 9), reaches=[])
+def equal_values_along_other_axes(x, y):
+    n, i, j = kg.axes(3)
+    left, right = (x[n, c] - kg.max(x[n, c], over=n) for c in (i, j))
+    unlike = (y[n, j] - kg.max(y[n, j], over=n)) + (x[n, j] - kg.min(x[n, j], over=n))
+    return kg.sum(left * right, over=n).order(i, j), kg.sum(left * unlike, over=n).order(i, j)
+
+
+@case(whole(2, 5, 11, dtype=np.int8), reaches=["reduces each row first"])
+def sums_over_neighbours(x):
+    b, i, j = kg.axes(3)
+    step = x[b, i, j] - x.get(b, i + 1, j - 1, mode="wrap")
+    return kg.sum(step * step, over=(i, j)).order(b), kg.max(step, over=(j, b, i))
+
+
+@case(half(5, 9), whole(22, most=9) / 2, reaches=["c: grid, tile 4 (r r)"])
+def resampled_channels(x, places):
+    (c, i), tap = kg.axes(2), kg.arange(2)
+    left = kg.floor(places[i])
+    weight = 1 - kg.abs(places[i] - left - tap)
+    return kg.sum(x.get(c, left.astype(kg.i32) + tap, fill=1) * weight, over=tap).astype(kg.f16).order(c, i)
+
+
 def outcome(function, arguments, device):
     copies = [argument.copy() if isinstance(argument, np.ndarray) else argument for argument in arguments]
     with device:
@@ -322,17 +368,15 @@ class Ways:
             self.seen.add(str(schedules[picks[number % len(picks)]]))
             return picks[number % len(picks)]
 
-        def note(_, state):
-            self._questions |= state.decisions.answers
-            self.seen.update(question.describe(answer) for question, answer in state.decisions.answers.items())
-
+        decisions = Decisions(overruled)
         with (
             mock.patch.object(PlanningState, "sizes", SIZES),
-            mock.patch.object(pipeline, "Decisions", lambda _: Decisions(overruled)),
+            mock.patch.object(pipeline, "Decisions", lambda _: decisions),
             mock.patch.object(selection.Effort, "can_improve", lambda *_: False),
-            pipeline.observing(note),
         ):
             got = outcome(self._function, self._arguments, steered(self._device, choose=choose))
+        self._questions |= decisions.answers
+        self.seen.update(question.describe(answer) for question, answer in decisions.answers.items())
         for actual, expected in zip(got, self._expected, strict=True):
             np.testing.assert_array_equal(actual, expected, f"{[q.describe(True) for q in overruled]}, way {number}")
 
@@ -351,8 +395,9 @@ def test_every_way_gives_the_oracles_answer(name):
     function, arguments, reaches = CASES[name]
     ways = Ways(function, arguments, open_device("small-tensor-cores"))
     ways.run_all(schedules=5)
-    assert [words for words in reaches if not any(words in text for text in ways.seen)] == [], ways.seen
-    Ways(function, arguments, open_device("webgpu")).run_all(schedules=2)
+    plain = Ways(function, arguments, open_device("webgpu"))
+    plain.run_all(schedules=2)
+    assert [words for words in reaches if not any(words in text for text in ways.seen | plain.seen)] == [], ways.seen
 
 
 @pytest.mark.filterwarnings("ignore::kgen.PerformanceWarning")

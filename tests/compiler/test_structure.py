@@ -275,3 +275,39 @@ def test_a_recurrence_over_time_is_parallel():
         sequences.selective_scan, "f32[1, 65536, 4], f32[1, 65536, 4], f32[4, 16], f32[1, 65536, 16], f32[1, 65536, 16]"
     )
     assert plan.threads >= 2**15
+
+
+def covariance(x):
+    n, i, j = kg.axes(3)
+    left, right = (x[n, c] - kg.mean(x[n, c], over=n) for c in (i, j))
+    return kg.mean(left * right, over=n).order(i, j)
+
+
+def test_a_mean_along_two_axes_is_taken_once():
+    readers = [s for s in Plan(covariance, "f32[200000, 256]").shaders if any(b.name == "x" for b in s.buffers)]
+    assert len(readers) == 2
+
+
+def linear_and_residual(x, w, residual):
+    m, n, k = kg.axes(3)
+    return (kg.sum(x[m, k] * w[n, k], over=k) + residual[m, n]).astype(kg.f16).order(m, n)
+
+
+def test_a_small_product_with_a_long_sum_is_one_dispatch_that_fills_the_device():
+    plan = Plan(linear_and_residual, "f16[128, 3072], f16[768, 3072], f16[128, 768]")
+    assert len(plan.dispatches) == 1 and plan.threads >= 132 * 128
+
+
+def test_an_epilogue_on_matrix_units_moves_whole_vectors_and_shuffles_nothing():
+    plan = Plan(linear_and_residual, "f16[4096, 768], f16[768, 768], f16[4096, 768]")
+    assert plan.narrowest() == 16 and plan.count("shuffle") == 0
+
+
+def resampled(x, *, shift):
+    place = kg.arange(2 * x.shape[0])
+    return x[kg.floor(kg.maximum((place + 0.5) / 2 - 0.5, 0) + shift).astype(kg.i32)].order(place)
+
+
+@pytest.mark.parametrize(("shift", "is_checked"), [(0, False), (0.7, False), (0.75, True), (-0.01, True)])
+def test_an_index_from_floats_is_checked_only_if_it_can_leave_its_tensor(shift, is_checked):
+    assert bool(plan_of(resampled, "f32[1000]", PROFILES["webgpu"], shift=shift).faults) == is_checked

@@ -63,6 +63,7 @@ class Buffers:
         self.reached: dict[str, range] = {}
         """The bytes that accesses may touch, in each buffer of a fixed size that is larger than one binding."""
         self._written = {planning.placement[tensor].home for tensor in stage.writes}
+        self._written.update(tensor.name for tensor in stage.shared if not stage.phases)
         self._summed = {n.attrs["tensor"] for n in stage.nodes if n.op == "store" and n.attrs["mode"] != "set"}
         self._swapped = {n.attrs["tensor"] for n in stage.nodes if n.op == "store" and n.attrs["mode"] != "add"}
         self._fields: dict[Hashable, set[Hashable]] = {}

@@ -30,7 +30,12 @@ def emit_statements(context: Context, frame: Frame) -> None:
         return
     if first.attrs.get("alone") and (context.is_cooperative or context.count(context.dims.grid, frame) > 1):
         raise Unfit("each owner of this loop needs a thread of its own")
+    copies_in, copies_out = context.stage.around
+    if context.stage.shared:
+        context.workgroup.others.append(context.buffers.rows)
+    _emit_copies(context, copies_in, frame)
     _emit_loop(context, first, frame)
+    _emit_copies(context, copies_out, frame)
     for position, home in first.attrs["homes"].items():
         param = carried(first)[position]
         final = Node("result", param.type, (first,), {"position": position}, param.axes)
@@ -41,6 +46,14 @@ def emit_statements(context: Context, frame: Frame) -> None:
             at_start = write.add("le", boolean, write.index(axis), write.size(Expr(0)))
             is_first = write.add("and", boolean, is_first, at_start)
         _emit_stores(context, [write.store(home, in_order(param.axes), final, is_first)], frame)
+
+
+def _emit_copies(context: Context, stores: Sequence[Node], frame: Frame) -> None:
+    """Copies rows to or from shared memory, each after all that went before and ahead of all that follows."""
+    for store in stores:
+        context.workgroup.barrier()
+        _emit_stores(context, [store], frame)
+        context.workgroup.barrier()
 
 
 def _emit_phases(context: Context, frame: Frame) -> None:

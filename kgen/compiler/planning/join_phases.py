@@ -22,7 +22,7 @@ from kgen.ir.tensor import Tensor, bound_axes, indices
 
 _MOST_PHASES = 16
 """Bounds the search, and the size of a shader."""
-_WORD_BYTES = 4
+WORD_BYTES = 4
 _JOINS = Topic("{} stays in shared memory, a row to a workgroup", "{} goes through device memory")
 
 
@@ -74,29 +74,32 @@ def _joined(state: PlanningState, run: list[Stage], users: Counter[Tensor]) -> S
         is_own = tensor in state.made and tensor not in state.returned and touching[tensor] == users[tensor]
         last_writer = max(n for n in life if tensor in run[n].writes)
         is_written_first = not any(tensor in run[n].reads for n in range(last_writer))
-        is_plain = tensor.dtype.itemsize == _WORD_BYTES and not state.placement[tensor].private
+        is_plain = tensor.dtype.itemsize == WORD_BYTES and not state.placement[tensor].private
         if not (is_own and is_written_first and is_plain):
             return None
     nodes = list(dict.fromkeys(node for stage in run for node in stage.nodes))
     accesses = [node for node in nodes if node.attrs.get("tensor") in lives]
-    rows = _row_axes(accesses, frozenset.intersection(*(stage.grid for stage in run)))
+    rows = row_axes(accesses, frozenset.intersection(*(stage.grid for stage in run)))
     if not rows or state.points(rows) < state.units * state.sizes.phase_rows:
         return None
     if any(state.points(stage.grid.difference(rows)) < state.sizes.phase_points for stage in run):
         return None
     places = _places(lives, len(rows))
-    if places is None or max(place.stop for place in places.values()) * _WORD_BYTES > state.target.limits.shared_bytes:
+    if places is None or max(place.stop for place in places.values()) * WORD_BYTES > state.target.limits.shared_bytes:
         return None
     phases = [stage.statements for stage in run]
     stage = Stage([store for phase in phases for store in phase], frozenset(rows), nodes, phases=phases, shared=places)
     if spare_bindings(state, stage) < 0 or not _is_chosen(state, accesses):
         return None
     for tensor, place in places.items():
-        strides = (*[Expr(0)] * len(rows), *dense_strides(tensor.shape[len(rows) :]))
-        state.placement[tensor] = Placement(
-            tensor.name, strides, Expr(place.start), len(place) * _WORD_BYTES, made=False
-        )
+        place_in_shared_memory(state, tensor, len(rows), place)
     return stage
+
+
+def place_in_shared_memory(state: PlanningState, tensor: Tensor, row_dimensions: int, words: range) -> None:
+    """Lays all rows of a tensor over the same words, since each workgroup has only its own."""
+    strides = (*[Expr(0)] * row_dimensions, *dense_strides(tensor.shape[row_dimensions:]))
+    state.placement[tensor] = Placement(tensor.name, strides, Expr(words.start), len(words) * WORD_BYTES, made=False)
 
 
 def _lives(run: Sequence[Stage]) -> dict[Tensor, range]:
@@ -111,7 +114,7 @@ def _lives(run: Sequence[Stage]) -> dict[Tensor, range]:
     }
 
 
-def _row_axes(accesses: Sequence[Node], grid: frozenset[Axis]) -> list[Axis]:
+def row_axes(accesses: Sequence[Node], grid: frozenset[Axis]) -> list[Axis]:
     """The axes of `grid` that are the leading indices of every access, bare and over their whole dimensions."""
     rows: list[Axis] = []
     for d, leading in enumerate(zip(*map(indices, accesses), strict=False)):

@@ -29,6 +29,8 @@ class Stage:
     """The statements in groups, if there is a barrier between one group and the next."""
     shared: dict[Tensor, range] = field(default_factory=dict)
     """The tensors that live in shared memory, with their words there. They count neither as read nor as written."""
+    around: tuple[list[Node], ...] = ([], [])
+    """The stores that copy those in before its loop, and those that copy them out after it."""
     reads: set[Tensor] = field(init=False)
     writes: set[Tensor] = field(init=False)
     singles: frozenset[Axis] = field(init=False)

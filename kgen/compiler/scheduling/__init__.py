@@ -12,13 +12,14 @@ from kgen.compiler.planning.products import find_contraction, shortest_side
 from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.scheduling.cooperative import cooperative_schedules
+from kgen.compiler.scheduling.gathers import gather_schedules
 from kgen.compiler.scheduling.pairwise import pairwise_schedules
 from kgen.compiler.scheduling.patches import patch_schedules
 from kgen.compiler.scheduling.phases import phase_schedules
 from kgen.compiler.scheduling.scatters import scatter_schedules
 from kgen.compiler.scheduling.schedule import Schedule
 from kgen.compiler.scheduling.stencils import stencil_schedules
-from kgen.compiler.scheduling.streaming import serial_schedule, streaming_schedules
+from kgen.compiler.scheduling.streaming import serial_schedule, streaming_schedules, word_schedules
 from kgen.compiler.scheduling.tiling import product_schedules
 
 _THIN_SIDE = 32
@@ -34,28 +35,30 @@ class Proposals(NamedTuple):
     """Those that are worth lowering, to compare their estimates, if the first one seems slow."""
 
 
-def propose(state: PlanningState, stage: Stage) -> Proposals:
-    """Gathers the schedules of each family that applies."""
+def propose(state: PlanningState, stage: Stage, every: bool = False) -> Proposals:
+    """Gathers the schedules of each family that applies. With `every`, also those that only tuning would try."""
     if stage.phases:
         return Proposals(phase_schedules(state, stage), [])
     cooperative = cooperative_schedules(state, stage)
-    if most_points(stage.held) > REGISTER_POINTS:
+    if most_points(stage.held) > REGISTER_POINTS or stage.shared:
         return Proposals(cooperative, cooperative)
     serial, patches = serial_schedule(state, stage), patch_schedules(state, stage)
     if stage.statements[0].block:
-        return Proposals([*patches, serial, *([*cooperative, serial] if cooperative else [])], cooperative)
+        others = [*patches, *word_schedules(state, stage), serial, *cooperative]
+        return Proposals([*others, serial] if len(others) > 1 else others, cooperative)
     products = {node: found for node in stage.nodes if (found := find_contraction(state, node))}
-    tiled = product_schedules(state, stage, products) if products else []
+    tiled = product_schedules(state, stage, products, every) if products else []
     stencils, streaming = stencil_schedules(state, stage), streaming_schedules(state, stage)
     pairs = pairwise_schedules(state, stage) if all(product.joins for product in products.values()) else []
-    scatters = scatter_schedules(state, stage)
+    scatters, gathers = scatter_schedules(state, stage), gather_schedules(state, stage)
     # Stencils take long to lower, so they wait until streaming is seen to be slow.
     likeliest = stencils if stage.sampled else patches
-    schedules = [*dict.fromkeys([*scatters, *tiled, *likeliest, *pairs, *streaming, *stencils, *cooperative]), serial]
+    families = scatters, tiled, likeliest, pairs, streaming, gathers, stencils, cooperative
+    schedules = [*dict.fromkeys(itertools.chain(*families)), serial]
     if tiled and all(shortest_side(state, product) >= _THIN_SIDE for product in products.values()):
         return Proposals(schedules, pairs[:2])
     if scatters:
         return Proposals(schedules, [])  # No estimate can tell which rows will fall together.
     loops = any(node.op in HEAVY for node in stage.nodes)
-    by_turns = itertools.zip_longest(stencils, pairs, cooperative, tiled[:4], streaming if loops else ())
+    by_turns = itertools.zip_longest(gathers, stencils, pairs, cooperative, tiled[:4], streaming if loops else ())
     return Proposals(schedules, [schedule for turn in by_turns for schedule in turn if schedule])

@@ -42,7 +42,7 @@ def _schedule(state: PlanningState, stage: Stage, dims: Dims, sharers: int, unsh
             bits = [*range(count, sharers), *range(count)][: bits_for(dim.points) - unroll]
             tiles[dim] = (*registers(unroll), *bits)
     owners = max((dim for dim in dims.tiled if unshared.isdisjoint(dim.axes)), key=lambda d: d.points, default=None)
-    if owners is None or sharers > LANE_BITS:
+    if owners is None or sharers > LANE_BITS or stage.shared:
         return Schedule(dims, 1 << sharers, tiles)
     together = min(most_thread_bits(state, LANE_BITS + 1) - sharers, bits_for(owners.points))
     return Schedule(dims, 1 << sharers + together, tiles | {owners: tuple(range(sharers, sharers + together))})

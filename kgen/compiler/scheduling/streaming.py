@@ -11,7 +11,7 @@ from kgen.compiler.planning.dataflow import HEAVY, position
 from kgen.compiler.planning.ownership import most_points
 from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.state import PlanningState
-from kgen.compiler.planning.strides import traffic
+from kgen.compiler.planning.strides import contiguous_axis, traffic
 from kgen.compiler.scheduling.constraints import (
     USUAL_THREAD_BITS,
     most_register_bits,
@@ -37,6 +37,8 @@ _CROSSING_SHARE = 4
 """A second contiguous axis matters if it carries one part in so many of the first one's traffic."""
 _MANY_ROWS = 64
 """With so many rows for each compute unit, a thread can take several and the device is still full."""
+_SEVERAL_ROWS = 12
+"""With so many, a workgroup can."""
 _SECTOR_BITS = 3
 """So many neighbouring threads fill a sector of memory, even with one word each."""
 
@@ -59,6 +61,21 @@ def serial_schedule(state: PlanningState, stage: Stage) -> Schedule:
     longest = sorted(dims.tiled, key=lambda dim: dim.points)[-1:]
     count = min(most_thread_bits(state, 7), bits_for(longest[0].points)) if longest else 0
     return Schedule(dims, 1 << count, tiles | dict.fromkeys(longest, tuple(range(count))))
+
+
+def word_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
+    """As `serial_schedule`, with a whole word of each narrow store in a thread. None unless that spares atomics."""
+    stores = [node for node in stage.nodes if node.op == "store" and node.attrs["mode"] == "set"]
+    narrow = min(stores, key=lambda store: store.attrs["tensor"].dtype.itemsize, default=None)
+    if narrow is None or {"addresses", "narrow_stores"} <= state.target.features:
+        return []
+    word, lane = registers(bits_for(4 // narrow.attrs["tensor"].dtype.itemsize)), contiguous_axis(state, narrow)
+    if not word or lane is None or lane not in stage.grid - stage.singles or unshared_axes(stage):
+        return []
+    dims = Dims(state, stage)
+    owners = dims.holding[lane]
+    count = min(most_thread_bits(state, 7), max(bits_for(owners.points) - len(word), 0))
+    return [Schedule(dims, 1 << count, register_tiles(stage, dims) | {owners: (*word, *range(count))})]
 
 
 def streaming_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
@@ -172,8 +189,11 @@ class _Roles:
 
     def passes(self, row: Dim) -> int:
         """How many times the stage goes along a row."""
-        stores = sum(row in self.dims.of(node.axes) for node in self.stage.nodes if node.op == "store")
-        return stores + sum(node.op in HEAVY - {"scan"} for node in self.stage.nodes)
+        return self.stores_along(row) + sum(node.op in HEAVY - {"scan"} for node in self.stage.nodes)
+
+    def stores_along(self, row: Dim) -> int:
+        """How many stores go along a row."""
+        return sum(row in self.dims.of(node.axes) for node in self.stage.nodes if node.op == "store")
 
     def rereads_long_rows(self) -> bool:
         """Whether the largest workgroup is best: it may hold the row, and else fewer rows compete for the cache."""
@@ -251,17 +271,26 @@ class _Layout:
         grid_bits = min(grid_bits, max(bits_for(rows // self._state.units), LANE_BITS + 1 - sharers))
         passes = roles.passes(row)
         is_long = row_bits > LANE_BITS + 2 or bool(knobs.run_bits)
-        if grid and passes == 1 and is_long and rows >= _MANY_ROWS * self._state.units and self._rows_share(row, grid):
+        shares = grid is not None and is_long and self._rows_share(row, grid)
+        if grid and shares and passes == 1 and rows >= _MANY_ROWS * self._state.units:
             # Each subgroup takes several rows, and loads what they have in common once.
             subgroup_bits = max(LANE_BITS, bits_for(self._state.target.limits.subgroup_width or 1))
             sharers, grid_bits, unroll = min(subgroup_bits, knobs.thread_bits), 0, max(unroll - 1, 0)
             self._tiles[grid] = self._take(grid, 2 if knobs.thread_bits >= most_thread_bits(self._state) else 3)
+        elif grid and shares and not roles.stores_along(row) and rows >= _SEVERAL_ROWS * self._state.units:
+            # With fewer rows, a small workgroup does so.
+            sharers, grid_bits, unroll = min(row_bits, knobs.thread_bits - 1), 0, max(unroll, 1)
+            self._tiles[grid] = self._take(grid, 2)
         elif grid:
             self._tiles[grid] = tuple(range(sharers, sharers + grid_bits))
         whole_row = max(bits_for(roles.longest(row) + overhang) - len(vector) - sharers, 0)
         fits = whole_row + len(vector) <= _WHOLE_ROW_BITS and whole_row <= self._spare_registers
         held = whole_row if fits and (passes > 1 or whole_row <= unroll) else min(unroll, row_bits - sharers)
         self._tiles[row] = (*vector, *range(sharers), *self._take(row, held))
+        if grid and held == whole_row and None not in self._tiles[grid]:
+            # A short row leaves a thread few loads, so it takes several rows.
+            more = min(unroll - held, self._surplus_bits(rows << sharers), bits_for(grid.points) - grid_bits)
+            self._tiles[grid] += self._take(grid, more)
         return sharers + grid_bits
 
     def _rows_share(self, row: Dim, grid: Dim) -> bool:

@@ -1,0 +1,41 @@
+"""Schedules for resampling, where an address takes much arithmetic and is the same for every channel.
+
+Neighbouring threads take neighbouring outputs, and each takes its output in several channels. So it works out each
+address, and each weight, once for them all.
+"""
+
+from kgen.compiler.planning.dataflow import steering
+from kgen.compiler.planning.ownership import most_points
+from kgen.compiler.planning.stages import Stage
+from kgen.compiler.planning.state import PlanningState
+from kgen.compiler.planning.strides import contiguous_axis
+from kgen.compiler.scheduling.constraints import most_register_bits, most_thread_bits, snug_bits, unshared_axes
+from kgen.compiler.scheduling.dims import Dims
+from kgen.compiler.scheduling.schedule import Schedule, bits_for, registers
+from kgen.ir.types import f32
+
+_CHANNEL_BITS = 3, 2
+_MOST_TAPS = 16
+"""The points around a position that a thread adds up, unrolled."""
+
+
+def gather_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
+    """None unless the addresses of a large stage come from floats or from data, along the axis that it stores."""
+    if not state.is_large or stage.sampled or stage.window or unshared_axes(stage):
+        return []
+    costly = [node for node in steering(stage.nodes) if node.op == "load" or node.type == f32]
+    addressed = frozenset(axis for node in costly for axis in node.axes)
+    if contiguous_axis(state, stage.statements[0]) not in addressed or any(node.block for node in stage.nodes):
+        return []
+    dims = Dims(state, stage, lambda axis: axis in addressed)
+    wide = [dim for dim in dims.tiled if dim.points > 1]
+    outputs, channels = ([dim for dim in wide if (dim.axes[0] in addressed) == is_so] for is_so in (True, False))
+    if len(outputs) != 1 or len(channels) != 1 or most_points(a for dim in dims.inner for a in dim.axes) > _MOST_TAPS:
+        return []
+    count = snug_bits(outputs[0].points, most_thread_bits(state))
+    # A thread holds a whole word of what it stores.
+    word = registers(bits_for(max(4 // node.attrs["tensor"].dtype.itemsize for node in stage.statements)))
+    tiles = {outputs[0]: (*word, *range(count))} | {dim: registers(bits_for(dim.points)) for dim in dims.inner}
+    most = min(bits_for(channels[0].points), most_register_bits(stage) - len(word))
+    held = dict.fromkeys(min(bits, most) for bits in _CHANNEL_BITS if most > 0)
+    return [Schedule(dims, 1 << count, tiles | {channels[0]: registers(bits)}) for bits in held]
