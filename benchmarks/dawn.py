@@ -1,6 +1,6 @@
 """Times exported bundles on Dawn, which is Chrome's WebGPU, beside the same calls on kgen's own wgpu device.
 
-python -m benchmarks.dawn [--side 4096]
+python -m benchmarks.dawn [--side 4096] [WORD ...]
 
 It needs `node`, and the npm package `webgpu` on NODE_PATH. Both sides are timed with the GPU's timestamps.
 """
@@ -78,9 +78,12 @@ def _compare(call: _Call, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--side", type=int, default=4096, help="of the matrices, a multiple of 256")
-    for call in _calls(parser.parse_args().side):
-        with tempfile.TemporaryDirectory() as folder:
-            _compare(call, Path(folder))
+    parser.add_argument("words", nargs="*", help="time only the calls whose names have one of these")
+    options = parser.parse_args()
+    for call in _calls(options.side):
+        if any(word in call.name for word in options.words or [""]):
+            with tempfile.TemporaryDirectory() as folder:
+                _compare(call, Path(folder))
 
 
 if __name__ == "__main__":

@@ -428,6 +428,36 @@ def test_what_a_loop_may_never_assign_does_not_outlive_it(skips):
         last(ints(0, 1), 0, skips=skips)
 
 
+@pytest.mark.parametrize("step", [1, 3, -2])
+def test_a_run_time_range_can_be_reversed(anywhere, step):
+    def digits(start, stop):
+        number = 0
+        for t in reversed(range(start, stop, step)):
+            number = number * 10 + t
+        return number
+
+    @kg.kernel
+    def each(starts, stops):
+        i, j = kg.axes(2)
+        return digits(starts[i], stops[j]).order(i, j)
+
+    bounds = range(8)
+    assert_array_equal(each(ints(*bounds), np.uint32(bounds)), [[digits(a, b) for b in bounds] for a in bounds])
+
+
+def test_structs_are_ordered_item_by_item(anywhere):
+    def ranked(a, b):
+        flags = ((a, b) < (1, 1)) + 2 * ((a, (b,)) >= (1, (1,), 0))
+        return flags + 4 * min((a, b, 1), (b, 1, 2))[2] + 16 * max([a], [b])[0]
+
+    @kg.kernel
+    def each(x):
+        i, j = kg.axes(2)
+        return ranked(x[i], x[j]).order(i, j)
+
+    assert_array_equal(each(ints(0, 1, 2)), [[ranked(a, b) for b in range(3)] for a in range(3)])
+
+
 def test_lists_and_tuples_take_run_time_indices(anywhere):
     @kg.kernel
     def smallest(x, picks):

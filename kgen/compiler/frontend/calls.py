@@ -172,7 +172,17 @@ class Calls:
             items = self._python.items(first) if len(args) == 1 else args
             if all(isinstance(x, NUMERIC) for x in items) and any(isinstance(x, RUN_TIME | Round) for x in items):
                 return functools.reduce(functools.partial(self._builder.arithmetic.apply, f"{name}imum"), items)
+            if evaluator.operators.are_ordered_at_run_time(*items):
+                return functools.reduce(functools.partial(self._extreme, "lt" if name == "min" else "gt"), items)
         return NotImplemented
+
+    def _extreme(self, op: str, best: Any, item: Any) -> Any:
+        """One step of `min` or `max` over structs. Of two that are equal, the first stays."""
+        evaluator = self._evaluator
+        wins = evaluator.conditions.of(evaluator.operators.binary(op, item, best))
+        if isinstance(wins, Value):
+            return evaluator.flow.choose(wins, item, best, "the result")
+        return item if wins else best
 
     def _convert(self, name: str, thing: Any) -> Any:
         """Python's `len`, `int`, `float`, `bool` or `round` of a value or a tensor."""
@@ -206,9 +216,9 @@ class Calls:
             check, what = self._builder.operands.check, f"an argument of {package}.{name}"
             args = tuple(statics.number(check(x), what, remedy) if isinstance(x, RUN_TIME) else x for x in args)
         elif function is range:
-            args = tuple(
-                statics.integer(x, "a bound of a range that is not the sequence of a for statement") for x in args
-            )
+            remedy = "With run-time bounds, loop over range(...) or reversed(range(...)) itself."
+            bounds = (statics.number(self._builder.operands.check(x), "a bound of this range", remedy) for x in args)
+            args = tuple(statics.integer(bound, "a bound of a range") for bound in bounds)
         elif function is print:
             args = tuple(map(self._printable, args))
         result = self._python.call(function, *args, **keywords)

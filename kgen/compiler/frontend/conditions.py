@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+from kgen.compiler.frontend import structs
 from kgen.compiler.frontend.flow import Exit
 from kgen.compiler.frontend.inlining import users_method
 from kgen.compiler.frontend.promotion import typing_of
@@ -86,7 +87,9 @@ class Conditions:
         end = self._value_of(node, rest)
         self._evaluator.point_at(node)
         self._flow.close(end)
-        return region.result
+        is_older = self._evaluator.journal.is_older
+        were_lists = all(isinstance(path.result, list) and is_older(path.result, region.log) for path in region.paths)
+        return structs.read_only(region.result) if region.paths and were_lists else region.result
 
     def _value_of(self, whole: ast.expr, part: ast.expr) -> Exit:
         """The exit by which one part of an expression gives the value of the whole."""

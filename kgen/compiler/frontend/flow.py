@@ -198,6 +198,9 @@ class Flow:
         remedy = "A run-time condition chooses between numbers, values, and like structs of them."
         if isinstance(yes, TensorValue) or isinstance(no, TensorValue):
             remedy = "Choose between their elements instead, as in a[i] if condition else b[i]."
+            if kind_of(yes) == kind_of(no):
+                remedy = "Assign a value in each arm, and make the tensor with .order afterwards."
+                graph.fail(f"{name} is one tensor for some elements, but another for others", remedy)
         graph.fail(f"{name} is {kind_of(yes)} for some elements, but {kind_of(no)} for others", remedy)
 
 

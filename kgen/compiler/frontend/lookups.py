@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from kgen.compiler.frontend import structs
 from kgen.compiler.frontend.values import Value
 from kgen.ir.nodes import Node
 from kgen.ir.types import boolean, i32
@@ -36,7 +37,7 @@ class Lookups:
                 return items[start]
             return self._choose("lt", position, middle, among(start, middle), among(middle, stop))
 
-        return among(0, len(items))
+        return structs.read_only(among(0, len(items)))
 
     def write(self, items: list[Any], key: Value, value: Any) -> None:
         """`items[key] = value`."""

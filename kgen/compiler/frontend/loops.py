@@ -14,6 +14,7 @@ from kgen import language
 from kgen.compiler.frontend.carrying import LoopBuilder
 from kgen.compiler.frontend.flow import Exit, Region
 from kgen.compiler.frontend.limits import MAX_UNROLL, SHORT_RANGE
+from kgen.compiler.frontend.promotion import typing_of
 from kgen.compiler.frontend.python import Restart
 from kgen.compiler.frontend.rounds import RunTimeLoop
 from kgen.compiler.frontend.values import NO_AXES, Round, Value
@@ -53,6 +54,8 @@ class Loops:
         evaluator, call = self._evaluator, node.iter
         if isinstance(call, ast.Call):
             function = evaluator.evaluate(call.func)
+            if function is reversed and (bounds_of := self._inner_range(call)):
+                return self._reversed_range(node, evaluator.calls.arguments(bounds_of)[0])
             args, keywords = evaluator.calls.arguments(call)
             if function is language.tiles:
                 start, stop = evaluator.calls.library.bind(function, args, keywords)
@@ -68,13 +71,41 @@ class Loops:
             return self._range(node, sequence.start, sequence.stop, sequence.step)
         return self._unroll(node, functools.partial(self._for_rounds, node, evaluator.python.items(sequence)))
 
-    def _range(self, node: ast.For, start: Any, stop: Any, step: Any = 1) -> Exit | None:
-        builder = self._builder
-        start, stop = (x.item() if isinstance(x, np.integer) else builder.operands.check(x) for x in (start, stop))
-        step = self._statics.integer(step, "the step of a range")
+    def _inner_range(self, call: ast.Call) -> ast.Call | None:
+        """The only argument of a call, if that is written as `range(...)`."""
+        match call:
+            case ast.Call(args=[ast.Call(func=ast.Name() as name, keywords=[]) as inner], keywords=[]):
+                return inner if self._evaluator.evaluate(name) is range else None
+        return None
+
+    def _reversed_range(self, node: ast.For, args: list[Any]) -> Exit | None:
+        """`for t in reversed(range(*args))`. With bounds that are known at compile time, it is a sequence."""
+        arithmetic, operands = self._builder.arithmetic, list(map(self._builder.operands.check, args))
+        if all(map(self._statics.is_static, operands)) or len(args) > 3:
+            items = self._evaluator.python.items(self._evaluator.calls.call(range, *args))[::-1]
+            return self._unroll(node, functools.partial(self._for_rounds, node, items))
+        start, stop, *steps = [0, *operands] if len(args) == 1 else operands
+        # An unsigned bound could not count down to -1.
+        start, stop = (arithmetic.cast(x, i32) if typing_of(x)[0].kind == "u" else x for x in (start, stop))
+        apply, step = arithmetic.apply, self._step(*steps)
+        unit = 1 if step > 0 else -1
+        further_rounds = apply("floordiv", apply("sub", apply("sub", stop, unit), start), step)
+        last = apply("add", start, apply("mul", further_rounds, step))
+        return self._range(node, last, apply("sub", start, unit), -step)
+
+    def _step(self, thing: Any = 1) -> int:
+        remedy = "Make it a keyword-only argument, or loop with while."
+        number = self._statics.number(self._builder.operands.check(thing), "the step of a range", remedy)
+        step = self._statics.integer(number, "the step of a range")
         if step == 0:
             self._graph.fail("the step of a range cannot be 0")
         self._graph.require_fit(step, i32)
+        return step
+
+    def _range(self, node: ast.For, start: Any, stop: Any, step: Any = 1) -> Exit | None:
+        builder = self._builder
+        start, stop = (x.item() if isinstance(x, np.integer) else builder.operands.check(x) for x in (start, stop))
+        step = self._step(step)
         rounds = -((start - stop) // step) if isinstance(start, int) and isinstance(stop, int) else None
         if rounds is None or rounds > MAX_UNROLL:
             loop = LoopBuilder(builder, "range", (start, stop), step)

@@ -70,7 +70,8 @@ class Operands:
             return result
         if isinstance(thing, float):
             return float(thing)
-        self._graph.fail(f"expected a number or a value, not {describe(thing)}")
+        remedy = "Keep its two parts in a named tuple with operators." if isinstance(thing, complex) else None
+        self._graph.fail(f"expected a number or a value, not {describe(thing)}", remedy)
 
     def convert(self, operand: Operand, dtype: DType) -> Node:
         """An operand as a node of exactly this type."""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from kgen.compiler.frontend import structs
 from kgen.compiler.frontend.constants import compared_by_identity, is_constant
 from kgen.compiler.frontend.folding import PYTHON_OPERATORS, call_quietly
 from kgen.compiler.frontend.inlining import users_method
@@ -59,6 +60,8 @@ class Operators:
             self._graph.fail("@ cannot be used in a kernel", "Write the sum: kg.sum(a[m, k] * b[k, n], over=k).")
         if op in ("gt", "ge"):
             op, left, right = _MIRRORED[op], right, left
+        if op in ("lt", "le") and self.are_ordered_at_run_time(left, right):
+            return self._precedes(op, left, right)
         if op == "mul":
             for sequence, count in (left, right), (right, left):
                 if isinstance(sequence, tuple | list | str):
@@ -71,6 +74,21 @@ class Operators:
         if are_numbers or isinstance(left, RUN_TIME) or isinstance(right, RUN_TIME):
             return self._arithmetic.apply(op, left, right)
         return self._evaluator.journal.note(call_quietly(self._python.call, PYTHON_OPERATORS[op], left, right))
+
+    def are_ordered_at_run_time(self, *things: Any) -> bool:
+        """Whether these are structs that Python orders item by item, and only the run tells some of the items."""
+        if not all(isinstance(thing, tuple | list) or _is_ordered_dataclass(thing) for thing in things):
+            return False
+        leaves = (leaf for leaf in structs.leaves(things) if isinstance(leaf, Value))
+        return not all(map(self._builder.statics.is_static, leaves))
+
+    def _precedes(self, op: str, left: Any, right: Any) -> Any:
+        """`left < right` or `left <= right` on structs: the first items that differ decide."""
+        apply, firsts, seconds = self._arithmetic.apply, _compared_items(left), _compared_items(right)
+        result = apply(op, len(firsts), len(seconds))
+        for a, b in reversed(list(zip(firsts, seconds, strict=False))):
+            result = apply("or", self.binary("lt", a, b), apply("and", self._equal(a, b), result))
+        return result
 
     def in_place(self, op: str, left: Any, right: Any) -> Any:
         """What `left op= right` assigns."""
@@ -165,8 +183,7 @@ class Operators:
         if isinstance(left, FString) or isinstance(right, FString):
             self._graph.fail("an f-string of a run-time value cannot be compared", "Compare the value itself.")
         if type(left) is type(right) and _compares_fields(left):
-            names = [field.name for field in dataclasses.fields(left) if field.compare]
-            left, right = ([getattr(side, name) for name in names] for side in (left, right))
+            left, right = _compared_items(left), _compared_items(right)
         if any(isinstance(left, kind) and isinstance(right, kind) for kind in (tuple, list)):
             return len(left) == len(right) and self._evaluator.conditions.connect("and", map(self._equal, left, right))
         if isinstance(left, DType) or isinstance(right, DType):
@@ -191,6 +208,17 @@ class Operators:
 def _compares_fields(thing: Any) -> bool:
     """Whether it is a dataclass whose `==` compares its fields."""
     return dataclasses.is_dataclass(thing) and not isinstance(thing, type) and type(thing).__eq__ is not object.__eq__
+
+
+def _is_ordered_dataclass(thing: Any) -> bool:
+    return _compares_fields(thing) and thing.__dataclass_params__.order
+
+
+def _compared_items(struct: Any) -> list[Any]:
+    """The items of a sequence, or the fields of a dataclass that its comparisons look at."""
+    if isinstance(struct, tuple | list):
+        return list(structs.items(struct) or ())
+    return [getattr(struct, field.name) for field in dataclasses.fields(struct) if field.compare]
 
 
 def _is_same(left: Any, right: Any) -> bool:

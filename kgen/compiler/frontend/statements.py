@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from typing import TYPE_CHECKING, Any
 
+from kgen.compiler.frontend import structs
 from kgen.compiler.frontend.accesses import BITWISE_OPS
 from kgen.compiler.frontend.flow import NOTHING, Exit
 from kgen.compiler.frontend.inlining import users_method
@@ -161,6 +162,9 @@ class Statements:
             if not self._python.call(owner.__contains__, key):
                 self._journal.require_reshapable(owner)
             self._journal.write(owner, key, value)
+        elif isinstance(owner, structs.Chosen):
+            remedy = "Copy it with list(), change that and assign it back, or keep one flat list: m[row * n + column]."
+            self._graph.fail("this list was chosen at run time, so a change to it would be lost", remedy)
         elif method := users_method(owner, "__setitem__"):
             self._evaluator.inliner.call_method(method, owner, key, value)
         else:

@@ -12,6 +12,20 @@ from kgen.compiler.frontend.limits import MAX_STEPS
 from kgen.errors import CompileError
 
 
+class Chosen(tuple[Any, ...]):
+    """A copy of whichever list each element chose. A change to it could not reach that list, so it takes none."""
+
+    __slots__ = ()
+
+
+def read_only(thing: Any) -> Any:
+    """`thing`, with each list in it as a `Chosen`."""
+    if (inside := items(thing)) is None:
+        return thing
+    parts = list(map(read_only, inside))
+    return Chosen(parts) if isinstance(thing, list) else rebuilt(thing, parts)
+
+
 def items(thing: Any) -> Sequence[Any] | None:
     """The items of a struct, or None if `thing` is none. Those of a dataclass are all of its attributes."""
     if isinstance(thing, tuple):
