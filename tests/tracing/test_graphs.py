@@ -11,6 +11,7 @@ import pytest
 import kgen as kg
 from kgen import nn, ops
 from kgen.compiler.graph.assign_buffers import DispatchUse, assign_buffers
+from kgen.compiler.graph.fuse import _Fuser
 from kgen.runtime.device import from_backend
 from kgen.runtime.simulator import SimulatorBackend, tensor_core_target
 from tests.support.devices import open_device
@@ -98,6 +99,38 @@ def test_calls_are_fused(simulator, name):
     function, dispatches = FUSED[name]
     assert len(replayed(function, noise(16, 16), noise(16, 16)[::-1].copy())) <= dispatches
     assert len(kg.compile(function, "f32[16, 16], f32[16, 16]", name="f").dispatches) <= dispatches
+
+
+def rotated(x):
+    return ops.rope(x.reshape(4, 4, 16), x[:4, :8], x[4:8, 8:])
+
+
+PARTS = {
+    "some heads": (rotated, np.s_[1:3], np.s_[2:4, :4]),
+    "one row of each": (rotated, np.s_[:, 2], np.s_[:4, 5]),
+    "across both halves": (rotated, np.s_[:, :, 5:11], np.s_[:4, 1:5, 3:9]),
+    "columns of a product": (lambda x: x @ x, np.s_[:6, 3:], np.s_[0, :, :13]),
+}
+
+
+@pytest.mark.parametrize("name", PARTS)
+def test_a_part_of_a_result_is_written_by_the_call_that_makes_it(simulator, name, monkeypatch):
+    if name in ("across both halves", "columns of a product"):  # These cut words, so the estimate sees no gain.
+        monkeypatch.setattr(_Fuser, "_pays", lambda *_: True)
+    function, taken, written = PARTS[name]
+    x, state = noise(16, 16, dtype=np.float16), noise(5, 6, 16, dtype=np.float16)
+    cache = kg.asarray(state)
+
+    def step(x):
+        made = function(x)
+        cache[written] = made[taken] * 2
+        return made
+
+    assert len({event.kernel for event in replayed(step, x, tolerance=0)}) == 1
+    cache[...] = state
+    made = kg.capture(step)(kg.asarray(x)).numpy()
+    state[written] = made[taken] * 2
+    np.testing.assert_array_equal(cache.numpy(), state)
 
 
 def test_named_extents_fuse_too():

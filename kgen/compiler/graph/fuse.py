@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from kgen.compiler.graph.accesses import bare_axis, is_map, points, products
 from kgen.compiler.graph.hoist_constants import is_constant
 from kgen.compiler.graph.join_parts import MOST_PARTS, joined
-from kgen.compiler.graph.merges import as_epilogue, as_prologue, as_siblings, loads_of
+from kgen.compiler.graph.merges import as_epilogue, as_prologue, as_siblings, loads_of, takes_a_part
 from kgen.ir.graph import Buffer, Call, Graph
 from kgen.ir.nodes import Axis, Node
 from kgen.ir.target import Target
@@ -164,7 +164,7 @@ class _Fuser:
     def _epilogue(self, first: int, last: int) -> int | None:
         """Fuses call `last` into call `first` as its epilogue, and gives the place of the new call, or None.
 
-        That always saves a dispatch and a read. Only an epilogue that transposes may cost more.
+        That always saves a dispatch and a read. Only one that transposes, or that takes a part, may cost more.
         """
         producer, consumer = self.order.calls[first], self.order.calls[last]
         place = self.order.meeting_place(first, last)
@@ -173,7 +173,9 @@ class _Fuser:
         fused = as_epilogue(producer, consumer, self._private_results(first, last))
         if fused is None or not self._fits(fused):
             return None
-        if _transposes(consumer, producer) and not self._pays(fused, producer, consumer):
+        if (takes_a_part(consumer, producer) or _transposes(consumer, producer)) and not self._pays(
+            fused, producer, consumer
+        ):
             return None
         return self._replace(first, last, place, fused)
 

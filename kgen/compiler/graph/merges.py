@@ -22,9 +22,10 @@ from kgen.compiler.graph.accesses import (
 )
 from kgen.compiler.graph.splicing import Part, Splice
 from kgen.ir.graph import Buffer, Call, View
+from kgen.ir.index import Expr
 from kgen.ir.nodes import Axis, Node
 from kgen.ir.tensor import indices, stored
-from kgen.ir.types import i32
+from kgen.ir.types import boolean, i32
 
 
 def loads_of(consumer: Call, producer: Call) -> dict[Node, View]:
@@ -41,7 +42,8 @@ def _stores_to(producer: Call, buffer: Buffer) -> list[Node]:
 def as_epilogue(producer: Call, consumer: Call, dropped: Iterable[Buffer]) -> Call | None:
     """Runs a pointwise consumer on each value that the producer stores, as in `relu(conv(x))`.
 
-    The consumer must take each element once, in any order. `dropped` are the results that nothing else reads.
+    The consumer must take each element once, in any order. One that only writes into an array, as `cache[n] = k[2:]`
+    does, may take just a box of them. `dropped` are the results that nothing else reads.
     """
     loads = loads_of(consumer, producer)
     statements = [node for node in consumer.nodes if node.op == "store"]
@@ -53,7 +55,9 @@ def as_epilogue(producer: Call, consumer: Call, dropped: Iterable[Buffer]) -> Ca
     stores = {load: _stores_to(producer, view.buffer) for load, view in loads.items()}
     counts = {len(each) for each in stores.values()}
     # With several stores to one result, the consumer runs once for each, and must not see its own earlier turns.
-    is_repeatable = not consumer.updates and len(statements) == len(consumer.results)
+    written = {store.attrs["tensor"] for store in statements}
+    is_read = any(node.op == "load" and node.attrs["tensor"] in written for node in consumer.nodes)
+    is_repeatable = len(statements) == len(consumer.writes) and not is_read
     if len(counts) > 1 or counts == {0} or not (counts == {1} or is_repeatable):
         return None
     for node in consumer.function.body.nodes:
@@ -61,23 +65,58 @@ def as_epilogue(producer: Call, consumer: Call, dropped: Iterable[Buffer]) -> Ca
             second.inline(node, {})
     for turn in range(counts.pop()):
         sources = {load: first.copies[each[turn]] for load, each in stores.items()}
-        positions, *others = (_positions(splice, load, loads[load], store) for load, store in sources.items())
-        if positions is None or any(other != positions for other in others):
+        reach, *others = (_reach(splice, load, loads[load], store) for load, store in sources.items())
+        if reach is None or any(other != reach for other in others):
+            return None
+        positions, where = reach
+        if where and (consumer.results or not all(map(is_plain, statements))):
             return None
         if any(store.axes != positions.keys() for store in statements):
             return None
         values = {load: stored(store)[0] for load, store in sources.items()}
         # Loads come before any store, so each must be taken before the first one is.
-        for node in (*(arg for store in statements for arg in store.args), *statements):
-            second.inline(node, positions, values)
+        for arg in (arg for store in statements for arg in store.args):
+            second.inline(arg, positions, values)
+        for store in statements:
+            copy = second.inline(store, positions, values)
+            if where:
+                copy.args, copy.axes = (*copy.args[:-1], where), copy.axes | where.axes
     return splice.finish(dropped)
 
 
-def _positions(splice: Splice, load: Node, view: View, store: Node) -> dict[Axis, Node] | None:
-    """Where the axes of a load are when it takes the element that `store` sets."""
+def takes_a_part(consumer: Call, producer: Call) -> bool:
+    """Whether the consumer leaves out some elements of a result that it reads."""
+    views = loads_of(consumer, producer).values()
+    return not all((window := window_of(view)) and is_rearrangement(view, window) for view in views)
+
+
+def _reach(splice: Splice, load: Node, view: View, store: Node) -> tuple[dict[Axis, Node], Node | None] | None:
+    """Where the axes of a load are when it takes the element that `store` sets, and if not always, whether it does."""
     window, axes = window_of(view), whole_axes(load)
-    if window is None or axes is None or not is_rearrangement(view, window):
+    if window is None or axes is None:
         return None
+    if is_rearrangement(view, window):
+        return _rearranged(splice, view, window, axes, store), None
+    if any([step for _, step in terms] not in ([], [1]) for terms in window.terms):
+        return None
+    positions, where = {}, splice.emit("const", boolean, value=True)
+    for index, start, terms, whole in zip(indices(store), window.starts, window.terms, view.buffer.shape, strict=True):
+        position, extent = index, view.shape[terms[0][0]] if terms else Expr(1)
+        if extent != whole:
+            # Outside the box it stays at the nearest element, so that all of its accesses are still in range.
+            offset = splice.affine(-start, [(index, 1)])
+            position = splice.emit("maximum", i32, offset, splice.number(0))
+            position = splice.emit("minimum", i32, position, splice.number(extent - 1))
+            where = splice.emit("and", boolean, where, splice.emit("eq", boolean, offset, position))
+        if terms and (axis := axes[terms[0][0]]):
+            positions[axis] = position
+    is_literal = all(extent.literal for extent in view.shape)
+    return (positions, where) if is_literal and len(positions) == sum(map(bool, axes)) else None
+
+
+def _rearranged(
+    splice: Splice, view: View, window: BufferWindow, axes: list[Axis | None], store: Node
+) -> dict[Axis, Node]:
     positions = {}
     for index, terms in zip(indices(store), window.terms, strict=True):
         for own, step in terms:
