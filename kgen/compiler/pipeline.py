@@ -5,6 +5,7 @@ each choice is tried the other way, and whatever lowers the estimate is kept.
 """
 
 import dataclasses
+import gc
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -79,7 +80,14 @@ def observing(observer: Observer) -> Iterator[None]:
 @reporting_faults
 def compile_plan(function: Function, facts: Facts, target: Target, choose: Chooser | None = None) -> Plan:
     """Plans `function` for every call that `facts` admit. `function` is left as it is."""
-    return _Search(function, facts, target).run(choose)
+    # Lowering makes many objects that all stay alive, and looking through them for cycles took a fifth of its time.
+    was_collecting = gc.isenabled()
+    try:
+        gc.disable()
+        return _Search(function, facts, target).run(choose)
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 class _Lost(Exception):

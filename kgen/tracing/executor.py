@@ -112,8 +112,9 @@ class Executor:
         self._device, context, planner = workspace.device, workspace.device._context, workspace.planner
         self._lock = context.lock if context else contextlib.nullcontext()
         calls = [call for call in (*graph.setup, *graph.calls) if context and call.runner is None]
-        planned = {call: planner.plan(call, values, not is_literal) for call in calls}
-        planner.build(planned.values())
+        planned: dict[Call, PlannedCall] = {}
+        planning = (planned.setdefault(call, planner.plan(call, values, not is_literal)) for call in calls)
+        planner.build(planning, are_replayed=True)
         self._fixed: Memory = {buffer: storage.allocation for buffer, storage in storages.items()}
         read = dict.fromkeys(buffer for call in graph.setup for buffer in call.reads if buffer in storages)
         self._weights = [storages[buffer] for buffer in read]

@@ -7,17 +7,18 @@ import math
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from kgen.compiler.graph.facts import Fingerprint, fingerprint, generalised, placement, scalars, wide_fact
 from kgen.compiler.pipeline import compile_plan
 from kgen.errors import DeviceError, Error
-from kgen.ir.graph import Call, Operand, View
+from kgen.ir.graph import Call, Operand, RunTimeScalar, View
 from kgen.ir.index import INT_MAX, INT_MIN, Expr, variable
 from kgen.ir.plan import MAX_ELEMENTS, Fact, Facts, Plan
 from kgen.ir.tensor import Function, Scalar
+from kgen.ir.thread import Shader
 from kgen.ir.types import i64
 from kgen.runtime.device import Device
 from kgen.runtime.launch.facts import ShapeHistory, page_bytes
@@ -170,12 +171,20 @@ class Planner:
         )
         return SharedPlan(function, facts | hints, plan)
 
-    def build(self, calls: Iterable[PlannedCall]) -> None:
-        """Builds the pipelines that these calls lack, side by side."""
-        context = self.device._context
-        missing = list(dict.fromkeys(call.shared for call in calls if call.shared.executable is None))
-        if context and missing:
-            built = context.build_all(dispatch.shader for shared in missing for dispatch in shared.plan.dispatches())
+    def build(self, calls: Iterable[PlannedCall], are_replayed: bool = False) -> None:
+        """Builds the pipelines that these calls lack, side by side, while `calls` goes on to plan the next."""
+        context, missing, changing = self.device._context, dict[SharedPlan, None](), set[Shader]()
+
+        def shaders() -> Iterator[Shader]:
+            for planned in calls:
+                if planned.shared.executable is None:
+                    missing[planned.shared] = None
+                    own = [dispatch.shader for dispatch in planned.shared.plan.dispatches()]
+                    changing.update(own if are_replayed and _changes(planned.call) else ())
+                    yield from own
+
+        if context:
+            built = context.build_all(shaders(), changing)
             for shared in missing:
                 if troubled_schedules(shared.plan, built, self.device) and self.device._choose is None:
                     executable = build_executable(shared.function, shared.facts, self.device)
@@ -183,6 +192,12 @@ class Planner:
                     executable = Executable(shared.plan, self.device, built)
                 shared.plan, shared.executable = executable.plan, executable
                 warn_of(shared.plan, _warned)
+
+
+def _changes(call: Call) -> bool:
+    """Whether a call's buffers or scalars differ from one run to the next."""
+    has_scalars = bool(call.symbols) or any(isinstance(arg, RunTimeScalar) for arg in call.args)
+    return has_scalars or any(buffer.role in ("argument", "result") for buffer in (*call.reads, *call.results))
 
 
 def layout_of_view(view: View, device: Device, values: Mapping[str, Any]) -> Layout:

@@ -7,6 +7,7 @@ it does not, so the image is stored with its channels last, and the filter is co
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 from kgen.compiler.graph.accesses import accesses, bare_axis, points, products, window_of
@@ -112,18 +113,22 @@ def _spread(graph: Graph, last: dict[Buffer, int], movable: set[Buffer]) -> None
     for call in graph.calls:
         for buffer in () if call.runner else (*call.reads, *call.results):
             users.setdefault(buffer, []).append(call)
-    pending = list(last)
+    pending, alignments = list(last), functools.cache(_alignments)
     while pending:
         buffer = pending.pop()
         for call in users[buffer]:
-            every = [node for node in call.nodes if node.op in ("load", "store")]
-            axes = [axis for access in every for axis in map(bare_axis, indices(access)) if axis]
-            for axis in dict.fromkeys(axes):
-                along = [found for access in every if (found := _dimension_along(call, access, axis))]
+            for along in alignments(call):
                 for other, dimension in along if (buffer, last[buffer]) in along else ():
                     if other in movable and other not in last and len(other.shape) == len(buffer.shape):
                         last[other] = dimension
                         pending.append(other)
+
+
+def _alignments(call: Call) -> list[list[tuple[Buffer, int]]]:
+    """For each axis of a call, the buffers that it runs along, each with that dimension."""
+    every = [node for node in call.nodes if node.op in ("load", "store")]
+    axes = dict.fromkeys(axis for access in every for axis in map(bare_axis, indices(access)) if axis)
+    return [[found for access in every if (found := _dimension_along(call, access, axis))] for axis in axes]
 
 
 def _order(rank: int, last: int) -> list[int]:

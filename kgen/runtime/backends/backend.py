@@ -192,6 +192,9 @@ class Backend(ABC):
         """Gives how many registers the driver's compiler moved to memory, or 0 if it does not tell."""
         return 0
 
+    def prepare_to_change(self, pipeline: Any, shader: Shader) -> None:  # noqa: B027
+        """Builds ahead of time whatever a replay needs, to launch a pipeline with other buffers or scalars each run."""
+
     def record(self, steps: Sequence[Step], given: int, fixed: Sequence[Any]) -> Replay:
         """Makes a replay of some steps. The caller keeps the fixed buffers for as long as it runs the replay."""
         return Replay(self.launch, steps, given, fixed)

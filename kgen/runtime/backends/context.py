@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence, Sized
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
@@ -59,34 +60,28 @@ class DeviceContext:
         self._timed: list[tuple[Step, tuple[Profile, ...]]] = []
         _contexts.add(self)
 
-    def build_all(self, shaders: Iterable[Shader]) -> dict[Shader, Any]:
-        """Builds many shaders, side by side where the driver allows. It leaves out any that is refused."""
-        distinct = list(dict.fromkeys(shaders))
-        threads = min(len(distinct), os.cpu_count() or 1) if self.backend.builds_in_parallel else 1
-        with self.lock:
-            built = list(map(self._try_build, distinct)) if threads < 2 else self._build_on_threads(distinct, threads)
-        return {shader: pipeline for shader, pipeline in zip(distinct, built, strict=True) if pipeline is not None}
+    def build_all(self, shaders: Iterable[Shader], changing: Container[Shader] = ()) -> dict[Shader, Any]:
+        """Builds many shaders, and leaves out any that is refused.
 
-    def _try_build(self, shader: Shader) -> Any:
+        Where the driver allows, they are built side by side, each as soon as `shaders` gives it. Those that are
+        `changing` will be replayed with other buffers or scalars in each run.
+        """
+        build = functools.partial(self._try_build, changing=changing)
+        with self.lock:
+            if self.backend.builds_in_parallel and not (isinstance(shaders, Sized) and len(shaders) < 2):
+                built = _build_on_threads(build, shaders)
+            else:
+                built = {shader: build(shader) for shader in dict.fromkeys(shaders)}
+        return {shader: pipeline for shader, pipeline in built.items() if pipeline is not None}
+
+    def _try_build(self, shader: Shader, changing: Container[Shader]) -> Any:
         try:
-            return self.backend.build(shader)
+            pipeline = self.backend.build(shader)
+            if shader in changing:
+                self.backend.prepare_to_change(pipeline, shader)
         except ShaderRefused:
             return None
-
-    def _build_on_threads(self, shaders: list[Shader], threads: int) -> list[Any]:
-        """Builds on a pool of threads. None of them may outlive the lock, even if a signal ends the wait."""
-        from concurrent.futures import ThreadPoolExecutor
-
-        with uninterrupted():
-            builders = ThreadPoolExecutor(threads, "kgen-build")
-            try:
-                built = []
-                for pipeline in builders.map(self._try_build, shaders):
-                    built.append(pipeline)
-                    run_held_handlers()
-                return built
-            finally:
-                builders.shutdown(cancel_futures=True)
+        return pipeline
 
     def fault_base(self, faults: Sequence[Fault]) -> int:
         """Gives the flag's value for the first of a plan's faults. Plans of one kernel share their numbers."""
@@ -201,3 +196,22 @@ def _disable_contexts() -> None:
 _contexts: weakref.WeakSet[DeviceContext] = weakref.WeakSet()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_disable_contexts)
+
+
+def _build_on_threads(build: Callable[[Shader], Any], shaders: Iterable[Shader]) -> dict[Shader, Any]:
+    """Builds on a pool of threads. None of them may outlive the device's lock, even if a signal ends the wait."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    with uninterrupted():
+        builders, pending, built = ThreadPoolExecutor(os.cpu_count(), "kgen-build"), {}, {}
+        try:
+            for shader in shaders:
+                if shader not in pending:
+                    pending[shader] = builders.submit(build, shader)
+                run_held_handlers()
+            for shader, future in pending.items():
+                built[shader] = future.result()
+                run_held_handlers()
+            return built
+        finally:
+            builders.shutdown(cancel_futures=True)

@@ -32,7 +32,7 @@ def build_executable(function: Function, facts: Facts, device: Device) -> Execut
     tried: set[str] = set()
     spilling: Executable | None = None
     for _ in range(_MOST_RETRIES):
-        built = context.build_all(dispatch.shader for dispatch in plan.dispatches())
+        built = context.build_all([dispatch.shader for dispatch in plan.dispatches()])
         troubled = troubled_schedules(plan, built, device)
         if not troubled:
             return Executable(plan, device, built)

@@ -23,7 +23,7 @@ from kgen.runtime.backends.vulkan.device import VulkanDevice
 from kgen.runtime.backends.vulkan.physical import PhysicalDevice
 from kgen.runtime.backends.vulkan.pipelines import BIND_POINT, STAGE, DescriptorLayout, Pipeline, Pipelines
 from kgen.runtime.backends.vulkan.probes import probe
-from kgen.runtime.backends.vulkan.replays import RecordedReplay, Replays, can_record
+from kgen.runtime.backends.vulkan.replays import RecordedReplay, Replays, can_record, twin_of
 from kgen.runtime.backends.vulkan.timestamps import Timestamps
 from kgen.runtime.backends.vulkan.transfers import Transfers
 
@@ -206,6 +206,10 @@ class VulkanBackend(Backend):
 
     def spills(self, pipeline: Pipeline) -> int:
         return pipeline.spills
+
+    def prepare_to_change(self, pipeline: Pipeline, shader: Shader) -> None:
+        if can_record(shader):
+            twin_of(pipeline, shader, self.build)
 
     def record(self, steps: Sequence[Step], given: int, fixed: Sequence[VulkanBuffer]) -> Replay:
         self._device.ensure_usable()

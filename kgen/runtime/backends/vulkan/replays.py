@@ -6,7 +6,7 @@ pipeline that reads its parameter block from device memory, and each run starts 
 
 import dataclasses
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,16 @@ _MOST_UPDATE_BYTES = 65536
 def can_record(shader: Shader) -> bool:
     """Whether a shader can go in a recorded replay. It needs addresses, and a body from which to build its twin."""
     return shader.addressed and type(shader) is Shader
+
+
+def twin_of(pipeline: Pipeline, shader: Shader, build: Callable[[Shader], Pipeline]) -> Pipeline:
+    """Gives a pipeline of the same shader that reads its block from memory, by padding the block until it must."""
+    if pipeline.is_indirect:
+        return pipeline
+    if pipeline.twin is None:
+        padding = [Uniform(f"<padding{n}>", u32) for n in range(PUSH_CONSTANT_BYTES // WORD_BYTES + 1)]
+        pipeline.twin = build(dataclasses.replace(shader, uniforms=shader.uniforms + padding))
+    return pipeline.twin
 
 
 @dataclasses.dataclass(slots=True)
@@ -170,7 +180,7 @@ class RecordedReplay(Replay):
             if place is None or blocks is None:
                 block = self._block(step)
             else:
-                pipeline = pipeline if pipeline.is_indirect else self._twin(pipeline, step.dispatch.shader)
+                pipeline = twin_of(pipeline, step.dispatch.shader, self._build)
                 block = (blocks.address + place).to_bytes(ADDRESS_BYTES, "little")
             if pipeline is not bound:
                 vk.vkCmdBindPipeline(commands, BIND_POINT, pipeline.handle)
@@ -180,13 +190,6 @@ class RecordedReplay(Replay):
             vk.vkCmdDispatch(commands, step.x, step.y, 1)
         device.check(vk.vkEndCommandBuffer(commands), "recording commands")
         return made
-
-    def _twin(self, pipeline: Pipeline, shader: Shader) -> Pipeline:
-        """Gives a pipeline of the same shader that reads its block from memory, by padding the block until it must."""
-        if pipeline.twin is None:
-            padding = [Uniform(f"<padding{n}>", u32) for n in range(PUSH_CONSTANT_BYTES // WORD_BYTES + 1)]
-            pipeline.twin = self._build(dataclasses.replace(shader, uniforms=shader.uniforms + padding))
-        return pipeline.twin
 
     def run(self, buffers: Sequence[VulkanBuffer], words: bytes) -> None:
         queue, blocks = self._parts.queue, self._own.blocks
