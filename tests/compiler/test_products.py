@@ -173,6 +173,12 @@ def test_slices_and_trimmed_tiles_give_the_same_sums(case, manner, number, shape
     assert any(dispatch.schedule in wanted for dispatch in plan.dispatches())
 
 
+@pytest.mark.parametrize("streams", range(3))
+def test_products_with_one_left_operand_share_a_loop(streams):
+    plan = check(simulator(), *PRODUCTS_WITH_EPILOGUES["two products"], lambda s: (s.slab, s.streams) == (32, streams))
+    assert len(plan.steps) == len(loops(plan)) == 1
+
+
 @pytest.mark.parametrize("manner", ["slices", "trimmed columns"])
 @pytest.mark.driver
 def test_slices_and_trimmed_tiles_on_a_driver_s_matrix_units(manner):

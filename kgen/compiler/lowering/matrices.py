@@ -1,6 +1,7 @@
 """Multiplies tiles on cooperative matrices."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from kgen.compiler.lowering.context import Context
@@ -60,7 +61,7 @@ def held(context: Context, unit: MatrixUnit, left: Operand, frame: Frame, guards
 
 
 class Matrices(Engine):
-    """The engine of matrix units.
+    """The engine of matrix units. With several `rights`, it multiplies the left operand by each in the same loop.
 
     `pinned` are the fragments of the left operand by row and depth, if it was loaded ahead of a loop.
     """
@@ -73,18 +74,18 @@ class Matrices(Engine):
         node: Node,
         unit: MatrixUnit,
         left: Operand,
-        right: Operand,
+        rights: Sequence[Operand],
         pinned: dict[Corner, Node] | None = None,
     ) -> None:
-        self._context, self._node, self._unit, self._tiles = context, node, unit, (left.side, right.side)
+        self._context, self._node, self._unit, self._tiles = context, node, unit, (left.side, rights[0].side)
         if context.schedule.slices:
-            left, right = (replace(operand, side=unsliced(context, operand.side)) for operand in (left, right))
-        self.operands = left, right
-        columns = _column_order(unit, right.side.bits)
+            left, *rights = (replace(operand, side=unsliced(context, operand.side)) for operand in (left, *rights))
+        self.operands, across = (left, *rights), rights[0].side
+        columns = _column_order(unit, across.bits)
         assert columns
-        self._orders = {left: Permutation(range(len(left.side.bits))), right: columns}
-        sizes = left.side.size, right.side.size
-        self._layout = members(unit.c_map, unit.c, left.side.bits, columns.placed(right.side.bits), sizes)
+        self._orders = {left: Permutation(range(len(left.side.bits)))} | dict.fromkeys(rights, columns)
+        sizes = left.side.size, across.size
+        self._layout = members(unit.c_map, unit.c, left.side.bits, columns.placed(across.bits), sizes)
         self._panels: dict[Operand, PackedPanel | StreamedPanel] = {}
         self._held = pinned or {}
         self._late_starts: list[Node] = []
@@ -95,10 +96,9 @@ class Matrices(Engine):
         if operand.resident:
             return None
         context, unit, left = self._context, self._unit, self.operands[0]
-        streams, is_left = (
-            context.schedule.streams if _can_stream(unit, left) and not left.resident else 0,
-            operand is left,
-        )
+        is_left, streams = operand is left, context.schedule.streams
+        if left.resident or not _can_stream(unit, left):
+            streams = 0
         orders = self._orders[operand], Permutation(range(bits_for(slab)))
         if streams:
             orders = orders[0], streaming_order(context, unit, left, slab)
@@ -123,35 +123,36 @@ class Matrices(Engine):
             self._late_starts = [] if set(values) == {zero} else values
             values = [zero] * len(self._layout) * self._unit.c.length
         self._totals = {
-            corner: emitter.var(emitter.pure("matrix", self._unit.c, *(values[r] for r in own)), name)
+            (right, *corner): emitter.var(emitter.pure("matrix", self._unit.c, *(values[r] for r in own)), name)
+            for right in self.operands[1:]
             for corner, own in self._layout.items()
         }
 
     def multiply(self, slab: int, first: Expr, exists: Callable[[Expr], Guard]) -> None:
-        emitter, (left, right), step = self._context.emitter, self.operands, self._unit.a.columns
-        totals = {corner: emitter.get(variable) for corner, variable in self._totals.items()}
+        emitter, (left, *rights), step = self._context.emitter, self.operands, self._unit.a.columns
+        totals = {place: emitter.get(variable) for place, variable in self._totals.items()}
         loaded = {(left, *corner): fragment for corner, fragment in self._held.items()}
         # An item of a matched panel serves two steps, so they are taken together.
-        together = step * (2 if isinstance(self._panels[right], MatchedPanel) else 1)
-        products = [
-            (depth, *corner)
-            for depth in range(0, slab >> len(self._context.schedule.slices), step)
-            for corner in totals
-        ]
-        for depth, row, column in sorted(products, key=lambda p: (p[0] // together, p[2], p)):
+        together = step * (2 if isinstance(self._panels[rights[0]], MatchedPanel) else 1)
+        products = itertools.product(range(0, slab >> len(self._context.schedule.slices), step), totals)
+        for depth, place in sorted(products, key=lambda p: (p[0] // together, rights.index(p[1][0]), p[1][2])):
+            right, row, column = place
             for operand, side in (left, row), (right, column):
                 if (operand, side, depth) not in loaded:
                     loaded[operand, side, depth] = self._panels[operand].read(side, depth)
             factors = loaded[left, row, depth], loaded[right, column, depth]
-            totals[row, column] = emitter.add("matrix_multiply", self._unit.c, *factors, totals[row, column])
-        for corner, total in totals.items():
-            emitter.set(self._totals[corner], total)
+            totals[place] = emitter.add("matrix_multiply", self._unit.c, *factors, totals[place])
+        for place, total in totals.items():
+            emitter.set(self._totals[place], total)
 
     def finish(self) -> list[Node]:
+        return [total for right in self.operands[1:] for total in self._totals_of(right)]
+
+    def _totals_of(self, right: Operand) -> list[Node]:
         emitter = self._context.emitter
         found: dict[int, Node] = {}
-        for corner, own in self._layout.items():
-            total = emitter.get(self._totals[corner])
+        for (row, column), own in self._layout.items():
+            total = emitter.get(self._totals[right, row, column])
             if self._unit.is_opaque:
                 found.update(zip(own, elements_of(self._context, self._unit, total), strict=True))
             else:

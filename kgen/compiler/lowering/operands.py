@@ -70,9 +70,10 @@ class Panel(ABC):
 
 
 class Engine(ABC):
-    """Holds the accumulators of one product."""
+    """Holds the accumulators of one product, or of several that have the same left operand."""
 
-    operands: tuple[Operand, Operand]
+    operands: Sequence[Operand]
+    """The left one, and then the right one of each product."""
     least_slab = 1
     shuns_guards = False
     """It is so quick that guards on loads would slow it, and its code is short enough to stand twice."""
@@ -98,7 +99,7 @@ class Engine(ABC):
 
     @abstractmethod
     def finish(self) -> list[Node]:
-        """The totals, in the order that `start` took them."""
+        """The totals of each product, in the order that `start` took them."""
 
 
 def deal_threads(context: Context, first: tuple[int, Iterable[int]], second: tuple[int, Iterable[int]]) -> list[Bits]:

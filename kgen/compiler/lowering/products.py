@@ -13,7 +13,7 @@ from kgen.compiler.lowering.slabs import Slabs
 from kgen.compiler.lowering.sweeps import Sweep, chunk_tile
 from kgen.compiler.lowering.tiles import Frame, Stretch
 from kgen.compiler.planning.dataflow import HEAVY, cone, surface
-from kgen.compiler.planning.products import Product, find_contraction
+from kgen.compiler.planning.products import Product, are_siblings, find_contraction
 from kgen.compiler.scheduling.dims import length_of
 from kgen.compiler.scheduling.schedule import Unfit, fragment_bits, pinned_length
 from kgen.ir.index import Expr, minimum
@@ -33,6 +33,7 @@ def claim_products(context: Context) -> None:
     uses = Counter(arg for node in nodes for arg in (*node.args, *(node.block.results if node.block else ())))
     for node, product in found.items():
         context.special[node] = evaluator = _Evaluator(node, product)
+        evaluator.siblings = [_Evaluator(*other) for other in found.items() if are_siblings(nodes, node, other[0])]
         for loop in nodes if context.schedule.pins else ():
             if loop.op == "tiles" and node in loop.body.nodes:
                 context.preludes.setdefault(loop, []).append(evaluator.pin)
@@ -54,6 +55,7 @@ class _Evaluator:
 
     def __init__(self, node: Node, product: Product, addend: Node | None = None) -> None:
         self.node, self.product, self.addend = node, product, addend
+        self.siblings: list[_Evaluator] = []
 
     def __call__(self, context: Context, asked: Node, frame: Frame) -> Sequence[Value]:
         dims = context.dims_of(self.node)
@@ -66,25 +68,31 @@ class _Evaluator:
                 context.apply(asked, pair)
                 for pair in zip(totals, context.values(self.addend, dims, frame), strict=True)
             ]
-        engine = self._engine(context, *operands)
-        left, right = engine.operands
+        engine, nodes = self._engine(context, frame, *operands)
+        left, right, *_ = engine.operands
         order = (*(dim for dim in dims if frame[dim].size == 1), left.side.dim, right.side.dim)
         identities = list(reductions.Fold(context, self.node).identity) * context.count(order, frame)
         for operand in left, right:
             if operand.resident:
                 operand.values(context, frame)
         totals = context.nodes(self.addend, order, frame) if self.addend else identities
-        context.note_work(self.node, frame)
         skipped = 0
         unit, pinned = context.schedule.unit, context.emitter.recall(("pinned", self.node, left.side))
         if unit and pinned and isinstance(engine, matrices.Matrices):
             tile, held = pinned
             first = replace(left, resident=tile)
-            totals = self._sum(context, matrices.Matrices(context, self.node, unit, first, right, held), totals, frame)
+            totals = self._sum(
+                context, matrices.Matrices(context, self.node, unit, first, [right], held), totals, frame
+            )
             skipped = tile.size
         if not skipped or length_of(left.depth.axes).high > skipped:
             totals = self._sum(context, engine, totals, frame, skipped)
-        return context.spread(totals, order, dims, frame)
+        count = len(identities)
+        for number, node in enumerate(nodes):
+            context.note_work(node, frame)
+            if number:
+                context.define(node, frame, context.spread(totals[number * count :][:count], order, dims, frame))
+        return context.spread(totals[:count], order, dims, frame)
 
     def _sum(self, context: Context, engine: Engine, totals: list[Node], frame: Frame, skipped: int = 0) -> list[Node]:
         engine.start(totals)
@@ -143,14 +151,26 @@ class _Evaluator:
             operands.append(Operand(factors, frame[side], depth, (*thin, side, depth), chunk if is_resident else None))
         return operands[0], operands[1]
 
-    def _engine(self, context: Context, left: Operand, right: Operand) -> Engine:
+    def _beside(self, context: Context, frame: Frame, left: Operand) -> dict[Node, Operand]:
+        """The siblings still to be evaluated that have the same left operand, each with its right one."""
+        found = {}
+        for sibling in (each for each in self.siblings if not context.is_known(each.node, frame)):
+            pair = sibling._operands(context, frame)
+            for shared, own in (pair, pair[::-1]) if pair and context.schedule.unit else ():
+                if shared.factors == left.factors and shared.side is left.side:
+                    found[sibling.node] = own
+        return found
+
+    def _engine(self, context: Context, frame: Frame, left: Operand, right: Operand) -> tuple[Engine, list[Node]]:
+        """An engine for this product, and the products that it gives: this one first."""
         unit = context.schedule.unit
         if unit and self._takes(unit):
             chunk = spans(self.node) and spans(self.node)[0].op == "param"
             is_deep = not chunk or 1 << len(context.schedule.tiles.get(left.depth, ())) >= unit.a.columns
             for pair in (left, right), (right, left):
                 if is_deep and matrices.suits(context, unit, *pair):
-                    return matrices.Matrices(context, self.node, unit, *pair)
+                    rights = {self.node: pair[1]} | self._beside(context, frame, pair[0])
+                    return matrices.Matrices(context, self.node, unit, pair[0], [*rights.values()]), [*rights]
         if context.schedule.trimmed:
             raise Unfit("only matrix units take a trimmed tile")
-        return OuterProducts(context, self.node, left, right, self.product.joins)
+        return OuterProducts(context, self.node, left, right, self.product.joins), [self.node]

@@ -29,7 +29,7 @@ class Slabs:
 
     def __init__(self, context: Context, node: Node, engine: Engine, frame: Frame, skipped: int) -> None:
         self._context, self._engine, self._frame = context, engine, frame
-        left, right = engine.operands
+        left, right, *_ = engine.operands
         self._depth, self._over = left.depth, context.dims.of(bound_axes(node))
         span = next(iter(spans(node)), None)
         chunk = frame[self._depth] if span and span.op == "param" else left.resident

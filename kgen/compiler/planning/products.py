@@ -1,9 +1,10 @@
 """Finds matrix products, which are sums whose factors fall into two groups, each with axes that the other lacks."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from kgen.compiler.planning.dataflow import HEAVY, cone
 from kgen.compiler.planning.decisions import Topic
 from kgen.compiler.planning.state import PlanningState
 from kgen.ir.nodes import Axis, Node, in_order, walk
@@ -70,6 +71,16 @@ def find_contraction(state: PlanningState, node: Node) -> Product | None:
         return None
     found = _widest(state, node, _pair_up)
     return found if found and shortest_side(state, found) >= state.sizes.pair_reuse else None
+
+
+def are_siblings(nodes: Sequence[Node], a: Node, b: Node) -> bool:
+    """Whether two products among the `nodes` of a stage could run in one loop, since they share a narrow factor."""
+    if a is b or (a.axes, a.type, bound_axes(a), spans(a)) != (b.axes, b.type, bound_axes(b), spans(b)):
+        return False
+    factors = {factor for node in (a, b) for factor in node.args[0].args}
+    if len(factors) != 3 or len({factor.args[0].type if factor.op == "cast" else None for factor in factors}) > 1:
+        return False
+    return not any(node.block for node in nodes) and not any(node.op in HEAVY for node in cone(factors))
 
 
 def shortest_side(state: PlanningState, product: Product) -> int:

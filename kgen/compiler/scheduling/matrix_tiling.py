@@ -13,6 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kgen.compiler.planning.dataflow import surface
+from kgen.compiler.planning.products import are_siblings
+from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.scheduling.constraints import most_thread_bits
 from kgen.compiler.scheduling.dims import Dim, Dims
@@ -39,6 +42,8 @@ _SCALAR_LINES = 0.7
 """How much more staging costs for each step of effort, where an operand does not come in vectors."""
 _CACHE_BYTES, _UNSTAGED_CACHE_BYTES = 46, 30
 """What a compute unit gets from the shared cache in a cycle. With no panel, it asks for some lines twice."""
+_FAR_SLOWDOWN = 1.5
+"""It gets that much less if the operands fill over half of the cache."""
 _SLAB_WAIT, _BARRIER_WAIT, _TILE_WAIT = 1020, 75, 700
 """The cycles that a workgroup waits for each slab's loads, at its barriers, and to start and end."""
 _SLICE_WAIT, _SUMMED_A_CYCLE = 175, 25
@@ -81,10 +86,8 @@ def _tilings() -> _Tiling:
         variants = [(0, side == 0, side == 1) for side, bits in enumerate(held) if bits >= 2 and is_large]
         variants += [(slices, False, False) for slices in range(_MOST_SUBGROUP_BITS - down - across + 1)]
         for variant, steps, streams in itertools.product(variants, (1, 2, 0, 3), range(3)):
-            # Such a workgroup takes all the registers of a compute unit, and two of half its size do better.
-            is_too_large = sum(held) == _MOST_FRAGMENT_BITS and down + across == _MOST_SUBGROUP_BITS
             can_stream = steps and not (streams == 1 and across)
-            if sum(held) <= _MOST_FRAGMENT_BITS and not is_too_large and (can_stream or not streams):
+            if sum(held) <= _MOST_FRAGMENT_BITS and (can_stream or not streams):
                 found.append((*held, down, across, *variant, steps, streams))
     return _Tiling(*np.array(found).T)
 
@@ -92,7 +95,14 @@ def _tilings() -> _Tiling:
 class MatrixTiler:
     """Ranks the tilings of a stage's products, which all have the same rows and columns."""
 
-    def __init__(self, state: PlanningState, dims: Dims, shapes: Sequence[Shape], unit: MatrixUnit) -> None:
+    def __init__(
+        self, state: PlanningState, stage: Stage, dims: Dims, shapes: Sequence[Shape], unit: MatrixUnit
+    ) -> None:
+        self._loops = Counter[int]()
+        """How many products each loop has, by the number of its first. Siblings share one."""
+        for number, shape in enumerate(shapes):
+            alike = (n for n in self._loops if shapes[n].left == shape.left)
+            self._loops[next((n for n in alike if are_siblings(stage.nodes, shapes[n].node, shape.node)), number)] += 1
         self._state, self._dims, self._shapes, self._unit = state, dims, shapes, unit
         self._rows, self._columns, self._lane_bits = shapes[0].rows, shapes[0].columns, len(unit.c_map.lanes)
         self._all = every = _tilings()
@@ -100,6 +110,8 @@ class MatrixTiler:
         self._across = (unit.c.columns << every.held_across + every.across) * (4 - every.trims_columns) // 4
         self._threads = 1 << self._lane_bits + every.down + every.across + every.slices
         self._slab = unit.a.columns << every.steps + every.slices
+        batch = math.prod(dim.points for dim in dims.grid if dim not in (self._rows, self._columns))
+        self._groups = np.ceil(self._rows.points / self._down) * np.ceil(self._columns.points / self._across) * batch
 
     def schedules(self, run_bits: int, depths: frozenset[Dim]) -> Iterator[Schedule]:
         """The best first. A thread holds its columns in runs of so many bits, if it has as many."""
@@ -127,6 +139,10 @@ class MatrixTiler:
         possible &= self._threads <= 1 << most_thread_bits(state)
         possible &= self._down < max(2 * self._rows.points, unit.c.rows + 1)
         possible &= self._across < max(2 * self._columns.points, unit.c.columns + 1)
+        # The largest workgroups take all the registers of a unit. Two of half their size do better, if there are two.
+        fragments = every.held_down + every.held_across + bits_for(len(self._shapes))
+        is_largest = (fragments >= _MOST_FRAGMENT_BITS) & (every.down + every.across == _MOST_SUBGROUP_BITS)
+        possible &= ~is_largest | ((self._groups <= state.units) & (every.trims_rows + every.trims_columns == 0))
         deepest = max(shape.depth.covered for shape in self._shapes)
         possible &= (self._slab < 2 * deepest) | ((every.slices == 0) & (every.steps <= every.streams))
         if any(shape.narrow_type != unit.operand for shape in self._shapes) or unit.c.length < 4:
@@ -138,15 +154,13 @@ class MatrixTiler:
         every, state, machine, threads = self._all, self._state, self._state.machine, self._threads
         results = self._down * self._across
         held = (results << every.slices) // threads
-        each = [self._needs(shape) for shape in self._shapes]
+        each = [self._needs(self._shapes[first], count) for first, count in self._loops.items()]
         streamed, staged, shared = (functools.reduce(np.maximum, (needs[n] for needs in each)) for n in range(3))
         matrices, lines, cache, alone = (sum(needs[n] for needs in each) for n in range(3, 7))
-        least = held * len(each) + streamed * _STREAMED_REGISTERS + staged + _LEAST_REGISTERS
-        usual = held * len(each) + (streamed + staged) * _STAGED_REGISTERS + _USUAL_REGISTERS
+        least = held * len(self._shapes) + streamed * _STREAMED_REGISTERS + staged + _LEAST_REGISTERS
+        usual = held * len(self._shapes) + (streamed + staged) * _STAGED_REGISTERS + _USUAL_REGISTERS
         shared = np.maximum(shared, np.minimum(results * 4 << every.slices, _MOST_SUMMED_BYTES) * (every.slices > 0))
-        batch = math.prod(dim.points for dim in self._dims.grid if dim not in (self._rows, self._columns))
-        groups = np.ceil(self._rows.points / self._down) * np.ceil(self._columns.points / self._across) * batch
-        turns = np.ceil(groups / state.units)
+        turns = np.ceil(self._groups / state.units)
         by_registers = machine.unit_registers // (np.minimum(usual, machine.thread_registers) * threads)
         together = np.clip(np.minimum(by_registers, machine.unit_shared_bytes // np.maximum(shared, 1)), 1, turns)
         waves = _IN_STEP * np.ceil(turns / together) + (1 - _IN_STEP) * turns / together
@@ -164,8 +178,8 @@ class MatrixTiler:
         fits = (shared <= state.target.limits.shared_bytes) & (least <= machine.thread_registers)
         return np.where(fits, cycles, math.inf)
 
-    def _needs(self, shape: Shape) -> tuple[Any, ...]:
-        """What one product takes of a workgroup.
+    def _needs(self, shape: Shape, products: int) -> tuple[Any, ...]:
+        """What the loop of so many `products` like this one takes of a workgroup.
 
         That is the words in flight in each thread, streamed and staged; the bytes of shared memory; the cycles of the
         matrix units, the load unit and the cache; and the cycles if it had a compute unit to itself.
@@ -173,7 +187,7 @@ class MatrixTiler:
         every, unit, machine, threads = self._all, self._unit, self._state.machine, self._threads
         slab = np.clip(1 << bits_for(shape.depth.covered), unit.a.columns << every.slices, self._slab)
         rounds = np.ceil(shape.depth.covered / slab)
-        sides = (self._down, every.across, every.streams > 0), (self._across, every.down, every.streams > 1)
+        sides = (self._down, every.across, every.streams > 0), (self._across * products, every.down, every.streams > 1)
         loaded = streamed = staged = shared = lines = 0
         for (size, sharers, streams), dim in zip(sides, (shape.rows, shape.columns), strict=True):
             own, effort = size * slab * unit.operand.itemsize, shape.efforts[dim]
@@ -184,11 +198,14 @@ class MatrixTiler:
             shared += ~streams * (own + size * 16)
             staging = own * _STAGED_LINES * (1 + 2 * _SCALAR_LINES * (effort - 1)) + (own << sharers) * _READ_LINES
             lines += np.where(streams, (own << sharers) * _STREAMED_LINES, staging) / machine.line_bytes
-        matrices = self._down * self._across * slab * unit.operand.itemsize / 2 / machine.matrix_lanes
+        matrices = self._down * self._across * products * slab * unit.operand.itemsize / 2 / machine.matrix_lanes
         starved = np.maximum(machine.least_subgroups * machine.subgroup_width / threads, 1)
         busy = matrices * starved + lines + loaded / threads
         alone = _SLAB_WAIT + _BARRIER_WAIT * (every.streams < 2) + _EXPOSED * busy
         cache = loaded / np.where(every.streams == 2, _UNSTAGED_CACHE_BYTES, _CACHE_BYTES)
+        tensors = {node.attrs["tensor"] for node in surface(shape.node.args) if node.op == "load"}
+        if 2 * sum(self._state.placement[tensor].typical_bytes for tensor in tensors) > machine.cache_bytes:
+            cache *= _FAR_SLOWDOWN
         words = (each / 4 / threads * (rounds > 1) for each in (streamed, staged))
         return *words, shared, *(rounds * cycles for cycles in (matrices, lines, cache, alone))
 

@@ -43,6 +43,7 @@ class Shape(NamedTuple):
     """One product of a stage."""
 
     node: Node
+    left: tuple[Node, ...]
     rows: Dim
     columns: Dim
     depth: Dim
@@ -120,7 +121,7 @@ class ProductModel:
         return turns / together * wave(together)
 
     def _needs(self, shape: Shape, schedule: Schedule, size: dict[Dim, int]) -> _Needs:
-        _, rows, columns, depth, efforts, *_ = shape
+        rows, columns, depth, efforts = shape.rows, shape.columns, shape.depth, shape.efforts
         unit, threads, down, across = schedule.unit, schedule.threads, size[rows], size[columns]
         itemsize = unit.operand.itemsize if unit else 4
         is_chunk, is_pinned = depth in self._chunked and depth in size, schedule.pins and shape.pins

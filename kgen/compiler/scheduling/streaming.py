@@ -303,7 +303,15 @@ class _Layout:
         roles, knobs, inner = self._roles, self._knobs, self._roles.inner
         loops = any(node.op in HEAVY for node in roles.stage.nodes)
         has_plenty = self._surplus_bits(self._state.points(roles.stage.grid)) > 2
-        vector = self._vector(grid, 4 if has_plenty or not loops else 2)
+        vector_bits = 4 if has_plenty or not loops else 2
+        if (
+            inner
+            and self._state.points(roles.stage.grid) * inner.covered
+            <= self._state.units * self._state.sizes.idle_points
+        ):
+            # So little work ends soonest on as many threads as can each store whole words.
+            vector_bits = max(bits_for(4 // store.attrs["tensor"].dtype.itemsize) for store in roles.stage.statements)
+        vector = self._vector(grid, vector_bits)
         grid_bits = max(bits_for(grid.points) - len(vector), 0)
         surplus = self._surplus_bits(self._hold_reused() >> len(vector))
         lanes, helpers = min(grid_bits, knobs.thread_bits), 0

@@ -37,7 +37,7 @@ from kgen.ir.tensor import bound_axes, fill_of
 def product_schedules(state: PlanningState, stage: Stage, products: dict[Node, Product], every: bool) -> list[Schedule]:
     """The schedules on matrix units, then those on FMA, each in the order of its model.
 
-    Where `MatrixTiler` applies, the others for matrix units are there only if `every` one is asked for, to be tuned.
+    Where `MatrixTiler` applies, the others are there only if `every` one is asked for, to be tuned.
     """
     varying = unshared_axes(stage)
 
@@ -47,7 +47,9 @@ def product_schedules(state: PlanningState, stage: Stage, products: dict[Node, P
     tiler = _Tiler(state, stage, Dims(state, stage, kind), products)
     units = tiler.units(products)[:1]
     found = tiler.of_whole_grid(units[0]) if units else []
-    for candidates in (*map(tiler.with_matrices, units if every or not found else []), tiler.with_fma()):
+    if found and not every and not state.hints:
+        return found
+    for candidates in (*map(tiler.with_matrices, units), tiler.with_fma()):
         timed = [(time, schedule) for schedule in candidates if (time := tiler.model.cycles(schedule)) < math.inf]
         kept, lightest = Counter[Hashable](), math.inf
         for _, schedule in sorted(timed, key=lambda pair: pair[0]):
@@ -103,7 +105,7 @@ class _Tiler:
         along_depth = vectors[0] >= 4 and not self.chunked, vectors[1] >= 4 and not self.chunked
         pins = columns in self.chunked and pinned_length(depth) > 0
         steps = max(len(product.joins), 1)
-        return Shape(node, rows, columns, depth, efforts, along_depth, product.narrow_type, pins, steps)
+        return Shape(node, left, rows, columns, depth, efforts, along_depth, product.narrow_type, pins, steps)
 
     def _effort(self, factors: tuple[Node, ...], *dims: Dim) -> int:
         """What it costs to stage an element of an operand, where one that comes in a vector costs 1."""
@@ -153,7 +155,9 @@ class _Tiler:
         # A thread can hold whole vectors of what it stores, if the right operand's rows may come in any order.
         is_free = all(shape.along_depth[1] for shape in self.shapes)
         run = vector_length(self.state, self.dims, self.shapes[0].columns, self.stage.statements) if is_free else 1
-        return list(MatrixTiler(self.state, self.dims, self.shapes, unit).schedules(bits_for(run), self.depths))
+        return list(
+            MatrixTiler(self.state, self.stage, self.dims, self.shapes, unit).schedules(bits_for(run), self.depths)
+        )
 
     def with_fma(self) -> Iterator[Schedule]:
         """Threads form a rectangle, with so many bits `down` the rows and `across` the columns."""
