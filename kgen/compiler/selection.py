@@ -104,7 +104,8 @@ def _without_spills(
         return best
     longest = SPILL_SLOWDOWN * overflow * best.seconds
     most_bits, tries = best.schedule.register_bits - 1, 0
-    for schedule in schedules:
+    # Stencils are listed late, and one with a smaller block is far closer to a stencil's speed than the others are.
+    for schedule in sorted(schedules, key=lambda other: bool(other.unrolled) != bool(best.schedule.unrolled)):
         if schedule.register_bits <= most_bits and tries < _MOST_LIGHTER:
             tries += 1
             with suppress(Unfit, OutOfBindings):

@@ -198,6 +198,7 @@ class Control(Statements):
             axes = [axis for axis in space if axis in made.axes]
             tensor = Tensor(self.name("t"), "i32", tuple(axis.size for axis in axes), WILD)
             self.write(f"{tensor.name} = {made}.astype(kg.i32).order({names(axes)})")
+            self.returned += [tensor.name] * self.risky
             made = made._replace(text=f"{tensor.name}[{tupled(axes)}]")
         self.values += [convert(made, "i32")] * 4
         self.keep(self.pick(self.range_loop, self.tiles_loop)(space, 0, stores=self.pick(0, 1)), space)

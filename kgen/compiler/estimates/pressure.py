@@ -2,7 +2,7 @@
 
 import itertools
 
-from kgen.ir.nodes import Block, Node
+from kgen.ir.nodes import Block, Node, walk
 from kgen.ir.thread import Shader, is_shared
 from kgen.ir.types import Fragment, Vector
 
@@ -11,8 +11,8 @@ _ALIASES = frozenset({"get", "extract", "bitcast"})
 _VARYING = frozenset({"var", "load", "shuffle", "exchange", "matrix", "matrix_load"})
 _VARYING_BUILTINS = frozenset({"thread", "lane"})
 _WORD_BYTES = 4
-_RAGGED_WORDS = 24
-"""What the masks and checks of a tiled loop with loaded bounds add, once a driver has hoisted them. Fitted on Intel."""
+_RAGGED_WORDS, _CHECK_WORDS = 16, 8
+"""What a driver hoists for a tiled loop with loaded bounds, and keeps for the reports of faults. Fitted on Intel."""
 
 
 def register_pressure(shader: Shader) -> int:
@@ -23,7 +23,9 @@ def register_pressure(shader: Shader) -> int:
     for node, start in spans.starts.items():
         changes[start] += words_of(node)
         changes[spans.ends[node]] -= words_of(node)
-    return max(itertools.accumulate(changes)) + (_RAGGED_WORDS if spans.has_ragged_tiles else 0)
+    has_checks = any(node.op == "fetch" for node in walk(shader.body))
+    unseen = (_RAGGED_WORDS if spans.has_ragged_tiles else 0) + (_CHECK_WORDS if has_checks else 0)
+    return max(itertools.accumulate(changes)) + unseen
 
 
 def words_of(node: Node) -> int:

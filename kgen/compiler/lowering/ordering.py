@@ -62,6 +62,9 @@ def keep_passes_rolled(body: Block, spare_words: int) -> None:
 
     A driver would unroll both, find the loads equal, and keep a thread's whole part of the row in registers.
     """
+    for node in body.nodes:
+        if node.block:
+            keep_passes_rolled(node.block, spare_words)
     seen: set[Buffer] = set()
     for loop in [node for node in body.nodes if 0 < len(_known_rounds(node)) <= _DRIVERS_ROUNDS]:
         buffers = [node.attrs["buffer"] for node in loop.body.nodes if node.op == "load"]
