@@ -98,7 +98,10 @@ def _best_of(
 def _without_spills(
     state: PlanningState, stage: Stage, name: str, best: Lowered, schedules: list[Schedule], effort: Effort
 ) -> Lowered:
-    """Gives `best`, or if that would spill, the first schedule under which a thread holds less and does not."""
+    """Gives `best`, or if that would spill, the first schedule under which a thread holds less and does not.
+
+    If there is none, it gives the one whose time and overflow together are least.
+    """
     overflow = _overflow(state, best)
     if overflow <= 1:
         return best
@@ -112,6 +115,8 @@ def _without_spills(
                 lighter = effort.lower(state, stage, schedule, name)
                 if (left := _overflow(state, lighter)) > 1:
                     most_bits = schedule.register_bits - max(int(math.log2(left)), 1)
+                    if lighter.seconds * left < best.seconds * overflow:
+                        best, overflow = lighter, left
                 elif lighter.seconds < longest:
                     return lighter
     return best

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 import kgen as kg
+from kgen.arrays.kernels import last_plan
 from kgen.runtime.device import steered
 from tests.programs.devices import open_device
+from tests.programs.running import SMALL_SIZES, as_if_large
 
 
 @pytest.fixture(params=["tensor-cores", "vulkan1.3"])
@@ -278,3 +280,26 @@ def test_two_divisors_may_have_a_product_past_i32(simulator, shift, is_scalar):
         return ((i - shift) // divisor // divisor).order(i)
 
     np.testing.assert_array_equal(twice(np.zeros(2**18, "i1"), 65537), (np.arange(2**18) - shift) // 65537 // 65537)
+
+
+def test_a_stencil_may_run_along_the_axis_of_a_tiles_loop(simulator):
+    @kg.kernel
+    def differences(x, out):
+        for j in kg.tiles(1, x.shape[0] - 1):
+            out[j] = x[j + 1] - x[j - 1]
+
+    x, out = ramp(40), np.zeros(40, np.float32)
+    with as_if_large(SMALL_SIZES):
+        differences(x, out)
+    np.testing.assert_array_equal(out, [0, *(x[2:] - x[:-2]), 0])
+
+
+def test_a_sum_down_columns_is_not_repeated_for_each_row(simulator):
+    @kg.kernel
+    def shares(x):
+        i, j = kg.axes(2)
+        return kg.sum(x[i, j] / kg.sum(x[i, j], over=i), over=j).order(i)
+
+    x = ramp(700, 16)
+    np.testing.assert_allclose(shares(x), (x / x.sum(0)).sum(1), rtol=1e-5)
+    assert last_plan(shares).seconds < 1e-4

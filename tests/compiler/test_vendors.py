@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from benchmarks.vendors.cases import QUICK
+from benchmarks.kernels import layer_norm
+from benchmarks.vendors.cases import QUICK, Case
 from benchmarks.vendors.compilers import mesa_folder
 from benchmarks.vendors.judging import Judge
 from kgen.compiler.estimates.pressure import register_pressure
@@ -44,6 +45,12 @@ def test_a_product_for_another_machine_is_seen_to_spill(mesa):
     with Judge("xe", "native") as judge:
         judge.target = replace(judge.target, machine=NVIDIA)
         assert judge.judge(QUICK[0]).spills > 16
+
+
+@pytest.mark.driver
+def test_the_passes_over_a_long_row_are_not_unrolled_into_registers(mesa):
+    with Judge("xe", "wgsl") as judge:
+        assert judge.judge(Case("layer norm", layer_norm, "f16[1024, 40960]")).spills == 0
 
 
 def test_pressure_counts_what_is_live_and_differs_among_threads():

@@ -33,7 +33,7 @@ _BORDER_OPS = frozenset({"minimum", "maximum", "mod"})
 
 def stencil_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
     """The schedules of blocks: none unless some access slides along the grid."""
-    if not state.is_large or stage.held or stage.window or unshared_axes(stage):
+    if not state.is_large or stage.held or stage.window or stage.ragged or unshared_axes(stage):
         return []
     if any(node.block for node in stage.nodes):
         return []
