@@ -1,13 +1,15 @@
 """Every case, by the table that it stands in."""
 
-from benchmarks import fields, formulas, further_fields, library, more_fields
+from benchmarks import formulas, library
+from benchmarks.fields import first, fourth, second, third
 
 TABLES = {
     "tuned": library.TARGETED,
     "nearby": library.NEARBY,
     "formulas": formulas.CASES,
-    "fields": fields.CASES,
-    "more": more_fields.CASES,
-    "further": further_fields.CASES,
+    "fields1": first.CASES,
+    "fields2": second.CASES,
+    "fields3": third.CASES,
+    "fields4": fourth.CASES,
 }
 CASES = {case.name: case for cases in TABLES.values() for case in cases}
