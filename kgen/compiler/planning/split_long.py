@@ -19,13 +19,14 @@ from kgen.compiler.planning.dataflow import (
 )
 from kgen.compiler.planning.decisions import Topic
 from kgen.compiler.planning.materialize import send_to_memory
-from kgen.compiler.planning.products import Product, find_product, shortest_side
+from kgen.compiler.planning.products import find_product, shortest_side
 from kgen.compiler.planning.split_wide_statements import bindable_window
 from kgen.compiler.planning.state import PlanningState, extent_of, is_storable
 from kgen.compiler.planning.strides import memory_order, traffic
 from kgen.compiler.planning.writer import Writer
 from kgen.ir.index import Expr, ceil_div, product
 from kgen.ir.nodes import Axis, Block, Node, in_order
+from kgen.ir.target import MatrixUnit
 from kgen.ir.tensor import axes_of, bound_axes, spans
 from kgen.ir.types import boolean, i32
 
@@ -72,9 +73,13 @@ def _first_guess(state: PlanningState, node: Node, length: int, outputs: int) ->
         shortest, longest = sizes.product_window
         sides = [state.points(found.rows), state.points(found.columns)]
         groups = outputs // math.prod(sides) * math.prod(-(-side // _PRODUCT_TILE) for side in sides)
-        if _slices_suffice(state, found, length, outputs):
+        units_of_type = (unit for unit in state.target.matrix_units if unit.operand == found.narrow_type)
+        on_matrices = next(units_of_type, None) if state.machine.matrix_lanes else None
+        if on_matrices and _slices_suffice(state, on_matrices, length, outputs):
             return _Split(1, shortest, longest, is_starved=False)
         parts = 2 * units // groups if groups <= units // 2 and length >= 8 * shortest else 1
+        if not on_matrices and 2 * units < groups <= 3 * units + units // 8 and length >= 8 * shortest:
+            parts = 2  # The best tiles are twice that size, and would give some units two of them and the rest one.
         return _Split(parts, shortest, longest, is_starved=groups <= 2 * units)
     if not moved or moved.most_common(1)[0][0] in bound_axes(node) or outputs < 8:
         shortest, longest = sizes.row_window
@@ -87,14 +92,10 @@ def _first_guess(state: PlanningState, node: Node, length: int, outputs: int) ->
     return _Split(parts if is_worthwhile else 1, *sizes.column_window, is_starved=parts > 0)
 
 
-def _slices_suffice(state: PlanningState, found: Product, length: int, outputs: int) -> bool:
+def _slices_suffice(state: PlanningState, unit: MatrixUnit, length: int, outputs: int) -> bool:
     """Whether a product on matrix units ends sooner if each workgroup cuts its sum into slices by itself."""
-    units = state.target.matrix_units if state.machine.matrix_lanes else ()
-    unit = next((unit for unit in units if unit.operand == found.narrow_type and not unit.is_opaque), None)
-    if unit is None:
-        return False
     side = max(math.isqrt(outputs // state.units), unit.c.rows)
-    return side * length <= state.sizes.sliced_points
+    return not unit.is_opaque and side * length <= state.sizes.sliced_points
 
 
 def _window_length(state: PlanningState, node: Node) -> int | None:

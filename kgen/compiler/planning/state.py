@@ -33,6 +33,8 @@ from kgen.ir.target import Target
 from kgen.ir.tensor import NO_HINTS, Function, Hints, Scalar, Tensor, bound_axes
 from kgen.ir.types import DType
 
+_LAST_TURN = 0.25
+"""What a last turn that is not full adds. It is half the mean, since workgroups overlap."""
 UNKNOWN_LENGTH = 64
 """A guess at the length of a loop whose bounds are data."""
 
@@ -121,6 +123,12 @@ class PlanningState:
     def units(self) -> int:
         """The compute units to fill."""
         return self.target.limits.compute_units or self.machine.compute_units
+
+    def turns(self, groups: int) -> float:
+        """How many workgroups the busiest compute unit runs, or is likely to if the number of units is a guess."""
+        if self.target.limits.compute_units:
+            return -(-groups // self.units)
+        return max(groups / self.units + _LAST_TURN, min(groups, 1))
 
     def axis(self, name: str, extent: Expr | None) -> Axis:
         """A new axis."""

@@ -132,7 +132,10 @@ class MatrixTiler:
     def _is_possible(self) -> Any:
         """Which tilings the operands and the device allow, and are no larger than the products."""
         every, unit, state = self._all, self._unit, self._state
-        streams_left = bool(unit.a_map) and all(shape.along_depth[0] for shape in self._shapes)
+        # A fragment of bytes takes more to put together in registers than streaming saves.
+        streams_left = (
+            bool(unit.a_map) and unit.operand.itemsize > 1 and all(shape.along_depth[0] for shape in self._shapes)
+        )
         streams_right = streams_left and bool(unit.b_map) and all(shape.along_depth[1] for shape in self._shapes)
         is_tall = self._rows.points >= state.sizes.streamed_rows
         possible = np.array([True, streams_left and is_tall, streams_right])[every.streams]

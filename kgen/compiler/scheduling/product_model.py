@@ -27,6 +27,8 @@ SOFTWARE_UNROLLING = 128
 """Multiplications in a slab. A software driver takes up to minutes to compile the tiles that suit a GPU."""
 _OTHER_REGISTERS = 40
 """For addresses, counters and operands in passing."""
+_WIDENING_REGISTERS = 40
+"""What a driver takes besides, if it may, for operands that are unpacked on their way to FMA."""
 _SLAB_WAIT, _TILE_WAIT = 240, 1000
 """The cycles that a workgroup waits for each slab's loads, and to start and end a tile of results."""
 _MATRIX_SLAB_CYCLES = 50
@@ -92,15 +94,17 @@ class ProductModel:
             registers += needs[0].held  # The first product's results are all masked, each by a comparison of its own.
         if shared > self._state.target.limits.shared_bytes or registers > machine.thread_registers - 16:
             return math.inf
+        if not schedule.unit and not self._chunked and any(shape.narrow_type for shape in self._shapes):
+            registers += _WIDENING_REGISTERS
         registers = min(registers + max(each.fragments for each in needs), machine.thread_registers)
         busy, waits = sum(each.busy for each in needs), sum(each.waits for each in needs)
         unrolled = sum(each.unrolled for each in needs)
         if self._state.target.cuts_loops and unrolled > SOFTWARE_UNROLLING * len(needs):
             busy *= unrolled
         groups = math.prod(-(-dim.points // size.get(dim, 1)) for dim in schedule.dims.grid)
-        turns = -(-groups // self._state.units)
+        turns = self._state.turns(groups)
         by_registers = machine.unit_registers // (registers * schedule.threads)
-        together = max(min(turns, by_registers, machine.unit_shared_bytes // shared, 16), 1)
+        together = max(min(math.ceil(turns), by_registers, machine.unit_shared_bytes // shared, 16), 1)
 
         def wave(count: int) -> float:
             """The cycles of so many workgroups, side by side on one compute unit."""
@@ -114,7 +118,7 @@ class ProductModel:
             stalls *= max(machine.least_subgroups / subgroups, 1) * (1 + (1 if schedule.unit else 0.5) / subgroups)
             return count * busy * stalls + waits
 
-        full, last = divmod(turns, together)
+        full, last = divmod(math.ceil(turns), together)
         # Matrix units suffer most in a last wave that is not full, since nothing then covers its staging.
         if schedule.unit and last:
             return full * wave(together) + wave(last)
