@@ -19,6 +19,7 @@ from kgen.compiler.lowering.dispatch import Lowered
 from kgen.compiler.planning.accumulation import avoid_atomics, widen_accumulation
 from kgen.compiler.planning.atomics import enclose_atomics, forget_unused_results, home_atomics
 from kgen.compiler.planning.check_bounds import check_bounds
+from kgen.compiler.planning.copy_gathered_rows import copy_gathered_rows
 from kgen.compiler.planning.cut_chains import cut_chains
 from kgen.compiler.planning.decisions import Decisions, Question
 from kgen.compiler.planning.factor_sums import factor_sums
@@ -191,6 +192,7 @@ class _Draft:
         self._run(simplify_indices)
         self._run(unroll_loops)
         self._run(repack_operands)
+        self._run(copy_gathered_rows)
         self._run(reduce_rows_first)
         self._run(cut_chains)
         self._run(materialize)

@@ -345,6 +345,12 @@ def resampled_channels(x, places):
     return kg.sum(x.get(c, left.astype(kg.i32) + tap, fill=1) * weight, over=tap).astype(kg.f16).order(c, i)
 
 
+@case(whole(3, 10), rng.integers(0, 10, (7, 3)).astype(np.int32), reaches=["stays in shared memory"])
+def gathers_within_rows(x, members):
+    row, i, k = kg.axes(3)
+    return kg.sum(x[row, members[i, k]] * x.get(row, members[i, k] - 2, fill=3), over=k).order(row, i)
+
+
 def outcome(function, arguments, device):
     copies = [argument.copy() if isinstance(argument, np.ndarray) else argument for argument in arguments]
     with device:

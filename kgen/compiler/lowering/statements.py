@@ -73,22 +73,25 @@ def _emit_stores(context: Context, stores: Sequence[Node], frame: Frame) -> None
     limits = [*spans(wide[0]), *([window] if window else [])] if wide else []
     sweep = Sweep(context, extra, limits, frame, grid)
     narrow = [store for store in stores if store not in wide]
+    to_storage = any(store.attrs["tensor"] not in context.stage.shared for store in stores)
     lasts = [prepare_store(context, store, grid, frame) for store in narrow] if sweep.loops else []
     with sweep.run(wide) as inner:
         writes = [prepare_store(context, store, (*grid, *extra), inner) for store in wide]
         if not sweep.loops:
             writes += [prepare_store(context, store, grid, inner) for store in narrow]
-        _write(context, writes, (*grid, *extra), inner)
-    _write(context, lasts, grid, frame)
+        _write(context, writes, (*grid, *extra), inner, to_storage)
+    _write(context, lasts, grid, frame, to_storage)
 
 
-def _write(context: Context, writes: list[Callable[[], None]], dims: Sequence[Dim], frame: Frame) -> None:
+def _write(
+    context: Context, writes: list[Callable[[], None]], dims: Sequence[Dim], frame: Frame, to_storage: bool
+) -> None:
     stage = context.stage
     if writes and stage.reads & stage.writes:
         # Another thread may hold the same position, or have read it on the way to a reduction.
         is_copied = 1 << len(occupied(frame[dim] for dim in dims)) < context.schedule.threads
         if is_copied or (context.is_cooperative and any(node.op in HEAVY for node in stage.nodes)):
-            context.workgroup.barrier(storage=True)
+            context.workgroup.barrier(storage=to_storage)
     for write in merged(writes):
         write()
 
@@ -113,7 +116,7 @@ def _emit_loop(context: Context, loop: Node, frame: Frame) -> None:
             if node.op == "store":
                 _emit_stores(context, [node], inner)
                 if context.is_cooperative and _is_followed(context, node, loop):
-                    context.workgroup.barrier(storage=True)
+                    context.workgroup.barrier(storage=node.attrs["tensor"] not in context.stage.shared)
             elif stores_in(node):
                 _emit_loop(context, node, inner)
             elif node.type is not None and node.axes <= kept and not context.branches.is_interior(node):

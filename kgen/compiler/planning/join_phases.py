@@ -146,13 +146,13 @@ def _places(lives: dict[Tensor, range], row_dimensions: int) -> dict[Tensor, ran
 
 
 def _is_chosen(state: PlanningState, accesses: Sequence[Node]) -> bool:
-    """The first guess is to join where each element that is stored would cost a sector of memory.
+    """The first guess is to join where each element that is moved would cost a sector of memory.
 
     That is where its place is data, or where several stores interleave, as those of an unrolled butterfly do.
     """
     stores = [node for node in accesses if node.op == "store"]
-    is_scattered = any(node.op == "load" for store in stores for node in cone(indices(store)))
+    moved = [node for node in accesses if node.op == "store" or state.is_scratch(node.attrs["tensor"])]
+    is_scattered = any(node.op == "load" for access in moved for node in cone(indices(access)))
     is_interleaved = len(stores) > len({store.attrs["tensor"] for store in stores})
-    return state.decisions.decide(
-        _JOINS, stores[0], is_scattered or is_interleaved, f"`{stores[0].attrs['tensor'].name}`"
-    )
+    name = f"`{stores[0].attrs['tensor'].name.partition('#')[0]}`"
+    return state.decisions.decide(_JOINS, stores[0], is_scattered or is_interleaved, name)
