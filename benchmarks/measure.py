@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.timing import seconds
+from benchmarks.timing import WAKING_SECONDS, seconds
 
-__all__ = ["error", "prepare_peer", "rate", "seconds"]
+__all__ = ["error", "prepare_peer", "rate", "seconds", "wake"]
 
 TOLERANCES = {np.dtype("f4"): 3e-5, np.dtype("f2"): 3e-3, np.dtype("i4"): 0, np.dtype("u1"): 1 / 255}
 """The largest error, as a share of the answer's largest magnitude. A pixel may round the other way."""
@@ -29,6 +29,12 @@ def error(result: Any, answer: Any, is_exact: bool = True) -> float:
 
 def rate(amount: float, unit: str, time: float) -> float:
     return amount / time / (1e9 if unit == "GB/s" else 1e12)
+
+
+def wake() -> None:
+    """Keeps the GPU busy until it is at full speed."""
+    x = torch.zeros(2**26, device="cuda")
+    seconds(x.neg_, torch.cuda.synchronize, WAKING_SECONDS)
 
 
 def prepare_peer() -> str:

@@ -61,6 +61,8 @@ def run(names: list[str | None], options: argparse.Namespace) -> list[Row]:
             except Exception as error:
                 traceback.print_exc()
                 rows[-1]["failure"] = str(error).partition("\n")[0]
+        if _turns.barrier.wait() == 0:
+            measure.wake()
         _turns.barrier.wait()
         with _turns.lock:
             for timing in timings:

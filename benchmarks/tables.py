@@ -1,7 +1,7 @@
 """Every case, by the table that it stands in."""
 
 from benchmarks import formulas, library
-from benchmarks.fields import first, fourth, second, third
+from benchmarks.fields import fifth, first, fourth, second, third
 
 TABLES = {
     "tuned": library.TARGETED,
@@ -11,5 +11,6 @@ TABLES = {
     "fields2": second.CASES,
     "fields3": third.CASES,
     "fields4": fourth.CASES,
+    "fields5": fifth.CASES,
 }
 CASES = {case.name: case for cases in TABLES.values() for case in cases}

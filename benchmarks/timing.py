@@ -4,6 +4,9 @@ import statistics
 import time
 from collections.abc import Callable
 
+WAKING_SECONDS = 1.0
+"""After a pause, an H200 runs at a fifth of its speed for up to half a second."""
+
 
 def seconds(call: Callable[[], object], wait: Callable[[], object], warm_up: float = 0.5, batch: float = 0.03) -> float:
     """The median of five batches of calls, each with one wait at its end."""

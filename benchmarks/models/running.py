@@ -20,7 +20,7 @@ import numpy as np
 import kgen as kg
 from benchmarks.models import bert, llama, resnet
 from benchmarks.models.weights import Model, Weights
-from benchmarks.timing import seconds
+from benchmarks.timing import WAKING_SECONDS, seconds
 from kgen import ops
 
 _TOLERANCE = 2e-2
@@ -94,6 +94,8 @@ def work(name: str, route: str, options: argparse.Namespace, ready: Any, turn: A
         contender = in_pytorch(name, options) if route == "torch" else in_kgen(name, route, options)
     except Exception:
         traceback.print_exc()
+    if ready.wait() == 0 and contender and not options.small:
+        seconds(contender.call, contender.wait, WAKING_SECONDS)
     ready.wait()
     try:
         with turn:
