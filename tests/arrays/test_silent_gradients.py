@@ -1,6 +1,7 @@
 """A gradient is that of what ran, or an error: whichever store wins, wherever a chain is cut, however one writes."""
 
 import collections
+import itertools
 
 import numpy as np
 import pytest
@@ -10,8 +11,9 @@ from hypothesis import strategies as st
 import kgen as kg
 from kgen import nn, ops, optim
 from kgen.arrays import deferred
-from kgen.runtime.device import from_backend
+from kgen.runtime.device import from_backend, steered
 from kgen.runtime.simulator import SimulatorBackend, tensor_core_target
+from tests.programs.devices import open_device
 
 pytestmark = pytest.mark.usefixtures("on_the_oracle")
 
@@ -84,6 +86,27 @@ def test_no_gradient_follows_the_order_in_which_atomics_land():
     out = packed(leaf([1, 2, 3]))
     with pytest.raises(kg.GradientError, match="atomic"):
         out.backward(ops.arange(3.0))
+
+
+@pytest.mark.parametrize("stores", [False, True])
+def test_an_extreme_keeps_its_gradient_however_its_operand_rounds(stores):
+    """Each dispatch that computes the sum again may take it in another order."""
+
+    @kg.kernel
+    def extremes(x, *, stores):
+        i, k = kg.axes(2)
+        total, t = kg.sum(x[i, k] * 0.1, over=k), kg.arange(3)
+        if not stores:
+            return kg.cummax(total, over=t).order(i, t)
+        out = kg.cast(-kg.inf, kg.f32).order(i, t)
+        kg.scatter(out, (i, t), total, op="max")
+        return out
+
+    turns = itertools.count()
+    with steered(open_device("tensor-cores"), choose=lambda schedules: next(turns) % 2 * (len(schedules) - 1)):
+        x = kg.asarray(np.random.default_rng(0).standard_normal((40, 7), np.float32), requires_grad=True)
+        extremes(x, stores=stores).sum().backward()
+    np.testing.assert_allclose(x.grad.numpy(), 0.3, rtol=1e-5)
 
 
 def test_a_recorded_store_is_still_checked():

@@ -233,6 +233,17 @@ class BackwardGraph:
             self._spilled[node] = self.add("load", node.dtype, *at, tensor=tensor)
         return self._spilled[node]
 
+    def settled(self, node: Node) -> Node:
+        """`node`, with the same bits at every use. A float may round differently each time that it is computed."""
+        source = node
+        while source.op == "cast":
+            source = source.args[0]
+        if source.op in ("load", "const", "scalar") or node.dtype.kind != "f":
+            return node
+        # The planner would give a plain load the stored value to compute again, but not one that has a fill.
+        load = self.spill(node)
+        return self.add("load", node.dtype, *load.args, self.const(0, node.dtype), **load.attrs)
+
     def _memory_order(self, node: Node) -> Sequence[Axis]:
         """The node's axes, in the order of the last access that runs along all of them."""
         for access in reversed(self.nodes):

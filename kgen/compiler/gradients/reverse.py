@@ -75,8 +75,8 @@ class _Reverse:
         """The integers that hold bits of something active."""
         self.active_stores: dict[Tensor, list[Node]] = {}
         """For each tensor, the statements that the walk has yet to reach and that store something active into it."""
-        self.contents: dict[Node, tuple[Tensor, Tensor]] = {}
-        """Copies of a tensor before and after a store of minima or maxima."""
+        self.contents: dict[Node, tuple[Node, Tensor, Tensor]] = {}
+        """For each store of minima or maxima: what it stored, and copies of its tensor before and after."""
         self.scan_seeds: dict[Node, dict[int, GatedTerm]] = {}
         """For each scan, the gradients of its results by position."""
         for node in function.body.nodes:
@@ -111,9 +111,11 @@ class _Reverse:
         if node.op == "assert":
             self.positions.learn(node.args[0])
         if node.op == "store" and node.attrs["mode"] in ("min", "max") and written[0] in self.active:
-            before = self.graph.copy(written[0], "before")
-            self.graph.append(node)
-            self.contents[node] = before, self.graph.copy(written[0], "after")
+            # The value will be compared with what the store left, so both must have the same bits.
+            (value, where), before = stored(node), self.graph.copy(written[0], "before")
+            value = self.graph.settled(value)
+            self.graph.store(written[0], indices(node), value, [where], node.attrs["mode"], node.axes)
+            self.contents[node] = value, before, self.graph.copy(written[0], "after")
         else:
             self.graph.append(node)
 
@@ -242,8 +244,9 @@ class _Reverse:
         An element that kept its value keeps its gradient. Otherwise that goes to the last point that gave the extreme.
         """
         graph, at, tensor, value = self.graph, indices(store), store.attrs["tensor"], stored(store)[0]
-        before, after = (graph.load(content, at, guarded=True) for content in self.contents[store])
-        gives = [*lands, graph.op("ne", before, after), graph.op("eq", graph.cast(value, f32), after)]
+        settled, *contents = self.contents[store]
+        before, after = (graph.load(content, at, guarded=True) for content in contents)
+        gives = [*lands, graph.op("ne", before, after), graph.op("eq", graph.cast(settled, f32), after)]
         wins = (*gives, is_last_point(graph, store, gives)) if store.axes else tuple(gives)
         self._give(value, GatedTerm(graph.load(whole, at, guarded=True), wins), store.axes)
         left = graph.copy(whole, f"{tensor.name}_grad")

@@ -13,6 +13,8 @@ from kgen.errors import CompileGradientError
 from kgen.ir.nodes import Axis, Block, Node
 from kgen.ir.types import f32
 
+_COMPARISONS = frozenset({"maximum", "minimum", "lt", "le", "eq", "ne"})
+
 
 def pull_back_scan(positions: Positions, scan: Node, seeds: dict[int, Node]) -> list[tuple[Node, GatedTerm]]:
     """The gradients of a scan's values and of what its block reads, from those of its results by position."""
@@ -28,7 +30,10 @@ def pull_back_scan(positions: Positions, scan: Node, seeds: dict[int, Node]) -> 
     floats = [n for n in range(count) if scan.args[n].type == f32]
     results = [_result(graph, scan, n) for n in range(count)]
     earlier = [positions.moved(result, {axis: place - 1}) for result in results]
-    values = dict(zip(block.params, (*earlier, *scan.args), strict=True))
+    # A tie must fall the same way for the earlier value and for the new one, or the two shares would not add up.
+    compares = any(node.op in _COMPARISONS for node in block.nodes)
+    operands = [graph.settled(arg) if compares else arg for arg in scan.args]
+    values = dict(zip(block.params, (*earlier, *operands), strict=True))
     for node in block.nodes:
         values[node] = graph.add(node.op, node.dtype, *(values.get(arg, arg) for arg in node.args), **node.attrs)
     is_later, zero = graph.op("lt", 0, graph.index(axis)), graph.const(0)
@@ -44,7 +49,8 @@ def pull_back_scan(positions: Positions, scan: Node, seeds: dict[int, Node]) -> 
     found = [(scan.args[n], GatedTerm(g, (graph.op("not", is_later),))) for n, g in zip(floats, whole, strict=True)]
     for node, (value, gates) in pulled.items():
         if node not in block.params[:count]:
-            found.append((values.get(node, node), GatedTerm(value, (*gates, is_later))))
+            operand = scan.args[block.params.index(node) - count] if node in block.params else node
+            found.append((operand, GatedTerm(value, (*gates, is_later))))
     return found
 
 
