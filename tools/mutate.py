@@ -44,13 +44,13 @@ MUTATIONS = [
     Mutation(
         "no barrier between slabs",
         "compiler/lowering/slabs.py",
-        "self._has_step)\n            workgroup.barrier()",
+        "self._has_step)\n            if self._shares:\n                workgroup.barrier()",
         "self._has_step)",
     ),
     Mutation(
         "no barrier before a store in place",
         "compiler/lowering/statements.py",
-        "            context.workgroup.barrier(storage=True)\n    for write",
+        "            context.workgroup.barrier(storage=to_storage)\n    for write",
         "            pass\n    for write",
     ),
     Mutation(
