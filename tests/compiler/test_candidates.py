@@ -351,6 +351,14 @@ def gathers_within_rows(x, members):
     return kg.sum(x[row, members[i, k]] * x.get(row, members[i, k] - 2, fill=3), over=k).order(row, i)
 
 
+@case(half(16, 32), half(16, 32), half(16, 32), reaches=["matrices"])
+def a_product_beside_other_pairs(x, w, v):
+    i, j, k = kg.axes(3)
+    shared, first, second = (each.astype(kg.f32) for each in (x[i, k], w[j, k], v[j, k]))
+    others = kg.max(shared * second, over=k) + kg.min(shared + second, over=k)
+    return (kg.sum(shared * first, over=k) + others).order(i, j)
+
+
 def outcome(function, arguments, device):
     copies = [argument.copy() if isinstance(argument, np.ndarray) else argument for argument in arguments]
     with device:

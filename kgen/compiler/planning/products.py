@@ -77,6 +77,8 @@ def are_siblings(nodes: Sequence[Node], a: Node, b: Node) -> bool:
     """Whether two products among the `nodes` of a stage could run in one loop, since they share a narrow factor."""
     if a is b or (a.axes, a.type, bound_axes(a), spans(a)) != (b.axes, b.type, bound_axes(b), spans(b)):
         return False
+    if any((node.attrs["kind"], node.args[0].op) != ("sum", "mul") for node in (a, b)):
+        return False
     factors = {factor for node in (a, b) for factor in node.args[0].args}
     if len(factors) != 3 or len({factor.args[0].type if factor.op == "cast" else None for factor in factors}) > 1:
         return False
