@@ -133,6 +133,19 @@ def test_a_part_of_a_result_is_written_by_the_call_that_makes_it(simulator, name
     np.testing.assert_array_equal(cache.numpy(), state)
 
 
+@kg.kernel
+def look_up(out, table, places):
+    (i,) = kg.axes(1)
+    out[i] = table[places[i]]
+
+
+def test_values_outside_the_part_that_is_written_are_no_indices(simulator):
+    out, table = ops.zeros(2), kg.asarray(noise(10))
+    step = kg.capture(lambda pairs: look_up(out, table, pairs.sum(1)[1:]))
+    step(kg.asarray(np.int32([[99, 1], [1, 2], [4, 4]])))
+    np.testing.assert_array_equal(out.numpy(), noise(10)[[3, 8]])
+
+
 def test_named_extents_fuse_too():
     def block(x, y, w):
         return ops.relu(x * 2 + y) * y, ops.layer_norm(ops.gelu(ops.linear(x, w)) + y)

@@ -21,6 +21,7 @@ from kgen.compiler.graph.accesses import (
     window_of,
 )
 from kgen.compiler.graph.splicing import Part, Splice
+from kgen.compiler.planning.dataflow import cone
 from kgen.ir.graph import Buffer, Call, View
 from kgen.ir.index import Expr
 from kgen.ir.nodes import Axis, Node
@@ -69,7 +70,7 @@ def as_epilogue(producer: Call, consumer: Call, dropped: Iterable[Buffer]) -> Ca
         if reach is None or any(other != reach for other in others):
             return None
         positions, where = reach
-        if where and (consumer.results or not all(map(is_plain, statements))):
+        if where and not _can_be_masked(consumer, loads):
             return None
         if any(store.axes != positions.keys() for store in statements):
             return None
@@ -82,6 +83,16 @@ def as_epilogue(producer: Call, consumer: Call, dropped: Iterable[Buffer]) -> Ca
             if where:
                 copy.args, copy.axes = (*copy.args[:-1], where), copy.axes | where.axes
     return splice.finish(dropped)
+
+
+def _can_be_masked(consumer: Call, loads: Iterable[Node]) -> bool:
+    """Whether a mask on its stores hides all that a consumer does with values of `loads` that are not meant for it.
+
+    As an index, such a value could raise a BoundsError.
+    """
+    stores = [node for node in consumer.nodes if node.op == "store"]
+    places = cone([index for node in consumer.nodes if node.op == "load" for index in indices(node)])
+    return not consumer.results and all(map(is_plain, stores)) and set(loads).isdisjoint(places)
 
 
 def takes_a_part(consumer: Call, producer: Call) -> bool:
