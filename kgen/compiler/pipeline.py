@@ -84,7 +84,8 @@ def compile_plan(function: Function, facts: Facts, target: Target, choose: Choos
     # Lowering makes many objects that all stay alive, and looking through them for cycles took a fifth of its time.
     was_collecting = gc.isenabled()
     try:
-        gc.disable()
+        if was_collecting:  # Otherwise another thread may have enabled it since, and none would again.
+            gc.disable()
         return _Search(function, facts, target).run(choose)
     finally:
         if was_collecting:
