@@ -62,7 +62,8 @@ def _can_split(node: Node) -> bool:
     if node.op not in ("reduce", "scan") or not is_storable(node.axes):
         return False
     if node.op == "reduce" and len(spans(node)) == 1:
-        return spans(node)[0].op == "span" and not is_part_of_axis(spans(node)[0])
+        (span,) = spans(node)
+        return span.op == "span" and not is_part_of_axis(span) and span.axes <= node.axes
     return not spans(node) and is_storable(bound_axes(node))
 
 

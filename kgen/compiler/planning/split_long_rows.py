@@ -46,6 +46,8 @@ def _may_be_skewed(state: PlanningState, node: Node) -> bool:
     (span,), (axis,) = spans(node), spans(node)[0].attrs["over"]
     if axis not in state.ragged or axis not in state.capacities or len(span.axes) != 1 or not is_storable(node.axes):
         return False
+    if not span.axes <= node.axes:
+        return False  # It reduces over the rows too.
     is_large = state.points(space_of(state, node)) >= state.sizes.skewed_points
     return is_large and state.lengths[axis] < max(state.sizes.long_row, _LONG_ROW)
 
