@@ -6,6 +6,7 @@ import dis
 import enum
 import functools
 import itertools
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from types import CodeType
@@ -15,6 +16,8 @@ _REFLECTING = frozenset({"getattr", "hasattr", "setattr", "delattr", "vars", "di
 """Built-in functions that reach attributes which the code does not name, of their first argument."""
 _REFLECTING_ANYWHERE = frozenset({"attrgetter", "methodcaller", "asdict", "astuple", "deepcopy", "__getattribute__"})
 _IGNORED = ("COPY", "SWAP", "PUSH_NULL", "PRECALL", "EXTENDED_ARG", "NOP")
+_FORMAT_FIELD, _ATTRIBUTE = re.compile(r"\{[^{}:!]*"), re.compile(r"\.(\w+)")
+"""A string such as "{0.rate}" names attributes for `str.format`."""
 _SCOPES = {"GLOBAL": "global", "NAME": "global", "DEREF": "cell", "FAST": "local"}
 
 
@@ -94,6 +97,10 @@ def _tokens(code: CodeType) -> list[_Token]:
             tokens.append(_Token("attribute", value))
         elif op in ("STORE_ATTR", "DELETE_ATTR"):
             tokens.append(_Token("store attribute", value))
+        elif op == "MATCH_CLASS":
+            # The constant before it has the attributes that are matched by name. Others are matched by position.
+            tokens += (_Token("named", name) for name in tokens.pop().value)
+            tokens.append(_Token("reflect" if value else "other"))
         elif op == "BINARY_SUBSCR" or instruction.argrepr == "[]":
             tokens.append(_Token("item"))
         elif op == "BINARY_OP" and instruction.argrepr == "+=":
@@ -116,6 +123,11 @@ def _scan(tokens: list[_Token], names: FunctionAccesses, parameters: tuple[str, 
             names.variables[token.value].add(PathAccess((), PathUse.STORE))
         elif token.kind == "store attribute":
             names.attributes[token.value].add(PathAccess((), PathUse.STORE))
+        elif token.kind == "reflect":
+            names.reflects_anything = True
+        elif token.kind in ("named", "const"):
+            for attribute in [token.value] if token.kind == "named" else _formatted_attributes(token.value):
+                names.attributes[attribute].add(PathAccess((), PathUse.READ))
         elif token.kind == "import":
             names.imports.add(token.value)
         elif token.kind == "attribute":
@@ -134,6 +146,11 @@ def _scan(tokens: list[_Token], names: FunctionAccesses, parameters: tuple[str, 
                 names.attributes[str(access.steps[-1].key)].add(PathAccess((), PathUse.READ))
             is_lost = _is_reflecting(token) and tokens[place + 1].kind != "load"
             names.reflects_anything |= is_lost or name in _REFLECTING_ANYWHERE
+
+
+def _formatted_attributes(constant: object) -> list[str]:
+    """The attributes that a constant would read as a format string."""
+    return _ATTRIBUTE.findall(" ".join(_FORMAT_FIELD.findall(constant))) if isinstance(constant, str) else []
 
 
 def _compares_types(tokens: list[_Token]) -> bool:

@@ -298,6 +298,8 @@ class Watcher:
             self.unwatchable.append(f"it uses {name}, a {kind.__name__} whose state cannot be seen")
             return
         self._pending.append((kind.__name__, kind, _READ))
+        if native is not threading.local and libraries.is_written_in_python(kind):
+            self._summarise(f"the class or the __dict__ of {name}", kind, functools.partial(_make_up, value))
         if kind.__dictoffset__ or native is threading.local:
             namespace = object.__getattribute__(value, "__dict__") if native is not threading.local else vars(value)
             self._add_namespace(name, namespace)
@@ -360,6 +362,12 @@ class Watcher:
             for attribute in list(attributes):
                 if not attribute.startswith(("__", "_abc_")):
                     self._follow(f"{name}.{attribute}", holder, attribute, [_READ])
+
+
+def _make_up(value: Any) -> tuple[type, int]:
+    """An instance's class and the identity of its namespace, either of which can be replaced."""
+    kind = type(value)
+    return kind, id(object.__getattribute__(value, "__dict__")) if kind.__dictoffset__ else 0
 
 
 def _holders_of(value: Any) -> list[tuple[Any, Iterable[str]]]:

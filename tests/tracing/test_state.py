@@ -160,6 +160,41 @@ def in_a_growing_list():
     return lambda: rates[-1], lambda new: new == rates[-1] or rates.append(new)
 
 
+def in_a_matched_attribute():
+    def read():
+        match holder:
+            case Slotted(rate=rate):
+                return rate
+
+    holder = Slotted()
+    return read, functools.partial(setattr, holder, "rate")
+
+
+def in_an_attribute_matched_by_position():
+    def read():
+        match holder:
+            case Slotted(value):
+                return value
+
+    holder = Slotted()
+    return read, functools.partial(setattr, holder, "rate")
+
+
+def in_a_format_string():
+    return attribute(Slotted(), lambda holder: float("{0.rate:.3f}".format(holder)))  # noqa: UP032
+
+
+def in_a_replaced_class():
+    holder, kinds = Plain(), functools.cache(lambda rate: type("Kind", (), {"rate": rate}))
+    holder.__class__ = kinds(1.0)
+    return lambda: holder.rate, lambda new: setattr(holder, "__class__", kinds(new))
+
+
+def in_a_replaced_namespace():
+    holder = Plain()
+    return lambda: holder.rate, lambda new: new == holder.rate or setattr(holder, "__dict__", {"rate": new})
+
+
 def in_the_environment():
     return lambda: float(os.getenv("KGEN_TEST_RATE")), lambda new: os.environ.update(KGEN_TEST_RATE=str(new))
 
