@@ -241,7 +241,12 @@ class RecordedCalls:
             places = [homes[buffer] if buffer and buffer in homes else (buffer, 0) for buffer in buffers]
             starts = [first + own for (_, first), own in zip(places, step.starts or [0] * len(places), strict=True)]
             slots = [numbers[memory] for memory, _ in places]
-            steps.append(step._replace(slots=slots, starts=tuple(starts) if any(starts) else None))
+            regions = {
+                position: range(homes[buffer][1], homes[buffer][1] + buffer.bytes.constant)
+                for position, buffer in enumerate(buffers)
+                if buffer and buffer.role == "scratch" and buffer in homes
+            }
+            steps.append(step._replace(slots=slots, starts=tuple(starts) if any(starts) else None, regions=regions))
         self._given = [(b, None if b.bytes.terms else context.pool.shelf(b.bytes.constant)) for b in given]
         self._replay = context.backend.record(steps, len(given), [*(each.handle for each in fixed), context.flag])
 

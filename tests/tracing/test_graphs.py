@@ -146,6 +146,23 @@ def test_values_outside_the_part_that_is_written_are_no_indices(simulator):
     np.testing.assert_array_equal(out.numpy(), noise(10)[[3, 8]])
 
 
+def test_sibling_products_have_no_barrier_between_them(monkeypatch):
+    from kgen.runtime.backends.vulkan import replays
+
+    found, original = [], replays.needs_barrier
+    monkeypatch.setattr(replays, "needs_barrier", lambda steps: found.extend(original(steps)) or original(steps))
+    with open_device("vulkan"):
+        up, down, *weights = (kg.asarray(noise(*shape)) for shape in [(16, 256), (256, 16), *[(16, 16)] * 3])
+
+        def block(x):
+            # The wide buffers are dead by then, so the three results lie side by side in the place of one.
+            hidden = ops.softmax(x @ up, 0) @ down
+            return ops.attention(*((hidden @ w).reshape(1, 1, 16, 16) for w in weights))
+
+        replayed(block, noise(16, 16))
+    assert found == [False, True, True, True, False, False, True]
+
+
 def test_named_extents_fuse_too():
     def block(x, y, w):
         return ops.relu(x * 2 + y) * y, ops.layer_norm(ops.gelu(ops.linear(x, w)) + y)

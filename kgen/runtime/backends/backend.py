@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -74,6 +74,8 @@ class Step(NamedTuple):
     patches: Sequence[tuple[int, int]] = ()
     """Offsets in `uniforms`, each with the number of the 32-bit word that a run puts there."""
     seconds: float = 0.0
+    regions: Mapping[int, range] | None = None
+    """For the bindings that keep to a part of their buffer, by position, the bytes of that part."""
 
     def arguments(self, buffers: Sequence[Any], words: bytes = b"") -> tuple[Any, ...]:
         """Gives the arguments of `Backend.launch`, from a buffer for every slot and the words that patches take."""

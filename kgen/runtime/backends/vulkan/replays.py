@@ -30,6 +30,7 @@ from kgen.runtime.backends.vulkan.commands import Queue, weight_of
 from kgen.runtime.backends.vulkan.device import VulkanDevice
 from kgen.runtime.backends.vulkan.pipelines import BIND_POINT, STAGE, Pipeline, Pipelines
 
+_WHOLE_BUFFER = range(1 << 62)
 _SEGMENT_WEIGHT = 4 * SUBMISSION_WEIGHT
 """A replay is cut into command buffers of this weight, and each is a submission.
 
@@ -52,6 +53,24 @@ def twin_of(pipeline: Pipeline, shader: Shader, build: Callable[[Shader], Pipeli
         padding = [Uniform(f"<padding{n}>", u32) for n in range(PUSH_CONSTANT_BYTES // WORD_BYTES + 1)]
         pipeline.twin = build(dataclasses.replace(shader, uniforms=shader.uniforms + padding))
     return pipeline.twin
+
+
+def needs_barrier(steps: Sequence[Step]) -> Iterator[bool]:
+    """For each step, whether it shares bytes with one since the last barrier, and either of them writes those."""
+    pending: dict[int, set[tuple[range, bool]]] = {}
+    for step in steps:
+        regions = step.regions or {}
+        uses = [(slot, regions.get(n, _WHOLE_BUFFER), n in step.pipeline.writes) for n, slot in enumerate(step.slots)]
+        waits = any(
+            (writes or has_written) and own.start < other.stop and other.start < own.stop
+            for slot, own, writes in uses
+            for other, has_written in pending.get(slot, ())
+        )
+        if waits:
+            pending.clear()
+        for slot, own, writes in uses:
+            pending.setdefault(slot, set()).add((own, writes))
+        yield waits
 
 
 @dataclasses.dataclass(slots=True)
@@ -168,15 +187,10 @@ class RecordedReplay(Replay):
         )
         commands, bound = made[0], None
         device.check(vk.vkBeginCommandBuffer(commands, begin), "recording commands")
-        used: set[int] = set()
-        written: set[int] = set()
-        for step, place in zip(steps, places, strict=True):
-            pipeline, writes = step.pipeline, [step.slots[position] for position in step.pipeline.writes]
-            if not (used.isdisjoint(writes) and written.isdisjoint(step.slots)):
+        for step, place, waits in zip(steps, places, needs_barrier(steps), strict=True):
+            pipeline = step.pipeline
+            if waits:
                 self._parts.queue.record_launch_barrier(commands)
-                used, written = set(), set()
-            used.update(step.slots)
-            written.update(writes)
             if place is None or blocks is None:
                 block = self._block(step)
             else:
