@@ -86,6 +86,8 @@ FUSED = {
     "epilogue through a reshape": (lambda x, w: ops.tanh((x @ w).reshape(4, 4, 16) + w[0]), 1),
     "a value with two readers": (lambda x, w: ((y := x @ w), ops.relu(y)), 1),
     "prologue": (lambda x, w: ops.layer_norm(x * w + 1), 1),
+    "a norm into a product with a vector": (lambda x, w: ops.linear(ops.rms_norm(x[:1], w[0]), w), 1),
+    "gated by other weights": (lambda x, w: ops.silu(x @ w) * (x @ w[::-1]), 1),
     "copy into its consumer": (lambda x, w: ops.cumsum(x[::-1].copy(), 1), 1),
     "siblings": (lambda x, w: (x.sum(1), (x * x).max(1)), 1),
     "dead and repeated work": (lambda x, w: [x @ x, ops.softmax(x) @ w + ops.softmax(x)][1], 2),

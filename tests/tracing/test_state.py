@@ -181,7 +181,7 @@ def in_an_attribute_matched_by_position():
 
 
 def in_a_format_string():
-    return attribute(Slotted(), lambda holder: float("{0.rate:.3f}".format(holder)))  # noqa: UP032
+    return attribute(Slotted(), lambda holder: float("{.rate:.3f}".format(holder)))  # noqa: UP032
 
 
 def in_a_replaced_class():

@@ -192,7 +192,9 @@ class _Fuser:
         computed = sum(points(graph, _space_of(load, consumer)) for load in loads_of(consumer, producer))
         if computed > made and (computed > _MOST_REPEATED_POINTS or products(graph, consumer)):
             return None
-        if products(graph, producer) and (computed > made or not is_map(consumer)):
+        # Two products of one operand can run in one loop, as the halves of a gated layer do.
+        is_beside = products(graph, consumer) and not set(producer.views.values()).isdisjoint(consumer.views.values())
+        if products(graph, producer) and (computed > made or not (is_map(consumer) or is_beside)):
             return None
         fused = as_prologue(producer, consumer)
         if fused is None or not self._fits(fused):
