@@ -283,6 +283,23 @@ def test_a_bundles_scratch_is_little_more_than_is_live_at_once(batch):
     assert len(manifest["tensors"]) == 3
 
 
+def test_a_transformers_scratch_is_little_more_than_is_live_at_once():
+    uses, sizes = [], {}
+    for n in range(3):
+        layer = {
+            f"norm{n}": [f"x{n}"],
+            **{f"{name}{n}": [f"norm{n}"] for name in "qkv"},
+            f"heads{n}": [f"{name}{n}" for name in "qkv"],
+            f"y{n}": [f"heads{n}", f"x{n}"],
+            f"again{n}": [f"y{n}"],
+            f"wide{n}": [f"again{n}"],
+            f"x{n + 1}": [f"wide{n}", f"y{n}"],
+        }
+        uses += [DispatchUse([made, *read], [made]) for made, read in layer.items()]
+        sizes |= {made: 4096 if made.startswith("wide") else 1024 for made in layer}
+    assert sum(block.size for block in assign_buffers(uses, sizes, side_by_side=True)) <= 1.25 * 6 * 1024
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_live_buffers_never_overlap(seed):
     random, count = np.random.default_rng(seed), 60
