@@ -12,6 +12,7 @@ from kgen.errors import Error, ShapeError
 from kgen.interrupts import ignoring_float_errors, is_from_signal_handler
 from kgen.ir.types import DType
 from kgen.onnx.graph import OnnxGraph, OnnxNode
+from kgen.onnx.magnitudes import Magnitudes
 from kgen.onnx.operators import OPERATORS
 from kgen.onnx.overflow import checked
 from kgen.onnx.placement import may_run_on_host
@@ -47,19 +48,19 @@ class GraphInterpreter:
 
     def run(self, inputs: Sequence[Any]) -> list[Array]:
         """The model's outputs, on the default device."""
-        outputs = self._run_graph(self._graph, self._constants, *inputs)
+        outputs = self._run_graph(self._graph, self._constants, Magnitudes(), *inputs)
         return [self._on_device(name, value) for name, value in zip(self._graph.outputs, outputs, strict=True)]
 
-    def _run_graph(self, graph: OnnxGraph, outer: Scope, *inputs: Any) -> list[Any]:
+    def _run_graph(self, graph: OnnxGraph, outer: Scope, magnitudes: Magnitudes, *inputs: Any) -> list[Any]:
         own = dict(zip(graph.inputs, inputs, strict=True))
         scope = ChainMap(own, outer)
         for node in graph.nodes:
-            self._run_node(node, scope)
+            self._run_node(node, scope, magnitudes)
             for name in self._last_uses[node]:
                 del own[name]
         return [self._widened(name, scope[name]) for name in graph.outputs]
 
-    def _run_node(self, node: OnnxNode, scope: Scope) -> None:
+    def _run_node(self, node: OnnxNode, scope: Scope, magnitudes: Magnitudes) -> None:
         operator = OPERATORS[node.op]
         inputs = [scope[name] if name else None for name in node.inputs]
         data = [place for place, value in enumerate(inputs) if value is not None and not operator.is_setting(place)]
@@ -67,20 +68,21 @@ class GraphInterpreter:
         if all(is_host(inputs[place]) for place in data) and may_run_on_host(node, self._settings):
             results = run_on_host(node, inputs)
         if results is None:
+            given = inputs.copy()
             for place in data:
                 inputs[place] = self._operand(node, place, inputs[place])
             bodies = {
-                key: functools.partial(self._run_graph, value, scope)
+                key: functools.partial(self._run_graph, value, scope, magnitudes)
                 for key, value in node.attributes.items()
                 if isinstance(value, OnnxGraph)
             }
             results = _call(node, inputs, bodies | {"on_host": False})
-            if results and node in self._may_overflow:
+            if results and not magnitudes.note(node, given, results[0]) and node in self._may_overflow:
                 results[0] = checked(node, inputs, results[0], lambda floats: _call(node, floats, {}))
         if results is None:
             inner = ChainMap[str, Any]({}, scope)
             for original in node.original:
-                self._run_node(original, inner)
+                self._run_node(original, inner, magnitudes)
             results = [inner[name] for name in node.outputs]
         elif halved := [name for name in node.inputs if name in self._halved]:
             results = [cast(results[0], self._halved[halved[0]]), *results[1:]] if operator.takes_halves else results

@@ -58,6 +58,23 @@ def test_replays_and_bundles_check_too(tmp_path):
         run_in_python(kg.compile(model).save(tmp_path)[-1], np.int32([3, 65536]))
 
 
+@pytest.mark.driver
+def test_positions_are_bounded_by_the_host(tmp_path):
+    text = """g(float[N] x) => (int64[N] y) {
+        n = Size(x)  places = Range(zero, n, one)  scaled = Mul(places, step)  y = Sub(scaled, places)
+    }"""
+    model = kg.load_onnx(saved(model_of(text, zero=0, one=1, step=2**16), tmp_path), "cpu")
+    program = kg.compile(model)
+    assert program.manifest["flag"] is None
+    path, short, long = program.save(tmp_path)[-1], np.zeros(30000, np.float32), np.zeros(40000, np.float32)
+    for result in model(short), run_in_python(path, short)[0]:
+        np.testing.assert_array_equal(result, np.arange(30000) * (2**16 - 1))
+    with pytest.raises(kg.Error, match="a result of Mul"):
+        model(long)
+    with pytest.raises(Refused, match="2147483647"):
+        run_in_python(path, long)
+
+
 def test_an_int32_wraps_as_it_does_in_onnx_runtime(tmp_path, on_the_oracle):
     path = file_of(tmp_path, "int64", "n = Cast<to=6>(x)  p = Mul(n, n)  y = Add(p, p)", "int32")
     x = np.array([70001, 5])
