@@ -239,14 +239,14 @@ def test_a_result_can_stay_on_the_device_for_the_next_call(browser, tmp_path):  
 
 @pytest.fixture
 def small_buffers(monkeypatch, on_the_oracle):
-    """The profile webgpu and the Rust host with bindings of 4 KiB, and buffers of two bindings as WebGPU's are."""
+    """The profile webgpu with bindings of 4 KiB, and buffers of two bindings as WebGPU's are."""
     limits = dataclasses.replace(PROFILES["webgpu"].limits, max_binding_bytes=4096, max_buffer_bytes=8192)
     monkeypatch.setitem(PROFILES, "webgpu", dataclasses.replace(PROFILES["webgpu"], limits=limits))
     monkeypatch.setattr("kgen.ops.gathers._LARGEST_PART_BYTES", 3 * 4096)
-    monkeypatch.setenv("KGEN_MAX_BUFFER_BYTES", "8192")
 
 
 def test_python_and_rust_split_weights_and_state_that_are_larger_than_a_buffer(small_buffers, tmp_path, monkeypatch):
+    monkeypatch.setenv("KGEN_MAX_BUFFER_BYTES", "8192")
     table, totals = kg.asarray(normal(375, 32)), kg.asarray(normal(90, 32))
 
     def accumulate(ids):

@@ -25,6 +25,8 @@ pub type Pipeline = (wgpu::BindGroupLayout, wgpu::ComputePipeline);
 pub struct Gpu {
     device: wgpu::Device,
     queue: wgpu::Queue,
+    /// The most bytes of a weight or a state in one buffer.
+    most_kept: u64,
     pub info: wgpu::AdapterInfo,
 }
 
@@ -60,16 +62,16 @@ impl Gpu {
         let power_preference = wgpu::PowerPreference::HighPerformance;
         let options = wgpu::RequestAdapterOptions { power_preference, ..Default::default() };
         let adapter = pollster::block_on(instance.request_adapter(&options))?;
-        let mut required_limits = adapter.limits();
-        if let Ok(most) = std::env::var("KGEN_MAX_BUFFER_BYTES") {
-            required_limits.max_buffer_size = most.parse().context("KGEN_MAX_BUFFER_BYTES is no number of bytes")?;
-        }
+        let most_kept = match std::env::var("KGEN_MAX_BUFFER_BYTES") {
+            Ok(most) => most.parse().context("KGEN_MAX_BUFFER_BYTES is no number of bytes")?,
+            Err(_) => adapter.limits().max_buffer_size,
+        };
         let (device, queue) = pollster::block_on(adapter.request_device(&wgpu::DeviceDescriptor {
             required_features: adapter.features() & (Features::SUBGROUP | Features::SHADER_INT64),
-            required_limits,
+            required_limits: adapter.limits(),
             ..Default::default()
         }))?;
-        Ok(Self { device, queue, info: adapter.get_info() })
+        Ok(Self { device, queue, most_kept, info: adapter.get_info() })
     }
 
     pub fn require(&self, plan: &Plan) -> Result<()> {
@@ -116,7 +118,7 @@ impl Gpu {
     /// A weight or a state on the device. If it is larger than a buffer may be, it is split so that each of its
     /// bindings, which have at most `page` bytes from each of `starts` on, lies within a part.
     pub fn keep(&self, weight: &Weight, data: &[u8], starts: BTreeSet<u64>, page: u64) -> Result<Resident> {
-        let (bytes, most) = (data.len() as u64, self.device.limits().max_buffer_size);
+        let (bytes, most) = (data.len() as u64, self.most_kept);
         if bytes <= most {
             return self.allocate(&weight.dtype, weight.shape.clone(), data);
         }
