@@ -126,9 +126,10 @@ class PlanningState:
 
     def turns(self, groups: int) -> float:
         """How many workgroups the busiest compute unit runs, or is likely to if the number of units is a guess."""
-        if self.target.limits.compute_units:
-            return -(-groups // self.units)
-        return max(groups / self.units + _LAST_TURN, min(groups, 1))
+        whole = -(-groups // self.units)
+        if self.target.limits.compute_units or whole <= 1:
+            return whole
+        return min(groups / self.units + _LAST_TURN, whole)
 
     def axis(self, name: str, extent: Expr | None) -> Axis:
         """A new axis."""
