@@ -32,15 +32,21 @@ def nearest(points, centres):
     return kg.argmin(kg.sum(kg.abs(points[p, d] - centres[c, d]), over=d), over=c).order(p)
 
 
+def in_phase(a, b):
+    m, n, k = kg.axes(3)
+    return kg.sum(kg.round(2 * kg.cos(a[m, k] - b[k, n])), over=k).order(m, n)
+
+
 def pairwise_cases():
     a, b = whole_numbers(130, 68), whole_numbers(68, 132)
     yield min_plus, (a, b), (a[:, :, None] + b).min(1)
+    yield in_phase, (a, b), np.round(2 * np.cos(a[:, :, None] - b)).sum(1)
     points, centres = whole_numbers(1001, 3), whole_numbers(401, 3)
     yield nearest, (points, centres), np.abs(points[:, None] - centres).sum(2).argmin(1)
 
 
 @pytest.mark.parametrize("number", range(4))
-@pytest.mark.parametrize(("body", "args", "expected"), list(pairwise_cases()), ids=["min_plus", "nearest"])
+@pytest.mark.parametrize(("body", "args", "expected"), list(pairwise_cases()), ids=["min_plus", "in_phase", "nearest"])
 def test_all_pairs_under_each_schedule(simulator, body, args, expected, number):
     with steered(simulator, choose=lambda candidates: min(number, len(candidates) - 1)):
         np.testing.assert_array_equal(kg.kernel(body)(*args), expected)
@@ -50,6 +56,12 @@ def test_all_pairs_load_fewer_items_than_they_compute():
     program = kg.compile(kg.kernel(min_plus), "f32[2048, 2048], f32[2048, 2048]")
     (dispatch,) = program.dispatches
     assert 0 < 4 * (dispatch.code.count("= a[") + dispatch.code.count("= b[")) <= dispatch.code.count("min(")
+
+
+def test_a_long_function_of_pairs_is_not_unrolled_along_the_sum():
+    program = kg.compile(kg.kernel(in_phase), "f32[2048, 1024], f32[1024, 2048]", profile="webgpu", machine="nvidia")
+    (dispatch,) = program.dispatches
+    assert dispatch.code.count("\n") < 20_000
 
 
 def tally(out, bins, x, *, op):

@@ -9,6 +9,7 @@ from kgen.compiler.lowering.indexing import Guard, Value
 from kgen.compiler.lowering.operands import Engine, Operand, Panel, Slot, deal_threads
 from kgen.compiler.lowering.reductions import Fold
 from kgen.compiler.lowering.tiles import register_offsets, run_length, thread_offset
+from kgen.compiler.numerics import ROUTINES
 from kgen.compiler.scheduling.schedule import Bits, bits_for, thread_bits
 from kgen.ir.index import Expr
 from kgen.ir.nodes import Node
@@ -93,7 +94,9 @@ class OuterProducts(Engine):
 
     def multiply(self, slab: int, first: Expr, exists: Callable[[Expr], Guard]) -> None:
         context = self._context
-        steps = min(slab, context.planning.machine.unrolled_steps)
+        # A whole slab of sines would be a shader of 170,000 instructions, and unrolling saves a long step nothing.
+        is_long = any(join.op in ROUTINES for join in self._joins)
+        steps = 1 if is_long else min(slab, context.planning.machine.unrolled_steps)
         loop = context.workgroup.count(Expr(slab // steps), "step", rolled=steps < _LONG_ROUND)
         with loop if slab > steps else nullcontext(Expr(0)) as turn:
             starts = [turn * steps + (first if operand.resident else 0) for operand in self.operands]

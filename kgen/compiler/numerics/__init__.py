@@ -58,6 +58,8 @@ _FLOAT_OPS: dict[str, Callable[..., Term]] = {
     "atan": trigonometry.atan,
     "atan2": trigonometry.atan2,
 }
+ROUTINES = frozenset({*_FLOAT_OPS, "sin", "cos", "tan"}) - {"sign", "copysign", "isnan", "isinf", "isfinite"}
+"""The ops that become tens of instructions, or hundreds."""
 _HARDWARE_NAMES = {"minimum": "min", "maximum": "max"}
 
 
