@@ -180,6 +180,24 @@ def test_a_driver_takes_a_page_that_the_shader_never_uses(plain_gpu):
         np.testing.assert_array_equal(first_row(ramp(400, 9)), ramp(9))
 
 
+def test_a_pool_gives_back_nothing_undefined_where_a_loop_ended_early():
+    @kg.kernel
+    def last_steps(x, rounds):
+        (i,) = kg.axes(1)
+        trails = [kg.empty((x.shape[0], 40), kg.f32) for _ in range(5)]
+        value = x[i]
+        for r in range(rounds[i]):
+            value += 1
+            for n, trail in enumerate(trails):
+                trail[i, r] = value * n
+        return sum(kg.sum(trail[i, rounds[i] - 1], over=i) for trail in trails)
+
+    rounds = ramp(9, dtype=np.int32) + 1
+    with open_device("vulkan1.3"):
+        assert last_steps(ramp(9), rounds).item() == 10 * (ramp(9) + rounds).sum()
+        assert any(tensor.name.startswith("pool") for tensor in last_plan(last_steps).tensors)
+
+
 def test_a_pool_that_cannot_be_filled_is_refused():
     @kg.kernel
     def running(x, y):

@@ -39,7 +39,8 @@ class SimulatorBackend(Backend):
     place of a storage buffer are no race: any one wins.
 
     An undefined value raises where it decides an address or a branch, or is stored to a storage buffer. It may pass
-    through shared memory, or be stored as part of an item, like padding; then it raises if `read` comes upon it.
+    through shared memory, be stored as part of an item, like padding, or be copied from one storage buffer to another,
+    like the unwritten part of a tensor. Then it raises if `read` comes upon it.
     """
 
     def __init__(self, target: Target, subgroup_width: int | None = None, *, duplicate_stores: bool = False) -> None:

@@ -103,7 +103,7 @@ class BufferView:
     ) -> None:
         """Stores each running thread's item. With `any_wins`, unordered stores of different values are no race."""
         parts = value if isinstance(value, tuple) else (value,)
-        if self.buffer.length is None and all(part.poison is not None for part in parts):
+        if self.buffer.length is None and all(part.poison is not None for part in parts) and not _is_copy(node.args[1]):
             # An item that is defined in part may end in padding. Its other bits are followed until they are used.
             useless = np.all(np.broadcast_arrays(*(~part.bits == 0 for part in parts)), 0)
             if (useless := within(mask, useless)).any():
@@ -224,3 +224,10 @@ def _running(array: Any, mask: Mask, batch: Batch) -> Array:
     """Gives one element of `array` for each running thread."""
     full = np.broadcast_to(array, batch.shape)
     return full.ravel() if mask is None else full[np.broadcast_to(mask, batch.shape)]
+
+
+def _is_copy(value: Node) -> bool:
+    """Whether a value is just the bits that were loaded from storage."""
+    if value.op in ("bitcast", "vector", "extract"):
+        return all(map(_is_copy, value.args))
+    return value.op == "load" and value.attrs["buffer"].length is None
