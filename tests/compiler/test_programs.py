@@ -4,6 +4,8 @@ import contextlib
 import os
 import random
 import re
+import subprocess
+import sys
 
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
@@ -58,6 +60,18 @@ def test_numbered_programs_on_drivers(choice):
 def test_programs_that_hypothesis_draws(draw, name, seed):
     with contextlib.suppress(Refused):
         check(draw, open_device(name), seed)
+
+
+def test_a_number_names_the_same_program_in_every_process():
+    code = (
+        "import random; from tests.programs.control import generate\n"
+        "for n in range(300): print(generate(random.Random(n), True))"
+    )
+    first, second = (
+        subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": seed}, text=True)
+        for seed in "12"
+    )
+    assert first.splitlines() == second.splitlines()
 
 
 def test_programs_use_the_whole_language():

@@ -128,14 +128,14 @@ class Control(Statements):
             elif depth and roll < 0.4 and self.rounds <= 6:
                 self.paced_loop(space, actions, depth - 1)
             elif exits and roll < 0.6:
-                with self.scope(f"if {self.condition(self.some(list(self.pinned), 0, 3))}:", ()):
+                with self.scope(f"if {self.condition(self.some(sorted(self.pinned), 0, 3))}:", ()):
                     self.write(self.pick(*exits))
             else:
                 self.pick(*actions)()
 
     def arms(self, space, actions, depth, exits=()):
         # An exit keeps elements out of the rest of its loop, so its condition has only the axes that the loop has.
-        varying = self.some(list(self.pinned) if exits else space, 0, 2)
+        varying = self.some(sorted(self.pinned) if exits else space, 0, 2)
         words = ["if", *self.pick([], ["else"], ["else"], ["elif"], ["elif", "else"])]
         headings = ["else:" if word == "else" else f"{word} {self.condition(varying)}:" for word in words]
         for heading in headings:
@@ -144,7 +144,7 @@ class Control(Statements):
 
     def paced_loop(self, space, actions, depth):
         varying = self.some(space, 0, 2)
-        every = [*varying, *self.pinned]
+        every = [*varying, *sorted(self.pinned)]
         count = f"({self.leaf(varying, 'i32')}.astype(kg.i32) + {_positions(every)}) % 4"
         counter, exits = self.name("r"), self.pick((), ("break",), ("break", "continue"), ("continue",))
         if self.chance(0.5):

@@ -7,6 +7,7 @@ or is wild (any value, NaN too) and meets only exact ops. So results are compare
 import contextlib
 import itertools
 import math
+import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -68,6 +69,17 @@ class Tensor:
     @property
     def kind(self):
         return KIND[self.dtype]
+
+
+def _without_unused(lines):
+    """Drops the values that nothing uses, since only the oracle checks the indices of their loads."""
+    kept = []
+    for line in reversed(lines):
+        named = re.match(r"( +)(v\d+) = ", line)
+        others = [*lines[: len(lines) - len(kept) - 1], *kept]
+        is_unused = named and "atomic" not in line and not any(re.search(rf"\b{named[2]}\b", each) for each in others)
+        kept.append(f"{named[1]}pass" if is_unused else line)
+    return kept[::-1]
 
 
 def points(axes):
@@ -206,7 +218,7 @@ class Draft:
         return "\n".join(
             [
                 f'import kgen as kg\n\nCALLS = {calls}\n\n\n@kg.kernel(shapes="{shapes}")\ndef program({listed}):',
-                *self.lines,
+                *(_without_unused(self.lines) if self.risky else self.lines),
                 f"    return {', '.join(self.returned)}".rstrip(),
                 f"\n\ndef arguments(data, {names(self.sizes)}):",
                 *made,
