@@ -61,6 +61,8 @@ def run(names: list[str | None], options: argparse.Namespace) -> list[Row]:
             except Exception as error:
                 traceback.print_exc()
                 rows[-1]["failure"] = str(error).partition("\n")[0]
+            # A round waits for its slowest case, which is then the one that has not said this.
+            print(f"{name} is ready", file=sys.stderr)
         if _turns.barrier.wait() == 0:
             measure.wake()
         _turns.barrier.wait()
