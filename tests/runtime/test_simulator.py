@@ -231,6 +231,15 @@ def test_the_padding_of_a_packed_word(byte):
             p.run()
 
 
+@pytest.mark.parametrize("is_guarded", [False, True])
+def test_uninitialised_memory_that_is_copied_raises_when_it_is_read_back(is_guarded):
+    p = Program()
+    value = p.load(p.bind(8), p.thread)
+    p.store(p.bind(ints(8), "write"), p.thread, p.select(p.op("lt", p.thread, 5), value, 0) if is_guarded else value)
+    with fails("stored at byte 0 is undefined.*uninitialised memory"):
+        p.run()
+
+
 def test_padding_may_be_copied_but_not_read_back():
     p = Program(2)
     p.store(p.bind(8, "write", 4), p.thread, p.load(p.bind(ints(5), width=4), p.thread))

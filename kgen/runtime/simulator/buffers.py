@@ -227,7 +227,9 @@ def _running(array: Any, mask: Mask, batch: Batch) -> Array:
 
 
 def _is_copy(value: Node) -> bool:
-    """Whether a value is just the bits that were loaded from storage."""
+    """Whether a value is just the bits that were loaded from storage, or a constant where a guard leaves none."""
+    if value.op == "select":
+        return all(map(_is_copy, value.args[1:]))
     if value.op in ("bitcast", "vector", "extract"):
         return all(map(_is_copy, value.args))
-    return value.op == "load" and value.attrs["buffer"].length is None
+    return value.op == "const" or (value.op == "load" and value.attrs["buffer"].length is None)
