@@ -4,7 +4,7 @@ Neighbouring threads take neighbouring outputs, and each takes its output in sev
 address, and each weight, once for them all.
 """
 
-from kgen.compiler.planning.dataflow import steering
+from kgen.compiler.planning.dataflow import cone
 from kgen.compiler.planning.ownership import most_points
 from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.state import PlanningState
@@ -12,6 +12,7 @@ from kgen.compiler.planning.strides import contiguous_axis
 from kgen.compiler.scheduling.constraints import most_register_bits, most_thread_bits, snug_bits, unshared_axes
 from kgen.compiler.scheduling.dims import Dims
 from kgen.compiler.scheduling.schedule import Schedule, bits_for, registers
+from kgen.ir.tensor import indices
 from kgen.ir.types import f32
 
 _CHANNEL_BITS = 3, 2
@@ -23,7 +24,8 @@ def gather_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
     """None unless the addresses of a large stage come from floats or from data, along the axis that it stores."""
     if not state.is_large or stage.sampled or stage.window or unshared_axes(stage):
         return []
-    costly = [node for node in steering(stage.nodes) if node.op == "load" or node.type == f32]
+    addressing = cone(index for node in stage.nodes if node.op == "load" for index in indices(node))
+    costly = [node for node in addressing if node.op == "load" or node.type == f32]
     addressed = frozenset(axis for node in costly for axis in node.axes)
     if contiguous_axis(state, stage.statements[0]) not in addressed or any(node.block for node in stage.nodes):
         return []
