@@ -215,7 +215,7 @@ class Expressions(Draft):
         if form == "*":
             a, b = tame(a, 2048), tame(b, 2048)
             return joined(f"({a} * {b})", "f32", (a, b), a.bound * b.bound)
-        if form == "extreme" and a.bound == WILD and self.chance(0.2):
+        if form == "extreme" and a.bound == WILD and self.chance(0.6):
             return joined(f"(kg.nan if {b} < -3 else {a})", "f32", (a, b))
         if form == "extreme":
             text = self.pick("kg.minimum({}, {})", "kg.maximum({}, {})", "kg.clip({}, -1, {})").format(a, b)

@@ -167,9 +167,9 @@ def test_an_entry_outlives_a_change_of_ranking_but_not_of_limits(file, tuned_tex
     assert taken(small) != winner
     propose = selection.propose
 
-    def reranked(*stage):
-        every = propose(*stage).schedules
-        return [*every[1:-1], every[0], every[-1]], []
+    def reranked(*stage, every):
+        listed = propose(*stage, every=every).schedules
+        return [*listed[1:-1], listed[0], listed[-1]], []
 
     monkeypatch.setattr(selection, "propose", reranked)
     assert taken(Clocked()) == winner
