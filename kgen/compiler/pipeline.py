@@ -143,11 +143,11 @@ class _Search:
             try:
                 trial = self._draft(decisions.overruled | {question}, None, rival=best)
             except _Lost as lost:
-                self._rejected[question] = lost.seconds / best.plan.seconds
+                self._rejected[question] = _ratio(lost.seconds, best)
             except (Unfit, OutOfBindings):
                 self._rejected[question] = math.inf
             else:
-                self._rejected[question], best = best.plan.seconds / trial.plan.seconds, trial
+                self._rejected[question], best = _ratio(best.plan.seconds, trial), trial
         return best
 
     def _draft(self, overruled: frozenset[Question], choose: Chooser | None, rival: "_Draft | None" = None) -> "_Draft":
@@ -162,6 +162,11 @@ class _Search:
             return _Draft(self._function, start(sectioned=False), choose, rival, self._effort)
         except OutOfBindings:
             return _Draft(self._function, start(sectioned=True), choose, rival, self._effort)
+
+
+def _ratio(seconds: float, winner: "_Draft") -> float:
+    """A time as a multiple of a draft's. One with nothing to launch counts as a dispatch."""
+    return seconds / (winner.plan.seconds or winner.state.machine.dispatch_seconds)
 
 
 class _Draft:

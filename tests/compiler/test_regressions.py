@@ -9,7 +9,7 @@ import kgen as kg
 from kgen.arrays.kernels import last_plan
 from kgen.runtime.device import steered
 from tests.programs.devices import open_device
-from tests.programs.running import SMALL_SIZES, as_if_large
+from tests.programs.running import SMALL_SIZES, as_if_large, every_means
 
 
 @pytest.fixture(params=["tensor-cores", "vulkan1.3"])
@@ -196,6 +196,22 @@ def test_a_pool_gives_back_nothing_undefined_where_a_loop_ended_early():
     with open_device("vulkan1.3"):
         assert last_steps(ramp(9), rounds).item() == 10 * (ramp(9) + rounds).sum()
         assert any(tensor.name.startswith("pool") for tensor in last_plan(last_steps).tensors)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_search_may_find_a_plan_that_takes_no_time(seed):
+    @kg.kernel
+    def number_rows(out, weights):
+        (i,) = kg.axes(1)
+        for row in range(out.shape[0]):
+            out[row, i] = row
+            total = 0.0
+            for c in kg.tiles(weights.shape[0]):
+                total += kg.sum(weights[c, row], over=c)
+
+    with open_device("width-4"), every_means(seed):
+        number_rows(kg.asarray(ramp(0, 513)), ramp(4, 0))
+        assert last_plan(number_rows).seconds < 1e-5
 
 
 def test_a_pool_that_cannot_be_filled_is_refused():
