@@ -214,6 +214,21 @@ def test_the_search_may_find_a_plan_that_takes_no_time(seed):
         assert last_plan(number_rows).seconds < 1e-5
 
 
+def test_a_reversed_scan_in_an_inner_arm_covers_its_whole_axis(simulator):
+    @kg.kernel
+    def tails(a, b, gates):
+        k, j = kg.axes(2)
+        x = b[k]
+        if gates[j] > 0:  # noqa: SIM102
+            if x > 1:
+                x = kg.cumsum(a.get(k - 1, mode="clamp"), over=k, reverse=True)
+        return x.order(j, k)
+
+    a, b = ramp(5) + 1, ramp(9)
+    sums = np.cumsum(a[np.clip(np.arange(9) - 1, 0, 4)][::-1])[::-1]
+    np.testing.assert_array_equal(tails(a, b, ramp(2)), [b, np.where(b > 1, sums, b)])
+
+
 def test_a_pool_that_cannot_be_filled_is_refused():
     @kg.kernel
     def running(x, y):

@@ -83,7 +83,11 @@ class Masks:
         """`condition`, for the elements that are running, and false for the others."""
         if self.live and condition.op == "const" and condition.attrs["value"]:
             return self.live
-        return self._both(self.live, condition)
+        # The running elements already meet each mask that was narrowed to give theirs.
+        wider = self.live
+        while wider and wider is not condition:
+            wider = self._wider.get(wider)
+        return self.live if wider and self.live else self._both(self.live, condition)
 
     def _both(self, first: Node | None, second: Node) -> Node:
         return self._graph.emit("and", boolean, first, second) if first else second
