@@ -13,7 +13,6 @@ from typing import TypeVar
 
 from kgen.compiler.advice import describe_choices, find_warnings
 from kgen.compiler.estimates.formula import least_seconds
-from kgen.compiler.estimates.pressure import register_pressure
 from kgen.compiler.faults import reporting_faults
 from kgen.compiler.lowering.dispatch import Lowered
 from kgen.compiler.planning.accumulation import avoid_atomics, widen_accumulation
@@ -51,7 +50,7 @@ from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.planning.sum_loops import sum_loops
 from kgen.compiler.planning.unroll_loops import unroll_loops
 from kgen.compiler.scheduling.schedule import Unfit
-from kgen.compiler.selection import Chooser, Effort, is_better, select
+from kgen.compiler.selection import Chooser, Effort, is_better, overflow_of, select
 from kgen.ir.nodes import Block, walk
 from kgen.ir.plan import MAX_ELEMENTS, Dispatch, Facts, Plan, Repeat, seconds_of
 from kgen.ir.target import Target
@@ -241,8 +240,7 @@ class _Draft:
 
     def _spills(self, stages: list[Lowered]) -> bool:
         """Whether some shader holds more than the machine's threads can, which no estimate of its time counts."""
-        shaders = (dispatch.shader for stage in stages for dispatch in stage.dispatches)
-        return any(register_pressure(shader) > self.state.machine.most_pressure for shader in shaders)
+        return any(overflow_of(self.state, stage) > 1 for stage in stages)
 
     def _list_host_work(self) -> None:
         """Lists the tensors that the host must make, and the sizes that it must check."""

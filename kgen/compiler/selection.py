@@ -102,7 +102,7 @@ def _without_spills(
 
     If there is none, it gives the one whose time and overflow together are least.
     """
-    overflow = _overflow(state, best)
+    overflow = overflow_of(state, best)
     if overflow <= 1:
         return best
     longest = SPILL_SLOWDOWN * overflow * best.seconds
@@ -113,7 +113,7 @@ def _without_spills(
             tries += 1
             with suppress(Unfit, OutOfBindings):
                 lighter = effort.lower(state, stage, schedule, name)
-                if (left := _overflow(state, lighter)) > 1:
+                if (left := overflow_of(state, lighter)) > 1:
                     most_bits = schedule.register_bits - max(int(math.log2(left)), 1)
                     if lighter.seconds * left < best.seconds * overflow:
                         best, overflow = lighter, left
@@ -122,6 +122,6 @@ def _without_spills(
     return best
 
 
-def _overflow(state: PlanningState, lowered: Lowered) -> float:
+def overflow_of(state: PlanningState, lowered: Lowered) -> float:
     """The register pressure of a stage, as a multiple of what the machine bears."""
     return max(register_pressure(each.shader) for each in lowered.dispatches) / state.machine.most_pressure

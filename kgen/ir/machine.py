@@ -77,7 +77,7 @@ class Sizes:
     skewed_points: int = 2**23
     """In a smaller ragged reduction, the dispatches that look for such rows cost more than a tenth."""
     realigned_row: int = 256
-    """An odd row of this length is worth the masks that let it be loaded in aligned vectors."""
+    """An odd row of this length is worth the masks that let its narrow elements be stored in whole words."""
     bordered_tiles: int = 12
     """With so many tiles along a side of a stencil, the inner ones are worth a shader with no clamps."""
 

@@ -146,6 +146,16 @@ def offset_symbol(tensor: str) -> str:
     return f"{tensor}.offset"
 
 
+def claim_name(wanted: str, taken: set[str]) -> str:
+    """A name like `wanted` that is not yet among those `taken`. It is added to them."""
+    name, count = wanted, 1
+    while name in taken:
+        count += 1
+        name = f"{wanted}_{count}"
+    taken.add(name)
+    return name
+
+
 def has_effect(node: Node) -> bool:
     """Whether a node must run even if nothing uses it."""
     return node.op in ("store", "report", "assert")

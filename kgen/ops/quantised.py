@@ -9,8 +9,9 @@ from kgen.ops.gguf import FORMATS
 from kgen.ops.rounding import rounded_quotient
 
 _BLOCK = 32
-_MATRIX_ROWS = 8
 """How many weights of `quantize_q8` share a scale."""
+_MATRIX_ROWS = 8
+"""With fewer rows of `x`, a product does not run on matrix units."""
 _LARGEST_QUANT = 127
 
 

@@ -14,7 +14,7 @@ from kgen.errors import Source
 from kgen.ir.index import Expr
 from kgen.ir.nodes import Axis, Node, in_order, walk
 from kgen.ir.pointwise import POINTWISE, storage_type
-from kgen.ir.tensor import Function, Tensor, axes_of
+from kgen.ir.tensor import Function, Tensor, axes_of, claim_name
 from kgen.ir.types import DType, boolean, carrier, f32, i32
 
 Operand = Node | int | float
@@ -159,12 +159,7 @@ class BackwardGraph:
 
     def name(self, hint: str) -> str:
         """A name like `hint` that no other tensor or scalar has."""
-        name, count = hint, 1
-        while name in self._names:
-            count += 1
-            name = f"{hint}_{count}"
-        self._names.add(name)
-        return name
+        return claim_name(hint, self._names)
 
     def tensor(self, hint: str, dtype: DType, shape: Iterable[Expr]) -> Tensor:
         """A new tensor, with any content."""

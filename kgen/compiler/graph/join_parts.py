@@ -11,7 +11,7 @@ from kgen.ir.graph import Buffer, Call
 from kgen.ir.index import Expr, at_most
 from kgen.ir.nodes import Axis, Node
 from kgen.ir.tensor import stored
-from kgen.ir.types import boolean, i32
+from kgen.ir.types import boolean
 
 MOST_PARTS = 4
 """Each element of the joined call loads from every part."""
@@ -45,9 +45,7 @@ def joined(parts: Sequence[Call], buffer: Buffer) -> Call | None:
             if node.op == "assert":
                 source.inline(node, {})
         # Outside its own range a part gives its nearest element, so it loads only what it did before.
-        own = splice.affine(-box.starts[along], [(place[along], 1)])
-        own = splice.emit("maximum", i32, own, splice.number(0))
-        own = splice.emit("minimum", i32, own, splice.number(box.extents[along] - 1))
+        own = splice.clamped(splice.affine(-box.starts[along], [(place[along], 1)]), box.extents[along])
         positions = {axis: splice.number(0) for axis in box.store.axes}
         positions |= {axis: own if d == along else place[d] for d, axis in enumerate(box.axes) if axis}
         values.append(source.inline(stored(box.store)[0], positions))

@@ -116,8 +116,7 @@ def _reach(splice: Splice, load: Node, view: View, store: Node) -> tuple[dict[Ax
         if extent != whole:
             # Outside the box it stays at the nearest element, so that all of its accesses are still in range.
             offset = splice.affine(-start, [(index, 1)])
-            position = splice.emit("maximum", i32, offset, splice.number(0))
-            position = splice.emit("minimum", i32, position, splice.number(extent - 1))
+            position = splice.clamped(offset, extent)
             where = splice.emit("and", boolean, where, splice.emit("eq", boolean, offset, position))
         if terms and (axis := axes[terms[0][0]]):
             positions[axis] = position

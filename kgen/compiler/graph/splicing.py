@@ -13,7 +13,7 @@ from kgen.ir.graph import Buffer, Call, Operand, RunTimeScalar, View
 from kgen.ir.index import Expr
 from kgen.ir.nodes import Axis, Block, Node, in_order, remove_dead, walk
 from kgen.ir.pointwise import POINTWISE
-from kgen.ir.tensor import Scalar, Tensor, axes_of, has_effect
+from kgen.ir.tensor import Scalar, Tensor, axes_of, claim_name, has_effect
 from kgen.ir.types import DType, i32
 
 _LONGEST_NAME = 60
@@ -47,12 +47,7 @@ class Splice:
 
     def name(self, wanted: str) -> str:
         """A name that no other parameter or tensor has."""
-        name, count = wanted, 1
-        while name in self._names:
-            count += 1
-            name = f"{wanted}_{count}"
-        self._names.add(name)
-        return name
+        return claim_name(wanted, self._names)
 
     def axis(self, name: str, extent: Expr | None) -> Axis:
         self._axes += 1
@@ -104,6 +99,11 @@ class Splice:
     def number(self, value: Expr | int) -> Node:
         literal = value if isinstance(value, int) else value.literal
         return self.emit("size", i32, expr=value) if literal is None else self.emit("const", i32, value=literal)
+
+    def clamped(self, position: Node, extent: Expr) -> Node:
+        """The position within an extent that is nearest to this one."""
+        position = self.emit("maximum", i32, position, self.number(0))
+        return self.emit("minimum", i32, position, self.number(extent - 1))
 
     def affine(self, start: Expr, terms: Iterable[tuple[Node, int]]) -> Node:
         """The index `start + sum(node * step)`, with no term that changes nothing."""

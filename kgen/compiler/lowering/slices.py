@@ -9,14 +9,14 @@ from collections.abc import Sequence
 
 from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.tiles import Tile, register_offsets, thread_offset
-from kgen.compiler.scheduling.schedule import Bits, Unfit, bits_for, thread_bits
+from kgen.compiler.scheduling.schedule import MOST_SUMMED_BYTES, Bits, Unfit, bits_for, thread_bits
 from kgen.ir.nodes import Node
 from kgen.ir.types import u32
 
 _ITEM_WORDS = 4
 """Totals pass through the same array of vectors as the operands did."""
-_MOST_ITEMS = 2048
-"""Those that pass through shared memory at a time, which take 32 KiB."""
+_MOST_ITEMS = MOST_SUMMED_BYTES // (_ITEM_WORDS * u32.itemsize)
+"""Those that pass through shared memory at a time."""
 
 
 def unsliced(context: Context, tile: Tile) -> Tile:

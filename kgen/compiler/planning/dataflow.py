@@ -183,3 +183,9 @@ def host_value(node: Node, depth: int = HOST_DEPTH) -> Expr | None:
 def position(access: Node) -> tuple[Hashable, ...]:
     """Equal for two accesses of a tensor that touch the same element at each point."""
     return tuple(n.attrs["axis"] if n.op == "index" else host_value(n) or n for n in indices(access))
+
+
+def is_whole(access: Node) -> bool:
+    """Whether each index of an access is a bare axis that covers its dimension."""
+    extents = tuple(axis.extent if isinstance(axis, Axis) else None for axis in position(access))
+    return bool(extents == access.attrs["tensor"].shape)

@@ -7,12 +7,12 @@ so neighbouring outputs share them, and only the halo around the tile is compute
 from collections.abc import Sequence
 
 from kgen.compiler.planning.copying import can_copy, copy_at
-from kgen.compiler.planning.dataflow import cone, position
+from kgen.compiler.planning.dataflow import cone, is_whole
 from kgen.compiler.planning.decisions import Topic
 from kgen.compiler.planning.forward_stores import always_lands
 from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.planning.writer import Writer
-from kgen.ir.nodes import Axis, Node, remove_dead, walk
+from kgen.ir.nodes import Node, remove_dead, walk
 from kgen.ir.tensor import has_effect, indices, stored
 
 _INLINED = Topic("{} is computed in the tiles that read it", "{} goes through memory")
@@ -44,8 +44,7 @@ def _loads_of(state: PlanningState, store: Node) -> list[Node]:
 
 def fills_tensor(store: Node) -> bool:
     """Whether a store sets each element of its tensor, at the position that the element's own axes give."""
-    extents = tuple(axis.extent if isinstance(axis, Axis) else None for axis in position(store))
-    return always_lands(store) and extents == store.attrs["tensor"].shape and len(store.axes) == len(extents)
+    return always_lands(store) and is_whole(store) and len(store.axes) == len(indices(store))
 
 
 def can_recompute(value: Node, before: Sequence[Node]) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 
-from kgen.compiler.planning.dataflow import cone, position, stores_in
+from kgen.compiler.planning.dataflow import cone, is_whole, position, stores_in
 from kgen.compiler.planning.decisions import Topic
 from kgen.compiler.planning.enclosures import Enclosure, enclosures
 from kgen.compiler.planning.ownership import is_busy_enough
@@ -57,9 +57,8 @@ def _is_used_as_array(state: PlanningState, tensor: Tensor, accesses: list[Node]
 
 def _is_fill(access: Node) -> bool:
     """Whether an access gives every element the same value, as `kg.zeros` does."""
-    extents = tuple(axis.extent if isinstance(axis, Axis) else None for axis in position(access))
-    is_whole = extents == access.attrs["tensor"].shape and len(access.axes) == len(extents)
-    return is_whole and access.attrs.get("mode") == "set" and not any(node.axes for node in stored(access))
+    covers = is_whole(access) and len(access.axes) == len(indices(access))
+    return covers and access.attrs.get("mode") == "set" and not any(node.axes for node in stored(access))
 
 
 def _bare_axes(accesses: list[Node]) -> list[Axis | None]:

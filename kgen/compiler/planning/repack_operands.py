@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from kgen.compiler.planning.dataflow import position, surface
+from kgen.compiler.planning.dataflow import is_whole, position, surface
 from kgen.compiler.planning.intervals import ANYTHING, Interval, Intervals
 from kgen.compiler.planning.products import Product, find_product, shortest_side
 from kgen.compiler.planning.state import PlanningState, dense_strides
@@ -36,14 +36,16 @@ def repack_operands(state: PlanningState) -> None:
     copier = _Copier(state)
     for total in list(walk(state.body)):
         found = find_product(state, total)
-        for load in surface(total.args[:1]) if found and total in state.body.nodes else ():
+        if found is None:
+            continue
+        for load in surface(total.args[:1]) if total in state.body.nodes else ():
             if (
                 load.op == "load"
                 and load.attrs["tensor"] not in written
                 and (packing := _by_batch(state, load, total, found))
             ):
                 copier.cover(load, packing)
-        if not found or found.narrow_type not in narrow:
+        if found.narrow_type not in narrow:
             continue
         loads = [factor.args[0] for factor in found.left + found.right]
         free = [n for n in loads if n.op == "load" and n.attrs["tensor"] not in written and "fault" not in n.attrs]
@@ -76,13 +78,13 @@ def _is_unaligned(state: PlanningState, load: Node, found: Product) -> bool:
     return is_whole_side and not all(step.divisible_by(length // 2) for step in steps)
 
 
-def _by_batch(state: PlanningState, load: Node, total: Node, found: Product | None) -> _Packing | None:
+def _by_batch(state: PlanningState, load: Node, total: Node, found: Product) -> _Packing | None:
     """For an operand that is contiguous along an axis of the batch: a copy in which the sum's axes are."""
     tensor, axes, over = load.attrs["tensor"], position(load), bound_axes(total)
-    if found is None or fill_of(load) or shortest_side(state, found) < state.sizes.repack_reuses // _BATCH_GAIN:
+    if fill_of(load) or shortest_side(state, found) < state.sizes.repack_reuses // _BATCH_GAIN:
         return None
     fastest = contiguous_axis(state, load)
-    if not _is_whole(load) or fastest in (None, *found.rows, *found.columns, *over) or load.axes.isdisjoint(over):
+    if not is_whole(load) or fastest in (None, *found.rows, *found.columns, *over) or load.axes.isdisjoint(over):
         return None
     order = sorted(range(len(axes)), key=lambda d: (axes[d] in over, axes[d] in found.rows | found.columns))
     return _Packing(tensor, tuple(order), (0,) * len(axes), tensor.shape)
@@ -93,7 +95,7 @@ def _by_columns(state: PlanningState, load: Node, total: Node, found: Product) -
 
     Dawn on NVIDIA's driver takes nearly twice as long over the product if it must load such fragments transposed.
     """
-    if not any(unit.is_opaque for unit in state.target.matrix_units) or fill_of(load) or not _is_whole(load):
+    if not any(unit.is_opaque for unit in state.target.matrix_units) or fill_of(load) or not is_whole(load):
         return None
     stores = [node for node in state.body.nodes if node.op == "store"]
     column, axes = memory_order(state, found.rows | found.columns, stores)[-1], position(load)
@@ -105,12 +107,6 @@ def _by_columns(state: PlanningState, load: Node, total: Node, found: Product) -
     ):
         return None
     return _aligned(load.attrs["tensor"], axes.index(column))
-
-
-def _is_whole(load: Node) -> bool:
-    """Whether each index of a load is a bare axis that covers its dimension."""
-    extents = tuple(axis.extent if isinstance(axis, Axis) else None for axis in position(load))
-    return bool(extents == load.attrs["tensor"].shape)
 
 
 def _aligned(tensor: Tensor, fastest: int = -1) -> _Packing:

@@ -21,7 +21,7 @@ _MOST_TAPS = 16
 
 
 def gather_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
-    """None unless the addresses of a large stage come from floats or from data, along the axis that it stores."""
+    """The schedules of gathers: none unless addresses come from floats or data, along the axis that is stored."""
     if not state.is_large or stage.sampled or stage.window or unshared_axes(stage):
         return []
     addressing = cone(index for node in stage.nodes if node.op == "load" for index in indices(node))

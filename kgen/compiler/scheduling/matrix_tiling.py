@@ -21,14 +21,12 @@ from kgen.compiler.scheduling.constraints import most_thread_bits
 from kgen.compiler.scheduling.dims import Dim, Dims
 from kgen.compiler.scheduling.hints import unmet_hints
 from kgen.compiler.scheduling.product_model import KEPT, SOFTWARE_UNROLLING, SUBGROUP_RECTANGLES, Shape
-from kgen.compiler.scheduling.schedule import Schedule, bits_for, fragment_bits, registers
+from kgen.compiler.scheduling.schedule import MOST_SUMMED_BYTES, Schedule, bits_for, fragment_bits, registers
 from kgen.ir.target import MatrixUnit
 
 _MOST_SUBGROUP_BITS = 3
 _MOST_FRAGMENT_BITS = 4
 """The totals of more than 16 fragments fit in no thread."""
-_MOST_SUMMED_BYTES = 32 << 10
-"""The shared memory through which slices add up their totals."""
 
 _LEAST_REGISTERS, _USUAL_REGISTERS = 32, 72
 """For addresses and counters: what a driver can squeeze them into, and what it takes if it may."""
@@ -162,7 +160,7 @@ class MatrixTiler:
         matrices, lines, cache, alone = (sum(needs[n] for needs in each) for n in range(3, 7))
         least = held * len(self._shapes) + streamed * _STREAMED_REGISTERS + staged + _LEAST_REGISTERS
         usual = held * len(self._shapes) + (streamed + staged) * _STAGED_REGISTERS + _USUAL_REGISTERS
-        shared = np.maximum(shared, np.minimum(results * 4 << every.slices, _MOST_SUMMED_BYTES) * (every.slices > 0))
+        shared = np.maximum(shared, np.minimum(results * 4 << every.slices, MOST_SUMMED_BYTES) * (every.slices > 0))
         turns = np.ceil(self._groups / state.units)
         by_registers = machine.unit_registers // (np.minimum(usual, machine.thread_registers) * threads)
         together = np.clip(np.minimum(by_registers, machine.unit_shared_bytes // np.maximum(shared, 1)), 1, turns)

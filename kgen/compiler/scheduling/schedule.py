@@ -26,6 +26,10 @@ class Unfit(Exception):
     """A schedule cannot run its stage on this device. The next one is tried."""
 
 
+MOST_SUMMED_BYTES = 32 << 10
+"""The shared memory through which the slices of a product add up their totals."""
+
+
 @dataclass(frozen=True, eq=False)
 class Schedule:
     """A dimension that `tiles` leaves out is taken one position at a time.

@@ -64,7 +64,7 @@ def serial_schedule(state: PlanningState, stage: Stage) -> Schedule:
 
 
 def word_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
-    """As `serial_schedule`, with a whole word of each narrow store in a thread. None unless that spares atomics."""
+    """The serial schedule with a whole word of each narrow store in a thread, or none if that spares no atomics."""
     stores = [node for node in stage.nodes if node.op == "store" and node.attrs["mode"] == "set"]
     narrow = min(stores, key=lambda store: store.attrs["tensor"].dtype.itemsize, default=None)
     if narrow is None or {"addresses", "narrow_stores"} <= state.target.features:
