@@ -227,9 +227,9 @@ MUTATIONS = [
     ),
     Mutation(
         "the counter of an atomic is never filled",
-        "compiler/planning/forward_stores.py",
-        ' or node.attrs.get("fetches"))',
-        ")",
+        "ir/tensor.py",
+        ' or bool(node.attrs.get("fetches"))',
+        "",
         _in_simulator("atomics", "a_counter_hands_out_each_slot_once"),
     ),
     Mutation(

@@ -161,6 +161,11 @@ def has_effect(node: Node) -> bool:
     return node.op in ("store", "report", "assert")
 
 
+def reads_memory(node: Node) -> bool:
+    """Whether a node gives a value from its tensor. A load does, and so does an atomic whose result is used."""
+    return node.op == "load" or bool(node.attrs.get("fetches"))
+
+
 def indices(access: Node) -> tuple[Node, ...]:
     """The indices of a load or store."""
     return access.args[: len(access.attrs["tensor"].shape)]

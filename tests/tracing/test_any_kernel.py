@@ -3,6 +3,7 @@
 import contextlib
 import random
 
+import numpy as np
 import pytest
 
 import kgen as kg
@@ -43,3 +44,26 @@ def test_a_captured_kernel_is_the_plain_one(name, count):
                 assert not wrong, f"program {seed}: {wrong}\n\n{source}"
             compared += captured["program"].cache_info().replays
     assert compared >= count / 2
+
+
+@kg.kernel
+def tickets(x):
+    """Numbers the positive elements from 100 on. Nothing but the atomics reads the counters."""
+    (i,) = kg.axes(1)
+    issued, last = kg.zeros(1, kg.i32), kg.zeros(1, kg.i32)
+    issued[0] = 90
+    kg.scatter(issued, 0, 10, op="add")
+    last[0] = 7
+    numbers = kg.atomic(issued, 0, 1, where=x[i] > 0)
+    return (numbers + kg.atomic(last, 0, 7, op="set")).order(i), last
+
+
+@pytest.mark.parametrize("name", ["cpu", "webgpu"])
+def test_a_counter_that_only_atomics_read_is_still_filled(name):
+    def numbers(x):
+        return tickets(x)[0] * 2
+
+    with open_device(name):
+        x, captured = kg.asarray(np.array([1, -1, 2, 3, -2], np.float32)), kg.capture(numbers)
+        for _ in range(3):
+            assert sorted(captured(x).tolist()) == [14, 14, 214, 216, 218]

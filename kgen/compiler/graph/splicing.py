@@ -13,7 +13,7 @@ from kgen.ir.graph import Buffer, Call, Operand, RunTimeScalar, View
 from kgen.ir.index import Expr
 from kgen.ir.nodes import Axis, Block, Node, in_order, remove_dead, walk
 from kgen.ir.pointwise import POINTWISE
-from kgen.ir.tensor import Scalar, Tensor, axes_of, claim_name, has_effect
+from kgen.ir.tensor import Scalar, Tensor, axes_of, claim_name, has_effect, reads_memory
 from kgen.ir.types import DType, i32
 
 _LONGEST_NAME = 60
@@ -147,7 +147,7 @@ class Splice:
             self._remove_unused(body)
 
     def _unread(self, body: Block) -> set[Tensor]:
-        read = {node.attrs["tensor"] for node in walk(body) if node.op == "load"}
+        read = {node.attrs["tensor"] for node in walk(body) if reads_memory(node)}
         return {tensor for tensor, buffer in self.made.items() if buffer is None and tensor not in read}
 
 

@@ -4,7 +4,7 @@ from kgen.compiler.planning.dataflow import host_blocks, position, replace, stor
 from kgen.compiler.planning.disjoint import is_injective
 from kgen.compiler.planning.state import PlanningState
 from kgen.ir.nodes import Block, Node, remove_dead, walk
-from kgen.ir.tensor import Tensor, fill_of, spans, stored
+from kgen.ir.tensor import Tensor, fill_of, reads_memory, spans, stored
 
 
 def forward_stores(state: PlanningState) -> None:
@@ -53,8 +53,7 @@ def always_lands(store: Node) -> bool:
 def remove_unused(state: PlanningState) -> None:
     """Drops dead values, and the stores to scratch that nothing loads."""
     remove_dead(state.body, lambda node: node.op == "store")
-    readers = (node for node in walk(state.body) if node.op == "load" or node.attrs.get("fetches"))
-    read = {node.attrs["tensor"] for node in readers} | state.returned
+    read = {node.attrs["tensor"] for node in walk(state.body) if reads_memory(node)} | state.returned
     # A loop gives its results through memory only for as long as it has stores.
     feeding = [node for node in walk(state.body) if not read.isdisjoint(node.attrs.get("homes", {}).values())]
     read |= {store.attrs["tensor"] for loop in feeding for store in stores_in(loop)}
