@@ -43,9 +43,10 @@ def safetensors_library() -> Any:
 
 
 def save(path: PathLike, state: Any) -> None:
-    """Writes arrays, numbers, strings and None, nested in dicts, lists and tuples. The old file stays until the end.
+    """Writes a checkpoint to `path`, as a safetensors file. An old one stays whole until the new one is complete.
 
-    A tensor's name is the keys that lead to it, joined by dots. So PyTorch reads a model's `state_dict` as its own.
+    `state` is arrays, numbers, strings and None, nested in dicts, lists and tuples. A tensor's name is the keys that
+    lead to it, joined by dots, so PyTorch reads a model's `state_dict` as its own.
     """
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(
@@ -93,7 +94,7 @@ def _encode(value: Any, keys: tuple[Any, ...], tensors: dict[str, Host]) -> Any:
 
 
 def load(path: PathLike, device: Device | str | None = None) -> Any:
-    """Reads what `save` was given, with its `kg.Array`s on `device`.
+    """Reads a checkpoint, and gives the state that `kg.save` was given, with its `kg.Array`s on `device`.
 
     Any other safetensors file gives a dict of arrays by name.
     """

@@ -32,7 +32,12 @@ class Error(Exception):
 
     def __init__(self, message: str, at: Source | None = None, remedy: str | None = None) -> None:
         super().__init__(message, at, remedy)
-        self.message, self.at, self.remedy = message, at, remedy
+        self.message = message
+        """What went wrong."""
+        self.at = at
+        """The place in the user's code that caused it, with its `file` and `line`, or None."""
+        self.remedy = remedy
+        """What to do about it, or None."""
 
     def __str__(self) -> str:
         return "\n".join(str(part) for part in (self.message, self.at, self.remedy and f"  {self.remedy}") if part)
@@ -43,7 +48,7 @@ class CompileError(Error):
 
 
 class ShapeError(Error, ValueError):
-    """The arguments do not fit the kernel."""
+    """The arguments do not fit the kernel or the op."""
 
 
 class BoundsError(Error, IndexError):
@@ -61,7 +66,8 @@ class ShaderRefused(DeviceError):
 class ArgumentError(Error):
     """An option has a value or a type that is not allowed.
 
-    kgen raises one of the three subclasses below, so that a handler for the step that failed catches it too.
+    What kgen raises is also the error of the step that failed, so that a handler for that step catches it: a
+    `ShapeError` in a call, a `CompileError` in compiling, or a `DeviceError` in choosing a device.
     """
 
 
@@ -78,7 +84,11 @@ class DeviceArgumentError(ArgumentError, DeviceError):
 
 
 class GradientError(Error):
-    """A gradient cannot be computed, or would be lost or stale. kgen raises one of the two subclasses below."""
+    """A gradient cannot be computed, or would be lost or stale.
+
+    What kgen raises is also a `ShapeError` if the cause is how arrays were used, or a `CompileError` if the cause is a
+    kernel that has no gradient.
+    """
 
 
 class CallGradientError(GradientError, ShapeError):
@@ -104,4 +114,4 @@ class PerformanceWarning(UserWarning):
 
 
 class PrecisionWarning(UserWarning):
-    """A 64-bit argument was narrowed to 32 bits."""
+    """A 64-bit argument was narrowed to 32 bits, or a store on the CPU device overflowed to infinity."""

@@ -41,9 +41,13 @@ def _outside(name: str) -> CompileError:
 
 
 class Value:
-    """An array whose dimensions are named axes. It lives nowhere, and broadcasts by axis. An axis is one too."""
+    """What a kernel computes with: an array whose dimensions are named axes, and which is stored nowhere.
+
+    Indexing a tensor gives one, and an axis is one too. Values have Python's operators, and broadcast by axis.
+    """
 
     dtype: DType
+    """The type of the elements."""
 
     def __init__(self) -> None:
         raise _outside("Value")
@@ -53,7 +57,10 @@ class Value:
         raise _outside("Value")
 
     def order(self, *axes: Value | Sequence[Value]) -> Tensor:
-        """A new tensor with one dimension for each of `axes`. A tuple of axes merges into one dimension."""
+        """Stores this value as a new tensor, with one dimension for each of `axes`.
+
+        Every axis of the value must be named. An extra axis broadcasts, and a tuple of axes merges into one dimension.
+        """
         raise _outside("Value")
 
     def at(self, axis: Value, index: Value | int) -> Value:
@@ -76,11 +83,17 @@ class Value:
 
 
 class Tensor:
-    """An array in memory: an argument of a kernel, or one that the kernel makes."""
+    """An array in memory, as a kernel sees it: one of its arguments, or one that it makes.
+
+    `x[i, j]` loads a `Value` from it, and `x[i, j] = v` stores one.
+    """
 
     shape: tuple[int, ...]
+    """The extent of each dimension."""
     ndim: int
+    """The number of dimensions."""
     dtype: DType
+    """The type of the elements."""
 
     def __init__(self) -> None:
         raise _outside("Tensor")
@@ -88,7 +101,10 @@ class Tensor:
     def get(
         self, *indices: Value | int, fill: Value | float = 0, mode: Literal["fill", "clamp", "wrap", "reflect"] = "fill"
     ) -> Value:
-        """A load that gives `fill` outside the tensor, or moves the index inside by another `mode`."""
+        """Loads an element at indices that may lie outside the tensor.
+
+        Outside, it gives `fill`. The modes "clamp", "wrap" and "reflect" move the index inside instead.
+        """
         raise _outside("Tensor")
 
     if TYPE_CHECKING:
@@ -99,27 +115,37 @@ class Tensor:
 
 
 def axes(count: int) -> tuple[Value, ...]:
-    """New axes. Each takes its extent from the dimensions that it indexes bare, which must agree."""
+    """Makes a tuple of `count` new axes, as in `i, j = kg.axes(2)`.
+
+    Each takes its extent from the dimensions that it indexes on its own, as in `x[i]`. Those must agree.
+    """
     raise _outside("axes")
 
 
 def arange(extent: Value | int) -> Value:
-    """A new axis over `0..extent-1`. The extent comes from shapes, constants and integer arguments."""
+    """Makes one axis that runs from 0 to `extent - 1`.
+
+    The extent is made of shapes, constants and integer scalars. If it is negative, the axis is empty.
+    """
     raise _outside("arange")
 
 
 def tiles(start: Value | int, stop: Value | int | None = None, /) -> Iterator[Value]:
-    """`for j in tiles([start,] stop)` loops over chunks of a new axis. The result must not depend on their size."""
+    """Loops over a range one chunk at a time, as in `for j in kg.tiles(stop)` or `kg.tiles(start, stop)`.
+
+    In each round, `j` is an axis over the chunk. The compiler picks the size of the chunks, so the result must not
+    depend on it.
+    """
     raise _outside("tiles")
 
 
 def empty(shape: Value | int | Sequence[Value | int], dtype: DType | DTypeLike = f32) -> Tensor:
-    """A new tensor with any content."""
+    """Makes a tensor whose elements are undefined until they are stored."""
     raise _outside("empty")
 
 
 def zeros(shape: Value | int | Sequence[Value | int], dtype: DType | DTypeLike = f32) -> Tensor:
-    """A new tensor of zeros."""
+    """Makes a tensor of zeros."""
     raise _outside("zeros")
 
 
@@ -135,7 +161,11 @@ def scatter(
     op: _StoreOp = "set",
     where: Value | builtins.bool = True,
 ) -> None:
-    """The general store. Positions that `where` rules out are neither checked nor written."""
+    """Stores `value` at `out[index]`, or combines it with what is there. `index` has an item for each dimension.
+
+    `op` is "set", "add", "min", "max", "and", "or" or "xor". Where positions repeat, any one wins with "set", and all
+    count with the others. Positions that `where` rules out are neither checked nor written.
+    """
     raise _outside("scatter")
 
 
@@ -147,9 +177,11 @@ def atomic(
     expected: Value | float | None = None,
     where: Value | builtins.bool = True,
 ) -> Value:
-    """Updates `out[index]`, and gives what it held just before. Elements that meet take turns, in any order.
+    """Updates `out[index]` with `v`, and gives what it held just before.
 
-    With `expected`, "set" stores only where that was there. Where `where` fails, nothing is stored and this gives 0.
+    Elements that meet at one position take turns, in any order. `op` is one of `kg.scatter`'s on i32 and u32, and
+    "add", "min", "max" or "set" on f32. With `expected`, "set" stores only where that value was there. Where `where` is
+    false, nothing is stored and the result is 0.
     """
     raise _outside("atomic")
 
@@ -157,9 +189,11 @@ def atomic(
 def scan(
     combine: Callable[[_Struct, _Struct], _Struct], values: _Struct, over: Value, reverse: builtins.bool = False
 ) -> _Struct:
-    """An inclusive scan. `combine(earlier, later)` takes two things like `values`, and must be associative.
+    """The inclusive running combination of `values` along the axis `over`.
 
-    With `reverse` it starts at the far end, so that `earlier` has the higher positions.
+    `values` is a value, or a tuple, named tuple or frozen dataclass of them. `combine(earlier, later)` takes two things
+    of that form, gives a third, and must be associative. With `reverse`, the scan starts at the far end, so that
+    `earlier` has the higher positions.
     """
     raise _outside("scan")
 
@@ -167,12 +201,15 @@ def scan(
 def reduce(
     combine: Callable[[_Struct, _Struct], _Struct], values: _Struct, over: Value | Sequence[Value], initial: Any
 ) -> _Struct:
-    """A reduction by `combine(earlier, later)`, which must be associative. `initial` is its identity."""
+    """Combines `values` along the axis or axes `over`, which gives the last position of `kg.scan`.
+
+    `combine(earlier, later)` must be associative. `initial` is its identity, and the result if the axis is empty.
+    """
     raise _outside("reduce")
 
 
 def stack(items: Sequence[Any], axis: Value) -> Any:
-    """A value over `axis`, from a value or a number for each of its positions."""
+    """Makes a value over `axis` from `items`, which has a value or a number for each position of the axis."""
     raise _outside("stack")
 
 
@@ -182,12 +219,15 @@ def unstack(v: _Struct, axis: Value) -> tuple[_Struct, ...]:
 
 
 def rand(seed: Value | int, counter: Value | int) -> Value:
-    """An f32 in [0, 1) that depends only on the low 32 bits of two integers."""
+    """A random f32 in [0, 1). It depends only on the low 32 bits of the integers `seed` and `counter`."""
     raise _outside("rand")
 
 
 def debug_print(*things: object, where: Value | builtins.bool = True) -> None:
-    """Prints a line for each position where `where` holds, while the kernel runs. A call prints 1,024 at most."""
+    """Prints `things` while the kernel runs, on one line for each position where `where` holds.
+
+    A call of the kernel prints 1,024 lines at most, and waits for the device.
+    """
     raise _outside("debug_print")
 
 
@@ -202,7 +242,7 @@ def clip(x: Value | float, low: Value | float | None, high: Value | float | None
 
 
 def cast(x: Value | float, dtype: DType | DTypeLike) -> Value:
-    """`x.astype(dtype)`, for numbers and extents too."""
+    """Converts `x` to another type, as `x.astype(dtype)` does. It takes numbers and extents too."""
     raise _outside("cast")
 
 
@@ -277,11 +317,11 @@ def _running_total(name: str, doc: str) -> _RunningTotal:
 
 sum = _reduction("sum", "The sum along an axis or a tuple of axes. Narrow integers and bools give i32.")
 prod = _reduction("prod", "The product along an axis or a tuple of axes. Narrow integers and bools give i32.")
-mean = _reduction("mean", "The mean along an axis or a tuple of axes. Over nothing, it is NaN.")
-max = _reduction("max", "The greatest value, or NaN if there is one. Over nothing, the least value of the type.")
-min = _reduction("min", "The least value, or NaN if there is one. Over nothing, the greatest value of the type.")
-any = _reduction("any", "Whether some value is not zero.")
-all = _reduction("all", "Whether no value is zero.")
+mean = _reduction("mean", "The mean along an axis or a tuple of axes. It is NaN if there are no values.")
+max = _reduction("max", "The greatest value along `over`, or NaN if there is one. With none, the type's least value.")
+min = _reduction("min", "The least value along `over`, or NaN if there is one. With none, the type's greatest value.")
+any = _reduction("any", "Whether some value along `over` is true, or not zero.")
+all = _reduction("all", "Whether every value along `over` is true, or not zero.")
 argmax = _reduction("argmax", "The lowest index of the greatest value. It counts row-major through several axes.")
 argmin = _reduction("argmin", "The lowest index of the least value. It counts row-major through several axes.")
 cumsum = _running_total("cumsum", "The inclusive running sum along one axis, which stays.")
@@ -296,7 +336,7 @@ copysign = _binary("copysign", "The magnitude of `a` with the sign of `b`.")
 fmod = _binary("fmod", "The remainder of `a / b` that has the sign of `a`. That of `%` has the sign of `b`.")
 mulhi = _binary("mulhi", "The upper half of the full product of two integers.")
 
-abs = _unary("abs", "The magnitude.")
+abs = _unary("abs", "The absolute value.")
 sign = _unary("sign", "-1, 0 or 1, in the type of `x`.")
 floor = _unary("floor", "Rounds down, and keeps the type.")
 ceil = _unary("ceil", "Rounds up, and keeps the type.")

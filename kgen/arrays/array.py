@@ -46,9 +46,10 @@ _DLPACK_CPU = 1, 0
 
 
 class Array(Methods):
-    """A tensor on a device. `kg.asarray` makes one, and so does a kernel that is called on one.
+    """A tensor that lives on a device. `kg.asarray` makes one, and so does a kernel or an op that is called on one.
 
-    Slices, `.T` and most reshapes are views: they share its memory.
+    It has NumPy's operators and indexing. Slices, `.T` and most reshapes are views, which share its memory. Work on it
+    is queued, and only a read, such as `numpy`, waits for the device.
     """
 
     __slots__ = ("__weakref__", "_is_detached", "_layout", "_pending", "_storage")
@@ -69,30 +70,37 @@ class Array(Methods):
 
     @property
     def shape(self) -> Shape:
+        """The extent of each dimension, as a tuple."""
         return self._layout.shape
 
     @property
     def ndim(self) -> int:
+        """The number of dimensions."""
         return len(self._layout.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return self._layout.size
 
     @property
     def itemsize(self) -> int:
+        """The bytes that one element takes."""
         return self._layout.dtype.itemsize
 
     @property
     def nbytes(self) -> int:
+        """The bytes that all the elements take: `size * itemsize`."""
         return self._layout.size * self._layout.dtype.itemsize
 
     @property
     def dtype(self) -> DType:
+        """The type of the elements, such as `kg.f32`."""
         return self._layout.dtype
 
     @property
     def device(self) -> Device:
+        """The device that holds the array."""
         return self._layout.device
 
     @property
@@ -117,12 +125,12 @@ class Array(Methods):
 
     @property
     def is_leaf(self) -> bool:
-        """Whether it was not computed from an array that requires a gradient."""
+        """Whether backward passes end here, since it was not computed from an array that requires a gradient."""
         return not self.requires_grad or self._leaf is not None
 
     @property
     def grad(self) -> Array | None:
-        """What `backward` calls have added up, for an array that was made with `requires_grad`. It may be set."""
+        """The gradient that `backward` calls have added up for a leaf, or else None. It may be assigned."""
         leaf = self._leaf
         return leaf.grad_of(self._layout) if leaf and not self._is_detached else None
 
@@ -311,9 +319,11 @@ def allocate(device: Device, dtype: DType, shape: Shape) -> Array:
 
 
 def asarray(x: Any, dtype: Any = None, device: Device | str | None = None, requires_grad: bool = False) -> Array:
-    """Copies `x` to a device: the given one, or else the default. An Array that already fits is returned as it is.
+    """Copies `x` to a device, and gives a `kg.Array`.
 
-    With `requires_grad`, the result is always a new array, and `backward` adds to its `.grad`.
+    `x` may be a NumPy array, nested lists, a number or another library's tensor on the CPU. `dtype` converts it, and
+    with no `device` it goes to the default one. A `kg.Array` is converted or moved, or returned as it is if it already
+    fits. With `requires_grad`, the result is always a new array, and `backward` adds to its `.grad`.
     """
     wanted = None if dtype is None else conversion.as_dtype(dtype)
     place = None if device is None else discovery.device(device)

@@ -48,13 +48,17 @@ def kernel(
     tiles: Mapping[str, int] | None = None,
     threads: int | None = None,
 ) -> Kernel | Callable[[Body], Kernel]:
-    """Makes a function of the kernel language callable on arrays. It is compiled at its first call.
+    """Turns a Python function in the kernel language into a `kg.Kernel`, which compiles at its first call.
 
-    `shapes` says which extents are baked into shaders: all ("literal"), none ("uniform"), or each until it changes
-    ("auto"). `signature` is the default for compiling ahead of time. `fast_math` drops the NaN and range guards.
-    With `tune`, a call that has no tuned schedules on file searches for them first: for so many seconds, or 20.
-    `tiles` and `threads` are hints, which change only speed: how many positions a workgroup takes at a time along the
-    axes that are named, and how many threads it has.
+    Use it as `@kg.kernel`, or with options as `@kg.kernel(shapes="literal")`.
+
+    `shapes` says which extents are baked into the shaders: all of them ("literal"), none ("uniform"), or each one until
+    it changes ("auto"). `signature`, such as "f32[M, K], f32[K, N]", gives the default argument types for compiling
+    ahead of time. `fast_math` drops the guards for NaN and for very large angles.
+
+    The other options change only speed. With `tune`, a call that has no tuned schedules on file first searches for
+    them, for that many seconds, or for 20 if it is True. `tiles`, such as `{"m": 128}`, says how many positions a
+    workgroup takes at a time along the axes that it names. `threads` says how many threads a workgroup has.
     """
     if shapes not in get_args(Shapes):
         raise CompileArgumentError(f"shapes cannot be {shapes!r}", remedy='It is "auto", "literal" or "uniform".')

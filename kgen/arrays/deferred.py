@@ -125,7 +125,10 @@ def before_write(storage: Storage, region: Layout | None = None) -> None:
 
 
 def eval(*arrays: Any) -> None:
-    """Launches the deferred work of these arrays, and does not wait. Tuples, lists and dicts are looked into."""
+    """Launches the pointwise work that these arrays have deferred, and does not wait for it.
+
+    An argument may also be a tuple, a list or a dict that holds arrays.
+    """
     for array in arrays:
         if is_array_type(type(array)):
             array._stored()

@@ -38,7 +38,11 @@ _Rule = TypeVar("_Rule", bound=Callable[..., Any])
 
 
 class Kernel:
-    """A function of the kernel language. Call it with arrays, run-time scalars, and constants by keyword."""
+    """A function that `@kg.kernel` has made callable on arrays.
+
+    Call it with arrays and run-time scalars by position, and with compile-time constants by keyword. NumPy arrays alone
+    give NumPy arrays. If any argument is a `kg.Array`, the results stay on its device.
+    """
 
     _is_recordable = True
     """Whether it has a function that a graph can hold."""
@@ -78,7 +82,7 @@ class Kernel:
         return rule
 
     def cache_info(self) -> CacheInfo:
-        """How the cache has fared: `misses` counts compilations, and `currsize` the plans that are kept."""
+        """Gives the counts of its cache of plans: `hits`, `misses` (compilations), `maxsize` and `currsize`."""
         return self._cache.info()
 
     def cache_clear(self) -> None:

@@ -68,7 +68,7 @@ def _method(name: str) -> Callable[..., Array]:
                 del keywords[unused]
         return getattr(library, name)(self, *args, **keywords)
 
-    method.__name__, method.__doc__ = name, f"As `kgen.ops.{name}`."
+    method.__name__, method.__doc__ = name, f"Calls `ops.{name}` on this array."
     return method
 
 

@@ -21,7 +21,10 @@ _SHARE_SLACK = 1e-9
 
 
 class Dataset(ABC):
-    """Numbered samples. Each is an array or a number, or a tuple or a dict of them."""
+    """The base of datasets: subclass it, and write `__len__` and `__getitem__`.
+
+    A sample is an array or a number, or a tuple or a dict of them.
+    """
 
     @abstractmethod
     def __len__(self) -> int: ...

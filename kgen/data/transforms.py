@@ -43,7 +43,11 @@ class Compose:
 
 
 class RandomCrop:
-    """Pads an image, then cuts out `size`. `padding` is one number, or (sides, ends), or (left, top, right, bottom)."""
+    """Pads an image `[..., height, width]`, and then cuts out a part of `size` at a random place.
+
+    `padding` is one number, or (left and right, top and bottom), or (left, top, right, bottom). `padding_mode` is as in
+    `np.pad`, and `fill` is the value for its mode "constant".
+    """
 
     def __init__(
         self,

@@ -43,10 +43,14 @@ class LoadedProgram:
 
     def __init__(self, path: Path, device: Device | str | None) -> None:
         path = manifest_path(path)
-        self.manifest, variants = read_bundle(path)
+        manifest, variants = read_bundle(path)
+        self.manifest = manifest
+        """The content of NAME.json, as a dict."""
         self.name: str = self.manifest["name"]
+        """The name that it was compiled under."""
         self.__doc__ = self.manifest["doc"]
         self.device = _device_for(self.manifest["target"], device)
+        """The device that it runs on."""
         if lack := _lack(self.device, variants[-1]):
             raise DeviceError(f"{self.name} needs {lack}, which {self.device.name} lacks")
         weights: list[Array] = []

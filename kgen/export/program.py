@@ -24,22 +24,27 @@ class CompiledDispatch:
     """One launch of a program: the name and the content of its shader's file, and its schedule in words."""
 
     file: str
+    """The name of the shader's file in a saved bundle."""
     code: str | bytes
-    """Bytes for SPIR-V, else text."""
+    """The shader: bytes for SPIR-V, and otherwise text."""
     schedule: str
+    """How the work is spread over threads, in words."""
 
 
 class Program:
-    """A compiled kernel: a shader for each dispatch, and a manifest that says how to launch them."""
+    """What `kg.compile` gives: a kernel's or a function's shaders, and a manifest that says how to launch them."""
 
     def __init__(self, bundle: Bundle) -> None:
         self._bundle = bundle
         self.manifest: dict[str, Any] = bundle.manifest
+        """The content of NAME.json, as a dict."""
         self.name: str = self.manifest["name"]
+        """The NAME with which its files start."""
         self.dispatches = tuple(
             CompiledDispatch(entry["file"], bundle.shaders[entry["file"]], entry["schedule"])
             for entry in self.manifest["dispatches"]
         )
+        """A `CompiledDispatch` for each shader that a call launches."""
 
     def save(self, directory: str | os.PathLike[str], host: str | None = None) -> list[Path]:
         """Writes the shaders, then NAME.json, and gives their paths.
@@ -85,14 +90,21 @@ def compile(
     grad: bool = False,
     machine: str | None = None,
 ) -> Program:
-    """Compiles a kernel for the arguments that `signature` lists, such as "f32[M, K], f16[K, 4096], f32".
+    """Compiles a kernel, an op or a function of arrays to shaders, with no GPU, and gives a `Program`.
 
-    An op, or any Python function that calls kernels and ops on its arguments, compiles to one plan of all their
-    dispatches. `profile` is "webgpu", "vulkan1.3", or "device" for the default device. `features` adds to what the
-    profile promises. `variants` adds faster plans, for the host to pick where they fit. `typical` gives the values of
-    named extents to be fast at; a list of such dicts gives a plan for each. `name` is for the files, and is the
-    function's by default. `grad` gives the kernel's backward kernel in its place. `machine` names the family of GPUs to
-    schedule for; it is "generic" by default, or under the profile "device" that device's own.
+    `signature` lists the types of the positional arguments, as in "f32[M, K], f16[K, 4096], f32". A number is baked in,
+    a name is an extent that each call gives, and a bare type is a scalar. `constants` holds the keyword arguments. A
+    function that calls several kernels and ops compiles to one plan of all their dispatches.
+
+    `target` is the shader language: "wgsl", "glsl", "spirv", "msl" or "hlsl". `profile` gives the limits to keep to:
+    "webgpu", "vulkan1.3", or "device" for the default device's. `features` adds to what the profile promises.
+
+    `typical` gives the values of named extents to be fast at, as in `{"M": 1}`, and a list of such dicts gives a plan
+    for each. `variants` adds faster plans, for the host to pick where they fit. `machine` names the family of GPUs to
+    schedule for. It is "generic" by default, or under the profile "device" that device's own.
+
+    `name` is for the files, and is the function's by default. `grad` compiles the kernel's backward kernel in its
+    place.
     """
     from kgen.export.bundles import build
     from kgen.export.gradients import backward_subject

@@ -13,6 +13,7 @@ class DType:
     """An element type, such as `kg.f32`."""
 
     name: str
+    """The name that signatures use, such as "f32"."""
     kind: Literal["f", "i", "u", "b"]
     """Float, signed integer, unsigned integer or bool, as NumPy abbreviates them."""
     itemsize: int

@@ -13,7 +13,7 @@ from kgen.ops.creation import Place
 
 
 class Linear(Module):
-    """`x @ weight.T + bias`, over the last dimension."""
+    """A fully connected layer: `x @ weight.T + bias`, with a learned `weight[out_features, in_features]`."""
 
     def __init__(
         self, in_features: int, out_features: int, bias: bool = True, device: Place = None, dtype: Any = None
@@ -24,11 +24,12 @@ class Linear(Module):
         self.bias = initial.uniform((out_features,), in_features, device, dtype) if bias else None
 
     def forward(self, x: Data) -> Any:
+        """Maps `[..., in_features]` to `[..., out_features]`."""
         return ops.linear(x, self.weight, self.bias)
 
 
 class Embedding(Module):
-    """A row of `weight` for each index. The row at `padding_idx` starts as zeros, and gets no gradient."""
+    """A learned table with a row for each index. The row at `padding_idx` starts as zeros, and gets no gradient."""
 
     def __init__(
         self,
@@ -52,6 +53,7 @@ class Embedding(Module):
         self.weight = initial.trained(weight)
 
     def forward(self, indices: Data) -> Any:
+        """Maps integers of any shape to their rows, `[..., embedding_dim]`."""
         rows = ops.embedding(indices, self.weight)
         if self.padding_idx is None or not rows.requires_grad:
             return rows
@@ -66,6 +68,7 @@ class Dropout(Module):
         self.p = probability(p, "p")
 
     def forward(self, x: Data) -> Any:
+        """Drops elements of `x` in training, and otherwise leaves it as it is."""
         return ops.dropout(x, self.p, self.training)
 
 
@@ -76,6 +79,7 @@ class Flatten(Module):
         self.start_dim, self.end_dim = start_dim, end_dim
 
     def forward(self, x: Data) -> Any:
+        """Reshapes `x`, to a view where its strides allow one."""
         first, last = axis_of(self.start_dim, x.ndim, "start_dim"), axis_of(self.end_dim, x.ndim, "end_dim")
         if first > last:
             raise CallArgumentError(f"start_dim is {self.start_dim}, which comes after end_dim, {self.end_dim}")
@@ -89,16 +93,18 @@ class ReLU(Module):
         pass
 
     def forward(self, x: Data) -> Any:
+        """Gives `maximum(x, 0)`."""
         return ops.relu(x)
 
 
 class GELU(Module):
-    """Applies `ops.gelu`."""
+    """Applies `ops.gelu`. `approximate` is "none" or "tanh"."""
 
     def __init__(self, approximate: str = "none") -> None:
         self.approximate = approximate
 
     def forward(self, x: Data) -> Any:
+        """Gives the GELU of each element."""
         return ops.gelu(x, approximate=self.approximate)
 
 
@@ -106,6 +112,7 @@ class Tanh(Module):
     """Applies `ops.tanh`."""
 
     def forward(self, x: Data) -> Any:
+        """Gives the hyperbolic tangent of each element."""
         return ops.tanh(x)
 
 
@@ -113,4 +120,5 @@ class Sigmoid(Module):
     """Applies `ops.sigmoid`."""
 
     def forward(self, x: Data) -> Any:
+        """Gives `1 / (1 + exp(-x))`."""
         return ops.sigmoid(x)

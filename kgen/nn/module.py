@@ -164,7 +164,11 @@ class Module:
         return {member.key: member.array.detach() for member in self._members(_PARAMETER, _BUFFER)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Mismatch:
-        """Copies arrays of any kind into the module's own. If they do not fit, nothing is changed."""
+        """Copies the arrays of `state_dict` into the module's own. If they do not fit, it raises and changes nothing.
+
+        They may be `kg.Array`s, NumPy arrays or PyTorch's CPU tensors. Unless `strict` is false, the keys must be
+        exactly the module's. The result lists the `missing_keys` and the `unexpected_keys`.
+        """
         if not isinstance(state_dict, Mapping):
             raise CallArgumentError(f"the state of a module is a dict of arrays, not a {type(state_dict).__name__}")
         own = self.state_dict()
@@ -282,6 +286,7 @@ class Sequential(Module):
         return list(self)[index]
 
     def forward(self, x: Any) -> Any:
+        """Passes its input through each module in turn."""
         for module in self:
             x = module(x)
         return x

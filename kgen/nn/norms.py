@@ -25,7 +25,11 @@ def _average_in(running: kg.Tensor, seen: kg.Tensor, count: kg.Tensor) -> None:
 
 
 class BatchNorm2d(Module):
-    """Normalises each channel of `[batch, channels, height, width]`. With no `momentum`, all batches count alike."""
+    """Normalises each channel of `[batch, channels, height, width]` over the batch and the image.
+
+    `affine` adds a learned scale and shift. `track_running_stats` keeps a running mean and variance, which are used
+    outside training. `momentum` is the weight of each new batch in those, and with None all batches count alike.
+    """
 
     running_mean: Array | None
     running_var: Array | None
@@ -53,6 +57,7 @@ class BatchNorm2d(Module):
             self.register_buffer(name, ops.full(shape, start, kind, device=device) if track_running_stats else None)
 
     def forward(self, x: Data) -> Any:
+        """Normalises `x`. In training, it also updates the running statistics."""
         if x.ndim != 4 or x.shape[1] != self.num_features:
             raise ShapeError(f"BatchNorm2d takes [batch, {self.num_features}, height, width], not {x.shape}")
         running, count = (self.running_mean, self.running_var), self.num_batches_tracked
@@ -90,7 +95,10 @@ def _normalized_shape(value: Any) -> Shape:
 
 
 class LayerNorm(Module):
-    """Gives the last dimensions together a mean of 0 and a variance of 1."""
+    """Gives the last dimensions, whose shape is `normalized_shape`, a mean of 0 and a variance of 1.
+
+    `elementwise_affine` adds a learned scale, and with `bias` a learned shift.
+    """
 
     def __init__(
         self,
@@ -107,11 +115,15 @@ class LayerNorm(Module):
         self.bias = initial.filled(shape, 0.0, device, dtype) if elementwise_affine and bias else None
 
     def forward(self, x: Data) -> Any:
+        """Normalises `x[..., *normalized_shape]`."""
         return _over_last(ops.layer_norm, self.normalized_shape, x, self.weight, self.bias, eps=self.eps)
 
 
 class RMSNorm(Module):
-    """Gives the last dimensions together a mean square of 1. The default `eps` is that of f32."""
+    """Gives the last dimensions, whose shape is `normalized_shape`, a mean square of 1.
+
+    `elementwise_affine` adds a learned scale. The default `eps` is 2 ** -23 for every type.
+    """
 
     def __init__(
         self,
@@ -126,5 +138,6 @@ class RMSNorm(Module):
         self.weight = initial.filled(self.normalized_shape, 1.0, device, dtype) if elementwise_affine else None
 
     def forward(self, x: Data) -> Any:
+        """Normalises `x[..., *normalized_shape]`."""
         eps = _F32_EPSILON if self.eps is None else self.eps
         return _over_last(ops.rms_norm, self.normalized_shape, x, self.weight, eps=eps)

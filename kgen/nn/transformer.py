@@ -97,9 +97,12 @@ class MultiheadAttention(Module):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Any, Any]:
-        """Attends from `query` to `key` and `value`.
+        """Attends from `query` to `key` and `value`, and gives `(output, weights)`.
 
-        `is_causal` needs no `attn_mask`; given both, a query attends only where both allow.
+        The three are `[length, batch, width]`, or with `batch_first` `[batch, length, width]`, or have no batch. A true
+        in `key_padding_mask[batch, keys]` or `attn_mask[queries, keys]` forbids attending, and a mask of floats is
+        added to the scores. `is_causal` needs no `attn_mask`; given both, a query attends only where both allow. The
+        weights are None unless `need_weights`, and `average_attn_weights` takes their mean over the heads.
         """
         if not query.ndim == key.ndim == value.ndim or query.ndim not in (2, 3):
             shapes = f"{query.shape}, {key.shape} and {value.shape}"
@@ -201,6 +204,7 @@ class PositionalEncoding(Module):
         self.register_buffer("pe", kg.asarray(table, kg.f32 if dtype is None else dtype, device))
 
     def forward(self, x: Data) -> Any:
+        """Adds each position's encoding to `x`. With `batch_first`, that is `[batch, length, d_model]`."""
         most, _, width = self.pe.shape
         is_sequence_first = x.ndim == 3 and not self.batch_first
         if x.ndim not in (2, 3) or x.shape[-1] != width or (length := x.shape[0 if is_sequence_first else -2]) > most:
@@ -240,6 +244,8 @@ class TransformerEncoderLayer(Module):
     def forward(
         self, src: Data, src_mask: Data = None, src_key_padding_mask: Data = None, is_causal: bool = False
     ) -> Any:
+        """Maps `src` to an array of its shape. Its layout and the masks are as in `MultiheadAttention.forward`."""
+
         def self_attention(x: Data) -> Any:
             return self.dropout1(self.self_attn(x, x, x, src_key_padding_mask, False, src_mask, is_causal=is_causal)[0])
 

@@ -60,6 +60,7 @@ class _Convolution(Module):
         self.bias = initial.uniform((out_channels,), math.prod(shape), device, dtype) if bias else None
 
     def forward(self, x: Data) -> Any:
+        """Maps `[batch, in_channels, ...]` to `[batch, out_channels, ...]`. The batch may be left out."""
         padding: Sizes | str = self.padding
         if (mode := _PAD_MODES[self.padding_mode]) and padding != "valid":
             spans = [step * (size - 1) for step, size in zip(self.dilation, self.kernel_size, strict=True)]
@@ -72,19 +73,23 @@ class _Convolution(Module):
 
 
 class Conv1d(_Convolution):
-    """A convolution of `[batch, channels, length]`."""
+    """A convolution of `[batch, channels, length]`, with learned filters. The options are as in `Conv2d`."""
 
     _rank = 1
 
 
 class Conv2d(_Convolution):
-    """A convolution of `[batch, channels, height, width]`."""
+    """A convolution of `[batch, channels, height, width]`, with learned filters.
+
+    A size is one integer, or one for each dimension. `padding` may also be "valid", or with a stride of 1 "same".
+    `padding_mode` is "zeros", "reflect", "replicate" or "circular".
+    """
 
     _rank = 2
 
 
 class Conv3d(_Convolution):
-    """A convolution of `[batch, channels, depth, height, width]`."""
+    """A convolution of `[batch, channels, depth, height, width]`. The options are as in `Conv2d`."""
 
     _rank = 3
 
@@ -105,6 +110,7 @@ class MaxPool2d(Module):
         self.return_indices, self.ceil_mode = return_indices, ceil_mode
 
     def forward(self, x: Data) -> Any:
+        """Gives the maximum of each window of `x[batch, channels, height, width]`."""
         window = self.kernel_size, self.stride, self.padding, self.dilation
         return ops.max_pool2d(x, *window, self.ceil_mode, self.return_indices)
 
@@ -125,5 +131,6 @@ class AvgPool2d(Module):
         self.count_include_pad, self.divisor_override = count_include_pad, divisor_override
 
     def forward(self, x: Data) -> Any:
+        """Gives the mean of each window of `x[batch, channels, height, width]`."""
         window = self.kernel_size, self.stride, self.padding, self.ceil_mode
         return ops.avg_pool2d(x, *window, self.count_include_pad, self.divisor_override)

@@ -50,7 +50,10 @@ class Model:
         if weight_type not in (f32, f16, bf16):
             raise CallArgumentError(f"dtype is {weight_type}, and weights can be stored as f32, f16 or bf16")
         self.__name__, self.__doc__ = name, network.doc
-        self.inputs, self.outputs = tuple(network.inputs), tuple(network.outputs)
+        self.inputs = tuple(network.inputs)
+        """The `name`, `dtype` and `shape` of each input. An extent is a number, a name, or None."""
+        self.outputs = tuple(network.outputs)
+        """The `name`, `dtype` and `shape` of each output."""
         self.device = discovery.current_device() if device is None else discovery.device(device)
         require_support(name, network)
         simplify(network)

@@ -33,7 +33,7 @@ def _binary(name: str, function: Function, doc: str | None = None) -> Callable[[
     return in_kernels(lambda a, b: function(a, b))(made)
 
 
-def _arithmetic(name: str, function: Function) -> Callable[[Data, Data], Any]:
+def _arithmetic(name: str, function: Function, doc: str | None = None) -> Callable[[Data, Data], Any]:
     """A binary op that keeps the type of an integer array, and so checks that a Python integer fits that."""
 
     def checked(a: Data, b: Data) -> Any:
@@ -41,7 +41,7 @@ def _arithmetic(name: str, function: Function) -> Callable[[Data, Data], Any]:
             check_numbers(a, b)
         return apply(function, a, b)
 
-    made = op(operands=("a", "b"))(named(checked, name, function.__doc__))
+    made = op(operands=("a", "b"))(named(checked, name, doc or function.__doc__))
     return in_kernels(lambda a, b: function(a, b))(made)
 
 
@@ -112,34 +112,34 @@ copysign = _binary("copysign", kg.copysign)
 fmod = _arithmetic("fmod", kg.fmod)
 mulhi = _binary("mulhi", kg.mulhi)
 
-add = _arithmetic("add", operator.add)
-subtract = _arithmetic("subtract", operator.sub)
-multiply = _arithmetic("multiply", operator.mul)
-divide = _binary("divide", operator.truediv)
-floor_divide = _arithmetic("floor_divide", operator.floordiv)
-remainder = _arithmetic("remainder", operator.mod)
-negative = _unary("negative", operator.neg)
-positive = _unary("positive", lambda x: +x, "A copy.")
+add = _arithmetic("add", operator.add, "The sum, `a + b`.")
+subtract = _arithmetic("subtract", operator.sub, "The difference, `a - b`.")
+multiply = _arithmetic("multiply", operator.mul, "The product, `a * b`.")
+divide = _binary("divide", operator.truediv, "The quotient, `a / b`, which is a float for integers too.")
+floor_divide = _arithmetic("floor_divide", operator.floordiv, "The quotient rounded down, `a // b`.")
+remainder = _arithmetic("remainder", operator.mod, "The remainder, `a % b`, which has the sign of `b`.")
+negative = _unary("negative", operator.neg, "The negation, `-x`.")
+positive = _unary("positive", lambda x: +x, "A copy of `x`, which is `+x`.")
 square = _unary("square", lambda x: x * x, "`x * x`.")
 reciprocal = _unary("reciprocal", lambda x: 1 / x, "`1 / x`, a float for integers too.")
 
-equal = _binary("equal", operator.eq)
-not_equal = _binary("not_equal", operator.ne)
-less = _binary("less", operator.lt)
-less_equal = _binary("less_equal", operator.le)
-greater = _binary("greater", operator.gt)
-greater_equal = _binary("greater_equal", operator.ge)
+equal = _binary("equal", operator.eq, "Whether `a == b`.")
+not_equal = _binary("not_equal", operator.ne, "Whether `a != b`.")
+less = _binary("less", operator.lt, "Whether `a < b`.")
+less_equal = _binary("less_equal", operator.le, "Whether `a <= b`.")
+greater = _binary("greater", operator.gt, "Whether `a > b`.")
+greater_equal = _binary("greater_equal", operator.ge, "Whether `a >= b`.")
 
 logical_and = _binary("logical_and", lambda a, b: (a != 0) & (b != 0), "Whether neither is zero.")
 logical_or = _binary("logical_or", lambda a, b: (a != 0) | (b != 0), "Whether either is not zero.")
 logical_xor = _binary("logical_xor", lambda a, b: (a != 0) ^ (b != 0), "Whether just one is zero.")
 logical_not = _unary("logical_not", lambda x: x == 0, "Whether `x` is zero.")
-bitwise_and = _arithmetic("bitwise_and", operator.and_)
-bitwise_or = _arithmetic("bitwise_or", operator.or_)
-bitwise_xor = _arithmetic("bitwise_xor", operator.xor)
-invert = _unary("invert", operator.invert)
-left_shift = _arithmetic("left_shift", operator.lshift)
-right_shift = _arithmetic("right_shift", operator.rshift)
+bitwise_and = _arithmetic("bitwise_and", operator.and_, "The bits that both have, `a & b`.")
+bitwise_or = _arithmetic("bitwise_or", operator.or_, "The bits that either has, `a | b`.")
+bitwise_xor = _arithmetic("bitwise_xor", operator.xor, "The bits that just one has, `a ^ b`.")
+invert = _unary("invert", operator.invert, "`x` with every bit flipped, `~x`.")
+left_shift = _arithmetic("left_shift", operator.lshift, "`a` shifted left by `b` bits, `a << b`.")
+right_shift = _arithmetic("right_shift", operator.rshift, "`a` shifted right by `b` bits, `a >> b`.")
 
 
 @functools.lru_cache(None, typed=True)

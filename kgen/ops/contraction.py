@@ -70,7 +70,10 @@ def _einsum(*operands: kg.Tensor, equation: str, path: Path = ((0, 1),)) -> kg.T
 
 @op("operands")
 def einsum(subscripts: str, *operands: Data, optimize: Any = True) -> Any:
-    """NumPy's `einsum`. Operands are multiplied two at a time, the cheapest pair first, whatever `optimize` is."""
+    """The sum of products that `subscripts` describes, such as "ij,jk->ik", as in NumPy's `einsum`.
+
+    Operands are multiplied two at a time, the cheapest pair first, whatever `optimize` is.
+    """
     if not isinstance(subscripts, str):
         raise CallArgumentError(f'subscripts must be a string such as "ij,jk->ik", not a {type(subscripts).__name__}')
     return _einsum(*operands, **_constants(subscripts, *[x.shape for x in operands]))

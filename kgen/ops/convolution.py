@@ -93,7 +93,12 @@ def _convolution(rank: int) -> Callable[..., Any]:
             groups=integer(groups, "groups", 1),
         )
 
-    doc = f"Correlates `x[batch, channels, {LAYOUTS[rank]}]` with `w[filters, channels / groups, {LAYOUTS[rank]}]`."
+    doc = f"""Convolves `x[batch, channels, {LAYOUTS[rank]}]` with `w[filters, channels / groups, {LAYOUTS[rank]}]`.
+
+    As in PyTorch, the filters are not flipped, and the batch may be left out. `bias` has a number for each filter.
+    `stride`, `padding` and `dilation` are each one integer, or one for each dimension. `padding` may also be "valid",
+    "same", or a pair `(before, after)` for each dimension.
+    """
     return op("x", "w", "bias")(named(conv, f"conv{rank}d", doc))
 
 
@@ -181,7 +186,7 @@ def _transposed_convolution(rank: int) -> Callable[..., Any]:
             dilation=dilation,
         )
 
-    doc = f"The adjoint of `conv{rank}d`, with `w[channels, filters / groups, {LAYOUTS[rank]}]`."
+    doc = f"Transposed `conv{rank}d`, which is its adjoint, with `w[channels, filters / groups, {LAYOUTS[rank]}]`."
     return op("x", "w", "bias")(named(conv_transpose, f"conv_transpose{rank}d", doc))
 
 

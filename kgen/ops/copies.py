@@ -149,8 +149,9 @@ def _pairs(given: Any, ndim: int, name: str) -> list[list[Any]]:
 def pad(x: Data, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
     """Extends `x` at both ends of each dimension.
 
-    `pad_width` and `constant_values` are each one number, a pair `(before, after)`, or a pair for each dimension.
-    Constant values that are arrays get their gradients.
+    `mode` is "constant", "edge", "reflect", "symmetric" or "wrap", as in NumPy. `pad_width` and `constant_values` are
+    each one number, a pair `(before, after)`, or a pair for each dimension. Constant values that are arrays get their
+    gradients.
     """
     if not isinstance(mode, str) or mode not in _PAD_MODES:
         raise CallArgumentError(f"there is no mode {mode!r}", remedy=f"The modes are {', '.join(_PAD_MODES)}.")

@@ -27,7 +27,7 @@ def _chosen(device: Place) -> Device:
 
 @op()
 def empty(shape: Any, dtype: Any = kg.f32, *, device: Place = None) -> Array:
-    """An array with any content."""
+    """An array whose elements are undefined until they are written."""
     return allocate(_chosen(device), kg.f32 if dtype is None else as_dtype(dtype), as_shape(shape))
 
 
@@ -42,7 +42,7 @@ def _type_of(value: Any) -> DType:
 
 @op()
 def full(shape: Any, fill_value: Data, dtype: Any = None, *, device: Place = None) -> Array:
-    """An array of one number, or of an array that broadcasts to `shape`. Its type is the default `dtype`."""
+    """An array of `fill_value`, a number or an array that broadcasts to `shape`. Its type is the default `dtype`."""
     if isinstance(fill_value, (*NUMBERS, Placeholder)):
         out: Array = empty(shape, _type_of(fill_value) if dtype is None else dtype, device=device)
     else:
@@ -138,7 +138,7 @@ def _named_range(start: int, stop: int, step: int, dtype: Any, device: Place) ->
 def arange(
     start: float = 0, stop: float | None = None, step: float = 1, dtype: Any = None, *, device: Place = None
 ) -> Any:
-    """`start, start + step, ...` up to but not including `stop`. One argument is the stop, and the start is 0."""
+    """The numbers `start, start + step, ...` up to but not including `stop`. One argument alone is the stop."""
     if stop is None:
         start, stop = 0, start
     if not is_concrete((start, stop, step)):

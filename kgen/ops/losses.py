@@ -52,7 +52,10 @@ def _squared(x: kg.Value, y: kg.Value) -> kg.Value:
 
 @op("input", "target")
 def mse_loss(input: Data, target: Data, reduction: str = "mean") -> Any:
-    """The squared difference of `input` and `target`."""
+    """The mean squared difference of `input` and `target`.
+
+    `reduction` may also be "sum", or "none" for the loss of each element.
+    """
     return _loss_of_pairs(_squared, input, target, one_of(reduction, "reduction", _REDUCTIONS))
 
 
@@ -63,7 +66,7 @@ def _huber(x: kg.Value, y: kg.Value, delta: float) -> kg.Value:
 
 @op("input", "target")
 def huber_loss(input: Data, target: Data, reduction: str = "mean", delta: float = 1.0) -> Any:
-    """Half the squared difference up to `delta`, and linear beyond."""
+    """A loss that is half the squared difference up to `delta`, and linear beyond. `reduction` is as in `mse_loss`."""
     if not (delta := number(delta, "delta")) > 0:
         raise CallArgumentError(f"delta must be positive, not {delta}")
     return _loss_of_pairs(_huber, input, target, one_of(reduction, "reduction", _REDUCTIONS), delta)
@@ -80,7 +83,11 @@ def _divergence_of_logs(x: kg.Value, y: kg.Value) -> kg.Value:
 
 @op("input", "target")
 def kl_div(input: Data, target: Data, reduction: str = "mean", log_target: bool = False) -> Any:
-    """`target * (log(target) - input)`, and 0 where the target is. "batchmean" divides the sum by the first extent."""
+    """The Kullback-Leibler divergence, `target * (log(target) - input)`, which is 0 where the target is 0.
+
+    `input` holds logarithms of probabilities, and with `log_target` so does `target`. `reduction` is as in `mse_loss`,
+    or is "batchmean", which divides the sum by the first extent.
+    """
     formula = _divergence_of_logs if log_target else _divergence
     return _loss_of_pairs(formula, input, target, one_of(reduction, "reduction", (*_REDUCTIONS, "batchmean")))
 
@@ -114,7 +121,10 @@ def _binary_cross_entropy(
 def binary_cross_entropy_with_logits(
     input: Data, target: Data, weight: Data = None, reduction: str = "mean", pos_weight: Data = None
 ) -> Any:
-    """The cross entropy of `sigmoid(input)` against probabilities, with no overflow at large logits."""
+    """The cross entropy of `sigmoid(input)` against the probabilities `target`, with no overflow at large logits.
+
+    `weight` scales each element's loss, and `pos_weight` only its positive term. `reduction` is as in `mse_loss`.
+    """
     return _binary_cross_entropy(
         input,
         target,
@@ -180,7 +190,11 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Any:
-    """The cross entropy of logits `[batch, classes, ...]` against integer labels, or probabilities of that shape."""
+    """The cross entropy of logits `[batch, classes, ...]` against integer labels, or probabilities of that shape.
+
+    `weight` has a factor for each class. Labels that equal `ignore_index` do not count. `label_smoothing` is the share
+    of each target that is spread evenly over the classes. `reduction` is as in `mse_loss`.
+    """
     smoothing = probability(label_smoothing, "label_smoothing")
     arguments = (input, target, integer(ignore_index, "ignore_index"), smoothing, *present(weight))
     return _cross_entropy(*arguments, reduction=one_of(reduction, "reduction", _REDUCTIONS), smooths=smoothing > 0)

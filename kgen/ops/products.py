@@ -54,7 +54,10 @@ def _gemm(
 def gemm(
     a: Data, b: Data, c: Data = None, alpha: float = 1, beta: float = 1, trans_a: bool = False, trans_b: bool = False
 ) -> Any:
-    """`alpha * a @ b + beta * c`, where `c` broadcasts. As in BLAS, a `beta` of 0 ignores what `c` holds."""
+    """`alpha * a @ b + beta * c`, where `c` broadcasts.
+
+    `trans_a` and `trans_b` transpose an operand first. As in BLAS, a `beta` of 0 ignores what `c` holds.
+    """
     if not (isinstance(alpha, NUMBERS) and isinstance(beta, NUMBERS)):
         alpha, beta = number(alpha, "alpha"), number(beta, "beta")
     if c is None or a.ndim != 2 or b.ndim != 2:
@@ -77,5 +80,5 @@ def _linear(x: kg.Tensor, weight: kg.Tensor, *bias: kg.Tensor) -> kg.Tensor:
 
 @op("x", "weight", "bias")
 def linear(x: Data, weight: Data, bias: Data = None) -> Any:
-    """`x @ weight.T + bias`."""
+    """`x @ weight.T + bias`, for `x[..., k]`, `weight[n, k]` and `bias[n]`."""
     return _linear(x, weight) if bias is None else _linear(x, weight, bias)

@@ -79,7 +79,7 @@ def _checked_word(value: int, name: str) -> int:
 
 @op()
 def seed(seed: int) -> None:
-    """Restarts the default stream."""
+    """Restarts the default stream from `seed`, so that the draws which follow can be repeated."""
     set_state((seed, 0))
 
 
@@ -203,7 +203,7 @@ def _float_output(size: Any, dtype: Any, device: Place, **parameters: Data) -> t
 
 @op()
 def bits(size: Any, *, seed: int | None = None, offset: int = 0, device: Place = None) -> Any:
-    """Uniform u32: the stream itself."""
+    """Uniform u32 numbers, which are the generator's own output."""
     out = empty(size, kg.u32, device=device)
     _bits(out.ravel(), *next_stream(seed, offset))
     return out
@@ -220,7 +220,11 @@ def uniform(
     offset: int = 0,
     device: Place = None,
 ) -> Any:
-    """`low + (high - low) * u`, where `u` is uniform in [0, 1) and has as many bits as `dtype` holds."""
+    """Uniform numbers from `low` up to `high`, in an array of the shape `size`.
+
+    They are `low + (high - low) * u`, where `u` is uniform in [0, 1) and has as many bits as `dtype` holds. `low` and
+    `high` may be arrays. The same `seed` and `offset` give the same numbers.
+    """
     out, given = _float_output(size, dtype, device, low=low, high=high)
     significant = _SIGNIFICANT_BITS[out.dtype.name]
     return _fill(out, given, _uniform, _between, next_stream(seed, offset), significant=significant)

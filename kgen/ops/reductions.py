@@ -134,7 +134,11 @@ def _accumulate(
 def sum(
     x: Data, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, initial: Any = None, where: Data = True
 ) -> Any:
-    """The sum. Narrow integers and bools give i32."""
+    """The sum along `axis`, which is an integer, a tuple of them, or None for all. Narrow integers and bools give i32.
+
+    `dtype` is the type of the result. `keepdims` keeps the summed dimensions, with an extent of 1. `where` is a bool
+    mask of the elements that count, and `initial` is a number that counts too.
+    """
     if initial is None and where is True:
         return reduce(_typed(kg.sum, dtype), x, axis, keepdims)
     return _accumulate(kg.sum, x, axis, dtype, keepdims, initial, where)
@@ -144,7 +148,7 @@ def sum(
 def prod(
     x: Data, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, initial: Any = None, where: Data = True
 ) -> Any:
-    """The product. Narrow integers and bools give i32."""
+    """The product along `axis`. Narrow integers and bools give i32. The options are as in `sum`."""
     return _accumulate(kg.prod, x, axis, dtype, keepdims, initial, where)
 
 
@@ -170,7 +174,7 @@ def _as_float_of(result: Array, x: Array) -> Any:
 
 @op("x", rare=("where",))
 def mean(x: Data, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, where: Data = True) -> Any:
-    """The mean. Over nothing, it is NaN."""
+    """The mean along `axis`, which is NaN if there are no elements. The options are as in `sum`."""
     if where is True:
         return reduce(_typed(kg.mean, dtype), x, axis, keepdims)
     result = _masked_mean(x if dtype is None else astype(x, dtype), _checked_mask(where, x), axis, keepdims)
@@ -189,7 +193,7 @@ def _extreme(function: Reduction, x: Array, axis: Axes, keepdims: bool, initial:
 
 @op("x", rare=("where",))
 def max(x: Data, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, where: Data = True) -> Any:
-    """The greatest element, or NaN if there is one."""
+    """The greatest element along `axis`, or NaN if there is one. With `where` or no elements, it needs `initial`."""
     if initial is None and where is True:
         return reduce(kg.max, x, axis, keepdims)
     return _extreme(kg.max, x, axis, keepdims, initial, where)
@@ -197,7 +201,7 @@ def max(x: Data, axis: Axes = None, *, keepdims: bool = False, initial: Any = No
 
 @op("x", rare=("where",))
 def min(x: Data, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, where: Data = True) -> Any:
-    """The least element, or NaN if there is one."""
+    """The least element along `axis`, or NaN if there is one. With `where` or no elements, it needs `initial`."""
     if initial is None and where is True:
         return reduce(kg.min, x, axis, keepdims)
     return _extreme(kg.min, x, axis, keepdims, initial, where)
@@ -259,7 +263,7 @@ def _masked_variance(x: Array, where: Data, axis: Axes, keepdims: bool, ddof: fl
 
 @op("x", rare=("where",))
 def var(x: Data, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False, where: Data = True) -> Any:
-    """The sum of squared distances from the mean, over the count less `ddof`."""
+    """The variance along `axis`: the sum of squared distances from the mean, divided by the count less `ddof`."""
     if where is True:
         return reduce(_variance, x, axis, keepdims, _count(x, axis), number(ddof, "ddof"))
     return _as_float_of(_masked_variance(x, where, axis, keepdims, ddof), x)
@@ -267,7 +271,7 @@ def var(x: Data, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False, 
 
 @op("x", rare=("where",))
 def std(x: Data, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False, where: Data = True) -> Any:
-    """The square root of `var`."""
+    """The standard deviation, which is the square root of `var`."""
     if where is True:
         return reduce(_deviation, x, axis, keepdims, _count(x, axis), number(ddof, "ddof"))
     return _as_float_of(apply(_safe_root, _masked_variance(x, where, axis, keepdims, ddof)), x)

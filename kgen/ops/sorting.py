@@ -82,7 +82,10 @@ def sort(
     return_indices: bool = False,
     descending: bool = False,
 ) -> Any:
-    """The elements in order, with NaN as the greatest. With `return_indices`, also what `argsort` gives."""
+    """The elements in order along `axis`, with NaN as the greatest.
+
+    With `return_indices`, it gives `(values, indices)`. Every sort is stable, whatever `kind` and `stable` are.
+    """
     _check_kind(kind)
     results = sorted_along(x, axis, bool(return_indices), descending=descending)
     return tuple(results) if return_indices else results[0]

@@ -247,7 +247,11 @@ def _of_pairs(x: Data, axis: int, inverse: bool) -> Any:
 
 @op()
 def fft(x: Data, axis: int = -1) -> Any:
-    """The discrete Fourier transform, of any length. `x` is complex, or pairs, whose dimension `axis` doesn't count."""
+    """The discrete Fourier transform along `axis`, of any length.
+
+    `x` is a NumPy `complex64` array, or pairs `[..., 2]` of real and imaginary parts, and the result is of the same
+    kind. `axis` does not count the dimension of the pairs.
+    """
     return _as_complex(_of_pairs(_as_pairs(x), axis, False)) if _is_complex(x) else _of_pairs(x, axis, False)
 
 

@@ -40,14 +40,14 @@ def _outline(x: Any) -> Layout:
 
 @op()
 def reshape(x: Data, shape: Any) -> Any:
-    """A view where the strides allow one, else a copy. One extent may be -1."""
+    """`x` in another shape, of which one extent may be -1. It is a view where the strides allow one, else a copy."""
     x = _array(x)
     return _view(x, "reshape", resolve_shape(_outline(x), integers(shape, "shape")))
 
 
 @op()
 def transpose(x: Data, axes: Axes = None) -> Any:
-    """Dimension `n` of the result is dimension `axes[n]` of `x`. With no `axes`, they are reversed."""
+    """A view whose dimension `n` is dimension `axes[n]` of `x`. With no `axes`, the dimensions are reversed."""
     x = _array(x)
     order = tuple(range(x.ndim)[::-1]) if axes is None else axes_of(axes, x.ndim)
     if len(order) != x.ndim:
@@ -63,7 +63,7 @@ def permute_dims(x: Data, axes: Axes) -> Any:
 
 @op()
 def swapaxes(x: Data, axis1: int, axis2: int) -> Any:
-    """Exchanges two dimensions."""
+    """A view of `x` with two dimensions exchanged."""
     x = _array(x)
     a, b = axis_of(axis1, x.ndim), axis_of(axis2, x.ndim)
     return _view(x, "permute", tuple({a: b, b: a}.get(d, d) for d in range(x.ndim)))
@@ -71,7 +71,7 @@ def swapaxes(x: Data, axis1: int, axis2: int) -> Any:
 
 @op()
 def moveaxis(x: Data, source: Axes, destination: Axes) -> Any:
-    """Moves dimensions to new places. The others keep their order."""
+    """A view of `x` with the dimensions `source` moved to the places `destination`. The others keep their order."""
     x = _array(x)
     moved, places = axes_of(source, x.ndim, "source"), axes_of(destination, x.ndim, "destination")
     if len(moved) != len(places):
@@ -84,7 +84,7 @@ def moveaxis(x: Data, source: Axes, destination: Axes) -> Any:
 
 @op()
 def squeeze(x: Data, axis: Axes = None) -> Any:
-    """Drops dimensions of extent 1: those given, or all."""
+    """A view of `x` without dimensions of extent 1: those that `axis` names, or all of them."""
     x = _array(x)
     dropped = [d for d in axes_of(axis, x.ndim) if axis is not None or x.shape[d] == 1]
     if any(x.shape[d] != 1 for d in dropped):
@@ -94,7 +94,7 @@ def squeeze(x: Data, axis: Axes = None) -> Any:
 
 @op()
 def expand_dims(x: Data, axis: Axes) -> Any:
-    """Adds dimensions of extent 1, at these places of the result."""
+    """A view of `x` with new dimensions of extent 1, at the places in the result that `axis` names."""
     x = _array(x)
     shape = list(x.shape)
     for place in sorted(axes_of(axis, x.ndim + len(integers(axis, "axis")))):
@@ -104,7 +104,7 @@ def expand_dims(x: Data, axis: Axes) -> Any:
 
 @op()
 def broadcast_to(x: Data, shape: Any) -> Any:
-    """A view that repeats `x`, and so cannot be written to."""
+    """A view that repeats `x` to fill `shape`. It cannot be written to."""
     x, shape = _array(x), as_shape(shape)
     if type(x) is not Array:
         broadcast(_outline(x), shape)
@@ -113,7 +113,7 @@ def broadcast_to(x: Data, shape: Any) -> Any:
 
 @op()
 def flip(x: Data, axis: Axes = None) -> Any:
-    """Reverses these dimensions, or all."""
+    """A view of `x` that is reversed along `axis`, or along every dimension."""
     x = _array(x)
     flipped = axes_of(axis, x.ndim)
     return _view(x, "index", (*(slice(None, None, -1 if d in flipped else 1) for d in range(x.ndim)), ...))

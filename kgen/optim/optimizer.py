@@ -113,7 +113,12 @@ class Group(MutableMapping[str, Any]):
 
 
 class Optimizer:
-    """What all optimisers share, with PyTorch's interface. State is f32, whatever the type of the parameters."""
+    """The base of the optimisers, which has PyTorch's interface.
+
+    `params` is the arrays to train, or dicts as in `add_param_group`. The state is f32, whatever the type of the
+    parameters. With the option `stochastic_rounding`, a new f16 or bf16 parameter is rounded up or down at random, so
+    that small updates count on average.
+    """
 
     _numbers: ClassVar[tuple[str, ...]]
     """The options that are numbers, none of which may be negative."""
@@ -123,6 +128,7 @@ class Optimizer:
             raise CallArgumentError(f"params must be a sequence of arrays or of groups, not a {type(params).__name__}")
         self.defaults = defaults
         self.param_groups: list[Group] = []
+        """A dict of options for each group of parameters. Assign to one, as in `param_groups[0]["lr"] = 0.1`."""
         given: list[Any] = list(params)
         for group in given if given and isinstance(given[0], Mapping) else [{"params": given}]:
             self.add_param_group(group)
@@ -155,7 +161,7 @@ class Optimizer:
         self.param_groups.append(Group(type(self), self.defaults | dict(param_group) | {"params": params}))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drops every parameter's gradient, or else makes it zeros."""
+        """Drops every parameter's gradient, or if `set_to_none` is false fills it with zeros."""
         for group in self.param_groups:
             for param in group["params"]:
                 if param.grad is not None:

@@ -25,7 +25,10 @@ CPU_ADAPTER = Adapter("cpu", 0, "NumPy interpreter", "cpu", "kgen")
 
 
 class Device:
-    """Where kernels run and arrays live. `kg.device` makes one; in a `with` block it is the default."""
+    """A GPU, or the CPU, on which kernels run and arrays live. `kg.device` opens one.
+
+    Inside `with device:`, it is the default device of that thread.
+    """
 
     def __init__(self, context: DeviceContext | None, profile: str | None = None, fallback: bool = False) -> None:
         self._context, self._profile, self._fallback = context, profile, fallback
@@ -46,11 +49,11 @@ class Device:
 
     @property
     def features(self) -> frozenset[str]:
-        """The names of what shaders may use here, such as "i64" and "subgroups"."""
+        """The names of the optional features that shaders may use here, such as "i64" and "subgroups"."""
         return self._target.features if self._target else frozenset({"f16", "i64"})
 
     def synchronize(self) -> None:
-        """Waits for all queued work, and raises what it found wrong."""
+        """Waits for all queued work, and raises any error that the work met, such as a `BoundsError`."""
         if self._context:
             self._context.synchronize()
 

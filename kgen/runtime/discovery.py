@@ -47,10 +47,11 @@ _inherited: list[_Opened] = []
 
 
 def device(name: str | Device | Any = "auto", profile: str | None = None, *, fallback: bool = False) -> Device:
-    """Opens "cpu", "wgpu", "vulkan", an adapter such as "wgpu:1", or "auto", the best that there is.
+    """Opens a device by its name, and gives a `kg.Device`.
 
-    `profile` lowers the limits to those of "webgpu" or "vulkan1.3". With `fallback`, "auto" reruns on the CPU a call on
-    NumPy inputs that the GPU fails. An application's own `wgpu.GPUDevice` may stand in place of a name.
+    The name is "vulkan", "wgpu", one adapter such as "wgpu:1", "cpu", or "auto" for the best that there is. An
+    application's own `wgpu.GPUDevice` may stand in place of a name. `profile` lowers the limits to those of "webgpu" or
+    "vulkan1.3". With `fallback`, "auto" runs a call again on the CPU if its inputs are NumPy's and it fails on the GPU.
     """
     if isinstance(name, Device):
         return _device(name._context, profile or name._profile, fallback) if profile or fallback else name
@@ -77,7 +78,10 @@ def device(name: str | Device | Any = "auto", profile: str | None = None, *, fal
 
 
 def best_device() -> tuple[Device, str]:
-    """Gives the device that "auto" means, and why. It never raises: without a usable driver it is the CPU."""
+    """Gives `(device, reason)`: the device that "auto" means, and why it was chosen.
+
+    It never raises. With no usable driver, the device is the CPU.
+    """
     with _opened.lock:
         context, reason = _best()
         try:

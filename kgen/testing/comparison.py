@@ -46,7 +46,10 @@ class Mismatch(AssertionError):
 
     def __init__(self, message: str, script: str = "") -> None:
         super().__init__(f"{message}\n\n{script}" if script else message)
-        self.message, self.script = message, script
+        self.message = message
+        """Which answers differ, and where."""
+        self.script = script
+        """The source of a Python program that makes the failing call again."""
 
 
 def compare(
@@ -61,10 +64,12 @@ def compare(
     shapes: Shapes = "literal",
     rtol: float | None = None,
 ) -> None:
-    """Raises Mismatch unless the device, the oracle at two chunk sizes and `reference` agree on one call.
+    """Checks one call of `kernel`, and raises `Mismatch` unless the device, the oracle and any `reference` agree.
 
-    `arguments` are NumPy arrays and numbers, and stay as they are. `schedule` 0 is the compiler's own choice.
-    If the oracle refuses the arguments, its ShapeError or BoundsError is raised.
+    `arguments` are NumPy arrays and numbers, and stay as they are. With `chunk`, the oracle also runs `kg.tiles` loops
+    in chunks of that size. `schedule` 0 is the compiler's own choice, and other numbers pick others. `shapes` is as in
+    `kg.kernel`, and the rest as in `check`. If the oracle refuses the arguments, its `ShapeError` or `BoundsError` is
+    raised.
     """
     # A kernel of its own, so that the user's keeps its plans.
     twin = Kernel(kernel.__kgen_function__, shapes, None, kernel._fast_math, hints=kernel._hints)

@@ -31,7 +31,7 @@ class Sample(NamedTuple):
 
 
 def sample(dtype: Any, shape: tuple[int, ...], pattern: str = "normal", seed: int = 0, below: int = 1) -> Host:
-    """An array that is the same on every call.
+    """Makes a NumPy array of test data, which is the same whenever the arguments are.
 
     The patterns are "ramp" (1 to 7, repeated), "whole" (-4 to 4), "positive" (1/8 to 1), "normal", "indices" (from 0,
     under `below`), "sorted" (those, in order) and "wide" (the whole range of an integer type).

@@ -39,10 +39,13 @@ def check(
     seed: int = 0,
     rtol: float | None = None,
 ) -> Report:
-    """Tries `kernel` on random calls that fit `signature`, and raises Mismatch with the smallest one that fails.
+    """Tries `kernel` on random calls, and raises `Mismatch` with the smallest one whose answers disagree.
 
+    `device` is compared with the oracle, which is the "cpu" device, on `examples` calls that `seed` decides.
+    `signature` gives the types of the arguments, as for `kg.compile`, and `constants` the keyword arguments.
     `reference` takes the kernel's arguments, with floats as float64, and does in NumPy what the kernel should.
-    `prepare` takes the random arguments, and gives a tuple of ones that the kernel is meant for.
+    `prepare` takes the random arguments, and gives a tuple of ones that the kernel is meant for. `rtol` replaces the
+    relative tolerance for floats. If all agree, it gives a `Report`.
     """
     if not isinstance(kernel, Kernel):
         raise ArgumentError(f"check takes a kernel, not a {type(kernel).__name__}", remedy="Put @kg.kernel above it.")

@@ -12,10 +12,11 @@ if TYPE_CHECKING:
 
 
 def capture(function: Callable[..., Any]) -> Captured:
-    """Wraps a function of arrays: its launches are recorded once for each set of shapes, and then replayed.
+    """Wraps a function of arrays so that its kernel calls are recorded once, fused, and then replayed with no Python.
 
-    Scalar arguments are refreshed, results are fresh arrays, and updates in place land. The function's Python runs
-    only while it is recorded, and it may not read an array back.
+    There is a recording for each set of shapes, and the function is recorded again if something that it reads has
+    changed. A replay takes new arrays and scalars, gives fresh arrays, and makes the same updates in place. The
+    function may not read an array back to the host.
     """
     from kgen.tracing.captured import Captured
 

@@ -21,7 +21,11 @@ _storages: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictiona
 
 
 def from_wgpu(buffer: Any, dtype: Any, shape: int | Sequence[int], offset: int = 0) -> Array:
-    """A row-major array on a `wgpu.GPUBuffer`, from `offset` bytes on, with no copy."""
+    """Wraps an application's `wgpu.GPUBuffer` as a row-major `kg.Array`, with no copy.
+
+    The array starts `offset` bytes into the buffer. The buffer needs the usage `STORAGE`, and `COPY_SRC` if it is to be
+    read back.
+    """
     wgpu = sys.modules.get("wgpu")
     if wgpu is None or not isinstance(buffer, wgpu.GPUBuffer):
         raise DeviceArgumentError(f"kg.from_wgpu takes a wgpu.GPUBuffer, not a {type(buffer).__name__}")

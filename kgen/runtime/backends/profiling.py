@@ -37,6 +37,7 @@ class Profile:
 
     def __init__(self) -> None:
         self.events: list[Event] = []
+        """Each launch, with its `kernel`, `dispatch`, `schedule`, `device`, `start` and `seconds`."""
         self._contexts: set[DeviceContext] = set()
 
     def __enter__(self) -> Profile:
@@ -63,7 +64,7 @@ class Profile:
 
     @property
     def kernels(self) -> list[KernelTime]:
-        """The time by kernel, the greatest first."""
+        """A row of `kernel`, `launches` and `seconds` for each kernel, with the greatest time first."""
         times = defaultdict(list)
         for event in self.events:
             times[event.kernel].append(event.seconds)
@@ -98,7 +99,10 @@ class Profile:
 
 
 def profile() -> Profile:
-    """Makes a profile for a `with` block. Afterwards, print it, or `save` it as a Chrome trace."""
+    """Makes a `Profile`, which times every launch inside its `with` block.
+
+    After the block, print it for a table by kernel, or `save` it as a Chrome trace.
+    """
     return Profile()
 
 
