@@ -112,6 +112,10 @@ class Arguments:
             self.arrays[position] = uploaded[id(host)]
             self._hosts[position] = host, uploaded[id(host)]
 
+    def constants(self) -> tuple[Any, ...]:
+        """The constant arguments, and the classes of all. Either may have attributes that the function reads."""
+        return tuple(each for each in self._form if isinstance(each, type | tuple))
+
     @property
     def has_hosts(self) -> bool:
         return bool(self._hosts)

@@ -1,8 +1,11 @@
-"""Reads from a function's bytecode which variables, attributes and items it can reach, and what it does with them."""
+"""Reads from a function's bytecode which variables, attributes and items it can reach, and what it does with them.
+
+A *path* is a variable or an attribute with the steps that follow it in the code. `self.options["rate"]` has two: the
+variable `self` with the steps `.options` and `["rate"]`, and the attribute `options` with the step `["rate"]`.
+"""
 
 from __future__ import annotations
 
-import dis
 import enum
 import functools
 import itertools
@@ -12,13 +15,18 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
 
-_REFLECTING = frozenset({"getattr", "hasattr", "setattr", "delattr", "vars", "dir"})
-"""Built-in functions that reach attributes which the code does not name, of their first argument."""
-_REFLECTING_ANYWHERE = frozenset({"attrgetter", "methodcaller", "asdict", "astuple", "deepcopy", "__getattribute__"})
-_IGNORED = ("COPY", "SWAP", "PUSH_NULL", "PRECALL", "EXTENDED_ARG", "NOP")
-_FORMAT_FIELD, _ATTRIBUTE = re.compile(r"\{[^{}:!]*"), re.compile(r"\.(\w+)")
-"""A string such as "{0.rate}" names attributes for `str.format`."""
-_SCOPES = {"GLOBAL": "global", "NAME": "global", "DEREF": "cell", "FAST": "local"}
+from kgen.tracing.instructions import Token, receiving_call, tokens_of
+
+REFLECTING_BUILTINS = ("getattr", "hasattr", "setattr", "delattr", "vars", "dir")
+"""The built-in functions that reach attributes of their first argument which the code does not name."""
+_REFLECTING_METHODS = frozenset({"__getattribute__", "__getstate__", "__reduce__", "__reduce_ex__", "__replace__"})
+_INSPECTING_NAMES = frozenset({
+    "str", "repr", "ascii", "format", "format_map", "__str__", "__repr__", "__format__", "mod", "__mod__",
+    "eq", "ne", "__eq__", "__ne__", "contains", "__contains__", "count", "countOf", "index", "indexOf", "remove",
+    "groupby",
+})  # fmt: skip
+"""The functions and methods, written in C, that compare or format their arguments."""
+_FORMAT_FIELD, _FIELD_ATTRIBUTE = re.compile(r"\{[^{}:!]*"), re.compile(r"\.(\w+)")
 
 
 class PathUse(enum.Flag):
@@ -27,9 +35,13 @@ class PathUse(enum.Flag):
     READ = enum.auto()
     STORE = enum.auto()
     TALLY = enum.auto()
-    """It adds a constant to it, or appends to it, and does not look at the outcome."""
+    """It adds a constant to the value, or appends to it, and does not look at the outcome."""
     REFLECT = enum.auto()
-    """It may read any of its attributes."""
+    """It may read any of the value's attributes."""
+    PASS = enum.auto()
+    """It gives the value to a function. This comes with READ."""
+    INSPECT = enum.auto()
+    """It may compare the value or turn it into text. This comes with READ."""
 
 
 class PathStep(NamedTuple):
@@ -46,6 +58,12 @@ class PathAccess(NamedTuple):
     use: PathUse
 
 
+READ = PathAccess((), PathUse.READ)
+STORE = PathAccess((), PathUse.STORE)
+INSPECT = PathAccess((), PathUse.READ | PathUse.INSPECT)
+_REFLECT = PathAccess((), PathUse.REFLECT)
+
+
 @dataclass(eq=False)
 class FunctionAccesses:
     """The accesses in one function, and in the functions that it defines."""
@@ -53,145 +71,147 @@ class FunctionAccesses:
     variables: dict[tuple[str, str], set[PathAccess]] = field(default_factory=lambda: defaultdict(set))
     """By scope and name. The scopes are "global", "cell" and "local"."""
     attributes: dict[str, set[PathAccess]] = field(default_factory=lambda: defaultdict(set))
+    """By name, whatever object each is read from."""
     imports: set[str] = field(default_factory=set)
     reflected_parameters: set[str] = field(default_factory=set)
+    """The parameters whose attributes it may read without naming them, as `getattr(self, name)` does."""
     reflects_anything: bool = False
-    """Whether it may read any attribute of an object that no path leads to."""
+    """Whether it does that to an object which the code does not show, as `getattr(find(), name)` does."""
+    inspects: bool = False
+    """Whether it compares values or turns them into text."""
     compares_types: bool = False
-    """Whether it names `int`, and takes the `type` of something that comes from a shape."""
-
-
-class _Token(NamedTuple):
-    """One instruction, reduced to what it does to a path, so that all versions of Python look alike."""
-
-    kind: str
-    value: Any = None
+    """Whether it compares `int` with the `type` of something that comes from a shape."""
 
 
 @functools.lru_cache(4096)
-def names_of(code: CodeType) -> FunctionAccesses:
-    names = FunctionAccesses()
-    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    pending = [code]
-    while pending:
-        inner = pending.pop()
-        pending += (constant for constant in inner.co_consts if isinstance(constant, CodeType))
-        tokens = _tokens(inner)
-        _scan(tokens, names, parameters)
-        names.compares_types |= _compares_types(tokens)
-    return names
+def accesses_of(code: CodeType) -> FunctionAccesses:
+    """The accesses that a function's code shows."""
+    bodies = [tokens_of(each) for each in (code, *inner_code(code))]
+    found = FunctionAccesses(
+        inspects=any(map(_inspects, bodies)),
+        compares_types=any(map(_compares_types, bodies)),
+    )
+    parameters = set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+    for tokens in bodies:
+        _add_accesses(found, tokens, parameters)
+    return found
 
 
-def _tokens(code: CodeType) -> list[_Token]:
-    """The instructions in a form that is the same for every version of Python."""
-    tokens = []
-    for instruction in dis.get_instructions(code):
-        op, value = instruction.opname, instruction.argval
-        verb, _, rest = op.partition("_")
-        scope = _SCOPES.get(rest.split("_")[0])
-        if op in _IGNORED:
-            continue
-        if op in ("LOAD_CONST", "LOAD_SMALL_INT"):
-            tokens.append(_Token("const", value))
-        elif op in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"):
-            tokens.append(_Token("attribute", value))
-        elif op in ("STORE_ATTR", "DELETE_ATTR"):
-            tokens.append(_Token("store attribute", value))
-        elif op == "MATCH_CLASS":
-            # The constant before it has the attributes that are matched by name. Others are matched by position.
-            tokens += (_Token("named", name) for name in tokens.pop().value)
-            tokens.append(_Token("reflect" if value else "other"))
-        elif op == "BINARY_SUBSCR" or instruction.argrepr == "[]":
-            tokens.append(_Token("item"))
-        elif op == "BINARY_OP" and instruction.argrepr == "+=":
-            tokens.append(_Token("increment"))
-        elif op in ("STORE_SUBSCR", "IMPORT_NAME"):
-            tokens.append(_Token("store item" if op == "STORE_SUBSCR" else "import", value))
-        elif scope and verb in ("LOAD", "STORE", "DELETE"):
-            # One instruction may take two local variables, and then the last is a load if any is.
-            for name in value if isinstance(value, tuple) else (value,):
-                tokens.append(_Token("load" if "LOAD" in op else "store", (scope, name)))
+def inner_code(code: CodeType) -> list[CodeType]:
+    """The code of the functions, classes and comprehensions that `code` defines, at any depth."""
+    inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return [*inner, *(deeper for each in inner for deeper in inner_code(each))]
+
+
+def formatted_attributes(text: str) -> list[str]:
+    """The attributes that `text.format` would read, such as "rate" for "{0.rate}"."""
+    return _FIELD_ATTRIBUTE.findall(" ".join(_FORMAT_FIELD.findall(text)))
+
+
+def _add_accesses(found: FunctionAccesses, tokens: list[Token], parameters: set[str]) -> None:
+    assigned = {token.value[1] for token in tokens if token.kind == "store"}
+    for position, token in enumerate(tokens):
+        match token.kind:
+            case "store":
+                found.variables[token.value].add(STORE)
+            case "store attribute":
+                found.attributes[token.value].add(STORE)
+            case "import":
+                found.imports.add(token.value)
+            case "match by name":
+                found.attributes[token.value].add(INSPECT)
+            case "match by position":
+                found.reflects_anything = True
+            case "const" if isinstance(token.value, str):
+                for attribute in formatted_attributes(token.value):
+                    found.attributes[attribute].add(INSPECT)
+            case "attribute":
+                found.attributes[token.value].add(_access_after(tokens, position, found.inspects)[0])
+                is_namespace_of_unknown = token.value == "__dict__" and tokens[position - 1].kind != "load"
+                found.reflects_anything |= is_namespace_of_unknown or token.value in _REFLECTING_METHODS
+            case "load":
+                _add_load(found, tokens, position, parameters, assigned)
+
+
+def _add_load(
+    found: FunctionAccesses, tokens: list[Token], position: int, parameters: set[str], assigned: set[str]
+) -> None:
+    """Adds the path that starts at the load of a variable."""
+    scope, name = tokens[position].value
+    access, end = _access_after(tokens, position, found.inspects)
+    if tokens[position].loads_global(*REFLECTING_BUILTINS) and tokens[position + 1].kind != "load":
+        found.reflects_anything = True
+    if tokens[position - 1].loads_global(*REFLECTING_BUILTINS):
+        call, key, after_key = receiving_call(tokens, end), tokens[end + 1], tokens[end + 2]
+        is_first_argument = call is not None and call.depth == tokens[position - 1].depth - 1
+        if not is_first_argument:
+            found.reflects_anything = True
+        elif key.kind == "const" and isinstance(key.value, str) and after_key.kind in ("call", "const"):
+            # `getattr(x, "rate")` is as good as `x.rate`.
+            use = INSPECT.use if found.inspects else PathUse.READ
+            access = PathAccess((*access.steps, PathStep(True, key.value)), use)
+            found.attributes[key.value].add(PathAccess((), use))
+            found.reflects_anything |= key.value == "__dict__" or key.value in _REFLECTING_METHODS
         else:
-            tokens.append(_Token("call" if verb == "CALL" else "other"))
-    return [*tokens, _Token("other"), _Token("other")]
+            access = PathAccess(access.steps, PathUse.REFLECT)
+    found.variables[scope, name].add(access)
+    if access.use is PathUse.REFLECT:
+        if access != _REFLECT or name in assigned:
+            found.reflects_anything = True
+        elif name in parameters:
+            found.reflected_parameters.add(name)
+        elif scope == "local":
+            found.reflects_anything = True
 
 
-def _scan(tokens: list[_Token], names: FunctionAccesses, parameters: tuple[str, ...]) -> None:
-    stored = {token.value[1] for token in tokens if token.kind == "store"}
-    for place, token in enumerate(tokens):
-        if token.kind == "store":
-            names.variables[token.value].add(PathAccess((), PathUse.STORE))
-        elif token.kind == "store attribute":
-            names.attributes[token.value].add(PathAccess((), PathUse.STORE))
-        elif token.kind == "reflect":
-            names.reflects_anything = True
-        elif token.kind in ("named", "const"):
-            for attribute in [token.value] if token.kind == "named" else _formatted_attributes(token.value):
-                names.attributes[attribute].add(PathAccess((), PathUse.READ))
-        elif token.kind == "import":
-            names.imports.add(token.value)
+def _access_after(tokens: list[Token], position: int, inspects: bool) -> tuple[PathAccess, int]:
+    """The path that starts at the load of a variable or an attribute, and the position of its last token."""
+    steps: list[PathStep] = []
+    use = None
+    while use is None:
+        token, following = tokens[position + 1], tokens[position + 2]
+        is_key = token.kind == "const" and type(token.value) in (int, str)
+        if token.kind == "attribute" and token.value == "__dict__":
+            use = PathUse.REFLECT
+        elif token.kind == "attribute" and token.value in ("append", "extend"):
+            use = PathUse.TALLY
         elif token.kind == "attribute":
-            names.attributes[token.value].add(_access_after(tokens, place, False))
-            names.reflects_anything |= token.value in _REFLECTING_ANYWHERE
-        elif token.kind == "load":
-            scope, name = token.value
-            access = _access_after(tokens, place, _is_reflecting(tokens[place - 1]))
-            names.variables[token.value].add(access)
-            is_parameter = name in parameters and name not in stored
-            if access.use is PathUse.REFLECT and not access.steps and is_parameter:
-                names.reflected_parameters.add(name)
-            elif access.use is PathUse.REFLECT and (access.steps or scope == "local" or name in stored):
-                names.reflects_anything = True
-            if access.steps and _is_reflecting(tokens[place - 1]):
-                names.attributes[str(access.steps[-1].key)].add(PathAccess((), PathUse.READ))
-            is_lost = _is_reflecting(token) and tokens[place + 1].kind != "load"
-            names.reflects_anything |= is_lost or name in _REFLECTING_ANYWHERE
+            steps.append(PathStep(True, token.value))
+            position += 1
+        elif is_key and following.kind == "item":
+            steps.append(PathStep(False, token.value))
+            position += 2
+        elif token.kind == "store attribute" or (is_key and following.kind == "store item"):
+            steps.append(PathStep(token.kind == "store attribute", token.value))
+            use = PathUse.STORE
+        elif token.kind == "const" and following.kind == "increment":
+            use = PathUse.TALLY
+        else:
+            use = INSPECT.use if inspects else PathUse.READ
+            if receiving_call(tokens, position):
+                use |= PathUse.PASS
+    return PathAccess(tuple(steps), use), position
 
 
-def _formatted_attributes(constant: object) -> list[str]:
-    """The attributes that a constant would read as a format string."""
-    return _ATTRIBUTE.findall(" ".join(_FORMAT_FIELD.findall(constant))) if isinstance(constant, str) else []
-
-
-def _compares_types(tokens: list[_Token]) -> bool:
-    """Whether `type(...)` is followed at once by `int`, and its argument is an extent or a local variable."""
-    for place, token in enumerate(tokens):
-        if token == ("load", ("global", "type")):
-            inside = list(itertools.takewhile(lambda each: each.kind != "call", tokens[place + 1 :]))
-            is_local = len(inside) == 1 and ("attribute", "shape") in tokens
-            is_extent = any(each in (("attribute", "shape"), ("attribute", "size")) for each in inside)
-            if (is_local or is_extent) and ("load", ("global", "int")) in tokens[place + len(inside) + 2 :][:2]:
-                return True
+def _inspects(tokens: list[Token]) -> bool:
+    """Whether the code compares or formats values. To compare one with a constant reads nothing inside it."""
+    for previous, token in itertools.pairwise(tokens):
+        if token.kind in ("compare", "format") and previous.kind != "const":
+            return True
+        if token.loads_global(*_INSPECTING_NAMES) or (token.kind == "attribute" and token.value in _INSPECTING_NAMES):
+            return True
     return False
 
 
-def _is_reflecting(token: _Token) -> bool:
-    return token.kind == "load" and token.value[0] == "global" and token.value[1] in _REFLECTING
-
-
-def _access_after(tokens: list[_Token], place: int, is_reflected: bool) -> PathAccess:
-    """What follows the load of a variable or an attribute. `is_reflected` if that is inside a `getattr`."""
-    steps: list[PathStep] = []
-    while True:
-        token, following = tokens[place + 1], tokens[place + 2]
-        is_key = token.kind == "const" and type(token.value) in (int, str)
-        if token == ("attribute", "__dict__"):
-            return PathAccess(tuple(steps), PathUse.REFLECT)
-        if token.kind == "attribute" and token.value in ("append", "extend"):
-            return PathAccess(tuple(steps), PathUse.TALLY)
-        if token.kind == "attribute":
-            steps.append(PathStep(True, token.value))
-            place += 1
-        elif is_key and following.kind == "item":
-            steps.append(PathStep(False, token.value))
-            place += 2
-        elif is_key and following.kind == "store item":
-            return PathAccess((*steps, PathStep(False, token.value)), PathUse.STORE)
-        elif token.kind == "store attribute":
-            return PathAccess((*steps, PathStep(True, token.value)), PathUse.STORE)
-        elif is_reflected and is_key and following.kind in ("call", "const"):
-            return PathAccess((*steps, PathStep(True, token.value)), PathUse.READ)
-        elif token.kind == "const" and following.kind == "increment":
-            return PathAccess(tuple(steps), PathUse.TALLY)
-        else:
-            return PathAccess(tuple(steps), PathUse.REFLECT if is_reflected else PathUse.READ)
+def _compares_types(tokens: list[Token]) -> bool:
+    """Whether `type(...)` is followed at once by `int`, and its argument is an extent or a local variable."""
+    reads_shapes = any(token.kind == "attribute" and token.value == "shape" for token in tokens)
+    for position, token in enumerate(tokens):
+        if token.loads_global("type"):
+            argument = list(itertools.takewhile(lambda each: each.kind != "call", tokens[position + 1 :]))
+            is_local = len(argument) == 1 and reads_shapes
+            is_extent = any(each.kind == "attribute" and each.value in ("shape", "size") for each in argument)
+            after_call = position + len(argument) + 2
+            if (is_local or is_extent) and any(each.loads_global("int") for each in tokens[after_call:][:2]):
+                return True
+    return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import os
 import sys
@@ -23,7 +24,7 @@ _WATCHED = ("kgen.nn", "kgen.data", "numpy.random")
 _PURE = frozenset({
     "builtins", "math", "cmath", "itertools", "collections", "numpy", "ml_dtypes", "re", "decimal", "unicodedata",
     "_abc", "_bisect", "_collections", "_contextvars", "_functools", "_heapq", "_json", "_operator", "_struct",
-    "_thread", "_warnings", "_weakref", "types",
+    "_string", "_thread", "_warnings", "_weakref", "types",
 })  # fmt: skip
 """The modules whose built-in functions and methods depend on their arguments alone."""
 _IMPURE_BUILTINS = frozenset({"open", "input", "eval", "exec", "globals", "__import__"})
@@ -42,6 +43,11 @@ def is_trusted(module: str | None) -> bool:
     return name.partition(".")[0] in _TRUSTED and not name.startswith(_WATCHED)
 
 
+def is_trusted_class(kind: type) -> bool:
+    """Whether a class is defined in a module whose code need not be watched."""
+    return is_trusted(home_of(kind))
+
+
 def is_watched(frame: types.FrameType, watched: Container[int]) -> bool:
     """Whether to watch a function that is entered, given the identities of the code that is watched already.
 
@@ -50,6 +56,43 @@ def is_watched(frame: types.FrameType, watched: Container[int]) -> bool:
     if is_trusted(frame.f_globals.get("__name__")):
         return False
     return not is_standard(frame) or (frame.f_back is not None and id(frame.f_back.f_code) in watched)
+
+
+def is_library_entry(frame: types.FrameType, watched: Container[int]) -> bool:
+    """Whether a function that is not watched, and is not kgen's, was called straight from code that is."""
+    is_kgens = frame.f_globals.get("__name__", "").partition(".")[0] == "kgen"
+    return not is_kgens and frame.f_back is not None and id(frame.f_back.f_code) in watched
+
+
+def reads_any_attribute(frame: types.FrameType) -> bool:
+    """Whether a trusted function, such as `dataclasses.asdict`, may read any attribute of its arguments."""
+    return frame.f_globals.get("__name__") in ("dataclasses", "inspect")
+
+
+def attributes_read_unseen(value: Any) -> list[str]:
+    """The attributes of an object that the methods of a trusted library's class may read. kgen's report their own."""
+    if isinstance(value, enum.Enum):
+        return ["_value_"]
+    if isinstance(value, threading.Event):
+        return ["_flag"]
+    libraries = {home_of(base).partition(".")[0] for base in type(value).__mro__ if is_written_in_python(base)}
+    return list(getattr(value, "__dict__", ())) if libraries & {"contextlib", "functools", "numpy"} else []
+
+
+def is_single_dispatch(function: types.FunctionType) -> bool:
+    """Whether a function was made by `functools.singledispatch`."""
+    return function.__globals__ is vars(functools) and "registry" in vars(function)
+
+
+def is_library_namespace(namespace: dict[str, Any]) -> bool:
+    """Whether these are the globals of one of kgen's modules, a trusted library's or the standard library's."""
+    package = str(namespace.get("__name__")).partition(".")[0]
+    return package in _TRUSTED or package in sys.stdlib_module_names
+
+
+def is_standard_module(value: Any) -> bool:
+    """Whether a value is one of the standard library's modules."""
+    return isinstance(value, types.ModuleType) and value.__name__.partition(".")[0] in sys.stdlib_module_names
 
 
 def is_standard(frame: types.FrameType) -> bool:
@@ -106,8 +149,10 @@ def is_inert(kind: type) -> bool:
     if "cython_function" in kind.__name__:
         return True  # What it does is seen only where it calls back into Python.
     if module.startswith("numpy"):
-        return not module.startswith("numpy.random") and kind.__name__ != "ndarray"
+        is_mutable = is_written_in_python(kind) or hasattr(kind, "__next__") or kind.__name__ == "ndarray"
+        return not is_mutable and not module.startswith("numpy.random")
     is_descriptor = not is_written_in_python(kind) and hasattr(kind, "__get__")
     is_stream = kind in (type(sys.stdout), type(sys.stderr))
     is_annotation = kind in (types.GenericAlias, types.UnionType)
-    return (module in _INERT and kind is not threading.local) or is_descriptor or is_stream or is_annotation
+    is_constant = module in _INERT and kind not in (threading.local, threading.Event)
+    return is_constant or is_descriptor or is_stream or is_annotation

@@ -120,6 +120,7 @@ class Recording:
         self._given = [recorder.buffer_of(array._stored(), array.dtype, "argument") for array in arguments.arrays]
         for number, thing in enumerate(arguments.objects):
             watcher.reach(_parameter_name(function, arguments, thing, number), thing)
+        watcher.reach("the arguments", arguments.constants())
 
         def run(args: Sequence[Any], keywords: dict[str, Any]) -> Any:
             result = recorder.run(function, args, keywords)
