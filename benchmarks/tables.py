@@ -1,7 +1,7 @@
 """Every case, by the table that it stands in."""
 
 from benchmarks import formulas, library
-from benchmarks.fields import fifth, first, fourth, second, third
+from benchmarks.fields import fifth, first, fourth, second, sixth, third
 
 TABLES = {
     "tuned": library.TARGETED,
@@ -12,5 +12,6 @@ TABLES = {
     "fields3": third.CASES,
     "fields4": fourth.CASES,
     "fields5": fifth.CASES,
+    "fields6": sixth.CASES,
 }
 CASES = {case.name: case for cases in TABLES.values() for case in cases}
