@@ -16,7 +16,7 @@ from tests.support.spread import THOROUGH
 torch = load_torch()
 
 from benchmarks import measure  # noqa: E402
-from benchmarks.tables import CASES  # noqa: E402
+from benchmarks.tables import CASES, TABLES  # noqa: E402
 
 SMALL = [name for name, case in CASES.items() if case.small]
 
@@ -53,7 +53,11 @@ def sizes_around(extent):
     return sizes if THOROUGH else sizes[:1] + sizes[2:3]
 
 
-@pytest.mark.parametrize("name", SMALL)
+SLOW_TO_SWEEP = {case.name for case in TABLES["fields6"]}
+"""Planning these at every size takes most of a minute, so only a thorough run does."""
+
+
+@pytest.mark.parametrize("name", [name for name in SMALL if THOROUGH or name not in SLOW_TO_SWEEP])
 def test_no_extent_makes_the_time_for_each_unit_of_work_jump(name):
     """A call with less work may take as long as the usual one, but no longer. One with more may grow with it."""
     case = CASES[name]
