@@ -28,7 +28,7 @@ from kgen.compiler.planning.form_stages import form_stages
 from kgen.compiler.planning.forward_stores import forward_stores, remove_unused
 from kgen.compiler.planning.inline_tensors import inline_tensors
 from kgen.compiler.planning.join_phases import join_phases
-from kgen.compiler.planning.local_arrays import keep_local_arrays
+from kgen.compiler.planning.keep_local_arrays import keep_local_arrays
 from kgen.compiler.planning.materialize import materialize
 from kgen.compiler.planning.measure_loops import measure_loops
 from kgen.compiler.planning.merge_borders import merge_borders
@@ -37,7 +37,7 @@ from kgen.compiler.planning.products import allow_thin_products
 from kgen.compiler.planning.reduce_rows_first import reduce_rows_first
 from kgen.compiler.planning.repack_operands import repack_operands
 from kgen.compiler.planning.reports import store_reports
-from kgen.compiler.planning.scratch import is_scratch_modest
+from kgen.compiler.planning.scratch_budget import is_scratch_modest
 from kgen.compiler.planning.share_loop_rows import share_loop_rows
 from kgen.compiler.planning.simplify_indices import simplify_indices
 from kgen.compiler.planning.specialize import specialize

@@ -15,7 +15,7 @@ from typing import Literal
 
 from kgen.ir.index import Expr, product
 from kgen.ir.nodes import Node, walk
-from kgen.ir.tensor import Function, Tensor
+from kgen.ir.tensor import Function, Tensor, dense_strides
 from kgen.ir.types import DType
 
 Role = Literal["argument", "weight", "state", "result", "constant", "scratch"]
@@ -151,12 +151,3 @@ class Graph:
     def size(self, extents: Sequence[Expr]) -> int:
         """The typical product of some extents."""
         return math.prod(max(extent.evaluate(self.typical), 0) for extent in extents)
-
-
-def dense_strides(shape: Sequence[Expr]) -> tuple[Expr, ...]:
-    """The strides of a row-major tensor."""
-    strides, stride = [], Expr(1)
-    for extent in reversed(shape):
-        strides.append(stride)
-        stride *= extent
-    return tuple(reversed(strides))

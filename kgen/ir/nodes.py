@@ -78,6 +78,11 @@ def in_order(axes: Iterable[Axis]) -> tuple[Axis, ...]:
     return tuple(sorted(axes, key=lambda axis: axis.number))
 
 
+def all_axes(nodes: Iterable[Node]) -> frozenset[Axis]:
+    """The axes that any of the nodes has."""
+    return frozenset[Axis]().union(*(node.axes for node in nodes))
+
+
 def walk(block: Block) -> Iterator[Node]:
     """Every node at any depth, each before the parameters and nodes of its own block."""
     for node in block.nodes:
@@ -85,6 +90,11 @@ def walk(block: Block) -> Iterator[Node]:
         if node.block:
             yield from node.block.params
             yield from walk(node.block)
+
+
+def contents(node: Node) -> list[Node]:
+    """The nodes at any depth in a node's block, or just the node itself if it has no block."""
+    return list(walk(node.block)) if node.block else [node]
 
 
 def remove_dead(block: Block, has_effect: Callable[[Node], bool]) -> None:

@@ -56,6 +56,7 @@ inside. The same holds for the condition of a `while`, which an element leaves f
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -129,6 +130,15 @@ class Function:
     doc: str = ""
     at: Source | None = None
     hints: Hints = NO_HINTS
+
+
+def dense_strides(shape: Sequence[Expr]) -> tuple[Expr, ...]:
+    """The strides of a row-major tensor, in elements."""
+    strides, stride = [], Expr(1)
+    for extent in reversed(shape):
+        strides.append(stride)
+        stride *= extent
+    return tuple(reversed(strides))
 
 
 def extent_symbol(tensor: str, dimension: int) -> str:

@@ -67,9 +67,14 @@ def carrier(dtype: DType) -> DType:
     return f32 if dtype.kind == "f" else i32
 
 
+def divide_up(size: int, divisor: int) -> int:
+    """The quotient of two integers, rounded up."""
+    return (size + divisor - 1) // divisor
+
+
 def round_up(size: int, multiple: int) -> int:
     """The least multiple of `multiple` that is at least `size`."""
-    return (size + multiple - 1) // multiple * multiple
+    return divide_up(size, multiple) * multiple
 
 
 def integer_range(dtype: DType) -> tuple[int, int]:

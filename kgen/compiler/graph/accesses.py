@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from kgen.compiler.planning.dataflow import INDEX_OPS, index_op
 from kgen.compiler.planning.disjoint import are_disjoint, is_injective
-from kgen.ir.graph import Call, Graph, View, dense_strides
+from kgen.ir.graph import Call, Graph, View
 from kgen.ir.index import Expr, at_most, product, total, variable
 from kgen.ir.nodes import Axis, Node
 from kgen.ir.pointwise import POINTWISE
-from kgen.ir.tensor import Tensor, indices, spans, stored
+from kgen.ir.tensor import Tensor, dense_strides, indices, spans, stored
 from kgen.ir.types import i32
 
 _DEEPEST_INDEX = 8

@@ -14,11 +14,11 @@ from kgen.compiler.graph.accesses import accesses, bare_axis, points, products, 
 from kgen.compiler.graph.bind import copying
 from kgen.compiler.graph.hoist_constants import is_constant
 from kgen.compiler.graph.splicing import Splice
-from kgen.ir.graph import Buffer, Call, Graph, View, dense_strides
+from kgen.ir.graph import Buffer, Call, Graph, View
 from kgen.ir.index import Expr, total
 from kgen.ir.nodes import Axis, Node
 from kgen.ir.target import Target
-from kgen.ir.tensor import Tensor, indices
+from kgen.ir.tensor import Tensor, dense_strides, indices
 
 _VECTOR_BYTES = 16
 

@@ -7,10 +7,10 @@ import dataclasses
 
 from kgen.compiler.graph.accesses import is_inlinable, products
 from kgen.compiler.graph.splicing import Splice
-from kgen.ir.graph import Buffer, Call, Graph, View, dense_strides
+from kgen.ir.graph import Buffer, Call, Graph, View
 from kgen.ir.index import Expr, at_most
 from kgen.ir.nodes import Axis, Node, walk
-from kgen.ir.tensor import Tensor, indices
+from kgen.ir.tensor import Tensor, dense_strides, indices
 from kgen.ir.types import i32
 
 

@@ -1,6 +1,11 @@
-"""Decides, for each index, whether it is proved in range, checked by the host, or checked on the device."""
+"""Decides, for each index, whether it is proved in range, checked by the host, or checked on the device.
 
-from kgen.compiler.planning.dataflow import replace
+Take an axis `i` with the extent of `x`. Then `x[i]` is proved. The index in `y[i + 1]` has a range that the host can
+work out, so the host asserts before each call that `y` is long enough. The index in `y[ids[i]]` is data, so the shader
+checks it and raises the flag.
+"""
+
+from kgen.compiler.planning.dataflow import refresh_axes
 from kgen.compiler.planning.intervals import LoopIntervals
 from kgen.compiler.planning.reports import check_on_device
 from kgen.compiler.planning.state import PlanningState
@@ -12,14 +17,14 @@ from kgen.ir.types import boolean, i32
 
 
 def check_bounds(state: PlanningState) -> list[Node]:
-    """Marks the accesses that the device must check, and returns asserts for those that the host can.
+    """Marks with `fault` the accesses that the device must check, and returns asserts for those that the host can.
 
-    It must see the accesses as the user wrote them: those that later passes add are never checked.
+    It must see the accesses as the user wrote them, since those that later passes add are never checked.
     """
     checker = _Checker(state)
     checker.block(state.body, (), frozenset())
     if checker.has_unmasked:
-        replace(state.body, {})
+        refresh_axes(state.body)
     return checker.asserts.nodes
 
 
@@ -31,12 +36,14 @@ class _Checker:
         self.asserts = Writer()
         self.interval = LoopIntervals()
         self.has_unmasked = False
-        """A load has lost its `where`, and perhaps some axes with it."""
+        """Whether some load has lost its `where`, and with it perhaps some axes."""
 
     def block(self, block: Block, rounds: tuple[Expr, ...] | None, ragged: frozenset[Axis]) -> None:
-        """The block runs if all of `rounds` are positive; None if the host cannot tell.
+        """Checks the accesses of a block.
 
-        `ragged` are the axes in the bounds of the loops around, which may be empty at some of their positions.
+        `rounds` has an expression for each loop around the block, which runs just if all of them are positive. It is
+        None if the host cannot tell. `ragged` has the axes in the bounds of those loops, which may be empty at some
+        positions.
         """
         for node in block.nodes:
             if node.op == "store" or (node.op == "load" and fill_of(node) is None):
@@ -51,11 +58,15 @@ class _Checker:
                 self.block(node.block, inner, ragged | node.args[0].axes if node.op == "tiles" else ragged)
 
     def _enter(self, loop: Node) -> Expr | None:
-        """An expression that is positive just if the loop has a round, where the host can tell."""
+        """Notes the range of a loop's counter.
+
+        Gives a value that is positive just if the loop runs, or None if unknown.
+        """
         low, high, exact = self.interval.enter(loop)
         return None if exact is None or running_flag(loop) else high - low + 1
 
     def _access(self, access: Node, rounds: tuple[Expr, ...] | None, ragged: frozenset[Axis]) -> None:
+        """Proves each index of an access in range, or adds an assert for it, or has the device check the access."""
         tensor = access.attrs["tensor"]
         if access.op == "store" and (where := stored(access)[1]).attrs.get("value") is not True:
             rounds = (Expr(0),) if where.op == "const" else None
@@ -77,9 +88,11 @@ class _Checker:
 
     @staticmethod
     def _is_whole(node: Node, extent: Expr) -> bool:
+        """Whether the axis of an `index` node has exactly this extent."""
         return bool(node.attrs["axis"].extent == extent)
 
     def _assert_inside(self, low: Expr, high: Expr, extent: Expr, lengths: list[Expr], **attrs: str) -> None:
+        """Adds the assert that `low..high` lies within an extent, unless one of `lengths` is 0 and nothing runs."""
         write = self.asserts
         shortest = Expr(1)
         for length in lengths:

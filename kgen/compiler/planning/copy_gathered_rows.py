@@ -2,7 +2,8 @@
 
     out[word, check] = kg.sum(beliefs[word, members[check, k]], over=k)
 
-A subgroup's loads fall on as many cache lines as it has lanes, and shared memory serves them several times as fast.
+Here each lane of a subgroup loads from a different cache line of the row `beliefs[word]`. Shared memory serves such
+loads several times as fast as device memory does.
 """
 
 from kgen.compiler.planning.dataflow import cone, stores_in
@@ -18,23 +19,34 @@ _COPIES = Topic("each row of {} is copied before it is gathered from", "{} is ga
 
 
 def copy_gathered_rows(state: PlanningState) -> None:
-    """Points such loads at a copy, on trial. It must come after `forward_stores`, which would undo it."""
+    """Points each such load at a copy of its tensor. The first guess is not to, so only the search does this.
+
+    It must run after `forward_stores`, which would undo it.
+    """
+    if not state.is_large or state.sectioned:
+        return
     written = {store.attrs["tensor"] for node in state.body.nodes for store in stores_in(node)}
-    write, copies = Writer(), dict[tuple[Tensor, tuple[Axis, ...]], Tensor]()
-    for load in state.body.nodes if state.is_large and not state.sectioned else ():
-        rows = _rows_of(state, load) if load.op == "load" and load.attrs["tensor"] not in written else ()
-        tensor = load.attrs.get("tensor")
-        if rows and tensor and state.decisions.decide(_COPIES, load, False, f"`{tensor.name}`"):
+    write = Writer()
+    copies: dict[tuple[Tensor, tuple[Axis, ...]], Tensor] = {}
+    for load in state.body.nodes:
+        if load.op != "load" or load.attrs["tensor"] in written:
+            continue
+        tensor, rows = load.attrs["tensor"], _rows_of(state, load)
+        if rows and state.decisions.decide(_COPIES, load, guess=False, subject=f"`{tensor.name}`"):
             if (tensor, rows) not in copies:
                 copies[tensor, rows] = state.scratch(f"row_of_{tensor.name}", tensor.dtype, tensor.shape)
-                axes = [*rows, *(state.axis(f"d{d}", extent) for d, extent in enumerate(tensor.shape[len(rows) :]))]
+                axes = [*rows, *state.axes_along(tensor.shape[len(rows) :])]
                 write.store(copies[tensor, rows], axes, write.load(tensor, axes))
             load.attrs["tensor"] = copies[tensor, rows]
     state.body.nodes[:0] = write.nodes
 
 
 def _rows_of(state: PlanningState, load: Node) -> tuple[Axis, ...]:
-    """The leading axes of a load, if each point of them has a short row from which it gathers more than that holds."""
+    """The leading axes of a load that number its rows, or none if the rows are not worth copying.
+
+    They are worth it if a row fits in shared memory, is read at positions that are data, and is read at least as many
+    times as it has elements.
+    """
     tensor, rows = load.attrs["tensor"], list[Axis]()
     for index, extent in zip(indices(load), tensor.shape, strict=True):
         if index.op != "index" or index.attrs["axis"].extent != extent or index.attrs["axis"] in rows:

@@ -1,4 +1,4 @@
-"""Copies of the nodes that compute a value, for passes that need it at other positions or in another place."""
+"""Copies and compares the nodes that compute a value, for passes that need it at other positions or places."""
 
 import itertools
 from collections.abc import Container, Hashable, Mapping, Sequence
@@ -14,12 +14,14 @@ from kgen.ir.tensor import Tensor, axes_of, bound_axes, spans
 
 _LEAVES = frozenset({"const", "size", "scalar", "index"})
 _MOST_NODES = 512
+"""The largest cone that is copied or compared. The limit bounds both planning and the size of a shader."""
 
 
 def can_copy(roots: Sequence[Node], before: Sequence[Node], most_terms: int = INT_MAX) -> bool:
-    """Whether values would come out the same if they were computed again, after the nodes `before`.
+    """Whether `roots` would have the same values if they were computed again, after the nodes `before`.
 
-    They may have no loops but reductions of at most so many terms.
+    That is not so if one of those nodes overwrites what they load. Their only loops may be reductions of at most
+    `most_terms` terms.
     """
     nodes = cone(roots)
     for node in nodes:
@@ -39,16 +41,18 @@ def can_copy(roots: Sequence[Node], before: Sequence[Node], most_terms: int = IN
 def copy_at(
     state: PlanningState, roots: Sequence[Node], before: Sequence[Node], positions: Mapping[Axis, Node], write: Writer
 ) -> list[Node]:
-    """Writes `roots` again, with other `positions` for some of their axes. They must stand among the nodes `before`.
+    """Writes a copy of `roots` in which some axes are replaced by `positions`, and gives the copied roots.
 
-    Whatever a copy runs along is a new axis, so that it cannot be taken for one of those in the positions.
+    The roots and their cone must be among the nodes `before`. Each reduction in the copy runs along a new axis, so that
+    its axis cannot be confused with one that the positions use.
     """
     needed = set(cone(roots))
     nodes = [node for node in before if node in needed]
     inner = in_order({axis for node in nodes for axis in node.attrs.get("over", ())})
     copies: dict[tuple[Node, frozenset[Axis]], Node] = {}
     fresh = {axis: state.axis(axis.name, axis.extent) for axis in inner}
-    # The axes that are bound around each use of a node: one that is also among `positions` may be both.
+    # In `x[i] / sum(x[i], over=i)`, one node `x[i]` is used both where `i` is free and where the sum binds it. Only the
+    # free `i` takes a new position. So a node is copied once for each set of its axes that is bound around some use.
     scopes: dict[Node, set[frozenset[Axis]]] = {root: {frozenset()} for root in roots}
     for node in reversed(nodes):
         for bound, arg in itertools.product(scopes[node], node.args):
@@ -72,16 +76,18 @@ def copy_at(
 
 
 def _inside(user: Node, arg: Node, bound: frozenset[Axis]) -> frozenset[Axis]:
-    """The axes of `arg` that are bound, where `user` takes it."""
+    """The axes of `arg` that are bound where `user` takes it, given those that are `bound` around `user`."""
     return arg.axes & (bound.union(user.attrs.get("over", ())) if arg is user.args[0] else bound)
 
 
 def formula_of(root: Node, axes: Sequence[Axis], written: Container[Tensor]) -> Hashable:
-    """What is equal for values that are the same function of their `axes`.
+    """A key that is equal for values that are the same function of their `axes`, whatever those axes are called.
 
-    None for one that has a loop, a span or an axis with no extent, or that loads a `written` tensor.
+    It is None for a value that has a loop, a span or an axis with no extent, or that loads a `written` tensor.
     """
-    numbers, renamed, steps = dict[Node, int](), {axis: n for n, axis in enumerate(axes)}, list[Hashable]()
+    numbers: dict[Node, int] = {}
+    renamed = {axis: n for n, axis in enumerate(axes)}
+    steps: list[Hashable] = []
 
     def described(value: object) -> Hashable:
         if isinstance(value, Axis):
@@ -106,7 +112,7 @@ def formula_of(root: Node, axes: Sequence[Axis], written: Container[Tensor]) -> 
 
 
 def offset_of(index: Node) -> tuple[Node | None, int]:
-    """An index as some node plus a literal. The node is None if the index is only that."""
+    """Splits an index into a node and a number that is added to it. The node is None if the index is only a number."""
     offset = 0
     while index.op in ("add", "sub"):
         first, second = (_literal(arg) for arg in index.args)

@@ -1,19 +1,25 @@
-"""Questions about the graph of a function's nodes, and edits to it."""
+"""Queries and edits of a function's dataflow: what a node is computed from, and what an index is made of.
+
+Two words recur. The **cone** of a node is all that it is computed from. Its **surface** is the part of the cone that is
+evaluated at the node's own position, which ends at the first reductions, scans and loops. In `relu(sum(a * b) + bias)`,
+the surface has the `relu`, the `+`, the load of `bias` and the `sum`. The cone also has the `*` and the loads of `a`
+and `b`.
+"""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 
 from kgen.ir import index
 from kgen.ir.index import Expr
-from kgen.ir.nodes import Axis, Block, Node, walk
+from kgen.ir.nodes import Axis, Block, Node, all_axes, contents, walk
 from kgen.ir.tensor import LOOPS, axes_of, bound_axes, carried, indices
 from kgen.ir.types import i32
 
 HEAVY = frozenset({"reduce", "scan", "range", "tiles", "while"})
-"""The ops that loop, and so are worth computing only once."""
+"""The heavy ops. Each becomes a loop in the shader, so it is costly to compute more than once."""
 
 
 def inputs(node: Node) -> tuple[Node, ...]:
-    """A node's arguments, and what its block reads from outside."""
+    """The nodes that a node uses: its arguments, and whatever its block reads from outside."""
     if node.block is None:
         return node.args
     inside = [*node.block.params, *walk(node.block)]
@@ -25,7 +31,10 @@ def inputs(node: Node) -> tuple[Node, ...]:
 
 
 def cone(roots: Iterable[Node], enter: Callable[[Node], bool] = lambda _: True) -> list[Node]:
-    """The roots and all that they are computed from, with the insides of blocks. Stops at nodes not to `enter`."""
+    """The roots and all that they are computed from, the insides of blocks included.
+
+    A node for which `enter` is false is listed, but the search does not go on through it.
+    """
     found = dict.fromkeys(roots)
     pending = list(found)
     while pending:
@@ -39,12 +48,15 @@ def cone(roots: Iterable[Node], enter: Callable[[Node], bool] = lambda _: True) 
 
 
 def surface(roots: Iterable[Node]) -> list[Node]:
-    """The cone of `roots`, as far as the first heavy nodes and samples."""
+    """The cone of `roots` up to the first heavy nodes and samples, which are listed but not entered."""
     return cone(roots, lambda node: node.op not in HEAVY and node.op != "sample")
 
 
 def steering(nodes: Iterable[Node]) -> set[Node]:
-    """The nodes whose values, at each position, decide a load's address or a branch inside a pointwise op."""
+    """The nodes whose values decide the address of a load, or a branch in the shader code of a pointwise op.
+
+    Such a value must be defined at every position, even at one whose result is thrown away.
+    """
     roots: list[Node] = []
     loops: dict[Node, Node] = {}
     for node in nodes:
@@ -52,7 +64,7 @@ def steering(nodes: Iterable[Node]) -> set[Node]:
             loops.update(dict.fromkeys(carried(node), node))
         if node.op == "load":
             roots += indices(node)
-        elif any(map(_branches, walk(node.block) if node.block else [node])):
+        elif any(map(_branches, contents(node))):
             roots.append(node)
     found = set(cone(roots))
     # A carried value comes from the loop's first values, and from its earlier rounds.
@@ -63,8 +75,10 @@ def steering(nodes: Iterable[Node]) -> set[Node]:
 
 def _branches(node: Node) -> bool:
     """Whether the shader code of a pointwise op has a branch or a loop."""
-    if node.op in ("mod", "fmod", "floordiv", "pow"):
-        return (node.dtype.kind == "f") != (node.op == "pow")
+    if node.op in ("mod", "fmod", "floordiv"):
+        return node.dtype.kind == "f"
+    if node.op == "pow":
+        return node.dtype.kind != "f"
     return node.op in ("sin", "cos", "tan")
 
 
@@ -74,22 +88,25 @@ def loop_bounds(loop: Node) -> tuple[Node, ...]:
 
 
 def counter_of(loop: Node) -> Axis | Node:
-    """What runs between those bounds: the axis of a `tiles` loop, or the first parameter of a `range`."""
+    """The counter of a loop: the axis of a `tiles` loop, or the first parameter of a `range`."""
     return bound_axes(loop)[0] if loop.op == "tiles" else loop.body.params[0]
 
 
 def is_part_of_axis(node: Node) -> bool:
-    """Whether a node is a window or a share: a span that `split_long` made."""
+    """Whether a node is a window or a share, which are the spans that `split_long` cuts an axis into."""
     return node.op == "span" and ("length" in node.attrs or "parts" in node.attrs)
 
 
 def stores_in(node: Node) -> list[Node]:
     """The stores inside a node's block, or the node itself if it is one."""
-    return [n for n in (walk(node.block) if node.block else [node]) if n.op == "store"]
+    return [inner for inner in contents(node) if inner.op == "store"]
 
 
 def host_blocks(block: Block) -> Iterator[Block]:
-    """The blocks whose statements are dispatches: this one, and those of repeats at any depth."""
+    """The blocks that the host runs: this one, and the bodies of its repeats at any depth.
+
+    Only a statement in one of these can be a dispatch of its own. Any other block is a loop inside a shader.
+    """
     yield block
     for node in block.nodes:
         if node.op == "repeat":
@@ -97,7 +114,7 @@ def host_blocks(block: Block) -> Iterator[Block]:
 
 
 def replace(block: Block, new: dict[Node, Node]) -> None:
-    """Redirects every use of the keys of `new`."""
+    """Redirects every use of a key of `new` to its value, and works out the axes of every node again."""
 
     def latest(node: Node) -> Node:
         while node in new:
@@ -108,24 +125,32 @@ def replace(block: Block, new: dict[Node, Node]) -> None:
         node.args = tuple(map(latest, node.args))
         node.axes = axes_of(node)
         if node.op in ("range", "tiles"):
-            node.body.params[0].axes = frozenset[Axis]().union(*(bound.axes for bound in loop_bounds(node)))
+            node.body.params[0].axes = all_axes(loop_bounds(node))
         if node.block:
             node.block.results = tuple(map(latest, node.block.results))
 
 
+def refresh_axes(block: Block) -> None:
+    """Works out the axes of every node again, after a pass has changed some arguments."""
+    replace(block, {})
+
+
 def become(node: Node, other: Node) -> None:
-    """Turns `node` into a copy of `other`, for all of its users."""
+    """Overwrites `node` with the op, arguments and attributes of `other`, so that all of its users get that value."""
     node.op, node.type, node.args, node.attrs = other.op, other.type, other.args, other.attrs
     node.axes, node.block = other.axes, other.block
 
 
 def duplicate(node: Node) -> Node:
-    """A new node with the same arguments, and the same block."""
+    """A shallow copy of a node, which has the same arguments and the same block."""
     return Node(node.op, node.type, node.args, dict(node.attrs), node.axes, node.block, node.at, node.name)
 
 
 def index_op(op: str, operands: list[Expr]) -> Expr | None:
-    """An i32 op in the index algebra, where it has a form there. The result may be too large for i32."""
+    """Applies an i32 op in the index algebra, or gives None if it has no form there.
+
+    The algebra does not wrap, so the result may be too large for an i32.
+    """
     a, b = operands[0], operands[-1]
     count = b.literal
     match op:
@@ -149,22 +174,24 @@ def index_op(op: str, operands: list[Expr]) -> Expr | None:
             return a * (1 << count)
         case "shr" if count is not None and 0 <= count < 31:
             return a // (1 << count)
-        case "and" if count is not None and count >= 0 and count & count + 1 == 0:
+        case "and" if count is not None and count >= 0 and (count + 1).bit_count() == 1:
             return a % (count + 1)
     return None
 
 
 INDEX_OPS = frozenset({"add", "sub", "neg", "mul", "minimum", "maximum", "floordiv", "mod", "shl", "shr", "and"})
+"""The ops that `index_op` may be able to express."""
 HOST_DEPTH = 16
-"""How far into an index the planner looks. It keeps long chains from taking quadratic time."""
+"""How many ops deep the planner looks into an index. The limit keeps long chains from taking quadratic time."""
 
 
 def fits_i32(value: Expr) -> bool:
+    """Whether every value that an expression can have fits an i32."""
     return value.low >= index.INT_MIN and value.high <= index.INT_MAX
 
 
 def host_value(node: Node, depth: int = HOST_DEPTH) -> Expr | None:
-    """An i32 value as an expression that the host can work out, if it is one."""
+    """An i32 node as an expression of extents and scalars, or None if it depends on an axis or on data."""
     if node.type != i32 or node.axes or depth == 0:
         return None
     if node.op == "const":
@@ -181,7 +208,13 @@ def host_value(node: Node, depth: int = HOST_DEPTH) -> Expr | None:
 
 
 def position(access: Node) -> tuple[Hashable, ...]:
-    """Equal for two accesses of a tensor that touch the same element at each point."""
+    """A key for the indices of an access.
+
+    Two accesses of a tensor with equal keys touch the same element at each point.
+
+    Each index becomes its axis if it is a bare one, an `Expr` if the host can work it out, and otherwise stays its
+    node.
+    """
     return tuple(n.attrs["axis"] if n.op == "index" else host_value(n) or n for n in indices(access))
 
 

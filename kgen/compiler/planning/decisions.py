@@ -1,4 +1,9 @@
-"""The choices that planning makes, kept so that the pipeline can try each the other way."""
+"""Records the choices that planning makes, so that the pipeline can plan again with one of them reversed.
+
+Where a pass cannot tell which way is faster, it calls `state.decisions.decide` with its first guess and follows the
+answer. The first plan takes every guess. `pipeline.py` then overrules one question at a time, and keeps the plan whose
+estimate is lowest.
+"""
 
 from typing import NamedTuple
 
@@ -8,14 +13,14 @@ from kgen.ir.tensor import LOOPS, bound_axes
 
 
 class Topic(NamedTuple):
-    """A kind of choice, by what its two answers do. `{}` stands for the value or loop that it is about."""
+    """A kind of choice, with a sentence for each answer. In those, `{}` stands for the value or loop in question."""
 
     yes: str
     no: str
 
 
 class Question(NamedTuple):
-    """One choice. It is the same in every plan of a function, whatever was chosen before it."""
+    """One choice. It names its place by source position and axes, so it is equal in every plan of the function."""
 
     topic: Topic
     at: Source | None
@@ -23,28 +28,33 @@ class Question(NamedTuple):
     axes: tuple[int, ...]
 
     def describe(self, answer: bool) -> str:
+        """The sentence that tells the user what an answer means."""
         return (self.topic.yes if answer else self.topic.no).format(self.subject)
 
 
 class Decisions:
-    """Takes each pass's first guess, or its opposite for the questions that are `overruled`."""
+    """Answers the questions of one plan: with the first guess, or with its opposite for those that are `overruled`."""
 
     def __init__(self, overruled: frozenset[Question] = frozenset()) -> None:
         self.overruled = overruled
         self.answers: dict[Question, bool] = {}
 
     def decide(self, topic: Topic, node: Node, guess: bool, subject: str = "") -> bool:
-        """Both answers must give the right result, although one may leave a stage with no schedule that fits."""
+        """Answers a question about a node, given the pass's first `guess`. `subject` names the node in messages.
+
+        The pass must give the right result with either answer, although one may leave a stage with no schedule that
+        fits.
+        """
         axes = tuple(axis.number for axis in in_order({*node.axes, *bound_axes(node)}))
         source = node.args[0] if node.op == "result" else node
         question = Question(topic, node.at or source.at, subject or subject_of(node), axes)
-        answer = guess != (question in self.overruled)
+        answer = not guess if question in self.overruled else guess
         self.answers.setdefault(question, answer)
         return answer
 
 
 def subject_of(node: Node) -> str:
-    """How a message names a node."""
+    """The words by which a message names a node, such as "`total`" or "the sum"."""
     if node.op in LOOPS:
         return "the loop"
     return f"`{node.name}`" if node.name else f"the {node.attrs.get('kind') or 'value'}"

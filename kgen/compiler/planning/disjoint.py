@@ -1,4 +1,7 @@
-"""Proves that two stores never fall on one element, so that their order does not matter."""
+"""Proves that stores never fall on the same element, so that their order does not matter.
+
+Each test is true only if there is a proof. False means that the elements may meet, and not that they do.
+"""
 
 from collections import Counter
 
@@ -8,16 +11,24 @@ from kgen.ir.nodes import Axis, Node
 from kgen.ir.tensor import indices, spans
 
 _Linear = dict[Axis | None, int]
-"""The coefficient of each axis, and under None the constant."""
+"""An index as a sum: the coefficient of each axis, and under the key None the constant."""
+_LINEAR_DEPTH = 8
+"""How many ops deep an index is followed to find its linear form."""
+_LARGEST_STEP = 64
+"""The largest factor by which an index may be scaled and still count as monotonic. A hash's is large, and wraps."""
 
 
 def are_disjoint(a: Node, b: Node) -> bool:
-    """True for such as `out[2 * i]` and `out[2 * i + 1]`, or `out[i]` and `out[i + 8]` where i is below 8."""
+    """Whether two accesses of one tensor never touch the same element.
+
+    It is true of `out[2 * i]` and `out[2 * i + 1]`, and of `out[i]` and `out[i + 8]` where `i` is below 8.
+    """
     pairs = zip(map(_linear, indices(a)), map(_linear, indices(b)), strict=True)
     return any(x is not None and y is not None and _never_equal(x, y) for x, y in pairs)
 
 
-def _linear(node: Node, depth: int = 8) -> _Linear | None:
+def _linear(node: Node, depth: int = _LINEAR_DEPTH) -> _Linear | None:
+    """An index as a sum of axes with literal coefficients, or None if it is not one."""
     if node.op == "index":
         return {node.attrs["axis"]: 1}
     if (value := host_value(node)) is not None:
@@ -31,11 +42,18 @@ def _linear(node: Node, depth: int = 8) -> _Linear | None:
         a, b = (b, a) if a.keys() == {None} else (a, b)
         return {axis: c * b[None] for axis, c in a.items()} if b.keys() == {None} else None
     total = Counter(a)
-    (total.update if node.op == "add" else total.subtract)(b)
+    if node.op == "add":
+        total.update(b)
+    else:
+        total.subtract(b)
     return dict(total)
 
 
 def _never_equal(a: _Linear, b: _Linear) -> bool:
+    """Whether two linear indices differ at any two points.
+
+    They must have the same terms, and differ in the constant.
+    """
     terms, others = ({axis: c for axis, c in side.items() if axis and c} for side in (a, b))
     if terms != others:
         return False
@@ -43,7 +61,8 @@ def _never_equal(a: _Linear, b: _Linear) -> bool:
     gap = abs(a.get(None, 0) - b.get(None, 0))
     if sum(reach.values()) + gap > INT_MAX:
         return False
-    # Modulo one coefficient, the terms that it does not divide must be unable to make up the gap.
+    # Work modulo one coefficient, or modulo 2**32, which keeps every term. The terms that the modulus divides vanish,
+    # and the others can move the index by at most `slack`. The indices never meet if that cannot make up the gap.
     for modulus in (2**32, *map(abs, terms.values())):
         slack = sum(reach[axis] for axis, c in terms.items() if c % modulus)
         if slack < gap % modulus < modulus - slack:
@@ -55,12 +74,16 @@ def is_injective(store: Node) -> bool:
     """Whether no two points of a store can fall on one element."""
     told_apart = {axis for node in indices(store) if (axis := _monotonic_axis(node))}
     told_apart.update(*(_digits(node, "fault" in store.attrs) for node in indices(store) if len(node.axes) > 1))
+    # The axis that numbers the windows needs no index, since different windows cover different positions.
     windows = {axis for span in spans(store) if "length" in span.attrs for axis in span.axes}
     return store.axes - windows <= told_apart
 
 
 def keeps_apart(accesses: list[Node], axis: Axis) -> bool:
-    """Whether all of a tensor's accesses have one index for some dimension, which differs all along an axis."""
+    """Whether different positions along an axis always touch different elements, through any of a tensor's accesses.
+
+    That is so if, in some dimension, all the accesses have the same index and it is a one-to-one function of the axis.
+    """
     for column in zip(*map(position, accesses), strict=True):
         index = column[0]
         if len(set(column)) == 1 and (index is axis or (isinstance(index, Node) and _is_formula_of(index, axis))):
@@ -69,20 +92,27 @@ def keeps_apart(accesses: list[Node], axis: Axis) -> bool:
 
 
 def _is_formula_of(index: Node, axis: Axis) -> bool:
-    """Whether an index is such as `2 * axis + 1`, and the same in every round of any loop."""
+    """Whether an index is a one-to-one function of an axis, such as `2 * axis + 1`, that no loop's round changes."""
     return _monotonic_axis(index) is axis and all(node.op not in ("load", "param") for node in cone([index]))
 
 
-def _monotonic_axis(node: Node) -> object:
+def _monotonic_axis(node: Node) -> Axis | None:
+    """The axis along which an index only rises or only falls, if it depends on no other. Otherwise None."""
     while node.op in ("add", "sub", "neg", "mul") and len(moving := [a for a in node.args if a.axes]) == 1:
-        if node.op == "mul" and not any(a.op == "const" and 0 < abs(a.attrs["value"]) <= 64 for a in node.args):
+        if node.op == "mul" and not any(
+            a.op == "const" and 0 < abs(a.attrs["value"]) <= _LARGEST_STEP for a in node.args
+        ):
             return None
         node = moving[0]
     return node.attrs["axis"] if node.op == "index" else None
 
 
 def _digits(node: Node, may_wrap: bool) -> set[Axis]:
-    """The axes of an index like `block * n + j`, if each steps over all that the lesser ones reach."""
+    """The axes of an index such as `block * n + j`, if they act as the digits of a number. Otherwise none.
+
+    They do if one step along each axis goes further than all the lesser ones can reach together. `may_wrap` says that
+    the index is not known to be in range, so that it must also be proved to fit an i32.
+    """
     steps = _steps(node, HOST_DEPTH) or {}
     reach = Expr(0)
     for axis in sorted(steps, key=lambda axis: (steps[axis].low, steps[axis].high, -axis.number)):
@@ -93,7 +123,7 @@ def _digits(node: Node, may_wrap: bool) -> set[Axis]:
 
 
 def _steps(node: Node, depth: int) -> dict[Axis, Expr] | None:
-    """What each axis is multiplied by, in a sum of such products."""
+    """The coefficient of each axis, in an index that is a sum of axes times extents. None for any other index."""
     if node.op == "index" or not node.axes:
         return dict.fromkeys(node.axes, Expr(1))
     if node.op not in ("add", "mul") or depth == 0:

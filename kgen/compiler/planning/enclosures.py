@@ -1,6 +1,7 @@
-"""Puts a run of statements into a loop of one round, so that one thread runs them all for each owner.
+"""Wraps a run of statements in a loop of one round, so that one thread runs them all, in order, for each owner.
 
-They can then hand values on in registers and private memory, as statements with a dispatch each cannot.
+Top-level statements may each become a dispatch, and then can pass values only through device memory. Inside one loop
+they can use registers and private memory. `keep_local_arrays` and `enclose_atomics` both need that.
 """
 
 from collections.abc import Iterator
@@ -10,25 +11,25 @@ from kgen.compiler.planning.dataflow import cone, inputs, replace, stores_in
 from kgen.compiler.planning.ownership import REGISTER_POINTS, by_threads, coupled_axes, fits_bindings, most_points
 from kgen.compiler.planning.state import PlanningState, is_storable
 from kgen.compiler.planning.writer import Writer
-from kgen.ir.nodes import Axis, Block, Node, in_order, walk
+from kgen.ir.nodes import Axis, Block, Node, contents, in_order
 from kgen.ir.tensor import LOOPS, Tensor
 from kgen.ir.types import f32, i32
 
 
 @dataclass(eq=False)
 class Enclosure:
-    """A loop that could take the place of some statements at the top level."""
+    """A proposed loop of one round, which could take the place of some statements at the top level."""
 
     state: PlanningState
     loop: Node
     owners: frozenset[Axis]
     nodes: list[Node]
-    """The function's body, with the loop in it."""
+    """The function's body as it would be, with the loop in it."""
     exports: dict[Node, Node]
-    """For each value that is still needed after the loop, the load that gives it there."""
+    """For each enclosed value that is still needed after the loop, the load that gives it there."""
 
     def apply(self) -> None:
-        """Puts the loop in its place."""
+        """Rewrites the function's body to have the loop."""
         state = self.state
         state.body.nodes, state.rounds[self.loop] = self.nodes, 1
         self.loop.attrs["owners"] = self.owners
@@ -37,7 +38,7 @@ class Enclosure:
 
 
 def enclosures(state: PlanningState, seeds: set[Node]) -> Iterator[Enclosure]:
-    """The ways to enclose some nodes of the top level: first with all of their users, then with as little as can be."""
+    """The possible loops around the top-level nodes `seeds`: first one with all of their users, then the shortest."""
     nodes = state.body.nodes
     places = [place for place, node in enumerate(nodes) if node in seeds]
     shortest = longest = places[-1] + 1
@@ -49,12 +50,15 @@ def enclosures(state: PlanningState, seeds: set[Node]) -> Iterator[Enclosure]:
 
 
 def _tied(nodes: list[Node], seeds: set[Node], first: int, end: int) -> list[Node]:
-    """The nodes that cannot move ahead of a loop around `nodes[first:end]`, and their users after it."""
+    """The nodes that must be inside a loop around the seeds in `nodes[first:end]`, followed by their later users.
+
+    A node is tied if it is a seed, uses a tied node, or has an access that conflicts with a tied one. Others can move
+    ahead of the loop.
+    """
     tied: dict[Node, None] = {}
     touched, written = set[Tensor](), set[Tensor]()
     for place, node in enumerate(nodes[first:], first):
-        inside = walk(node.block) if node.block else [node]
-        accessed = {each.attrs["tensor"] for each in inside if "tensor" in each.attrs}
+        accessed = {each.attrs["tensor"] for each in contents(node) if "tensor" in each.attrs}
         stored = {store.attrs["tensor"] for store in stores_in(node)}
         must_wait = node in seeds or accessed & written or stored & touched
         if (must_wait and place < end) or any(operand in tied for operand in inputs(node)):
@@ -64,7 +68,7 @@ def _tied(nodes: list[Node], seeds: set[Node], first: int, end: int) -> list[Nod
 
 
 def _enclose(state: PlanningState, tied: list[Node], end: int) -> Enclosure | None:
-    """The loop of the `tied` nodes before `end`, if single threads can run it."""
+    """Builds the loop around the `tied` nodes that come before `end`. None unless single threads can run it."""
     nodes, head, tail, after = state.body.nodes, Writer(), Writer(), Writer()
     while end < len(nodes) and nodes[end].op == "result":
         end += 1
@@ -93,6 +97,6 @@ def _enclose(state: PlanningState, tied: list[Node], end: int) -> Enclosure | No
 
 
 def _is_widened(node: Node) -> bool:
-    """Whether a statement sums into a narrow float, which only a dispatch of its own does in f32."""
+    """Whether a statement sums into f16 or bf16. `widen_accumulation` cannot reach one that is inside a loop."""
     dtype = node.attrs["tensor"].dtype if node.op == "store" and node.attrs["mode"] == "add" else f32
     return dtype.kind == "f" and dtype != f32

@@ -1,7 +1,8 @@
-"""Finds where to cut off the epilogue of a product on opaque matrices, so that it gets a dispatch of its own.
+"""Finds where to cut the epilogue off a product on opaque matrices, so that it gets a dispatch of its own.
 
-Such totals leave their fragments through shared memory, and WGSL rounds each to f16 in software. With a GELU
-after that, NVIDIA's compiler makes the whole product twice as slow, where a second pass adds a sixth at most.
+WGSL's matrices are opaque: totals can leave their fragments only through shared memory, and each is then rounded to f16
+in software. With a GELU fused after that, NVIDIA's compiler makes the whole product twice as slow, whereas a second
+dispatch adds a sixth at most.
 """
 
 from kgen.compiler.planning.dataflow import HEAVY, inputs, surface
@@ -11,7 +12,7 @@ from kgen.ir.nodes import Block, Node
 
 
 def epilogue_inputs(state: PlanningState, block: Block) -> list[Node]:
-    """For each such product of a block that has an epilogue, the value that should go through memory."""
+    """The values to send through memory: one for each product of the block that is opaque and has an epilogue."""
     narrow = {unit.operand for unit in state.target.matrix_units if unit.is_opaque}
     if not narrow or not state.is_large:
         return []
@@ -27,7 +28,10 @@ def epilogue_inputs(state: PlanningState, block: Block) -> list[Node]:
 
 
 def _cut(total: Node, users: dict[Node, set[Node]]) -> Node | None:
-    """A product, or its rounding if nothing else uses it. None if that is only stored."""
+    """The value at which to cut: the product, or its cast if that is its only user.
+
+    None if the value is only stored.
+    """
     user, *others = users[total]
     last = user if user.op == "cast" and not others else total
     return None if all(node.op == "store" for node in users[last]) else last

@@ -1,4 +1,4 @@
-"""Rewrites sums that are nearly matrix products, so that they become ones, on matrix units where they can.
+"""Rewrites sums that are nearly matrix products so that they become products, on matrix units where that can be.
 
 `sum(0.5 * a * b / n)` becomes `0.5 * sum(a * b) / n`, and `sum(a * b - c * d)` becomes two sums. Either may round
 differently, as any float sum may. Sums that gain nothing are left as they are.
@@ -6,35 +6,38 @@ differently, as any float sum may. Sums that gain nothing are left as they are.
 
 import functools
 
-from kgen.compiler.planning.dataflow import become
 from kgen.compiler.planning.products import find_product
 from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.planning.writer import Writer
-from kgen.ir.index import Expr
 from kgen.ir.nodes import Axis, Node, remove_dead, walk
 from kgen.ir.tensor import has_effect, spans
 from kgen.ir.types import boolean, f16, f32, i32
 
 _MOST_FACTORS = 16
+"""The most factors that a term is taken apart into. Repeated squaring would otherwise double them at each level."""
+_SPLIT_DEPTH = 2
+"""How many levels of `+` and `-` in a term are split, which gives at most four sums."""
 
 
 def factor_sums(state: PlanningState) -> None:
-    """Rewrites sums so that more of them are products. It runs before anything asks which sums are products."""
+    """Rewrites f32 sums so that more of them are products. It must run before the passes that act on products."""
     for block in [state.body, *(node.block for node in walk(state.body) if node.block)]:
         write = Writer()
         for node in block.nodes:
             trial = Writer()
             is_sum = node.op == "reduce" and node.attrs["kind"] == "sum" and node.type == f32
-            total = _as_products(state, node, node.args[0], trial, depth=2) if is_sum else None
+            total = _as_products(state, node, node.args[0], trial, _SPLIT_DEPTH) if is_sum else None
             if total and total.axes == node.axes and _gains(state, node, trial.nodes):
-                become(node, total)
-                write.nodes += trial.nodes[:-1]
-            write.nodes.append(node)
+                trial.redefine(node, total)
+                write.nodes += trial.nodes
+            else:
+                write.nodes.append(node)
         block.nodes = write.nodes
     remove_dead(state.body, has_effect)
 
 
 def _gains(state: PlanningState, old: Node, new: list[Node]) -> bool:
+    """Whether the `new` nodes beat the `old` sum: that was no product, or only they can run on matrix units."""
     before = find_product(state, old)
     if before is None:
         return True
@@ -44,7 +47,7 @@ def _gains(state: PlanningState, old: Node, new: list[Node]) -> bool:
 
 
 def _as_products(state: PlanningState, total: Node, term: Node, write: Writer, depth: int) -> Node | None:
-    """Writes the sum of `term` as products, and gives the last node. None if it is not made of products."""
+    """Writes the sum of `term`, along the axes of `total`, as products. Gives the last node, or None if it cannot."""
     over = total.attrs["over"]
     if term.op in ("add", "sub") and depth:
         parts = [part for arg in term.args if (part := _as_products(state, total, arg, write, depth - 1))]
@@ -52,7 +55,7 @@ def _as_products(state: PlanningState, total: Node, term: Node, write: Writer, d
     inner, outer = _factors(term, frozenset(over))
     if len(inner) < 2:
         return None
-    product = functools.reduce(functools.partial(write.add, "mul", f32), _alike(state, inner, write))
+    product = functools.reduce(functools.partial(write.add, "mul", f32), _in_one_narrow_type(state, inner, write))
     result = write.add("reduce", f32, product, *spans(total), **total.attrs)
     result.at, result.name = total.at, total.name
     if not find_product(state, result):
@@ -61,14 +64,14 @@ def _as_products(state: PlanningState, total: Node, term: Node, write: Writer, d
         result = write.add(op, f32, result, factor)
     for extent in (axis.extent for axis in over if outer and axis.extent is not None and axis.extent.low <= 0):
         # A sum of nothing is 0, even beside an infinite factor.
-        has_terms = write.add("lt", boolean, write.size(Expr(0)), write.size(extent))
+        has_terms = write.add("lt", boolean, write.size(0), write.size(extent))
         zero = write.add("const", f32, value=0.0)
         result = write.add("where", f32, has_terms, result, zero)
     return result
 
 
 def _factors(term: Node, over: frozenset[Axis]) -> tuple[list[Node], list[tuple[str, Node]]]:
-    """The factors that change along `over`, and each other one with the op that applies it."""
+    """Splits a term into the factors that vary along `over`, and the others, each with "mul" or "div" to apply it."""
     inner: list[Node] = []
     outer: list[tuple[str, Node]] = []
     pending = [term]
@@ -87,8 +90,11 @@ def _factors(term: Node, over: frozenset[Axis]) -> tuple[list[Node], list[tuple[
     return inner, outer
 
 
-def _alike(state: PlanningState, factors: list[Node], write: Writer) -> list[Node]:
-    """Two factors as widenings of one narrow float, if both are exactly such. Every 8-bit integer is."""
+def _in_one_narrow_type(state: PlanningState, factors: list[Node], write: Writer) -> list[Node]:
+    """Recasts two factors as widenings of the same narrow float, which is the form that matrix units take.
+
+    That is done only where it changes no value: each must come from that float type, or from an 8-bit integer.
+    """
     sources = [_narrow_source(factor) for factor in factors]
     floats = {source.dtype for source in sources if source.dtype.itemsize > 1}
     dtype = floats.pop() if floats else f16
@@ -98,7 +104,7 @@ def _alike(state: PlanningState, factors: list[Node], write: Writer) -> list[Nod
 
 
 def _narrow_source(node: Node) -> Node:
-    """What a value was widened from, with no change."""
+    """The value from which a node was widened by exact casts, or the node itself."""
     while node.op == "cast" and node.type in (f32, i32) and node.args[0].type != f32:
         if node.type == i32 and node.args[0].dtype.kind == "f":
             break

@@ -1,15 +1,18 @@
-"""Packs a stage's tensors into one scratch buffer when it has more tensors than the device has bindings."""
+"""Packs some of a stage's tensors into one scratch buffer, a pool, when the device has too few bindings."""
 
 import dataclasses
 
 from kgen.compiler.planning.stages import Repeated, Stage, has_binding, planned_pages, spare_bindings
-from kgen.compiler.planning.state import Placement, PlanningState, dense_strides
+from kgen.compiler.planning.state import Placement, PlanningState
 from kgen.compiler.planning.writer import Writer
 from kgen.errors import DeviceError
 from kgen.ir.index import Expr, ceil_div
 from kgen.ir.nodes import Node
-from kgen.ir.tensor import Tensor
+from kgen.ir.tensor import Tensor, dense_strides
 from kgen.ir.types import i64, u32
+
+_VECTOR_WORDS = 4
+"""Each tensor in a pool starts at a multiple of this many words, so that it can be read in vectors."""
 
 
 class OutOfBindings(DeviceError):
@@ -17,6 +20,7 @@ class OutOfBindings(DeviceError):
 
 
 def out_of_bindings(state: PlanningState, stage: Stage) -> OutOfBindings:
+    """The error for a stage that cannot be made to fit the device's bindings."""
     limits = state.target.limits
     return OutOfBindings(
         f"{state.name} needs more than the device's {limits.max_bindings} storage bindings "
@@ -27,7 +31,10 @@ def out_of_bindings(state: PlanningState, stage: Stage) -> OutOfBindings:
 
 
 def fit_bindings(state: PlanningState, steps: list[Stage | Repeated], blank: set[Tensor]) -> list[Stage | Repeated]:
-    """`blank` has the tensors that hold nothing yet."""
+    """Gives steps in which no stage has too many bindings, or raises OutOfBindings. It is the last step of planning.
+
+    `blank` has the tensors that nothing has written yet, which need not be copied into a pool.
+    """
     fitted: list[Stage | Repeated] = []
     for step in steps:
         if isinstance(step, Repeated):
@@ -41,9 +48,10 @@ def fit_bindings(state: PlanningState, steps: list[Stage | Repeated], blank: set
 
 
 def _pooled(state: PlanningState, stage: Stage, excess: int, blank: set[Tensor]) -> list[Stage]:
-    """The stages that fill a pool, this one with its smallest tensors in it, and those that copy out what it wrote.
+    """Replaces a stage that has `excess` bindings too many by one that uses a pool, with copies before and after it.
 
-    Inputs go first. Only a loop runs out of those: other stores get a stage each.
+    The smallest inputs go into the pool first. Only a loop may have to pool what it writes, since plain stores that do
+    not fit together get a stage each.
     """
     accessed = [node.attrs["tensor"] for node in stage.nodes if node.op in ("load", "store")]
     homes = stage.statements[0].attrs.get("homes", {}).values()
@@ -53,7 +61,7 @@ def _pooled(state: PlanningState, stage: Stage, excess: int, blank: set[Tensor])
     chosen = sorted(movable, key=lambda tensor: (tensor in stage.writes, state.typical(tensor.size)))[: excess + 1]
     offsets = [Expr(0)]
     for tensor in chosen:
-        offsets.append(offsets[-1] + ceil_div(tensor.size, 4) * 4)
+        offsets.append(offsets[-1] + ceil_div(tensor.size, _VECTOR_WORDS) * _VECTOR_WORDS)
     pool = state.scratch("pool", u32, offsets[-1:])
     taken, own = [planned_pages(state, tensor) for tensor in chosen], planned_pages(state, pool)
     # The stage that copies a tensor in binds both it and the pool.
@@ -77,13 +85,18 @@ def _pooled(state: PlanningState, stage: Stage, excess: int, blank: set[Tensor])
 
 
 def _copy(state: PlanningState, source: Tensor, target: Tensor) -> Stage:
+    """A stage that copies one tensor into another."""
     write = Writer()
     store = write.copy(state, source, target)
     return Stage([store], store.axes, write.nodes)
 
 
 def _move(nodes: list[Node], members: dict[Tensor, Tensor]) -> None:
-    """No other stage has these accesses: a loop's loads of what it writes are all inside it."""
+    """Points the accesses and homes among `nodes` at the pool's members.
+
+    The nodes can be edited in place because no other stage has them: a loop's loads of what it writes are all inside
+    it.
+    """
     for node in nodes:
         if node.attrs.get("tensor") in members:
             node.attrs["tensor"] = members[node.attrs["tensor"]]

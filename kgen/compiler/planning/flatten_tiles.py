@@ -1,6 +1,7 @@
-"""Replaces a `tiles` loop by its body, run once, wherever a single pass over the data saves nothing.
+"""Replaces a `tiles` loop by its body, run once on the whole span, wherever going chunk by chunk saves nothing.
 
-The result of such a loop may not depend on its chunk size, so one chunk is always a right way to run it.
+The language says that the result of such a loop may not depend on its chunk size, so one chunk is always a right way to
+run it. Attention keeps its loop, since the scores would otherwise go through memory. A running maximum does not.
 """
 
 from kgen.compiler.planning.dataflow import host_value, replace
@@ -18,7 +19,10 @@ _KEEPS = Topic("{} makes one pass, a chunk at a time", "{} is taken as a single 
 
 
 def flatten_tiles(state: PlanningState) -> None:
-    """Replaces each `tiles` loop that is not worth keeping by its body, run once. It needs bounds checked."""
+    """Replaces each `tiles` loop that is not worth keeping by its body.
+
+    It needs `check_bounds` to have run, and leaves no `tiles` loop that has a store.
+    """
     new: dict[Node, Node] = {}
 
     def visit(block: Block) -> None:
@@ -27,7 +31,7 @@ def flatten_tiles(state: PlanningState) -> None:
         for node in block.nodes:
             if node.block:
                 visit(node.block)
-            if node.op == "tiles" and not _is_worth_a_pass(state, node):
+            if node.op == "tiles" and not _is_worth_keeping(state, node):
                 finals[node] = _inline(node, write, new)
                 state.flattened[bound_axes(node)[0]] = node.args[0]
             elif node.op == "result" and node.args[0] in finals:
@@ -42,8 +46,8 @@ def flatten_tiles(state: PlanningState) -> None:
     replace(state.body, new)
 
 
-def _is_worth_a_pass(state: PlanningState, loop: Node) -> bool:
-    """A pass pays where it has a product, whose results then need not go through memory."""
+def _is_worth_keeping(state: PlanningState, loop: Node) -> bool:
+    """Whether a loop can stay and should. It pays only with a product, whose results then never go through memory."""
     inside = list(walk(loop.body))
     if coupled_axes(loop) or any(n.op in ("store", "scan") or (n.block and coupled_axes(n)) for n in inside):
         return False
@@ -51,10 +55,13 @@ def _is_worth_a_pass(state: PlanningState, loop: Node) -> bool:
 
 
 def _inline(loop: Node, write: Writer, new: dict[Node, Node]) -> list[Node]:
-    """Writes a loop's body in its place, and gives its results. `new` gains what replaces its parameters."""
+    """Writes a loop's body in its place, and gives its results.
+
+    It adds to `new` what replaces the loop's parameters.
+    """
     span, chunk = loop.args[0], loop.body.params[0]
     start, stop = map(host_value, span.args)
-    # With such bounds, the axis becomes an ordinary one and needs no span.
+    # If it runs from 0 to a stop that the host knows, the axis becomes an ordinary one and needs no span.
     whole = start == 0 and stop is not None
     if whole and stop is not None:
         span.attrs["over"][0].extent = maximum(stop, 0)
@@ -78,7 +85,10 @@ def _inline(loop: Node, write: Writer, new: dict[Node, Node]) -> list[Node]:
 
 
 def _check_only_if(runs: Node, load: Node, block: Block) -> None:
-    """A loop with no rounds has no bad index. Its body now runs regardless, so a load is checked only if it `runs`."""
+    """Makes a load's bounds check depend on `runs`, the condition that its loop had any round.
+
+    The body now runs even where the span is empty, and a load that never happened must raise nothing.
+    """
     write, lacked = Writer(), in_order(runs.axes - load.axes)
     if not is_storable(lacked):
         return
@@ -87,5 +97,4 @@ def _check_only_if(runs: Node, load: Node, block: Block) -> None:
     if where := checked_where(load):
         runs = write.add("and", boolean, where, runs)
     load.args = (*indices(load), runs, write.cast(write.add("const", i32, value=0), load.dtype))
-    place = block.nodes.index(load)
-    block.nodes[place:place] = write.nodes
+    write.insert_before(load, block)

@@ -1,4 +1,4 @@
-"""Bounds of float nodes, which prove an index in range where it is rounded from a float, as in resampling."""
+"""Finds bounds on float values, which prove an index in range where it is rounded from a float, as in resampling."""
 
 import math
 import operator
@@ -11,8 +11,11 @@ Bounds = tuple[float, float]
 
 _UNBOUNDED = -math.inf, math.inf
 _DEPTH = 12
+"""How many ops deep a value is followed. Anything further counts as unbounded."""
 _SLACK = 2.0**-20
 """Each result may be off by this share of itself. That is eight ulps, and a device's division keeps within three."""
+_SAFE_MAGNITUDES = 2.0**-100, 2.0**100
+"""Outside this range, a bound is too near to where an f32 overflows or is flushed to 0."""
 _ROUNDINGS: dict[str, Callable[[float], float]] = {
     "floor": math.floor, "ceil": math.ceil, "trunc": math.trunc, "round": round,
 }  # fmt: skip
@@ -20,7 +23,10 @@ _ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "d
 
 
 def float_bounds(root: Node, integer_bounds: Callable[[Node], Bounds]) -> Bounds:
-    """The least and the greatest value of a node, wherever that is not NaN. `integer_bounds` has those of any i32."""
+    """The least and the greatest value that a node has, wherever it is not NaN.
+
+    `integer_bounds` gives those of an i32.
+    """
     known: dict[Node, Bounds] = {}
 
     def visit(node: Node, depth: int) -> Bounds:
@@ -37,6 +43,7 @@ def float_bounds(root: Node, integer_bounds: Callable[[Node], Bounds]) -> Bounds
 
 
 def _combined(node: Node, bounds: Callable[[Node], Bounds]) -> Bounds:
+    """The bounds of a float op, given a function for the bounds of its operands."""
     op = node.op
     if op == "const" and math.isfinite(value := node.attrs["value"]):
         return value, value
@@ -58,7 +65,8 @@ def _combined(node: Node, bounds: Callable[[Node], Bounds]) -> Bounds:
 
 
 def _widened(low: float, high: float) -> Bounds:
-    """Bounds that allow for rounding. Those near the ends of f32, where a result may overflow or vanish, are lost."""
-    if any(end and not 2.0**-100 < abs(end) < 2.0**100 for end in (low, high)):
+    """Widens exact bounds to allow for rounding, or gives them up if they are near the ends of f32's range."""
+    smallest, largest = _SAFE_MAGNITUDES
+    if any(end and not smallest < abs(end) < largest for end in (low, high)):
         return _UNBOUNDED
     return low - abs(low) * _SLACK, high + abs(high) * _SLACK

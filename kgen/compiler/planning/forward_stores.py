@@ -1,4 +1,4 @@
-"""Saves trips through memory: loads of what was just stored, and stores that nothing reads."""
+"""Saves trips through memory, by removing loads of what was just stored, and stores that nothing reads."""
 
 from kgen.compiler.planning.dataflow import host_blocks, position, replace, stores_in
 from kgen.compiler.planning.disjoint import is_injective
@@ -8,7 +8,11 @@ from kgen.ir.tensor import Tensor, fill_of, reads_memory, spans, stored
 
 
 def forward_stores(state: PlanningState) -> None:
-    """Gives a load the value that was just stored at its position, and drops stores that nothing then reads."""
+    """Gives a load the value that was just stored at its position, and drops the stores that nothing then reads.
+
+    This is what fuses `tmp[i] = f(x[i])` with `out[i] = g(tmp[i])`. It needs loops to be placed, and leaves the loops
+    inside a dispatch as they are.
+    """
     forwarded: dict[Node, Node] = {}
     for block in host_blocks(state.body):
         forwarded |= _forward(block)
@@ -17,7 +21,7 @@ def forward_stores(state: PlanningState) -> None:
 
 
 def _forward(block: Block) -> dict[Node, Node]:
-    """Drops a block's overwritten stores, and gives the value for each load that needs no memory."""
+    """Drops the overwritten stores of a block, and gives the stored value for each load that needs no memory."""
     latest: dict[Tensor, Node] = {}
     sources: dict[Node, Node] = {}
     replaced, read_elsewhere, read_in_loops = set[Node](), set[Node](), set[Node]()
@@ -39,22 +43,23 @@ def _forward(block: Block) -> dict[Node, Node]:
             latest[node.attrs["tensor"]] = node
     unread = replaced - read_elsewhere - read_in_loops
     block.nodes = [node for node in block.nodes if node not in unread]
-    # What must be read from memory anyway is not also computed afresh: a chain of stencils would redo all before it.
+    # If a store is also read at other positions, all of its loads stay. Otherwise each step in a chain of stencils
+    # would compute all the steps before it again.
     values = {load: stored(store)[0] for load, store in sources.items()}
     return {load: value for load, value in values.items() if sources[load] not in read_elsewhere or value.op == "const"}
 
 
 def always_lands(store: Node) -> bool:
-    """Whether each point of a store sets an element of its own."""
+    """Whether every point of a store sets an element of its own, with no condition, span or bounds check."""
     unconditional = stored(store)[1].attrs.get("value") is True and not spans(store) and "fault" not in store.attrs
     return unconditional and store.attrs["mode"] == "set" and is_injective(store)
 
 
 def remove_unused(state: PlanningState) -> None:
-    """Drops dead values, and the stores to scratch that nothing loads."""
+    """Drops the values that nothing uses, and the stores to scratch that nothing reads."""
     remove_dead(state.body, lambda node: node.op == "store")
     read = {node.attrs["tensor"] for node in walk(state.body) if reads_memory(node)} | state.returned
-    # A loop gives its results through memory only for as long as it has stores.
+    # A loop writes its results to their homes only if it has stores. So if a home is read, those stores must stay.
     feeding = [node for node in walk(state.body) if not read.isdisjoint(node.attrs.get("homes", {}).values())]
     read |= {store.attrs["tensor"] for loop in feeding for store in stores_in(loop)}
 

@@ -9,17 +9,18 @@ _ON_BOOLS = {"maximum": "or", "minimum": "and"}
 
 
 def reducing_op(kind: str, dtype: DType) -> str:
-    """The op that joins two partial results of a reduction."""
+    """The pointwise op that combines two partial results of a reduction."""
     op = REDUCING_OPS[kind]
     return _ON_BOOLS.get(op, op) if dtype == boolean else op
 
 
 def identity_of(op: str, dtype: DType) -> bool | int | float:
-    """The value that a pointwise op leaves any other unchanged by."""
+    """The identity of a pointwise op, such as 0 for "add" or -inf for "maximum"."""
     if op in ("maximum", "minimum"):
         least, most = (-math.inf, math.inf) if dtype == f32 else integer_range(dtype)
         return most if op == "minimum" else least
     if dtype == boolean:
         return op == "and"
-    number = {"mul": 1, "and": -1 if dtype.kind == "i" else (1 << 8 * dtype.itemsize) - 1}.get(op, 0)
+    all_ones = -1 if dtype.kind == "i" else (1 << 8 * dtype.itemsize) - 1
+    number = {"mul": 1, "and": all_ones}.get(op, 0)
     return float(number) if dtype == f32 else number

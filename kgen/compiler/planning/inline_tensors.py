@@ -17,13 +17,18 @@ from kgen.ir.tensor import has_effect, indices, stored
 
 _INLINED = Topic("{} is computed in the tiles that read it", "{} goes through memory")
 _MOST_TAPS = 128
-"""A producer's reductions are unrolled, so they must be short."""
+"""The most terms that a reduction in an inlined value may have, since it is unrolled."""
 
 
 def inline_tensors(state: PlanningState) -> None:
-    """Turns loads into samples. It runs after `materialize`, which would send their reductions back to memory."""
-    for store in list(state.body.nodes) if state.is_large else ():
-        loads = _loads_of(state, store) if store.op == "store" else []
+    """Turns the loads of a temporary tensor into samples. The first guess is not to, so only the search does this.
+
+    It must run after `materialize`, which would send the reductions in those samples back to memory.
+    """
+    if not state.is_large:
+        return
+    for store in [node for node in state.body.nodes if node.op == "store"]:
+        loads = _loads_of(state, store)
         if loads and can_recompute(stored(store)[0], state.body.nodes):
             name = store.attrs["tensor"].name
             if state.decisions.decide(_INLINED, store, guess=False, subject=f"`{name}`"):
@@ -31,7 +36,7 @@ def inline_tensors(state: PlanningState) -> None:
 
 
 def _loads_of(state: PlanningState, store: Node) -> list[Node]:
-    """The loads of a tensor that this store alone fills, if nothing else needs it to be in memory."""
+    """The loads of the tensor that a store fills. There are none if anything else needs that tensor to be in memory."""
     tensor = store.attrs["tensor"]
     if tensor in state.returned or not state.placement[tensor].made or state.is_scratch(tensor):
         return []
@@ -43,17 +48,17 @@ def _loads_of(state: PlanningState, store: Node) -> list[Node]:
 
 
 def fills_tensor(store: Node) -> bool:
-    """Whether a store sets each element of its tensor, at the position that the element's own axes give."""
+    """Whether a store sets every element of its tensor once, with a bare axis for each index."""
     return always_lands(store) and is_whole(store) and len(store.axes) == len(indices(store))
 
 
 def can_recompute(value: Node, before: Sequence[Node]) -> bool:
-    """Whether a value is short enough to be unrolled, and raises no fault at positions where it was not asked for."""
+    """Whether a value can be computed again at other positions: it is short enough to unroll, and raises no fault."""
     return can_copy([value], before, _MOST_TAPS) and not any("fault" in node.attrs for node in cone([value]))
 
 
 def _inline(state: PlanningState, store: Node, loads: list[Node]) -> None:
-    """Puts a copy of the value in the store's place. It has axes of its own, which no other node runs along."""
+    """Replaces a store by a copy of its value, along axes of its own, and turns the loads into samples of that copy."""
     nodes, write = state.body.nodes, Writer()
     axes = [index.attrs["axis"] for index in indices(store)]
     over = tuple(state.axis(axis.name, axis.extent) for axis in axes)

@@ -1,4 +1,9 @@
-"""The least and greatest values of integer nodes, as expressions."""
+"""Interval analysis: finds the least and the greatest value of an i32 node, as expressions that the host can work out.
+
+With `i` below `n`, the index `2 * i + 1` lies in `1..2 * n - 1`. That interval is **exact**, since both ends are
+reached, so the host may raise a BoundsError if it overhangs a tensor. The interval of `i - i // 2` is not exact, since
+`i` appears twice. An inexact interval can prove an index right, but never wrong.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -16,7 +21,7 @@ class Interval(NamedTuple):
     low: Expr
     high: Expr
     exact: frozenset[object] | None = None
-    """If both ends are reached: the axes and counters that the value depends on."""
+    """None unless both ends are reached. If they are, it has the axes and loop counters that the value depends on."""
 
     @property
     def is_point(self) -> bool:
@@ -25,11 +30,15 @@ class Interval(NamedTuple):
 
 ANYTHING = Interval(Expr(INT_MIN), Expr(INT_MAX))
 _LONGEST_TEXT = 400
-"""Ends that grow past this are given up, so that long chains take linear time."""
+"""An interval is given up once the text of one end is this long, so that long chains take linear time."""
 
 
 class Intervals:
-    """Finds the interval of any i32 node. `leaf` gives that of one which it knows, such as an axis, else None."""
+    """Finds and remembers the interval of any i32 node.
+
+    `leaf` gives the interval of a node that the caller knows about, such as the position along an axis, and otherwise
+    None.
+    """
 
     def __init__(self, leaf: Callable[[Node], Interval | None]) -> None:
         self._leaf = leaf
@@ -53,6 +62,10 @@ class Intervals:
         return self._known[root]
 
     def _given(self, node: Node) -> Interval | None:
+        """The interval of a node that needs no i32 operand's: a host value, a leaf, or a cast of a float.
+
+        Otherwise None.
+        """
         if node.op in ("const", "size", "scalar") and (value := host_value(node)):
             return Interval(value, value, frozenset()) if fits_i32(value) else ANYTHING
         if (found := self._leaf(node)) or node.op != "cast" or node.type != i32 or node.args[0].type != f32:
@@ -63,7 +76,7 @@ class Intervals:
 
 
 class LoopIntervals(Intervals):
-    """Intervals that know every axis, and the counters of the loops that they have entered."""
+    """Intervals that know the range of every axis, and of the counter of each loop that `enter` has been given."""
 
     def __init__(self) -> None:
         super().__init__(self._counter)
@@ -76,7 +89,7 @@ class LoopIntervals(Intervals):
         return self._counters.get(axis) or Interval(Expr(0), axis.extent - 1, frozenset([axis]))
 
     def enter(self, loop: Node) -> Interval:
-        """The interval of the counter of a `range` or `tiles` loop, over all elements."""
+        """Gives the interval of the counter of a `range` or `tiles` loop over all elements, and remembers it."""
         start, stop = map(self, loop_bounds(loop))
         step = loop.attrs.get("step", 1)
         low, high = (start.low, stop.high - 1) if step > 0 else (stop.low + 1, start.high)
@@ -93,6 +106,7 @@ class LoopIntervals(Intervals):
 
 
 def _checked(result: Interval) -> Interval:
+    """An interval as it is, or ANYTHING if the value might wrap or the ends have grown too long."""
     ends = result.low, result.high
     return result if all(fits_i32(end) and len(str(end)) < _LONGEST_TEXT for end in ends) else ANYTHING
 
@@ -105,6 +119,7 @@ def _combine(node: Node, operands: list[Interval]) -> Interval:
     if not operands:
         return ANYTHING
     a, b = operands[0], operands[-1]
+    # Both operands reach their ends together only if they depend on different axes.
     exact = None
     if a.exact is not None and b.exact is not None and (len(operands) == 1 or not a.exact & b.exact):
         exact = a.exact | b.exact
@@ -117,10 +132,13 @@ def _combine(node: Node, operands: list[Interval]) -> Interval:
         return Interval(Expr(0), b.high)
     if op == "mod" and b.low.low > 0:
         return Interval(Expr(0), minimum(a.high, b.high - 1) if at_most(0, a.low) else b.high - 1)
+    # The rest are monotonic. `corners` has the operands at which the result is least, and then greatest.
     if op in ("add", "minimum", "maximum") or (op == "mul" and a.low.low >= 0 and b.low.low >= 0):
         corners = (a.low, b.low), (a.high, b.high)
-    elif op in ("sub", "neg"):
-        corners = ((a.low, b.high), (a.high, b.low)) if op == "sub" else ((a.high, a.high), (a.low, a.low))
+    elif op == "sub":
+        corners = (a.low, b.high), (a.high, b.low)
+    elif op == "neg":
+        corners = (a.high, a.high), (a.low, a.low)
     elif op in ("mul", "floordiv", "shl", "shr") and b.is_point and b.low.low >= 0:
         corners = (a.low, b.low), (a.high, b.low)
     elif op == "mul" and b.is_point and b.low.high <= 0:

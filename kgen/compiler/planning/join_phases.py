@@ -15,19 +15,23 @@ from collections.abc import Sequence
 from kgen.compiler.planning.dataflow import HEAVY, cone
 from kgen.compiler.planning.decisions import Topic
 from kgen.compiler.planning.stages import Repeated, Stage, spare_bindings
-from kgen.compiler.planning.state import Placement, PlanningState, dense_strides
+from kgen.compiler.planning.state import Placement, PlanningState
 from kgen.ir.index import Expr, product
 from kgen.ir.nodes import Axis, Node
-from kgen.ir.tensor import Tensor, bound_axes, indices
+from kgen.ir.tensor import Tensor, bound_axes, dense_strides, indices
 
 _MOST_PHASES = 16
-"""Bounds the search, and the size of a shader."""
+"""The most phases in a stage, which bounds both the search and the size of a shader."""
 WORD_BYTES = 4
+"""The size of an element of shared memory. Only tensors with elements of this size are kept there."""
 _JOINS = Topic("{} stays in shared memory, a row to a workgroup", "{} goes through device memory")
 
 
 def join_phases(state: PlanningState, steps: list[Stage | Repeated]) -> list[Stage | Repeated]:
-    """Replaces runs of `steps` by stages with phases. It comes after `form_stages`, and before `fit_bindings`."""
+    """Replaces runs of `steps` by stages with phases, taking the longest possible run first.
+
+    It runs after `form_stages`, and before `fit_bindings`.
+    """
     if not state.is_large or state.sectioned:
         return steps
     users = Counter(tensor for step in steps for tensor in step.reads | step.writes)
@@ -46,7 +50,7 @@ def join_phases(state: PlanningState, steps: list[Stage | Repeated]) -> list[Sta
 
 
 def _may_be_phase(state: PlanningState, stage: Stage) -> bool:
-    """Whether a stage is plain stores over its grid, each point of which one thread can compute by itself."""
+    """Whether a stage has only plain stores over its grid, each point of which one thread can compute by itself."""
     if stage.window or stage.ragged or stage.sampled or stage.reads & stage.writes:
         return False
     if not all(s.op == "store" and s.attrs["mode"] == "set" and s.axes == stage.grid for s in stage.statements):
@@ -62,7 +66,7 @@ def _may_be_phase(state: PlanningState, stage: Stage) -> bool:
 
 
 def _joined(state: PlanningState, run: list[Stage], users: Counter[Tensor]) -> Stage | None:
-    """One stage for all of `run`, if that is right, fits the device and is chosen.
+    """Makes one stage of all the stages in `run`. None unless that is correct, fits the device, and is chosen.
 
     `users` has the number of stages, in the whole plan, that touch each tensor.
     """
@@ -97,13 +101,13 @@ def _joined(state: PlanningState, run: list[Stage], users: Counter[Tensor]) -> S
 
 
 def place_in_shared_memory(state: PlanningState, tensor: Tensor, row_dimensions: int, words: range) -> None:
-    """Lays all rows of a tensor over the same words, since each workgroup has only its own."""
+    """Places a tensor at `words` of shared memory. All rows share those, since a workgroup holds only its own row."""
     strides = (*[Expr(0)] * row_dimensions, *dense_strides(tensor.shape[row_dimensions:]))
     state.placement[tensor] = Placement(tensor.name, strides, Expr(words.start), len(words) * WORD_BYTES, made=False)
 
 
 def _lives(run: Sequence[Stage]) -> dict[Tensor, range]:
-    """The tensors that one stage writes and another touches, with the stages from the first of those to the last."""
+    """For each tensor that one stage writes and another touches, the range of stages from its first use to its last."""
     touching: dict[Tensor, list[int]] = {}
     for number, stage in enumerate(run):
         for tensor in dict.fromkeys(node.attrs["tensor"] for node in stage.nodes if "tensor" in node.attrs):
@@ -115,7 +119,7 @@ def _lives(run: Sequence[Stage]) -> dict[Tensor, range]:
 
 
 def row_axes(accesses: Sequence[Node], grid: frozenset[Axis]) -> list[Axis]:
-    """The axes of `grid` that are the leading indices of every access, bare and over their whole dimensions."""
+    """The axes of `grid` that number the rows: they lead the indices of every access, and cover their dimensions."""
     rows: list[Axis] = []
     for d, leading in enumerate(zip(*map(indices, accesses), strict=False)):
         axis = leading[0].attrs.get("axis")
@@ -128,9 +132,9 @@ def row_axes(accesses: Sequence[Node], grid: frozenset[Axis]) -> list[Axis]:
 
 
 def _places(lives: dict[Tensor, range], row_dimensions: int) -> dict[Tensor, range] | None:
-    """The words of shared memory for a row of each tensor: the first that no other holds during its life.
+    """Allocates shared memory for one row of each tensor, at the first words that are free throughout its life.
 
-    None if the size of some row is not known now.
+    Gives None if the size of some row is not a literal.
     """
     places: dict[Tensor, range] = {}
     for tensor, life in lives.items():
@@ -146,9 +150,10 @@ def _places(lives: dict[Tensor, range], row_dimensions: int) -> dict[Tensor, ran
 
 
 def _is_chosen(state: PlanningState, accesses: Sequence[Node]) -> bool:
-    """The first guess is to join where each element that is moved would cost a sector of memory.
+    """Decides whether to keep the accessed tensors in shared memory.
 
-    That is where its place is data, or where several stores interleave, as those of an unrolled butterfly do.
+    The first guess is yes if, in device memory, each element would cost a whole sector. That is so where its position
+    is data, and where several stores interleave, as those of an FFT's butterfly do.
     """
     stores = [node for node in accesses if node.op == "store"]
     moved = [node for node in accesses if node.op == "store" or state.is_scratch(node.attrs["tensor"])]

@@ -1,4 +1,4 @@
-"""Guesses how long each loop is, and finds how far the axis of a `tiles` loop can reach."""
+"""Guesses how many rounds each loop takes, and finds how far the axis of a `tiles` loop can reach."""
 
 import math
 
@@ -12,11 +12,17 @@ from kgen.ir.plan import MAX_ELEMENTS
 from kgen.ir.tensor import LOOPS, bound_axes, fill_of, indices, stored
 
 _GROWN_LENGTH = 256
-"""A scalar such as a decoder's position starts small, and grows with no new compilation. Plans suit this value."""
+"""The least typical value of a scalar that ends a `tiles` loop.
+
+Such a scalar, like a decoder's position, starts small and grows with no new compilation. So its first value misleads.
+"""
 
 
 def measure_loops(state: PlanningState) -> None:
-    """Fills in `state.rounds`, `lengths`, `ragged` and `is_large`, which only steer speed, and `capacities`."""
+    """Fills in the state's `rounds`, `lengths`, `ragged`, `is_large` and `capacities`. It changes no node.
+
+    The first four are guesses, and steer only speed. Capacities are proved, since later passes allocate by them.
+    """
     intervals, midpoints = LoopIntervals(), Midpoints(state.typical)
     for loop in walk(state.body):
         if loop.op == "while":
@@ -34,7 +40,10 @@ def measure_loops(state: PlanningState) -> None:
 
 
 def _most_points(state: PlanningState, block: Block) -> float:
-    """The points of the busiest node, over all rounds. A round with a store might be a dispatch, and counts as one."""
+    """The points that the busiest node of a block works on, over all rounds of its loops.
+
+    A round with a store might become a dispatch, so it counts as at least as much work as a dispatch costs.
+    """
     most = 0.0
     for node in block.nodes:
         each: float = state.points(space_of(state, node))
@@ -46,11 +55,19 @@ def _most_points(state: PlanningState, block: Block) -> float:
 
 
 def _expect_growth(state: PlanningState, stop: Expr) -> None:
+    """Raises the typical value of each integer scalar in a loop's stop.
+
+    Of the symbols, only scalars can be negative.
+    """
     for scalar in (atom.text for atom in stop.variables() if atom.low < 0):
         state.typical_values[scalar] = max(state.typical_values.get(scalar, 0), _GROWN_LENGTH)
 
 
 def _describe_axis(state: PlanningState, loop: Node, reach: Interval, capacity: Expr | None, is_formula: bool) -> None:
+    """Records the typical length and the capacity of a `tiles` loop's axis, and whether it is ragged.
+
+    `is_formula` says that the loop's bounds are formulas, and not data.
+    """
     (axis,) = bound_axes(loop)
     is_partition = not is_formula and _is_partition(state, loop, capacity)
     # Tiles are sized for the longer elements, which are about twice the mean.
@@ -75,7 +92,7 @@ def _is_partition(state: PlanningState, loop: Node, capacity: Expr | None) -> bo
 
 
 def _guess(state: PlanningState, loop: Node, capacity: Expr | None) -> float:
-    """The mean length of a loop whose bounds are data."""
+    """Guesses the mean number of rounds of a loop whose bounds are data."""
     start, stop = loop_bounds(loop)
     step: int = abs(loop.attrs.get("step", 1))
     widths = [host_value(arg) for arg in stop.args if arg is not start] if stop.op == "add" else []
@@ -83,12 +100,17 @@ def _guess(state: PlanningState, loop: Node, capacity: Expr | None) -> float:
         return max(state.typical(widths[0]) / step, 1)
     if capacity is None:
         return UNKNOWN_LENGTH
+    # Ragged rows share the capacity among them. Any other loop is taken to cover half of it.
     sharers = state.points(start.axes | stop.axes) if _is_partition(state, loop, capacity) else 2
     return max(state.typical(capacity) / sharers / step, 1)
 
 
 def _capacity(state: PlanningState, loop: Node, reach: Interval) -> Expr | None:
-    """An extent that holds every position of the counter, in any call that raises no BoundsError."""
+    """A bound that every position of a loop's counter lies below, in any call that raises no BoundsError.
+
+    If the loop's own bounds give none, it comes from a tensor that the counter indexes in every round. None if there is
+    none.
+    """
     if reach.low.low >= 0 and reach.high.high < MAX_ELEMENTS:
         return clamped(reach.high + 1)
     counter, found = counter_of(loop), []
@@ -102,7 +124,7 @@ def _capacity(state: PlanningState, loop: Node, reach: Interval) -> Expr | None:
 
 
 def _divisor_of(index: Node, counter: Axis | Node) -> Expr | None:
-    """The `n` of an index that is `counter // n`, or 1 if it is the bare counter."""
+    """The `n` of an index that is `counter // n`, 1 if it is the bare counter, and otherwise None."""
     divisor = host_value(index.args[1]) if index.op == "floordiv" else Expr(1)
     dividend = index.args[0] if index.op == "floordiv" else index
     is_counter = dividend is counter or (dividend.op == "index" and dividend.attrs["axis"] is counter)

@@ -1,4 +1,4 @@
-"""The mean lengths of loops whose bounds are formulas."""
+"""Estimates the mean number of rounds of loops whose bounds are formulas of axes and extents."""
 
 import math
 import operator
@@ -18,12 +18,13 @@ _BOUND_OPS: dict[str, Callable[..., float]] = {
     "maximum": max,
 }
 _DEEPEST_BOUND = 16
+"""How many ops deep a bound is followed. Anything further counts as data."""
 
 
 class Midpoints:
-    """Evaluates bounds at the middle of their axes, so that a causal loop counts half.
+    """Evaluates loop bounds with each axis at its middle, so that a causal loop such as `range(i + 1)` counts half.
 
-    `value_of` gives an expression's value. Loops must be asked about from the outside in.
+    `value_of` gives the value of an expression. Loops must be asked about from the outside in.
     """
 
     def __init__(self, value_of: Callable[[Expr], int]) -> None:
@@ -41,6 +42,7 @@ class Midpoints:
         return max(rounds if abs(step) == 1 else math.ceil(rounds), 0)
 
     def _middle(self, node: Node, depth: int) -> float | None:
+        """The value of a node at the middle of its axes and of the loops around it, or None if it is data."""
         if (known := host_value(node, 1)) is not None:
             return self._value_of(known)
         if node.op == "index":

@@ -1,8 +1,12 @@
-"""Proves that a loop can run inside one dispatch, where no workgroup waits for another.
+"""Proves that a loop can run inside one dispatch, where no workgroup can wait for another.
 
-Each point of a loop's **owners** runs all of its rounds, and touches nothing that another point writes. Along the
-**held** axes, one round needs what other positions computed in the last, so an owner keeps them whole: in the registers
-of one thread, or across a workgroup that meets at barriers.
+    for _ in range(steps):
+        u[item, x] = u.get(item, x - 1, fill=0) + u.get(item, x + 1, fill=0)
+
+No `item` here reads what another writes, so each can run all the rounds by itself. Such axes are the loop's **owners**,
+and they become the grid. Along `x`, a round needs what other positions computed in the round before. Such axes are
+**held**: an owner keeps them whole, either in the registers of one thread or across a workgroup that meets at barriers.
+If the held axes are too long for a workgroup, the host must dispatch each round.
 """
 
 import itertools
@@ -14,25 +18,28 @@ from kgen.compiler.planning.dataflow import HEAVY, cone, host_value, inputs, loo
 from kgen.compiler.planning.disjoint import are_disjoint, keeps_apart
 from kgen.compiler.planning.state import PlanningState, extent_of
 from kgen.ir.index import INT_MAX
-from kgen.ir.nodes import Axis, Node, walk
+from kgen.ir.nodes import Axis, Node, all_axes, walk
 from kgen.ir.pacing import own_entries, pace_axes, takes_turns
 from kgen.ir.tensor import Tensor, bound_axes, carried, indices, spans
 
 REGISTER_POINTS = 64
-"""The most held points that one thread keeps."""
+"""The most held points that one thread keeps, if it runs the loop alone."""
 _SHARED_POINTS = 16
-"""The most that each thread keeps, where a whole workgroup holds them."""
+"""The most held points that each thread keeps, if a whole workgroup shares them."""
 
 
 class Ownership(NamedTuple):
-    """A way to run a loop inside one dispatch."""
+    """A way to run a loop inside one dispatch: its owner axes, and the axes that a workgroup holds."""
 
     owners: frozenset[Axis]
     held: frozenset[Axis] = frozenset()
 
 
 def coupled_axes(loop: Node) -> frozenset[Axis]:
-    """The axes of carried values along which the loop also reduces or scans them."""
+    """The axes along which a loop reduces or scans its own carried values, as `v = v / sum(v)` does.
+
+    Positions along such an axis depend on each other from round to round, so it must be held.
+    """
     reaching = {param: param.axes for param in carried(loop)}
     coupled: set[Axis] = set()
     for node in walk(loop.body):
@@ -44,26 +51,30 @@ def coupled_axes(loop: Node) -> frozenset[Axis]:
 
 
 def held_axes(loop: Node) -> frozenset[Axis]:
-    """The axes that stay whole through all rounds of a loop that has been placed."""
+    """The axes that stay whole through all rounds of a loop that `place_loops` has placed."""
     return coupled_axes(loop).union(loop.attrs.get("held", ()))
 
 
 def owner_axes(loop: Node) -> frozenset[Axis]:
-    """The owners of a loop that has stores.
+    """The owners of a placed loop that has stores.
 
-    They are found once, as the loop is placed: what later passes leave of it might suggest others, which are unproved.
+    They are proved once, as the loop is placed. What later passes leave of the loop might suggest others, which are
+    unproved.
     """
     owners: frozenset[Axis] = loop.attrs["owners"]
     return owners
 
 
 def most_points(axes: Iterable[Axis]) -> int:
-    """The most points that some axes can span."""
+    """An upper bound on the number of points that some axes span, in any call that the plan admits."""
     return math.prod(INT_MAX if axis.extent is None else axis.extent.high for axis in axes)
 
 
 def by_threads(loop: Node, results: list[int]) -> Ownership | None:
-    """How single threads can run the loop, if they can. `results` are the positions of the carried values in use."""
+    """The ownership under which one thread runs the loop for each owner, or None if there is none.
+
+    `results` are the positions of the carried values that are used after the loop.
+    """
     for inner in loops_in(loop):
         coupled = coupled_axes(inner)
         if most_points(coupled) > REGISTER_POINTS or (coupled and stores_in(inner)):
@@ -73,7 +84,7 @@ def by_threads(loop: Node, results: list[int]) -> Ownership | None:
 
 
 def by_workgroups(state: PlanningState, loop: Node, results: list[int]) -> Ownership | None:
-    """How whole workgroups can run the loop, if they can."""
+    """The ownership under which a whole workgroup runs the loop for each owner, or None if there is none."""
     owners = common_axes(loop, results)
     held = frozenset[Axis]().union(*map(coupled_axes, loops_in(loop)))
     for accesses in _written_tensors(loop):
@@ -89,7 +100,7 @@ def by_workgroups(state: PlanningState, loop: Node, results: list[int]) -> Owner
 
 
 def common_axes(loop: Node, results: list[int]) -> frozenset[Axis]:
-    """The axes that every store of a loop has, and that nothing runs along."""
+    """The candidates for a loop's owners: the axes that all of its stores have, and that nothing reduces or scans."""
     stores = stores_in(loop)
     if not stores:
         return frozenset()
@@ -102,31 +113,31 @@ def common_axes(loop: Node, results: list[int]) -> frozenset[Axis]:
 
 
 def safe_owners(loop: Node, results: list[int]) -> frozenset[Axis]:
-    """Those of the common axes along which positions do not depend on each other through memory."""
+    """Those of the candidates for owners along which positions do not depend on each other through memory."""
     owners = common_axes(loop, results)
     return owners.intersection(*(_unshared(loop, accesses, owners) for accesses in _written_tensors(loop)))
 
 
 def shared_tensor(loop: Node) -> Tensor | None:
-    """A tensor through which elements that go at their own pace depend on each other, if there is one."""
+    """A tensor through which the elements of a self-paced loop depend on each other, if any. An error names it."""
     pace = frozenset[Axis]().union(*(control_axes(inner) for inner in loops_in(loop) if stores_in(inner)))
     found = (accesses for accesses in _written_tensors(loop) if _unshared(loop, accesses, pace) != pace)
     return next((accesses[0].attrs["tensor"] for accesses in found), None)
 
 
 def loops_in(loop: Node) -> list[Node]:
-    """A loop and those inside it, but for `tiles` loops."""
+    """A loop and all the loops inside it, leaving out `tiles` loops."""
     return [node for node in (loop, *walk(loop.body)) if node.op in ("range", "while")]
 
 
 def control_axes(loop: Node) -> frozenset[Axis]:
     """The axes of a loop's bounds, or of its condition. Each point along them must run the loop for itself."""
     controls = loop.body.results[:1] if loop.op == "while" else loop_bounds(loop)
-    return frozenset[Axis]().union(*(node.axes for node in controls))
+    return all_axes(controls)
 
 
 def is_safe(loop: Node, ownership: Ownership) -> bool:
-    """Whether the owners can run the whole loop with no word between them."""
+    """Whether the owners can each run the whole loop, with no waiting for one another."""
     owners, kept = ownership.owners, ownership.owners | ownership.held
     if not all(inner.axes <= kept and control_axes(inner) <= owners for inner in loops_in(loop) if stores_in(inner)):
         return False
@@ -135,9 +146,10 @@ def is_safe(loop: Node, ownership: Ownership) -> bool:
 
 
 def outliving_loads(loop: Node, kept: frozenset[Axis]) -> list[Node]:
-    """The loads with more points than an owner keeps that are still needed once their tensor is next written.
+    """The loads in a loop whose values are still needed after their tensor is next written, but cannot be kept.
 
-    An inner loop with no stores runs where its results are needed, so each of those counts as a load.
+    An owner can keep only a value whose axes are among `kept`. Any other is loaded where it is used, which is then too
+    late. An inner loop with no stores also runs where its results are used, so each of those results counts as a load.
     """
     inside, written = list(walk(loop.body)), {store.attrs["tensor"] for store in stores_in(loop)}
     wide = (node for node in inside if not node.axes <= kept)
@@ -145,22 +157,27 @@ def outliving_loads(loop: Node, kept: frozenset[Axis]) -> list[Node]:
 
 
 def _read_by(node: Node) -> set[Tensor]:
-    """The tensor of a load, or those that are loaded inside the loop of a result, unless that has stores."""
+    """The tensors that evaluating a node reads: that of a load, or those of a result's loop if it has no stores."""
     if node.op == "result" and node.args[0].block and not stores_in(node.args[0]):
         return {inner.attrs["tensor"] for inner in walk(node.args[0].body) if inner.op == "load"}
     return {node.attrs["tensor"]} if node.op == "load" else set()
 
 
 def fits_bindings(state: PlanningState, loop: Node, results: int) -> bool:
-    """Inputs can be pooled into one binding and the flag may need another, but each written tensor takes its own."""
+    """Whether the device has the bindings for a loop with that many `results` to be one dispatch.
+
+    Each written tensor and each result takes one. All inputs can be pooled into one more, and the flag may need
+    another.
+    """
     written = {store.attrs["tensor"] for store in stores_in(loop)}
     if not written or "addresses" in state.target.features:
         return True
-    return len(written) + results + 2 <= state.target.limits.max_bindings
+    pool, flag = 1, 1
+    return len(written) + results + pool + flag <= state.target.limits.max_bindings
 
 
 def is_busy_enough(state: PlanningState, loop: Node, owners: frozenset[Axis]) -> bool:
-    """Whether the loop keeps the device busy from inside one dispatch, or has too little work to matter."""
+    """Whether a loop has enough owners to keep the device busy, or so little work in each that it does not matter."""
     inside, long_round = list(walk(loop.body)), state.sizes.long_round
     width = state.machine.subgroup_width
     if not stores_in(loop):
@@ -171,7 +188,7 @@ def is_busy_enough(state: PlanningState, loop: Node, owners: frozenset[Axis]) ->
 
 
 def _written_tensors(loop: Node) -> list[list[Node]]:
-    """For each tensor that a loop stores to, all of its accesses there."""
+    """For each tensor that a loop stores to, all of its loads and stores in that loop."""
     accesses: dict[Tensor | None, list[Node]] = {store.attrs["tensor"]: [] for store in stores_in(loop)}
     for node in walk(loop.body):
         accesses.get(node.attrs.get("tensor"), []).append(node)
@@ -179,22 +196,25 @@ def _written_tensors(loop: Node) -> list[list[Node]]:
 
 
 def _unshared(loop: Node, accesses: list[Node], axes: frozenset[Axis]) -> frozenset[Axis]:
-    """Those of `axes` whose points may run a loop's accesses of one tensor in any order."""
-    for inner in loop.body.nodes if loop.attrs.get("once") else ():
-        if inner.block and set(accesses) <= set(walk(inner.block)):
-            return _unshared(inner, accesses, axes)
+    """Those of `axes` whose points may run a loop's `accesses`, which are all of one tensor, in any order."""
+    if loop.attrs.get("once"):
+        # An enclosure adds no rounds, so a tensor that only one loop in it touches is judged by that loop.
+        for inner in loop.body.nodes:
+            if inner.block and set(accesses) <= set(walk(inner.block)):
+                return _unshared(inner, accesses, axes)
     apart = frozenset(axis for axis in axes if keeps_apart(accesses, axis))
     if apart == axes or _is_order_free(loop, accesses):
         return axes
     if not pace_axes(loop):
         return apart
+    # In a self-paced loop the language exempts two more kinds of tensor, as `ir/pacing.py` says.
     if any(map(takes_turns, accesses)):
         return axes
     return apart | (axes & own_entries(loop).get(accesses[0].attrs["tensor"], frozenset()))
 
 
 def _is_order_free(loop: Node, accesses: list[Node]) -> bool:
-    """Whether a tensor is only stored to, with a result that the language allows in whichever order points go."""
+    """Whether a loop only stores to a tensor, in a way whose result the language allows in any order of the points."""
     modes, is_once = {node.attrs.get("mode", "load") for node in accesses}, loop.attrs.get("once", False)
     if modes != {"set"}:
         return len(modes) == 1 and not (is_once and len(accesses) > 1 and any(map(takes_turns, accesses)))
@@ -207,7 +227,10 @@ def _is_order_free(loop: Node, accesses: list[Node]) -> bool:
 
 
 def _outlives(load: Node, tensor: Tensor, inside: list[Node], kept: frozenset[Axis]) -> bool:
-    """Whether a load with more points than an owner keeps is still needed once its tensor is next written."""
+    """Whether a load's value is still needed, by the nodes `inside` a loop, after its tensor is next written.
+
+    `waiting` gathers the values that depend on the load and cannot be kept either.
+    """
     waiting, overwritten = {load}, False
     for node in inside[inside.index(load) + 1 :]:
         writes = any(store.attrs["tensor"] is tensor for store in stores_in(node))

@@ -26,19 +26,20 @@ from kgen.ir.types import i32
 
 _STAYS = Topic("{} runs inside one dispatch", "each round of {} is dispatched by the host")
 _MOST_IDLE_ROUNDS = 1024
-"""A longer range with a `break` stays in its dispatch if it can."""
+"""A range with a `break` and more rounds than this stays in its dispatch if it can."""
 
 
 def place_loops(state: PlanningState) -> None:
-    """Turns into repeats the loops that cannot run inside one dispatch, or should not.
+    """Turns into repeats the loops that cannot run inside one dispatch, or would be slower there.
 
-    It needs every `tiles` loop that has stores to be flattened.
-    A loop that stays and has stores gives its results through memory, since it must run exactly once.
+    It needs every `tiles` loop that has stores to be flattened. Each loop that stays and has stores is left with
+    `owners`, `held` and `homes`. Such a loop must run exactly once, so its results go through memory, in those homes.
     """
     _place_in(state, state.body)
 
 
 def _place_in(state: PlanningState, block: Block) -> None:
+    """Places the loops of one block that the host runs."""
     for loop in [node for node in block.nodes if node.op in ("range", "while")]:
         ownership, write = _ownership(state, block, loop), Writer()
         if ownership is None:
@@ -54,7 +55,7 @@ def _place_in(state: PlanningState, block: Block) -> None:
 
 
 def _home(state: PlanningState, param: Node) -> Tensor:
-    """A tensor for one carried value."""
+    """Makes the scratch tensor that holds one carried value."""
     return state.scratch_over(param.name, param.dtype, in_order(param.axes))
 
 
@@ -66,12 +67,13 @@ def _ownership(state: PlanningState, block: Block, loop: Node) -> Ownership | No
     alone = by_threads(loop, results)
     ownership = alone or by_workgroups(state, loop, results)
     has_homes = all(is_storable(param.axes) for param in carried(loop))
+    # The host can repeat only a range whose bounds it knows, and whose carried values fit in tensors.
     if loop.op == "while" or not has_homes or any(host_value(bound) is None for bound in loop_bounds(loop)):
         # A workgroup that holds much cannot be sure of a schedule in which its threads leave a `while` together.
         has_while = any(inner.op == "while" for inner in loops_in(loop))
         if ownership and not (has_while and most_points(ownership.held) > REGISTER_POINTS):
             return ownership
-        refusal = cannot_repeat(loop)
+        refusal = cannot_repeat(loop)  # Made now, since `spill_loop` rewrites the loop even where it fails.
         if any(map(is_self_paced, loops_in(loop))) and (spilled := spill_loop(state, block, loop)):
             return spilled
         raise refusal
@@ -112,8 +114,7 @@ def _to_repeat(state: PlanningState, loop: Node, write: Writer) -> list[Tensor]:
     for param, home, first, last in zip(carried(loop), homes, initial_values(loop), next_values(loop), strict=True):
         axes = in_order(param.axes)
         write.store(home, axes, first)
-        become(param, head.load(home, axes))
-        head.nodes[-1] = param
+        head.redefine(param, head.load(home, axes))
         tail.store(home, axes, last)
     body = Block(head.nodes + loop.body.nodes + tail.nodes)
     detach_loops_in(state, body)

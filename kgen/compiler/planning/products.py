@@ -1,4 +1,12 @@
-"""Finds matrix products, which are sums whose factors fall into two groups, each with axes that the other lacks."""
+"""Recognises matrix products: sums whose factors fall into two groups, each with axes that the other lacks.
+
+In `sum(a[m, k] * scale[k] * b[k, n], over=k)`, the left group is `a` and `scale`, with the rows `m`. The right group is
+`b`, with the columns `n`. Nothing here looks at what a factor is, so a convolution's shifted load or a dequantised
+weight is a factor like any other.
+
+A **contraction** is either such a product or a reduction of pairs, such as `min(a[m, k] + b[k, n], over=k)`, which can
+be tiled in the same way.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -7,7 +15,7 @@ from dataclasses import dataclass
 from kgen.compiler.planning.dataflow import HEAVY, cone
 from kgen.compiler.planning.decisions import Topic
 from kgen.compiler.planning.state import PlanningState
-from kgen.ir.nodes import Axis, Node, in_order, walk
+from kgen.ir.nodes import Axis, Node, all_axes, in_order, walk
 from kgen.ir.pointwise import POINTWISE
 from kgen.ir.tensor import bound_axes, spans
 from kgen.ir.types import DType, f32, i32, u32
@@ -15,9 +23,10 @@ from kgen.ir.types import DType, f32, i32, u32
 
 @dataclass(frozen=True, slots=True)
 class Product:
-    """`sum(prod(left) * prod(right))`. Only the left has the axes `rows`, and only the right has `columns`.
+    """A reduction seen as `sum(prod(left) * prod(right))`. Only `left` has the axes `rows`, and only `right` `columns`.
 
-    With `joins`, it is a reduction of pairs: each side is one value, and those ops stand for the multiplication.
+    If it has `joins`, it is a reduction of pairs. Each side is then one value, and those ops take the place of the
+    multiplication.
     """
 
     left: tuple[Node, ...]
@@ -29,7 +38,7 @@ class Product:
 
     @property
     def narrow_type(self) -> DType | None:
-        """The type from which both sides are widened, if each is one such value."""
+        """The narrow type, such as f16, of which both sides are plain casts. Matrix units need one. Otherwise None."""
         factors = self.left + self.right
         types = {factor.args[0].dtype if factor.op == "cast" else None for factor in factors}
         return types.pop() if len(factors) == 2 and len(types) == 1 and not self.joins else None
@@ -37,14 +46,17 @@ class Product:
 
 _TILED_TYPES = (f32, i32, u32)
 _MOST_FACTORS = 16
+"""The most factors that a term is taken apart into. Repeated squaring would otherwise double them at each level."""
 _MOST_JOINS = 8
+"""The most ops that may combine the two sides of a reduction of pairs."""
 _THIN = Topic("{} is tiled as a product, although it has few rows", "{} has too few rows to be tiled as a product")
 
 
 def allow_thin_products(state: PlanningState) -> None:
     """Decides whether sums with only a few rows or columns count as products, whose tiles are then mostly padding.
 
-    That is the first guess inside a `tiles` loop, whose sums it fuses, if the batch alone can fill the device.
+    The first guess is yes only for a sum in a `tiles` loop, since a product lets that loop stay fused, and only if the
+    batch alone can fill the device. It sets `state.thin_products`, so it must run before any pass calls `find_product`.
     """
     looped = {node for loop in walk(state.body) if loop.op == "tiles" for node in loop.body.nodes}
     for node in walk(state.body):
@@ -55,14 +67,14 @@ def allow_thin_products(state: PlanningState) -> None:
 
 
 def find_product(state: PlanningState, node: Node) -> Product | None:
-    """The product that a node is, if it is one that is worth tiling."""
+    """A node seen as a matrix product, or None unless it is one and is large enough to be worth tiling."""
     found = _widest(state, node, _factorise) if _is_sum_of_products(state, node) else None
     shortest = 2 if state.thin_products else state.sizes.product_side
     return found if found and shortest_side(state, found) >= shortest else None
 
 
 def find_contraction(state: PlanningState, node: Node) -> Product | None:
-    """As `find_product`, but it also finds reductions of pairs, such as distances and min-plus products."""
+    """A node seen as a matrix product or as a reduction of pairs, such as a distance. None if it is neither."""
     if found := find_product(state, node):
         return found
     if node.op != "reduce" or node.attrs["kind"] not in ("sum", "max", "min") or node.type not in _TILED_TYPES:
@@ -86,7 +98,7 @@ def are_siblings(nodes: Sequence[Node], a: Node, b: Node) -> bool:
 
 
 def shortest_side(state: PlanningState, product: Product) -> int:
-    """The rows or the columns of a product, whichever are fewer."""
+    """The typical number of rows or of columns of a product, whichever is smaller."""
     return min(state.points(product.rows), state.points(product.columns))
 
 
@@ -99,7 +111,7 @@ def _is_sum_of_products(state: PlanningState, node: Node) -> bool:
 def _widest(
     state: PlanningState, node: Node, split: Callable[[Node, frozenset[Axis], Axis, Axis], Product | None]
 ) -> Product | None:
-    """Of the ways to `split` a reduction's term between two of its axes, that whose shorter side is longest."""
+    """Tries each two axes of a reduction as its row and column, and gives the split whose shorter side is longest."""
     term, over = node.args[0], frozenset(node.attrs["over"])
     free = [axis for axis in in_order(term.axes - over) if state.points([axis]) > 1]
     found = (split(term, over, *pair) for pair in itertools.combinations(free, 2))
@@ -111,13 +123,14 @@ def _widest(
 
 
 def _pair_up(term: Node, over: frozenset[Axis], row: Axis, column: Axis) -> Product | None:
-    """The term as a short function of one value that has `row`, and one that has `column`."""
+    """Splits a term into a value that has `row`, one that has `column`, and a few ops that combine them, or None."""
     joins: dict[Node, None] = {}
     operands: dict[Node, None] = {}
 
     def visit(node: Node, depth: int) -> bool:
         if not {row, column} <= node.axes:
-            operands.update(dict.fromkeys([node] if node.axes else []))
+            if node.axes:
+                operands[node] = None
             return True
         if node.op not in POINTWISE or depth == _MOST_JOINS:
             return False
@@ -134,7 +147,7 @@ def _pair_up(term: Node, over: frozenset[Axis], row: Axis, column: Axis) -> Prod
 
 
 def _factorise(term: Node, over: frozenset[Axis], row: Axis, column: Axis) -> Product | None:
-    """The term as factors, none of which has both `row` and `column`."""
+    """Splits a term into factors of which none has both `row` and `column`, or gives None."""
     factors, pending = [], [term]
     while pending:
         node = pending.pop()
@@ -145,15 +158,14 @@ def _factorise(term: Node, over: frozenset[Axis], row: Axis, column: Axis) -> Pr
         else:
             return None
     left, right = [f for f in factors if row in f.axes], [f for f in factors if column in f.axes]
+    # A factor with neither axis goes left, unless all of its free axes are ones that only the right side has.
     for factor in factors:
         if factor.axes.isdisjoint((row, column)):
             kept = factor.axes - over
-            side = right if kept and kept <= _axes(right) - _axes(left) else left
+            side = right if kept and kept <= all_axes(right) - all_axes(left) else left
             side.append(factor)
-    if not (over & _axes(left) and over & _axes(right)):
+    if not (over & all_axes(left) and over & all_axes(right)):
         return None
-    return Product(tuple(left), tuple(right), _axes(left) - _axes(right) - over, _axes(right) - _axes(left) - over)
-
-
-def _axes(factors: list[Node]) -> frozenset[Axis]:
-    return frozenset[Axis]().union(*(factor.axes for factor in factors))
+    return Product(
+        tuple(left), tuple(right), all_axes(left) - all_axes(right) - over, all_axes(right) - all_axes(left) - over
+    )

@@ -1,21 +1,37 @@
-"""Copies the operands of a large product into layouts from which it can load whole vectors."""
+"""Copies the operands of a large product into layouts from which it can load whole vectors.
+
+A product reads each element many times, so one more pass to rearrange it can cost less than reading it badly. There are
+four reasons to copy:
+
+- The operand is contiguous along an axis of the batch, which no tile runs along (`_by_batch`).
+- It is a convolution's image or filter, and its channels are not contiguous (`_for_window`).
+- It is the right operand of opaque matrices, and would have to be loaded transposed (`_by_columns`).
+- Its rows have an odd length, so that they do not start on a vector (`_is_unaligned`).
+
+All but the first apply only to products on matrix units.
+"""
 
 from typing import NamedTuple
 
 from kgen.compiler.planning.dataflow import is_whole, position, surface
 from kgen.compiler.planning.intervals import ANYTHING, Interval, Intervals
 from kgen.compiler.planning.products import Product, find_product, shortest_side
-from kgen.compiler.planning.state import PlanningState, dense_strides
+from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.planning.strides import contiguous_axis, memory_order
 from kgen.compiler.planning.writer import Writer
 from kgen.ir.index import Expr, ceil_div, clamped, product
 from kgen.ir.nodes import Axis, Node, walk
 from kgen.ir.plan import MAX_ELEMENTS
-from kgen.ir.tensor import Tensor, bound_axes, fill_of, indices
+from kgen.ir.tensor import Tensor, bound_axes, dense_strides, fill_of, indices
 from kgen.ir.types import i32
 
 _BATCH_GAIN = 16
-"""A tile that takes one element from each sector loads so many times too much, so its copy pays that much sooner."""
+"""How much sooner a copy pays if a tile would use only one element from each sector of memory that it loads."""
+_VECTOR_BYTES = 16
+_SHORTEST_ALIGNED_ROW = 8
+"""A row of fewer vectors than this is not padded to whole ones, since the padding would be much of it."""
+_LARGEST_WINDOW_COPY = MAX_ELEMENTS // 8
+"""The most elements in a convolution's copy, which leaves room for calls larger than the typical one."""
 
 
 class _Packing(NamedTuple):
@@ -26,47 +42,53 @@ class _Packing(NamedTuple):
     starts: tuple[int, ...]
     extents: tuple[Expr, ...]
     fill: Node | None = None
-    """A constant, for the positions that the tensor lacks."""
+    """The constant for the positions that lie outside the tensor. With None, they hold 0."""
 
 
 def repack_operands(state: PlanningState) -> None:
-    """Writes the copies ahead of all else, so it leaves alone the tensors that the kernel writes."""
+    """Points the operands of large products at repacked copies, where that pays.
+
+    The copies are made before all other statements, so it leaves alone the tensors that the kernel writes.
+    """
     narrow = {unit.operand for unit in state.target.matrix_units}
     written = {node.attrs["tensor"] for node in walk(state.body) if node.op == "store"}
     copier = _Copier(state)
+
+    def is_input(node: Node) -> bool:
+        return node.op == "load" and node.attrs["tensor"] not in written
+
     for total in list(walk(state.body)):
         found = find_product(state, total)
         if found is None:
             continue
-        for load in surface(total.args[:1]) if total in state.body.nodes else ():
-            if (
-                load.op == "load"
-                and load.attrs["tensor"] not in written
-                and (packing := _by_batch(state, load, total, found))
-            ):
-                copier.cover(load, packing)
+        is_top_level = total in state.body.nodes
+        if is_top_level:
+            for load in filter(is_input, surface(total.args[:1])):
+                if packing := _by_batch(state, load, total, found):
+                    copier.cover(load, packing)
         if found.narrow_type not in narrow:
             continue
-        loads = [factor.args[0] for factor in found.left + found.right]
-        free = [n for n in loads if n.op == "load" and n.attrs["tensor"] not in written and "fault" not in n.attrs]
-        if free == loads and total in state.body.nodes and (packings := _for_window(state, total, loads)):
+        operands = [factor.args[0] for factor in found.left + found.right]
+        loads = [node for node in operands if is_input(node) and "fault" not in node.attrs]
+        if is_top_level and loads == operands and (packings := _for_window(state, total, loads)):
             for load, packing in zip(loads, packings, strict=True):
                 copier.cover(load, packing)
-        else:
-            for load in free:
-                if total in state.body.nodes and (packing := _by_columns(state, load, total, found)):
-                    copier.cover(load, packing)
-                elif _is_unaligned(state, load, found):
-                    load.attrs["tensor"] = copier.copy(_aligned(load.attrs["tensor"]))
+            continue
+        for load in loads:
+            if is_top_level and (packing := _by_columns(state, load, total, found)):
+                copier.cover(load, packing)
+            elif _is_unaligned(state, load, found):
+                load.attrs["tensor"] = copier.copy(_aligned(load.attrs["tensor"]))
     state.body.nodes[:0] = copier.write.nodes
 
 
 def _vector_length(tensor: Tensor) -> int:
-    return 16 // tensor.dtype.itemsize
+    """How many of a tensor's elements fit in the widest vector."""
+    return _VECTOR_BYTES // tensor.dtype.itemsize
 
 
 def _is_unaligned(state: PlanningState, load: Node, found: Product) -> bool:
-    """Whether it takes whole rows of a tensor, many times over, and they do not start on half a vector."""
+    """Whether a load takes whole rows of its tensor many times over, and those do not even start on half a vector."""
     others = found.columns if load is found.left[0].args[0] else found.rows
     if fill_of(load) or state.points(others) < state.sizes.repack_reuses:
         return False
@@ -74,12 +96,13 @@ def _is_unaligned(state: PlanningState, load: Node, found: Product) -> bool:
     placement, length = state.placement[tensor], _vector_length(tensor)
     steps = [placement.offset, *(s for s, n in zip(placement.strides[:-1], tensor.shape, strict=False) if n != 1)]
     is_whole_row = last.op == "index" and last.attrs["axis"] is contiguous_axis(state, load)
-    is_whole_side = is_whole_row and len(load.axes) == len(tensor.shape) and state.points(last.axes) >= 8 * length
+    is_long = state.points(last.axes) >= _SHORTEST_ALIGNED_ROW * length
+    is_whole_side = is_whole_row and is_long and len(load.axes) == len(tensor.shape)
     return is_whole_side and not all(step.divisible_by(length // 2) for step in steps)
 
 
 def _by_batch(state: PlanningState, load: Node, total: Node, found: Product) -> _Packing | None:
-    """For an operand that is contiguous along an axis of the batch: a copy in which the sum's axes are."""
+    """A copy that is contiguous along the sum, for an operand that is contiguous along the batch. Otherwise None."""
     tensor, axes, over = load.attrs["tensor"], position(load), bound_axes(total)
     if fill_of(load) or shortest_side(state, found) < state.sizes.repack_reuses // _BATCH_GAIN:
         return None
@@ -91,7 +114,7 @@ def _by_batch(state: PlanningState, load: Node, total: Node, found: Product) -> 
 
 
 def _by_columns(state: PlanningState, load: Node, total: Node, found: Product) -> _Packing | None:
-    """For a right operand of opaque matrices that is contiguous along the sum: a copy in which its columns are.
+    """A copy that is contiguous along the columns, for a right operand of opaque matrices that runs along the sum.
 
     Dawn on NVIDIA's driver takes nearly twice as long over the product if it must load such fragments transposed.
     """
@@ -118,9 +141,10 @@ def _aligned(tensor: Tensor, fastest: int = -1) -> _Packing:
 
 
 def _for_window(state: PlanningState, total: Node, loads: list[Node]) -> list[_Packing]:
-    """For a sum over a window and some other axis: copies in which that axis is contiguous, with the border filled in.
+    """Copies of both operands of a convolution, with the channels contiguous and the border filled in, or none.
 
-    The sum then takes whole vectors along that axis, and needs no guards.
+    A convolution here is any sum over a window and some other axis, which plays the part of the channels. With these
+    copies the sum takes whole vectors along that axis, and needs no guards.
     """
     over, products = total.attrs["over"], state.points(total.args[0].axes)
     shifted = {axis for load in loads for index in indices(load) if index.op != "index" for axis in index.axes}
@@ -132,15 +156,15 @@ def _for_window(state: PlanningState, total: Node, loads: list[Node]) -> list[_P
         return []  # The guards cost less than a copy that only fills in the border.
     packings = [packing for load in loads if (packing := _along(load, axis))]
     largest = max((state.typical(product(packing.extents)) for packing in packings), default=0)
-    return (
-        packings
-        if len(packings) == len(loads) and largest <= min(products // state.sizes.repack_reuses, MAX_ELEMENTS // 8)
-        else []
-    )
+    is_small = largest <= min(products // state.sizes.repack_reuses, _LARGEST_WINDOW_COPY)
+    return packings if is_small and len(packings) == len(loads) else []
 
 
 def _along(load: Node, axis: Axis) -> _Packing | None:
-    """A copy with `axis` last. None unless each index has a known range, and just one runs along it, in vectors."""
+    """A copy that holds all the positions of a load, with `axis` last.
+
+    None unless each index has a known range, and exactly one runs along `axis`, over a whole number of vectors.
+    """
     tensor, fill = load.attrs["tensor"], fill_of(load)
     fill = fill.args[0] if fill and fill.op == "cast" else fill
     places = [d for d, index in enumerate(indices(load)) if axis in index.axes]
@@ -155,6 +179,7 @@ def _along(load: Node, axis: Axis) -> _Packing | None:
 
 
 def _whole_axis(node: Node) -> Interval | None:
+    """The interval of the position along an axis that has an extent. None for any other node."""
     extent = node.attrs["axis"].extent if node.op == "index" else None
     return None if extent is None else Interval(Expr(0), extent - 1)
 
@@ -167,10 +192,12 @@ class _Copier:
         self._copies: dict[_Packing, Tensor] = {}
 
     def copy(self, packing: _Packing) -> Tensor:
-        state, write, (tensor, order, starts, extents, fill) = self._state, self.write, packing
+        """Gives the tensor for a packing, and writes the statement that fills it if this is its first use."""
+        state, write = self._state, self.write
+        tensor, order, starts, extents, fill = packing
         if packing not in self._copies:
             self._copies[packing] = state.scratch(f"packed_{tensor.name}", tensor.dtype, (extents[d] for d in order))
-            axes = [state.axis(f"d{d}", extent) for d, extent in enumerate(extents)]
+            axes = state.axes_along(extents)
             at = [_plus(write, write.index(axis), start) for axis, start in zip(axes, starts, strict=True)]
             border = write.add("const", fill.dtype, **fill.attrs) if fill else write.add("const", i32, value=0)
             value = write.add("load", tensor.dtype, *at, write.cast(border, tensor.dtype), tensor=tensor)
@@ -178,14 +205,15 @@ class _Copier:
         return self._copies[packing]
 
     def cover(self, load: Node, packing: _Packing) -> None:
-        """Points a load at a copy that holds all of its indices, unless its own tensor is that already."""
-        (tensor, order, starts, extents, _), nodes, write = packing, self._state.body.nodes, Writer()
+        """Points a load at a copy that holds all of its indices, unless its own tensor has that layout already."""
+        tensor, order, starts, extents, _ = packing
+        write = Writer()
         placement = self._state.placement[tensor]
         is_packed = tuple(placement.strides[d] for d in order) == dense_strides([extents[d] for d in order])
         if not (is_packed and placement.offset == 0 and extents == tensor.shape and not any(starts)):
             load.args = tuple(_plus(write, indices(load)[d], -starts[d]) for d in order)
             load.attrs = {"tensor": self.copy(packing), "covered": True}
-            nodes[nodes.index(load) : nodes.index(load)] = write.nodes
+            write.insert_before(load, self._state.body)
 
 
 def _plus(write: Writer, index: Node, offset: int) -> Node:

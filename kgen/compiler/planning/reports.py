@@ -1,4 +1,4 @@
-"""Gives each print, assert and checked index its fault, with what the host needs to put its record into words."""
+"""Gives each print, assert on data and checked index a fault: what the host needs to put its record into words."""
 
 import string
 
@@ -13,11 +13,14 @@ from kgen.ir.types import i32, u32
 from kgen.source import is_library_file
 
 _BOUNDS_TYPES = (i32, i32, i32)
-"""The index, its dimension, and the extent of that."""
+"""The types of what a bad index shows: the index, its dimension, and that dimension's extent."""
 
 
 def store_reports(state: PlanningState) -> None:
-    """Turns each report into a store, so that later passes place it like one. It is the first pass."""
+    """Turns each `report` into a store of the mode "report", so that later passes place it like any other store.
+
+    It must be the first pass, since the others know no effect but a store.
+    """
     _store_reports_in(state, state.body)
 
 
@@ -27,7 +30,7 @@ def _store_reports_in(state: PlanningState, block: Block) -> None:
         if node.block:
             _store_reports_in(state, node.block)
         elif node.op == "report":
-            number = _number(state, node)
+            number = _add_fault(state, node)
             tensor = Tensor(f"report#{len(state.placement)}", u32, ())
             state.placement[tensor] = Placement(FLAG, (), Expr(0), 0, made=False)
             node.op, node.args = "store", (write.add("const", u32, value=0), *node.args)
@@ -36,8 +39,8 @@ def _store_reports_in(state: PlanningState, block: Block) -> None:
     block.nodes = write.nodes
 
 
-def _number(state: PlanningState, report: Node) -> int:
-    """Adds a report's fault. Equal ones stay apart, since lines are shown in the order of their numbers."""
+def _add_fault(state: PlanningState, report: Node) -> int:
+    """Adds a report's fault, and gives its number. Equal faults stay apart, since lines are shown in their order."""
     kind, template = report.attrs["kind"], report.attrs["message"]
     types, names = tuple(x.dtype for x in shown_values(report)), tuple(axis.name for axis in in_order(report.axes))
     plain = "".join(text + ("" if field is None else "?") for text, field, _, _ in string.Formatter().parse(template))

@@ -19,27 +19,31 @@ from kgen.ir.tensor import Tensor, running_flag
 
 _SHARES = Topic("{} stays in shared memory through the loop", "{} is in device memory in each round")
 _FEWEST_ROUNDS = 4
-"""The two copies cost about as much as two rounds."""
+"""A loop of fewer rounds gains too little, since the copies in and out cost about as much as two rounds."""
 _SHORTEST_ROW = 16
 """A workgroup takes only one row, so with a shorter one most of its threads would idle."""
 _SHARED_PART = 2
-"""Rows take at most one part in so many of the shared memory, which leaves the rest to reductions."""
+"""Rows may take the shared memory divided by this, which leaves the rest to reductions."""
 
 
 def share_loop_rows(state: PlanningState, steps: list[Stage | Repeated]) -> list[Stage | Repeated]:
-    """Gives each stage that is such a loop its copies. It comes after `form_stages`, and before `fit_bindings`."""
+    """Moves the rows of each such loop to shared memory. It runs after `form_stages`, and before `fit_bindings`."""
     if not state.is_large or state.sectioned:
         return steps
     return [_with_copies(state, step) if isinstance(step, Stage) else step for step in steps]
 
 
 def _with_copies(state: PlanningState, stage: Stage) -> Stage:
+    """The stage with its rewritten rows in shared memory, and copies around its loop.
+
+    Any other stage stays as it is.
+    """
     loop = stage.statements[0]
     if not loop.block or not loop.attrs["held"] or state.rounds.get(loop, 0) < _FEWEST_ROUNDS:
         return stage
     inside, before, after = set(walk(loop.body)), Writer(), Writer()
     places: dict[Tensor, range] = {}
-    # Such a loop is here only on trial. Should it find no schedule, the host repeats it.
+    # The first guess is yes only for a counted loop. If that then finds no schedule, the host can still repeat it.
     is_counted = loop.op == "range" and all(map(host_value, loop_bounds(loop))) and not running_flag(loop)
     for tensor in dict.fromkeys(store.attrs["tensor"] for store in stores_in(loop)):
         accesses = [node for node in stage.nodes if node.attrs.get("tensor") is tensor]
@@ -50,7 +54,7 @@ def _with_copies(state: PlanningState, stage: Stage) -> Stage:
             continue
         if length >= _SHORTEST_ROW and fits and state.decisions.decide(_SHARES, loop, is_counted, f"`{tensor.name}`"):
             row = state.scratch(f"own_{tensor.name}", tensor.dtype, tensor.shape)
-            axes = [*rows, *(state.axis(f"d{d}", extent) for d, extent in enumerate(tensor.shape[len(rows) :]))]
+            axes = [*rows, *state.axes_along(tensor.shape[len(rows) :])]
             before.store(row, axes, before.load(tensor, axes))
             after.store(tensor, axes, after.load(row, axes))
             for access in accesses:
@@ -64,7 +68,7 @@ def _with_copies(state: PlanningState, stage: Stage) -> Stage:
 
 
 def _is_rewritten(state: PlanningState, accesses: list[Node]) -> bool:
-    """Whether a tensor of words has a value everywhere, is loaded, and has only plain stores."""
+    """Whether a loop loads a tensor and has only plain stores to it, and its elements are initialised words."""
     tensor, modes = accesses[0].attrs["tensor"], {node.attrs.get("mode", "load") for node in accesses}
     is_plain = tensor.dtype.itemsize == WORD_BYTES and not state.placement[tensor].private
     stores = (node for node in state.body.nodes if node.op == "store" and node.attrs["tensor"] is tensor)

@@ -1,18 +1,26 @@
-"""Copies a function with the facts about its arguments put in."""
+"""Makes the state that planning starts from: a copy of the function, with the facts about its arguments put in.
+
+If the facts say that `x.shape0` is 1000, it becomes that number everywhere. If they say only that it is a multiple of
+4, it becomes `x.shape0 // 4 * 4`, which is the same value in a form from which the index algebra can prove vectors
+aligned.
+"""
 
 from collections.abc import Iterator
 
 from kgen.compiler.planning.dataflow import fits_i32, host_value
-from kgen.compiler.planning.state import Placement, PlanningState, dense_strides
+from kgen.compiler.planning.state import Placement, PlanningState
 from kgen.ir.index import Expr, variable
 from kgen.ir.nodes import Axis, Block, Node, remove_dead, walk
 from kgen.ir.plan import Fact, Facts
 from kgen.ir.target import Target
-from kgen.ir.tensor import Function, Scalar, Tensor, offset_symbol, stride_symbol
+from kgen.ir.tensor import Function, Scalar, Tensor, dense_strides, offset_symbol, stride_symbol
 
 
 def specialize(function: Function, facts: Facts, target: Target) -> PlanningState:
-    """The state that planning starts from. Its body has no asserts, and the symbols that they make equal are one."""
+    """Gives the state that planning starts from. `function` itself is not changed.
+
+    The copy has no asserts, since the host checks those. Symbols that the asserts make equal have become one symbol.
+    """
     state = PlanningState(
         function.name, target, function.fast_math, {name: fact.typical for name, fact in facts.items()}
     )
@@ -26,7 +34,7 @@ def specialize(function: Function, facts: Facts, target: Target) -> PlanningStat
         if old in function.made:
             state.adopt(new)
         else:
-            state.placement[new] = _argument_storage(state, new, values, facts)
+            state.placement[new] = _argument_placement(state, new, values, facts)
     state.returned = {tensors[t] for t in function.returns}
     state.body = _Copier(state, values, tensors).block(function.body)
     remove_dead(state.body, lambda node: node.op in ("store", "report"))
@@ -37,7 +45,10 @@ def specialize(function: Function, facts: Facts, target: Target) -> PlanningStat
 
 
 def _symbol_values(function: Function, facts: Facts) -> dict[str, Expr]:
-    """The value of each symbol: that of the one which is best known, among those that asserts make equal to it."""
+    """The expression to put in for each symbol.
+
+    Symbols that asserts make equal all take the one with the tightest fact.
+    """
     groups = {name: [name] for name in facts}
     for node in function.body.nodes:
         if node.op == "assert" and node.args[0].op == "eq":
@@ -54,10 +65,12 @@ def _symbol_values(function: Function, facts: Facts) -> dict[str, Expr]:
 
 
 def _value_of(name: str, fact: Fact) -> Expr:
+    """A symbol as an expression that shows its range and its divisor."""
     return variable(name, fact.low, fact.high) // fact.multiple * fact.multiple
 
 
-def _argument_storage(state: PlanningState, tensor: Tensor, values: dict[str, Expr], facts: Facts) -> Placement:
+def _argument_placement(state: PlanningState, tensor: Tensor, values: dict[str, Expr], facts: Facts) -> Placement:
+    """Where an argument's elements lie. It is dense unless the facts have its strides."""
     dense = dense_strides(tensor.shape)
     strides = tuple(values.get(stride_symbol(tensor.name, d), stride) for d, stride in enumerate(dense))
     span = facts.get(f"{tensor.name}.span")
@@ -67,7 +80,10 @@ def _argument_storage(state: PlanningState, tensor: Tensor, values: dict[str, Ex
 
 
 def _overflow_risks(value: Expr) -> Iterator[Expr]:
-    """The operands that must fit an i32. Sums and products wrap alike everywhere, but quotients and extremes do not."""
+    """The operands in an expression that the host must check to fit an i32.
+
+    Sums and products wrap alike on the host and the device. A quotient or an extreme of a wrapped operand would differ.
+    """
     for monomial, _ in value.terms:
         for operand in (e for atom in monomial for e in atom.operands):
             if not fits_i32(operand):

@@ -1,10 +1,11 @@
-"""Finds a way to run a loop that only its own elements can end, where registers cannot hold what it needs.
+"""Finds a way to run a self-paced loop inside one dispatch, where registers cannot hold all that it needs.
 
-The host cannot repeat such a loop. So what has more points than one owner goes through memory, and axes along which
-positions depend on each other stop being owners. With no owners left, one workgroup runs the whole loop.
+The host cannot repeat such a loop, since only the elements know when it ends. So each value that is larger than one
+owner can keep is carried through memory instead, and the axes along which positions depend on each other stop being
+owners. With no owners left, one workgroup runs the whole loop.
 """
 
-from kgen.compiler.planning.dataflow import HEAVY, become, cone, duplicate, inputs, replace, stores_in, surface
+from kgen.compiler.planning.dataflow import HEAVY, cone, duplicate, inputs, refresh_axes, stores_in, surface
 from kgen.compiler.planning.materialize import to_memory
 from kgen.compiler.planning.ownership import (
     Ownership,
@@ -23,12 +24,16 @@ from kgen.ir.tensor import Tensor, axes_of, bound_axes, carried, initial_values,
 
 
 def detach_loops(state: PlanningState) -> None:
-    """Stores beforehand what a self-paced loop with stores reads from a reduction along its own elements."""
+    """Stores beforehand each reduction that a self-paced loop with stores reads, if it runs along the loop's elements.
+
+    Otherwise the loop's stage would have to run along those axes, and they could not be its owners. It must run before
+    `place_loops`.
+    """
     detach_loops_in(state, state.body)
 
 
 def detach_loops_in(state: PlanningState, block: Block) -> None:
-    """As `detach_loops`, for the values of one block whose statements are dispatches."""
+    """Does what `detach_loops` does, for the values of one block that the host runs."""
     chosen: set[Node] = set()
     for loop in walk(block):
         if (pace := pace_axes(loop)) and stores_in(loop):
@@ -44,7 +49,10 @@ def detach_loops_in(state: PlanningState, block: Block) -> None:
 
 
 def spill_loop(state: PlanningState, block: Block, loop: Node) -> Ownership | None:
-    """Rewrites a loop of `block` until single threads can run it. None if they cannot, and then it is of no use."""
+    """Rewrites a loop of `block` until single threads can run it, and gives its ownership.
+
+    It gives None if they never can. The loop is then left half rewritten, and must not be used.
+    """
     nest = loops_in(loop)
     if not all(is_storable(param.axes) for inner in nest for param in carried(inner)):
         return None
@@ -52,7 +60,7 @@ def spill_loop(state: PlanningState, block: Block, loop: Node) -> Ownership | No
     while True:
         for inner in dict.fromkeys(inner for inner, _ in wide):
             _spill(state, _block_of(block, inner), inner, [param for other, param in wide if other is inner])
-        replace(block, {})
+        refresh_axes(block)
         owners = safe_owners(loop, results_in_use(block, loop))
         storing = [inner for inner in nest if stores_in(inner)]
         if not all(control_axes(inner) <= owners for inner in storing):
@@ -71,23 +79,28 @@ def results_in_use(block: Block, loop: Node) -> list[int]:
 
 
 def load_results(block: Block, source: Node, homes: dict[int, Tensor]) -> None:
-    """Turns into loads those results of a loop or an atomic that have homes."""
+    """Turns each result of a loop or an atomic that has a home into a load of that home."""
     write = Writer()
     for node in block.nodes:
         if node.op == "result" and node.args[0] is source and node.attrs["position"] in homes:
-            become(node, write.load(homes[node.attrs["position"]], in_order(node.axes)))
-            write.nodes.pop()
-        write.nodes.append(node)
+            write.redefine(node, write.load(homes[node.attrs["position"]], in_order(node.axes)))
+        else:
+            write.nodes.append(node)
     block.nodes = write.nodes
 
 
 def _block_of(outermost: Block, node: Node) -> Block:
+    """The block, at any depth, that holds a node."""
     blocks = (outermost, *(each.block for each in walk(outermost) if each.block))
     return next(block for block in blocks if node in block.nodes)
 
 
 def _spill(state: PlanningState, block: Block, loop: Node, params: list[Node]) -> None:
-    """Carries some of a loop's values in tensors. A round writes all of them aside first, since it reads the old."""
+    """Makes a loop carry the values `params` in tensors, and no longer as parameters.
+
+    A round first writes all the new values to a second set of tensors, since computing one may still read the old value
+    of another.
+    """
     before, head, aside, tail, homes = Writer(), Writer(), Writer(), Writer(), {}
     triples = list(zip(carried(loop), initial_values(loop), next_values(loop), strict=True))
     for position, (param, first, following) in enumerate(triples):
@@ -97,8 +110,7 @@ def _spill(state: PlanningState, block: Block, loop: Node, params: list[Node]) -
             before.store(homes[position], axes, first)
             aside.store(later, axes, following)
             tail.store(homes[position], axes, tail.load(later, axes))
-            become(param, head.load(homes[position], axes))
-            head.nodes[-1] = param
+            head.redefine(param, head.load(homes[position], axes))
     kept = [position for position in range(len(triples)) if position not in homes]
 
     def without_spilled(nodes: tuple[Node, ...]) -> tuple[Node, ...]:
@@ -109,8 +121,7 @@ def _spill(state: PlanningState, block: Block, loop: Node, params: list[Node]) -
     loop.block = Block(nodes, without_spilled(loop.body.params), without_spilled(loop.body.results))
     loop.args = without_spilled(loop.args)
     loop.axes = axes_of(loop)
-    place = block.nodes.index(loop)
-    block.nodes[place:place] = before.nodes
+    before.insert_before(loop, block)
     load_results(block, loop, homes)
     for node in block.nodes:
         if node.op == "result" and node.args[0] is loop:
@@ -118,19 +129,25 @@ def _spill(state: PlanningState, block: Block, loop: Node, params: list[Node]) -
 
 
 def _can_copy(nest: list[Node], load: Node) -> bool:
-    """The condition of a `while` is computed before any store of the round, so its loads cannot wait for one."""
+    """Whether a load can be copied aside.
+
+    One in the condition of a `while` cannot, as no store may come before that.
+    """
     conditions = [loop.body.results[0] for loop in nest if loop.op == "while" and load in loop.body.nodes]
     return is_storable(load.axes) and load not in cone(conditions)
 
 
 def _copy_aside(state: PlanningState, nest: list[Node], block: Block, load: Node) -> None:
-    """Stores what a load gives where it stands. Each element of the loops around it gets a copy of its own."""
+    """Stores a load's value where the load stands, and reads that.
+
+    Each element of the loops around gets its own copy.
+    """
     around = (loop for loop in nest if load in walk(loop.body))
     axes: tuple[Axis, ...] = in_order(load.axes.union(*map(control_axes, around)))
     write, original = Writer(), duplicate(load)
     copy = state.scratch_over(f"old_{load.attrs.get('tensor', load).name}", load.dtype, axes)
     write.nodes.append(original)
     write.store(copy, axes, original)
-    become(load, write.load(copy, axes))
+    write.redefine(load, write.load(copy, axes))
     place = block.nodes.index(load)
-    block.nodes[place:place] = write.nodes[:-1]
+    block.nodes[place : place + 1] = write.nodes

@@ -1,7 +1,9 @@
 """Splits long reductions and scans that would leave most of the device idle.
 
-Each part of the long axis is a window. One dispatch reduces the windows, and another combines them in a fixed
-order, so no workgroup ever waits for another. Where a span limits the axis, the device works out its equal shares.
+A sum of a million elements has one output, so it would run on one workgroup. This pass cuts the axis into **windows**,
+here of 4,096 elements. One dispatch stores the sum of each window, and a second adds those up in a fixed order, so no
+workgroup ever waits for another. Where a span limits the axis, the host does not know its length, so the device cuts it
+into a fixed number of equal **shares**.
 """
 
 import math
@@ -19,7 +21,7 @@ from kgen.compiler.planning.dataflow import (
 )
 from kgen.compiler.planning.decisions import Topic
 from kgen.compiler.planning.materialize import send_to_memory
-from kgen.compiler.planning.products import find_product, shortest_side
+from kgen.compiler.planning.products import Product, find_product, shortest_side
 from kgen.compiler.planning.split_wide_statements import bindable_window
 from kgen.compiler.planning.state import PlanningState, extent_of, is_storable
 from kgen.compiler.planning.strides import memory_order, traffic
@@ -28,37 +30,47 @@ from kgen.ir.index import Expr, ceil_div, product
 from kgen.ir.nodes import Axis, Block, Node, in_order
 from kgen.ir.target import MatrixUnit
 from kgen.ir.tensor import axes_of, bound_axes, spans
-from kgen.ir.types import boolean, i32
+from kgen.ir.types import boolean, divide_up, i32
 
 _COLUMNS_A_GROUP = 128
-"""The outputs that one workgroup takes, in a reduction across memory."""
+"""The outputs that one workgroup takes, in a reduction down the columns of a matrix."""
+_FEWEST_COLUMNS = 8
+"""With fewer outputs, threads lie along the reduced axis, whichever way memory runs."""
+_FEWEST_WINDOWS, _FEWEST_PRODUCT_WINDOWS = 4, 8
+"""A second dispatch pays only if the axis holds this many of the shortest windows. A product's needs more."""
+_GROUPS_A_UNIT = 2
+"""The workgroups that each compute unit needs to be busy, in a product or in a reduction along rows."""
 _PRODUCT_TILE = 64
 """The side of the smallest tile at which a product runs well."""
 _MOST_PARTIALS = 2**24
-"""So that the partial results fit one binding on any device."""
+"""The most partial results of a split, so that they fit one binding on any device."""
 
 _SHARE_MULTIPLE = 32
 """The shares of a span are multiples of this, so that few tiles overhang."""
 _MORE_PARTS = 4
-"""How many times the parts of the first guess are tried next."""
+"""The factor by which the search tries more parts than the first guess has."""
 
 _SPLITS = Topic("{} is split into parts, which a second dispatch combines", "{} is not split")
 _FINER = Topic("{} gets four times the usual number of parts", "{} gets the usual number of parts")
 
 Windows = dict[tuple[tuple[Axis, ...], tuple[Node, ...], int], Node]
+"""The windows made so far, by the axes that they cut, the spans of those, and their length."""
 
 
 class _Split(NamedTuple):
-    """The parts that would fill the device, and the limits of their length."""
+    """A first guess at how to split a reduction or a scan."""
 
     parts: int
+    """How many parts would fill the device. With 1 or less, the guess is not to split."""
     shortest: int
     longest: int
+    """The limits on the length of a part."""
     is_starved: bool
-    """There is so little else to share out that more parts might pay."""
+    """Whether there is so little other work to share out that more parts might pay."""
 
 
 def _can_split(node: Node) -> bool:
+    """Whether a node is a reduction or a scan whose partial results could be stored, and that is not split yet."""
     if node.op not in ("reduce", "scan") or not is_storable(node.axes):
         return False
     if node.op == "reduce" and len(spans(node)) == 1:
@@ -68,45 +80,59 @@ def _can_split(node: Node) -> bool:
 
 
 def _first_guess(state: PlanningState, node: Node, length: int, outputs: int) -> _Split:
+    """How to split a node that has `length` terms for each of its `outputs`."""
+    if found := find_product(state, node):
+        return _guess_for_product(state, found, length, outputs)
     sizes, units = state.sizes, state.units
     moved = traffic(state, surface(node.args))
-    if found := find_product(state, node):
-        shortest, longest = sizes.product_window
-        sides = [state.points(found.rows), state.points(found.columns)]
-        groups = outputs // math.prod(sides) * math.prod(-(-side // _PRODUCT_TILE) for side in sides)
-        units_of_type = (unit for unit in state.target.matrix_units if unit.operand == found.narrow_type)
-        on_matrices = next(units_of_type, None) if state.machine.matrix_lanes else None
-        if on_matrices and _slices_suffice(state, on_matrices, length, outputs):
-            return _Split(1, shortest, longest, is_starved=False)
-        parts = 2 * units // groups if groups <= units // 2 and length >= 8 * shortest else 1
-        if not on_matrices and 2 * units < groups <= 3 * units + units // 8 and length >= 8 * shortest:
-            parts = 2  # The best tiles are twice that size, and would give some units two of them and the rest one.
-        return _Split(parts, shortest, longest, is_starved=groups <= 2 * units)
-    if not moved or moved.most_common(1)[0][0] in bound_axes(node) or outputs < 8:
+    is_along_rows = not moved or moved.most_common(1)[0][0] in bound_axes(node)
+    if is_along_rows or outputs < _FEWEST_COLUMNS:
         shortest, longest = sizes.row_window
-        parts = length if outputs < 2 * units and length > 4 * shortest else 1
+        is_worthwhile = outputs < _GROUPS_A_UNIT * units and length > _FEWEST_WINDOWS * shortest
         if node.op == "reduce" and length >= shortest * shortest:
             shortest *= 2  # The partial results then fit one window.
+        parts = length if is_worthwhile else 1  # As many as the shortest window allows.
         return _Split(parts, shortest, longest, is_starved=outputs < sizes.split_groups * units)
-    parts = sizes.split_groups * units // -(-outputs // _COLUMNS_A_GROUP)
-    is_worthwhile = parts >= 4 and length * outputs >= sizes.split_points
+    parts = sizes.split_groups * units // divide_up(outputs, _COLUMNS_A_GROUP)
+    is_worthwhile = parts >= _FEWEST_WINDOWS and length * outputs >= sizes.split_points
     return _Split(parts if is_worthwhile else 1, *sizes.column_window, is_starved=parts > 0)
 
 
+def _guess_for_product(state: PlanningState, found: Product, length: int, outputs: int) -> _Split:
+    """How to split the sum of a matrix product, by how many workgroups its smallest good tiles would make."""
+    shortest, longest = state.sizes.product_window
+    sides = [state.points(found.rows), state.points(found.columns)]
+    groups = outputs // math.prod(sides) * math.prod(divide_up(side, _PRODUCT_TILE) for side in sides)
+    units_of_type = (unit for unit in state.target.matrix_units if unit.operand == found.narrow_type)
+    on_matrices = next(units_of_type, None) if state.machine.matrix_lanes else None
+    if on_matrices and _slices_suffice(state, on_matrices, length, outputs):
+        return _Split(1, shortest, longest, is_starved=False)
+    units, parts = state.units, 1
+    enough_groups = _GROUPS_A_UNIT * units
+    if length >= _FEWEST_PRODUCT_WINDOWS * shortest:
+        if groups <= units // 2:
+            parts = enough_groups // groups
+        elif not on_matrices and enough_groups < groups <= 3 * units + units // 8:
+            # The best tiles are twice that size. With about three small ones to a unit, some units would get two
+            # large ones and the rest one.
+            parts = 2
+    return _Split(parts, shortest, longest, is_starved=groups <= enough_groups)
+
+
 def _slices_suffice(state: PlanningState, unit: MatrixUnit, length: int, outputs: int) -> bool:
-    """Whether a product on matrix units ends sooner if each workgroup cuts its sum into slices by itself."""
+    """Whether a product on matrix units is faster unsplit, with the subgroups of each workgroup sharing its sum."""
     side = max(math.isqrt(outputs // state.units), unit.c.rows)
     return not unit.is_opaque and side * length <= state.sizes.sliced_points
 
 
 def _window_length(state: PlanningState, node: Node) -> int | None:
-    """The length of the parts that a reduction or scan is best cut into, if it is."""
+    """The length of the windows to cut a reduction or a scan into, or None to leave it whole."""
     if not _can_split(node):
         return None
     over = bound_axes(node)
     length, outputs = state.points(over), state.points(node.axes - set(over))
     bindable = None if spans(node) else bindable_window(state, node)
-    if length < 4 * state.sizes.column_window[0]:
+    if length < _FEWEST_WINDOWS * state.sizes.column_window[0]:
         return bindable
     parts, shortest, longest, is_starved = _first_guess(state, node, length, outputs)
     splits = parts > 1 or length > longest
@@ -114,13 +140,17 @@ def _window_length(state: PlanningState, node: Node) -> int | None:
         splits = state.decisions.decide(_SPLITS, node, splits)
     if not splits:
         return bindable
-    parts = parts if parts > 1 or length > longest else _MORE_PARTS
-    if is_starved and length // max(parts, 1) > shortest:
-        parts *= _MORE_PARTS if state.decisions.decide(_FINER, node, _has_small_tiles(state, node, outputs)) else 1
-    window = 1 << (length // max(parts, 1) - 1).bit_length()
+    if parts <= 1:
+        # Either the axis is too long for one window, or the search has overruled the guess.
+        parts = 1 if length > longest else _MORE_PARTS
+    may_be_finer = is_starved and length // parts > shortest
+    if may_be_finer and state.decisions.decide(_FINER, node, guess=_has_small_tiles(state, node, outputs)):
+        parts *= _MORE_PARTS
     if find_product(state, node):
         # Each part is a few long workgroups, so their number must match the compute units closely.
-        window = -(-length // (max(parts, 1) * shortest)) * shortest
+        window = divide_up(length, parts * shortest) * shortest
+    else:
+        window = 1 << (length // parts - 1).bit_length()  # The next power of two.
     window = min(longest, max(shortest, window))
     window = max(window, 1 << ((length * outputs - 1) // _MOST_PARTIALS).bit_length())
     window = min(window, bindable or window)
@@ -134,15 +164,17 @@ def _has_small_tiles(state: PlanningState, node: Node, outputs: int) -> bool:
 
 
 def split_long(state: PlanningState) -> bool:
-    """Splits each long reduction and scan once. True if there was one; the new, shorter ones may need it again.
+    """Splits each long reduction and scan once, and says whether it changed anything.
 
-    It needs `materialize` to have run, and leaves values that it must run on again.
+    It needs `materialize` to have run. If it gives True, both must run again: the new values may repeat work, and the
+    reduction of the partial results may itself be long.
     """
     hosted = [node for block in host_blocks(state.body) for node in block.nodes]
     lengths = {node: length for node in hosted if (length := _window_length(state, node))}
     if not lengths:
         return False
-    # Inside a window, nothing else can run along the whole of its axes.
+    # A workgroup sees only its own window. So whatever else runs along the whole of the same axes blocks the split,
+    # and goes through memory first.
     results = {node: node.args[0] for node in hosted if node.op == "result"}
     blocking = {inner for node in lengths for inner in _along(surface(node.args), bound_axes(node))}
     for user in (node for node in hosted if node.op in HEAVY):
@@ -163,13 +195,13 @@ def split_long(state: PlanningState) -> bool:
 
 
 def _along(nodes: list[Node], axes: tuple[Axis, ...]) -> list[Node]:
-    """The heavy ones of `nodes` that run along any of `axes`, at any depth."""
+    """The heavy nodes among `nodes` that run along any of `axes`, or that are computed from one that does."""
     heavy = [node for node in nodes if node.op == "reduce" or node.block]
     return [node for node in heavy if any(set(bound_axes(inner)) & set(axes) for inner in cone([node]))]
 
 
 def _split(state: PlanningState, lengths: dict[Node, int]) -> bool:
-    """Cuts each node into windows of its length."""
+    """Cuts each node of `lengths` into windows of its length, and says whether there was any."""
     joined: dict[Node, list[Node]] = {}
     for block in list(host_blocks(state.body)):
         write = Writer()
@@ -198,32 +230,38 @@ def _is_windowed(scan: Node) -> bool:
 
 
 def _window(state: PlanningState, node: Node, length: int, known: Windows, write: Writer) -> Node:
-    """Reductions that are cut alike get the same window, so that they can share a dispatch."""
+    """Writes the window or share for a node.
+
+    Nodes that are cut alike get the same one, so they can share a dispatch.
+    """
     over, limits = bound_axes(node), spans(node)
     if node.attrs["kind"] not in ("argmax", "argmin"):
         over = memory_order(state, over, surface(node.args))
     if (over, limits, length) in known:
         return known[over, limits, length]
     if limits:
-        window = share_of(state, limits[0], -(-state.points(over) // length), write)
+        window = _share_of(state, limits[0], divide_up(state.points(over), length), write)
     else:
         total = product(map(extent_of, over))
         part = write.index(state.axis("part", ceil_div(total, length)))
-        start = write.add("mul", i32, part, write.size(Expr(length)))
-        stop = write.add("minimum", i32, write.add("add", i32, start, write.size(Expr(length))), write.size(total))
+        start = write.add("mul", i32, part, write.size(length))
+        stop = write.add("minimum", i32, write.add("add", i32, start, write.size(length)), write.size(total))
         window = write.add("span", None, start, stop, over=over, length=length)
     known[over, limits, length] = window
     return window
 
 
-def share_of(state: PlanningState, span: Node, parts: int, write: Writer) -> Node:
-    """One of so many equal `parts` of a span, along a new axis. The last ones may be short, or empty."""
+def _share_of(state: PlanningState, span: Node, parts: int, write: Writer) -> Node:
+    """Writes a span that is one of `parts` equal shares of another, along a new axis.
 
-    def op(name: str, a: Node, b: Node | int) -> Node:
-        return write.add(name, i32, a, b if isinstance(b, Node) else write.size(Expr(b)))
+    The last may be short or empty.
+    """
+
+    op = write.index_op
 
     start, stop = span.args
     length = op("sub", op("maximum", stop, start), start)
+    # The length of a share is `length / parts`, rounded up to a multiple.
     each = op("mul", op("add", op("floordiv", op("sub", length, 1), parts * _SHARE_MULTIPLE), 1), _SHARE_MULTIPLE)
     before = op("minimum", op("mul", write.index(state.axis("part", Expr(parts))), each), length)
     first = op("add", start, before)
@@ -232,7 +270,10 @@ def share_of(state: PlanningState, span: Node, parts: int, write: Writer) -> Nod
 
 
 def _partial_axes(state: PlanningState, node: Node, part: Axis) -> tuple[Axis, ...]:
-    """Parts lie in memory as the axis that they cut does, so that both dispatches read well."""
+    """The order of the axes in the tensor of partial results.
+
+    The axis `part` takes the place that the axis which it cuts has in memory, so that both dispatches read well.
+    """
     reached = surface(node.args)
     kept = memory_order(state, node.axes - set(bound_axes(node)), reached)
     moved = traffic(state, reached)
@@ -256,16 +297,16 @@ def _split_reduction(state: PlanningState, node: Node, window: Node, write: Writ
 
     final = partial(kind, node)
     if kind.startswith("arg"):
+        # Each part also stores its extreme. The part with the best one wins, and the result is its position.
         extreme = {"max": "any", "min": "all"}[kind[3:]] if value.type == boolean else kind[3:]
         winner = write.add("reduce", i32, partial(extreme, value), kind=kind, over=(part,))
-        become(node, write.load(final.attrs["tensor"], [winner if axis is part else axis for axis in axes]))
+        write.redefine(node, write.load(final.attrs["tensor"], [winner if axis is part else axis for axis in axes]))
     else:
-        become(node, write.add("reduce", node.dtype, final, kind=kind, over=(part,)))
-    write.nodes[-1] = node
+        write.redefine(node, write.add("reduce", node.dtype, final, kind=kind, over=(part,)))
 
 
 def _copy_of(combine: Block) -> Block:
-    """A scan's block, for another scan."""
+    """A copy of a scan's combining block, for use in another scan."""
     copies = {old: duplicate(old) for old in (*combine.params, *combine.nodes)}
     for new in copies.values():
         new.args = tuple(copies.get(arg, arg) for arg in new.args)
@@ -274,7 +315,11 @@ def _copy_of(combine: Block) -> Block:
 
 
 def _split_scan(state: PlanningState, scan: Node, window: Node, write: Writer) -> list[Node]:
-    """Reduces each window, scans those totals, then scans each window again from the total before it."""
+    """Writes a scan in three steps, and gives the nodes that replace its results.
+
+    The first reduces each window to a total. The second scans those totals. The third scans each window again, and
+    combines that with the running total of the windows before it.
+    """
     (part,), (axis,), kind, values = window.axes, bound_axes(scan), scan.attrs["kind"], scan.args
     axes = _partial_axes(state, scan, part)
 
@@ -291,7 +336,7 @@ def _split_scan(state: PlanningState, scan: Node, window: Node, write: Writer) -
         write.store(home, axes, value, *rest)
         return write.load(home, axes)
 
-    one = write.size(Expr(1))
+    one = write.size(1)
     if kind:
         total = write.add("reduce", values[0].dtype, values[0], window, kind=kind, over=(axis,))
         totals = [through_memory(total, "totals")]

@@ -1,4 +1,4 @@
-"""Stages, each of which becomes one dispatch, and the bindings that they take."""
+"""What planning gives: stages, each of which becomes one dispatch. It also counts the bindings that a stage takes."""
 
 from __future__ import annotations
 
@@ -7,34 +7,40 @@ from dataclasses import dataclass, field
 from kgen.compiler.planning.dataflow import is_part_of_axis
 from kgen.compiler.planning.ownership import held_axes
 from kgen.compiler.planning.state import PlanningState
-from kgen.ir.nodes import Axis, Node
+from kgen.ir.nodes import Axis, Node, all_axes
 from kgen.ir.plan import FLAG
 from kgen.ir.tensor import Tensor
+from kgen.ir.types import divide_up
+
+_BINDING_ALIGNMENT = 256
+"""Every device can start a binding at a multiple of this many bytes."""
 
 
 @dataclass(eq=False)
 class Stage:
-    """Stores, or one loop with stores in it. Workgroups share out `grid`, and each covers all other axes itself."""
+    """The work of one dispatch: some stores, or one loop that has stores in it."""
 
     statements: list[Node]
     grid: frozenset[Axis]
+    """The axes that are shared out among workgroups. Each workgroup covers all other axes by itself."""
     nodes: list[Node]
+    """The statements and all that they are computed from. A value may be in several stages."""
     window: Node | None = None
-    """Limits every store that has its axes."""
+    """The window that `split_long` made for it, if any. It limits every store that has the axes which it cuts."""
     ragged: Node | None = None
     """The span of every store, if its axis is in the grid. A fixed number of workgroups takes its tiles in turn."""
     redirected: dict[Tensor, Tensor] = field(default_factory=dict)
-    """Tensors that this stage reads from a copy."""
+    """For each tensor that `fit_bindings` has pooled, the copy that this stage reads instead."""
     phases: list[list[Node]] = field(default_factory=list)
-    """The statements in groups, if there is a barrier between one group and the next."""
+    """The statements in groups with a barrier between them, if `join_phases` made this stage."""
     shared: dict[Tensor, range] = field(default_factory=dict)
     """The tensors that live in shared memory, with their words there. They count neither as read nor as written."""
     around: tuple[list[Node], ...] = ([], [])
-    """The stores that copy those in before its loop, and those that copy them out after it."""
+    """The stores that copy the shared tensors in before the loop, and those that copy them out after it."""
     reads: set[Tensor] = field(init=False)
     writes: set[Tensor] = field(init=False)
     singles: frozenset[Axis] = field(init=False)
-    """The axes of the grid along which a workgroup takes one position, since each has a range of its own to cover."""
+    """The axes of the grid along which a workgroup takes a single position, since each has its own range to cover."""
     sampled: frozenset[Axis] = field(init=False)
     """The axes that samples give indices for."""
     held: frozenset[Axis] = field(init=False)
@@ -47,17 +53,17 @@ class Stage:
         self.reads -= self.shared.keys()
         self.writes -= self.shared.keys()
         parts = [node for node in self.nodes if is_part_of_axis(node) or node is self.ragged]
-        self.singles = frozenset[Axis]().union(*(span.axes for span in parts)) & self.grid
+        self.singles = all_axes(parts) & self.grid
         self.sampled = frozenset(axis for node in self.nodes if node.op == "sample" for axis in node.attrs["over"])
         self.held = frozenset[Axis]().union(*(held_axes(node) for node in self.nodes if node.op in ("range", "while")))
 
     def parts_of(self, axes: tuple[Axis, ...]) -> int:
-        """How many shares the span of `axes` is cut into."""
+        """The number of shares that the span of `axes` is cut into, which is 1 if it is not cut."""
         shares = (node for node in self.nodes if node.op == "span" and node.attrs["over"] == axes)
         return max((share.attrs.get("parts", 1) for share in shares), default=1)
 
     def window_length(self, axes: tuple[Axis, ...]) -> int | None:
-        """How much of `axes` a workgroup covers, if they are the ones that the window cuts."""
+        """The length of the stage's window if it cuts these axes, and otherwise None."""
         return self.window.attrs["length"] if self.window and axes == self.window.attrs["over"] else None
 
 
@@ -72,20 +78,23 @@ class Repeated:
 
 
 def pages(state: PlanningState, tensor: Tensor) -> int:
-    """How many bindings a tensor's buffer takes."""
+    """How many bindings a tensor's buffer takes, since one that is too large for a binding is bound in pages."""
     if "addresses" in state.target.features:
         return 1
-    return max(1, -(-state.placement[tensor].typical_bytes // page_bytes(state)))
+    return max(1, divide_up(state.placement[tensor].typical_bytes, page_bytes(state)))
 
 
 def planned_pages(state: PlanningState, tensor: Tensor) -> int:
-    """How many bindings to allow for a tensor. Lowering finds out whether sections can do with one."""
+    """How many bindings planning allows for a tensor.
+
+    In sections that is one, and lowering finds out if it suffices.
+    """
     return 1 if state.sectioned else pages(state, tensor)
 
 
 def page_bytes(state: PlanningState) -> int:
-    """The bytes of one binding. Each starts at a multiple of 256."""
-    return state.target.limits.max_binding_bytes // 256 * 256
+    """The size of one page: the largest binding after which the next can start."""
+    return state.target.limits.max_binding_bytes // _BINDING_ALIGNMENT * _BINDING_ALIGNMENT
 
 
 def spare_bindings(state: PlanningState, stage: Stage) -> int:
@@ -99,5 +108,5 @@ def spare_bindings(state: PlanningState, stage: Stage) -> int:
 
 
 def has_binding(state: PlanningState, tensor: Tensor) -> bool:
-    """Whether a tensor takes bindings of its own, as a local array or the stand-in for the flag does not."""
+    """Whether a tensor takes bindings of its own. A local array does not, and nor does the stand-in for the flag."""
     return not state.placement[tensor].private and state.placement[tensor].home != FLAG

@@ -1,4 +1,4 @@
-"""How far an access moves through memory along each axis. These are estimates, used only to choose."""
+"""Estimates how far an access moves through memory along each axis. Only choices depend on this, and no answer does."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -9,14 +9,15 @@ from kgen.ir.nodes import Axis, Node, in_order
 from kgen.ir.tensor import indices
 
 _FAR = float(2**32)
-"""The step of an index that is data."""
+"""The step that is assumed for an index that is data."""
 _DEPTH = 8
+"""How many ops deep an index is followed. Anything further counts as data."""
 NEAR = 4
 """Steps up to this many elements still share cache lines between neighbouring threads."""
 
 
 def strides(state: PlanningState, access: Node) -> dict[Axis, float]:
-    """The typical step in elements along each axis of a load or store that has more than one point."""
+    """The typical step in elements of a load or store, along each axis that moves it and has more than one point."""
     steps: dict[Axis, float] = {}
     for node, stride in zip(indices(access), state.placement[access.attrs["tensor"]].strides, strict=True):
         for axis, slope in slopes_of(state, node).items():
@@ -42,13 +43,16 @@ def slopes_of(state: PlanningState, node: Node, depth: int = _DEPTH) -> dict[Axi
 
 
 def contiguous_axis(state: PlanningState, access: Node) -> Axis | None:
-    """The axis along which neighbouring threads should lie, for this access."""
+    """The axis along which an access moves least, so that neighbouring threads should lie along it.
+
+    None if all are far.
+    """
     near = {axis: step for axis, step in strides(state, access).items() if step <= NEAR}
     return min(near, key=lambda axis: (max(near[axis], 1), -state.points([axis])), default=None)
 
 
 def traffic(state: PlanningState, nodes: Iterable[Node]) -> Counter[Axis]:
-    """For each axis, the bytes that the accesses among `nodes` move if threads lie along it."""
+    """For each axis, the bytes that are moved by those accesses among `nodes` that are contiguous along it."""
     moved = Counter[Axis]()
     for node in nodes:
         if node.op in ("load", "store") and (axis := contiguous_axis(state, node)):
@@ -57,7 +61,11 @@ def traffic(state: PlanningState, nodes: Iterable[Node]) -> Counter[Axis]:
 
 
 def memory_order(state: PlanningState, axes: Iterable[Axis], nodes: Iterable[Node]) -> tuple[Axis, ...]:
-    """`axes` from the slowest to the fastest, in the largest access that has most of them. Stores break ties."""
+    """Sorts axes from the outermost in memory to the innermost.
+
+    The order is that of the access among `nodes` that has most of the axes. Of several such, a store is preferred, and
+    then the largest.
+    """
     ordered = in_order(axes)
     accesses = [node for node in nodes if node.op in ("load", "store")]
     if len(ordered) < 2 or not accesses:

@@ -1,6 +1,6 @@
 """Turns a `range` loop that only accumulates into a `tiles` loop, whose terms many threads can then share."""
 
-from kgen.compiler.planning.dataflow import become, cone, replace
+from kgen.compiler.planning.dataflow import become, cone, refresh_axes
 from kgen.compiler.planning.decisions import Topic
 from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.planning.writer import Writer
@@ -15,16 +15,19 @@ _LEAVES = frozenset({"load", "const", "size", "scalar", "index"})
 
 
 def sum_loops(state: PlanningState) -> None:
-    """Rewrites such loops as `total += a[m, t] * b[t, n]`. It runs before bounds are checked."""
+    """Rewrites top-level loops such as `for t in range(k): total += a[m, t] * b[t, n]` as reductions.
+
+    The first guess is not to, so only the search does this. It must run before `measure_loops` and `check_bounds`.
+    """
     for loop in list(state.body.nodes):
         if (terms := _terms(loop)) and state.decisions.decide(_REDUCES, loop, guess=False):
             _to_tiles(state, loop, terms)
             state.body.nodes.insert(state.body.nodes.index(loop), loop.args[0])
-            replace(state.body, {})
+            refresh_axes(state.body)
 
 
 def _terms(loop: Node) -> list[Node]:
-    """What each round adds to each carried value, if the rounds can be taken in any order."""
+    """What each round combines into each carried value, if the rounds can be taken in any order. Otherwise none."""
     if loop.op != "range" or loop.attrs["step"] != 1:
         return []
     if any(node.op not in POINTWISE and node.op not in _LEAVES for node in loop.body.nodes):
@@ -42,6 +45,10 @@ def _terms(loop: Node) -> list[Node]:
 
 
 def _to_tiles(state: PlanningState, loop: Node, terms: list[Node]) -> None:
+    """Rewrites a `range` in place as a `tiles` loop that reduces `terms` over each chunk.
+
+    The caller inserts its span.
+    """
     counter, write = loop.body.params[0], Writer()
     axis = state.axis(counter.name, None)
     span = Node("span", None, loop.args[:2], {"over": (axis,)}, counter.axes)

@@ -1,4 +1,8 @@
-"""Unrolls a loop in which each thread walks along a row, so that several rounds load and store one vector."""
+"""Unrolls a loop in which each thread walks along a row, so that several rounds load and store one vector.
+
+In `for t in range(n): state = f(state, x[row, t])`, neighbouring threads are a whole row apart in memory. Taken one
+round at a time, each would use 4 bytes of every sector that it loads.
+"""
 
 import itertools
 
@@ -14,19 +18,21 @@ from kgen.ir.types import i32
 
 _UNROLLED = Topic("{} takes several rounds at a time", "{} takes one round at a time")
 _MOST_NODES = 512
-"""In the unrolled body."""
+"""The most nodes in an unrolled body."""
 _FACTORS = (8, 4)
-"""Eight f32 fill a sector of memory, and four a vector."""
+"""The numbers of rounds to try taking at a time. Eight f32 fill a sector of memory, and four a vector."""
 
 
 def unroll_loops(state: PlanningState) -> None:
-    """Unrolls each loop in which a thread walks along a row.
+    """Unrolls each top-level loop in which a thread walks along a row.
 
-    It needs loops to be placed, since it hides the counter from the proofs of ownership.
+    It must run after `place_loops`, since unrolling hides the counter from the proofs of ownership.
     """
+    if not state.is_large:
+        return
     write = Writer()
     for node in state.body.nodes:
-        factor = _factor(state, node) if node.op == "range" and state.is_large else None
+        factor = _factor(state, node) if node.op == "range" else None
         if factor and state.decisions.decide(_UNROLLED, node, guess=True):
             _unroll(state, node, factor, write)
         write.nodes.append(node)
@@ -34,6 +40,7 @@ def unroll_loops(state: PlanningState) -> None:
 
 
 def _rounds(loop: Node) -> Expr | None:
+    """The number of rounds of a range, if its step is 1 or -1 and the host knows its bounds. Otherwise None."""
     start, stop = map(host_value, loop_bounds(loop))
     if start is None or stop is None or abs(loop.attrs["step"]) != 1:
         return None
@@ -42,7 +49,10 @@ def _rounds(loop: Node) -> Expr | None:
 
 
 def _factor(state: PlanningState, loop: Node) -> int | None:
-    """How many rounds to take at a time, if some access of each element moves along memory with the counter."""
+    """How many rounds to take at a time.
+
+    None unless the loop can be unrolled, and an access moves along memory with it.
+    """
     nodes, rounds = loop.body.nodes, _rounds(loop)
     if rounds is None or any(node.block or "fetches" in node.attrs for node in nodes):
         return None
@@ -70,15 +80,20 @@ def _is_apart(store: Node, loop: Node) -> bool:
 
 
 def _unroll(state: PlanningState, loop: Node, factor: int, before: Writer) -> None:
+    """Rewrites a loop in place to take `factor` rounds at a time. Its new bounds are written to `before`.
+
+    The stores that can wait are moved to the end of the body, side by side, so that lowering can merge them into a
+    vector.
+    """
     counter, step, rounds, write = loop.body.params[0], loop.attrs["step"], _rounds(loop), Writer()
     assert rounds is not None
     turn = Node("param", i32, name=counter.name)
-    first = write.add("add", i32, loop.args[0], write.add("mul", i32, turn, write.size(Expr(factor * step))))
+    first = write.add("add", i32, loop.args[0], write.add("mul", i32, turn, write.size(factor * step)))
     values = carried(loop)
     waiting: dict[Node, list[Node]] = {node: [] for node in loop.body.nodes if _is_apart(node, loop)}
     for number in range(factor):
         copies = dict(zip(carried(loop), values, strict=True))
-        copies[counter] = write.add("add", i32, first, write.size(Expr(number * step)))
+        copies[counter] = write.add("add", i32, first, write.size(number * step))
         for node in loop.body.nodes:
             copy = copies[node] = duplicate(node)
             copy.args = tuple(copies.get(arg, arg) for arg in node.args)
@@ -88,6 +103,6 @@ def _unroll(state: PlanningState, loop: Node, factor: int, before: Writer) -> No
         store.attrs["apart"] = True
         write.nodes.append(store)
     loop.block = Block(write.nodes, (turn, *carried(loop)), values)
-    loop.args = (before.size(Expr(0)), before.size(rounds // factor), *initial_values(loop))
+    loop.args = (before.size(0), before.size(rounds // factor), *initial_values(loop))
     loop.attrs["step"] = 1
     state.rounds[loop] /= factor

@@ -1,4 +1,8 @@
-"""Keeps a temporary tensor in each thread's private memory, where every owner uses only a small part of its own."""
+"""Keeps a temporary tensor in each thread's private memory, where every owner uses only a small part of its own.
+
+A ray tracer's `stack[ray, depth]` is such a local array. Each `ray` touches only its own row, so the thread that traces
+it can hold that row, and the tensor needs no buffer.
+"""
 
 import math
 
@@ -6,23 +10,26 @@ from kgen.compiler.planning.dataflow import cone, is_whole, position, stores_in
 from kgen.compiler.planning.decisions import Topic
 from kgen.compiler.planning.enclosures import Enclosure, enclosures
 from kgen.compiler.planning.ownership import is_busy_enough
-from kgen.compiler.planning.state import Placement, PlanningState, dense_strides
+from kgen.compiler.planning.state import Placement, PlanningState
 from kgen.compiler.planning.writer import Writer
 from kgen.ir.index import Expr
-from kgen.ir.nodes import Axis, Node, walk
+from kgen.ir.nodes import Axis, Node, contents, walk
 from kgen.ir.pacing import pace_axes, takes_turns
-from kgen.ir.tensor import Tensor, axes_of, indices, stored
+from kgen.ir.tensor import Tensor, axes_of, dense_strides, indices, stored
 from kgen.ir.types import i64, u32
 
-MOST_ITEMS = 256
-"""Of one thread's array."""
+_MOST_ITEMS = 256
+"""The most elements in one thread's array."""
 _MOST_TRIED = 16
-"""So many tensors are tried, which keeps planning linear."""
+"""The most tensors that are tried. The limit keeps planning linear."""
 _PRIVATE = Topic("{} is an array in each thread's private memory", "{} is kept in device memory")
 
 
 def keep_local_arrays(state: PlanningState) -> None:
-    """Encloses all accesses of each such tensor in one loop, and takes its buffer away. It precedes `place_loops`."""
+    """Encloses all the accesses of each local array in a loop of one round, and takes the array's buffer away.
+
+    It must run before `place_loops`.
+    """
     accesses: dict[Tensor, list[Node]] = {tensor: [] for tensor in state.made if tensor not in state.returned}
     for node in walk(state.body):
         if node.attrs.get("tensor") in accesses:
@@ -34,7 +41,7 @@ def keep_local_arrays(state: PlanningState) -> None:
             _fill_by_owners(state, own, bare)
             candidates[tensor] = bare
     for tensor, bare in candidates.items():
-        seeds = {node for node in state.body.nodes if not set(accesses[tensor]).isdisjoint(_within(node))}
+        seeds = {node for node in state.body.nodes if not set(accesses[tensor]).isdisjoint(contents(node))}
         for enclosure in enclosures(state, seeds):
             owners = [axis if axis in enclosure.owners else None for axis in bare]
             if any(owners) and set(owners) >= enclosure.owners and _is_small(tensor, owners):
@@ -42,12 +49,11 @@ def keep_local_arrays(state: PlanningState) -> None:
                 break
 
 
-def _within(node: Node) -> list[Node]:
-    return list(walk(node.block)) if node.block else [node]
-
-
 def _is_used_as_array(state: PlanningState, tensor: Tensor, accesses: list[Node]) -> bool:
-    """Whether a tensor is stored to in a loop, or at positions that are data. Others are better spread over threads."""
+    """Whether a tensor is loaded, and is stored to in a loop or at positions that are data.
+
+    Any other tensor is better spread over many threads.
+    """
     stores = [node for node in accesses if node.op == "store"]
     if tensor.dtype == i64 or len(stores) == len(accesses) or any(map(takes_turns, stores)):
         return False
@@ -62,35 +68,35 @@ def _is_fill(access: Node) -> bool:
 
 
 def _bare_axes(accesses: list[Node]) -> list[Axis | None]:
-    """For each dimension, the axis that always indexes it, if there is one. A fill can take any."""
+    """For each dimension, the axis that indexes it in every access but the fills, or None if there is no such axis."""
     columns = zip(*(position(node) for node in accesses if not _is_fill(node)), strict=True)
     firsts = (column[0] if len(set(column)) == 1 else None for column in columns)
     return [first if isinstance(first, Axis) and first.extent is not None else None for first in firsts]
 
 
 def _own_extents(tensor: Tensor, owners: list[Axis | None]) -> list[Expr]:
-    """The shape of the part of one point of `owners`."""
+    """The shape of the part of a tensor that belongs to one owner. `owners` has an axis or None for each dimension."""
     return [Expr(1) if axis else extent for axis, extent in zip(owners, tensor.shape, strict=True)]
 
 
 def _is_small(tensor: Tensor, owners: list[Axis | None]) -> bool:
-    return 0 < math.prod(extent.literal or 0 for extent in _own_extents(tensor, owners)) <= MOST_ITEMS
+    """Whether the part of one owner has a literal size, and fits in a thread."""
+    return 0 < math.prod(extent.literal or 0 for extent in _own_extents(tensor, owners)) <= _MOST_ITEMS
 
 
 def _fill_by_owners(state: PlanningState, accesses: list[Node], bare: list[Axis | None]) -> None:
-    """Has each fill at the top level run along the axes that the other accesses use."""
+    """Rewrites each top-level fill to run along the same axes as the other accesses, so that it has their owners."""
     for fill in filter(_is_fill, accesses):
         if fill in state.body.nodes and len(set(filter(None, bare))) == sum(map(bool, bare)):
             write = Writer()
             fresh = [write.index(axis) if axis else old for axis, old in zip(bare, indices(fill), strict=True)]
             fill.args, fill.axes = (*fresh, *stored(fill)), frozenset()
             fill.axes = axes_of(fill)
-            place = state.body.nodes.index(fill)
-            state.body.nodes[place:place] = write.nodes
+            write.insert_before(fill, state.body)
 
 
 def _make_private(state: PlanningState, tensor: Tensor, owners: list[Axis | None], enclosure: Enclosure) -> None:
-    """Applies an enclosure, unless it would leave the device idle."""
+    """Applies an enclosure and moves the tensor to private memory, unless that would leave the device idle."""
     loop = enclosure.loop
     is_serial_anyway = any(pace_axes(node) == enclosure.owners and stores_in(node) for node in loop.body.nodes)
     # Rows that many points fill at once are better given to a workgroup each, as `join_phases` does.
