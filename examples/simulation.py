@@ -1,4 +1,6 @@
-"""Kernels that step a system through time."""
+"""Kernels that step a system through time. `python examples/simulation.py` draws simulation.png."""
+
+import numpy as np
 
 import kgen as kg
 
@@ -30,3 +32,39 @@ def mandelbrot(real, imaginary, most):
         a, b = a * a - b * b + real[x], 2 * a * b + imaginary[y]
         steps += 1
     return steps.astype(kg.u16).order(y, x)
+
+
+def heated_plate(size, steps):
+    """The temperature of a plate with one hot edge and a hot square, after the heat has spread."""
+    heat = np.zeros((size, size), np.float32)
+    heat[-1] = heat[size // 4 : size // 2, size // 4 : size // 2] = 1
+    diffuse(heat, 0.2, steps)
+    return heat
+
+
+def galaxy(count, steps):
+    """The positions of stars that start as a straight bar, after they have orbited a heavy centre."""
+    random = np.random.default_rng(0)
+    along = random.uniform(0.3, 1, count) * random.choice([-1, 1], count)
+    position = np.stack([along, random.normal(0, 0.03, count), np.zeros(count)], 1)
+    velocity = np.stack([np.zeros(count), np.sign(along) * abs(along) ** -0.5, np.zeros(count)], 1)
+    mass = np.full(count, 0.02 / count)
+    position[0], velocity[0], mass[0] = 0, 0, 1
+    position, velocity, mass = (kg.asarray(array, kg.f32) for array in (position, velocity, mass))
+    for _ in range(steps):
+        gravity_step(position, velocity, mass, 0.01)
+    return position.numpy()
+
+
+if __name__ == "__main__":
+    import matplotlib.pyplot as plt
+
+    figure, panels = plt.subplots(1, 3, figsize=(9, 3.2), layout="constrained", subplot_kw={"xticks": [], "yticks": []})
+    real, imaginary = np.linspace(-2, 0.6, 400, dtype=np.float32), np.linspace(-1.3, 1.3, 400, dtype=np.float32)
+    panels[0].imshow(heated_plate(96, 200), cmap="inferno")
+    panels[1].scatter(*galaxy(800, 130)[:, :2].T, s=2)
+    panels[1].set(xlim=(-1.1, 1.1), ylim=(-1.1, 1.1), aspect="equal")
+    panels[2].imshow(np.log(mandelbrot(real, imaginary, 100) + 1.0), cmap="magma")
+    for panel, title in zip(panels, ["diffuse", "gravity_step", "mandelbrot"], strict=True):
+        panel.set_title(title)
+    figure.savefig("simulation.png", dpi=80)
