@@ -4,6 +4,9 @@ import numpy as np
 
 import kgen as kg
 
+SOFTENING = 0.01
+"""Added to each squared distance, so that the force between two bodies stays finite as they meet."""
+
 
 @kg.kernel(signature="f32[H, W], f32, i32")
 def diffuse(heat, rate, steps):
@@ -15,7 +18,7 @@ def diffuse(heat, rate, steps):
 
 
 @kg.kernel(signature="f32[N, 3], f32[N, 3], f32[N], f32")
-def gravity_step(position, velocity, mass, dt, *, softening=0.01):
+def gravity_step(position, velocity, mass, dt, *, softening=SOFTENING):
     """All pairs, in place. Every body sees the positions from before the step."""
     i, j, d, e = kg.axes(4)
     squared = kg.sum((position[j, e] - position[i, e]) ** 2, over=e) + softening
@@ -47,7 +50,8 @@ def galaxy(count, steps):
     random = np.random.default_rng(0)
     along = random.uniform(0.3, 1, count) * random.choice([-1, 1], count)
     position = np.stack([along, random.normal(0, 0.03, count), np.zeros(count)], 1)
-    velocity = np.stack([np.zeros(count), np.sign(along) * abs(along) ** -0.5, np.zeros(count)], 1)
+    circling = along * (along**2 + SOFTENING) ** -0.75  # the speed that keeps a star on its circle
+    velocity = np.stack([np.zeros(count), circling, np.zeros(count)], 1)
     mass = np.full(count, 0.02 / count)
     position[0], velocity[0], mass[0] = 0, 0, 1
     position, velocity, mass = (kg.asarray(array, kg.f32) for array in (position, velocity, mass))

@@ -1,18 +1,21 @@
 """Runs the Python in the README and the docs, and follows their relative links.
 
 The blocks of a page run in order, as one script, in an empty folder. A block that needs what a test cannot give it
-starts with the comment `# Sketch: ...`, which tells the reader what that is. It is only parsed.
+starts with the comment `# Sketch: ...`, which tells the reader what that is. It is only parsed. The
+`kgen compile` and `kgen explain` commands that name an example or an op run too.
 """
 
 import ast
 import re
 import runpy
+import shlex
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 import pytest
 
+from kgen import cli
 from tests.support.devices import open_device
 from tests.support.spread import THOROUGH
 
@@ -90,6 +93,21 @@ def test_the_code_runs(page, name, tmp_path, monkeypatch):
     with open_device(name) as device:
         run_page(page.read_text(), tmp_path / f"{page.stem}_md.py")
         device.synchronize()
+
+
+def commands(page):
+    """The arguments of each command of a page that needs only the clone. Those that time a kernel are left out."""
+    lines = re.findall(r"^ *(?:\$ )?kgen ((?:compile|explain) .*)", page.read_text().replace("\\\n", ""), re.MULTILINE)
+    words = (shlex.split(line, comments=True) for line in lines)
+    return [arguments for arguments in words if arguments[1].startswith(("examples/", "kgen."))]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=name_of)
+def test_the_commands_run(page, tmp_path, monkeypatch):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    monkeypatch.chdir(tmp_path)
+    with open_device("cpu"):
+        assert [arguments for arguments in commands(page) if cli.main(arguments) != 0] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)

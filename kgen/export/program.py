@@ -37,7 +37,7 @@ class Program:
     def __init__(self, bundle: Bundle) -> None:
         self._bundle = bundle
         self.manifest: dict[str, Any] = bundle.manifest
-        """The content of NAME.json, as a dict."""
+        """The content of NAME.json, as a dict. Only `save` adds the field `weights_file`."""
         self.name: str = self.manifest["name"]
         """The NAME with which its files start."""
         self.dispatches = tuple(

@@ -7,7 +7,6 @@ import os
 import re
 import sys
 import threading
-import warnings
 from typing import Any
 
 from kgen.errors import DeviceArgumentError, DeviceError
@@ -16,6 +15,7 @@ from kgen.runtime.backends.backend import Adapter
 from kgen.runtime.backends.context import DeviceContext
 from kgen.runtime.backends.forks import inherited_driver_error, skip_inherited_exit_handlers
 from kgen.runtime.device import Device, check_profile, entered
+from kgen.source import warn
 
 APIS = {"vulkan": "kgen.runtime.backends.vulkan", "wgpu": "kgen.runtime.backends.webgpu"}
 """The module of each API, the preferred one first."""
@@ -71,7 +71,7 @@ def device(name: str | Device | Any = "auto", profile: str | None = None, *, fal
             context, reason = _best()
             if (context is None or context.backend.adapter.kind == "cpu") and not _opened.has_warned:
                 _opened.has_warned = True
-                warnings.warn(f"kgen: {reason}", RuntimeWarning, stacklevel=2)
+                warn(f"kgen: {reason}", RuntimeWarning)
         else:
             context = None if name == "cpu" else open_context(_named(parts[1], parts[2]))
         return _device(context, profile, fallback)

@@ -35,7 +35,7 @@ def tanh_argument(x):
     return (8 / np.pi) ** 0.5 * (x + 0.044715 * x**3)
 
 
-# The float64 answer, and the bound in units of 2^-23 of it, as docs/numerics.md and docs/ops.md state them.
+# The float64 answer, and the bound in units of 2^-23 of it, as docs/numerics.md states them.
 APPROXIMATE = {
     "sqrt": (np.sqrt, lambda x: 4.5),
     "rsqrt": (lambda x: 1 / np.sqrt(x), lambda x: 2),

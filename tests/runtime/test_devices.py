@@ -130,7 +130,7 @@ def test_auto_warns_once_of_no_hardware(machine):
     machine()
     with pytest.warns(RuntimeWarning, match="CPU interpreter") as caught:
         assert [plus_one(np.ones(1, "f4")) for _ in range(2)] == [2, 2]
-    assert len(caught) == 1
+    assert [warning.filename for warning in caught] == [__file__]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Float64 NumPy answers for the network ops, written the plain way, and the bounds of docs/ops-networks.md."""
+"""Float64 NumPy answers for the network ops, written the plain way, and the bounds of docs/numerics.md."""
 
 import itertools
 import math
