@@ -23,6 +23,8 @@ from kgen.ir.uniformity import needed_shared_bytes
 FORMAT, VERSION = "kgen-plan", 1
 WEIGHTS_VERSION = 2
 """The version of a manifest that has weights or a setup, which a host for version 1 would get wrong."""
+OFFSETS_VERSION = 3
+"""The version of a manifest in which a binding has an `offset`, which an older host would ignore."""
 
 HOST_OPS = frozenset({
     "add", "sub", "mul", "div", "floordiv", "mod", "pow", "neg", "abs", "minimum", "maximum", "lt", "le", "eq", "ne",

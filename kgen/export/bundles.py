@@ -11,7 +11,7 @@ from typing import Any
 
 from kgen.arrays.array import Array
 from kgen.codegen import glsl, naga, spirv, wgsl
-from kgen.codegen.manifest import FORMAT, VERSION, WEIGHTS_VERSION, Json, describe_argument
+from kgen.codegen.manifest import FORMAT, OFFSETS_VERSION, VERSION, WEIGHTS_VERSION, Json, describe_argument
 from kgen.errors import CompileArgumentError
 from kgen.export import EXTENSIONS
 from kgen.export.machines import variants_of
@@ -80,7 +80,7 @@ def build(
     subject, weights = subjects[0], {w.name: w for each in subjects for w in each.weights.values()}
     manifest = {
         "format": FORMAT,
-        "version": WEIGHTS_VERSION if weights else VERSION,
+        "version": _version(kept, bool(weights)),
         "name": name,
         "target": target,
         "profile": profile,
@@ -116,6 +116,13 @@ class _Files:
 
 def _dispatches(described: Mapping[str, Json]) -> list[Json]:
     return [*described.get("setup", {}).get("dispatches", []), *described["dispatches"]]
+
+
+def _version(plans: Sequence[Mapping[str, Json]], has_weights: bool) -> int:
+    """The lowest version of the manifest that has all the fields in use, so that older hosts run what they can."""
+    if any("offset" in binding for plan in plans for each in _dispatches(plan) for binding in each["bindings"]):
+        return OFFSETS_VERSION
+    return WEIGHTS_VERSION if has_weights else VERSION
 
 
 def _essence(described: Mapping[str, Json]) -> object:

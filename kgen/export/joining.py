@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import json
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from kgen.codegen.manifest import Json, expression
-from kgen.compiler.graph.assign_buffers import DispatchUse, assign_buffers
+from kgen.compiler.graph.assign_buffers import DispatchUse
 from kgen.compiler.graph.facts import placement, scalars
+from kgen.export.scratch import ScratchLayout
 from kgen.ir.graph import Buffer, Call, View
 from kgen.ir.index import Expr, maximum
 from kgen.ir.plan import FAULT_BASE, FLAG, Plan
@@ -100,39 +100,28 @@ class Joiner:
                 names[view.buffer] = f"<{view.buffer.role} {len(whole['tensors'])}>"
                 whole["tensors"].append(_tensor(names[view.buffer], view.dtype.name, view.shape))
         whole["results"] = [names[view.buffer] for view in self._results]
-        starts = self._place_scratch()
+        scratch = self._place_scratch()
         for binding, buffer in self._bindings:
             binding["tensor"] = names[buffer]
-            binding["first_byte"] += starts.get(buffer, 0)
+            binding["first_byte"] += scratch.first_bytes.get(buffer, 0)
+            if buffer in scratch.offsets:
+                binding["offset"] = expression(scratch.offsets[buffer])
         for key in "checks", "ranges":
             whole[key] = list({json.dumps(entry): entry for entry in whole[key]}.values())
         return whole
 
-    def _place_scratch(self) -> dict[Buffer, int]:
-        """Names the scratch buffers after the blocks that they share, and gives the byte at which each starts.
-
-        Buffers whose sizes are numbers may lie side by side. Others take turns at the start of a block that is as large
-        as the largest. One that takes several bindings is alone, since a host checks a size against the last binding.
-        """
-        uses = self._uses
-        scratch = dict.fromkeys(b for use in uses for b in use.bound if b not in self._names)
-        sizes = {buffer: buffer.bytes.evaluate(self._typical) for buffer in scratch}
-        page = self._whole["limits"]["max_binding_bytes"]
+    def _place_scratch(self) -> ScratchLayout:
+        """Adds the tensors that hold the scratch buffers, and names each buffer after its tensor."""
+        whole = self._whole
+        buffers = list(dict.fromkeys(b for use in self._uses for b in use.bound if b not in self._names))
+        # A host checks a tensor's size against its last binding, so a buffer that takes several must be alone.
         paged = {buffer for binding, buffer in self._bindings if binding["first_byte"]}
-        paged.update(buffer for buffer in scratch if sizes[buffer] > page)
-        fixed = {b: size for b, size in sizes.items() if b not in paged and not b.bytes.terms}
-        varying = {b: size for b, size in sizes.items() if b not in paged and b.bytes.terms}
-        groups = [block.starts for block in assign_buffers(uses, fixed, side_by_side=True)]
-        groups += [block.starts for block in assign_buffers(uses, varying, side_by_side=False)]
-        groups += [{buffer: 0} for buffer in scratch if buffer in paged]
-        starts: dict[Buffer, int] = {}
-        for number, group in enumerate(groups):
-            name = f"<scratch {number}>"
-            self._names.update(dict.fromkeys(group, name))
-            size = functools.reduce(maximum, dict.fromkeys(buffer.bytes + start for buffer, start in group.items()))
-            self._whole["tensors"].append(_tensor(name, u8.name, [size]))
-            starts |= group
-        return starts
+        paged.update(b for b in buffers if b.bytes.evaluate(self._typical) > whole["limits"]["max_binding_bytes"])
+        scratch = ScratchLayout(self._uses, buffers, paged, self._typical)
+        self._names.update(scratch.tensors)
+        whole["values"] += ({"name": name, "value": expression(value)} for value, name in scratch.values.items())
+        whole["tensors"] += (_tensor(name, u8.name, [size]) for name, size in scratch.sizes.items())
+        return scratch
 
 
 def _tensor(name: str, dtype: str, shape: Sequence[Expr]) -> Json:

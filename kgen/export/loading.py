@@ -18,6 +18,7 @@ from kgen.arrays.copies import assign
 from kgen.arrays.kernels import Kernel
 from kgen.codegen.manifest import Json
 from kgen.compiler.frontend import Trace
+from kgen.compiler.graph.assign_buffers import ALIGNMENT
 from kgen.errors import BoundsError, CompileGradientError, DeviceError, Error, ShaderRefused, ShapeError
 from kgen.export.parts import split_weights
 from kgen.export.reading import Variant, manifest_path, read_bundle, read_variants
@@ -210,6 +211,14 @@ def _with_named_values(variant: Variant, given: Mapping[str, Any], device: Devic
     return values
 
 
+def _check_offsets(executable: Executable, values: Mapping[str, Any]) -> None:
+    """Refuses a manifest whose bindings would start where no device can bind."""
+    for name in executable.offset_names:
+        if values[name] < 0 or values[name] % ALIGNMENT:
+            message = f"the manifest of {executable.plan.function.name} is damaged: {name} is {values[name]}"
+            raise Error(message, remedy="Compile the bundle again.")
+
+
 class _Runner(Kernel):
     """A kernel whose trace and plans are given. It inherits the handling of NumPy arguments and of overlaps."""
 
@@ -284,6 +293,7 @@ class _LoadedCall(CompiledCall):
         executable, resident = self._plans.ready(variant)
         sizing = executable, [values.get(name) for name in executable.sizing_names]
         if self._prepared is None or self._prepared[0] != sizing:
+            _check_offsets(executable, values)
             self._check_pages(variant, executable, values)
             layouts = self._layouts | {name: layout for name, (_, layout) in resident.items()}
             self._prepared = sizing, Launches(executable, layouts, values, list(values))

@@ -9,13 +9,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kgen.codegen.manifest import FORMAT, WEIGHTS_VERSION, Json
+from kgen.codegen.manifest import FORMAT, OFFSETS_VERSION, Json
 from kgen.errors import Error
 from kgen.export.saving import digest_of
 from kgen.export.schema import first_problem
 from kgen.ir.index import Atom, Expr, product, total, variable
 from kgen.ir.nodes import Block, Node
-from kgen.ir.plan import FAULT_BASE, FLAG, Binding, Dispatch, Estimate, Fault, Plan, Repeat
+from kgen.ir.plan import FAULT_BASE, FLAG, Binding, Dispatch, Estimate, Fault, OffsetBinding, Plan, Repeat
 from kgen.ir.pointwise import accepts
 from kgen.ir.reports import Report
 from kgen.ir.tensor import Function, Scalar, Tensor, extent_symbol
@@ -68,8 +68,8 @@ def read_bundle(path: Path) -> tuple[dict[str, Json], list[Variant]]:
             raise _Damaged(f"it is not JSON: {error}") from None
         if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
             raise Error(f"{path} is no kgen manifest", remedy="`kgen compile op.py -o DIR` writes one, as NAME.json.")
-        if type(version := manifest.get("version")) is int and version > WEIGHTS_VERSION:
-            raise Error(f"{path} has version {version}, and this kgen reads {WEIGHTS_VERSION}", remedy="Upgrade kgen.")
+        if type(version := manifest.get("version")) is int and version > OFFSETS_VERSION:
+            raise Error(f"{path} has version {version}, and this kgen reads {OFFSETS_VERSION}", remedy="Upgrade kgen.")
         if problem := first_problem(manifest):
             raise _Damaged(problem)
         if manifest["target"] not in ("wgsl", "spirv"):
@@ -143,6 +143,8 @@ class _Reader:
         scalars = [param for param in self._params if isinstance(param, Scalar)]
         self._integers = self._extents | {scalar.name for scalar in scalars if scalar.kind != "f"}
         self._floats = {scalar.name for scalar in scalars if scalar.kind == "f"}
+        self._values: set[str] = set()
+        """The names of the integers among the plan's `values`."""
 
     @staticmethod
     def _parameter(argument: Json) -> Tensor | Scalar:
@@ -173,6 +175,7 @@ class _Reader:
         for entry in plan["values"]:
             node = values[entry["name"]] = self._value(entry["value"])
             (self._floats if node.dtype.kind == "f" else self._integers).add(entry["name"])
+        self._values = values.keys() & self._integers
         checks = [self._check(check) for check in plan["checks"]]
         made = [Tensor(t["name"], DTYPES[t["dtype"]], tuple(map(self._expr, t["shape"]))) for t in plan["tensors"]]
         self._tensors.update((tensor.name, tensor) for tensor in made)
@@ -275,9 +278,15 @@ class _Reader:
         )
         _require([f["offset"] for f in fields] == parameter_layout(shader)[0], f"the uniforms of {file} are not packed")
         x, y = map(self._expr, entry["grid"])
-        bound = tuple(Binding(b["tensor"], b["first_byte"]) for b in bindings)
+        bound = tuple(map(self._binding, bindings))
         time = entry.get("estimate", {"seconds": 0, "groups": 0})
         return Dispatch(shader, bound, (x, y), entry["schedule"], estimate=Estimate(time["seconds"], time["groups"]))
+
+    def _binding(self, entry: Json) -> Binding:
+        if "offset" not in entry:
+            return Binding(entry["tensor"], entry["first_byte"])
+        _require(entry["offset"] in self._values, f"the offset {entry['offset']} is not among the plan's values")
+        return OffsetBinding(entry["tensor"], entry["first_byte"], offset=entry["offset"])
 
     def _code(self, path: Path) -> bytes:
         code = _contents(path)

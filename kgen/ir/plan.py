@@ -53,6 +53,13 @@ class Binding:
 
 
 @dataclass(frozen=True, slots=True)
+class OffsetBinding(Binding):
+    """A binding of a loaded bundle that starts further on, by as many bytes as the value named `offset` says."""
+
+    offset: str = ""
+
+
+@dataclass(frozen=True, slots=True)
 class Estimate:
     """How long a dispatch should take, at the typical values of its plan's facts."""
 

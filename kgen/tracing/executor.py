@@ -73,7 +73,7 @@ class _Sequence:
             b for use in uses for b in use.bound if b.role == "scratch" and b not in direct and not b.bytes.terms
         }
         sizes = {buffer: buffer.bytes.constant for buffer in scratch}
-        self._blocks = assign_buffers(uses, sizes, side_by_side=True)
+        self._blocks = assign_buffers(uses, sizes)
         for buffer, stage in last.items():
             if buffer not in scratch:
                 self._ending[stage].append(buffer)

@@ -80,7 +80,7 @@ def test_a_manifest_with_any_field_changed_opens_or_is_refused_clearly(stored):
 @pytest.mark.parametrize(
     ("old", "new", "text"),
     [
-        ('"version": 1', '"version": 3', "Upgrade kgen"),
+        ('"version": 1', '"version": 4', "Upgrade kgen"),
         ('"kgen-plan"', '"other"', "no kgen manifest"),
         ('"target": "wgsl"', '"target": "hlsl"', "cannot run"),
         ('"smear.0.wgsl"', '"../smear.0.wgsl"', "plain file name"),

@@ -297,7 +297,7 @@ def test_a_transformers_scratch_is_little_more_than_is_live_at_once():
         }
         uses += [DispatchUse([made, *read], [made]) for made, read in layer.items()]
         sizes |= {made: 4096 if made.startswith("wide") else 1024 for made in layer}
-    assert sum(block.size for block in assign_buffers(uses, sizes, side_by_side=True)) <= 1.25 * 6 * 1024
+    assert sum(block.size for block in assign_buffers(uses, sizes)) <= 1.25 * 6 * 1024
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -305,7 +305,7 @@ def test_live_buffers_never_overlap(seed):
     random, count = np.random.default_rng(seed), 60
     sizes = {n: int(random.choice([1, 3, 8, 30])) << 10 for n in range(count)}
     uses = [DispatchUse({n, *random.integers(max(n - 12, 0), n + 1, 2).tolist()}, {n}) for n in range(count)]
-    blocks = assign_buffers(uses, sizes, side_by_side=True)
+    blocks = assign_buffers(uses, sizes)
     homes = {n: (block, start) for block in blocks for n, start in block.starts.items()}
     most = 0
     for now, use in enumerate(uses):

@@ -280,10 +280,11 @@ impl<'a> Call<'a> {
         let mut bound = Vec::new();
         for each in &dispatch.bindings {
             let Resident { parts, bytes, .. } = self.tensor(&each.tensor)?;
-            bound.push(if each.first_byte == 0 || each.first_byte < *bytes {
-                let (start, buffer) =
-                    parts.iter().rfind(|part| part.0 <= each.first_byte).context("a part is missing")?;
-                (buffer.clone(), each.first_byte - start)
+            let offset = each.offset.as_ref().map_or(Ok(0), |name| self.scope.integer(name))?;
+            let first = each.first_byte + u64::try_from(offset).context("an offset is negative")?;
+            bound.push(if first == 0 || first < *bytes {
+                let (start, buffer) = parts.iter().rfind(|part| part.0 <= first).context("a part is missing")?;
+                (buffer.clone(), first - start)
             } else {
                 // A page past the tensor's end is never touched, but it needs a buffer that no other binding writes.
                 let usage = BufferUsages::STORAGE;

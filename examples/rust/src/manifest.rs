@@ -1,4 +1,4 @@
-//! The fields of a manifest of version 1 or 2 that a host needs, and the values of its expressions.
+//! The fields of a manifest of version 1 to 3 that a host needs, and the values of its expressions.
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
@@ -137,6 +137,8 @@ pub struct Binding {
     pub binding: u32,
     pub tensor: String,
     pub first_byte: u64,
+    /// The name of a value. The binding starts that many bytes after `first_byte`.
+    pub offset: Option<Value>,
     pub access: String,
 }
 
@@ -175,8 +177,8 @@ impl Manifest {
         let json: Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
         ensure!(json["format"] == "kgen-plan", "it is no kgen manifest");
         ensure!(
-            matches!(json["version"].as_u64(), Some(1 | 2)),
-            "it has version {}, and this host reads 2",
+            matches!(json["version"].as_u64(), Some(1..=3)),
+            "it has version {}, and this host reads 3",
             json["version"]
         );
         Ok(serde_json::from_value(json)?)

@@ -71,7 +71,8 @@ async function buildPlan(device, plan, pipelines) {
   }
   const build = async (dispatch) => {
     if (!pipelines.has(dispatch.file)) pipelines.set(dispatch.file, buildPipeline(device, dispatch));
-    return {...dispatch, ...(await pipelines.get(dispatch.file)), groups: new Map()};
+    const hasOffsets = dispatch.bindings.some((binding) => binding.offset);
+    return {...dispatch, ...(await pipelines.get(dispatch.file)), hasOffsets, groups: new Map()};
   };
   const [setup, ...dispatches] = await Promise.all([
     plan.setup && buildPlan(device, plan.setup, pipelines),

@@ -110,13 +110,14 @@ class Kernel {
   }
 
   /** What a binding sees: the buffer of its tensor, among the call's `buffers` or those that stay on the device. */
-  #resource({plan, tensors}, buffers, {binding, tensor: name, first_byte}) {
+  #resource({plan, tensors, scope}, buffers, {binding, tensor: name, first_byte, offset: offsetName}) {
+    const first = offsetName ? first_byte + scope.evaluate(offsetName) : first_byte;
     const page = Math.min(plan.limits.max_binding_bytes, this.#device.limits.maxStorageBufferBindingSize);
     const tensor = tensors.get(name) ?? plan.precomputed?.get(name) ?? this.#resident.get(name);
     // A page past the tensor's end is never touched, but it needs a buffer that no other binding writes.
-    if (first_byte && first_byte >= tensor.bytes) return {buffer: this.#keep(`page ${binding}`, 0), offset: 0, size: 16};
-    const part = tensor?.parts?.findLast(({start}) => start <= first_byte);
-    const buffer = part?.buffer ?? buffers.get(name), offset = first_byte - (part?.start ?? 0);
+    if (first && first >= tensor.bytes) return {buffer: this.#keep(`page ${binding}`, 0), offset: 0, size: 16};
+    const part = tensor?.parts?.findLast(({start}) => start <= first);
+    const buffer = part?.buffer ?? buffers.get(name), offset = first - (part?.start ?? 0);
     // It goes on to the buffer's end, so that calls of other sizes can share the bind group.
     return {buffer, offset, size: Math.min(buffer.size - (buffer.size % 16) - offset, page)};
   }
@@ -130,7 +131,8 @@ class Kernel {
     const {bindings, uniforms, layout, groups} = dispatch;
     const resources = bindings.map((binding) => this.#resource(call, buffers, binding));
     if (uniforms) resources.push({buffer: block, size: uniforms.size});
-    const key = resources.map(({buffer}) => this.#numberOf(buffer)).join();
+    let key = resources.map(({buffer}) => this.#numberOf(buffer)).join();
+    if (dispatch.hasOffsets) key += `;${resources.map(({offset}) => offset)}`;
     if (groups.has(key)) return groups.get(key);
     const entries = resources.map((resource, n) => ({binding: (bindings[n] ?? uniforms).binding, resource}));
     return remember(groups, key, this.#device.createBindGroup({layout, entries}), MOST_BIND_GROUPS);

@@ -10,7 +10,7 @@ from typing import Any
 from kgen.errors import DeviceError, ShapeError
 from kgen.ir.index import Expr
 from kgen.ir.nodes import Node
-from kgen.ir.plan import FAULT_BASE, FLAG, MAX_ELEMENTS, Binding, Dispatch, Plan, Repeat
+from kgen.ir.plan import FAULT_BASE, FLAG, MAX_ELEMENTS, Binding, Dispatch, OffsetBinding, Plan, Repeat
 from kgen.ir.pointwise import evaluate_leaf
 from kgen.ir.tensor import Tensor
 from kgen.ir.thread import Shader, parameter_layout
@@ -53,6 +53,8 @@ class Executable:
         """The extents of its tensors and grids."""
         self.sizing_names = {name for size in (*plan.ranges, *self.sizes) for name in names_in(size)}
         """The symbols and scalars that decide buffers and grids."""
+        self.offset_names = {b.offset for d in dispatches for b in d.bindings if isinstance(b, OffsetBinding)}
+        self.sizing_names |= self.offset_names
         self.last_pages: dict[str, int] = {}
         """For each tensor that is bound in pages, the byte at which the last one starts."""
         for binding in (b for d in dispatches if not d.shader.addressed for b in d.bindings if not b.proved):
@@ -175,7 +177,7 @@ class Launches:
                 continue
             launch = _Launch(step, self._executable.pipelines[step.shader], self._symbols, self._scalars)
             launch.slots = [self._slots[self._bound_name(binding)] for binding in step.bindings]
-            starts = tuple(b.first_byte if self._bound_name(b) == b.tensor else 0 for b in step.bindings)
+            starts = tuple(self._start(b) if self._bound_name(b) == b.tensor else 0 for b in step.bindings)
             launch.starts = starts if any(starts) else None
             if all(names_in(extent) <= self._symbols.keys() for extent in step.grid):
                 launch.grid = self._grid(step, self._symbols)
@@ -183,8 +185,13 @@ class Launches:
 
     def _bound_name(self, binding: Binding) -> str:
         """Names the buffer of a binding: its tensor's, or a stand-in if the page lies past the tensor's end."""
-        is_absent = binding.first_byte and binding.first_byte >= self._bytes[binding.tensor]
-        return f"{binding.tensor} from {binding.first_byte}" if is_absent else binding.tensor
+        start = self._start(binding)
+        is_absent = start and start >= self._bytes[binding.tensor]
+        return f"{binding.tensor} from {start}" if is_absent else binding.tensor
+
+    def _start(self, binding: Binding) -> int:
+        """Gives the byte of its tensor at which a binding starts."""
+        return binding.first_byte + (self._symbols[binding.offset] if isinstance(binding, OffsetBinding) else 0)
 
     def _layout(self, tensor: Tensor) -> Layout:
         """Gives the layout of one of the plan's own tensors."""
