@@ -15,6 +15,8 @@ TOLERANCES = {np.dtype("f4"): 3e-5, np.dtype("f2"): 3e-3}
 
 
 class Case(NamedTuple):
+    """One call to check and time. `work` is its bytes or its operations, as `unit` says."""
+
     label: str
     kernel: kg.Kernel
     args: tuple
@@ -24,6 +26,7 @@ class Case(NamedTuple):
 
 
 def cases(large):
+    """The calls of the demo, at sizes for a GPU if `large`, and otherwise for a software driver."""
     rng = np.random.default_rng(0)
 
     def normal(*shape, dtype=np.float32):

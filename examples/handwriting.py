@@ -15,6 +15,8 @@ FILES = [f"{part}-{kind}-ubyte" for part in ("train", "t10k") for kind in ("imag
 
 
 class DataError(Exception):
+    """The files of a dataset are missing, damaged or cannot be fetched."""
+
     pass
 
 
@@ -27,6 +29,7 @@ def digits():
 
 
 def mnist(folder):
+    """MNIST's training and test datasets, from its four files in `folder`."""
     datasets = []
     for names in FILES[:2], FILES[2:]:
         images, labels = (_read(folder, name) for name in names)

@@ -17,6 +17,7 @@ def equalize(image):
 
 @kg.kernel(signature="u8[H, W]")
 def summed_area(image):
+    """The sum of all the pixels above and to the left of each, itself included."""
     y, x = kg.axes(2)
     return kg.cumsum(kg.cumsum(image[y, x], over=x), over=y).order(y, x)
 

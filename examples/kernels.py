@@ -52,6 +52,7 @@ def q8_linear(x, quants, scales):
 
 @kg.kernel
 def conv2d(x, w, *, stride=1, pad=0):
+    """A convolution is a sum of products too. `.get` supplies the padding, and no patch is copied."""
     b, f, c, r, s = kg.axes(5)
     row = kg.arange((x.shape[2] + 2 * pad - w.shape[2]) // stride + 1)
     col = kg.arange((x.shape[3] + 2 * pad - w.shape[3]) // stride + 1)
@@ -88,6 +89,7 @@ def momentum_step(p, m, g, lr, *, beta=0.9):
 
 @kg.kernel
 def histogram(x, *, bins):
+    """Counts numbers from 0 to 1 in equal bins. With `+=`, all the elements that meet in a bin count."""
     (i,) = kg.axes(1)
     counts = kg.zeros((bins,), kg.i32)
     counts[kg.clip((x[i] * bins).astype(kg.i32), 0, bins - 1)] += 1
@@ -105,12 +107,14 @@ def box_blur(image, *, radius):
 
 @kg.kernel
 def running_share(x):
+    """A scan and a reduction along the same axis: each row's running sum, as a share of its total."""
     r, c = kg.axes(2)
     return (kg.cumsum(x[r, c], over=c) / kg.sum(x[r, c], over=c)).order(r, c)
 
 
 @kg.kernel
 def cube_root(x, steps):
+    """Newton's method, in a loop whose number of rounds is given at run time."""
     (i,) = kg.axes(1)
     root = kg.maximum(x[i], 1.0)
     for _ in range(steps):

@@ -23,11 +23,12 @@ else:
 
 
 def mlp(side, kit=nn):
+    """A network with one hidden layer, for images of `side` by `side` pixels."""
     return kit.Sequential(kit.Flatten(), kit.Linear(side * side, 256), kit.ReLU(), kit.Linear(256, 10))
 
 
 def cnn(side, kit=nn):
-    """`kit` may also be `torch.nn`, which builds the same network."""
+    """Two convolutions and two linear layers. `kit` may also be `torch.nn`, which builds the same network."""
     return kit.Sequential(
         kit.Conv2d(1, 16, 3, padding=1), kit.ReLU(), kit.MaxPool2d(2),
         kit.Conv2d(16, 32, 3, padding=1), kit.ReLU(), kit.MaxPool2d(2),
@@ -36,7 +37,7 @@ def cnn(side, kit=nn):
 
 
 def train(model, dataset, epochs, batch_size, lr):
-    """Returns the loss of each step."""
+    """Trains the model with AdamW and a falling learning rate, and returns the loss of each step."""
     optimizer = optim.AdamW(model.parameters(), lr=lr)
     loader = data.DataLoader(dataset, min(batch_size, len(dataset)), shuffle=True, drop_last=True)
 
@@ -65,6 +66,7 @@ def train(model, dataset, epochs, batch_size, lr):
 
 @kg.no_grad()
 def accuracy(model, dataset):
+    """The share of the dataset's images that the model labels rightly."""
     model.eval()
     right = sum((model(images).argmax(axis=1) == labels).sum() for images, labels in data.DataLoader(dataset, 500))
     return right.item() / len(dataset)

@@ -11,6 +11,8 @@ DISTANCE = 3.5
 
 
 class Vec(NamedTuple):
+    """A vector of three values. `*` multiplies part by part, and `@` is the dot product."""
+
     x: Any
     y: Any
     z: Any
@@ -29,6 +31,7 @@ class Vec(NamedTuple):
 
 
 def vec(table, row, first=0):
+    """Loads three neighbouring columns of a table's row."""
     return Vec(*(table[row, first + n] for n in range(3)))
 
 
@@ -40,6 +43,7 @@ def entry_into_box(boxes, node, eye, inverse):
 
 
 def entry_into_sphere(spheres, number, eye, ray):
+    """How far the ray goes before it meets a sphere, or infinity if it misses."""
     offset = vec(spheres, number) - eye
     along = offset @ ray
     aside = offset - along * ray

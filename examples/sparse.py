@@ -5,6 +5,7 @@ import kgen as kg
 
 @kg.kernel(signature="i32[R], i32[E], f32[E], f32[C]")
 def sparse_matvec(starts, columns, values, x):
+    """A sparse matrix times the vector `x`. Each row loops over its own entries."""
     row = kg.arange(starts.shape[0] - 1)
     total = 0.0
     for entry in kg.tiles(starts[row], starts[row + 1]):

@@ -26,6 +26,8 @@ def swiglu(x, sharpness):
 
 
 class Block(nn.Module):
+    """Causal attention and a gated feed-forward layer, each after a norm and added to its input."""
+
     def __init__(self, width, heads, dropout):
         super().__init__()
         self.norm1, self.attention = nn.LayerNorm(width), nn.MultiheadAttention(width, heads, batch_first=True)
@@ -40,6 +42,8 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
+    """Maps tokens `[batch, length]` to the logits of the token that follows each."""
+
     def __init__(self, symbols, length, width, heads, layers, dropout=0.0):
         super().__init__()
         self.embedding = nn.Embedding(symbols, width)

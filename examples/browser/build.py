@@ -28,6 +28,7 @@ def sharpen(picture, amount, *, radius=4):
 
 
 def build(site: Path) -> None:
+    """Writes the two kernels' bundles and the page into the folder `site`."""
     kg.compile(sharpen).save(site, host="js")
     signature = "f32[1, 1, L, 8], f32[1, 1, L, 8], f32[1, 1, L, 4]"
     attention = kg.compile(kg.ops.attention, signature, constants={"scale": 1.0}, typical={"L": 1024})

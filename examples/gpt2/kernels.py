@@ -13,6 +13,7 @@ _Q8_BLOCK = 32
 
 
 def _element(weight: Weight, n: kg.Value, k: kg.Value) -> kg.Value:
+    """One element of a weight, which is scaled if the weight is quantised."""
     if len(weight) == 1:
         return weight[0][n, k]
     quants, scales = weight
@@ -25,6 +26,7 @@ def _factor(v: kg.Value, weight: Weight, tokens: int) -> kg.Value:
 
 
 def _project(v: kg.Value, weight: Weight, n: kg.Value, k: kg.Value, tokens: int) -> kg.Value:
+    """The product of `v` and a weight's rows, summed along `k`."""
     return kg.sum(_factor(v, weight, tokens) * _factor(_element(weight, n, k), weight, tokens), over=k)
 
 
@@ -41,6 +43,7 @@ def _place(t: kg.Value, position: int, tokens: int) -> kg.Value:
 
 @kg.kernel(shapes="literal")
 def embed(tokens: kg.Tensor, position: int, places: kg.Tensor, *weight: kg.Tensor) -> kg.Tensor:
+    """The embedding of each token, plus that of its place."""
     t, k = kg.axes(2)
     return (_element(weight, tokens[t], k) + places[_place(t, position, tokens.shape[0]), k]).order(t, k)
 
@@ -74,6 +77,7 @@ def attend(cache: kg.Tensor, position: int, scores: kg.Tensor) -> kg.Tensor:
 
 @kg.kernel(shapes="literal")
 def add_projection(x: kg.Tensor, v: kg.Tensor, bias: kg.Tensor, *weight: kg.Tensor) -> kg.Tensor:
+    """The residual stream `x`, plus a linear layer of `v`."""
     t, n, k = kg.axes(3)
     return (x[t, n] + _project(v[t, k], weight, n, k, x.shape[0]) + bias[n]).order(t, n)
 

@@ -110,7 +110,7 @@ class Array(Methods):
 
     @property
     def requires_grad(self) -> bool:
-        """Whether gradients flow through it. Setting it freezes or thaws an array that was made with it."""
+        """Whether gradients flow through this array. Setting it on a leaf freezes or thaws that."""
         if (pending := self._pending) and pending.work:
             return pending.is_tracked
         return self._stored().origin is not None and not self._is_detached
@@ -139,10 +139,10 @@ class Array(Methods):
         _autograd().set_grad(self, value)
 
     def backward(self, gradient: Any = None, retain_graph: bool = False) -> None:
-        """Adds this array's gradients to the `.grad` of those that it was computed from. It does not wait.
+        """Runs the backward pass from this array, and adds to the `.grad` of the leaves that it was computed from.
 
         An array of several elements needs the `gradient` of a loss with respect to it. What the pass needs is freed as
-        it goes, unless `retain_graph` keeps that for another.
+        it goes, unless `retain_graph` keeps that for another. The call does not wait for the device.
         """
         try:
             _autograd().backward(self, gradient, retain_graph)

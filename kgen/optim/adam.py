@@ -62,7 +62,10 @@ def _adam(
 
 
 class Adam(Optimizer):
-    """Divides the running mean of the gradient by its running root mean square."""
+    """The Adam optimiser, which divides the running mean of the gradient by its running root mean square.
+
+    `betas` are the decays of those two. The options are PyTorch's.
+    """
 
     _numbers = "lr", "betas", "eps", "weight_decay"
     _update, _settings = _adam, staticmethod(_settings)
@@ -157,7 +160,10 @@ def _lamb(
 
 
 class LAMB(Optimizer):
-    """AdamW's update, scaled for each tensor to the norm of that tensor. Where either norm is 0, it is not scaled."""
+    """The LAMB optimiser, which scales AdamW's update for each tensor to the norm of that tensor.
+
+    Where either norm is 0, the update is not scaled.
+    """
 
     _numbers = "lr", "betas", "eps", "weight_decay"
     _settings = staticmethod(_settings)

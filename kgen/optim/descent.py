@@ -35,7 +35,7 @@ def _sgd(
 
 
 class SGD(Optimizer):
-    """Gradient descent, with momentum if that is not 0."""
+    """Stochastic gradient descent, with momentum if that is not 0. The options are PyTorch's."""
 
     _numbers = "lr", "momentum", "dampening", "weight_decay"
     _update = _sgd
@@ -106,7 +106,11 @@ def _rmsprop(
 
 
 class RMSprop(Optimizer):
-    """Divides the gradient by its running root mean square, or if `centered` by its running deviation."""
+    """The RMSprop optimiser, which divides the gradient by its running root mean square.
+
+    `alpha` is the decay of that mean. With `centered`, it divides by the running deviation instead. The options are
+    PyTorch's.
+    """
 
     _numbers = "lr", "alpha", "eps", "weight_decay", "momentum"
     _update = _rmsprop
@@ -169,7 +173,7 @@ def _adagrad(
 
 
 class Adagrad(Optimizer):
-    """Divides the gradient by the root of the sum of its squares so far."""
+    """The Adagrad optimiser, which divides the gradient by the root of the sum of its squares so far."""
 
     _numbers = "lr", "lr_decay", "weight_decay", "initial_accumulator_value", "eps"
     _update = _adagrad

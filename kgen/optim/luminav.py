@@ -152,10 +152,11 @@ def _luminav(
 
 
 class LuminaV(Optimizer):
-    """A cautious step inside a trust region, as in the `luminamoon` package.
+    """The optimiser of the `luminamoon` package, which takes a cautious step inside a trust region.
 
-    `variant` is "dual", with two averages a parameter, or "td", with one. `bound` is "coordinate", "radial" or None. A
-    gradient element that is not finite counts as 0.
+    `variant` is "dual", with two averages for each parameter, or "td", with one. `cautious` drops the elements of an
+    update that oppose the gradient. `bound` limits a step by each element ("coordinate"), by the tensor's norm
+    ("radial"), or not at all (None). A gradient element that is not finite counts as 0.
     """
 
     _numbers = "lr", "betas", "eps", "weight_decay"

@@ -33,7 +33,10 @@ class KernelTime(NamedTuple):
 
 
 class Profile:
-    """The times of the launches that this thread makes in a `with` block. They run one at a time, and leaving waits."""
+    """The times of the launches that this thread makes in a `with` block.
+
+    The launches run one at a time, and the end of the block waits for them.
+    """
 
     def __init__(self) -> None:
         self.events: list[Event] = []
