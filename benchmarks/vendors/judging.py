@@ -13,9 +13,9 @@ from benchmarks.vendors.compilers import CARDS, Compiler, Report
 from kgen.arrays.kernels import Kernel
 from kgen.codegen.spirv import write_spirv
 from kgen.codegen.wgsl import print_wgsl
-from kgen.export.machines import machine_of
-from kgen.export.recording import RecordedSubject
-from kgen.export.subjects import KernelSubject
+from kgen.export.entry_points import KernelEntryPoint
+from kgen.export.recording import FunctionEntryPoint
+from kgen.export.targets import target_of_profile
 from kgen.ir.nodes import Block, walk
 from kgen.ir.target import Target
 from kgen.ir.thread import Printed, Shader
@@ -47,7 +47,7 @@ class Judge:
     def __init__(self, card: str, route: str) -> None:
         self._card, self._route = CARDS[card], route
         self._compiler = Compiler(self._card, robust=route == "wgsl")
-        self.target = self._compiler.target if route == "native" else machine_of("webgpu", "wgsl", ())
+        self.target = self._compiler.target if route == "native" else target_of_profile("webgpu", "wgsl", ())
 
     def __enter__(self) -> "Judge":
         return self
@@ -83,8 +83,8 @@ class Judge:
 @functools.cache
 def _shaders(case: Case, target: Target, route: str) -> list[tuple[Shader, Printed]]:
     """Gives each distinct shader of a case, with its SPIR-V."""
-    subject = KernelSubject if isinstance(case.function, Kernel) else RecordedSubject
-    plans, _ = subject(case.function, case.signature, {}, {}).compile(target, 1)
+    entry_point = KernelEntryPoint if isinstance(case.function, Kernel) else FunctionEntryPoint
+    plans, _ = entry_point(case.function, case.signature, {}, {}).compile(target, 1)
     found = {}
     for shader in dict.fromkeys(dispatch.shader for plan in plans for dispatch in plan.dispatches()):
         code = write_spirv(shader) if route == "native" else _through_naga(shader)

@@ -21,7 +21,7 @@ from kgen.cli.sources import UsageError, find_functions, report
 from kgen.compiler.pipeline import observing
 from kgen.errors import Error
 from kgen.export import EXTENSIONS, HOSTS, program
-from kgen.export.machines import FEATURES, VARIANTS
+from kgen.export.targets import FEATURES, VARIANTS
 from kgen.ir.target import PROFILES
 from kgen.runtime.launch.tuning.progress import progress
 

@@ -14,8 +14,8 @@ from kgen.cli.workloads import Workload
 from kgen.compiler.estimates.formula import costs_of
 from kgen.compiler.pipeline import compile_plan
 from kgen.compiler.scheduling.schedule import Schedule
-from kgen.export.machines import machine_of, scheduled_for
-from kgen.export.subjects import plan_for
+from kgen.export.entry_points import plan_for
+from kgen.export.targets import scheduled_for, target_of_profile
 from kgen.ir.index import INT_MAX, INT_MIN
 from kgen.ir.plan import Dispatch, Estimate, Fact, Facts, Remark, Repeat
 from kgen.ir.target import Target
@@ -44,7 +44,7 @@ def run(options: argparse.Namespace) -> int:
 def _explain(device: Device, options: argparse.Namespace, architecture: str | None, workload: Workload) -> str:
     """The report on one kernel. With the CPU for a device, the plan is that for a profile."""
     profile = options.profile or "webgpu"
-    target = scheduled_for(device._target or machine_of(profile, "wgsl", ()), "wgsl", options.machine)
+    target = scheduled_for(device._target or target_of_profile(profile, "wgsl", ()), "wgsl", options.machine)
     traced, values = workload.traced(device)
     facts = {name: Fact(value, value, value) for name, value in values.items() if name not in workload.scalars}
     facts |= {name: Fact(v, INT_MIN, INT_MAX) for name, v in workload.scalars.items() if type(v) is int}

@@ -20,7 +20,7 @@ from kgen.cli.options import (
 )
 from kgen.cli.sources import UsageError, find_kernels, load, report
 from kgen.errors import Error
-from kgen.export.subjects import Signature
+from kgen.export.signatures import Signature
 from kgen.ir.signature import Parameter
 from kgen.ir.types import integer_range
 from kgen.runtime.device import Device

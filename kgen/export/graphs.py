@@ -11,8 +11,9 @@ from kgen.codegen.manifest import Json, constant, describe_plan, expression
 from kgen.compiler.graph import optimise
 from kgen.compiler.graph.facts import fingerprint, placement, scalars, wide_fact
 from kgen.errors import Error
+from kgen.export.entry_points import plan_for
 from kgen.export.joining import CallPlan, Joiner
-from kgen.export.subjects import Signature, plan_for
+from kgen.export.signatures import Signature
 from kgen.interrupts import ignoring_float_errors
 from kgen.ir.graph import Buffer, Call, Graph, Operand, RunTimeScalar, View
 from kgen.ir.index import INT_MAX, INT_MIN, Expr, maximum, minimum, total, variable
@@ -50,7 +51,10 @@ class GraphCompiler:
     def describe(
         self, recorded: Graph, names: Mapping[Buffer, str], results: Sequence[View]
     ) -> tuple[list[Plan], dict[str, Json]]:
-        """The plans in order, the setup's first, and the manifest's fields. `names` has the arguments and weights."""
+        """Gives the plans in order, the setup's first, and the manifest's fields.
+
+        `names` has the names of the arguments and the weights.
+        """
         recorded = Graph(recorded.calls, self._typical)
         try:
             # Only a host that keeps weights runs a setup.
@@ -63,6 +67,7 @@ class GraphCompiler:
     def _describe(
         self, graph: Graph, names: Mapping[Buffer, str], results: Sequence[View]
     ) -> tuple[list[Plan], dict[str, Json]]:
+        """Describes a graph as one plan, with a second for its setup if it has constants."""
         outline = self._signature.asserted_in(Function(self._name, (), [], Block([]), ()))
         start = describe_plan(Plan(outline, [], []), self._target)
         start["values"] = [{"name": name, "value": value} for name, value in self._definitions.items()]
@@ -94,6 +99,7 @@ class GraphCompiler:
             return math.inf
 
     def _plan(self, call: Call, typical: Mapping[str, int]) -> tuple[Plan, dict[str, Json]]:
+        """Gives a call's plan for these typical values, and its description. Equal calls share both."""
         facts = {symbol: self._fact(symbol, typical) for symbol in call.symbols}
         coarse = {name: variable(name, f.low, f.high) * f.multiple for name, f in facts.items() if f.multiple > 1}
         for name, value in placement(call).items():
@@ -115,7 +121,7 @@ class GraphCompiler:
         return Fact(typical[symbol], fact.low, fact.high, fact.multiple)
 
     def _alternatives(self, call: Call) -> list[tuple[Plan, dict[str, Json], Expr]]:
-        """A call's plan, each with an expression that is 1 where it runs and 0 elsewhere.
+        """Gives the plans of a call, each with its gate: an expression that is 1 where it runs and 0 elsewhere.
 
         A plan for a small call may split a sum, through scratch that is many times the size of the result. A large
         call could not bind that scratch, so it gets a second plan.
@@ -126,13 +132,14 @@ class GraphCompiler:
             t.size * t.dtype.itemsize for t in plan.tensors if t.size.terms and t.name not in described["results"]
         ]
         own = [buffer.bytes for buffer in (*call.reads, *call.results)]
-        excess = Expr(0)
+        excess = Expr(0)  # By how many bytes its largest scratch is longer than a binding.
         for size in scratch:
             if all(atom.text in call.symbols for atom in size.variables()):
                 excess = maximum(excess, size - page)
         if excess.evaluate(self._typical) > 0 or "addresses" in self._target.features:
             return [(plan, described, Expr(1))]
         large, named = dict(self._typical), [symbol for symbol in call.symbols if self._facts[symbol].low == 0]
+        # Double the named extents in turn. Only if the scratch outgrows a binding first can another plan help.
         for step in range(_MOST_GROWTH_BITS * len(named)):
             large[named[step % len(named)]] *= 2
             if any(size.terms and size.evaluate(large) > page for size in own):
@@ -146,7 +153,7 @@ class GraphCompiler:
         return [(plan, described, Expr(1))]
 
     def _assumed(self, condition: Condition) -> Json:
-        """A check of something that the recording took for granted."""
+        """Describes the check of a condition that the recording took for granted."""
         relation, *sides = condition
         text = self._known.describe(condition).replace("{", "{{").replace("}", "}}")
         return {
@@ -160,12 +167,13 @@ class GraphCompiler:
 
 
 def _scratch_bytes(plan: Plan, values: Mapping[str, int]) -> int:
+    """Gives the bytes of those of a plan's tensors whose sizes `values` decide."""
     known = (t for t in plan.tensors if all(atom.text in values for atom in t.size.variables()))
     return sum(tensor.size.evaluate(values) * tensor.dtype.itemsize for tensor in known)
 
 
 def _reach(view: View, typical: Mapping[str, int]) -> int:
-    """How many elements of its buffer a view may reach, at the typical extents. A weight's is known in full."""
+    """Gives how many elements of its buffer a view may reach, at the typical extents."""
     pairs = zip(view.shape, view.strides, strict=True)
     last = view.offset + total((extent - 1) * stride for extent, stride in pairs if stride.evaluate(typical) > 0)
     whole = view.buffer.bytes.evaluate(typical) // view.dtype.itemsize if last.terms else 0
@@ -173,7 +181,7 @@ def _reach(view: View, typical: Mapping[str, int]) -> int:
 
 
 def _operand(value: Operand) -> Json:
-    """A scalar, a stride or an offset as a value of the manifest."""
+    """Gives a scalar, a stride or an offset as a value of the manifest."""
     if isinstance(value, RunTimeScalar):
         return value.name
     if isinstance(value, Expr | bool):

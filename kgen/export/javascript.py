@@ -1,4 +1,4 @@
-"""A bundle as an ES module and its types. Users' text goes in only as JSON strings, and as one block comment."""
+"""Writes a bundle as an ES module with its types. Users' text goes in only as JSON strings and one block comment."""
 
 import json
 from collections.abc import Mapping
@@ -68,6 +68,7 @@ export default load;
 
 
 def javascript_files(manifest: Mapping[str, Json], shaders: Mapping[str, str | bytes]) -> dict[str, str]:
+    """Gives the text of NAME.js and NAME.d.ts, by file name."""
     name = manifest["name"]
     if manifest["target"] != "wgsl":
         raise CompileArgumentError(f"the js host needs the wgsl target, not {manifest['target']}")
@@ -91,6 +92,8 @@ def javascript_files(manifest: Mapping[str, Json], shaders: Mapping[str, str | b
 
 
 def _types(manifest: Mapping[str, Json]) -> str:
+    """Gives the TypeScript declarations of a module."""
+
     def members(on_device: bool) -> str:
         lines = []
         for argument in manifest["arguments"]:

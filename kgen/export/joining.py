@@ -38,10 +38,11 @@ class Joiner:
         self._faults: dict[str, int] = {}
         self._parts = 0
         self._bindings: list[tuple[Json, Buffer]] = []
-        """Those that still name a tensor of their own plan, each with its buffer."""
+        """Each binding with its buffer. Until `finish`, it names a tensor of its own part."""
         self._uses: list[DispatchUse[Buffer]] = []
 
     def add(self, part: CallPlan) -> None:
+        """Appends the checks, dispatches and steps of one call."""
         whole, plan = self._whole, part.described
         rename = _Renamer(f"{self._parts}:", len(whole["dispatches"]), part.gate)
         self._parts += 1
@@ -60,11 +61,12 @@ class Joiner:
         whole["values"] += ({"name": rename.prefix + n, "value": v} for n, v in values.items() if n in rename.used)
 
     def _typed(self, value: Json) -> Json:
+        """Marks a name that stands for a float, which a host would otherwise take for an integer."""
         is_float = isinstance(value, str) and value in self._floats
         return {"op": "scalar", "type": "f32", "name": value} if is_float else value
 
     def _first_fault(self, flag: Json) -> int:
-        """Where a plan's faults start in the whole's list. Equal plans share theirs."""
+        """Gives the place at which a plan's faults start in the joined list. Equal plans share theirs."""
         key = json.dumps(flag["faults"])
         if key not in self._faults:
             faults = self._whole["flag"]["faults"] if self._whole["flag"] else []
@@ -72,6 +74,7 @@ class Joiner:
         return self._faults[key]
 
     def _note_bindings(self, part: CallPlan, dispatches: list[Json]) -> None:
+        """Finds the buffer behind each binding of a part. The plan's own tensors become scratch buffers."""
         call = part.call
         buffers = {tensor.name: view.buffer for tensor, view in call.views.items()}
         buffers.update(zip((tensor.name for tensor in call.function.returns), call.results, strict=True))
@@ -94,6 +97,7 @@ class Joiner:
         self._uses += uses
 
     def finish(self) -> dict[str, Json]:
+        """Names the results, places the scratch, and gives the joined plan."""
         whole, names = self._whole, self._names
         for view in self._results:
             if view.buffer not in names:
@@ -152,7 +156,7 @@ class _Renamer:
         return value
 
     def gated(self, value: Json) -> Json:
-        """An expression, which is 0 where the part is skipped."""
+        """Renames an expression, and makes it 0 where the part is skipped."""
         return self.value(value) if self._gate == 1 else ["*", expression(self._gate), self.value(value)]
 
     def check(self, check: Json) -> Json:

@@ -20,7 +20,7 @@ from kgen.codegen.manifest import Json
 from kgen.compiler.frontend import Trace
 from kgen.compiler.graph.assign_buffers import ALIGNMENT
 from kgen.errors import BoundsError, CompileGradientError, DeviceError, Error, ShaderRefused, ShapeError
-from kgen.export.parts import split_weights
+from kgen.export.parts import Part, split_weights
 from kgen.export.reading import Variant, manifest_path, read_bundle, read_variants
 from kgen.export.weights_file import read_weights
 from kgen.ir.plan import FAULT_BASE
@@ -35,8 +35,16 @@ from kgen.runtime.launch.runner import Executable, Launches, Outgrown, Result
 from kgen.runtime.launch.traces import Traced
 from kgen.runtime.layout import Layout
 
+_INTEGERS = (int, np.integer)
+_SCALAR_TYPES: dict[str, Any] = {
+    "f": (*_INTEGERS, float, np.floating),
+    "i": _INTEGERS,
+    "u": _INTEGERS,
+    "b": (bool, np.bool_),
+}
 _APIS = {"wgsl": "wgpu", "spirv": "vulkan"}
 _MOST_CALLS = 64
+"""For how many sets of shapes the launches stay prepared."""
 
 
 class LoadedProgram:
@@ -54,23 +62,31 @@ class LoadedProgram:
         """The device that it runs on."""
         if lack := _lack(self.device, variants[-1]):
             raise DeviceError(f"{self.name} needs {lack}, which {self.device.name} lacks")
-        weights: list[Array] = []
         self._states: list[tuple[Array, Host | None]] = []
         """Each array of the state, with the values that it was saved with, or None for zeros."""
         assert self.device._target is not None
         split, parts = split_weights(self.manifest, self.device._target.limits.max_buffer_bytes)
         if parts:
             variants = read_variants(path.parent, split)
-        for entry, whole in read_weights(self.manifest, path.parent) if self.manifest.get("weights") else ():
-            flat, size = whole.reshape(-1), whole.itemsize
-            hosts = [flat[start // size : end // size] for start, end in parts.get(entry["name"], ())]
-            for host in hosts if entry["name"] in parts else [whole]:
-                weights.append(asarray(host, DTYPES[entry["dtype"]], self.device))
-                if entry["role"] == "state":
-                    self._states.append((weights[-1], host if host.reshape(-1).view(np.uint8).any() else None))
+        weights = self._upload_weights(path.parent, parts) if self.manifest.get("weights") else []
         machines = variants[-1].machine, self.device._target.machine.name
         usable = [variant for variant in variants if variant.machine in machines and not _lack(self.device, variant)]
         self._runner = _Runner(self.manifest, _Plans(usable, weights, self.device))
+
+    def _upload_weights(self, folder: Path, parts: Mapping[str, list[Part]]) -> list[Array]:
+        """Gives the weights and the state on the device. One that has `parts` becomes an array for each."""
+        weights = []
+        for entry, whole in read_weights(self.manifest, folder):
+            hosts = [whole]
+            if entry["name"] in parts:
+                flat, size = whole.reshape(-1), whole.itemsize
+                hosts = [flat[start // size : end // size] for start, end in parts[entry["name"]]]
+            for host in hosts:
+                weights.append(asarray(host, DTYPES[entry["dtype"]], self.device))
+                if entry["role"] == "state":
+                    is_zero = not host.reshape(-1).view(np.uint8).any()
+                    self._states.append((weights[-1], None if is_zero else host))
+        return weights
 
     def reset(self) -> None:
         """Gives the state the values that it was saved with."""
@@ -103,6 +119,7 @@ class LoadedProgram:
 
 
 def _device_for(target: str, wanted: Device | str | None) -> Device:
+    """Gives the device to run a shader language on: the one that is `wanted`, or else one with its API."""
     api = _APIS[target]
     device = discovery.current_device() if wanted is None else discovery.device(wanted)
     if device._adapter.api == api:
@@ -113,6 +130,7 @@ def _device_for(target: str, wanted: Device | str | None) -> Device:
 
 
 def _lack(device: Device, variant: Variant) -> str | None:
+    """Names the first feature or limit that a plan needs and the device lacks, or gives None."""
     assert device._target is not None
     has, needs = device._target.limits, variant.limits
     features = device.features | {"cooperative_matrix"} if device._target.matrix_units else device.features
@@ -123,7 +141,7 @@ def _lack(device: Device, variant: Variant) -> str | None:
         ("bytes of shared memory", needs["shared_bytes"], has.shared_bytes),
         ("bindings", needs["bindings"], has.max_bindings),
         ("lanes in a subgroup", needs["subgroup_width"] or 0, has.subgroup_width or 0),
-        ("bytes in a binding", needs["max_binding_bytes"] * paged, has.max_binding_bytes),
+        ("bytes in a binding", needs["max_binding_bytes"] if paged else 0, has.max_binding_bytes),
     ):
         if need > most:
             lacks.append(f"{need} {what}")
@@ -133,13 +151,10 @@ def _lack(device: Device, variant: Variant) -> str | None:
 
 
 def _fitted(argument: Json, arg: Any) -> Any:
-    """An argument as the shaders take it. They know nothing of strides, so a view is copied."""
+    """Checks an argument against the signature, and gives it as the shaders take it. A strided view is copied."""
     name, dtype = argument["name"], DTYPES[argument["dtype"]]
     if argument["kind"] == "scalar":
-        kinds: Any = {"f": (int, float, np.integer, np.floating), "b": (bool, np.bool_)}.get(
-            dtype.kind, (int, np.integer)
-        )
-        if not isinstance(arg, kinds):
+        if not isinstance(arg, _SCALAR_TYPES[dtype.kind]):
             raise ShapeError(f"{name} is a {type(arg).__name__}, but the signature has the scalar {dtype}")
         low, high = argument.get("range", (None, None))
         if low is not None and not low <= arg <= high:
@@ -161,11 +176,14 @@ class _Plans:
     def __init__(self, variants: Sequence[Variant], weights: Sequence[Array], device: Device) -> None:
         self.variants, self.device, self._weights = variants, device, weights
         self._pipelines: dict[str, Any] = {}
-        """By the shader's file, for all plans."""
+        """The pipelines by the shader's file, for all plans."""
         self._ready: dict[int, tuple[Executable, dict[str, tuple[Allocation, Layout]]]] = {}
 
     def candidates(self, values: Mapping[str, Any]) -> list[Variant]:
-        """For each set of typical sizes, from the nearest on, the best plan whose multiples divide the extents."""
+        """Gives the plans to try for a call, from that with the nearest typical sizes on.
+
+        For each set of typical sizes it takes the best plan whose multiples divide the extents.
+        """
         best: dict[str, Variant] = {}
         for variant in self.variants:
             if all(values[symbol] % multiple == 0 for symbol, multiple in variant.multiples.items()):
@@ -177,7 +195,7 @@ class _Plans:
         return sorted(best.values(), key=octaves)
 
     def ready(self, variant: Variant) -> tuple[Executable, dict[str, tuple[Allocation, Layout]]]:
-        """A plan's executable, and the tensors that it takes after the arguments, by name."""
+        """Builds and sets up a plan, once. It gives the executable, and the tensors that follow the arguments."""
         if id(variant) not in self._ready:
             resident: list[Any] = [(weight._stored().allocation, weight._layout) for weight in self._weights]
             if variant.setup:
@@ -201,7 +219,7 @@ class _Plans:
 
 
 def _with_named_values(variant: Variant, given: Mapping[str, Any], device: Device) -> dict[str, Any]:
-    """Extents and scalars, with the further values that a plan computes from them. Its checks must pass."""
+    """Gives the extents and scalars, with the values that a plan computes from them. It raises if a check fails."""
     assert device._context is not None
     values = {**given, FAULT_BASE: device._context.fault_base(variant.plan.faults)}
     for name, node in variant.values.items():
@@ -261,6 +279,7 @@ class _LoadedCall(CompiledCall):
         super().__init__(traced, plans.device)
         self._plans, self._layouts = plans, layouts
         self._latest: tuple[str, Launches, list[Allocation], dict[str, Any]] | None = None
+        """The scalars of the latest call, with what `_choose` gave for them."""
         self._prepared: tuple[object, Launches] | None = None
         """The latest launches, under what decides their buffers and grids. Other scalars may change freely."""
 
@@ -274,7 +293,7 @@ class _LoadedCall(CompiledCall):
         return launches.run([*args, *resident], values)
 
     def _choose(self, given: dict[str, Any]) -> tuple[Launches, list[Allocation], dict[str, Any]]:
-        """Prepares the nearest plan that takes the call. If none does, the nearest says why."""
+        """Prepares the nearest plan that takes the call. If none does, it raises the error of the nearest."""
         refusals: list[Error] = []
         for variant in self._plans.candidates(given):
             try:

@@ -1,4 +1,4 @@
-"""A program as HTML, for notebooks."""
+"""Shows a program as HTML, for notebooks."""
 
 import html
 import re
@@ -18,6 +18,7 @@ _COLOURS = {"comment": "#7d8590", "attribute": "#c2661b", "keyword": "#a455d6", 
 
 
 def program_html(manifest: Mapping[str, Json], shaders: Mapping[str, str | bytes]) -> str:
+    """Gives a program's signature, and each of its shaders in a section that folds."""
     heading = f"<b>{html.escape(manifest['name'])}</b>(<code>{html.escape(manifest['signature'])}</code>)"
     parts = [f"<p>{heading}: {html.escape(manifest['target'])} for {html.escape(manifest['profile'])}</p>"]
     if manifest["doc"]:

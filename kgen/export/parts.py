@@ -19,7 +19,10 @@ class Part(NamedTuple):
 
 
 def split_weights(manifest: Json, most: int | None) -> tuple[Json, dict[str, list[Part]]]:
-    """A manifest in which flat parts take the place of each weight of over `most` bytes, and the parts by weight."""
+    """Splits each weight of over `most` bytes into flat parts.
+
+    It gives a manifest in which those take the weight's place, and the parts of each weight.
+    """
     sizes = {w["name"]: math.prod(w["shape"]) * DTYPES[w["dtype"]].itemsize for w in manifest.get("weights", ())}
     if most is None or max(sizes.values(), default=0) <= most:
         return manifest, {}
@@ -45,7 +48,7 @@ def split_weights(manifest: Json, most: int | None) -> tuple[Json, dict[str, lis
 
 
 def _joined(pages: list[Part], most: int, weight: Json) -> list[Part]:
-    """The fewest parts that hold the pages, which are in order. A byte of state must be in only one."""
+    """Gives the fewest parts that hold the pages, which are in order. A byte of state must be in only one."""
     parts: list[Part] = []
     for page in pages:
         if parts and page.end - parts[-1].start <= most:

@@ -107,23 +107,23 @@ def compile(
     place.
     """
     from kgen.export.bundles import build
-    from kgen.export.gradients import backward_subject
-    from kgen.export.machines import machine_of, scheduled_for
-    from kgen.export.recording import RecordedSubject
-    from kgen.export.subjects import KernelSubject, Subject
+    from kgen.export.entry_points import EntryPoint, KernelEntryPoint
+    from kgen.export.gradients import backward_entry_point
+    from kgen.export.recording import FunctionEntryPoint
+    from kgen.export.targets import scheduled_for, target_of_profile
 
     if not isinstance(target, str) or target not in EXTENSIONS:
         raise CompileArgumentError(f"there is no target {target!r}", remedy=f"The targets are {', '.join(EXTENSIONS)}.")
     constants = dict(constants or {})
-    baseline = scheduled_for(machine_of(profile, target, _listed(features)), target, machine)
+    baseline = scheduled_for(target_of_profile(profile, target, _listed(features)), target, machine)
     choices: Any = [typical or {}] if isinstance(typical, Mapping) or not typical else typical
     if not isinstance(choices, list | tuple) or not all(isinstance(each, Mapping) for each in choices):
         raise CompileArgumentError(f"typical must be a dict of extents, or a list of such dicts, not {typical!r}")
-    make: Callable[..., Subject] = KernelSubject if isinstance(kernel, Kernel) else RecordedSubject
-    make = backward_subject if grad else make
-    subjects = [make(kernel, signature, constants, each) for each in choices]
-    name = subjects[0].name if name is None else name
-    return Program(build(subjects, name, target, profile, constants, baseline, _listed(variants)))
+    make: Callable[..., EntryPoint] = KernelEntryPoint if isinstance(kernel, Kernel) else FunctionEntryPoint
+    make = backward_entry_point if grad else make
+    entry_points = [make(kernel, signature, constants, each) for each in choices]
+    name = entry_points[0].name if name is None else name
+    return Program(build(entry_points, name, target, profile, constants, baseline, _listed(variants)))
 
 
 def load_program(path: str | os.PathLike[str], device: Device | str | None = None) -> LoadedProgram:
@@ -137,4 +137,5 @@ def load_program(path: str | os.PathLike[str], device: Device | str | None = Non
 
 
 def _listed(names: Iterable[str]) -> list[str]:
+    """Gives names as a list. They may come as one text, with commas or spaces between them."""
     return names.replace(",", " ").split() if isinstance(names, str) else list(names)

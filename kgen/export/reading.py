@@ -1,4 +1,4 @@
-"""From the files of a bundle back to plans. A manifest is data: nothing in it is run, or taken on trust."""
+"""Reads the files of a bundle back into plans. A manifest is data: nothing in it is run, or taken on trust."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kgen.codegen.manifest import FORMAT, OFFSETS_VERSION, Json
+from kgen.compiler.graph.assign_buffers import ALIGNMENT
 from kgen.errors import Error
 from kgen.export.saving import digest_of
 from kgen.export.schema import first_problem
@@ -35,7 +36,9 @@ class Variant:
 
     plan: Plan
     values: dict[str, Node]
+    """The values that a host works out for each call, by name and in order."""
     multiples: dict[str, int]
+    """What extents must be multiples of, for this plan to be picked."""
     features: list[str]
     limits: dict[str, Json]
     typical: dict[str, int]
@@ -50,7 +53,7 @@ class _Damaged(Exception):
 
 
 def manifest_path(path: Path) -> Path:
-    """The manifest that a path means: itself, or the one JSON file in that folder."""
+    """Gives the manifest that a path means: itself, or the one JSON file in that folder."""
     if not path.is_dir():
         return path
     found = sorted(path.glob("*.json"))
@@ -60,7 +63,7 @@ def manifest_path(path: Path) -> Path:
 
 
 def read_bundle(path: Path) -> tuple[dict[str, Json], list[Variant]]:
-    """A manifest, and its plans: the best first, and the baseline last."""
+    """Gives a manifest and its plans. The best is first, and the baseline last."""
     try:
         try:
             manifest = json.loads(_contents(path), object_pairs_hook=_unique, parse_float=_number)
@@ -82,7 +85,7 @@ def read_bundle(path: Path) -> tuple[dict[str, Json], list[Variant]]:
 
 
 def read_variants(folder: Path, manifest: Json) -> list[Variant]:
-    """The plans of a manifest that follows the schema, with the shaders in `folder`."""
+    """Gives the plans of a manifest that follows the schema, with the shaders in `folder`."""
     codes: dict[str, bytes] = {}
     return [_Reader(folder, manifest, codes).variant(plan) for plan in (*manifest["variants"], manifest)]
 
@@ -101,6 +104,7 @@ def _number(text: str) -> float:
 
 
 def _unique(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
+    """Reads a JSON object, and refuses one that has a key twice."""
     _require_distinct(key for key, _ in pairs)
     return dict(pairs)
 
@@ -122,7 +126,7 @@ def _located(entry: Json) -> str:
 
 
 def _fault(entry: Json) -> Fault:
-    """One entry of `flag.faults`. A record replaces the message, so then the source goes with the remedy."""
+    """Reads one entry of `flag.faults`. A record replaces the message, so then the source goes with the remedy."""
     kind, record = entry["error"], entry.get("record")
     if record is None or kind == "device":
         return Fault(_located(entry), None, entry["remedy"], kind == "bounds")
@@ -199,11 +203,12 @@ class _Reader:
         return self._tensors[name]
 
     def _name(self, name: str) -> str:
+        """Gives a name back, once it is known to have a value."""
         _require(name in self._integers or name in self._floats, f"nothing gives {name} a value")
         return name
 
     def _expr(self, value: Json) -> Expr:
-        """Built as it stands, since simplifying would need the ranges that the compiler knew."""
+        """Reads an expression. It is not simplified, since that would need the ranges that the compiler knew."""
         if isinstance(value, int):
             return Expr(value)
         if isinstance(value, str):
@@ -215,6 +220,7 @@ class _Reader:
         return Expr(0, (((Atom(json.dumps(value), *_UNBOUNDED, operator, operands),), 1),))
 
     def _value(self, value: Json) -> Node:
+        """Reads a typed value or an expression, as a node that the host can evaluate."""
         if not isinstance(value, dict):
             return Node("size", i32, attrs={"expr": self._expr(value)})
         op, dtype = value["op"], DTYPES[value["type"]]
@@ -229,6 +235,8 @@ class _Reader:
         return Node(op, dtype, args)
 
     def _check(self, check: Json) -> Node:
+        """Reads a check as an assert."""
+
         def piece(match: re.Match[str]) -> str:
             is_field = match[1] is not None and int(match[1]) < len(check["shown"])
             return match[0] if is_field or match[0] in ("{{", "}}") else match[0].replace("{", "{{").replace("}", "}}")
@@ -239,6 +247,7 @@ class _Reader:
         return Node("assert", None, tuple(map(self._value, (check["condition"], *check["shown"]))), attrs)
 
     def _steps(self, plan: Json, steps: Json, counters: set[str]) -> list[Dispatch | Repeat]:
+        """Reads steps, and adds the counters of their repeats to `counters`."""
         read: list[Dispatch | Repeat] = []
         for step in steps:
             if "steps" not in step:
@@ -260,7 +269,7 @@ class _Reader:
         _require(numbers == list(range(len(numbers))), f"the bindings of {file} are not in order")
         _require(entry["entry_point"] == "main", f"the entry point of {file} is not main")
         for binding in bindings:
-            _require(binding["first_byte"] % 256 == 0, f"a binding of {file} is not aligned")
+            _require(binding["first_byte"] % ALIGNMENT == 0, f"a binding of {file} is not aligned")
             if not (has_flag and binding["tensor"] == FLAG):
                 self._tensor(binding["tensor"])
         fields = block["fields"] if block else []
@@ -289,6 +298,7 @@ class _Reader:
         return OffsetBinding(entry["tensor"], entry["first_byte"], offset=entry["offset"])
 
     def _code(self, path: Path) -> bytes:
+        """Reads a shader's file, and gives it as the backend takes it."""
         code = _contents(path)
         if self._manifest["target"] == "wgsl":
             try:
@@ -300,6 +310,7 @@ class _Reader:
         # A Vulkan driver checks nothing, so at least a file that was cut short or saved as text must not reach it.
         words = struct.unpack_from(f"<{len(code) // 4}I", code)
         place = _SPIRV_HEADER_WORDS
+        # The upper half of an instruction's first word is its length.
         while place < len(words) - 1 and words[place] >> 16:
             place += words[place] >> 16
         is_whole = len(code) % 4 == 0 and words[place:] == (_SPIRV_FUNCTION_END,)

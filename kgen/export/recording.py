@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -17,8 +16,9 @@ from kgen.arrays.storage import Storage
 from kgen.codegen.manifest import Json
 from kgen.compiler.graph.drop_calls import drop_dead_calls
 from kgen.errors import CompileArgumentError, CompileError, Error
+from kgen.export.entry_points import EntryPoint
 from kgen.export.graphs import GraphCompiler
-from kgen.export.subjects import Signature, Subject
+from kgen.export.signatures import Signature
 from kgen.export.weights import named_weights
 from kgen.interrupts import is_from_signal_handler
 from kgen.ir.graph import Buffer, RunTimeScalar, View
@@ -35,11 +35,12 @@ from kgen.tracing.assumptions import Assumptions
 from kgen.tracing.bytecode import PathUse
 from kgen.tracing.places import is_same
 from kgen.tracing.recorder import Recorder
-from kgen.tracing.scalars import Extent, Integer, Live, expr_of, live
+from kgen.tracing.scalars import SymbolicExtent, SymbolicInteger, SymbolicNumber, expr_of, guard_range, symbolic_number
 
 _MOST_CALLS = 20_000
-"""More are surely a loop that belongs in a kernel."""
+"""The most kernel calls in a bundle. More are surely a loop that belongs in a kernel."""
 _TYPICAL_INTEGER = 2
+"""The value that an integer scalar is recorded with, if none is given. Code often treats 0 and 1 apart."""
 
 
 class _ExportRecorder(Recorder):
@@ -50,7 +51,7 @@ class _ExportRecorder(Recorder):
     def __init__(self, name: str, scope: Assumptions) -> None:
         super().__init__(name, scope)
         self.device = Device(None)
-        self.uses: list[tuple[str, DType]] = []
+        self.scalar_types: list[tuple[str, DType]] = []
         """The types that each integer scalar of the signature travels as, where it is no i32."""
 
     def refuse_read_back(self) -> NoReturn:
@@ -78,14 +79,14 @@ class _ExportRecorder(Recorder):
                 check.enforce(values)
         for name, low, high, dtype in traced.integer_limits:
             number = args[traced.names.index(name)]
-            if isinstance(number, Integer) and dtype.kind != "f":
-                operator.le(low, number) and operator.le(number, high)  # This leaves a check.
-            elif isinstance(number, Live) and not isinstance(number, Integer):
-                self.uses.append((str(number), dtype))
+            if isinstance(number, SymbolicInteger) and dtype.kind != "f":
+                guard_range(number, low, high)
+            elif isinstance(number, SymbolicNumber) and not isinstance(number, SymbolicInteger):
+                self.scalar_types.append((str(number), dtype))
 
 
-class RecordedSubject(Subject):
-    """A Python function as something to export. It runs once, on arrays with no content."""
+class FunctionEntryPoint(EntryPoint):
+    """A Python function as the entry point of a bundle. It runs once, on arrays with no content."""
 
     def __init__(
         self, function: Callable[..., Any], text: str | None, constants: Mapping[str, Any], typical: Mapping[str, int]
@@ -115,9 +116,13 @@ class RecordedSubject(Subject):
         self.weights = named_weights(function, recorder, self._graph, self.signature.parameters)
         updated = {buffer for call in self._graph.calls for buffer in call.updates}
         self.written = frozenset(name for buffer, name in self._arguments.items() if buffer in updated)
-        self.uses = recorder.uses
+        self.scalar_types = recorder.scalar_types
+        self._fit_typical_extents()
+
+    def _fit_typical_extents(self) -> None:
+        """Lowers the guessed extents to those of the recording, and then until no tensor of the graph is huge."""
         for dim in self.signature.symbols:
-            self.signature.typical[dim] = min(self.signature.typical[dim], recorder.scope.values[f"@{dim}"])
+            self.signature.typical[dim] = min(self.signature.typical[dim], self._recorder.scope.values[f"@{dim}"])
         symbols = {f"@{dim}": variable(symbol) for dim, symbol in self.signature.symbols.items()}
         symbols |= {
             name: variable(name, value, value) for name, value in self._graph.typical.items() if name not in symbols
@@ -140,18 +145,18 @@ class RecordedSubject(Subject):
         return names[:count]
 
     def _argument(self, name: str, parameter: Parameter) -> Any:
-        """What the function is given for one parameter."""
+        """Makes the stand-in that the function is given for one parameter."""
         recorder, scope, dtype = self._recorder, self._recorder.scope, parameter.dtype
         if parameter.is_none:
             return None
         if parameter.dims is None:
             symbol = scalar_symbol(self.signature, name)
             if dtype.kind in "fb":
-                return live(scope, RunTimeScalar(symbol))
+                return symbolic_number(scope, RunTimeScalar(symbol))
             source = variable(symbol, *integer_range(dtype))
-            return Integer(scope, source) if dtype == i32 else live(scope, source)
+            return SymbolicInteger(scope, source) if dtype == i32 else symbolic_number(scope, source)
         extents = (variable(f"@{dim}", 0, MAX_ELEMENTS) if isinstance(dim, str) else dim for dim in parameter.dims)
-        shape: Any = tuple(extent if isinstance(extent, int) else Extent(scope, extent) for extent in extents)
+        shape: Any = tuple(extent if isinstance(extent, int) else SymbolicExtent(scope, extent) for extent in extents)
         array = recorder.allocate(layout_of(recorder.device, dtype, shape))
         buffer = recorder.view_of(array).buffer
         buffer.role, self._arguments[buffer] = "argument", name
@@ -162,10 +167,12 @@ class RecordedSubject(Subject):
         recorder = self._recorder
         deferred.launch_all()
         for name, value in (self.name, function), *constants.items():
-            recorder.watcher.reach(name, value)
+            recorder.state.reach(name, value)
         try:
             with recorder.device:
-                results: list[Array] = recorder.run(lambda: self._whole(function(*args, **constants), args), (), {})
+                results: list[Array] = recorder.run(
+                    lambda: self._whole_results(function(*args, **constants), args), (), {}
+                )
             self._refuse_changes()
             return [recorder.view_of(array) for array in results]
         except Exception as error:
@@ -175,12 +182,12 @@ class RecordedSubject(Subject):
             raise CompileError(message, remedy="Numbers in place of the signature's names may help.") from error
         finally:
             recorder.scope.is_open = False
-            recorder.watcher.undo()
+            recorder.state.undo()
 
     def _refuse_changes(self) -> None:
         """Refuses a function whose next call would differ from this one in its Python state."""
         recorder = self._recorder
-        for place in recorder.watcher.places.values():
+        for place in recorder.state.places.values():
             now = place.now()
             if PathUse.READ not in place.use or is_same(now, place.before) or isinstance(place.holder, Leaf | Storage):
                 continue
@@ -194,8 +201,8 @@ class RecordedSubject(Subject):
             remedy = "Use isinstance(n, int), which is true of a named extent too."
             raise CompileError(f"{recorder.watcher.asks_for_types} asks whether type(...) is int", remedy=remedy)
 
-    def _whole(self, returned: Any, args: list[Any]) -> list[Array]:
-        """A result must be the whole of a buffer, in one shape, so any other is copied."""
+    def _whole_results(self, returned: Any, args: list[Any]) -> list[Array]:
+        """Gives the function's results as a list. Each must be the whole of a buffer, so any other view is copied."""
         recorder = self._recorder
         results = [] if returned is None else list(returned) if isinstance(returned, tuple | list) else [returned]
         shapes = {arg._stored(): arg.shape for arg in args if isinstance(arg, Array)}
@@ -213,27 +220,28 @@ class RecordedSubject(Subject):
             buffer.role = "argument" if buffer in self._arguments else "result"
         return results
 
-    def compile(self, machine: Target, multiple: int) -> tuple[list[Plan], dict[str, Json]]:
+    def compile(self, target: Target, multiple: int) -> tuple[list[Plan], dict[str, Json]]:
         recorder = self._recorder
         names = self._arguments | {buffer: weight.name for buffer, weight in self.weights.items()}
-        compiler = GraphCompiler(self.name, self.signature, recorder.scope, machine, multiple)
+        compiler = GraphCompiler(self.name, self.signature, recorder.scope, target, multiple)
         return compiler.describe(self._graph, names, self._results)
 
 
 def scalar_symbol(signature: Signature, name: str) -> str:
-    """The graph's name for a scalar parameter. It may share its own with a named extent."""
+    """Gives the graph's name for a scalar parameter. It gets a prime if a named extent has the same name."""
     return f"@{name}'" if name in signature.symbols else f"@{name}"
 
 
 def _listing(op: Callable[..., Any]) -> Callable[..., Any]:
-    """An op of a list of arrays, as one that takes them in turn: a signature has no lists."""
+    """Turns an op of a list of arrays into one that takes them in turn, since a signature has no lists."""
     return lambda *arrays, **constants: op(arrays, **constants)
 
 
 def _assumptions(signature: Signature, typical: Mapping[str, int], asked: set[str]) -> Assumptions:
-    """Extents with different names are taken to differ, unless `typical` makes them equal.
+    """Makes the scope of a recording, with a value for each named extent and scalar.
 
-    Those that the caller has not `asked` for may be lowered, to fit a table of positions.
+    Extents with different names get different values, unless `typical` makes them equal. Those that the caller has not
+    `asked` for may be lowered later, to fit a table of positions.
     """
     values: dict[str, Any] = {}
     for name, parameter in signature.parameters.items():

@@ -7,8 +7,8 @@ names. So when they differ, the manifest is replaced twice:
 2. The new shaders take their proper names, and then the proper manifest follows.
 3. The interim shaders are removed, with any that an earlier save left.
 
-The weights go as the shaders do. A JavaScript module holds its own shaders but names the weights, and so goes as the
-manifest does.
+The weights file is replaced in the same way as the shaders. A JavaScript module holds its own shaders but names that
+file, so it is replaced twice, like the manifest.
 """
 
 from __future__ import annotations
@@ -85,6 +85,7 @@ class BundleWriter:
                 raise CompileError(f"{path} was not written by kgen, and would be replaced", remedy=remedy)
 
     def write(self) -> None:
+        """Writes the bundle's files, and removes what an earlier save left under its name."""
         self._folder.mkdir(parents=True, exist_ok=True)
         with files.locked(self._folder), files.drafts_in(self._folder) as drafts:
             # All is written before anything is replaced, so that a full disk changes nothing.
@@ -123,7 +124,10 @@ class BundleWriter:
         return f"{self._name}.json", _encoded(format_json(manifest) + "\n")
 
     def _left_over(self) -> list[Path]:
-        """What kgen wrote under this name that the bundle no longer has. Shaders in other languages stay."""
+        """Gives the files that kgen wrote under this name and the bundle no longer has.
+
+        Other languages' shaders stay.
+        """
         extension = EXTENSIONS[self._manifest["target"]]
         ending = rf"\d+\.{extension}|safetensors|(\d+\.)?saving-[0-9a-f]+\.\w+"
         member = re.compile(rf"{re.escape(self._name)}\.({ending})")
@@ -150,6 +154,8 @@ def _differs(path: Path, content: bytes) -> bool:
 
 
 def _with_files_renamed(manifest: Json, names: Mapping[str, str]) -> Json:
+    """Gives a copy of a manifest in which each file has the name that `names` gives it."""
+
     def renamed(plan: Json) -> Json:
         plan = plan | {"dispatches": [entry | {"file": names[entry["file"]]} for entry in plan["dispatches"]]}
         return plan | {"setup": renamed(plan["setup"])} if "setup" in plan else plan

@@ -21,10 +21,13 @@ def schema() -> Json:
 
 
 def first_problem(manifest: Json) -> str | None:
+    """Says where a manifest first breaks the schema, or gives None."""
     return next(_problems(manifest, schema(), "manifest"), None)
 
 
 def _problems(value: Json, rules: Json, place: str) -> Iterator[str]:
+    """Yields a message for each of the schema's `rules` that a value breaks. `place` is the path to it."""
+
     def wrong(wanted: str) -> str:
         return f"{place} is {reprlib.repr(value)}, and must be {wanted}"
 
@@ -52,6 +55,5 @@ def _problems(value: Json, rules: Json, place: str) -> Iterator[str]:
     if "$ref" in rules:
         yield from _problems(value, schema()["$defs"][rules["$ref"].rpartition("/")[2]], place)
     if "if" in rules:
-        yield from _problems(
-            value, rules.get("else" if any(_problems(value, rules["if"], place)) else "then", {}), place
-        )
+        branch = "else" if any(_problems(value, rules["if"], place)) else "then"
+        yield from _problems(value, rules.get(branch, {}), place)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -31,7 +32,11 @@ class Weight(NamedTuple):
 
 
 def named_weights(function: Any, recorder: Recorder, graph: Graph, taken: Collection[str]) -> dict[Buffer, Weight]:
-    """Each has its key in a `state_dict`, or else the name of a path by which the function reaches it."""
+    """Gives the weight behind each buffer that the graph reads and does not make, and sets that buffer's shape.
+
+    A weight's name is its key in a `state_dict`, or else a path by which the function reaches it. An array from the
+    host is named by its content. No name is among those that are `taken`.
+    """
     used = {buffer for call in graph.calls for buffer in call.reads}
     updated = {buffer for call in graph.calls for buffer in call.updates}
     known: dict[Storage, list[tuple[str, Array]]] = {}
@@ -40,7 +45,7 @@ def named_weights(function: Any, recorder: Recorder, graph: Graph, taken: Collec
     found: list[tuple[Buffer, str, Array]] = []
     for storage, buffer in recorder.existing.items():
         if buffer in used:
-            paths = known.get(storage, []) + recorder.watcher.arrays.get(storage, [])
+            paths = known.get(storage, []) + recorder.state.arrays.get(storage, [])
             found.append((buffer, *_whole(storage, buffer, paths, recorder)))
     for buffer, (elements, layout) in recorder.uploads.items():
         if buffer in used:
@@ -61,8 +66,11 @@ def named_weights(function: Any, recorder: Recorder, graph: Graph, taken: Collec
 
 
 def _state_entries(function: Any, recorder: Recorder) -> Iterator[tuple[str, Array]]:
-    """The entries of each `state_dict` in reach. Those of the largest come first, and with no prefix."""
-    reached = [("", function), *recorder.watcher.objects.values()]
+    """Yields the entries of each `state_dict` that the function reaches.
+
+    Those of the largest are first, with no prefix.
+    """
+    reached = [("", function), *recorder.state.objects.values()]
     owners = [
         (name, thing) for name, thing in reached if not isinstance(thing, type) and hasattr(type(thing), "state_dict")
     ]
@@ -74,10 +82,10 @@ def _state_entries(function: Any, recorder: Recorder) -> Iterator[tuple[str, Arr
 
 
 def _whole(storage: Storage, buffer: Buffer, paths: list[tuple[str, Array]], recorder: Recorder) -> tuple[str, Array]:
-    """A name for a storage, and an array that holds all that the function can reach of it."""
+    """Gives a name for a storage, and an array that holds all that the function can reach of it."""
     size = max([recorder.reach.get(storage, 0), *(array._layout.reach[1] * array.itemsize for _, array in paths)])
     for name, array in paths:
         if array._layout.is_dense and array._layout.offset == 0 and array.nbytes == size:
             return name, array
-    flat = layout_of(recorder.devices[storage], buffer.dtype, (-(-size // buffer.dtype.itemsize),))
+    flat = layout_of(recorder.devices[storage], buffer.dtype, (math.ceil(size / buffer.dtype.itemsize),))
     return paths[0][0] if paths else "array", Array(storage, flat)

@@ -29,7 +29,7 @@ def key_of(entry: Json) -> str:
 
 
 def read_back(manifest: Json, weights: Mapping[str, Array]) -> tuple[dict[str, Host], str]:
-    """The tensors of a bundle on the host, by their names in the file, and their id."""
+    """Downloads the weights of a bundle. It gives them by their names in the file, and their id."""
     tensors, digest = {}, hashlib.sha256()
     for entry in manifest["weights"]:
         host = tensors[key_of(entry)] = np.asarray(weights[entry["name"]].detach().numpy(), order="C")
@@ -39,6 +39,7 @@ def read_back(manifest: Json, weights: Mapping[str, Array]) -> tuple[dict[str, H
 
 
 def write_weights(path: Path, tensors: Mapping[str, Host], identity: str) -> None:
+    """Writes a weights file with this id."""
     library = safetensors_library()
     try:
         library.numpy.save_file(tensors, path, {ID_KEY: identity})
@@ -47,7 +48,7 @@ def write_weights(path: Path, tensors: Mapping[str, Host], identity: str) -> Non
 
 
 def read_weights(manifest: Json, folder: Path) -> Iterator[tuple[Json, Host]]:
-    """Each of the manifest's `weights` with its data, one at a time."""
+    """Yields each of the manifest's `weights` with its data, one at a time."""
     library, path = safetensors_library(), folder / manifest["weights_file"]["name"]
     if not path.is_file():
         raise Error(f"{path}, which holds the weights of {manifest['name']}, is missing", remedy=_REMEDY)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from kgen.arrays.kernels import Kernel
 from kgen.compiler.frontend import ScalarArgument, TensorArgument, trace
 from kgen.compiler.planning.dataflow import host_value
-from kgen.export.subjects import kernel_parameters
+from kgen.export.entry_points import kernel_parameters
 from kgen.ir.nodes import walk
 from kgen.ir.signature import Parameter
 from kgen.ir.tensor import LOOPS, Function, extent_symbol

@@ -24,8 +24,8 @@ from kgen.tracing.places import CONSTANTS
 from kgen.tracing.scalars import NUMBERS, exact
 
 
-class Forgotten(Step):
-    """Stands for the history of a result, which a replay lacks. Without it, a gradient would be silently lost."""
+class ForgottenHistory(Step):
+    """The history of a captured function's result. It raises an error, where a gradient would be silently lost."""
 
     def __init__(self, name: str) -> None:
         super().__init__()
@@ -37,16 +37,21 @@ class Forgotten(Step):
 
 
 class Arguments:
-    """The arguments of one call. Calls with equal `form` and `identities` may share a recording."""
+    """The arguments of one call of a captured function.
+
+    Their `form` has their nesting, types, layouts and constants. Their `identities` are those of the other objects
+    among them. Calls that agree in both may share a recording.
+    """
 
     def __init__(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         self.args, self.keywords = args, keywords
         self.arrays: list[Array] = []
-        """NumPy arrays are among them, uploaded."""
+        """All the arrays, in order. NumPy's have been uploaded."""
         self.scalars: list[Any] = []
         self.objects: list[Any] = []
-        """Those that are known by their identity, and whose state is watched."""
+        """The arguments that are known by their identity, and whose state is watched."""
         self._hosts: dict[int, tuple[Any, Any]] = {}
+        """Each NumPy array with its upload, by its position among the arrays."""
         self._form: list[object] = [entered.get(), tracking.get()]
         self._add(args)
         if keywords:
@@ -54,7 +59,7 @@ class Arguments:
         if self._hosts:
             self._upload()
         self.storages: dict[Storage, int] = {}
-        """Numbered in the order of their first arrays."""
+        """The number of each storage, so that the form tells which arrays share one."""
         identities: list[object] = [id(each) for each in self.objects]
         for array in self.arrays:
             storage = array._storage or array._stored()
@@ -63,11 +68,12 @@ class Arguments:
                 # What a backward pass launches for an argument belongs to that very argument.
                 step = storage.leaf or (storage.origin and storage.origin.step)
                 self._form.append(True)
-                identities.append(None if type(step) is Forgotten else step)
+                identities.append(None if type(step) is ForgottenHistory else step)
         self.form: Hashable = tuple(self._form)
         self.identities: Hashable = tuple(identities)
 
     def _add(self, tree: Any) -> None:
+        """Sorts out one argument. Tuples, lists and dicts are looked into."""
         kind, form = type(tree), self._form
         if kind is Array:
             form.append(Array)
@@ -87,7 +93,10 @@ class Arguments:
             self._add_constant(tree)
 
     def _add_constant(self, value: Any) -> None:
-        """Frozen dataclasses are looked into, since one is often made for each call. Their numbers are constants."""
+        """Sorts out an argument whose numbers are constants.
+
+        Frozen dataclasses are looked into, since one is often made for each call.
+        """
         kind, form = type(value), self._form
         if kind is Array:
             self._add(value)
@@ -103,6 +112,7 @@ class Arguments:
             self.objects += (value.__func__, value.__self__) if kind is types.MethodType else (value,)
 
     def _upload(self) -> None:
+        """Replaces the NumPy arrays with copies on the device of the others."""
         resident = [array for array in self.arrays if isinstance(array, Array)]
         device = resident[0].device if resident else discovery.current_device()
         uploaded: dict[int, Array] = {}
@@ -126,9 +136,10 @@ class Arguments:
         return bool(self._hosts) and len(self._hosts) == len(self.arrays)
 
     def call(self, run: Callable[..., Any], stand_in: Callable[[Any], Any]) -> tuple[Any, bool]:
-        """Gives `run(args, keywords)`, with Arrays for NumPy's and `stand_in` for each scalar.
+        """Calls `run(args, keywords)`, with Arrays in the place of NumPy's and `stand_in(x)` in that of each scalar.
 
-        It also says whether that changed a list or a dict among them. Those are the caller's own, so such changes land.
+        It gives the result, and whether a list or a dict among the arguments was changed. Those are the caller's own
+        containers, so such changes last.
         """
         uploads = {id(host): array for host, array in self._hosts.values()}
         originals: dict[int, tuple[Any, Any]] = {}
@@ -167,7 +178,7 @@ class Arguments:
 
 
 def _is_looked_into(container: Any) -> bool:
-    """A list or a dict with attributes of its own is an object like any other."""
+    """Whether a container's items count as arguments. One with attributes of its own is an object like any other."""
     return not getattr(container, "__dict__", None)
 
 

@@ -12,22 +12,26 @@ from typing import Any, NoReturn
 
 from kgen.errors import CompileError
 from kgen.ir.index import Expr
-from kgen.tracing.scalars import Integer, Live, NumberScope, Relation
+from kgen.tracing.scalars import NumberScope, Relation, SymbolicInteger, SymbolicNumber
 
 _SIGNS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
 Condition = tuple[Relation, Expr, Expr]
 
 
 class Assumptions(NumberScope):
-    """What one recording has taken for granted. Each symbol is `@` and its name in the signature."""
+    """The conditions that one exported recording has taken for granted.
+
+    The symbol of each extent or scalar is its name in the signature, after an `@`.
+    """
 
     def __init__(self, typical: dict[str, Any], guessed: Collection[str]) -> None:
-        """The `guessed` symbols have typical values that nobody asked for."""
+        """`guessed` names the symbols whose typical values the user did not give, and which may be lowered."""
         super().__init__()
         self.values, self._guessed = typical, guessed
         self.conditions: dict[Condition, None] = {}
 
     def describe(self, condition: Condition) -> str:
+        """Gives a condition as text, such as "T <= 1024"."""
         relation, a, b = condition
         return f"{_show(a)} {_SIGNS[relation]} {_show(b)}"
 
@@ -46,22 +50,22 @@ class Assumptions(NumberScope):
         if all(getattr(operator, how)(x.evaluate(values), y.evaluate(values)) for how, x, y in self.conditions):
             self.values.update(values)
 
-    def is_unit(self, extent: Integer) -> bool:
+    def is_unit(self, extent: SymbolicInteger) -> bool:
         return False
 
-    def text(self, number: Live, convert: Callable[[Any], str]) -> str:
+    def text(self, number: SymbolicNumber, convert: Callable[[Any], str]) -> str:
         return _name_of(number)
 
-    def fix(self, number: Live) -> NoReturn:
+    def fix(self, number: SymbolicNumber) -> NoReturn:
         remedy = "Pass it straight to a kernel or a pointwise op, or set it as a constant."
-        if isinstance(number, Integer):
+        if isinstance(number, SymbolicInteger):
             remedy = "Write a number for it in the signature, or set it as a constant."
         raise CompileError(
             f"{_name_of(number)} is known only at run time, but is needed at compile time", remedy=remedy
         )
 
     def apply(self, function: Callable[..., Any], *operands: Any) -> NoReturn:
-        self.fix(next(operand for operand in operands if isinstance(operand, Live)))
+        self.fix(next(operand for operand in operands if isinstance(operand, SymbolicNumber)))
 
     guard = apply
 
@@ -70,5 +74,5 @@ def _show(value: Expr) -> str:
     return repr(value).replace("@", "")
 
 
-def _name_of(number: Live) -> str:
+def _name_of(number: SymbolicNumber) -> str:
     return _show(number.source) if isinstance(number.source, Expr) else number.source.name.removeprefix("@")

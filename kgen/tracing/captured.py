@@ -17,15 +17,16 @@ from kgen.arrays.tracer import tracer
 from kgen.runtime.device import Device
 from kgen.source import warn
 from kgen.tracing import trees
-from kgen.tracing.arguments import Arguments, Forgotten
+from kgen.tracing.arguments import Arguments, ForgottenHistory
 from kgen.tracing.executor import Workspace
 from kgen.tracing.recordings import Recording
 
 _MOST_FORMS, _MOST_RECORDINGS = 128, 16
-_PATIENCE = 8
-"""So many calls in a row that find no recording give a warning. From then on, most calls are plain ones."""
-_OBSTACLES = 3
-"""Likewise, of calls whose own recordings cannot be replayed. The first ones may only set up state."""
+"""For how many forms of the arguments recordings are kept, and how many for each."""
+_MOST_MISSES = 8
+"""After this many calls in a row that find no recording, it warns, and most later calls are plain ones."""
+_MOST_OBSTACLES = 3
+"""The same holds after this many recordings in a row that cannot be replayed. The first ones may only set up state."""
 
 
 class CaptureInfo(NamedTuple):
@@ -37,7 +38,7 @@ class CaptureInfo(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class _Entry:
-    """A recording, and the objects that it was given. To hold them keeps their identities theirs."""
+    """A recording, and the objects that it was given. They are kept alive, so that no other takes one's identity."""
 
     recording: Recording
     identities: Hashable
@@ -45,19 +46,22 @@ class _Entry:
 
 
 @dataclass(eq=False, slots=True)
-class _Form:
+class _FormCache:
     """The recordings for one form of the arguments, the last used first, and how the latest calls have fared."""
 
     entries: list[_Entry] = field(default_factory=list)
     misses: int = 0
+    """How many calls in a row have not been replays."""
     obstacles: int = 0
+    """How many recordings in a row could not be replayed."""
     cause: str = ""
+    """Why the last call was no replay, for the warning."""
     gives_arrays: bool = False
     """Whether results stay on the device even for NumPy arguments, as they do if it uses any other array."""
 
     @property
     def is_hopeless(self) -> bool:
-        return self.misses >= _PATIENCE or self.obstacles >= _OBSTACLES
+        return self.misses >= _MOST_MISSES or self.obstacles >= _MOST_OBSTACLES
 
 
 class Captured:
@@ -66,8 +70,8 @@ class Captured:
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._captured, self._name = function, getattr(function, "__name__", type(function).__name__)
-        self._forgotten = Origin(Forgotten(self._name), 0)
-        self._forms: dict[Hashable, _Form] = {}
+        self._forgotten = Origin(ForgottenHistory(self._name), 0)
+        self._forms: dict[Hashable, _FormCache] = {}
         self._workspaces: dict[Device, Workspace] = {}
         self._lock = threading.RLock()
         self._replays = self._runs = 0
@@ -91,7 +95,7 @@ class Captured:
         return f"<kgen captured {self._name}>"
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """A copy records anew, since recordings hold this process's memory."""
+        """Pickles the function without its recordings, which hold this process's memory."""
         from kgen.arrays.interop.pickling import looked_up
 
         return self._captured.__qualname__ if looked_up(self._captured) is self else (kg.capture, (self._captured,))
@@ -103,8 +107,8 @@ class Captured:
         deferred.launch_all()
         arguments = Arguments(args, keywords)
         with self._lock:
-            form = self._forms.pop(arguments.form, None) or _Form()
-            self._forms[arguments.form] = form
+            form = self._forms.pop(arguments.form, None) or _FormCache()
+            self._forms[arguments.form] = form  # The least recently used form is now the first.
             if len(self._forms) > _MOST_FORMS:
                 del self._forms[next(iter(self._forms))]
             result = self._call(form, arguments)
@@ -113,15 +117,16 @@ class Captured:
         arguments.write_back(self._name)
         return _downloaded(result) if arguments.are_on_host and not form.gives_arrays else result
 
-    def _call(self, form: _Form, arguments: Arguments) -> Any:
+    def _call(self, form: _FormCache, arguments: Arguments) -> Any:
+        """Replays the first recording that fits the call, or else runs the function."""
         cause = "an argument is a new object in each call"
         for entry in form.entries.copy():
             if entry.identities != arguments.identities:
                 continue
             recording = entry.recording
             if changed := recording.changed_place():
-                cause, is_final = changed
-                if is_final:
+                cause = changed.cause
+                if changed.is_final:
                     self._drop_outdated()
             elif isinstance(storages := recording.inputs(arguments), str):
                 cause = storages
@@ -141,12 +146,13 @@ class Captured:
     def _drop_outdated(self) -> None:
         """Frees the recordings that can never be replayed again, which may hold old weights."""
         for form in self._forms.values():
-            form.entries = [e for e in form.entries if not (e.recording.changed_place() or ("", False))[1]]
+            form.entries = [entry for entry in form.entries if not entry.recording.is_outdated()]
 
-    def _run(self, form: _Form, arguments: Arguments) -> Any:
+    def _run(self, form: _FormCache, arguments: Arguments) -> Any:
         """Runs the function's Python. Once recording seems hopeless, it tries again ever more rarely."""
         self._runs += 1
-        is_plain = form.is_hopeless and form.misses.bit_count() > 1
+        is_power_of_two = form.misses.bit_count() <= 1
+        is_plain = form.is_hopeless and not is_power_of_two
         form.misses += 1
         if is_plain:
             return arguments.call(lambda args, keywords: self._captured(*args, **keywords), lambda scalar: scalar)[0]
@@ -157,9 +163,8 @@ class Captured:
             form.obstacles, form.cause = form.obstacles + 1, recording.obstacle
         else:
             form.obstacles = 0
-            form.entries = [_Entry(recording, arguments.identities, arguments.objects), *form.entries][
-                :_MOST_RECORDINGS
-            ]
+            form.entries.insert(0, _Entry(recording, arguments.identities, arguments.objects))
+            del form.entries[_MOST_RECORDINGS:]
         if (form.is_hopeless or (recording.is_unwatchable and form.obstacles > 1)) and not self._has_warned:
             self._has_warned = True
             warn(f"{self._name} is captured, but runs with no replay: {form.cause}", RuntimeWarning)
@@ -172,6 +177,7 @@ class Captured:
 
 
 def _downloaded(result: Any) -> Any:
+    """Gives the result with NumPy arrays in the place of kgen's."""
     leaves: list[Any] = []
     build = trees.builder_of(result, leaves)
     return build(leaf.numpy() if isinstance(leaf, Array) else leaf for leaf in leaves)

@@ -24,11 +24,11 @@ from kgen.tracing.bytecode import PathUse
 from kgen.tracing.places import CONSTANTS, MISSING, Place, is_same
 from kgen.tracing.plans import layout_of_view
 from kgen.tracing.recorder import Recorder
-from kgen.tracing.scalars import Live, evaluate
+from kgen.tracing.scalars import SymbolicNumber, evaluate
 
 
 class _NewArray(NamedTuple):
-    """A view of an argument or of a result. `layout` is None if scalars decide it."""
+    """A leaf that is a new view of an argument or of a result. `layout` is None if scalars decide it."""
 
     view: View
     layout: Layout | None
@@ -37,65 +37,75 @@ class _NewArray(NamedTuple):
 
 
 class _Argument(NamedTuple):
-    """One of the arrays that the caller gave."""
+    """A leaf that is one of the arrays that the caller gave."""
 
     position: int
 
 
 class _Carried(NamedTuple):
-    """The array that a place holds as a call begins."""
+    """A leaf that is the array which a place holds as a call begins."""
 
     place: Place
 
 
 class _Number(NamedTuple):
-    """A number that each replay works out again from its `source`."""
+    """A leaf that is a number, which each replay works out again from its `source`."""
 
     source: Any
 
 
 class _Same(NamedTuple):
-    """A constant, or an object that was there before."""
+    """A leaf that is the same in every replay: a constant, or an object that was there before."""
 
     value: Any
 
 
 class Effects:
-    """Sorts out the places of a recording that has just ended. `obstacle` says why it cannot be replayed, if so."""
+    """What a replay must check, return and assign. It is made as the recorded function returns.
+
+    `obstacle` says why the recording cannot be replayed, or is None.
+    """
 
     def __init__(self, recorder: Recorder, arguments: Arguments, result: Any, forgotten: Origin) -> None:
         self._recorder, self._forgotten = recorder, forgotten
         self._positions = {id(array): position for position, array in enumerate(arguments.arrays)}
         self._arguments = set(arguments.storages)
-        watcher = recorder.watcher
-        self.obstacle: str | None = next(iter(watcher.unwatchable), None)
+        state = recorder.state
+        self.obstacle: str | None = next(iter(state.unwatchable), None)
         self.results: dict[Buffer, bool] = {}
         """The made buffers that outlive a run, each with whether it had a history."""
         self.guarded: list[Place] = []
-        self.loose: list[tuple[Place, Layout, Buffer | None]] = []
+        """The places that must hold the same value for a replay."""
+        self.interchangeable: list[tuple[Place, Layout, Buffer | None]] = []
         """The places that may hold any array of some layout, each with its buffer if the graph reads that."""
         self.carried: dict[Place, tuple[Origin | None, bool]] = {}
-        """Those of them whose array it reads and replaces, each with that array's history and if it is detached."""
+        """Those of them whose array is read and replaced, each with that array's history and whether it is detached."""
         self._leaves: list[Any] = []
-        olds = (place.before for place in watcher.places.values() if isinstance(place.holder, Leaf))
+        """How a replay comes by each leaf of the result, and then of each value that it assigns."""
+        olds = (place.before for place in state.places.values() if isinstance(place.holder, Leaf))
         self._gradients = {old._storage for old in olds if old is not None}
         self._forget_histories()
         self._symbolic: list[tuple[Array, _NewArray]] = []
-        self._places = [place for place in watcher.places.values() if not self._is_given_history(place)]
+        self._places = [place for place in state.places.values() if not self._is_given_history(place)]
         changed = [place for place in self._places if self._has_effect(place)]
         self._find_carried(changed)
         self._build_result = self._describe(result, None)
         self._builders = [self._describe(place.now(), place) for place in changed]
         self.assigned = changed
+        """The places that a replay sets."""
         self._sort_places(set(changed))
-        self.released = [place for place, _, buffer in self.loose if buffer is None and place in changed]
+        self.released = [place for place, _, buffer in self.interchangeable if buffer is None and place in changed]
         """The places whose old arrays a replay may drop before it makes the new ones."""
         self._check_containers()
         self._find_strays()
+        # A recording lasts, and must not keep the arrays of this call alive.
         del self._recorder, self._arguments, self._gradients, self._places
 
     def _forget_histories(self) -> None:
-        """A replay cannot give its arrays a history. To drop theirs also frees what it saved."""
+        """Drops the histories that the function gave to arrays, since a replay cannot give any.
+
+        That frees what they saved.
+        """
         recorder = self._recorder
         for storage in recorder.existing:
             if storage.origin and not storage.leaf and storage.origin.step.number > recorder.first_step:
@@ -105,26 +115,30 @@ class Effects:
                 made.origin = self._forgotten
 
     def _is_given_history(self, place: Place) -> bool:
-        """Whether it is the origin of an argument or a gradient, which is another array in each call."""
+        """Whether a place holds the history of an argument or a gradient, which is another array in each call."""
         storage = place.holder
         if not isinstance(storage, Storage) or storage.leaf:
             return False
         return storage in self._arguments or storage in self._gradients
 
     def _has_effect(self, place: Place) -> bool:
+        """Whether the function changed a place. To add a constant to a count that it never reads is no change."""
         now = place.now()
-        is_count = PathUse.TALLY in place.use and PathUse.READ not in place.use and not isinstance(now, Live)
+        is_count = PathUse.TALLY in place.use and PathUse.READ not in place.use and not isinstance(now, SymbolicNumber)
         return not is_count and not is_same(now, place.before)
 
     def _find_carried(self, changed: list[Place]) -> None:
-        """An array that nothing but one place leads to is as good as an argument, as in `self.h = cell(self.h)`."""
-        recorder, watcher = self._recorder, self._recorder.watcher
+        """Finds the arrays that the function reads and replaces, as in `self.h = cell(self.h)`.
+
+        If nothing but that one place leads to such an array, a replay can treat it as an argument.
+        """
+        recorder, state = self._recorder, self._recorder.state
         read = [place for place in self._places if PathUse.READ in place.use and type(place.before) is Array]
         ways = Counter(place.before._storage for place in read)
         updated = {buffer for call in recorder.calls for buffer in call.updates}
         for place in set(read).intersection(changed):
             array, storage = place.before, place.before._storage
-            is_alone = ways[storage] == len(watcher.arrays.get(storage, ())) == 1 and id(array) not in watcher.held
+            is_alone = ways[storage] == len(state.arrays.get(storage, ())) == 1 and id(array) not in state.held
             if not is_alone or storage in self._arguments or storage.leaf or isinstance(place.holder, Leaf):
                 continue
             is_forgotten = storage.origin is self._forgotten and recorder.existing.get(storage) not in updated
@@ -132,13 +146,13 @@ class Effects:
                 self.carried[place] = storage.origin, array._is_detached
 
     def _describe(self, tree: Any, place: Place | None) -> trees.Builder:
-        """Notes the leaves of the result, or of the new value of a place."""
-        known, leaves = self._recorder.watcher.objects, list[Any]()
+        """Notes the leaves of the result, or of the new value of a place, and gives what builds it from others."""
+        known, leaves = self._recorder.state.objects, list[Any]()
         build = trees.builder_of(tree, leaves, known, (Origin,))
         for leaf in leaves:
             if isinstance(leaf, Array):
                 self._leaves.append(self._describe_array(leaf))
-            elif isinstance(leaf, Live) and leaf.scope is self._recorder.scope:
+            elif isinstance(leaf, SymbolicNumber) and leaf.scope is self._recorder.scope:
                 self._leaves.append(_Number(leaf.source))
             elif isinstance(leaf, (*CONSTANTS, Origin)) or leaf is MISSING or id(leaf) in known:
                 self._leaves.append(_Same(leaf))
@@ -153,6 +167,7 @@ class Effects:
         return build
 
     def _describe_array(self, array: Array) -> Any:
+        """Gives the kind of leaf by which a replay comes by an array."""
         storage, layout, recorder = array._stored(), array._layout, self._recorder
         if id(array) in self._positions:
             return _Argument(self._positions[id(array)])
@@ -163,7 +178,7 @@ class Effects:
                 self.obstacle = self.obstacle or "it hands out a new array that requires a gradient"
         elif place := next((place for place in self.carried if place.before is array), None):
             return _Carried(place)
-        elif any(array is known for _, known in recorder.watcher.arrays.get(storage, ())):
+        elif any(array is known for _, known in recorder.state.arrays.get(storage, ())):
             return _Same(array)
         is_fixed = is_concrete([*layout.shape, *layout.strides, layout.offset])
         described = _NewArray(view, layout if is_fixed else None, layout.device, array._is_detached)
@@ -177,7 +192,14 @@ class Effects:
             array, described = self._symbolic.pop()
             array._layout = layout_of_view(described.view, described.device, values)
 
+    def drop_old_values(self) -> None:
+        """Lets go of what the places held before the recording, where no guard compares with it."""
+        unguarded = {*self.assigned, *(place for place, _, _ in self.interchangeable)} - set(self.guarded)
+        for place in unguarded:
+            place.before = None
+
     def _sort_places(self, changed: set[Place]) -> None:
+        """Makes each place that matters either guarded or interchangeable."""
         recorder = self._recorder
         handed_out = {leaf.view.buffer for leaf in self._leaves if isinstance(leaf, _NewArray)}
         for place in self._places:
@@ -185,11 +207,11 @@ class Effects:
                 continue
             storage = place.before._storage if isinstance(place.before, Array) else None
             buffer = recorder.existing.get(storage) if storage else None
-            is_gradient = isinstance(place.holder, Leaf) and storage not in recorder.watcher.arrays
+            is_gradient = isinstance(place.holder, Leaf) and storage not in recorder.state.arrays
             is_private_gradient = is_gradient and storage not in self._arguments and buffer not in handed_out
             is_dropped_unread = place in changed and buffer is None
             if storage and (is_private_gradient or is_dropped_unread or place in self.carried):
-                self.loose.append((place, place.before._layout, buffer))
+                self.interchangeable.append((place, place.before._layout, buffer))
             else:
                 self.guarded.append(place)
                 if storage and place in changed:
@@ -197,14 +219,15 @@ class Effects:
                     self.obstacle = self.obstacle or cause
 
     def _check_containers(self) -> None:
-        watcher = self._recorder.watcher
-        for summary in watcher.summaries:
+        """Finds an obstacle in a container whose keys changed, or in a log that gained more than constants."""
+        state = self._recorder.state
+        for summary in state.summaries:
             if summary.has_changed():
                 self.obstacle = self.obstacle or f"it changes {summary.name}"
-        for name, log, length in watcher.logs.values():
+        for name, log, length in state.logs.values():
             for leaf in trees.leaves_of(log[length:]):
                 is_foreign = isinstance(leaf, Array) and leaf._pending is not None
-                if not is_foreign and (isinstance(leaf, Live) or not isinstance(leaf, CONSTANTS)):
+                if not is_foreign and (isinstance(leaf, SymbolicNumber) or not isinstance(leaf, CONSTANTS)):
                     self.obstacle = self.obstacle or f"it appends to {name}"
 
     def _find_strays(self) -> None:

@@ -19,7 +19,7 @@ _TRUSTED = frozenset({
     "_frozen_importlib_external", "inspect", "logging", "re", "threading", "traceback", "typing", "warnings",
 })  # fmt: skip
 _WATCHED = ("kgen.nn", "kgen.data", "numpy.random")
-"""Parts of those that keep their state in plain attributes, or in objects that cannot be watched."""
+"""The parts of trusted libraries that are watched all the same. They keep state that nothing reports."""
 
 _PURE = frozenset({
     "builtins", "math", "cmath", "itertools", "collections", "numpy", "ml_dtypes", "re", "decimal", "unicodedata",
@@ -33,6 +33,7 @@ _NUMPY_READERS = frozenset({"load", "loadtxt", "genfromtxt", "fromfile", "memmap
 _INERT = frozenset({"logging", "threading", "_thread", "typing", "_abc", "operator", "decimal", "datetime", "re"})
 """The modules whose objects are constant, or hold nothing that a computation reads."""
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+"""CPython's bits for these in a type's `__flags__`."""
 _STANDARD_FOLDERS = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
 
 
@@ -70,7 +71,7 @@ def reads_any_attribute(frame: types.FrameType) -> bool:
 
 
 def attributes_read_unseen(value: Any) -> list[str]:
-    """The attributes of an object that the methods of a trusted library's class may read. kgen's report their own."""
+    """Gives the attributes of an object that a trusted library's methods may read. kgen's own classes report theirs."""
     if isinstance(value, enum.Enum):
         return ["_value_"]
     if isinstance(value, threading.Event):
@@ -119,16 +120,20 @@ def is_pure(builtin: Any) -> bool:
 
 
 def name_of(builtin: Any) -> str:
+    """Gives the name of a built-in function for a warning, such as "time.time"."""
     return f"{builtin.__module__}.{builtin.__name__}" if builtin.__module__ else str(builtin.__qualname__)
 
 
 def reads_files(module: types.ModuleType, name: str) -> bool:
-    """Whether it is a function of a trusted module that reads a file."""
+    """Whether `name` is a function of a trusted module that reads a file."""
     return module.__name__ == "numpy" and name in _NUMPY_READERS
 
 
 def is_written_in_python(kind: type) -> bool:
-    """Whether a class keeps the state that it adds in attributes. A C type is immutable, or has its own `__new__`."""
+    """Whether a class keeps all the state that it adds in attributes, where it can be watched.
+
+    A type that is written in C is told by being immutable, or by having a `__new__` of its own.
+    """
     has_own_new = isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
     return kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE and not has_own_new
 

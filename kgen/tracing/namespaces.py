@@ -14,6 +14,7 @@ from collections.abc import Container, Iterable
 from typing import Any
 
 from kgen.tracing import libraries
+from kgen.tracing.bytecode import PathAccess, PathUse
 
 CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
 WRAPPERS: tuple[type, ...] = (
@@ -46,3 +47,12 @@ def _may_hand_out_parts(value: Any, watched: Container[int]) -> bool:
         return hasattr(kind, "__next__") and kind is not types.GeneratorType
     # The watcher follows the attributes of objects that were there before, but not of those that the function makes.
     return id(value) not in watched and not isinstance(value, type) and not libraries.is_trusted_class(kind)
+
+
+def inspects_whole(access: PathAccess, value: Any) -> bool:
+    """Whether an access may compare or format all of `value`. To take one attribute of a namespace does not."""
+    if PathUse.INSPECT not in access.use:
+        return False
+    if not isinstance(value, types.SimpleNamespace) or not access.steps:
+        return True
+    return not access.steps[0].is_attribute or access.steps[0].key.startswith("__")

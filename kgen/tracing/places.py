@@ -25,7 +25,7 @@ CONSTANTS = (NoneType, int, float, complex, str, bytes, range, np.generic, np.dt
 
 
 class _Missing:
-    """What a place holds while it has no value."""
+    """The type of `MISSING`, which is what a place holds while it has no value."""
 
 
 MISSING = _Missing()
@@ -46,6 +46,7 @@ class Place:
     use: PathUse
 
     def now(self) -> Any:
+        """Gives the value that it holds now."""
         try:
             return self.read()
         except (IndexError, ValueError) as error:  # A list is shorter, or a cell is empty.
@@ -54,6 +55,7 @@ class Place:
             return MISSING
 
     def write(self, value: Any) -> None:
+        """Sets its value, past any `__setattr__` of the user's. `MISSING` removes it."""
         if isinstance(self.holder, dict | list):
             if value is not MISSING:
                 self.holder[self.key] = value
@@ -66,7 +68,7 @@ class Place:
 
 
 def place_of(name: str, holder: Any, key: Any, use: PathUse) -> Place:
-    """An item of a dict or a list, or an attribute that a class, a cell or a slot holds."""
+    """Makes the place of an item of a dict or a list, or of an attribute that a class, a cell or a slot holds."""
     read: Callable[[], Any]
     if isinstance(holder, dict):
         read = functools.partial(dict.get, holder, key, MISSING)
@@ -107,12 +109,12 @@ def is_same(a: Any, b: Any) -> bool:
     return isinstance(a, str | bytes | range | Origin) and a == b
 
 
-def is_light(value: Any) -> bool:
-    """Whether to keep a recording for this value after a place has lost it costs nothing."""
+def holds_no_memory(value: Any) -> bool:
+    """Whether a value is so small that a recording which holds it may be kept after its place has moved on."""
     return (
         value is MISSING
         or isinstance(value, (*CONSTANTS, Origin))
-        or (type(value) is tuple and all(map(is_light, value)))
+        or (type(value) is tuple and all(map(holds_no_memory, value)))
     )
 
 
@@ -127,7 +129,10 @@ class ReplayGuards:
         self._summary_values = [summary.before for summary in summaries]
 
     def first_changed(self) -> Place | Summary | None:
-        """The first that is not as it was, or None. To find none takes no step of Python for each place."""
+        """Gives the first place or summary that is not as it was, or None.
+
+        This runs before every replay, so the loops for the case of no change are all in C.
+        """
         if list(map(operator.call, self._summary_readers)) != self._summary_values:
             return next(summary for summary in self._summaries if summary.has_changed())
         try:

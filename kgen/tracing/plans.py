@@ -29,8 +29,8 @@ from kgen.runtime.layout import Layout, layout_of
 from kgen.tracing.scalars import evaluate
 
 _MOST_PLANS = 1024
-_LITERAL_RECORDINGS = 3
-"""So many sets of shapes get plans with every size baked in. After that, the sizes that differ become uniforms."""
+_BAKED_RECORDINGS = 3
+"""This many sets of shapes get plans with every size baked in. After that, the sizes that differ become uniforms."""
 _SMALLEST_CLASS_BITS = 6
 """A size that a scalar decides is scheduled anew each time that it grows fourfold beyond 2 to this power."""
 _CONVERTERS = {"f": float, "i": int, "b": bool}
@@ -65,7 +65,7 @@ class PlannedCall:
         return self.shared.executable
 
     def values(self, given: dict[str, Any]) -> dict[str, Any]:
-        """The value of each name in the plan, in one run."""
+        """Gives the value of each name in the plan, in one run."""
         return {name: self._converters.get(name, int)(evaluate(x, given)) for name, x in self.operands.items()}
 
 
@@ -77,17 +77,19 @@ class Planner:
         self._sizes: dict[Hashable, list[tuple[Expr, ...]]] = {}
         """For each function by its structure, the sizes and strides at which it was compiled with all baked in."""
         self._newest: list[tuple[Hashable, tuple[Expr, ...]]] = []
-        self._literal_recordings = 0
+        """The same for the recording in progress, which `start_recording` adds to those."""
+        self._baked_recordings = 0
 
     def start_recording(self) -> None:
-        """The calls that follow may be compared with those before. Layers of one recording never are."""
-        self._literal_recordings += bool(self._newest and self._literal_recordings < _LITERAL_RECORDINGS)
+        """Begins a recording. Its calls are compared with those of earlier recordings, and never with each other."""
+        if self._newest and self._baked_recordings < _BAKED_RECORDINGS:
+            self._baked_recordings += 1
         for structure, sizes in dict.fromkeys(self._newest):
             self._sizes.setdefault(structure, []).append(sizes)
         self._newest = []
 
     def estimate(self, call: Call, values: dict[str, Any]) -> float:
-        """The seconds that a call takes. The oracle has no plans, and there the fewest calls are best."""
+        """Gives the seconds that a call should take. The oracle has no plans, and there every call counts as one."""
         try:
             return self.plan(call, values).shared.plan.seconds if self.device._context else 1.0
         except Error:
@@ -121,12 +123,16 @@ class Planner:
         return PlannedCall(call, shared, {**operands, **scalars(call)})
 
     def _changed_sizes(self, structure: Fingerprint, strides: dict[str, Expr]) -> set[Expr]:
-        """The numbers in which a call differs from the most similar earlier one, once there have been many."""
+        """Gives the sizes of a call that are to become uniforms.
+
+        There are none in the first recordings. Later, they are those in which it differs from the most similar earlier
+        call.
+        """
         kind, sizes = (structure.skeleton, *strides), (*structure.sizes, *strides.values())
         earlier = self._sizes.get(kind, [])
         if sizes in earlier:
             return set()
-        if not earlier or self._literal_recordings < _LITERAL_RECORDINGS:
+        if not earlier or self._baked_recordings < _BAKED_RECORDINGS:
             self._newest.append((kind, sizes))
             return set()
         differences = [{new for old, new in zip(each, sizes, strict=True) if old != new} for each in earlier]
@@ -135,21 +141,20 @@ class Planner:
     def _classes(
         self, call: Call, sizes: dict[str, Expr], steps: dict[str, Expr], values: dict[str, Any]
     ) -> dict[str, Fact]:
-        """Facts for sizes and strides that are numbers in this call, as wide as a kernel's are for a uniform."""
+        """Gives facts for the sizes and strides that become uniforms, as wide as a plain call's would be."""
         shapes = [tensor.shape for tensor in (*call.views, *call.function.made)]
         elements = max(math.prod(extent.evaluate(values) for extent in shape) for shape in shapes)
         numbers = [{name: value.constant for name, value in each.items()} for each in (sizes, steps)]
         return ShapeHistory("uniform", {}).classify(numbers[0], numbers[1], elements)[1]
 
     def scale_of(self, call: Call, layouts: dict[str, Layout], values: dict[str, Any]) -> Hashable:
-        """What a plan depends on in the values of symbols: roughly how large they are, and the pages that it binds."""
+        """Gives what a plan depends on in a run: roughly how large its symbols are, and the pages that it binds."""
         limits = self.device.limits
         is_paged = limits is not None and "addresses" not in self.device.features
         reaches = [layout.reach[1] * layout.dtype.itemsize for layout in layouts.values()]
         pages = [reach // page_bytes(limits) for reach in reaches] if limits and is_paged else []
-        return *pages, *(
-            max(abs(values[symbol]).bit_length() + 1, _SMALLEST_CLASS_BITS) // 2 for symbol in call.symbols
-        )
+        bits = [max(abs(values[symbol]).bit_length() + 1, _SMALLEST_CLASS_BITS) for symbol in call.symbols]
+        return *pages, *(count // 2 for count in bits)
 
     def _compile(
         self, call: Call, function: Function, facts: dict[str, Fact], layouts: dict[str, Layout], values: dict[str, Any]
@@ -201,11 +206,11 @@ def _changes(call: Call) -> bool:
 
 
 def layout_of_view(view: View, device: Device, values: Mapping[str, Any]) -> Layout:
-    """A view in one run."""
+    """Gives the layout that a view has in one run."""
     shape, strides = (tuple(number.evaluate(values) for number in each) for each in (view.shape, view.strides))
     return layout_of(device, view.dtype, shape, strides, view.offset.evaluate(values))
 
 
 def layouts_of(call: Call, device: Device, values: Mapping[str, Any]) -> dict[str, Layout]:
-    """The layouts of a call's tensor arguments in one run, by name."""
+    """Gives the layouts of a call's tensor arguments in one run, by name."""
     return {tensor.name: layout_of_view(view, device, values) for tensor, view in call.views.items()}

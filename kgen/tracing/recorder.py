@@ -35,17 +35,18 @@ from kgen.runtime.scopes import call_with
 from kgen.runtime.symbolic import is_concrete, peek, plain, typical
 from kgen.source import current_site
 from kgen.tracing.bytecode import PathUse
-from kgen.tracing.scalars import Live, NumberScope, expr_of
+from kgen.tracing.reachable import ReachableState
+from kgen.tracing.scalars import NumberScope, SymbolicNumber, expr_of
 from kgen.tracing.watcher import Watcher
 
 _NUMBERS = (int, float, np.generic)
 
 
-class Planned(Storage):
+class PlannedStorage(Storage):
     """The storage of an array that is made during a recording. It gets its memory when the graph first runs."""
 
     def __init__(self) -> None:
-        pass
+        pass  # It has no `allocation` yet, so to ask for that reaches `__getattr__`.
 
     def __getattr__(self, name: str) -> NoReturn:
         if name != "allocation":
@@ -62,24 +63,33 @@ class Upload(NamedTuple):
 
 
 class Recorder(Tracer):
-    """What `kg.capture` and `kg.compile` share. It holds none of the arrays that the function makes."""
+    """The tracer that turns kernel calls into a graph. `kg.capture` and `kg.compile` each have a subclass.
+
+    It holds the arrays that the function makes only weakly, so those that are alive at the end are the ones that
+    escape.
+    """
 
     def __init__(self, name: str, scope: NumberScope) -> None:
-        self.name, self.scope, self.watcher = name, scope, Watcher()
+        self.name, self.scope = name, scope
+        self.state = ReachableState()
+        self.watcher = Watcher(self.state)
         self.is_open, self.sources = True, []
         self.calls: list[Call] = []
         self.traces: dict[Traced, None] = {}
+        """The traces of the kernels that were called, as an ordered set."""
         self.existing: dict[Storage, Buffer] = {}
         """The storages that were there before."""
         self.reach: dict[Storage, int] = {}
         """For each of those, the bytes that the views with no symbols have shown it to have."""
         self.devices: dict[Storage, Device] = {}
-        self.made: dict[Buffer, weakref.ref[Planned]] = {}
+        self.made: dict[Buffer, weakref.ref[PlannedStorage]] = {}
+        """The buffers that the function made, each with its storage while an array holds that."""
         self.uploads: dict[Buffer, Upload] = {}
         self.first_step = next_number()
         """Steps of a history with greater numbers were made during the recording."""
         self._buffers: dict[int, Buffer] = {}
         self._functions: dict[Hashable, Function] = {}
+        """Each trace with its extents bound, so that equal calls share a function."""
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         """Calls the function, and records the deferred work that it leaves too."""
@@ -91,19 +101,19 @@ class Recorder(Tracer):
             self.is_open = False
 
     def device_of(self, names: Sequence[str], args: Sequence[Any]) -> Device:
-        """The device of a call's results."""
+        """Gives the device of a call's results."""
         raise NotImplementedError
 
     def runner_for(self, kernel: Kernel, traced: Traced, constants: dict[str, Any], args: Sequence[Any]) -> object:
-        """What is to run a call in the place of the graph's compiler, if anything."""
+        """Gives a function that is to run this call in the place of the graph's own plan, or None."""
         return None
 
     def check_now(self, traced: Traced, args: Sequence[Any], values: dict[str, Any], varying: set[str]) -> None:
-        """Raises what the asserts of a call say of these typical values. `varying` are those that may change."""
+        """Raises if an assert of a call fails for these typical values. `varying` names those that may change."""
         raise NotImplementedError
 
     def buffer_of(self, storage: Storage, dtype: DType, role: Role = "weight") -> Buffer:
-        """The buffer of a storage. One that was there before gets `role` as it is first seen."""
+        """Gives the buffer of a storage. One that was there before the recording gets `role` when it is first seen."""
         if self.is_made(storage):
             return self._buffers[id(storage)]
         if storage not in self.existing:
@@ -112,9 +122,11 @@ class Recorder(Tracer):
         return self.existing[storage]
 
     def is_made(self, storage: Storage) -> bool:
+        """Whether a storage was made during this recording."""
         return id(storage) in self._buffers and self.made[self._buffers[id(storage)]]() is storage
 
     def view_of(self, array: Array) -> View:
+        """Gives an array as a view of one of the graph's buffers."""
         layout, storage = array._layout, array._stored()
         buffer = self.buffer_of(storage, layout.dtype)
         if storage in self.existing:
@@ -125,7 +137,7 @@ class Recorder(Tracer):
         return View(buffer, layout.dtype, shape, strides, expr_of(layout.offset))
 
     def allocate(self, layout: Layout) -> Array:
-        storage, buffer = Planned(), Buffer(layout.dtype, tuple(map(expr_of, layout.shape)))
+        storage, buffer = PlannedStorage(), Buffer(layout.dtype, tuple(map(expr_of, layout.shape)))
         self._buffers[id(storage)], self.made[buffer] = buffer, weakref.ref(storage)
         return Array(storage, layout)
 
@@ -135,11 +147,11 @@ class Recorder(Tracer):
         return array
 
     def note_access(self, holder: Any, key: str, is_store: bool = False) -> None:
-        if isinstance(holder, Planned) and self.is_made(holder):
+        if isinstance(holder, PlannedStorage) and self.is_made(holder):
             return
         if not isinstance(holder, Leaf) or holder.number < self.first_step:
             name = {"origin": "an array's requires_grad", "_grad": "an array's grad"}.get(key, key)
-            self.watcher.watch(name, holder, key, PathUse.STORE if is_store else PathUse.READ)
+            self.state.watch(name, holder, key, PathUse.STORE if is_store else PathUse.READ)
 
     def source(self, kernel: str) -> str:
         site = current_site()
@@ -157,6 +169,7 @@ class Recorder(Tracer):
             sys.setprofile(hook)
 
     def _call(self, kernel: Kernel, originals: Sequence[Any], constants: dict[str, Any]) -> Any:
+        """Does what a plain call of a kernel does, but adds it to the graph in the place of launching it."""
         kernel._parameters.check(originals, constants)
         names = kernel._parameters.names(len(originals))
         constants = {name: plain(value) for name, value in constants.items()}
@@ -196,7 +209,7 @@ class Recorder(Tracer):
     def _trace(
         self, kernel: Kernel, names: list[str], args: Sequence[Any], device: Device, constants: dict[str, Any]
     ) -> Traced:
-        """The trace for the typical extents. Those that it uses at compile time are then fixed."""
+        """Traces a kernel for the typical extents, and fixes those that it uses at compile time."""
         tensors = {name: arg for name, arg in zip(names, args, strict=True) if isinstance(arg, Array | np.ndarray)}
         layouts = {}
         for name, arg in tensors.items():
@@ -241,9 +254,10 @@ class Recorder(Tracer):
         return made
 
     def _operand(self, traced: Traced, name: str, arg: Any) -> Operand:
+        """Gives an argument in the graph's terms."""
         if isinstance(arg, Array):
             return self.view_of(arg)
-        if isinstance(arg, Live) and arg.scope is self.scope:
+        if isinstance(arg, SymbolicNumber) and arg.scope is self.scope:
             is_size = name in traced.size_scalars and not isinstance(arg.source, Expr)
             return self._operand(traced, name, self.scope.apply(int, arg)) if is_size else arg.source
         number = plain(arg)
@@ -252,7 +266,10 @@ class Recorder(Tracer):
         return Expr(int(number)) if isinstance(number, int | np.integer) else float(number)
 
     def graph(self) -> Graph:
-        """The calls so far. Whoever calls this has given the role "result" to each made buffer that outlives a run."""
+        """Gives the graph of the calls so far.
+
+        The caller must first give the role "result" to each made buffer that outlives a run.
+        """
         updated = {buffer for call in self.calls for buffer in call.updates}
         for storage, buffer in self.existing.items():
             if buffer.role == "weight" and (buffer in updated or storage.is_foreign):

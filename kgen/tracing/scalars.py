@@ -1,8 +1,10 @@
-"""The numbers that a function is given while it is recorded, in the place of those that change from run to run.
+"""The symbolic numbers that a function is given while it is recorded, in the place of those that may change.
 
-None is a subclass of `int` or `float`, whose value C code could read unseen, but `isinstance` takes each for one. What
-Python does with one goes to its `NumberScope`: arithmetic is followed, a comparison becomes a guard, and anything else
-fixes its value.
+What Python does with one goes to its `NumberScope`. Arithmetic such as `n + 1` is followed, and gives another symbolic
+number. A comparison such as `n < 8` gives a plain answer, and leaves a guard. Anything else, such as `range(n)`, fixes
+its value.
+
+None is a subclass of `int` or `float`, whose value C code could read unseen, but `isinstance` takes each for one.
 """
 
 from __future__ import annotations
@@ -25,13 +27,18 @@ from kgen.source import is_called_by_library
 
 NUMBERS = (int, float, np.integer, np.floating)
 _LONGEST_EXPRESSION = 24
-"""In factors. Longer arithmetic is no size, and to multiply it out would take ever longer."""
+"""The most factors in an index expression. Longer arithmetic is no size, and is slow to multiply out."""
+_GREATEST_POWER, _LONGEST_SHIFT = 4, 64
+"""The largest exponent and shift that are multiplied out."""
 
 Relation = Literal["eq", "ne", "lt", "le"]
 
 
 class NumberScope(ABC):
-    """Follows the numbers of one recording. `kg.capture` has a `Tape`, and `kg.compile` has `Assumptions`."""
+    """Follows the symbolic numbers of one recording.
+
+    `kg.capture` has a `ScalarTape`, and `kg.compile` has `Assumptions`.
+    """
 
     def __init__(self) -> None:
         self.is_open = True
@@ -41,7 +48,7 @@ class NumberScope(ABC):
 
     @abstractmethod
     def apply(self, function: Callable[..., Any], *operands: Any) -> Any:
-        """Arithmetic that has no form in the index algebra."""
+        """Gives `function(*operands)`, for arithmetic that the index algebra cannot express."""
 
     @abstractmethod
     def guard(self, function: Callable[..., Any], *operands: Any) -> Any:
@@ -52,25 +59,26 @@ class NumberScope(ABC):
         """Limits the recording to the runs in which this holds, as it does now."""
 
     @abstractmethod
-    def fix(self, number: Live) -> None:
+    def fix(self, number: SymbolicNumber) -> None:
         """Limits the recording to the runs in which `number` has the value that it has now."""
 
     @abstractmethod
-    def is_unit(self, extent: Integer) -> bool:
+    def is_unit(self, extent: SymbolicInteger) -> bool:
         """Whether a dimension of this extent broadcasts."""
 
     @abstractmethod
-    def text(self, number: Live, convert: Callable[[Any], str]) -> str:
-        """`convert(number)`, for `repr`, `str` and `format`."""
+    def text(self, number: SymbolicNumber, convert: Callable[[Any], str]) -> str:
+        """Gives `convert(number)`, for `repr`, `str` and `format`."""
 
     def prefer(self, a: Expr, b: Expr) -> None:  # noqa: B027
-        """Hears that a slice means `a <= b`, before it is compared."""
+        """Notes that a slice most likely means `a <= b`. It is called before the two are compared."""
 
     def extent(self, value: Expr) -> Any:
-        """An index expression as a number for a shape or a stride."""
-        return Extent(self, value) if value.literal is None else value.literal
+        """Gives an index expression as a number that a shape or a stride can hold."""
+        return SymbolicExtent(self, value) if value.literal is None else value.literal
 
     def equal(self, a: Expr, b: Expr) -> bool:
+        """Whether `a == b`. Unless that can be proved, the answer for the present values is assumed."""
         if a == b or at_most(a + 1, b) or at_most(b + 1, a):
             return a == b
         holds = a.evaluate(self.values) == b.evaluate(self.values)
@@ -78,6 +86,7 @@ class NumberScope(ABC):
         return holds
 
     def less(self, a: Expr, b: Expr) -> bool:
+        """Whether `a < b`. Unless that can be proved, the answer for the present values is assumed."""
         if at_most(a + 1, b) or at_most(b, a):
             return at_most(a + 1, b)
         if a.evaluate(self.values) < b.evaluate(self.values):
@@ -87,7 +96,7 @@ class NumberScope(ABC):
         return False
 
     def divide(self, a: Expr, b: Expr) -> tuple[Expr, Expr]:
-        """Python's `divmod`."""
+        """Gives the quotient and the remainder, as Python's `divmod` does."""
         if b.terms and (exact := _exact_quotient(a, b)) is not None:
             return exact, Expr(0)
         if self.less(b, Expr(0)):
@@ -99,7 +108,7 @@ class NumberScope(ABC):
 
 
 def _exact_quotient(a: Expr, b: Expr) -> Expr | None:
-    """`a // b` where the polynomial `b` is a factor of `a`, by long division."""
+    """Gives `a // b` by long division, if the polynomial `b` is a factor of `a`."""
     divisor, factor = _leading_term(b)
     quotient = Expr(0)
     while a != 0:
@@ -117,8 +126,8 @@ def _leading_term(value: Expr) -> tuple[Monomial, int]:
     return min(value.terms, key=lambda term: (-len(term[0]), term[0]), default=((), value.constant))
 
 
-class Live(Placeholder):
-    """A number of any type. `source` says how a run works it out."""
+class SymbolicNumber(Placeholder):
+    """A stand-in for a number of any type. `source` says how a run works it out."""
 
     __slots__ = ("scope", "source")
 
@@ -166,19 +175,19 @@ class Live(Placeholder):
 
 
 @functools.cache
-def _live_type(kind: Any) -> type[Live]:
-    """The class for one type of number. They differ, since a kernel finds its plan by the types of its arguments."""
+def _symbolic_type(kind: Any) -> type[SymbolicNumber]:
+    """Gives the subclass for one type of number. A kernel finds its plan by the types of its arguments."""
     methods = {"__index__": _conversion(operator.index)} if hasattr(kind, "__index__") else {}
-    return type(kind.__name__, (Live,), {"__slots__": (), **methods})
+    return type(kind.__name__, (SymbolicNumber,), {"__slots__": (), **methods})
 
 
-def live(scope: NumberScope, source: RunTimeScalar | Expr) -> Live:
-    """A number of the type that its source has in this recording."""
+def symbolic_number(scope: NumberScope, source: RunTimeScalar | Expr) -> SymbolicNumber:
+    """Makes a stand-in of the type that its source has in this recording."""
     kind: Any = type(evaluate(source, scope.values))
-    return _live_type(kind)(scope, source)
+    return _symbolic_type(kind)(scope, source)
 
 
-class Integer(Live, Symbolic):
+class SymbolicInteger(SymbolicNumber, Symbolic):
     """A Python integer that is an index expression, so it may slice an array or size one."""
 
     __slots__ = ()
@@ -206,8 +215,11 @@ class Integer(Live, Symbolic):
         return int(self.fixed())
 
 
-class Extent(Integer):
-    """An integer that comes from a layout. Ops keep caches by shape, so in kgen's own code it is a key by itself."""
+class SymbolicExtent(SymbolicInteger):
+    """An integer that comes from a layout.
+
+    Ops keep caches by shape. So kgen's own code may hash one without fixing its value, which a user's code cannot.
+    """
 
     __slots__ = ()
 
@@ -225,7 +237,14 @@ def evaluate(source: Any, values: dict[str, Any]) -> Any:
 
 def expr_of(number: Any) -> Expr:
     """An extent, a stride or an offset as an index expression."""
-    return number.source if isinstance(number, Integer) and number.scope.is_open else Expr(operator.index(number))
+    return (
+        number.source if isinstance(number, SymbolicInteger) and number.scope.is_open else Expr(operator.index(number))
+    )
+
+
+def guard_range(number: Any, low: int, high: int) -> bool:
+    """Compares a symbolic number with its limits, which leaves the guards that keep later runs on the same side."""
+    return bool(low <= number <= high)
 
 
 def is_scalar(value: Any) -> bool:
@@ -239,15 +258,18 @@ def exact(value: Any) -> tuple[type, object]:
 
 
 def _power(a: Expr, b: Expr) -> Expr | None:
-    is_small = b.literal is not None and 0 <= b.literal <= 4
+    """Gives `a ** b` as a product, if `b` is a small number."""
+    is_small = b.literal is not None and 0 <= b.literal <= _GREATEST_POWER
     return math.prod([a] * b.constant, start=Expr(1)) if is_small else None
 
 
 def _shifted(a: Expr, b: Expr, apply: Callable[[Expr, int], Expr]) -> Expr | None:
-    return apply(a, 1 << b.constant) if b.literal is not None and 0 <= b.literal <= 64 else None
+    """Gives a shift by a number as a product or a quotient."""
+    return apply(a, 1 << b.constant) if b.literal is not None and 0 <= b.literal <= _LONGEST_SHIFT else None
 
 
 def _masked(a: Expr, b: Expr) -> Expr | None:
+    """Gives `a & b` as a remainder, if `b` is a mask of the lowest bits."""
     is_low_bits = b.literal is not None and b.constant >= 0 and (b.constant & (b.constant + 1)) == 0
     return a % (b.constant + 1) if is_low_bits else None
 
@@ -277,8 +299,8 @@ _ALGEBRA: dict[Callable[..., Any], Callable[..., Any]] = {
 
 
 def _algebraic(scope: NumberScope, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
-    """`function(*operands)` in the index algebra, or None."""
-    if function not in _ALGEBRA or not all(isinstance(x, Integer) or type(x) is int for x in operands):
+    """Gives `function(*operands)` in the index algebra, or None if that cannot express it."""
+    if function not in _ALGEBRA or not all(isinstance(x, SymbolicInteger) or type(x) is int for x in operands):
         return None
     result = _ALGEBRA[function](scope, *map(expr_of, operands))
     if not isinstance(result, Expr):
@@ -287,10 +309,16 @@ def _algebraic(scope: NumberScope, function: Callable[..., Any], operands: Seque
         return result.literal
     if sum(1 for _ in result.variables()) > _LONGEST_EXPRESSION:
         return None
-    return Extent(scope, result) if any(type(x) is Extent for x in operands) else Integer(scope, result)
+    return (
+        SymbolicExtent(scope, result)
+        if any(type(x) is SymbolicExtent for x in operands)
+        else SymbolicInteger(scope, result)
+    )
 
 
 def _operator(function: Callable[..., Any], is_guard: bool = False, is_reflected: bool = False) -> Callable[..., Any]:
+    """Makes the special method for an operator. If it `is_guard`, its result is a plain value that must not change."""
+
     def method(*operands: Any) -> Any:
         operands = operands[::-1] if is_reflected else operands
         if any(isinstance(x, Array) for x in operands):
@@ -298,10 +326,10 @@ def _operator(function: Callable[..., Any], is_guard: bool = False, is_reflected
         if not all(isinstance(x, (*NUMBERS, np.bool_)) for x in operands):
             is_unrelated = is_guard and any(x is None or isinstance(x, str | tuple) for x in operands)
             return NotImplemented if is_unrelated else function(*map(plain, operands))
-        scope = next((x.scope for x in operands if isinstance(x, Live) and x.scope.is_open), None)
+        scope = next((x.scope for x in operands if isinstance(x, SymbolicNumber) and x.scope.is_open), None)
         if scope is None:
             return function(*map(peek, operands))
-        own = [x if not isinstance(x, Live) or x.scope is scope else x.fixed() for x in operands]
+        own = [x if not isinstance(x, SymbolicNumber) or x.scope is scope else x.fixed() for x in operands]
         if (result := _algebraic(scope, function, own)) is not None:
             return result
         return scope.guard(function, *own) if is_guard else scope.apply(function, *own)
@@ -310,10 +338,12 @@ def _operator(function: Callable[..., Any], is_guard: bool = False, is_reflected
 
 
 def _conversion(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes the special method for a conversion, which fixes the number's value."""
     return lambda self: function(self.fixed())
 
 
 def _define_operators() -> None:
+    """Gives `SymbolicNumber` its arithmetic, comparisons and conversions."""
     methods = {
         "__divmod__": lambda a, b: (a // b, a % b),
         "__rdivmod__": lambda b, a: (a // b, a % b),
@@ -328,7 +358,7 @@ def _define_operators() -> None:
     for function in int, float, complex:
         methods[f"__{function.__name__}__"] = _conversion(function)
     for name, method in methods.items():
-        setattr(Live, name, method)
+        setattr(SymbolicNumber, name, method)
 
 
 _define_operators()

@@ -43,7 +43,7 @@ _MOST_PREPARED = 64
 
 
 def label_of(call: Call) -> str:
-    """What a profile calls it: a kernel's name, or the ops and lines of a fused call."""
+    """Gives a call's name in a profile: its kernel's, or the ops and lines of a fused call."""
     return " + ".join(call.sources) if len(call.sources) > 1 else call.function.name
 
 
@@ -90,6 +90,7 @@ class DirectCall:
         return [array._stored().allocation for array in runner(args)]
 
     def _on_oracle(self, values: Values) -> Callable[[Sequence[Any]], Any]:
+        """Prepares the call for the oracle, at these values of its symbols."""
         call, function = self.call, self.call.function
         if call.symbols:
             function = with_function_of(call, {size: Expr(size.evaluate(values)) for size in fingerprint(call).sizes})
@@ -97,6 +98,7 @@ class DirectCall:
         return CpuCall(Traced(trace), self._device, layouts_of(call, self._device, values)).run
 
     def _on_gpu(self, values: Values) -> Callable[[Sequence[Any]], Any]:
+        """Prepares the call's launches, at these values of its symbols."""
         layouts = layouts_of(self.call, self._device, values)
         scale = self._planner.scale_of(self.call, layouts, values)
         if scale not in self._planned:
@@ -111,7 +113,7 @@ class DirectCall:
 
 
 def allocate(device: Device, buffer: Buffer, values: Values) -> Allocation:
-    """Memory for a buffer, with any content."""
+    """Gives memory for a buffer, with any content."""
     size = buffer.bytes.evaluate(values)
     if context := device._context:
         return context.pool.take(context.pool.shelf(size))
@@ -126,6 +128,7 @@ def is_recordable(planned: PlannedCall) -> bool:
 
 
 def _bounds(steps: Sequence[Dispatch | Repeat]) -> Iterator[Expr]:
+    """Yields the start and the stop of every repeat."""
     for step in steps:
         if isinstance(step, Repeat):
             yield from (step.start, step.stop, *_bounds(step.steps))
@@ -137,8 +140,11 @@ def _varying(planned: PlannedCall) -> dict[str, Operand]:
     return {name: x for name, x in items if isinstance(x, RunTimeScalar) or (isinstance(x, Expr) and x.terms)}
 
 
-class Guard:
-    """Checks for a recorded call what its plan would: its asserts, and that its sizes stay within their limits."""
+class CallGuard:
+    """The checks that a recorded call needs before each replay: its asserts, and the limits of its sizes.
+
+    It is false if the call needs none.
+    """
 
     def __init__(self, planned: PlannedCall, values: Values) -> None:
         executable, self._planned = planned.executable, planned
@@ -148,7 +154,7 @@ class Guard:
         ranges = (size for size in executable.plan.ranges if names_in(size) <= planned.operands.keys())
         self._ranges = [size for size in ranges if not varying.isdisjoint(names_in(size))]
         self._ends = []
-        """The end of each view that moves, in bytes, and that of the last page which is bound for it."""
+        """For each view that a scalar moves, the byte at which it ends, and that at which its last binding ends."""
         for tensor, view in planned.call.views.items():
             last = view.offset + total((n - 1) * s for n, s in zip(view.shape, view.strides, strict=True) if s.low >= 0)
             if last.terms and tensor.name in executable.last_pages:
@@ -221,6 +227,7 @@ class RecordedCalls:
         return patches
 
     def uses(self) -> Iterator[DispatchUse[Buffer]]:
+        """Yields the buffers that each launch binds and writes."""
         for step, buffers in self._launches:
             pairs = [(b, own.access) for b, own in zip(buffers, step.dispatch.shader.buffers, strict=True) if b]
             yield DispatchUse([buffer for buffer, _ in pairs], [buffer for buffer, access in pairs if access != "read"])
@@ -272,6 +279,7 @@ class RecordedCalls:
             context.raise_fault()
 
     def _words(self, values: Values) -> bytes:
+        """Packs the values that the patches take in one run."""
         numbers = [evaluate(operand, values) for operand, _ in self._fields]
         try:
             return struct.pack(self._format, *numbers)

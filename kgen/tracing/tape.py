@@ -12,15 +12,24 @@ from kgen.ir.graph import RunTimeScalar
 from kgen.ir.index import INT_MAX, INT_MIN, Expr, variable
 from kgen.runtime.symbolic import plain
 from kgen.source import current_site
-from kgen.tracing.scalars import Integer, Live, NumberScope, Relation, evaluate, exact, is_scalar, live
+from kgen.tracing.scalars import (
+    NumberScope,
+    Relation,
+    SymbolicInteger,
+    SymbolicNumber,
+    evaluate,
+    exact,
+    is_scalar,
+    symbolic_number,
+)
 
 Values = dict[str, Any]
 Undo = Callable[[], object]
-Step = Callable[[Values, list[Undo]], bool]
+TapeStep = Callable[[Values, list[Undo]], bool]
 """Adds to the values of a run, and says whether the run may go on. If it has an effect, it adds what reverses that."""
 
 
-class Tape(NumberScope):
+class ScalarTape(NumberScope):
     """The arithmetic and the guards of one recording, in order. Each replay runs them again on its own scalars."""
 
     def __init__(self) -> None:
@@ -28,27 +37,30 @@ class Tape(NumberScope):
         self.fixed_at: str | None = None
         """Where Python first needed the exact value of a scalar."""
         self._arguments: list[str] = []
-        self._steps: list[Step] = []
+        self._steps: list[TapeStep] = []
         self._known: dict[Hashable, Any] = {}
         self._undos: list[Undo] = []
 
-    def argument(self, value: Any) -> Live:
-        """Stands for the function's next scalar argument."""
+    def argument(self, value: Any) -> SymbolicNumber:
+        """Gives the stand-in for the function's next scalar argument."""
         self._arguments.append(self._next_name())
-        return self._live(value)
+        return self._symbolic(value)
 
     def _next_name(self) -> str:
         return f"@{len(self.values)}"
 
-    def _live(self, value: Any) -> Live:
-        """Names a value that an earlier step gives. A run's must have the same type, which decides the kernels."""
+    def _symbolic(self, value: Any) -> SymbolicNumber:
+        """Gives the stand-in for a value that an earlier step works out.
+
+        In each replay the value must have the same type, since that decides which kernels run.
+        """
         name, kind = self._next_name(), type(value)
         self.values[name] = value
         if kind is int and INT_MIN <= value <= INT_MAX:
             self._steps.append(lambda values, _: type(values[name]) is int and INT_MIN <= values[name] <= INT_MAX)
-            return Integer(self, variable(name, INT_MIN))
+            return SymbolicInteger(self, variable(name, INT_MIN))
         self._steps.append(lambda values, _: type(values[name]) is kind)
-        return live(self, RunTimeScalar(name))
+        return symbolic_number(self, RunTimeScalar(name))
 
     def apply(self, function: Callable[..., Any], *operands: Any) -> Any:
         key, call = _deferred(function, operands)
@@ -62,7 +74,7 @@ class Tape(NumberScope):
                 return True
 
             self._steps.append(step)
-            self._known[key] = self._live(result)
+            self._known[key] = self._symbolic(result)
         return self._known[key]
 
     def guard(self, function: Callable[..., Any], *operands: Any) -> Any:
@@ -77,14 +89,14 @@ class Tape(NumberScope):
             holds = self._known[relation, a, b] = getattr(operator, relation)
             self._steps.append(lambda values, _: holds(a.evaluate(values), b.evaluate(values)))
 
-    def fix(self, number: Live) -> None:
+    def fix(self, number: SymbolicNumber) -> None:
         self.guard(exact, number)
         self.fixed_at = self.fixed_at or current_site().place
 
-    def is_unit(self, extent: Integer) -> bool:
+    def is_unit(self, extent: SymbolicInteger) -> bool:
         return self.equal(extent.source, Expr(1))
 
-    def text(self, number: Live, convert: Callable[[Any], str]) -> str:
+    def text(self, number: SymbolicNumber, convert: Callable[[Any], str]) -> str:
         return convert(number.fixed())
 
     def refreshed(self, produce: Callable[[], Any], undo: Callable[[Any], object] | None) -> Any:
@@ -103,7 +115,7 @@ class Tape(NumberScope):
             return _form(result) == expected
 
         self._steps.append(step)
-        parts = [self._live(part) if is_scalar(part) else part for part in _parts(first)]
+        parts = [self._symbolic(part) if is_scalar(part) else part for part in _parts(first)]
         return tuple(parts) if isinstance(first, tuple) else parts[0]
 
     def close(self) -> NumberProgram:
@@ -114,9 +126,9 @@ class Tape(NumberScope):
 
 
 class NumberProgram:
-    """What a closed tape leaves for replays."""
+    """The steps of a closed tape. A replay runs them to work out its scalars, and to check its guards."""
 
-    def __init__(self, arguments: list[str], steps: list[Step], undos: list[Undo]) -> None:
+    def __init__(self, arguments: list[str], steps: list[TapeStep], undos: list[Undo]) -> None:
         self._arguments, self._steps, self._undos = arguments, steps, undos
 
     def undo_recording(self) -> None:
@@ -124,7 +136,10 @@ class NumberProgram:
         _undo(self._undos)
 
     def run(self, arguments: Sequence[Any], admits: Callable[[Values], bool]) -> Values | None:
-        """The values for these arguments. If a guard or `admits` refuses them, it gives None and has no effect."""
+        """Gives the value of each name for these arguments.
+
+        If a guard or `admits` refuses them, it gives None, and reverses whatever the steps did.
+        """
         values = dict(zip(self._arguments, arguments, strict=True))
         undos: list[Undo] = []
         try:
@@ -148,9 +163,9 @@ def _undo(undos: list[Undo]) -> None:
 
 
 def _deferred(function: Callable[..., Any], operands: Sequence[Any]) -> tuple[Hashable, Callable[[Values], Any]]:
-    """A key for `function(*operands)`, and what works it out from the values of a run."""
-    sources = [x.source if isinstance(x, Live) else x for x in operands]
-    key = function, *(x.source if isinstance(x, Live) else exact(x) for x in operands)
+    """Gives a key for `function(*operands)`, and a function that works it out from the values of a run."""
+    sources = [x.source if isinstance(x, SymbolicNumber) else x for x in operands]
+    key = function, *(x.source if isinstance(x, SymbolicNumber) else exact(x) for x in operands)
     return key, lambda values: function(*[evaluate(source, values) for source in sources])
 
 
@@ -159,4 +174,5 @@ def _parts(result: Any) -> tuple[Any, ...]:
 
 
 def _form(result: Any) -> list[object]:
+    """Gives what must stay the same in a refreshed result: the types of its scalars, and its other parts."""
     return [type(part) if is_scalar(part) else part for part in _parts(result)]

@@ -13,7 +13,7 @@ Builder = Callable[[Iterator[Any]], Any]
 
 
 def parts_of(tree: Any) -> list[Any] | None:
-    """The items or fields of a container, or None for a leaf."""
+    """Gives the items or fields of a container, or None for a leaf."""
     if isinstance(tree, dict):
         return list(tree.values())
     if isinstance(tree, list | tuple):
@@ -33,13 +33,14 @@ def _field_names(record: Any) -> list[str]:
 
 
 def leaves_of(tree: Any, known: Container[int] = ()) -> list[Any]:
+    """Gives the leaves of a tree, in order. A container whose identity is `known` is a leaf."""
     leaves: list[Any] = []
     builder_of(tree, leaves, known)
     return leaves
 
 
 def builder_of(tree: Any, leaves: list[Any], known: Container[int] = (), leaf_types: tuple[type, ...] = ()) -> Builder:
-    """Adds the leaves of a tree to `leaves`, and gives what builds a new one from others. It holds none of them.
+    """Adds the leaves of a tree to `leaves`, and gives a function that builds a like tree from other leaves.
 
     A container whose identity is `known` is a leaf, and so is one of `leaf_types`.
     """
@@ -52,7 +53,7 @@ def builder_of(tree: Any, leaves: list[Any], known: Container[int] = (), leaf_ty
 
 
 def maker_of(tree: Any) -> Callable[[list[Any]], Any]:
-    """What makes a container like this one from other parts."""
+    """Gives a function that makes a container like this one from other parts."""
     kind = type(tree)
     if isinstance(tree, list | tuple):
         return getattr(kind, "_make", kind)
@@ -73,7 +74,7 @@ def maker_of(tree: Any) -> Callable[[list[Any]], Any]:
 
 
 def substituted(tree: Any, replace: Callable[[Any], Any], enters: Callable[[Any], bool] = lambda _: True) -> Any:
-    """The tree with each leaf replaced. Lists and dicts are changed in place, so whoever holds them sees the same."""
+    """Gives the tree with each leaf replaced. Lists and dicts are changed in place, so whoever holds them sees it."""
     parts = parts_of(tree) if isinstance(tree, dict | list | tuple) and enters(tree) else None
     if parts is None:
         return replace(tree)
@@ -87,7 +88,7 @@ def substituted(tree: Any, replace: Callable[[Any], Any], enters: Callable[[Any]
 
 
 def settled(tree: Any) -> Any:
-    """The tree with plain numbers in the place of those that a recording followed."""
+    """Gives the tree with plain numbers in the place of symbolic ones."""
     if not isinstance(tree, dict | list | tuple) and (parts := parts_of(tree)):
         for name, part in zip(_field_names(tree), parts, strict=True):
             object.__setattr__(tree, name, settled(part))

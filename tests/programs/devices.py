@@ -4,7 +4,7 @@ import dataclasses
 import functools
 
 import kgen as kg
-from kgen.export.machines import opaque_unit
+from kgen.export.targets import opaque_unit
 from kgen.ir.target import PROFILES, FragmentMap, Limits, MatrixUnit, Target
 from kgen.ir.types import Fragment, f16, f32, i8, i32
 from kgen.runtime.device import from_backend

@@ -12,7 +12,7 @@ use wgpu::{BufferBindingType, BufferUsages, Features};
 /// The longest that one launch or one read may take. Past it, the driver has most likely hung.
 const DEADLINE: Duration = Duration::from_secs(120);
 
-/// Row-major, and little-endian.
+/// A tensor on the host. Its elements are row-major and little-endian.
 #[derive(Clone)]
 pub struct HostTensor {
     pub dtype: String,
@@ -22,6 +22,7 @@ pub struct HostTensor {
 
 pub type Pipeline = (wgpu::BindGroupLayout, wgpu::ComputePipeline);
 
+/// A wgpu device with its queue.
 pub struct Gpu {
     device: wgpu::Device,
     queue: wgpu::Queue,
@@ -30,6 +31,7 @@ pub struct Gpu {
     pub info: wgpu::AdapterInfo,
 }
 
+/// A tensor on the device.
 #[derive(Clone)]
 pub struct Resident {
     dtype: String,
@@ -74,6 +76,7 @@ impl Gpu {
         Ok(Self { device, queue, most_kept, info: adapter.get_info() })
     }
 
+    /// Fails if the device lacks a feature or a limit that the plan needs.
     pub fn require(&self, plan: &Plan) -> Result<()> {
         for feature in &plan.features {
             let needed = match feature.as_str() {
@@ -109,13 +112,13 @@ impl Gpu {
         outcome
     }
 
-    /// A tensor on the device. wgpu zeroes what `data` leaves.
+    /// Makes a tensor on the device. wgpu fills what `data` does not cover with zeros.
     pub fn allocate(&self, dtype: &str, shape: Vec<u64>, data: &[u8]) -> Result<Resident> {
         let bytes = shape.iter().fold(element_bytes(dtype)?, |a, b| b.saturating_mul(a));
         Ok(Resident { dtype: dtype.into(), shape, bytes, parts: vec![(0, self.buffer(bytes, data))] })
     }
 
-    /// A weight or a state on the device. If it is larger than a buffer may be, it is split so that each of its
+    /// Uploads a weight or a state. If it is larger than a buffer may be, it is split so that each of its
     /// bindings, which have at most `page` bytes from each of `starts` on, lies within a part.
     pub fn keep(&self, weight: &Weight, data: &[u8], starts: BTreeSet<u64>, page: u64) -> Result<Resident> {
         let (bytes, most) = (data.len() as u64, self.most_kept);
@@ -150,6 +153,7 @@ impl Gpu {
         buffer
     }
 
+    /// Builds the pipeline of a dispatch from its shader's code.
     pub fn build(&self, dispatch: &Dispatch, target: &str, code: Vec<u8>) -> Result<Pipeline> {
         let file = dispatch.file.as_str();
         let source = match target {
@@ -241,7 +245,7 @@ impl<'a> Call<'a> {
         self.tensors.get(name).with_context(|| format!("there is no tensor {name}"))
     }
 
-    /// A range that reads a counter has no value until its repeat starts.
+    /// Refuses loops that would count past an i32. A range that reads a counter is skipped until its repeat starts.
     fn check_ranges(&self) -> Result<()> {
         let most = self.plan.limits.max_elements;
         for count in self.plan.ranges.iter().filter_map(|range| self.scope.integer(range).ok()) {

@@ -195,7 +195,7 @@ pub fn element_bytes(dtype: &str) -> Result<u64> {
     })
 }
 
-/// A bool is the integer 0 or 1.
+/// The value of a scalar or an expression. A bool is the integer 0 or 1.
 #[derive(Clone, Copy)]
 pub enum Number {
     Integer(i128),
@@ -204,7 +204,7 @@ pub enum Number {
 use Number::{Float, Integer};
 
 impl Number {
-    /// Integers wrap, and floats truncate and saturate.
+    /// Converts it to a type. Integers wrap, and floats truncate and saturate.
     fn to(self, dtype: &str) -> Result<Self> {
         macro_rules! cast {
             ($type:ty) => {

@@ -25,7 +25,7 @@ pub struct Program<'a> {
 }
 
 impl<'a> Program<'a> {
-    /// `folder` holds the shaders and the weights.
+    /// Opens a bundle, whose shaders and weights are in `folder`, and uploads the weights.
     pub fn load(gpu: &'a Gpu, manifest: &'a Manifest, folder: &'a Path) -> Result<Self> {
         let (weights, pipelines, precomputed) = Default::default();
         let mut program = Self { gpu, manifest, folder, weights, pipelines, precomputed };
@@ -76,7 +76,7 @@ impl<'a> Program<'a> {
         })
     }
 
-    /// The call by the plan whose typical sizes are nearest, of those that take it. If none does, the nearest says why.
+    /// Prepares the nearest plan that takes the call, in typical sizes. If none does, it gives the nearest one's error.
     fn choose(&self, inputs: &[Input]) -> Result<(usize, Call<'a>)> {
         let (manifest, scope) = (self.manifest, bind_names(self.manifest, inputs)?);
         self.gpu.require(&manifest.baseline)?;

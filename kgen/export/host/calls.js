@@ -5,6 +5,7 @@
 const LAUNCHES_PER_SUBMISSION = 128, SECONDS_PER_SUBMISSION = 0.005;
 
 const product = (shape) => shape.reduce((a, b) => a * b, 1);
+/** The size of the buffer for a tensor of so many bytes. Shaders may touch all of its last 16. */
 const padded = (bytes) => Math.max(Math.ceil(bytes / 16), 1) * 16;
 const isInteger = (number, low, high) => Number.isInteger(number) && number >= low && number <= high;
 
@@ -16,7 +17,7 @@ function describeTensor(name, dtype, shape) {
   return {name, dtype, shape, bytes: product(shape) * ARRAYS[dtype].BYTES_PER_ELEMENT};
 }
 
-/** Refuses arguments that do not fit the signature. Gives a text that is the same for calls that launch the same. */
+/** Refuses arguments that do not fit the signature. Gives a key, which calls with the same launches share. */
 function checkArguments(args) {
   const names = MANIFEST.arguments.map((argument) => argument.name);
   const unknown = Object.keys(args).find((name) => !names.includes(name));
@@ -45,7 +46,7 @@ function checkArguments(args) {
   return key;
 }
 
-/** The names that checked arguments bind, and their tensors. */
+/** Gives a scope with the extents and scalars of checked arguments, and a description of each tensor. */
 function bindArguments(args) {
   const scope = new Scope(), tensors = new Map();
   for (const {name, kind, dtype, symbols, written, range} of MANIFEST.arguments) {
@@ -61,7 +62,7 @@ function bindArguments(args) {
   return {scope, tensors};
 }
 
-/** The call by the plan whose typical sizes are nearest, of those that take it. If none does, the nearest says why. */
+/** Plans a call by the nearest plan that takes it, in typical sizes. If none does, it throws the nearest one's error. */
 function planCall(device, plans, args) {
   const {scope} = bindArguments(args);
   const fits = ({multiples = {}}) => Object.entries(multiples).every(([name, n]) => scope.evaluate(name) % n === 0);
@@ -107,12 +108,14 @@ class Call {
     this.packUniforms();
   }
 
+  /** Refuses a call whose loops would count further than an i32 can. */
   checkRanges() {
     const most = this.plan.limits.max_elements;
     const count = this.plan.ranges.map((range) => this.scope.evaluate(range)).find((count) => count > most);
     if (count) throw shapeError(`it would count to ${count}, and kgen's indices end at ${most}`);
   }
 
+  /** Refuses a tensor that is larger than the device or the plan can bind. */
   checkSizes() {
     const {limits} = this.device, page = this.plan.limits.max_binding_bytes;
     for (const {name, bytes} of this.tensors.values()) {
@@ -129,6 +132,7 @@ class Call {
     }
   }
 
+  /** Adds the launches of some steps, with each repeat unrolled. */
   expand(steps) {
     const {scope, plan} = this;
     for (const step of steps) {

@@ -16,7 +16,7 @@ function suits(device, {machine}) {
   return info?.vendor === vendor && architectures.some((start) => architecture.startsWith(start));
 }
 
-/** What keeps a device from running a plan, if anything does. */
+/** Says what keeps a device from running a plan, or gives null. */
 function lackOf(device, plan) {
   const {limits, dispatches} = plan;
   const missing = plan.features.flatMap((name) => FEATURES[name] ?? name).find((name) => !device.features.has(name));
@@ -63,8 +63,9 @@ async function buildPipeline(device, {file, entry_point, bindings, uniforms}) {
   return {layout, pipeline};
 }
 
-/** A plan with all that launching it needs. `pipelines` has a promise of one for each shader, for all plans. */
+/** Gives a plan with its pipelines built. `pipelines` has a promise for each shader's file, which all plans share. */
 async function buildPlan(device, plan, pipelines) {
+  // For each tensor, the byte at which its last binding starts.
   const lastStarts = new Map();
   for (const {tensor, first_byte} of plan.dispatches.flatMap((dispatch) => dispatch.bindings)) {
     lastStarts.set(tensor, Math.max(lastStarts.get(tensor) ?? 0, first_byte));

@@ -22,6 +22,7 @@ function hostBytes({name, dtype, shape, written}, data) {
   return new Uint8Array(data.buffer, data.byteOffset, data.byteLength);
 }
 
+/** Gives the caller's buffer for a tensor back, once it is known to suit it. */
 function checkedBuffer({name, bytes}, buffer) {
   if (!(buffer?.usage & GPUBufferUsage.STORAGE)) throw shapeError(`${name} needs a GPUBuffer with the STORAGE usage`);
   if (buffer.size < padded(bytes)) {
@@ -30,6 +31,7 @@ function checkedBuffer({name, bytes}, buffer) {
   return buffer;
 }
 
+/** Refuses the first pair of tensors for which `overlaps(written, other)` holds. */
 function refuseOverlap(tensors, overlaps) {
   for (const a of tensors) {
     const b = tensors.find((other) => other !== a && overlaps(a, other));
@@ -55,6 +57,7 @@ function remember(map, key, value, most) {
   return value;
 }
 
+/** What `load` gives. Its public methods are described in the module's .d.ts file. */
 class Kernel {
   #device;
   #plans;
@@ -84,13 +87,14 @@ class Kernel {
     this.#flagBytes = flagBytes(this.#faults);
   }
 
+  /** Checks the arguments, and gives the Call for them, which is worked out only once. */
   #call(args) {
     if (!this.#resident) throw deviceError("its weights have been destroyed; load it again");
     const key = checkArguments(args);
     return this.#calls.get(key) ?? remember(this.#calls, key, planCall(this.#device, this.#plans, args), MOST_CALLS);
   }
 
-  /** A buffer of at least so many bytes, which is the same one in each call until it is too small. */
+  /** Gives a buffer of at least so many bytes. It is the same one for each `purpose` until that outgrows it. */
   #keep(purpose, bytes, usage) {
     const device = this.#device, old = this.#kept.get(purpose);
     if (old?.size >= padded(bytes)) return old;
@@ -127,6 +131,7 @@ class Kernel {
     return this.#numbers.get(buffer);
   }
 
+  /** Gives the bind group of a dispatch. Calls that bind the same buffers share it. */
   #bindGroup(call, dispatch, buffers, block) {
     const {bindings, uniforms, layout, groups} = dispatch;
     const resources = bindings.map((binding) => this.#resource(call, buffers, binding));
@@ -149,6 +154,7 @@ class Kernel {
     pass.end();
   }
 
+  /** Uploads the uniforms if they have changed, and submits the launches of a call. */
   #submit(call, buffers) {
     const device = this.#device, before = this.#kept.get("uniforms");
     const block = this.#keep("uniforms", call.uniforms.byteLength, GPUBufferUsage.UNIFORM | GPUBufferUsage.COPY_DST);
@@ -291,6 +297,7 @@ async function buildFirst(device, [plan, ...others], pipelines) {
   }
 }
 
+/** Builds the pipelines that the device can use, uploads the weights, and gives a Kernel. */
 export async function load(device, options = {}) {
   if (!device?.createShaderModule) throw deviceError("load needs a GPUDevice, from adapter.requestDevice()");
   const lack = lackOf(device, MANIFEST);

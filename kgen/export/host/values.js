@@ -7,6 +7,7 @@ export class WeightsError extends Error { name = "WeightsError"; }
 
 const ERRORS = {shape: ShapeError, bounds: BoundsError, assert: Error, device: DeviceError, weights: WeightsError};
 
+/** Makes the error for one of the manifest's checks or faults. */
 function failure({error, remedy, source}, message) {
   return new ERRORS[error]([`${MANIFEST.name}: ${message}`, source, remedy].filter(Boolean).join("\n  "));
 }
@@ -25,6 +26,7 @@ const INTEGERS = {
 const SETTERS = {f32: "setFloat32", i32: "setInt32", u32: "setUint32"};
 
 const floorMod = (a, b) => (a % b !== 0 && a < 0 !== b < 0 ? (a % b) + b : a % b);
+// The operators of index expressions, in which nothing wraps.
 const OPERATORS = {
   "+": (...terms) => terms.reduce((a, b) => a + b),
   "*": (...factors) => factors.reduce((a, b) => a * b),
@@ -33,6 +35,7 @@ const OPERATORS = {
   min: Math.min,
   max: Math.max,
 };
+// The ops of typed values, and those that differ for integers.
 const OPS = {
   add: (a, b) => a + b, sub: (a, b) => a - b, mul: (a, b) => a * b, div: (a, b) => a / b,
   floordiv: (a, b) => Math.floor(a / b), mod: floorMod, pow: (a, b) => (a === 1 ? 1 : a ** b),
@@ -61,7 +64,7 @@ function convert(number, type, isFloat = false) {
   return ARRAYS[type].of(number)[0];
 }
 
-/** The names that a plan's expressions read. An unbound one is NaN, which passes no comparison. */
+/** The values of the names that a plan's expressions read. An unbound one is NaN, which passes no comparison. */
 class Scope {
   numbers = new Map();
   floats = new Set();

@@ -1,4 +1,4 @@
-"""The machines that a bundle's plans are compiled for."""
+"""The targets that a bundle's plans are compiled for: its baseline, and one for each variant."""
 
 from __future__ import annotations
 
@@ -18,36 +18,38 @@ _FAMILIES = [name for name in MACHINES if name != GENERIC.name]
 VARIANTS = ("x16", "x4", "subgroups32", "subgroups", "f16", "matrices", "amd", "intel", *_FAMILIES)
 
 _NARROWEST_SUBGROUP = 4
+"""The fewest lanes that WebGPU allows a subgroup."""
 _ROOMY_SHARED_BYTES = 48 << 10
 """What NVIDIA's GPUs give a page that asks for their limit."""
 _MULTIPLES = {"x16": 16, "x4": 4}
 _SUBGROUP_WIDTHS = {"subgroups32": 32, "subgroups": _NARROWEST_SUBGROUP}
 
 
-def machine_of(profile: str, target: str, features: Sequence[str]) -> Target:
+def target_of_profile(profile: str, language: str, features: Sequence[str]) -> Target:
+    """Gives the target that a profile promises in a shader language, with these further features."""
     if unknown := [feature for feature in features if feature not in FEATURES]:
         raise CompileArgumentError(
             f"there is no feature {unknown[0]!r}", remedy=f"The features are {', '.join(FEATURES)}."
         )
     if profile == "device":
-        machine = current_device()._target
-        if machine is None:
+        target = current_device()._target
+        if target is None:
             raise CompileError("the default device is the CPU, which runs no shaders", remedy="Name another profile.")
         # A manifest describes bindings, and only Vulkan's languages have matrices or a rounding mode.
-        kept = machine.features - {"addresses", "narrow_stores", "float_atomics"}
-        if target in ("spirv", "glsl"):
-            machine = dataclasses.replace(machine, features=kept)
+        kept = target.features - {"addresses", "narrow_stores", "float_atomics"}
+        if language in ("spirv", "glsl"):
+            target = dataclasses.replace(target, features=kept)
         else:
-            machine = dataclasses.replace(machine, features=kept & set(FEATURES), matrix_units=())
+            target = dataclasses.replace(target, features=kept & set(FEATURES), matrix_units=())
     elif isinstance(profile, str) and profile in PROFILES:
-        machine = dataclasses.replace(PROFILES[profile], machine=GENERIC)
+        target = dataclasses.replace(PROFILES[profile], machine=GENERIC)
     else:
         raise CompileArgumentError(
             f"there is no profile {profile!r}", remedy=f"They are {', '.join(PROFILES)} and device."
         )
-    width = machine.limits.subgroup_width or (_NARROWEST_SUBGROUP if "subgroups" in features else None)
-    limits = dataclasses.replace(machine.limits, subgroup_width=width)
-    return dataclasses.replace(machine, limits=limits, features=machine.features | set(features))
+    width = target.limits.subgroup_width or (_NARROWEST_SUBGROUP if "subgroups" in features else None)
+    limits = dataclasses.replace(target.limits, subgroup_width=width)
+    return dataclasses.replace(target, limits=limits, features=target.features | set(features))
 
 
 def scheduled_for(target: Target, language: str, name: str | None) -> Target:
@@ -60,7 +62,10 @@ def scheduled_for(target: Target, language: str, name: str | None) -> Target:
 
 
 def _for_family(target: Target, name: str) -> Target:
-    """A bundle's host runs no probe, so its workarounds follow from what is known of the family."""
+    """Gives the target for a family of GPUs.
+
+    A bundle's host runs no probe, so it gets the family's known workarounds.
+    """
     return dataclasses.replace(
         target,
         machine=MACHINES[name],
@@ -70,7 +75,10 @@ def _for_family(target: Target, name: str) -> Target:
 
 
 def variants_of(baseline: Target, language: str, wanted: Sequence[str]) -> Iterator[tuple[Target, int]]:
-    """Each combination of the wanted variants, as a target and a multiple. First the baseline, last the best."""
+    """Yields each combination of the wanted variants, as a target and a multiple.
+
+    The baseline is first, the best last.
+    """
     if unknown := [variant for variant in wanted if variant not in VARIANTS]:
         raise CompileArgumentError(
             f"there is no variant {unknown[0]!r}", remedy=f"The variants are {', '.join(VARIANTS)}."
