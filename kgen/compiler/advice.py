@@ -1,4 +1,4 @@
-"""What a plan tells its kernel's author: the choices that were made, and why it is slow if it is."""
+"""Words what a plan tells the kernel's author: the choices that were made, and why it is slow if it is."""
 
 import itertools
 import math
@@ -11,18 +11,19 @@ from kgen.compiler.planning.decisions import Question, subject_of
 from kgen.compiler.planning.products import Product, find_product, shortest_side
 from kgen.compiler.planning.state import PlanningState, space_of
 from kgen.compiler.scheduling.hints import unmet_hints
-from kgen.ir.nodes import Axis, Node
+from kgen.ir.nodes import Axis, Node, all_axes
 from kgen.ir.plan import Dispatch, Plan, Remark, Repeat, seconds_of
 from kgen.ir.tensor import bound_axes, indices, spans
 from kgen.ir.types import f32
 
 _SLOWDOWN = 3
-"""A plan is far slower than its formula needs from this ratio on."""
+"""A plan counts as slow if it takes this many times the least that its formula needs."""
 _REPEATS = 4
-"""And it does several times the formula's work from this one."""
+"""A plan counts as repeating work if it does this many times the work of its formula."""
 _LONG_LOOP = 256
+"""A host loop is worth a warning from this many rounds on."""
 _MATRIX_GAIN = 2
-"""Matrix units are worth a warning where they would be at least so many times as fast."""
+"""Missing the matrix units is worth a warning where they would be at least this many times as fast."""
 
 
 def describe_choices(state: PlanningState, rejected: Mapping[Question, float]) -> list[Remark]:
@@ -46,7 +47,7 @@ def describe_choices(state: PlanningState, rejected: Mapping[Question, float]) -
 
 
 def find_warnings(state: PlanningState, plan: Plan, stages: list[Lowered], least: float) -> list[Remark]:
-    """The `PerformanceWarning`s of a plan whose formula needs `least` seconds."""
+    """The `PerformanceWarning`s of a plan whose formula needs `least` seconds: unmet hints, and why it is slow."""
     found = list(_unmet_hints(state, plan, stages))
     if plan.seconds - least >= state.sizes.worth_warning:
         is_slow = plan.seconds >= _SLOWDOWN * least
@@ -60,7 +61,10 @@ def find_warnings(state: PlanningState, plan: Plan, stages: list[Lowered], least
 
 
 def _unmet_hints(state: PlanningState, plan: Plan, stages: list[Lowered]) -> Iterator[Remark]:
-    """The hints that the slowest stage goes against. The small stages around it often cannot meet them."""
+    """A warning for the hints that the slowest stage goes against.
+
+    The small stages around it often cannot meet them.
+    """
     slowest = max(stages, key=lambda stage: stage.seconds, default=None)
     if slowest and (unmet := unmet_hints(state.hints, slowest.schedule)):
         message = f"{state.name} cannot have {' or '.join(unmet)} on this device, and runs with {slowest.schedule}"
@@ -68,7 +72,7 @@ def _unmet_hints(state: PlanningState, plan: Plan, stages: list[Lowered]) -> Ite
 
 
 def _long_repeats(state: PlanningState, steps: list[Dispatch | Repeat]) -> Iterator[Remark]:
-    """The loops of many rounds, in which launching the dispatches takes longer than their work."""
+    """A warning for each host loop of many rounds in which launching the dispatches takes longer than their work."""
     for loop in (step for step in steps if isinstance(step, Repeat)):
         dispatches = sum(isinstance(step, Dispatch) for step in loop.steps)
         launching = dispatches * state.machine.dispatch_seconds
@@ -83,7 +87,7 @@ def _long_repeats(state: PlanningState, steps: list[Dispatch | Repeat]) -> Itera
 
 
 def _repeated_work(state: PlanningState, stages: list[Lowered]) -> Iterator[Remark]:
-    """The reduction or scan that is most recomputed, if the plan does several times the work of its formula."""
+    """A warning for the most recomputed reduction or scan, if the plan does several times the work of its formula."""
     done = sum((stage.work for stage in stages), Counter[Node]())
     needed = {node: state.points(space_of(state, node)) for node in done}
     for node in done:
@@ -99,10 +103,12 @@ def _repeated_work(state: PlanningState, stages: list[Lowered]) -> Iterator[Rema
 
 
 def _missed_products(state: PlanningState, stages: list[Lowered], seconds: float) -> Iterator[Remark]:
-    """The slow sums that a small change would turn into tiled products, or move to matrix units."""
+    """A warning for each slow sum that a small change would turn into a tiled product, or move to matrix units."""
     for stage in stages:
+        if stage.seconds < seconds / 2:
+            continue
         sums = (node for node in stage.work if node.op == "reduce" and node.attrs["kind"] == "sum")
-        for node in sums if stage.seconds >= seconds / 2 else ():
+        for node in sums:
             found = find_product(state, node)
             if found is None:
                 yield from _why_no_product(state, node)
@@ -131,7 +137,7 @@ def _would_suit_matrices(state: PlanningState, node: Node, product: Product, sec
 
 
 def _why_no_product(state: PlanningState, node: Node) -> Iterator[Remark]:
-    """A sum of products is not tiled if an index or a mask ties one factor to both its rows and its columns."""
+    """A warning for a sum of products that is not tiled because a mask or a loaded index ties rows to columns."""
     term, over = node.args[0], frozenset(bound_axes(node))
     is_masked = term.op == "where" and any(arm.op == "mul" for arm in term.args[1:])
     factors = next(arm for arm in term.args[1:] if arm.op == "mul").args if is_masked else term.args
@@ -156,4 +162,4 @@ def _direct_axes(node: Node) -> frozenset[Axis]:
     if node.op != "load" or node.dtype.kind != "f":
         return frozenset()
     formulas = (index for index in indices(node) if all(part.op != "load" for part in cone([index])))
-    return frozenset[Axis]().union(*(index.axes for index in formulas))
+    return all_axes(formulas)

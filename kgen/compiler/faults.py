@@ -13,9 +13,9 @@ _T = TypeVar("_T")
 
 
 def reporting_faults(step: Callable[_P, _T]) -> Callable[_P, _T]:
-    """Decorates an entry to the compiler, so that no raw exception leaves it.
+    """Decorates an entry point of the compiler, so that any exception but kgen's own leaves it as an `InternalError`.
 
-    The error points at the kernel, if the first argument is one's function, and otherwise at the user's call.
+    The error points at the kernel if the first argument is a kernel's function, and otherwise at the user's call.
     """
 
     @functools.wraps(step)

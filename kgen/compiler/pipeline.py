@@ -1,7 +1,8 @@
-"""From a function of the tensor IR to a plan: planning passes, then a schedule and a shader for each stage.
+"""Takes a function of the tensor IR to a plan: it runs the planning passes, then schedules and lowers each stage.
 
-The passes take a first guess at each choice. If the plan of a large call then seems far slower than its formula needs,
-each choice is tried the other way, and whatever lowers the estimate is kept.
+The passes take a first guess at each choice, which gives a first draft of the plan. If the call is large and that draft
+seems far slower than its formula needs, the search makes further drafts, each with one more choice reversed, and keeps
+whatever lowers the estimate.
 """
 
 import dataclasses
@@ -51,19 +52,19 @@ from kgen.compiler.planning.sum_loops import sum_loops
 from kgen.compiler.planning.unroll_loops import unroll_loops
 from kgen.compiler.scheduling.schedule import Unfit
 from kgen.compiler.selection import Chooser, Effort, is_better, overflow_of, select
-from kgen.ir.nodes import Block, walk
+from kgen.ir.nodes import Block, Node, walk
 from kgen.ir.plan import MAX_ELEMENTS, Dispatch, Facts, Plan, Repeat, seconds_of
 from kgen.ir.target import Target
 from kgen.ir.tensor import Function
 
 Observer = Callable[[str, PlanningState], None]
-"""Is shown the name of each planning pass, and the state that it left."""
+"""A function that is called after each planning pass, with the name of the pass and the state that it left."""
 
 _T = TypeVar("_T")
 _MOST_TRIALS = 8
-"""The other plans that are tried, which bounds the time to compile."""
+"""The most drafts that are tried after the first, which bounds the time to compile."""
 _NODES_A_PLAN, _NODES_IN_ALL = 30_000, 100_000
-"""No more schedules, or plans, are tried once so many nodes have been lowered. Each takes about 10 us."""
+"""The budgets of lowered nodes, for the schedules of one draft and for all drafts. Each node takes about 10 us."""
 _observers: list[Observer] = []
 
 
@@ -79,8 +80,11 @@ def observing(observer: Observer) -> Iterator[None]:
 
 @reporting_faults
 def compile_plan(function: Function, facts: Facts, target: Target, choose: Chooser | None = None) -> Plan:
-    """Plans `function` for every call that `facts` admit. `function` is left as it is."""
-    # Lowering makes many objects that all stay alive, and looking through them for cycles took a fifth of its time.
+    """Compiles a plan of `function` that is right for every call that `facts` admit. `function` is left as it is.
+
+    `choose` overrides the choice of each stage's schedule, for tuning and for tests.
+    """
+    # Lowering makes many objects that all stay alive, and searching them for cycles would take a fifth of its time.
     was_collecting = gc.isenabled()
     try:
         if was_collecting:  # Otherwise another thread may have enabled it since, and none would again.
@@ -91,15 +95,81 @@ def compile_plan(function: Function, facts: Facts, target: Target, choose: Choos
             gc.enable()
 
 
+def _rewrite(state: PlanningState) -> list[Node]:
+    """Runs the passes that rewrite the function, and gives the asserts that the host must check before each call.
+
+    Each pass's docstring says what must run before it.
+    """
+    # Put the function in the form that the later passes expect, while its accesses are still the user's.
+    _run(store_reports, state)
+    _run(forget_unused_results, state)
+    _run(sum_loops, state)
+    _run(measure_loops, state)
+    asserts = _run(check_bounds, state)
+
+    # Find the matrix products, and remove the `tiles` loops that have none.
+    _run(allow_thin_products, state)
+    _run(factor_sums, state)
+    _run(flatten_tiles, state)
+    _run(split_long_rows, state)
+
+    # Decide where each loop and each atomic runs.
+    _run(avoid_atomics, state)
+    _run(detach_loops, state)
+    _run(keep_local_arrays, state)
+    _run(enclose_atomics, state)
+    _run(place_loops, state)
+    _run(home_atomics, state)
+    _run(widen_accumulation, state)
+
+    # Remove needless accesses, and make the others cheap.
+    _run(forward_stores, state)
+    _run(merge_borders, state)
+    _run(simplify_indices, state)
+    _run(unroll_loops, state)
+    _run(repack_operands, state)
+    _run(copy_gathered_rows, state)
+
+    # Decide which values go through memory.
+    _run(reduce_rows_first, state)
+    _run(cut_chains, state)
+    _run(materialize, state)
+    _run(split_wide_statements, state)
+    while _run(split_long, state):
+        _run(remove_unused, state)
+        _run(materialize, state)
+    _run(inline_tensors, state)
+    return asserts
+
+
+def _stages_of(state: PlanningState) -> list[Stage | Repeated]:
+    """Groups the statements of the rewritten function into stages, and runs the passes that work on those."""
+    stages = _run(form_stages, state)
+    stages = join_phases(state, stages)
+    stages = share_loop_rows(state, stages)
+    return fit_bindings(state, stages, blank=set(state.made))
+
+
+def _run(planning_pass: Callable[[PlanningState], _T], state: PlanningState) -> _T:
+    """Runs one pass, and shows the observers the state that it leaves."""
+    outcome = planning_pass(state)
+    for observer in _observers:
+        observer(planning_pass.__name__, state)
+    return outcome
+
+
 class _Lost(Exception):
-    """A trial was given up. It would take at least so many `seconds`. If it would not fit, those are infinite."""
+    """A draft was given up, since it cannot beat its rival.
+
+    It would take at least `seconds`, or infinity if it does not fit.
+    """
 
     def __init__(self, seconds: float = math.inf) -> None:
         self.seconds = seconds
 
 
 class _Search:
-    """Compares the plans of one function."""
+    """Makes and compares the drafts of one function."""
 
     def __init__(self, function: Function, facts: Facts, target: Target) -> None:
         self._function, self._facts, self._target = function, facts, target
@@ -108,12 +178,14 @@ class _Search:
         """For each choice that was tried both ways, the loser's estimate over the winner's. Infinite if it failed."""
 
     def run(self, choose: Chooser | None) -> Plan:
+        """Gives the best plan that was found, with its remarks and warnings."""
         measured = specialize(self._function, self._facts, self._target)
         measure_loops(measured)
         least = least_seconds(measured) if measured.is_large else math.inf
         if measured.is_large:
             best = self._improved(self._first_draft(None), least)
-            best = self._draft(best.state.decisions.overruled, choose) if choose else best
+            if choose:
+                best = self._draft(best.state.decisions.overruled, choose)
         else:
             best = self._first_draft(choose)
         plan = best.plan
@@ -123,6 +195,7 @@ class _Search:
         return plan
 
     def _first_draft(self, choose: Chooser | None) -> "_Draft":
+        """The draft that takes every first guess."""
         try:
             return self._draft(frozenset(), choose)
         except Unfit:
@@ -131,6 +204,7 @@ class _Search:
             raise cannot_repeat(next(loops)) from None
 
     def _improved(self, best: "_Draft", least: float) -> "_Draft":
+        """Reverses one decision at a time, and gives the best draft. `least` is the time that the formula needs."""
         for _ in range(_MOST_TRIALS):
             decisions = best.state.decisions
             question = next((each for each in decisions.answers if each not in self._rejected), None)
@@ -150,7 +224,7 @@ class _Search:
         return best
 
     def _draft(self, overruled: frozenset[Question], choose: Chooser | None, rival: "_Draft | None" = None) -> "_Draft":
-        """One plan. If the bindings run out, it is planned again in sections."""
+        """Makes the draft with some decisions `overruled`. If the bindings run out, it plans again in sections."""
 
         def start(sectioned: bool) -> PlanningState:
             state = specialize(self._function, self._facts, self._target)
@@ -164,63 +238,31 @@ class _Search:
 
 
 def _ratio(seconds: float, winner: "_Draft") -> float:
-    """A time as a multiple of a draft's. One with nothing to launch counts as a dispatch."""
+    """A time as a multiple of a draft's. A draft with nothing to launch counts as one empty dispatch."""
     return seconds / (winner.plan.seconds or winner.state.machine.dispatch_seconds)
 
 
 class _Draft:
-    """Runs the passes on a state, and lowers its stages to a plan. Raises _Lost unless it beats its `rival`."""
+    """One plan, made by running the passes on a state and lowering its stages.
+
+    It raises _Lost unless it beats its `rival`.
+    """
 
     def __init__(
         self, function: Function, state: PlanningState, choose: Chooser | None, rival: "_Draft | None", effort: Effort
     ) -> None:
         self.state, self._choose, self._rival, self._effort = state, choose, rival, Effort(_NODES_A_PLAN, effort)
         self.lowered: list[Lowered] = []
-        self._run(store_reports)
-        self._run(forget_unused_results)
-        self._run(sum_loops)
-        self._run(measure_loops)
-        asserts = self._run(check_bounds)
-        self._run(allow_thin_products)
-        self._run(factor_sums)
-        self._run(flatten_tiles)
-        self._run(split_long_rows)
-        self._run(avoid_atomics)
-        self._run(detach_loops)
-        self._run(keep_local_arrays)
-        self._run(enclose_atomics)
-        self._run(place_loops)
-        self._run(home_atomics)
-        self._run(widen_accumulation)
-        self._run(forward_stores)
-        self._run(merge_borders)
-        self._run(simplify_indices)
-        self._run(unroll_loops)
-        self._run(repack_operands)
-        self._run(copy_gathered_rows)
-        self._run(reduce_rows_first)
-        self._run(cut_chains)
-        self._run(materialize)
-        self._run(split_wide_statements)
-        while self._run(split_long):
-            self._run(remove_unused)
-            self._run(materialize)
-        self._run(inline_tensors)
+        asserts = _rewrite(state)
         if rival and not is_scratch_modest(state, rival.state):
             raise _Lost
-        stages = share_loop_rows(state, join_phases(state, self._run(form_stages)))
-        steps = self._lower(fit_bindings(state, stages, set(state.made)))
+        steps = self._lower(_stages_of(state))
         checked = dataclasses.replace(function, body=Block(function.body.nodes + asserts))
         self.plan = Plan(checked, [], steps, state.faults)
         self._list_host_work()
 
-    def _run(self, rewrite: Callable[[PlanningState], _T]) -> _T:
-        outcome = rewrite(self.state)
-        for observer in _observers:
-            observer(rewrite.__name__, self.state)
-        return outcome
-
     def _lower(self, stages: list[Stage | Repeated]) -> list[Dispatch | Repeat]:
+        """Lowers stages to steps. It gives up as soon as those so far are no better than the whole of the rival."""
         steps: list[Dispatch | Repeat] = []
         for stage in stages:
             if isinstance(stage, Repeated):
@@ -239,7 +281,10 @@ class _Draft:
         return steps
 
     def _spills(self, stages: list[Lowered]) -> bool:
-        """Whether some shader holds more than the machine's threads can, which no estimate of its time counts."""
+        """Whether some shader holds more than the machine's threads can.
+
+        The estimate of its time does not count that.
+        """
         return any(overflow_of(self.state, stage) > 1 for stage in stages)
 
     def _list_host_work(self) -> None:
@@ -249,5 +294,6 @@ class _Draft:
         plan.tensors = [tensor for tensor in state.made if tensor.name in bound or tensor in state.returned]
         grids = (size for lowered in self.lowered for size in lowered.ranges)
         for size in dict.fromkeys([*state.ranges, *grids, *(tensor.size for tensor in plan.tensors)]):
+            # A name such as "<round 3>" is the counter of a repeat, which has no value before the plan runs.
             if size.high > MAX_ELEMENTS and not any(atom.text.startswith("<") for atom in size.variables()):
                 plan.ranges.append(size)

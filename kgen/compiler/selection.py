@@ -1,4 +1,8 @@
-"""Picks the schedule of a stage: the likeliest that fits, unless that seems slow and a rival's estimate is better."""
+"""Picks the schedule of a stage, and lowers it.
+
+It takes the likeliest proposal that fits the device. For a large call, if that one seems slow, it also lowers rivals
+and compares their estimates. If the winner would spill registers, it looks for a lighter one.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,33 +19,38 @@ from kgen.compiler.scheduling.schedule import Schedule, Unfit
 from kgen.ir.nodes import walk
 
 Chooser = Callable[[Sequence[Schedule]], int]
-"""Given a stage's schedules, best first, says which to try first."""
+"""Given a stage's schedules, best first, gives the position of the one to try first. Tuning and tests supply one."""
 
 MARGIN = 0.9
-"""Estimates are rough, so a rival must promise to take this share of the time, or less."""
+"""Estimates are rough, so a rival wins only if it promises to take less than this share of the time."""
 SPILL_SLOWDOWN = 3
-"""A schedule that just spills is kept if those that do not are estimated to take this many times as long."""
+"""A schedule that barely spills is kept if those that do not spill are estimated to take this many times as long."""
 _MOST_LIGHTER = 6
-"""The lighter schedules that are lowered in search of one that does not spill."""
+"""The most lighter schedules that are lowered in search of one that does not spill."""
 _NODES_A_SECOND = 3e8
-"""The nodes of shaders that may be lowered in search of one second a call: 3,000, or about 30 ms, for 10 us."""
+"""The budget of the search: how many nodes it may lower for each second that it could save in one call.
+
+To save 10 us, it may lower 3,000 nodes, which takes about 30 ms.
+"""
 
 
 class Effort:
-    """Keeps the time that one compilation spends on comparing in line with what that could save.
+    """A budget that keeps the time spent on comparing plans and schedules in line with what that could save.
 
-    It counts nodes and not seconds, so the same call always gets the same plan. They also count towards the `whole`
-    that this effort is a part of.
+    It counts lowered nodes and not seconds, so the same call always gets the same plan. The nodes also count against
+    the `whole` budget that this one is a part of.
     """
 
     def __init__(self, most_nodes: int, whole: "Effort | None" = None) -> None:
         self._nodes, self._most_nodes, self._whole = 0, most_nodes, whole
 
     def lower(self, state: PlanningState, stage: Stage, schedule: Schedule, name: str) -> Lowered:
+        """Lowers a stage under a schedule, and charges the budget for it."""
         lowered = lower(state, stage, schedule, name)
         nodes = len(stage.nodes) + sum(1 for each in lowered.dispatches for _ in walk(each.shader.body))
-        for effort in filter(None, (self, self._whole)):
-            effort._nodes += nodes
+        self._nodes += nodes
+        if self._whole:
+            self._whole._nodes += nodes
         return lowered
 
     def can_improve(self, state: PlanningState, seconds: float, least: float) -> bool:
@@ -51,7 +60,10 @@ class Effort:
 
 
 def select(state: PlanningState, stage: Stage, name: str, choose: Chooser | None, effort: Effort) -> Lowered:
-    """Lowers a stage. Raises Unfit if no schedule can run it, which only a loop that holds much can cause."""
+    """Lowers a stage under the best schedule that can be found within the `effort`.
+
+    It raises Unfit if no schedule can run the stage, which only a loop that holds a great deal can cause.
+    """
     schedules, rivals = propose(state, stage, every=choose is not None)
     if state.hints and schedules:
         schedules, rivals = following_hints(state, schedules), []
@@ -66,10 +78,12 @@ def select(state: PlanningState, stage: Stage, name: str, choose: Chooser | None
 
 
 def is_better(seconds: float, best: float) -> bool:
+    """Whether an estimate beats the `best` so far by the margin."""
     return seconds < MARGIN * best
 
 
 def _first_fit(state: PlanningState, stage: Stage, name: str, schedules: list[Schedule], effort: Effort) -> Lowered:
+    """Lowers a stage under the first of `schedules` that fits. If none does, it raises the last one's Unfit."""
     unfit = Unfit("no workgroup can hold what the loop carries")
     for schedule in schedules:
         try:
@@ -82,6 +96,7 @@ def _first_fit(state: PlanningState, stage: Stage, name: str, schedules: list[Sc
 def _best_of(
     state: PlanningState, stage: Stage, name: str, first: Lowered, rivals: list[Schedule], effort: Effort
 ) -> Lowered:
+    """The fastest of `first` and those `rivals` that the budget allows to be lowered."""
     best = first
     least = sum(each.estimate.limits["memory"] + state.machine.dispatch_seconds for each in first.dispatches)
     for schedule in rivals:
@@ -98,9 +113,9 @@ def _best_of(
 def _without_spills(
     state: PlanningState, stage: Stage, name: str, best: Lowered, schedules: list[Schedule], effort: Effort
 ) -> Lowered:
-    """Gives `best`, or if that would spill, the first schedule under which a thread holds less and does not.
+    """Gives `best`, or if that would spill, the first schedule under which a thread holds less and does not spill.
 
-    If there is none, it gives the one whose time and overflow together are least.
+    If all of those spill too, it gives the one whose time multiplied by its overflow is least.
     """
     overflow = overflow_of(state, best)
     if overflow <= 1:
@@ -123,5 +138,5 @@ def _without_spills(
 
 
 def overflow_of(state: PlanningState, lowered: Lowered) -> float:
-    """The register pressure of a stage, as a multiple of what the machine bears."""
+    """The register pressure of a stage, as a multiple of what the machine can hold. Above 1, it spills."""
     return max(register_pressure(each.shader) for each in lowered.dispatches) / state.machine.most_pressure

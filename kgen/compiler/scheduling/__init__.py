@@ -1,6 +1,9 @@
-"""Proposes ways to lay the axes of a stage over workgroups, threads and registers.
+"""Scheduling: proposes ways to lay the axes of a stage over workgroups, threads and registers.
 
-Each family of schedules suits one kind of work, and puts its own best guess first. Estimates then choose among them.
+Start with `schedule.py`, which says what a schedule is, and `dims.py`, which fuses axes into dimensions. Most other
+files hold one family of schedules. A family suits one kind of work, and puts its own best guess first.
+`compiler/selection.py` then chooses among the proposals. A schedule that cannot work is refused by lowering, so nothing
+here can cause a wrong answer.
 """
 
 import itertools
@@ -23,14 +26,19 @@ from kgen.compiler.scheduling.streaming import serial_schedule, streaming_schedu
 from kgen.compiler.scheduling.tiling import product_schedules
 
 _THIN_SIDE = 32
-"""A product with fewer rows or columns wastes so much of its tiles that others may beat it."""
+"""A product with fewer rows or columns than this wastes so much of its tiles that other families may beat it."""
+_PAIRWISE_RIVALS, _TILED_RIVALS = 2, 4
+"""How many schedules of these families are lowered as rivals of another family's."""
 
 
 class Proposals(NamedTuple):
     """The ways to run a stage."""
 
     schedules: list[Schedule]
-    """The likeliest first. Unless a loop holds more than a thread can, the last is slow and fits every device."""
+    """All of them, the likeliest first.
+
+    The last is slow but fits every device, unless a loop holds more than one thread can.
+    """
     rivals: list[Schedule]
     """Those that are worth lowering, to compare their estimates, if the first one seems slow."""
 
@@ -56,9 +64,11 @@ def propose(state: PlanningState, stage: Stage, every: bool = False) -> Proposal
     families = scatters, tiled, likeliest, pairs, streaming, gathers, stencils, cooperative
     schedules = [*dict.fromkeys(itertools.chain(*families)), serial]
     if tiled and all(shortest_side(state, product) >= _THIN_SIDE for product in products.values()):
-        return Proposals(schedules, pairs[:2])
+        return Proposals(schedules, pairs[:_PAIRWISE_RIVALS])
     if scatters:
         return Proposals(schedules, [])  # No estimate can tell which rows will fall together.
     loops = any(node.op in HEAVY for node in stage.nodes)
-    by_turns = itertools.zip_longest(gathers, stencils, pairs, cooperative, tiled[:4], streaming if loops else ())
+    # The rivals are the best of each family, then the second best of each, and so on.
+    rivals = gathers, stencils, pairs, cooperative, tiled[:_TILED_RIVALS], streaming if loops else []
+    by_turns = itertools.zip_longest(*rivals)
     return Proposals(schedules, [schedule for turn in by_turns for schedule in turn if schedule])

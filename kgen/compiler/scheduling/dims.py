@@ -1,4 +1,8 @@
-"""Dimensions: runs of axes that a stage treats as one row-major index, so that short axes still fill a tile."""
+"""Dimensions: runs of axes that a stage treats as one row-major index, so that short axes still fill a tile.
+
+A convolution's `batch, row, column` are always taken together, so they are one dimension, and its `channel, r, s` are
+another. A tile of 128 positions then fits as well as it does in a plain matrix product, even if the rows are 7 long.
+"""
 
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
@@ -10,18 +14,23 @@ from kgen.compiler.planning.strides import contiguous_axis, memory_order, stride
 from kgen.ir.index import Expr, clamped, product
 from kgen.ir.nodes import Axis, Node, in_order
 from kgen.ir.tensor import Tensor, bound_axes, indices
+from kgen.ir.types import divide_up, u32
+
+_VECTOR_BYTES = 16
+_PART_WORD_WEIGHT = 4
+"""How much more a narrow store counts than a load, since storing part of a word takes atomics."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Dim:
-    """Some axes, as one row-major index."""
+    """A dimension: some axes, seen as one row-major index."""
 
     axes: tuple[Axis, ...]
     extent: Expr | None
     points: int
     """Its typical extent."""
     covered: int
-    """As `points`, or the length of one part if the stage's windows or shares cut it."""
+    """The typical length that one workgroup covers: `points`, or one part of that if a window or a share cuts it."""
 
     def __repr__(self) -> str:
         return "_".join(axis.name for axis in self.axes)
@@ -33,9 +42,14 @@ def length_of(axes: Iterable[Axis]) -> Expr:
 
 
 class Dims:
-    """Fuses the axes of a stage that have the same `kind` and that every loop takes together."""
+    """The dimensions of a stage.
+
+    Axes are fused if the same stores and loops run along them, and `kind` gives them the same value. A family passes a
+    `kind` to keep apart the axes that it treats differently.
+    """
 
     def __init__(self, state: PlanningState, stage: Stage, kind: Callable[[Axis], Hashable] = lambda _: None) -> None:
+        # For each axis, the stores, reductions and loops that run along it within a workgroup.
         binders: dict[Axis, list[Node]] = {axis: [] for axis in stage.grid | stage.sampled}
         for node in stage.nodes:
             for axis in node.axes:
@@ -56,14 +70,19 @@ class Dims:
             place.update(dict.fromkeys(stage.window.axes, min(place[axis] for axis in cut)))
         runs.sort(key=lambda axes: place[axes[-1]])
         self.all: list[Dim] = []
+        """Every dimension, from the outermost in memory to the innermost."""
         for axes in runs:
             extent, points = length_of(axes) if is_storable(axes) else None, state.points(axes)
-            self.all.append(Dim(axes, extent, points, stage.window_length(axes) or -(-points // stage.parts_of(axes))))
+            covered = stage.window_length(axes) or divide_up(points, stage.parts_of(axes))
+            self.all.append(Dim(axes, extent, points, covered))
         self.grid = [dim for dim in self.all if dim.axes[0] in stage.grid]
+        """The dimensions that are shared out among workgroups."""
         self.inner = [dim for dim in self.all if dim.axes[0] not in stage.grid and dim.axes[0] not in stage.sampled]
+        """The dimensions that each workgroup loops along."""
         self.tiled = [dim for dim in self.grid if dim.axes[0] not in stage.singles]
         """The dimensions of the grid along which a workgroup may take several positions."""
         self.holding = {axis: dim for dim in self.all for axis in dim.axes}
+        """The dimension of each axis."""
         self._known: dict[frozenset[Axis], tuple[Dim, ...]] = {}
 
     def of(self, axes: Iterable[Axis]) -> tuple[Dim, ...]:
@@ -75,12 +94,18 @@ class Dims:
 
 
 def _is_unit(axis: Axis, stage: Stage) -> bool:
-    """Kept apart, so that a value with only this axis is seen to be the same all over the grid."""
+    """Whether an axis of the grid has extent 1.
+
+    It is kept apart, so that a value with only that axis is seen to be the same everywhere.
+    """
     return axis in stage.grid and axis.extent == 1
 
 
 class Run(NamedTuple):
-    """One term of an address. Either `node` is its index, or `axes` are neighbours both in memory and in a `Dim`."""
+    """One term of an address: an index times `stride`.
+
+    The index is either `node`, or the fused position along `axes`, which are neighbours both in memory and in a `Dim`.
+    """
 
     node: Node | None
     axes: tuple[Axis, ...]
@@ -89,7 +114,7 @@ class Run(NamedTuple):
 
 
 def address_runs(state: PlanningState, dims: Dims, access: Node, tensor: Tensor) -> list[Run]:
-    """The terms of an access's address. Whole runs spare the division that would take a fused index apart."""
+    """The terms of an access's address. A run of several axes spares the division that would take their index apart."""
     runs: list[Run] = []
     for node, stride, extent in zip(indices(access), state.placement[tensor].strides, tensor.shape, strict=True):
         axis = node.attrs["axis"] if node.op == "index" else None
@@ -97,7 +122,8 @@ def address_runs(state: PlanningState, dims: Dims, access: Node, tensor: Tensor)
             runs.append(Run(node, (), stride, extent))
             continue
         fused, last = dims.holding[axis].axes, runs[-1] if runs else None
-        if last and last.axes and fused[: fused.index(axis)][-1:] == last.axes[-1:] and last.stride == stride * extent:
+        before = fused[: fused.index(axis)]
+        if last and last.axes and before and before[-1] is last.axes[-1] and last.stride == stride * extent:
             runs[-1] = Run(None, (*last.axes, axis), stride, last.extent * extent)
         else:
             runs.append(Run(None, (axis,), stride, extent))
@@ -105,24 +131,31 @@ def address_runs(state: PlanningState, dims: Dims, access: Node, tensor: Tensor)
 
 
 def item_length(access: Node) -> int:
-    """The elements of an access's tensor in the widest vector that a thread can move, which has 16 bytes."""
-    return 16 // int(access.attrs["tensor"].dtype.itemsize)
+    """How many elements of an access's tensor fit in the widest vector that a thread can move."""
+    return _VECTOR_BYTES // int(access.attrs["tensor"].dtype.itemsize)
 
 
 def vector_length(state: PlanningState, dims: Dims, dim: Dim, nodes: Iterable[Node]) -> int:
-    """How many neighbouring positions of `dim` a thread should hold, for most accesses to move whole vectors."""
-    accesses = [n for n in nodes if n.op in ("load", "store") and contiguous_axis(state, n) in dim.axes]
-    accesses = [n for n in accesses if min(strides(state, n).values()) >= 1]
-    weights = {n: state.points(n.axes) * n.attrs["tensor"].dtype.itemsize for n in accesses}
-    # Storing part of a word costs more than any load.
-    weights |= {n: 4 * w for n, w in weights.items() if n.op == "store" and n.attrs["tensor"].dtype.itemsize < 4}
+    """How many neighbouring positions of `dim` a thread should hold.
+
+    It is the longest vector at which the aligned accesses among `nodes` carry more than half of the bytes.
+    """
+    contiguous = [n for n in nodes if n.op in ("load", "store") and contiguous_axis(state, n) in dim.axes]
+    accesses = [n for n in contiguous if min(strides(state, n).values()) >= 1]
     if not accesses:
         return 1
-    length = item_length(max(accesses, key=lambda n: state.points(n.axes)))
-    while length > 1 and (
-        length > dim.points
-        or 2 * sum(weights[n] for n in accesses if _is_aligned(state, dims, dim, n, length)) <= sum(weights.values())
-    ):
+    weights = {}
+    for access in accesses:
+        itemsize = access.attrs["tensor"].dtype.itemsize
+        is_narrow_store = access.op == "store" and itemsize < u32.itemsize
+        weights[access] = state.points(access.axes) * itemsize * (_PART_WORD_WEIGHT if is_narrow_store else 1)
+
+    def is_mostly_aligned(length: int) -> bool:
+        aligned = sum(weights[access] for access in accesses if _is_aligned(state, dims, dim, access, length))
+        return 2 * aligned > sum(weights.values())
+
+    length = item_length(max(accesses, key=lambda access: state.points(access.axes)))
+    while length > 1 and (length > dim.points or not is_mostly_aligned(length)):
         length //= 2
     return length
 
@@ -143,9 +176,9 @@ def _is_aligned(state: PlanningState, dims: Dims, dim: Dim, access: Node, length
                 return False
             else:
                 span = length_of(run.axes or [axis]) if axis and axis.extent is not None else Expr(1)
-            may_overhang = len(run.axes or [axis]) == len(dim.axes) and (
-                access.op == "load" or (placement.made and len(runs) == 1)
-            )
+            # The last vector may reach past the end if it is only read, or if all that follows is the plan's padding.
+            is_harmless = access.op == "load" or (placement.made and len(runs) == 1)
+            may_overhang = is_harmless and len(run.axes or [axis]) == len(dim.axes)
             if not (span.divisible_by(length) or may_overhang):
                 return False
         elif not (run.stride.divisible_by(length) or run.extent == 1):

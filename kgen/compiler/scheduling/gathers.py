@@ -9,19 +9,26 @@ from kgen.compiler.planning.ownership import most_points
 from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.planning.strides import contiguous_axis
-from kgen.compiler.scheduling.constraints import most_register_bits, most_thread_bits, snug_bits, unshared_axes
+from kgen.compiler.scheduling.constraints import (
+    most_register_bits,
+    most_thread_bits,
+    snug_bits,
+    unshared_axes,
+    word_bits,
+)
 from kgen.compiler.scheduling.dims import Dims
 from kgen.compiler.scheduling.schedule import Schedule, bits_for, registers
 from kgen.ir.tensor import indices
 from kgen.ir.types import f32
 
 _CHANNEL_BITS = 3, 2
+"""The register bits to try for the channels: a thread takes eight of them, or four."""
 _MOST_TAPS = 16
-"""The points around a position that a thread adds up, unrolled."""
+"""The most points around a position that a thread may add up, since they are unrolled."""
 
 
 def gather_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
-    """The schedules of gathers: none unless addresses come from floats or data, along the axis that is stored."""
+    """The schedules for resampling. There are none unless addresses come from floats or data, along the stored axis."""
     if not state.is_large or stage.sampled or stage.window or unshared_axes(stage):
         return []
     addressing = cone(index for node in stage.nodes if node.op == "load" for index in indices(node))
@@ -31,12 +38,12 @@ def gather_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
         return []
     dims = Dims(state, stage, lambda axis: axis in addressed)
     wide = [dim for dim in dims.tiled if dim.points > 1]
-    outputs, channels = ([dim for dim in wide if (dim.axes[0] in addressed) == is_so] for is_so in (True, False))
+    outputs = [dim for dim in wide if dim.axes[0] in addressed]
+    channels = [dim for dim in wide if dim not in outputs]
     if len(outputs) != 1 or len(channels) != 1 or most_points(a for dim in dims.inner for a in dim.axes) > _MOST_TAPS:
         return []
     count = snug_bits(outputs[0].points, most_thread_bits(state))
-    # A thread holds a whole word of what it stores.
-    word = registers(bits_for(max(4 // node.attrs["tensor"].dtype.itemsize for node in stage.statements)))
+    word = registers(max(map(word_bits, stage.statements)))
     tiles = {outputs[0]: (*word, *range(count))} | {dim: registers(bits_for(dim.points)) for dim in dims.inner}
     most = min(bits_for(channels[0].points), most_register_bits(stage) - len(word))
     held = dict.fromkeys(min(bits, most) for bits in _CHANNEL_BITS if most > 0)

@@ -1,4 +1,4 @@
-"""Bends schedules to the hints of a kernel's author."""
+"""Reorders and resizes schedules to meet the hints that a kernel's author gave."""
 
 import dataclasses
 
@@ -10,10 +10,12 @@ from kgen.ir.tensor import Hints
 
 _MOST_REGISTER_BITS = 8
 """No hint makes a thread hold more than 256 values of one node."""
+_LONGEST_SLAB = 256
+"""No hint makes a slab longer than this."""
 
 
 def unmet_hints(hints: Hints, schedule: Schedule) -> list[str]:
-    """Each hint that a schedule goes against, in words. An axis that the stage lacks is not one."""
+    """Each hint that a schedule goes against, in words. A hint for an axis that the stage lacks does not count."""
     unmet = [f"threads={hints.threads}"] if hints.threads not in (None, schedule.threads) else []
     for dim, (name, size) in _hinted(hints, schedule).items():
         if size != (schedule.slab if dim in schedule.depths else schedule.tile_length(dim)):
@@ -22,18 +24,25 @@ def unmet_hints(hints: Hints, schedule: Schedule) -> list[str]:
 
 
 def following_hints(state: PlanningState, schedules: list[Schedule]) -> list[Schedule]:
-    """The schedules that meet most hints come first: those that did already, then others resized to."""
+    """Adds a resized copy of each schedule, and sorts them all so that those which meet the most hints come first.
+
+    Among equals, matrix units come before FMA, and tiled products before plain reductions. The last schedule, which
+    fits every device, stays last.
+    """
     *others, last = schedules
-    resized = [_resized(state, schedule) for schedule in others or [last]]
-    engine = [(not schedule.slab, schedule.unit is None) for schedule in schedules]
-    ranked = sorted(
-        zip([*others, *resized], engine[: len(others)] + engine, strict=False),
-        key=lambda pair: (len(unmet_hints(state.hints, pair[0])), pair[1]),
-    )
-    return [*{str(schedule): schedule for schedule, _ in ranked}.values(), last]
+    resized = [(_resized(state, schedule), schedule) for schedule in others or [last]]
+
+    def rank(pair: tuple[Schedule, Schedule]) -> tuple[int, bool, bool]:
+        schedule, original = pair
+        return len(unmet_hints(state.hints, schedule)), not original.slab, original.unit is None
+
+    ranked = sorted([*((schedule, schedule) for schedule in others), *resized], key=rank)
+    distinct = {str(schedule): schedule for schedule, _ in ranked}
+    return [*distinct.values(), last]
 
 
 def _hinted(hints: Hints, schedule: Schedule) -> dict[Dim, tuple[str, int]]:
+    """The dimensions of a schedule that have a hint, each with the hint's axis name and tile size."""
     dims = [*schedule.dims.tiled, *schedule.dims.inner]
     return {dim: (name, size) for name, size in hints.tiles for dim in dims if any(a.name == name for a in dim.axes)}
 
@@ -59,6 +68,6 @@ def _resized(state: PlanningState, schedule: Schedule) -> Schedule:
                 del bits[max(place for place, bit in enumerate(bits) if bit is None)]
             tiles[dim] = tuple(bits)
     is_small = sum(bits.count(None) for bits in tiles.values()) <= _MOST_REGISTER_BITS
-    return (
-        dataclasses.replace(schedule, threads=threads, tiles=tiles, slab=slab) if is_small and slab <= 256 else schedule
-    )
+    if not is_small or slab > _LONGEST_SLAB:
+        return schedule
+    return dataclasses.replace(schedule, threads=threads, tiles=tiles, slab=slab)

@@ -14,14 +14,17 @@ from kgen.compiler.scheduling.schedule import Schedule, bits_for, registers
 from kgen.ir.nodes import Axis, walk
 
 _ACROSS, _DOWN = (0, 1, 2, 5), (3, 4, 6)
-"""The thread bits along each side. Eight neighbours fill a sector of memory, and a workgroup covers 16 x 8."""
+"""The thread bits along each side of the picture. Eight neighbours fill a sector, and a workgroup covers 16 x 8."""
 _MOST_CHANNELS = 4
-"""A thread takes so many outputs that share one loop, such as the colours of a pixel."""
+"""The most outputs that one thread takes if they share a loop, as the colours of a pixel do."""
 
 
 def patch_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
-    """The schedule in patches, or none unless each thread loops alone, for a time that varies along two long axes."""
-    varying = memory_order(state, unshared_axes(stage) & stage.grid - stage.singles, stage.nodes)
+    """The schedule in patches.
+
+    There is none unless each thread loops alone, for a time that varies along two long axes.
+    """
+    varying = memory_order(state, unshared_axes(stage) & (stage.grid - stage.singles), stage.nodes)
     channels, count = stage.grid.difference(varying), len(_ACROSS + _DOWN)
     if len(varying) < 2 or most_thread_bits(state) < count or state.points(channels) > _MOST_CHANNELS:
         return []
@@ -37,7 +40,10 @@ def patch_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
 
 
 def _reads_by_rows(state: PlanningState, stage: Stage, down: Axis, across: Axis) -> bool:
-    """Whether a loop goes through data that belong to one row, as in `table[row, middle]`. Its threads share those."""
+    """Whether a loop reads data that belong to one row, as in `table[row, middle]`.
+
+    Threads along a row share those loads.
+    """
     loops = (node for node in stage.nodes if node.block)
     loads = (node for loop in loops for node in walk(loop.body) if node.op == "load")
     places = (position(load) for load in loads if not state.placement[load.attrs["tensor"]].private)

@@ -1,7 +1,8 @@
 """Schedules for stores that accumulate rows at positions which are data, as `out[ids[i], d] += x[i, d]` does.
 
 An atomic moves one element, so neighbouring threads take neighbouring elements of a row, which the device then updates
-a sector at a time. Each thread takes a run of rows, and lowering joins those that turn out to fall together.
+a sector at a time. Each thread takes a run of rows, and lowering merges its updates of those that turn out to have the
+same position.
 """
 
 from kgen.compiler.planning.accumulation import accumulates, is_tally
@@ -13,9 +14,15 @@ from kgen.compiler.scheduling.constraints import most_register_bits, most_thread
 from kgen.compiler.scheduling.dims import Dims
 from kgen.compiler.scheduling.schedule import LANE_BITS, Schedule, bits_for, registers
 
+_RUN_BITS = (3, 4, 2, 0)
+"""The register bits to try for a thread's run of rows, the likeliest first."""
+
 
 def scatter_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
-    """The schedules for atomics in device memory: none unless the stage accumulates along a contiguous axis."""
+    """The schedules for atomics in device memory.
+
+    There are none unless the stage accumulates along a contiguous axis.
+    """
     store = stage.statements[0]
     if not accumulates(store) or is_tally(state, store) or not state.is_large:
         return []
@@ -30,6 +37,6 @@ def scatter_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
         return []
     most = most_thread_bits(state)
     lanes = min(bits_for(row.points), max(snug_bits(row.points, most), LANE_BITS), most)
-    runs = dict.fromkeys(min(bits, most_register_bits(stage)) for bits in (3, 4, 2, 0))
+    runs = dict.fromkeys(min(bits, most_register_bits(stage)) for bits in _RUN_BITS)
     tiles = ({row: tuple(range(lanes)), others[0]: (*registers(bits), *range(lanes, most))} for bits in runs)
     return [Schedule(dims, 1 << most, each) for each in tiles]

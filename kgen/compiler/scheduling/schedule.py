@@ -1,8 +1,17 @@
-"""A schedule: the tile of each dimension, bit by bit.
+"""A schedule says which thread, and which of its registers, holds each position of each dimension.
 
-Tile sizes are powers of two, and each bit of a position in the tile is either a bit of the thread's number or a bit
-of a register's number. With the bits `(None, None, 0, 1, 2, None)`, a tile has 64 positions, and thread 1 holds
-positions 4 to 7 and 36 to 39. A value is the same in all threads that differ only in bits which its dimensions lack.
+A workgroup takes one **tile** of each dimension at a time, and the length of a tile is a power of two. So a position in
+the tile is a few bits, and the schedule says where each bit comes from: from the thread's number, or from the number of
+a register within the thread. Take these bits, lowest first, which are printed as `(r r t0 t1 t2 r)`:
+
+    bit of the position    0     1     2     3     4     5
+    `Bits`                 None  None  0     1     2     None
+
+The tile has 64 positions, shared among 8 threads with 8 registers each. Thread 0 holds the positions 0 to 3 and 32 to
+35, and thread 1 holds 4 to 7 and 36 to 39. Register bits at the bottom give a thread neighbouring elements, which it
+moves as one vector. Register bits at the top unroll it over several such vectors.
+
+A value is the same in all threads that differ only in bits which its dimensions do not use.
 """
 
 from dataclasses import dataclass
@@ -12,14 +21,16 @@ from kgen.ir.nodes import Node
 from kgen.ir.target import FragmentMap, MatrixUnit
 
 Bits = tuple[int | None, ...]
-"""From the lowest bit of a position up: the thread bit that it is, or None for a register bit."""
+"""For each bit of a position, from the lowest up: the bit of the thread's number that it is, or None for a register."""
 
 
 LANE_BITS = 5
-"""So many neighbouring threads are taken to load together."""
+"""The bits of a lane's number. Schedules assume that 32 neighbouring threads load together."""
+VECTOR_BITS = 2
+"""The register bits of a vector of four words, which is the most that one access moves."""
 
 _PINNED_DEPTH = 256
-"""The deepest operand that stays in registers through a loop."""
+"""The greatest depth of an operand that can stay in registers through a loop."""
 
 
 class Unfit(Exception):
@@ -27,49 +38,53 @@ class Unfit(Exception):
 
 
 MOST_SUMMED_BYTES = 32 << 10
-"""The shared memory through which the slices of a product add up their totals."""
+"""The most shared memory through which the slices of a product add up their totals."""
 
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
-    """A dimension that `tiles` leaves out is taken one position at a time.
-
-    Two grid dimensions never share a thread bit. An inner one gives up the bits that are taken where it is used.
-    """
+    """One way to lay a stage over the `threads` of a workgroup."""
 
     dims: Dims
     threads: int
     tiles: dict[Dim, Bits]
+    """The bits of each dimension's tile. A dimension that is left out is taken one position at a time.
+
+    Two dimensions of the grid never share a thread bit. An inner dimension may name bits that others use. It gives
+    those up wherever it is used together with them.
+    """
     slab: int = 0
     """How much of a product's sum passes through shared memory at a time. With 0, products are plain reductions."""
     unit: MatrixUnit | None = None
+    """The matrix unit that products run on. With None, they use plain multiply-adds (FMA)."""
     depths: frozenset[Dim] = frozenset()
     """The dimensions that only products run along, in slabs."""
     pins: bool = False
-    """A left operand that a `tiles` loop does not change is loaded once, and stays in registers."""
+    """Whether a left operand that a `tiles` loop does not change is loaded once, and stays in registers."""
     streams: int = 0
-    """So many operands of a matrix unit, the left first, go from memory to registers and not through shared memory."""
+    """How many operands of a matrix unit, the left first, go straight to registers and skip shared memory."""
     slices: tuple[int, ...] = ()
-    """Subgroups that differ in these thread bits each take a slice of every slab, and add up their totals at the end.
+    """The thread bits that number the subgroups which share one tile of a product.
 
-    Until then, each holds the tile as if those were register bits.
+    Each of them takes a slice of every slab, and they add up their totals at the end. Until then, each holds the tile
+    as if these were register bits.
     """
     trimmed: Dim | None = None
-    """Its tile is three quarters as long as its bits allow, so that the tiles share out evenly over the device."""
+    """A dimension whose tile is cut to three quarters, so that the tiles share out evenly over the device."""
     unrolled: frozenset[Dim] = frozenset()
-    """Short dimensions of which a thread holds exactly the positions that exist, and no power of two."""
+    """Short dimensions of which a thread holds exactly the positions that exist, not rounded up to a power of two."""
     bordered: frozenset[Dim] = frozenset()
-    """The first and last tiles along these are a dispatch of their own, so the others need no clamps or guards."""
+    """Dimensions whose first and last tiles get a dispatch of their own, so the others need no clamps or guards."""
     realigned: tuple[Dim, Node] | None = None
-    """A row whose tiles start a little early, so that this access finds aligned vectors in it."""
+    """A row whose tiles start a little early, and the access that finds aligned vectors in it as a result."""
 
     @property
     def register_bits(self) -> int:
-        """The bits of all its tiles that stay within a thread. With fewer, a thread holds less."""
+        """The number of register bits in all tiles together. With fewer, a thread holds less."""
         return sum(bits.count(None) for bits in self.tiles.values())
 
     def tile_length(self, dim: Dim) -> int:
-        """The positions in a tile of `dim`."""
+        """The number of positions in a tile of `dim`."""
         length = 1 << len(self.tiles.get(dim, ()))
         return length * 3 // 4 if dim is self.trimmed else length
 
@@ -104,12 +119,15 @@ def pinned_length(depth: Dim) -> int:
 
 
 def registers(count: int) -> Bits:
-    """So many register bits."""
+    """Gives `count` register bits, or none if `count` is not positive."""
     return (None,) * count
 
 
 def fragment_bits(layout: FragmentMap, side: str, size: int) -> Bits:
-    """The bits of `size` rows or columns under which a tile's registers are the elements of fragments."""
+    """The bits for the `size` rows or columns of a fragment that put each element where the matrix unit holds it.
+
+    `side` is "row" or "column". A tile that begins with these bits needs no shuffle to become fragments.
+    """
     places = ((side, n) for n in range(bits_for(size)))
     return tuple(layout.lanes.index(place) if place in layout.lanes else None for place in places)
 
@@ -120,5 +138,5 @@ def thread_bits(bits: Bits) -> list[int]:
 
 
 def bits_for(points: int) -> int:
-    """The fewest bits that number so many points."""
+    """The number of bits that it takes to count `points` positions: the base-2 logarithm, rounded up."""
     return max(points - 1, 0).bit_length()

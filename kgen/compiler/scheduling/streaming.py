@@ -1,7 +1,14 @@
-"""Schedules for stages that memory bounds: maps, reductions and scans.
+"""Schedules for stages whose speed is bound by memory: maps, reductions and scans. They also suit any other stage.
 
-Neighbouring threads lie along the **lane** dimension, which carries most of the traffic, and each holds a vector of it.
-That is an inner dimension for a reduction along rows, and one of the grid for a map or a reduction down columns.
+Neighbouring threads lie along the **lane dimension**, which is the one that carries most of the traffic, and each
+thread holds a vector of it. There are three cases:
+
+- In a reduction along rows, such as softmax, the lane dimension is an inner one, and threads share a row.
+- In a map, or a reduction down columns, it is in the grid, and each thread has outputs of its own.
+- In a transpose there are two such dimensions, and threads cover both.
+
+`_Roles` finds which dimension plays which part. `_Layout` then deals out the bits, once for each setting of the
+`_Knobs`.
 """
 
 from typing import NamedTuple
@@ -13,91 +20,122 @@ from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.planning.strides import contiguous_axis, traffic
 from kgen.compiler.scheduling.constraints import (
+    LARGEST_THREAD_BITS,
+    SMALL_THREAD_BITS,
     USUAL_THREAD_BITS,
     most_register_bits,
     most_thread_bits,
     register_tiles,
     snug_bits,
     unshared_axes,
+    word_bits,
 )
 from kgen.compiler.scheduling.dims import Dim, Dims, item_length, vector_length
-from kgen.compiler.scheduling.schedule import LANE_BITS, Bits, Schedule, bits_for, registers, thread_bits
+from kgen.compiler.scheduling.schedule import LANE_BITS, VECTOR_BITS, Bits, Schedule, bits_for, registers, thread_bits
 from kgen.ir.nodes import Axis, Node
 from kgen.ir.tensor import indices
+from kgen.ir.types import divide_up, u32
 
 _WHOLE_ROW_BITS = 5
-"""A row stays in registers between its passes if that takes at most 32 a thread."""
+"""A row stays in registers between its passes if that takes at most this many register bits."""
 _SHORT_ROW = 4
-"""One thread takes a row that is no longer."""
+"""A row of at most this length is taken by one thread."""
 _FEW_POINTS = 8
-"""A dimension that is no longer is unrolled."""
+"""A dimension of at most this length is unrolled."""
 _RUN_BITS = (5, 6)
-"""Runs that hold whole blocks of quantised weights, which then start at known bytes and have one scale."""
+"""The register bits to try for a run that holds whole blocks of quantised weights.
+
+Such a run starts at a known byte, and has one scale.
+"""
 _CROSSING_SHARE = 4
-"""A second contiguous axis matters if it carries one part in so many of the first one's traffic."""
+"""A second contiguous axis matters if its traffic is at least the first one's divided by this."""
 _MANY_ROWS = 64
-"""With so many rows for each compute unit, a thread can take several and the device is still full."""
+"""With this many rows for each compute unit, a subgroup can take several and the device is still full."""
 _SEVERAL_ROWS = 12
-"""With so many, a workgroup can."""
+"""With this many rows for each compute unit, a workgroup can take several."""
 _SECTOR_BITS = 3
-"""So many neighbouring threads fill a sector of memory, even with one word each."""
+"""The thread bits of the neighbours that fill a sector of memory, even if each loads only one word."""
+_WIDEST_VECTOR_BITS = 4
+"""The register bits of a vector of 16 one-byte elements."""
+_SHARED_ROW_BITS = 2
+"""The register bits of the rows that a thread takes together, where they all need the same loads."""
+_PLENTY_BITS, _STARVED_BITS = 2, -4
+"""Above the first surplus, a reduction can afford long vectors. Below the second, even full subgroups are given up."""
+_TALLY_BITS = 3
+"""The further register bits of a thread that adds to a tally."""
 
 
 class _Knobs(NamedTuple):
-    """What tells the candidates apart."""
+    """The settings that tell one streaming schedule from another."""
 
     thread_bits: int
+    """The most thread bits to use."""
     unroll_bits: int
+    """The base-2 logarithm of the loads that each thread should have in flight."""
     vectors: bool = True
     realigns: bool = False
+    """Whether a row's tiles start early, so that a narrow store falls on whole words."""
     run_bits: int = 0
-    """If set, a thread takes this long a run of a row in place of one vector."""
+    """If it is not 0, a thread takes a run of this many register bits along a row, in place of one vector."""
 
 
 def serial_schedule(state: PlanningState, stage: Stage) -> Schedule:
-    """One thread for each point of the grid. No two threads need to talk."""
+    """The schedule with one thread for each point of the grid. No two threads communicate, so it fits any device."""
     dims = Dims(state, stage)
     tiles = register_tiles(stage, dims)
     longest = sorted(dims.tiled, key=lambda dim: dim.points)[-1:]
-    count = min(most_thread_bits(state, 7), bits_for(longest[0].points)) if longest else 0
+    count = min(most_thread_bits(state, SMALL_THREAD_BITS), bits_for(longest[0].points)) if longest else 0
     return Schedule(dims, 1 << count, tiles | dict.fromkeys(longest, tuple(range(count))))
 
 
 def word_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
-    """The serial schedule with a whole word of each narrow store in a thread, or none if that spares no atomics."""
+    """The serial schedule, changed to give each thread a whole word of a narrow store.
+
+    There is none if that spares no atomics.
+    """
     stores = [node for node in stage.nodes if node.op == "store" and node.attrs["mode"] == "set"]
     narrow = min(stores, key=lambda store: store.attrs["tensor"].dtype.itemsize, default=None)
     if narrow is None or {"addresses", "narrow_stores"} <= state.target.features:
         return []
-    word, lane = registers(bits_for(4 // narrow.attrs["tensor"].dtype.itemsize)), contiguous_axis(state, narrow)
+    word, lane = registers(word_bits(narrow)), contiguous_axis(state, narrow)
     if not word or lane is None or lane not in stage.grid - stage.singles or unshared_axes(stage):
         return []
     dims = Dims(state, stage)
     owners = dims.holding[lane]
-    count = min(most_thread_bits(state, 7), max(bits_for(owners.points) - len(word), 0))
+    count = min(most_thread_bits(state, SMALL_THREAD_BITS), max(bits_for(owners.points) - len(word), 0))
     return [Schedule(dims, 1 << count, register_tiles(stage, dims) | {owners: (*word, *range(count))})]
 
 
 def streaming_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
-    """The usual workgroup with four loads in flight for each thread, then others that are worth a try."""
-    roles = _Roles(state, stage)
-    most = most_thread_bits(state)
-    knobs = [_Knobs(most_thread_bits(state, 10), 2)] if roles.rereads_long_rows() else []
-    knobs += [_Knobs(most, 2), _Knobs(most, 0), _Knobs(most, 1), _Knobs(most, 3), _Knobs(most - 1, 2)]
-    knobs += [_Knobs(most_thread_bits(state, 9), 1), _Knobs(most - 2, 3), _Knobs(most, 2, vectors=False)]
+    """The streaming schedules of a stage, the likeliest first.
+
+    That is the usual workgroup with four loads in flight for each thread, unless the stage is one of three special
+    kinds.
+    """
+    roles, usual = _Roles(state, stage), most_thread_bits(state)
+    knobs = [
+        *(_Knobs(usual, unroll_bits) for unroll_bits in (2, 0, 1, 3)),
+        _Knobs(usual - 1, unroll_bits=2),
+        _Knobs(most_thread_bits(state, USUAL_THREAD_BITS + 1), unroll_bits=1),
+        _Knobs(usual - 2, unroll_bits=3),
+        _Knobs(usual, unroll_bits=2, vectors=False),
+    ]
+    if roles.rereads_long_rows():
+        knobs.insert(0, _Knobs(most_thread_bits(state, LARGEST_THREAD_BITS), unroll_bits=2))
     if roles.misaligned:
-        knobs[:0] = [_Knobs(most, 1, realigns=True)]
+        knobs.insert(0, _Knobs(usual, unroll_bits=1, realigns=True))
     if roles.is_packed():
-        knobs[:0] = [_Knobs(most, 0, run_bits=_RUN_BITS[0])]
-        knobs[2:2] = [_Knobs(most, 0, run_bits=_RUN_BITS[1])]
+        shorter, longer = (_Knobs(usual, unroll_bits=0, run_bits=bits) for bits in _RUN_BITS)
+        knobs = [shorter, knobs[0], longer, *knobs[1:]]
     if state.hints.threads:
-        knobs.append(_Knobs(most_thread_bits(state, bits_for(state.hints.threads)), 2))
+        knobs.append(_Knobs(most_thread_bits(state, bits_for(state.hints.threads)), unroll_bits=2))
     found = [_Layout(roles, knob).schedule() for knob in knobs]
-    return list({(s.threads, *s.tiles.items()): s for s in found}.values())
+    distinct = {(schedule.threads, *schedule.tiles.items()): schedule for schedule in found}
+    return list(distinct.values())
 
 
 class _Roles:
-    """The part that each dimension of a stage plays, whatever the knobs."""
+    """The part that each dimension of a stage plays, which is the same under all knobs."""
 
     def __init__(self, state: PlanningState, stage: Stage) -> None:
         self.state, self.stage = state, stage
@@ -107,11 +145,15 @@ class _Roles:
             if axis not in stage.singles and axis not in stage.sampled
         ]
         lane = ranked[0][0] if ranked else None
+        """The dimension along which neighbouring threads lie."""
         crossing = self._crossing_axis(ranked)
+        """The second contiguous dimension of a transpose."""
         reused = self._reused_axes() if crossing is None else frozenset()
+        """A short dimension of the grid that a thread holds whole, so that its positions share their loads."""
         unshared = unshared_axes(stage)
         self.dims = dims = Dims(state, stage, lambda axis: (axis is crossing, axis in reused, axis in unshared))
         self.fixed = register_tiles(stage, dims)
+        """The tiles of the dimensions that loops hold, which no knob changes."""
         self.unshared = set(dims.of(unshared))
         self.crossing = dims.holding[crossing] if crossing else None
         self.reused = next(iter(dims.of(reused)), None)
@@ -120,9 +162,12 @@ class _Roles:
         self.grid, self.second_grid = (*others, None, None)[:2]
         """The dimensions of the grid that get threads. There are two only where a loop's length varies along one."""
         self.free = [dim for dim in dims.inner if dim not in self.fixed]
+        """The inner dimensions that are left to lay out."""
         self.inner = max(self.free, key=lambda d: (lane in d.axes and d.points > _FEW_POINTS, d.covered), default=None)
+        """The main one of those."""
         together = (dims.of(node.axes) for node in stage.nodes)
         self.meets_inner = {dim for held in together if self.inner in held for dim in held}
+        """The dimensions that some node has together with the main inner one."""
         is_inner = (lane is not None and lane not in stage.grid) or not self.grid
         self.lane = self.inner if self.inner and is_inner else self.grid
         self.vector_bits = {
@@ -131,7 +176,10 @@ class _Roles:
         self.misaligned = self._misaligned_access()
 
     def _crossing_axis(self, ranked: list[tuple[Axis, int]]) -> Axis | None:
-        """A second axis of the grid along which much is contiguous, as in a transpose."""
+        """A second axis of the grid along which much is contiguous, as in a transpose, or None.
+
+        `ranked` has the axes by their traffic, the greatest first.
+        """
         if len(ranked) < 2 or _CROSSING_SHARE * ranked[1][1] < ranked[0][1]:
             return None
         pair = [axis for axis, _ in ranked[:2]]
@@ -141,7 +189,10 @@ class _Roles:
         return pair[1] if crosses else None
 
     def _reused_axes(self) -> frozenset[Axis]:
-        """The few points of the grid that would each read the whole of a reduction's largest input."""
+        """The short axes of the grid whose every point reads the whole of a reduction's largest input.
+
+        The batch of a few vectors that are multiplied by one matrix is such an axis.
+        """
         stage = self.stage
         loads = [node for node in stage.nodes if node.op == "load" and node.axes - stage.grid]
         if not loads:
@@ -166,7 +217,7 @@ class _Roles:
             node
             for node in nodes
             if node.op == "store"
-            and node.attrs["tensor"].dtype.itemsize < 4
+            and node.attrs["tensor"].dtype.itemsize < u32.itemsize
             and position(node)[-1:] == row.axes
             and state.placement[node.attrs["tensor"]].strides[-1] == 1
             and all(dim is row or dim in self.dims.grid for dim in self.dims.of(node.axes))
@@ -176,9 +227,9 @@ class _Roles:
         return largest if largest and self.vector_bits[row] == 0 else None
 
     def is_packed(self) -> bool:
-        """Whether a long row is cut into blocks, by a division or a shift of its position."""
+        """Whether a long row is read in blocks, as quantised weights are: its position is divided or shifted."""
         row = self.lane
-        if row is None or row is not self.inner or row.covered < 1 << LANE_BITS + max(_RUN_BITS):
+        if row is None or row is not self.inner or row.covered < 1 << (LANE_BITS + max(_RUN_BITS)):
             return False
         positions = (node.args[0] for node in self.stage.nodes if node.op in ("floordiv", "shr"))
         return any(node.op == "index" and node.attrs["axis"] in row.axes for node in positions)
@@ -196,13 +247,16 @@ class _Roles:
         return sum(row in self.dims.of(node.axes) for node in self.stage.nodes if node.op == "store")
 
     def rereads_long_rows(self) -> bool:
-        """Whether the largest workgroup is best: it may hold the row, and else fewer rows compete for the cache."""
-        row, held = self.inner, 1 << USUAL_THREAD_BITS + _WHOLE_ROW_BITS
+        """Whether the stage makes several passes over rows that are too long for the usual workgroup to hold.
+
+        The largest workgroup is then best. It may hold the row, and if it cannot, fewer rows compete for the cache.
+        """
+        row, held = self.inner, 1 << (USUAL_THREAD_BITS + _WHOLE_ROW_BITS)
         return bool(row and row is self.lane and self.passes(row) > 1 and row.covered > held)
 
 
 class _Layout:
-    """Deals out the bits of one schedule. Each method that lays out tiles gives the thread bits that it used."""
+    """Deals out the bits of one schedule. Each method that lays out tiles gives the number of thread bits it used."""
 
     def __init__(self, roles: _Roles, knobs: _Knobs) -> None:
         self._roles, self._knobs, self._state = roles, knobs, roles.state
@@ -212,6 +266,7 @@ class _Layout:
             self._spare_registers += _SECTOR_BITS
 
     def schedule(self) -> Schedule:
+        """Lays out every dimension, and gives the schedule."""
         roles = self._roles
         if roles.lane is None:
             count = 0
@@ -228,21 +283,24 @@ class _Layout:
         return Schedule(roles.dims, 1 << count, self._tiles, realigned=realigned)
 
     def _take(self, dim: Dim, wanted: int) -> Bits:
-        """As many of the `wanted` register bits as are left."""
+        """Takes up to `wanted` register bits for a dimension, out of those that are left."""
         count = 0 if dim in self._roles.unshared else max(0, min(wanted, self._spare_registers))
         self._spare_registers -= count
         return registers(count)
 
-    def _vector(self, dim: Dim, most: int = 4) -> Bits:
-        """The register bits of one vector."""
+    def _vector(self, dim: Dim, most: int = _WIDEST_VECTOR_BITS) -> Bits:
+        """Takes the register bits of one vector along a dimension."""
         misaligned = self._roles.misaligned if self._knobs.realigns else None
         wanted = bits_for(item_length(misaligned)) if misaligned else self._roles.vector_bits[dim]
         # Whole words matter more than compile time: a part of one is stored with atomics.
-        self._spare_registers = max(self._spare_registers, min(wanted, 2))
+        self._spare_registers = max(self._spare_registers, min(wanted, VECTOR_BITS))
         return self._take(dim, min(wanted, most) if self._knobs.vectors else 0)
 
     def _surplus_bits(self, threads: int) -> int:
-        """How many times `threads` can be halved and still hide the latency of memory; negative if they do not."""
+        """How many times a number of threads could be halved and still hide the latency of memory.
+
+        It is negative if they are too few already. Half of the threads that the device can hold are taken to be enough.
+        """
         enough = self._state.units * self._state.machine.unit_threads // 2
         return threads.bit_length() - enough.bit_length()
 
@@ -255,99 +313,122 @@ class _Layout:
         return points >> len(self._tiles[reused])
 
     def _along_rows(self, row: Dim) -> int:
-        """Neighbouring threads share one row, and the workgroup takes as many rows as it has threads for."""
-        roles, knobs, grid = self._roles, self._knobs, self._roles.grid
+        """Lays neighbouring threads along one row, and gives the workgroup as many rows as it has threads for.
+
+        The row's tile is a vector, then `row_threads` thread bits, then `held` register bits. A row of 1,000 f32 gets
+        `(r r t0 t1 t2 t3 t4 t5 r r)`, so 64 threads hold it whole, and a workgroup of 256 takes four rows.
+        """
+        roles, knobs, grid, units = self._roles, self._knobs, self._roles.grid, self._state.units
         vector = self._take(row, knobs.run_bits) if knobs.run_bits else self._vector(row)
         rows = self._hold_reused()
         # A realigned row may reach into one more vector.
         overhang = (1 << len(vector)) - 1 if knobs.realigns else 0
         row_bits = max(bits_for(row.covered + overhang) - len(vector), 0)
         # Short vectors are unrolled once more, and long ones less, to keep the bytes in flight about the same.
-        unroll = max(knobs.unroll_bits + min(2 - len(vector), 1), 0)
-        sharers = max(row_bits - unroll, min(row_bits, _SECTOR_BITS)) if roles.longest(row) > _SHORT_ROW else 0
-        sharers = min(sharers + max(-self._surplus_bits(rows << sharers), 0), row_bits, knobs.thread_bits)
-        grid_bits = min(knobs.thread_bits - sharers, bits_for(grid.points)) if grid else 0
+        unroll = max(knobs.unroll_bits + min(VECTOR_BITS - len(vector), 1), 0)
+
+        # Threads cover what unrolling leaves of the row, and at least a sector. More join in if the device would idle.
+        row_threads = max(row_bits - unroll, min(row_bits, _SECTOR_BITS)) if roles.longest(row) > _SHORT_ROW else 0
+        missing = max(-self._surplus_bits(rows << row_threads), 0)
+        row_threads = min(row_threads + missing, row_bits, knobs.thread_bits)
+        grid_threads = min(knobs.thread_bits - row_threads, bits_for(grid.points)) if grid else 0
         # Few rows are better spread over the compute units, as long as each workgroup keeps two subgroups.
-        grid_bits = min(grid_bits, max(bits_for(rows // self._state.units), LANE_BITS + 1 - sharers))
+        grid_threads = min(grid_threads, max(bits_for(rows // units), LANE_BITS + 1 - row_threads))
+
         passes = roles.passes(row)
-        is_long = row_bits > LANE_BITS + 2 or bool(knobs.run_bits)
-        shares = grid is not None and is_long and self._rows_share(row, grid)
-        if grid and shares and passes == 1 and rows >= _MANY_ROWS * self._state.units:
+        is_long = row_bits > LANE_BITS + 2 or bool(knobs.run_bits)  # More than four vectors for each lane.
+        shares_loads = grid is not None and is_long and self._rows_share_a_load(row, grid)
+        if grid and shares_loads and passes == 1 and rows >= _MANY_ROWS * units:
             # Each subgroup takes several rows, and loads what they have in common once.
             subgroup_bits = max(LANE_BITS, bits_for(self._state.target.limits.subgroup_width or 1))
-            sharers, grid_bits, unroll = min(subgroup_bits, knobs.thread_bits), 0, max(unroll - 1, 0)
-            self._tiles[grid] = self._take(grid, 2 if knobs.thread_bits >= most_thread_bits(self._state) else 3)
-        elif grid and shares and not roles.stores_along(row) and rows >= _SEVERAL_ROWS * self._state.units:
-            # With fewer rows, a small workgroup does so.
-            sharers, grid_bits, unroll = min(row_bits, knobs.thread_bits - 1), 0, max(unroll, 1)
-            self._tiles[grid] = self._take(grid, 2)
+            row_threads, grid_threads, unroll = min(subgroup_bits, knobs.thread_bits), 0, max(unroll - 1, 0)
+            is_usual = knobs.thread_bits >= most_thread_bits(self._state)
+            self._tiles[grid] = self._take(grid, _SHARED_ROW_BITS if is_usual else _SHARED_ROW_BITS + 1)
+        elif grid and shares_loads and not roles.stores_along(row) and rows >= _SEVERAL_ROWS * units:
+            # With fewer rows, it is a small workgroup that takes several.
+            row_threads, grid_threads, unroll = min(row_bits, knobs.thread_bits - 1), 0, max(unroll, 1)
+            self._tiles[grid] = self._take(grid, _SHARED_ROW_BITS)
         elif grid:
-            self._tiles[grid] = tuple(range(sharers, sharers + grid_bits))
-        whole_row = max(bits_for(roles.longest(row) + overhang) - len(vector) - sharers, 0)
+            self._tiles[grid] = tuple(range(row_threads, row_threads + grid_threads))
+
+        # If the row is read more than once and the threads can hold it whole, they do.
+        whole_row = max(bits_for(roles.longest(row) + overhang) - len(vector) - row_threads, 0)
         fits = whole_row + len(vector) <= _WHOLE_ROW_BITS and whole_row <= self._spare_registers
-        held = whole_row if fits and (passes > 1 or whole_row <= unroll) else min(unroll, row_bits - sharers)
-        self._tiles[row] = (*vector, *range(sharers), *self._take(row, held))
+        held = whole_row if fits and (passes > 1 or whole_row <= unroll) else min(unroll, row_bits - row_threads)
+        self._tiles[row] = (*vector, *range(row_threads), *self._take(row, held))
         if grid and held == whole_row and None not in self._tiles[grid]:
             # A short row leaves a thread few loads, so it takes several rows.
-            more = min(unroll - held, self._surplus_bits(rows << sharers), bits_for(grid.points) - grid_bits)
+            more = min(unroll - held, self._surplus_bits(rows << row_threads), bits_for(grid.points) - grid_threads)
             self._tiles[grid] += self._take(grid, more)
-        return sharers + grid_bits
+        return row_threads + grid_threads
 
-    def _rows_share(self, row: Dim, grid: Dim) -> bool:
-        """Whether some load along the row is the same for all rows, as a vector is that a matrix multiplies."""
+    def _rows_share_a_load(self, row: Dim, grid: Dim) -> bool:
+        """Whether some load along the row is the same for all rows, like the vector that a matrix multiplies."""
         loaded = (self._roles.dims.of(node.axes) for node in self._roles.stage.nodes if node.op == "load")
         return any(row in dims and grid not in dims for dims in loaded)
 
     def _along_grid(self, grid: Dim) -> int:
-        """Neighbouring threads take neighbouring outputs. Where those are too few, helpers share each reduction."""
-        roles, knobs, inner = self._roles, self._knobs, self._roles.inner
+        """Gives neighbouring threads neighbouring outputs, along `lanes` thread bits.
+
+        If the outputs are too few to fill the device, `helpers` further bits share the reduction behind each.
+        """
+        state, roles, knobs, inner = self._state, self._roles, self._knobs, self._roles.inner
+        outputs = state.points(roles.stage.grid)
         loops = any(node.op in HEAVY for node in roles.stage.nodes)
-        has_plenty = self._surplus_bits(self._state.points(roles.stage.grid)) > 2
-        vector_bits = 4 if has_plenty or not loops else 2
-        if (
-            inner
-            and self._state.points(roles.stage.grid) * inner.covered
-            <= self._state.units * self._state.sizes.idle_points
-        ):
+        if inner and outputs * inner.covered <= state.units * state.sizes.idle_points:
             # So little work ends soonest on as many threads as can each store whole words.
-            vector_bits = max(bits_for(4 // store.attrs["tensor"].dtype.itemsize) for store in roles.stage.statements)
+            vector_bits = max(map(word_bits, roles.stage.statements))
+        elif not loops or self._surplus_bits(outputs) > _PLENTY_BITS:
+            vector_bits = _WIDEST_VECTOR_BITS
+        else:
+            vector_bits = VECTOR_BITS
         vector = self._vector(grid, vector_bits)
         grid_bits = max(bits_for(grid.points) - len(vector), 0)
         surplus = self._surplus_bits(self._hold_reused() >> len(vector))
         lanes, helpers = min(grid_bits, knobs.thread_bits), 0
         if roles.second_grid:
-            lanes = snug_bits(-(-grid.points >> len(vector)), lanes)
-        is_apart = inner is not None and grid not in roles.meets_inner and inner.covered > _FEW_POINTS
-        if inner and is_apart:
+            lanes = snug_bits(divide_up(grid.points, 1 << len(vector)), lanes)
+
+        is_common = inner is not None and grid not in roles.meets_inner and inner.covered > _FEW_POINTS
+        if inner and is_common:
             # All outputs along the grid need the same result, so their threads share the work of it.
             held = self._take(inner, min(bits_for(inner.covered) - lanes, knobs.unroll_bits))
             self._tiles[inner] = (*held, *range(min(lanes, bits_for(inner.covered))))
         elif inner:
+            # Helpers make up a surplus of one bit, as long as each keeps a few terms and the lanes stay a subgroup.
             depth = bits_for(inner.covered)
-            fewest_lanes = min(grid_bits, _SECTOR_BITS if surplus < -4 else LANE_BITS)
+            fewest_lanes = min(grid_bits, _SECTOR_BITS if surplus < _STARVED_BITS else LANE_BITS)
             helpers = max(min(1 - surplus, depth - bits_for(_FEW_POINTS), knobs.thread_bits - fewest_lanes), 0)
             lanes = min(grid_bits, knobs.thread_bits - helpers)
             is_short = roles.longest(inner) <= _FEW_POINTS
             unrolled = bits_for(roles.longest(inner)) if is_short else min(knobs.unroll_bits, depth - helpers)
             self._tiles[inner] = (*self._take(inner, unrolled), *range(lanes, lanes + helpers))
-        unroll = 0 if loops else min(knobs.unroll_bits - min(len(vector), 2), surplus - 1, grid_bits - lanes)
-        if any(is_tally(self._state, store) for store in roles.stage.statements):
+
+        if any(is_tally(state, store) for store in roles.stage.statements):
             # Each workgroup ends by adding its tally to the tensor, so there should be few of them.
-            unroll = min(knobs.unroll_bits + 3 - len(vector), surplus, grid_bits - lanes)
+            unroll = min(knobs.unroll_bits + _TALLY_BITS - len(vector), surplus, grid_bits - lanes)
+        elif loops:
+            unroll = 0
+        else:
+            unroll = min(knobs.unroll_bits - min(len(vector), VECTOR_BITS), surplus - 1, grid_bits - lanes)
         self._tiles[grid] = (*vector, *range(lanes), *self._take(grid, unroll))
         count = lanes + helpers
-        if (second := roles.second_grid) and not is_apart:
+        if (second := roles.second_grid) and not is_common:
             more = min(knobs.thread_bits - count, bits_for(second.points))
             self._tiles[second] = tuple(range(count, count + more))
             count += more
         return count
 
     def _across(self, first: Dim, second: Dim) -> int:
-        """Each thread turns a small square in its registers, and a subgroup covers whole sectors both ways."""
+        """Lays out a transpose.
+
+        Each thread turns a small square in its registers, and a subgroup covers sectors both ways.
+        """
         knobs = self._knobs
-        bits = {first: list(self._vector(first, 3)), second: list(self._vector(second, 2))}
+        bits = {first: list(self._vector(first, VECTOR_BITS + 1)), second: list(self._vector(second, VECTOR_BITS))}
         count = 0
-        for dim in (first, first, second, second, *(first, second) * 12):
+        # Each side gets two thread bits, and then the sides take turns for as long as either needs more.
+        for dim in [first, first, second, second] + [first, second] * LARGEST_THREAD_BITS:
             if count < knobs.thread_bits and len(bits[dim]) < bits_for(dim.points):
                 bits[dim].append(count)
                 count += 1
@@ -357,7 +438,11 @@ class _Layout:
         return count
 
     def _other_inner(self, dim: Dim) -> Bits:
-        """A further inner dimension takes the first one's threads if the two never meet. A short one is unrolled."""
+        """The tile of a further inner dimension.
+
+        It reuses the threads of the main one if no node has both. Otherwise it is unrolled if it is short, and a loop
+        if not.
+        """
         roles = self._roles
         threads = thread_bits(self._tiles.get(roles.inner, ())) if roles.inner else []
         if threads and dim not in roles.meets_inner:
