@@ -1,8 +1,7 @@
 """A graph: the kernel calls that a Python function made, in order, and the buffers that they use.
 
-`kg.capture` and `kg.compile` both record one, and `compiler/graph` rewrites it. Sizes are `Expr`s. Their variables are
-the graph's symbols, which stand for named extents and for integers that change from run to run.
-Their names start with `@`.
+`kg.capture` and `kg.compile` both record one, and `compiler/graph` rewrites it. Sizes are `Expr`s over the graph's
+symbols, whose names start with `@`. A symbol stands for a named extent, or for an integer that changes from run to run.
 """
 
 from __future__ import annotations
@@ -32,7 +31,7 @@ scratch     The graph makes it, and nothing else sees it.
 
 @dataclass(eq=False, slots=True)
 class Buffer:
-    """Memory for a row-major tensor. Views may see it in any other way."""
+    """The memory of a row-major tensor. A view may see it with any other shape and strides."""
 
     dtype: DType
     shape: tuple[Expr, ...]
@@ -44,7 +43,7 @@ class Buffer:
 
     @property
     def whole(self) -> View:
-        """The view that is just this tensor."""
+        """The view of the whole buffer, in its own shape."""
         return View(self, self.dtype, self.shape, dense_strides(self.shape), Expr(0))
 
 
@@ -67,7 +66,7 @@ class View:
 
 @dataclass(frozen=True, slots=True)
 class RunTimeScalar:
-    """A scalar that each run gives, and that is no index expression: a float, for one."""
+    """A scalar that is given to each run and cannot be an index expression, such as a float."""
 
     name: str
 
@@ -90,7 +89,7 @@ class Call:
     sources: tuple[str, ...] = ()
     """The ops that it stands for, each with the user's line, such as "relu (model.py:12)"."""
     runner: object = None
-    """If set, whoever recorded the call runs it with this, and no pass may change it."""
+    """An opaque way to run the call, which its recorder may set. No pass may change or fuse a call that has one."""
 
     @cached_property
     def views(self) -> dict[Tensor, View]:
@@ -105,7 +104,7 @@ class Call:
 
     @cached_property
     def reads(self) -> list[Buffer]:
-        """The buffers of all its arguments. One that is written counts, since part of it may stay."""
+        """The buffers of all its arguments. One that it writes counts too, since part of the old content may remain."""
         return list(dict.fromkeys(view.buffer for view in self.views.values()))
 
     @cached_property
@@ -116,6 +115,7 @@ class Call:
 
     @property
     def writes(self) -> list[Buffer]:
+        """The buffers that it updates or makes."""
         return [*self.updates, *self.results]
 
     def expressions(self) -> Iterator[Expr]:

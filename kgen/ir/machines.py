@@ -166,9 +166,17 @@ APPLE = replace(
 MACHINES = {
     machine.name: machine
     for machine in (
-        *(GENERIC, NVIDIA),
-        *(AMD_VEGA, AMD_RDNA2, AMD_RDNA3, AMD_RDNA4),
-        *(INTEL_XE, INTEL_ARC, INTEL_XE2),
-        *(ADRENO, APPLE),
+        GENERIC,
+        NVIDIA,
+        AMD_VEGA,
+        AMD_RDNA2,
+        AMD_RDNA3,
+        AMD_RDNA4,
+        INTEL_XE,
+        INTEL_ARC,
+        INTEL_XE2,
+        ADRENO,
+        APPLE,
     )
 }
+"""Every family, by its name."""

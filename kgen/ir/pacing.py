@@ -1,8 +1,11 @@
-"""Loops in which each element goes at its own pace, and the tensors of which each keeps to its own entries.
+"""Self-paced loops, in which each element takes its own number of rounds, and the rules for memory in them.
 
-Statements take effect in order, for all elements together. Two things in such a loop are exempt, since no device could
-do otherwise: what `kg.atomic` updates, and a tensor that is only ever indexed through the loop's own variables, as the
-rows of a ragged array are. For the latter, the kernel promises that no two elements meet, and the oracle watches that.
+In the language, statements take effect in order, for all elements together. But on a device one element may be in its
+tenth round while another is in its first. So two kinds of tensor are exempt from that order in such a loop:
+
+- one that `kg.atomic` updates;
+- one that is only ever indexed through the loop's own variables, as the entries of ragged rows are. Here the kernel
+  promises that no two elements use the same entry, and the oracle warns if they do.
 """
 
 from kgen.ir.nodes import Axis, Node, walk
@@ -20,19 +23,19 @@ def pace_axes(loop: Node) -> frozenset[Axis]:
 
 
 def is_self_paced(node: Node) -> bool:
-    """Whether a node is a loop that its elements end themselves: a `while`, or a range with a `break` or own bounds."""
+    """Whether elements end a loop themselves, as in a `while`, or a range with a `break` or with varying bounds."""
     return node.op == "while" or (node.op == "range" and bool(pace_axes(node) or running_flag(node)))
 
 
 def takes_turns(node: Node) -> bool:
-    """Whether a node is a store whose points must each see what the one before left."""
+    """Whether a node is an atomic whose points must each see what the one before left, unlike a plain accumulation."""
     return node.op == "store" and bool(node.attrs.get("fetches") or node.attrs["mode"] in ("exchange", "compare"))
 
 
 def own_entries(loop: Node) -> dict[Tensor, frozenset[Axis]]:
-    """The tensors that a loop stores into and indexes only through the variables of self-paced loops, its own included.
+    """The tensors that a loop stores into, and indexes only through the variables of self-paced loops, itself included.
 
-    Each comes with the axes along which all of its indices vary that way.
+    Each comes with the axes along which every one of its accesses varies in that way.
     """
     varying: dict[Node, frozenset[Axis]] = {}
     found: dict[Tensor, frozenset[Axis]] = {}

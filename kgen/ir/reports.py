@@ -1,13 +1,14 @@
-"""What a kernel reports while it runs, and how that travels in the flag's buffer.
+"""What a kernel reports while it runs (bad indices, failed asserts and prints), and how that reaches the host.
 
-The buffer's first word is the flag: the greatest code of any fault. A host that gives a FAULT_BASE of DETAILED or more
-promises FLAG_WORDS of room, and is told more:
+It all travels in the flag's buffer. The first word is the flag itself, which holds the greatest code of any fault. A
+host that gives a FAULT_BASE of DETAILED or more promises that the buffer has FLAG_WORDS of room, and the shader then
+writes more:
 
-    word 1          how many lines were printed, those that found no room included
+    PRINT_COUNT     how many lines were printed, those that found no room included
     FIRST_FAULT     the record of the fault that came first
     FIRST_PRINT     a record for each line, in any order
 
-A record has RECORD_WORDS words: its code, the bits of each shown value, then the position along each axis.
+A record has RECORD_WORDS words: its code, the bits of each shown value, and then the position along each axis.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ import numpy as np
 from kgen.ir.types import DType
 
 DETAILED = 2**30
+"""The least FAULT_BASE by which a host asks for records."""
 MOST_WORDS = 31
 """The words that one report may show, its position included."""
 MOST_PRINTS = 1024
@@ -52,7 +54,7 @@ class Report:
 
     @property
     def is_readable(self) -> bool:
-        """Whether a record can hold all of it, and the template has no fields but its values."""
+        """Whether a record can hold all of this report, and the template names no field but its values."""
         try:
             fields = {field for _, field, _, _ in string.Formatter().parse(self.template)}
         except ValueError:

@@ -11,7 +11,10 @@ Bit = tuple[str, int]
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    """A device's limits. Sizes are in bytes."""
+    """A device's limits.
+
+    Threads and shared bytes are those of one workgroup, and `max_groups` is along one side of a grid.
+    """
 
     max_threads: int
     max_groups: int
@@ -26,7 +29,11 @@ class Limits:
 
 @dataclass(frozen=True, slots=True)
 class FragmentMap:
-    """Which coordinate bit each bit of a lane's number, and of an element's position in that lane, stands for."""
+    """Where a matrix unit keeps the elements of a fragment.
+
+    Each bit of a lane's number, and each bit of an element's position within that lane, stands for one bit of the row
+    or of the column. With `lanes[0] == ("column", 1)`, the odd lanes hold the columns 2, 3, 6, 7 and so on.
+    """
 
     lanes: tuple[Bit, ...]
     elements: tuple[Bit, ...]
@@ -34,9 +41,9 @@ class FragmentMap:
 
 @dataclass(frozen=True, slots=True)
 class MatrixUnit:
-    """One shape of cooperative matrix product, with the maps that a probe found on the device.
+    """One shape of the cooperative matrix product `a @ b + c`, with the maps that a probe found on the device.
 
-    An operand's map is None where its elements follow none; then it can only be loaded from memory.
+    An operand's map is None if its elements follow none. That operand can then only be loaded from memory.
     """
 
     a: Fragment
@@ -46,36 +53,64 @@ class MatrixUnit:
     a_map: FragmentMap | None
     b_map: FragmentMap | None
     is_opaque: bool = False
-    """No element can be reached, not even of `c`. Totals pass through shared memory, and are read as `c_map` says."""
+    """Whether no element of a fragment can be reached, even of `c`. Totals then leave through shared memory.
+
+    They are read from there as `c_map` says.
+    """
 
     @property
     def operand(self) -> DType:
+        """The element type of `a` and `b`."""
         return self.a.element
 
 
 @dataclass(frozen=True, slots=True)
 class Target:
-    """Limits and features to compile for.
+    """The limits and features to compile for.
 
-    Features: "subgroups" (shuffles, with `thread % width` as the lane), "i64", "half_rounding" (`pack_half`), "f16"
-    (reported, but needed only by matrix units), "addresses" (buffers are passed by address, so neither their
-    number nor their size is limited), and with that, "narrow_stores" (`store_part`); "float_atomics" (atomic storage
-    buffers of f32).
+    The features are:
+
+    - "subgroups": shuffles, with `thread % width` as the lane.
+    - "i64": 64-bit integers.
+    - "half_rounding": the op `pack_half`.
+    - "f16": it is reported, but only matrix units need it.
+    - "addresses": buffers are passed by address, so neither their number nor their size is limited.
+    - "narrow_stores": the op `store_part`, which also needs "addresses".
+    - "float_atomics": atomic storage buffers of f32.
     """
 
     limits: Limits
     features: frozenset[str] = frozenset()
     matrix_units: tuple[MatrixUnit, ...] = ()
     cuts_loops: bool = False
-    """The driver ends a thread's loops silently after some number of steps, so shaders must look out for that."""
+    """Whether the driver silently ends a thread's loops after some number of steps. Shaders must detect that."""
     machine: Machine = NVIDIA
     flushes_halves: bool = False
-    """`unpack_half` may give 0 for a denormal f16."""
+    """Whether `unpack_half` may give 0 for a denormal f16."""
     reassociates: bool = False
-    """The driver compiles with fast math: it regroups float arithmetic, and assumes that no result is infinite."""
+    """Whether the driver compiles with fast math, which regroups float arithmetic and assumes no result is infinite."""
 
 
 PROFILES = {
-    "webgpu": Target(Limits(256, 65535, 16 << 10, 8, 128 << 20, 256 << 20)),
-    "vulkan1.3": Target(Limits(128, 65535, 16 << 10, 4, 128 << 20, 1 << 30)),
+    "webgpu": Target(
+        Limits(
+            max_threads=256,
+            max_groups=65535,
+            shared_bytes=16 << 10,
+            max_bindings=8,
+            max_binding_bytes=128 << 20,
+            max_buffer_bytes=256 << 20,
+        )
+    ),
+    "vulkan1.3": Target(
+        Limits(
+            max_threads=128,
+            max_groups=65535,
+            shared_bytes=16 << 10,
+            max_bindings=4,
+            max_binding_bytes=128 << 20,
+            max_buffer_bytes=1 << 30,
+        )
+    ),
 }
+"""The named targets. Each has the limits that every device of that API guarantees."""

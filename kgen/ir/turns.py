@@ -1,4 +1,4 @@
-"""The meaning of atomics that give the old value, in NumPy. Points that meet take their turns in the order given."""
+"""The meaning, in NumPy, of atomics that give the old value. Points that meet take their turns in the order given."""
 
 from __future__ import annotations
 
@@ -21,14 +21,15 @@ UPDATES: dict[str, np.ufunc] = {
 
 
 def take_turns(array: Array, position: tuple[Array, ...], mode: str, values: Array, expected: Array) -> Array:
-    """Updates `array` at each position with its value, one after another, and gives what each found there."""
+    """Updates `array` at each position with its value, one after another, and gives what each point found there."""
     flat = np.ravel_multi_index(position, array.shape)
     order = np.argsort(flat, kind="stable")
     places, starts, counts = np.unique(flat[order], return_index=True, return_counts=True)
     touched = np.unravel_index(places, array.shape)
     held, values, expected = array[touched], values[order], expected[order]
     found = np.empty_like(values)
-    # Long queues are taken one by one, and short ones side by side, so that Python has few steps either way.
+    # The points on one element form a queue. Each long queue is run whole, and the short ones all advance together, a
+    # turn at a time. Either way Python takes at most the square root of the points in steps.
     is_long = counts > math.isqrt(len(flat))
     for place in np.flatnonzero(is_long):
         queue = slice(starts[place], starts[place] + counts[place])
@@ -46,13 +47,14 @@ def take_turns(array: Array, position: tuple[Array, ...], mode: str, values: Arr
 
 
 def _updated(old: Any, mode: str, value: Any, expected: Any) -> Any:
+    """What an element holds after one turn."""
     if mode == "compare":
         return np.where(old == expected, value, old)
     return value if mode == "exchange" else UPDATES[mode](old, value)
 
 
 def _history(first: Any, mode: str, values: Array, expected: Array) -> Array:
-    """All that one element holds in turn, from `first` on."""
+    """Every value that one element holds as its queue is run, beginning with `first`."""
     steps = np.concatenate([[first], values])
     if mode == "exchange":
         return steps

@@ -58,6 +58,8 @@ u32, u16, u8 = DType("u32", "u", 4), DType("u16", "u", 2), DType("u8", "u", 1)
 boolean = DType("bool", "b", 1)
 
 DTYPES = {t.name: t for t in (f32, f16, bf16, i64, i32, u32, i16, u16, i8, u8, boolean)}
+ROUNDS_TO_INFINITY = 2.0**128 - 2.0**103
+"""The least magnitude that becomes infinite as an f32, which is half a step above the greatest one."""
 
 
 def carrier(dtype: DType) -> DType:

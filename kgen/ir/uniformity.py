@@ -1,19 +1,19 @@
-"""Finds the control flow around barriers that a browser cannot prove to be the same for a whole workgroup.
+"""Finds the control flow around barriers that a browser cannot prove to be uniform: the same for a whole workgroup.
 
-The thread IR promises that it is. But WGSL's analysis takes whatever is read from writable memory to differ between
-threads, such as a loop bound that the workgroup has just reduced, and then rejects the barriers that depend on it.
-So does Direct3D's compiler FXC.
+The thread IR promises that it is uniform. But WGSL's analysis takes whatever is read from writable memory to differ
+between threads, such as a loop bound that the workgroup has just reduced, and then rejects the barriers that depend on
+it. Direct3D's compiler FXC does the same.
 """
 
 from kgen.ir.nodes import Block, Node, walk
 from kgen.ir.thread import Shader
 
 AGREEMENT_BYTES = 16
-"""The WGSL printer proves such an operand uniform through one word of shared memory, which WebGPU counts as this."""
+"""The shared memory through which the WGSL printer proves such an operand uniform: one word, as WebGPU counts it."""
 
 
 def needed_shared_bytes(shader: Shader) -> int:
-    """Gives the shared memory that a shader takes in any language that can express it."""
+    """The shared memory that a shader takes, in whichever of its possible languages needs the most."""
     if not shader.addressed and unproven_branches(shader.body):
         return shader.shared_bytes + AGREEMENT_BYTES
     return shader.shared_bytes

@@ -14,10 +14,7 @@ from kgen.compiler.frontend.values import NO_AXES, Number
 from kgen.errors import CompileError, Source
 from kgen.ir.nodes import Axis, Node
 from kgen.ir.pointwise import POINTWISE
-from kgen.ir.types import DType, i32, integer_range
-
-_ROUNDS_TO_INFINITY = 2.0**128 - 2.0**103
-"""Half a step above the greatest f32."""
+from kgen.ir.types import ROUNDS_TO_INFINITY, DType, i32, integer_range
 
 
 @dataclass(eq=False, slots=True)
@@ -115,7 +112,7 @@ class BodyGraph:
         if dtype.kind == "b":
             return self.emit("const", dtype, value=bool(number))
         if dtype.kind == "f":
-            if abs(number) >= _ROUNDS_TO_INFINITY:
+            if abs(number) >= ROUNDS_TO_INFINITY:
                 number = math.inf if number > 0 else -math.inf
             return self.emit("const", dtype, value=float(np.float32(number)))
         self.require_fit(number, dtype)

@@ -1,4 +1,7 @@
-"""The nodes of a backward function as it grows. They follow those of the forward function, which are never changed."""
+"""Builds the nodes of a backward function.
+
+They follow those of the forward function, which are shared and never changed.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,11 @@ _LOGICAL = frozenset({"and", "or", "not", "reduce"})
 
 
 class GatedTerm(NamedTuple):
-    """A part of a gradient: `value` where all `gates` hold, and elsewhere 0, even if `value` is not finite there."""
+    """A part of a gradient: `value` where all the `gates` hold, and exactly 0 elsewhere.
+
+    The gates are kept apart from the value, and not multiplied in, since 0 times a NaN would not be 0. In `sqrt(x) if x
+    > 0 else 0`, the slope of `sqrt` is NaN just where the gate is shut.
+    """
 
     value: Node
     gates: tuple[Node, ...] = ()
@@ -47,6 +54,7 @@ class BackwardGraph:
         self._loads: dict[Tensor, list[Node]] = {}
         self._spilled: dict[Node, Node] = {}
         self._of_arms: set[Node] = set()
+        """The conditions that come from an `if`, and the logical combinations of them."""
         axes = (axis for node in walk(function.body) for axis in (*node.axes, *node.attrs.get("over", ())))
         self._last_axis = max((axis.number for axis in axes), default=0)
 
@@ -67,7 +75,7 @@ class BackwardGraph:
         return node
 
     def add(self, op: str, dtype: DType | None, *args: Node, **attrs: Any) -> Node:
-        """A node with these parts: an equal earlier one, or else a new one."""
+        """Gives a node with this op, type, arguments and attributes: an equal earlier one, or else a new one."""
         node = Node(op, dtype, args, attrs, at=self.at)
         node.axes = axes_of(node)
         return self._known.get(_key(node)) or self.append(node)
@@ -112,14 +120,18 @@ class BackwardGraph:
         return self.where(self.fold("and", gates), value, 0, value.dtype) if gates else value
 
     def masked(self, factor: Node, gates: Sequence[Node]) -> Node:
-        """Gates a factor as `gated` does, but a narrow float is still seen to be one, which matrix units need."""
+        """Gates a factor as `gated` does, but keeps it a cast of a narrow float if it is one, as matrix units need."""
         masked = self.gated(factor, gates)
         if gates and factor.op == "cast" and factor.args[0].dtype.kind == "f":
             return self.cast(self.cast(masked, factor.args[0].dtype), f32)
         return masked
 
     def total(self, terms: Sequence[GatedTerm]) -> GatedTerm:
-        """The sum of some terms. It keeps the gates that all share, and one for the arms that they come from."""
+        """Adds up some terms.
+
+        Gates that all of them share stay gates. If each comes from some arm, the sum also gets a gate that any of those
+        arms is taken.
+        """
         shared = tuple(gate for gate in terms[0].gates if all(gate in term.gates for term in terms))
         parts = [self.gated(term.value, [gate for gate in term.gates if gate not in shared]) for term in terms]
         arms = [[gate for gate in self.arm_gates(term.gates) if gate not in shared] for term in terms]
@@ -140,7 +152,10 @@ class BackwardGraph:
         return self.add("reduce", dtype, value, kind=kind, over=tuple(over)) if over else value
 
     def summed(self, term: GatedTerm, over: frozenset[Axis]) -> GatedTerm:
-        """A term summed along some axes. The gates that lack those axes stay open."""
+        """Sums a term along some axes.
+
+        The gates that vary along them are applied inside the sum, and the others stay gates.
+        """
         if not over:
             return term
         inner = [gate for gate in term.gates if gate.axes & over]
@@ -166,19 +181,19 @@ class BackwardGraph:
         self.made.append(Tensor(self.name(hint), dtype, tuple(shape)))
         return self.made[-1]
 
-    def every(self, tensor: Tensor) -> list[Node]:
-        """Indices that cover a tensor, along new axes."""
+    def whole_indices(self, tensor: Tensor) -> list[Node]:
+        """Makes indices that cover a tensor, along new axes."""
         return [self.index(self.axis(f"i{d}", extent)) for d, extent in enumerate(tensor.shape)]
 
     def filled(self, hint: str, dtype: DType, shape: Iterable[Expr], value: int) -> Tensor:
         """A new tensor with one number in every element."""
         tensor = self.tensor(hint, dtype, shape)
-        self.store(tensor, self.every(tensor), self.const(value, dtype))
+        self.store(tensor, self.whole_indices(tensor), self.const(value, dtype))
         return tensor
 
     def copy(self, source: Tensor, hint: str) -> Tensor:
         """A new tensor with the present content of another, in its carrier type."""
-        target, at = self.tensor(hint, carrier(source.dtype), source.shape), self.every(source)
+        target, at = self.tensor(hint, carrier(source.dtype), source.shape), self.whole_indices(source)
         self.store(target, at, self.load(source, at))
         return target
 
@@ -219,7 +234,7 @@ class BackwardGraph:
         return flat
 
     def spill(self, node: Node) -> Node:
-        """A load of `node` from a tensor of its own, which can be read at other positions too."""
+        """Stores `node` in a tensor of its own, and gives a load of that, which can be moved to other positions."""
         if node not in self._spilled:
             axes = self._memory_order(node)
             tensor = self.tensor(node.name or "saved", node.dtype, map(extent_of, axes))
@@ -228,8 +243,12 @@ class BackwardGraph:
             self._spilled[node] = self.add("load", node.dtype, *at, tensor=tensor)
         return self._spilled[node]
 
-    def settled(self, node: Node) -> Node:
-        """`node`, with the same bits at every use. A float may round differently each time that it is computed."""
+    def pinned_bits(self, node: Node) -> Node:
+        """Gives `node` in a form that has the same bits at every use, by sending it through memory if need be.
+
+        A float may otherwise round differently in each shader that computes it, and then would not compare equal with
+        itself.
+        """
         source = node
         while source.op == "cast":
             source = source.args[0]
@@ -249,7 +268,7 @@ class BackwardGraph:
         return in_order(node.axes)
 
     def needed(self, returns: Sequence[Tensor]) -> list[Node]:
-        """The asserts, and what the returned tensors are computed from."""
+        """The nodes to keep: the asserts, and all that the tensors in `returns` are computed from."""
         tensors, live, kept = set(returns), set[Node](), []
         for node in reversed(self.nodes):
             if node in live or node.op == "assert" or any(s.attrs["tensor"] in tensors for s in stores_in(node)):
@@ -265,6 +284,6 @@ def tensors_read(node: Node) -> list[Tensor]:
 
 
 def _key(node: Node) -> Hashable:
-    """What two nodes have in common if they are equal."""
+    """A key that is equal for nodes with the same value."""
     attrs = (repr(node.attrs["value"]),) if node.op == "const" else sorted(node.attrs.items())
     return node.op, node.type, node.args, *attrs

@@ -39,8 +39,8 @@ def pull_back(
                 return GatedTerm(emit("div", value, b), gates)
             return GatedTerm(emit("mul", value, emit("div", 1, b)), gates)
         case "pow", 0 if not (b.op == "const" and b.attrs["value"]):
-            gates += (emit("ne", b, 0),)
-        case "pow", 1:
+            gates += (emit("ne", b, 0),)  # `a ** 0` is constant, even where `a ** -1` is not finite.
+        case "pow", 1:  # At a base of 0, the slope by an exponent that is not negative is 0, and not NaN.
             gates += (emit("or", emit("ne", a, 0), emit("lt", b, 0)),)
     slope = _unary_slope(graph, op, a, result) if len(args) == 1 else _binary_slope(graph, op, position, a, b, result)
     return GatedTerm(emit("mul", value, slope), gates)
@@ -159,7 +159,7 @@ def _digamma(graph: BackwardGraph, x: Node) -> Node:
 def pull_back_reduction(graph: BackwardGraph, node: Node, term: GatedTerm) -> GatedTerm:
     """The gradient of what a sum, prod, max or min runs over, given that of its result."""
     emit, operand, kind, over = graph.op, node.args[0], node.attrs["kind"], node.attrs["over"]
-    # A gate left open would wrap the terms of a sum of products, which then could not be tiled.
+    # The gates are applied to this one factor. Around a whole term, they would stop a product from being tiled.
     arms = graph.arm_gates(term.gates)
     value = graph.masked(term.value, [gate for gate in term.gates if gate not in arms])
     if kind == "sum":

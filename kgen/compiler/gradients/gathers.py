@@ -1,4 +1,9 @@
-"""The gradient of a tensor, from those of its loads. Each element gathers what falls on it, so no two stores meet."""
+"""Builds the gradient of a tensor from the gradients of its loads.
+
+The plain rule for a load `x[i + r]` is `x_grad[i + r] += g[i, r]`, which needs atomics. Here each element `y` gathers
+instead: `x_grad[y] = sum(g[y - r, r], over=r)`. No two stores meet, and the gradient of a convolution is again a
+product.
+"""
 
 from __future__ import annotations
 
@@ -18,14 +23,14 @@ _MOST_FACTORS = 16
 """A product is taken apart into at most this many factors, since shared squares would double them at each level."""
 
 
-class Read(NamedTuple):
-    """A gradient at each point of a load."""
+class LoadGradient(NamedTuple):
+    """The gradient `term` at each point of a load whose indices are `at`."""
 
     at: tuple[Node, ...]
     term: GatedTerm
 
 
-Part = Read | Tensor
+GradientPart = LoadGradient | Tensor
 """A part of a tensor's gradient: that of one load, or a whole tensor of the same shape."""
 
 
@@ -35,20 +40,20 @@ class Gatherer:
     def __init__(self, positions: Positions, reduced: set[Axis]) -> None:
         self._positions, self._graph, self._reduced = positions, positions.graph, reduced
 
-    def gradient(self, tensor: Tensor, parts: Sequence[Part], dtype: DType) -> Tensor:
-        """A new tensor that holds the sum of the parts."""
+    def gradient(self, tensor: Tensor, parts: Sequence[GradientPart], dtype: DType) -> Tensor:
+        """Makes a tensor that holds the sum of the parts, and has the shape of `tensor`."""
         graph = self._graph
-        reads = [self._ungated(part) for part in parts if isinstance(part, Read)]
-        frame = self._frame(tensor, reads)
-        at = [graph.index(axis) for axis in frame]
+        loads = [self._with_conditions_as_gates(part) for part in parts if isinstance(part, LoadGradient)]
+        element_axes = self._element_axes(tensor, loads)
+        at = [graph.index(axis) for axis in element_axes]
         values = [graph.load(part, at) for part in parts if isinstance(part, Tensor)]
-        for read in reads:
-            product = self._product(read.term.value)
-            inversion = Inversion(self._positions, read.at, frame, self._reduced, phased=product is not None)
+        for load in loads:
+            product = self._product(load.term.value)
+            inversion = Inversion(self._positions, load.at, element_axes, self._reduced, phased=product is not None)
             if not inversion.is_gather:
-                values.append(scatter_sum(graph, tensor, read.at, read.term, at))
+                values.append(scatter_sum(graph, tensor, load.at, load.term, at))
                 continue
-            value = self._gathered(read.term, product, inversion)
+            value = self._gathered(load.term, product, inversion)
             elements = [self._positions.node(element) for element in inversion.elements]
             if elements == at:
                 values.append(value)
@@ -60,37 +65,43 @@ class Gatherer:
             if len(parts) == 1:
                 return home
             values.append(graph.load(home, at))
-        home = graph.tensor(f"{tensor.name}_grad", dtype, map(extent_of, frame))
+        home = graph.tensor(f"{tensor.name}_grad", dtype, map(extent_of, element_axes))
         graph.store(home, at, graph.fold("add", values) if values else graph.const(0))
         return home
 
     def is_injective(self, tensor: Tensor, at: Sequence[Node], axes: frozenset[Axis]) -> bool:
-        """True only if no two points along `axes` fall on one element."""
-        inversion = Inversion(self._positions, at, self._frame(tensor, []), self._reduced)
+        """Whether it is proved that no two points along `axes` fall on one element, through the indices `at`."""
+        inversion = Inversion(self._positions, at, self._element_axes(tensor, []), self._reduced)
         return all(extent_of(axis) == 1 for axis in (*inversion.over, *axes.difference(inversion.places)))
 
-    def _ungated(self, read: Read) -> Read:
-        """A read in which each index `where(condition, index, -1)` has become that index, and a gate."""
-        at, gates = list(read.at), read.term.gates
+    def _with_conditions_as_gates(self, load: LoadGradient) -> LoadGradient:
+        """Rewrites each index of the form `where(condition, index, -1)` as that index, with the condition as a gate."""
+        at, gates = list(load.at), load.term.gates
         for d in range(len(at)):
             while at[d].op == "where" and at[d].args[2].op == "const" and at[d].args[2].attrs["value"] < 0:
                 condition, index, _ = at[d].args
                 if not condition.axes <= index.axes.union(*(other.axes for other in at[:d] + at[d + 1 :])):
                     break
                 at[d], gates = index, (*gates, condition)
-        return Read(tuple(at), GatedTerm(read.term.value, gates))
+        return LoadGradient(tuple(at), GatedTerm(load.term.value, gates))
 
-    def _frame(self, tensor: Tensor, reads: Sequence[Read]) -> list[Axis]:
-        """An axis for each dimension. Where it can, it is the forward one, so that gradients share their nodes."""
-        frame: list[Axis] = []
+    def _element_axes(self, tensor: Tensor, loads: Sequence[LoadGradient]) -> list[Axis]:
+        """An axis for each dimension of a tensor.
+
+        It reuses a load's own where it can, so that gradients share their nodes.
+        """
+        element_axes: list[Axis] = []
         for d, extent in enumerate(tensor.shape):
-            bare = (read.at[d].attrs["axis"] for read in reads if read.at[d].op == "index")
-            fits = (axis for axis in bare if axis not in frame and self._positions.same(extent_of(axis), extent))
-            frame.append(next(fits, None) or self._graph.axis(f"i{d}", extent))
-        return frame
+            bare = (load.at[d].attrs["axis"] for load in loads if load.at[d].op == "index")
+            fits = (axis for axis in bare if axis not in element_axes and self._positions.same(extent_of(axis), extent))
+            element_axes.append(next(fits, None) or self._graph.axis(f"i{d}", extent))
+        return element_axes
 
     def _product(self, value: Node) -> tuple[Node, list[Node]] | None:
-        """The one sum of products among the factors of `value`, and the other factors."""
+        """Splits `value` into its one factor that is a sum of products, and its other factors.
+
+        None if it has not just one.
+        """
         factors = _factors(value)
         sums = [factor for factor in factors if factor in self._graph.sums and factor.args[0].op == "mul"]
         return (sums[0], [factor for factor in factors if factor is not sums[0]]) if len(sums) == 1 else None
@@ -109,9 +120,10 @@ class Gatherer:
     def _gathered_product(
         self, total: Node, scales: list[Node], inversion: Inversion, masks: list[HitCondition]
     ) -> Node:
-        """Gathers, as `_gathered` does, a term that is a sum of products times some `scales`.
+        """Does what `_gathered` does, for a term that is the sum of products `total` times some `scales`.
 
-        The sum over the points joins the product's own, and the masks go on the factors, so that it can be tiled.
+        The sum over the points joins the product's own sum, and each mask goes on one factor, so that the whole can
+        still be tiled.
         """
         graph, positions, places = self._graph, self._positions, inversion.places
         bound = {axis: graph.axis(axis.name, extent_of(axis)) for axis in total.attrs["over"]}
@@ -139,7 +151,7 @@ class Gatherer:
         return graph.gated(graph.fold("mul", [value, *outside]), [graph.reduce("any", exists, inversion.over)])
 
     def _is_implied(self, mask: HitCondition, factor: Node) -> bool:
-        """Whether the factor is a load that gives 0 by itself where the axis is out of range."""
+        """Whether a mask is needless on a factor, which is a load that gives 0 where that axis is out of range."""
         load = factor.args[0] if factor.op == "cast" else factor
         if not (mask.is_range and mask.axis and load.op == "load") or fill_of(load) or load in self._graph.stale:
             return False

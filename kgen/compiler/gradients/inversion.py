@@ -1,7 +1,10 @@
-"""Solves the indices of an access for its axes: which points of it fall on a given element?
+"""Solves the indices of an access for its axes, to find which of its points fall on a given element.
 
-For `x[2 * i + r - 1]` and the element `y`, they are `r = 2 * back + (y + 1) % 2` and `i = (y + 1) // 2 - back`, for
-each `back` that keeps both in range.
+Take the load `x[2 * i + r - 1]` of a convolution with stride 2, and an element `y` of `x`. The points that read it are
+`r = 2 * back + (y + 1) % 2` and `i = (y + 1) // 2 - back`, for each `back` that keeps both in range.
+
+The axis that is solved for, here `i`, is the **lead**. Its coefficient is the **stride**, and the remainder of an
+element by the stride is that element's **phase**. Elements of one phase are read by the same values of `r`.
 """
 
 from __future__ import annotations
@@ -18,7 +21,8 @@ from kgen.ir.nodes import Axis, Node, in_order
 class HitCondition(NamedTuple):
     """One condition for a point to fall on an element.
 
-    `holds` is about the value of `axis`, if there is one. With `is_range`, it says only that the value is in range.
+    If `axis` is given, `holds` is about the value of that axis. With `is_range`, it says only that the value is in
+    range.
     """
 
     holds: Node
@@ -27,37 +31,46 @@ class HitCondition(NamedTuple):
 
 
 class Inversion:
-    """The points of one access that fall on each element of its tensor.
+    """The solution for one access, whose indices are `at`: the points that fall on each element of its tensor.
 
-    `elements` gives the position in each dimension, in the new variables, and `places` each axis of the access. With
-    `phased`, a strided dimension is counted in steps and phases, and not by its axis in `frame`. Elements of one phase
-    share their taps, which keeps a product whole.
+    `element_axes` has an axis for each dimension of the tensor. With `phased`, a strided dimension is instead counted
+    by two new axes, the step and the phase, which keeps a product whole. `reduced` are the axes that the forward
+    function reduces along, which are the better ones to sum over.
     """
 
     def __init__(
-        self, positions: Positions, at: Sequence[Node], frame: Sequence[Axis], reduced: set[Axis], phased: bool = False
+        self,
+        positions: Positions,
+        at: Sequence[Node],
+        element_axes: Sequence[Axis],
+        reduced: set[Axis],
+        phased: bool = False,
     ) -> None:
         self._positions, self._graph, self._reduced = positions, positions.graph, reduced
-        self.elements = [positions.new(axis) for axis in frame]
+        self.elements = [positions.new(axis) for axis in element_axes]
+        """The element's position along each dimension, in the new variables."""
         self.overhangs: list[int] = []
         """The dimensions whose steps and phases reach outside the tensor."""
         self._own = in_order(frozenset[Axis]().union(*(node.axes for node in at)))
         self.places = {axis: positions.old(axis) for axis in self._own}
+        """The value of each axis of the access at a point that falls on the element."""
         self._zeros: list[tuple[Expr, Axis | None]] = []
+        """Expressions that must be 0 at such a point, each with the axis that it is about."""
         self._unsolved: list[tuple[Node, int]] = []
+        """The indices that are not affine, each with its dimension. They are compared with the element at run time."""
         self._summed: list[Axis] = []
-        met: set[Axis] = set()
+        solved: set[Axis] = set()
         for d in sorted(range(len(at)), key=lambda d: (at[d].op != "index", len(at[d].axes))):
-            if self._dimension(d, at[d], extent_of(frame[d]), phased):
-                met |= at[d].axes
+            if self._solve_dimension(d, at[d], extent_of(element_axes[d]), phased):
+                solved |= at[d].axes
             else:
                 self._unsolved.append((at[d], d))
-        self.is_gather = all(extent_of(axis) == 1 for axis in self._own if axis not in met)
-        """False if only a search through a whole axis would find the points."""
-        self.over = self._close()
+        self.is_gather = all(extent_of(axis) == 1 for axis in self._own if axis not in solved)
+        """Whether the points are found cheaply. It is False if that would take a search through a whole axis."""
+        self.over = self._sum_over_unsolved()
         """The new axes that number the points on one element."""
 
-    def _dimension(self, d: int, index: Node, extent: Expr, phased: bool) -> bool:
+    def _solve_dimension(self, d: int, index: Node, extent: Expr, phased: bool) -> bool:
         """Solves the index of dimension `d`, whose extent is given. False if it is not affine in the unsolved axes."""
         positions, form = self._positions, self._positions.form(index)
         if form is None:
@@ -77,7 +90,7 @@ class Inversion:
         if phased and lead and terms[lead] != 1 and not positions.has_axes(offset) and self._has_phases(terms, lead):
             stride = terms[lead]
             if stride.literal or offset == 0:
-                self._by_phase(terms, lead, *self._split(d, extent, stride, offset, lead), extent)
+                self._by_phase(terms, lead, *self._count_in_strides(d, extent, stride, offset, lead), extent)
                 return True
         self._solve(terms, target - offset, extent)
         return True
@@ -87,7 +100,7 @@ class Inversion:
         return not terms or self._lead(terms, Expr(0)) is not None
 
     def _lead(self, terms: dict[Axis, Expr], extent: Expr) -> Axis | None:
-        """The axis to solve for. The others are summed over, so it should be the longest."""
+        """The axis of a sum to solve for, or None. The others are summed over, so it should be the longest."""
         for axis in terms:
             if len(terms) > 1 and self._is_outermost(terms, axis):
                 return axis
@@ -101,7 +114,7 @@ class Inversion:
         return max((axis for axis in terms if terms[axis].literal), key=rank, default=None)
 
     def _is_outermost(self, terms: dict[Axis, Expr], lead: Axis) -> bool:
-        """Whether the other terms together stay below the coefficient of `lead`, as digits do."""
+        """Whether the other terms together stay below the coefficient of `lead`, as the lower digits of a number do."""
         reach = total(c * (extent_of(axis) - 1) for axis, c in terms.items() if axis is not lead)
         canonical = self._positions.canonical
         others = {axis: c for axis, c in terms.items() if axis is not lead}
@@ -113,8 +126,11 @@ class Inversion:
         others = [c for axis, c in terms.items() if axis is not lead]
         return self._is_outermost(terms, lead) or (others == [1] and (terms[lead].literal or 0) > 1)
 
-    def _split(self, d: int, extent: Expr, stride: Expr, offset: Expr, lead: Axis) -> tuple[Expr, Expr]:
-        """Counts a dimension in strides. Gives the quotient and remainder of `element - offset`."""
+    def _count_in_strides(self, d: int, extent: Expr, stride: Expr, offset: Expr, lead: Axis) -> tuple[Expr, Expr]:
+        """Makes dimension `d` run over steps and phases.
+
+        Gives the quotient and remainder of `element - offset` by `stride`.
+        """
         positions, graph = self._positions, self._graph
         if offset == 0 and positions.same(stride * extent_of(lead), extent):
             steps, skipped = extent_of(lead), Expr(0)
@@ -128,7 +144,7 @@ class Inversion:
         return step - skipped, phase
 
     def _solve(self, terms: dict[Axis, Expr], target: Expr, extent: Expr) -> None:
-        """Makes the sum of the terms equal `target`."""
+        """Assigns axes so that the sum of the terms equals `target`."""
         lead = self._lead(terms, extent)
         if lead is None:
             self._zeros.append((target, None))
@@ -163,7 +179,7 @@ class Inversion:
         self.places = {own: known.substitute(values) for own, known in self.places.items()}
         self._zeros = [(zero.substitute(values), about) for zero, about in self._zeros]
 
-    def _close(self) -> list[Axis]:
+    def _sum_over_unsolved(self) -> list[Axis]:
         """Gives each axis that is still unsolved a new one to be summed over, and lists all such axes."""
         for axis in self._own:
             if self.places[axis] == self._positions.old(axis):
@@ -172,7 +188,7 @@ class Inversion:
         return self._summed
 
     def conditions(self) -> list[HitCondition]:
-        """The conditions that together hold at just the points that exist and fall on the element."""
+        """The conditions that all hold at exactly those points which exist, and which fall on the element."""
         positions, graph = self._positions, self._graph
         found = [HitCondition(graph.op("eq", positions.node(zero), 0), axis) for zero, axis in self._zeros if zero != 0]
         for axis, place in self.places.items():

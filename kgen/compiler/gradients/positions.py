@@ -1,4 +1,4 @@
-"""Indices as expressions of axes, and values moved to other positions."""
+"""Converts indices to and from the index algebra, and moves forward values to other positions."""
 
 from __future__ import annotations
 
@@ -15,15 +15,16 @@ from kgen.ir.types import i32
 
 _OPERATORS = {"//": "floordiv", "%": "mod", "min": "minimum", "max": "maximum"}
 _DEEPEST, _MOST_TERMS = 16, 32
-"""An index that is nested deeper, or has more terms, counts as data. That keeps the algebra quick."""
+"""An index that is nested deeper than this, or has more terms, counts as data. The limits keep the algebra quick."""
 _LARGEST_COEFFICIENT = 2**24
-"""An index with a larger one is taken to be a hash, which counts on wrapping."""
+"""An index with a larger coefficient is taken to be a hash, which relies on wrapping, as the algebra does not."""
 
 
 class Positions:
-    """Translates between index nodes and expressions of axes.
+    """Translates between index nodes and expressions of axes, and knows which extents are equal.
 
-    An axis has two variables: `old`, as it is in a forward value, and `new`, as it is in the gradient.
+    An axis has two variables. The `old` one is its position in a forward value, and is what `Inversion` solves for. The
+    `new` one is its position in the gradient, in terms of which the solution is given.
     """
 
     def __init__(self, graph: BackwardGraph) -> None:
@@ -33,7 +34,7 @@ class Positions:
         self._equal: dict[str, Expr] = {}
 
     def learn(self, condition: Node) -> None:
-        """Notes what the condition of an assert says of extents."""
+        """Records what the condition of an assert says of extents: that two are equal, or that one is a multiple."""
         a, b = map(host_value, condition.args) if condition.op == "eq" else (None, None)
         if a is None or b is None:
             return
@@ -85,7 +86,7 @@ class Positions:
         return list(dict.fromkeys(self._axes[a.text] for a in value.variables() if a.text.startswith("<old")))
 
     def linear(self, value: Expr) -> tuple[dict[Axis, Expr], Expr] | None:
-        """The coefficients of the old variables and the rest, if `value` is affine in them."""
+        """Splits `value` into the coefficient of each old variable, and the rest. None unless it is affine in them."""
         coefficients: dict[Axis, Expr] = {}
         rest = Expr(value.constant)
         for monomial, number in value.terms:
@@ -101,7 +102,7 @@ class Positions:
         return coefficients, rest
 
     def form(self, node: Node, depth: int = _DEEPEST) -> Expr | None:
-        """An index in the old variables, if it is arithmetic on axes, extents and scalars."""
+        """An index as an expression in the old variables. None unless it is arithmetic on axes, extents and scalars."""
         if node not in self._forms:
             found = self.old(node.attrs["axis"]) if node.op == "index" else None
             if node.op in INDEX_OPS and node.type == i32 and depth:
@@ -131,12 +132,19 @@ class Positions:
         return self.graph.index(self._axes[atom.text])
 
     def renamed(self, axis: Axis, place: Expr) -> Axis | None:
-        """The axis that `place` is, if that runs over just what `axis` does."""
+        """The axis that `place` is, if it has the same extent as `axis`, so that the move only renames.
+
+        Otherwise None.
+        """
         other = self.axis_of(place)
         return other if other and self.same(extent_of(other), extent_of(axis)) else None
 
     def moved(self, value: Node, places: Mapping[Axis, Expr]) -> Node:
-        """`value`, with expressions in the new variables for some axes. Where one is out of range, it is anything."""
+        """Copies `value` with each axis in `places` replaced by an expression in the new variables.
+
+        Where such an expression is out of range, the copy may have any value, but raises nothing. A part that cannot be
+        computed again is stored, and loaded at the new position.
+        """
         graph = self.graph
         places = {axis: place for axis, place in places.items() if self.axis_of(place) is not axis}
         shifted = {axis for axis, place in places.items() if not self.renamed(axis, place)}
@@ -172,7 +180,10 @@ class Positions:
         return copies.get(value, value)
 
     def _renamed_reduction(self, node: Node, places: Mapping[Axis, Expr]) -> Node:
-        """A reduction whose remaining axes only change their names. Its own get new ones where they would clash."""
+        """Copies a reduction whose free axes are only renamed.
+
+        The axes that it runs along get new names where they clash.
+        """
         inner = {axis: place for axis, place in places.items() if axis in node.axes}
         taken = {self.axis_of(place) for place in inner.values()}
         over = [self.graph.axis(a.name, extent_of(a)) if a in taken else a for a in node.attrs["over"]]
@@ -191,6 +202,6 @@ def _lone(atom: Atom) -> Expr:
 
 
 def _is_modest(value: Expr) -> bool:
-    """Whether an expression is short, with no coefficient that counts on wrapping."""
+    """Whether an expression is short, and has no coefficient so large that it might rely on wrapping."""
     numbers = [value.constant, *(number for _, number in value.terms)]
     return len(numbers) <= _MOST_TERMS and max(map(abs, numbers)) <= _LARGEST_COEFFICIENT

@@ -8,7 +8,7 @@ from typing import NoReturn
 from kgen.compiler.faults import reporting_faults
 from kgen.compiler.gradients.backward_graph import BackwardGraph, GatedTerm, tensors_read
 from kgen.compiler.gradients.derivatives import pull_back, pull_back_reduction
-from kgen.compiler.gradients.gathers import Gatherer, Part, Read
+from kgen.compiler.gradients.gathers import Gatherer, GradientPart, LoadGradient
 from kgen.compiler.gradients.positions import Positions
 from kgen.compiler.gradients.scans import pull_back_scan
 from kgen.compiler.gradients.winners import elect_winners, is_last_point
@@ -23,19 +23,21 @@ from kgen.ir.types import f32
 _PASS_ZEROS = frozenset({"add", "sub", "neg", "where", "minimum", "maximum"})
 """The ops whose slope is always finite, so that a gradient of 0 stays 0 with no test."""
 _MOST_COMPARED_STORES = 64
-"""A store is compared with at most so many earlier ones, to prove that it overwrites none."""
+"""The most earlier stores that a store is compared with, to prove that it overwrites none of them."""
 
 
 @reporting_faults
 def differentiate(function: Function, wanted: Sequence[int], seeded: Sequence[int], op_by_op: bool = False) -> Function:
-    """The backward function, for the float tensors at these positions among the parameters and the results.
+    """Derives the backward function, for the `wanted` parameters and the `seeded` results, both given by position.
 
-    It takes the forward arguments, then the gradient of each seeded result, and returns those of the wanted arguments.
-    It is the gradient of `elect_winners(function)`, which is what the forward pass should run.
+    The backward function takes the forward arguments, then the gradient of each seeded result, and returns the
+    gradients of the wanted arguments. It is the gradient of `elect_winners(function)`, which is what the forward pass
+    should run.
 
-    `op_by_op` is for a function that fuses ops which could as well have run apart, and gives the gradient that they
-    would. A gradient that comes through memory has lost the gates of `where`, and is rounded to its array's type. So
-    here too, a gradient of 0 stays 0 whatever the slope, and one of a narrow float is rounded.
+    `op_by_op` is for a function that fuses ops which could as well have run apart. It gives the gradient that they
+    would have given apart. A gradient that comes through memory has lost the gates of `where`, and is rounded to its
+    array's type. So with this option too, a gradient of 0 stays 0 whatever the slope, and that of a narrow float is
+    rounded.
     """
     function, elected = elect_winners(function)
     params = [param for n in wanted if isinstance(param := function.params[n], Tensor)]
@@ -57,7 +59,7 @@ def differentiate(function: Function, wanted: Sequence[int], seeded: Sequence[in
 
 
 class _Reverse:
-    """One walk back through a function. A value is active if it varies smoothly with the `wanted` tensors."""
+    """One walk back through a function. A value is **active** if it varies smoothly with the `wanted` tensors."""
 
     def __init__(self, function: Function, wanted: Sequence[Tensor], elected: frozenset[Node], op_by_op: bool) -> None:
         self.elected, self.op_by_op = elected, op_by_op
@@ -67,12 +69,12 @@ class _Reverse:
         self.gatherer = Gatherer(self.positions, reduced)
         self.terms: dict[Node, list[GatedTerm]] = {}
         """The parts of each value's gradient that its users have handed back so far."""
-        self.parts: dict[Tensor, list[Part]] = {}
+        self.parts: dict[Tensor, list[GradientPart]] = {}
         """The gradient of what each tensor holds at the current point of the walk."""
         self.active: set[Node | Tensor] = set(wanted)
-        """What varies smoothly with the wanted arguments."""
+        """The active values and tensors."""
         self.bits: set[Node | Tensor] = set()
-        """The integers that hold bits of something active."""
+        """The integers that hold the bits of something active. A float that is made from them is active again."""
         self.active_stores: dict[Tensor, list[Node]] = {}
         """For each tensor, the statements that the walk has yet to reach and that store something active into it."""
         self.contents: dict[Node, tuple[Node, Tensor, Tensor]] = {}
@@ -106,21 +108,22 @@ class _Reverse:
             self.active.update([node, *(tensor for tensor in written if tensor.dtype.kind == "f")])
         if has_bits and kind in ("i", "u", None):
             self.bits.update([node, *(tensor for tensor in written if tensor.dtype.kind in "iu")])
-        for tensor in written if is_active else ():
-            self.active_stores.setdefault(tensor, []).append(node)
+        if is_active:
+            for tensor in written:
+                self.active_stores.setdefault(tensor, []).append(node)
         if node.op == "assert":
             self.positions.learn(node.args[0])
         if node.op == "store" and node.attrs["mode"] in ("min", "max") and written[0] in self.active:
             # The value will be compared with what the store left, so both must have the same bits.
             (value, where), before = stored(node), self.graph.copy(written[0], "before")
-            value = self.graph.settled(value)
+            value = self.graph.pinned_bits(value)
             self.graph.store(written[0], indices(node), value, [where], node.attrs["mode"], node.axes)
             self.contents[node] = value, before, self.graph.copy(written[0], "after")
         else:
             self.graph.append(node)
 
     def seed(self, result: Tensor, hint: str) -> Tensor:
-        """A new parameter that holds the gradient of a result, with asserts that it has that result's shape."""
+        """Makes a parameter for the gradient of a result, with asserts that it has that result's shape."""
         graph, name = self.graph, self.graph.name(hint)
         seed = Tensor(name, result.dtype, tuple(variable(extent_symbol(name, d)) for d in range(len(result.shape))))
         for d, (own, wanted) in enumerate(zip(seed.shape, result.shape, strict=True)):
@@ -148,7 +151,10 @@ class _Reverse:
         self.graph.at = self.function.at
 
     def _give(self, node: Node, term: GatedTerm, axes: frozenset[Axis]) -> None:
-        """Hands a term to a node. The term counts once at each point along `axes`."""
+        """Adds a term to a node's gradient.
+
+        It counts once for each point along `axes`, so it is summed over those the node lacks.
+        """
         if node in self.active:
             self.terms.setdefault(node, []).append(self.graph.summed(term, axes - node.axes))
 
@@ -202,10 +208,14 @@ class _Reverse:
             # Sums stay apart, so that each can be gathered as a product.
             plain = [term for term in terms if term.value not in graph.sums]
             apart = [term for term in terms if term not in plain] + ([graph.total(plain)] if plain else [])
-            self.parts.setdefault(tensor, []).extend(Read(at, graph.summed(term, extra)) for term in apart)
+            self.parts.setdefault(tensor, []).extend(LoadGradient(at, graph.summed(term, extra)) for term in apart)
 
     def _store(self, store: Node) -> None:
-        """Gives a stored value the gradient of the positions that it went to, and takes that from what was there."""
+        """Gives a stored value the gradient of the positions that it went to.
+
+        A plain store also overwrote what was there, so the tensor's gradient becomes 0 at those positions for the
+        earlier stores.
+        """
         graph, tensor, mode, at = self.graph, store.attrs["tensor"], store.attrs["mode"], indices(store)
         earlier = self.active_stores.get(tensor, [])
         if is_active := bool(earlier) and earlier[-1] is store:
@@ -239,14 +249,15 @@ class _Reverse:
             self.parts[tensor] = [left]
 
     def _share_among_extremes(self, store: Node, whole: Tensor, lands: list[Node]) -> None:
-        """The gradient of a store of minima or maxima.
+        """Hands back the gradient of a store of minima or maxima.
 
-        An element that kept its value keeps its gradient. Otherwise that goes to the last point that gave the extreme.
+        An element that kept its value keeps its gradient. Otherwise the gradient goes to the last point that gave the
+        extreme.
         """
         graph, at, tensor, value = self.graph, indices(store), store.attrs["tensor"], stored(store)[0]
-        settled, *contents = self.contents[store]
+        compared, *contents = self.contents[store]
         before, after = (graph.load(content, at, guarded=True) for content in contents)
-        gives = [*lands, graph.op("ne", before, after), graph.op("eq", graph.cast(settled, f32), after)]
+        gives = [*lands, graph.op("ne", before, after), graph.op("eq", graph.cast(compared, f32), after)]
         wins = (*gives, is_last_point(graph, store, gives)) if store.axes else tuple(gives)
         self._give(value, GatedTerm(graph.load(whole, at, guarded=True), wins), store.axes)
         left = graph.copy(whole, f"{tensor.name}_grad")

@@ -1,6 +1,8 @@
-"""The gradient of a scan: a linear recurrence, which is a scan from the other end.
+"""The gradient of a scan, which is a linear recurrence, and so is itself a scan from the other end.
 
-With `y[i] = f(y[i - 1], x[i])`, the whole gradient of `y[i]` is its own plus that of `y[i + 1]` taken back through `f`.
+With `y[i] = f(y[i - 1], x[i])`, the whole gradient `G[i]` of `y[i]` is its own gradient plus `J[i + 1] * G[i + 1]`,
+where `J` is the slope of `f` by its first argument. Each step is thus an affine map of `G`. Affine maps compose, so
+they can be scanned. For a scan of several values, `J` is a matrix.
 """
 
 from collections.abc import Sequence
@@ -17,26 +19,32 @@ _COMPARISONS = frozenset({"maximum", "minimum", "lt", "le", "eq", "ne"})
 
 
 def pull_back_scan(positions: Positions, scan: Node, seeds: dict[int, Node]) -> list[tuple[Node, GatedTerm]]:
-    """The gradients of a scan's values and of what its block reads, from those of its results by position."""
+    """The gradients of a scan's operands, and of what its block reads from outside.
+
+    `seeds` has those of its results.
+    """
     graph, block, (axis,) = positions.graph, scan.body, scan.attrs["over"]
     count, place = len(block.results), positions.new(axis)
 
     def flipped(value: Node, beyond: int = 0) -> Node:
+        """A value mirrored along the axis, and read `beyond` positions further on."""
         return positions.moved(value, {axis: extent_of(axis) - 1 + beyond - place})
 
     if scan.attrs["kind"] == "sum":
         (total,) = _scanned(graph, [flipped(seeds[0])], axis, _sum_block(), "sum")
         return [(scan.args[0], GatedTerm(flipped(total)))]
+    # Evaluate the block again at every position, on the previous result and the new operand.
     floats = [n for n in range(count) if scan.args[n].type == f32]
     results = [_result(graph, scan, n) for n in range(count)]
     earlier = [positions.moved(result, {axis: place - 1}) for result in results]
     # A tie must fall the same way for the earlier value and for the new one, or the two shares would not add up.
     compares = any(node.op in _COMPARISONS for node in block.nodes)
-    operands = [graph.settled(arg) if compares else arg for arg in scan.args]
+    operands = [graph.pinned_bits(arg) if compares else arg for arg in scan.args]
     values = dict(zip(block.params, (*earlier, *operands), strict=True))
     for node in block.nodes:
         values[node] = graph.add(node.op, node.dtype, *(values.get(arg, arg) for arg in node.args), **node.attrs)
     is_later, zero = graph.op("lt", 0, graph.index(axis)), graph.const(0)
+    # Scan the affine maps from the far end, which gives the whole gradient of each result.
     slopes = {n: _through(graph, block, values, {n: graph.const(1)}) for n in floats}
     matrix = [
         graph.gated(flipped(graph.gated(*slopes[n].get(block.params[m], GatedTerm(zero))), 1), [is_later])
@@ -45,6 +53,7 @@ def pull_back_scan(positions: Positions, scan: Node, seeds: dict[int, Node]) -> 
     ]
     own = [flipped(seeds.get(n, zero)) for n in floats]
     whole = [flipped(value) for value in _scanned(graph, own + matrix, axis, _affine_block(len(floats)))[: len(floats)]]
+    # Take that back through the block to the operands. The first result is the first operand itself.
     pulled = _through(graph, block, values, dict(zip(floats, whole, strict=True)))
     found = [(scan.args[n], GatedTerm(g, (graph.op("not", is_later),))) for n, g in zip(floats, whole, strict=True)]
     for node, (value, gates) in pulled.items():
@@ -57,7 +66,7 @@ def pull_back_scan(positions: Positions, scan: Node, seeds: dict[int, Node]) -> 
 def _through(
     graph: BackwardGraph, block: Block, values: dict[Node, Node], seeds: dict[int, Node]
 ) -> dict[Node, GatedTerm]:
-    """The gradients of the block's parameters and of what it reads from outside."""
+    """Takes the gradients `seeds` of a block's results back to its parameters, and to what it reads from outside."""
     terms: dict[Node, list[GatedTerm]] = {}
     for position, seed in seeds.items():
         terms.setdefault(block.results[position], []).append(GatedTerm(seed))

@@ -1,8 +1,9 @@
-"""The gradient of a load at positions that only the data tells: a sum that has the same bits on every run.
+"""The gradient of a load whose indices are data, as a sum that has the same bits on every run.
 
-Float atomics land in any order, and float addition depends on the order. Integer addition does not. So one pass finds
-each element's largest term and counts its terms. The next adds them as fixed-point numbers on that scale, cut into
-*limbs*: digits of an i32 each, as wide as that count leaves room for.
+Float atomics land in any order, and a float sum depends on the order. An integer sum does not. So one pass finds each
+element's largest term, its **peak**, and counts its terms. The next converts each term to a fixed-point number on the
+scale of that peak, and adds it with integer atomics. The number is cut into **limbs**: digits that are an i32 each, and
+as wide as they can be without their sum overflowing, given the count.
 """
 
 import math
@@ -14,7 +15,7 @@ from kgen.ir.tensor import Tensor
 from kgen.ir.types import f32, i32
 
 _LIMBS = 3
-"""With this many, a million terms on one element still keep 32 bits below the largest."""
+"""The number of limbs. With three, a sum of a million terms still keeps 32 bits below its peak."""
 _FRACTION_BITS, _BIAS, _EXPONENT_MASK = 23, 127, 255
 _INFINITY = _EXPONENT_MASK << _FRACTION_BITS
 """The bits of +inf. Those of a finite magnitude are less, and those of a NaN greater."""
@@ -23,12 +24,14 @@ _INFINITY = _EXPONENT_MASK << _FRACTION_BITS
 def scatter_sum(
     graph: BackwardGraph, like: Tensor, at: Sequence[Node], term: GatedTerm, element: Sequence[Node]
 ) -> Node:
-    """The sum of the terms whose position `at` is `element`, in a tensor shaped `like`."""
+    """The sum of `term` over the points whose indices `at` equal `element`, in a tensor shaped `like`."""
     emit, axes = graph.op, frozenset[Axis]().union(*(index.axes for index in at))
     value = graph.gated(*term)
     if (value.args[0] if value.op == "cast" else value).op != "load":
         # The limbs must all be cut from the very same bits.
         value = graph.spill(value)
+
+    # Find each element's peak and count. The bits of floats that are not negative are ordered as integers are.
     inside = graph.inside(like, at)
     magnitude = emit("and", graph.add("bitcast", i32, value), 2**31 - 1)
     peaks = graph.filled("peaks", i32, like.shape, 0)
@@ -53,6 +56,7 @@ def scatter_sum(
     def power_of_two(exponent: Node) -> Node:
         return graph.add("bitcast", f32, emit("shl", emit("add", exponent, _BIAS), _FRACTION_BITS))
 
+    # Cut each term into limbs, and add those up.
     is_finite, exponent, width = scale_at(at)
     # Beside a term that is not finite, the first limb counts those that may be +inf, and the second -inf.
     is_nan, is_not_finite = emit("lt", _INFINITY, magnitude), emit("le", _INFINITY, magnitude)
@@ -70,6 +74,7 @@ def scatter_sum(
         rest = emit("mul", emit("sub", rest, whole), power_of_two(width))
     for limb, digit in zip(limbs, digits, strict=True):
         graph.store(limb, at, digit, [*inside, emit("ne", digit, 0)], "add", axes)
+    # Put each element's limbs together again, as a float.
     is_finite, exponent, width = scale_at(element)
     sums = [graph.load(limb, element) for limb in limbs]
     total = graph.cast(sums[-1], f32)

@@ -27,9 +27,11 @@ def is_last_point(graph: BackwardGraph, store: Node, lands: Sequence[Node]) -> N
 
 @reporting_faults
 def elect_winners(function: Function) -> tuple[Function, frozenset[Node]]:
-    """`function` with only the last point storing wherever different values may meet, and those new stores.
+    """Rewrites each store whose points may meet so that only the last of them stores.
 
-    Stores inside loops stay as they are: no gradient is derived through a loop.
+    Gives the function and those stores.
+
+    Stores inside loops stay as they are, since no gradient is derived through a loop.
     """
     contested = _contested_stores(function)
     if not contested:

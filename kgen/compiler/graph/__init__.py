@@ -1,4 +1,8 @@
-"""Rewrites a graph of kernel calls: drops, fuses and lays out calls, and shares their buffers."""
+"""Rewrites a graph of kernel calls (`ir/graph.py`): drops, fuses and lays out calls, and shares their buffers.
+
+`optimise` lists the passes in order. `assign_buffers.py` runs later, once the calls are compiled and their sizes are
+known. Nothing here touches an array or a device. `splicing.py` is the tool with which every pass builds a new call.
+"""
 
 from kgen.compiler.faults import reporting_faults
 from kgen.compiler.graph.drop_calls import drop_dead_calls, merge_equal_calls, with_buffers
@@ -13,11 +17,13 @@ from kgen.ir.target import Target
 
 @reporting_faults
 def optimise(graph: Graph, target: Target, estimate: Estimator, keeps_constants: bool = True) -> Graph:
-    """A graph with the same effect on arguments, state and results. `graph` can still be run as it is.
+    """Gives a faster graph that has the same effect on arguments, state and results. `graph` can still be run as it is.
 
-    Each op still rounds to its own type, so only the order of a sum can change a result. Unless
-    `keeps_constants`, work on weights alone is done in every run, and the graph must then have no weights.
+    Each op still rounds to its own type, so only the order of a sum can change a result. With `keeps_constants`, work
+    that depends on weights alone moves to the graph's setup. Without it, that work is done in every run, and the graph
+    must have no weights.
     """
+    # The passes change the shapes and roles of scratch buffers, so they work on copies.
     scratch = {buffer for call in graph.calls for buffer in call.writes if buffer.role == "scratch"}
     copies = {buffer: Buffer(buffer.dtype, buffer.shape) for buffer in scratch}
     graph = Graph([with_buffers(call, copies) for call in graph.calls], graph.typical)

@@ -1,4 +1,4 @@
-"""Questions about where a call's loads and stores fall, and about what kind of work it does."""
+"""Queries about one call of a graph: where its loads and stores fall, and what kind of work it does."""
 
 from __future__ import annotations
 
@@ -15,36 +15,42 @@ from kgen.ir.tensor import Tensor, dense_strides, indices, spans, stored
 from kgen.ir.types import i32
 
 _DEEPEST_INDEX = 8
+"""How many ops deep an index is followed. Anything further counts as data."""
 _PRODUCT_SIDE = 8
-"""With fewer rows or columns, a sum of products is as good as a plain reduction."""
+"""With fewer rows or columns than this, a sum of products behaves like a plain reduction."""
+_LONG_AXIS = 1024
+"""The length that is assumed for the axis of a `tiles` loop, which has no extent."""
 _MAP_OPS = frozenset({"const", "size", "scalar", "index", "load", "store", "assert", *POINTWISE})
 
 
 def is_map(call: Call) -> bool:
-    """Whether it has no reduction, loop or scan, and keeps nothing in memory for itself."""
+    """Whether a call is only pointwise work, with no reduction, loop or scan, and no load of what it has stored."""
     return is_inlinable(call) and all(node.op != "reduce" for node in call.nodes)
 
 
 def is_inlinable(call: Call) -> bool:
-    """Whether it has only pointwise work and whole reductions, and loads nothing that it has stored."""
+    """Whether a call's values can be computed at any position, inside another call.
+
+    They can if it has only pointwise work and whole reductions, and loads nothing that it has stored.
+    """
     stored_so_far = set()
     for node in call.nodes:
         if node.op not in _MAP_OPS and node.op != "reduce":
             return False
-        if node.op == "store" and node.type is None:
-            stored_so_far.add(node.attrs["tensor"])
-        elif node.op == "store" or (node.op == "load" and node.attrs["tensor"] in stored_so_far):
+        if node.op == "load" and node.attrs["tensor"] in stored_so_far:
             return False
+        if node.op == "store":
+            stored_so_far.add(node.attrs["tensor"])
     return True
 
 
 def points(graph: Graph, axes: frozenset[Axis]) -> int:
-    """The typical number of positions along some axes. That of a `tiles` loop is not known, and counts as long."""
-    return graph.size([Expr(1 << 10) if axis.extent is None else axis.extent for axis in axes])
+    """The typical number of points that some axes span."""
+    return graph.size([Expr(_LONG_AXIS) if axis.extent is None else axis.extent for axis in axes])
 
 
 def products(graph: Graph, call: Call) -> list[Node]:
-    """A call's sums of products whose two factors each have many positions that the other lacks."""
+    """A call's matrix products: its sums of two factors that each have many positions which the other lacks."""
     found = []
     for node in call.nodes:
         if node.op == "reduce" and node.attrs["kind"] == "sum" and node.args[0].op == "mul":
@@ -55,16 +61,20 @@ def products(graph: Graph, call: Call) -> list[Node]:
 
 
 def accesses(call: Call, op: str, tensor: Tensor) -> list[Node]:
-    """The loads or the stores of one tensor."""
+    """A call's loads of one tensor, or its stores, as `op` says."""
     return [node for node in call.nodes if node.op == op and node.attrs["tensor"] is tensor]
 
 
 def _position(axis: Axis) -> Expr | None:
+    """The position along an axis as a variable, or None if the axis has no extent."""
     return None if axis.extent is None else variable(f"#{axis.number}", 0, max(axis.extent.high - 1, 0))
 
 
 def _index_expression(node: Node, depth: int = _DEEPEST_INDEX) -> Expr | None:
-    """An index in the index algebra, with a variable for each axis. An axis of extent 1 drops out."""
+    """An index in the index algebra, with a variable for each axis, or None if it is data.
+
+    An axis of extent 1 drops out.
+    """
     if node.op == "index":
         return _position(node.attrs["axis"])
     if node.type != i32 or depth == 0:
@@ -79,7 +89,7 @@ def _index_expression(node: Node, depth: int = _DEEPEST_INDEX) -> Expr | None:
 
 
 def bare_axis(index: Node) -> Axis | None:
-    """The axis that an index equals, unless that has only one position."""
+    """The axis whose position an index always equals. None if there is none, or if its extent is 1."""
     value = _index_expression(index)
     if value is None:
         return None
@@ -102,7 +112,10 @@ def is_plain(access: Node) -> bool:
 
 
 def whole_axes(access: Node) -> list[Axis | None] | None:
-    """The axis of each dimension (None for an extent of 1), if an access takes each element of its tensor once."""
+    """The axis of each dimension, if an access takes each element of its tensor once. Otherwise None.
+
+    A dimension of extent 1 has None in place of an axis.
+    """
     if not is_plain(access):
         return None
     axes = [bare_axis(index) for index in indices(access)]
@@ -116,7 +129,7 @@ def covering_stores(call: Call, tensor: Tensor) -> list[Node]:
     stores = accesses(call, "store", tensor)
     top_level = set(call.function.body.nodes)
     for store in stores:
-        is_set = store in top_level and store.attrs["mode"] == "set" and store.type is None
+        is_set = store in top_level and store.attrs["mode"] == "set"
         if not (is_set and is_plain(store) and (_takes_all_axes(store) or is_injective(store))):
             return []
     count = total(product(axis.extent for axis in store.axes if axis.extent is not None) for store in stores)
@@ -125,14 +138,16 @@ def covering_stores(call: Call, tensor: Tensor) -> list[Node]:
 
 
 def _takes_all_axes(store: Node) -> bool:
+    """Whether each axis of a store, but for those of extent 1, indexes a whole dimension."""
     return {axis for axis in store.axes if axis.extent != 1} <= set(whole_axes(store) or ())
 
 
 class BufferWindow(NamedTuple):
-    """A view in terms of its buffer's own dimensions.
+    """A view, described along its buffer's own dimensions and not by flat strides.
 
-    Along dimension `d` of the buffer, its index is `starts[d]` plus the view's index times `step` for each
-    `(view's dimension, step)` in `terms[d]`. So `x.T[1:, ::2]` has the starts (0, 1), and the terms [(1, 2)], [(0, 1)].
+    Along dimension `d` of the buffer, the index is `starts[d]`, plus the view's index along `own` times `step` for each
+    `(own, step)` in `terms[d]`. For example, `x.T[1:, ::2]` is `x[2 * j, 1 + i]`, so its starts are `[0, 1]` and its
+    terms are `[[(1, 2)], [(0, 1)]]`.
     """
 
     starts: list[Expr]
@@ -140,7 +155,7 @@ class BufferWindow(NamedTuple):
 
 
 def window_of(view: View) -> BufferWindow | None:
-    """The window that a view is. None if one of its dimensions may run across several of the buffer's."""
+    """A view as a `BufferWindow`. None if one of its dimensions may run across several of the buffer's."""
     shape, offset = view.buffer.shape, view.offset
     dimensions = [(d, stride) for d, stride in enumerate(dense_strides(shape)) if shape[d] != 1]
     if view.dtype != view.buffer.dtype or 0 in shape:
@@ -165,13 +180,13 @@ def window_of(view: View) -> BufferWindow | None:
 
 
 def ratio(a: Expr, b: Expr) -> int:
-    """The number that `b` must be multiplied by to give `a`, or 0 if there is none."""
+    """The integer that `b` must be multiplied by to give `a`, or 0 if there is none."""
     top, bottom = (value.terms[0][1] if value.terms else value.constant for value in (a, b))
     return top // bottom if bottom and b * (top // bottom) == a else 0
 
 
 def is_rearrangement(view: View, window: BufferWindow) -> bool:
-    """Whether a view holds each element of its buffer once, by ordering and splitting the dimensions."""
+    """Whether a view holds each element of its buffer exactly once, as a transpose or a split of dimensions does."""
     for start, terms, extent in zip(window.starts, window.terms, view.buffer.shape, strict=True):
         covered = Expr(1)
         for own, step in sorted(terms, key=lambda term: term[1]):

@@ -1,4 +1,4 @@
-"""Makes the calls that a graph starts from."""
+"""Makes the calls that a graph starts from: a kernel bound to its arguments, and a plain copy."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -11,7 +11,7 @@ from kgen.ir.types import boolean
 
 
 def bound_function(call: Call, values: Mapping[str, Expr], settled: Collection[Node]) -> Function:
-    """A kernel's function for one call: with `values` for its symbols, and without the `settled` asserts.
+    """A kernel's function specialised to one call: with `values` for its symbols, and without the `settled` asserts.
 
     The parameters keep their names. Those that it does not use are dropped, and so is one that repeats another.
     """
@@ -19,6 +19,7 @@ def bound_function(call: Call, values: Mapping[str, Expr], settled: Collection[N
     part = splice.part(call, lambda value: value.substitute(values))
 
     def dropped(node: Node) -> Node | None:
+        """The node itself if it is an assert to leave out. `copy_all` then appends no copy of it."""
         if node.op != "assert":
             return None
         condition = part.copies[node.args[0]]
@@ -30,7 +31,7 @@ def bound_function(call: Call, values: Mapping[str, Expr], settled: Collection[N
 
 
 def copying(view: View, buffer: Buffer, order: Sequence[int], sources: tuple[str, ...] = ()) -> Call:
-    """A call that fills `buffer` with the dimensions of `view` in `order`."""
+    """Makes a call that copies `view` into `buffer`, with its dimensions in `order`."""
     splice = Splice()
     source, target = Tensor("source", view.dtype, view.shape), Tensor("copy", view.dtype, buffer.shape)
     positions = [splice.index(splice.axis(f"d{d}", extent)) for d, extent in enumerate(view.shape)]

@@ -1,4 +1,4 @@
-"""Drops the calls that nothing needs, and those that repeat an earlier one."""
+"""Two passes that drop calls: those that nothing needs, and those that repeat an earlier one."""
 
 import dataclasses
 from collections import Counter
@@ -24,12 +24,12 @@ def drop_dead_calls(graph: Graph) -> None:
 
 
 def checks_or_reports(call: Call) -> bool:
-    """Whether it has an effect other than its stores."""
+    """Whether a call has an assert or a print, which must run even if nothing reads its results."""
     return any(has_effect(node) and node.op != "store" for node in call.nodes)
 
 
 def merge_equal_calls(graph: Graph) -> None:
-    """Makes a call that repeats an earlier one, on buffers that have not changed since, use that one's results."""
+    """Drops each call that repeats an earlier one on unchanged buffers. Its readers get that one's results."""
     updated = {buffer for call in graph.calls for buffer in call.updates}
     versions = Counter[Buffer]()
     known: dict[Hashable, Call] = {}
@@ -53,7 +53,7 @@ def merge_equal_calls(graph: Graph) -> None:
 
 
 def with_buffers(call: Call, new: Mapping[Buffer, Buffer]) -> Call:
-    """The call, with the buffers that are keys of `new` replaced by others that hold the same bytes."""
+    """The call with each buffer that is a key of `new` replaced by another, which must hold the same bytes."""
     if new.keys().isdisjoint((*call.reads, *call.results)):
         return call
     args = tuple(

@@ -14,18 +14,18 @@ from kgen.ir.plan import MAX_ELEMENTS, Fact
 from kgen.ir.tensor import Function, Scalar, Tensor, offset_symbol, stride_symbol
 
 _WIDEST_MULTIPLE = 16
-"""No vector has more elements."""
+"""The largest divisor that a fact states, since no vector has more elements."""
 
 
 class Fingerprint(NamedTuple):
-    """A function by its structure. The sizes are apart, so that it can be compared with itself at other shapes."""
+    """The structure of a function, with its sizes kept apart so that it can be recognised at other shapes."""
 
     skeleton: Hashable
     sizes: tuple[Expr, ...]
 
 
 def fingerprint(call: Call) -> Fingerprint:
-    """Equal for calls whose functions give the same plan and the same error messages."""
+    """A call's fingerprint, which is equal for calls whose functions give the same plan and the same error messages."""
     function, sizes = call.function, list[Expr]()
     tensors = [*call.views, *function.made]
     axes = in_order({axis for node in call.nodes for axis in (*node.axes, *node.attrs.get("over", ()))})
@@ -74,7 +74,7 @@ def scalars(call: Call) -> dict[str, Operand]:
 
 
 def wide_fact(value: Expr, typical: Mapping[str, int]) -> Fact:
-    """What holds of a stride or an offset whatever the values of the symbols are."""
+    """The fact that holds of a stride or an offset, whatever values the graph's symbols have."""
     if value.literal is not None:
         return Fact(value.literal, value.literal, value.literal)
     low, high = (0 if at_most(0, value) else -MAX_ELEMENTS), (0 if at_most(value, 0) else MAX_ELEMENTS)
@@ -90,7 +90,10 @@ def with_function_of(call: Call, rewrite: dict[Expr, Expr]) -> Function:
 
 
 def generalised(call: Call, structure: Fingerprint, sizes: set[Expr]) -> tuple[Function, dict[str, Expr]]:
-    """The call's function with a new symbol in the place of each of some numbers, and the value of each symbol."""
+    """A call's function with a new symbol in place of each of `sizes`, and the value that each symbol has in this call.
+
+    Calls that differ only in those sizes can then share one plan.
+    """
     ordered = [size for size in dict.fromkeys(structure.sizes) if size in sizes]
     values = {f"@size{number}": size for number, size in enumerate(ordered)}
     return with_function_of(call, {size: variable(name, 0, MAX_ELEMENTS) for name, size in values.items()}), values

@@ -1,6 +1,8 @@
 """Fuses calls with the calls that make their operands, and then with those that share an operand.
 
-A whole model is never one function. Groups stay small, so equal layers still share a plan and a shader.
+`merges.py` builds a fused call, and this file decides which pairs to fuse. A pair must be able to run at one place in
+the order of calls, fit the limits below, and pay. A whole model is never one function: groups stay small, so equal
+layers still share a plan and a shader.
 """
 
 from __future__ import annotations
@@ -19,20 +21,24 @@ from kgen.ir.target import Target
 from kgen.ir.tensor import Scalar, has_effect, indices
 
 Estimator = Callable[[Call], float]
-"""The seconds that a call takes by its plan's estimate, or infinity if it cannot be compiled."""
+"""Gives the seconds that a call takes by its plan's estimate, or infinity if it cannot be compiled."""
 
 _MOST_NODES = 256
-"""A larger function takes long to compile, and saves little more."""
+"""The most nodes in a fused function. A larger one takes long to compile, and saves little more."""
 _MOST_TENSORS, _MOST_SCALARS = 10, 16
-"""About what fits in push constants."""
+"""The most parameters of a fused function, which is about what fits in push constants."""
 _MOST_REPEATED_POINTS = 1 << 26
-"""To compute a value again at more points than this costs far more than a dispatch, so it is not even estimated."""
+"""Recomputing a value at more points than this costs far more than a dispatch, so it is not even estimated."""
 _SEARCHED_SIBLINGS = 3
-"""How many earlier readers of a buffer a call is tried with. It keeps the pass linear."""
+"""How many earlier readers of a buffer a call is tried with. The limit keeps the pass linear."""
 
 
 def fuse(graph: Graph, target: Target, estimate: Estimator) -> None:
-    """Needs `restore_rank` and `mark_constants` before it. It may leave producers that nothing reads."""
+    """Fuses the calls of a graph, each again and again until nothing more fits.
+
+    It needs `restore_rank` and `mark_constants` to have run. It may leave producers that nothing reads, for
+    `drop_dead_calls`.
+    """
     fuser = _Fuser(graph, target, estimate)
     for step in fuser.with_a_producer, fuser.with_a_sibling:
         for start in range(len(graph.calls)):
@@ -43,7 +49,10 @@ def fuse(graph: Graph, target: Target, estimate: Estimator) -> None:
 
 
 class _Order:
-    """Calls by their places, and for each buffer the sorted places of those that read and that write it."""
+    """The calls by their places, and for each buffer the sorted places of the calls that read it and that write it.
+
+    A place is a call's original number. A fused call takes the place of one of its parts, so no place ever moves.
+    """
 
     def __init__(self, calls: list[Call]) -> None:
         self.calls: dict[int, Call] = {}
@@ -53,6 +62,7 @@ class _Order:
             self.put(place, call)
 
     def _lists(self, call: Call) -> list[list[int]]:
+        """The lists of readers and of writers that a call belongs in."""
         return [self.readers[buffer] for buffer in call.reads] + [self.writers[buffer] for buffer in call.writes]
 
     def put(self, place: int, call: Call) -> None:
@@ -74,18 +84,22 @@ class _Order:
         return self.keeps_operands(call, first, last) and not any(_has_between(each, first, last) for each in users)
 
     def meeting_place(self, first: int, last: int) -> int | None:
-        """The one of two places at which both calls may run."""
+        """The place, `first` or `last`, at which the calls of both could run together. None if neither can move."""
         if self.can_cross(self.calls[last], first, last):
             return first
         return last if self.can_cross(self.calls[first], first, last) else None
 
 
 def _has_between(places: list[int], first: int, last: int) -> bool:
+    """Whether a sorted list has a place strictly between two others."""
     return bisect.bisect_right(places, first) < bisect.bisect_left(places, last)
 
 
 class _Fuser:
-    """Each step fuses the call at a place with one other, and gives the new call's place, or None if nothing fits."""
+    """Fuses calls.
+
+    Each step tries the call at one place, and gives the place of the fused call, or None if nothing fits.
+    """
 
     def __init__(self, graph: Graph, target: Target, estimate: Estimator) -> None:
         self._graph, self._estimate, self.order = graph, estimate, _Order(graph.calls)
@@ -94,16 +108,22 @@ class _Fuser:
         self._most_tensors = min(bindings, _MOST_TENSORS)
 
     def with_a_producer(self, last: int) -> int | None:
+        """Fuses the call at `last` with one that makes an operand of it."""
         for first in self._producers(last):
             # A reduction stays as it is, and takes the consumer in. Pointwise work moves to where it is used.
             steps = [self._epilogue, self._prologue]
-            for step in reversed(steps) if is_map(self.order.calls[first]) else steps:
+            if is_map(self.order.calls[first]):
+                steps.reverse()
+            for step in steps:
                 if (place := step(first, last)) is not None:
                     return place
         return self._with_other_parts(last)
 
     def _with_other_parts(self, last: int) -> int | None:
-        """Joins the last call that fills a part of a buffer with the others, whose producers have had their turn."""
+        """Joins the calls that each fill a part of one buffer, if the call at `last` is the last of them.
+
+        By then the other parts have been fused with their own producers.
+        """
         order = self.order
         if len(updates := order.calls[last].updates) != 1 or updates[0].role not in ("scratch", "result"):
             return None
@@ -132,6 +152,7 @@ class _Fuser:
         return sorted((first for first in found if self._may_merge(first, last)), reverse=True)
 
     def _may_merge(self, first: int, last: int) -> bool:
+        """Whether the calls at two places could be one function, given their options, sizes, effects and writes."""
         a, b = self.order.calls[first], self.order.calls[last]
         # Hints name the axes of their own function, so that one may only take others in.
         if a.runner or b.runner or b.function.hints or a.function.fast_math != b.function.fast_math:
@@ -143,28 +164,32 @@ class _Fuser:
         return {*a.reads, *a.results}.intersection(b.reads).isdisjoint((*a.updates, *b.updates))
 
     def _fits(self, call: Call) -> bool:
+        """Whether a fused call is within the limits."""
         scalars = sum(isinstance(param, Scalar) for param in call.function.params)
         tensors = len(call.views) + len(call.results)
         return tensors <= self._most_tensors and scalars <= _MOST_SCALARS and len(call.nodes) <= _MOST_NODES
 
     def _private_results(self, first: int, last: int) -> list[Buffer]:
-        """The results of one call that none but the other uses."""
+        """The results of the call at `first` that nothing uses but the call at `last`."""
         made = [buffer for buffer in self.order.calls[first].results if buffer.role in ("scratch", "constant")]
         return [buffer for buffer in made if self.order.readers[buffer] in ([], [last])]
 
     def _pays(self, fused: Call, *parts: Call) -> bool:
+        """Whether a fused call is estimated to be faster than the calls that it replaces."""
         return self._estimate(fused) < sum(map(self._estimate, parts))
 
     def _replace(self, first: int, last: int, place: int, fused: Call) -> int:
+        """Puts a fused call at `place` instead of the calls at `first` and `last`, and gives that place."""
         self.order.remove(first)
         self.order.remove(last)
         self.order.put(place, fused)
         return place
 
     def _epilogue(self, first: int, last: int) -> int | None:
-        """Fuses call `last` into call `first` as its epilogue, and gives the place of the new call, or None.
+        """Fuses the call at `last` into the one at `first`, as its epilogue.
 
-        That always saves a dispatch and a read. Only one that transposes, or that takes a part, may cost more.
+        That always saves a dispatch and a read. So only an epilogue that transposes, or that takes a part, needs an
+        estimate.
         """
         producer, consumer = self.order.calls[first], self.order.calls[last]
         place = self.order.meeting_place(first, last)
@@ -173,13 +198,17 @@ class _Fuser:
         fused = as_epilogue(producer, consumer, self._private_results(first, last))
         if fused is None or not self._fits(fused):
             return None
-        if (takes_a_part(consumer, producer) or _transposes(consumer, producer)) and not self._pays(
-            fused, producer, consumer
-        ):
+        may_cost_more = takes_a_part(consumer, producer) or _transposes(consumer, producer)
+        if may_cost_more and not self._pays(fused, producer, consumer):
             return None
         return self._replace(first, last, place, fused)
 
     def _prologue(self, first: int, last: int) -> int | None:
+        """Fuses the call at `first` into the one at `last`, as its prologue.
+
+        The producer stays if others read its results. It is then copied into the consumer only if it is cheap, which
+        means that it reads at most half of the bytes that it makes.
+        """
         graph, producer, consumer = self._graph, self.order.calls[first], self.order.calls[last]
         is_private = len(self._private_results(first, last)) == len(producer.results)
         is_cheap = is_map(producer) and 2 * _bytes_read(graph, producer) <= _bytes_made(graph, producer)
@@ -210,6 +239,7 @@ class _Fuser:
         return last
 
     def with_a_sibling(self, last: int) -> int | None:
+        """Fuses the call at `last` with an earlier one that reads the same data, so that they make one pass over it."""
         second = self.order.calls[last]
         for first in self._siblings(last):
             sibling, place = self.order.calls[first], self.order.meeting_place(first, last)
@@ -243,7 +273,7 @@ def _bytes_made(graph: Graph, call: Call) -> int:
 
 
 def _space_of(load: Node, call: Call) -> frozenset[Axis]:
-    """The axes at each point of which a load is evaluated: those of all that uses it, as far as the next reductions."""
+    """The axes at each point of which a load is evaluated: those of all of its users, up to the next reductions."""
     users, space = {load}, load.axes
     for node in call.nodes:
         if not users.isdisjoint(node.args):
@@ -254,12 +284,13 @@ def _space_of(load: Node, call: Call) -> frozenset[Axis]:
 
 
 def _transposes(consumer: Call, producer: Call) -> bool:
-    """Whether neighbours in the producer's result are no neighbours in what the consumer stores."""
+    """Whether elements that are neighbours in the producer's result are not neighbours in what the consumer stores."""
     fastest = [_fastest_axis(consumer, node) for node in consumer.nodes if node.op == "store"]
     return any(_fastest_axis(consumer, load) not in fastest for load in loads_of(consumer, producer))
 
 
 def _fastest_axis(call: Call, access: Node) -> Axis | None:
+    """The axis along which an access is contiguous in memory, if there is one."""
     tensor = access.attrs["tensor"]
     view = call.views.get(tensor) or Buffer(tensor.dtype, tensor.shape).whole
     triples = zip(indices(access), view.shape, view.strides, strict=True)

@@ -1,4 +1,8 @@
-"""Finds the work that depends on weights alone, such as a batch norm's scale, so that it is done once."""
+"""Finds the work that depends on weights alone, such as a batch norm's scale, so that it is done only once.
+
+`mark_constants` runs before fusion, so that such work is not fused into calls that run every time. `hoist_constants`
+runs last, and moves it to the graph's setup.
+"""
 
 from collections import Counter, defaultdict
 
@@ -7,11 +11,14 @@ from kgen.compiler.graph.join_parts import joined
 from kgen.ir.graph import Buffer, Call, Graph, RunTimeScalar
 
 _MOST_JOINED_OPERANDS = 6
-"""With the result and the error flag, they take the bindings that every device has."""
+"""The most operands of a joined constant. With the result and the flag, they take WebGPU's eight bindings."""
 
 
 def mark_constants(graph: Graph) -> None:
-    """Gives the role "constant" to what such calls make. A graph that takes nothing is left to do all its work."""
+    """Gives the role "constant" to each buffer that is made from weights alone.
+
+    A graph with no arguments and no state is left to do all of its work in every run.
+    """
     if not any(buffer.role in ("argument", "state") for call in graph.calls for buffer in call.reads):
         return
     updates = Counter(buffer for call in graph.calls for buffer in call.updates)
@@ -32,14 +39,14 @@ def mark_constants(graph: Graph) -> None:
 
 
 def _is_fixed(call: Call) -> bool:
-    """Whether it gives the same in every run, and does nothing else."""
+    """Whether a call gives the same results in every run, and does nothing else."""
     varies = call.symbols or any(isinstance(arg, RunTimeScalar) for arg in call.args)
     reads_weights = all(buffer.role in ("weight", "constant") for buffer in call.reads)
     return reads_weights and not (varies or call.updates or call.runner or checks_or_reports(call))
 
 
 def _joined_constant(parts: list[Call], buffer: Buffer) -> Call | None:
-    """The one call that fills a buffer from weights, as in `concatenate([query_weight, key_weight])`."""
+    """One call that fills a buffer from weights in place of `parts`, as for `concatenate([w1, w2])`, or None."""
     operands = {each for part in parts for each in part.reads} - {buffer}
     if buffer.role != "scratch" or any(each.role not in ("weight", "constant") for each in operands):
         return None
@@ -48,11 +55,12 @@ def _joined_constant(parts: list[Call], buffer: Buffer) -> Call | None:
 
 
 def is_constant(call: Call) -> bool:
+    """Whether a call makes a constant."""
     return any(buffer.role == "constant" for buffer in call.results)
 
 
 def hoist_constants(graph: Graph) -> None:
-    """Moves the marked calls to the setup. What only the setup reads need not be kept, and becomes scratch again."""
+    """Moves the calls that make constants to the setup. A buffer that only the setup reads becomes scratch again."""
     graph.setup = [call for call in graph.calls if is_constant(call)]
     graph.calls = [call for call in graph.calls if not is_constant(call)]
     kept = {buffer for call in graph.calls for buffer in call.reads}

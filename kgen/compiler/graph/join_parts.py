@@ -1,4 +1,7 @@
-"""Makes one call of those that each fill a part of an empty buffer, as `concatenate` does."""
+"""Joins the calls that each fill a part of an empty buffer, as those of `concatenate` do, into one pointwise call.
+
+That call makes the whole buffer, so it can be fused with the calls that read it.
+"""
 
 from __future__ import annotations
 
@@ -14,11 +17,11 @@ from kgen.ir.tensor import stored
 from kgen.ir.types import boolean
 
 MOST_PARTS = 4
-"""Each element of the joined call loads from every part."""
+"""The most parts that are joined, since each element of the joined call loads from every part."""
 
 
 class _Box(NamedTuple):
-    """What a part sets. For each dimension of the buffer: the start, the extent, and the store's axis along it."""
+    """The box that one part sets. For each dimension of the buffer, it has a start, an extent, and the store's axis."""
 
     store: Node
     starts: list[Expr]
@@ -27,7 +30,7 @@ class _Box(NamedTuple):
 
 
 def joined(parts: Sequence[Call], buffer: Buffer) -> Call | None:
-    """A pointwise call that makes `buffer`. None unless the parts fill it in order, along one dimension."""
+    """Makes the pointwise call that gives `buffer`. None unless the parts fill it in order, along one dimension."""
     boxes = [box for part in parts if (box := _box_of(part, buffer))]
     if not 1 < len(boxes) == len(parts) <= MOST_PARTS or (along := _joining_dimension(boxes, buffer)) is None:
         return None
@@ -59,7 +62,10 @@ def joined(parts: Sequence[Call], buffer: Buffer) -> Call | None:
 
 
 def _box_of(part: Call, buffer: Buffer) -> _Box | None:
-    """None unless all that a call does is to set each element of a box once."""
+    """The box of `buffer` that a call sets.
+
+    None unless the call sets each element of it once, and does nothing else.
+    """
     views = [(tensor, view) for tensor, view in part.views.items() if view.buffer is buffer]
     if part.runner or part.results or part.function.hints or len(views) != 1 or not is_map(part):
         return None
@@ -78,6 +84,7 @@ def _box_of(part: Call, buffer: Buffer) -> _Box | None:
 
 
 def _joining_dimension(boxes: list[_Box], buffer: Buffer) -> int | None:
+    """The dimension along which the boxes follow each other and fill the buffer, or None if there is none."""
     partial = {d for box in boxes for d, extent in enumerate(box.extents) if extent != buffer.shape[d]}
     if len(partial) != 1:
         return None

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from typing import NamedTuple
 
 from kgen.compiler.graph.accesses import accesses, bare_axis, points, products, window_of
@@ -23,8 +24,8 @@ from kgen.ir.tensor import Tensor, dense_strides, indices
 _VECTOR_BYTES = 16
 
 
-class _Wish(NamedTuple):
-    """A product would like `axis` to be the last dimension of both of its operands."""
+class _Preference(NamedTuple):
+    """A product that would be faster with `axis` as the last dimension of both its loads, `image` and `weight`."""
 
     call: Call
     product: Node
@@ -34,31 +35,39 @@ class _Wish(NamedTuple):
 
 
 def lay_out(graph: Graph, target: Target) -> None:
-    """Runs after fusion, when few buffers are left. Arguments and results keep their order."""
-    wishes = [wish for call in graph.calls if not is_constant(call) for wish in _wishes(graph, call)]
-    if not wishes:
+    """Moves one dimension to the end in each scratch buffer and each weight that a product would read faster that way.
+
+    It runs after fusion, when few buffers are left. Arguments and results keep their order.
+    """
+    preferences = [
+        preference for call in graph.calls if not is_constant(call) for preference in _preferences(graph, call)
+    ]
+    if not preferences:
         return
     movable = _movable(graph)
     last: dict[Buffer, int] = {}
     """The buffers that change, each with the dimension that goes last."""
-    for wish in wishes:
-        if (found := _dimension_along(wish.call, wish.image, wish.axis)) and found[0] in movable:
+    for preference in preferences:
+        if (found := _dimension_along(preference.call, preference.image, preference.axis)) and found[0] in movable:
             last.setdefault(*found)
     _spread(graph, last, movable)
     repacked: dict[Call, dict[Tensor, int]] = {}
-    for wish in wishes:
-        found = _dimension_along(wish.call, wish.image, wish.axis)
-        is_large = points(graph, wish.product.args[0].axes) >= target.machine.sizes.repack_products
+    for preference in preferences:
+        found = _dimension_along(preference.call, preference.image, preference.axis)
+        is_large = points(graph, preference.product.args[0].axes) >= target.machine.sizes.repack_products
         # For a large product on matrix units, the plan copies the image into that order by itself.
         if (found and last.get(found[0]) == found[1]) or (is_large and target.matrix_units):
-            dimension = [bare_axis(index) for index in indices(wish.weight)].index(wish.axis)
-            repacked.setdefault(wish.call, {})[wish.weight.attrs["tensor"]] = dimension
+            dimension = [bare_axis(index) for index in indices(preference.weight)].index(preference.axis)
+            repacked.setdefault(preference.call, {})[preference.weight.attrs["tensor"]] = dimension
     graph.calls = _Rewriter(last).calls(graph.calls, repacked)
 
 
-def _wishes(graph: Graph, call: Call) -> list[_Wish]:
+def _preferences(graph: Graph, call: Call) -> list[_Preference]:
+    """The preference of each product in a call that multiplies a weight by an image, and sums over its channels."""
+    if call.runner:
+        return []
     found = []
-    for product in [] if call.runner else products(graph, call):
+    for product in products(graph, call):
         loads = [factor.args[0] if factor.op == "cast" else factor for factor in product.args[0].args]
         views = [call.views.get(load.attrs["tensor"]) if load.op == "load" else None for load in loads]
         are_weights = [view is not None and view.buffer.role in ("weight", "constant") for view in views]
@@ -71,7 +80,9 @@ def _wishes(graph: Graph, call: Call) -> list[_Wish]:
         shared = [axis for axis in own[:-2] if axis and axis in product.attrs["over"] and axis in others]
         fitting = [axis for axis in shared if axis.extent and axis.extent.divisible_by(lanes)]
         if fitting and not _has_symbols(call.views[weight.attrs["tensor"]]):
-            found.append(_Wish(call, product, max(fitting, key=lambda a: points(graph, frozenset([a]))), image, weight))
+            found.append(
+                _Preference(call, product, max(fitting, key=lambda a: points(graph, frozenset([a]))), image, weight)
+            )
     return found
 
 
@@ -80,7 +91,7 @@ def _has_symbols(view: View) -> bool:
 
 
 def _movable(graph: Graph) -> set[Buffer]:
-    """The scratch buffers that a call makes, and of which every view keeps the dimensions apart."""
+    """The buffers whose dimensions may be reordered: scratch that a call makes, and whose every view is a window."""
     movable = {buffer for call in graph.calls for buffer in call.results if buffer.role == "scratch"}
     for call in graph.calls:
         if call.runner:
@@ -90,6 +101,7 @@ def _movable(graph: Graph) -> set[Buffer]:
 
 
 def _view_of(call: Call, access: Node) -> View | None:
+    """The view that a load or store goes through. None for a tensor that the call makes only for itself."""
     tensor = access.attrs["tensor"]
     if tensor in call.function.returns:
         return call.results[call.function.returns.index(tensor)].whole
@@ -97,7 +109,7 @@ def _view_of(call: Call, access: Node) -> View | None:
 
 
 def _dimension_along(call: Call, access: Node, axis: Axis) -> tuple[Buffer, int] | None:
-    """The buffer of a load or store, and its dimension that `axis` runs along."""
+    """The buffer of a load or store, and the dimension of it that `axis` runs along. None if there is none."""
     view = _view_of(call, access)
     window = window_of(view) if view else None
     if view is None or window is None:
@@ -108,20 +120,20 @@ def _dimension_along(call: Call, access: Node, axis: Axis) -> tuple[Buffer, int]
 
 
 def _spread(graph: Graph, last: dict[Buffer, int], movable: set[Buffer]) -> None:
-    """Gives the same order to the other tensors that a call takes along the same axis, such as a residual."""
+    """Adds to `last` the other buffers that a call takes along the same axis as one in it, such as a residual."""
     users: dict[Buffer, list[Call]] = {}
     for call in graph.calls:
-        for buffer in () if call.runner else (*call.reads, *call.results):
-            users.setdefault(buffer, []).append(call)
+        if not call.runner:
+            for buffer in (*call.reads, *call.results):
+                users.setdefault(buffer, []).append(call)
     pending, alignments = list(last), functools.cache(_alignments)
     while pending:
         buffer = pending.pop()
-        for call in users[buffer]:
-            for along in alignments(call):
-                for other, dimension in along if (buffer, last[buffer]) in along else ():
-                    if other in movable and other not in last and len(other.shape) == len(buffer.shape):
-                        last[other] = dimension
-                        pending.append(other)
+        groups = (along for call in users[buffer] for along in alignments(call) if (buffer, last[buffer]) in along)
+        for other, dimension in itertools.chain.from_iterable(groups):
+            if other in movable and other not in last and len(other.shape) == len(buffer.shape):
+                last[other] = dimension
+                pending.append(other)
 
 
 def _alignments(call: Call) -> list[list[tuple[Buffer, int]]]:
@@ -132,6 +144,7 @@ def _alignments(call: Call) -> list[list[tuple[Buffer, int]]]:
 
 
 def _order(rank: int, last: int) -> list[int]:
+    """The dimensions of a tensor, with `last` moved to the end."""
     return [*(d for d in range(rank) if d != last), last]
 
 
@@ -143,7 +156,10 @@ def _reordered(buffer: Buffer, last: int) -> tuple[Buffer, list[Expr]]:
 
 
 class _Rewriter:
-    """Rewrites calls for the buffers in `last`, and for the weights that are repacked."""
+    """Rewrites calls to use the reordered buffers and the repacked weights.
+
+    `last` has each buffer's new last dimension.
+    """
 
     def __init__(self, last: dict[Buffer, int]) -> None:
         self._last = last
@@ -152,6 +168,10 @@ class _Rewriter:
         self._calls: list[Call] = []
 
     def calls(self, calls: list[Call], repacked: dict[Call, dict[Tensor, int]]) -> list[Call]:
+        """Gives the rewritten calls.
+
+        `repacked` has the weights of each call, with the dimension that should go last.
+        """
         for call in calls:
             views = {tensor: self._moved(view) for tensor, view in call.views.items()}
             for tensor, dimension in repacked.get(call, {}).items():
@@ -164,6 +184,7 @@ class _Rewriter:
         return self._calls
 
     def _moved(self, view: View) -> View:
+        """The view that shows the same elements in the reordered buffer."""
         window = window_of(view) if view.buffer in self._new else None
         if window is None:
             return view
@@ -176,6 +197,7 @@ class _Rewriter:
         return View(buffer, view.dtype, view.shape, tuple(strides), offset)
 
     def _storing_reordered(self, original: Call) -> Call:
+        """A copy of a call that stores each of its reordered results in the new order."""
         splice = Splice()
         splice.part(original).copy_all()
         call = splice.finish()
@@ -188,7 +210,10 @@ class _Rewriter:
         return dataclasses.replace(call, results=tuple(self._new[b][0] if b in self._new else b for b in call.results))
 
     def _repacked(self, view: View, dimension: int, user: Call) -> View:
-        """A view of a constant that holds the same tensor, with `dimension` last. This adds the call that fills it."""
+        """A view of a constant that holds the same tensor with `dimension` last.
+
+        It also adds the call that fills that.
+        """
         if view.strides[dimension] == 1:
             return view
         if (view, dimension) not in self._packed:

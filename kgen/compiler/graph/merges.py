@@ -1,6 +1,7 @@
-"""The three ways to make one call of two. Each gives None where the functions do not allow it.
+"""The three ways to make one call out of two: as an epilogue, as a prologue, and as siblings.
 
-They say nothing of whether that pays, or of what runs between the two calls: `fuse.py` sees to both.
+Each gives None where the two functions do not allow it. None of them asks whether fusing pays, or what runs between the
+two calls: `fuse.py` sees to both.
 """
 
 from __future__ import annotations
@@ -37,14 +38,15 @@ def loads_of(consumer: Call, producer: Call) -> dict[Node, View]:
 
 
 def _stores_to(producer: Call, buffer: Buffer) -> list[Node]:
+    """The stores that together set each element of a result once, or none if the producer fills it in another way."""
     return covering_stores(producer, producer.function.returns[producer.results.index(buffer)])
 
 
 def as_epilogue(producer: Call, consumer: Call, dropped: Iterable[Buffer]) -> Call | None:
-    """Runs a pointwise consumer on each value that the producer stores, as in `relu(conv(x))`.
+    """Makes the call that runs a pointwise consumer on each value as the producer stores it, as in `relu(conv(x))`.
 
-    The consumer must take each element once, in any order. One that only writes into an array, as `cache[n] = k[2:]`
-    does, may take just a box of them. `dropped` are the results that nothing else reads.
+    The consumer must take each element once, in any order. One that only writes into an existing array, as `cache[n] =
+    k[2:]` does, may take just a box of them. `dropped` are the producer's results that nothing else reads.
     """
     loads = loads_of(consumer, producer)
     statements = [node for node in consumer.nodes if node.op == "store"]
@@ -66,10 +68,10 @@ def as_epilogue(producer: Call, consumer: Call, dropped: Iterable[Buffer]) -> Ca
             second.inline(node, {})
     for turn in range(counts.pop()):
         sources = {load: first.copies[each[turn]] for load, each in stores.items()}
-        reach, *others = (_reach(splice, load, loads[load], store) for load, store in sources.items())
-        if reach is None or any(other != reach for other in others):
+        inverse, *others = (_inverse_of(splice, load, loads[load], store) for load, store in sources.items())
+        if inverse is None or any(other != inverse for other in others):
             return None
-        positions, where = reach
+        positions, where = inverse
         if where and not _can_be_masked(consumer, loads):
             return None
         if any(store.axes != positions.keys() for store in statements):
@@ -86,9 +88,9 @@ def as_epilogue(producer: Call, consumer: Call, dropped: Iterable[Buffer]) -> Ca
 
 
 def _can_be_masked(consumer: Call, loads: Iterable[Node]) -> bool:
-    """Whether a mask on its stores hides all that a consumer does with values of `loads` that are not meant for it.
+    """Whether masking a consumer's stores hides all that it does with the values of `loads` that are outside its box.
 
-    As an index, such a value could raise a BoundsError.
+    It does not if such a value is used as an index, which could raise a BoundsError.
     """
     stores = [node for node in consumer.nodes if node.op == "store"]
     places = cone([index for node in consumer.nodes if node.op == "load" for index in indices(node)])
@@ -101,8 +103,12 @@ def takes_a_part(consumer: Call, producer: Call) -> bool:
     return not all((window := window_of(view)) and is_rearrangement(view, window) for view in views)
 
 
-def _reach(splice: Splice, load: Node, view: View, store: Node) -> tuple[dict[Axis, Node], Node | None] | None:
-    """Where the axes of a load are when it takes the element that `store` sets, and if not always, whether it does."""
+def _inverse_of(splice: Splice, load: Node, view: View, store: Node) -> tuple[dict[Axis, Node], Node | None] | None:
+    """Works out which point of a load takes the element that `store` sets. None if that cannot be done.
+
+    It gives the position along each axis of the load, and the condition on which the load takes that element at all,
+    which is None if it always does.
+    """
     window, axes = window_of(view), whole_axes(load)
     if window is None or axes is None:
         return None
@@ -127,6 +133,7 @@ def _reach(splice: Splice, load: Node, view: View, store: Node) -> tuple[dict[Ax
 def _rearranged(
     splice: Splice, view: View, window: BufferWindow, axes: list[Axis | None], store: Node
 ) -> dict[Axis, Node]:
+    """The position along each axis of a load through a rearranging view, at the element that `store` sets."""
     positions = {}
     for index, terms in zip(indices(store), window.terms, strict=True):
         for own, step in terms:
@@ -141,7 +148,10 @@ def _rearranged(
 
 
 def as_prologue(producer: Call, consumer: Call) -> Call | None:
-    """Computes the producer's values where the consumer loads them, as in `sum(x * x)`. It returns none of them."""
+    """Makes the call that computes the producer's values where the consumer loads them, as in `sum(x * x)`.
+
+    The new call returns none of the producer's results.
+    """
     loads = loads_of(consumer, producer)
     if not loads or producer.updates or not is_inlinable(producer):
         return None
@@ -188,7 +198,7 @@ def _share_reduced_axes(producer: Part, consumer: Part) -> None:
 
 
 def _common_axes(a: Call, b: Call) -> dict[Axis, Axis]:
-    """The axes of `a` and of `b` that run along one dimension of a view that both load whole."""
+    """Maps each axis of `a` to the axis of `b` that runs along the same dimension of a view that both load."""
     tensors = {view: tensor for tensor, view in b.views.items()}
     common: dict[Axis, Axis] = {}
     for tensor, view in a.views.items():
@@ -202,7 +212,7 @@ def _common_axes(a: Call, b: Call) -> dict[Axis, Axis]:
 
 
 def as_siblings(first: Call, second: Call) -> Call | None:
-    """Runs two calls that load one view along the same axes, as in `x.sum(0)` and `(x * x).sum(0)`."""
+    """Makes one call of two that load the same view along the same axes, as `x.sum(0)` and `(x * x).sum(0)` do."""
     common = _common_axes(second, first)
     if not (common and is_inlinable(first) and is_inlinable(second)):
         return None

@@ -10,10 +10,10 @@ from kgen.ir.tensor import Tensor
 
 
 def rename_overwrites(graph: Graph) -> None:
-    """Applies to the calls that set every element of a buffer which the graph made.
+    """Rewrites each call that sets every element of a buffer which the graph made.
 
-    The last version stays the original buffer, since that may be a result. So this goes from the end, and it is the
-    earlier calls that get a new one.
+    The last version must stay the original buffer, since that may be a result. So the pass goes backwards, and it is
+    the earlier calls that get a new buffer.
     """
     earlier: dict[Buffer, Buffer] = {}
     calls = []
@@ -28,6 +28,7 @@ def rename_overwrites(graph: Graph) -> None:
 
 
 def _overwritten(call: Call) -> Tensor | None:
+    """The argument whose whole buffer a call overwrites, if that is all that it updates. Otherwise None."""
     if call.runner or len(call.updates) != 1 or call.updates[0].role not in ("scratch", "result"):
         return None
     ((tensor, view),) = ((tensor, view) for tensor, view in call.views.items() if view.buffer is call.updates[0])

@@ -1,6 +1,7 @@
-"""Splits the axes of a call that takes a buffer flattened, so that it has the dimensions which its producer had.
+"""Splits the axes of a call that takes a buffer flattened, so that it sees the dimensions which the producer had.
 
-Pointwise ops merge dimensions to share kernels, and `reshape` does so too. Fusion and layouts need them apart.
+Pointwise ops flatten their operands, so that one kernel serves every rank, and `reshape` merges dimensions too. So a
+`relu` after a convolution is recorded with one axis. It needs four to become that convolution's epilogue.
 """
 
 import dataclasses
@@ -15,7 +16,10 @@ from kgen.ir.types import i32
 
 
 def restore_rank(graph: Graph) -> None:
-    """Goes forwards, so finer dimensions pass along a chain. A buffer takes the shape that its producer stores."""
+    """Splits the axes of each call, and gives each buffer the shape in which its producer stores it.
+
+    It goes forwards, so finer dimensions pass along a chain of calls.
+    """
     made: set[Buffer] = set()
     calls = []
     for call in graph.calls:
@@ -33,6 +37,7 @@ def restore_rank(graph: Graph) -> None:
 
 
 def _wanted_split(call: Call, made: set[Buffer]) -> tuple[Axis, list[Expr]] | None:
+    """An axis of a call that runs across several dimensions of a buffer and can be split, with their extents."""
     for node in call.nodes:
         view = call.views.get(node.attrs["tensor"]) if node.op in ("load", "store") else None
         if view is None or not (view.buffer in made or view.buffer.role in ("scratch", "result")):
@@ -45,7 +50,10 @@ def _wanted_split(call: Call, made: set[Buffer]) -> tuple[Axis, list[Expr]] | No
 
 
 def _spanned(view: View, dimension: int) -> list[Expr]:
-    """The extents along the buffer's dimensions that one of the view's runs across. All but the first are whole."""
+    """The extents of the buffer's dimensions that one dimension of a view runs across.
+
+    Only the first may be partial.
+    """
     shape, length = view.buffer.shape, view.shape[dimension]
     extents: list[Expr] = []
     covered = Expr(1)
@@ -62,6 +70,7 @@ def _spanned(view: View, dimension: int) -> list[Expr]:
 
 
 def _dimensions_along(call: Call, axis: Axis) -> set[tuple[Tensor, int]]:
+    """Each tensor and dimension that an axis indexes."""
     return {
         (node.attrs["tensor"], dimension)
         for node in call.nodes
@@ -72,7 +81,7 @@ def _dimensions_along(call: Call, axis: Axis) -> set[tuple[Tensor, int]]:
 
 
 def _can_split(call: Call, axis: Axis) -> bool:
-    """Whether the axis only indexes whole dimensions, which nothing else indexes."""
+    """Whether an axis is used only as the index of whole dimensions, which nothing else indexes."""
     dimensions = _dimensions_along(call, axis)
     for node in call.nodes:
         tensor = node.attrs.get("tensor")
@@ -84,7 +93,7 @@ def _can_split(call: Call, axis: Axis) -> bool:
 
 
 def _with_split(original: Call, old: Axis, extents: list[Expr]) -> Call:
-    """Edits a copy of the function, in which one axis and the dimensions along it each become several."""
+    """A copy of a call in which the axis `old`, and each dimension along it, is split into these `extents`."""
     splice = Splice()
     part = splice.part(original)
     part.copy_all()

@@ -1,6 +1,12 @@
-"""Builds a call out of the nodes of others. Every pass over a graph changes calls in this way, and never in place.
+"""Builds a new call out of the nodes of others. Every pass over a graph changes calls in this way, and never in place.
 
-Names and numbers depend only on the order in which things are added, so equal layers give equal functions.
+    splice = Splice()
+    splice.part(first).copy_all()
+    splice.part(second).copy_all()
+    both = splice.finish()
+
+Equal views become one parameter, and equal values one node. Names and numbers depend only on the order in which things
+are added, so equal layers give equal functions, which share a plan.
 """
 
 from __future__ import annotations
@@ -17,7 +23,10 @@ from kgen.ir.tensor import Scalar, Tensor, axes_of, claim_name, has_effect, read
 from kgen.ir.types import DType, i32
 
 _LONGEST_NAME = 60
-"""A fused function is named after its parts, and its shaders after it."""
+"""A fused function is named after all of its parts, unless that would be longer than this.
+
+It then takes the first's.
+"""
 
 Positions = Mapping[Axis, Node]
 """For some axes of a function, the index to take in their place."""
@@ -39,17 +48,21 @@ class Splice:
         self._written: set[Tensor] = set()
 
     def part(self, call: Call, rewrite: Callable[[Expr], Expr] | None = None) -> Part:
-        """Starts to take nodes from `call`. `rewrite` is applied to each `Expr` of its function."""
+        """Begins to take nodes from `call`, and gives the `Part` that does so.
+
+        `rewrite` is applied to each of its `Expr`s.
+        """
         self._parts.append(call)
         part = Part(self, call, rewrite or (lambda value: value))
         self._written.update(part.tensors[node.attrs["tensor"]] for node in call.nodes if node.op == "store")
         return part
 
     def name(self, wanted: str) -> str:
-        """A name that no other parameter or tensor has."""
+        """Claims a name like `wanted` that no other parameter or tensor has."""
         return claim_name(wanted, self._names)
 
     def axis(self, name: str, extent: Expr | None) -> Axis:
+        """Makes a new axis."""
         self._axes += 1
         return Axis(self._axes - 1, name, extent)
 
@@ -62,7 +75,10 @@ class Splice:
         return tensor
 
     def scalar(self, old: Scalar, value: Operand) -> Scalar:
-        """The parameter for a scalar. Equal constants stay apart, or layers would differ by chance."""
+        """The parameter for a scalar.
+
+        Equal constants are not merged, or layers whose constants differ would not share a plan.
+        """
         key = (value, old.kind) if isinstance(value, RunTimeScalar) else object()
         if key not in self._parameters:
             self._parameters[key] = Scalar(self.name(old.name), old.kind)
@@ -89,6 +105,7 @@ class Splice:
         return node
 
     def emit(self, op: str, type: DType | None, *args: Node, **attrs: Any) -> Node:
+        """Makes a node, and adds it as `add` does."""
         node = Node(op, type, args, attrs)
         node.axes = axes_of(node)
         return self.add(node)
@@ -97,11 +114,12 @@ class Splice:
         return self.emit("index", i32, axis=axis)
 
     def number(self, value: Expr | int) -> Node:
+        """An i32 node for a number or an expression of extents."""
         literal = value if isinstance(value, int) else value.literal
         return self.emit("size", i32, expr=value) if literal is None else self.emit("const", i32, value=literal)
 
     def clamped(self, position: Node, extent: Expr) -> Node:
-        """The position within an extent that is nearest to this one."""
+        """A position, clamped to `0..extent-1`."""
         position = self.emit("maximum", i32, position, self.number(0))
         return self.emit("minimum", i32, position, self.number(extent - 1))
 
@@ -116,7 +134,7 @@ class Splice:
         return total
 
     def finish(self, dropped: Iterable[Buffer] = ()) -> Call:
-        """The call, less the results in `dropped` and all that is then unused."""
+        """Gives the call. It does not return the results in `dropped`, and has nothing that is then unused."""
         for buffer in dropped:
             self.made.update({tensor: None for tensor, own in self.made.items() if own is buffer})
         body = Block(self.nodes)
@@ -147,6 +165,7 @@ class Splice:
             self._remove_unused(body)
 
     def _unread(self, body: Block) -> set[Tensor]:
+        """The made tensors that are neither returned nor read, by a load or by an atomic."""
         read = {node.attrs["tensor"] for node in walk(body) if reads_memory(node)}
         return {tensor for tensor, buffer in self.made.items() if buffer is None and tensor not in read}
 
@@ -175,7 +194,10 @@ class Part:
         self._inlined: dict[Hashable, Node] = {}
 
     def copy_all(self, replace: Callable[[Node], Node | None] = lambda _: None) -> None:
-        """Appends the whole function. `replace` may give the node to use in the place of one at the top level."""
+        """Appends the whole function.
+
+        For a top-level node, `replace` may give another node to use instead of a copy.
+        """
         for old in self.call.function.body.nodes:
             self.copies[old] = replace(old) or self.splice.add(self.copy(old))
 
@@ -195,9 +217,12 @@ class Part:
         return new
 
     def inline(self, old: Node, positions: Positions, given: Mapping[Node, Node] | None = None) -> Node:
-        """Appends what computes `old` at `positions`, which has every axis of it. `given` has nodes to use as they are.
+        """Appends the nodes that compute `old` at `positions`, and gives the last.
 
-        It may depend on reductions, but on no loop, scan or span.
+        `positions` must have all of its axes.
+
+        `given` maps some nodes to ready ones, which are used as they are. `old` may depend on reductions, but on no
+        loop, scan or span.
         """
         if given and old in given:
             return given[old]
@@ -216,7 +241,10 @@ class Part:
         return self._inlined[key]
 
     def _reduced_axes(self, reduction: Node, positions: Positions) -> dict[Axis, Axis]:
-        """The axes for an inlined reduction to run along. A norm keeps one axis for its sums and its result."""
+        """The axes for an inlined reduction to run along.
+
+        It reuses an existing axis where that is free, so that a norm keeps one axis for its sums and for its result.
+        """
         taken = {axis for own in reduction.axes for axis in positions[own].axes}
         chosen = {}
         for old in reduction.attrs["over"]:
@@ -228,12 +256,14 @@ class Part:
         return chosen
 
     def _like(self, old: Node, args: Sequence[Node], axes: Iterable[Axis]) -> Node:
+        """A node with the op and the translated attributes of `old`, and with these arguments and axes."""
         attrs = {key: self._attribute(value) for key, value in old.attrs.items()}
         if old.op == "scalar":
             attrs["name"] = self._scalars[old.attrs["name"]]
         return Node(old.op, old.type, tuple(args), attrs, frozenset(axes), None, old.at, old.name)
 
     def _attribute(self, value: object) -> object:
+        """An attribute, with the new call's axes, tensors and expressions in it."""
         match value:
             case Expr():
                 return self._rewrite(value)

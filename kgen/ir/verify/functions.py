@@ -38,11 +38,15 @@ _SCAN_OPS = {"sum": "add", "prod": "mul", "max": "maximum"}
 
 
 def verify_function(function: Function) -> None:
+    """Raises a CompileError at the first rule of the tensor IR that a function breaks."""
     FunctionVerifier(function).check_body(function.body)
 
 
 class FunctionVerifier(Verifier):
-    """Checks a function as the front end, or IR text, gives it."""
+    """Checks a function as the front end, or IR text, gives it.
+
+    The rules of the op `x` are in the method `_check_x`.
+    """
 
     def __init__(self, function: Function, forms: Mapping[str, Form] = FORMS) -> None:
         super().__init__(function.name, forms)
@@ -87,6 +91,10 @@ class FunctionVerifier(Verifier):
             self.require(is_known, f"{atom.text} is no extent of an argument, nor an integer scalar")
 
     def _check_axis(self, axis: Axis, opens: bool = False) -> None:
+        """Checks an axis.
+
+        One with no extent must be inside its `tiles` loop, unless this is the span that `opens` that.
+        """
         if axis.number not in self._axes and axis.extent is not None:
             self._check_expr(axis.extent)
         self.require(self._axes.setdefault(axis.number, axis) is axis, f"two axes have the number {axis.number}")

@@ -34,15 +34,19 @@ class _PlannedVerifier(FunctionVerifier):
             self._check_limited(node)
 
     def _check_axis(self, axis: Axis, opens: bool = False) -> None:
-        """The axis of a flattened `tiles` loop outlives the loop, and `_check_limited` watches over it."""
+        """Allows an axis outside its `tiles` loop, which may have been flattened.
+
+        `_check_limited` checks it instead.
+        """
         super()._check_axis(axis, opens=True)
 
     def _check_axes(self, node: Node) -> None:
-        """A load keeps the axes that `simplify_indices` took out of its indices."""
+        """Allows a load to keep the axes that `simplify_indices` took out of its indices."""
         if node.op != "load" or not ir.axes_of(node) <= node.axes:
             super()._check_axes(node)
 
     def _check_limited(self, node: Node) -> None:
+        """Checks that a node which runs along an axis with no extent has a span for it."""
         along = node.axes if node.op == "store" else ir.bound_axes(node)
         limited = {axis for span in ir.spans(node) for axis in span.attrs["over"]}
         for axis in along:

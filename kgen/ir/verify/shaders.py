@@ -78,6 +78,7 @@ _FORMS = {op: Form(arity) for op, (arity, _) in _ALIKE.items()} | {
 
 
 def verify_shader(shader: Shader) -> None:
+    """Raises a CompileError at the first rule of the thread IR that a shader breaks."""
     _ShaderVerifier(shader).check_body(shader.body)
 
 

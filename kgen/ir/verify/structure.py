@@ -13,14 +13,17 @@ import numpy as np
 from kgen.errors import CompileError
 from kgen.ir.nodes import Block, Node
 from kgen.ir.pointwise import from_storage, to_storage
-from kgen.ir.types import DType, Type, integer_range
+from kgen.ir.types import ROUNDS_TO_INFINITY, DType, Type, integer_range
 
 ANY_NUMBER = range(2**31)
 
 
 @dataclass(frozen=True, slots=True)
 class Form:
-    """How many arguments an op takes, and the type, or the choices, of each attribute. A missing one is None."""
+    """The form of an op: how many arguments it takes, and whether it has a type and a block.
+
+    `attrs` has the type, or the choices, of each attribute. A missing attribute counts as None.
+    """
 
     args: int | range
     attrs: Mapping[str, type | UnionType | Collection[Any]] = field(default_factory=dict)
@@ -29,11 +32,12 @@ class Form:
 
 
 class Verifier:
-    """Walks the nodes in order. `around` holds those whose blocks are open."""
+    """Walks the nodes in order, and checks scopes and forms. A subclass adds the rules of one IR in `check`."""
 
     def __init__(self, subject: str, forms: Mapping[str, Form]) -> None:
         self.subject, self.forms = subject, forms
         self.around: list[Node] = []
+        """The nodes whose blocks are open, the outermost first."""
         self.node: Node | None = None
         self._visible: set[Node] = set()
         self._defined: set[Node] = set()
@@ -56,7 +60,7 @@ class Verifier:
         self.require_types([self.node], [wanted], "its type")
 
     def check(self, node: Node) -> None:
-        """The op's own rules. Its form is right, and its block is yet to be checked."""
+        """Checks the rules of a node's own op. Its form is known to be right, and its block is yet to be checked."""
         raise NotImplementedError
 
     def check_body(self, body: Block) -> None:
@@ -99,12 +103,13 @@ class Verifier:
                 raise self.error(f"the attribute {name} cannot be {value!r}")
 
     def check_constant(self, value: bool | int | float, dtype: DType) -> None:
+        """Checks that a type holds a value exactly."""
         if dtype.kind != "f":
             low, high = integer_range(dtype)
             exact = isinstance(value, int) and low <= value <= high
         elif isinstance(value, float) and not math.isfinite(value):
             exact = True
         else:
-            exact = abs(value) < 2.0**128 - 2.0**103
+            exact = abs(value) < ROUNDS_TO_INFINITY
             exact = exact and from_storage(to_storage(np.array(float(value), "f4"), dtype), dtype).item() == value
         self.require(exact, f"{dtype} does not hold {value!r} exactly")
