@@ -248,7 +248,7 @@ MUTATIONS = [
     ),
     Mutation(
         "a variable outlives a loop that may have no round",
-        "compiler/frontend/carrying.py",
+        "compiler/frontend/loop_builder.py",
         "len(numbers) == 2 and (numbers[1] - numbers[0]) * step > 0",
         "True",
         ("tests/compiler/test_control_flow.py::test_what_a_loop_may_never_assign_does_not_outlive_it",),

@@ -1,4 +1,4 @@
-"""Loads, stores and atomics."""
+"""Builds loads, stores and atomics."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from kgen.compiler.frontend.promotion import KIND_ORDER, promote, typing_of
-from kgen.compiler.frontend.repeats import local_array_remedy
+from kgen.compiler.frontend.store_warnings import local_array_remedy
 from kgen.compiler.frontend.values import (
     NO_AXES,
     Operand,
@@ -30,6 +30,7 @@ BITWISE_OPS = ("and", "or", "xor")
 _STORE_OPS = ("set", "add", "min", "max", *BITWISE_OPS)
 _BORDER_MODES = ("fill", "clamp", "wrap", "reflect")
 _FEW_INDICES = "Give one index for each dimension. With an axis c, x[i, c] is a row, and kg.unstack gives its items."
+"""The remedy for an access with too few indices."""
 
 
 class Accesses:
@@ -46,11 +47,11 @@ class Accesses:
         """For each load, the version of its tensor and the block that it stands in."""
 
     def load(self, source: TensorValue, index: object) -> Value:
-        """`source[index]`."""
+        """Builds `source[index]`."""
         return self._operands.value(self.checked_load(source.tensor, self._indices(source.tensor, index)))
 
     def checked_load(self, tensor: Tensor, indices: Sequence[Node], where: Node | None = None) -> Node:
-        """A load whose indices must be in range for the running elements at which `where` holds."""
+        """Builds a load whose indices must be in range, for the running elements at which `where` holds."""
         where = self._masks.restrict(where) if where else self._masks.live
         if where is None or all(self.is_inside(tensor, d, node) for d, node in enumerate(indices)):
             return self.emit_load(tensor, *indices)
@@ -65,11 +66,14 @@ class Accesses:
         return node
 
     def can_repeat(self, load: Node) -> bool:
-        """Whether a load would give the same if it stood here. A loop that is still open may yet store."""
+        """Whether an earlier load would give the same value if it were made again here.
+
+        It might not if its tensor has been stored into since, or if a loop has been opened since, which may yet store.
+        """
         return self._loaded[load] == (self._versions.get(load.attrs["tensor"], 0), self._graph.frames[-1])
 
     def get(self, source: TensorValue, index: Sequence[object], fill: object, mode: object) -> Value:
-        """`source.get(*index, fill=fill, mode=mode)`."""
+        """Builds `source.get(*index, fill=fill, mode=mode)`."""
         tensor, filling = source.tensor, self._operands.check(fill)
         if not isinstance(mode, str) or mode not in _BORDER_MODES:
             self._graph.fail(f".get has no mode {describe(mode)}", f"The modes are {_listed(_BORDER_MODES)}.")
@@ -87,7 +91,7 @@ class Accesses:
         return self._operands.value(self.emit_load(tensor, *nodes, self._operands.convert(filling, tensor.dtype)))
 
     def scatter(self, out: object, index: object, thing: object, op: object = "set", where: object = True) -> Node:
-        """`kg.scatter(out, index, thing, op, where)`. Gives the store."""
+        """Builds `kg.scatter(out, index, thing, op, where)`, and gives the store."""
         tensor, mode = self._target(out, op)
         operand = self._stored_operand(tensor, thing, mode)
         indices = self._indices(tensor, index)
@@ -102,7 +106,7 @@ class Accesses:
         return self._store(tensor, [*indices, value, self._masks.restrict(condition)], mode=mode)
 
     def subtract_at(self, out: TensorValue, index: object, thing: object) -> None:
-        """`out[index] -= thing`."""
+        """Builds `out[index] -= thing`."""
         operand, wide = self._operands.check(thing), carrier(out.dtype)
         if wide == boolean:
             self._arithmetic.refuse_negated_bools()
@@ -111,7 +115,7 @@ class Accesses:
         self.scatter(out, index, operand, "add")
 
     def atomic(self, out: object, index: object, thing: object, op: object, expected: object, where: object) -> Value:
-        """`kg.atomic(out, index, thing, op, expected, where)`."""
+        """Builds `kg.atomic(out, index, thing, op, expected, where)`."""
         graph, (tensor, mode) = self._graph, self._target(out, op)
         if tensor.dtype not in (i32, u32, f32):
             graph.fail(f"kg.atomic cannot update {tensor.name}, which holds {tensor.dtype}", "Use i32, u32 or f32.")
@@ -145,7 +149,7 @@ class Accesses:
         return out.tensor, op
 
     def _stored_operand(self, tensor: Tensor, thing: object, mode: str) -> Operand:
-        """Checks what is stored. Only a plain store may lose a fraction."""
+        """Checks a value that is to be stored. Only a plain store may lose a fraction."""
         operand = self._operands.check(thing)
         given, _ = typing_of(operand)
         if mode != "set" and KIND_ORDER[given.kind] > KIND_ORDER[tensor.dtype.kind]:
@@ -162,13 +166,17 @@ class Accesses:
         return self._operands.convert(operand, tensor.dtype)
 
     def _store(self, tensor: Tensor, args: Sequence[Node], **attrs: object) -> Node:
+        """Adds a store with these arguments, which repeats along the axes of the conditions and loops around it."""
         axes = self._axes.of_control() | NO_AXES.union(*(node.axes for node in args))
         self._versions[tensor] = self._versions.get(tensor, 0) + 1
         chunks = self._axes.chunks_along(axes)
         return self._graph.emit_effect("store", *args, *chunks, axes=axes, tensor=tensor, **attrs)
 
     def _indices(self, tensor: Tensor, index: object, border: str | None = None) -> list[Node]:
-        """Checks an index, and binds its bare free axes. `border` is the mode of a `.get`."""
+        """Checks an index and gives its nodes.
+
+        A bare free axis in it gets its extent. `border` is the mode of a `.get`.
+        """
         things = list(index) if isinstance(index, tuple | list) else [index]
         if any(x is None or x is ... or isinstance(x, slice) for x in things):
             self._graph.fail(
@@ -176,8 +184,10 @@ class Accesses:
                 "Use an axis: x[i] for x[:], x[i + 1] with kg.arange for x[1:], and x[*rest, i] for any rank.",
             )
         if len(things) != len(tensor.shape):
-            self._operands.wanted[tensor.name] = len(things)
-            raise (CompileError if tensor in self._builder.tensors.made else ShapeError)(
+            self._operands.wanted_arguments[tensor.name] = len(things)
+            # The rank of an argument is the caller's doing, and that of any other tensor the kernel's.
+            error = CompileError if tensor in self._builder.tensors.made else ShapeError
+            raise error(
                 f"{tensor.name} has {counted(len(tensor.shape), 'dimension')}, "
                 f"but is given {counted(len(things), 'index', 'indices')}",
                 self._graph.at,

@@ -1,4 +1,7 @@
-"""Pointwise ops: promotion, carriers, and the ops that some types lack."""
+"""Builds pointwise ops.
+
+It promotes operands, widens narrow types to their carriers, and stands in for ops a type lacks.
+"""
 
 from __future__ import annotations
 
@@ -34,13 +37,15 @@ class Arithmetic:
         self._graph, self._operands, self._statics = graph, operands, statics
 
     def apply(self, op: str, *things: object) -> Operand:
-        """Applies any op of the pointwise table but the conversions. Numbers and extents are worked out at once."""
+        """Applies any op of the pointwise table but the casts. On numbers and extents, it is worked out at once."""
         args = [x if type(x) is Value else self._operands.check(x) for x in things]
         values = [x for x in args if isinstance(x, Value)]
         if not values and (number := self._statics.fold(op, args)) is not None:
             return number
-        if op in ("and", "or") and values and values[0].dtype == boolean and any(x is (op == "and") for x in args):
-            return values[0]
+        if op in ("and", "or") and values and values[0].dtype == boolean:
+            neutral = op == "and"  # `x & True` and `x | False` are x.
+            if any(x is neutral for x in args):
+                return values[0]
         weak = all(x.strength == Strength.WEAK for x in values)
         result = self._on_extents(op, args) if weak and values else None
         if result is None:
@@ -52,7 +57,7 @@ class Arithmetic:
         return result
 
     def cast(self, thing: object, to: object) -> Value:
-        """`thing.astype(to)`. An integer number wraps."""
+        """Builds `thing.astype(to)`. An integer number that does not fit wraps."""
         operand, dtype = self._operands.check(thing), self._operands.dtype(to)
         if isinstance(operand, int) and dtype.kind in "iu":
             low, high = integer_range(dtype)
@@ -65,7 +70,7 @@ class Arithmetic:
         return result
 
     def as_python_type(self, thing: object, kind: type) -> Operand:
-        """`int(x)` or `float(x)`. What adapts to other operands goes on doing so."""
+        """Builds `int(x)` or `float(x)`. A weak value stays weak, so it still adapts to other operands."""
         operand, dtype = self._operands.check(thing), self._operands.dtype(kind)
         if not isinstance(operand, Value):
             return self.apply(kind.__name__, operand)
@@ -92,7 +97,7 @@ class Arithmetic:
         return self._operands.value(node if source == dtype else self._graph.emit("bitcast", dtype, node))
 
     def clip(self, thing: object, low: object, high: object) -> Operand:
-        """`minimum(maximum(thing, low), high)`, without a bound that is None."""
+        """Builds `minimum(maximum(thing, low), high)`, leaving out a bound that is None."""
         result = self._operands.check(thing) if low is None else self.apply("maximum", thing, low)
         return result if high is None else self.apply("minimum", result, high)
 
@@ -122,7 +127,10 @@ class Arithmetic:
         self._graph.fail("bools cannot be subtracted or negated", "Use ^ or ~, or convert with .astype(kg.i32).")
 
     def _on_extents(self, op: str, args: Sequence[Operand]) -> Operand | None:
-        """The op in the index algebra, if its operands are all there and its result has a short form."""
+        """Applies an op in the index algebra.
+
+        None unless all operands are expressions there, and the result is short.
+        """
         exprs = [e for x in args if (e := _expr_of(x)) is not None]
         if len(exprs) < len(args) or op == "where":
             return None
@@ -131,10 +139,12 @@ class Arithmetic:
             return None if expr is None else self._operands.size(expr)
         gap = exprs[0] - exprs[1]
         if not gap.terms or all(map(self._statics.is_static, args)):
+            # The comparison is decided if it comes out the same at both ends of the gap's range, and nearest to 0.
             answers = {self._statics.fold(op, [x, 0]) for x in (gap.low, gap.high, min(max(gap.low, 0), gap.high))}
             if len(answers) == 1:
                 return answers.pop()
         if any(may_overflow(e) and (op in ("lt", "le") or not e.terms) for e in exprs):
+            # The host works out the sign of the gap exactly, where an operand might not fit an i32.
             exprs = [index.minimum(index.maximum(gap, -1), 1), Expr(0)]
         return self._operands.value(
             self._graph.emit(op, boolean, *(self._graph.emit("size", i32, expr=e) for e in exprs)), None, Strength.WEAK
@@ -155,7 +165,7 @@ class Arithmetic:
         return self._operands.value(node, dtype, strength)
 
     def _on_values(self, op: str, args: Sequence[Operand]) -> Operand:
-        """The op as nodes, in the type that its operands promote to."""
+        """Emits an op as nodes, in the type that its operands promote to."""
         rule = POINTWISE[op]
         if "f" not in rule.kinds:
             self._refuse_floats(op, args)
@@ -165,6 +175,7 @@ class Arithmetic:
         if len(args) == 2:
             dtype, strength = self.promote((dtype, strength), typing_of(args[1]))
         if dtype.kind not in rule.kinds:
+            # The IR has no such op for this kind of type, as with `floor` of an integer. Do as NumPy does.
             if op in _ROUNDINGS or (op == "abs" and strength != Strength.WEAK):
                 return args[0]
             if op in ("isnan", "isinf", "isfinite"):
@@ -183,6 +194,7 @@ class Arithmetic:
             return self._power(args[0], args[1], dtype, strength)
         wide = carrier(dtype)
         if rule.gives_bool and wide.kind in "iu" and strength != Strength.WEAK:
+            # A number outside the type's range compares alike with all of its values.
             low, high = integer_range(wide)
             if any(isinstance(x, int) and not low <= x <= high for x in args):
                 answer = self._statics.fold(op, [low if isinstance(x, Value) else x for x in args])
@@ -201,13 +213,13 @@ class Arithmetic:
                 self._operands.require_integer(operand, f"an operand of {_SYMBOLS.get(op, f'kg.{op}')}", remedy)
 
     def _result(self, node: Node, dtype: DType, strength: Strength) -> Value:
-        """A node as a value. Only an i32 can adapt as an axis does."""
+        """Wraps a node as a value. Only an i32 can have the strength of an axis."""
         return self._operands.value(
             node, dtype, Strength.STRONG if strength == Strength.INDEX and dtype != i32 else strength
         )
 
     def _on_narrow_bits(self, op: str, dtype: DType, nodes: list[Node]) -> Node:
-        """An op that depends on the width of a narrow type, which its carrier does not have."""
+        """Emits an op that depends on the width of a narrow type, such as `clz`, on values in its wider carrier."""
         bits = 8 * dtype.itemsize
         mask = self._graph.constant((1 << bits) - 1, i32)
         if op == "not":
@@ -241,7 +253,7 @@ class Arithmetic:
         )
 
     def _power(self, base: Operand, exponent: Operand, dtype: DType, strength: Strength) -> Value:
-        """`base ** exponent`. Common literal exponents become roots and products."""
+        """Builds `base ** exponent`. Common literal exponents become roots and products."""
         if dtype.kind != "f" and _is_negative(exponent):
             if strength == Strength.WEAK:
                 dtype = f32
@@ -261,7 +273,7 @@ class Arithmetic:
         return self._result(node, dtype, strength)
 
     def _multiply_out(self, node: Node, count: int) -> Node:
-        """`node ** count`, by squaring."""
+        """Builds `node ** count` by repeated squaring."""
         if count < 2:
             return node if count else self._graph.constant(1, node.dtype)
         half = self._multiply_out(node, count // 2)

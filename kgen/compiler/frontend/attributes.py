@@ -21,11 +21,14 @@ if TYPE_CHECKING:
     from kgen.compiler.frontend.evaluator import Evaluator
 
 _FIXED_MODULES = ("kgen", "kgen.language", "math")
-"""Nobody rebinds their names, so those need no guards."""
+"""The modules whose names nobody rebinds, so that reading them needs no guard."""
 
 
 class Attributes:
-    """Looks into tensors, values, sequences and constants. What it reads of a constant is guarded."""
+    """Reads attributes and items of tensors, values, sequences and constants.
+
+    What it reads of a constant is guarded.
+    """
 
     def __init__(self, evaluator: Evaluator) -> None:
         self._evaluator, self._graph, self._python = evaluator, evaluator.graph, evaluator.python
@@ -37,7 +40,7 @@ class Attributes:
         return self.subscript(owner, key)
 
     def subscript(self, owner: Any, key: Any) -> Any:
-        """`owner[key]`."""
+        """Evaluates `owner[key]`."""
         if isinstance(owner, TensorValue):
             return self._builder.accesses.load(owner, key)
         if isinstance(owner, NUMERIC):
@@ -54,7 +57,7 @@ class Attributes:
         return self._evaluator.journal.note(result) if isinstance(key, slice) else result
 
     def position_in(self, sequence: Sequence[Any], key: Any) -> int:
-        """An index of a tuple or list, counted from its start."""
+        """Checks an index of a tuple or list, and gives it counted from the start."""
         kind = type(sequence).__name__
         position = self._builder.statics.integer(key, f"the index of a {kind}")
         if not -len(sequence) <= position < len(sequence):
@@ -63,16 +66,16 @@ class Attributes:
         return position % len(sequence)
 
     def wants_rank(self, sequence: Sequence[Any], rank: int) -> None:
-        """Notes that `sequence`, if it is the shape of an argument, should have been of this length."""
+        """If `sequence` is the shape of an argument, notes that it needs this rank, for the default signature."""
         first = sequence[0] if sequence else None
         atom = first.expr.atom if isinstance(first, Value) and first.expr is not None else None
         if atom and atom.text.endswith(".shape0"):
-            self._operands.wanted[atom.text.removesuffix(".shape0")] = rank
+            self._operands.wanted_arguments[atom.text.removesuffix(".shape0")] = rank
 
     def refuse_as_tensor(self, value: Any, action: str, rank: int) -> NoReturn:
-        """Refuses to do to a number or a value what only a tensor of this rank could have done to it."""
+        """Refuses an `action` on a number or a value that only a tensor of this rank would allow."""
         if name := self._operands.scalar_name(value):
-            self._operands.wanted[name] = rank
+            self._operands.wanted_arguments[name] = rank
             self._graph.fail(f"{name} is a scalar, so it cannot {action}", f"Pass an array for {name}.")
         remedy = "A value has axes, not dimensions. Read it with .at(axis, index), or make a tensor with .order(...)."
         self._graph.fail(f"{describe(value)} cannot {action}", remedy if isinstance(value, Value) else None)
@@ -83,7 +86,7 @@ class Attributes:
         return self.attribute(owner, node.attr)
 
     def attribute(self, owner: Any, name: str) -> Any:
-        """`owner.name`."""
+        """Evaluates `owner.name`."""
         if isinstance(owner, TensorValue):
             if name not in ("shape", "ndim", "dtype", "get"):
                 remedy = "A tensor has shape, ndim, dtype and get. Index it with axes to compute with its elements."
@@ -101,6 +104,10 @@ class Attributes:
         return self._of_instance(owner, name)
 
     def _of_instance(self, owner: Any, name: str) -> Any:
+        """An attribute of any other object.
+
+        A user's property is inlined, and whatever could change later is guarded.
+        """
         guards, member = self._evaluator.guards, inspect.getattr_static(type(owner), name, None)
         getter = member.fget if isinstance(member, property) else None
         if isinstance(member, functools.cached_property) and not is_constant(owner):
@@ -133,6 +140,7 @@ class Attributes:
             self._evaluator.guards.result(getattr, (owner, name), {}, value)
 
     def _of_number(self, owner: Any, name: str) -> Any:
+        """An attribute of a number or a run-time value."""
         builder, operand = self._builder, self._operands.check(owner)
         dtype, strength = typing_of(operand)
         if name == "dtype":

@@ -1,4 +1,4 @@
-"""Axes, and how they get their extents."""
+"""Makes axes, and gives them their extents."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from kgen.compiler.frontend.masks import Masks
 from kgen.compiler.frontend.operands import Operands
 from kgen.compiler.frontend.shape_checks import ShapeChecks
 from kgen.compiler.frontend.statics import Statics
-from kgen.compiler.frontend.values import Strength, Value, describe, literally
+from kgen.compiler.frontend.values import Strength, Value, describe, escape_braces
 from kgen.errors import Source
 from kgen.ir import index
 from kgen.ir.index import Expr
@@ -22,7 +22,13 @@ UNNAMED_AXIS = "axis"
 
 
 class Axes:
-    """Makes axes. One from `kg.axes` is free: it takes its extent from the first dimension that it indexes bare."""
+    """The axes of one function.
+
+    One from `kg.axes` is **free**: it takes its extent from the first dimension it indexes.
+
+    Only a bare use counts, as in `x[i]` and not `x[i + 1]`. Every later bare use becomes a check that the extents are
+    equal.
+    """
 
     def __init__(
         self,
@@ -52,7 +58,7 @@ class Axes:
         return value
 
     def new_free(self, count: object) -> tuple[Value, ...]:
-        """`kg.axes(count)`."""
+        """Builds `kg.axes(count)`."""
         number = self._statics.integer(count, "the number of axes")
         if not 0 <= number <= MAX_AXES:
             remedy = "For one axis of that extent, use kg.arange."
@@ -62,7 +68,7 @@ class Axes:
         return made
 
     def arange(self, extent: object) -> Value:
-        """`kg.arange(extent)`."""
+        """Builds `kg.arange(extent)`."""
         return self.new(index.maximum(self._statics.extent(extent), 0))
 
     def check(self, things: object, what: str) -> list[Axis]:
@@ -100,7 +106,7 @@ class Axes:
             self._graph.undo.append(functools.partial(setattr, axis, "extent", None))
         elif (own := statics.resolve(self.extent_of(axis))) != extent:
             sizes = self._operands.size(own), self._operands.size(extent)
-            first, second = literally(self._first_uses.get(axis, "its other uses")), literally(spelling)
+            first, second = escape_braces(self._first_uses.get(axis, "its other uses")), escape_braces(spelling)
             message = f"axis {axis.name} is {{0}} in {first} but {{1}} in {second}"
             self._shape_checks.require(self._arithmetic.apply("eq", *sizes), message, sizes)
 
@@ -113,5 +119,8 @@ class Axes:
         return [self.chunks[axis][1] for axis in in_order(axes) if axis in self.chunks]
 
     def of_control(self) -> frozenset[Axis]:
-        """The axes along which elements take different paths here. An effect repeats along them."""
+        """The axes along which elements may take different paths through the current code.
+
+        An effect repeats along them.
+        """
         return self._graph.loop_axes() | self._masks.axes

@@ -26,13 +26,16 @@ class Frame:
     """The axes of the loop's bounds or condition."""
     nodes: list[Node] = field(default_factory=list)
     unroll: Callable[[], None] = lambda: None
-    """Asks for the loop to be unrolled, before refusing what it could then do. If it can be, this does not return."""
+    """Asks for the loop to be unrolled. It is called just before refusing something that an unrolled loop could do.
+
+    If the loop can be unrolled, this raises an exception that starts the loop again, and does not return.
+    """
     prefers_unrolling: bool = True
     """Whether to unroll it merely to decide a branch at compile time."""
 
 
 class Checkpoint(NamedTuple):
-    """A moment to which a graph can be rolled back: the lengths of its lists."""
+    """A point to which a graph can be rolled back, given by the lengths of its lists."""
 
     frames: int
     nodes: int
@@ -51,7 +54,7 @@ class BodyGraph:
         self.loop_of: dict[Node, Frame] = {}
         """The loop that each parameter and result comes from."""
         self.undo: list[Callable[[], object]] = []
-        """What takes back each change that outlives its block, for when code is built again."""
+        """For each change that outlives its block, a function that takes it back. `roll_back` calls these."""
         self.effects: list[Node] = []
         """The stores and reports so far, in order."""
         self._steps = 0
@@ -128,7 +131,7 @@ class BodyGraph:
             )
 
     def loop_axes(self) -> frozenset[Axis]:
-        """The axes along which the loops around run for different lengths."""
+        """The axes along which the open loops take different numbers of rounds."""
         return NO_AXES.union(*(frame.axes for frame in self.frames))
 
     def forbid_in_scan(self, what: str) -> None:
@@ -137,7 +140,7 @@ class BodyGraph:
             self.fail(f"{what} cannot be in the function of a scan", "Keep that function to pointwise arithmetic.")
 
     def checkpoint(self) -> Checkpoint:
-        """The present moment, for `roll_back`."""
+        """Marks the present state, for `roll_back`."""
         return Checkpoint(len(self.frames), len(self.frames[-1].nodes), len(self.undo))
 
     def roll_back(self, checkpoint: Checkpoint) -> None:

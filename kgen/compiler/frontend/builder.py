@@ -1,9 +1,12 @@
-"""Builds a function of the tensor IR, with the language's types and checks, and needs no source.
+"""Builds a function of the tensor IR, with the language's rules for types and axes. It needs no source:
 
-b = Builder()
-x, y = b.tensor("x", f16, 2), b.tensor("y", f16, 2)
-m, n, k = b.axes.new_free(3)
-function = b.finish("matmul", b.reductions.reduce("sum", x[m, k] * y[k, n], k).order(m, n))
+    b = Builder()
+    x, y = b.tensor("x", f16, 2), b.tensor("y", f16, 2)
+    m, n, k = b.axes.new_free(3)
+    function = b.finish("matmul", b.reductions.reduce("sum", x[m, k] * y[k, n], k).order(m, n))
+
+Throughout the builder, a parameter called `thing` is whatever the user wrote, and is yet to be checked. An `operand`
+has been checked, and is a Python number or a `Value`. A `node` is in the IR.
 """
 
 from __future__ import annotations
@@ -35,9 +38,10 @@ from kgen.ir.types import DType, boolean, carrier, f32, i32
 
 
 class Builder:
-    """One function in the making: its parameters, its result, and the parts that build what lies between.
+    """One function that is being built: its parameters, its results, and the parts that build its body.
 
-    Each part uses only those that are made before it. `extents` are those of the arguments, by symbol.
+    Each part uses only those that are made before it. `extents` has the values of the arguments' extent symbols, for
+    where the kernel needs one at compile time.
     """
 
     def __init__(self, extents: Mapping[str, int] | None = None) -> None:
@@ -79,7 +83,10 @@ class Builder:
     def finish(
         self, name: str, returned: object = None, *, fast_math: bool = False, doc: str = "", at: Source | None = None
     ) -> Function:
-        """The finished function. `returned` is None, a tensor, a value with no axes, or a tuple of those."""
+        """Cleans up the body, and gives the function.
+
+        `returned` is None, a tensor, a value with no axes, or a tuple of those.
+        """
         if not isinstance(returned, tuple | list):
             returned = () if returned is None else [returned]
         returns = [self._result_tensor(thing) for thing in returned]
@@ -104,6 +111,7 @@ class Builder:
         return Function(name, tuple(self._params), made, body, tuple(returns), fast_math, doc, at)
 
     def _result_tensor(self, thing: object) -> Tensor:
+        """Checks one thing that the kernel returns, and gives its tensor."""
         if isinstance(thing, TensorValue):
             return thing.tensor
         if thing is None or isinstance(thing, tuple | list | str | dict):
@@ -119,7 +127,7 @@ class Builder:
         return self.tensors.order(operand, ()).tensor
 
     def _settle_extents(self, body: Block, made: Sequence[Tensor], axes: set[Axis]) -> None:
-        """Puts in the extents of the axes that were asked for theirs before they had one."""
+        """Replaces each placeholder for an extent, which was used before its axis had one, by the real extent."""
 
         def settled(expr: Expr) -> Expr:
             expr = self.statics.resolve(expr)

@@ -17,18 +17,28 @@ from kgen.compiler.frontend import structs
 from kgen.compiler.frontend.constants import is_constant
 from kgen.compiler.frontend.inlining import Closure, is_users, users_method
 from kgen.compiler.frontend.library import Library
-from kgen.compiler.frontend.values import NUMERIC, RUN_TIME, FString, Round, TensorValue, Value, describe
+from kgen.compiler.frontend.values import (
+    NUMERIC,
+    RUN_TIME,
+    FString,
+    Strength,
+    TensorValue,
+    UnrolledCounter,
+    Value,
+    describe,
+)
 from kgen.ir.types import DType
 
 if TYPE_CHECKING:
     from kgen.compiler.frontend.evaluator import Evaluator
 
 _TAKE_FUNCTIONS = (map, filter, sorted, min, max, functools.reduce, functools.partial, itertools.accumulate)
+"""The functions of Python that take a function. They are given one that inlines the user's."""
 _RESHAPERS = frozenset({
     "add", "append", "clear", "discard", "extend", "insert", "pop", "popitem", "remove", "reverse", "setdefault",
     "sort", "update", "__setitem__",
 })  # fmt: skip
-"""The methods that change a list, dict or set behind the journal's back."""
+"""The methods that make a list, dict or set grow, shrink or change order, which the journal cannot take back."""
 _BY_METHOD = {"abs": "__abs__", "len": "__len__", "round": "__round__", "divmod": "__divmod__", "float": "__float__"}
 """The built-in functions that a class can define for itself."""
 _BY_OPERATOR = {
@@ -70,7 +80,10 @@ class Calls:
         return self.call(function, *args, **keywords)
 
     def call(self, function: Any, /, *args: Any, **keywords: Any) -> Any:
-        """`function(*args, **keywords)`."""
+        """Evaluates `function(*args, **keywords)`.
+
+        A function of the language goes to the builder, and a user's function is inlined. Python itself runs any other.
+        """
         graph = self._graph
         if isinstance(function, Closure):
             return self._inliner.inline(function, args, keywords)
@@ -105,7 +118,9 @@ class Calls:
         name = function.__name__
         if vars(sys.modules["kgen"]).get(name) is function:
             self._graph.fail(f"kg.{name} cannot be used in a kernel", "Do it outside the kernel.")
-        for module in _HOST_LIBRARIES if str(function.__module__).startswith(_HOST_LIBRARIES) else ():
+        if not str(function.__module__).startswith(_HOST_LIBRARIES):
+            return
+        for module in _HOST_LIBRARIES:
             for owner in module, f"{module}.random":
                 if getattr(sys.modules.get(owner), name, None) is function and name in sys.modules[owner].__all__:
                     remedy = "Of the ops, only the pointwise ones can. Call it on arrays, outside the kernel."
@@ -134,14 +149,17 @@ class Calls:
         return instance
 
     def _call_on_values(self, function: Any, args: tuple[Any, ...]) -> Any:
-        """The built-in functions that mean something for values and structs. NotImplemented for the rest."""
+        """Evaluates a built-in function that means something for values and structs.
+
+        For any other, gives NotImplemented.
+        """
         evaluator, name = self._evaluator, getattr(function, "__name__", "")
         module = getattr(function, "__module__", None)
         if module == "_operator" and name in _BY_OPERATOR and len(args) == 2:
             return evaluator.operators.binary(_BY_OPERATOR[name], *args)
         if module != "builtins" or not args:
             is_numpy_type = isinstance(function, type) and module in ("numpy", "ml_dtypes")
-            if is_numpy_type and len(args) == 1 and isinstance(args[0], RUN_TIME | Round):
+            if is_numpy_type and len(args) == 1 and isinstance(args[0], RUN_TIME | UnrolledCounter):
                 return self._builder.arithmetic.cast(args[0], function)
             return NotImplemented
         if method := users_method(args[0], _BY_METHOD.get(name, "")):
@@ -170,7 +188,9 @@ class Calls:
                 return functools.reduce(add, self._python.items(first), args[1] if args[1:] else 0)
         elif name in ("min", "max"):
             items = self._python.items(first) if len(args) == 1 else args
-            if all(isinstance(x, NUMERIC) for x in items) and any(isinstance(x, RUN_TIME | Round) for x in items):
+            if all(isinstance(x, NUMERIC) for x in items) and any(
+                isinstance(x, RUN_TIME | UnrolledCounter) for x in items
+            ):
                 return functools.reduce(functools.partial(self._builder.arithmetic.apply, f"{name}imum"), items)
             if evaluator.operators.are_ordered_at_run_time(*items):
                 return functools.reduce(functools.partial(self._extreme, "lt" if name == "min" else "gt"), items)
@@ -193,14 +213,14 @@ class Calls:
             self._evaluator.attributes.refuse_as_tensor(thing, "have a length", 1)
         if name == "bool":
             return self._evaluator.conditions.of(thing)
-        if isinstance(thing, RUN_TIME | Round) and name in ("int", "float"):
+        if isinstance(thing, RUN_TIME | UnrolledCounter) and name in ("int", "float"):
             return arithmetic.as_python_type(thing, int if name == "int" else float)
-        if isinstance(thing, RUN_TIME | Round) and name == "round":
+        if isinstance(thing, RUN_TIME | UnrolledCounter) and name == "round":
             return arithmetic.as_python_type(arithmetic.apply("round", thing), int)
         return NotImplemented
 
     def _call_python(self, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        """Has Python make the call. Functions of numbers get numbers, and functions of functions get inlining ones."""
+        """Has Python make a call. Static values become numbers for it, and functions become ones that are inlined."""
         statics, journal = self._builder.statics, self._evaluator.journal
         name, owner = getattr(function, "__name__", ""), getattr(function, "__self__", None)
         is_reshaping = isinstance(owner, list | dict | set) and name in _RESHAPERS
@@ -235,24 +255,30 @@ class Calls:
         return thing if any(isinstance(x, Value) for x in shown) else thing.template.format(*shown)
 
     def _noted(self, result: Any, args: tuple[Any, ...]) -> Any:
-        """Tells the journal of a container that a call made. One that it was given is not new."""
+        """Tells the journal of a container that a call made, and gives it back.
+
+        One that the call was given is not new.
+        """
         if not isinstance(result, list | dict | set):
             return result
         inside = (x for arg in args for x in structs.items(arg) or ())
         return result if any(result is x for x in (*args, *inside)) else self._evaluator.journal.note(result)
 
     def _inlining(self, thing: Any) -> Any:
+        """A function as one that Python can call to have it inlined. Anything else stays as it is."""
         return functools.partial(self.call, thing) if callable(thing) else thing
 
 
 def _inner_function(function: object) -> Callable[..., Any] | None:
-    """The function of a kernel, or of a cache."""
+    """The Python function behind a kernel or a `functools.lru_cache`, or None for anything else."""
     is_cache = isinstance(function, functools._lru_cache_wrapper)
     return getattr(function, "__wrapped__" if is_cache else "__kgen_function__", None)
 
 
 def _python_type(thing: Value | TensorValue) -> type:
-    """The class that `isinstance` takes a tensor or a value for. One that adapts as a number does is a number."""
+    """The class that `isinstance` sees for a tensor or a value. A weak value counts as a Python number."""
     if isinstance(thing, TensorValue):
         return language.Tensor
-    return language.Value if thing.strength else {"f": float, "b": bool}.get(thing.dtype.kind, int)
+    if thing.strength != Strength.WEAK:
+        return language.Value
+    return {"f": float, "b": bool}.get(thing.dtype.kind, int)

@@ -1,4 +1,4 @@
-"""Shares equal nodes, drops those that nothing needs, and finds how the arguments are used."""
+"""Cleans up a finished body, by sharing equal nodes and dropping unused ones, and finds how it uses its arguments."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ def share_equal_nodes(body: Block) -> None:
 
 
 def _carriers(body: Block) -> dict[Node, tuple[Node, ...]]:
-    """For each carried parameter, and each result of a loop: the nodes that its value comes from."""
+    """For each carried parameter, and each result of a loop, the nodes that its value comes from."""
     feeds: dict[Node, tuple[Node, ...]] = {}
     for node in walk(body):
         if node.op in LOOPS:
@@ -97,7 +97,7 @@ def _reach(roots: list[Node], feeds: dict[Node, tuple[Node, ...]]) -> set[Node]:
 
 
 def remove_unneeded(body: Block) -> None:
-    """Drops the nodes that no effect needs, and the carried values too, whose axes would burden their loops."""
+    """Drops the nodes that no effect needs, and unused carried values too, which would give loops needless axes."""
     feeds, roots = _carriers(body), []
     for node in walk(body):
         if node.op in LOOPS:
@@ -131,7 +131,7 @@ def remove_unneeded(body: Block) -> None:
 
 
 def index_only_tensors(body: Block) -> set[Tensor]:
-    """The tensors whose elements reach nothing but indices and loop bounds."""
+    """The tensors that are only read, and whose elements are used only in indices and loop bounds."""
     feeds, loads = _carriers(body), []
     roots: list[Node] = []
     for node in walk(body):

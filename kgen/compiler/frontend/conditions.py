@@ -26,10 +26,10 @@ class Conditions:
         self._evaluator, self._graph, self._flow = evaluator, evaluator.graph, evaluator.flow
         self._builder, self._statics = evaluator.builder, evaluator.builder.statics
         self.is_asserting = False
-        """In an assert, conditions on extents are checked at each call, and so need not pin them."""
+        """Whether an assert is being evaluated. Its conditions on extents are checked at each call, and so pin none."""
 
     def of(self, thing: Any) -> bool | Value:
-        """Whether `thing` is true, as a bool or a value of bools."""
+        """The truth of `thing`: a bool if it is known now, and otherwise a value of type bool."""
         if method := users_method(thing, "__bool__"):
             thing = self._evaluator.inliner.call_method(method, thing)
         if not isinstance(thing, RUN_TIME):
@@ -40,16 +40,20 @@ class Conditions:
         return operand if isinstance(operand, Value) else bool(operand)
 
     def negated(self, thing: Any) -> Any:
-        """`not thing`."""
+        """Evaluates `not thing`."""
         return self._builder.arithmetic.apply("not", self.of(thing))
 
     def test(self, node: ast.expr) -> bool | Value:
-        """Evaluates the test of a branch. It is a bool if shapes decide it, or a loop that can be unrolled does."""
+        """Evaluates the test of a branch. It gives a bool if shapes decide it, or if unrolling a loop would."""
         thing = self._evaluator.evaluate(node)
         self._evaluator.point_at(node)
         return self._decided(thing)
 
     def _decided(self, thing: Any) -> bool | Value:
+        """The truth of `thing`, at compile time if at all possible.
+
+        That may pin extents, or start a loop again unrolled.
+        """
         if isinstance(thing, Value) and self._statics.is_static(thing):
             return self._statics.truth(thing)
         if isinstance(thing, Value):
@@ -59,6 +63,7 @@ class Conditions:
         return self.of(thing)
 
     def on_If(self, node: ast.If) -> Exit | None:
+        """Evaluates an `if` and its whole chain of `elif`s, as one region."""
         run, is_open = self._evaluator.run, False
         while True:
             condition = self.test(node.test)
@@ -101,9 +106,9 @@ class Conditions:
             self._evaluator.point_at(previous)
             right = functools.partial(self._evaluator.evaluate, following)
             is_flag = isinstance(result, Value) and result.dtype == boolean
-            if (is_flag and (self.is_asserting or not self._statics.is_static(result))) or isinstance(
-                decided := self._decided(result), Value
-            ):
+            stays_a_value = is_flag and (self.is_asserting or not self._statics.is_static(result))
+            decided = result if stays_a_value else self._decided(result)
+            if isinstance(decided, Value):
                 result = self.short_circuit(op, result, right, node)
             elif decided == (op == "or"):
                 return decided if is_flag else result
@@ -112,7 +117,10 @@ class Conditions:
         return result
 
     def short_circuit(self, op: str, left: Any, right: Callable[[], Any], node: ast.expr) -> Any:
-        """`left and right()` or `left or right()`, where `left` is known only at run time."""
+        """Builds `left and right()` or `left or right()`, where `left` is known only at run time.
+
+        `right` is evaluated in an arm, so that an index in it is checked only where Python would reach it.
+        """
         arithmetic, found = self._builder.arithmetic, []
         condition = self.of(left)
         assert isinstance(condition, Value)
@@ -131,7 +139,10 @@ class Conditions:
         return self._flow.choose(taken, other, left, f"the result of `{op}`")
 
     def connect(self, op: str, things: Iterable[Any]) -> Any:
-        """`all` or `any`, by the op "and" or "or". Conditions that only the run tells are all computed, and joined."""
+        """Evaluates `all` or `any`, by the op "and" or "or".
+
+        Run-time conditions are all computed, with no short circuit.
+        """
         builder, at = self._builder, self._graph.at
         joined: Any = None
         for thing in things:

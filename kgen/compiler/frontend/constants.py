@@ -44,7 +44,7 @@ class _Identity:
 
 
 class _Mutable(Exception):
-    """Raised for a part of a constant that could change, which is its argument."""
+    """Raised on finding a part of a constant that could change. That part is its argument."""
 
 
 def constant_key(value: object, name: str = "a constant") -> Hashable:
@@ -77,7 +77,9 @@ def state_of(thing: object) -> dict[str, Any]:
     """The attributes that an instance holds itself, in its `__dict__` or in slots."""
     state = dict(getattr(thing, "__dict__", ()))
     for kind in type(thing).__mro__:
-        for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
+        if "__slots__" not in vars(kind):
+            continue
+        for name, slot in vars(kind).items():
             if isinstance(slot, MemberDescriptorType):
                 with contextlib.suppress(AttributeError):  # The slot is empty.
                     state[name] = slot.__get__(thing)
@@ -85,7 +87,11 @@ def state_of(thing: object) -> dict[str, Any]:
 
 
 def _key(part: Any, around: frozenset[int] | None) -> Hashable:
-    """`around` is None where mutable parts are refused. Otherwise it has the objects that hold `part`, by `id`."""
+    """The key of a constant, or of a part of one.
+
+    If `around` is None, a mutable part raises _Mutable. Otherwise it has the `id` of each object that holds `part`, so
+    that a cycle ends.
+    """
     kind: Any = type(part)
     if kind in _PLAIN:
         return kind, part
@@ -106,7 +112,7 @@ def _key(part: Any, around: frozenset[int] | None) -> Hashable:
             return _Identity(part)
         around |= {id(part)}
     contents, fields = _contents(part, around)
-    # What is no field may be mutable, as a table is that `__post_init__` works out.
+    # An attribute that is not a field may be mutable, such as a table that `__post_init__` works out.
     holders = around or frozenset([id(part)])
     extras = [(name, _key(item, holders)) for name, item in state_of(part).items() if name not in fields]
     has_identity = kind in compared_by_identity or (dataclasses.is_dataclass(part) and kind.__eq__ is object.__eq__)
@@ -165,7 +171,10 @@ def _contents(part: Any, around: frozenset[int] | None) -> tuple[Hashable, list[
 
 
 def _is_library_function(thing: object) -> bool:
-    """Whether it is a kernel, a built-in function or the like. A method of a list is none, nor is a dataclass."""
+    """Whether something is a kernel, a built-in function or the like.
+
+    A list's method is not, and nor is a dataclass.
+    """
     if not callable(thing) or dataclasses.is_dataclass(thing):
         return False
     owner = getattr(thing, "__self__", None)

@@ -20,7 +20,7 @@ from kgen.compiler.frontend.lookups import Lookups
 from kgen.compiler.frontend.loops import Loops
 from kgen.compiler.frontend.operators import Operators
 from kgen.compiler.frontend.python import Python
-from kgen.compiler.frontend.rounds import Lessons
+from kgen.compiler.frontend.run_time_loops import LoopNeeds
 from kgen.compiler.frontend.scopes import Names, Scope
 from kgen.compiler.frontend.statements import Statements
 from kgen.errors import Source
@@ -33,8 +33,8 @@ _CONSTRUCTS = {
 """How messages name the syntax that no part evaluates."""
 
 
-class _Moment(NamedTuple):
-    """All that `Evaluator.restore` puts back."""
+class _SavedState(NamedTuple):
+    """The state of an evaluator, as `Evaluator.restore` puts it back."""
 
     graph: Checkpoint
     scope: Scope | None
@@ -48,8 +48,8 @@ class _Moment(NamedTuple):
 class Evaluator:
     """Hands each node of the syntax tree to the part that has a method for it, such as `on_Call` for `ast.Call`."""
 
-    def __init__(self, builder: Builder, lessons: Lessons) -> None:
-        self.builder, self.graph, self.lessons = builder, builder.graph, lessons
+    def __init__(self, builder: Builder, loop_needs: LoopNeeds) -> None:
+        self.builder, self.graph, self.loop_needs = builder, builder.graph, loop_needs
         self.warnings: dict[tuple[str, Source | None], None] = {}
         self.guards = Guards()
         self.journal = Journal(builder.graph)
@@ -77,7 +77,10 @@ class Evaluator:
         return self._methods.get(type(node), self._refuse)(node)
 
     def run(self, body: Sequence[ast.stmt]) -> Exit | None:
-        """Runs statements, up to an exit that all running elements take."""
+        """Runs statements in order.
+
+        If all running elements take an exit, such as a `return`, it stops and gives that.
+        """
         for node in body:
             end: Exit | None = self._methods.get(type(node), self._refuse)(node)
             if end:
@@ -85,7 +88,10 @@ class Evaluator:
         return None
 
     def point_at(self, node: ast.expr | ast.stmt) -> None:
-        """Makes a node the place of what is built next. A user's line is kept while kgen's own code is inlined."""
+        """Makes a node of the syntax tree the source position of what is built next, and of any error.
+
+        While kgen's own code is inlined into a user's, the position stays at the user's line.
+        """
         if not self.inliner.keeps_position:
             self.graph.at = self.names.current.file.at(node)
 
@@ -102,21 +108,21 @@ class Evaluator:
                 return False
         return True
 
-    def moment(self) -> _Moment:
-        """The present state, for `restore`."""
+    def save(self) -> _SavedState:
+        """Captures the present state, for `restore`."""
         regions = [(len(region.paths), region.has_escapes, region.log.run_time) for region in self.flow.regions]
         state = self.names.scope, self.inliner.depth, self.conditions.is_asserting
-        return _Moment(self.graph.checkpoint(), *state, len(self.journal.logs), self.builder.masks.depth, regions)
+        return _SavedState(self.graph.checkpoint(), *state, len(self.journal.logs), self.builder.masks.depth, regions)
 
-    def restore(self, moment: _Moment) -> None:
-        """Takes back all that the regions and loops that were opened since a moment have done. They must be open."""
-        self.graph.roll_back(moment.graph)
-        self.names.scope, self.inliner.depth = moment.scope, moment.call_depth
-        self.conditions.is_asserting = moment.is_asserting
-        while len(self.journal.logs) > moment.logs:
+    def restore(self, saved: _SavedState) -> None:
+        """Takes back all that was done since `save`. The regions and loops that were open then must still be open."""
+        self.graph.roll_back(saved.graph)
+        self.names.scope, self.inliner.depth = saved.scope, saved.call_depth
+        self.conditions.is_asserting = saved.is_asserting
+        while len(self.journal.logs) > saved.logs:
             self.journal.rewind()
-        self.builder.masks.pop_to(moment.mask_depth)
-        del self.flow.regions[len(moment.regions) :]
-        for region, (paths, has_escapes, run_time) in zip(self.flow.regions, moment.regions, strict=True):
+        self.builder.masks.pop_to(saved.mask_depth)
+        del self.flow.regions[len(saved.regions) :]
+        for region, (paths, has_escapes, run_time) in zip(self.flow.regions, saved.regions, strict=True):
             del region.paths[paths:]
             region.has_escapes, region.log.run_time = has_escapes, run_time

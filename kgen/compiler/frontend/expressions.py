@@ -18,7 +18,7 @@ _FILTERED = "The length of a list is fixed at compile time. Choose in the item i
 
 
 class Expressions:
-    """The expressions that make plain Python objects, whose items may be values."""
+    """Evaluates the expressions that make plain Python objects, whose items may be run-time values."""
 
     def __init__(self, evaluator: Evaluator) -> None:
         self._evaluator, self._python, self._names = evaluator, evaluator.python, evaluator.names
@@ -139,7 +139,10 @@ class Expressions:
         return self._python.call(format, value, form)
 
     def joined(self, parts: Sequence[Any]) -> str | FString:
-        """Strings, f-strings and structs of values, one after another."""
+        """Concatenates strings, f-strings and structs of values.
+
+        It gives an `FString` if some part is known only at run time.
+        """
         text = self._evaluator.builder.reports.join(parts)
         self._python.check_size(text.template)
         return text if text.shown else text.template.format()

@@ -1,8 +1,15 @@
 """Control flow that elements take on their own: arms, and the `break`, `continue` and `return` inside them.
 
-A region is a stretch of code that elements enter together, and may leave by different paths: an `if`, a loop, one round
-of it, or a call. A path is the condition on which an element took it, and what the variables held at its end. When the
-region closes, each variable is chosen among the paths with `where`.
+A **region** is a stretch of code that elements enter together, and may leave in different ways: an `if`, a loop, one
+round of a loop, or a call. A **path** is one such way. It has the condition on which an element takes it, and what the
+variables held at its end. When the region closes, each variable is chosen among the paths with `where`:
+
+    if x[i] > 0:        # one path, with the condition x[i] > 0 and y = 1
+        y = 1
+    else:               # the last path, with y = 2
+        y = 2           # afterwards, y = where(x[i] > 0, 1, 2)
+
+The assignments of an arm are taken back before the next arm is evaluated, so each starts from the same variables.
 """
 
 from __future__ import annotations
@@ -26,7 +33,7 @@ from kgen.ir.nodes import Axis, Node
 from kgen.ir.types import boolean
 
 NOTHING: Any = object()
-"""A value that no element will read, so that any other may stand in for it."""
+"""Stands for a value that no element will read, so that any other may take its place."""
 CHOOSABLE = Value | int | float | np.generic
 """What `where` can choose between, and a loop can carry."""
 
@@ -55,10 +62,10 @@ class Region:
     log: Log
     mask_depth: int
     on_exit: Callable[[Exit], None] | None = None
-    """Is told of each exit that the region catches, while that exit's variables and mask still stand."""
+    """Called with each exit that the region catches, while that exit's variables and mask still stand."""
     paths: list[_Path] = field(default_factory=list)
     has_escapes: bool = False
-    """Some elements have left for a region around this one."""
+    """Whether some elements have left for a region around this one, as by a `break` inside an `if`."""
     result: Any = None
     """Once it is closed, the value that its exits gave."""
 
@@ -79,9 +86,9 @@ class Flow:
         return self.regions[-1]
 
     def branch(self, condition: Value, arm: Callable[[], Exit | None]) -> Value:
-        """Runs an arm for the elements where a condition holds. The innermost region goes on with the others.
+        """Runs an arm for the elements where a condition holds. The innermost region then goes on with the others.
 
-        An arm that reaches its end is a path to the end of that region. This gives the condition, marked as a branch.
+        An arm that reaches its end is a path to the end of that region. This gives the condition, marked as a `branch`.
         """
         graph, around = self._graph, self.regions[-1]
         self.branches += 1
@@ -95,7 +102,10 @@ class Flow:
         return self._builder.operands.value(taken, None, condition.strength)
 
     def close(self, end: Exit | None) -> Exit | None:
-        """Ends the innermost region, whose last elements came to `end`. Gives the exit that all still have to take."""
+        """Ends the innermost region, whose remaining elements reached the exit `end`, or its end if that is None.
+
+        It gives the exit that all running elements have still to take, if the region does not catch it.
+        """
         region, masks = self.regions[-1], self._masks
         if region.paths:
             self._add_path(end, region)
@@ -143,7 +153,7 @@ class Flow:
         target.log.run_time = "condition"
 
     def _frozen(self, thing: Any, log: Log) -> Any:
-        """`thing` with copies of the lists that are younger than a log, since other paths may go on to change them."""
+        """`thing` with a copy of each list made since `log` began, as other paths may go on to change those."""
         items = structs.items(thing)
         if items is None or (isinstance(thing, list) and self._journal.is_older(thing, log)):
             return thing
@@ -154,7 +164,7 @@ class Flow:
         return thing
 
     def _join(self, region: Region) -> None:
-        """Assigns each place what the path of each element left in it."""
+        """Assigns to each variable or item the value that each element's own path left in it."""
         paths, graph = region.paths, self._graph
         changes = {key: change for path in paths for key, change in path.changes.items()}
         for key, change in changes.items():
@@ -170,6 +180,7 @@ class Flow:
             self._masks.narrow(graph.chain("or", [path.condition for path in paths if path.condition]))
 
     def _choose_among(self, paths: list[_Path], things: list[Any], name: str) -> Any:
+        """Chooses for each element the one of `things` that goes with its path."""
         chosen = things[-1]
         for path, thing in zip(paths[-2::-1], things[-2::-1], strict=True):
             assert path.condition, "only the last path can be taken by all"

@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from kgen.compiler.frontend.values import Number, Round
+from kgen.compiler.frontend.values import Number, UnrolledCounter
 from kgen.interrupts import ignoring_float_errors
 from kgen.ir import index
 from kgen.ir.index import Expr
 from kgen.ir.pointwise import POINTWISE
 
 LONGEST_INTEGER = 4096
-"""The most bits of an integer that is worked out at compile time. A longer one is a runaway."""
+"""The most bits of an integer that is worked out at compile time. A longer one is taken to be a mistake."""
 _LONGEST_EXPR = 600
 """The most characters of an index expression. Longer ones become nodes, so that a long chain takes linear time."""
 _MOST_FACTORS = 4
-"""A power is multiplied out only for so many factors of so many terms, since the terms multiply."""
+"""The highest power that is multiplied out, and the most terms of its base, since the terms multiply."""
 
 PYTHON_OPERATORS: dict[str, Callable[..., Any]] = {
     "add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv,
@@ -79,23 +79,24 @@ def fold_numbers(op: str, args: Sequence[Any]) -> Number | None:
         if function is None:
             raise OverflowError
         result = call_quietly(function, *(np.float64(x) for x in args)).item()
-    number: Number = Round(result) if type(result) is int and Round in map(type, args) else result
+    number: Number = UnrolledCounter(result) if type(result) is int and UnrolledCounter in map(type, args) else result
     return number
 
 
 @ignoring_float_errors
 def call_quietly(function: Callable[..., Any], *args: Any) -> Any:
-    """`function(*args)`, with no warning from NumPy of an overflow or a NaN."""
+    """Calls a function with NumPy's warnings of overflow and NaN turned off."""
     return function(*args)
 
 
 def _c_remainder(a: int, b: int) -> int:
+    """The remainder with the sign of the dividend, as in C. It is 0 for a divisor of 0."""
     size = abs(a) % abs(b) if b else 0
     return -size if a < 0 else size
 
 
 def fold_exprs(op: str, args: Sequence[Expr]) -> Expr | None:
-    """An integer op in the index algebra, where it has a short form there."""
+    """Applies an integer op in the index algebra. None unless it has a short form there."""
     result = _on_exprs(op, args[0], args[-1])
     return result if result is not None and len(str(result)) <= _LONGEST_EXPR else None
 
@@ -117,7 +118,7 @@ def _on_exprs(op: str, a: Expr, b: Expr) -> Expr | None:
         case "floordiv" | "mod" if b.low >= 0:
             return a // b if op == "floordiv" else a % b
         case "floordiv" | "mod":
-            # The algebra has no negative divisors. One of these two is zero, and so is what it gives.
+            # The algebra has no negative divisors, so each sign gets a term. The other term divides by 0, and is 0.
             up, down = index.maximum(b, 0), index.maximum(-b, 0)
             return a // up + -a // down if op == "floordiv" else a % up - -a % down
         case "pow" if count is not None and 0 <= count <= _MOST_FACTORS and len(a.terms) <= _MOST_FACTORS:

@@ -1,4 +1,7 @@
-"""What a trace read from outside its arguments, so that it is used again only while all of that is the same."""
+"""Guards: a record of what a trace read from outside its arguments.
+
+The trace is reused only while all of that holds.
+"""
 
 from __future__ import annotations
 
@@ -23,13 +26,13 @@ class Guards:
         self._results: dict[Hashable, tuple[Callable[[], object], Hashable]] = {}
 
     def entry(self, namespace: dict[str, Any], name: str) -> Any:
-        """An entry of a dict, such as a global, or MISSING. It must stay the same object."""
+        """Reads an entry of a dict, such as a global, or gives MISSING. It must stay the same object."""
         value = namespace.get(name, MISSING)
         self._entries[id(namespace), name] = namespace, name, value
         return value
 
     def attribute(self, owner: object, name: str) -> Any:
-        """An attribute, which must stay the same object, or an equal one if it is made afresh at each look."""
+        """Reads an attribute. It must stay the same object, or an equal one if it is made afresh at each read."""
         value = getattr(owner, name)
         if getattr(owner, name) is value:
             self._attributes[id(owner), name] = owner, name, value
@@ -38,7 +41,7 @@ class Guards:
         return value
 
     def cell(self, cell: CellType) -> Any:
-        """A variable of a closure, or MISSING."""
+        """Reads a variable of a closure, or gives MISSING."""
         try:
             return self.attribute(cell, "cell_contents")
         except ValueError:
@@ -50,7 +53,7 @@ class Guards:
         self._results[snapshot(call)] = call, snapshot(value)
 
     def hold(self) -> bool:
-        """Whether all is as it was."""
+        """Whether everything that was read is still as it was."""
         for namespace, name, value in self._entries.values():
             if namespace.get(name, MISSING) is not value:
                 return False

@@ -47,12 +47,12 @@ class Inliner:
         self._evaluator, self._graph, self._names = evaluator, evaluator.graph, evaluator.names
         self.depth = 0
         self._users_line: list[bool] = []
-        """For each call that is being inlined, whether some call around it, or it itself, is of a user's file."""
+        """For each call that is being inlined, whether it or some call around it is of a function in a user's file."""
         self._closures: dict[FunctionType, Closure] = {}
 
     @property
     def keeps_position(self) -> bool:
-        """Whether the code that is being evaluated is kgen's own, called from a user's, whose line errors show."""
+        """Whether the current code is kgen's own, called from a user's. Errors then point at the user's line."""
         return self._names.current.file.is_kgens and self.depth > 0 and self._users_line[self.depth - 1]
 
     def closure_of(self, function: FunctionType) -> Closure:
@@ -87,7 +87,7 @@ class Inliner:
         return self.define(node)
 
     def inline(self, closure: Closure, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        """The result of a call."""
+        """Evaluates a call of a closure in place, and gives its result."""
         evaluator, graph, node, outer = self._evaluator, self._graph, closure.node, closure.outer
         graph.step()
         if self.depth >= MAX_CALL_DEPTH:
@@ -143,7 +143,7 @@ class Inliner:
             return False
 
     def _bind(self, closure: Closure, args: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
-        """The parameters of a call, by name."""
+        """Matches the arguments of a call to the closure's parameters, as Python does, and gives them by name."""
         spec, name, fail = closure.node.args, closure.name, self._graph.fail
         positional = [arg.arg for arg in (*spec.posonlyargs, *spec.args)]
         named = [arg.arg for arg in (*spec.args, *spec.kwonlyargs)]
@@ -158,7 +158,10 @@ class Inliner:
                 fail(f"{name} has no argument {key}", f"Its arguments are {', '.join(named)}." if named else None)
             if key in named and key in variables:
                 fail(f"{name} is given {key} twice")
-            (variables if key in named else extra)[key] = value
+            if key in named:
+                variables[key] = value
+            else:
+                extra[key] = value
         if spec.kwarg:
             variables[spec.kwarg.arg] = extra
         for key in (*positional, *named):
@@ -171,7 +174,7 @@ class Inliner:
 
 
 def is_call_outside_kernel(error: CompileError) -> bool:
-    """Whether Python met a function of the language, which only inlined code can call."""
+    """Whether an error says that Python itself called a function of the language, which only inlined code may do."""
     return error.message.endswith("works only inside a kernel")
 
 
@@ -187,7 +190,10 @@ def is_users(function: object) -> bool:
 
 
 def users_method(thing: object, name: str) -> FunctionType | None:
-    """A special method that a user wrote for the class of `thing`. One that `dataclass` wrote does not count."""
+    """The special method `name` that a user wrote for the class of `thing`, or None.
+
+    One that `dataclass` wrote does not count.
+    """
     method = getattr(type(thing), name, None)
     if not isinstance(method, FunctionType) or method.__code__.co_filename == "<string>":
         return None

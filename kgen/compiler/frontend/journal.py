@@ -18,7 +18,7 @@ PlaceKey = tuple[int, Any]
 
 @dataclass(eq=False, slots=True)
 class Change:
-    """A place that was written, what it held before, and where it was last written."""
+    """A write to one place, which is a variable or an item: what it held before, and where it was last written."""
 
     container: Container
     key: Any
@@ -32,15 +32,15 @@ class Change:
 
 @dataclass(eq=False, slots=True)
 class Log:
-    """The changes that a stretch of code has made to the containers that are older than itself."""
+    """The changes that a stretch of code has made to the containers that existed before it began."""
 
     older: int
     """How many containers there were when it began."""
     run_time: str = ""
-    """Is "loop" or "condition" if only the run tells how often the rest of that code runs."""
+    """"loop" or "condition" if how often the rest of that code runs is known only at run time. Otherwise empty."""
     changes: dict[PlaceKey, Change] = field(default_factory=dict)
     has_reshaped: bool = False
-    """An older container has grown, shrunk or been reordered, which cannot be taken back."""
+    """Whether an older container has grown, shrunk or been reordered, which cannot be taken back."""
 
 
 class Journal:
@@ -68,7 +68,7 @@ class Journal:
         return self.logs[-1]
 
     def write(self, container: Container, key: Any, value: object) -> None:
-        """`container[key] = value`."""
+        """Assigns `container[key] = value`, and logs the change."""
         old = container[key] if isinstance(container, list) else container.get(key, MISSING)
         self._record(Change(container, key, old, self._graph.at))
         container[key] = value
@@ -78,7 +78,7 @@ class Journal:
             self.logs[-1].changes.setdefault((id(change.container), change.key), change).at = change.at
 
     def keep(self) -> None:
-        """Ends the innermost log. Its changes stay, as those of the log around it."""
+        """Ends the innermost log. Its changes stay, and now belong to the log around it."""
         for change in self.logs.pop().changes.values():
             self._record(change)
 

@@ -1,4 +1,4 @@
-"""Tuples and lists at an index that only the run tells. Each access compares the index with every position."""
+"""Reads and writes tuples and lists at an index that is known only at run time, by comparing it with every position."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ class Lookups:
         self._evaluator, self._builder, self._graph = evaluator, evaluator.builder, evaluator.graph
 
     def is_needed(self, sequence: Sequence[Any], key: object) -> bool:
-        """Whether an index stays unknown. A loop that alone hides it is unrolled instead, which does not return."""
+        """Whether an index is known only at run time. If only a loop makes it so, that loop is unrolled instead."""
         if not isinstance(key, Value) or self._builder.statics.is_static(key) or not sequence:
             return False
         self._builder.statics.unroll_sources(key)
         return True
 
     def read(self, sequence: Sequence[Any], key: Value) -> Any:
-        """`sequence[key]`."""
+        """Builds `sequence[key]`, as a binary tree of choices."""
         position, items = self._position(sequence, key), list(map(self._evaluator.names.available, sequence))
 
         def among(start: int, stop: int) -> Any:
@@ -40,7 +40,7 @@ class Lookups:
         return structs.read_only(among(0, len(items)))
 
     def write(self, items: list[Any], key: Value, value: Any) -> None:
-        """`items[key] = value`."""
+        """Builds `items[key] = value`, as a choice for every item between its old value and the new one."""
         position = self._position(items, key)
         for number, old in enumerate(items):
             self._evaluator.journal.write(items, number, self._choose("eq", position, number, value, old))

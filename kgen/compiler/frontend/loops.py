@@ -1,4 +1,10 @@
-"""Evaluates `for` and `while`, and decides whether each is unrolled or runs at run time."""
+"""Evaluates `for` and `while`, and decides whether each is unrolled or becomes a run-time loop.
+
+A loop over a sequence, or over a short range with literal bounds, is unrolled. A longer literal range is first tried as
+a run-time loop. If its body then needs the counter at compile time, say to index a tuple of functions, `Unroll` is
+raised, and the loop is built again unrolled. A `while` goes the other way: it is unrolled for as long as numbers decide
+its condition.
+"""
 
 from __future__ import annotations
 
@@ -11,13 +17,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from kgen import language
-from kgen.compiler.frontend.carrying import LoopBuilder
 from kgen.compiler.frontend.flow import Exit, Region
 from kgen.compiler.frontend.limits import MAX_UNROLL, SHORT_RANGE
+from kgen.compiler.frontend.loop_builder import LoopBuilder
 from kgen.compiler.frontend.promotion import typing_of
 from kgen.compiler.frontend.python import Restart
-from kgen.compiler.frontend.rounds import RunTimeLoop
-from kgen.compiler.frontend.values import NO_AXES, Round, Value
+from kgen.compiler.frontend.run_time_loops import RunTimeLoop
+from kgen.compiler.frontend.values import NO_AXES, UnrolledCounter, Value
 from kgen.ir.nodes import Axis, in_order
 from kgen.ir.types import boolean, i32
 
@@ -34,7 +40,7 @@ class Unroll(Restart):
         self.statement, self.loop = statement, loop
 
 
-class _Roll(Restart):
+class _StopUnrolling(Restart):
     """Abandons the unrolling of a `while`, whose elements turn out to take different numbers of rounds."""
 
 
@@ -48,7 +54,7 @@ class Loops:
     def __init__(self, evaluator: Evaluator) -> None:
         self._evaluator, self._graph, self._flow = evaluator, evaluator.graph, evaluator.flow
         self._builder, self._statics = evaluator.builder, evaluator.builder.statics
-        self._unrolled = evaluator.lessons.unrolled
+        self._unrolled = evaluator.loop_needs.unrolled
 
     def on_For(self, node: ast.For) -> Exit | None:
         evaluator, call = self._evaluator, node.iter
@@ -72,14 +78,14 @@ class Loops:
         return self._unroll(node, functools.partial(self._for_rounds, node, evaluator.python.items(sequence)))
 
     def _inner_range(self, call: ast.Call) -> ast.Call | None:
-        """The only argument of a call, if that is written as `range(...)`."""
+        """The only argument of a call, if that is written as `range(...)`. Otherwise None."""
         match call:
             case ast.Call(args=[ast.Call(func=ast.Name() as name, keywords=[]) as inner], keywords=[]):
                 return inner if self._evaluator.evaluate(name) is range else None
         return None
 
     def _reversed_range(self, node: ast.For, args: list[Any]) -> Exit | None:
-        """`for t in reversed(range(*args))`. With bounds that are known at compile time, it is a sequence."""
+        """Evaluates `for t in reversed(range(*args))`. With bounds that are known at compile time, it is unrolled."""
         arithmetic, operands = self._builder.arithmetic, list(map(self._builder.operands.check, args))
         if all(map(self._statics.is_static, operands)) or len(args) > 3:
             items = self._evaluator.python.items(self._evaluator.calls.call(range, *args))[::-1]
@@ -94,6 +100,7 @@ class Loops:
         return self._range(node, last, apply("sub", start, unit), -step)
 
     def _step(self, thing: Any = 1) -> int:
+        """Checks the step of a range, which must be known at compile time."""
         remedy = "Make it a keyword-only argument, or loop with while."
         number = self._statics.number(self._builder.operands.check(thing), "the step of a range", remedy)
         step = self._statics.integer(number, "the step of a range")
@@ -103,6 +110,7 @@ class Loops:
         return step
 
     def _range(self, node: ast.For, start: Any, stop: Any, step: Any = 1) -> Exit | None:
+        """Evaluates a `for` over a range, unrolled or at run time."""
         builder = self._builder
         start, stop = (x.item() if isinstance(x, np.integer) else builder.operands.check(x) for x in (start, stop))
         step = self._step(step)
@@ -113,10 +121,13 @@ class Loops:
             return RunTimeLoop(self._evaluator, node, loop).run()
         if rounds > SHORT_RANGE and node not in self._unrolled:
             with contextlib.suppress(_Abandoned):
-                return self._unless_unrolled(node, LoopBuilder(builder, "range", (start, stop), step))
-        return self._unroll(node, functools.partial(self._for_rounds, node, list(map(Round, range(start, stop, step)))))
+                return self._try_at_run_time(node, LoopBuilder(builder, "range", (start, stop), step))
+        return self._unroll(
+            node, functools.partial(self._for_rounds, node, list(map(UnrolledCounter, range(start, stop, step))))
+        )
 
     def _for_rounds(self, node: ast.For, items: Iterable[Any], region: Region) -> Exit | None:
+        """Unrolls a `for`, with one round for each item."""
         for item in items:
             self._evaluator.point_at(node.iter)
             self._graph.step()
@@ -126,15 +137,15 @@ class Loops:
         return self._run_else(node, region)
 
     def on_While(self, node: ast.While) -> Exit | None:
-        moment = self._evaluator.moment()
-        with contextlib.suppress(_Roll):
+        saved = self._evaluator.save()
+        with contextlib.suppress(_StopUnrolling):
             return self._unroll(node, functools.partial(self._while_rounds, node))
-        self._evaluator.restore(moment)
+        self._evaluator.restore(saved)
         self._evaluator.point_at(node.test)
         loop = LoopBuilder(self._builder, "while")
         loop.frame.prefers_unrolling, loop.is_entered = False, True
         with contextlib.suppress(_Abandoned):
-            return self._unless_unrolled(node, loop)
+            return self._try_at_run_time(node, loop)
         return self.on_While(node)
 
     def _while_rounds(self, node: ast.While, region: Region) -> Exit | None:
@@ -148,7 +159,7 @@ class Loops:
             # Unrolled rounds would repeat the code, and their stores would lack the axes of the later rounds'.
             elements_differ = (is_run_time and has_acted) or region.paths or region.has_escapes
             if elements_differ and node not in self._unrolled and not region.log.has_reshaped:
-                raise _Roll
+                raise _StopUnrolling
             if is_run_time:
                 loop = LoopBuilder(self._builder, "while")
                 loop.frame.unroll = functools.partial(self._statics.unroll_sources, condition)
@@ -157,7 +168,7 @@ class Loops:
             if isinstance(condition, Value) and node not in self._unrolled:
                 region.catches = ()
                 with contextlib.suppress(_Abandoned):
-                    return self._unless_unrolled(node, LoopBuilder(self._builder, "while"))
+                    return self._try_at_run_time(node, LoopBuilder(self._builder, "while"))
                 region.catches = (ast.Break,)
             self._evaluator.point_at(node.test)
             if not self._statics.truth(condition):
@@ -168,8 +179,11 @@ class Loops:
         return self._run_else(node, region)
 
     def _peek(self, node: ast.While) -> bool | Value:
-        """The condition of a `while`. If only the run tells it, its effects are taken back: the loop will have them."""
-        evaluator, moment = self._evaluator, self._evaluator.moment()
+        """Evaluates the condition of a `while`.
+
+        If it is a run-time value, its effects are taken back for the loop to have.
+        """
+        evaluator, saved = self._evaluator, self._evaluator.save()
         self._flow.open()
         thing = evaluator.evaluate(node.test)
         evaluator.point_at(node.test)
@@ -180,13 +194,14 @@ class Loops:
         else:
             # The loop sees a carried variable where the first test saw a bare axis, so the extents must stay.
             bindings = self._builder.axes.bindings()
-            evaluator.restore(moment)
+            evaluator.restore(saved)
             for axis, extent, spelling in bindings:
                 if axis.extent is None and axis in self._builder.axes.free:
                     self._builder.axes.bind(axis, extent, spelling)
         return condition
 
     def _round(self, node: LoopNode) -> Exit | None:
+        """Evaluates one unrolled round, in the region that `continue` leaves."""
         self._flow.open(ast.Continue)
         return self._flow.close(self._evaluator.run(node.body))
 
@@ -196,13 +211,14 @@ class Loops:
         return self._evaluator.run(node.orelse)
 
     def _unroll(self, node: LoopNode, rounds: Callable[[Region], Exit | None]) -> Exit | None:
-        """Builds all the `rounds` of a loop, in the region that its `break` leaves.
+        """Builds all the `rounds` of an unrolled loop, in the region that its `break` leaves.
 
-        Where elements leave on their own, each effect repeats along their axes, from the first round on. That is so in
-        a run-time loop, and a loop means the same either way.
+        In a run-time loop that elements leave on their own, each effect repeats along their axes from the first round
+        on. A loop must mean the same when it is unrolled. So if such axes turn up, the rounds are built again, under a
+        mask that has them and is always true.
         """
         evaluator, graph, masks = self._evaluator, self._graph, self._builder.masks
-        moment, first_effect, first_axis = evaluator.moment(), len(graph.effects), self._builder.axes.count
+        saved, first_effect, first_axis = evaluator.save(), len(graph.effects), self._builder.axes.count
         axes: frozenset[Axis] = NO_AXES
         while True:
             region = self._flow.open(ast.Break)
@@ -213,24 +229,24 @@ class Loops:
             effects = graph.effects[first_effect:] if wanted - axes and not region.log.has_reshaped else []
             if all(wanted <= effect.axes for effect in effects):
                 return self._flow.close(end)
-            evaluator.restore(moment)
+            evaluator.restore(saved)
             axes |= wanted
 
-    def _unless_unrolled(self, node: LoopNode, loop: LoopBuilder) -> Exit | None:
+    def _try_at_run_time(self, node: LoopNode, loop: LoopBuilder) -> Exit | None:
         """Tries a run-time loop that could also be unrolled. Raises _Abandoned, with all as before, if it must be."""
 
         def unroll() -> None:
             raise Unroll(node, loop)
 
         loop.frame.unroll = unroll
-        moment, built = self._evaluator.moment(), RunTimeLoop(self._evaluator, node, loop)
+        saved, built = self._evaluator.save(), RunTimeLoop(self._evaluator, node, loop)
         try:
             built.build(may_be_plain=loop.op == "range")
         except Unroll as request:
             if request.loop is not loop:
                 raise
             loop.abandon()
-            self._evaluator.restore(moment)
+            self._evaluator.restore(saved)
             self._unrolled.add(node)
             raise _Abandoned from None
-        return built.go_on()
+        return built.finish()

@@ -1,8 +1,8 @@
-"""Which elements are running the code that is being built.
+"""Tracks which elements are running the code that is being built.
 
-The tensor IR has no `if`. Both arms are built, one after the other, each under a mask: the condition on which an
-element is in it. Stores, checks and loops take the mask in, and values are computed regardless and chosen afterwards.
-Lowering turns a costly arm back into a branch, by the `branch` node that marks its condition.
+The tensor IR has no `if`. Both arms are built, one after the other, each under a **mask**: the condition on which an
+element is in that arm. Stores, checks and loops take the mask as an argument. Other values are computed regardless, and
+chosen afterwards. Lowering turns a costly arm back into a real branch, by the `branch` node that marks its condition.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ class _Level:
     whole: Node | None
     """The conditions of this level and all around it."""
     own: Node | None = None
+    """The conditions of this level alone."""
     first_partial: int = 0
     """How many partial nodes there were when this level got its first condition."""
 
@@ -35,11 +36,11 @@ class Masks:
         self._graph = graph
         self._levels = [_Level(None)]
         self._partial: dict[Node, int] = {}
-        """The nodes that are checked or computed only under a mask, numbered in order."""
+        """The partial nodes, which are checked or computed only under a mask, numbered in order."""
         self._wider: dict[Node, Node | None] = {}
         """For each mask, the one that was narrowed to give it."""
         self.has_widened = False
-        """A load has lost a part of its mask, so it and its users may list axes that they no longer have."""
+        """Whether some load has lost part of its mask. It and its users may then list axes that they no longer have."""
 
     @property
     def live(self) -> Node | None:
@@ -75,12 +76,12 @@ class Masks:
         level.whole = whole
 
     def since(self, depth: int) -> Node | None:
-        """The condition on which an element that entered the level after the first `depth` is still running."""
+        """The conditions of all levels but the first `depth`, joined. None if they have none."""
         conditions = [level.own for level in self._levels[depth:] if level.own]
         return self._graph.chain("and", conditions) if conditions else None
 
     def restrict(self, condition: Node) -> Node:
-        """`condition`, for the elements that are running, and false for the others."""
+        """The condition that an element is running and `condition` holds."""
         if self.live and condition.op == "const" and condition.attrs["value"]:
             return self.live
         # The running elements already meet each mask that was narrowed to give theirs.
@@ -98,10 +99,10 @@ class Masks:
             self._partial[node] = len(self._partial)
 
     def require_whole(self, value: Node, along: Collection[Axis], what: str) -> None:
-        """Makes sure that `value` is right at every position `along` some axes, whether that is running or not.
+        """Makes sure that `value` is right at every position `along` some axes, whether or not that is running.
 
-        A reduction in an arm covers all of its axes. So the loads behind it are checked everywhere after all, and
-        what has not been computed everywhere is refused.
+        A reduction in an arm covers all of its axes. So the loads behind it must be checked everywhere after all, and a
+        value that was computed only under the mask, such as the result of a loop, is refused.
         """
         shared = self.axes.intersection(along)
         if not shared:
@@ -120,7 +121,10 @@ class Masks:
             pending += fresh
 
     def _check_everywhere(self, node: Node, along: frozenset[Axis]) -> bool:
-        """Drops the conditions that vary `along` some axes from a load whose index does. False if `node` needs them."""
+        """Removes from a load's mask the conditions that vary `along` some axes.
+
+        False if the node cannot do without them.
+        """
         if node.op != "load":
             return False
         index_axes = NO_AXES.union(*(index.axes for index in indices(node)))

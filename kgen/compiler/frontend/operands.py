@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _ATOM_OPS = {"//": "floordiv", "%": "mod", "min": "minimum", "max": "maximum"}
 _MODEST_COEFFICIENT = 1024
-"""A usual extent times this much still fits in i32."""
+"""The largest factor by which a usual extent can be multiplied and still fit an i32."""
 
 
 class Operands:
@@ -30,8 +30,8 @@ class Operands:
         self._builder, self._graph = builder, graph
         self.scalars: set[str] = set()
         """The names of the scalar arguments."""
-        self.wanted: dict[str, int | DType] = {}
-        """After a failure: the rank or type of an argument that would have avoided it."""
+        self.wanted_arguments: dict[str, int | DType] = {}
+        """After a failure, the rank or type of each argument that would have avoided it, for the default signature."""
 
     def value(self, node: Node, dtype: DType | None = None, strength: Strength = Strength.STRONG) -> Value:
         """A node as a value. `dtype` may be a narrow type of which the node has the carrier."""
@@ -50,7 +50,10 @@ class Operands:
         return dtype
 
     def check(self, thing: object) -> Operand:
-        """`thing` as an operand. A 0-d tensor is loaded, and what is no number or value is refused."""
+        """Checks that `thing` is a number or a value, and gives it as an operand.
+
+        A tensor with no dimensions is loaded.
+        """
         if isinstance(thing, Value | int) or type(thing) is float:
             return thing
         if isinstance(thing, TensorValue):
@@ -108,7 +111,11 @@ class Operands:
         return self._graph.emit("ne", boolean, node, self._graph.constant(0, node.dtype))
 
     def _expr_node(self, expr: Expr, dtype: DType) -> Node:
-        """An extent or integer scalar as `dtype` if that saves it from passing through 32 bits, else as i32."""
+        """The node for an expression of extents and integer scalars.
+
+        It is an i32, unless `dtype` can hold more and the value might need that. Then it is computed in `dtype`
+        throughout.
+        """
         graph, lone = self._graph, expr.atom
         if lone and lone.text in self.scalars:
             return graph.emit("scalar", i32 if dtype == boolean else dtype, name=lone.text)
@@ -148,7 +155,7 @@ class Operands:
             floats = (arg for arg in node.args if arg.dtype.kind == "f" and arg.op not in ("const", "cast"))
             node = next(floats, None)
         if node and node.op in ("load", "scalar"):
-            self.wanted[node.attrs["name"] if node.op == "scalar" else node.attrs["tensor"].name] = i32
+            self.wanted_arguments[node.attrs["name"] if node.op == "scalar" else node.attrs["tensor"].name] = i32
         self._graph.fail(f"{what} must be an integer, not {dtype}", remedy)
 
 

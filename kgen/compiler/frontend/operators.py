@@ -52,7 +52,7 @@ class Operators:
         return result
 
     def binary(self, op: str, left: Any, right: Any) -> Any:
-        """An arithmetic operator or an ordering, by its name in OPERATORS."""
+        """Applies an arithmetic operator or a comparison, given by its name in OPERATORS."""
         are_numeric = isinstance(left, NUMERIC) and isinstance(right, NUMERIC)
         if not are_numeric and (result := self._by_methods(op, left, right)) is not NotImplemented:
             return result
@@ -76,14 +76,14 @@ class Operators:
         return self._evaluator.journal.note(call_quietly(self._python.call, PYTHON_OPERATORS[op], left, right))
 
     def are_ordered_at_run_time(self, *things: Any) -> bool:
-        """Whether these are structs that Python orders item by item, and only the run tells some of the items."""
+        """Whether these are structs that Python orders item by item, and some items are known only at run time."""
         if not all(isinstance(thing, tuple | list) or _is_ordered_dataclass(thing) for thing in things):
             return False
         leaves = (leaf for leaf in structs.leaves(things) if isinstance(leaf, Value))
         return not all(map(self._builder.statics.is_static, leaves))
 
     def _precedes(self, op: str, left: Any, right: Any) -> Any:
-        """`left < right` or `left <= right` on structs: the first items that differ decide."""
+        """Builds `left < right` or `left <= right` on structs. The first items that differ decide."""
         apply, firsts, seconds = self._arithmetic.apply, _compared_items(left), _compared_items(right)
         result = apply(op, len(firsts), len(seconds))
         for a, b in reversed(list(zip(firsts, seconds, strict=False))):
@@ -91,7 +91,7 @@ class Operators:
         return result
 
     def in_place(self, op: str, left: Any, right: Any) -> Any:
-        """What `left op= right` assigns."""
+        """The value that `left op= right` assigns. A list, dict or set is changed in place, as in Python."""
         if method := users_method(left, f"__i{_METHOD_NAMES.get(op, op)}__"):
             result = self._evaluator.inliner.call_method(method, left, right)
             if result is not NotImplemented:
@@ -108,7 +108,10 @@ class Operators:
         return left
 
     def _by_methods(self, op: str, left: Any, right: Any) -> Any:
-        """An operator by the methods that the user wrote for either side. NotImplemented if none takes it."""
+        """Applies an operator through the methods that the user wrote for either side.
+
+        NotImplemented if none takes it.
+        """
         name = _METHOD_NAMES.get(op, op)
         own = users_method(left, f"__{name}__")
         reflected = users_method(right, f"__{_MIRRORED.get(op) or 'r' + name}__")
@@ -153,7 +156,7 @@ class Operators:
         return result
 
     def _is_bare_mask(self, node: ast.expr) -> bool:
-        """Whether it is the middle of `a < b & c < d`, with no parentheses."""
+        """Whether a node is the middle of `a < b & c < d`, where the user has left out the parentheses."""
         at = self._evaluator.names.current.file.at(node)
         is_mask = isinstance(node, ast.BinOp) and isinstance(node.op, ast.BitAnd | ast.BitOr)
         return is_mask and not at.text[: at.start].rstrip().endswith("(")
@@ -222,7 +225,10 @@ def _compared_items(struct: Any) -> list[Any]:
 
 
 def _is_same(left: Any, right: Any) -> bool:
-    """`left is right`. From now on, equal constants of a class that is compared like this compile apart."""
+    """Evaluates `left is right`.
+
+    From then on, equal constants of a class that is compared in this way compile apart.
+    """
     is_record = dataclasses.is_dataclass(left) or hasattr(left, "_fields")
     if is_record and type(left) is type(right) and is_constant(left):
         compared_by_identity.add(type(left))

@@ -1,4 +1,4 @@
-"""Which type two operands meet in."""
+"""Type promotion: the type in which an op on two operands is done."""
 
 from __future__ import annotations
 
@@ -42,7 +42,11 @@ def typing_of(operand: Operand) -> Typing:
 
 
 def promote(a: Typing, b: Typing) -> Typing | None:
-    """The type and the strength in which two operands meet. None for u32 with a signed type."""
+    """The type and the strength in which two operands meet. None for u32 with a signed type, which have none.
+
+    The higher kind wins, with floats above integers and integers above bools. Within a kind, a weak operand takes the
+    other's type. Two strong ones meet in f32 if they are floats, and otherwise in the smallest integer that holds both.
+    """
     if a == b:
         return a
     (weaker, low), (firmer, high) = (a, b) if a[1] <= b[1] else (b, a)

@@ -1,4 +1,4 @@
-"""Lets Python itself do something at compile time, within the language's limits."""
+"""Has Python itself run code at compile time, within the language's limits on time and size."""
 
 from __future__ import annotations
 
@@ -18,17 +18,17 @@ from kgen.compiler.frontend.folding import LONGEST_INTEGER
 from kgen.compiler.frontend.guards import Guards
 from kgen.compiler.frontend.inlining import users_method
 from kgen.compiler.frontend.limits import MAX_PYTHON_LINES, MAX_TEXT, MAX_UNROLL
+from kgen.compiler.frontend.result_sizes import is_too_large
 from kgen.compiler.frontend.scopes import Names
-from kgen.compiler.frontend.sizes import is_too_large
 from kgen.compiler.frontend.values import FString, Value, describe
 from kgen.errors import Error
 from kgen.interrupts import is_from_signal_handler
 from kgen.source import is_library_file
 
 _LOOKS_ONLY = (bool, len, isinstance, issubclass, getattr, hasattr, operator.getitem, range, slice, type)
-"""These take the same time however much their arguments hold, and make nothing large."""
+"""The functions that take the same time however much their arguments hold, and that make nothing large."""
 _LEAVE_CLASSES_ALONE = (isinstance, type, print, object.__setattr__)
-"""What these give does not depend on the methods of their arguments, so they are not called again to check it."""
+"""The functions whose results do not depend on the methods of their arguments, so that they need no guard."""
 _ASKED_BY_BUILT_INS = (
     "__iter__", "__reversed__", "__getitem__", "__len__", "__bool__", "__index__", "__int__", "__float__", "__floor__",
     "__ceil__", "__trunc__", "__str__", "__repr__", "__format__", "__hash__", "__eq__", "__lt__", "__gt__",
@@ -57,7 +57,7 @@ class Python:
         self._lines = 0
 
     def call(self, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
-        """`function(*args, **keywords)`. An iterator comes back as a tuple of all its items."""
+        """Has Python run `function(*args, **keywords)`. An iterator comes back as a tuple of all its items."""
         graph, at, tracer = self._graph, self._graph.at, sys.gettrace()
         looks_only = any(function is each for each in _LOOKS_ONLY)
         try:
@@ -105,6 +105,7 @@ class Python:
         return self._on_call
 
     def _check_arguments(self, function: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        """Refuses a call that would take too long or make too much, as far as its arguments show that."""
         leaves = structs.leaves([*args, *keywords.values()])
         self._count_items(len(leaves))
         # A built-in function may go through all of an iterable, and one of the user's may be endless.
@@ -149,7 +150,7 @@ class Python:
             )
 
     def items(self, thing: Any) -> tuple[Any, ...]:
-        """All of a compile-time sequence."""
+        """All the items of a sequence that is known at compile time."""
         if not isinstance(thing, Iterable):
             remedy = "An axis needs no loop: index with it, or reduce over it." if isinstance(thing, Value) else None
             self._graph.fail(f"{describe(thing)} is not a sequence", remedy)
@@ -166,7 +167,7 @@ def _listed(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any
 
 
 def _asks_a_constant(function: Callable[..., Any], args: tuple[Any, ...]) -> bool:
-    """Whether a built-in call on constants may give another answer later, since their classes have a say in it."""
+    """Whether a built-in call on constants runs a user's method, and so may give another answer later."""
     if function is getattr or function is hasattr:
         return is_constant(args)
     if not _is_built_in(function) or any(function is each for each in _LEAVE_CLASSES_ALONE):
@@ -185,5 +186,5 @@ def _is_built_in(function: Callable[..., Any]) -> bool:
 
 
 def _is_foreign(thing: object) -> bool:
-    """Whether its class is none of Python's, NumPy's or kgen's."""
+    """Whether an object's class comes from somewhere other than Python, NumPy or kgen."""
     return str(type(thing).__module__).partition(".")[0] not in _OWN_PACKAGES

@@ -1,4 +1,4 @@
-"""The built-in reductions."""
+"""Builds the built-in reductions, such as `kg.sum`."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Reductions:
         self._masks = builder.masks
 
     def reduce(self, kind: str, thing: object, over: object) -> Value:
-        """`kg.sum(thing, over)` and its kin. `kind` is one of the IR's reductions, or mean."""
+        """Builds `kg.sum(thing, over)` or another reduction. `kind` is one of the IR's reductions, or "mean"."""
         graph, operands = self._graph, self._operands
         operand = operands.check(thing)
         axes = self.check_axes(over, [operand], f"kg.{kind}")
@@ -48,6 +48,7 @@ class Reductions:
         return operands.value(node, dtype if dtype.kind == "f" or kind in ("max", "min") else wide)
 
     def _mean(self, operand: Operand, axes: Sequence[Axis]) -> Value:
+        """Builds a mean, as a sum divided by the number of positions that are present."""
         graph, operands = self._graph, self._operands
         dtype, _ = typing_of(operand)
         node = operands.convert(operand, f32)
@@ -93,7 +94,11 @@ class Reductions:
         return self._graph.emit("reduce", dtype, *args, axes=left, kind=kind, over=tuple(axes))
 
     def presence(self, node: Node, axes: Sequence[Axis]) -> Node | None:
-        """Where `node` is within the bounds of `tiles` loops that vary along `axes`, but whose own axes stay."""
+        """The condition on which `node` exists at a position, or None if it always does.
+
+        In `for j in kg.tiles(n[i])`, a value along `i` and `j` exists only where `j < n[i]`. A reduction over `j` sees
+        to that by itself. One over `i`, which leaves `j`, needs this condition.
+        """
         graph, chunks, tests = self._graph, self._axes.chunks, []
         for axis in in_order(node.axes.difference(axes)):
             if axis in chunks and not (span := chunks[axis][0]).axes.isdisjoint(axes):
@@ -102,7 +107,7 @@ class Reductions:
         return graph.chain("and", tests) if tests else None
 
     def without_absent(self, kind: str, node: Node, axes: Sequence[Axis]) -> Node:
-        """`node`, with the identity of a reduction wherever its `presence` fails."""
+        """`node`, with the identity of a reduction at each position where it is not present."""
         present = self.presence(node, axes)
         if present is None:
             return node

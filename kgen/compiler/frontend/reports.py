@@ -1,4 +1,4 @@
-"""The user's asserts, and what a kernel reports while it runs: failed checks of data, and debug prints."""
+"""Builds the user's asserts, and what a kernel reports while it runs: failed checks of data, and debug prints."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from kgen.compiler.frontend import structs
-from kgen.compiler.frontend.values import RUN_TIME, FString, Operand, TensorValue, Value, literally
+from kgen.compiler.frontend.values import RUN_TIME, FString, Operand, TensorValue, Value, escape_braces
 from kgen.ir.nodes import Node
 from kgen.ir.reports import MOST_WORDS, words_of
 from kgen.ir.types import boolean
@@ -23,7 +23,7 @@ class Reports:
         self._builder, self._graph, self._operands = builder, builder.graph, builder.operands
 
     def require(self, condition: Operand, text: FString) -> None:
-        """The user's `assert`. The host checks it before the call if it can, and otherwise the kernel does."""
+        """Builds the user's `assert`. The host checks it before the call if it can, and otherwise the shader does."""
         builder, graph = self._builder, self._graph
         live = builder.masks.live
         if live is None and condition is False and len(graph.frames) == 1:
@@ -41,7 +41,7 @@ class Reports:
             self.report("assert", graph.emit("not", boolean, holds), text)
 
     def debug_print(self, things: Sequence[object], where: object) -> None:
-        """`kg.debug_print(*things, where=where)`."""
+        """Builds `kg.debug_print(*things, where=where)`."""
         self.report("print", self._operands.as_bool(where), self.join(things, " "))
 
     def report(self, kind: str, where: Node, text: FString, remedy: str | None = None) -> None:
@@ -56,7 +56,7 @@ class Reports:
         self._graph.emit_effect("report", *args, *chunks, axes=axes, kind=kind, message=text.template, remedy=remedy)
 
     def join(self, things: Sequence[object], separator: str = "") -> FString:
-        """Things as Python's `print` would show them, with a field for each run-time value inside."""
+        """The text that Python's `print` would show for `things`, with a field for each run-time value in them."""
         shown: list[Value] = []
         return FString(separator.join(self._spell(thing, shown, is_item=False) for thing in things), tuple(shown))
 
@@ -69,13 +69,13 @@ class Reports:
         if isinstance(thing, FString):
             parts = []
             for text, field, form, _ in string.Formatter().parse(thing.template):
-                parts.append(literally(text))
+                parts.append(escape_braces(text))
                 if field:
                     parts.append(f"{{{len(shown)}:{form}}}" if form else f"{{{len(shown)}}}")
                     shown.append(thing.shown[int(field)])
             return "".join(parts)
         if not any(isinstance(leaf, RUN_TIME) for leaf in structs.leaves(thing)):
-            return literally(repr(thing) if is_item else str(thing))
+            return escape_braces(repr(thing) if is_item else str(thing))
         items = [self._spell(item, shown, is_item=True) for item in structs.items(thing) or ()]
         if names := structs.field_names(thing):
             return f"{type(thing).__name__}({', '.join(map('='.join, zip(names, items, strict=True)))})"

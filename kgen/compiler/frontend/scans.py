@@ -1,4 +1,4 @@
-"""Scans, and the user's own reductions, which are the last values of scans."""
+"""Builds scans, and the user's own reductions, which are the last values of scans."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Scans:
         self._reductions = builder.reductions
 
     def cumulate(self, kind: str, thing: object, over: object, reverse: object = False) -> Value:
-        """A running sum, prod or max."""
+        """Builds a running sum, prod or max."""
         operand = self._operands.check(thing)
         dtype, _ = typing_of(operand)
         wide = i32 if dtype == boolean else carrier(dtype)
@@ -43,14 +43,17 @@ class Scans:
         return self._directed(combine, value, [value], axis, reverse)[0]
 
     def scan(self, combine: Combine, things: object, over: object, reverse: object = False) -> Any:
-        """`kg.scan(combine, things, over, reverse)`."""
+        """Builds `kg.scan(combine, things, over, reverse)`."""
         like, operands = self._take_apart(things, "kg.scan")
         axis = self._one_axis(over, operands, "kg.scan")
         self._require_present(operands, axis, "kg.scan")
         return structs.with_leaves(like, iter(self._directed(combine, like, operands, axis, reverse)))
 
     def reduce(self, combine: Combine, things: object, over: object, initial: object) -> Any:
-        """`kg.reduce(combine, things, over, initial)`. Several axes are taken row-major: the last goes first."""
+        """Builds `kg.reduce(combine, things, over, initial)`.
+
+        Several axes are taken row-major, so the last is reduced first.
+        """
         like, operands = self._take_apart(things, "kg.reduce")
         identity = list(map(self._operands.check, structs.leaves(initial)))
         if len(identity) != len(operands):
@@ -100,7 +103,7 @@ class Scans:
     def _directed(
         self, combine: Combine, like: object, operands: Sequence[Operand], axis: Axis, reverse: object
     ) -> list[Value]:
-        """A scan from either end. One from the far end is a scan of the mirrored values, mirrored back."""
+        """Builds a scan from either end. One from the far end is a scan of the mirrored values, mirrored back."""
         builder = self._builder
         if not builder.statics.number(self._operands.check(reverse), "reverse"):
             return self._scan(combine, like, operands, axis)
@@ -174,7 +177,7 @@ class Scans:
 
 
 def _kind_of(block: Block) -> str | None:
-    """The name of the running total that a scan's block is, if it is just one."""
+    """ "sum", "prod" or "max" if a scan's block is just that op, and otherwise None."""
     result = block.results[0]
     if len(block.results) == 1 and set(result.args) == set(block.params):
         return next((kind for kind, op in _SCAN_OPS.items() if op == result.op), None)

@@ -42,7 +42,7 @@ class Scope:
 
 @dataclass(eq=False, slots=True)
 class Unavailable:
-    """Stands in a variable that has no one value after a run-time loop or branch. Reading it is an error."""
+    """Stands in for the value of a variable that has none after a run-time loop or branch. Reading it is an error."""
 
     error: CompileError
     provide: Callable[[], None] = lambda: None
@@ -63,14 +63,14 @@ class Names:
         return self.scope
 
     def available(self, value: Any) -> Any:
-        """The contents of a variable or item, which must not be `Unavailable`."""
+        """Checks that the value of a variable or an item is not `Unavailable`, and gives it back."""
         if type(value) is Unavailable:
             value.provide()
             raise CompileError(value.error.message, value.error.at or self._graph.at, value.error.remedy)
         return value
 
     def bind(self, name: str, value: object) -> None:
-        """`name = value`."""
+        """Assigns `name = value`."""
         scope: Scope | None = self.current
         if name in self.current.nonlocals:
             scope = self.current.parent
@@ -99,7 +99,7 @@ class Names:
         return self.constant(value, name)
 
     def constant(self, value: Any, name: str) -> Any:
-        """A value from outside the kernel, which must be immutable."""
+        """Checks that a value from outside the kernel is immutable, and gives it back."""
         if id(value) not in self._constants:
             try:
                 constant_key(value, name)
@@ -110,7 +110,7 @@ class Names:
 
 
 def name_after(thing: Any, name: str) -> None:
-    """Gives the user's name to what has none yet, for messages and for readers of the shader."""
+    """Gives a variable's name to the node, axis or tensor in it that has none yet, for messages and for shaders."""
     if name == "_":
         return
     if isinstance(thing, Value):

@@ -1,4 +1,8 @@
-"""Finds the source of a function, and proves that it is the text that Python compiled."""
+"""Finds the source of a function, and proves that it is the text that Python compiled.
+
+A file may have been edited since it was imported, and compiling the new text would silently give another kernel. So the
+text is compiled to bytecode again, and that is compared with the function's own.
+"""
 
 from __future__ import annotations
 import __future__
@@ -24,7 +28,9 @@ Definition = ast.FunctionDef | ast.Lambda
 _CALL_PLUMBING = frozenset(
     {"CACHE", "EXTENDED_ARG", "NOP", "NOT_TAKEN", "PRECALL", "PUSH_NULL", "RESUME", "COPY_FREE_VARS"}
 )
+"""The instructions that differ with the rest of a file, and not with what a function means."""
 _VARIANTS = re.compile("_BORROW|(?<=FAST)_CHECK")
+"""The suffixes of instructions that Python has only optimised."""
 _STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _JUMPS = frozenset({*dis.hasjrel, *dis.hasjabs})
 
@@ -79,6 +85,7 @@ def definition_of(function: FunctionType) -> tuple[Definition, File]:
 
 
 def _find(function: FunctionType) -> tuple[Definition, File]:
+    """Reads a function's definition from Python's cache of lines, or, if that does not match, from the file afresh."""
     code, name = function.__code__, function.__name__
     path, lines = code.co_filename, []
     for attempt in "cached", "fresh":
@@ -198,15 +205,15 @@ def _parameters(code: CodeType) -> object:
 
 
 def _exactly(code: CodeType) -> object:
-    """All that decides what a code object does."""
+    """A key for a code object that has all that decides what it does."""
     constants = [_exactly(c) if isinstance(c, CodeType) else _constant(c) for c in code.co_consts]
     return code.co_code, constants, code.co_names, code.co_varnames, code.co_freevars, _parameters(code)
 
 
 def _loosely(code: CodeType, skipped: set[int]) -> object:
-    """A code object's instructions, without the lines `skipped` and the ways of calling `module.function()`.
+    """A key for a code object's instructions, without the lines in `skipped` and the details of how it makes calls.
 
-    Those ways depend on the rest of the file.
+    Python compiles `module.function()` in different ways, depending on the rest of the file.
     """
     steps: list[tuple[str, Any]] = []
     numbers: dict[int, int] = {}

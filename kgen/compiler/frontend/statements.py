@@ -11,8 +11,8 @@ from kgen.compiler.frontend.flow import NOTHING, Exit
 from kgen.compiler.frontend.inlining import users_method
 from kgen.compiler.frontend.operators import OPERATORS
 from kgen.compiler.frontend.promotion import KIND_ORDER, typing_of
-from kgen.compiler.frontend.repeats import may_repeat
 from kgen.compiler.frontend.scopes import name_after
+from kgen.compiler.frontend.store_warnings import may_repeat
 from kgen.compiler.frontend.values import NUMERIC, FString, TensorValue, Value, counted, describe
 from kgen.errors import Error
 from kgen.ir.types import i64
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class Statements:
-    """Assignments, definitions, asserts and exits."""
+    """Evaluates assignments, definitions, asserts and exits."""
 
     def __init__(self, evaluator: Evaluator) -> None:
         self._evaluator, self._graph, self._python = evaluator, evaluator.graph, evaluator.python
@@ -85,7 +85,10 @@ class Statements:
         self._set_item(owner, key, new)
 
     def _update_tensor(self, node: ast.AugAssign, tensor: TensorValue, key: Any) -> None:
-        """`tensor[key] op= value`. Sums and bit operators accumulate; the others are a load and a plain store."""
+        """Builds `tensor[key] op= value`.
+
+        Sums and bit operators accumulate, and the others are a load and a plain store.
+        """
         op, accesses = OPERATORS[type(node.op)], self._builder.accesses
         self._point_at(node.target)
         old = None if op in ("add", "sub") else accesses.load(tensor, key)
@@ -112,7 +115,7 @@ class Statements:
         return tensor.dtype != i64 and KIND_ORDER[kind] <= KIND_ORDER[tensor.dtype.kind] < KIND_ORDER["f"]
 
     def assign(self, target: ast.expr, value: Any) -> None:
-        """`target = value`."""
+        """Evaluates `target = value`."""
         if isinstance(target, ast.Name):
             name_after(value, target.id)
             if self._names.current.nonlocals:
@@ -129,6 +132,7 @@ class Statements:
             self._graph.fail("an attribute cannot be assigned in a kernel", "Use a variable, or a list.")
 
     def _unpack(self, target: ast.Tuple | ast.List, value: Any) -> None:
+        """Evaluates an assignment to several targets, such as `a, *rest = value`."""
         self._point_at(target)
         parts, values = target.elts, list(self._python.items(value))
         star = next((n for n, part in enumerate(parts) if isinstance(part, ast.Starred)), None)
@@ -143,7 +147,7 @@ class Statements:
             self.assign(part.value if isinstance(part, ast.Starred) else part, item)
 
     def _set_item(self, owner: Any, key: Any, value: Any) -> None:
-        """`owner[key] = value`."""
+        """Evaluates `owner[key] = value`."""
         attributes = self._evaluator.attributes
         if isinstance(owner, TensorValue):
             self._builder.accesses.scatter(owner, key, value)
@@ -162,7 +166,7 @@ class Statements:
             if not self._python.call(owner.__contains__, key):
                 self._journal.require_reshapable(owner)
             self._journal.write(owner, key, value)
-        elif isinstance(owner, structs.Chosen):
+        elif isinstance(owner, structs.ChosenList):
             remedy = "Copy it with list(), change that and assign it back, or keep one flat list: m[row * n + column]."
             self._graph.fail("this list was chosen at run time, so a change to it would be lost", remedy)
         elif method := users_method(owner, "__setitem__"):
@@ -182,6 +186,7 @@ class Statements:
             self._builder.reports.require(condition, self._builder.reports.join([message]))
 
     def on_Raise(self, node: ast.Raise) -> Exit:
+        """Evaluates a `raise`. In an arm it becomes a check at run time, and anywhere else it fails the compilation."""
         error = node.exc and self._evaluate(node.exc)
         self._point_at(node)
         if isinstance(error, type):

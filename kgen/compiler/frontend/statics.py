@@ -1,4 +1,4 @@
-"""What is known at compile time: numbers, and the extents of the arguments."""
+"""Works out static values: those that follow from numbers and from the extents of the arguments."""
 
 from __future__ import annotations
 
@@ -18,13 +18,17 @@ _BRANCH = "Test it in an if, a while or `a if condition else b`, or choose with 
 
 
 class Statics:
-    """Works out operands at compile time. An extent that is read this way is pinned: the trace holds only for it."""
+    """Turns static operands into Python numbers.
+
+    Each extent that is read in this way is **pinned**: the trace then holds only for calls with that same value.
+    """
 
     def __init__(self, graph: BodyGraph, operands: Operands, extents: Mapping[str, int]) -> None:
         self._graph, self._operands, self._extents = graph, operands, extents
         self.pinned: dict[str, int] = {}
+        """The pinned extents, by symbol."""
         self.awaited: dict[str, Axis] = {}
-        """The symbols that stand for the extents of axes that had not yet indexed a tensor."""
+        """The placeholder symbols for the extents of free axes that were asked for before they had one."""
 
     def is_static(self, operand: Operand) -> bool:
         """Whether the operand follows from extents and numbers."""
@@ -107,6 +111,7 @@ class Statics:
         return expr.substitute(known) if known else expr
 
     def _pin(self, symbol: str) -> int:
+        """Pins an extent and gives its value, or raises if it is not known at compile time."""
         if symbol in self.awaited:
             raise no_extent(self.awaited[symbol], self._graph.at)
         if symbol not in self._extents:

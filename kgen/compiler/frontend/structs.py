@@ -12,18 +12,18 @@ from kgen.compiler.frontend.limits import MAX_STEPS
 from kgen.errors import CompileError
 
 
-class Chosen(tuple[Any, ...]):
-    """A copy of whichever list each element chose. A change to it could not reach that list, so it takes none."""
+class ChosenList(tuple[Any, ...]):
+    """A read-only copy of whichever list each element chose at run time. A change to it could not reach that list."""
 
     __slots__ = ()
 
 
 def read_only(thing: Any) -> Any:
-    """`thing`, with each list in it as a `Chosen`."""
+    """`thing`, with each list in it as a `ChosenList`."""
     if (inside := items(thing)) is None:
         return thing
     parts = list(map(read_only, inside))
-    return Chosen(parts) if isinstance(thing, list) else rebuilt(thing, parts)
+    return ChosenList(parts) if isinstance(thing, list) else rebuilt(thing, parts)
 
 
 def items(thing: Any) -> Sequence[Any] | None:

@@ -1,4 +1,4 @@
-"""The tensors that a kernel makes."""
+"""Makes the tensors of a kernel's own: `kg.empty`, `kg.zeros` and `.order`."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Tensors:
         self.made: dict[Tensor, None] = {}
 
     def empty(self, shape: object, dtype: object = f32) -> TensorValue:
-        """`kg.empty(shape, dtype)`."""
+        """Builds `kg.empty(shape, dtype)`."""
         builder = self._builder
         extents = [builder.statics.extent(x) for x in _as_sequence(shape)]
         for size in map(self._operands.size, extents):
@@ -38,14 +38,14 @@ class Tensors:
         return TensorValue(builder, self._make([index.maximum(e, 0) for e in extents], self._operands.dtype(dtype)))
 
     def zeros(self, shape: object, dtype: object = f32) -> TensorValue:
-        """`kg.zeros(shape, dtype)`."""
+        """Builds `kg.zeros(shape, dtype)`."""
         made = self.empty(shape, dtype)
         indices = [self._operands.convert(self._axes.new(extent, "i"), i32) for extent in made.tensor.shape]
         self._fill(made.tensor, indices, self._operands.convert(0, made.dtype))
         return made
 
     def order(self, thing: object, dimensions: Sequence[object]) -> TensorValue:
-        """`thing.order(*dimensions)`."""
+        """Builds `thing.order(*dimensions)`."""
         operand = self._operands.check(thing)
         groups = [self._axes.check(dimension, ".order") for dimension in dimensions]
         named = self._axes.check(list(itertools.chain(*map(_as_sequence, dimensions))), ".order")

@@ -23,19 +23,24 @@ NO_AXES: frozenset[Axis] = frozenset()
 
 
 class Strength(enum.IntEnum):
-    """How firmly a value holds to its type when it meets another."""
+    """How firmly a value keeps its type when it meets another.
+
+    With `x` of f16, `x[i] * 0.5` is still f16, since a Python number is weak. So are extents and scalar arguments.
+    """
 
     WEAK = 0
     """Adapts to the other operand, as a Python number does."""
     INDEX = 1
     """An i32 that adapts to u32, as an axis does."""
     STRONG = 2
+    """Has a type of its own, as the elements of a tensor do."""
 
 
-class Round(int):
+class UnrolledCounter(int):
     """The counter of an unrolled range, or an integer made from it.
 
-    It never counts from the end of a tensor, so that a loop means the same whether or not it is unrolled.
+    Unlike a plain `int`, a negative one does not count from the end of a tensor. So a loop means the same whether or
+    not it is unrolled.
     """
 
 
@@ -50,10 +55,13 @@ def _operator(op: str, swapped: bool = False) -> Callable[..., Any]:
 
 
 class Value:
-    """A run-time value. Its node has the type `dtype`, or the carrier of `dtype` while it is not yet rounded.
+    """A run-time value, as the kernel sees it.
 
-    An integer that the index algebra can express has an `expr`, and may have no node: it gets one of the type that each
-    use needs. A value made of extents and numbers alone has a `recipe`, from which Python can work it out exactly.
+    Its node has the type `dtype`, or that type's carrier while not yet rounded.
+
+    An integer that the index algebra can express has an `expr`, and may have no node, since each use makes one of the
+    type that it needs. A value made of extents and numbers alone has a `recipe`: an op and its operands, from which
+    Python can work it out exactly. The position along an axis has that `axis`.
     """
 
     __slots__ = ("axis", "builder", "dtype", "expr", "node", "recipe", "strength")
@@ -182,8 +190,8 @@ class FString:
         return "".join(text + (repr(self.shown[int(field)]) if field else "") for text, field, _, _ in fields)
 
 
-def literally(text: str) -> str:
-    """`text` as a part of a format string."""
+def escape_braces(text: str) -> str:
+    """`text` with its braces doubled, so that a format string shows it as it is."""
     return text.replace("{", "{{").replace("}", "}}")
 
 

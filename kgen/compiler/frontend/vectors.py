@@ -1,4 +1,7 @@
-"""Values along short axes: `kg.stack`, `kg.unstack` and `.at`. None of them needs an op of its own."""
+"""Builds `kg.stack`, `kg.unstack` and `.at`, which treat a short axis as a vector.
+
+None of them needs an op of its own.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from kgen.compiler.frontend import structs
 from kgen.compiler.frontend.limits import MAX_UNROLL
 from kgen.compiler.frontend.promotion import typing_of
-from kgen.compiler.frontend.values import FString, Operand, Strength, Value, describe, literally
+from kgen.compiler.frontend.values import FString, Operand, Strength, Value, describe, escape_braces
 from kgen.ir.index import Expr
 from kgen.ir.nodes import Axis, Node, in_order
 from kgen.ir.pointwise import POINTWISE
@@ -20,7 +23,7 @@ if TYPE_CHECKING:
     from kgen.compiler.frontend.builder import Builder
 
 _LONGEST_IN_REGISTERS = 16
-"""Along an axis up to this long, a position is picked by comparing with each, which costs less than memory."""
+"""Along an axis of at most this length, a position is picked by comparing with each, which costs less than memory."""
 
 
 class Vectors:
@@ -34,7 +37,7 @@ class Vectors:
         self._builder, self._graph, self._operands, self._axes = builder, builder.graph, builder.operands, builder.axes
 
     def stack(self, things: object, along: object) -> Any:
-        """`kg.stack(things, along)`. Structs are stacked leaf by leaf."""
+        """Builds `kg.stack(things, along)`. Structs are stacked leaf by leaf."""
         graph, axis, items = self._graph, self._one_axis(along, "kg.stack"), structs.items(things)
         if not items:
             what = describe(things) if items is None else "an empty one"
@@ -46,6 +49,7 @@ class Vectors:
         return structs.with_leaves(items[0], (self._stack(column, axis) for column in columns))
 
     def _stack(self, things: Sequence[object], axis: Axis) -> Value:
+        """Builds a value that is each of `things` in turn along an axis, as a binary tree of choices."""
         graph, operands = self._graph, list(map(self._operands.check, things))
         dtype, strength = functools.reduce(self._builder.arithmetic.promote, map(typing_of, operands))
         nodes, position = [self._operands.convert(x, carrier(dtype)) for x in operands], graph.index(axis)
@@ -63,7 +67,7 @@ class Vectors:
         return self._operands.value(choose(0, len(nodes)), dtype, Strength.INDEX if is_index else Strength.STRONG)
 
     def unstack(self, thing: object, along: object) -> tuple[Any, ...]:
-        """`kg.unstack(thing, along)`. A struct gives a tuple of structs."""
+        """Builds `kg.unstack(thing, along)`. A struct gives a tuple of structs."""
         axis = self._one_axis(along, "kg.unstack")
         extent = self._operands.size(self._axes.extent_of(axis))
         count = self._builder.statics.integer(extent, "the extent of this axis")
@@ -75,7 +79,7 @@ class Vectors:
         return tuple(structs.with_leaves(thing, (self._moved(x, axis, n) for x in leaves)) for n in positions)
 
     def at(self, thing: object, along: object, index: object) -> Operand:
-        """`thing.at(along, index)`."""
+        """Builds `thing.at(along, index)`."""
         operand, axis = self._operands.check(thing), self._one_axis(along, ".at")
         extent = self._operands.size(self._axes.extent_of(axis))
         if type(index) is int and index < 0:
@@ -112,12 +116,15 @@ class Vectors:
         graph = self._graph
         below = graph.emit("lt", boolean, position, graph.constant(0, i32))
         outside = graph.emit("or", boolean, below, graph.emit("le", boolean, extent, position))
-        template = f"index {{0}} is outside {literally(what)}, whose extent is {{1}}"
+        template = f"index {{0}} is outside {escape_braces(what)}, whose extent is {{1}}"
         text = FString(template, (self._operands.value(position), self._operands.value(extent)))
         self._builder.reports.report("bounds", outside, text, "Keep the index in range, as with kg.clip.")
 
     def _moved(self, operand: Operand, axis: Axis, position: Node, is_inside: bool = True) -> Operand:
-        """An operand at another position along an axis. Unless that `is_inside`, what is outside may be anything."""
+        """An operand at another position along an axis.
+
+        Unless `is_inside`, the position may be out of range, and give anything.
+        """
         if not (isinstance(operand, Value) and operand.node and axis in operand.axes):
             return operand
         if axis in self._graph.loop_axes():
@@ -130,7 +137,7 @@ class Vectors:
         return self._operands.value(node, operand.dtype, operand.strength)
 
     def _substitute(self, root: Node, axis: Axis, position: Node, is_inside: bool) -> Node:
-        """Copies the nodes behind `root` that have `axis`, operands first."""
+        """Copies the nodes behind `root` that have `axis`, with `position` in its place."""
         copies: dict[Node, Node] = {}
         pending, reduced = [root], self._builder.masks.axes & _reduced_axes(root, axis)
         while pending:
@@ -149,6 +156,7 @@ class Vectors:
         return copies[root]
 
     def _can_copy(self, node: Node, position: Node) -> bool:
+        """Whether a node can be computed again here, at another position."""
         if node.op == "load":
             return self._builder.accesses.can_repeat(node)
         if node.op == "reduce":
@@ -156,9 +164,9 @@ class Vectors:
         return node.op in POINTWISE
 
     def _copy(self, node: Node, args: list[Node], is_inside: bool, is_masked: bool) -> Node:
-        """`node` on other arguments. A choice by a literal position, as in a stack, is made at once.
+        """Emits `node` again with other arguments. A choice by a literal position, as in a stack, is made at once.
 
-        Unless it `is_masked`, a reduction needs it at positions that are not running too.
+        `is_masked` is false if a reduction needs the copy at positions that are not running too.
         """
         graph = self._graph
         if node.op == "load":

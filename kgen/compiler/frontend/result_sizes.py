@@ -1,4 +1,4 @@
-"""Tells how large the result of a built-in call would be, before it is made: such a call cannot be stopped."""
+"""Predicts the size of a built-in call's result, as for `np.zeros(10**12)`, since such a call cannot be stopped."""
 
 from __future__ import annotations
 

@@ -1,6 +1,8 @@
 """Builds the node of a run-time loop, with the values that it carries from round to round.
 
-The types and axes of those values are found by building the body again until they stop growing.
+The types and axes of those values are not known beforehand. `total = 0` is a weak integer with no axes, and after
+`total += x[i, t]` it is an f32 along `i`. So `run_time_loops.py` builds the body again and again, until they stop
+growing.
 """
 
 from __future__ import annotations
@@ -21,7 +23,7 @@ from kgen.ir.types import DType, carrier, i32
 
 
 class Carry(NamedTuple):
-    """What a carried value is in every round."""
+    """The type, strength and axes that a carried value has in every round."""
 
     dtype: DType
     strength: Strength
@@ -29,7 +31,10 @@ class Carry(NamedTuple):
 
 
 class LoopBuilder:
-    """A `range`, `tiles` or `while` loop. A try at its body starts with `enter`, and ends in `abandon` or `close`."""
+    """Builds one `range`, `tiles` or `while` loop.
+
+    Each try at its body starts with `enter`, and ends in `abandon` or `close`.
+    """
 
     def __init__(self, builder: Builder, op: str, bounds: Sequence[object] = (), step: int = 1) -> None:
         self._builder, self._graph, self._operands = builder, builder.graph, builder.operands
@@ -88,7 +93,7 @@ class LoopBuilder:
             self._graph.fail("this condition has an axis that is new in every round", "Make it before the loop.")
 
     def widen(self, carry: Carry | None, initial: Operand, following: Operand, name: str = "a carried value") -> Carry:
-        """`carry`, grown to hold the value that it starts with and the one that a round gives it."""
+        """Grows `carry` to hold both the value that the loop starts with, and the one that a round gives."""
         before, after = (carry.dtype, carry.strength) if carry else typing_of(initial), typing_of(following)
         for axis in in_order(axes_in(following)):
             if axis.number >= self._first_axis:

@@ -1,7 +1,8 @@
 """Evaluates the body of a run-time loop.
 
-The loop carries whatever its body turns out to assign. The body is evaluated, its assignments are taken back, and it is
-evaluated again with those variables as parameters, until nothing more changes.
+The loop must carry whatever its body assigns, which is not known until the body has been evaluated. So the body is
+evaluated, its assignments are taken back, and it is evaluated again with those variables as the loop's parameters. That
+goes on until no new variable turns up, and no type or set of axes grows.
 """
 
 from __future__ import annotations
@@ -13,10 +14,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from kgen.compiler.frontend import structs
-from kgen.compiler.frontend.carrying import Carry, LoopBuilder
 from kgen.compiler.frontend.flow import CHOOSABLE, NOTHING, Exit, kind_of
 from kgen.compiler.frontend.guards import MISSING
 from kgen.compiler.frontend.journal import Change, Log, PlaceKey
+from kgen.compiler.frontend.loop_builder import Carry, LoopBuilder
 from kgen.compiler.frontend.promotion import typing_of
 from kgen.compiler.frontend.python import Restart
 from kgen.compiler.frontend.scopes import Unavailable, assigned_names, name_after
@@ -26,22 +27,23 @@ from kgen.errors import CompileError
 if TYPE_CHECKING:
     from kgen.compiler.frontend.evaluator import Evaluator
 
-_Shape = Carry | tuple[Any, ...] | None
-"""What is carried of a variable: a value, the shapes of a struct's items, or nothing because it does not change."""
+_Form = Carry | tuple[Any, ...] | None
+"""What is carried of a variable: one value, a form for each item of a struct, or None if it does not change."""
 _ZEROS = {"f": 0.0, "b": False}
 
 
 @dataclass(eq=False, slots=True)
-class Lessons:
-    """What earlier tries at a kernel found that its loops need."""
+class LoopNeeds:
+    """What earlier tries at a kernel have found out about its loops, which the next try starts with."""
 
     unrolled: set[ast.stmt] = field(default_factory=set)
+    """The loops that must be unrolled."""
     outliving: set[tuple[ast.stmt, str]] = field(default_factory=set)
     """The variables that are first assigned in a run-time loop, and read after it."""
 
 
 class Retry(Restart):
-    """Abandons a kernel, so that it is evaluated again with a new lesson."""
+    """Abandons a try at a kernel, so that it is evaluated again with what `LoopNeeds` now holds."""
 
 
 @dataclass(eq=False, slots=True)
@@ -49,7 +51,7 @@ class _Place:
     """A variable, or an item of a list or dict, that the loop assigns. `change.old` is what it starts with."""
 
     change: Change
-    shape: _Shape = None
+    form: _Form = None
     refusal: CompileError | None = None
     """Why it cannot be carried, which matters only if it is read."""
     start: Any = None
@@ -57,7 +59,7 @@ class _Place:
 
 
 class RunTimeLoop:
-    """One loop statement, on its way to a node.
+    """Builds one `for` or `while` statement as a run-time loop.
 
     A `break` or `return` becomes assignments to hidden variables, which are carried like any others. One of them,
     `running`, keeps an element that has left out of the later rounds.
@@ -72,19 +74,22 @@ class RunTimeLoop:
         self._live = self._builder.masks.live
         self._return: ast.AST | None = None
         self._tests_in_body = False
-        """The condition of this `while` has effects, so the loop is built as `while True`, with a `break`."""
+        """Whether the condition of this `while` has effects. The loop is then built as `while True`, with a `break`."""
 
     def run(self) -> Exit | None:
         """Builds the loop and what follows from how it ended."""
         self.build()
-        return self.go_on()
+        return self.finish()
 
     def build(self, may_be_plain: bool = False) -> None:
-        """Adds the loop. If it `may_be_plain`, one that only does arithmetic on numbers asks to be unrolled."""
+        """Adds the loop's node.
+
+        With `may_be_plain`, a loop that only does arithmetic on numbers asks to be unrolled.
+        """
         loop, places, is_first_try = self._loop, self._places, True
         self._guess_places()
         while True:
-            carries = [carry for place in places.values() for carry in _carries(place.shape)]
+            carries = [carry for place in places.values() for carry in _carries(place.form)]
             counter, params = loop.enter(carries)
             log, tests_in_body = self._journal.open("loop"), self._tests_in_body
             self._fill(iter(params))
@@ -100,14 +105,14 @@ class RunTimeLoop:
         if may_be_plain and carries and all(c.strength == Strength.WEAK for c in carries) and loop.is_plain_python():
             loop.frame.unroll()
         check = self._builder.operands.check
-        initial = [check(x) for place in places.values() for x in _leaves(place.shape, place.change.old)]
+        initial = [check(x) for place in places.values() for x in _leaves(place.form, place.change.old)]
         following = [
-            check(x) for place, end in zip(places.values(), ends, strict=True) for x in _leaves(place.shape, end)
+            check(x) for place, end in zip(places.values(), ends, strict=True) for x in _leaves(place.form, end)
         ]
         self._fill(iter(loop.close(carries, initial, following)))
 
-    def go_on(self) -> Exit | None:
-        """Finishes the loop: the elements that returned in it return, and those that stayed in it run its `else`."""
+    def finish(self) -> Exit | None:
+        """Builds what follows the loop: elements that returned in it return, and those that stayed run its `else`."""
         node, flow, hidden = self._node, self._flow, self._hidden
         broke: Any = hidden["broke"] if node.orelse else False
         if self._return is None and broke is False:
@@ -123,6 +128,7 @@ class RunTimeLoop:
         return flow.close(self._evaluator.run(node.orelse))
 
     def _one_round(self, counter: Value | None) -> None:
+        """Evaluates the body once."""
         evaluator, node, flow, running = self._evaluator, self._node, self._flow, self._hidden["running"]
         if isinstance(node, ast.While):
             self._loop.continue_while(running if self._tests_in_body else self._condition(node, running))
@@ -177,7 +183,10 @@ class RunTimeLoop:
             self._journal.write(self._hidden, "the result", end.value)
 
     def _guess_places(self) -> None:
-        """A first guess. When it is right, the body is evaluated once, so nested loops do not multiply the work."""
+        """Guesses that the loop carries each variable that its text assigns, with the type that it has now.
+
+        When that is right, the body is evaluated only once, so nested loops do not multiply the work.
+        """
         variables = self._evaluator.names.current.variables
         for name in sorted(assigned_names(self._node)):
             value = variables.get(name)
@@ -202,13 +211,16 @@ class RunTimeLoop:
 
         A round that read it too early has failed already, and one that may skip it has left it `Unavailable`.
         """
-        is_wanted = self._loop.is_entered and (self._node, change.key) in self._evaluator.lessons.outliving
+        is_wanted = self._loop.is_entered and (self._node, change.key) in self._evaluator.loop_needs.outliving
         is_set = not isinstance(change.container[change.key], Unavailable)
         return is_wanted and is_set and (change.old is MISSING or isinstance(change.old, Unavailable))
 
-    def _provide(self, name: object) -> None:
-        """Asks for another try in which a place has a value after the loop. It returns if none could give it one."""
-        outliving = self._evaluator.lessons.outliving
+    def _ask_for_value(self, name: object) -> None:
+        """Asks for another try, in which a variable that the loop assigns has a value after it.
+
+        Returns only if none can.
+        """
+        outliving = self._evaluator.loop_needs.outliving
         # Unrolling a loop that elements leave on their own would give much code, or never end.
         is_left = (id(self._hidden), "running") in self._places
         if self._loop.is_entered and is_left and isinstance(name, str) and (self._node, name) not in outliving:
@@ -217,49 +229,49 @@ class RunTimeLoop:
         self._loop.frame.unroll()
 
     def _fill(self, values: Iterator[Value]) -> None:
-        """Gives the places their carried `values`."""
+        """Assigns the carried `values` to the places: the loop's parameters before a round, or its results after it."""
         for place in self._places.values():
             change = place.change
             if place.refusal:
-                place.start = Unavailable(place.refusal, functools.partial(self._provide, change.key))
+                place.start = Unavailable(place.refusal, functools.partial(self._ask_for_value, change.key))
             else:
-                place.start = _rebuilt(place.shape, change.old, values, self._journal.note)
-                if place.shape and isinstance(change.key, str):
+                place.start = _rebuilt(place.form, change.old, values, self._journal.note)
+                if place.form and isinstance(change.key, str):
                     name_after(place.start, change.key)
             self._journal.write(change.container, change.key, place.start)
-            place.start = _snapshot(place.shape, place.start)
+            place.start = _snapshot(place.form, place.start)
 
     def _learn(self, place: _Place, end: Any, is_first_try: bool) -> bool:
         """Updates what is carried of a place, given what one round left in it. True if the body must be built again."""
         if place.refusal:
             return False
-        before, initial, self._graph.at = place.shape, place.change.old, place.change.at
+        before, initial, self._graph.at = place.form, place.change.old, place.change.at
         if initial is MISSING or isinstance(initial, Unavailable):
             message = f"{place.change.name} is assigned only inside a run-time loop, so it has no value after it"
             place.refusal = CompileError(message, remedy="Give it a value before the loop.")
             return False
         was_guessed_wrongly = is_first_try and end is place.start
         try:
-            place.shape = self._grown(
+            place.form = self._grown(
                 None if was_guessed_wrongly else before, initial, place.start, end, place.change.name
             )
         except CompileError as error:
-            place.shape, place.refusal = None, error
+            place.form, place.refusal = None, error
             return True
-        return place.shape != before
+        return place.form != before
 
-    def _grown(self, shape: Any, initial: Any, start: Any, end: Any, name: str) -> _Shape:
-        """`shape`, grown to carry what a round that began with `start` ended with."""
+    def _grown(self, form: Any, initial: Any, start: Any, end: Any, name: str) -> _Form:
+        """Grows `form` to carry a variable that began a round as `start` and ended it as `end`."""
         if isinstance(end, Unavailable):
             raise end.error
-        if shape is None and end is start:
+        if form is None and end is start:
             return None
         if isinstance(initial, CHOOSABLE) and isinstance(end, CHOOSABLE):
             check = self._builder.operands.check
-            return self._loop.widen(shape, check(initial), check(end), name)
+            return self._loop.widen(form, check(initial), check(end), name)
         if structs.are_alike(initial, end):
             firsts, starts, ends = (structs.items(thing) or () for thing in (initial, start, end))
-            parts = zip(shape or [None] * len(ends), firsts, starts, ends, strict=True)
+            parts = zip(form or [None] * len(ends), firsts, starts, ends, strict=True)
             return tuple(self._grown(*part, name) for part in parts)
         if isinstance(initial, TensorValue) or isinstance(end, TensorValue):
             self._graph.fail(
@@ -277,38 +289,39 @@ def _is_always_true(test: ast.expr) -> bool:
 
 
 def _blank(thing: Any) -> Any:
-    """A struct like `thing`, with a zero that adapts to any type in the place of each number and value."""
+    """A struct like `thing`, with a weak zero, which adapts to any type, in place of each number and value."""
     leaves = structs.leaves(thing)
     zeros = (_ZEROS.get(typing_of(x)[0].kind, 0) if isinstance(x, Value | int | float) else x for x in leaves)
     return structs.with_leaves(thing, zeros)
 
 
-def _carries(shape: _Shape) -> list[Carry]:
-    if isinstance(shape, Carry):
-        return [shape]
-    return [carry for part in shape or () for carry in _carries(part)]
+def _carries(form: _Form) -> list[Carry]:
+    """The carried values in a form, in order."""
+    if isinstance(form, Carry):
+        return [form]
+    return [carry for part in form or () for carry in _carries(part)]
 
 
-def _leaves(shape: _Shape, thing: Any) -> list[Any]:
+def _leaves(form: _Form, thing: Any) -> list[Any]:
     """The parts of `thing` that are carried."""
-    if isinstance(shape, Carry):
+    if isinstance(form, Carry):
         return [thing]
-    pairs = zip(shape, structs.items(thing) or (), strict=True) if shape else ()
+    pairs = zip(form, structs.items(thing) or (), strict=True) if form else ()
     return [leaf for part, item in pairs for leaf in _leaves(part, item)]
 
 
-def _rebuilt(shape: _Shape, thing: Any, values: Iterator[Value], note: Callable[[Any], Any]) -> Any:
+def _rebuilt(form: _Form, thing: Any, values: Iterator[Value], note: Callable[[Any], Any]) -> Any:
     """`thing`, with the next of `values` in place of each part that is carried."""
-    if isinstance(shape, Carry):
+    if isinstance(form, Carry):
         return next(values)
-    if shape is None:
+    if form is None:
         return thing
-    pairs = zip(shape, structs.items(thing) or (), strict=True)
+    pairs = zip(form, structs.items(thing) or (), strict=True)
     return note(structs.rebuilt(thing, [_rebuilt(part, item, values, note) for part, item in pairs]))
 
 
-def _snapshot(shape: _Shape, thing: Any) -> Any:
+def _snapshot(form: _Form, thing: Any) -> Any:
     """A copy of the carried lists in `thing`, which the body may change in place."""
-    if shape is None or isinstance(shape, Carry):
+    if form is None or isinstance(form, Carry):
         return thing
-    return tuple(map(_snapshot, shape, structs.items(thing) or ()))
+    return tuple(map(_snapshot, form, structs.items(thing) or ()))

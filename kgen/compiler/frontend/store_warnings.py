@@ -1,4 +1,7 @@
-"""Tells whether the positions of a store may repeat, for warnings. The planner has proofs of its own."""
+"""Finds stores whose positions seem to repeat by mistake, to warn of them.
+
+These are guesses, and no plan relies on them.
+"""
 
 from collections.abc import Iterator
 
@@ -13,7 +16,7 @@ _DEEPEST = 16
 
 
 def may_repeat(store: Node) -> bool:
-    """Whether some axis of a store moves none of its indices in steps."""
+    """Whether a store seems to write some element more than once, since one of its axes steps through no index."""
     return not store.axes <= NO_AXES.union(*(_stepping_axes(index, _DEEPEST) for index in indices(store)))
 
 
@@ -33,19 +36,22 @@ def _stepping_axes(index: Node, depth: int) -> frozenset[Axis]:
 
 
 def shared_local_arrays(function: Function) -> Iterator[tuple[str, Source | None]]:
-    """Warns of each tensor that looks meant as a local array, but has no dimension for the elements.
+    """Yields a warning for each tensor that looks meant as a local array, but has no dimension for the elements.
 
-    It is made, read and not returned, and all elements of a loop begin by storing at the same position of it.
+    Such a tensor is made, read and not returned, and all elements of a loop begin by storing at the same position of
+    it.
     """
     nodes = list(walk(function.body))
     suspects = {node.attrs["tensor"] for node in nodes if node.op == "load"} & {*function.made} - {*function.returns}
+    if not suspects:
+        return
     # The values with axes that are the same for all elements in a first round.
     alike: set[Node] = set()
 
     def is_alike(node: Node) -> bool:
         return not node.axes or node in alike
 
-    for node in nodes if suspects else ():
+    for node in nodes:
         if node.op in ("range", "while"):
             starts = zip(carried(node), initial_values(node), strict=True)
             alike.update(param for param, start in starts if is_alike(start))
