@@ -32,7 +32,7 @@ _PICKLE_STARTS = (b"PK\x03\x04", b"\x80")
 
 
 def safetensors_library() -> Any:
-    """The safetensors package, or an error that names the extra which installs it."""
+    """Imports the safetensors package, or raises an error that names the extra which installs it."""
     try:
         import ml_dtypes  # noqa: F401  (It gives NumPy bf16.)
         import safetensors.numpy
@@ -63,7 +63,7 @@ def save(path: PathLike, state: Any) -> None:
 
 
 def _encode(value: Any, keys: tuple[Any, ...], tensors: dict[str, Host]) -> Any:
-    """The JSON that describes a value, which `keys` lead to. Its arrays are added to `tensors`."""
+    """Gives the JSON that describes a value, which `keys` lead to. Its arrays are added to `tensors`."""
     name = ".".join(map(str, keys)) or "state"
     if len(keys) > _MAX_DEPTH:
         raise Error(f"the state is nested more than {_MAX_DEPTH} deep, or holds itself")
@@ -113,7 +113,7 @@ def load(path: PathLike, device: Device | str | None = None) -> Any:
 
 
 def _read_state(file: Any, path: str, device: Device | str | None) -> Any:
-    """The state in an open safetensors file. `path` is for messages."""
+    """Reads the state in an open safetensors file. `path` is for messages."""
 
     def tensor(name: str) -> Host:
         try:
@@ -145,7 +145,7 @@ def _read_state(file: Any, path: str, device: Device | str | None) -> Any:
 
 
 def _decode(tree: Any, leaves: Mapping[str, Callable[[str], Any]]) -> Any:
-    """The value that JSON from `_encode` describes. `leaves` makes each kind of value that holds no others."""
+    """Gives the value that JSON from `_encode` describes. `leaves` makes each kind of value that holds no others."""
     if not isinstance(tree, dict):
         return tree
     ((kind, content),) = tree.items()

@@ -23,6 +23,12 @@ _DRAFTS_PREFIX = ".kgen-drafts-"
 _LOCK_NAME = ".lock"
 
 
+def cache_folder() -> Path:
+    """Gives the folder in which kgen keeps what it has found out: tuned schedules, probes and pipelines."""
+    shared = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("KGEN_CACHE_DIR") or Path(shared, "kgen"))
+
+
 def write_file(path: PathLike, content: str | bytes) -> None:
     """Creates or replaces a file in one step. A pipe or a device, such as /dev/stdout, is simply written to."""
     data = content.encode() if isinstance(content, str) else content

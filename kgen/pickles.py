@@ -58,7 +58,7 @@ def _moved_attribute(homes: str, name: str) -> Any:
 
 
 def find_moved_modules() -> None:
-    """Makes the old names importable."""
+    """Makes the old names of the modules that have moved importable."""
     sys.meta_path.append(_MovedModules())
     # To import this one would put a module in the place of the decorator of the same name.
     sys.modules["kgen.kernel"] = stand_in = ModuleType("kgen.kernel")

@@ -19,7 +19,7 @@ def is_library_file(path: str) -> bool:
 
 
 def _user_frame() -> tuple[FrameType, int, str | None]:
-    """The innermost frame outside kgen, how far above this function's caller it is, and the op that it called."""
+    """Gives the innermost frame outside kgen, how far above this function's caller it is, and the op that it called."""
     frame, depth, op = sys._getframe(1), 0, None
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         # Only the wrapper of an op closes over this name.
@@ -35,12 +35,12 @@ def is_called_by_library() -> bool:
 
 
 def caller() -> Source | None:
-    """The user's line that is running, unless Python has no text for it."""
+    """Gives the user's line that is running, or None if Python has no text for it."""
     return current_site().source
 
 
 def current_site() -> "Site":
-    """The user's call that is running."""
+    """Gives the user's call that is running."""
     frame, _, op = _user_frame()
     return Site(frame.f_code, frame.f_lasti, op)
 
@@ -63,7 +63,7 @@ class Site(NamedTuple):
 
     @property
     def place(self) -> str:
-        """Such as "model.py:12"."""
+        """The file and the line, such as "model.py:12"."""
         line = next(itertools.islice(self.code.co_positions(), self.instruction // 2, None))[0]
         return f"{self.code.co_filename}:{line}"
 
@@ -86,6 +86,7 @@ def note_site(sites: dict[tuple[int, int, int], Site], number: int, depth: int) 
 
 
 def _source(code: CodeType, instruction: int) -> Source | None:
+    """Gives the line of an instruction, with the columns that it covers."""
     line, last, start, stop = next(itertools.islice(code.co_positions(), instruction // 2, None))
     text = linecache.getline(code.co_filename, line or 0).rstrip()
     if not line or not text:

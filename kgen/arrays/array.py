@@ -12,7 +12,7 @@ import numpy as np
 from kgen.arrays import conversion
 from kgen.arrays.autograd.history import is_recorded, no_grad, tracking
 from kgen.arrays.conversion import Host
-from kgen.arrays.deferred import Pending
+from kgen.arrays.deferred import DeferredWork
 from kgen.arrays.methods import Methods, library
 from kgen.arrays.storage import Storage
 from kgen.arrays.tracer import refuse_read_back, tracer
@@ -58,10 +58,10 @@ class Array(Methods):
         self._layout, self._is_detached = layout, is_detached
         self._storage: Storage | None = storage
         """None while the array is deferred."""
-        self._pending: Pending | None = None
+        self._pending: DeferredWork | None = None
 
     def _stored(self) -> Storage:
-        """The storage of the array. If that is deferred, this launches the work."""
+        """Gives the storage of the array. If the array is deferred, this launches its work first."""
         if pending := self._pending:
             self._storage = pending.launch()
             self._pending = None
@@ -265,14 +265,14 @@ def is_parameter(value: Any) -> bool:
 
 
 def parameter_like(old: Array, dtype: DType | None = None, device: Device | None = None) -> Array:
-    """A copy that keeps its own gradient, and is frozen if `old` is."""
+    """Copies a parameter. The copy keeps its own gradient, and is frozen if `old` is."""
     new = _new_leaf(old, dtype or old.dtype, device or old.device)
     new.requires_grad = old.requires_grad
     return new
 
 
 def _frozen(elements: Host, dtype: DType) -> Array:
-    """What pickles of version 0.1 call for a frozen parameter."""
+    """Makes a frozen parameter. Pickles of version 0.1 call it."""
     array = asarray(elements, dtype, requires_grad=True)
     array.requires_grad = False
     return array
@@ -286,15 +286,15 @@ def _autograd() -> ModuleType:
     return backward
 
 
-def deferred_array(pending: Pending, layout: Layout) -> Array:
-    """An array whose elements `pending` will compute."""
+def deferred_array(pending: DeferredWork, layout: Layout) -> Array:
+    """Makes an array whose elements `pending` will compute."""
     array = Array.__new__(Array)
     array._storage, array._layout, array._pending, array._is_detached = None, layout, pending, False
     return array
 
 
 def view(array: Array, kind: ViewKind, how: Any) -> Array:
-    """A view of `array`. `how` is a basic index, a tuple that orders the dimensions, or a shape.
+    """Gives a view of `array`. `how` is a basic index, a tuple that orders the dimensions, or a shape.
 
     A reshape that the strides do not allow is a view of a copy.
     """
@@ -306,7 +306,7 @@ def view(array: Array, kind: ViewKind, how: Any) -> Array:
 
 
 def allocate(device: Device, dtype: DType, shape: Shape) -> Array:
-    """A row-major array with any content."""
+    """Makes a row-major array with any content."""
     check_fits(device, dtype, shape, "the result")
     layout = layout_of(device, dtype, tuple(map(as_extent, shape)))
     if active := tracer.get():
@@ -342,7 +342,7 @@ def asarray(x: Any, dtype: Any = None, device: Device | str | None = None, requi
 
 
 def _new_leaf(source: Array, dtype: DType, device: Device) -> Array:
-    """A copy of `source` that keeps its own gradient."""
+    """Makes a copy of `source` that keeps its own gradient."""
     with no_grad():
         array = _converted(source, dtype, device)
         array = array.copy() if array._stored() is source._stored() else array
@@ -351,7 +351,7 @@ def _new_leaf(source: Array, dtype: DType, device: Device) -> Array:
 
 
 def _converted(array: Array, dtype: DType, device: Device) -> Array:
-    """`array` in this type and on this device: itself, or a view, where that needs no copy."""
+    """Gives `array` in this type and on this device. It is copied only if it must be."""
     from kgen.arrays.copies import copy_of
 
     layout = array._layout
@@ -368,7 +368,7 @@ def _converted(array: Array, dtype: DType, device: Device) -> Array:
 
 
 def upload(elements: Host, layout: Layout, what: str) -> Array:
-    """A new array with a dense layout, which holds a copy of `elements`. `what` names it in errors."""
+    """Makes a row-major array that holds a copy of `elements`. `what` names it in errors."""
     check_fits(layout.device, layout.dtype, layout.shape, what)
     if active := tracer.get():
         return active.upload(elements, layout)
@@ -380,18 +380,18 @@ def upload(elements: Host, layout: Layout, what: str) -> Array:
 
 
 def adopt(elements: Host, layout: Layout) -> Array:
-    """An array of the CPU device, on row-major elements that nothing else holds."""
+    """Wraps row-major elements, which nothing else may hold, as an array of the CPU device."""
     storage = Storage(Allocation(elements.reshape(-1)))
     return Array(storage, layout)
 
 
 def host_view(array: Array) -> Host:
-    """The elements of an array of the CPU device."""
+    """Gives a NumPy view of the elements of an array of the CPU device."""
     return array._layout.over(array._stored().allocation.handle)
 
 
 def download(array: Array) -> Host:
-    """A row-major copy of the stored elements."""
+    """Gives a row-major NumPy copy of the stored elements. It waits for the device."""
     layout, context = array._layout, array.device._context
     refuse_read_back()
     if context is None:

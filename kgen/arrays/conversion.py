@@ -27,13 +27,13 @@ _TYPES = f"The types are {', '.join(DTYPES)}."
 
 
 def exact_type(dtype: np.dtype[Any]) -> DType | None:
-    """kgen's type for one of NumPy's, if it has that."""
+    """Gives kgen's type for one of NumPy's, or None if it has no such type."""
     found = _BY_CODE.get((dtype.kind, dtype.itemsize))
     return bf16 if found is None and dtype.name == "bfloat16" else found
 
 
 def argument_type(dtype: np.dtype[Any], what: str) -> DType:
-    """The type that NumPy data has in a kernel: 64 bits become 32."""
+    """Gives the type that NumPy data has in a kernel, where 64 bits become 32."""
     found = _NARROWED.get((dtype.kind, dtype.itemsize)) or exact_type(dtype)
     if found is None:
         raise ShapeError(f"{what} has the type {dtype}, which kgen lacks", remedy=_TYPES)
@@ -41,7 +41,7 @@ def argument_type(dtype: np.dtype[Any], what: str) -> DType:
 
 
 def as_dtype(value: Any) -> DType:
-    """The type that a `dtype=` argument names: one of kgen's, its name, or NumPy's for it.
+    """Gives the type that a `dtype=` argument names: one of kgen's, its name, or NumPy's for it.
 
     float and int are f32 and i32.
     """
@@ -61,7 +61,7 @@ def as_dtype(value: Any) -> DType:
 
 
 def as_host(value: Any, what: str) -> Host:
-    """Anything that holds numbers, as a NumPy array, with no copy where that is possible. `what` names it in errors."""
+    """Gives anything that holds numbers as a NumPy array, with no copy if possible. `what` names it in errors."""
     if isinstance(value, np.ndarray):
         if type(value) is not np.ndarray and hasattr(value, "mask"):
             raise ShapeError(f"{what} is a masked array, and its mask would be lost", remedy="Pass .filled(...).")
@@ -81,7 +81,7 @@ def as_host(value: Any, what: str) -> Host:
 
 
 def is_array_type(kind: type) -> bool:
-    """Whether a type is `Array`, for the modules that its own is built on."""
+    """Whether a type is `Array`. It is for the modules that `array.py` imports, which cannot import that."""
     return hasattr(kind, "_stored")
 
 
@@ -101,7 +101,7 @@ def _holds_tracked(items: Sequence[Any], depth: int = _MOST_DIMENSIONS) -> bool:
 
 
 def _foreign(value: Any) -> Host:
-    """Another library's array, a buffer or a sequence, as a NumPy array."""
+    """Gives another library's array, a buffer or a sequence as a NumPy array."""
     if hasattr(value, "__dlpack__") and not is_array_type(type(value)):
         try:
             return _through_dlpack(value)
@@ -135,7 +135,10 @@ def shares_memory(value: Any) -> bool:
 
 @ignoring_float_errors
 def to_elements(array: Host, dtype: DType, what: str) -> Host:
-    """`array` as the stored elements of `dtype`, itself where possible. Refuses integers that do not fit."""
+    """Converts `array` to the stored elements of `dtype`, with no copy if possible.
+
+    It refuses integers that do not fit.
+    """
     stored = storage_type(dtype)
     if exact_type(array.dtype) == bf16:
         bits = array.view(np.uint16)
@@ -166,7 +169,7 @@ def _saturate(array: Host, dtype: DType) -> Host:
 
 
 def from_elements(elements: Host, dtype: DType) -> Host:
-    """Stored elements as users see them. bf16 is widened to f32 unless ml_dtypes is installed."""
+    """Gives stored elements as users see them. bf16 is widened to f32 unless ml_dtypes is installed."""
     if dtype != bf16:
         return elements
     try:

@@ -21,16 +21,16 @@ if TYPE_CHECKING:
     from kgen.runtime.layout import Layout
 
 _MOST_WAITING = 1024
-"""Bounds how many inputs deferred arrays keep alive."""
+"""With this many arrays deferred, all are launched. That bounds the inputs that they keep alive."""
 
 Computation = tuple[Callable[[list[Any]], "Array"], list[Any]]
-"""What computes a row-major array, and the inputs that it takes. Each is an Array with a storage, or a tuple."""
+"""A function that computes a row-major array, and its inputs. Each is an Array with a storage, or a tuple."""
 
-_waiting: set[weakref.ref[Pending]] = set()
+_waiting: set[weakref.ref[DeferredWork]] = set()
 """All work that is neither launched nor dropped."""
 
 
-class Pending:
+class DeferredWork:
     """The work of a deferred array. It has `work` until it is launched, and `storage` from then on.
 
     Any thread may launch it, so it remembers whether gradients were tracked, and which tracer was active.
@@ -45,7 +45,8 @@ class Pending:
         self.work: Computation | None = work
         self.is_tracked, self._tracer = is_tracked, tracer.get()
         if active := self._tracer:
-            self._sources, active.sources = [*dict.fromkeys([*active.sources, active.source("pointwise")])], []
+            self._sources = list(dict.fromkeys([*active.sources, active.source("pointwise")]))
+            active.sources = []
         self._entry = weakref.ref(self, _waiting.discard)
         _waiting.add(self._entry)
         for x in work[1]:
@@ -69,6 +70,7 @@ class Pending:
             if active:
                 others, active.sources = active.sources, [*self._sources, ""]
             compute, inputs = work
+            # It runs under the tracer and the gradient mode that it was made under.
             storage = call_with(tracer, active, call_with, tracking, self.is_tracked, compute, inputs)._stored()
             if active:
                 active.sources = others
@@ -79,7 +81,7 @@ class Pending:
         return self.storage
 
 
-def _note_reader(storage: Storage, entry: weakref.ref[Pending]) -> None:
+def _note_reader(storage: Storage, entry: weakref.ref[DeferredWork]) -> None:
     """Lists deferred work among the readers of a storage, so that a write finds it with no search."""
     readers = storage.readers
     if readers is None:
@@ -90,7 +92,7 @@ def _note_reader(storage: Storage, entry: weakref.ref[Pending]) -> None:
     readers.add(entry)
 
 
-def _alive(entries: set[weakref.ref[Pending]]) -> Iterator[Pending]:
+def _alive(entries: set[weakref.ref[DeferredWork]]) -> Iterator[DeferredWork]:
     return filter(None, [entry() for entry in entries.copy()])
 
 

@@ -1,4 +1,4 @@
-"""Calls a kernel: sorts out its arguments, finds the compiled call, and moves NumPy data to and from the device."""
+"""`kg.Kernel`: finds the compiled call for its arguments, and moves NumPy data to and from the device."""
 
 from __future__ import annotations
 
@@ -10,29 +10,38 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from kgen.arrays import conversion
+from kgen.arrays.arguments import (
+    argument_layouts,
+    check_written,
+    common_device,
+    host_elements,
+    scalar_argument,
+    separated,
+    with_host_arrays,
+)
 from kgen.arrays.array import Array, download, upload
 from kgen.arrays.autograd.history import edge_of, tracking
 from kgen.arrays.conversion import Host
 from kgen.arrays.deferred import before_write
 from kgen.arrays.storage import Storage
 from kgen.arrays.tracer import tracer
-from kgen.errors import CompileArgumentError, DeviceError, ShapeError
-from kgen.ir.tensor import NO_HINTS, Hints, Tensor
+from kgen.errors import CompileArgumentError, DeviceError
+from kgen.ir.tensor import NO_HINTS, Hints
 from kgen.runtime import discovery
 from kgen.runtime.device import Device
-from kgen.runtime.launch.cache import Cache, CacheInfo
-from kgen.runtime.launch.calls import CompiledCall, CpuCall, check_distinct, overlap, refuse_overlap
+from kgen.runtime.launch.cache import CacheInfo, KernelCache
+from kgen.runtime.launch.calls import CompiledCall, CpuCall
 from kgen.runtime.launch.facts import Shapes, extents_of
 from kgen.runtime.launch.runner import Executable, Outgrown
 from kgen.runtime.launch.traces import Parameters, Traced
-from kgen.runtime.layout import Layout, layout_of
+from kgen.runtime.layout import Layout
 
 if TYPE_CHECKING:
     from kgen.compiler.frontend import ScalarArgument, TensorArgument
     from kgen.ir.plan import Plan
 
-_SCALARS = (int, float, np.generic, type(None))
 _PLAIN_CONSTANTS = frozenset({int, bool, str, type(None)})
+"""The types of constant that are their own keys. Floats are not, since 0.0 equals -0.0."""
 
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
 
@@ -45,7 +54,7 @@ class Kernel:
     """
 
     _is_recordable = True
-    """Whether it has a function that a graph can hold."""
+    """Whether a captured or exported graph can hold its calls. That of a loaded program has no IR, so it cannot."""
     _fuses_ops = False
     """Whether it may stand for several ops, so that its gradient must be the one that they would give apart."""
 
@@ -64,11 +73,12 @@ class Kernel:
         self._hints = hints
         self._parameters = Parameters(function)
         self._arity = len(self._parameters.positional)
-        self._cache, self._tuning_seconds = Cache(function, shapes, fast_math, hints), tuning_seconds
+        self._cache, self._tuning_seconds = KernelCache(function, shapes, fast_math, hints), tuning_seconds
         if tuning_seconds:
             self._cache.tuner = functools.partial(_tuned, tuning_seconds)
         self._last_call: CompiledCall | None = None
         self._rule: Callable[..., Any] | None = None
+        """The gradient rule that `backward` was given, if any."""
 
     def backward(self, rule: _Rule) -> _Rule:
         """Decorates the kernel's own gradient rule, which is a kernel or a function of arrays.
@@ -136,18 +146,21 @@ class Kernel:
         return results[0] if call.single else tuple(results) or None
 
     def _traced_for(self, args: Sequence[Any], constants: dict[str, Any]) -> Traced:
-        """The trace that a call would run."""
+        """Gives the trace that a call would run."""
         self._parameters.check(args, constants)
         names = self._parameters.names(len(args))
-        given = _given(names, args)
+        given = with_host_arrays(names, args)
         device = common_device(names, given) or discovery.current_device()
-        return self._trace(names, given, _layouts(names, given, device), constants)
+        return self._trace(names, given, argument_layouts(names, given, device), constants)
 
     def _call_anew(self, args: Sequence[Any], constants: dict[str, Any], device: Device | None = None) -> Any:
-        """Makes any call but a warm one on Arrays. With `device`, the results stay on that."""
+        """Makes a call that the warm path cannot: a first one, or one with NumPy arrays or overlapping arguments.
+
+        With a `device`, the results stay on that.
+        """
         self._parameters.check(args, constants)
         names = self._parameters.names(len(args))
-        given = _given(names, args)
+        given = with_host_arrays(names, args)
         device = common_device(names, given) or device
         if device is not None:
             return self._call_on(device, args, given, constants, stay=True)
@@ -168,12 +181,12 @@ class Kernel:
     def _call_on(
         self, device: Device, originals: Sequence[Any], given: list[Any], constants: dict[str, Any], stay: bool
     ) -> Any:
-        """Makes a call on `device`.
+        """Makes a call on `device`. Unless they are to `stay`, the results are read back.
 
-        `given` is `originals` with all else as NumPy arrays. Unless they `stay`, the results are read back.
+        `originals` are the arguments as they were passed. In `given`, each is an Array, a NumPy array or a number.
         """
         names = self._parameters.names(len(given))
-        layouts = _layouts(names, given, device)
+        layouts = argument_layouts(names, given, device)
         traced = self._trace(names, given, layouts, constants)
         check_written(traced, originals, given)
         hosts = {n: arg for n, arg in enumerate(given) if isinstance(arg, np.ndarray)}
@@ -203,7 +216,7 @@ class Kernel:
     def _trace(
         self, names: Sequence[str], args: Sequence[Any], layouts: dict[str, Layout], constants: dict[str, Any]
     ) -> Traced:
-        """The trace for the types, ranks and constants of a call."""
+        """Finds or makes the trace for the types, ranks and constants of a call."""
         from kgen.compiler.frontend import TensorArgument
 
         arguments: list[TensorArgument | ScalarArgument] = []
@@ -220,7 +233,7 @@ class Kernel:
     def _find(
         self, traced: Traced, device: Device, layouts: dict[str, Layout], args: Sequence[Any], constants: dict[str, Any]
     ) -> CompiledCall:
-        """The compiled call for these layouts, from the cache or new."""
+        """Finds or makes the compiled call for these layouts."""
         parts: list[object] = [layouts.get(name) or type(arg) for name, arg in zip(traced.names, args, strict=True)]
         if constants:
             parts.append(_constants_key(constants))
@@ -248,30 +261,18 @@ def run_call(call: CompiledCall, args: Sequence[Any]) -> list[Array]:
 
 def _tuned(seconds: float, *call: Any) -> Executable | None:
     """Searches for the best schedules of a call, for so many seconds."""
-    from kgen.arrays.tuning.search import Search
+    from kgen.arrays.tuning.search import ScheduleSearch
 
-    return Search(*call).run_and_remember(seconds)
+    return ScheduleSearch(*call).run_and_remember(seconds)
 
 
 def last_plan(kernel: Kernel) -> Plan | None:
-    """The plan that the latest call ran; None if that was on the CPU."""
+    """Gives the plan that a kernel's latest call ran, or None if that was on the CPU."""
     return kernel._last_call.plan if kernel._last_call else None
 
 
-def scalar_argument(name: str, kind: type) -> ScalarArgument:
-    """Describes a number of this Python or NumPy type to the front end."""
-    from kgen.compiler.frontend import ScalarArgument
-
-    if kind is type(None):
-        return ScalarArgument(name, "b", is_none=True)
-    if issubclass(kind, np.generic):
-        dtype = conversion.argument_type(np.dtype(kind), name)
-        return ScalarArgument(name, "i" if dtype.kind == "u" else dtype.kind, dtype)
-    return ScalarArgument(name, "b" if issubclass(kind, bool) else "i" if issubclass(kind, int) else "f")
-
-
 def _constants_key(constants: dict[str, Any]) -> Hashable:
-    """A key that is equal only for constants which a kernel cannot tell apart."""
+    """Gives a key that is equal only for constants which a kernel cannot tell apart."""
     key: list[object] = []
     for name, value in constants.items():
         kind = type(value)
@@ -295,97 +296,10 @@ def _record_call() -> Callable[..., Any]:
     return record_call
 
 
-def _given(names: Sequence[str], args: Sequence[Any]) -> list[Any]:
-    """The arguments, with whatever is neither an Array nor a number as a NumPy array."""
-    pairs = zip(names, args, strict=True)
-    return [arg if isinstance(arg, (Array, *_SCALARS)) else _as_host(name, arg) for name, arg in pairs]
-
-
-def _as_host(name: str, arg: object) -> Host:
-    """An argument as a NumPy array. Several arrays are refused, since they would be taken for the rows of one."""
-    if isinstance(arg, tuple | list) and any(getattr(item, "ndim", 0) for item in arg):
-        message = f"{name} is a {type(arg).__name__} of arrays, and a kernel's argument is one array"
-        raise ShapeError(message, remedy="Pass each on its own, as with *arrays, or join them with kgen.ops.stack.")
-    return conversion.as_host(arg, name)
-
-
-def _layouts(names: Sequence[str], given: Sequence[Any], device: Device) -> dict[str, Layout]:
-    """The layout on `device` of each tensor argument, by name."""
-    pairs = zip(names, given, strict=True)
-    return {name: _layout(name, arg, device) for name, arg in pairs if not isinstance(arg, _SCALARS)}
-
-
-def _layout(name: str, arg: Array | Host, device: Device) -> Layout:
-    if isinstance(arg, Array):
-        return arg._layout
-    return layout_of(device, conversion.argument_type(arg.dtype, name), arg.shape)
-
-
-def common_device(names: Sequence[str], args: Sequence[Any]) -> Device | None:
-    """The device of the first Array, whose memory the others must share. Devices that differ only in profile do."""
-    arrays = [(name, arg.device) for name, arg in zip(names, args, strict=True) if isinstance(arg, Array)]
-    for name, device in arrays[1:]:
-        if device._context is not arrays[0][1]._context:
-            message = f"{arrays[0][0]} is on {arrays[0][1].name}, but {name} is on {device.name}"
-            raise DeviceError(message, remedy="Move one with kg.asarray(x, device=...).")
-    return arrays[0][1] if arrays else None
-
-
-def check_written(traced: Traced, originals: Sequence[Any], given: Sequence[Any]) -> None:
-    """Refuses a written argument that cannot be written, or that overlaps itself or another written one."""
-    function = traced.function
-    for count, n in enumerate(traced.written):
-        arg, name = given[n], traced.names[n]
-        if isinstance(arg, Array):
-            check_distinct(traced, n, arg.shape, arg._layout.strides)
-        elif not conversion.shares_memory(originals[n]):
-            message = f"{function.name} writes to {name}, which is a {type(originals[n]).__name__}"
-            raise ShapeError(message, function.at, "Pass a NumPy array or a kg.Array.")
-        else:
-            check_distinct(traced, n, arg.shape, arg.strides)
-            if not arg.flags.writeable:
-                raise ShapeError(f"{function.name} writes to {name}, which is read-only", function.at, "Pass a copy.")
-        for earlier in traced.written[:count]:
-            if _share_elements(arg, given[earlier]):
-                raise refuse_overlap(traced, earlier, n)
-
-
-def _share_elements(a: Array | Host, b: Array | Host) -> bool:
-    if isinstance(a, Array) and isinstance(b, Array):
-        return a._stored() is b._stored() and overlap(a._layout.phantom(), b._layout.phantom())
-    return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and overlap(a, b)
-
-
-def separated(traced: Traced, given: Sequence[Any]) -> tuple[list[Any], list[int]]:
-    """The arguments, with copies of the Arrays on a written one's storage, and which of those must be copied back.
-
-    Views that do not overlap are copied too, since wgpu refuses to bind one buffer both for reading and for writing.
-    """
-    args, copied = list(given), []
-    for written in traced.written:
-        for other in traced.tensors:
-            pair = args[written], args[other]
-            if other != written and all(isinstance(x, Array) for x in pair) and pair[0]._stored() is pair[1]._stored():
-                args[other] = args[other].copy()
-                if other in traced.written:
-                    copied.append(other)
-    return args, copied
-
-
-def host_elements(traced: Traced, position: int, host: Host) -> Host:
-    """A NumPy argument as the stored elements of its parameter's type."""
-    tensor = traced.function.params[position]
-    assert isinstance(tensor, Tensor)
-    elements = conversion.to_elements(host, tensor.dtype, tensor.name)
-    if tensor.name not in traced.trace.index_only:
-        conversion.warn_if_narrowed(host, tensor.dtype, tensor.name)
-    return elements
-
-
 def _interpret(call: CpuCall, args: Sequence[Any], hosts: dict[int, Host], elements: dict[int, Host]) -> list[Any]:
-    """Runs a call on the oracle with no Arrays.
+    """Runs a call with no Arrays on the oracle.
 
-    That updates an argument where it lies, unless it had to be converted.
+    The oracle updates a written argument where it lies. One that had to be converted is written back afterwards.
     """
     converted = [n for n in call.traced.written if not np.may_share_memory(hosts[n], elements[n])]
     working = elements | {n: elements[n].copy() for n in converted}

@@ -43,7 +43,7 @@ _OPERATOR_UFUNCS = frozenset({
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Any, Any], Array]:
-    """The method of a binary operator, which calls the op `name`."""
+    """Makes the method of a binary operator, which calls the op `name`."""
 
     def method(self: Any, other: Any) -> Any:
         if not isinstance(other, (Methods, _OPERANDS)):
@@ -54,12 +54,12 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Any, Any], Array]
 
 
 def _operators(name: str) -> tuple[Callable[[Any, Any], Array], ...]:
-    """The plain, reflected and in-place methods of an operator."""
+    """Makes the plain, reflected and in-place methods of an operator."""
     return _operator(name), _operator(name, reflected=True), _operator(f"{name}_in_place")
 
 
 def _method(name: str) -> Callable[..., Array]:
-    """The method that calls the op `name`."""
+    """Makes the method that calls the op `name`."""
 
     def method(self: Any, *args: Any, **keywords: Any) -> Any:
         # np.sum(a) and its like call the method, and pass these whether or not their own caller did.

@@ -1,4 +1,4 @@
-"""What an array and its views share."""
+"""The storage that an array and its views share."""
 
 from __future__ import annotations
 
@@ -10,23 +10,23 @@ from kgen.runtime.backends.pool import Allocation
 if TYPE_CHECKING:
     from kgen.arrays.autograd.backward import Leaf
     from kgen.arrays.autograd.history import Origin
-    from kgen.arrays.deferred import Pending
+    from kgen.arrays.deferred import DeferredWork
 
 
 class Storage:
     """An allocation, with what deferred work and gradients know of its content."""
 
-    # These defaults cost a new storage nothing, as slots would.
+    # These are defaults of the class, so that a new storage need not set them.
     version = 0
     """Counts the kernel calls that wrote to it."""
-    readers: set[weakref.ref[Pending]] | None = None
+    readers: set[weakref.ref[DeferredWork]] | None = None
     """The deferred work that reads it. Some of that may have been launched or dropped since."""
     is_foreign = False
     """Whether an application may write to it unseen, so that no read of it can be deferred."""
     origin: Origin | None = None
-    """Set if its content requires a gradient."""
+    """Where its content came from, if that requires a gradient."""
     leaf: Leaf | None = None
-    """Set if its gradient is kept."""
+    """Where its gradient is kept, if it is."""
 
     def __init__(self, allocation: Allocation) -> None:
         self.allocation = allocation

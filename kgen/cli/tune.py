@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kgen.arrays.kernels import Kernel
-from kgen.arrays.tuning.search import Outcome, Search
+from kgen.arrays.tuning.search import Outcome, ScheduleSearch
 from kgen.cli import workloads
 from kgen.cli.options import open_device
 from kgen.cli.sources import UsageError
@@ -42,7 +42,7 @@ def _tune(device: Device, budget: float, path: Path, workload: Workload) -> str:
     outcomes: list[Outcome] = []
 
     def tuner(*call: Any) -> Executable:
-        outcomes.append(Search(*call).run(budget))
+        outcomes.append(ScheduleSearch(*call).run(budget))
         return outcomes[-1].executable
 
     original = workload.kernel

@@ -18,7 +18,6 @@ from kgen.arrays.copies import assign
 from kgen.arrays.kernels import Kernel
 from kgen.codegen.manifest import Json
 from kgen.compiler.frontend import Trace
-from kgen.compiler.graph.assign_buffers import ALIGNMENT
 from kgen.errors import BoundsError, CompileGradientError, DeviceError, Error, ShaderRefused, ShapeError
 from kgen.export.parts import Part, split_weights
 from kgen.export.reading import Variant, manifest_path, read_bundle, read_variants
@@ -27,6 +26,7 @@ from kgen.ir.plan import FAULT_BASE
 from kgen.ir.pointwise import evaluate_host
 from kgen.ir.types import DTYPES
 from kgen.runtime import discovery
+from kgen.runtime.backends.backend import BINDING_ALIGNMENT
 from kgen.runtime.backends.pool import Allocation
 from kgen.runtime.device import Device
 from kgen.runtime.launch.calls import CompiledCall
@@ -232,7 +232,7 @@ def _with_named_values(variant: Variant, given: Mapping[str, Any], device: Devic
 def _check_offsets(executable: Executable, values: Mapping[str, Any]) -> None:
     """Refuses a manifest whose bindings would start where no device can bind."""
     for name in executable.offset_names:
-        if values[name] < 0 or values[name] % ALIGNMENT:
+        if values[name] < 0 or values[name] % BINDING_ALIGNMENT:
             message = f"the manifest of {executable.plan.function.name} is damaged: {name} is {values[name]}"
             raise Error(message, remedy="Compile the bundle again.")
 

@@ -10,18 +10,28 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kgen.codegen.manifest import FORMAT, OFFSETS_VERSION, Json
-from kgen.compiler.graph.assign_buffers import ALIGNMENT
 from kgen.errors import Error
 from kgen.export.saving import digest_of
 from kgen.export.schema import first_problem
 from kgen.ir.index import Atom, Expr, product, total, variable
 from kgen.ir.nodes import Block, Node
-from kgen.ir.plan import FAULT_BASE, FLAG, Binding, Dispatch, Estimate, Fault, OffsetBinding, Plan, Repeat
+from kgen.ir.plan import (
+    FAULT_BASE,
+    FLAG,
+    Binding,
+    Dispatch,
+    Estimate,
+    Fault,
+    OffsetBinding,
+    Plan,
+    Repeat,
+)
 from kgen.ir.pointwise import accepts
 from kgen.ir.reports import Report
 from kgen.ir.tensor import Function, Scalar, Tensor, extent_symbol
 from kgen.ir.thread import Buffer, Printed, Uniform, parameter_layout
 from kgen.ir.types import DTYPES, i32, u32
+from kgen.runtime.backends.backend import BINDING_ALIGNMENT
 from kgen.runtime.launch.checks import Check, checks_of
 
 _UNBOUNDED = -(2**63), 2**63
@@ -269,7 +279,7 @@ class _Reader:
         _require(numbers == list(range(len(numbers))), f"the bindings of {file} are not in order")
         _require(entry["entry_point"] == "main", f"the entry point of {file} is not main")
         for binding in bindings:
-            _require(binding["first_byte"] % ALIGNMENT == 0, f"a binding of {file} is not aligned")
+            _require(binding["first_byte"] % BINDING_ALIGNMENT == 0, f"a binding of {file} is not aligned")
             if not (has_flag and binding["tensor"] == FLAG):
                 self._tensor(binding["tensor"])
         fields = block["fields"] if block else []

@@ -12,7 +12,6 @@ import math
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 
 from kgen.compiler.graph.assign_buffers import (
-    ALIGNMENT,
     DispatchUse,
     ScratchBlock,
     assign_buffers,
@@ -21,6 +20,7 @@ from kgen.compiler.graph.assign_buffers import (
 )
 from kgen.ir.graph import Buffer
 from kgen.ir.index import Expr, ceil_div, maximum, variable
+from kgen.runtime.backends.backend import BINDING_ALIGNMENT
 
 _MOST_BYTES = 2**62
 _FAR = 1024
@@ -60,7 +60,7 @@ class ScratchLayout:
         """Keeps the order that the buffers have at the typical extents: each starts where those below it end."""
         starts: dict[Buffer, Expr] = {}
         for buffer, below in block.neighbours_below().items():
-            ends = (starts[other] + ceil_div(other.bytes, ALIGNMENT) * ALIGNMENT for other in below)
+            ends = (starts[other] + ceil_div(other.bytes, BINDING_ALIGNMENT) * BINDING_ALIGNMENT for other in below)
             starts[buffer] = self._named(_greatest(ends)) if below else Expr(0)
             if below:
                 self.offsets[buffer] = starts[buffer]

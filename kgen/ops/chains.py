@@ -10,8 +10,8 @@ import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from kgen.arrays.arguments import scalar_argument
 from kgen.arrays.array import Array
-from kgen.arrays.kernels import scalar_argument
 from kgen.ir.types import DType
 from kgen.ops.arguments import broadcast_shapes
 from kgen.ops.pointwise_kernels import Function, PointwiseCall, pointwise_call, pointwise_kernel

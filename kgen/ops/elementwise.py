@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from kgen.arrays.array import Array, deferred_array
 from kgen.arrays.autograd.backward import check_writable, overwritten
 from kgen.arrays.autograd.history import edge_of, is_recorded, tracking
-from kgen.arrays.deferred import Pending, launch_readers
+from kgen.arrays.deferred import DeferredWork, launch_readers
 from kgen.ops.chains import chained, unboxed
 from kgen.ops.pointwise_kernels import Function, layouts_of, pointwise_call
 from kgen.ops.shaping import broadcast
@@ -35,7 +35,7 @@ def apply(function: Function, *operands: Any) -> Any:
         return pointwise_call(function, False, *layouts_of(operands)).run(operands)
     if is_tracked and chain.result.dtype.kind != "f":
         is_tracked, inputs = False, [x.detach() if type(x) is Array else x for x in inputs]
-    return deferred_array(Pending((chain, inputs), is_tracked), chain.result)
+    return deferred_array(DeferredWork((chain, inputs), is_tracked), chain.result)
 
 
 def update(function: Function, target: Array, *operands: Any) -> None:

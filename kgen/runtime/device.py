@@ -1,4 +1,4 @@
-"""A device: a backend seen through a profile, or the CPU interpreter."""
+"""`kg.Device`: a backend with the limits of a profile, or the CPU interpreter."""
 
 from __future__ import annotations
 

@@ -69,7 +69,10 @@ class Layout:
         return np.ndarray(self.shape, elements.dtype, elements, (self.offset - first) * size, strides)
 
     def phantom(self) -> NDArray[Any]:
-        """Gives a NumPy view that lies as this does, to judge overlaps by. Its elements must not be touched."""
+        """Gives a NumPy view of no real memory whose elements lie as this layout's do, for `np.shares_memory`.
+
+        Its elements must not be touched.
+        """
         shifted = as_strided(_ANCHOR, (2,), (self.offset,))[1:]
         return as_strided(shifted, self.shape, self.strides, writeable=False)
 
@@ -77,6 +80,7 @@ class Layout:
 _REMEMBERED_VIEWS = 1024
 _PLAIN_INDICES = frozenset({int, type(None), type(...)})
 _ANCHOR = np.zeros(1, np.uint8)
+"""The address from which every phantom view counts."""
 _layouts: dict[tuple[object, ...], weakref.ref[Layout]] = {}
 """The layouts in use. A WeakValueDictionary cleans up in Python, and would swallow a signal handler's exception."""
 
@@ -157,6 +161,7 @@ def _slice_plainly(layout: Layout, *items: tuple[Any, ...]) -> Layout:
 
 
 def _slice(layout: Layout, items: list[Any]) -> Layout:
+    """Gives the view for the items of a basic index."""
     used = sum(item is not None and item is not ... for item in items)
     gaps = [n for n, item in enumerate(items) if item is ...]
     if used > len(layout.shape):

@@ -29,13 +29,15 @@ def call_with(
 
 
 class Scopes(Generic[_Value]):
-    """The `with` blocks that set one variable. A context manager calls `enter`, and has `exit` as its `__exit__`:
+    """The `with` blocks that set one context variable.
 
-    class no_grad:
-        def __enter__(self):
-            _scopes.enter(False)
+    A context manager calls `enter`, and has `exit` as its `__exit__`:
 
-        __exit__ = _scopes.exit
+        class no_grad:
+            def __enter__(self):
+                _scopes.enter(False)
+
+            __exit__ = _scopes.exit
     """
 
     def __init__(self, variable: ContextVar[_Value]) -> None:
@@ -63,11 +65,13 @@ class Scopes(Generic[_Value]):
 
 
 def _built_in_exit(get_steps: Callable[[], tuple[Callable[[], object], ...]]) -> Callable[..., None]:
-    """An `__exit__` that calls each of `get_steps()`, and is made of built-in functions alone. It is the same as
+    """Makes an `__exit__` that calls each of `get_steps()`, out of built-in functions alone.
 
-    def __exit__(*_):
-        for step in get_steps():
-            step()
+    A signal handler can run as a Python function starts, and would then skip the whole of it. Otherwise it is just:
+
+        def __exit__(*_):
+            for step in get_steps():
+                step()
     """
     steps_of_each_exit = iter(get_steps, None)
     calls_of_each_exit = map(partial(map, operator.call), steps_of_each_exit)

@@ -14,16 +14,22 @@ _INTEGERS = frozenset({int})
 
 
 class Placeholder:
-    """A number that a recording does not fix. Ops pass it on to their kernels."""
+    """A number that a recording does not fix.
+
+    Ops pass it on to their kernels. `tracing/scalars.py` has the subclasses.
+    """
 
     __slots__ = ()
 
     def typical(self) -> Any:
-        """The value in the call that is recorded, for a choice that is right for every other value too."""
+        """Gives its value in the call that is recorded.
+
+        Use it only for a choice that is right for every other value too.
+        """
         raise NotImplementedError
 
     def fixed(self) -> Any:
-        """The value, which every run must then have. An exported function is refused."""
+        """Gives its value, which every run must then have. In an exported function, this raises."""
         raise NotImplementedError
 
 
@@ -41,15 +47,15 @@ class Symbolic(Placeholder):
         raise NotImplementedError
 
     def as_extent(self) -> Any:
-        """The same number, which is known not to be negative, for a shape."""
+        """Gives the same number for use in a shape. The caller knows that it is not negative."""
         raise NotImplementedError
 
     def identity(self) -> Hashable:
-        """A key that is equal only for the same expression in the same recording."""
+        """Gives a key that is equal only for the same expression in the same recording."""
         raise NotImplementedError
 
     def as_offset(self) -> Any:
-        """The same number, for a stride or an offset."""
+        """Gives the same number for use as a stride or an offset."""
         raise NotImplementedError
 
     def prefer_at_most(self, limit: Any) -> None:
@@ -58,36 +64,39 @@ class Symbolic(Placeholder):
 
 
 def identity_of(value: Any) -> Hashable:
-    """A key for an integer, symbolic or not, that puts no condition on a recording."""
+    """Gives a key for an integer, symbolic or not, and puts no condition on a recording."""
     return value.identity() if isinstance(value, Symbolic) else value
 
 
 def as_extent(value: Any) -> Any:
-    """An integer that is not negative, as it may stand in a shape. A symbolic one can then be a key of a cache."""
+    """Gives an integer that is not negative for use in a shape. A symbolic one can then be a key of a cache."""
     return value.as_extent() if isinstance(value, Symbolic) else value
 
 
 def peek(value: Any) -> Any:
-    """The number behind a placeholder, for a caller that sees to its being refreshed."""
+    """Gives the number behind a placeholder, and does not fix it.
+
+    The caller must see to it that each run has its own.
+    """
     return value.typical() if isinstance(value, Placeholder) else value
 
 
 def plain(value: Any) -> Any:
-    """The number behind a placeholder, which every run must then have. Looks into tuples."""
+    """Gives the number behind a placeholder, which every run must then have. It looks into tuples."""
     if isinstance(value, Placeholder):
         return value.fixed()
     return tuple(map(plain, value)) if type(value) is tuple else value
 
 
 def surely_equal(a: Any, b: Any) -> bool:
-    """Compares two extents for a shortcut whose general path is right for all, so that a bundle needs no guard."""
+    """Whether two extents are equal in every run. It leaves no guard, so use it to choose a shortcut."""
     if type(a) is int and type(b) is int:
         return a == b
     return a.is_always(b) if isinstance(a, Symbolic) else b.is_always(a) if isinstance(b, Symbolic) else bool(a == b)
 
 
 def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
-    """`surely_equal` for each dimension."""
+    """Whether two shapes are `surely_equal` in each dimension."""
     return a is b or (len(a) == len(b) and all(map(surely_equal, a, b)))
 
 
@@ -102,10 +111,13 @@ def is_concrete(shape: Sequence[Any]) -> bool:
 
 
 def as_integer(value: Any) -> Any:
-    """A value as an integer, by `operator.index`. A symbolic integer stays one."""
+    """Gives a value as an integer, by `operator.index`. A symbolic integer stays one."""
     return value if type(value) is int or isinstance(value, Symbolic) else operator.index(value)
 
 
 def typical(shape: Sequence[Any]) -> tuple[int, ...]:
-    """Extents for a choice that changes only speed. An exported function then keeps that choice at every size."""
+    """Gives plain extents, for a choice that changes only speed.
+
+    An exported function keeps that choice at every size.
+    """
     return tuple(extent.typical() if isinstance(extent, Symbolic) else extent for extent in shape)

@@ -12,7 +12,7 @@ import numpy as np
 
 from kgen.arrays import conversion
 from kgen.arrays.array import Array, asarray, download
-from kgen.arrays.autograd.history import Step, tracking
+from kgen.arrays.autograd.history import HistoryStep, tracking
 from kgen.arrays.storage import Storage
 from kgen.errors import CompileGradientError, ShapeError
 from kgen.runtime import discovery
@@ -24,14 +24,14 @@ from kgen.tracing.places import CONSTANTS
 from kgen.tracing.scalars import NUMBERS, exact
 
 
-class ForgottenHistory(Step):
+class ForgottenHistory(HistoryStep):
     """The history of a captured function's result. It raises an error, where a gradient would be silently lost."""
 
     def __init__(self, name: str) -> None:
         super().__init__()
         self._name = name
 
-    def pull(self, pieces: object) -> Any:
+    def propagate(self, pieces: object) -> Any:
         message = f"{self._name} is captured, so no gradient flows back through its results"
         raise CompileGradientError(message, remedy="Call backward inside the captured function, or detach its result.")
 

@@ -6,8 +6,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from kgen.arrays.arguments import common_device
 from kgen.arrays.array import Array
-from kgen.arrays.kernels import Kernel, common_device
+from kgen.arrays.kernels import Kernel
 from kgen.errors import CompileError, DeviceError
 from kgen.runtime.device import Device
 from kgen.runtime.launch.traces import Traced

@@ -12,13 +12,14 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from kgen.arrays import conversion, deferred
+from kgen.arrays.arguments import check_written, host_elements, separated
 from kgen.arrays.array import Array
 from kgen.arrays.autograd.backward import Leaf
 from kgen.arrays.autograd.calls import record_call
 from kgen.arrays.autograd.history import edge_of, next_number, tracking
 from kgen.arrays.conversion import Host
 from kgen.arrays.copies import assign
-from kgen.arrays.kernels import Kernel, check_written, host_elements, separated
+from kgen.arrays.kernels import Kernel
 from kgen.arrays.storage import Storage
 from kgen.arrays.tracer import Tracer, tracer
 from kgen.compiler.graph.bind import bound_function, copying

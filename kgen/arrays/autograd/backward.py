@@ -8,7 +8,7 @@ from typing import Any
 
 from kgen.arrays import deferred
 from kgen.arrays.array import Array, asarray, view
-from kgen.arrays.autograd.history import Edge, Origin, Piece, Step, edge_of, no_grad
+from kgen.arrays.autograd.history import Edge, GradientPiece, HistoryStep, Origin, edge_of, no_grad
 from kgen.arrays.methods import library
 from kgen.arrays.tracer import note_access
 from kgen.errors import CallGradientError
@@ -27,7 +27,7 @@ def backward(array: Array, gradient: Any, retain_graph: bool) -> None:
     with no_grad():
         seed = library.ones(array.shape, array.dtype, device=array.device) if gradient is None else gradient
         # The gradients that have reached each step, by result, and a heap of those steps with the latest on top.
-        waiting = {edge.origin.step: {edge.origin.position: [Piece(edge, _as_gradient(seed, array._layout))]}}
+        waiting = {edge.origin.step: {edge.origin.position: [GradientPiece(edge, _as_gradient(seed, array._layout))]}}
         order = [(-edge.origin.step.number, edge.origin.step)]
         leaves = []
         while order:
@@ -35,7 +35,7 @@ def backward(array: Array, gradient: Any, retain_graph: bool) -> None:
             if isinstance(step, Leaf):
                 leaves.append(step)
                 continue
-            for piece in step.pull(waiting.pop(step)):
+            for piece in step.propagate(waiting.pop(step)):
                 source, position = piece.edge.origin
                 if source not in waiting:
                     heapq.heappush(order, (-source.number, source))
@@ -44,19 +44,22 @@ def backward(array: Array, gradient: Any, retain_graph: bool) -> None:
                 step.release()
         # Last, so that a pass that raises changes no `.grad`.
         for leaf in leaves:
-            leaf.pull(waiting.pop(leaf))
+            leaf.propagate(waiting.pop(leaf))
 
 
 def _as_gradient(value: Any, layout: Layout) -> Array:
-    """`value` as an untracked array of the shape, type and device of `layout`."""
+    """Gives `value` as an untracked array of the shape, type and device of `layout`."""
     array = asarray(value, layout.dtype, layout.device)
     if array.shape != layout.shape:
         raise CallGradientError(f"a gradient of shape {array.shape} does not fit an array of shape {layout.shape}")
     return array.detach() if array.requires_grad else array
 
 
-def total_gradient(whole: Layout, pieces: Sequence[Piece]) -> tuple[Array, bool]:
-    """The gradient of a row-major array, from those of its views, and whether nothing else holds its memory."""
+def total_gradient(whole: Layout, pieces: Sequence[GradientPiece]) -> tuple[Array, bool]:
+    """Adds up the gradient of a row-major array from those of its views.
+
+    It also says whether the total is owned: whether nothing else holds its memory, so that it may be written to.
+    """
     total: Array | None = None
     is_owned, parts = False, []
     for piece in pieces:
@@ -80,15 +83,16 @@ def total_gradient(whole: Layout, pieces: Sequence[Piece]) -> tuple[Array, bool]
 
 
 def _without_repeats(layout: Layout, gradient: Array) -> tuple[Layout, Array]:
-    """A view and its gradient, with the dimensions that a broadcast repeats summed away."""
-    if layout.is_dense or not (over := [d for d, n in enumerate(layout.shape) if n > 1 and not layout.strides[d]]):
+    """Gives a view and its gradient with the dimensions that a broadcast repeats summed away."""
+    over = [] if layout.is_dense else [d for d, n in enumerate(layout.shape) if n > 1 and not layout.strides[d]]
+    if not over:
         return layout, gradient
     gradient = library.sum(gradient, tuple(over), keepdims=True)
     return layout.view(gradient.shape, layout.strides, layout.offset), gradient
 
 
 def _in_memory_order(layout: Layout, gradient: Array, whole: Layout) -> Array:
-    """The gradient of a view that holds every element of `whole` once, rearranged into that of `whole`."""
+    """Rearranges the gradient of a view that holds every element of `whole` once into the gradient of `whole`."""
     if not layout.is_dense:
         gradient = view(gradient, "index", tuple(slice(None, None, -1 if s < 0 else 1) for s in layout.strides))
         gradient = view(gradient, "permute", tuple(sorted(range(gradient.ndim), key=lambda d: -abs(layout.strides[d]))))
@@ -101,11 +105,11 @@ def _is_plain(layout: Layout) -> bool:
 
 
 def _owned(array: Array, is_owned: bool) -> Array:
-    """`array`, or a copy of it, that is row-major and may be written to."""
+    """Gives `array` if it is row-major and may be written to, and else a copy."""
     return array if is_owned and _is_plain(array._layout) else array.copy()
 
 
-class Leaf(Step):
+class Leaf(HistoryStep):
     """The origin of an array whose gradient is kept. `is_whole` if that is known to be all of its storage."""
 
     def __init__(self, layout: Layout, is_whole: bool) -> None:
@@ -123,7 +127,7 @@ class Leaf(Step):
         note_access(self, "_grad")
         self._grad = value
 
-    def pull(self, pieces: dict[int, list[Piece]]) -> list[Piece]:
+    def propagate(self, pieces: dict[int, list[GradientPiece]]) -> list[GradientPiece]:
         total, is_owned = total_gradient(self.layout, pieces[0])
         if self.grad is None:
             self.grad = _owned(total, is_owned)
@@ -133,7 +137,7 @@ class Leaf(Step):
         return []
 
     def grad_of(self, layout: Layout) -> Array | None:
-        """The part of the gradient that belongs to a view."""
+        """Gives the part of the gradient that belongs to a view."""
         if self.grad is None or layout is self.layout:
             return self.grad
         return Array(self.grad._stored(), layout) if layout.reach[1] <= self.layout.size else None
@@ -175,14 +179,14 @@ def set_grad(array: Array, value: Any) -> None:
     storage.leaf = leaf
 
 
-class _Overwrite(Step):
-    """A storage after a write to `region`. Elsewhere it holds what it did before."""
+class _Overwrite(HistoryStep):
+    """The step of a write to `region` of a storage. Elsewhere the storage holds what it did `before`."""
 
     def __init__(self, before: Origin | None, region: Layout, source: Edge | None) -> None:
         super().__init__()
         self._before, self._region, self._source = before, region, source
 
-    def pull(self, pieces: dict[int, list[Piece]]) -> Iterator[Piece]:
+    def propagate(self, pieces: dict[int, list[GradientPiece]]) -> Iterator[GradientPiece]:
         region = self._region
         size = max(region.reach[1], *(piece.edge.layout.reach[1] for piece in pieces[0]))
         flat = region.view((size,), None, 0)
@@ -193,10 +197,10 @@ class _Overwrite(Step):
         if self._source:
             dtype = self._source.layout.dtype
             is_copied = keeps_some or dtype != written.dtype
-            yield Piece(self._source, library.astype(written, dtype) if is_copied else written, is_copied)
+            yield GradientPiece(self._source, library.astype(written, dtype) if is_copied else written, is_copied)
         if self._before and keeps_some:
             written[...] = 0
-            yield Piece(Edge(self._before, flat), total, True)
+            yield GradientPiece(Edge(self._before, flat), total, True)
 
 
 def check_writable(target: Array) -> None:
@@ -216,17 +220,16 @@ def overwritten(target: Array, before: Origin | None, source: Edge | None) -> No
         target._stored().origin = Origin(_Overwrite(before, target._layout, source), 0)
 
 
-class _Transfer(Step):
-    """A copy to another device."""
+class _Transfer(HistoryStep):
+    """The step of a copy to another device."""
 
     def __init__(self, source: Edge, layout: Layout) -> None:
         super().__init__()
         self._source, self._layout = source, layout
 
-    def pull(self, pieces: dict[int, list[Piece]]) -> list[Piece]:
-        return [
-            Piece(self._source, _as_gradient(total_gradient(self._layout, pieces[0])[0], self._source.layout), True)
-        ]
+    def propagate(self, pieces: dict[int, list[GradientPiece]]) -> list[GradientPiece]:
+        total, _ = total_gradient(self._layout, pieces[0])
+        return [GradientPiece(self._source, _as_gradient(total, self._source.layout), True)]
 
 
 def transferred(source: Array, copy: Array) -> None:

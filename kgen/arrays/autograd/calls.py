@@ -10,7 +10,7 @@ import numpy as np
 
 from kgen.arrays.array import Array, asarray
 from kgen.arrays.autograd.backward import check_writable, overwritten, total_gradient
-from kgen.arrays.autograd.history import Edge, Origin, Piece, Step, edge_of, tracking
+from kgen.arrays.autograd.history import Edge, GradientPiece, HistoryStep, Origin, edge_of, tracking
 from kgen.arrays.kernels import Kernel
 from kgen.arrays.storage import Storage
 from kgen.compiler.frontend import Trace
@@ -67,9 +67,11 @@ def _run_as_step(
         if type(args[n]) is not Array and n not in traced.written:
             is_index = traced.names[n] in traced.trace.index_only
             args[n] = asarray(args[n], _type_of(traced, n) if is_index else None, device)
-    step = (
-        _RuleCall(kernel, traced, edges, args, constants) if kernel._rule else _DerivedCall(kernel, traced, edges, args)
-    )
+    step: _Call
+    if kernel._rule:
+        step = _RuleCall(kernel, traced, edges, args, constants)
+    else:
+        step = _DerivedCall(kernel, traced, edges, args)
     elected = None if kernel._rule else _with_elected_winners(kernel, traced)
     returned = elected(*args) if elected else kernel(*args, **constants)
     step.finish(_as_tuple(traced, returned), [args[n] for n in written])
@@ -87,14 +89,14 @@ def _type_of(traced: Traced, position: int) -> DType:
     return tensor.dtype
 
 
-class _Call(Step):
+class _Call(HistoryStep):
     """The step of a kernel call. It saves the arguments that its gradient needs, with their versions."""
 
     def __init__(self, kernel: Kernel, traced: Traced, edges: dict[int, Edge], args: list[Any]) -> None:
         super().__init__()
         self.kernel, self.traced, self.edges = kernel, traced, edges
         self.layouts: list[Layout] = []
-        """Those of the results, and then of the written floats."""
+        """The layouts of the results, and then of the written floats."""
         self._saved: list[Any] | None = args
         self._versions = [(n, args[n]._stored().version) for n in traced.tensors if type(args[n]) is Array]
 
@@ -104,7 +106,7 @@ class _Call(Step):
         self.layouts += [layout_of(array.device, array.dtype, array.shape) for array in written]
 
     def saved(self) -> list[Any]:
-        """The saved arguments, which must be as they were at the call."""
+        """Gives the saved arguments. It raises if they have been freed, or overwritten since the call."""
         function = self.traced.function
         if self._saved is None:
             message = f"backward has already run through {function.name}, and has freed what that needs"
@@ -135,11 +137,13 @@ class _DerivedCall(_Call):
             kept = args
         super().__init__(kernel, traced, edges, kept)
 
-    def pull(self, pieces: dict[int, list[Piece]]) -> list[Piece]:
+    def propagate(self, pieces: dict[int, list[GradientPiece]]) -> list[GradientPiece]:
         seeded = tuple(n for n in sorted(pieces) if n < len(self.traced.function.returns))
         derived = _derived(self.kernel, self.traced, tuple(self.edges), seeded)
         gradients = derived(*self.saved(), *(total_gradient(self.layouts[n], pieces[n])[0] for n in seeded))
-        return [Piece(edge, gradient, True) for edge, gradient in zip(self.edges.values(), gradients, strict=True)]
+        return [
+            GradientPiece(edge, gradient, True) for edge, gradient in zip(self.edges.values(), gradients, strict=True)
+        ]
 
 
 class _RuleCall(_Call):
@@ -161,7 +165,7 @@ class _RuleCall(_Call):
         super().release()
         self._results = []
 
-    def pull(self, pieces: dict[int, list[Piece]]) -> list[Piece]:
+    def propagate(self, pieces: dict[int, list[GradientPiece]]) -> list[GradientPiece]:
         assert self._rule is not None
         args, function = self.saved(), self.traced.function
         seeds = [total_gradient(at, pieces.get(n, ()))[0] for n, at in enumerate(self.layouts) if at.dtype.kind == "f"]
@@ -184,12 +188,12 @@ class _RuleCall(_Call):
             if gradient.shape != edge.layout.shape:
                 shapes = f"{gradient.shape} for {name}, whose shape is {edge.layout.shape}"
                 raise CallGradientError(f"{what} returned a gradient of shape {shapes}", function.at)
-            found.append(Piece(edge, gradient.detach()))
+            found.append(GradientPiece(edge, gradient.detach()))
         return found
 
 
 def derive(traced: Traced, wanted: Sequence[int], seeded: Sequence[int], op_by_op: bool = False) -> Function:
-    """The backward function of a trace.
+    """Derives the backward function of a trace, for the `wanted` arguments and the `seeded` results.
 
     Unlike `differentiate`, this refuses one that has inlined a kernel with a rule.
     """
@@ -219,7 +223,10 @@ class _IrKernel(Kernel):
 
 
 def _with_elected_winners(kernel: Kernel, traced: Traced) -> Kernel | None:
-    """What a recorded call runs in place of `kernel`, if the gradient depends on which of its stores win."""
+    """Gives the kernel that a tracked call runs in the place of `kernel`, or None if it needs no other.
+
+    Where several stores may meet, the gradient depends on which one wins. That kernel makes the winner a known one.
+    """
     known: dict[str, Kernel | None] = traced.backward_kernels
     if "forward" not in known:
         function, elected = elect_winners(traced.function)
@@ -240,7 +247,7 @@ class _Derived(_IrKernel):
         self._blanks: dict[tuple[DeviceContext | None, DType], Storage] = {}
 
     def stand_in(self, layout: Layout) -> Array:
-        """An array of this shape that holds no memory."""
+        """Makes an array of this shape that holds no memory."""
         context = layout.device._context
         if (blank := self._blanks.get((context, layout.dtype))) is None:
             handle = context.flag if context else np.zeros(1, storage_type(layout.dtype))
@@ -249,7 +256,7 @@ class _Derived(_IrKernel):
 
 
 def _derived(kernel: Kernel, traced: Traced, wanted: Positions, seeded: Positions) -> _Derived:
-    """The backward kernel of a trace, which is made once."""
+    """Gives the backward kernel of a trace, which is made only once."""
     known: dict[tuple[Positions, Positions], _Derived] = traced.backward_kernels
     if (wanted, seeded) not in known:
         known[wanted, seeded] = _Derived(kernel, traced, wanted, seeded)

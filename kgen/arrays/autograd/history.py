@@ -62,7 +62,7 @@ class no_grad:
 class Origin(NamedTuple):
     """Where the content of a storage came from: one of the results of a step."""
 
-    step: Step
+    step: HistoryStep
     position: int
 
 
@@ -73,7 +73,7 @@ class Edge(NamedTuple):
     layout: Layout
 
 
-class Piece(NamedTuple):
+class GradientPiece(NamedTuple):
     """A part of a gradient: that of the array at `edge`. If `is_owned`, nothing else holds its memory."""
 
     edge: Edge
@@ -81,7 +81,7 @@ class Piece(NamedTuple):
     is_owned: bool = False
 
 
-class Step(ABC):
+class HistoryStep(ABC):
     """One thing that happened to tracked arrays, such as a kernel call or a write.
 
     Steps are numbered in the order that they ran, so each comes after all that it read.
@@ -91,14 +91,14 @@ class Step(ABC):
         self.number = next_number()
 
     @abstractmethod
-    def pull(self, pieces: dict[int, list[Piece]]) -> Iterable[Piece]:
+    def propagate(self, pieces: dict[int, list[GradientPiece]]) -> Iterable[GradientPiece]:
         """Turns the gradients of its results, which are listed by position, into those of what it read."""
 
     def release(self) -> None:  # noqa: B027
         """Drops the arrays that it saved."""
 
 
-class _UnrecordedWrite(Step):
+class _UnrecordedWrite(HistoryStep):
     """A tracked storage after a write that was not recorded. `region` is where, or None if that may be anywhere.
 
     The history no longer describes those elements, so no gradient may pass through them. The write itself is harmless:
@@ -109,17 +109,17 @@ class _UnrecordedWrite(Step):
         super().__init__()
         self.before, self.region = before, region
 
-    def pull(self, pieces: dict[int, list[Piece]]) -> Iterator[Piece]:
+    def propagate(self, pieces: dict[int, list[GradientPiece]]) -> Iterator[GradientPiece]:
         for edge, gradient, is_owned in pieces[0]:
             if self.region is None or overlap(self.region.phantom(), edge.layout.phantom()):
                 what = f"an array of {edge.layout.dtype}{list(edge.layout.shape)}"
                 message = f"backward passes through {what} that was overwritten through a detached view or in no_grad"
                 raise CallGradientError(message, remedy="Write to the tracked array itself, or to a copy.")
-            yield Piece(Edge(self.before, edge.layout), gradient, is_owned)
+            yield GradientPiece(Edge(self.before, edge.layout), gradient, is_owned)
 
 
 def after_unrecorded_write(origin: Origin, region: Layout | None) -> Origin:
-    """The origin of a tracked storage once `region` has been written unrecorded. A run of such writes is one step."""
+    """Gives the origin of a tracked storage after an unrecorded write to `region`. A run of such writes is one step."""
     step = origin.step
     if not isinstance(step, _UnrecordedWrite):
         return Origin(_UnrecordedWrite(origin, region), 0)
@@ -127,12 +127,12 @@ def after_unrecorded_write(origin: Origin, region: Layout | None) -> Origin:
 
 
 def next_number() -> int:
-    """A number that is greater than that of every step so far."""
+    """Gives a number that is greater than that of every step so far."""
     return next(_numbers)
 
 
 def edge_of(array: Array) -> Edge | None:
-    """The edge by which a step would read `array` now, or None if no gradient flows through that."""
+    """Gives the edge by which a step would read `array` now, or None if no gradient flows through that."""
     origin = array._stored().origin
     return Edge(origin, array._layout) if origin and not array._is_detached and array.dtype.kind == "f" else None
 

@@ -13,10 +13,11 @@ from types import CodeType
 from typing import Any
 
 _MARK = "@pickled-"
+"""Goes between the name of a source file and its checksum, in the name that unpickled code has for it."""
 
 
 def reduce_kernel(kernel: Any) -> str | tuple[Any, ...]:
-    """What `pickle` needs to make `kernel` again.
+    """Gives what `pickle` needs to make `kernel` again.
 
     No plans or devices go along. To travel with its function, a kernel needs cloudpickle, which Dask, Ray and joblib
     bring.
@@ -34,7 +35,7 @@ def reduce_kernel(kernel: Any) -> str | tuple[Any, ...]:
 
 
 def looked_up(function: Callable[..., Any]) -> object:
-    """What the name of a function stands for in its module, which may be its kernel."""
+    """Gives what the name of a function stands for in its module, which may be its kernel."""
     found: object = sys.modules.get(function.__module__)
     for part in getattr(function, "__qualname__", "").split("."):
         found = getattr(found, part, None)
@@ -49,7 +50,7 @@ def _from_function(kernel: Any) -> tuple[Any, ...]:
 
 
 def _by_value(kernel: Any, base: Any) -> tuple[bytes, tuple[tuple[str, str], ...]]:
-    """The pickle of a kernel, and the source of every function in it, since kgen compiles source text."""
+    """Gives the pickle of a kernel, and the source of every function in it, since kgen compiles source text."""
     sources: dict[str, str] = {}
 
     class Pickler(base):  # type: ignore[misc]

@@ -13,11 +13,16 @@ from kgen.arrays import conversion
 from kgen.arrays.array import Array
 from kgen.arrays.storage import Storage
 from kgen.errors import CallArgumentError, DeviceArgumentError, DeviceError, ShapeError
+from kgen.ir.types import round_up
 from kgen.runtime import discovery
+from kgen.runtime.backends.backend import BUFFER_GRAIN
 from kgen.runtime.layout import check_fits, layout_of
 
 _storages: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()
-"""By the identity of the allocation. One buffer has one storage, so that overlapping arguments are seen."""
+"""The storages of wrapped buffers, by the identity of the allocation.
+
+One buffer has one storage, so that overlapping arguments are seen.
+"""
 
 
 def from_wgpu(buffer: Any, dtype: Any, shape: int | Sequence[int], offset: int = 0) -> Array:
@@ -41,7 +46,7 @@ def from_wgpu(buffer: Any, dtype: Any, shape: int | Sequence[int], offset: int =
         raise CallArgumentError(
             f"the shape {shape} or the offset {offset} is negative, or the offset splits an element"
         )
-    needed = max(-(-(offset + math.prod(extents) * element.itemsize) // 16), 1) * 16
+    needed = round_up(max(offset + math.prod(extents) * element.itemsize, 1), BUFFER_GRAIN)
     if buffer.size < needed:
         message = f"{element}{list(extents)} from byte {offset} needs a buffer of {needed} bytes, not {buffer.size}"
         raise ShapeError(message, remedy="Kernels access up to 16 bytes at once: round the buffer's size up to that.")

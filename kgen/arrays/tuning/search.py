@@ -24,17 +24,17 @@ from kgen.runtime.launch.calls import GpuCall
 from kgen.runtime.launch.runner import Executable
 from kgen.runtime.launch.traces import Traced
 from kgen.runtime.launch.tuning import records
-from kgen.runtime.launch.tuning.choices import Choice, names_of
+from kgen.runtime.launch.tuning.choices import NamedChooser, names_of
 from kgen.runtime.launch.tuning.progress import progress
 from kgen.runtime.launch.tuning.records import Entry, Key, log
 from kgen.runtime.layout import Layout
 
 _LEAST_GAIN = 0.02
-"""A smaller one may be noise, and the default stays."""
+"""The share of the time that a winner must save. Less may be noise, and the default stays."""
 _LEAST_SHARE = 0.03
-"""A stage that takes less of the call's time is left as it is."""
+"""A stage that takes less than this share of the call's time is not tuned."""
 _UNTILED_SLOWDOWN = 200
-"""What a product may lose without tiles. Such a candidate is tried only where the budget can bear that."""
+"""How many times slower a product may be without tiles. Such a candidate is tried only if the budget can bear that."""
 _RUNS_A_TRIAL = 5
 """A trial runs its plan at least twice for its results, and three times for its time."""
 
@@ -50,7 +50,7 @@ class Outcome(NamedTuple):
     """The trials that failed, or gave other results than the default."""
 
 
-class Search:
+class ScheduleSearch:
     """A search for the fastest schedules of one call."""
 
     def __init__(
@@ -81,38 +81,45 @@ class Search:
             log.warning("cannot write %s, so the next run will tune again: %s", records.own_file(), error.strerror)
         return outcome.executable
 
-    def _call(self, choice: Choice) -> GpuCall:
+    def _call(self, choice: NamedChooser) -> GpuCall:
         """Compiles the call with these schedules."""
         assert self._device._target is not None
         plan = compile_plan(self._traced.function, self._facts, self._device._target, choice)
         return GpuCall(self._traced, Executable(plan, self._device), self._layouts)
 
     def _search(self, deadline: float) -> Outcome:
-        name, choice, start = self._traced.function.name, Choice(), time.perf_counter()
+        """Times the default plan, and then the other candidates until the deadline."""
+        name, choice, start = self._traced.function.name, NamedChooser(), time.perf_counter()
         log.info("tuning %s", name)
         self._trials = trials = Trials(self._traced, self._device, self._layouts, self._args)
         default = self._call(choice)
         self._expected = trials.answers(default)
         first, defaults = trials.times(default), names_of(default.executable.plan)
+        # For each stage, the least time so far with the name of its schedule, and the names still to try.
         best = list(zip(first, defaults, strict=True))
         waiting = [
             _candidates(offered, taken, seconds, deadline) if seconds > _LEAST_SHARE * sum(first) else iter(())
             for offered, (seconds, taken) in zip(choice.offered, best, strict=True)
         ]
-        cost = time.perf_counter() - start
+        trial_seconds = time.perf_counter() - start
         # The last trial must leave time to confirm the winner.
-        while (start := time.perf_counter()) + 2 * cost < deadline and any(names := [next(w, "") for w in waiting]):
+        while time.perf_counter() + 2 * trial_seconds < deadline:
+            start, names = time.perf_counter(), [next(candidates, "") for candidates in waiting]
+            if not any(names):
+                break
             if found := self._try([new or old for new, (_, old) in zip(names, best, strict=True)]):
-                best = list(map(min, best, zip(found[1], names_of(found[0].executable.plan), strict=True)))
-            cost, times = time.perf_counter() - start, (sum(t for t, _ in best), sum(first))
-            log.info("tuning %s: %d tried, best %s, default %s", name, self._tried, *map(duration, times))
+                call, times = found
+                best = list(map(min, best, zip(times, names_of(call.executable.plan), strict=True)))
+            trial_seconds = time.perf_counter() - start
+            best_time, default_time = duration(sum(seconds for seconds, _ in best)), duration(sum(first))
+            log.info("tuning %s: %d tried, best %s, default %s", name, self._tried, best_time, default_time)
         return self._confirm(default, first, [name for _, name in best])
 
     def _try(self, names: list[str]) -> tuple[GpuCall, list[float]] | None:
-        """The call with the named schedules and the time of each stage, or None if it fails or gives other results."""
+        """Gives the call with the named schedules, and the time of each stage. It is None if that fails or is wrong."""
         self._tried += 1
         try:
-            call = self._call(Choice(names))
+            call = self._call(NamedChooser(names))
             if self._trials.agree(self._trials.answers(call), self._expected):
                 return call, self._trials.times(call)
             problem = "its results differ from the default's"
@@ -136,17 +143,14 @@ class Search:
 
 
 def _candidates(offered: Sequence[Schedule], taken: str, seconds: float, deadline: float) -> Iterator[str]:
-    """The names of the schedules to try for one stage.
+    """Yields the names of the schedules to try for one stage, whose default is `taken` and takes `seconds`.
 
     The last that is offered is left out, since it is slow on purpose.
     """
     is_tiled, seen = any(schedule.slab for schedule in offered if str(schedule) == taken), {taken}
     for schedule in offered[:-1]:
-        is_too_slow = (
-            is_tiled
-            and not schedule.slab
-            and time.perf_counter() + _UNTILED_SLOWDOWN * _RUNS_A_TRIAL * seconds > deadline
-        )
+        untiled_end = time.perf_counter() + _UNTILED_SLOWDOWN * _RUNS_A_TRIAL * seconds
+        is_too_slow = is_tiled and not schedule.slab and untiled_end > deadline
         if str(schedule) not in seen and not is_too_slow:
             seen.add(str(schedule))
             yield str(schedule)

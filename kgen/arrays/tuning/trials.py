@@ -17,7 +17,7 @@ from kgen.arrays.copies import assign
 from kgen.arrays.kernels import Kernel, run_call
 from kgen.ir.nodes import walk
 from kgen.ir.pointwise import from_storage
-from kgen.ir.types import bf16, f16, u32
+from kgen.ir.types import bf16, divide_up, f16, u32
 from kgen.language import axes
 from kgen.runtime.backends.profiling import Profile
 from kgen.runtime.device import Device
@@ -57,8 +57,8 @@ class Trials:
         self._tolerance = max([_F32_TOLERANCE, *(bound for dtype, bound in _TOLERANCES.items() if dtype in types)])
 
     def _words(self, array: Array) -> Array:
-        """An array's storage as u32, as far as the array reaches."""
-        count = -(-array._layout.reach[1] * array.dtype.itemsize // 4)
+        """Gives an array's storage as u32, as far as the array reaches."""
+        count = divide_up(array._layout.reach[1] * array.dtype.itemsize, u32.itemsize)
         return Array(array._stored(), layout_of(self._device, u32, (count,)))
 
     def _run(self, call: GpuCall) -> list[Array]:
@@ -68,7 +68,7 @@ class Trials:
         return run_call(call, self._args)
 
     def answers(self, call: GpuCall) -> list[Host]:
-        """The results and the written arguments."""
+        """Runs a plan, and gives its results and its written arguments on the host."""
         made = [tensor in self._traced.function.made for tensor in self._traced.function.returns]
         # The pool hands these buffers out again, and a plan that skipped an element must not find it right there.
         for result, is_made in zip(self._run(call), made, strict=True):
@@ -81,8 +81,9 @@ class Trials:
         return answers
 
     def agree(self, answers: Sequence[Host], expected: Sequence[Host]) -> bool:
-        """Whether two plans' answers differ only by rounding, which is measured against each element and the typical
-        one.
+        """Whether two plans' answers differ only by rounding.
+
+        An element may be off by a share of its own size, or of the mean size of all.
         """
         for got, wanted in zip(answers, expected, strict=True):
             if np.array_equal(got, wanted):
@@ -97,7 +98,7 @@ class Trials:
         return True
 
     def times(self, call: GpuCall) -> list[float]:
-        """The median seconds that each stage takes in a call."""
+        """Gives the median seconds that each stage takes in a call."""
         assert call.plan is not None
         names, start = [dispatch.shader.name for dispatch in call.plan.dispatches()], time.perf_counter()
         samples: dict[str, list[float]] = defaultdict(list)

@@ -13,7 +13,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from kgen.ir.types import round_up
 
-ALIGNMENT = 256
+_ALIGNMENT = 256
 """Every device can start a binding at a multiple of this many bytes."""
 _GOOD_ENOUGH = 1.25
 """A placement is compact if it takes at most this many times the most bytes that are live at once."""
@@ -112,7 +112,7 @@ def compact_bytes(uses: Sequence[DispatchUse[Key]], sizes: Mapping[Key, int]) ->
 
 
 def _aligned(size: int) -> int:
-    return round_up(max(size, 1), ALIGNMENT)
+    return round_up(max(size, 1), _ALIGNMENT)
 
 
 def _lives(uses: Sequence[DispatchUse[Key]], keys: Collection[Key]) -> dict[Key, range]:

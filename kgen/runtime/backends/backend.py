@@ -20,6 +20,8 @@ ADDRESS_BYTES = 8
 WORD_BYTES = 4
 BUFFER_GRAIN = 16
 """The size of every buffer is a multiple of this, so that its last vector can be loaded whole."""
+BINDING_ALIGNMENT = 256
+"""Every device can start a binding at a multiple of this many bytes."""
 
 SUBMISSION_WEIGHT = 128
 """Backends gather launches into submissions of up to this weight. The smallest launch weighs 1."""
@@ -61,7 +63,10 @@ class Adapter:
 
 
 class Step(NamedTuple):
-    """One launch of a replay. `slots` number its buffers, and the rest is as for `Backend.launch`."""
+    """One launch of a replay. `slots` has the place of each binding's buffer in the list that a run is given.
+
+    `kernel` is its name in a profile, and the other fields are as for `Backend.launch`.
+    """
 
     kernel: str
     dispatch: Dispatch

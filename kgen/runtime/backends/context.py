@@ -19,6 +19,7 @@ from kgen.interrupts import run_held_handlers, uninterrupted
 from kgen.ir.plan import Fault
 from kgen.ir.reports import DETAILED, FLAG_WORDS, PRINT_COUNT
 from kgen.ir.thread import Shader
+from kgen.ir.types import round_up
 from kgen.runtime.backends import flags
 from kgen.runtime.backends.backend import BUFFER_GRAIN, WORD_BYTES, Backend, Bytes, Step
 from kgen.runtime.backends.forks import RefusingLock
@@ -28,7 +29,7 @@ from kgen.source import Site, is_library_file
 if TYPE_CHECKING:
     from kgen.runtime.backends.profiling import Profile
 
-_FLAG_BYTES = -(-FLAG_WORDS * WORD_BYTES // BUFFER_GRAIN) * BUFFER_GRAIN
+_FLAG_BYTES = round_up(FLAG_WORDS * WORD_BYTES, BUFFER_GRAIN)
 
 profiles: ContextVar[tuple[Profile, ...]] = ContextVar("profiles", default=())
 """The profiles that are open in this thread."""
@@ -52,8 +53,9 @@ class DeviceContext:
         self.has_replayed = False
         """Whether such a plan ran in a replay."""
         self.sites: dict[tuple[int, int, int], Site] = {}
-        """The user's calls since the last look that ran such a plan of the library's, by its first fault."""
+        """The user's calls, since the last look, that ran a library kernel which can fault. `note_site` fills it."""
         self._faults: list[Fault] = []
+        """The faults of all plans. A value of the flag is a place in this list, plus DETAILED."""
         self._bases: dict[tuple[Fault, ...], int] = {}
         self._unraised: Error | None = None
         """A fault that was taken from the flag, and that an interrupt then kept from being raised."""

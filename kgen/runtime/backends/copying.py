@@ -7,12 +7,13 @@ from contextlib import suppress
 import numpy as np
 
 from kgen.interrupts import uninterrupted
+from kgen.ir.types import divide_up
 from kgen.runtime.backends.backend import Bytes
 
 BYTES_PER_THREAD = 2 << 20
 """The least that is worth handing to another thread."""
 _MOST_THREADS = 8
-"""So many fill the bus."""
+"""This many threads fill the bus, so more gain nothing."""
 _PAGE_BYTES = 4096
 
 
@@ -29,7 +30,7 @@ class Copier:
         if threads < 2:
             target[:] = source
             return
-        step = -(-source.size // (threads * _PAGE_BYTES)) * _PAGE_BYTES
+        step = divide_up(source.size, threads * _PAGE_BYTES) * _PAGE_BYTES
         parts = [(target[n : n + step], source[n : n + step]) for n in range(0, source.size, step)]
         jobs = []
         with uninterrupted():  # No thread may still be copying when the memory is next used.

@@ -12,6 +12,7 @@ from kgen.runtime.backends.backend import BUFFER_GRAIN, Backend
 from kgen.runtime.backends.waiting import DeviceTimeout
 
 _SMALLEST = 256
+"""The bytes of the smallest buffer."""
 _SIZE_BITS = 4
 """Sizes are rounded up to so many significant bits, an eighth more at most, so that near ones share buffers."""
 _ALWAYS_KEPT = 32 << 20

@@ -1,6 +1,7 @@
 """Small shaders that find out how a driver behaves, where no specification promises what the compiler would assume.
 
-A probe reads one buffer of words and writes another. Its judge runs it, and raises a ProbeError if it saw a fault.
+A probe reads one buffer of words and writes another. Each has a `judge_` function, which runs it and raises a
+ProbeError if the answer is wrong.
 """
 
 from typing import Any

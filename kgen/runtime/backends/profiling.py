@@ -110,7 +110,7 @@ def profile() -> Profile:
 
 
 def duration(seconds: float) -> str:
-    """Words a time, in the unit that suits it."""
+    """Gives a time as text, in the unit that suits it."""
     if seconds >= 1:
         scale, unit = 1.0, "s"
     elif seconds >= 1e-3:

@@ -12,8 +12,8 @@ from kgen.runtime.backends.backend import Adapter
 DEADLINE_SECONDS = 120.0
 """How long a GPU may go without finishing anything. Desktops reset a GPU after 2 s, so only servers get near it."""
 PROBE_DEADLINE_SECONDS = 10.0
-"""Likewise while a device is being opened, when it runs nothing but tiny shaders."""
-_SOFTWARE_PATIENCE = 10
+"""The deadline while a device is being opened, when it runs nothing but tiny shaders."""
+_SOFTWARE_SLOWDOWN = 10
 """A driver that runs on the CPU gets this many times as long."""
 
 _SPIN_SECONDS = {"discrete": 0.25, "cpu": 0.0}
@@ -22,7 +22,7 @@ _SPIN_SECONDS = {"discrete": 0.25, "cpu": 0.0}
 Polling would starve a driver that runs on the CPU.
 """
 _DEFAULT_SPIN_SECONDS = 0.002
-"""An integrated GPU shares its power with the CPU, so only the shortest waits poll."""
+"""The same for any other GPU. An integrated one shares its power with the CPU, so only the shortest waits poll."""
 
 _NAP_SHARE = 1 / 16
 _SHORTEST_NAP_SECONDS, _LONGEST_NAP_SECONDS = 20e-6, 0.002
@@ -70,7 +70,7 @@ class Waiter:
         if deadline is None:
             deadline = PROBE_DEADLINE_SECONDS if self.is_probing else DEADLINE_SECONDS
             if self._adapter.kind == "cpu":
-                deadline *= _SOFTWARE_PATIENCE
+                deadline *= _SOFTWARE_SLOWDOWN
         if waited > deadline:
             self.is_stuck = True
             raise DeviceTimeout(

@@ -57,7 +57,7 @@ class CacheInfo(NamedTuple):
     currsize: int
 
 
-class Cache:
+class KernelCache:
     """All that is compiled for one kernel, at three levels, each of which is bounded.
 
     A trace serves all calls with the same types, ranks and constants. A plan serves one trace on one device, for a
@@ -76,8 +76,9 @@ class Cache:
         self._plans: OrderedDict[tuple[Traced, Device, Hashable], Executable | None] = OrderedDict()
         self.hits = self.misses = 0
         self.tuner: Tuner | None = None
-        """It is asked for each plan that has no tuned schedules on file, or for every plan if `retunes`."""
+        """What searches for the schedules of a plan that has none on file, if the kernel tunes itself."""
         self.retunes = False
+        """Whether to pass over the tuned schedules on file."""
 
     def info(self) -> CacheInfo:
         return CacheInfo(self.hits, self.misses, MOST_PLANS, len(self._plans))
@@ -156,9 +157,10 @@ class Cache:
         largest = _largest(traced, layouts, extents)
         shape_class, facts = history.classify(extents, placement, largest)
         pages = _pages(device, layouts)
-        key = (traced, device, (literal_key(extents | placement), pages))
-        if key not in self._plans:
-            key = (traced, device, (shape_class, pages))
+        # A plan for exactly these shapes comes before one for their class.
+        exact_key = traced, device, (literal_key(extents | placement), pages)
+        class_key = traced, device, (shape_class, pages)
+        key = exact_key if exact_key in self._plans else class_key
         if executable := self._plans.get(key):
             try:
                 call = GpuCall(traced, executable, layouts)
@@ -166,7 +168,7 @@ class Cache:
                 self._keep(key, executable, is_new=False)
                 return call
             except Outgrown:
-                key = (traced, device, (shape_class, pages))
+                key = class_key
         facts |= _typical_values(layouts, scalars)
         start = time.perf_counter()
         try:
@@ -174,12 +176,11 @@ class Cache:
         except DeviceError:
             # Only with literal shapes can a dispatch bind just the part of a tensor that it reaches.
             exact = {name: Fact(value, value, value) for name, value in (extents | placement).items()}
-            is_paged = any(pages) or (
-                pages and device.limits and WORD_BYTES * largest > device.limits.max_binding_bytes
-            )
+            makes_paged = pages and device.limits and WORD_BYTES * largest > device.limits.max_binding_bytes
+            is_paged = any(pages) or makes_paged
             if not is_paged or exact.items() <= facts.items():
                 raise
-            key = (traced, device, (literal_key(extents | placement), pages))
+            key = exact_key
             executable = self._compile(traced, facts | exact, device, layouts, args)
         _log_compilation(executable, layouts, time.perf_counter() - start)
         self._keep(key, executable, is_new=True)
@@ -260,7 +261,7 @@ def _log_compilation(executable: Executable, layouts: Mapping[str, Layout], seco
 
 
 def _largest(traced: Traced, layouts: Mapping[str, Layout], extents: Mapping[str, int]) -> int:
-    """Gives the elements of the largest tensor whose size no scalar decides, since a scalar must not recompile."""
+    """Gives the elements of a call's largest tensor. One whose size a scalar decides is left out, lest it recompile."""
     sizes = [layout.size for layout in layouts.values()]
     for tensor in traced.function.made:
         if all(atom.text in extents for extent in tensor.shape for atom in extent.variables()):

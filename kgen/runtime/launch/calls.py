@@ -25,7 +25,7 @@ from kgen.runtime.symbolic import is_concrete, typical
 Host = NDArray[Any]
 
 _OVERLAP_EFFORT = 100_000
-"""Cases that NumPy may try, to tell whether two views overlap. That takes a few milliseconds."""
+"""How many cases NumPy may try, to tell whether two views overlap. That takes a few milliseconds."""
 _MOST_SIZINGS = 256
 """How many values of the scalars that decide sizes are remembered, for one set of layouts."""
 
@@ -42,7 +42,7 @@ class CompiledCall(ABC):
         self.traced, self.device = traced, device
         self.is_current, self.single = traced.trace.is_current, traced.trace.single
         self.pairs = [(w, other) for w in traced.written for other in traced.tensors if other != w]
-        """The positions of arguments that must not share storage."""
+        """The pairs of arguments that must not share a storage, by position. The first of each is written."""
         self.repeats_results = len(set(traced.function.returns)) < len(traced.function.returns)
 
     def admits(self, args: Sequence[Any]) -> bool:
@@ -101,7 +101,9 @@ class GpuCall(CompiledCall):
         self.symbols, self.checks = extents_of(layouts) | placement_of(layouts), executable.checks
         self._scalars = [name for _, name, _ in traced.scalars]
         self._sizing = [name for name in self._scalars if name in executable.sizing_names]
+        """The scalars that decide sizes. Each set of their values has launches of its own."""
         self._late_checks: list[Check] = [c for c in executable.checks if not c.names.isdisjoint(self._scalars)]
+        """The asserts that read a scalar, and so run in every call."""
         self._by_sizing: dict[tuple[int, ...], Launches] = {}
         self._fixed: Launches | None = None
         """The launches of every run, if no scalar changes them or is checked."""

@@ -21,7 +21,7 @@ _EXACT = {
 }
 """The ops that are evaluated on Python's own integers."""
 _DEEPEST = 16
-"""Levels of a condition that are turned into closures. Below that, the general evaluator runs."""
+"""How many levels of a condition are turned into closures. Below that, the general evaluator runs."""
 
 
 class Check:

@@ -1,6 +1,8 @@
 """Decides what a compilation may assume about shapes, and so which calls share it.
 
-The larger a call, the more its speed depends on its schedule, and the finer the classes of its uniforms.
+An extent is *literal*, and baked into the shaders, until it changes between calls. From then on it is a uniform, and
+the plan knows only its *class*: a range, and a number that it is a multiple of. Calls in the same classes share a plan.
+The larger a call, the more its speed depends on its schedule, and so the finer its classes.
 """
 
 from __future__ import annotations
@@ -13,6 +15,8 @@ from kgen.ir.nodes import walk
 from kgen.ir.plan import MAX_ELEMENTS, Fact
 from kgen.ir.target import Limits
 from kgen.ir.tensor import Function, bound_axes, carried, extent_symbol, indices, offset_symbol, stride_symbol
+from kgen.ir.types import round_up
+from kgen.runtime.backends.backend import BINDING_ALIGNMENT
 from kgen.runtime.layout import Layout
 from kgen.runtime.symbolic import surely_equal
 
@@ -22,17 +26,15 @@ _SMALL_CALL, _LARGE_CALL = 1 << 14, 1 << 20
 """The sizes at which classes become finer, in elements of a call's largest tensor."""
 
 _LONGEST_UNROLLED = 16
-"""A longer window is a loop anyway."""
+"""The longest window whose extent stays literal, so that it is unrolled. A longer one is a loop anyway."""
 
 _EXTENT_CLASSES = (8, 64, 512, 4096, 32768, _LARGE_CALL - 1, MAX_ELEMENTS)
 """The greatest extent of each class, in large calls."""
 
-_BINDING_ALIGNMENT = 256
-
 
 def page_bytes(limits: Limits) -> int:
     """Gives the size of a page, which is the part of a large tensor that one binding covers."""
-    return limits.max_binding_bytes // _BINDING_ALIGNMENT * _BINDING_ALIGNMENT
+    return limits.max_binding_bytes // BINDING_ALIGNMENT * BINDING_ALIGNMENT
 
 
 def extents_of(layouts: Mapping[str, Layout]) -> dict[str, int]:
@@ -52,7 +54,7 @@ def placement_of(layouts: Mapping[str, Layout]) -> dict[str, int]:
 
 
 def unrolled_symbols(function: Function) -> frozenset[str]:
-    """The symbols in the extents of windows, and of the state that loops reduce. Both are far faster unrolled."""
+    """Gives the symbols in the extents of windows, and of the state that loops reduce. Both are far faster unrolled."""
     nodes = list(walk(function.body))
     reduced = {axis for node in nodes if node.op == "reduce" for axis in bound_axes(node)}
     sums = (index for node in nodes if node.op == "load" for index in indices(node) if index.op != "load")
@@ -94,7 +96,8 @@ class ShapeHistory:
             longest = max(uniform, key=extents.__getitem__)
         for name, value in placement.items():
             is_unit = abs(value) <= 1 and not name.endswith(offset_symbol(""))
-            facts[name] = _step_fact(value, elements) if not is_unit and self._varies(name, value) else _literal(value)
+            is_uniform = not is_unit and self._varies(name, value)
+            facts[name] = _step_fact(value, elements) if is_uniform else _literal(value)
         return key_of(facts, longest), facts
 
     def _varies(self, name: str, value: int) -> bool:
@@ -139,11 +142,11 @@ def _extent_fact(value: int, elements: int) -> Fact:
         return _literal(value) if value < 2 else Fact(value, 2, _EXTENT_CLASSES[0])
     multiple = _multiple(value, (16, 4))
     low, high = _EXTENT_CLASSES[place - 1] + 1, _EXTENT_CLASSES[place]
-    return Fact(value, -(-low // multiple) * multiple, high // multiple * multiple, multiple)
+    return Fact(value, round_up(low, multiple), high // multiple * multiple, multiple)
 
 
 def _step_fact(value: int, elements: int) -> Fact:
-    """Gives the class of a uniform stride or offset, likewise."""
+    """Gives the class of a uniform stride or offset, in a call whose largest tensor has so many elements."""
     if elements <= _SMALL_CALL:
         multiple = 1
     elif elements < _LARGE_CALL:

@@ -28,7 +28,7 @@ def build_executable(function: Function, facts: Facts, device: Device) -> Execut
     target, context = device._target, device._context
     assert target is not None and context is not None
     plan = first_plan = compile_plan(function, facts, target)
-    shunned: set[str] = set()
+    rejected: set[str] = set()
     tried: set[str] = set()
     spilling: Executable | None = None
     for _ in range(_MOST_RETRIES):
@@ -39,11 +39,11 @@ def build_executable(function: Function, facts: Facts, device: Device) -> Execut
         if spilling is None and all(dispatch.shader in built for dispatch in plan.dispatches()):
             spilling = Executable(plan, device, built)
         # A schedule that was asked for and is not in the plan did not fit the device.
-        news = (troubled | (tried - {dispatch.schedule for dispatch in plan.dispatches()})) - shunned
-        if not news:
+        newly_rejected = (troubled | (tried - {dispatch.schedule for dispatch in plan.dispatches()})) - rejected
+        if not newly_rejected:
             break
-        shunned |= news
-        chooser = _Lighter(shunned)
+        rejected |= newly_rejected
+        chooser = _LighterChooser(rejected)
         plan, tried = compile_plan(function, facts, target, chooser), chooser.chosen
         if spilling and plan.seconds > SPILL_SLOWDOWN * spilling.plan.seconds:
             break
@@ -66,15 +66,15 @@ def troubled_schedules(plan: Plan, built: dict[Shader, Any], device: Device) -> 
     return troubled
 
 
-class _Lighter:
+class _LighterChooser:
     """A chooser that passes over some schedules, for the next one under which a thread holds less than under them."""
 
-    def __init__(self, shunned: set[str]) -> None:
-        self._shunned = shunned
+    def __init__(self, rejected: set[str]) -> None:
+        self._rejected = rejected
         self.chosen: set[str] = set()
 
     def __call__(self, candidates: Sequence[Schedule]) -> int:
-        failed = [schedule.register_bits for schedule in candidates if str(schedule) in self._shunned]
+        failed = [schedule.register_bits for schedule in candidates if str(schedule) in self._rejected]
         if not failed:
             return 0
         lighter = (place for place, schedule in enumerate(candidates) if schedule.register_bits < min(failed))

@@ -1,4 +1,4 @@
-"""What passes between a kernel's author and the compiler about speed: hints one way, and warnings the other."""
+"""Passes a kernel's hints to the compiler, and the compiler's warnings about speed to the kernel's author."""
 
 import os
 import string

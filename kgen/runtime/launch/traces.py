@@ -81,6 +81,7 @@ class Traced:
         self.integer_limits = _integer_limits(self.function)
         self.needs_i64 = any(node.type == i64 for node in walk(self.function.body))
         self.backward_kernels: dict[Any, Any] = {}
+        """The kernels that `arrays/autograd` has derived from it."""
         self.histories: WeakKeyDictionary[Device, ShapeHistory] = WeakKeyDictionary()
 
     @functools.cached_property

@@ -18,8 +18,8 @@ from kgen.ir.tensor import Function, Tensor
 from kgen.ir.types import carrier, f32
 from kgen.runtime.oracle import accesses, reductions
 from kgen.runtime.oracle.liveness import Step, analyse
-from kgen.runtime.oracle.meetings import Meetings, watched_tensors
 from kgen.runtime.oracle.products import sum_of
+from kgen.runtime.oracle.races import RaceDetector, watched_tensors
 from kgen.runtime.oracle.reductions import project, reduce_all, value_range
 from kgen.runtime.oracle.reports import Reporter, check_rounding, points_where, rounded_value, warn_of_overflow
 from kgen.runtime.oracle.values import (
@@ -41,9 +41,9 @@ from kgen.runtime.oracle.values import (
 )
 
 _SHORTEST_CHUNK = 128
-"""Positions in a chunk of a `tiles` loop. With fewer, the time goes to Python and not to NumPy."""
+"""The fewest positions in a chunk of a `tiles` loop. With fewer, the time goes to Python and not to NumPy."""
 _DEEPEST_SHARED_FORMULA = 16
-"""Ops in the longest chain that is computed again for each use, rather than held."""
+"""The most ops in a chain that is computed again for each use, rather than held."""
 _SPARSE_SPAN_RATIO = 16
 """Spans count as short and far apart when together they reach over this many times the length of the longest."""
 
@@ -103,8 +103,11 @@ class _Interpreter:
         """Each live node's result: a Value, a list of them for a loop or scan, a span's bounds, or a chunk's mask."""
         self.known_dims: dict[Axis, RunTimeAxis] = {}
         self.chunk_positions: dict[Axis, Value] = {}
-        self.meetings: dict[Tensor, Meetings] = {}
+        """The positions that the axis of each `tiles` loop has in the present chunk."""
+        self.detectors: dict[Tensor, RaceDetector] = {}
+        """The tensors that the surrounding loops watch for races."""
         self.watched: dict[Node, dict[Tensor, tuple[Axis, ...]]] = {}
+        """What `watched_tensors` gave for each loop."""
         self.reporter = Reporter([node for node in walk(function.body) if node.op == "report"])
 
     def run(self, steps: Iterable[Step], active: Value | None) -> None:
@@ -188,7 +191,7 @@ class _Interpreter:
         if fill is None or ir.checked_where(node):
             checked = both(active, args[-2]) if fill else active
             args[: array.ndim] = self.checked_indices(node, array, args[: array.ndim], checked)
-        if self.meetings:
+        if self.detectors:
             self.note_access(node, args[: array.ndim], both(active, args[-2]) if ir.checked_where(node) else active)
         return accesses.load(node, array, args[: array.ndim], fill, node in self.liveness.overwritten)
 
@@ -262,24 +265,26 @@ class _Interpreter:
         return [self.values[result] for result in node.body.results]
 
     def run_watched(self, loop: Node, args: list[Value], active: Value | None) -> list[Value]:
-        """Runs a `range` or `while`, and watches the tensors of which its elements have entries of their own."""
+        """Runs a `range` or a `while`, and watches for races between its elements."""
         if loop not in self.watched:
             self.watched[loop] = watched_tensors(loop)
-        outer = self.meetings
-        fresh = {t: Meetings(self.arrays[t].shape, axes) for t, axes in self.watched[loop].items() if t not in outer}
-        self.meetings = outer | fresh
+        outer = self.detectors
+        fresh = {
+            t: RaceDetector(self.arrays[t].shape, axes) for t, axes in self.watched[loop].items() if t not in outer
+        }
+        self.detectors = outer | fresh
         if loop.op == "while":
             results = self.run_while(loop, args, active)
         else:
             results = self.run_range(loop, args[0], args[1], args[2:], active)
-        self.meetings = outer
+        self.detectors = outer
         return results
 
     def note_access(self, node: Node, indices: Sequence[Value], mask: Value | None) -> None:
-        """Tells the watch on a tensor, if there is one, which element uses which position."""
-        if meetings := self.meetings.get(node.attrs["tensor"]):
-            dims = union([self.dims(node.axes), self.dims(meetings.axes)])
-            meetings.note(node, dims, project(mask, dims), self.position(meetings.axes), indices)
+        """Tells a tensor's race detector, if it has one, which element uses which position."""
+        if detector := self.detectors.get(node.attrs["tensor"]):
+            dims = union([self.dims(node.axes), self.dims(detector.axes)])
+            detector.note(node, dims, project(mask, dims), self.position(detector.axes), indices)
 
     def run_range(
         self, node: Node, start: Value, stop: Value, carried: list[Value], active: Value | None

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from kgen.ir.pointwise import Array
+from kgen.ir.types import divide_up
 from kgen.runtime.oracle.reductions import accumulator, project, reduce
 from kgen.runtime.oracle.values import (
     BUDGET,
@@ -34,7 +35,7 @@ from kgen.runtime.oracle.values import (
 _MOST_FACTORS = 10
 """Every way to put the factors in two groups is tried, so their number is bounded."""
 _LONGEST_DOT = 8192
-"""Terms that one BLAS call adds. It adds in f32, so longer sums are cut up."""
+"""The most terms that one BLAS call adds. It adds in f32, so longer sums are cut up."""
 _MOST_OPERAND_RATIO = 1.25
 """A matrix product is used if its two operands have at most this many times as many elements as there are terms."""
 _EXACT_IN_FLOAT64 = 2**53
@@ -153,7 +154,7 @@ class _MatrixProduct(Value):
 
         def halve(group: list[RunTimeAxis]) -> None:
             dim = next(dim for dim in group if lengths[dim] > 1)
-            lengths[dim] = -(-lengths[dim] // 2)
+            lengths[dim] = divide_up(lengths[dim], 2)
 
         while size(self.inner) > _LONGEST_DOT:
             halve(self.inner)

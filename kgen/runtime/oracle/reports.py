@@ -18,7 +18,7 @@ from kgen.source import is_library_file
 
 
 def points_where(mask: Value | None, dims: Dims, shown: Sequence[Value]) -> Iterator[list[np.ndarray]]:
-    """Some values at the points of `dims` where a mask holds: a list with a flat array for each, a window at a time."""
+    """Yields some values at the points of `dims` where a mask holds, a window at a time, as a flat array for each."""
     for window in windows(dims, [*shown, mask] if mask else shown, {}):
         shape = shape_of(dims, window)
         chosen = np.broadcast_to(mask.along(dims, window) if mask else True, shape)
@@ -54,7 +54,7 @@ class Reporter:
 
 
 def rounded_value(store: Node) -> Node | None:
-    """The f32 that a user's store rounds to a narrow float, if it does."""
+    """Gives the f32 that a user's store rounds to a narrow float, or None if it rounds none."""
     value = stored(store)[0]
     rounds = value.op == "cast" and value.dtype.kind == "f" and value.dtype != f32 and value.args[0].type == f32
     return value.args[0] if rounds and store.at and not is_library_file(store.at.file) else None

@@ -39,7 +39,7 @@ BUDGET = Budget()
 
 @dataclass(eq=False, slots=True)
 class RunTimeAxis:
-    """An axis at run time. Dimensions of arrays come in the order of `number`."""
+    """An axis with its size in this run, called a dimension here. Those of an array come in the order of `number`."""
 
     number: int
     size: int

@@ -89,19 +89,21 @@ def compute(node: Node, args: list[Lanes], mask: Mask, batch: Batch) -> Value:
     elif op == "bitcast":
         return Lanes(args[0].data.view(storage_type(node.dtype)), args[0].poison, args[0].cause)
     elif op == "select":
-        return _also(choose(args[0].data, args[1], args[2]), args[0])
+        return _with_poison_of(choose(args[0].data, args[1], args[2]), args[0])
     else:
         return _half(args[0], 0, batch.flushes_halves), _half(args[0], 16, batch.flushes_halves)
     is_poisoned = any(arg.poison is not None for arg in args)
-    result = _spread(op, data, args) if is_poisoned else Lanes(data)
+    result = _spread_poison(op, data, args) if is_poisoned else Lanes(data)
     if op in _PARTIAL and (found := _undefined(node, [x.data for x in args])):
         where, reason = within(mask, found[0]), found[1]
         if where.any():
-            return _also(result, Lanes(where, where, batch.causes.number(f"{reason}, at {batch.describe(node)}")))
+            return _with_poison_of(
+                result, Lanes(where, where, batch.causes.number(f"{reason}, at {batch.describe(node)}"))
+            )
     return result
 
 
-def _also(value: Lanes, source: Lanes) -> Lanes:
+def _with_poison_of(value: Lanes, source: Lanes) -> Lanes:
     """Gives `value`, made wholly undefined wherever `source` is."""
     if source.poison is None:
         return value
@@ -133,7 +135,7 @@ def _undefined(node: Node, args: list[Array]) -> tuple[Array, str] | None:
     return None
 
 
-def _spread(op: str, data: Array, args: list[Lanes]) -> Lanes:
+def _spread_poison(op: str, data: Array, args: list[Lanes]) -> Lanes:
     """Carries the operands' undefined bits into a result, bit by bit for the ops that pack and unpack words."""
     a, b = args[0], args[-1]
     if op in ("and", "or"):
@@ -143,7 +145,7 @@ def _spread(op: str, data: Array, args: list[Lanes]) -> Lanes:
     if op in ("xor", "not"):
         return tainted(data, a.bits | b.bits, args)
     if op in ("shl", "shr"):
-        return _also(tainted(data, bits_of(FUNCTIONS[op](a.bits.view(data.dtype), b.data)), [a]), b)
+        return _with_poison_of(tainted(data, bits_of(FUNCTIONS[op](a.bits.view(data.dtype), b.data)), [a]), b)
     if op == "pack_half":
         return tainted(data, every_bit(a.bits != 0, data) >> 16 | every_bit(b.bits != 0, data) << 16, args)
     if a.data.dtype.kind in "iu" and data.dtype.kind in "iu":
@@ -151,5 +153,6 @@ def _spread(op: str, data: Array, args: list[Lanes]) -> Lanes:
             return tainted(data, a.bits.view(a.data.dtype).astype(bit_type(data)), args)
         if op in ("add", "sub", "mul", "neg"):
             either = a.bits | b.bits
+            # A carry spreads the lowest undefined bit to all above it.
             return tainted(data, either | np.negative(either), args)
     return depending_on(data, args)

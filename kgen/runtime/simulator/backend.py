@@ -12,10 +12,18 @@ from kgen.ir.nodes import Node, walk
 from kgen.ir.pointwise import Array, storage_type
 from kgen.ir.target import Target
 from kgen.ir.thread import Buffer, Shader, Uniform, parameter_layout
-from kgen.ir.types import Fragment, f32, i64
+from kgen.ir.types import Fragment, f32, i64, round_up
 from kgen.ir.uniformity import needed_shared_bytes
 from kgen.ir.verify import verify_shader
-from kgen.runtime.backends.backend import Adapter, Backend, Bytes, address_bytes
+from kgen.runtime.backends.backend import (
+    BINDING_ALIGNMENT,
+    BUFFER_GRAIN,
+    WORD_BYTES,
+    Adapter,
+    Backend,
+    Bytes,
+    address_bytes,
+)
 from kgen.runtime.simulator.batch import Batch, SimulationError
 from kgen.runtime.simulator.buffers import GARBAGE, BufferView, SimulatedBuffer, item_bytes
 from kgen.runtime.simulator.interpreter import Interpreter, Pipeline
@@ -24,12 +32,14 @@ from kgen.runtime.simulator.matrices import map_of
 from kgen.runtime.simulator.races import MOST_GROUPS, MOST_THREADS, AccessHistory
 
 _WIDTHS = (4, 8, 16, 32, 64, 128)
-_BINDING_ALIGNMENT = 256
 _BATCH_THREADS = 1 << 15
 _BATCH_SHARED_BYTES = 1 << 22
 """Workgroups run together up to these sizes, which spread Python's cost over arrays that still fit the cache."""
 _CONTENDED_BATCH_THREADS = 1 << 10
-"""Threads in a batch that swaps. Each round of its loop lets one thread through a place, at the whole batch's cost."""
+"""The threads in a batch whose shader compares and swaps.
+
+Each round of its loop lets only one thread through each place, and costs as much as the whole batch.
+"""
 
 
 class SimulatorBackend(Backend):
@@ -52,8 +62,8 @@ class SimulatorBackend(Backend):
         self._causes = Causes()
 
     def allocate(self, size: int) -> SimulatedBuffer:
-        if size <= 0 or size % 16:
-            raise SimulationError(f"a buffer's size is a positive multiple of 16, not {size}")
+        if size <= 0 or size % BUFFER_GRAIN:
+            raise SimulationError(f"a buffer's size is a positive multiple of {BUFFER_GRAIN}, not {size}")
         if size > (self.target.limits.max_buffer_bytes or size):
             raise SimulationError(f"{size} bytes exceed max_buffer_bytes, {self.target.limits.max_buffer_bytes}")
         return SimulatedBuffer(size)
@@ -65,16 +75,16 @@ class SimulatorBackend(Backend):
     def write(self, buffer: SimulatedBuffer, data: Bytes) -> None:
         end = len(data)
         _check_range(buffer, 0, end)
-        padded = end + -end % 4
+        padded = round_up(end, WORD_BYTES)
         buffer.data[:end], buffer.poison[:end] = data, 0
         buffer.data[end:padded], buffer.poison[end:padded] = GARBAGE, 0xFF
-        buffer.cause[: padded // 4] = 0
+        buffer.cause[: padded // WORD_BYTES] = 0
 
     def read(self, buffer: SimulatedBuffer, offset: int, out: Bytes) -> None:
         """Fills `out`. Bytes that nothing wrote come back as garbage, as those of `kg.empty` may."""
         _check_range(buffer, offset, len(out))
         undefined = np.flatnonzero(buffer.poison[offset : offset + len(out)]) + offset
-        if (causes := buffer.cause[undefined // 4]).any():
+        if (causes := buffer.cause[undefined // WORD_BYTES]).any():
             first = np.argmax(causes != 0)
             cause = self._causes.text(causes[first])
             raise SimulationError(f"the value stored at byte {undefined[first]} is undefined: it comes from {cause}")
@@ -83,7 +93,7 @@ class SimulatorBackend(Backend):
     def build(self, shader: Shader) -> Pipeline:
         verify_shader(shader)
         width = shader.subgroup_width or self._width
-        for problem in _excesses(shader, self.target, width):
+        for problem in _unmet_needs(shader, self.target, width):
             raise SimulationError(f"shader {shader.name} {problem}")
         return Pipeline(shader, self.target, width)
 
@@ -121,7 +131,7 @@ class SimulatorBackend(Backend):
         bound: dict[SimulatedBuffer, list[tuple[Buffer, int, int]]] = {}
         for buffer, allocation, start in zip(shader.buffers, allocations, starts, strict=True):
             _check_range(allocation, start, item_bytes(buffer))
-            if start % (alignment := item_bytes(buffer) if shader.addressed else _BINDING_ALIGNMENT):
+            if start % (alignment := item_bytes(buffer) if shader.addressed else BINDING_ALIGNMENT):
                 raise SimulationError(f"{buffer.name} is bound at byte {start}, which is no multiple of {alignment}")
             size = len(allocation.data)
             stop = size if shader.addressed else min(size, start + self.target.limits.max_binding_bytes)
@@ -187,7 +197,7 @@ def _unpack(shader: Shader, block: bytes) -> dict[Uniform, Array]:
     }
 
 
-def _excesses(shader: Shader, target: Target, width: int) -> Iterator[str]:
+def _unmet_needs(shader: Shader, target: Target, width: int) -> Iterator[str]:
     """Yields each way in which a shader asks for more than the target has."""
     limits, nodes = target.limits, list(walk(shader.body))
     for used, what, name, limit in (
@@ -211,14 +221,14 @@ def _excesses(shader: Shader, target: Target, width: int) -> Iterator[str]:
         if node.op == "shuffle" and node.attrs["mask"] >= width:
             yield f"shuffles with the mask {node.attrs['mask']} in subgroups of {width}"
         if isinstance(fragment := node.args[0].type if node.op == "extract" else node.type, Fragment):
-            yield from _matrix_excesses(node, fragment, shader, target)
+            yield from _unmet_matrix_needs(node, fragment, shader, target)
 
 
 def _uses_subgroups(node: Node) -> bool:
     return node.op == "shuffle" or (node.op == "builtin" and node.attrs["name"] in ("lane", "subgroup_width"))
 
 
-def _matrix_excesses(node: Node, fragment: Fragment, shader: Shader, target: Target) -> Iterator[str]:
+def _unmet_matrix_needs(node: Node, fragment: Fragment, shader: Shader, target: Target) -> Iterator[str]:
     """Yields each way in which a matrix op does not fit the target's matrix units."""
     units = [(unit.a, unit.b, unit.c) for unit in target.matrix_units]
     width = fragment.rows * fragment.columns // fragment.length

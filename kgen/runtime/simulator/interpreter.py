@@ -55,12 +55,8 @@ class Interpreter:
         uniforms: Mapping[Uniform, Array],
         duplicate_stores: bool,
     ) -> None:
-        self._pipeline, self._batch, self._uniforms, self._duplicate_stores = (
-            pipeline,
-            batch,
-            uniforms,
-            duplicate_stores,
-        )
+        self._pipeline, self._batch, self._uniforms = pipeline, batch, uniforms
+        self._duplicate_stores = duplicate_stores
         self._shared = {buffer: shared_memory(buffer, batch.shape[0]) for buffer in pipeline.shader.shared}
         private = {buffer: private_memory(buffer, math.prod(batch.shape)) for buffer in pipeline.shader.private}
         self._memory = {**storage, **self._shared, **private}

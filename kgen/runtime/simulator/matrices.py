@@ -9,7 +9,7 @@ import numpy as np
 from kgen.ir.nodes import Node
 from kgen.ir.pointwise import Array, from_storage, storage_type, to_storage
 from kgen.ir.target import FragmentMap, Limits, MatrixUnit, Target
-from kgen.ir.types import DType, Fragment, bf16, f16, f32, i8, i32
+from kgen.ir.types import DType, Fragment, bf16, divide_up, f16, f32, i8, i32
 from kgen.runtime.simulator.batch import Batch
 from kgen.runtime.simulator.buffers import BufferView, item_bytes
 from kgen.runtime.simulator.lanes import Lanes, Mask, depending_on, every_bit, gather, within
@@ -92,7 +92,7 @@ def load(node: Node, memory: BufferView, index: Lanes, stamps: Array, mask: Mask
         lines, length = length, lines
     line_bytes = length * fragment.element.itemsize
     leaders = _checked_starts(node, index, size, line_bytes, mask, batch)[:, :: batch.width]
-    offsets = (np.arange(lines)[:, None] * stride + np.arange(-(-line_bytes // size))).ravel().astype(np.int32)
+    offsets = (np.arange(lines)[:, None] * stride + np.arange(divide_up(line_bytes, size))).ravel().astype(np.int32)
     items = (leaders[..., None] + offsets).reshape(len(leaders), -1)
     if subgroups is not None and subgroups.shape[1] > 1:
         subgroups = subgroups.repeat(len(offsets), 1)

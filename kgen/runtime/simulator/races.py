@@ -31,7 +31,7 @@ MOST_GROUPS = (_ANY_GROUP >> _GROUP_SHIFT) - 1
 
 _CONFLICTS = {"read": ("write", "atomic"), "write": ("read", "atomic", "write"), "atomic": ("read", "write")}
 _MOST_DEFERRED = 256
-"""Reads that wait unmerged, which bounds their memory."""
+"""The most reads that are kept before they are merged into the stamps, which bounds their memory."""
 
 
 def first_stamps(groups: Array) -> Array:

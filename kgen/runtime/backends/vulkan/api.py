@@ -129,7 +129,7 @@ _CAUSES = {
 
 
 def describe(result: int, doing: str) -> str:
-    """Words a failed result for a message."""
+    """Describes a failed result for a message."""
     return f"{_CAUSES.get(result, 'Vulkan failed')} while {doing} ({ffi.string(ffi.cast('VkResult', result))})"
 
 

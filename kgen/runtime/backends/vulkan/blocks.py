@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kgen.errors import DeviceError
-from kgen.runtime.backends.backend import Bytes
+from kgen.runtime.backends.backend import BINDING_ALIGNMENT, Bytes
 from kgen.runtime.backends.vulkan.api import NULL, OUT_OF_MEMORY, Structs, ffi, integer, vk
 from kgen.runtime.backends.vulkan.device import VulkanDevice
 from kgen.runtime.backends.vulkan.physical import MemoryType
 
-ALIGNMENT = 256
-"""The most that any device asks of a binding's offset."""
+ALIGNMENT = BINDING_ALIGNMENT
+"""Every buffer starts at a multiple of this in its block, so that any can be bound."""
 
 LOCAL: int = vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
 MAPPABLE: int = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT

@@ -67,7 +67,7 @@ class _Slot:
 
 
 class Queue:
-    """Records commands, and submits them in batches."""
+    """Records commands, and submits them in batches. Each command has a weight, and a batch has a budget of weight."""
 
     def __init__(self, device: VulkanDevice) -> None:
         self._device = device

@@ -1,20 +1,12 @@
 """Cache files. One that is damaged, or was written for anything else, reads as missing."""
 
 import hashlib
-import os
-from pathlib import Path
 
-from kgen.files import write_file
+from kgen.files import cache_folder, write_file
 from kgen.interrupts import uninterrupted
 from kgen.runtime.backends.vulkan.api import log
 
 _MAGIC = b"kgen vulkan cache 1\n"
-
-
-def _directory() -> Path:
-    if chosen := os.environ.get("KGEN_CACHE_DIR"):
-        return Path(chosen, "vulkan")
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "kgen", "vulkan")
 
 
 class CacheFile:
@@ -24,7 +16,7 @@ class CacheFile:
     """
 
     def __init__(self, kind: str, owner: str, key: bytes = b"") -> None:
-        self.path = _directory() / f"{hashlib.sha256(owner.encode()).hexdigest()[:16]}.{kind}"
+        self.path = cache_folder() / "vulkan" / f"{hashlib.sha256(owner.encode()).hexdigest()[:16]}.{kind}"
         self._key = hashlib.sha256(f"{kind} {owner} ".encode() + key).digest()
 
     def _header(self, payload: bytes) -> bytes:

@@ -31,12 +31,14 @@ _LARGEST_ELEMENT = 100
 def judge_matrices(backend: Backend, shape: MatrixShape, width: int, shader: Shader) -> Maps:
     """Gives the maps of a shape. If the elements of its operands cannot be reached, it tries again without them."""
     try:
-        return _MatrixProbe(backend, shape, width, shader, opens=True).maps()
+        return _MatrixProbe(backend, shape, width, shader, with_elements=True).maps()
     except (OutOfMemoryError, DeviceTimeout):
         raise
     except (DeviceError, ProbeError) as error:
         log.info("%s: cannot reach the elements of the operands of %s: %s", backend.adapter.name, shape, error)
-    return _MatrixProbe(backend, shape, width, matrix_shader(shape, width, opens=False), opens=False).maps()
+    return _MatrixProbe(
+        backend, shape, width, matrix_shader(shape, width, with_elements=False), with_elements=False
+    ).maps()
 
 
 def matrix_unit(shape: MatrixShape, width: int, maps: Maps) -> MatrixUnit:
@@ -48,8 +50,8 @@ def matrix_unit(shape: MatrixShape, width: int, maps: Maps) -> MatrixUnit:
 class _MatrixProbe:
     """One built probe. Its arrays of a fragment's elements are indexed by position, then by lane."""
 
-    def __init__(self, backend: Backend, shape: MatrixShape, width: int, shader: Shader, opens: bool) -> None:
-        self._backend, self._shape, self._width, self._opens = backend, shape, width, opens
+    def __init__(self, backend: Backend, shape: MatrixShape, width: int, shader: Shader, with_elements: bool) -> None:
+        self._backend, self._shape, self._width, self._with_elements = backend, shape, width, with_elements
         self._a, self._b, self._c = fragments(shape, width)
         self._pipeline = backend.build(shader)
 
@@ -61,7 +63,7 @@ class _MatrixProbe:
         c_rows = self._multiply(np.indices((m, k))[0], np.eye(k, 1) * np.ones(n), *zeros)[0]
         c_columns = self._multiply(np.eye(1, k) * np.ones((m, 1)), np.indices((k, n))[1], *zeros)[0]
         places = {"c": (c_rows, c_columns)}
-        if self._opens:
+        if self._with_elements:
             rows, columns = (
                 self._multiply(*pair, *zeros) for pair in zip(np.indices((m, k)), np.indices((k, n)), strict=True)
             )
@@ -91,7 +93,7 @@ class _MatrixProbe:
         words = [tiles.view(wide).reshape(-1, width, 4).transpose(0, 2, 1).reshape(-1, width)]
         words += [each.astype(wide) for each in elements]
         lengths = [self._c.length, self._c.length]
-        if self._opens:
+        if self._with_elements:
             lengths += self._c.length, self._a.length, self._c.length, self._b.length
         result = run_probe(self._backend, self._pipeline, np.concatenate(words), sum(lengths))
         return np.split(result.view(wide), np.cumsum(lengths[:-1]))

@@ -2,7 +2,7 @@
 
 from kgen.ir.nodes import Node
 from kgen.ir.thread import Buffer, Shader
-from kgen.ir.types import Fragment, carrier, i32, u32
+from kgen.ir.types import Fragment, carrier, divide_up, i32, round_up, u32
 from kgen.runtime.backends.probes import ProbeBuilder
 from kgen.runtime.backends.vulkan.physical import MatrixShape
 
@@ -26,16 +26,16 @@ def fragments(shape: MatrixShape, width: int) -> tuple[Fragment, Fragment, Fragm
 def tile_items(shape: MatrixShape, width: int) -> tuple[int, int]:
     """Gives the stride and the length, in items, of a square tile that holds either operand either way round."""
     side = max(shape.m, shape.n, shape.k)
-    stride = -(-side * shape.operand.itemsize // ITEM_BYTES) + 1
-    return stride, -(-side * stride // width) * width
+    stride = divide_up(side * shape.operand.itemsize, ITEM_BYTES) + 1
+    return stride, round_up(side * stride, width)
 
 
-def matrix_shader(shape: MatrixShape, width: int, opens: bool) -> Shader:
+def matrix_shader(shape: MatrixShape, width: int, with_elements: bool) -> Shader:
     """Makes the probe of one shape.
 
     It reads four tiles (a, b, and each transposed) and the elements of c, and writes `a @ b + c` from each pair of
-    tiles. If it `opens` the operands, it also reads the elements of an `a` and of a `b`. For each, it writes the
-    product with those in place of its tile, then the elements of the tile.
+    tiles. `with_elements`, it also reads the elements of an `a` and of a `b`. For each, it writes the product with
+    those in place of its tile, and then the elements of the tile.
     """
     probe = ProbeBuilder(width)
     a, b, c = fragments(shape, width)
@@ -59,7 +59,7 @@ def matrix_shader(shape: MatrixShape, width: int, opens: bool) -> Shader:
     addend = take(c)
     for pair in loaded[:2], loaded[2:]:
         put(code.add("matrix_multiply", c, *pair, addend), c)
-    if opens:
+    if with_elements:
         put(code.add("matrix_multiply", c, take(a), loaded[1], addend), c)
         put(loaded[0], a)
         put(code.add("matrix_multiply", c, loaded[0], take(b), addend), c)

@@ -3,9 +3,10 @@
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+from kgen.ir.index import INT_MAX
 from kgen.ir.target import Limits, Target
 from kgen.ir.types import DType, bf16, f16, f32, i8, i32
-from kgen.runtime.backends.backend import Adapter
+from kgen.runtime.backends.backend import BINDING_ALIGNMENT, Adapter
 from kgen.runtime.backends.vendors import vendor_of
 from kgen.runtime.backends.vulkan.api import Structs, chain, ffi, listed, text, version, version_text, vk
 from kgen.runtime.backends.vulkan.instance import Instance
@@ -51,12 +52,12 @@ _NATIVE_APIS = {vk.VK_DRIVER_ID_MOLTENVK: "Metal", vk.VK_DRIVER_ID_MESA_DOZEN: "
 """The drivers that translate Vulkan into another API."""
 _PREFERRED_WIDTH = 32
 """The subgroup width to ask for where there is a choice. It is native on AMD's RDNA."""
-_BINDING_GRAIN = 256
 _UNIT_COUNTS = {
     "VK_NV_shader_sm_builtins": ("VkPhysicalDeviceShaderSMBuiltinsPropertiesNV", "shaderSMCount"),
     "VK_AMD_shader_core_properties2": ("VkPhysicalDeviceShaderCoreProperties2AMD", "activeComputeUnitCount"),
     "VK_ARM_shader_core_builtins": ("VkPhysicalDeviceShaderCoreBuiltinsPropertiesARM", "shaderCoreCount"),
 }
+"""The extensions that tell how many compute units a device has, each with its struct and its field."""
 
 # VK_KHR_shader_bfloat16 is newer than the package's headers.
 _BFLOAT16_FEATURES_TYPE = _BFLOAT16_COMPONENT = 1000141000
@@ -65,6 +66,7 @@ _OPERANDS = {
     _BFLOAT16_COMPONENT: (bf16, vk.VK_COMPONENT_TYPE_FLOAT32_KHR, "shaderBFloat16CooperativeMatrix"),
     vk.VK_COMPONENT_TYPE_SINT8_KHR: (i8, vk.VK_COMPONENT_TYPE_SINT32_KHR, "shaderInt8"),
 }
+"""For each type of a matrix's operands: kgen's type, the type of the totals, and the feature that it needs."""
 
 
 class MemoryType(NamedTuple):
@@ -204,11 +206,13 @@ class PhysicalDevice:
         threads = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])
         self.limits = Limits(
             max_threads=min(threads, width * v13.maxComputeWorkgroupSubgroups) if self.pins_width else threads,
-            max_groups=min(*limits.maxComputeWorkGroupCount[0:2], 2**31 - 1),
+            max_groups=min(*limits.maxComputeWorkGroupCount[0:2], INT_MAX),
             shared_bytes=limits.maxComputeSharedMemorySize,
             max_bindings=min(limits.maxPerStageDescriptorStorageBuffers, MAX_BINDINGS),
-            max_binding_bytes=limits.maxStorageBufferRange // _BINDING_GRAIN * _BINDING_GRAIN,
-            max_buffer_bytes=min(v11.maxMemoryAllocationSize, v13.maxBufferSize) // _BINDING_GRAIN * _BINDING_GRAIN,
+            max_binding_bytes=limits.maxStorageBufferRange // BINDING_ALIGNMENT * BINDING_ALIGNMENT,
+            max_buffer_bytes=min(v11.maxMemoryAllocationSize, v13.maxBufferSize)
+            // BINDING_ALIGNMENT
+            * BINDING_ALIGNMENT,
             subgroup_width=width,
             compute_units=next((getattr(struct, field) or None for struct, field in counts), None),
         )

@@ -56,7 +56,7 @@ def probe(backend: Backend, physical: PhysicalDevice, shapes: Sequence[MatrixSha
     for shape in shapes:
         if all(side.bit_count() == 1 for side in shape[1:]) and all(f.length for f in fragments(shape, width)):
             judge = partial(judge_matrices, backend, shape, width)
-            wanted[str(shape)] = _Probe(matrix_shader(shape, width, opens=True), judge)
+            wanted[str(shape)] = _Probe(matrix_shader(shape, width, with_elements=True), judge)
         else:
             log.info("%s: not using %s: it is no power of two, or smaller than a subgroup", name, shape)
     passed = {}

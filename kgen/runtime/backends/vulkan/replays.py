@@ -151,6 +151,7 @@ class RecordedReplay(Replay):
                 words += [((uniforms_at + offset) // WORD_BYTES, word) for offset, word in step.patches]
                 if changes[number]:
                     self._changing_bytes = len(image)
+        # A run patches the image with two indexed copies: the addresses of its buffers, and its words.
         self._image = np.frombuffer(image, np.uint64)
         self._image_words = self._image.view(np.uint32)
         self._address_places, self._address_slots = np.array(addresses, np.intp).reshape(-1, 2).T.copy()

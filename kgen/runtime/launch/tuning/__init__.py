@@ -1,4 +1,4 @@
-"""Finds the fastest of the scheduler's candidates for a call, and remembers it."""
+"""Remembers the fastest schedules of a call, which `arrays/tuning` finds, and compiles with them."""
 
 BUDGET_SECONDS = 20.0
-"""For one kernel and one class of shapes."""
+"""How long a search takes by default, for one kernel and one class of shapes."""

@@ -13,7 +13,7 @@ from kgen.runtime.launch.tuning import records
 from kgen.runtime.layout import Layout
 
 
-class Choice:
+class NamedChooser:
     """A chooser for one compilation. A stage whose name is missing or unknown keeps its default."""
 
     def __init__(self, names: Sequence[str] = ()) -> None:
@@ -35,7 +35,7 @@ def remembered_plan(function: Function, facts: Facts, device: Device, layouts: M
     """Compiles with the tuned schedules on file. Gives None unless an entry has one that fits for every stage."""
     assert device._target is not None
     for entry in records.find(function, device, layouts):
-        plan = compile_plan(function, facts, device._target, Choice(entry.schedules))
+        plan = compile_plan(function, facts, device._target, NamedChooser(entry.schedules))
         if names_of(plan) == entry.schedules:
             return plan
         records.log.info("ignoring the tuned schedules of %s: they no longer fit", function.name)

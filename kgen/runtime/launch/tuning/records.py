@@ -23,6 +23,9 @@ SHIPPED_NAME = "kgen-tuning.json"
 _ALIGNED_ELEMENTS = 8
 """An offset that is a multiple of this allows the widest loads of f16."""
 
+_START_BYTES = 100
+"""How much of a damaged file is searched for the name of the format."""
+
 log = logging.getLogger("kgen.tuning")
 
 
@@ -42,7 +45,7 @@ class Entry(NamedTuple):
     """What a tuning found, with the times of the best plan and of the default one."""
 
     schedules: list[str]
-    """The description of one for each dispatch."""
+    """The description of each stage's schedule."""
     seconds: float
     default_seconds: float
 
@@ -60,7 +63,7 @@ def key_of(function: Function, device: Device, layouts: Mapping[str, Layout]) ->
 
 
 def _shape_class(layout: Layout) -> str:
-    """Words a layout's class, such as f32[1024/16, 64].
+    """Describes the class of a layout, such as f32[1024/16, 64].
 
     Each extent is rounded up to a power of two, and is followed by the greater of 16 and 4 that divides it.
     """
@@ -79,8 +82,7 @@ def own_file() -> Path:
     """Gives the file that tuning writes, unless it is told otherwise."""
     if chosen := os.environ.get("KGEN_TUNING"):
         return Path(chosen)
-    shared = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("KGEN_CACHE_DIR") or Path(shared, "kgen"), "tuning.json")
+    return files.cache_folder() / "tuning.json"
 
 
 def find(function: Function, device: Device, layouts: Mapping[str, Layout]) -> Iterator[Entry]:
@@ -106,6 +108,7 @@ def read(path: Path) -> dict[Key, Entry]:
 
 @functools.lru_cache(16)
 def _parsed(path: Path, revision: object) -> dict[Key, Entry]:
+    """Parses a file. `revision` is only a key for the cache."""
     document = _document(path)
     if not (_is_ours(document) and isinstance(document.get("entries"), list)):
         log.info("ignoring %s: it is damaged, or no %s file of version %d", path, FORMAT, VERSION)
@@ -147,10 +150,10 @@ def store(path: Path, key: Key, entry: Entry) -> None:
 
 
 def _is_replaceable(path: Path) -> bool:
-    """Whether it is of this version, or damaged: empty, cut short, or unreadable in kgen's own place."""
+    """Whether a file may be written over: it is a tuning file of this version, or a damaged one of kgen's."""
     if not path.is_file():
         return False
     if (document := _document(path)) is not None:
         return _is_ours(document)
-    start = path.read_bytes()[:100]
+    start = path.read_bytes()[:_START_BYTES]
     return not start.strip() or FORMAT.encode() in start or path.name in (SHIPPED_NAME, "tuning.json")

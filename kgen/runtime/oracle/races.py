@@ -1,4 +1,7 @@
-"""Watches that the elements of a self-paced loop keep to their own entries, as `ir/pacing.py` asks of them."""
+"""Warns of races between the elements of a loop, each of which goes at its own pace on a GPU.
+
+Each element must keep to its own entries of a tensor that the loop writes, as `ir/pacing.py` explains.
+"""
 
 from __future__ import annotations
 
@@ -18,9 +21,9 @@ _NOBODY = -1
 
 
 def watched_tensors(loop: Node) -> dict[Tensor, tuple[Axis, ...]]:
-    """The tensors in which a meeting would matter, each with the axes that tell the elements apart.
+    """Gives the tensors in which a loop may race, each with the axes that tell the elements apart.
 
-    It does not matter where atomics say that the order is free, or where all accesses are stores of one kind.
+    None can where atomics say that the order is free, or where all accesses are stores of one kind.
     """
     watched = {}
     for tensor, axes in own_entries(loop).items():
@@ -30,8 +33,8 @@ def watched_tensors(loop: Node) -> dict[Tensor, tuple[Axis, ...]]:
     return watched
 
 
-class Meetings:
-    """Who has used each position of one tensor, during one run of a loop."""
+class RaceDetector:
+    """The record of which element has used each position of one tensor, during one run of a loop."""
 
     def __init__(self, shape: tuple[int, ...], axes: tuple[Axis, ...]) -> None:
         self.axes = axes
