@@ -76,7 +76,6 @@ class Model:
         host = {key: value for key, value in network.constants.items() if key in placement.host or value.size <= 1}
         growing = nodes_that_may_overflow(network)
         self._interpreter = GraphInterpreter(network.graph, host, self._weights, halved, placement.settings, growing)
-        self._copied = _shared_outputs(network)
         # A replay runs no Python, so it can neither look at an input nor read a shape back. The oracle gains nothing.
         reads_back = any(OPERATORS[node.op].reads_back for node in network.graph.walk())
         needs_python = reads_back or self._host_inputs or not placement.settings <= placement.host
@@ -99,8 +98,14 @@ class Model:
         return results[0] if len(results) == 1 else tuple(results)
 
     def _run(self, *inputs: Any) -> list[Array]:
-        """The outputs, none of which shares memory with anything else."""
-        return [x.copy() if n in self._copied else x for n, x in enumerate(self._interpreter.run(inputs))]
+        """Gives the outputs. One that shares memory with a weight, an input or an earlier output is copied."""
+        outputs = self._interpreter.run(inputs)
+        taken = {_memory_of(x) for x in (*self._weights.values(), *inputs) if isinstance(x, Array)}
+        results = []
+        for output in outputs:
+            results.append(output.copy() if _memory_of(output) in taken else output)
+            taken.add(_memory_of(output))
+        return results
 
     def state_dict(self) -> dict[str, Array]:
         """The weights on the device, under the file's names."""
@@ -210,19 +215,6 @@ def _can_halve(weight: Host, dtype: DType) -> bool:
     return dtype == bf16 or bool(largest == 0 or _F16.smallest_normal <= largest <= _F16.max)
 
 
-def _shared_outputs(network: Network) -> set[int]:
-    """The places of the outputs that may share memory with a weight, an input or an earlier output."""
-    owners = {name: name for name in (*network.constants, *network.graph.inputs)}
-    taken = set(owners)
-    for node in network.graph.nodes:
-        for name in node.outputs:
-            is_view = OPERATORS[node.op].may_alias and bool(node.reads())
-            owners[name] = owners[node.reads()[0]] if is_view else name
-            if node.subgraphs():
-                taken.add(owners[name])
-    shared = set()
-    for number, name in enumerate(network.graph.outputs):
-        if owners[name] in taken:
-            shared.add(number)
-        taken.add(owners[name])
-    return shared
+def _memory_of(x: Array) -> object:
+    """Gives a key that arrays share if they share memory. A deferred array has none yet, and no views."""
+    return x._storage or id(x)

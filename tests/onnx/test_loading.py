@@ -203,6 +203,26 @@ def test_a_result_shares_no_memory_with_a_weight_an_input_or_another(tmp_path):
             result[...] = 0
 
 
+@pytest.mark.parametrize(
+    "node",
+    [
+        "y = Sum(x)",
+        "y = Max(x)",
+        "y = Concat<axis=0>(x)",
+        "y = ReduceSum<noop_with_empty_axes=1>(x)",
+        "a, y, b = Attention(x, x, x)",
+        "a, b, y = Attention(x, x, x)",
+        "s = SequenceConstruct(x) y = ConcatFromSequence<axis=0>(s)",
+    ],
+)
+def test_a_node_that_hands_its_input_on_gives_a_copy(node, tmp_path):
+    text = f"g(float[1,1,3,8] x) => (float[1,1,3,8] y) {{ {node} }}"
+    model, x = kg.load_onnx(saved(model_of(text, opset=23), tmp_path)), kg.asarray(X[None, None])
+    result = model(x)
+    x[...] = 0
+    np.testing.assert_array_equal(result.numpy(), X[None, None])
+
+
 @pytest.mark.parametrize(("factor", "stored"), [(1, kg.f16), (1e5, kg.f32), (1e-6, kg.f32)])
 def test_a_weight_is_halved_only_if_its_magnitude_fits(tmp_path, factor, stored):
     model = kg.load_onnx(saved(layer(WEIGHT * np.float32(factor)), tmp_path), dtype=kg.f16)

@@ -75,7 +75,7 @@ def SequenceEmpty(*, dtype: int = 0) -> Any:
     return []
 
 
-@operator(may_alias=True)
+@operator()
 def SequenceConstruct(*tensors: Tensor) -> Any:
     return list(tensors)
 

@@ -23,7 +23,7 @@ def positions(extent: Any, axis: int, rank: int) -> Any:
     return ops.arange(extent).reshape([extent if place == axis % rank else 1 for place in range(rank)])
 
 
-@operator(runs_on_host=True, numbers=("indices",), may_alias=True, takes_halves=True)
+@operator(runs_on_host=True, numbers=("indices",), takes_halves=True)
 def Gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Any:
     if is_host(x):
         return NotImplemented if indices.dtype == object else np.take(x, indices, axis)

@@ -152,7 +152,7 @@ def Where(condition: Tensor, a: Tensor, b: Tensor) -> Any:
     return _apply("where", dtype_of(a), condition, a, b)
 
 
-@operator(runs_on_host=True, numbers=("min", "max"), may_alias=True)
+@operator(runs_on_host=True, numbers=("min", "max"))
 def Clip(x: Tensor, min: Any = None, max: Any = None) -> Any:
     for name, bound in ("maximum", min), ("minimum", max):
         if bound is not None:
@@ -167,13 +167,13 @@ def IsInf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> A
     return ops.isinf(x) & ops.where(x < 0, bool(detect_negative), bool(detect_positive))
 
 
-@operator(runs_on_host=True, may_alias=True)
+@operator(runs_on_host=True)
 def Cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Any:
     """`saturate` and `round_mode` bear only on 8-bit floats."""
     return _converted(x, numpy_type(to))
 
 
-@operator(runs_on_host=True, may_alias=True, anywhere=("like",), numbers=("x",))
+@operator(runs_on_host=True, anywhere=("like",), numbers=("x",))
 def CastLike(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Any:
     if is_host(like):
         result = _converted(x, np.dtype(np.int64) if like.dtype == object else like.dtype)
@@ -261,7 +261,7 @@ def Shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Any:
     return cast(ops.where(x < -lambd, x + bias, ops.where(x > lambd, x - bias, 0)), x.dtype)
 
 
-@operator(settings=("ratio", "training_mode"), is_random=True, may_alias=True, most_outputs=2)
+@operator(settings=("ratio", "training_mode"), is_random=True, most_outputs=2)
 def Dropout(x: Tensor, ratio: Any = None, training_mode: Any = None, *, seed: int = 0, outputs: int) -> Any:
     """Random operators draw from kgen's default stream. A node's `seed` would name a stream that ONNX leaves open."""
     ratio = 0.5 if ratio is None else only(ratio)

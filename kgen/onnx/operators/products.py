@@ -44,6 +44,6 @@ def FusedMatMul(
     return product if alpha == 1 else product * alpha
 
 
-@operator(may_alias=True)
+@operator()
 def Einsum(*operands: Tensor, equation: str) -> Any:
     return ops.einsum(equation, *operands)

@@ -33,7 +33,7 @@ _LONGEST_HOST_RANGE = 1 << 16
 _ZERO = np.zeros(1, np.float32)
 
 
-@operator(runs_on_host=True, may_alias=True)
+@operator(runs_on_host=True)
 def Identity(x: Any) -> Any:
     return x
 
@@ -70,7 +70,7 @@ def EyeLike(x: Tensor, *, dtype: int = 0, k: int = 0) -> Any:
     return ops.eye(rows, columns, k, device_type(dtype) if dtype else dtype_of(x))
 
 
-@operator(settings=("shape",), runs_on_host=True, may_alias=True)
+@operator(settings=("shape",), runs_on_host=True)
 def Reshape(x: Tensor, shape: Any, *, allowzero: int = 0) -> Any:
     return x.reshape(shape if allowzero else with_zeros_copied(x.shape, shape))
 
@@ -80,17 +80,17 @@ def with_zeros_copied(old: Sequence[Any], new: Sequence[Any]) -> tuple[Any, ...]
     return tuple(old[place] if surely_equal(extent, 0) else extent for place, extent in enumerate(new))
 
 
-@operator(runs_on_host=True, may_alias=True)
+@operator(runs_on_host=True)
 def Flatten(x: Tensor, *, axis: int = 1) -> Any:
     return x.reshape((math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
-@operator(settings=("axes",), runs_on_host=True, may_alias=True)
+@operator(settings=("axes",), runs_on_host=True)
 def Squeeze(x: Tensor, axes: Any = None) -> Any:
     return library(x).squeeze(x, None if axes is None else as_axes(axes))
 
 
-@operator(settings=("axes",), runs_on_host=True, may_alias=True)
+@operator(settings=("axes",), runs_on_host=True)
 def Unsqueeze(x: Tensor, axes: Any) -> Any:
     return library(x).expand_dims(x, as_axes(axes))
 
@@ -99,12 +99,12 @@ def as_axes(axes: Any) -> tuple[int, ...]:
     return tuple(axes) if isinstance(axes, list) else (axes,)
 
 
-@operator(runs_on_host=True, may_alias=True)
+@operator(runs_on_host=True)
 def Transpose(x: Tensor, *, perm: Any = None) -> Any:
     return library(x).transpose(x, perm)
 
 
-@operator(settings=("shape",), runs_on_host=True, is_generator=True, may_alias=True)
+@operator(settings=("shape",), runs_on_host=True, is_generator=True)
 def Expand(x: Tensor, shape: Any) -> Any:
     shape = broadcast_shapes(x.shape, tuple(shape))
     return NotImplemented if is_host(x) and not is_concrete(shape) else library(x).broadcast_to(x, shape)
@@ -128,7 +128,7 @@ def along(x: Tensor, axis: int, index: Any) -> Any:
     return x[(slice(None),) * axis_of(axis, x.ndim) + (index, ...)]
 
 
-@operator(settings=("starts", "ends", "axes", "steps"), runs_on_host=True, may_alias=True)
+@operator(settings=("starts", "ends", "axes", "steps"), runs_on_host=True)
 def Slice(x: Tensor, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Any:
     if is_host(x) and not is_concrete([*starts, *ends]):
         return NotImplemented
@@ -151,7 +151,7 @@ def pieces(x: Tensor, axis: int, sizes: Sequence[Any]) -> list[Any]:
     return [along(x, axis, slice(start, stop)) for start, stop in bounds]
 
 
-@operator(settings=("split",), runs_on_host=True, may_alias=True, most_outputs=None)
+@operator(settings=("split",), runs_on_host=True, most_outputs=None)
 def Split(x: Tensor, split: Any = None, *, axis: int = 0, num_outputs: int = 0, outputs: int) -> Any:
     if not split:
         count = num_outputs or outputs
@@ -160,7 +160,7 @@ def Split(x: Tensor, split: Any = None, *, axis: int = 0, num_outputs: int = 0, 
     return tuple(pieces(x, axis, split))
 
 
-@operator(settings=("pads", "value", "axes"), may_alias=True, choices={"mode": ("constant", "reflect", "edge", "wrap")})
+@operator(settings=("pads", "value", "axes"), choices={"mode": ("constant", "reflect", "edge", "wrap")})
 def Pad(x: Tensor, pads: Any, value: Any = None, axes: Any = None, *, mode: str = "constant") -> Any:
     axes = range(x.ndim) if axes is None else axes
     widths = [(0, 0)] * x.ndim
@@ -182,7 +182,7 @@ def Trilu(x: Tensor, k: Any = None, *, upper: int = 1) -> Any:
     return (ops.triu if upper else ops.tril)(x, 0 if k is None else only(k))
 
 
-@operator(may_alias=True, choices={"mode": ("DCR", "CRD")})
+@operator(choices={"mode": ("DCR", "CRD")})
 def DepthToSpace(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Any:
     batch, channels, height, width = x.shape
     depth = channels // blocksize**2
@@ -193,7 +193,7 @@ def DepthToSpace(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Any:
     return blocks.reshape(batch, depth, height * blocksize, width * blocksize)
 
 
-@operator(may_alias=True, choices={"mode": ("DCR", "CRD")})
+@operator(choices={"mode": ("DCR", "CRD")})
 def SpaceToDepth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Any:
     batch, channels, height, width = x.shape
     rows, columns = height // blocksize, width // blocksize

@@ -45,8 +45,6 @@ class Operator:
     is_random: bool = False
     reads_back: bool = False
     """The shape of its result depends on the data, so it waits for the device."""
-    may_alias: bool = False
-    """Its result may be a view of its first input."""
     takes_halves: bool = False
     """It reads a weight that was narrowed to 16 bits as it is. Others are given it widened again."""
     choices: Mapping[str, Collection[Any]] = field(default_factory=dict)

@@ -206,7 +206,7 @@ def _scaled(extent: Any, scale: float) -> Any:
     return extent * ratio.numerator // ratio.denominator
 
 
-@operator(settings=("roi", "scales", "sizes"), may_alias=True, choices=_RESIZE_CHOICES)
+@operator(settings=("roi", "scales", "sizes"), choices=_RESIZE_CHOICES)
 def Resize(
     x: Tensor,
     roi: Any = None,
@@ -266,7 +266,7 @@ def Resize(
     return cast(ops.moveaxis(resized, last, changed), x.dtype)
 
 
-@operator(settings=("scales",), may_alias=True, choices={"mode": ("nearest", "linear")})
+@operator(settings=("scales",), choices={"mode": ("nearest", "linear")})
 def Upsample(x: Tensor, scales: Any, *, mode: str = "nearest") -> Any:
     options: dict[str, Any] = {"coordinate_transformation_mode": "asymmetric", "mode": mode, "opset": 11}
     # The nearest element is the one before where a dimension grows, and the one after where it shrinks.
