@@ -33,6 +33,8 @@ def describe_choices(state: PlanningState, rejected: Mapping[Question, float]) -
     """
     remarks = []
     for question, answer in state.decisions.answers.items():
+        if question in state.decisions.superseded:
+            continue
         other = rejected.get(question)
         if other is None:
             reason = "that is the usual choice, and no other was tried"

@@ -1,5 +1,8 @@
 """The pipeline of planning passes: what it shows of them, and what becomes of their faults."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -39,6 +42,18 @@ def test_a_split_scan_gives_a_loop_its_bounds():
     with open_device("tensor-cores"):
         expand(counts, out)
     np.testing.assert_array_equal(out, np.repeat(np.arange(20000), counts))
+
+
+def test_a_choice_that_a_later_pass_reverses_is_not_reported():
+    @kg.kernel
+    def shares(x):
+        (i,) = kg.axes(1)
+        whole = kg.sum(x[i], over=i)
+        return (x[i] / whole).order(i)
+
+    plan = plan_of(shares, "f32[1048576]", PROFILES["webgpu"])
+    assert any(tensor.name.startswith("whole#") for tensor in plan.tensors)
+    assert not [remark.message for remark in plan.choices if "computed wherever it is used" in remark.message]
 
 
 def test_the_ir_is_printed_after_each_pass(capsys):
@@ -89,3 +104,12 @@ def test_the_verifier_knows_the_planners_ops(monkeypatch, kernel, signature, op,
     monkeypatch.setattr(pipeline, "form_stages", spoil)
     with pytest.raises(kg.CompileError, match=rule):
         plan_of(kernel, signature, PROFILES["webgpu"])
+
+
+def test_the_manual_lists_the_passes_in_order():
+    manual = (Path(__file__).parents[2] / "docs/compiler.md").read_text(encoding="utf-8")
+    listed = re.findall(r"^\| `(\w+)` \|", manual.partition("## Planning")[2].partition("\n## ")[0], re.MULTILINE)
+    ran = []
+    with pipeline.observing(lambda name, _: ran.append(name)):
+        plan_of(total, "f32[8]", PROFILES["webgpu"])
+    assert listed == [*ran, "join_phases", "share_loop_rows", "fit_bindings"]

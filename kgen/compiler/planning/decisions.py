@@ -38,6 +38,8 @@ class Decisions:
     def __init__(self, overruled: frozenset[Question] = frozenset()) -> None:
         self.overruled = overruled
         self.answers: dict[Question, bool] = {}
+        self.superseded: set[Question] = set()
+        """The questions whose answers a later pass has gone against, so that they no longer describe the plan."""
 
     def decide(self, topic: Topic, node: Node, guess: bool, subject: str = "") -> bool:
         """Answers a question about a node, given the pass's first `guess`. `subject` names the node in messages.

@@ -19,7 +19,7 @@ from kgen.compiler.planning.dataflow import (
     stores_in,
     surface,
 )
-from kgen.compiler.planning.decisions import Topic
+from kgen.compiler.planning.decisions import Topic, subject_of
 from kgen.compiler.planning.ownership import most_points
 from kgen.compiler.planning.products import find_product
 from kgen.compiler.planning.state import PlanningState, extent_of, is_storable
@@ -129,7 +129,11 @@ def materialize(state: PlanningState) -> None:
                 known = uses.setdefault(operand, {})
                 known.update(dict.fromkeys(own_uses[: max(0, _MOST_USES - len(known))]))
 
+    # An earlier run may have left a value alone, and `split_long` may since have made it worth storing.
+    left_alone = [each for each, answer in state.decisions.answers.items() if each.topic is _STORED and not answer]
     visit(state.body)
+    stored = {(node.at, subject_of(node)) for node in chosen}
+    state.decisions.superseded.update(each for each in left_alone if (each.at, each.subject) in stored)
     send_to_memory(state, chosen)
 
 
