@@ -132,7 +132,8 @@ def outcomes_on_the_oracle(operator):
 
 
 def test_the_docs_give_the_counts():
-    stated = re.findall(r"^\| ([\d,]+) \| ([^|]+) \|$", DOCS.read_text(encoding="utf-8"), re.MULTILINE)
+    page = DOCS.with_name("test-suite.md").read_text(encoding="utf-8")
+    stated = re.findall(r"^\| ([\d,]+) \| ([^|]+) \|$", page, re.MULTILINE)
     found = Counter(each for operator in list(cases()) for each in outcomes_on_the_oracle(operator))
     assert {reason: int(count.replace(",", "")) for count, reason in stated} == found
 
