@@ -34,8 +34,8 @@ def run(options: argparse.Namespace) -> int:
         f"memory {scaled(bench.bandwidth, 'B/s')}",
         *(f"{n} {scaled(p, 'FLOP/s')}" for n, p in bench.peaks.items()),
     ]
-    link = bench.device._context
-    clock = "device timestamps" if link and link.backend.has_timestamps else "the host's clock"
+    context = bench.device._context
+    clock = "device timestamps" if context and context.backend.has_timestamps else "the host's clock"
     print(f"Timed on {bench.device.name} by {clock}. Measured peaks: {', '.join(rates)}.")
     if options.roofline is not None:
         picture = roofline.draw(bench.device.name, bench.bandwidth, bench.peaks, bench.points)

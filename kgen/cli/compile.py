@@ -63,22 +63,21 @@ def run(options: argparse.Namespace) -> int:
     require_one_kernel(options, kernels, "signature", "typical")
     constants = read_constants(options.set, kernels, module)
 
-    def compiled(name: str, kernel: Callable[..., Any]) -> program.Program | None:
+    def try_to_compile(name: str, kernel: Callable[..., Any]) -> program.Program | None:
         settings = options.signature, options.target, options.profile, constants[name]
-        grad = options.grad
-        name = f"{name}_backward" if grad else name
+        name = f"{name}_backward" if options.grad else name
         keywords = {"features": features, "variants": variants, "typical": typical, "machine": options.machine}
         try:
             # What a recorded function prints must not end up among the shaders.
             with progress(), contextlib.redirect_stdout(sys.stderr):
-                return program.compile(kernel, *settings, name=name, grad=grad, **keywords)
+                return program.compile(kernel, *settings, name=name, grad=options.grad, **keywords)
         except Error as error:
             report(error)
         return None
 
     passes = PassDump()
     with observing(passes) if options.emit == "passes" else contextlib.nullcontext():
-        programs = [result for name, kernel in kernels.items() if (result := compiled(name, kernel))]
+        programs = [result for name, kernel in kernels.items() if (result := try_to_compile(name, kernel))]
     # They are printed even if a later pass failed, since that is when they are most wanted.
     print("\n".join(passes.sections), end="")
     if failed := len(kernels) - len(programs):

@@ -19,6 +19,12 @@ from kgen.runtime.device import Device
 _TIMED_SECONDS = 0.01
 """Timed kernels take about this long at the device's peak, which keeps a slow GPU clear of its watchdog."""
 _NAME_WIDTH = 30
+_COLUMNS, _FEWEST_ROWS, _MOST_ROWS = 4096, 256, 16384
+"""The shapes of the arrays that the kernels which memory bounds are timed on."""
+_SHORTEST_SIDE, _LONGEST_SIDE = 256, 4096
+"""The range of the sides of the timed products."""
+_KEYS_A_HEAD, _HEAD_DEPTH = 128, 64
+"""The timed attention has a head of this depth for every so many keys. It then does as many FLOPs as the product."""
 
 
 class _Timed(NamedTuple):
@@ -111,9 +117,9 @@ def _power_of_two(wanted: float, least: int, most: int) -> int:
 def _streams(bandwidth: float, device: Device) -> Iterator[_Timed]:
     """Yields kernels that read an array once and write one as large."""
     assert device.limits is not None
-    columns, row_bytes = 4096, 4096 * kg.f32.itemsize
-    most_rows = min(device.limits.max_binding_bytes // row_bytes, 16384)
-    rows = _power_of_two(bandwidth * _TIMED_SECONDS / (2 * row_bytes), 256, most_rows)
+    columns, row_bytes = _COLUMNS, _COLUMNS * kg.f32.itemsize
+    most_rows = min(device.limits.max_binding_bytes // row_bytes, _MOST_ROWS)
+    rows = _power_of_two(bandwidth * _TIMED_SECONDS / (2 * row_bytes), _FEWEST_ROWS, most_rows)
     for name, function in (
         ("softmax", ops.softmax),
         ("layer norm", ops.layer_norm),
@@ -124,8 +130,8 @@ def _streams(bandwidth: float, device: Device) -> Iterator[_Timed]:
 
 def _products(arithmetic: float) -> Iterator[_Timed]:
     """Yields kernels that arithmetic bounds. On matrix units, f16 can pass the peak of f32."""
-    side = _power_of_two((arithmetic * _TIMED_SECONDS / 2) ** (1 / 3), 256, 4096)
+    side = _power_of_two((arithmetic * _TIMED_SECONDS / 2) ** (1 / 3), _SHORTEST_SIDE, _LONGEST_SIDE)
     for dtype in kg.f32, kg.f16:
         yield _Timed(f"matmul {dtype} {side}^3", ops.matmul, [(side, side)] * 2, 2 * side**3, dtype)
-    heads, depth = side // 128, 64
+    heads, depth = side // _KEYS_A_HEAD, _HEAD_DEPTH
     yield _Timed(f"attention of {side}", ops.attention, [(1, heads, side, depth)] * 3, 4 * heads * side**2 * depth)

@@ -60,7 +60,7 @@ def _check(options: argparse.Namespace) -> int:
 
 
 def _lines(entry: dict[str, Any]) -> Iterator[str]:
-    """Words an adapter's entry."""
+    """Yields the lines that describe an adapter's entry."""
     yield f"{entry['device']:<10}{entry['name']} ({entry['kind']}; {entry['driver']})"
     if entry["problem"]:
         yield f"{'':<10}unusable: {entry['problem']}"

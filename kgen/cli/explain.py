@@ -26,6 +26,7 @@ from kgen.runtime.launch.runner import names_in
 from kgen.runtime.launch.tuning.choices import remembered_plan
 
 _CANDIDATES = 8
+"""How many schedules of each stage `--candidates` shows."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +43,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _explain(device: Device, options: argparse.Namespace, architecture: str | None, workload: Workload) -> str:
-    """The report on one kernel. With the CPU for a device, the plan is that for a profile."""
+    """Gives the report on one kernel. On the CPU device, which has no plans, it shows the plan for a profile."""
     profile = options.profile or "webgpu"
     target = scheduled_for(device._target or target_of_profile(profile, "wgsl", ()), "wgsl", options.machine)
     traced, values = workload.traced(device)
@@ -81,15 +82,15 @@ def _remark(kind: str, remark: Remark) -> str:
     return f"  {kind:16}{place}{remark.message}. {remark.remedy}".rstrip()
 
 
-def _binding(estimate: Estimate) -> str:
-    """A dispatch's time, and the resources that take a good part of it."""
+def _bottleneck(estimate: Estimate) -> str:
+    """Describes a dispatch's time, with the resource that bounds it and those that take at least half as long."""
     ranked = sorted(estimate.limits.items(), key=lambda limit: -limit[1])
     others = [f"{name} {_time(seconds)}" for name, seconds in ranked[1:] if seconds >= ranked[0][1] / 2]
     return f"{_time(estimate.seconds)}, bound by {estimate.bound}" + (f" (then {', '.join(others)})" if others else "")
 
 
 def _candidates(function: Function, facts: Facts, target: Target) -> Iterator[str]:
-    """The first few schedules of each stage, with their estimates."""
+    """Yields the lines that list the first few schedules of each stage, with their estimates."""
     found: dict[str, dict[str, Estimate]] = {}
     for number in range(_CANDIDATES):
         plan = compile_plan(function, facts, target, functools.partial(_nth, number))
@@ -102,12 +103,14 @@ def _candidates(function: Function, facts: Facts, target: Target) -> Iterator[st
 
 
 def _nth(number: int, schedules: Sequence[Schedule]) -> int:
+    """A chooser that takes the schedule of this rank, or the last if there are fewer."""
     return min(number, len(schedules) - 1)
 
 
 def _steps(
     steps: list[Dispatch | Repeat], values: Mapping[str, Any], device: Device, architecture: str | None
 ) -> Iterator[str]:
+    """Yields the lines that describe each dispatch and repeat of a plan."""
     for step in steps:
         if isinstance(step, Repeat):
             yield f"  repeated for {step.counter} in range({step.start}, {step.stop}, {step.step}):"
@@ -118,7 +121,7 @@ def _steps(
         reported = device._context.backend.registers(shader) if device._context else None
         registers = reported or step.estimate.registers
         yield f"  dispatch {shader.name}"
-        yield f"    estimate      {_binding(step.estimate)}"
+        yield f"    estimate      {_bottleneck(step.estimate)}"
         yield f"    workgroups    {' x '.join(grid)}, of {shader.threads} threads"
         yield from (f"    {'' if n else 'tiles':14}{tile}" for n, tile in enumerate(tiles))
         yield f"    shared memory {shader.shared_bytes:,} bytes"

@@ -5,7 +5,12 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-_WARP, _REGISTER_FILE, _REGISTER_UNIT = 32, 65536, 256
+from kgen.ir.types import divide_up, round_up
+
+_WARP = 32
+"""The threads in a warp, which is NVIDIA's subgroup."""
+_REGISTER_FILE, _REGISTER_UNIT = 65536, 256
+"""The registers of a multiprocessor, and how many are handed out at a time."""
 
 
 class Architecture(NamedTuple):
@@ -44,6 +49,7 @@ class Occupancy(NamedTuple):
 
 
 def architecture_of(card: str) -> str | None:
+    """Gives the architecture of a card by its name, such as "sm_90", or None if it is unknown."""
     if not re.search(r"NVIDIA|Tesla|GeForce|Quadro|TITAN", card):
         return None
     return next((name for name, pattern in _CARDS.items() if re.search(rf"\b({pattern})\b", card)), None)
@@ -51,10 +57,10 @@ def architecture_of(card: str) -> str | None:
 
 def occupancy(architecture: str, threads: int, registers: int, shared_bytes: int) -> Occupancy:
     """The occupancy of a shader. `registers` are those of a thread, and `shared_bytes` those of a workgroup."""
-    limits, warps = ARCHITECTURES[architecture], -(-threads // _WARP)
+    limits, warps = ARCHITECTURES[architecture], divide_up(threads, _WARP)
     terms = {"warps": limits.max_warps // warps}
     if registers:
-        terms["registers"] = _REGISTER_FILE // (-(-registers * threads // _REGISTER_UNIT) * _REGISTER_UNIT)
+        terms["registers"] = _REGISTER_FILE // round_up(registers * threads, _REGISTER_UNIT)
     if shared_bytes:
         terms["shared memory"] = limits.shared_bytes // shared_bytes
     terms["workgroups"] = limits.max_groups

@@ -14,6 +14,7 @@ from kgen.ir.types import DType
 from kgen.runtime.device import Device
 
 _WARM_SECONDS, _TIMED_SECONDS = 0.3, 0.2
+"""How long a call is repeated before it is timed, and for how long it is then timed."""
 _SOFTWARE_SHARE = 0.1
 """The share of those times that a software device gets. It has no clocks to bring up."""
 _FEWEST_CALLS, _MOST_CALLS = 3, 200
@@ -28,13 +29,14 @@ _PAGE_BYTES = 4096
 
 
 def seconds_of(call: Callable[[], object], device: Device) -> float:
-    """The median time that a call spends in its launches. A GPU is first kept busy, so that its clocks are up."""
+    """Gives the median time that a call spends in its launches. A GPU is first kept busy, so that its clocks are up."""
     share = _SOFTWARE_SHARE if _is_software(device) else 1.0
     call()
     device.synchronize()
     start, calls = time.perf_counter(), 0
     while not calls or time.perf_counter() - start < share * _WARM_SECONDS:
-        for _ in range(batch := min(max(calls, 1), _LARGEST_BATCH)):
+        batch = min(max(calls, 1), _LARGEST_BATCH)
+        for _ in range(batch):
             call()
         device.synchronize()
         calls += batch
@@ -73,7 +75,7 @@ def _multiply_add(x: Any, a: Any, b: Any, rounds: Any) -> Any:
 
 @functools.cache
 def bandwidth(device: Device) -> float:
-    """Bytes a second in an addition of arrays that no cache holds."""
+    """Measures the bytes a second in an addition of arrays that no cache holds."""
     array_bytes = _UNCACHED_BYTES.get(device._adapter.kind, _OTHER_UNCACHED_BYTES)
     if device.limits:
         array_bytes = min(array_bytes, device.limits.max_binding_bytes // _PAGE_BYTES * _PAGE_BYTES)
@@ -85,7 +87,7 @@ def bandwidth(device: Device) -> float:
 
 @functools.cache
 def arithmetic(device: Device) -> float:
-    """FLOPs a second in f32 multiply-adds that touch no memory."""
+    """Measures the FLOPs a second in f32 multiply-adds that touch no memory."""
     size, rounds = (1 << 10, 8) if _is_software(device) else (1 << 19, 128)
     x = ops.random.uniform(size=size, seed=0, device=device)
     flops = 2 * size * _CHAINS * _UNROLLED * rounds
@@ -94,7 +96,7 @@ def arithmetic(device: Device) -> float:
 
 @functools.cache
 def matrices(device: Device, dtype: DType) -> float:
-    """FLOPs a second in kgen's own large product of `dtype`. The language has no other way to the matrix units."""
+    """Measures the FLOPs a second of a large `matmul` of `dtype`, which runs on the matrix units if there are any."""
     size = 128 if _is_software(device) else 4096
     a = ops.random.uniform(-2.0, 2.0, (size, size), seed=0, device=device).astype(dtype)
     kg.eval(a)

@@ -45,8 +45,9 @@ def _tune(device: Device, budget: float, path: Path, workload: Workload) -> str:
         outcomes.append(ScheduleSearch(*call).run(budget))
         return outcomes[-1].executable
 
+    # A copy has a cache of its own, which calls the tuner whatever is on file.
     original = workload.kernel
-    kernel = Kernel(original.__kgen_function__, original._shapes, None, original._fast_math)
+    kernel = Kernel(original.__kgen_function__, original._shapes, None, original._fast_math, hints=original._hints)
     kernel._cache.tuner, kernel._cache.retunes = tuner, True
     with device:
         kernel(*workload.arguments(device), **workload.constants)

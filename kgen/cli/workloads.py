@@ -1,4 +1,4 @@
-"""The one call of each kernel that `explain`, `bench` and `tune` look at, from the options that they share."""
+"""Makes the call of each kernel that `explain`, `bench` and `tune` look at, from the options that they share."""
 
 import argparse
 import ast

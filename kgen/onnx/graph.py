@@ -74,7 +74,7 @@ class OnnxGraph:
 
 @dataclass(eq=False, slots=True)
 class Network:
-    """All that a file says."""
+    """A whole model as its file gives it: the graph, the constants, and the inputs and outputs."""
 
     graph: OnnxGraph
     constants: dict[str, Host]
@@ -83,11 +83,11 @@ class Network:
     outputs: list[TensorInfo]
     doc: str = ""
     problems: list[str] = field(default_factory=list)
-    """What reading found that kgen lacks, such as a type."""
+    """Descriptions of what the file uses and kgen lacks, such as a type."""
     wide: set[str] = field(default_factory=set)
     """The inputs and outputs that have a type of 64 bits in the file."""
 
 
 def printable(text: str) -> str:
-    """Text from a file, for a message: as it is, or quoted if it holds what a terminal might act on."""
+    """Makes text from a file safe for a message. It is quoted if it holds what a terminal might act on."""
     return text if text.isprintable() else repr(text)

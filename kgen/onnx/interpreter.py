@@ -26,7 +26,7 @@ _MISFITS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
 class GraphInterpreter:
-    """A model's constants, and the means to run its graphs on them."""
+    """Runs a model's graphs on its constants, by calling each node's operator."""
 
     def __init__(
         self,
@@ -47,7 +47,7 @@ class GraphInterpreter:
             self._last_uses |= _last_uses(each)
 
     def run(self, inputs: Sequence[Any]) -> list[Array]:
-        """The model's outputs, on the default device."""
+        """Gives the model's outputs, on the default device."""
         outputs = self._run_graph(self._graph, self._constants, Magnitudes(), *inputs)
         return [self._on_device(name, value) for name, value in zip(self._graph.outputs, outputs, strict=True)]
 
@@ -61,6 +61,7 @@ class GraphInterpreter:
         return [self._widened(name, scope[name]) for name in graph.outputs]
 
     def _run_node(self, node: OnnxNode, scope: Scope, magnitudes: Magnitudes) -> None:
+        """Adds a node's outputs to `scope`. It runs on the host if it can, and else on the device."""
         operator = OPERATORS[node.op]
         inputs = [scope[name] if name else None for name in node.inputs]
         data = [place for place, value in enumerate(inputs) if value is not None and not operator.is_setting(place)]
@@ -68,28 +69,36 @@ class GraphInterpreter:
         if all(is_host(inputs[place]) for place in data) and may_run_on_host(node, self._settings):
             results = run_on_host(node, inputs)
         if results is None:
-            given = inputs.copy()
-            for place in data:
-                inputs[place] = self._operand(node, place, inputs[place])
-            bodies = {
-                key: functools.partial(self._run_graph, value, scope, magnitudes)
-                for key, value in node.attributes.items()
-                if isinstance(value, OnnxGraph)
-            }
-            results = _call(node, inputs, bodies | {"on_host": False})
-            if results and not magnitudes.note(node, given, results[0]) and node in self._may_overflow:
-                results[0] = checked(node, inputs, results[0], lambda floats: _call(node, floats, {}))
+            results = self._run_on_device(node, inputs, data, scope, magnitudes)
         if results is None:
+            # The node stands for a pattern, and its operator does not take these shapes.
             inner = ChainMap[str, Any]({}, scope)
             for original in node.original:
                 self._run_node(original, inner, magnitudes)
             results = [inner[name] for name in node.outputs]
-        elif halved := [name for name in node.inputs if name in self._halved]:
-            results = [cast(results[0], self._halved[halved[0]]), *results[1:]] if operator.takes_halves else results
+        elif operator.takes_halves and (halved := [name for name in node.inputs if name in self._halved]):
+            results = [cast(results[0], self._halved[halved[0]]), *results[1:]]
         scope.update((name, result) for name, result in zip(node.outputs, results, strict=False) if name)
 
+    def _run_on_device(
+        self, node: OnnxNode, inputs: list[Any], data: list[int], scope: Scope, magnitudes: Magnitudes
+    ) -> list[Any] | None:
+        """Gives a node's results, or None if its operator declines. `data` has the places that are no settings."""
+        operands = inputs.copy()
+        for place in data:
+            operands[place] = self._operand(node, place, inputs[place])
+        bodies = {
+            key: functools.partial(self._run_graph, value, scope, magnitudes)
+            for key, value in node.attributes.items()
+            if isinstance(value, OnnxGraph)
+        }
+        results = _call(node, operands, bodies | {"on_host": False})
+        if results and not magnitudes.note(node, inputs, results[0]) and node in self._may_overflow:
+            results[0] = checked(node, operands, results[0], lambda floats: _call(node, floats, {}))
+        return results
+
     def _operand(self, node: OnnxNode, place: int, value: Any) -> Any:
-        """An input of a node that runs on the device, in the form that its operator takes."""
+        """Gives an input of a node that runs on the device, in the form that its operator takes."""
         operator, name = OPERATORS[node.op], node.inputs[place]
         if is_host(value) and operator.stays_on_host(place, value):
             return value
@@ -104,13 +113,13 @@ class GraphInterpreter:
         return self._widened(name, self._weights[name]) if name in self._weights else on_device(value)
 
     def _widened(self, name: str, value: Any) -> Any:
-        """A value in the type that the file gives it."""
+        """Gives a value in the type that the file gives it, if it is a weight that was narrowed."""
         return cast(value, self._halved[name]) if name in self._halved and not is_host(value) else value
 
 
 @ignoring_float_errors
 def run_on_host(node: OnnxNode, inputs: Sequence[Any]) -> list[Any] | None:
-    """The results of a node whose inputs are on the host, or None if it turns out to need the device."""
+    """Runs a node whose inputs are on the host. It gives None if the node turns out to need the device."""
     return _call(node, inputs, {"on_host": True})
 
 
@@ -146,7 +155,7 @@ def _located(error: Error, node: OnnxNode) -> Error:
 
 
 def _last_uses(graph: OnnxGraph) -> dict[OnnxNode, list[str]]:
-    """For each node, the values that can be let go once it has run. That frees their memory for later nodes."""
+    """Gives, for each node, the values that nothing reads after it. To drop them frees their memory for later nodes."""
     last: dict[str, OnnxNode] = {}
     for node in graph.nodes:
         last.update((name, node) for name in node.reads() if name in last)

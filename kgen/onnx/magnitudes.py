@@ -1,7 +1,7 @@
 """Bounds the integers that a call makes from ranges, masks and constants, so that they need no check on the device.
 
-Such are the positions from which a transformer builds its masks. A bound is a number that no element exceeds in
-magnitude. While a model is exported it may be symbolic, and then the bundle's host checks that it fits.
+An example is the positions from which a transformer builds its masks. A bound is a number that no element exceeds
+in magnitude. While a model is exported it may be symbolic, and then the bundle's host checks that it fits.
 """
 
 from __future__ import annotations
@@ -18,15 +18,16 @@ from kgen.onnx.graph import OnnxNode
 from kgen.onnx.values import is_host
 from kgen.runtime.symbolic import peek
 
-_COMFORTABLE = 1 << 24
+_LARGEST_BOUND = 1 << 24
 """A larger bound is dropped. A bundle then still takes calls that are much larger than its typical one."""
 
-_MOVING = (
+_NEVER_GROWING = (
     "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile", "Slice", "Gather", "GatherND",
     "GatherElements", "Cast", "Abs", "Neg", "Div",
 )  # fmt: skip
+"""The operators whose result is no larger than their first input."""
 _RULES: dict[str, tuple[slice, Callable[[list[Any]], Any]]] = {
-    **dict.fromkeys(_MOVING, (slice(1), sum)),
+    **dict.fromkeys(_NEVER_GROWING, (slice(1), sum)),
     **dict.fromkeys(("Add", "Sub", "Min", "Max", "Concat"), (slice(None), sum)),
     "Mul": (slice(None), math.prod),
     "Range": (slice(2), sum),
@@ -52,7 +53,7 @@ class Magnitudes:
             bound = None if any(each is None for each in bounds) else combine(bounds)
         except CompileError:  # The expression is too long to follow.
             return False
-        if bound is None or peek(bound) > _COMFORTABLE or not bound <= INT_MAX:
+        if bound is None or peek(bound) > _LARGEST_BOUND or not bound <= INT_MAX:
             return False
         self._bounds[node.outputs[0]] = bound
         return True

@@ -21,7 +21,7 @@ from kgen.onnx.interpreter import GraphInterpreter
 from kgen.onnx.operators import OPERATORS
 from kgen.onnx.overflow import checked_cast, nodes_that_may_overflow
 from kgen.onnx.patterns import recognise
-from kgen.onnx.placement import place
+from kgen.onnx.placement import place_values
 from kgen.onnx.replays import Replays
 from kgen.onnx.simplifying import remove_unused, simplify
 from kgen.onnx.support import require_support
@@ -33,10 +33,10 @@ from kgen.source import warn
 
 _F16 = np.finfo(np.float16)
 _USUAL_BATCH, _USUAL_LENGTH, _USUAL_SIDE = 1, 128, 224
-"""What a bundle is made fast at unless it is told: for a first dimension, for the sides of an image, and otherwise."""
+"""The typical extents of a bundle, if none are given: of a first dimension, of any other, and of an image's sides."""
 _IMAGE_RANK = 4
 _TOTAL_LENGTH = re.compile(r"^total_|^past_\w*_(1|sequence_length)$")
-"""The identifiers for exporters' names of a sum of two lengths, such as "past_sequence_length + 1"."""
+"""Matches the names that exporters give to a past and a new length together, as `_identifier` spells them."""
 
 
 class Model:
@@ -57,25 +57,18 @@ class Model:
         self.device = discovery.current_device() if device is None else discovery.device(device)
         require_support(name, network)
         simplify(network)
-        recognise(network, place(network).host)
+        recognise(network, place_values(network).host)
         remove_unused(network)
-        placement = place(network)
+        placement = place_values(network)
         self._host_inputs = placement.host.intersection(network.graph.inputs)
-        self._weights: dict[str, Array] = {}
-        halved: dict[str, DType] = {}
         with self.device:
-            for weight in placement.weights:
-                value = network.constants[weight]
-                if weight_type != f32 and _can_halve(value, weight_type):
-                    halved[weight] = f32
-                try:
-                    self._weights[weight] = upload(value, weight_type if weight in halved else None)
-                except Error as error:
-                    error.message = f"in the weight {weight!r}: {error.message}"
-                    raise
+            self._weights, halved = _upload_weights(network, placement.weights, weight_type)
+        # A single number stays on the host, and reaches the ops as a scalar.
         host = {key: value for key, value in network.constants.items() if key in placement.host or value.size <= 1}
-        growing = nodes_that_may_overflow(network)
-        self._interpreter = GraphInterpreter(network.graph, host, self._weights, halved, placement.settings, growing)
+        may_overflow = nodes_that_may_overflow(network)
+        self._interpreter = GraphInterpreter(
+            network.graph, host, self._weights, halved, placement.settings, may_overflow
+        )
         # A replay runs no Python, so it can neither look at an input nor read a shape back. The oracle gains nothing.
         reads_back = any(OPERATORS[node.op].reads_back for node in network.graph.walk())
         needs_python = reads_back or self._host_inputs or not placement.settings <= placement.host
@@ -116,7 +109,7 @@ class Model:
         return f"<kgen model {self.__name__}({inputs}) -> ({outputs}) on {self.device.name}>"
 
     def _bind(self, args: Sequence[Any], named: dict[str, Any]) -> list[Any]:
-        """The inputs of a call, in the model's order."""
+        """Gives the inputs of a call in the model's order, or raises if they do not match its names."""
         names = [info.name for info in self.inputs]
         rest = names[len(args) :]
         if len(args) > len(names):
@@ -130,7 +123,7 @@ class Model:
         raise ShapeError(f"{self.__name__} takes ({', '.join(map(_described, self.inputs))}), but {problem}")
 
     def _checked(self, info: TensorInfo, value: Any) -> Any:
-        """An input in the type that the file gives it, where the graph wants it: on the host, or on the device."""
+        """Checks an input, and gives it in the file's type, on the host or on the device as the graph wants."""
         name = printable(info.name)
         tensor = as_tensor(value) if isinstance(value, Array | Symbolic) else conversion.as_host(value, name)
         own = dtype_of(tensor) if isinstance(value, Array | Symbolic) else conversion.argument_type(tensor.dtype, name)
@@ -169,7 +162,7 @@ class Model:
         return {info.name: parameter for info, parameter in zip(self.inputs, given, strict=True)}, usual
 
     def _parameter(self, info: TensorInfo, identifiers: dict[str, str]) -> Parameter:
-        """An input as a parameter of a signature. An integer that a shape depends on is a scalar there."""
+        """Gives an input as a parameter of a signature. An integer that a shape depends on is a scalar there."""
         if info.shape is None:
             raise CompileError(f"the file gives no rank for {info.name!r}", remedy="Give a signature.")
         if info.name in self._host_inputs and not info.shape and info.dtype.kind == "i":
@@ -181,8 +174,23 @@ class Model:
         return Parameter(info.dtype, tuple(dims))
 
 
+def _upload_weights(network: Network, names: Sequence[str], dtype: DType) -> tuple[dict[str, Array], dict[str, DType]]:
+    """Gives these constants on the default device, and the file's type for each that was narrowed to `dtype`."""
+    weights, halved = {}, {}
+    for name in names:
+        value = network.constants[name]
+        if dtype != f32 and _can_halve(value, dtype):
+            halved[name] = f32
+        try:
+            weights[name] = upload(value, dtype if name in halved else None)
+        except Error as error:
+            error.message = f"in the weight {name!r}: {error.message}"
+            raise
+    return weights, halved
+
+
 def _identifier(name: str, identifiers: dict[str, str]) -> str:
-    """The name of an extent as a signature can hold it. `identifiers` has those that were made so far."""
+    """Gives the name of an extent in a form that a signature can hold. `identifiers` has those made so far."""
     if name not in identifiers:
         identifier = re.sub(r"\W+|^(?=\d)", "_", name)
         while identifier in identifiers.values():

@@ -33,7 +33,7 @@ _HALF_WRAP, _INT64_END = 2.0**31, 2.0**63
 
 
 def nodes_that_may_overflow(network: Network) -> set[OnnxNode]:
-    """The nodes that can make values larger, less those whose type surely has 32 bits or fewer.
+    """Finds the nodes that can make values larger, less those whose type surely has 32 bits or fewer.
 
     An int32 wraps in every runtime, and a hash may rely on that.
     """
@@ -60,7 +60,10 @@ def _gives_narrow(node: OnnxNode, narrow: set[str]) -> bool:
 
 
 def checked(node: OnnxNode, inputs: Sequence[Any], result: Any, run: Callable[[list[Any]], Any]) -> Any:
-    """The result of a node that may overflow. `run` gives the node's results for other inputs."""
+    """Gives the result of a node that may overflow, with a check that it has not.
+
+    `run` runs the node on other inputs.
+    """
     if not isinstance(result, Array) or result.dtype not in (i32, u32):
         return result
     if node.op in ("Cast", "CastLike"):
@@ -83,7 +86,7 @@ def checked(node: OnnxNode, inputs: Sequence[Any], result: Any, run: Callable[[l
         rough = on_device(floats[0]) / ops.where(divisor == 0, float("inf"), divisor)
     else:
         (rough,) = run(floats)
-    return apply(_unwrapped(node.op), result, rough)
+    return apply(_wrap_check(node.op), result, rough)
 
 
 def _adds_up(scatter: OnnxNode) -> bool:
@@ -95,8 +98,8 @@ def _as_floats(x: Tensor) -> Tensor:
 
 
 @functools.cache
-def _unwrapped(op: str) -> Callable[[kg.Value, kg.Value], kg.Value]:
-    """The scalar function that gives an integer if it is near its value in floats."""
+def _wrap_check(op: str) -> Callable[[kg.Value, kg.Value], kg.Value]:
+    """Makes the scalar function that asserts that an integer is near its value in floats, and gives the integer."""
 
     def within_32_bits(result: kg.Value, rough: kg.Value) -> kg.Value:
         has_wrapped = kg.abs(result.astype(f32) - rough) >= _HALF_WRAP
@@ -107,7 +110,7 @@ def _unwrapped(op: str) -> Callable[[kg.Value, kg.Value], kg.Value]:
 
 
 def checked_cast(x: Array, dtype: DType, what: str) -> Array:
-    """An Array in another type. If that is an integer type, every number must fit it."""
+    """Converts an Array to another type. If that is an integer type, every number is checked to fit it."""
     if x.dtype == dtype or dtype.kind not in "iu" or x.dtype.kind == "b":
         return cast(x, dtype)
     converted: Array = apply(_converter(dtype, what), x)

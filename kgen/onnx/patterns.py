@@ -29,7 +29,7 @@ _COMMUTATIVE = ("Add", "Mul")
 _CONSTANT_TOLERANCE = 1e-6
 """How far a constant may be from the pattern's number, relatively, once that is rounded to the constant's type."""
 _SCORE_STEPS = ("Add", "Mul", "Div", "Where", "Cast", "Reshape", "Max")
-"""What may lie between attention's first product and its softmax."""
+"""The operators that may lie between attention's first product and its softmax."""
 _MOST_SCORE_STEPS = 8
 
 
@@ -114,6 +114,7 @@ class _Recogniser:
         return None
 
     def _fused(self, op: str, inputs: list[str], nodes: Sequence[OnnxNode], **attributes: Any) -> OnnxNode:
+        """Makes the node that takes the place of `nodes`."""
         original = sorted(set(nodes), key=lambda node: self._places[node])
         return OnnxNode(f"kgen.{op}", inputs, original[-1].outputs, attributes, original[-1].name, original=original)
 
@@ -152,7 +153,7 @@ class _Recogniser:
         return axes[0] if axes and len(axes) == 1 and mean.attributes.get("keepdims", 1) else None
 
     def _attention(self, last: OnnxNode) -> OnnxNode | None:
-        """Follows the left operand of a product up through a softmax, to another product."""
+        """Finds attention that ends at a product: its left operand is a softmax of another product."""
         nodes = [last]
         softmax = self._producers.get(self._above_weights(last.inputs[0], nodes))
         reshapes = [(node, 0) for node in reversed(nodes) if node.op == "Reshape"]
@@ -183,7 +184,10 @@ class _Recogniser:
         return self._fused("Attention", [*queries_and_keys, last.inputs[1], *operands], nodes, steps=steps, axis=axis)
 
     def _above_weights(self, name: str, nodes: list[OnnxNode]) -> str:
-        """What attention's weights come from, past casts, reshapes and the zeroing of NaNs, which go into `nodes`."""
+        """Follows attention's weights back past casts, reshapes and the zeroing of NaNs, and gives the value there.
+
+        The nodes that it passes are added to `nodes`.
+        """
         for values, covered in self._matches([_WITHOUT_NAN, ("Cast", "x"), ("Reshape", "x", None)], name):
             if all(map(_keeps_floats, covered)):
                 nodes += covered
@@ -191,12 +195,13 @@ class _Recogniser:
         return name
 
     def _path_to_product(self, name: str, most_steps: int) -> list[tuple[OnnxNode, int]] | None:
-        """The shortest way from a MatMul to a value: each node, and the place of the input that it continues."""
+        """Gives the shortest path from a MatMul to a value, as pairs of a node and its input that is on the path."""
         node = self._producers.get(name)
         if node is not None and node.op == "MatMul":
             return [(node, 0)]
         if node is None or node.op not in _SCORE_STEPS or not _keeps_floats(node) or most_steps == 0:
             return None
+        # The inputs through which the scores may arrive.
         places = {"Add": (0, 1), "Mul": (0, 1), "Where": (1, 2)}.get(node.op, (0,))
         paths = [(self._path_to_product(node.inputs[place], most_steps - 1), place) for place in places]
         return min(([*path, (node, place)] for path, place in paths if path), key=len, default=None)
@@ -211,7 +216,7 @@ class _Recogniser:
         return None if constant is None or constant.shape not in ((), (1,)) else float(only(as_setting(constant)))
 
     def _matches(self, pattern: Pattern, name: str, so_far: _Match | None = None) -> Iterator[_Match]:
-        """Each way in which a value fits a pattern, and agrees with what has been matched so far."""
+        """Yields each way in which a value fits a pattern, and agrees with what has been matched so far."""
         so_far = so_far or _Match({}, ())
         if pattern is None:
             yield so_far

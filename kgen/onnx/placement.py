@@ -1,8 +1,10 @@
 """Decides what lives on the host and what on the device, so that no shape is ever read back.
 
+A *setting* is an input that an operator needs as Python numbers, such as the shape of a Reshape or the axes of a sum.
+
 A node runs on the host if NumPy can do its work and its inputs are there. That covers the arithmetic which exporters
-write between a Shape and a Reshape. A generator such as Range does so only if some setting, such as a shape, depends
-on its result, since otherwise it is making data.
+write between a Shape and a Reshape. A generator such as Range does so only if some setting depends on its result, since
+otherwise it is making data.
 """
 
 from __future__ import annotations
@@ -31,7 +33,8 @@ class ValuePlacement:
     """The constants that some node needs on the device."""
 
 
-def place(network: Network) -> ValuePlacement:
+def place_values(network: Network) -> ValuePlacement:
+    """Finds the settings, going back from their uses, and then what can be computed on the host, going forward."""
     nodes = list(network.graph.walk())
     settings: set[str] = set()
     for node in reversed(nodes):
@@ -63,7 +66,10 @@ def may_run_on_host(node: OnnxNode, settings: set[str]) -> bool:
 
 
 def _settings_of(node: OnnxNode, is_needed: bool) -> Iterator[str]:
-    """The values that a node wants on the host. `is_needed` says that a setting depends on one of its outputs."""
+    """Yields the values that a node wants on the host.
+
+    `is_needed` says that a setting depends on one of its outputs.
+    """
     operator = OPERATORS[node.op]
     wants_all = is_needed and operator.runs_on_host and node.op not in _SHAPE_QUERIES
     yield from (name for place, name in enumerate(node.inputs) if name and (wants_all or operator.is_setting(place)))

@@ -43,6 +43,7 @@ class _Damaged(Exception):
 
 
 def read_model(path: Path) -> Network:
+    """Reads a model, or raises an error that says what is wrong with its file."""
     model = _parse(path)
     try:
         return _Reader(path, _with_functions_inlined(model)).network()
@@ -64,7 +65,7 @@ def _parse(path: Path) -> onnx.ModelProto:
 
 
 def _with_functions_inlined(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The model with its own functions written out, and ONNX's definition in place of each operator that kgen lacks."""
+    """Writes out the model's own functions, and ONNX's definition of each operator that kgen lacks."""
     try:
         if model.functions:
             model = onnx.inliner.inline_local_functions(model, convert_version=True)
@@ -280,7 +281,7 @@ def _find(name: str, scope: MutableMapping[str, str]) -> str:
 
 
 def _sorted(nodes: list[OnnxNode]) -> list[OnnxNode]:
-    """The nodes in an order in which they can run. That is the file's, unless a tool has shuffled them."""
+    """Puts the nodes in an order in which they can run. That is the file's, unless a tool has shuffled them."""
     places = {name: place for place, node in enumerate(nodes) for name in node.outputs}
     needs = {place: [places[name] for name in node.reads() if name in places] for place, node in enumerate(nodes)}
     if all(earlier < place for place, needed in needs.items() for earlier in needed):

@@ -10,8 +10,9 @@ from kgen.errors import DeviceError
 from kgen.tracing import capture
 
 _MOST_RECORDED = 64
-"""Sets of shapes. A captured function keeps more than this, so none is ever recorded twice."""
+"""The most sets of shapes to record. A captured function keeps more than this, so none is ever recorded twice."""
 _RECENT_CALLS = 2
+"""Shapes count as recurring if one of this many unrecorded calls before had them."""
 
 
 class Replays:

@@ -15,6 +15,7 @@ _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 
 
 def require_support(name: str, network: Network) -> None:
+    """Raises a CompileError that lists all that a model needs and kgen lacks, if there is any."""
     problems = Counter(network.problems)
     for node in network.graph.walk():
         problems.update(_problems(node))
@@ -25,6 +26,7 @@ def require_support(name: str, network: Network) -> None:
 
 
 def _problems(node: OnnxNode) -> Iterator[str]:
+    """Yields a description of each thing that a node needs and its operator lacks."""
     op, operator = printable(node.op), OPERATORS.get(node.op)
     if operator is None or node.op.startswith("kgen."):
         yield f"the operator {op}"

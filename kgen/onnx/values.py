@@ -50,7 +50,7 @@ def numpy_type(code: int) -> np.dtype[Any]:
 
 
 def type_problem(code: int) -> str | None:
-    """Words for one of ONNX's type numbers if kgen lacks that type, and otherwise None."""
+    """Describes one of ONNX's type numbers if kgen lacks that type, and otherwise gives None."""
     from onnx import TensorProto
 
     if code not in TensorProto.DataType.values():
@@ -75,7 +75,7 @@ def is_host(value: Any) -> bool:
 
 
 def library(*tensors: Tensor) -> Any:
-    """NumPy for tensors that are all on the host, and otherwise `kgen.ops`, whose functions have the same names."""
+    """Gives NumPy for tensors that are all on the host, and else `kgen.ops`, whose functions have the same names."""
     return np if all(map(is_host, tensors)) else ops
 
 
@@ -90,7 +90,7 @@ def host_integers(numbers: Sequence[Any]) -> Host:
 
 
 def as_tensor(result: Any) -> Any:
-    """An operator's result in its usual form. NumPy gives a bare number for a tensor with no dimensions."""
+    """Gives an operator's result as a tensor. NumPy gives a bare number for one with no dimensions."""
     if isinstance(result, Symbolic) or type(result) is int:
         return host_integers([result]).reshape(())
     if isinstance(result, np.generic | bool):
@@ -112,7 +112,7 @@ def as_number(tensor: Tensor) -> Any:
 
 
 def only(setting: Any) -> Any:
-    """The one number in a setting, which exporters write both as a scalar and as a vector of one."""
+    """Gives the one number in a setting, which exporters write both as a scalar and as a vector of one."""
     while isinstance(setting, list):
         (setting,) = setting
     return setting

@@ -14,11 +14,11 @@ from kgen.onnx.values import Tensor, cast, only
 from kgen.runtime.symbolic import is_unit
 
 _RANK = 4
-"""That of `[batch, heads, length, width]`, and of the scores, `[batch, heads, queries, keys]`."""
+"""The rank of `[batch, heads, length, width]`, and of the scores, `[batch, heads, queries, keys]`."""
 
 
 def _split_heads(x: Tensor, heads: int) -> Any:
-    """`[batch, length, heads * width]` as `[batch, heads, length, width]`. A tensor in that form stays as it is."""
+    """Turns `[batch, length, heads * width]` into `[batch, heads, length, width]`, unless it has that form already."""
     if x.ndim == _RANK:
         return x
     batch, length, width = x.shape
@@ -31,28 +31,28 @@ def _merge_heads(x: Tensor) -> Any:
 
 
 def _per_batch(x: Tensor) -> Any:
-    """A vector with a value for each sequence, so that it broadcasts to the scores."""
+    """Shapes a vector with a value for each sequence so that it broadcasts to the scores."""
     return x.reshape(-1, 1, 1, 1)
 
 
-def _both(mask: Tensor, allowed: Tensor) -> Any:
-    """A mask, which may be None, that also hides the keys which are not `allowed`."""
+def _restricted(mask: Tensor, allowed: Tensor) -> Any:
+    """Gives a mask that hides what `mask` does, if there is one, and also the keys that are not `allowed`."""
     if mask is None:
         return allowed
     return mask & allowed if mask.dtype == boolean else ops.where(allowed, mask, -math.inf)
 
 
-def _band(mask: Tensor, q: Tensor, k: Tensor, offset: Any, before: int, after: int) -> Any:
-    """A mask that also hides keys too far `before` or `after` a query, which is at its index plus `offset`.
+def _banded(mask: Tensor, q: Tensor, k: Tensor, offset: Any, before: int, after: int) -> Any:
+    """Gives a mask that also hides the keys which are too far `before` or `after` a query.
 
-    A negative limit is none.
+    A query's position is its index plus `offset`. A negative limit means that there is none.
     """
     if before < 0 and after < 0:
         return mask
     distance = positions(k.shape[2], 3, _RANK) - (positions(q.shape[2], 2, _RANK) + offset)
     if before >= 0:
-        mask = _both(mask, distance >= -before)
-    return _both(mask, distance <= after) if after >= 0 else mask
+        mask = _restricted(mask, distance >= -before)
+    return _restricted(mask, distance <= after) if after >= 0 else mask
 
 
 def _attend_by_steps(
@@ -106,13 +106,13 @@ def Attention(
             widths = [(0, 0)] * (mask.ndim - 1) + [(0, k.shape[2] - mask.shape[-1])]
             mask = ops.pad(mask, widths, constant_values=False if mask.dtype == boolean else -math.inf)
     if key_lengths is not None:
-        mask = _both(mask, positions(k.shape[2], 3, _RANK) < _per_batch(key_lengths))
+        mask = _restricted(mask, positions(k.shape[2], 3, _RANK) < _per_batch(key_lengths))
         offset = _per_batch(key_lengths) - q.shape[2] if past_k is None else offset
     is_plain = outputs < 4 and not softcap
     # The op's own causal mask skips the keys that it hides, but starts at the first key.
     op_is_causal = bool(is_causal) and is_plain and past_k is None and key_lengths is None
     after = 0 if is_causal and not op_is_causal else right_window_size
-    mask = _band(mask, q, k, offset, left_window_size, after)
+    mask = _banded(mask, q, k, offset, left_window_size, after)
     if is_plain:
         result, shown = ops.attention(q, k, v, mask, op_is_causal, scale), None
     else:
@@ -154,7 +154,7 @@ def MultiHeadAttention(
         penalty = ops.where(is_kept, 0.0, mask_filter_value)
         mask = penalty if mask is None else mask + penalty
     if unidirectional:
-        mask = _band(mask, q, k, 0 if past_k is None else past_k.shape[2], -1, 0)
+        mask = _banded(mask, q, k, 0 if past_k is None else past_k.shape[2], -1, 0)
     return _merge_heads(_attend(q, k, v, mask, scale or None)), k, v
 
 
@@ -237,7 +237,7 @@ def GroupQueryAttention(
         growth = [(0, 0), (0, 0), (0, max(only(total_length) - past_k.shape[2], 0)), (0, 0)]
         index = ops.broadcast_to(places, k.shape)
         k, v = ops.scatter(ops.pad(past_k, growth), 2, index, k), ops.scatter(ops.pad(past_v, growth), 2, index, v)
-    mask = _band(mask, q, k, offset, local_window_size - 1 if local_window_size > 0 else -1, 0)
+    mask = _banded(mask, q, k, offset, local_window_size - 1 if local_window_size > 0 else -1, 0)
     return _merge_heads(_attend(q, k, v, mask, scale or None, softcap)), k, v
 
 

@@ -18,7 +18,7 @@ from kgen.runtime.symbolic import is_unit, same_shape, surely_equal
 
 _LOWEST = float(np.finfo(np.float32).min)
 _ABSORBING = -1e30
-"""A number below this swallows any score, so to add it is the same as to put it in the score's place."""
+"""To add a number below this to a score gives that number again, as if it had been put in the score's place."""
 _HIDING = -1e4
 """The highest value that models put in place of a score in order to hide it."""
 
@@ -76,7 +76,7 @@ def Attention(q: Tensor, turned_k: Tensor, v: Tensor, *operands: Tensor, steps: 
     """`steps(q @ turned_k) @ v`, where one step is a softmax along `axis`. `operands` are the steps' other inputs."""
     if q.dtype.kind != "f" or min(q.ndim, turned_k.ndim, v.ndim) < 2 or not _shares_batch(q, turned_k):
         return NotImplemented
-    scores, rest = _Scores(q, turned_k.mT), list(operands)
+    scores, rest = _ScoreFormula(q, turned_k.mT), list(operands)
     for step in steps:
         if step.op == "Softmax" and axis not in (-1, len(scores.shape) - 1):
             return NotImplemented
@@ -96,21 +96,22 @@ def _shares_batch(q: Tensor, other: Tensor) -> bool:
     return _fits(other.shape[:-2], q.shape[:-2])
 
 
-class _Scores:
-    """Attention's scores as `q @ k.T * scale + bias`, never computed."""
+class _ScoreFormula:
+    """Attention's scores in the form `q @ k.T * scale + bias`, which `ops.attention` takes. They are never computed."""
 
     def __init__(self, q: Tensor, k: Tensor) -> None:
         self._q, self._k = q, k
         self._scale = 1.0
         self._bias: Tensor = None
-        self._must_stay_only_mask = False
+        self._has_weak_mask = False
+        """Whether a fill that is not low enough was taken for a mask. That is right only if no other step follows."""
         self.shape = (*q.shape[:-1], k.shape[-2])
         """The shape that the model sees the scores in."""
-        self._frame = self.shape
+        self._bias_shape = self.shape
         """The shape that the bias broadcasts to. It differs from `shape` if the scores were reshaped since."""
 
     def apply(self, step: ScoreStep, operands: Sequence[Tensor]) -> bool:
-        """Takes a step into the form, and gives whether that was possible."""
+        """Folds a step into the formula, and says whether that was possible."""
         if step.op in ("Cast", "Softmax"):
             return True
         if step.op == "Reshape":
@@ -119,7 +120,7 @@ class _Scores:
             return False
         if step.op in ("Scale", "Mul", "Div"):
             return self._multiply(operands[0], is_inverse=step.op == "Div")
-        if self._must_stay_only_mask or not same_shape(self.shape, self._frame):
+        if self._has_weak_mask or not same_shape(self.shape, self._bias_shape):
             return False
         if step.op == "Add":
             added = on_device(operands[0])
@@ -145,14 +146,16 @@ class _Scores:
             return False
         self.shape = tuple(shape)
         if self._bias is None:
-            self._frame = self.shape
-        elif same_shape(self._bias.shape[:-2], self._frame[:-2]):  # It is not broadcast, so it can follow at no cost.
-            self._bias, self._frame = self._bias.reshape((*shape[:-2], *self._bias.shape[-2:])), self.shape
+            self._bias_shape = self.shape
+        elif same_shape(
+            self._bias.shape[:-2], self._bias_shape[:-2]
+        ):  # It is not broadcast, so it can follow at no cost.
+            self._bias, self._bias_shape = self._bias.reshape((*shape[:-2], *self._bias.shape[-2:])), self.shape
         return True
 
     def _multiply(self, factor: Tensor, is_inverse: bool) -> bool:
         number = _float(factor)
-        if number is None or not 0 < number < math.inf or self._must_stay_only_mask:
+        if number is None or not 0 < number < math.inf or self._has_weak_mask:
             return False
         number = 1 / number if is_inverse else number
         self._scale *= number
@@ -161,26 +164,26 @@ class _Scores:
         return True
 
     def _select(self, condition: Tensor, fill: float, keeps_where_true: bool) -> bool:
-        """Puts `fill` in place of some scores, by adding a number that swallows them."""
+        """Puts `fill` in the place of some scores, by adding a number that is low enough to absorb them."""
         if not fill <= _ABSORBING:
             if self._bias is not None or not fill <= _HIDING:
                 return False
             # With no other mask, any low value hides a score, and a row that is all hidden has equal weights.
-            fill, self._must_stay_only_mask = _LOWEST, True
+            fill, self._has_weak_mask = _LOWEST, True
         kept = 0.0 if self._bias is None else cast(self._bias, f32)
         self._bias = ops.where(condition, kept, fill) if keeps_where_true else ops.where(condition, fill, kept)
         return True
 
     def attend(self, v: Tensor) -> Any:
-        """The softmax of the scores, times `v`."""
+        """Gives the softmax of the scores, times `v`."""
         if not _fits(v.shape[:-2], self.shape[:-2]):
             return NotImplemented
-        frame = self._frame[:-2]
+        frame = self._bias_shape[:-2]
         q = _with_heads(self._q, self._q.shape[:-2], frame)
         k = _with_heads(self._k, self._q.shape[:-2], frame)
         bias = self._bias
         if bias is not None and len(frame) > 2:
-            bias = bias.reshape((1,) * (len(self._frame) - bias.ndim) + bias.shape)
+            bias = bias.reshape((1,) * (len(self._bias_shape) - bias.ndim) + bias.shape)
             is_shared = all(map(is_unit, bias.shape[: len(frame) - 1]))
             bias = bias if is_shared else ops.broadcast_to(bias, frame[:-1] + bias.shape[-3:])
             bias = bias.reshape((math.prod(bias.shape[:-3]), *bias.shape[-3:]))
@@ -194,6 +197,6 @@ def _float(operand: Tensor) -> float | None:
 
 
 def _with_heads(x: Tensor, batch: Sequence[Any], frame: Sequence[Any]) -> Any:
-    """Matrices, broadcast to the dimensions `batch`, as `[batch, heads, ...]`. The heads are the frame's last."""
+    """Broadcasts matrices to the dimensions `batch`, and regroups those as two: the last of `frame`, and the rest."""
     whole = ops.broadcast_to(x, (*batch, *x.shape[-2:]))
     return whole.reshape((math.prod(frame[:-1]), math.prod(frame[-1:]), *x.shape[-2:]))

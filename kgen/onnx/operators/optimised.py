@@ -43,7 +43,9 @@ def FusedConv(
     return _ACTIVATIONS[activation](y if added is None else y + added, *parameters)
 
 
-def _of_two(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+def _quantised_binary(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    """Makes the quantised operator of a function of two real tensors."""
+
     def run(
         a: Tensor,
         a_scale: Tensor,
@@ -60,7 +62,9 @@ def _of_two(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return run
 
 
-def _of_one(function: Callable[..., Any]) -> Callable[..., Any]:
+def _quantised_unary(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes the quantised operator of a function of one real tensor."""
+
     def run(
         x: Tensor,
         x_scale: Tensor,
@@ -77,16 +81,16 @@ def _of_one(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _quantised_like(x: Tensor, real: Tensor, scale: Tensor, zero: Tensor) -> Any:
-    """Real values as quants. With no zero point to give their type, it is that of `x`."""
+    """Quantises real values. With no zero point to give their type, it is that of `x`."""
     return QuantizeLinear(real, scale, ops.zeros((), x.dtype) if zero is None else zero)
 
 
-operator(MICROSOFT + "QLinearAdd")(_of_two(ops.add))
-operator(MICROSOFT + "QLinearMul")(_of_two(ops.multiply))
-operator(MICROSOFT + "QLinearSigmoid", choices=_CHANNELS_FIRST)(_of_one(ops.sigmoid))
-operator(MICROSOFT + "QLinearGlobalAveragePool", choices=_CHANNELS_FIRST)(_of_one(GlobalAveragePool))
+operator(MICROSOFT + "QLinearAdd")(_quantised_binary(ops.add))
+operator(MICROSOFT + "QLinearMul")(_quantised_binary(ops.multiply))
+operator(MICROSOFT + "QLinearSigmoid", choices=_CHANNELS_FIRST)(_quantised_unary(ops.sigmoid))
+operator(MICROSOFT + "QLinearGlobalAveragePool", choices=_CHANNELS_FIRST)(_quantised_unary(GlobalAveragePool))
 operator(MICROSOFT + "QLinearAveragePool", choices=_CHANNELS_FIRST | AUTO_PADS, attributes_of=AveragePool)(
-    _of_one(AveragePool)
+    _quantised_unary(AveragePool)
 )
 
 

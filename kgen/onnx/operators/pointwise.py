@@ -30,7 +30,7 @@ _FLOAT = 1
 _NARROW_TYPES = (1, 2, 3, 4, 5, 6, 9, 10, 12, 16)
 """ONNX's numbers for kgen's types of up to 32 bits. A wider tensor is narrowed, and so has other bits."""
 
-# By ONNX's name, the op. NumPy has a function of the same name for those in the first of each pair.
+# Each table gives the op for ONNX's name. NumPy has a function of the same name, but for those in _DEVICE_UNARY.
 _UNARY = {
     "Abs": "abs", "Neg": "negative", "Sign": "sign", "Floor": "floor", "Ceil": "ceil", "Round": "round",
     "Sqrt": "sqrt", "Reciprocal": "reciprocal", "Exp": "exp", "Expm1": "expm1", "Log": "log", "Log1p": "log1p",

@@ -1,4 +1,7 @@
-"""Operators on quantised tensors, whose real values are `(quant - zero) * scale`."""
+"""Operators on quantised tensors.
+
+Each element is an integer, or *quant*, whose real value is `(quant - zero) * scale`.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,10 @@ _SCALARS = ("scale", "zero")
 
 
 def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Any:
-    """A scale or a zero point in a form that broadcasts to `x`. It is one value, a vector or one for each block."""
+    """Shapes a scale or a zero point to broadcast to `x`.
+
+    It is one value, a vector along `axis`, or one for each block.
+    """
     if parameter is None or is_host(parameter):
         return 0 if parameter is None else as_number(parameter)
     if parameter.size == 1:
@@ -30,12 +36,12 @@ def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Any
 
 
 def _centred(x: Tensor, zero: Tensor, axis: int, block_size: int = 0) -> Any:
-    """Quants less their zero point, as i32."""
+    """Subtracts their zero point from quants, as i32."""
     return cast(x, i32) if zero is None else cast(x, i32) - _spread(zero, x, axis, block_size)
 
 
 def _rounded(x: Tensor, zero: Any, dtype: DType) -> Any:
-    """Values that are in units of the scale, as quants of `dtype`."""
+    """Rounds values that are in units of the scale to quants of `dtype`."""
     return cast(ops.clip(ops.round(x) + zero, *integer_range(dtype)), dtype)
 
 
@@ -155,7 +161,7 @@ def MatMulNBits(
 
 
 def _each_quant(packed: Tensor, bits: int) -> Any:
-    """Bytes that hold several quants from their low bits up, with one element for each quant."""
+    """Unpacks bytes that each hold several quants, from their low bits up, to one element for each quant."""
     quants = (cast(packed, i32)[..., None] >> ops.arange(0, 8, bits)) & (2**bits - 1)
     return quants.reshape((*packed.shape[:-1], packed.shape[-1] * (8 // bits)))
 

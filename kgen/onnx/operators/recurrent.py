@@ -28,7 +28,10 @@ class _Layer:
     """What a step of one direction does, apart from its weights."""
 
     cell: Callable[..., list[kg.Value]]
-    """In a kernel: the new states at a unit. See `_advanced` for its arguments."""
+    """In a kernel: gives the new states at the unit `j`, as `cell(layer, given, recurred, peek, states, j)`.
+
+    For a gate at a unit, `given` is the weighted input, `recurred` the weighted state, and `peek` the peephole's term.
+    """
     activations: tuple[Activation, ...]
     clip: float | None
 
@@ -37,11 +40,12 @@ class _Layer:
 
 
 def _plain_cell(layer: _Layer, given: Gates, recurred: Gates, _: Gates, states: list[Row], j: kg.Value) -> list[Any]:
+    """The cell of a plain RNN."""
     return [layer.activated(0, given(0, j) + recurred(0, j, states[0]))]
 
 
 def _gated_cell(resets_product: bool) -> Callable[..., list[Any]]:
-    """A GRU's cell. Its reset gate scales either the weighted state, or the state before it is weighted."""
+    """Makes a GRU's cell. Its reset gate scales either the weighted state, or the state before it is weighted."""
 
     def cell(layer: _Layer, given: Gates, recurred: Gates, _: Gates, states: list[Row], j: kg.Value) -> list[Any]:
         (hidden,) = states
@@ -63,6 +67,7 @@ _GATED_CELLS = _gated_cell(False), _gated_cell(True)
 
 
 def _memory_cell(layer: _Layer, given: Gates, recurred: Gates, peek: Gates, states: list[Row], j: kg.Value) -> Any:
+    """The cell of an LSTM. `write`, `show` and `keep` are its input, output and forget gates, in ONNX's order."""
     hidden, memory = states
     write, show, keep, candidate = [given(gate, j) + recurred(gate, j, hidden) for gate in range(4)]
     before = memory(j)
@@ -127,6 +132,7 @@ def _all_steps(
 
 @kg.kernel
 def _one_step(weighted: kg.Tensor, states: kg.Tensor, is_live: Any, *weights: Any, layer: _Layer, count: int) -> Any:
+    """The states after one step."""
     b, j = kg.axes(2)
     goes_on = True if is_live is None else is_live[b]
     after = _advanced(weighted, weights, lambda s, k: states[s, b, k], count, (0, b, j), goes_on, layer)
@@ -136,12 +142,13 @@ def _one_step(weighted: kg.Tensor, states: kg.Tensor, is_live: Any, *weights: An
 def _states(
     weighted: Tensor, first: Tensor, lengths: Tensor, weights: Sequence[Any], backwards: bool, layer: _Layer
 ) -> Any:
-    """What `_all_steps` gives. No gradient flows through a kernel's loop, so Python loops where one is wanted."""
+    """Gives what `_all_steps` does. No gradient flows through a kernel's loop, so Python loops where one is wanted."""
     count = first.shape[0]
     if not is_recorded([weighted, first, *weights]):
         return _all_steps(weighted, first, lengths, *weights, layer=layer, count=count, backwards=backwards)
     states = [first]
-    for time in range(weighted.shape[0])[:: -1 if backwards else 1]:
+    times = range(weighted.shape[0])
+    for time in reversed(times) if backwards else times:
         is_live = None if lengths is None else lengths > time
         after = _one_step(weighted[time : time + 1], states[-1], is_live, *weights, layer=layer, count=count)
         states.append(ops.stack(after))

@@ -24,7 +24,10 @@ def _limits(dtype: DType) -> tuple[Any, Any]:
 
 
 def _extreme(name: str, end: int) -> Reduction:
-    """A maximum or a minimum. That of nothing is the given end of the type's range."""
+    """Makes a maximum or a minimum.
+
+    Over no elements it gives the type's least value if `end` is 0, or else its greatest.
+    """
 
     def reduce(x: Tensor, axes: Axes, keepdims: bool) -> Any:
         is_empty = any(surely_equal(x.shape[axis], 0) for axis in axes)
@@ -60,6 +63,8 @@ _ON_DEVICE: dict[str, Reduction] = {
 
 
 def _reduction(reduce: Reduction) -> Callable[..., Any]:
+    """Makes the operator of a reduction, which takes its axes as an attribute or as an input."""
+
     def function(x: Tensor, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Any:
         chosen = () if axes is None else as_axes(axes)
         if not chosen and not noop_with_empty_axes:
@@ -77,6 +82,8 @@ for _op, _reduce in (_ON_HOST_TOO | _ON_DEVICE).items():
 
 
 def _position_of(find: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes ArgMax or ArgMin from the op."""
+
     def function(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Any:
         if select_last_index:
             return x.shape[axis] - 1 - find(ops.flip(x, axis), axis, keepdims=bool(keepdims))
@@ -90,6 +97,8 @@ operator("ArgMin")(_position_of(ops.argmin))
 
 
 def _scan(scan: Callable[..., Any], identity: int) -> Callable[..., Any]:
+    """Makes CumSum or CumProd from the op."""
+
     def function(x: Tensor, axis: Any, *, exclusive: int = 0, reverse: int = 0) -> Any:
         axis = only(axis)
         if reverse:
@@ -112,7 +121,7 @@ def _hardmax(x: Tensor, axis: int) -> Any:
 
 
 def _along_rows(function: Callable[[Tensor, int], Any]) -> Callable[..., Any]:
-    """Softmax or one of its kin. Before opset 13, these take all the dimensions from `axis` on as one."""
+    """Makes Softmax or one of its kin. Before opset 13, these take all the dimensions from `axis` on as one."""
 
     def run(x: Tensor, *, axis: int | None = None, opset: int) -> Any:
         if opset >= 13:

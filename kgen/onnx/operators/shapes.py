@@ -11,6 +11,7 @@ import numpy as np
 
 from kgen import ops
 from kgen.errors import ShapeError
+from kgen.ir.index import INT_MAX
 from kgen.onnx.operators.table import operator
 from kgen.onnx.values import (
     Tensor,
@@ -26,7 +27,7 @@ from kgen.onnx.values import (
 from kgen.ops.arguments import axis_of, broadcast_shapes
 from kgen.runtime.symbolic import is_concrete, surely_equal
 
-_NO_LIMIT = 2**31 - 1
+_NO_LIMIT = INT_MAX
 """A slice's bound of at least this magnitude means the end of the dimension."""
 _LONGEST_HOST_RANGE = 1 << 16
 """A longer range, or a tensor that is repeated more often, is data and no shape, and is made on the device."""
@@ -137,9 +138,8 @@ def Slice(x: Tensor, starts: Any, ends: Any, axes: Any = None, steps: Any = None
         if step < 0 and start < -x.shape[axis]:
             start = 0  # ONNX clamps this start to the first element, where Python would take none.
         is_endless = is_concrete([end]) and (end >= _NO_LIMIT if step > 0 else end <= -_NO_LIMIT)
-        x = along(
-            x, axis, slice(None if step > 0 and surely_equal(start, 0) else start, None if is_endless else end, step)
-        )
+        is_from_start = step > 0 and surely_equal(start, 0)
+        x = along(x, axis, slice(None if is_from_start else start, None if is_endless else end, step))
     return x
 
 

@@ -39,19 +39,20 @@ class Operator:
     anywhere: Collection[str] = ()
     """The inputs that it takes wherever they are."""
     runs_on_host: bool = False
-    """It also works if all its inputs are NumPy arrays, and then gives such."""
+    """Whether it also works if all its inputs are NumPy arrays. It then gives NumPy arrays."""
     is_generator: bool = False
-    """Its result may be far larger than its inputs."""
+    """Whether its result may be far larger than its inputs."""
     is_random: bool = False
     reads_back: bool = False
-    """The shape of its result depends on the data, so it waits for the device."""
+    """Whether the shape of its result depends on the data, so that it waits for the device."""
     takes_halves: bool = False
-    """It reads a weight that was narrowed to 16 bits as it is. Others are given it widened again."""
+    """Whether it takes a weight that was narrowed to 16 bits as it is. Other operators are given that widened again."""
     choices: Mapping[str, Collection[Any]] = field(default_factory=dict)
     """For some attributes, the only values that are supported."""
     refused: Collection[str] = ()
     """The optional inputs that are not supported."""
     most_outputs: int | None = 1
+    """How many outputs it can give, or None for any number."""
     absent_outputs: Collection[int] = ()
     """The places of the optional outputs that are not supported."""
     oldest_opset: int = 0

@@ -41,16 +41,17 @@ def _op(name: str, x: Tensor) -> Any:
 
 
 def per_dimension(values: Sequence[int] | None, x: Tensor, default: int = 1) -> tuple[int, ...]:
+    """Gives an attribute's value for each dimension of an image, with `default` for one that is left out."""
     return tuple(values) if values else (default,) * (x.ndim - 2)
 
 
 def pad_pairs(pads: Sequence[int] | None, rank: int) -> Pads:
-    """ONNX lists the padding before each dimension, and then that after each."""
+    """Gives the padding before and after each dimension. ONNX lists all that before, and then all that after."""
     return list(zip(pads[:rank], pads[rank:], strict=True)) if pads else [(0, 0)] * rank
 
 
 def _halves(total: Any, auto_pad: str) -> tuple[Any, Any]:
-    """A dimension's padding, shared between its two ends. The odd one goes after only for SAME_UPPER."""
+    """Shares a dimension's padding between its two ends. The odd one goes after only for SAME_UPPER."""
     smaller = total // 2
     return (smaller, total - smaller) if auto_pad == "SAME_UPPER" else (total - smaller, smaller)
 
@@ -249,9 +250,8 @@ def Resize(
     # The op takes the last dimensions.
     last = list(range(x.ndim - len(changed), x.ndim))
     # The sizes alone set the spacing if they were given, or if the corners must meet.
-    is_stretched = (
-        sizes and keep_aspect_ratio_policy == "stretch"
-    ) or coordinate_transformation_mode == "align_corners"
+    has_own_sizes = sizes and keep_aspect_ratio_policy == "stretch"
+    is_stretched = has_own_sizes or coordinate_transformation_mode == "align_corners"
     resized = resample(
         ops.moveaxis(x, changed, last),
         [new_sizes[axis] for axis in changed],
