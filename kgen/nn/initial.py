@@ -1,4 +1,4 @@
-"""New parameters. Random ones are drawn from the default stream of `kgen.ops.random`."""
+"""The first values of parameters. Random ones are drawn from the default stream of `kgen.ops.random`."""
 
 from typing import Any
 
@@ -10,18 +10,23 @@ from kgen.ops.creation import Place
 from kgen.runtime.layout import Shape
 
 
-def trained(array: Array) -> Array:
-    """Makes a new array a parameter, with no copy."""
+def or_f32(dtype: Any) -> Any:
+    """The element type of a layer's arrays: its `dtype` option, or f32 if that is None."""
+    return kg.f32 if dtype is None else dtype
+
+
+def parameter(array: Array) -> Array:
+    """Marks a freshly made array as a parameter, in place, and gives it back."""
     make_leaf(array)
     return array
 
 
 def filled(shape: Shape, value: float, device: Place, dtype: Any) -> Array:
     """A parameter that starts as one value."""
-    return trained(ops.full(shape, value, kg.f32 if dtype is None else dtype, device=device))
+    return parameter(ops.full(shape, value, or_f32(dtype), device=device))
 
 
 def uniform(shape: Shape, fan: float, device: Place, dtype: Any) -> Array:
     """A parameter that starts uniform between plus and minus `fan ** -0.5`."""
     bound = fan**-0.5 if fan else 0.0
-    return trained(ops.random.uniform(-bound, bound, shape, dtype=kg.f32 if dtype is None else dtype, device=device))
+    return parameter(ops.random.uniform(-bound, bound, shape, dtype=or_f32(dtype), device=device))

@@ -43,14 +43,13 @@ class Embedding(Module):
         self.num_embeddings = integer(num_embeddings, "num_embeddings", 0)
         self.embedding_dim = integer(embedding_dim, "embedding_dim", 0)
         self.padding_idx = None
-        shape, dtype = (num_embeddings, embedding_dim), kg.f32 if dtype is None else dtype
-        weight = ops.random.normal(size=shape, dtype=dtype, device=device)
+        weight = ops.random.normal(size=(num_embeddings, embedding_dim), dtype=initial.or_f32(dtype), device=device)
         if padding_idx is not None:
             if not -num_embeddings <= integer(padding_idx, "padding_idx") < num_embeddings:
                 raise CallArgumentError(f"padding_idx is {padding_idx}, and there are {num_embeddings} embeddings")
             self.padding_idx = padding_idx % num_embeddings
             weight[self.padding_idx] = 0.0
-        self.weight = initial.trained(weight)
+        self.weight = initial.parameter(weight)
 
     def forward(self, indices: Data) -> Any:
         """Maps integers of any shape to their rows, `[..., embedding_dim]`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import reprlib
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
@@ -29,26 +30,23 @@ class Mismatch(NamedTuple):
 
 
 class _Member(NamedTuple):
-    """A parameter or a buffer, with its full name and where it is held."""
+    """An Array or a Module that a module holds, and where it is held: `holder[place]` is `value`."""
 
     key: str
-    role: str
-    array: Array
+    """Its dotted name, as in a `state_dict`."""
+    value: Any
     holder: Any
-    """The attributes, list or dict that has the array at `place`."""
+    """A module's `__dict__`, or a list, tuple or dict within that."""
     place: Any
 
 
-def _arrays_and_modules(value: Any, key: str, holder: Any, place: Any) -> Iterator[tuple[str, Any, Any, Any]]:
-    """The Arrays and Modules in an attribute, through lists, tuples and dicts.
-
-    Each comes with its name, its holder and its place there.
-    """
+def _members_in(value: Any, key: str, holder: Any, place: Any) -> Iterator[_Member]:
+    """The Arrays and Modules in an attribute, through lists, tuples and dicts."""
     if isinstance(value, Array | Module):
-        yield key, value, holder, place
+        yield _Member(key, value, holder, place)
     elif isinstance(value, list | tuple | dict):
         for inner, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _arrays_and_modules(item, f"{key}.{inner}", value, inner)
+            yield from _members_in(item, f"{key}.{inner}", value, inner)
 
 
 class Module:
@@ -99,14 +97,14 @@ class Module:
         self._buffer_roles[name] = _BUFFER if persistent else _TRANSIENT
         setattr(self, name, None if tensor is None else kg.asarray(tensor))
 
-    def _attributes(self) -> Iterator[tuple[str, Any, Any, Any]]:
+    def _own_members(self) -> Iterator[_Member]:
         """The Arrays and Modules among this module's own attributes."""
         for name, value in list(vars(self).items()):
-            yield from _arrays_and_modules(value, name, vars(self), name)
+            yield from _members_in(value, name, vars(self), name)
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
         """The modules directly below this one, with their names."""
-        return ((key, leaf) for key, leaf, _, _ in self._attributes() if isinstance(leaf, Module))
+        return ((member.key, member.value) for member in self._own_members() if isinstance(member.value, Module))
 
     def children(self) -> Iterator[Module]:
         """The modules directly below this one."""
@@ -134,18 +132,18 @@ class Module:
         """Whether an attribute is a buffer of either kind, a parameter, or neither."""
         return self._buffer_roles.get(key, _PARAMETER if is_parameter(value) else None)
 
-    def _members(self, *roles: str) -> Iterator[_Member]:
-        """The arrays of these roles in the whole tree, in the order of PyTorch."""
+    def _arrays(self, *roles: str) -> Iterator[_Member]:
+        """The arrays of these roles in the whole tree, with their full names, in the order of PyTorch."""
         for name, module in self._tree():
-            own = list(module._attributes())
+            own = list(module._own_members())
             for role in roles:
-                for key, leaf, holder, place in own:
-                    if role == module._role_of(key, leaf):
-                        yield _Member(f"{name}.{key}" if name else key, role, leaf, holder, place)
+                for key, value, holder, place in own:
+                    if role == module._role_of(key, value):
+                        yield _Member(f"{name}.{key}" if name else key, value, holder, place)
 
     def named_parameters(self) -> Iterator[tuple[str, Array]]:
         """The parameters with their full names. One that several layers share comes once."""
-        return _distinct((member.key, member.array) for member in self._members(_PARAMETER))
+        return _distinct((member.key, member.value) for member in self._arrays(_PARAMETER))
 
     def parameters(self) -> Iterator[Array]:
         """The parameters of this module and all below it, each once."""
@@ -153,7 +151,7 @@ class Module:
 
     def named_buffers(self) -> Iterator[tuple[str, Array]]:
         """The buffers with their full names."""
-        return _distinct((member.key, member.array) for member in self._members(_BUFFER, _TRANSIENT))
+        return _distinct((member.key, member.value) for member in self._arrays(_BUFFER, _TRANSIENT))
 
     def buffers(self) -> Iterator[Array]:
         """The buffers of this module and all below it, each once."""
@@ -161,7 +159,7 @@ class Module:
 
     def state_dict(self) -> dict[str, Array]:
         """Parameters and buffers by name. They share the module's memory, so later steps change them."""
-        return {member.key: member.array.detach() for member in self._members(_PARAMETER, _BUFFER)}
+        return {member.key: member.value.detach() for member in self._arrays(_PARAMETER, _BUFFER)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Mismatch:
         """Copies the arrays of `state_dict` into the module's own. If they do not fit, it raises and changes nothing.
@@ -224,16 +222,17 @@ class Module:
         floats = None if dtype is None else as_dtype(dtype)
         if floats and floats.kind != "f":
             raise CallArgumentError(f"the parameters of a module are floats, and cannot become {floats}")
-        members = list(self._members(_PARAMETER, _BUFFER, _TRANSIENT))
+        members = list(self._arrays(_PARAMETER, _BUFFER, _TRANSIENT))
+        parameters = {member.key for member in self._arrays(_PARAMETER)}
         for member in members:
             if isinstance(member.holder, tuple):
                 raise ShapeError(f"{member.key} is in a tuple, and cannot be replaced", remedy="Use a list.")
         moved: dict[int, Array] = {}
-        for _, role, old, holder, key in members:
+        for name, old, holder, key in members:
             where = place or old.device
             kind = floats if floats and old.dtype.kind == "f" else old.dtype
             if id(old) not in moved and (where, kind) != (old.device, old.dtype):
-                convert = parameter_like if role == _PARAMETER else kg.asarray
+                convert = parameter_like if name in parameters else kg.asarray
                 moved[id(old)] = convert(old, kind, where)
             holder[key] = moved.get(id(old), old)
         return self
@@ -248,7 +247,7 @@ class Module:
 
 
 def _distinct(pairs: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    """Named things, less those that came before under another name."""
+    """Drops each pair of a name and an object whose object came before."""
     seen = set()
     for name, thing in pairs:
         if id(thing) not in seen:
@@ -271,14 +270,16 @@ class Sequential(Module):
 
     def append(self, module: Module) -> Self:
         """Adds a module at the end."""
-        self._add(str(len(self)), module)
+        # A slice keeps the names that its modules had, so the next number may be taken.
+        name = next(str(number) for number in itertools.count(len(self)) if str(number) not in vars(self))
+        self._add(name, module)
         return self
 
     def __iter__(self) -> Iterator[Module]:
         return (value for value in vars(self).values() if isinstance(value, Module))
 
     def __len__(self) -> int:
-        return len(list(self.__iter__()))
+        return sum(1 for _ in self)
 
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):

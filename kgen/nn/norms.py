@@ -15,6 +15,7 @@ from kgen.ops.creation import Place
 from kgen.runtime.layout import Shape
 
 _F32_EPSILON = 2.0**-23
+"""The default `eps` of `RMSNorm`: the gap between 1 and the next f32."""
 
 
 @kg.kernel
@@ -68,7 +69,7 @@ class BatchNorm2d(Module):
             out = ops.batch_norm(x, *running, self.weight, self.bias, True, self.momentum, self.eps)
             count += 1
             return out
-        # A momentum of 1 leaves the statistics of this batch alone.
+        # With a momentum of 1, `seen` becomes the statistics of this batch, which are then averaged in.
         seen = [ops.zeros_like(statistic) for statistic in running]
         out = ops.batch_norm(x, seen[0], seen[1], self.weight, self.bias, True, 1.0, self.eps)
         count += 1
@@ -78,7 +79,7 @@ class BatchNorm2d(Module):
 
 
 def _over_last(norm: Callable[..., Any], shape: Shape, x: Data, *affine: Array | None, eps: float) -> Any:
-    """Applies a norm of the last dimension to the last few."""
+    """Applies `norm`, which normalises one dimension, to the last dimensions of `x`, whose shape is `shape`."""
     if x.shape[-len(shape) :] != shape:
         raise ShapeError(f"the input has the shape {x.shape}, which does not end in the normalized_shape {shape}")
     if len(shape) == 1:
@@ -88,7 +89,7 @@ def _over_last(norm: Callable[..., Any], shape: Shape, x: Data, *affine: Array |
 
 
 def _normalized_shape(value: Any) -> Shape:
-    """Checks the option of that name."""
+    """Checks a `normalized_shape` option, and gives it as a tuple."""
     if not (shape := as_shape(value, "normalized_shape")):
         raise CallArgumentError("normalized_shape needs at least one dimension")
     return shape

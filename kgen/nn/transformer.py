@@ -22,7 +22,10 @@ _LONGEST_WAVE = 1e4
 
 @kg.kernel
 def _attention_weights(q: kg.Tensor, k: kg.Tensor, *mask: kg.Tensor, causal: bool) -> kg.Tensor:
-    """The score matrix that `ops.attention` never stores. A row with nothing to attend to is zeros there too."""
+    """The attention weights, which `ops.attention` never stores.
+
+    As there, a query with nothing to attend to gets zeros.
+    """
     b, h, i, j, d = kg.axes(5)
     score = kg.sum(q[b, h, i, d] * k[b, h, j, d], over=d).astype(kg.f32) * q.shape[3] ** -0.5
     score += mask[0][b, h, i, j] if mask else 0.0
@@ -34,7 +37,7 @@ def _attention_weights(q: kg.Tensor, k: kg.Tensor, *mask: kg.Tensor, causal: boo
 
 
 def _additive(mask: Array, name: str) -> Any:
-    """A mask as what it adds to the scores."""
+    """Converts a mask to the floats that it adds to the scores: -inf for a true."""
     if mask.dtype.kind not in "bf":
         raise ShapeError(f"{name} must hold bools or floats, not {mask.dtype}")
     return ops.where(mask, -kg.inf, 0.0) if mask.dtype == kg.bool else mask
@@ -73,8 +76,9 @@ class MultiheadAttention(Module):
             return initial.uniform((rows, columns), (rows + columns) / 6, device, dtype)
 
         def extra_row() -> Array:
-            kind = kg.f32 if dtype is None else dtype
-            return initial.trained(ops.random.normal(0, embed_dim**-0.5, (1, 1, embed_dim), dtype=kind, device=device))
+            """A learned key or value, which `add_bias_kv` appends to every sequence."""
+            row = ops.random.normal(0, embed_dim**-0.5, (1, 1, embed_dim), dtype=initial.or_f32(dtype), device=device)
+            return initial.parameter(row)
 
         self.in_proj_weight = glorot(3 * embed_dim, embed_dim) if self.kdim == self.vdim == embed_dim else None
         if self.in_proj_weight is None:
@@ -151,8 +155,9 @@ class MultiheadAttention(Module):
         return results
 
     def _mask(self, q: Array, k: Array, attn_mask: Data, padding: Data, is_batched: bool) -> Any:
-        """What to add to scores `[batch, heads, queries, keys]`, or None."""
-        (batch, heads, queries, _), keys, mask = q.shape, k.shape[2], None
+        """Combines both masks into what to add to the scores `[batch, heads, queries, keys]`, or None."""
+        batch, heads, queries, _ = q.shape
+        keys, mask = k.shape[2], None
         if attn_mask is not None:
             mask = _additive(resident(attn_mask, "attn_mask", q.device), "attn_mask")
             if mask.shape not in (shapes := ((queries, keys), (batch * heads, queries, keys))):
@@ -167,11 +172,15 @@ class MultiheadAttention(Module):
         return mask
 
     def _extended(self, q: Array, k: Array, v: Array, mask: Any, is_causal: bool) -> tuple[Any, Any, Any]:
-        """Adds the learned and the zero key and value, which every query attends to."""
+        """Appends the rows of `add_bias_kv` and `add_zero_attn` to the keys and the values.
+
+        Every query attends to those, so the mask that it gives with them includes the causal one.
+        """
         if is_causal:
             future = ops.triu(ops.full((q.shape[2], k.shape[2]), -kg.inf, device=q.device), 1)
             mask = future if mask is None else mask + future
-        row, longer = (*k.shape[:2], 1, self.head_dim), []
+        row = (*k.shape[:2], 1, self.head_dim)
+        longer = []
         for x, learned in ((k, self.bias_k), (v, self.bias_v)):
             rows = [] if learned is None else [ops.broadcast_to(learned.reshape(row[1:]), row)]
             if self.add_zero_attn:
@@ -201,7 +210,7 @@ class PositionalEncoding(Module):
         frequency = _LONGEST_WAVE ** (-2 * (column // 2) / d_model)
         angle = np.arange(integer(max_len, "max_len", 1))[:, None, None] * frequency
         table = np.where(column % 2, np.cos(angle), np.sin(angle))
-        self.register_buffer("pe", kg.asarray(table, kg.f32 if dtype is None else dtype, device))
+        self.register_buffer("pe", kg.asarray(table, initial.or_f32(dtype), device))
 
     def forward(self, x: Data) -> Any:
         """Adds each position's encoding to `x`. With `batch_first`, that is `[batch, length, d_model]`."""

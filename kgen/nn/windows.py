@@ -42,10 +42,8 @@ class _Convolution(Module):
         self.in_channels = integer(in_channels, "in_channels", 0)
         self.out_channels = integer(out_channels, "out_channels", 0)
         self.kernel_size = _for_each_dimension(kernel_size, self._rank, "kernel_size", 1)
-        self.stride, self.dilation = (
-            _for_each_dimension(stride, self._rank, "stride", 1),
-            _for_each_dimension(dilation, self._rank, "dilation", 1),
-        )
+        self.stride = _for_each_dimension(stride, self._rank, "stride", 1)
+        self.dilation = _for_each_dimension(dilation, self._rank, "dilation", 1)
         self.padding = padding if isinstance(padding, str) else _for_each_dimension(padding, self._rank, "padding", 0)
         self.groups, self.padding_mode = integer(groups, "groups", 1), padding_mode
         if in_channels % groups or out_channels % groups:
@@ -63,13 +61,17 @@ class _Convolution(Module):
         """Maps `[batch, in_channels, ...]` to `[batch, out_channels, ...]`. The batch may be left out."""
         padding: Sizes | str = self.padding
         if (mode := _PAD_MODES[self.padding_mode]) and padding != "valid":
-            spans = [step * (size - 1) for step, size in zip(self.dilation, self.kernel_size, strict=True)]
-            pairs: list[Any] = (
-                [(n // 2, n - n // 2) for n in spans] if padding == "same" else [(n, n) for n in self.padding]
-            )
-            x, padding = ops.pad(x, [(0, 0)] * (x.ndim - self._rank) + pairs, mode), 0
+            x = ops.pad(x, [(0, 0)] * (x.ndim - self._rank) + self._margins(), mode)
+            padding = 0
         convolve = (ops.conv1d, ops.conv2d, ops.conv3d)[self._rank - 1]
         return convolve(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
+
+    def _margins(self) -> list[Any]:
+        """The padding before and after each spatial dimension."""
+        if self.padding != "same":
+            return [(n, n) for n in self.padding]
+        spans = [step * (size - 1) for step, size in zip(self.dilation, self.kernel_size, strict=True)]
+        return [(span // 2, span - span // 2) for span in spans]
 
 
 class Conv1d(_Convolution):

@@ -225,6 +225,10 @@ class TestOnTheOracle:
         wanted = np.tanh(np.tanh([1, 2]) @ net[1].weight.numpy().T + net[1].bias.numpy())
         np.testing.assert_allclose(net(np.float32([1, 2])).numpy(), wanted, atol=1e-6)
 
+    def test_appending_to_a_slice_keeps_its_modules(self):
+        layers = [nn.Tanh(), nn.ReLU(), nn.GELU(), nn.Sigmoid()]
+        assert list(nn.Sequential(*layers[:3])[1:].append(layers[3])) == layers[1:]
+
     def test_a_state_that_does_not_fit_changes_nothing(self):
         layer = nn.Linear(2, 3)
         before, weight = layer.weight.tolist(), np.zeros((3, 2), np.float32)
