@@ -83,7 +83,9 @@ class ArrayDataset(Dataset):
 
     def __getitem__(self, index: int) -> tuple[Any, ...]:
         first, *rest = [array[index] for array in self.arrays]
-        return first if self.transform is None else self.transform(first), *rest
+        if self.transform is not None:
+            first = self.transform(first)
+        return first, *rest
 
 
 class _Subset(Dataset):

@@ -40,7 +40,10 @@ class DataLoader:
         self.seed = integer(drawn, "seed", 0)
         self.epoch = 0
         """The epoch of the next batch, from 0."""
-        self._batch, self._is_resuming = 0, False
+        self._batch = 0
+        """The number of the next batch within its epoch."""
+        self._is_resuming = False
+        """Whether a state was just loaded, so that the next iteration finishes that epoch."""
 
     def __len__(self) -> int:
         whole, rest = divmod(len(self.dataset), self.batch_size)
@@ -57,9 +60,9 @@ class DataLoader:
             self.epoch, self._batch = (epoch, number + 1) if number + 1 < count else (epoch + 1, 0)
             yield batch
 
-    def _generator(self, *place: int) -> np.random.Generator:
-        """The random numbers for one place in an epoch: 0 for its order, and from 1 on for its batches."""
-        return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=place))
+    def _generator(self, epoch: int, stream: int) -> np.random.Generator:
+        """The random numbers of an epoch: stream 0 decides its order, and stream `n + 1` its batch `n`."""
+        return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(epoch, stream)))
 
     def _gathered(self, indices: Indices, epoch: int, number: int) -> Any:
         """Batch `number` of an epoch, on the device."""
@@ -67,6 +70,7 @@ class DataLoader:
         return self._uploaded(call_with(batch_generator, generator, batch_of, self.dataset, indices))
 
     def _uploaded(self, batch: Any) -> Any:
+        """A batch with each of its arrays on the device. 64-bit integers become i32."""
         if isinstance(batch, dict):
             return {key: self._uploaded(part) for key, part in batch.items()}
         if isinstance(batch, tuple):
@@ -89,5 +93,5 @@ class DataLoader:
         for name, own in self._batching().items():
             if state_dict[name] != own:
                 raise ShapeError(f"the state is that of a loader with {name}={state_dict[name]}, and this has {own}")
-        place = [integer(state_dict[name], name, 0) for name in ("seed", "epoch", "batch")]
-        (self.seed, self.epoch, self._batch), self._is_resuming = place, True
+        self.seed, self.epoch, self._batch = [integer(state_dict[name], name, 0) for name in ("seed", "epoch", "batch")]
+        self._is_resuming = True

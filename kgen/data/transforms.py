@@ -12,7 +12,7 @@ from kgen.ops.arguments import integers, number, probability
 from kgen.ops.random import next_stream
 
 batch_generator: ContextVar[np.random.Generator | None] = ContextVar("batch_generator", default=None)
-"""A loader sets this for each batch, so that its seed decides the transforms too."""
+"""The random numbers of the batch being made. A loader sets it, so that its seed decides the transforms too."""
 
 _PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
 
@@ -22,11 +22,11 @@ def _generator() -> np.random.Generator:
     return batch_generator.get() or np.random.default_rng(next_stream())
 
 
-def _image(value: Any, taker: object) -> Host:
-    """A sample as an image on the host, for the transform `taker`."""
+def _image(value: Any, transform: object) -> Host:
+    """A sample as an image on the host, which `transform` is about to change."""
     image = as_host(value, "the image")
     if image.ndim < 2:
-        raise ShapeError(f"{type(taker).__name__} takes an image of [..., height, width], not {image.shape}")
+        raise ShapeError(f"{type(transform).__name__} takes an image of [..., height, width], not {image.shape}")
     return image
 
 
@@ -64,13 +64,16 @@ class RandomCrop:
             raise CallArgumentError(f"padding must be one, two or four integers of at least 0, not {padding}")
         if padding_mode not in _PADDING_MODES:
             raise CallArgumentError(f"padding_mode must be one of {', '.join(_PADDING_MODES)}, not {padding_mode!r}")
+        # Short forms are repeated, to two sizes and four margins.
         self.size, self.padding = sizes * (2 // len(sizes)), margins * (4 // len(margins))
         self._how: dict[str, Any] = {"mode": padding_mode}
         if padding_mode == "constant":
             self._how["constant_values"] = number(fill, "fill")
 
     def __call__(self, image: Any) -> Host:
-        padded, (left, top, right, bottom), (height, width) = _image(image, self), self.padding, self.size
+        padded = _image(image, self)
+        left, top, right, bottom = self.padding
+        height, width = self.size
         if any(self.padding):
             padded = np.pad(padded, [(0, 0)] * (padded.ndim - 2) + [(top, bottom), (left, right)], **self._how)
         if padded.shape[-2] < height or padded.shape[-1] < width:

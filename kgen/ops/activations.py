@@ -54,6 +54,7 @@ def relu6(x: Data) -> Any:
 
 
 def _leaky(x: Any, slope: Any) -> Any:
+    """The scalar function of both `leaky_relu` and `prelu`."""
     return kg.where(x > 0, x, x * slope)
 
 

@@ -42,9 +42,12 @@ def op(
 ) -> Callable[[Callable[_P, Any]], Callable[_P, Any]]:
     """Makes a function of Arrays an op: NumPy in gives NumPy out, and errors name it and point at its caller.
 
-    The arguments name the parameters that hold data; one whose default is None may be None. `indices`
-    are narrowed from 64 bits with no warning, `operands` may also stay numbers, and `lists` hold several tensors.
-    `rare` operands are not looked at when the rest are Arrays, so the function passes them to `resident` itself.
+    Each argument is the name of a parameter that holds data. One whose default is None may be None. `tensors` are
+    uploaded as they are. `indices` are narrowed from 64 bits with no warning, `operands` may also stay numbers, and
+    `lists` hold several tensors.
+
+    `rare` is for operands that are seldom given, such as `where`. To keep calls quick, they are not checked when the
+    rest are Arrays, so the function must pass them to `resident` itself.
     """
     roles = dict.fromkeys(tensors, "tensor")
     for role, names in (("indices", indices), ("operand", operands), ("list", lists), ("operand", rare)):

@@ -126,10 +126,10 @@ def chained(function: Function, operands: Sequence[Any], is_tracked: bool) -> tu
 
 @functools.lru_cache(4096)
 def _extended(function: Function, places: tuple[int, ...], *parts: Chain | InputKind) -> Chain | None:
-    """The chain that applies `function` to `parts`, each of which is a chain or an input. None if it cannot be
-    deferred.
+    """The chain that applies `function` to `parts`, or None if that cannot be deferred.
 
-    `places` has, for each input of each part in turn, its number among the distinct inputs.
+    Each part is a chain or an input. `places` has, for each input of each part in turn, its number among the distinct
+    inputs.
     """
     layouts = [part.result if isinstance(part, Chain) else part for part in parts]
     arrays = [layout for layout in layouts if isinstance(layout, Layout)]

@@ -20,8 +20,9 @@ from kgen.ops.shaping import around, broadcast, replaced, reshaped
 from kgen.runtime.layout import Shape
 from kgen.runtime.symbolic import is_concrete
 
-_LARGEST_PART_BYTES = 3 << 27
-"""Three of WebGPU's bindings. Wherever they start, they and the other tensors of a gather fit its eight."""
+_LARGEST_PART_BYTES = 3 * 128 * 2**20
+"""How much of a table one gather reads. WebGPU grants a dispatch eight bindings of 128 MiB each, and this leaves room
+for a part that starts inside a binding, the indices and the result."""
 
 
 def check_indices(indices: Data, name: str = "indices") -> None:
@@ -39,8 +40,9 @@ def wrapped_index(index: Any, extent: Any) -> Any:
 
 
 def picked_position(x: kg.Tensor, indices: Sequence[kg.Tensor], place: int, wraps: bool) -> tuple[list[Any], list[Any]]:
-    """In a kernel: a position of `x` whose dimensions from `place` on come from `indices`, and the axes that it ranges
-    over.
+    """In a kernel: the position in `x` that a gather reads, and the axes of the result.
+
+    The dimensions of the position from `place` on are loaded from `indices`.
     """
     axes = kg.axes(x.ndim - len(indices) + 1)
     loaded = [index[axes[place]] for index in indices]

@@ -110,10 +110,10 @@ def reducing_call(
 def _merged_dimensions(
     whole: Shape, over: Shape, layouts: Sequence[Layout | None]
 ) -> tuple[list[int], Pattern, list[Shape | None] | None]:
-    """Joins neighbouring dimensions that all operands treat alike into runs.
+    """Merges neighbouring dimensions that all operands treat alike, so that the kernel has fewer axes.
 
-    Gives the last dimension of each run, the runs that each operand has, and its shape in runs. The last is None if no
-    shape changes.
+    A group of merged dimensions is a run. The result has three parts: the last dimension of each run, the numbers of
+    the runs that each operand has, and each operand's merged shape (or None if no shape changes).
     """
     arrays = [layout for layout in layouts if layout]
 

@@ -99,7 +99,8 @@ def set_state(state: tuple[int, int]) -> None:
 def _exchange_state(state: tuple[int, int]) -> tuple[int, int]:
     """Sets the state of the default stream, and gives the one before."""
     with _DefaultStream.lock:
-        before, (_DefaultStream.seed, _DefaultStream.offset) = (_DefaultStream.seed, _DefaultStream.offset), state
+        before = _DefaultStream.seed, _DefaultStream.offset
+        _DefaultStream.seed, _DefaultStream.offset = state
     return before
 
 
@@ -317,7 +318,11 @@ def _weight(weights: kg.Tensor, row: kg.Value, k: kg.Value, needed: int) -> kg.V
 
 
 def _speed(weights: kg.Tensor, row: kg.Value, k: kg.Value, needed: int, stream: Words) -> kg.Value:
-    """In a kernel: a weight over an exponential number. A category is the fastest in proportion to its weight."""
+    """In a kernel: a category's speed in an exponential race, which is how categories are drawn.
+
+    The speed is its weight divided by an exponential random number, so its chance to be the fastest is in proportion to
+    its weight.
+    """
     # Half a step keeps the number away from 0 and 1, and so its logarithm from infinity and 0.
     unit = unit_interval(word_at(row * weights.shape[1] + k, stream), 23) + 2.0**-24
     speed: kg.Value = _weight(weights, row, k, needed) / -kg.log1p(-unit)
@@ -326,12 +331,14 @@ def _speed(weights: kg.Tensor, row: kg.Value, k: kg.Value, needed: int, stream: 
 
 @kg.kernel
 def _speeds(weights: kg.Tensor, count: int, *stream: int) -> kg.Tensor:
+    """The `_speed` of every category. The `count` fastest of a row are a draw without replacement."""
     row, k = kg.axes(2)
     return _speed(weights, row, k, count, stream).order(row, k)
 
 
 @kg.kernel
 def _fastest(weights: kg.Tensor, *stream: int) -> kg.Tensor:
+    """One draw for each row: the category with the greatest `_speed`."""
     row, k = kg.axes(2)
     return kg.argmax(_speed(weights, row, k, 1, stream), over=k).order(row, kg.arange(1))
 

@@ -78,7 +78,10 @@ def _roll(x: kg.Tensor, *shifts: int, along: tuple[int, ...]) -> kg.Tensor:
 
 @_roll.backward
 def _roll_back(grad: Array, _out: Array, _x: Array, *shifts: int, along: tuple[int, ...]) -> Any:
-    """The derived gradient would be a scatter, since it cannot know that no two elements have one source."""
+    """The gradient of `_roll`, which is the opposite roll.
+
+    The derived gradient would be a scatter, since it cannot know that no two elements have one source.
+    """
     return _roll(grad, *[-shift for shift in shifts], along=along)
 
 

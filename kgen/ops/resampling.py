@@ -24,6 +24,10 @@ _CUBIC_A = -0.75
 """The slope of Keys' cubic filter at a distance of 1, in PyTorch, OpenCV and ONNX."""
 _ANTIALIASED_CUBIC_A = -0.5
 """The same in Pillow, which PyTorch follows when it antialiases."""
+_LEAST_SPAN = 1e-6
+"""Stands for the distance between the corners of a result of one pixel, to avoid dividing by 0."""
+_LARGEST_DENOMINATOR = 1000
+"""A scale factor of up to three decimals counts as an exact fraction."""
 
 _COORDINATES = "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"
 _ROUNDINGS = "floor", "ceil", "round_prefer_floor", "round_prefer_ceil"
@@ -82,9 +86,9 @@ def _source(i: kg.Value, extent: int, size: int, step: kg.Value, coordinates: st
     if coordinates == "asymmetric":
         return i * step, 0.0
     if coordinates == "align_corners":
-        return i * (
-            _ratio(extent - 1, size - 1) if is_exact else (extent - 1) / kg.maximum(extent / step - 1, 1e-6)
-        ), 0.0
+        if is_exact:
+            return i * _ratio(extent - 1, size - 1), 0.0
+        return i * ((extent - 1) / kg.maximum(extent / step - 1, _LEAST_SPAN)), 0.0
     centre = (i + 0.5) * step
     if coordinates == "half_pixel_symmetric":
         centre += (extent - size * step) / 2
@@ -224,7 +228,7 @@ def _scaled_extent(extent: int, factor: float) -> int:
     if not isinstance(extent, Symbolic):
         return math.floor(extent * factor)
     # A bundle's host computes extents in integers.
-    ratio = Fraction(factor).limit_denominator(1000)
+    ratio = Fraction(factor).limit_denominator(_LARGEST_DENOMINATOR)
     return extent * ratio.numerator // ratio.denominator if float(ratio) == factor else math.floor(extent * factor)
 
 

@@ -24,7 +24,7 @@ def _rotated(
     a, b = x[*rows, first] * cos - x[*rows, second] * sin, x[*rows, first] * sin + x[*rows, second] * cos
     out = kg.empty(x.shape, x.dtype)
     if interleaved:
-        # Neighbours may share a word, which one store writes is_whole_width.
+        # Neighbours may share a word, which one store writes whole.
         out[*rows, d] = kg.where(d % 2 == 0, a, b)
     else:
         out[*rows, first], out[*rows, second] = a, b

@@ -39,10 +39,12 @@ _BLOCK = 256
 _RADIX_PASS_COST = 64
 _MERGE_PASS_COST = 16
 _SEARCH_STEP_COST = 2
-_COMPARISONS_A_WAIT = 2**18
-"""What one compute unit can compare while a dispatch starts."""
-_WAITS_A_RADIX_PASS = 8
-"""A pass is three calls of a kernel, each of which takes the host longer than a dispatch."""
+_DISPATCH_COST = 2**18
+"""The fixed cost of a dispatch: what one compute unit could compare in that time."""
+_RADIX_PASS_DISPATCHES = 8
+"""The fixed cost of a radix pass, in dispatches. It is three calls, each of which takes longer than one dispatch."""
+_DISPATCHES_BESIDES_MERGES = 3
+"""A sort by merging also makes the keys, sorts the first runs, and gathers the values."""
 _USUAL_COMPUTE_UNITS, _ORACLE_COMPUTE_UNITS = 32, 2
 """For a GPU that does not say how many it has, and for the CPU device."""
 
@@ -144,8 +146,9 @@ def _sort_by_merging(x: kg.Tensor, *, key: Key, run: int, merges: tuple[int, ...
 
 
 def _digit(value: Any, shift: int, key: Key) -> Any:
-    """In a kernel: the digit of an element's key from the bit `shift` on, with the sign flipped so that it orders as
-    unsigned.
+    """In a kernel: the digit of an element's key that starts at the bit `shift`.
+
+    The key's sign bit is flipped first, so that the digits order as those of an unsigned number.
     """
     unsigned = key(value) ^ ~last_key(value.dtype)
     return (unsigned >> shift).astype(kg.i32) & (2**_DIGIT_BITS - 1)
@@ -202,6 +205,7 @@ def _distribute(x: kg.Tensor, starts: kg.Tensor, shift: int, *origins: kg.Tensor
 
 
 def _sort_by_radix(x: Array, key: Key, tracks: bool, shifts: range) -> tuple[Array, ...]:
+    """Sorts by one pass for each digit. `shifts` has the first bit of each."""
     origins: list[Array] = []
     for shift in shifts:
         counts = _count_digits(x, shift, key=key)
@@ -230,18 +234,23 @@ def _merging_cost(run: int, merges: tuple[int, ...]) -> int:
 
 
 def sort_rows(x: Array, key: Key = ascending, tracks: bool = True, bits: int | None = None) -> tuple[Array, ...]:
-    """The rows of a matrix in order, and with `tracks`, their origins. Only the low `bits` of the keys differ."""
+    """Sorts the rows of a matrix by whichever method is estimated to be fastest.
+
+    It gives the sorted rows, and with `tracks` their origins too. `bits`, if given, says that the keys differ only in
+    that many low bits.
+    """
     rows, length = typical(x.shape)
     shifts = range(0, bits or (1 if x.dtype == kg.bool else _width(x.dtype)), _DIGIT_BITS)
     limits = x.device.limits
     units = _ORACLE_COMPUTE_UNITS if limits is None else limits.compute_units or _USUAL_COMPUTE_UNITS
-    wait = units * _COMPARISONS_A_WAIT
-    counting = max(rows * length**2, wait)
-    radix = len(shifts) * max(rows * length * _RADIX_PASS_COST, _WAITS_A_RADIX_PASS * wait)
+    # Each method costs its work or the fixed cost of its dispatches, whichever is more.
+    dispatch = units * _DISPATCH_COST
+    counting = max(rows * length**2, dispatch)
+    radix = len(shifts) * max(rows * length * _RADIX_PASS_COST, _RADIX_PASS_DISPATCHES * dispatch)
     # The passes of a merge depend on the length, which a named extent leaves open.
     if type(x.shape[1]) is int and length > max(_FIRST_RUNS):
         run, merges = _merges_for(length)
-        dispatches = len(merges) + 3
-        if max(rows * _merging_cost(run, merges), dispatches * wait) < min(counting, radix):
+        dispatches = len(merges) + _DISPATCHES_BESIDES_MERGES
+        if max(rows * _merging_cost(run, merges), dispatches * dispatch) < min(counting, radix):
             return tuple(_sort_by_merging(x, key=key, run=run, merges=merges, tracks=tracks))
     return tuple(_sort_by_counting(x, key=key)) if counting <= radix else _sort_by_radix(x, key, tracks, shifts)

@@ -7,6 +7,7 @@ from typing import Any
 import kgen as kg
 from kgen.arrays.autograd.history import is_recorded
 from kgen.errors import ShapeError
+from kgen.ir.types import divide_up
 from kgen.ops.arguments import Data, integer, number, op
 from kgen.ops.attention_gradients import attention_backward
 from kgen.ops.broadcast_loads import broadcast_bits, load_broadcast
@@ -18,17 +19,21 @@ from kgen.runtime.symbolic import is_unit, surely_equal, typical
 _ROWS_A_TILE = 64
 """About how many queries one workgroup takes."""
 _ENOUGH_TILES = 256
-"""Queries that make far fewer tiles than this leave a large GPU idle, so their keys are cut into parts."""
+"""How many tiles fill a large GPU."""
+_FEW_TILES = _ENOUGH_TILES // 2
+"""Queries that make fewer tiles than this leave much of the GPU idle, so their keys are cut into parts."""
 _SHORTEST_PART = 256
 """A part of fewer keys does not repay the partial result that it writes."""
 _FEWEST_PARTS = 4
 """Keys that make fewer parts do not repay the dispatch that combines them."""
+_FEWEST_KEYS_TO_CUT = 512
+"""Fewer keys do not repay that dispatch, however short their parts may be."""
 _FEWEST_KEYS = 16
 """Fewer keys do not fill a matrix unit, so rounding their weights for one would only lose accuracy."""
 _FEWEST_ROWS = 2
 """One query of a key head makes no tile: it is plain reductions, which the compiler cuts up by itself."""
-_THIN_ROWS = 8
-"""Fewer queries make so small a workgroup that parts of a quarter of the length pay."""
+_THIN_ROWS, _SHORTEST_THIN_PART = 8, _SHORTEST_PART // 4
+"""Fewer queries than `_THIN_ROWS` make so small a workgroup that shorter parts pay."""
 
 
 def _finite_peak(peak: kg.Value) -> kg.Value:
@@ -123,13 +128,10 @@ def _key_split(heads: int, rows: int, keys: int) -> dict[str, Any]:
 
     Any answer is right at any size: this only decides speed.
     """
-    tiles = heads * -(-rows // _ROWS_A_TILE)
-    shortest = _SHORTEST_PART // 4 if rows < _THIN_ROWS else _SHORTEST_PART
-    if (
-        rows < _FEWEST_ROWS
-        or not 0 < tiles < _ENOUGH_TILES // 2
-        or keys < _FEWEST_PARTS * max(shortest, _SHORTEST_PART // 2)
-    ):
+    tiles = heads * divide_up(rows, _ROWS_A_TILE)
+    shortest = _SHORTEST_THIN_PART if rows < _THIN_ROWS else _SHORTEST_PART
+    leaves_device_idle = rows >= _FEWEST_ROWS and 0 < tiles < _FEW_TILES
+    if not leaves_device_idle or keys < max(_FEWEST_PARTS * shortest, _FEWEST_KEYS_TO_CUT):
         return {"tiled": rows >= _FEWEST_ROWS and keys >= _FEWEST_KEYS, "part": 0}
     wanted = max(keys * tiles // _ENOUGH_TILES, shortest)
     # Rounded down to a power of two, so that a growing cache seldom compiles.

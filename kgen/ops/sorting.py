@@ -18,7 +18,7 @@ from kgen.runtime.symbolic import is_concrete, peek
 _SHORT_ROW = 512
 """`topk` sorts a row of up to this length whole."""
 _LEAST_SELECTIVITY = 16
-"""Nor does it choose among chunks unless the row is this many times as long as `k`."""
+"""`topk` chooses among chunks only if the row is at least this many times as long as `k`."""
 
 
 def _by_rows(function: Callable[[Array], tuple[Array, ...]], x: Array, axis: int) -> list[Array]:
@@ -40,7 +40,11 @@ def _selected(x: kg.Tensor, indices: kg.Tensor) -> kg.Tensor:
 @_selected.backward
 @kg.kernel
 def _unselected(grad: kg.Tensor, _out: kg.Tensor, x: kg.Tensor, indices: kg.Tensor) -> kg.Tensor:
-    """Plain stores will do, where the derived gradient would add for fear of repeats."""
+    """The gradient of `_selected`: each element of `grad` goes back to where its value came from.
+
+    The indices of a row are distinct, so plain stores will do. The derived gradient cannot know that, and would add
+    atomically.
+    """
     row, i = kg.axes(2)
     out = kg.zeros(x.shape, x.dtype)
     out[row, kg.clip(indices[row, i], 0, x.shape[1] - 1)] = grad[row, i]
@@ -48,7 +52,10 @@ def _unselected(grad: kg.Tensor, _out: kg.Tensor, x: kg.Tensor, indices: kg.Tens
 
 
 def _with_gradient(select: Callable[[Array], tuple[Array, ...]], x: Array) -> tuple[Array, ...]:
-    """The values and indices that `select` gives. A gradient takes one step by the indices, and not one a pass."""
+    """Calls `select`, which gives values and their indices, so that gradients can flow through the values.
+
+    They flow through one gather by the final indices, and not through each pass of the sort.
+    """
     if not is_recorded([x]):
         return select(x)
     indices = select(x.detach())[1]

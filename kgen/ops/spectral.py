@@ -240,7 +240,8 @@ def _as_complex(pairs: Any) -> Any:
 
 
 @op("x")
-def _of_pairs(x: Data, axis: int, inverse: bool) -> Any:
+def _complex_transform(x: Data, axis: int, inverse: bool) -> Any:
+    """The transform of complex numbers, held as pairs, or its inverse."""
     axis = _checked_axis(x, axis)
     return _fft(x, axis=axis, n=_checked_length(x.shape[axis], axis), inverse=inverse)
 
@@ -252,17 +253,26 @@ def fft(x: Data, axis: int = -1) -> Any:
     `x` is a NumPy `complex64` array, or pairs `[..., 2]` of real and imaginary parts, and the result is of the same
     kind. `axis` does not count the dimension of the pairs.
     """
-    return _as_complex(_of_pairs(_as_pairs(x), axis, False)) if _is_complex(x) else _of_pairs(x, axis, False)
+    return (
+        _as_complex(_complex_transform(_as_pairs(x), axis, False))
+        if _is_complex(x)
+        else _complex_transform(x, axis, False)
+    )
 
 
 @op()
 def ifft(x: Data, axis: int = -1) -> Any:
     """The inverse of `fft`."""
-    return _as_complex(_of_pairs(_as_pairs(x), axis, True)) if _is_complex(x) else _of_pairs(x, axis, True)
+    return (
+        _as_complex(_complex_transform(_as_pairs(x), axis, True))
+        if _is_complex(x)
+        else _complex_transform(x, axis, True)
+    )
 
 
 @op("x")
-def _of_reals(x: Data, n: int | None, axis: int) -> Any:
+def _real_transform(x: Data, n: int | None, axis: int) -> Any:
+    """The first `n // 2 + 1` frequencies of `n` real numbers, which decide the rest."""
     axis = axis_of(axis, x.ndim)
     n = _checked_length(x.shape[axis], axis) if n is None else integer(n, "n", 1)
     if x.shape[axis] > n:
@@ -278,12 +288,13 @@ def rfft(x: Data, n: int | None = None, axis: int = -1) -> Any:
 
     A `kg.Array` gives pairs, and anything else NumPy's complex numbers.
     """
-    pairs = _of_reals(x, n, axis)
+    pairs = _real_transform(x, n, axis)
     return pairs if isinstance(pairs, Array) else _as_complex(pairs)
 
 
 @op("x")
-def _to_reals(x: Data, n: int | None, axis: int) -> Any:
+def _inverse_real_transform(x: Data, n: int | None, axis: int) -> Any:
+    """The inverse of `_real_transform`."""
     axis = _checked_axis(x, axis)
     n = _checked_length(2 * (x.shape[axis] - 1), axis) if n is None else integer(n, "n", 1)
     return _fft(x, axis=axis, n=n, inverse=True, holds="half")[..., 0]
@@ -292,4 +303,4 @@ def _to_reals(x: Data, n: int | None, axis: int) -> Any:
 @op()
 def irfft(x: Data, n: int | None = None, axis: int = -1) -> Any:
     """The inverse of `rfft`: `n` real numbers from complex ones or pairs. By default `n` is even."""
-    return _to_reals(_as_pairs(x), n, axis)
+    return _inverse_real_transform(_as_pairs(x), n, axis)

@@ -11,7 +11,7 @@ from kgen.optim.terms import average_terms, bias_correction, first_settings, gra
 def _advance(
     settings: kg.Tensor, i: kg.Value, g: kg.Value, means: kg.Tensor, squares: kg.Tensor
 ) -> tuple[kg.Value, kg.Value]:
-    """Moves both running averages, and returns them."""
+    """In a kernel: updates the running means of the gradient and of its square, and returns them."""
     _lr, _decay, _eps, gain1, _log_beta1, gain2 = first_settings(settings, 6)
     mean, square = means[i] + gain1 * (g - means[i]), squares[i] + gain2 * (g * g - squares[i])
     means[i], squares[i] = mean, square

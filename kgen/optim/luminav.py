@@ -44,7 +44,7 @@ def _finite(g: kg.Value) -> kg.Value:
 def _proposal(
     settings: kg.Tensor, step: kg.Value, g: kg.Value, drift: kg.Value, old: list[kg.Value], cautious: bool
 ) -> tuple[kg.Value, kg.Value, list[kg.Value]]:
-    """The unscaled update, whether it agrees with the gradient, and the new values of the one or two averages."""
+    """In a kernel: the unscaled update, whether it agrees with the gradient, and the new values of the averages."""
     _lr, _decay, eps, gain1, log_beta1, gain2, log_beta2, lookahead = first_settings(settings, 8)
     m = old[0]
     new, ahead = [m + gain1 * (g - m)], m + lookahead * (g - m)

@@ -45,12 +45,16 @@ def _write_settings(settings: kg.Tensor, *values: float) -> None:
 
 
 class _Slot:
-    """A parameter and its state. That is made at once, so that no recording of a step can hold its making."""
+    """A parameter and its state.
+
+    The state is made with the optimiser. If the first step made it, as in PyTorch, every replay of that step would
+    reset it.
+    """
 
     def __init__(self, param: Array, state: dict[str, Array]) -> None:
         self.param, self.state = param, state
         self.flat = [array.ravel() for array in (param.detach(), *state.values())]
-        """Vector views of them all, so that parameters of every rank share a compilation."""
+        """The parameter and its state as vectors, so that parameters of every rank share a compilation."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Leaves the views out, since a copy of a view would be a view no longer."""
@@ -63,14 +67,20 @@ class Group(MutableMapping[str, Any]):
     def __init__(self, owner: type[Optimizer], options: dict[str, Any]) -> None:
         params = options["params"]
         self._owner, self._options = owner, owner._checked(options)
-        self.constants = owner._constants(options) | {"stochastic": bool(options["stochastic_rounding"])}
+        self.constants = self._constants_for(options)
+        """The keyword arguments of the update kernel, which are fixed when it is compiled."""
         self.slots = [_Slot(param, owner._initial_state(param, options)) for param in params]
         device = params[0].device
         self.settings = kg.asarray(np.array(owner._settings(options), np.float32), device=device)
+        """The numeric options, as the update kernel reads them from the device."""
         clocks = np.zeros((len(params), CLOCK_WORDS), np.uint32)
         if options["stochastic_rounding"]:
             clocks[:, 1:] = np.random.SeedSequence(next_stream()).generate_state(2 * len(params)).reshape(-1, 2)
         self.clocks = kg.asarray(clocks.view(np.int32), device=device)
+        """A row for each slot: its step count, then its key for stochastic rounding."""
+
+    def _constants_for(self, options: Options) -> dict[str, Any]:
+        return self._owner._constants(options) | {"stochastic": bool(options["stochastic_rounding"])}
 
     def __getitem__(self, name: str) -> Any:
         note_access(self._options, name)
@@ -88,26 +98,28 @@ class Group(MutableMapping[str, Any]):
     def __setitem__(self, name: str, value: Any) -> None:
         if name == "params":
             raise CallArgumentError("the parameters of a group are fixed", remedy="Use add_param_group.")
-        self.adopt(self.changed({name: value}), stored=[name])
+        self.set_options(self.checked_with({name: value}), assigned=[name])
 
     def __delitem__(self, name: str) -> None:
         raise CallArgumentError(f"the option {name} cannot be removed")
 
-    def changed(self, changes: Options) -> dict[str, Any]:
-        """The options with these changes, which must leave the kernel and its state as they are."""
+    def checked_with(self, changes: Options) -> dict[str, Any]:
+        """Gives the options with these changes, and raises if those would need another kernel or state."""
         options = self._owner._checked(self._options | dict(changes))
-        constants = self._owner._constants(options) | {"stochastic": bool(options["stochastic_rounding"])}
-        for name, value in constants.items():
+        for name, value in self._constants_for(options).items():
             if value != self.constants[name]:
                 message = f"{name} is {self.constants[name]!r} in this {self._owner.__name__}, and cannot be {value!r}"
                 raise CallArgumentError(message, remedy="It decides the kernel and its state: make a new optimiser.")
         return options
 
-    def adopt(self, options: dict[str, Any], stored: Container[str] = ()) -> None:
-        """Takes on options that `changed` gave, and sends them to the device. The `stored` ones were not read."""
+    def set_options(self, options: dict[str, Any], assigned: Container[str] = ()) -> None:
+        """Stores options that `checked_with` gave, and sends them to the device.
+
+        A capture is told that the `assigned` ones were written, and that the others were read.
+        """
         for name in options:
-            note_access(self._options, name, name in stored)
-        # Unlike float(), this leaves a captured function's scalar free to change.
+            note_access(self._options, name, name in assigned)
+        # `x * 1.0` makes a float. Unlike float(), it leaves a captured function's scalar free to change.
         _write_settings(self.settings, *[x * 1.0 for x in self._owner._settings(options)])
         self._options.update(options)
 
@@ -172,12 +184,12 @@ class Optimizer:
         loss = closure() if closure else None
         # A captured step is recorded again when a parameter is frozen, thawed or added.
         refreshed(lambda: tuple([slot.param.requires_grad for group in self.param_groups for slot in group.slots]))
-        every = [[slot.param.grad for slot in group.slots] for group in self.param_groups]
-        if all(grad is None for grads in every for grad in grads):
+        gradients = [[slot.param.grad for slot in group.slots] for group in self.param_groups]
+        if all(grad is None for grads in gradients for grad in grads):
             message = "no parameter has a gradient: call backward first, and make the optimiser after any Module.to"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         with kg.no_grad():
-            for group, grads in zip(self.param_groups, every, strict=True):
+            for group, grads in zip(self.param_groups, gradients, strict=True):
                 for start, stop in _runs([grad is not None for grad in grads]):
                     _tick(group.clocks, start, stop)
                 for number, (slot, grad) in enumerate(zip(group.slots, grads, strict=True)):
@@ -204,24 +216,25 @@ class Optimizer:
         if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= state_dict.keys():
             raise CallArgumentError('the state of an optimiser must be a dict with the keys "state" and "param_groups"')
         saved_groups = state_dict["param_groups"]
-        sizes, wanted = ([len(group["params"]) for group in groups] for groups in (saved_groups, self.param_groups))
+        sizes = [len(group["params"]) for group in saved_groups]
+        wanted = [len(group["params"]) for group in self.param_groups]
         if sizes != wanted:
             raise ShapeError(f"the state has groups of {sizes} parameters, but the optimiser of {wanted}")
         options, copies = [], []
         for group, saved in zip(self.param_groups, saved_groups, strict=True):
             if lacking := [name for name in self._numbers if name not in saved]:
                 raise ShapeError(f"the state is not that of {type(self).__name__}: it lacks {', '.join(lacking)}")
-            options.append(group.changed({name: value for name, value in saved.items() if name != "params"}))
+            options.append(group.checked_with({name: value for name, value in saved.items() if name != "params"}))
             for number, key in enumerate(saved["params"]):
-                copies += self._matched(group, number, state_dict["state"].get(key), key)
+                copies += self._state_copies(group, number, state_dict["state"].get(key), key)
         for group, checked in zip(self.param_groups, options, strict=True):
-            group.adopt(checked)
+            group.set_options(checked)
         with kg.no_grad():
             for target, source in copies:
                 target[...] = kg.asarray(source, target.dtype, target.device)
 
-    def _matched(self, group: Group, number: int, saved: Options | None, key: int) -> list[tuple[Array, Any]]:
-        """Pairs each array of a parameter's state with its saved value."""
+    def _state_copies(self, group: Group, number: int, saved: Options | None, key: int) -> list[tuple[Array, Any]]:
+        """Pairs each array of a parameter's state with the saved value to copy into it."""
         state = _state_of(group, number)
         if not saved:
             saved = self._initial_state(group.slots[number].param, group) | {"step": 0}
@@ -241,7 +254,8 @@ class Optimizer:
     def _checked(cls, options: dict[str, Any]) -> dict[str, Any]:
         """Gives `options` back, if each number among them is in its range."""
         for name in cls._numbers:
-            value, (most, limit) = options[name], _UPPER_LIMITS.get(name, (math.inf, ""))
+            value = options[name]
+            most, limit = _UPPER_LIMITS.get(name, (math.inf, ""))
             if name == "betas" and not (isinstance(value, tuple | list) and len(value) == 2):
                 raise CallArgumentError(f"betas must be two numbers, not {value!r}")
             for x in value if name == "betas" else [value]:
@@ -265,11 +279,14 @@ class Optimizer:
         raise NotImplementedError
 
     _update: ClassVar[Callable[..., None]]
-    """Takes the settings, the clocks, the slot, the gradient, the parameter and its state, as vectors."""
+    """Updates one parameter: `_update(settings, clocks, slot, grad, param, *state, **constants)`.
+
+    `slot` is the parameter's number in its group. `grad`, `param` and `state` are vectors.
+    """
 
 
 def state_arrays(param: Array, fill: float = 0.0, **wanted: bool) -> dict[str, Array]:
-    """An f32 array of the parameter's shape for each name that is wanted."""
+    """Makes an f32 array of the parameter's shape for each keyword that is true, under that name."""
     return {name: ops.full(param.shape, fill, kg.f32, device=param.device) for name in wanted if wanted[name]}
 
 

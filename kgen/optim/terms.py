@@ -1,6 +1,6 @@
-"""What the optimisers' kernels share.
+"""Pieces of kernel code that the optimisers share.
 
-Each takes `settings`, a vector of its group's numeric options, and `clocks`, in which row `slot` belongs to the
+Each kernel takes `settings`, a vector of its group's numeric options, and `clocks`, in which row `slot` belongs to the
 parameter at hand. Both live on the device, so that a captured step sees them change.
 """
 
@@ -15,10 +15,12 @@ CLOCK_WORDS = 3
 _LEAST_BETA = 1e-30
 """Stands for a `beta` of 0, which has no logarithm. Its powers are as good as 0 in f32."""
 _F16_LEAST_NORMAL, _F16_LEAST = 2.0**-14, 2.0**-24
+_F16_DROPPED_BITS, _BF16_DROPPED_BITS = 13, 16
+"""How many bits of an f32's fraction each narrow type lacks."""
 
 
 def step_of(clocks: kg.Tensor, slot: int) -> kg.Value:
-    """The number of the current step, from 1."""
+    """In a kernel: the number of the current step, from 1."""
     return clocks.get(slot, 0, fill=0)
 
 
@@ -54,9 +56,9 @@ def store(param: kg.Tensor, i: kg.Value, value: kg.Value, clocks: kg.Tensor, slo
 
 
 def rounded_at_random(value: kg.Value, dtype: Any, word: kg.Value) -> kg.Value:
-    """One of the two numbers of `dtype` around an f32, each as likely as it is near. `word` is a random u32."""
-    # The bits of an f32's fraction that the type lacks. Noise is added to those, and then they are cut off.
-    dropped = 13 if dtype == kg.f16 else 16
+    """In a kernel: an f32 rounded up or down to `dtype`, the nearer being the likelier. `word` is a random u32."""
+    # Noise is added to the bits that the type lacks, and then they are cut off.
+    dropped = _F16_DROPPED_BITS if dtype == kg.f16 else _BF16_DROPPED_BITS
     noise = word >> (32 - dropped)
     rounded = kg.bitcast(((kg.bitcast(value, kg.u32) + noise) >> dropped) << dropped, kg.f32)
     if dtype == kg.f16:

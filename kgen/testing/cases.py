@@ -34,9 +34,11 @@ _EXTENT_CAPS = (70, 70, 70, 8, 8, 300, 40000)
 _ALIGNMENT = 16
 """Some extents are rounded up to a multiple of this, since aligned sizes take other paths through the compiler."""
 _CHUNKS = (1, 2, 3, 7, 16, 50)
+"""The sizes of chunk in which the oracle runs `tiles` loops."""
 _SCALARS = {"f": (1.0, 0.5, 2.0, 0.0, -1.5, 0.1), "b": (False, True)} | dict.fromkeys("iu", (1, 2, 3, 0, 5, 8, 17))
 """The values of a scalar argument, by its kind. A failing call shrinks toward the first."""
 _LAST_SEED, _LAST_SCHEDULE = 999, 63
+"""The greatest seed of a sample, and the greatest `schedule` of `compare`, that are drawn."""
 
 
 class Case(NamedTuple):
@@ -109,7 +111,7 @@ class Cases:
 
         sizes: dict[str, int] = {}
         for name in dict.fromkeys(dim for dims in self._shapes.values() for dim in dims if isinstance(dim, str)):
-            # The kind of extent is drawn apart, as a cap, so that a failure can shrink through every length below it.
+            # The cap and the size are drawn apart, so that a failure can shrink through every size below the cap.
             cap = draw(st.sampled_from(_EXTENT_CAPS))
             size = draw(st.integers(1, max(_EXTENT_CAPS) + 1)) % (cap + 1)
             # Mostly that size. At times it is aligned, or the same as the extent before it.
@@ -131,7 +133,7 @@ class Cases:
 
 
 def _unified(dims: dict[str, int | str], function: Function) -> dict[str, int | str]:
-    """`dims`, which is by extent symbol, with one name or number for extents that the function asserts to be equal."""
+    """Gives one name or number to extents that the function asserts to be equal. `dims` is by extent symbol."""
     for node in function.body.nodes:
         if node.op == "assert" and node.args[0].op == "eq":
             sides = [value for arg in node.args[0].args if (value := host_value(arg))]
@@ -144,6 +146,7 @@ def _unified(dims: dict[str, int | str], function: Function) -> dict[str, int | 
 
 
 def _with_dims(name: str, parameter: Parameter, dims: Mapping[str, int | str]) -> Parameter:
+    """A parameter with the extents that `dims` has for it."""
     if parameter.dims is None:
         return parameter
     return Parameter(parameter.dtype, tuple(dims[extent_symbol(name, d)] for d in range(len(parameter.dims))))

@@ -84,14 +84,17 @@ def compare(
 
     @functools.cache
     def spread() -> Answers:
+        """How far each element of the answers moves when the inputs are nudged."""
         return _sensitivity(oracle, arguments, answers)
 
-    def require(got: Answers, want: Answers, who: str, judge: str) -> None:
+    def require_agreement(got: Answers, want: Answers, who: str, judge: str) -> None:
+        """Raises unless the answers of `who` agree with those of `judge`."""
         # The sensitivity takes several more runs, so it is worked out only if there is a difference to excuse.
         if _difference(got, want, tolerance, {}) and (found := _difference(got, want, tolerance, spread())):
             raise Mismatch(f"{traced.function.name}: {found.format(who, judge)}")
 
-    def attempt(place: Device, who: str) -> Answers:
+    def run_on(place: Device, who: str) -> Answers:
+        """Runs the call on another device, where a `BoundsError` is a mismatch, since the oracle raised none."""
         try:
             return _run(twin, place, constants, arguments)
         except BoundsError as error:
@@ -100,16 +103,16 @@ def compare(
     if chunk is not None and any(node.op == "tiles" for node in walk(traced.function.body)):
         who = f"the oracle with chunks of {chunk}"
         try:
-            require(attempt(steered(cpu, chunk=chunk), who), answers, who, "the oracle with long chunks")
+            require_agreement(run_on(steered(cpu, chunk=chunk), who), answers, who, "the oracle with long chunks")
         except Mismatch as error:
             raise Mismatch(f"{error}. A kg.tiles loop must give the same result at every chunk size.") from None
     expected, judge = answers, "the oracle"
     if reference:
         expected, judge = _reference_answers(reference, traced, constants, arguments), "the reference"
-        require(answers, expected, "the oracle", judge)
+        require_agreement(answers, expected, "the oracle", judge)
     if target._context:
         place = steered(target, choose=functools.partial(_choose, schedule, itertools.count(1)))
-        require(attempt(place, target.name), expected, target.name, judge)
+        require_agreement(run_on(place, target.name), expected, target.name, judge)
 
 
 def _choose(number: int, stages: Iterator[int], schedules: Sequence[Schedule]) -> int:

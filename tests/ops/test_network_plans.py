@@ -138,7 +138,7 @@ def test_a_mean_of_row_reductions_spreads_the_rows_over_the_gpu(plan):
 
 
 def test_each_pass_of_a_transform_is_one_dispatch(plan):
-    assert len(list(plan(spectral._of_pairs, f32(64, 256, 2), -1, False).dispatches())) == 2
+    assert len(list(plan(spectral._complex_transform, f32(64, 256, 2), -1, False).dispatches())) == 2
 
 
 @pytest.mark.parametrize("length", [100, 1000, 2048])
