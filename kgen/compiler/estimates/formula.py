@@ -1,4 +1,8 @@
-"""The work in a formula, whatever its schedule: the FLOPs as written, and the bytes that must move at least once."""
+"""Counts the work in a formula, whatever its schedule: the FLOPs as written, and the bytes that must move.
+
+For example, the product of two f32 matrices of 1,000 by 1,000 takes 2e9 FLOPs and moves 12e6 bytes. `kgen explain` and
+`kgen bench` show these figures, and the compiler stops looking for a better plan once it is near them.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +20,9 @@ from kgen.ir.tensor import LOOPS, Function, Tensor, bound_axes, running_flag, sp
 from kgen.ir.types import DType
 
 _FREE = frozenset({"cast", "bitcast", "where", "neg", "abs"})
+"""The ops that do not count as FLOPs."""
+_FLOPS_A_LANE = 2
+"""A lane does one multiply-add in a cycle."""
 
 
 class Costs(NamedTuple):
@@ -33,20 +40,25 @@ def costs_of(function: Function, values: Mapping[str, Any]) -> Costs:
 
 
 def least_seconds(state: PlanningState) -> float:
-    """The time that the formula needs at the machine's peaks. It must be asked before any pass rewrites a loop."""
+    """The time that the formula needs at the machine's peak speeds.
+
+    It must be called before any pass rewrites a loop.
+    """
     function, machine = state.as_function(), state.machine
     flops, moved, _ = _costs(function, state.typical, state.rounds)
     is_narrow = any(isinstance(param, Tensor) and param.dtype.itemsize < 4 for param in function.params)
     lanes = max(machine.lanes, machine.matrix_lanes) if is_narrow and state.target.matrix_units else machine.lanes
-    busy = max(flops / (2 * lanes * machine.clock), moved / machine.memory_bandwidth)
+    busy = max(flops / (_FLOPS_A_LANE * lanes * machine.clock), moved / machine.memory_bandwidth)
     return busy / state.units + machine.dispatch_seconds
 
 
 def _costs(function: Function, value_of: Callable[[Expr], int], guesses: Mapping[Node, float]) -> Costs:
+    """The work in a function. `guesses` has the rounds of the loops whose length depends on data."""
     counter = _FormulaCounter(value_of, guesses)
     counter.count(function.body, 1)
     moved = 0.0
     for (tensor, op), points in counter.accesses.items():
+        # Scratch tensors need not reach memory at all, and no element needs to move twice.
         if tensor in function.params or (op == "store" and tensor in function.returns):
             moved += min(points, max(value_of(tensor.size), 0)) * tensor.dtype.itemsize
     return Costs(round(counter.flops), round(moved), counter.is_exact)
@@ -60,10 +72,15 @@ class _FormulaCounter:
         self.flops, self.is_exact = 0.0, True
         self.accesses: dict[tuple[Tensor, str], float] = defaultdict(float)
         self._lengths: dict[Axis, float] = {}
+        """The typical length of each axis that a tiled loop binds."""
         self._ragged: set[Axis] = set()
         """The axes whose bounds differ from element to element."""
 
     def _rounds(self, loop: Node) -> float:
+        """How many rounds a loop typically takes.
+
+        It also notes whether that is a guess, and whether the loop is ragged.
+        """
         rounds = None if loop.op == "while" or running_flag(loop) else self._midpoints.rounds(loop)
         if loop.op == "tiles" and (rounds is None or loop.args[0].axes):
             self._ragged.update(bound_axes(loop))
@@ -76,15 +93,17 @@ class _FormulaCounter:
         return math.prod(self._lengths[a] if a.extent is None else max(self._value_of(a.extent), 0) for a in axes)
 
     def count(self, block: Block, rounds: float) -> None:
+        """Adds the work of a block that runs so many `rounds`."""
         for node in block.nodes:
             if node.op in ("load", "store"):
                 points = rounds * self._points(node.axes)
-                self.accesses[node.attrs["tensor"], node.op] += (
-                    points if self._ragged.isdisjoint(node.axes) else math.inf
-                )
+                tensor = node.attrs["tensor"]
+                # Ragged ranges are taken to cover the whole tensor between them, as the rows of a sparse matrix do.
+                self.accesses[tensor, node.op] += points if self._ragged.isdisjoint(node.axes) else math.inf
                 if node.op == "store" and node.attrs["mode"] != "set":
-                    self.accesses[node.attrs["tensor"], "load"] += points
-                    self.flops += points if node.attrs["tensor"].dtype.kind == "f" else 0
+                    self.accesses[tensor, "load"] += points
+                    if tensor.dtype.kind == "f":
+                        self.flops += points
             elif node.op in ("reduce", "scan") and _is_float(node.args[0]):
                 points = self._points({*node.axes, *bound_axes(node), *(a for span in spans(node) for a in span.axes)})
                 self.flops += rounds * points * (len(node.block.nodes) if node.block else 1)

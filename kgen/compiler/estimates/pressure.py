@@ -1,48 +1,59 @@
-"""Measures a shader's register pressure: the most words that one thread has live at once, in the order written."""
+"""Measures a shader's register pressure: the most words that one thread has live at once.
+
+It goes by the order in which the shader is written, although a driver may reorder it. A shader whose pressure is above
+`Machine.most_pressure` is likely to spill registers to memory.
+"""
 
 import itertools
 
 from kgen.ir.nodes import Block, Node, walk
 from kgen.ir.thread import Shader, is_shared
-from kgen.ir.types import Fragment, Vector
+from kgen.ir.types import Fragment, Vector, divide_up
 
 _ALIASES = frozenset({"get", "extract", "bitcast"})
-"""These name registers that exist already."""
+"""The ops whose results lie in the registers of their operands."""
 _VARYING = frozenset({"var", "load", "shuffle", "exchange", "matrix", "matrix_load"})
+"""The ops whose results are taken to differ among threads, whatever their operands."""
 _VARYING_BUILTINS = frozenset({"thread", "lane"})
 _WORD_BYTES = 4
-_RAGGED_WORDS, _CHECK_WORDS = 16, 8
-"""What a driver hoists for a tiled loop with loaded bounds, and keeps for the reports of faults. Fitted on Intel."""
+_RAGGED_WORDS = 16
+"""The extra registers that a driver takes for a tiled loop whose bounds were loaded. It was fitted on Intel."""
+_CHECK_WORDS = 8
+"""The extra registers that it takes for a shader that can report a fault. It was fitted on Intel too."""
 
 
 def register_pressure(shader: Shader) -> int:
-    """Values that a whole workgroup shares are left out, since GPUs keep them in registers of another kind."""
-    spans = _LiveSpans()
-    spans.add(shader.body, [])
-    changes = [0] * (spans.clock + 1)
-    for node, start in spans.starts.items():
-        changes[start] += words_of(node)
-        changes[spans.ends[node]] -= words_of(node)
+    """The most 32-bit registers that one thread of a shader needs at once.
+
+    Values that a whole workgroup shares are left out, since GPUs keep them in registers of another kind.
+    """
+    ranges = _LiveRanges()
+    ranges.add(shader.body, [])
+    changes = [0] * (ranges.clock + 1)
+    for node, start in ranges.starts.items():
+        changes[start] += _words(node)
+        changes[ranges.ends[node]] -= _words(node)
     has_checks = any(node.op == "fetch" for node in walk(shader.body))
-    unseen = (_RAGGED_WORDS if spans.has_ragged_tiles else 0) + (_CHECK_WORDS if has_checks else 0)
+    unseen = (_RAGGED_WORDS if ranges.has_ragged_tiles else 0) + (_CHECK_WORDS if has_checks else 0)
     return max(itertools.accumulate(changes)) + unseen
 
 
-def words_of(node: Node) -> int:
+def _words(node: Node) -> int:
     """The registers of one thread that a value fills."""
     match node.type:
         case None:
             return 0
         case _ if node.op == "select" and all(arg.op == "extract" for arg in node.args[1:]):
-            return 2  # It joins the pages of a tensor. A driver keeps both loads until it must wait for them.
+            # This picks between loads from two pages of a tensor, and a driver keeps both until it must wait for them.
+            return 2
         case Fragment(element=element, length=length) | Vector(element=element, width=length):
-            return -(-length * element.itemsize // _WORD_BYTES)
+            return divide_up(length * element.itemsize, _WORD_BYTES)
         case dtype:
             return max(dtype.itemsize // _WORD_BYTES, 1)  # On Intel, even a condition takes a register.
 
 
-class _LiveSpans:
-    """Numbers the nodes of a shader, and finds where each value that varies among threads starts and ends."""
+class _LiveRanges:
+    """Numbers the nodes of a shader, and finds the range over which each value that varies among threads is live."""
 
     def __init__(self) -> None:
         self.clock = 0
@@ -54,13 +65,21 @@ class _LiveSpans:
         """The value whose registers each varying value is in."""
 
     def add(self, block: Block, loops: list[tuple[int, set[Node]]]) -> None:
-        """`loops` has the start of each loop around the block, and the earlier values that it has been seen to use."""
+        """Numbers the nodes of a block, and extends the ranges of the values that they use.
+
+        `loops` has an entry for each loop around the block, outermost first: the number at which the loop starts, and
+        the values from before it that it uses. Those stay live until the loop ends, since its next round needs them
+        again.
+        """
         for node in block.nodes:
             self.clock += 1
             used = [self._sources[arg] for arg in node.args if arg in self._sources]
             for source in used:
                 self.ends[source] = self.clock
-                next((kept for start, kept in loops if start > self.starts[source]), set()).add(source)
+                for start, outer_values in loops:
+                    if start > self.starts[source]:
+                        outer_values.add(source)
+                        break
             if node.op == "if":
                 self.add(node.body, loops)
             elif node.block:

@@ -1,7 +1,8 @@
-"""Follows the addresses and conditions of one workgroup, with all of its threads side by side in NumPy arrays.
+"""Works out the addresses and conditions of one workgroup, with all of its threads side by side in NumPy arrays.
 
-No data is at hand. A loaded number is taken to be a scramble of its address, so that equal addresses give equal
-numbers and all others look random. A condition on such a number is unknown.
+The contents of buffers are not known here. A loaded number is taken to be a hash of its address, so that equal
+addresses give equal numbers and all others look random. That makes `table[ids[i], j]` scattered along `i` and
+contiguous along `j`, as it usually is. A condition on such a number is unknown.
 """
 
 import operator
@@ -39,7 +40,7 @@ def _scramble(lanes: Lanes) -> Lanes:
     return scrambled
 
 
-def steering_nodes(body: Block) -> set[Node]:
+def address_and_control_nodes(body: Block) -> set[Node]:
     """The nodes that some address, guard, branch or loop bound is computed from."""
     needed: set[Node] = set()
     for node in reversed(list(walk(body))):
@@ -51,32 +52,36 @@ def steering_nodes(body: Block) -> set[Node]:
 
 
 class Sample:
-    """The values of nodes in one workgroup. `guesses` stand in for some, such as the workgroup's number."""
+    """The values of nodes in one workgroup.
+
+    `guesses` has values for the nodes that cannot be worked out, such as the workgroup's number.
+    """
 
     def __init__(self, threads: int, uniforms: Mapping[str, int], guesses: Mapping[Node, float]) -> None:
         self._threads, self._uniforms, self._guesses = np.arange(threads)[None], uniforms, guesses
         self.values: dict[Node, Lanes] = {}
-        self.data: set[Node] = set()
-        """The nodes that depend on what was loaded."""
+        self.from_data: set[Node] = set()
+        """The nodes that depend on what was loaded or on a variable, whose values are therefore made up."""
 
     def condition(self, node: Node) -> Lanes | None:
         """The value of a condition, or None if it is unknown."""
-        return None if node in self.data else self.values[node]
+        return None if node in self.from_data else self.values[node]
 
     def evaluate(self, node: Node) -> None:
         """Gives a value to a node whose arguments have theirs."""
         if node.op in ("const", "uniform", "builtin") or node in self._guesses:
             self.values[node] = self._leaf(node)
-        elif self.data.isdisjoint(node.args) and (node.op in _OPS or self._is_conversion(node)):
+        elif self.from_data.isdisjoint(node.args) and (node.op in _OPS or self._is_conversion(node)):
             self.values[node] = self._computed(node)
-        elif node.op == "and" and node.type == boolean and not self.data.issuperset(node.args):
+        elif node.op == "and" and node.type == boolean and not self.from_data.issuperset(node.args):
             # An unknown guard is taken to hold.
-            self.values[node] = next(self.values[arg] for arg in node.args if arg not in self.data)
+            self.values[node] = next(self.values[arg] for arg in node.args if arg not in self.from_data)
         else:
-            self.data.add(node)
-            self.values[node] = self._from_data(node)
+            self.from_data.add(node)
+            self.values[node] = self._made_up(node)
 
     def _leaf(self, node: Node) -> Lanes:
+        """The value of a constant, a uniform, a builtin, or a node that has a guess."""
         if node.op == "builtin" and node.attrs["name"] in ("thread", "lane"):
             return self._threads
         if node.op == "const":
@@ -94,7 +99,8 @@ class Sample:
     def _is_conversion(node: Node) -> bool:
         return node.op == "convert" or (node.op == "bitcast" and f32 not in (node.type, node.args[0].type))
 
-    def _from_data(self, node: Node) -> Lanes:
+    def _made_up(self, node: Node) -> Lanes:
+        """Invents a value for a node that depends on data. Only its pattern across threads matters."""
         kind = _KINDS[node.type.kind] if isinstance(node.type, DType) else np.int64
         if node.op in ("get", "var") or not node.args:
             lanes = _scramble(self._threads)
@@ -103,7 +109,7 @@ class Sample:
         elif node.op in ("min", "max", "select"):
             # A clamp or a mask seldom changes an index, so the result is the operand that came from data.
             arms = node.args[-2:]
-            lanes = self.values[next((arm for arm in arms if arm in self.data), arms[0])]
+            lanes = self.values[next((arm for arm in arms if arm in self.from_data), arms[0])]
         elif node.op in _OPS:
             lanes = self._computed(node)
         else:

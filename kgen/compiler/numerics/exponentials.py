@@ -1,4 +1,4 @@
-"""Logarithms, powers and their kin. The hardware's `exp` and `log` serve except where they would cancel.
+"""Logarithms, exponentials and powers. They use the hardware's `exp` and `log`, except where those lose digits.
 
 Each polynomial is a minimax fit, to within half a unit in the last place on the range that its comment gives.
 """
@@ -25,9 +25,10 @@ def _twice_atanh(s: Term, scale: float = 1.0) -> Term:
 
 
 def _logarithm(x: Term, op: str, scale: float) -> Term:
-    """The hardware's logarithm `op`, which is `scale * log(x)`, but for a polynomial between 1/2 and 2.
+    """The logarithm `scale * log(x)`, for which the hardware has the op `op`.
 
-    There the hardware bounds only its absolute error.
+    Between 1/2 and 2 a polynomial is used instead. The result is near 0 there, and the hardware bounds only its
+    absolute error.
     """
     return where(_is_outside(x, 0.5, 2), x.op(op), _twice_atanh((x - 1) / (x + 1), scale))
 
@@ -76,6 +77,7 @@ def power(x: Term, y: Term) -> Term:
     if exponent == 0.5:
         return x.op("sqrt")
     if exponent == -0.5:
+        # C's `pow` ignores the sign of -0 and -inf here, and `rsqrt` does not.
         return where(x.eq(-math.inf) | x.eq(0), abs(x), x).op("rsqrt")
     if exponent is not None and math.isnan(exponent):
         return where(x.eq(1), 1, y)
@@ -83,6 +85,7 @@ def power(x: Term, y: Term) -> Term:
     general = _power_by_logarithm(x, y, whole)
     if exponent is not None:
         return general
+    # The exponent is known only at run time, so both results are computed. This one is by repeated squaring.
     small = whole & (y.magnitude_bits < y.number(limit).bits)
     count = where(small, abs(y), 0).to(u32)
     product, square = where((count & 1).eq(0), 1, x), x

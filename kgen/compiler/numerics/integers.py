@@ -18,13 +18,17 @@ def floordiv(a: Term, b: Term) -> Term:
     size = abs(b).op("max", 1)
     floor = _floor_by_positive(a, size)
     ceiling = where(a.eq(floor * size), floor, floor + 1)
-    # The least integer has no absolute value.
+    # A negative `b` gives `-ceil(a / abs(b))`. The least integer has no absolute value, so it is a case of its own.
     by_least = where(a > 0, -1, where(a.eq(least), 1, 0, a.dtype))
     return where(b > 0, floor, where(b.eq(0), 0, where(b.eq(least), by_least, -ceiling)))
 
 
 def _floor_by_positive(a: Term, b: Term) -> Term:
-    """`a // b` for a positive `b`. A negative `a` is complemented before and after the division."""
+    """`a // b` for a positive `b`, with no negative operand for the hardware's division.
+
+    For a negative `a`, `a // b == ~(~a // b)`, and `~a` is not negative. An exclusive or with the sign bits does `~`
+    just then.
+    """
     if a.dtype == u32:
         return a / b
     sign = a >> (a.width - 1)
@@ -127,7 +131,10 @@ def trailing_zeros(a: Term) -> Term:
 
 
 def high_product(a: Term, b: Term) -> Term:
-    """The upper half of `a * b`, by long multiplication in half words, of which the upper ones keep the sign."""
+    """The upper half of the bits of `a * b`, by long multiplication.
+
+    Each operand is split into two digits of half its width. The upper digit keeps the sign.
+    """
     half = a.width // 2
     mask = (1 << half) - 1
     (a_low, a_high), (b_low, b_high) = (_split(x, half) for x in (a, b))
