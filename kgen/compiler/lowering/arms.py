@@ -1,7 +1,8 @@
-"""Finds the arms of the user's conditions again: the values that matter only to the elements which take them.
+"""Recovers the arms of the user's conditions: the values that matter only to the elements which take them.
 
-The tensor IR computes both arms and chooses afterwards. Going back from each store, this finds the conditions without
-which a value could be anything, so that lowering may skip it where they fail.
+The tensor IR has no `if`. It computes both arms, and chooses afterwards. So `if x > 0: y = slow(x)` has become `y =
+where(branch(x > 0), slow(x), y)`. Going back from each store, this module finds the conditions without which a value
+could be anything. Here `slow(x)` matters only where `x > 0`, so `branches` may put it inside an `if` again.
 """
 
 from __future__ import annotations
@@ -20,39 +21,44 @@ from kgen.ir.tensor import checked_where, stored
 from kgen.ir.types import boolean, i32
 
 _DEEPEST = 8
-"""The conditions that are kept for one value: the outermost ones."""
+"""The most conditions that are kept for one value. They are the outermost ones."""
 _WORTH_A_BRANCH = 16
 """The cost of the cheapest arm that gets a branch, in instructions."""
 _LOAD_COST, _FUNCTION_COST = 6, 8
+"""What a load and a function such as `exp` are taken to cost, in instructions."""
 _FREE_OPS = frozenset({"branch", "bitcast", "not"})
 _SINGLE_OPS = INDEX_OPS - {"floordiv", "mod"} | {"or", "xor", "lt", "le", "eq", "ne", "where", "abs", "cast", "floor"}
 """The ops that take about one instruction."""
 
 
 class Condition(NamedTuple):
-    """That a `branch` node has the value `holds`."""
+    """The claim that a `branch` node has the value `holds`."""
 
     node: Node
     holds: bool
 
 
 Conditions = frozenset[Condition]
+"""Conditions that must all hold."""
 _ALWAYS: Conditions = frozenset()
 
 
 @dataclass(eq=False)
 class Arm:
-    """Values of one block, with the same axes, that matter only on a condition. No store comes between them."""
+    """Values that matter only on one condition, and can be computed inside one `if`.
+
+    They are in the same block and have the same axes, and no store comes between them.
+    """
 
     condition: Condition
     members: dict[Node, None] = field(default_factory=dict)
-    """In order."""
+    """The values, in the order of the function."""
     exits: dict[Node, None] = field(default_factory=dict)
-    """The members that something else uses."""
+    """The members that something outside the arm uses."""
 
 
 class Arms:
-    """The costly arms of a stage."""
+    """Finds the arms of a stage that are costly enough to be worth a branch."""
 
     def __init__(self, state: PlanningState, stage: Stage) -> None:
         self._state, self._ours = state, set(stage.nodes)
@@ -71,6 +77,7 @@ class Arms:
             self._group()
 
     def _read_conditions(self, block: Block) -> None:
+        """Numbers the stage's nodes in order, and works out what each bool implies."""
         for node in block.nodes:
             if node in self._ours:
                 self.order[node] = len(self.order)
@@ -80,6 +87,7 @@ class Arms:
                 self._read_conditions(node.block)
 
     def _implications(self, node: Node) -> tuple[Conditions, bool]:
+        """The conditions that hold where a bool is true, and whether they are also enough to make it true."""
         if node.op == "branch":
             return frozenset([Condition(node, True)]), True
         if node.op == "not" and node.args[0].op == "branch":
@@ -96,16 +104,25 @@ class Arms:
         return sorted(conditions, key=lambda each: (self.order[each.node], each.holds))[:_DEEPEST]
 
     def _if_true(self, value: Node | None) -> Conditions:
+        """The conditions that hold where a bool is true."""
         return self._implied[value][0] if value in self._implied else _ALWAYS
 
     def _if_false(self, value: Node, known: Conditions) -> Conditions:
-        """What holds where a bool is false although the `known` conditions hold."""
+        """The conditions that hold where a bool is false although the `known` conditions hold.
+
+        If `a and b` is false and `a` is known, then `b` is false. With two unknown parts, nothing follows.
+        """
         conditions, is_exact = self._implied.get(value, (_ALWAYS, False))
         unknown = conditions - known
-        return frozenset(Condition(node, not holds) for node, holds in unknown if is_exact and len(unknown) == 1)
+        if not is_exact or len(unknown) != 1:
+            return _ALWAYS
+        return frozenset(Condition(node, not holds) for node, holds in unknown)
 
     def _use(self, value: Node, user: Node | None, conditions: Conditions) -> None:
-        """Records a use. A condition counts if it comes before the value, and has no axis that the value lacks."""
+        """Records a use of a value that matters only on some conditions. The value keeps those that all its uses share.
+
+        A condition counts only if it is computed before the value, and has no axis that the value lacks.
+        """
         place = self.order.get(value, -1)
         own = (each for each in conditions if self.order[each.node] < place and each.node.axes <= value.axes)
         kept = frozenset(self._outermost(frozenset(own)))
@@ -113,6 +130,7 @@ class Arms:
         self._users.setdefault(value, []).append(user)
 
     def _find_needs(self, block: Block) -> None:
+        """Goes backwards through a block, and hands each node's conditions on to its operands."""
         for node in reversed(block.nodes):
             if node.op == "repeat":
                 self._find_needs(node.body)
@@ -149,20 +167,23 @@ class Arms:
         return node.op == "reduce" and not find_contraction(self._state, node)
 
     def _entry(self, loop: Node) -> Conditions:
-        """What holds for every element that takes a round of a loop."""
+        """The conditions that hold for every element that takes a round of a loop."""
         if loop.op == "while":
             return self._if_true(loop.body.results[0])
         is_masked = loop.op == "range" and loop.args[1].op == "where" and loop.args[1].args[2] is loop.args[0]
         return self._if_true(loop.args[1].args[0]) if is_masked else _ALWAYS
 
     def _group(self) -> None:
+        """Gathers the values that need the same conditions into arms, and keeps the costly arms."""
         arms: dict[object, Arm] = {}
-        for node, stretch, assumed in self._stretches(self._state.body, _ALWAYS, is_in_dispatch=False):
+        for node, segment, assumed in self._segments(self._state.body, _ALWAYS, is_in_dispatch=False):
             # An index that is a formula stays outside, where its range is known.
             is_formula = node.type == i32 and node.op in INDEX_OPS and not any(x in self.around for x in node.args)
+            if is_formula or not _is_plain(node):
+                continue
             conditions = self._outermost(self._needs.get(node, _ALWAYS) - assumed)
-            for depth, condition in enumerate(conditions if _is_plain(node) and not is_formula else ()):
-                arm = arms.setdefault((stretch, node.axes, *conditions[: depth + 1]), Arm(condition))
+            for depth, condition in enumerate(conditions):
+                arm = arms.setdefault((segment, node.axes, *conditions[: depth + 1]), Arm(condition))
                 arm.members[node] = None
                 self.around.setdefault(node, []).append(arm)
         costly = {arm for arm in arms.values() if sum(map(_cost, arm.members)) >= _WORTH_A_BRANCH}
@@ -170,20 +191,24 @@ class Arms:
         for arm in costly:
             arm.exits = {node: None for node in arm.members if any(x not in arm.members for x in self._users[node])}
 
-    def _stretches(
+    def _segments(
         self, block: Block, assumed: Conditions, is_in_dispatch: bool
     ) -> Iterator[tuple[Node, object, Conditions]]:
-        """Each node, a token for the run between two statements that it is in, and what the loops around it imply."""
-        stretch = object()
+        """Yields each node of the stage, with its segment and the conditions that the loops around it imply.
+
+        A segment is the part of a block between two statements, and is identified by a token. An arm must lie within
+        one.
+        """
+        segment = object()
         for node in block.nodes:
             if node.op == "repeat":
-                yield from self._stretches(node.body, assumed, is_in_dispatch)
+                yield from self._segments(node.body, assumed, is_in_dispatch)
             elif node in self._ours:
-                yield node, stretch, assumed
+                yield node, segment, assumed
                 if node.block:
-                    yield from self._stretches(node.block, assumed | self._entry(node), is_in_dispatch=True)
+                    yield from self._segments(node.block, assumed | self._entry(node), is_in_dispatch=True)
                 if is_in_dispatch and stores_in(node):
-                    stretch = object()
+                    segment = object()
 
 
 def _is_plain(node: Node) -> bool:
@@ -194,4 +219,6 @@ def _is_plain(node: Node) -> bool:
 def _cost(node: Node) -> int:
     if node.op == "load":
         return _LOAD_COST
-    return 0 if node.op in _FREE_OPS else 1 if node.op in _SINGLE_OPS else _FUNCTION_COST
+    if node.op in _FREE_OPS:
+        return 0
+    return 1 if node.op in _SINGLE_OPS else _FUNCTION_COST

@@ -1,4 +1,8 @@
-"""Evaluates a costly arm inside an `if`, which a thread enters if any of its registers takes the arm."""
+"""Evaluates a costly arm inside an `if`, which a thread enters if any of its registers takes the arm.
+
+`arms` finds the arms. Each value that is used outside its arm gets a variable, which starts at 0 and is set inside the
+`if`. A thread that skips the arm keeps the 0, which the `where` that follows never chooses.
+"""
 
 from __future__ import annotations
 
@@ -15,16 +19,17 @@ if TYPE_CHECKING:
     from kgen.compiler.lowering.context import Context
 
 _MOST_EXITS = 64
-"""So many further values are computed in the branch that one asks for, which keeps lowering linear."""
+"""The most other exits of an arm that are computed along with the one asked for. The limit keeps lowering linear."""
 
 
 class Branches:
-    """The branches of one shader. What a thread skips is 0."""
+    """Emits the branches of one shader, as `Context.evaluate` comes to values that are in arms."""
 
     def __init__(self, context: Context) -> None:
         self._context, self._arms = context, Arms(context.planning, context.stage)
         self._is_known = context.is_known
         self._open: set[Arm] = set()
+        """The arms whose `if` is being emitted now."""
 
     def is_interior(self, node: Node) -> bool:
         """Whether only the arm that a node is in uses it."""
@@ -35,7 +40,11 @@ class Branches:
         return [arm.condition.node for node in nodes for arm in self._arms.around.get(node, ())]
 
     def enter(self, node: Node, frame: Frame) -> list[Node] | None:
-        """Evaluates a node in a branch, or gives what must be evaluated first. None if it needs no new branch."""
+        """Evaluates a node inside a new branch, if it is in an arm that is not open yet.
+
+        Returns None if the node needs no new branch, and an empty list once it has been evaluated. Otherwise it returns
+        the values that the caller must evaluate first, outside the branch, before it calls again.
+        """
         arm = next((arm for arm in self._arms.around.get(node, ()) if arm not in self._open), None)
         if arm is None:
             return None
@@ -59,7 +68,7 @@ class Branches:
         return [node for node in reached if node not in arm.members]
 
     def _companions(self, arm: Arm, node: Node, frame: Frame) -> list[Node]:
-        """The other exits that can be computed now, so that what they share is computed once."""
+        """The other exits of an arm that can be computed now, so that what they share with `node` is computed once."""
         stage = self._context.stage
         if stage.statements[0].block and not node.axes <= stage.grid:
             return []  # A loop computes such values at their stores, and may since have written what they load.
@@ -83,6 +92,7 @@ class Branches:
         return True
 
     def _emit(self, arm: Arm, wanted: list[Node], frame: Frame) -> None:
+        """Emits the `if` of an arm, and defines the `wanted` values as what it leaves in their variables."""
         context, emitter = self._context, self._context.emitter
         dims = context.dims_of(wanted[0])
         registers = range(context.count(dims, frame))
@@ -97,7 +107,10 @@ class Branches:
             context.define(node, frame, list(map(emitter.get, own)))
 
     def _is_taken(self, arm: Arm, frame: Frame) -> Node:
-        """That some register takes an arm. One that is absent may hold padding, and does not count."""
+        """The condition that some register of this thread takes an arm.
+
+        An absent register may hold padding, and does not count.
+        """
         context, (condition, holds) = self._context, arm.condition
         dims = context.dims_of(condition)
         tests = (x if holds else context.emitter.op("not", x) for x in context.nodes(condition, dims, frame))

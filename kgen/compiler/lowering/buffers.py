@@ -1,5 +1,8 @@
 """Moves elements between registers and storage buffers, in the widest items that their addresses allow.
 
+An address counts elements from the start of a buffer, and an item is what one access moves. If a thread's registers
+have the addresses `4 * t`, `4 * t + 1`, `4 * t + 2` and `4 * t + 3`, then they are item `t` of an array of `vec4`, and
+take one load. If nothing is known about the alignment, each takes a load of its own.
 Narrow elements are packed in u32 words on every device. A buffer that is larger than one binding is bound in pages.
 """
 
@@ -19,9 +22,17 @@ from kgen.ir.tensor import Tensor
 from kgen.ir.thread import Buffer
 from kgen.ir.types import DType, boolean, carrier, f32, i32, i64, u32
 
+_WIDTHS = (4, 2, 1)
+"""The numbers of words that an item can have, widest first."""
+_BINDING_ALIGNMENT = 256
+"""Every device can start a binding at a multiple of this many bytes."""
+
 
 class Fetched(NamedTuple):
-    """An element that is still inside the item that was loaded. The item is zero where `guard` fails."""
+    """An element that is still inside the item that was loaded.
+
+    `place` is its number among the item's elements. The item is zero where `guard` fails.
+    """
 
     item: Node
     place: int | Expr
@@ -29,7 +40,7 @@ class Fetched(NamedTuple):
 
 
 def _row_of(load: Node) -> Hashable:
-    """What the loads `x[..., 0]`, `x[..., 1]` and so on of one row have in common. None for any other load."""
+    """A key that the loads `x[..., 0]`, `x[..., 1]` and so on of one row share. It is None for any other load."""
     at = position(load)
     is_field = len(at) > 1 and isinstance(at[-1], Expr) and at[-1].literal is not None
     return (load.attrs["tensor"], *at[:-1]) if is_field else None
@@ -38,8 +49,9 @@ def _row_of(load: Node) -> Hashable:
 class Buffers:
     """The storage buffers of one shader, and the accesses to them.
 
-    A binding has one item type. `widths` caps those of buffers that an earlier try used in several.
-    Of a buffer in `parts`, only those bytes are bound: an earlier try `reached` no others.
+    A binding has one item type, but which one is not known until all of its accesses have been emitted. So a shader may
+    be emitted more than once, and two arguments carry what the earlier try found. `widths` caps the width of each
+    buffer that was used in several. `parts` has the bytes to bind of each buffer of which no others were `reached`.
     """
 
     def __init__(
@@ -52,26 +64,24 @@ class Buffers:
         widths: Mapping[str, int],
         parts: Mapping[str, range],
     ) -> None:
-        self._planning, self._emitter, self._index, self._numerics, self._caps = (
-            planning,
-            emitter,
-            index,
-            numerics,
-            widths,
-        )
-        self._parts = parts
+        self._planning, self._emitter, self._index, self._numerics = planning, emitter, index, numerics
+        self._caps, self._parts = widths, parts
         self.reached: dict[str, range] = {}
         """The bytes that accesses may touch, in each buffer of a fixed size that is larger than one binding."""
         self._written = {planning.placement[tensor].home for tensor in stage.writes}
         self._written.update(tensor.name for tensor in stage.shared if not stage.phases)
-        self._summed = {n.attrs["tensor"] for n in stage.nodes if n.op == "store" and n.attrs["mode"] != "set"}
-        self._swapped = {n.attrs["tensor"] for n in stage.nodes if n.op == "store" and n.attrs["mode"] != "add"}
+        stores = [node for node in stage.nodes if node.op == "store"]
+        self._updated = {store.attrs["tensor"] for store in stores if store.attrs["mode"] != "set"}
+        """The tensors that some store updates atomically."""
+        self._not_only_added = {store.attrs["tensor"] for store in stores if store.attrs["mode"] != "add"}
+        """The tensors to which some store does anything but add, which is all that float atomics can do."""
         self._fields: dict[Hashable, set[Hashable]] = {}
         """For each row that is read by literal last indices, those indices. Such loads share their items."""
         for node in stage.nodes:
             if node.op == "load" and (row := _row_of(node)):
                 self._fields.setdefault(row, set()).add(position(node)[-1])
         self._pages: dict[tuple[str, int], list[Buffer]] = {}
+        """The bindings of each buffer's pages, by the buffer's name and the width of its items."""
         self._unsized: dict[str, list[Buffer]] = {}
         """Buffers to which only single narrow elements have been stored, which fits any width."""
         self.flag = Buffer("flag", u32, access="atomic", note="raised by a fault")
@@ -83,20 +93,24 @@ class Buffers:
             for tensor in sorted(stage.writes, key=lambda tensor: tensor.name)
             if (placement := planning.placement[tensor]).private
         }
+        """The thread-private array of each local array."""
         self._shared = stage.shared
         words = max((place.stop for place in stage.shared.values()), default=0)
         self.rows = Buffer("rows", u32, 1, "write", words, ", ".join(tensor.name for tensor in stage.shared))
         """The shared array that holds this workgroup's row of each tensor that phases hand on."""
 
     def clashes(self) -> dict[str, int]:
-        """The narrowest width of each buffer that was used in several."""
+        """For each buffer that was used with items of several widths, the narrowest of them."""
         used: dict[str, list[int]] = {}
         for home, width in self._pages:
             used.setdefault(home, []).append(width)
         return {home: min(widths) for home, widths in used.items() if len(widths) > 1}
 
     def last_pages(self, used: set[Buffer]) -> set[Buffer]:
-        """The last page of each tensor. It is bound even if unused, since it tells the host how large that may be."""
+        """The last page of each buffer of which some page is `used`.
+
+        It is bound even if it is unused itself, since it tells the host how large the buffer may be.
+        """
         return {buffers[-1] for buffers in self._pages.values() if not used.isdisjoint(buffers)}
 
     def report(self, fault: Fault, condition: Node) -> None:
@@ -108,16 +122,17 @@ class Buffers:
                 emitter.add("atomic", None, self._index.node(0), code, buffer=self.flag, kind="max")
 
     def _word_type(self, tensor: Tensor) -> DType:
+        """The type that a tensor's buffer is declared with. It is u32 wherever the shader handles the bits itself."""
         is_raw = self.per_word(tensor) > 1 or self._planning.placement[tensor].pooled or tensor in self._shared
-        is_swapped = tensor in self._summed and tensor.dtype == f32 and not self.accumulates(tensor)
-        return u32 if is_raw or is_swapped else tensor.dtype
+        needs_swap = tensor in self._updated and tensor.dtype == f32 and not self.accumulates(tensor)
+        return u32 if is_raw or needs_swap else tensor.dtype
 
     def accumulates(self, tensor: Tensor) -> bool:
         """Whether the device has atomics for all that the stage does to a tensor, and needs no compare-and-swap."""
         if self._planning.placement[tensor].pooled:
             return False
         has_floats = "float_atomics" in self._planning.target.features
-        is_float_sum = tensor.dtype == f32 and tensor not in self._swapped and tensor not in self.tallies
+        is_float_sum = tensor.dtype == f32 and tensor not in self._not_only_added and tensor not in self.tallies
         return tensor.dtype in (i32, u32) or (has_floats and is_float_sum)
 
     def per_word(self, tensor: Tensor) -> int:
@@ -125,12 +140,13 @@ class Buffers:
         return 1 if self._planning.placement[tensor].pooled else max(4 // tensor.dtype.itemsize, 1)
 
     def _widths(self, tensor: Tensor) -> list[int]:
-        is_scalar = tensor.dtype == i64 or tensor in self._summed or tensor in self.private or tensor in self._shared
-        cap = 1 if is_scalar else self._caps.get(self._planning.placement[tensor].home, 4)
-        return [width for width in (4, 2, 1) if width <= cap]
+        """The widths of item that a tensor may be accessed in, widest first."""
+        is_scalar = tensor.dtype == i64 or tensor in self._updated or tensor in self.private or tensor in self._shared
+        cap = 1 if is_scalar else self._caps.get(self._planning.placement[tensor].home, _WIDTHS[0])
+        return [width for width in _WIDTHS if width <= cap]
 
     def _bind(self, tensor: Tensor) -> list[Buffer]:
-        """A new binding for each page of a tensor's buffer."""
+        """Makes a binding for each page of a tensor's buffer."""
         home, buffers = self._planning.placement[tensor].home, []
         note = f"{tensor.dtype}[{', '.join(map(str, tensor.shape))}]" if home == tensor.name else "several inputs"
         page = page_bytes(self._planning)
@@ -142,7 +158,7 @@ class Buffers:
         return buffers
 
     def _places(self, tensor: Tensor, width: int, item: Expr) -> Iterator[tuple[Buffer, Node, Guard]]:
-        """For each page: its buffer, the item's index in it, and whether the item is there."""
+        """Yields each page that may hold an item: its buffer, the item's index there, and the guard that it does."""
         home = self._planning.placement[tensor].home
         stand_in = self.rows if tensor in self._shared else self.tallies.get(tensor) or self.private.get(tensor)
         if stand_in:
@@ -158,26 +174,29 @@ class Buffers:
         size = page_bytes(self._planning) // item_bytes
         for buffer in buffers:
             first = self.bindings[buffer].first_byte // item_bytes
-            if (item.high < first and buffer is not buffers[0]) or (
-                item.low >= first + size and buffer is not buffers[-1]
-            ):
+            has_previous, has_next = buffer is not buffers[0], buffer is not buffers[-1]
+            if (has_previous and item.high < first) or (has_next and item.low >= first + size):
                 continue
-            after = self._index.less(first - 1, item) if buffer is not buffers[0] else ()
-            before = self._index.less(item, first + size) if buffer is not buffers[-1] else ()
+            after = self._index.less(first - 1, item) if has_previous else ()
+            before = self._index.less(item, first + size) if has_next else ()
             yield buffer, self._index.node(item - first), after + before
 
     def _reach(self, tensor: Tensor, start: int, stop: int) -> None:
+        """Adds the bytes from `start` to `stop` to `reached`, if the tensor is one that may be bound in part."""
         placement = self._planning.placement[tensor]
         if not self._planning.sectioned or placement.pooled or pages(self._planning, tensor) == 1:
             return
         if all(value.literal is not None for value in (*tensor.shape, *placement.strides, placement.offset)):
-            start = min(max(start, 0), placement.typical_bytes - 1) // 256 * 256
+            start = min(max(start, 0), placement.typical_bytes - 1) // _BINDING_ALIGNMENT * _BINDING_ALIGNMENT
             stop = max(min(stop, placement.typical_bytes), start + 1)
             known = self.reached.get(placement.home, range(start, stop))
             self.reached[placement.home] = range(min(start, known.start), max(stop, known.stop))
 
     def _items(self, addresses: Sequence[Expr], length: int) -> dict[Expr, list[int]] | None:
-        """The registers in each item of `length` elements, if their places in it are known now."""
+        """Groups registers by the item of `length` elements that they fall in. A key is an item's index.
+
+        Returns None if the places of the elements in their items are known only at run time.
+        """
         if any(address.step % length for address in addresses):
             return None
         items: dict[Expr, list[int]] = {}
@@ -189,14 +208,18 @@ class Buffers:
     def fetch(
         self, tensor: Tensor, addresses: Sequence[Expr], guards: Sequence[Guard], load: Node, sharers: int
     ) -> list[Fetched]:
-        """Loads the items that hold some elements. Buffers are whole items long, so any element's guard will do.
+        """Loads the items that hold some elements, and leaves the elements inside them.
 
-        A wide item is worth loading if half of it is used, by this load and others like it: `sharers` in all.
+        A buffer is a whole number of items long, so an item may be loaded if the guard of any element in it holds. An
+        item of four words is worth loading if half of it is used, by this load and by others like it, of which there
+        are `sharers` in all. Of a tensor that the stage writes, an item is loaded only if all of it is used.
         """
         per_word, distinct = self.per_word(tensor), len(set(addresses))
         is_written = self._planning.placement[tensor].home in self._written
+        # Two loads may share an item only if no store can come between them.
         moment = load if is_written else None
-        distinct *= 1 if is_written else len(self._fields.get(_row_of(load), ())) or 1
+        if not is_written:
+            distinct *= len(self._fields.get(_row_of(load), ())) or 1
         for width in self._widths(tensor):
             length = width * per_word
             items = self._items(addresses, length)
@@ -216,6 +239,7 @@ class Buffers:
         ]
 
     def _load(self, tensor: Tensor, width: int, item: Expr, guard: Guard, moment: Hashable) -> Node:
+        """Loads one item from whichever page holds it, unless it was already loaded at the same `moment`."""
         emitter, key = self._emitter, ("item", tensor, width, item, guard, moment)
         found: Node | None = emitter.recall(key)
         if found is None:
@@ -246,32 +270,43 @@ class Buffers:
     def store(
         self, tensor: Tensor, addresses: Sequence[Expr], values: list[Node], guards: Sequence[Guard], overhangs: bool
     ) -> bool:
-        """Stores whole words, if the addresses allow. With `overhangs`, what a guard rules out is only padding."""
+        """Stores values as whole items. Returns False, and emits nothing, if they do not fill even whole words.
+
+        With `overhangs`, the elements that a guard rules out are only padding, so they may be overwritten with zeros.
+        """
         emitter, per_word = self._emitter, self.per_word(tensor)
         for width in self._widths(tensor):
-            length = width * per_word
-            items = self._items(addresses, length) if length > 1 else {}
-            groups = [(item, sorted(rs, key=lambda r: addresses[r].constant)) for item, rs in (items or {}).items()]
-            if length == 1:
-                groups = [(address, [register]) for register, address in enumerate(addresses)]
-            if groups and all(
-                [addresses[r].constant % length for r in rs] == list(range(length))
-                and (overhangs or len({guards[r] for r in rs}) == 1)
-                for _, rs in groups
-            ):
+            if items := self._whole_items(addresses, guards, width * per_word, overhangs):
                 break
         else:
             return False
         zero, writes = emitter.const(0, carrier(tensor.dtype)), []
-        self._index.share([item for item, _ in groups])
-        for item, rs in groups:
-            guard = guards[rs[0]]
-            kept = [values[r] if guards[r] == guard else self._index.masked(values[r], guards[r], zero) for r in rs]
-            whole = emitter.vector([self._word(tensor, kept[n : n + per_word]) for n in range(0, length, per_word)])
+        self._index.share([item for item, _ in items])
+        for item, own in items:
+            guard = guards[own[0]]
+            kept = [values[r] if guards[r] == guard else self._index.masked(values[r], guards[r], zero) for r in own]
+            words = [self._word(tensor, kept[n : n + per_word]) for n in range(0, len(kept), per_word)]
+            whole = emitter.vector(words)
             for buffer, index, is_here in self._places(tensor, width, item):
                 writes.append((guard + is_here, index, whole, buffer))
         self._write("store", writes)
         return True
+
+    def _whole_items(
+        self, addresses: Sequence[Expr], guards: Sequence[Guard], length: int, overhangs: bool
+    ) -> list[tuple[Expr, list[int]]]:
+        """Each item of `length` elements with its registers in order, or nothing if some item is not stored whole."""
+        if length == 1:
+            return [(address, [register]) for register, address in enumerate(addresses)]
+        items = []
+        for item, own in (self._items(addresses, length) or {}).items():
+            own.sort(key=lambda register: addresses[register].constant)
+            is_full = [addresses[register].constant % length for register in own] == list(range(length))
+            has_one_guard = len({guards[register] for register in own}) == 1
+            if not is_full or not (overhangs or has_one_guard):
+                return []
+            items.append((item, own))
+        return items
 
     def _write(self, op: str, writes: Iterable[tuple[Guard, Node, Node, Buffer]], **attrs: Any) -> None:
         """Emits stores whose order is free, with one branch for all that have the same guard."""
@@ -284,6 +319,7 @@ class Buffers:
                     self._emitter.add(op, None, index, value, buffer=buffer, **attrs)
 
     def _word(self, tensor: Tensor, values: list[Node]) -> Node:
+        """The word that holds some neighbouring elements in memory."""
         if self.per_word(tensor) > 1:
             return self._numerics.pack(values, tensor.dtype)
         if tensor.dtype == boolean:
@@ -298,18 +334,19 @@ class Buffers:
                 yield buffer, index
 
     def _field(self, tensor: Tensor, address: Expr, value: Node) -> tuple[Node, Node]:
-        """The bits of a word that are not the element's, and the element's new bits in their place."""
+        """For a narrow element: a mask of the other bits of its word, and its new bits in their place."""
         emitter, width = self._emitter, 8 * tensor.dtype.itemsize
         shift = emitter.convert(self._index.node(address % self.per_word(tensor) * width), u32)
         mask = emitter.op("shl", emitter.const((1 << width) - 1, u32), shift)
         return emitter.op("not", mask), emitter.op("shl", self._numerics.pack([value], tensor.dtype), shift)
 
     def stores_directly(self, tensor: Tensor) -> bool:
-        """Whether the device can store one narrow element of it with no atomics."""
+        """Whether the device can store one narrow element of a tensor with no atomics."""
         is_offered = self._planning.target.features >= {"addresses", "narrow_stores"}
-        return is_offered and self.per_word(tensor) > 1 and tensor not in self._summed
+        return is_offered and self.per_word(tensor) > 1 and tensor not in self._updated
 
     def store_directly(self, tensor: Tensor, addresses: list[Expr], values: list[Node], guards: list[Guard]) -> None:
+        """Stores narrow elements one by one, where `stores_directly` says that the device can."""
         home = self._planning.placement[tensor].home
         sized = next((buffers for (other, _), buffers in self._pages.items() if other == home), None)
         if sized is None and home not in self._unsized:
@@ -323,19 +360,22 @@ class Buffers:
         self._write("store_part", writes, size=tensor.dtype.itemsize)
 
     def store_part(self, tensor: Tensor, address: Expr, value: Node, guard: Guard) -> None:
-        """Stores a narrow element that no other thread stores, in a word that others may."""
+        """Stores a narrow element that no other thread stores, in a word whose other elements they may.
+
+        One atomic clears its bits, and another sets the new ones.
+        """
         others, bits = self._field(tensor, address, value)
         for buffer, index in self.atomically(tensor, address, guard):
             self._emitter.add("atomic", None, index, others, buffer=buffer, kind="and")
             self._emitter.add("atomic", None, index, bits, buffer=buffer, kind="or")
 
     def accumulate(self, tensor: Tensor, address: Expr, value: Node, guard: Guard, kind: str) -> None:
-        """Joins a value to an element, with one of the device's own atomics."""
+        """Combines a value into an element, with one of the device's own atomics."""
         for buffer, index in self.atomically(tensor, address, guard):
             self._emitter.add("atomic", None, index, value, buffer=buffer, kind=kind)
 
     def update(self, tensor: Tensor, address: Expr, guard: Guard, change: Callable[[Node], Node]) -> None:
-        """Replaces an element by `change` of it, trying again until no other thread came between."""
+        """Replaces an element by `change` of it, by compare-and-swap. It tries until no other thread came between."""
         emitter, per_word = self._emitter, self.per_word(tensor)
         if own := self.private.get(tensor):
             with emitter.when(self._index.condition(guard)):

@@ -1,7 +1,8 @@
 """Moves the results of a matrix unit between lanes, so that a narrow store writes whole sectors.
 
-In a fragment, four neighbouring lanes hold two columns each, and a lane's next two lie eight further on. As f16, one
-store of theirs is half a sector. Each exchange swaps a thread bit of the tile with a register bit above it.
+In a fragment, four neighbouring lanes hold two columns each, and a lane's next two lie eight further on. So lane 0 has
+columns 0, 1, 8 and 9. As f16, one store by the four lanes is only half a sector. After the exchange, lane 0 has columns
+0 to 3. Each step swaps a thread bit of the tile with a register bit above it.
 """
 
 from collections.abc import Sequence
@@ -20,7 +21,10 @@ _LONGEST_RUN = 4
 
 
 def widened(context: Context, store: Node, dims: Sequence[Dim], frame: Frame) -> tuple[Frame, list[Node]] | None:
-    """A frame in which each thread has longer runs of a store's contiguous dimension, and the store's values in it."""
+    """Gives each thread longer runs along a store's contiguous dimension.
+
+    Returns the new frame and the store's values in it, or None if the store would gain nothing.
+    """
     (value, where), axis = stored(store), contiguous_axis(context.planning, store)
     if not context.schedule.unit or axis is None or value.op != "cast" or value.args[0].type != f32:
         return None
@@ -44,7 +48,11 @@ def widened(context: Context, store: Node, dims: Sequence[Dim], frame: Frame) ->
 
 
 def _swapped(context: Context, values: list[Node], run: int, lane: int) -> list[Node]:
-    """Of each two runs of registers, the lower lane of a pair gets both lanes' first, and the upper their second."""
+    """Trades runs of `run` registers between the two lanes that differ in the thread bit `lane`.
+
+    If the lower lane has the runs (a, b) and the upper has (c, d), the lower ends with (a, c) and the upper with (b,
+    d).
+    """
     emitter, index = context.emitter, context.index
     is_upper = index.holds(index.less(0, context.workgroup.thread // (1 << lane) % 2))
     swapped = values.copy()

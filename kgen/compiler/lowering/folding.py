@@ -1,7 +1,8 @@
 """Turns the masks of a finished shader back into the control flow that its author wrote.
 
-Lowering guards each access and chooses each value on its own. In a loop that data ends, those tests and selects can be
-a third of the time, and most repeat what a `break` or an `if` has settled already.
+Lowering guards each access and chooses each value on its own. In a loop whose length depends on data, those tests and
+selects can be a third of the time, and most repeat what a `break` or an `if` has settled already. For example, after
+`break_if(not c)`, `select(c, a, b)` is just `a`.
 """
 
 from collections import Counter
@@ -44,6 +45,7 @@ class _Folder:
         block.nodes = kept
 
     def _follow(self, node: Node, known: _Known) -> None:
+        """Learns what a node that is kept says about the code after it, and folds its block if it has one."""
         if node.op in ("break_if", "exit_if"):
             _assume(node.args[0], False, known)
         elif node.op == "load" and node.args[1:] and _is_always(node.args[1], True):
@@ -55,6 +57,7 @@ class _Folder:
             self.fold(node.block, inside)
 
     def _current(self, node: Node, known: _Known) -> Node:
+        """What stands for a node now: its replacement, or a constant if its value is known."""
         node = self._replaced.get(node, node)
         return self.constants[known[node]] if node in known else node
 
@@ -99,7 +102,7 @@ def _merge_selects(body: Block) -> None:
             condition, yes, no = select.args
             for holds, new, old in (True, yes, no), (False, no, yes):
                 branch = setters.get(new.args[0]) if new.op == "get" and uses[new] == 1 else None
-                if not branch or _signed(branch.args[0], True) != _signed(condition, holds):
+                if not branch or _without_nots(branch.args[0], True) != _without_nots(condition, holds):
                     continue
                 variable = new.args[0]
                 if order[old] < order[variable] and order[branch] < order[new]:
@@ -117,8 +120,8 @@ def _lone_setters(block: Block, uses: Counter[Node]) -> dict[Node, Node]:
     return {node.args[0]: branch for node, branch in sets if node.args[0] in variables}
 
 
-def _signed(condition: Node, holds: bool) -> tuple[Node, bool]:
-    """That a condition has a value, with any negations taken off."""
+def _without_nots(condition: Node, holds: bool) -> tuple[Node, bool]:
+    """Restates "`condition` has the value `holds`" without negations, so that two such claims can be compared."""
     while condition.op == "not":
         condition, holds = condition.args[0], not holds
     return condition, holds

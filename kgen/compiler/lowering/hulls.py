@@ -1,4 +1,9 @@
-"""Finds one stretch that covers the spans of all the elements of a workgroup, so that its threads loop together."""
+"""Finds a hull: one stretch that covers the spans of all the elements of a workgroup.
+
+In causal attention, row `i` sums over the keys up to `i`. A workgroup with the rows 64 to 127 then has the hull from 0
+to 128. All its threads loop over that together, so they can share loads and wait at barriers, and each row masks out
+the keys beyond its own.
+"""
 
 import functools
 import math
@@ -16,7 +21,10 @@ from kgen.ir.types import i32
 
 
 def hull_of(context: Context, span: Node, frame: Frame) -> Stretch | None:
-    """From the least start to the greatest stop. None if covering that could raise a fault that no element has."""
+    """The stretch from the least start of a span to its greatest stop, over the elements of this workgroup.
+
+    Returns None if finding it is not worth the cost, or if covering it could raise a fault that no element has.
+    """
     checked = [n for n in context.stage.nodes if "fault" in n.attrs and not n.axes.isdisjoint(span.attrs["over"])]
     if not checked and (hull := _from_formulas(context, span, frame)):
         return hull
@@ -33,7 +41,8 @@ def hull_of(context: Context, span: Node, frame: Frame) -> Stretch | None:
 def distance(context: Context, start: Expr, stop: Expr) -> Expr:
     """How many positions lie from `start` up to `stop`.
 
-    Near the end of i32 it gets a name, so that what is worked out from it cannot be rearranged to overflow.
+    If that may come near the end of i32, it is hidden behind a variable, so that what is worked out from it cannot be
+    rearranged to overflow.
     """
     length = maximum(stop, start) - start
     if start == 0 or length.literal is not None or stop.high <= MAX_ELEMENTS:
@@ -42,7 +51,7 @@ def distance(context: Context, start: Expr, stop: Expr) -> Expr:
 
 
 def _from_formulas(context: Context, span: Node, frame: Frame) -> Stretch | None:
-    """A hull that takes no exchange, where the bounds are formulas of the axes. It may be a little too wide."""
+    """A hull found by interval arithmetic, where the bounds are formulas of the axes. It may be a little too wide."""
 
     def leaf(node: Node) -> Interval | None:
         tiles = [frame[dim] for dim in context.dims_of(node)]
@@ -63,17 +72,18 @@ def _from_formulas(context: Context, span: Node, frame: Frame) -> Stretch | None
 
 
 def mean_length(context: Context, span: Node) -> float:
-    """A guess at the length of one element's span."""
+    """A guess at the length of one element's span. One that is not ragged is taken to cover half its axis."""
     (dim,) = context.dims.of(span.attrs["over"])
     return dim.covered if dim.axes[0] in context.planning.ragged else dim.covered / 2
 
 
 def _wide_dims(context: Context, node: Node, frame: Frame) -> set[Dim]:
+    """The dimensions of a node along which the workgroup holds more than one position."""
     return {dim for dim in context.dims_of(node) if dim in frame and frame[dim].size > 1}
 
 
 def _is_checked_rightly(context: Context, span: Node, access: Node, frame: Frame) -> bool:
-    """Whether an access can be outside its tensor within the exact hull only if it is so within some element's span."""
+    """Whether a bounds check stays right over the exact hull, in that it fails only if some element's own would."""
     wide = _wide_dims(context, span, frame)
     if set(context.dims_of(span)) <= set(context.dims_of(access)):
         return True  # Each element masks it.
@@ -89,7 +99,7 @@ def _from_values(context: Context, span: Node, frame: Frame) -> Stretch:
     emitter, index, dims = context.emitter, context.index, context.dims_of(span)
     starts, stops = (context.nodes(bound, dims, frame) for bound in span.args)
     present = context.present(dims, dims, frame)
-    runs = [(*guard, emitter.op("lt", a, b)) for guard, a, b in zip(present, starts, stops, strict=True)]
+    not_empty = [(*guard, emitter.op("lt", a, b)) for guard, a, b in zip(present, starts, stops, strict=True)]
     bits = sorted(occupied(frame[dim] for dim in dims))
 
     def extreme(op: str, values: list[Node], guards: list[Guard], typical: float) -> Expr:
@@ -105,9 +115,9 @@ def _from_values(context: Context, span: Node, frame: Frame) -> Stretch:
     typical = mean_length(context, span)
     if span.attrs["over"][0] in context.planning.ragged:
         typical *= math.prod(frame[dim].size for dim in dims)
-    stop = extreme("max", stops, runs, typical)
+    stop = extreme("max", stops, not_empty, typical)
     if _wide_dims(context, span.args[0], frame):
-        start, shared = extreme("min", starts, runs, 0), None
+        start, shared = extreme("min", starts, not_empty, 0), None
     else:
         start = context.exprs(span.args[0], dims, frame)[0]
         shared = distance(context, start, minimum(extreme("min", stops, present, typical), stop))

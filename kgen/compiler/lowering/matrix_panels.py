@@ -1,4 +1,10 @@
-"""The ways by which the operands of a matrix unit get from memory into fragments."""
+"""The three ways by which an operand of a matrix unit gets from memory into fragments.
+
+A `PackedPanel` goes through shared memory, and is read by the unit's own load. It works for any operand. A
+`StreamedPanel` skips shared memory. A `MatchedPanel` goes through shared memory, but each lane reads its own elements.
+Each takes two permutations, as `fragments` describes them: `sides` orders the operand's rows or columns, and `depths`
+orders the positions of the sum.
+"""
 
 import itertools
 
@@ -49,13 +55,17 @@ class StreamedPanel(Panel):
         self._words: list[Node] = []
 
     def write(self, values: list[Node], guards: list[Guard]) -> None:
-        """The loop carries words: given fragments, NVIDIA's compiler shuffles their halves about."""
+        """Keeps a slab in variables, as packed words.
+
+        The loop carries words and not fragments, since NVIDIA's compiler would shuffle the halves of fragments about.
+        """
         emitter, words = self._context.emitter, _words(self._context, self._fragment.element, values, guards)
         for variable, word in zip(self._words, words, strict=False):
             emitter.set(variable, word)
         self._words = self._words or [emitter.var(word, "elements") for word in words]
 
     def read(self, side: int, depth: int) -> Node:
+        """The fragment that starts at these places along the side and the depth."""
         context, dtype = self._context, self._fragment.element
         places = [divmod(register, 4 // dtype.itemsize) for register in self._members[side, depth]]
         words = {n: context.emitter.get(self._words[n]) for n in dict(places)}
@@ -64,7 +74,10 @@ class StreamedPanel(Panel):
 
 
 class PackedPanel(Panel):
-    """Rows of packed elements in shared memory, each padded by one item. Positions lie at their places."""
+    """An operand's slab in shared memory, as rows of packed elements. Each position lies at its place.
+
+    Each row is padded by one item, so that neighbouring rows start in different banks.
+    """
 
     def __init__(
         self,
@@ -83,9 +96,9 @@ class PackedPanel(Panel):
         slices = context.schedule.slices
         self._slice_bits = (*registers(len(depths.order) - len(slices)), *slices)
         self._along_depth = _packs_depth(context, unit, operand) or not sides.is_identity
-        self._count = _item_length(self._fragment, self._along_depth)
-        self.item = u32, self._count * unit.operand.itemsize // 4
-        held = range(bits_for(self._count))
+        self._per_item = _item_length(self._fragment, self._along_depth)
+        self.item = u32, self._per_item * unit.operand.itemsize // 4
+        held = range(bits_for(self._per_item))
         # Only register bits may tell apart the positions that a trimmed tile lacks.
         top = range(len(placed) - 2, len(placed)) if operand.side.trimmed else ()
         side = size, [*top] if self._along_depth else [*top, *held]
@@ -96,12 +109,13 @@ class PackedPanel(Panel):
         else:
             self.side_bits, self.depth_bits = deal_threads(context, side, depth)
         rows, row = (size, slab) if self._along_depth else (slab, size)
-        self._pitch = row // self._count + 1
+        self._pitch = row // self._per_item + 1
         self.length = rows * self._pitch
 
     def _index(self, side: Expr, depth: Expr) -> Node:
+        """The index, in the shared array, of the item that holds one element."""
         row, column = (side, depth) if self._along_depth else (depth, side)
-        return self._context.index.node(self.slot.first + row * self._pitch + column // self._count)
+        return self._context.index.node(self.slot.first + row * self._pitch + column // self._per_item)
 
     def write(self, values: list[Node], guards: list[Guard]) -> None:
         context, emitter = self._context, self._context.emitter
@@ -111,7 +125,10 @@ class PackedPanel(Panel):
         points = itertools.product(rows, map(self._depths.place, register_offsets(self.depth_bits)))
         items: dict[tuple[int, int], list[int]] = {}
         for register, (row, column) in sorted(enumerate(points), key=lambda pair: pair[1]):
-            first = (row, column & -self._count) if self._along_depth else (row & -self._count, column)
+            if self._along_depth:
+                first = row, column - column % self._per_item
+            else:
+                first = row - row % self._per_item, column
             items.setdefault(first, []).append(register)
         writers = context.workgroup.leads({*thread_bits(self.side_bits + self.depth_bits)})
         with emitter.when(context.index.condition(writers)):
@@ -120,6 +137,7 @@ class PackedPanel(Panel):
                 emitter.store(self.slot.arena, self._index(side + row, depth + column), emitter.vector(words))
 
     def read(self, side: int, depth: int) -> Node:
+        """Loads the fragment that starts at these places along the side and the depth, within this subgroup's part."""
         context, transposed = self._context, self._along_depth != (self._fragment.use == "a")
         firsts = [thread_offset(context.workgroup.thread, bits) for bits in (self._subgroup_bits, self._slice_bits)]
         index = self._index(firsts[0] + side, firsts[1] + depth)
@@ -129,10 +147,10 @@ class PackedPanel(Panel):
 
 
 class MatchedPanel(PackedPanel):
-    """A right operand whose items run along the depth, beside a streamed one.
+    """A right operand whose items run along the depth, beside a streamed left operand.
 
-    Its items cannot be reordered without being taken apart. So each lane reads those that match its own vectors
-    of the left operand, and makes fragments of their elements.
+    Streaming reorders the depth, and these items cannot be reordered without being taken apart. So each lane reads
+    those that match its own vectors of the left operand, and makes fragments of their elements.
     """
 
     def __init__(
@@ -144,12 +162,13 @@ class MatchedPanel(PackedPanel):
         self._read_bits, self._columns = depths.positioned(placed), fragment_bits(unit.b_map, "column", unit.b.columns)
         self._members = members(unit.b_map, unit.b, placed, self._columns)
         # Lanes read runs of items, and the runs of neighbouring rows must fall in different banks.
-        items, run = self._pitch - 1, 1 << len(thread_bits(placed)) - len(context.schedule.slices)
+        items, run = self._pitch - 1, 1 << (len(thread_bits(placed)) - len(context.schedule.slices))
         self._pitch = items + (run if items > run else 0)
         self.length = operand.side.size * self._pitch
 
     @staticmethod
     def suits(context: Context, unit: MatrixUnit, operand: Operand, left: Panel) -> bool:
+        """Whether an operand can have such a panel, given the `left` operand's."""
         item = registers(bits_for(_item_length(unit.b, along_depth=True)))
         return shares_depth(unit) and left.depth_bits[: len(item)] == item and _packs_depth(context, unit, operand)
 
@@ -163,7 +182,7 @@ class MatchedPanel(PackedPanel):
             index = self._index(first_side + side + column, first_depth + along)
             if emitter.recall(key := ("read", self, index)) is None:
                 emitter.remember(key, emitter.load(self.slot.arena, index))
-            word, place = divmod(along % self._count, 4 // dtype.itemsize)
+            word, place = divmod(along % self._per_item, 4 // dtype.itemsize)
             elements.append(context.numerics.unpack(emitter.extract(emitter.recall(key), word), place, dtype))
         return emitter.add("matrix", self._fragment, *elements)
 
@@ -172,7 +191,7 @@ def placed_depth(context: Context, unit: MatrixUnit, slab_bits: int) -> Bits:
     """The bits of the places in a slab, as the left operand's fragments hold them."""
     assert unit.a_map
     slices = context.schedule.slices
-    return (*fragment_bits(unit.a_map, "column", 1 << slab_bits - len(slices)), *slices)
+    return (*fragment_bits(unit.a_map, "column", 1 << (slab_bits - len(slices))), *slices)
 
 
 def streaming_order(context: Context, unit: MatrixUnit, left: Operand, slab: int) -> Permutation:
@@ -197,13 +216,16 @@ def _item_length(fragment: Fragment, along_depth: bool) -> int:
 
 
 def _packs_depth(context: Context, unit: MatrixUnit, operand: Operand) -> bool:
-    """Whether a panel's items run along the depth. They lie as memory does, if that can be read in whole words."""
+    """Whether a panel's items run along the depth, and not along the side.
+
+    They run the way that the operand is contiguous in memory if it can be read in whole words, and otherwise across it.
+    """
     along_depth, vector = operand.source(context)
     return along_depth == (vector * unit.operand.itemsize >= 4)
 
 
 def _words(context: Context, dtype: DType, values: list[Node], guards: list[Guard]) -> list[Node]:
-    """Packs neighbouring values, with zeros for those whose guard fails."""
+    """Packs neighbouring values into words, with zeros for those whose guard fails."""
     count, zero, words = 4 // dtype.itemsize, context.emitter.const(0, carrier(dtype)), []
     for first in range(0, len(values), count):
         own, holds = values[first : first + count], guards[first : first + count]
@@ -211,7 +233,7 @@ def _words(context: Context, dtype: DType, values: list[Node], guards: list[Guar
         if masked == own or len(set(holds)) > 1:
             words.append(context.numerics.pack(masked, dtype))
         else:
-            words.append(
-                context.index.masked(context.numerics.pack(own, dtype), holds[0], context.emitter.const(0, u32))
-            )
+            # With one guard for them all, it is cheaper to mask the word.
+            word = context.numerics.pack(own, dtype)
+            words.append(context.index.masked(word, holds[0], context.emitter.const(0, u32)))
     return words

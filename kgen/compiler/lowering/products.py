@@ -1,4 +1,9 @@
-"""Finds the operands of a sum of products in a frame, and gives them to an engine that multiplies tiles."""
+"""Evaluates a sum of products as a product of tiles.
+
+This module finds the two operands in the current frame, and picks an engine: `matrices` for matrix units, or else
+`outer_products`. `slabs` then emits the loop that feeds the engine. Where the frame has no tile of rows by columns, the
+sum is evaluated as an ordinary reduction.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -23,31 +28,37 @@ from kgen.ir.tensor import bound_axes, spans
 
 
 def claim_products(context: Context) -> None:
-    """Takes over the evaluation of the stage's products, and of sums that can be a product's first value."""
+    """Registers handlers for the stage's products, if the schedule tiles them.
+
+    It must run before any code is emitted.
+    """
+    if not context.schedule.slab:
+        return
     nodes = context.stage.nodes
-    found = {
-        node: product
-        for node in nodes
-        if context.schedule.slab and (product := find_contraction(context.planning, node))
-    }
-    uses = Counter(arg for node in nodes for arg in (*node.args, *(node.block.results if node.block else ())))
-    for node, product in found.items():
+    products = {node: product for node in nodes if (product := find_contraction(context.planning, node))}
+    for node, product in products.items():
         context.special[node] = evaluator = _Evaluator(node, product)
-        evaluator.siblings = [_Evaluator(*other) for other in found.items() if are_siblings(nodes, node, other[0])]
-        for loop in nodes if context.schedule.pins else ():
-            if loop.op == "tiles" and node in loop.body.nodes:
-                context.preludes.setdefault(loop, []).append(evaluator.pin)
-    for node in nodes if found else ():
-        for total, other in (node.args, node.args[::-1]) if node.op == "add" else ():
-            is_carried = any(n.op == "param" and n.axes == node.axes for n in surface([other]))
-            if (
-                total in found
-                and not found[total].joins
-                and uses[total] == 1
-                and total.axes == node.axes
-                and is_carried
-            ):
-                context.special[node] = _Evaluator(total, found[total], other)
+        evaluator.siblings = [_Evaluator(*other) for other in products.items() if are_siblings(nodes, node, other[0])]
+        if context.schedule.pins:
+            for loop in nodes:
+                if loop.op == "tiles" and node in loop.body.nodes:
+                    context.preludes.setdefault(loop, []).append(evaluator.pin)
+    if products:
+        _claim_running_sums(context, products)
+
+
+def _claim_running_sums(context: Context, products: dict[Node, Product]) -> None:
+    """Handles `carried + product` as one product whose totals start from the carried value, which saves registers."""
+    nodes = context.stage.nodes
+    uses = Counter(arg for node in nodes for arg in (*node.args, *(node.block.results if node.block else ())))
+    for node in nodes:
+        if node.op != "add":
+            continue
+        for total, addend in node.args, node.args[::-1]:
+            is_plain_product = total in products and not products[total].joins
+            is_carried = any(each.op == "param" and each.axes == node.axes for each in surface([addend]))
+            if is_plain_product and is_carried and uses[total] == 1 and total.axes == node.axes:
+                context.special[node] = _Evaluator(total, products[total], addend)
 
 
 class _Evaluator:
@@ -56,6 +67,7 @@ class _Evaluator:
     def __init__(self, node: Node, product: Product, addend: Node | None = None) -> None:
         self.node, self.product, self.addend = node, product, addend
         self.siblings: list[_Evaluator] = []
+        """Other products that may share this one's left operand, and so its loop."""
 
     def __call__(self, context: Context, asked: Node, frame: Frame) -> Sequence[Value]:
         dims = context.dims_of(self.node)
@@ -72,6 +84,7 @@ class _Evaluator:
         left, right, *_ = engine.operands
         order = (*(dim for dim in dims if frame[dim].size == 1), left.side.dim, right.side.dim)
         identities = list(reductions.Fold(context, self.node).identity) * context.count(order, frame)
+        # A resident operand is evaluated here, ahead of the loop, where its value stays in scope.
         for operand in left, right:
             if operand.resident:
                 operand.values(context, frame)
@@ -79,6 +92,7 @@ class _Evaluator:
         skipped = 0
         unit, pinned = context.schedule.unit, context.emitter.recall(("pinned", self.node, left.side))
         if unit and pinned and isinstance(engine, matrices.Matrices):
+            # The start of the depth is in registers already. The loop below adds only what lies beyond it.
             tile, held = pinned
             first = replace(left, resident=tile)
             totals = self._sum(
@@ -87,6 +101,7 @@ class _Evaluator:
             skipped = tile.size
         if not skipped or length_of(left.depth.axes).high > skipped:
             totals = self._sum(context, engine, totals, frame, skipped)
+        # The totals of the siblings follow this product's own.
         count = len(identities)
         for number, node in enumerate(nodes):
             context.note_work(node, frame)
@@ -95,6 +110,10 @@ class _Evaluator:
         return context.spread(totals[:count], order, dims, frame)
 
     def _sum(self, context: Context, engine: Engine, totals: list[Node], frame: Frame, skipped: int = 0) -> list[Node]:
+        """Adds the product to `totals`, leaving out the first `skipped` positions of the depth.
+
+        Summed dimensions other than the depth become loops around the loop over slabs.
+        """
         engine.start(totals)
         others = [dim for dim in context.dims.of(bound_axes(self.node)) if dim is not engine.operands[0].depth]
         context.hoist(self.node.args[:1], frame, [dim for dim, tile in frame.items() if tile.size > 1])
@@ -105,7 +124,8 @@ class _Evaluator:
     def pin(self, context: Context, loop: Node, frame: Frame) -> None:
         """Ahead of a `tiles` loop, loads as fragments the operand that is the same for every chunk.
 
-        Where the depth is a uniform, that is as much of it as is typical. Any more is loaded for each chunk.
+        The queries of attention are such an operand. Where the length of the depth is a uniform, as much is loaded as
+        is typical, and any more is loaded again for each chunk.
         """
         unit, over = context.schedule.unit, context.dims.of(bound_axes(self.node))
         if not (unit and unit.a_map and self._takes(unit)) or spans(self.node) or len(over) > 1:
@@ -126,10 +146,11 @@ class _Evaluator:
                     context.emitter.remember(("pinned", self.node, sides[0]), (tile, held))
 
     def _takes(self, unit: MatrixUnit) -> bool:
+        """Whether a matrix unit has this product's types."""
         return (self.product.narrow_type, self.node.dtype) == (unit.operand, unit.c.element)
 
     def _operands(self, context: Context, frame: Frame) -> tuple[Operand, Operand] | None:
-        """The two sides, or None if the frame has no tile of rows by columns here."""
+        """The left and the right operand, or None if the frame has no tile of rows by columns here."""
         dims, over, limits = context.dims_of(self.node), context.dims.of(bound_axes(self.node)), spans(self.node)
         wide = [dim for dim in dims if frame[dim].size > 1]
         sides = [
@@ -151,7 +172,7 @@ class _Evaluator:
             operands.append(Operand(factors, frame[side], depth, (*thin, side, depth), chunk if is_resident else None))
         return operands[0], operands[1]
 
-    def _beside(self, context: Context, frame: Frame, left: Operand) -> dict[Node, Operand]:
+    def _sharing_left(self, context: Context, frame: Frame, left: Operand) -> dict[Node, Operand]:
         """The siblings still to be evaluated that have the same left operand, each with its right one."""
         found = {}
         for sibling in (each for each in self.siblings if not context.is_known(each.node, frame)):
@@ -162,14 +183,14 @@ class _Evaluator:
         return found
 
     def _engine(self, context: Context, frame: Frame, left: Operand, right: Operand) -> tuple[Engine, list[Node]]:
-        """An engine for this product, and the products that it gives: this one first."""
+        """Picks an engine for this product. Also returns the products that the engine gives, with this one first."""
         unit = context.schedule.unit
         if unit and self._takes(unit):
             chunk = spans(self.node) and spans(self.node)[0].op == "param"
             is_deep = not chunk or 1 << len(context.schedule.tiles.get(left.depth, ())) >= unit.a.columns
             for pair in (left, right), (right, left):
                 if is_deep and matrices.suits(context, unit, *pair):
-                    rights = {self.node: pair[1]} | self._beside(context, frame, pair[0])
+                    rights = {self.node: pair[1]} | self._sharing_left(context, frame, pair[0])
                     return matrices.Matrices(context, self.node, unit, pair[0], [*rights.values()]), [*rights]
         if context.schedule.trimmed:
             raise Unfit("only matrix units take a trimmed tile")

@@ -1,4 +1,4 @@
-"""Raises faults and prints lines, by writing the records that `ir/reports.py` describes."""
+"""Emits the code that raises faults and prints lines, by writing the records that `ir/reports.py` describes."""
 
 from collections.abc import Callable, Sequence
 
@@ -14,16 +14,23 @@ from kgen.ir.tensor import indices
 from kgen.ir.types import boolean, i32, u32
 
 _Row = Sequence[Value]
-"""What one register shows."""
+"""The values that a record holds for one register."""
 
 
 def check_indices(
     context: Context, access: Node, dims: Sequence[Dim], frame: Frame, live: Sequence[Guard], in_range: Sequence[Guard]
 ) -> None:
-    """Raises the fault of a load or store if any register is live, and not in range."""
+    """Raises the fault of a load or store, if any register is `live` and not `in_range`.
+
+    The record holds the bad index, the number of its dimension, that dimension's extent, and the element's position.
+    """
     index, pairs = context.index, list(zip(live, in_range, strict=True))
-    registers = {pair: pairs.index(pair) for pair in dict.fromkeys(pairs) if pair[1]}
-    bad = {n: index.holds((*a, context.emitter.op("not", index.holds(b)))) for (a, b), n in registers.items()}
+    # Registers with the same guards fail together, so the first of them stands for all.
+    bad = {
+        pairs.index((is_live, is_inside)): index.holds((*is_live, context.emitter.op("not", index.holds(is_inside))))
+        for is_live, is_inside in dict.fromkeys(pairs)
+        if is_inside
+    }
 
     def details() -> _Row:
         sides = enumerate(zip(indices(access), access.attrs["tensor"].shape, strict=True))
@@ -76,7 +83,7 @@ def _first(context: Context, cases: Sequence[tuple[Node, _Row]]) -> _Row:
 
 
 def _raise(context: Context, source: Node, condition: Node, details: Callable[[], _Row]) -> None:
-    """Raises the flag where a condition holds. The thread that finds it down writes the record."""
+    """Raises the flag where a condition holds. The first thread to raise it also writes the record."""
     emitter, flag = context.emitter, context.buffers.flag
     # Loads of neighbouring fields share their conditions, and only the first fault is shown.
     if emitter.recall(("raised", condition)) or (condition.op == "const" and not condition.attrs["value"]):
@@ -102,15 +109,17 @@ def _print(context: Context, report: Node, condition: Node, row: _Row) -> None:
 
 
 def _code(context: Context, source: Node) -> Node:
+    """The number by which the host knows a node's fault."""
     return context.emitter.op("add", context.emitter.pure("uniform", u32, name=FAULT_BASE), source.attrs["fault"])
 
 
 def _has_room(context: Context) -> Node:
-    """That the host has bound more than the flag's own word."""
+    """The condition that the host has bound room for records, and not only the flag's own word."""
     return context.emitter.op("le", DETAILED, context.emitter.pure("uniform", u32, name=FAULT_BASE))
 
 
 def _write_record(context: Context, first: Expr, code: Node, row: _Row) -> None:
+    """Writes a fault's code and then the values of a row, from word `first` of the flag's buffer on."""
     words = [code]
     for value in map(context.index.node, row):
         if value.op == "const" and value.type == i32:

@@ -1,4 +1,8 @@
-"""Evaluates samples: values that are computed at the positions which a load would have read."""
+"""Evaluates samples: values that are computed at the positions which a load would have read.
+
+In a blur of a blur, the outer one reads the inner at `i - 1`, `i` and `i + 1`. If a thread holds four neighbouring
+positions of `i`, those are twelve reads but only six distinct positions, and the inner blur is computed at those six.
+"""
 
 import itertools
 import math
@@ -11,7 +15,7 @@ from kgen.ir.index import Expr
 from kgen.ir.nodes import Axis, Node
 
 _MOST_WASTE = 2
-"""The distinct indices along each axis span a box. It is computed whole if it is at most this many times the tile."""
+"""A box around the wanted points is computed whole if it has at most this many times as many points."""
 
 
 def sample(context: Context, node: Node, frame: Frame) -> list[Node]:
@@ -37,7 +41,7 @@ def sample(context: Context, node: Node, frame: Frame) -> list[Node]:
 def _in_box(
     context: Context, value: Node, over: tuple[Axis, ...], box: list[list[Expr]]
 ) -> dict[tuple[Expr, ...], Node]:
-    """`value` at every combination of the positions in `box`."""
+    """Evaluates `value` at every combination of the positions in `box`, which has a list of them for each axis."""
     frame: Frame = {}
     for axis, positions in zip(over, box, strict=True):
         guards = [context.index.within(at, extent_of(axis)) for at in positions]

@@ -1,4 +1,7 @@
-"""Accumulates into a small tensor through a copy in shared memory, so that workgroups seldom meet on its elements."""
+"""Accumulates into a small tensor through a copy in shared memory, so that workgroups seldom contend for it.
+
+In a histogram, each workgroup counts into bins of its own, and adds those to the real bins once, at its end.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +19,10 @@ from kgen.ir.types import f32, u32
 
 @contextmanager
 def tallied(context: Context) -> Iterator[None]:
-    """Stands around the statements of a stage, and gives one of its small tensors a copy in shared memory."""
+    """Gives one of a stage's tallies a copy in shared memory, for the statements that are emitted inside.
+
+    Before them it clears the copy, and after them it adds the copy to the tensor.
+    """
     emitter, stage, shared = context.emitter, context.stage, context.buffers.tallies
     stores = [s for s in stage.statements if is_tally(context.planning, s) and s.attrs["tensor"] not in stage.reads]
     # One copy always fits beside what a reduction exchanges.
@@ -28,17 +34,17 @@ def tallied(context: Context) -> Iterator[None]:
     word = u32 if tensor.dtype == f32 else tensor.dtype
     tally = shared[tensor] = Buffer(f"own_{tensor.name}", word, 1, "atomic", tensor.size.high)
     context.workgroup.others.append(tally)
-    nothing = emitter.bitcast(emitter.const(identity_of(combining_op(store), tensor.dtype), tensor.dtype), word)
+    identity = emitter.bitcast(emitter.const(identity_of(combining_op(store), tensor.dtype), tensor.dtype), word)
     with _each_element(context, tensor.size) as (address, guard), emitter.when(context.index.condition(guard)):
-        emitter.store(tally, context.index.node(address), nothing)
+        emitter.store(tally, context.index.node(address), identity)
     context.workgroup.barrier()
     yield
     context.workgroup.barrier()
     del shared[tensor]
     with _each_element(context, tensor.size) as (address, guard):
         total: Node = emitter.load(tally, context.index.node(address), context.index.condition(guard))
-        counts = (*guard, emitter.op("ne", total, nothing))
-        write_tile(context, store, [address], [emitter.bitcast(total, tensor.dtype)], [counts])
+        was_touched = (*guard, emitter.op("ne", total, identity))
+        write_tile(context, store, [address], [emitter.bitcast(total, tensor.dtype)], [was_touched])
 
 
 @contextmanager

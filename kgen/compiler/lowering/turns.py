@@ -1,4 +1,4 @@
-"""Atomics whose elements take turns: each gets what the one before it left."""
+"""Lowers the atomics that return a value. Elements take turns, and each gets what the one before it left."""
 
 from collections.abc import Callable, Sequence
 
@@ -21,7 +21,10 @@ def prepare_turns(
     frame: Frame,
     updates: Sequence[tuple[Expr, Node, Guard]],
 ) -> Callable[[], None]:
-    """Returns what applies `updates`, each an address, a value and a guard, and keeps what they found."""
+    """Returns a function that applies `updates` and keeps the old values that they found.
+
+    Each update is an address, a value and a guard.
+    """
     expected = expected_value(store)
     wanted = context.nodes(expected, dims, frame) if expected else [None] * len(updates)
 
@@ -44,11 +47,9 @@ def _take_turn(context: Context, store: Node, address: Expr, value: Node, guard:
         # Mesa 22's software driver lets later tries of other lanes overwrite a value that the loop does not carry.
         always = emitter.op("eq", emitter.builtin("group_z"), 0)
         emitter.set(found, emitter.select(always, old, emitter.get(found)))
-        return (
-            emitter.select(emitter.op("eq", old, expected), value, old)
-            if expected
-            else joined(context, store, value, old)
-        )
+        if expected:
+            return emitter.select(emitter.op("eq", old, expected), value, old)
+        return joined(context, store, value, old)
 
     if not buffers.accumulates(tensor):
         buffers.update(tensor, address, guard, change)

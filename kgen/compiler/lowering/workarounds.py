@@ -1,4 +1,8 @@
-"""Rewrites a finished shader for a driver that departs from the thread IR's meaning, as its Target says it does."""
+"""Rewrites a finished shader for a driver that departs from the thread IR's meaning, as its Target says it does.
+
+Some rewrites need a zero that the driver cannot see through. The builtin `group_z` is one, since no grid has a third
+side.
+"""
 
 from kgen.ir.emit import Emitter
 from kgen.ir.nodes import Block, Node, walk
@@ -7,6 +11,7 @@ from kgen.ir.thread import is_shared
 from kgen.ir.types import f32, i32, u32
 
 _HALF_SIGN, _HALF_EXPONENT, _HALF_FRACTION = 0x8000, 0x7C00, 0x03FF
+"""The fields of an f16."""
 _SMALLEST_HALF = 2.0**-24
 _ARITHMETIC = frozenset({"add", "sub", "mul", "div", "fma"})
 _NOT_COMPUTED = frozenset({"load", "uniform", "const", "extract", "bitcast"})
@@ -34,7 +39,7 @@ def _stop_absent_lanes(body: Block, threads: int) -> None:
 
 
 def _keep_denormal_halves(block: Block) -> None:
-    """Computes each denormal f16 that is unpacked from its fraction, since the hardware would give 0."""
+    """Unpacks each denormal f16 by arithmetic on its fraction, since the hardware would give 0."""
     nodes = []
     for node in block.nodes:
         if node.block:
@@ -54,7 +59,7 @@ def _keep_denormal_halves(block: Block) -> None:
 
 
 def _hide_from_fast_math(body: Block) -> None:
-    """Passes floats through an exclusive or with a zero that no compiler knows to be one, so that it cannot see past.
+    """Hides floats from a compiler that would rearrange them, behind an exclusive or with an opaque zero.
 
     A sum is hidden from the arithmetic that uses it: `x * y + c * (1 - y)` would become `(x - c) * y + c`. A computed
     float is hidden from a test of its bits, which would be answered "finite". Sums of products, one after another, are

@@ -18,7 +18,10 @@ from kgen.ir.types import carrier
 
 @dataclass(eq=False)
 class Write:
-    """The arguments of `write_tile`, for a store that is evaluated and waits for its turn."""
+    """A store that has been evaluated, and is written when it is called.
+
+    Its fields are the arguments of `write_tile`.
+    """
 
     context: Context
     store: Node
@@ -34,23 +37,27 @@ class Write:
 
 
 def merged(writes: list[Callable[[], None]]) -> list[Callable[[], None]]:
-    """Makes one write of those that set different elements of one tensor, so that together they can fill vectors."""
+    """Merges the writes that set different elements of one tensor, so that together they can fill vectors.
+
+    For example, `out[i, 0] = a` and `out[i, 1] = b` can become one store of two words.
+    """
     found: list[Callable[[], None]] = []
     firsts: dict[Tensor, Write] = {}
     for write in writes:
-        if isinstance(write, Write) and write.store.attrs["mode"] == "set" and is_injective(write.store):
-            first = (
-                None
-                if write.overhangs or write.may_fill_words
-                else firsts.setdefault(write.store.attrs["tensor"], write)
-            )
-            if first and first is not write:
+        if isinstance(write, Write) and _can_merge(write):
+            first = firsts.setdefault(write.store.attrs["tensor"], write)
+            if first is not write:
                 first.addresses += write.addresses
                 first.values += write.values
                 first.guards += write.guards
                 continue
         found.append(write)
     return found
+
+
+def _can_merge(write: Write) -> bool:
+    is_plain = write.store.attrs["mode"] == "set" and is_injective(write.store)
+    return is_plain and not write.overhangs and not write.may_fill_words
 
 
 def write_tile(
@@ -63,7 +70,12 @@ def write_tile(
     overhangs: bool = False,
     may_fill_words: bool = False,
 ) -> None:
-    """Writes each value whose guard holds. With `may_fill_words`, only the device can tell if they are whole words."""
+    """Writes each value whose guard holds.
+
+    With `overhangs`, the elements that a guard rules out are only padding. With `may_fill_words`, narrow elements may
+    make up whole words, depending on strides that are uniforms. The shader then tests for that, and has code for both
+    cases.
+    """
     tensor, is_plain, buffers = store.attrs["tensor"], store.attrs["mode"] == "set", context.buffers
     if is_plain and buffers.store(tensor, addresses, values, guards, overhangs):
         return
@@ -73,7 +85,7 @@ def write_tile(
         _write_each(context, store, addresses, values, guards)
         return
     count, index = buffers.per_word(tensor), context.index
-    fills = _fill_words(context, addresses, guards, count)
+    fills = _fills_words(context, addresses, guards, count)
     words = [index.expr(index.node(first)) // count for first in addresses[::count]]
     with context.emitter.when(fills):
         aligned = [word * count + n for word in words for n in range(count)]
@@ -87,7 +99,10 @@ def write_tile(
 def _write_vectors(
     context: Context, store: Node, addresses: list[Expr], values: list[Node], guards: list[Guard]
 ) -> bool:
-    """Stores aligned vectors whole, and by elements only where an end of the row cuts one. False if they are none."""
+    """Stores aligned vectors whole, and by elements only where an end of the row cuts one.
+
+    Returns False, and emits nothing, if the addresses are not those of aligned vectors.
+    """
     emitter, length = context.emitter, item_length(store)
     starts = range(0, len(addresses), length)
     for first in starts:
@@ -95,22 +110,23 @@ def _write_vectors(
         if not addresses[first].divisible_by(length) or addresses[first : first + length] != whole:
             return False
     for first in starts:
-        own = addresses[first : first + length], values[first : first + length], guards[first : first + length]
-        is_whole = context.index.holds(both(*own[2]))
+        own, tensor = slice(first, first + length), store.attrs["tensor"]
+        is_whole = context.index.holds(both(*guards[own]))
         with emitter.when(is_whole):
-            if not context.buffers.store(store.attrs["tensor"], own[0], own[1], [()] * length, overhangs=False):
-                _write_each(context, store, *own)
+            if not context.buffers.store(tensor, addresses[own], values[own], [()] * length, overhangs=False):
+                _write_each(context, store, addresses[own], values[own], guards[own])
         with emitter.when(emitter.op("not", is_whole)):
-            _write_each(context, store, *own)
+            _write_each(context, store, addresses[own], values[own], guards[own])
     return True
 
 
 def join_runs(
     context: Context, store: Node, runs: list[list[int]], addresses: list[Expr], values: list[Node], guards: list[Guard]
 ) -> None:
-    """Hands each value of an accumulating store on to the next register of its run, where the two fall together.
+    """Combines neighbouring values of an accumulating store that fall on one element, so that they take one atomic.
 
-    It changes `values` and `guards`, so that a stretch of equal addresses takes one atomic.
+    Each of `runs` lists registers in order. Where a register has the same address as the next, its value is added to
+    that one's and its guard is turned off. It changes `values` and `guards` in place.
     """
     emitter, index = context.emitter, context.index
     for run in runs:
@@ -122,17 +138,19 @@ def join_runs(
             guards[this] = (*guards[this], emitter.op("not", joins))
 
 
-def _fill_words(context: Context, addresses: list[Expr], guards: list[Guard], count: int) -> Node:
-    """That each `count` registers of this thread are one word, of which all is stored or none."""
+def _fills_words(context: Context, addresses: list[Expr], guards: list[Guard], count: int) -> Node:
+    """The condition that each `count` registers of this thread are one word, of which all is stored or none."""
     emitter, index = context.emitter, context.index
     index.share(addresses)
     low_bits = emitter.op("and", index.join("or", map(index.node, addresses[::count])), count - 1)
+    # How far each address is from where it should be, given the first of its word.
     strays = dict.fromkeys(address - addresses[n - n % count] - n % count for n, address in enumerate(addresses))
     conditions = [emitter.op("eq", index.join("or", [low_bits, *(index.node(s) for s in strays if s != 0)]), 0)]
     for n, guard in enumerate(guards):
         first = guards[n - n % count]
         own, theirs = (tuple(c for c in a if c not in b) for a, b in ((guard, first), (first, guard)))
-        conditions += [emitter.op("eq", index.holds(own), index.holds(theirs))] if own or theirs else []
+        if own or theirs:
+            conditions.append(emitter.op("eq", index.holds(own), index.holds(theirs)))
     return index.join("and", conditions)
 
 
@@ -152,7 +170,7 @@ def _write_each(context: Context, store: Node, addresses: list[Expr], values: li
 
 
 def joined(context: Context, store: Node, value: Node, old: Node) -> Node:
-    """What a store leaves in an element that held `old`."""
+    """The value that a store leaves in an element that held `old`."""
     if store.attrs["mode"] in ("set", "exchange"):
         return value
     dtype = store.attrs["tensor"].dtype
