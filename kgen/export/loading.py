@@ -24,9 +24,9 @@ from kgen.export.reading import Variant, manifest_path, read_bundle, read_varian
 from kgen.export.weights_file import read_weights
 from kgen.ir.plan import FAULT_BASE
 from kgen.ir.pointwise import evaluate_host
+from kgen.ir.target import BINDING_ALIGNMENT
 from kgen.ir.types import DTYPES
 from kgen.runtime import discovery
-from kgen.runtime.backends.backend import BINDING_ALIGNMENT
 from kgen.runtime.backends.pool import Allocation
 from kgen.runtime.device import Device
 from kgen.runtime.launch.calls import CompiledCall

@@ -28,10 +28,10 @@ from kgen.ir.plan import (
 )
 from kgen.ir.pointwise import accepts
 from kgen.ir.reports import Report
+from kgen.ir.target import BINDING_ALIGNMENT
 from kgen.ir.tensor import Function, Scalar, Tensor, extent_symbol
 from kgen.ir.thread import Buffer, Printed, Uniform, parameter_layout
 from kgen.ir.types import DTYPES, i32, u32
-from kgen.runtime.backends.backend import BINDING_ALIGNMENT
 from kgen.runtime.launch.checks import Check, checks_of
 
 _UNBOUNDED = -(2**63), 2**63

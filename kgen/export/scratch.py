@@ -20,7 +20,7 @@ from kgen.compiler.graph.assign_buffers import (
 )
 from kgen.ir.graph import Buffer
 from kgen.ir.index import Expr, ceil_div, maximum, variable
-from kgen.runtime.backends.backend import BINDING_ALIGNMENT
+from kgen.ir.target import BINDING_ALIGNMENT
 
 _MOST_BYTES = 2**62
 _FAR = 1024

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from kgen.ir.machine import NVIDIA, Machine
 from kgen.ir.types import DType, Fragment
 
+BINDING_ALIGNMENT = 256
+"""Every device can start a binding at a multiple of this many bytes."""
+
 Bit = tuple[str, int]
 """One bit of a fragment's coordinates: ("row", 2) or ("column", 0)."""
 

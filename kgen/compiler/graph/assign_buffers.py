@@ -11,10 +11,9 @@ from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
+from kgen.ir.target import BINDING_ALIGNMENT
 from kgen.ir.types import round_up
 
-_ALIGNMENT = 256
-"""Every device can start a binding at a multiple of this many bytes."""
 _GOOD_ENOUGH = 1.25
 """A placement is compact if it takes at most this many times the most bytes that are live at once."""
 _MOST_RETRIES, _MOST_RETRIED_BUFFERS = 64, 20_000
@@ -112,7 +111,7 @@ def compact_bytes(uses: Sequence[DispatchUse[Key]], sizes: Mapping[Key, int]) ->
 
 
 def _aligned(size: int) -> int:
-    return round_up(max(size, 1), _ALIGNMENT)
+    return round_up(max(size, 1), BINDING_ALIGNMENT)
 
 
 def _lives(uses: Sequence[DispatchUse[Key]], keys: Collection[Key]) -> dict[Key, range]:

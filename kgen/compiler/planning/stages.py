@@ -9,11 +9,9 @@ from kgen.compiler.planning.ownership import held_axes
 from kgen.compiler.planning.state import PlanningState
 from kgen.ir.nodes import Axis, Node, all_axes
 from kgen.ir.plan import FLAG
+from kgen.ir.target import BINDING_ALIGNMENT
 from kgen.ir.tensor import Tensor
 from kgen.ir.types import divide_up
-
-_BINDING_ALIGNMENT = 256
-"""Every device can start a binding at a multiple of this many bytes."""
 
 
 @dataclass(eq=False)
@@ -94,7 +92,7 @@ def planned_pages(state: PlanningState, tensor: Tensor) -> int:
 
 def page_bytes(state: PlanningState) -> int:
     """The size of one page: the largest binding after which the next can start."""
-    return state.target.limits.max_binding_bytes // _BINDING_ALIGNMENT * _BINDING_ALIGNMENT
+    return state.target.limits.max_binding_bytes // BINDING_ALIGNMENT * BINDING_ALIGNMENT
 
 
 def spare_bindings(state: PlanningState, stage: Stage) -> int:

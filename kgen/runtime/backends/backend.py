@@ -20,8 +20,6 @@ ADDRESS_BYTES = 8
 WORD_BYTES = 4
 BUFFER_GRAIN = 16
 """The size of every buffer is a multiple of this, so that its last vector can be loaded whole."""
-BINDING_ALIGNMENT = 256
-"""Every device can start a binding at a multiple of this many bytes."""
 
 SUBMISSION_WEIGHT = 128
 """Backends gather launches into submissions of up to this weight. The smallest launch weighs 1."""

@@ -13,10 +13,9 @@ from typing import Literal
 
 from kgen.ir.nodes import walk
 from kgen.ir.plan import MAX_ELEMENTS, Fact
-from kgen.ir.target import Limits
+from kgen.ir.target import BINDING_ALIGNMENT, Limits
 from kgen.ir.tensor import Function, bound_axes, carried, extent_symbol, indices, offset_symbol, stride_symbol
 from kgen.ir.types import round_up
-from kgen.runtime.backends.backend import BINDING_ALIGNMENT
 from kgen.runtime.layout import Layout
 from kgen.runtime.symbolic import surely_equal
 

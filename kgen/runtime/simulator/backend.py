@@ -10,13 +10,12 @@ import numpy as np
 from kgen.interrupts import ignoring_float_errors
 from kgen.ir.nodes import Node, walk
 from kgen.ir.pointwise import Array, storage_type
-from kgen.ir.target import Target
+from kgen.ir.target import BINDING_ALIGNMENT, Target
 from kgen.ir.thread import Buffer, Shader, Uniform, parameter_layout
 from kgen.ir.types import Fragment, f32, i64, round_up
 from kgen.ir.uniformity import needed_shared_bytes
 from kgen.ir.verify import verify_shader
 from kgen.runtime.backends.backend import (
-    BINDING_ALIGNMENT,
     BUFFER_GRAIN,
     WORD_BYTES,
     Adapter,

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kgen.errors import DeviceError
-from kgen.runtime.backends.backend import BINDING_ALIGNMENT, Bytes
+from kgen.ir.target import BINDING_ALIGNMENT
+from kgen.runtime.backends.backend import Bytes
 from kgen.runtime.backends.vulkan.api import NULL, OUT_OF_MEMORY, Structs, ffi, integer, vk
 from kgen.runtime.backends.vulkan.device import VulkanDevice
 from kgen.runtime.backends.vulkan.physical import MemoryType

@@ -4,9 +4,9 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from kgen.ir.index import INT_MAX
-from kgen.ir.target import Limits, Target
+from kgen.ir.target import BINDING_ALIGNMENT, Limits, Target
 from kgen.ir.types import DType, bf16, f16, f32, i8, i32
-from kgen.runtime.backends.backend import BINDING_ALIGNMENT, Adapter
+from kgen.runtime.backends.backend import Adapter
 from kgen.runtime.backends.vendors import vendor_of
 from kgen.runtime.backends.vulkan.api import Structs, chain, ffi, listed, text, version, version_text, vk
 from kgen.runtime.backends.vulkan.instance import Instance
@@ -209,10 +209,8 @@ class PhysicalDevice:
             max_groups=min(*limits.maxComputeWorkGroupCount[0:2], INT_MAX),
             shared_bytes=limits.maxComputeSharedMemorySize,
             max_bindings=min(limits.maxPerStageDescriptorStorageBuffers, MAX_BINDINGS),
-            max_binding_bytes=limits.maxStorageBufferRange // BINDING_ALIGNMENT * BINDING_ALIGNMENT,
-            max_buffer_bytes=min(v11.maxMemoryAllocationSize, v13.maxBufferSize)
-            // BINDING_ALIGNMENT
-            * BINDING_ALIGNMENT,
+            max_binding_bytes=_aligned_down(limits.maxStorageBufferRange),
+            max_buffer_bytes=_aligned_down(min(v11.maxMemoryAllocationSize, v13.maxBufferSize)),
             subgroup_width=width,
             compute_units=next((getattr(struct, field) or None for struct, field in counts), None),
         )
@@ -248,3 +246,7 @@ class PhysicalDevice:
 def physical_devices(instance: Instance) -> list[PhysicalDevice]:
     handles = listed("VkPhysicalDevice", vk.vkEnumeratePhysicalDevices, instance.handle)
     return [PhysicalDevice(instance, handle, number) for number, handle in enumerate(handles)]
+
+
+def _aligned_down(size: int) -> int:
+    return size // BINDING_ALIGNMENT * BINDING_ALIGNMENT
