@@ -18,14 +18,13 @@ from kgen.ir.emit import Emitter
 from kgen.ir.index import Expr
 from kgen.ir.nodes import Node
 from kgen.ir.plan import FAULT_BASE, FLAG, Binding, Fault
+from kgen.ir.target import BINDING_ALIGNMENT
 from kgen.ir.tensor import Tensor
 from kgen.ir.thread import Buffer
 from kgen.ir.types import DType, boolean, carrier, f32, i32, i64, u32
 
 _WIDTHS = (4, 2, 1)
 """The numbers of words that an item can have, widest first."""
-_BINDING_ALIGNMENT = 256
-"""Every device can start a binding at a multiple of this many bytes."""
 
 
 class Fetched(NamedTuple):
@@ -187,7 +186,7 @@ class Buffers:
         if not self._planning.sectioned or placement.pooled or pages(self._planning, tensor) == 1:
             return
         if all(value.literal is not None for value in (*tensor.shape, *placement.strides, placement.offset)):
-            start = min(max(start, 0), placement.typical_bytes - 1) // _BINDING_ALIGNMENT * _BINDING_ALIGNMENT
+            start = min(max(start, 0), placement.typical_bytes - 1) // BINDING_ALIGNMENT * BINDING_ALIGNMENT
             stop = max(min(stop, placement.typical_bytes), start + 1)
             known = self.reached.get(placement.home, range(start, stop))
             self.reached[placement.home] = range(min(start, known.start), max(stop, known.stop))
