@@ -1,7 +1,7 @@
 """Every case, by the table that it stands in."""
 
 from benchmarks import formulas, library
-from benchmarks.fields import fifth, first, fourth, second, sixth, third
+from benchmarks.fields import fifth, first, fourth, second, seventh, sixth, third
 
 TABLES = {
     "tuned": library.TARGETED,
@@ -13,5 +13,6 @@ TABLES = {
     "fields4": fourth.CASES,
     "fields5": fifth.CASES,
     "fields6": sixth.CASES,
+    "fields7": seventh.CASES,
 }
 CASES = {case.name: case for cases in TABLES.values() for case in cases}
