@@ -22,6 +22,7 @@ from kgen.compiler.planning.check_bounds import check_bounds
 from kgen.compiler.planning.copy_gathered_rows import copy_gathered_rows
 from kgen.compiler.planning.cut_chains import cut_chains
 from kgen.compiler.planning.decisions import Decisions, Question
+from kgen.compiler.planning.drop_repeated_terms import drop_repeated_terms
 from kgen.compiler.planning.factor_sums import factor_sums
 from kgen.compiler.planning.fit_bindings import OutOfBindings, fit_bindings
 from kgen.compiler.planning.flatten_tiles import flatten_tiles
@@ -108,6 +109,7 @@ def _rewrite(state: PlanningState) -> list[Node]:
     asserts = _run(check_bounds, state)
 
     # Find the matrix products, and remove the `tiles` loops that have none.
+    _run(drop_repeated_terms, state)
     _run(allow_thin_products, state)
     _run(factor_sums, state)
     _run(flatten_tiles, state)

@@ -126,3 +126,22 @@ def test_a_plan_does_about_the_work_of_its_formula_or_warns(seed):
     done, needed = simulated_work(kernel, [np.zeros(shape, np.float32) for shape in formula.shapes])
     assert done >= needed / 4, "the count misses work"
     assert done <= MOST_FACTOR * needed or last_plan(kernel).warnings, (done / needed, formula.source)
+
+
+def repeated_terms(x, ruler):
+    i, k = kg.axes(2)
+    j = kg.arange(ruler.shape[0])
+    sums = kg.sum(x[i, k], over=(j, k)).order(i)
+    return sums, kg.any(x[i, k] > 0, over=(j, k)).order(i), kg.all(x[i, k] > 0, over=j).order(i, k)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+@pytest.mark.parametrize("repeats", [0, 1, 2**20])
+def test_a_reduction_does_not_loop_over_an_axis_that_its_term_lacks(device, dtype, repeats):
+    x = np.array([[1, -2, 3], [0, -1, -5], [4096, 4096, 1]], dtype)
+    kernel = kg.kernel(repeated_terms, shapes="uniform")
+    found = kernel(kg.asarray(x, device=device), kg.asarray(np.zeros(repeats, np.uint8), device=device))
+    answers = x.sum(1, dtype) * dtype(repeats), (x > 0).any(1) & (repeats > 0), (x > 0) | (repeats == 0)
+    for result, answer in zip(found, answers, strict=True):
+        np.testing.assert_array_equal(result.numpy(), answer)
+    assert device.name == "cpu" or last_plan(kernel).seconds < 1e-4
