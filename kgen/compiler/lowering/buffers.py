@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from kgen.compiler.lowering.indexing import Guard, Indexer
 from kgen.compiler.numerics import Numerics
-from kgen.compiler.planning.dataflow import position
 from kgen.compiler.planning.stages import Stage, page_bytes, pages
 from kgen.compiler.planning.state import PlanningState
 from kgen.ir.emit import Emitter
@@ -36,13 +35,6 @@ class Fetched(NamedTuple):
     item: Node
     place: int | Expr
     guard: Guard
-
-
-def _row_of(load: Node) -> Hashable:
-    """A key that the loads `x[..., 0]`, `x[..., 1]` and so on of one row share. It is None for any other load."""
-    at = position(load)
-    is_field = len(at) > 1 and isinstance(at[-1], Expr) and at[-1].literal is not None
-    return (load.attrs["tensor"], *at[:-1]) if is_field else None
 
 
 class Buffers:
@@ -74,11 +66,6 @@ class Buffers:
         """The tensors that some store updates atomically."""
         self._not_only_added = {store.attrs["tensor"] for store in stores if store.attrs["mode"] != "add"}
         """The tensors to which some store does anything but add, which is all that float atomics can do."""
-        self._fields: dict[Hashable, set[Hashable]] = {}
-        """For each row that is read by literal last indices, those indices. Such loads share their items."""
-        for node in stage.nodes:
-            if node.op == "load" and (row := _row_of(node)):
-                self._fields.setdefault(row, set()).add(position(node)[-1])
         self._pages: dict[tuple[str, int], list[Buffer]] = {}
         """The bindings of each buffer's pages, by the buffer's name and the width of its items."""
         self._unsized: dict[str, list[Buffer]] = {}
@@ -217,8 +204,6 @@ class Buffers:
         is_written = self._planning.placement[tensor].home in self._written
         # Two loads may share an item only if no store can come between them.
         moment = load if is_written else None
-        if not is_written:
-            distinct *= len(self._fields.get(_row_of(load), ())) or 1
         for width in self._widths(tensor):
             length = width * per_word
             items = self._items(addresses, length)
