@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from kgen.codegen.analysis import coherent_buffers
-from kgen.codegen.clike import ATOM, OTHER, SUM, UNARY, Code, Printer, call, float_bits, float_digits, integer_literal
+from kgen.codegen.clike import Printer, with_element
+from kgen.codegen.expressions import ATOM, OTHER, SUM, UNARY, Code, call, float_bits, float_digits, integer_literal
 from kgen.codegen.spirv.spec import Capability, Mode
+from kgen.codegen.statements import FunctionPrinter
 from kgen.compiler.faults import reporting_faults
 from kgen.ir.nodes import Node
 from kgen.ir.thread import PUSH_CONSTANT_BYTES, Buffer, Shader, parameter_layout
-from kgen.ir.types import DType, Fragment, Type, Vector, bf16, boolean, f16, f32, i8, i32, i64, u8, u32
+from kgen.ir.types import DType, Fragment, Type, Vector, bf16, boolean, element_of, f16, f32, i8, i32, i64, u8, u32
 
 _BUILTINS = {
     "thread": "gl_LocalInvocationIndex",
@@ -21,7 +23,15 @@ _BUILTINS = {
 }
 _SCALARS = {f32: "float", i32: "int", u32: "uint", i64: "int64_t", boolean: "bool"}
 _ELEMENTS = {f16: "float16_t", bf16: "bfloat16_t", i8: "int8_t", u8: "uint8_t"}
-_VECTORS = {f32: "vec", i32: "ivec", u32: "uvec"}
+_VECTORS = {f32: "vec", i32: "ivec", u32: "uvec", boolean: "bvec"}
+_VECTOR_COMPARISONS = {
+    "lt": "lessThan",
+    "le": "lessThanEqual",
+    "gt": "greaterThan",
+    "ge": "greaterThanEqual",
+    "eq": "equal",
+    "ne": "notEqual",
+}
 _MATRIX_USES = {"a": "gl_MatrixUseA", "b": "gl_MatrixUseB", "c": "gl_MatrixUseAccumulator"}
 _SUFFIXES = {i32: "", u32: "u", i64: "l"}
 _BITCASTS = {
@@ -85,15 +95,14 @@ class _GlslPrinter(Printer):
         for buffer in (*shader.shared, *shader.private):
             array = f"{self.type_name(buffer.item)} {self.buffer_names[buffer]}[{buffer.length}];"
             declarations.append(array if buffer.access == "private" else f"shared {array}")
-        for builtin in self.builtins:
-            self.line(f"int {self.builtin_names[builtin]} = int({_BUILTINS[builtin]});")
-        self.block(shader.body)
+        helpers, main = self.helpers(), self.main([])
         place = "address" if shader.addressed else "binding"
         sections = [
             ["#version 450", *self.header([f"{place} {n}" for n in range(len(shader.buffers))])],
             self._directives(),
             [f"layout(local_size_x = {shader.threads}) in;", *declarations],
-            ["void main() {", *self.lines, "}"],
+            *helpers,
+            ["void main() {", *main, "}"],
         ]
         return "\n\n".join("\n".join(section) for section in sections if section) + "\n"
 
@@ -162,8 +171,15 @@ class _GlslPrinter(Printer):
             self._extensions.add(_TYPE_EXTENSIONS[type])
         return _SCALARS.get(type) or _ELEMENTS[type]
 
-    def unsigned_name(self, dtype: DType) -> str:
-        return "u" + self.type_name(dtype)
+    def unsigned_name(self, type: Type) -> str:
+        return self.type_name(with_element(type, u32)) if isinstance(type, Vector) else "u" + self.type_name(type)
+
+    def builtin(self, name: str) -> str:
+        return _BUILTINS[name]
+
+    def signature(self, name: str, params: Mapping[str, Type], result: Type) -> str:
+        listed = ", ".join(f"{self.type_name(type)} {param}" for param, type in params.items())
+        return f"{self.type_name(result)} {name}({listed})"
 
     def literal(self, value: bool | int | float, dtype: DType) -> Code:
         if dtype == boolean:
@@ -205,12 +221,34 @@ class _GlslPrinter(Printer):
             return call("atomicAdd", item, self.literal(-0.0, f32)).text
         return call("atomicOr", item, self.literal(0, buffer.element)).text
 
+    def expression(self, node: Node, args: list[Code]) -> Code:
+        if node.op == "not" and isinstance(node.type, Vector) and node.type.element == boolean:
+            return call("not", *args)
+        return super().expression(node, args)
+
+    def on_vectors(self, node: Node, op: str, args: list[Code]) -> Code:
+        assert node.type is not None
+        if op in _VECTOR_COMPARISONS:
+            return call(_VECTOR_COMPARISONS[op], *args)
+        if element_of(node.type) != boolean:
+            return self.binary(op, element_of(node.type), *args)
+        # GLSL has no logical operators for vectors.
+        if op == "xor":
+            return call("notEqual", *args)
+        fixed = call(self.type_name(node.type), self.literal(op == "or", boolean))
+        return call("mix", fixed, args[1], args[0]) if op == "and" else call("mix", args[1], fixed, args[0])
+
     def special(self, node: Node, args: list[Code]) -> Code:
+        assert node.type is not None and node.args[0].type is not None
         match node.op:
+            case "select" if isinstance(node.args[0].type, Vector):
+                return call("mix", *reversed(self.widened(node, args)))
             case "select":
-                return Code("{} ? {} : {}".format(*(arg.within(SUM) for arg in args)), OTHER)
+                parts = args[0], *self.widened(node, args)[1:]
+                return Code("{} ? {} : {}".format(*(part.within(SUM) for part in parts)), OTHER)
             case "bitcast":
-                return call(_BITCASTS.get((node.args[0].dtype, node.dtype)) or self.type_name(node.dtype), *args)
+                elements = element_of(node.args[0].type), element_of(node.type)
+                return call(_BITCASTS.get(elements) or self.type_name(node.type), *args)
             case "popcount":
                 return call("uint", call("bitCount", *args))
             case "clz":
@@ -226,20 +264,20 @@ class _GlslPrinter(Printer):
             case "exchange":
                 found = call("atomicCompSwap", self._item(node.attrs["buffer"], args[0]), *args[1:])
                 return Code(f"{found.text} == {args[1].within(SUM)}", OTHER)
-            case "extract":
-                return Code(f"{self.type_name(node.dtype)}({args[0].text}[{node.attrs['position']}])")
-        return self._load_matrix(node, args[0]) if node.op == "matrix_load" else self._build_matrix(node, args)
+        assert node.op == "extract"
+        return Code(f"{self.type_name(node.dtype)}({args[0].text}[{node.attrs['position']}])")
 
-    def _load_matrix(self, node: Node, index: Code) -> Code:
-        """Prints a `matrix_load`, and gives the name of its fragment."""
+    def fragment(self, node: Node, args: list[Code], function: FunctionPrinter, hint: str) -> Code:
+        if node.op == "matrix":
+            return self._build_matrix(node, args, function, hint)
         assert node.type is not None
-        name, buffer = self.names.fresh(node.name or "fragment"), self.buffer_names[node.attrs["buffer"]]
+        name, buffer, (index,) = function.names.fresh(hint), self.buffer_names[node.attrs["buffer"]], args
         layout = f"gl_CooperativeMatrixLayout{'Column' if node.attrs['transposed'] else 'Row'}Major"
-        self.line(f"{self.type_name(node.type)} {name};")
-        self.line(f"coopMatLoad({name}, {buffer}, uint({index.text}), {node.attrs['stride']}u, {layout});")
+        function.line(f"{self.type_name(node.type)} {name};")
+        function.line(f"coopMatLoad({name}, {buffer}, uint({index.text}), {node.attrs['stride']}u, {layout});")
         return Code(name)
 
-    def _build_matrix(self, node: Node, args: list[Code]) -> Code:
+    def _build_matrix(self, node: Node, args: list[Code], function: FunctionPrinter, hint: str) -> Code:
         """Prints a `matrix`: a fragment full of the first element, then each element that differs from it."""
         assert isinstance(node.type, Fragment)
         element, elements = node.type.element, []
@@ -248,12 +286,12 @@ class _GlslPrinter(Printer):
         for arg, code in zip(node.args, args, strict=True):
             if element in (f16, bf16) and arg.op == "const" and arg.attrs["value"]:
                 # glslang would narrow the constant itself, toward zero.
-                code = self.bind("constant", f32, code.text)
+                code = function.bind("constant", f32, code.text)
             elements.append(code if element == arg.type else call(self.type_name(element), code))
-        matrix = self.bind(node.name or "fragment", node.type, call(self.type_name(node.type), elements[0]).text)
+        matrix = function.bind(hint, node.type, call(self.type_name(node.type), elements[0]).text)
         for position, arg in enumerate(node.args):
             if arg is not node.args[0]:
-                self.line(f"{matrix.text}[{position}] = {elements[position].text};")
+                function.line(f"{matrix.text}[{position}] = {elements[position].text};")
         return matrix
 
     def effect(self, node: Node, args: list[Code]) -> str:

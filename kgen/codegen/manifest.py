@@ -14,7 +14,7 @@ from kgen.ir.index import Atom, Expr
 from kgen.ir.nodes import Node, walk
 from kgen.ir.plan import FAULT_BASE, FLAG, MAX_ELEMENTS, Dispatch, Fault, Plan, Repeat
 from kgen.ir.signature import Parameter
-from kgen.ir.target import Target
+from kgen.ir.target import BINDING_ALIGNMENT, Target
 from kgen.ir.tensor import extent_symbol
 from kgen.ir.thread import Shader, parameter_layout
 from kgen.ir.types import DType, Fragment, bf16, f16, i64, integer_range, round_up
@@ -32,8 +32,6 @@ HOST_OPS = frozenset({
 })  # fmt: skip
 """The pointwise ops that a host must know. Each is one line in any language."""
 
-BINDING_ALIGNMENT = 256
-"""Every device can start a binding at a multiple of this many bytes."""
 _UNIFORM_ALIGNMENT = 16
 """The size of a uniform buffer is a multiple of this many bytes."""
 _LINE_WIDTH = 100
@@ -61,7 +59,7 @@ def describe_plan(plan: Plan, target: Target) -> dict[str, Json]:
             "max_binding_bytes": target.limits.max_binding_bytes // BINDING_ALIGNMENT * BINDING_ALIGNMENT,
             "max_elements": MAX_ELEMENTS,
         },
-        "values": [],
+        "values": [{"name": n, "value": expression(value)} for d in dispatches for n, value in d.values.items()],
         "checks": [_check(node) for node in function.body.nodes if node.op == "assert"],
         "ranges": [expression(size) for size in plan.ranges],
         "tensors": [

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable
 
 _LONGEST_NAME = 48
 
@@ -29,8 +30,14 @@ _FUNCTIONS = """
     main abs min max select fma floor ceil trunc round roundEven sqrt inverseSqrt inversesqrt exp exp2 log log2 sin cos
     bitcast countOneBits countLeadingZeros bitCount findMSB pack2x16float unpack2x16float packFloat2x16 unpackHalf2x16
     arrayLength barrier workgroupBarrier storageBarrier groupMemoryBarrier length length64 workgroupUniformLoad
+    mix not lessThan lessThanEqual greaterThan greaterThanEqual equal notEqual
     subgroupShuffleXor floatBitsToInt floatBitsToUint intBitsToFloat uintBitsToFloat
 """
+_OTHER_FUNCTIONS = frozenset(
+    {"pow", "sign", "isnan", "isinf", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh"}
+    | {"asinh", "acosh", "atanh"}
+)
+"""Built-in functions that kgen does not call, but has its own of. A variable may hide them, and a function may not."""
 _RESERVED = frozenset((_WGSL_WORDS + _GLSL_WORDS + _FUNCTIONS).split())
 _RESERVED_PATTERNS = (
     r"\d",  # What starts with a digit is no identifier.
@@ -52,6 +59,14 @@ class Identifiers:
         self._taken = set(taken)
         self._counts: dict[str, int] = {}
 
+    def inner(self, free: Iterable[str] = ()) -> "Identifiers":
+        """A source for the locals of one function, which avoids all that this one has given but the `free`."""
+        return Identifiers(*self._taken.difference(free))
+
+    def for_function(self, hint: str, result: str) -> str:
+        """A new identifier for a function. One that a language has already is told apart by its result's type."""
+        return self.fresh(f"{hint}_{result}" if hint in _OTHER_FUNCTIONS or hint in _RESERVED else hint)
+
     def fresh(self, hint: str) -> str:
         """A new identifier: the hint, with a number after it if that is taken or reserved."""
         stem = _identifier(hint)
@@ -65,9 +80,11 @@ class Identifiers:
 
 def _identifier(hint: str) -> str:
     """A hint as ASCII letters, digits and single underscores, in none of the reserved families."""
+    # Planning makes names distinct with a "#" and a number, and GLSL reserves the name of a kernel's result.
+    hint = re.sub(r"^out(?=\d*(_|$))", "result", re.sub(r"(#[^#]*)*#\d+", "", hint))
     if not hint.isascii():
         hint = unicodedata.normalize("NFKD", hint.replace("ß", "ss")).encode("ascii", "ignore").decode()
-    stem = "_".join(re.findall("[A-Za-z0-9]+", hint[:_LONGEST_NAME])) or "v"
+    stem = "_".join(re.findall("[A-Za-z0-9]+", hint[:_LONGEST_NAME])) or "value"
     return f"the_{stem}_v" if _RESERVED_FAMILIES.match(stem) else stem
 
 

@@ -1,15 +1,18 @@
 """Prints the thread IR as WGSL."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import ClassVar, Literal
 
 from kgen.codegen import wgsl_matrices
-from kgen.codegen.clike import ATOM, UNARY, Code, Printer, call, float_bits, float_digits, integer_literal
+from kgen.codegen.clike import Printer, with_element
+from kgen.codegen.expressions import ATOM, UNARY, Code, call, float_bits, float_digits, integer_literal
+from kgen.codegen.listing import WIDTH
+from kgen.codegen.statements import FunctionPrinter
 from kgen.compiler.faults import reporting_faults
 from kgen.errors import CompileError
 from kgen.ir.nodes import Node
 from kgen.ir.thread import Buffer, Shader
-from kgen.ir.types import DType, Fragment, Type, Vector, boolean, f32, i32, i64, u32
+from kgen.ir.types import DType, Fragment, Type, Vector, boolean, element_of, f32, i32, i64, u32
 from kgen.ir.uniformity import unproven_branches
 
 Dialect = Literal["browser", "naga"]
@@ -18,9 +21,9 @@ Dialect = Literal["browser", "naga"]
 _THREAD = "local_invocation_index"
 _BUILTINS = {
     "thread": (_THREAD, "u32", ""),
-    "group_x": ("workgroup_id", "vec3<u32>", ".x"),
-    "group_y": ("workgroup_id", "vec3<u32>", ".y"),
-    "group_z": ("workgroup_id", "vec3<u32>", ".z"),
+    "group_x": ("workgroup_id", "vec3u", ".x"),
+    "group_y": ("workgroup_id", "vec3u", ".y"),
+    "group_z": ("workgroup_id", "vec3u", ".z"),
     "lane": ("subgroup_invocation_id", "u32", ""),
     "subgroup_width": ("subgroup_size", "u32", ""),
 }
@@ -64,21 +67,17 @@ class _WgslPrinter(Printer):
     def __init__(self, shader: Shader, dialect: Dialect) -> None:
         super().__init__(shader, "from_bits", "agree", "agreed", *(name for name, _, _ in _BUILTINS.values()))
         self._dialect = dialect
-        self._unproven = unproven_branches(shader.body)
+        self._unproven = unproven_branches(self.shader.body)
         self._needs_from_bits = False
 
     def module(self) -> str:
         """The whole source text. The body is printed first, since it decides which helpers are needed."""
         shader = self.shader
-        inputs = {}
-        for builtin in self.builtins:
-            name, type, part = _BUILTINS[builtin]
-            inputs[name] = f"@builtin({name}) {name}: {type}"
-            self.line(f"let {self.builtin_names[builtin]} = i32({name}{part});")
+        builtins = (_BUILTINS[builtin] for builtin in self.builtins)
+        inputs = {name: f"@builtin({name}) {name}: {type}" for name, type, _ in builtins}
         if self._unproven:
             inputs[_THREAD] = f"@builtin({_THREAD}) {_THREAD}: u32"
-        self._mention_unused_bindings()
-        self.block(shader.body)
+        helpers, main = self.helpers(), self.main(list(self._mentions_of_unused_bindings()))
         entry = f"@compute @workgroup_size({shader.threads})\nfn main({', '.join(inputs.values())}) {{"
         sections = [
             self.header([f"binding {n}" for n in range(len(shader.buffers))]),
@@ -86,7 +85,8 @@ class _WgslPrinter(Printer):
             self._globals(),
             [_FROM_BITS] if self._needs_from_bits else [],
             [_AGREE] if self._unproven else [],
-            [entry, *self.lines, "}"],
+            *helpers,
+            [entry, *main, "}"],
         ]
         return "\n\n".join("\n".join(section) for section in sections if section) + "\n"
 
@@ -110,23 +110,24 @@ class _WgslPrinter(Printer):
             array = f"array<{self._item_name(buffer)}>"
             lines.append(f"@group(0) @binding({binding}) var<{space}> {self.buffer_names[buffer]}: {array};")
         if self.uniform_names:
-            members = [f"  {name}: {self.type_name(dtype)}," for (_, dtype), name in self.uniform_names.items()]
+            members = [f"{name}: {self.type_name(dtype)}" for (_, dtype), name in self.uniform_names.items()]
             lines += [f"@group(0) @binding({len(self.shader.buffers)}) var<uniform> params: Params;"]
-            lines += ["struct Params {", *members, "}"]
+            struct = f"struct Params {{ {', '.join(members)} }}"
+            lines += [struct] if len(struct) <= WIDTH else ["struct Params {", *(f"  {m}," for m in members), "}"]
         for buffer in (*self.shader.shared, *self.shader.private):
             space = "private" if buffer.access == "private" else "workgroup"
             array = f"array<{self._item_name(buffer)}, {buffer.length}>"
             lines.append(f"var<{space}> {self.buffer_names[buffer]}: {array};")
         return lines
 
-    def _mention_unused_bindings(self) -> None:
-        """Names each binding that the body does not use, since an automatic pipeline layout would drop it."""
+    def _mentions_of_unused_bindings(self) -> Iterator[str]:
+        """Statements that name each binding that the body does not use. An automatic pipeline layout would drop it."""
         used = {node.attrs.get("buffer") for node in self.nodes}
         for buffer in self.shader.buffers:
             if buffer not in used:
-                self.line(f"_ = arrayLength(&{self.buffer_names[buffer]});")
+                yield f"_ = arrayLength(&{self.buffer_names[buffer]});"
         if self.uniform_names and not any(node.op == "uniform" for node in self.nodes):
-            self.line(f"_ = params.{next(iter(self.uniform_names.values()))};")
+            yield f"_ = params.{next(iter(self.uniform_names.values()))};"
 
     def _item_name(self, buffer: Buffer) -> str:
         name = self.type_name(buffer.item)
@@ -135,10 +136,20 @@ class _WgslPrinter(Printer):
     def type_name(self, type: Type) -> str:
         if isinstance(type, Fragment):
             return wgsl_matrices.type_name(type)
-        return f"vec{type.width}<{type.element.name}>" if isinstance(type, Vector) else type.name
+        if isinstance(type, Vector):
+            return f"vec{type.width}{'<bool>' if type.element == boolean else type.element.kind}"
+        return type.name
 
-    def unsigned_name(self, dtype: DType) -> str:
-        return "u64" if dtype == i64 else "u32"
+    def unsigned_name(self, type: Type) -> str:
+        return "u64" if type == i64 else self.type_name(with_element(type, u32))
+
+    def builtin(self, name: str) -> str:
+        variable, _, part = _BUILTINS[name]
+        return variable + part
+
+    def signature(self, name: str, params: Mapping[str, Type], result: Type) -> str:
+        listed = ", ".join(f"{param}: {self.type_name(type)}" for param, type in params.items())
+        return f"fn {name}({listed}) -> {self.type_name(result)}"
 
     def literal(self, value: bool | int | float, dtype: DType) -> Code:
         if dtype == boolean:
@@ -148,26 +159,26 @@ class _WgslPrinter(Printer):
             if digits is None:
                 self._needs_from_bits = True
                 return Code(f"from_bits({float_bits(value):#010x}u)")
-            return Code(f"{digits}f", UNARY if value < 0 else ATOM)
-        return integer_literal(value, dtype, _SUFFIXES[dtype])
+            return Code(digits, UNARY if value < 0 else ATOM)
+        # A bare number takes the type of what it meets, and a negative one could not be converted to u32.
+        return integer_literal(value, dtype, "" if dtype == i32 and value >= 0 else _SUFFIXES[dtype])
 
     def declaration(self, name: str, type: Type, value: str, mutable: bool) -> str:
         return f"{'var' if mutable else 'let'} {name} = {value}"
 
     def zero(self, type: Type) -> str:
-        return f"{self.type_name(type)}()"
+        return f"{self.type_name(type)}()" if isinstance(type, Vector) else self.literal(0, element_of(type)).text
 
     def read(self, buffer: Buffer, index: Code) -> str:
         item = f"{self.buffer_names[buffer]}[{index.text}]"
         return f"atomicLoad(&{item})" if buffer.access == "atomic" else item
 
-    def operands(self, node: Node) -> list[Code]:
-        args = super().operands(node)
+    def operands(self, node: Node, args: list[Code], function: FunctionPrinter) -> list[Code]:
         if node in self._unproven:
-            return [self._agree(arg, code) for arg, code in zip(node.args, args, strict=True)]
+            return [self._agree(arg, code, function) for arg, code in zip(node.args, args, strict=True)]
         return args
 
-    def _agree(self, node: Node, code: Code) -> Code:
+    def _agree(self, node: Node, code: Code, function: FunctionPrinter) -> Code:
         """Passes an operand through shared memory, which proves that every thread has the same.
 
         Only one thread stores it, since FXC takes the same store by all for a race.
@@ -175,8 +186,8 @@ class _WgslPrinter(Printer):
         if node.op == "const":
             return code
         if node.type == boolean:
-            return self.bind("common", boolean, f"agree(i32({code.text}), {_THREAD}) != 0i")
-        return self.bind("common", node.dtype, f"agree({code.text}, {_THREAD})")
+            return function.bind("common", boolean, f"agree(i32({code.text}), {_THREAD}) != 0")
+        return function.bind("common", node.dtype, f"agree({code.text}, {_THREAD})")
 
     def expression(self, node: Node, args: list[Code]) -> Code:
         if node.op == "convert" and node.type == i64 and node.args[0].type == u32:
@@ -187,14 +198,12 @@ class _WgslPrinter(Printer):
     def special(self, node: Node, args: list[Code]) -> Code:
         match node.op:
             case "select":
-                return call("select", *reversed(args))
+                return call("select", *reversed(self.widened(node, args)[1:]), args[0])
             case "bitcast":
-                return call(f"bitcast<{node.dtype.name}>", *args)
-            case "pack_half":
-                return call("pack2x16float", call("vec2<f32>", *args))
-            case "matrix" | "matrix_load":
                 assert node.type is not None
-                return self.bind(node.name or "fragment", node.type, self._matrix_op(node, args))
+                return call(f"bitcast<{self.type_name(node.type)}>", *args)
+            case "pack_half":
+                return call("pack2x16float", call("vec2f", *args))
             case "matrix_multiply" | "extract":
                 return Code(self._matrix_op(node, args))
             case "shuffle":
@@ -205,6 +214,14 @@ class _WgslPrinter(Printer):
                 item = Code(f"&{self.buffer_names[node.attrs['buffer']]}[{args[0].text}]")
                 return Code(call("atomicCompareExchangeWeak", item, *args[1:]).text + ".exchanged")
         raise CompileError(f"WGSL has no {node.op} operation", remedy="Use the spirv or glsl target.")
+
+    def on_vectors(self, node: Node, op: str, args: list[Code]) -> Code:
+        assert node.args[0].type is not None
+        return self.binary(op, element_of(node.args[0].type), *args)
+
+    def fragment(self, node: Node, args: list[Code], function: FunctionPrinter, hint: str) -> Code:
+        assert node.type is not None
+        return function.bind(hint, node.type, self._matrix_op(node, args))
 
     def _matrix_op(self, node: Node, args: list[Code]) -> str:
         array = self.buffer_names[node.attrs["buffer"]] if "buffer" in node.attrs else ""

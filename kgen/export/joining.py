@@ -58,7 +58,9 @@ class Joiner:
         self._note_bindings(part, dispatches)
         whole["dispatches"] += dispatches
         whole["steps"] += map(rename.step, plan["steps"])
+        derived = [{"name": rename.name(v["name"]), "value": rename.value(v["value"])} for v in plan["values"]]
         whole["values"] += ({"name": rename.prefix + n, "value": v} for n, v in values.items() if n in rename.used)
+        whole["values"] += derived
 
     def _typed(self, value: Json) -> Json:
         """Marks a name that stands for a float, which a host would otherwise take for an integer."""

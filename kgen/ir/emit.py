@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from kgen.errors import Source
 from kgen.ir.nodes import Block, Node
 from kgen.ir.thread import Buffer
 from kgen.ir.types import DType, Fragment, Type, Vector, boolean, carrier, i32, integer_range, u32
@@ -27,6 +28,23 @@ class Emitter:
         self._known: dict[Hashable, Any] = {}
         self._keys_by_block: list[list[Hashable]] = [[]]
         """For each open block, the keys that must be forgotten when it closes."""
+        self.at: Source | None = None
+        """The user's line that new nodes come from."""
+        self._phase = ""
+
+    @contextmanager
+    def phase(self, sentence: str) -> Iterator[None]:
+        """Marks what is emitted in the `with` as one step, which a printer heads with this sentence."""
+        outer, self._phase = self._phase, sentence
+        yield
+        self._phase = outer
+
+    @contextmanager
+    def line(self, at: Source | None) -> Iterator[None]:
+        """Marks what is emitted in the `with` as coming from a line of the user's, if that is known."""
+        outer, self.at = self.at, at or self.at
+        yield
+        self.at = outer
 
     def recall(self, key: Hashable) -> Any:
         """What `remember` was given for `key` in a block that is still open, or None."""
@@ -38,9 +56,13 @@ class Emitter:
             self._known[key] = value
             self._keys_by_block[-1].append(key)
 
-    def add(self, op: str, type: Type | None = None, *args: Node, name: str = "", **attrs: Any) -> Node:
+    def forget(self, key: Hashable) -> None:
+        """Drops what `remember` was given for `key`, if anything."""
+        self._known.pop(key, None)
+
+    def add(self, op: str, type: Type | None = None, *args: Node, name: str = "", role: str = "", **attrs: Any) -> Node:
         """Appends a new node, even if there is an equal one. It is for effects, and for what reads changing state."""
-        node = Node(op, type, args, attrs, name=name)
+        node = Node(op, type, args, attrs, at=self.at, name=name, role=role, phase=self._phase)
         self._blocks[-1].nodes.append(node)
         return node
 
@@ -49,7 +71,7 @@ class Emitter:
         key = (op, type, args, *attrs.values())
         node: Node | None = self._known.get(key)
         if node is None:
-            node = Node(op, type, args, attrs)
+            node = Node(op, type, args, attrs, at=self.at, phase=self._phase)
             self._blocks[-1].nodes.append(node)
             self.remember(key, node)
         return node
@@ -136,10 +158,10 @@ class Emitter:
     def set(self, var: Node, value: Node) -> None:
         self.add("set", None, var, value)
 
-    def load(self, buffer: Buffer, index: Node, guard: Node | None = None) -> Node:
+    def load(self, buffer: Buffer, index: Node, guard: Node | None = None, role: str = "") -> Node:
         """An item of a buffer. Where `guard` is false, it is zero and memory is not touched."""
         args = (index,) if guard is None else (index, guard)
-        return self.add("load", buffer.item, *args, buffer=buffer)
+        return self.add("load", buffer.item, *args, role=role, buffer=buffer)
 
     def store(self, buffer: Buffer, index: Node, value: Node) -> None:
         self.add("store", None, index, value, buffer=buffer)
@@ -155,7 +177,7 @@ class Emitter:
         finally:
             self._blocks.pop()
             for key in self._keys_by_block.pop():
-                del self._known[key]
+                self.forget(key)
 
     @contextmanager
     def when(self, condition: Node | None) -> Iterator[None]:

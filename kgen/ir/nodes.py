@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from kgen.errors import Source
 from kgen.ir.index import Expr
@@ -26,6 +26,17 @@ class Axis:
         return f"{self.name}.{self.number}"
 
 
+class Routine(NamedTuple):
+    """Says that a node of the thread IR is a known function of some others, so that a printer may give it as a call."""
+
+    name: str
+    args: tuple[Node, ...]
+    summary: str
+    """A sentence for the comment over the function, if its name does not say enough."""
+    parameters: tuple[str, ...]
+    """A name for each of `args`."""
+
+
 @dataclass(eq=False, slots=True, repr=False)
 class Node:
     """One operation, and the value that it gives.
@@ -43,6 +54,26 @@ class Node:
     block: Block | None = None
     at: Source | None = None
     name: str = ""
+    role: str = ""
+    """In the thread IR, what to call a value that has no `name`, if it needs a variable."""
+    phase: str = ""
+    """In the thread IR, a sentence on the step of a product or reduction that the node is part of."""
+    routines: tuple[Routine, ...] = ()
+    """In the thread IR, those that the node is the result of, from the innermost out."""
+
+    def copied(self, copies: dict[Node, Node]) -> Node:
+        """A new node like this one, with no block, that uses the `copies` of other nodes. It is added to those."""
+        args = tuple(copies.get(arg, arg) for arg in self.args)
+        copy = Node(self.op, self.type, args, dict(self.attrs), self.axes, None, self.at, self.name)
+        copy.role, copy.phase = self.role, self.phase
+        if self.routines:
+            copy.routines = tuple(r._replace(args=tuple(copies.get(a, a) for a in r.args)) for r in self.routines)
+        copies[self] = copy
+        return copy
+
+    def replace_args(self, replaced: Mapping[Node, Node]) -> None:
+        """Uses the nodes that stand in for some of its arguments."""
+        self.args = tuple(replaced.get(arg, arg) for arg in self.args)
 
     @property
     def dtype(self) -> DType:
@@ -95,6 +126,15 @@ def walk(block: Block) -> Iterator[Node]:
 def contents(node: Node) -> list[Node]:
     """The nodes at any depth in a node's block, or just the node itself if it has no block."""
     return list(walk(node.block)) if node.block else [node]
+
+
+def users_in(block: Block) -> dict[Node, list[Node]]:
+    """For each node at any depth, those that have it as an argument, once for each time that they do."""
+    users: dict[Node, list[Node]] = {node: [] for node in (*block.params, *walk(block))}
+    for node in list(users):
+        for arg in node.args:
+            users[arg].append(node)
+    return users
 
 
 def remove_dead(block: Block, has_effect: Callable[[Node], bool]) -> None:

@@ -103,6 +103,8 @@ class Dispatch:
     """A further section of the same stage as the dispatch before it."""
     estimate: Estimate = Estimate()
     """A dispatch that was read from a bundle has at most its `seconds` and `groups`."""
+    values: Mapping[str, Expr] = field(default_factory=dict)
+    """The uniforms that the host works out from the arguments' extents, so that no thread has to."""
 
 
 @dataclass(eq=False, slots=True)

@@ -146,6 +146,11 @@ def extent_symbol(tensor: str, dimension: int) -> str:
     return f"{tensor}.shape{dimension}"
 
 
+def is_extent_symbol(name: str) -> bool:
+    """Whether a variable's name is one that `extent_symbol` gives."""
+    return name.rstrip("0123456789").endswith(".shape")
+
+
 def stride_symbol(tensor: str, dimension: int) -> str:
     """The name of the variable that holds an argument's stride. It counts elements, and may be zero or negative."""
     return f"{tensor}.stride{dimension}"

@@ -109,7 +109,8 @@ class Buffer:
 class Uniform:
     """A value that the host gives at each launch: a symbol, a scalar argument or the counter of a repeat.
 
-    One name may come in several types. A bool travels as a u32, so the types are f32, i32, u32 and i64.
+    It may also be one of its dispatch's `values`. One name may come in several types. A bool travels as a u32, so
+    the types are f32, i32, u32 and i64.
     """
 
     name: str
@@ -169,6 +170,45 @@ def parameter_layout(shader: Shader) -> tuple[list[int], int]:
 def has_effect(node: Node) -> bool:
     """Whether a node must run even if nothing uses it."""
     return node.op in EFFECTS
+
+
+def prune(body: Block) -> None:
+    """Drops what no effect and no result of a body needs, variables that only feed themselves included."""
+    parents: dict[Node, Node] = {}
+    followers: dict[Node, list[Node]] = {}
+    pending = list(body.results)
+
+    def survey(block: Block, parent: Node | None) -> None:
+        for node in block.nodes:
+            if parent:
+                parents[node] = parent
+            if node.op == "set":
+                followers.setdefault(node.args[0], []).append(node)
+            elif node.op == "break_if" and parent:
+                followers.setdefault(parent, []).append(node)
+            elif has_effect(node):
+                pending.append(node)
+            if node.block:
+                survey(node.block, node)
+
+    survey(body, None)
+    live = set()
+    while pending:
+        node = pending.pop()
+        if node not in live:
+            live.add(node)
+            pending += node.args
+            pending += followers.get(node, ())
+            if node in parents:
+                pending.append(parents[node])
+
+    def sweep(block: Block) -> None:
+        block.nodes = [node for node in block.nodes if node in live]
+        for node in block.nodes:
+            if node.block:
+                sweep(node.block)
+
+    sweep(body)
 
 
 def is_shared(loop: Node) -> bool:

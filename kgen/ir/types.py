@@ -109,3 +109,8 @@ class Fragment:
 
 Type = DType | Vector | Fragment
 """The type of a value in either IR."""
+
+
+def element_of(type: Type) -> DType:
+    """The type of each element of a vector or a fragment. A scalar type is its own."""
+    return type if isinstance(type, DType) else type.element

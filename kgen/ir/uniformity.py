@@ -32,6 +32,33 @@ def unproven_branches(body: Block) -> set[Node]:
             return {node for node in deciding if not varying.isdisjoint(node.args)}
 
 
+def barrier_conditions(body: Block) -> set[Node]:
+    """All values and variables that have a say in whether a thread reaches some barrier."""
+    pending = [arg for node in _deciding_on_barriers(body) for arg in node.args]
+    if not pending:
+        return set()
+    inputs: dict[Node, list[Node]] = {}
+
+    def survey(block: Block, around: tuple[Node, ...]) -> None:
+        """Notes for each variable the values that it is set to, and the conditions under which that happens."""
+        breaks = tuple(node.args[0] for node in block.nodes if node.op == "break_if")
+        for node in block.nodes:
+            if node.op == "set":
+                inputs.setdefault(node.args[0], []).extend((node.args[1], *around, *breaks))
+            elif node.block:
+                inputs.update((counter, list(node.args)) for counter in node.block.params)
+                survey(node.block, (*around, *breaks, *node.args))
+
+    survey(body, ())
+    found: set[Node] = set()
+    while pending:
+        node = pending.pop()
+        if node not in found:
+            found.add(node)
+            pending += (*node.args, *inputs.get(node, ()))
+    return found
+
+
 def _has_barrier(node: Node) -> bool:
     """Whether a node is a barrier, or holds one at any depth."""
     return node.op == "barrier" or (node.block is not None and any(map(_has_barrier, node.block.nodes)))
@@ -50,7 +77,7 @@ def _deciding_on_barriers(body: Block) -> set[Node]:
 
 def _varies_by_itself(node: Node) -> bool:
     """Whether WGSL's analysis takes a node to differ between threads, whatever its operands are."""
-    if node.op == "load":
+    if "buffer" in node.attrs and node.op not in ("fetch", "exchange"):
         return bool(node.attrs["buffer"].access != "read" or node.attrs["buffer"].length is not None)
     if node.op == "builtin":
         return node.attrs["name"] not in ("group_x", "group_y", "group_z")

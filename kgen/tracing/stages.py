@@ -200,7 +200,7 @@ class RecordedCalls:
     def add(self, planned: PlannedCall, values: Values) -> None:
         """Appends a call's launches. It raises what that call would with these values."""
         call, executable = planned.call, planned.executable
-        own, varying = planned.values(values), _varying(planned)
+        own = planned.values(values)
         for check in executable.checks:
             check.enforce(own)
         launches = Launches(executable, layouts_of(call, executable.device, values), own, (), label_of(call))
@@ -208,14 +208,17 @@ class RecordedCalls:
         named.update(zip((tensor.name for tensor in call.function.returns), call.results, strict=True), **{FLAG: None})
         slots = [named.get(name, Buffer(u8, (Expr(size),))) for name, size in launches.buffer_sizes.items()]
         for step in launches.unrolled({}):
-            patched = step._replace(patches=self._patches(step, varying))
+            patched = step._replace(patches=self._patches(step, planned))
             self._launches.append(_Launch(patched, [slots[slot] for slot in step.slots]))
         self.buffers += (*call.reads, *call.results)
         self._has_faults |= bool(executable.plan.faults)
         self._prints |= executable.plan.prints
 
-    def _patches(self, step: Step, varying: Mapping[str, Operand]) -> list[tuple[int, int]]:
+    def _patches(self, step: Step, planned: PlannedCall) -> list[tuple[int, int]]:
         shader, patches = step.dispatch.shader, []
+        extents = {name: operand for name, operand in planned.operands.items() if isinstance(operand, Expr)}
+        derived = {name: value.substitute(extents) for name, value in step.dispatch.values.items()}
+        varying = _varying(planned) | {name: value for name, value in derived.items() if value.terms}
         for uniform, offset in zip(shader.uniforms, parameter_layout(shader)[0], strict=True):
             if uniform.name in varying:
                 field = varying[uniform.name], uniform.dtype

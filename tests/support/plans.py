@@ -7,8 +7,8 @@ from kgen.ir.signature import parse_signature
 from kgen.ir.tensor import extent_symbol
 
 
-def plan_of(kernel, signature, target, **constants):
-    """A named extent is a uniform, typically 2^22."""
+def plan_of(kernel, signature, target, typical=2**22, **constants):
+    """A named extent is a uniform, whose value is usually `typical`."""
     function = getattr(kernel, "__kgen_function__", kernel)
     parameters = dict(zip(function.__code__.co_varnames, parse_signature(signature), strict=False))
     arguments = [
@@ -17,5 +17,5 @@ def plan_of(kernel, signature, target, **constants):
     ]
     extents = {extent_symbol(name, d): dim for name, p in parameters.items() for d, dim in enumerate(p.dims or ())}
     literals = {symbol: dim for symbol, dim in extents.items() if isinstance(dim, int)}
-    facts = {s: Fact(n, n, n) if s in literals else Fact(2**22, 0, MAX_ELEMENTS) for s, n in extents.items()}
+    facts = {s: Fact(n, n, n) if s in literals else Fact(typical, 0, MAX_ELEMENTS) for s, n in extents.items()}
     return compile_plan(trace(function, arguments, constants, literals).function, facts, target)

@@ -42,7 +42,9 @@ def _address(context: Context, access: Node, tensor: Tensor, dims: Sequence[Dim]
     exists: list[Guard] = [()] * count
     in_range = list(exists)
     for run in address_runs(context.planning, context.dims, access, tensor):
-        own, terms, guards, is_bare = _terms(context, run, frame, "covered" in access.attrs)
+        own, terms, guards, is_bare = _terms(
+            context, run, frame, "covered" in access.attrs, tensor not in context.stage.writes
+        )
         spread = context.spread([term * run.stride for term in terms], own, dims, frame)
         addresses = [address + term for address, term in zip(addresses, spread, strict=True)]
         if any(guards):
@@ -60,7 +62,7 @@ def address_of(context: Context, access: Node, frame: Frame) -> Expr:
 
 
 def _terms(
-    context: Context, run: Run, frame: Frame, is_covered: bool
+    context: Context, run: Run, frame: Frame, is_covered: bool, is_read_only: bool
 ) -> tuple[tuple[Dim, ...], list[Expr], list[Guard], bool]:
     """A run's dimensions, its index and guard for each of their registers, and whether it is a bare axis."""
     if run.node is None:
@@ -74,7 +76,20 @@ def _terms(
         tile = frame[own[0]]
         if tile.stretch.start.low >= 0 and at_most(tile.stretch.stop, run.extent):
             return own, terms, context.inside(tile), True
+    if len(own) == 1 and frame[own[0]].pulled and is_read_only and stays_inside(run.node, run.extent):
+        return own, terms, [()] * len(terms), False
     return own, terms, [context.index.within(term, run.extent) for term in terms], False
+
+
+def stays_inside(index: Node, extent: Expr) -> bool:
+    """Whether an index is an axis plus a number, and is in range at every position of that axis."""
+    base, offset = offset_of(index)
+    if base is None or base.op != "index" or offset < 0 or (length := base.attrs["axis"].extent) is None:
+        return False
+    # An axis that has a position is not empty, so the clamp in an extent such as `max(0, n - 2)` does nothing.
+    clamp = length.atom.operands if length.atom and length.atom.operator == "max" else ()
+    lengths = [length, *(operand for operand in clamp if Expr(0) in clamp and operand != 0)]
+    return any(at_most(each + offset, extent) for each in lengths)
 
 
 def _live(context: Context, where: Node | None, dims: Sequence[Dim], frame: Frame) -> list[Guard]:

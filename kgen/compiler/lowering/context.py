@@ -21,7 +21,7 @@ from kgen.compiler.numerics import Numerics
 from kgen.compiler.planning.dataflow import INDEX_OPS, fits_i32, index_op, inputs, steering
 from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.state import PlanningState
-from kgen.compiler.scheduling.dims import Dim
+from kgen.compiler.scheduling.dims import Dim, length_of
 from kgen.compiler.scheduling.schedule import Schedule, Unfit, thread_bits
 from kgen.ir.emit import Emitter
 from kgen.ir.index import INT_MAX, INT_MIN, Expr
@@ -42,6 +42,7 @@ class Context:
 
     def __init__(
         self,
+        name: str,
         planning: PlanningState,
         stage: Stage,
         schedule: Schedule,
@@ -50,9 +51,14 @@ class Context:
         handlers: Mapping[str, Handler],
     ) -> None:
         self.planning, self.stage, self.schedule, self.dims = planning, stage, schedule, schedule.dims
-        self.emitter = Emitter()
+        self.name, self.emitter = name, Emitter()
         self.numerics = Numerics(self.emitter, planning.target, planning.fast_math)
-        self.index = Indexer(self.emitter, self.numerics)
+        self.index = Indexer(self.emitter, self.numerics, name)
+        for dim in self.dims.all:
+            if dim.extent is not None:
+                self.index.call(dim.extent, f"{dim}_extent", is_checked=True)
+                for axis in dim.axes:
+                    self.index.call(length_of([axis]), f"{axis.name}_extent")
         self.workgroup = Workgroup(self.emitter, self.index, planning.target, schedule.threads)
         self.buffers = Buffers(planning, stage, self.emitter, self.index, self.numerics, widths, parts)
         self._handlers = handlers
@@ -117,9 +123,10 @@ class Context:
 
     def evaluate(self, root: Node, frame: Frame) -> Sequence[Value]:
         """The registers of `root`, row-major over its dimensions."""
-        recall, pending = self.emitter.recall, [root]
+        recall, pending, outer_line = self.emitter.recall, [root], self.emitter.at
         while pending:
             node = pending[-1]
+            self.emitter.at = node.at or outer_line
             if recall(self.key(node, frame)) is not None:
                 pending.pop()
             elif (awaited := self.branches.enter(node, frame)) is not None:
@@ -134,6 +141,7 @@ class Context:
                 pending += missing[::-1]
             else:
                 self.define(node, frame, self._plain(node, frame))
+        self.emitter.at = outer_line
         values: Sequence[Value] = recall(self.key(root, frame))
         return values
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from kgen.compiler.estimates.counts import count
 from kgen.compiler.estimates.timing import estimate
 from kgen.compiler.lowering import accesses, loops, products, reductions, samples, scans
-from kgen.compiler.lowering.cleanup import hide_infinities, prune
 from kgen.compiler.lowering.context import Context, Handler
 from kgen.compiler.lowering.folding import fold_conditions
 from kgen.compiler.lowering.grid import Grid, Region
+from kgen.compiler.lowering.infinities import hide_infinities
 from kgen.compiler.lowering.ordering import delay_arithmetic, keep_passes_rolled, unroll_outer_loops
 from kgen.compiler.lowering.statements import emit_statements
 from kgen.compiler.lowering.tallies import tallied
@@ -23,7 +23,7 @@ from kgen.ir.index import Expr, product
 from kgen.ir.nodes import Block, Node, walk
 from kgen.ir.pacing import is_self_paced
 from kgen.ir.plan import FAULT_BASE, Dispatch, Fault
-from kgen.ir.thread import Shader, Uniform
+from kgen.ir.thread import Shader, Uniform, prune
 from kgen.ir.types import i32, u32
 from kgen.ir.uniformity import needed_shared_bytes
 
@@ -68,8 +68,8 @@ def lower(planning: PlanningState, stage: Stage, schedule: Schedule, name: str) 
 
     def add_region(region: Region, suffix: str) -> None:
         """Workgroups never wait for each other, so any run of them can be a dispatch."""
-        context, grid = _emit(planning, stage, schedule, region)
-        shader = _shader(context, f"{name}_{suffix}" if suffix else name)
+        context, grid = _emit(planning, stage, schedule, region, f"{name}_{suffix}" if suffix else name)
+        shader = _shader(context)
         if needed_shared_bytes(shader) > planning.target.limits.shared_bytes:
             raise Unfit("the tiles need too much shared memory")
         if not planning.sectioned or len(shader.buffers) <= planning.target.limits.max_bindings:
@@ -94,10 +94,12 @@ def _add_dispatch(lowered: Lowered, context: Context, shader: Shader, grid: Grid
     share = grid.busy_share()
     sizes = {placement.home: math.ceil(placement.typical_bytes * share) for placement in homes}
     groups = max(round(planning.typical(grid.groups) * share), 0)
-    counts = count(shader, planning.machine, planning.typical_values, context.workgroup.guesses, sizes)
+    values = {u.name: context.index.from_host[u.name] for u in shader.uniforms if u.name in context.index.from_host}
+    uniforms = planning.typical_values | {name: planning.typical(value) for name, value in values.items()}
+    counts = count(shader, planning.machine, uniforms, context.workgroup.guesses, sizes)
     time = estimate(shader, counts, groups, planning.units, planning.machine, sizes)
     bindings = tuple(context.buffers.bindings[buffer] for buffer in shader.buffers)
-    lowered.dispatches.append(Dispatch(shader, bindings, grid.sides, str(context.schedule), continues, time))
+    lowered.dispatches.append(Dispatch(shader, bindings, grid.sides, str(context.schedule), continues, time, values))
     lowered.ranges += [grid.groups, *(dim.extent for dim in context.dims.all if dim.extent is not None)]
     lowered.work.update({node: results * groups for node, results in context.work.items()})
 
@@ -109,7 +111,7 @@ def _middle(section: range, counts: list[Expr]) -> int:
     return next(cut for cut in cuts if cut in section[1:])
 
 
-def _emit(planning: PlanningState, stage: Stage, schedule: Schedule, region: Region) -> tuple[Context, Grid]:
+def _emit(planning: PlanningState, stage: Stage, schedule: Schedule, region: Region, name: str) -> tuple[Context, Grid]:
     """Emits the code of the workgroups in a region.
 
     It starts again if a buffer was used with items of several widths, or turns out to need only some of its pages.
@@ -117,7 +119,7 @@ def _emit(planning: PlanningState, stage: Stage, schedule: Schedule, region: Reg
     widths: dict[str, int] = {}
     parts: dict[str, range] = {}
     while True:
-        context = Context(planning, stage, schedule, widths, parts, _HANDLERS)
+        context = Context(name, planning, stage, schedule, widths, parts, _HANDLERS)
         products.claim_products(context)
         grid = Grid(context, region)
         with grid.bound() as frame, tallied(context):
@@ -159,7 +161,7 @@ def _rearrange(context: Context, body: Block) -> None:
     keep_passes_rolled(body, context.planning.machine.most_pressure // 4)
 
 
-def _shader(context: Context, name: str) -> Shader:
+def _shader(context: Context) -> Shader:
     """Tidies the emitted code, and declares what it uses."""
     body = context.emitter.root
     prune(body)
@@ -175,7 +177,7 @@ def _shader(context: Context, name: str) -> Shader:
     uniforms = {Uniform(node.attrs["name"], node.dtype): None for node in nodes if node.op == "uniform"}
     unit = context.schedule.unit if any(node.op == "matrix_multiply" for node in nodes) else None
     return Shader(
-        name,
+        context.name,
         context.schedule.threads,
         buffers,
         [arena for arena in (*context.workgroup.arenas.values(), *context.workgroup.others) if arena in used],
@@ -183,6 +185,6 @@ def _shader(context: Context, name: str) -> Shader:
         body,
         addressed="addresses" in context.planning.target.features,
         subgroup_width=1 << len(unit.c_map.lanes) if unit else None,
-        notes=tuple(str(context.schedule).split("; ")),
+        notes=tuple(str(context.schedule).split("; ")[1:]),
         private=[buffer for buffer in context.buffers.private.values() if buffer in used],
     )

@@ -4,14 +4,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from kgen.compiler.lowering.accesses import stays_inside
 from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.indexing import both
-from kgen.compiler.lowering.sweeps import chunk_tile, stretch_of
-from kgen.compiler.lowering.tiles import Frame
+from kgen.compiler.lowering.sweeps import chunk_tile, name_positions, pulled_back, stretch_of
+from kgen.compiler.lowering.tiles import Frame, Tile, run_length
 from kgen.compiler.scheduling.dims import Dim
 from kgen.compiler.scheduling.schedule import Unfit
 from kgen.ir.index import INT_MAX, Expr, ceil_div, maximum, product
 from kgen.ir.plan import MAX_ELEMENTS
+from kgen.ir.tensor import indices
 
 
 class Region(NamedTuple):
@@ -41,7 +43,11 @@ class Grid:
         if self._is_folded:
             is_power_of_two = self.groups.literal and self.groups.constant.bit_count() == 1
             rows = ceil_div(self.groups, 1 << most.bit_length() - 1 if is_power_of_two else most)
-            self.sides = ceil_div(self.groups, rows), rows
+            self.sides = ceil_div(self.groups, maximum(rows, 1)), rows
+        for dim, count in zip(self._tiles, self.counts, strict=True):
+            context.index.call(count, f"{dim}_tiles", is_checked=True)
+        context.index.call(self.groups, "groups", is_checked=True)
+        context.index.call(self.sides[0], "grid_width", is_checked=True)
 
     def _count(self, dim: Dim, size: int) -> Expr:
         if dim.extent is None:
@@ -74,6 +80,7 @@ class Grid:
             else:
                 stretch = stretch_of(context, dim, None, {}, together=True)
                 frame[dim] = chunk_tile(context, dim, self._tiles[dim], stretch, number)
+                self._spare_guards(frame[dim])
         if ragged is None:
             yield frame
             return
@@ -90,6 +97,21 @@ class Grid:
         with context.workgroup.count(turns, f"{dim}_turn", most=most, typical=busy) as turn, context.repeating(busy):
             yield frame | {dim: chunk_tile(context, dim, self._tiles[dim], stretch, first + turn * count)}
 
+    def _spare_guards(self, tile: Tile) -> None:
+        """Gives absent positions the coordinates of the last that exists, so that a stencil's taps need no guards.
+
+        With literal extents most taps are proved in range, and along a single axis they share their loads and guards.
+        """
+        context, dim, run = self._context, tile.dim, run_length(tile.bits)
+        length = tile.stretch.length
+        if len(dim.axes) == 1 or not length.terms or context.schedule.slab or not length.divisible_by(run):
+            return
+        loads = (node for node in context.stage.nodes if node.op == "load")
+        taps = (pair for load in loads for pair in zip(indices(load), load.attrs["tensor"].shape, strict=True))
+        if any(i.op != "index" and i.axes <= set(dim.axes) and stays_inside(i, extent) for i, extent in taps):
+            tile.pulled = pulled_back(context, tile, run)
+            name_positions(context, tile)
+
     def _number(self) -> Expr:
         """This workgroup's number. Those that only fill the last row of a folded grid end here."""
         context, emitter, index = self._context, self._context.emitter, self._context.index
@@ -98,6 +120,8 @@ class Grid:
             number = emitter.op("add", emitter.op("mul", emitter.builtin("group_y"), index.node(self.sides[0])), number)
             if self.sides[0] * self.sides[1] != self.groups:
                 emitter.add("exit_if", None, emitter.op("le", index.node(self.groups), number))
+        if sum(count != 1 for count in self.counts) > 1:
+            number.role = "group"
         middle = 0
         for count in map(context.planning.typical, self.counts):
             middle = middle * count + (count - 1) // 2
@@ -113,7 +137,7 @@ class Grid:
         for dim in reversed(counts):
             rest, number = (Expr(0), rest) if dim is outermost else divmod(rest, counts[dim])
             node = index.node(number)
-            node.name = node.name or f"{dim}_tile"
+            node.role = node.role or f"{dim}_tile"
             first, last = 0, min(counts[dim].high - 1, MAX_ELEMENTS // self._context.schedule.tile_length(dim))
             if self._section:
                 first, last = max(first, number.low), min(last, number.high)

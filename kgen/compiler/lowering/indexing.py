@@ -7,8 +7,21 @@ from collections.abc import Collection, Iterable, Iterator
 from kgen.compiler.numerics import Numerics
 from kgen.compiler.planning.dataflow import fits_i32
 from kgen.ir.emit import Emitter
-from kgen.ir.index import INT_MAX, INT_MIN, Atom, Expr, Monomial, Terms, as_expr, less, variable, without_remainders
+from kgen.ir.index import (
+    INT_MAX,
+    INT_MIN,
+    Atom,
+    Expr,
+    Monomial,
+    Terms,
+    as_expr,
+    less,
+    maximum,
+    variable,
+    without_remainders,
+)
 from kgen.ir.nodes import Node
+from kgen.ir.tensor import is_extent_symbol
 from kgen.ir.types import boolean, f32, i32, u32
 
 Value = Node | Expr
@@ -41,8 +54,13 @@ def _divisions(value: Expr) -> int:
 class Indexer:
     """Emits expressions and comparisons, each once. A variable that it has not named itself is a uniform."""
 
-    def __init__(self, emitter: Emitter, numerics: Numerics) -> None:
-        self._emitter, self._numerics = emitter, numerics
+    def __init__(self, emitter: Emitter, numerics: Numerics, shader_name: str) -> None:
+        self._emitter, self._numerics, self._shader_name = emitter, numerics, shader_name
+        self.from_host: dict[str, Expr] = {}
+        """The uniforms that the host must work out, by name."""
+        self._host_names: dict[Terms, str] = {}
+        self._roles: dict[Terms, str] = {}
+        self._checked: set[Terms] = set()
         self._nodes: dict[str, Node] = {}
         self._ages: dict[Atom, int] = {}
 
@@ -58,6 +76,32 @@ class Indexer:
             self._emitter.remember(key, known := variable(name, low, max(low, high)))
         return known
 
+    def call(self, value: Expr, role: str, is_checked: bool = False) -> None:
+        """Says what to call a value in the shader's text. `is_checked` if the host refuses it when it outgrows i32."""
+        if value.terms and not value.constant:
+            self._roles.setdefault(value.terms, role)
+            if is_checked:
+                self._checked.add(value.terms)
+
+    def _by_host(self, terms: Terms) -> Node | None:
+        """A uniform for a value that takes work and depends on the arguments' extents alone. None for any other."""
+        if terms not in self._host_names:
+            value, atoms = Expr(0, terms), [atom for monomial, _ in terms for atom in monomial]
+            is_checked = terms in self._checked
+            takes_work = any(atom.operator for atom in atoms) or (is_checked and len(atoms) > 1)
+            if not (takes_work and all(is_extent_symbol(atom.text) for atom in value.variables())):
+                return None
+            if not (is_checked or fits_i32(value)):
+                return None
+            # The name is unique in its plan. A printer uses the part before the "#".
+            name = f"{self._roles.get(terms, 'size')}#{self._shader_name}#{len(self.from_host)}"
+            self._host_names[terms], self.from_host[name] = name, value
+        return self._emitter.pure("uniform", i32, name=self._host_names[terms])
+
+    def _with_role(self, terms: Terms, node: Node) -> Node:
+        node.role = node.role or self._roles.get(terms, "")
+        return node
+
     def expr(self, value: Value) -> Expr:
         return value if isinstance(value, Expr) else self.name(value)
 
@@ -68,7 +112,7 @@ class Indexer:
         if not value.terms:
             return emitter.const(value.constant, i32)
         key = ("terms", value.terms)
-        total: Node | None = emitter.recall(key)
+        total: Node | None = emitter.recall(key) or self._by_host(value.terms)
         if total is None:
             whole = Expr(0, value.terms)
             divisions = _divisions(whole)
@@ -76,7 +120,7 @@ class Indexer:
                 total = self.node(shorter)
             else:
                 total = self._sum(value.terms)
-            emitter.remember(key, total)
+            emitter.remember(key, self._with_role(value.terms, total))
         return (
             emitter.op("add" if value.constant > 0 else "sub", total, abs(value.constant)) if value.constant else total
         )
@@ -88,6 +132,8 @@ class Indexer:
             self._factored(terms), key=lambda term: (max(map(self._age, term[0]), default=0), term[1] < 0)
         ):
             term = self._term(factor, monomial, abs(coefficient) if total else coefficient)
+            if not factor and coefficient > 0:
+                self._with_role(((monomial, coefficient),), term)
             total = self._emitter.op("add" if coefficient > 0 else "sub", total, term) if total else term
         assert total is not None
         return total
@@ -133,12 +179,20 @@ class Indexer:
     def _term(self, factor: Expr | None, monomial: Monomial, coefficient: int) -> Node:
         factors = [*([self.node(factor)] if factor else []), *map(self._atom, sorted(monomial, key=self._age))]
         term = functools.reduce(lambda a, b: self._emitter.op("mul", a, b), factors)
+        if coefficient == -1:
+            return self._emitter.op("neg", term)
         return term if coefficient == 1 else self._emitter.op("mul", term, coefficient)
 
     def _atom(self, atom: Atom) -> Node:
-        emitter = self._emitter
         if atom.operator is None:
-            return self._nodes.get(atom.text) or emitter.pure("uniform", i32, name=atom.text)
+            return self._nodes.get(atom.text) or self._emitter.pure("uniform", i32, name=atom.text)
+        terms = (((atom,), 1),)
+        return self._by_host(terms) or self._with_role(terms, self._operation(atom))
+
+    def _operation(self, atom: Atom) -> Node:
+        """Emits an atom that is a quotient, a remainder, a minimum or a maximum."""
+        emitter = self._emitter
+        assert atom.operator
         (a, b), is_quotient = atom.operands, atom.operator == "//"
         if atom.operator in ("min", "max"):
             return emitter.op(atom.operator, self.node(a), self.node(b))
@@ -149,11 +203,20 @@ class Indexer:
             return self._numerics.apply(
                 "floordiv" if is_quotient else "mod", i32, [self.node(a), self.node(b)], [i32] * 2
             )
-        divisor = self.node(b) if b.low > 0 else emitter.op("max", self.node(b), 1)
+        divisor = self._at_least_one(b)
         quotient = self._quotient(a, divisor)
         result = quotient if is_quotient else emitter.op("sub", self.node(a), emitter.op("mul", quotient, divisor))
         # A position is divided by an empty extent only where it is absent, so any result in range will do there.
         return result if b.low > 0 or self._age(atom) else emitter.select(emitter.op("lt", 0, self.node(b)), result, 0)
+
+    def _at_least_one(self, divisor: Expr) -> Node:
+        """The divisor, or 1 in place of 0."""
+        if divisor.low > 0:
+            return self.node(divisor)
+        safe = maximum(divisor, 1)
+        self.call(safe, self._roles.get(divisor.terms, "divisor"), is_checked=divisor.terms in self._checked)
+        by_host = self._by_host(safe.terms) if safe.terms and not safe.constant else None
+        return by_host or self._emitter.op("max", self.node(divisor), 1)
 
     def _quotient(self, dividend: Expr, divisor: Node) -> Node:
         """Emits a division. GPUs have none: drivers make a product of one by a constant, and 15 steps of others."""

@@ -44,7 +44,7 @@ def run_loop(context: Context, loop: Node, frame: Frame, effects: Callable[[Fram
     whole = Sweep(context, context.dims.of(held_axes(loop)), (), frame, ())
     if whole.loops:
         raise Unfit("a carried value does not fit in registers")
-    with whole.run([]) as frame:
+    with context.emitter.line(loop.at), whole.run([]) as frame:
         emitter, params = context.emitter, carried(loop)
         live = _runnable(context, loop, frame)
         dims = {n: context.dims_of(params[n]) for n in live}

@@ -132,6 +132,7 @@ class Matrices(Engine):
         emitter, (left, *rights), step = self._context.emitter, self.operands, self._unit.a.columns
         totals = {place: emitter.get(variable) for place, variable in self._totals.items()}
         loaded = {(left, *corner): fragment for corner, fragment in self._held.items()}
+        roles = {operand: operand.role for operand in self.operands}
         # An item of a matched panel serves two steps, so they are taken together.
         together = step * (2 if isinstance(self._panels[rights[0]], MatchedPanel) else 1)
         products = itertools.product(range(0, slab >> len(self._context.schedule.slices), step), totals)
@@ -140,8 +141,9 @@ class Matrices(Engine):
             for operand, side in (left, row), (right, column):
                 if (operand, side, depth) not in loaded:
                     loaded[operand, side, depth] = self._panels[operand].read(side, depth)
+                    loaded[operand, side, depth].role = roles[operand]
             factors = loaded[left, row, depth], loaded[right, column, depth]
-            totals[place] = emitter.add("matrix_multiply", self._unit.c, *factors, totals[place])
+            totals[place] = emitter.add("matrix_multiply", self._unit.c, *factors, totals[place], role="sum")
         for place, total in totals.items():
             emitter.set(self._totals[place], total)
 

@@ -30,6 +30,13 @@ class Operand:
     resident: Tile | None
     """Its tile of the depth, if it comes from values that are already in the threads, and not from memory."""
 
+    @property
+    def role(self) -> str:
+        """What a shader's text calls the parts of it that are read back from shared memory."""
+        first = self.factors[0]
+        loaded = (node.attrs["tensor"].name for node in surface([first]) if node.op == "load")
+        return f"{first.name or next(loaded, 'operand').partition('#')[0]}_tile"
+
     def source(self, context: Context) -> tuple[bool, int]:
         """Whether memory is contiguous along the depth, and how many elements load together along the way it is."""
         nodes = surface(self.factors)

@@ -45,8 +45,7 @@ def _copied(block: Block, copies: dict[Node, Node], guesses: dict[Node, float]) 
     """New nodes for those of a block. Each is added to `copies`, and gets the guess of its original."""
 
     def copy_of(node: Node) -> Node:
-        args = tuple(copies.get(arg, arg) for arg in node.args)
-        copy = copies[node] = Node(node.op, node.type, args, dict(node.attrs), name=node.name)
+        copy = node.copied(copies)
         if node in guesses:
             guesses[copy] = guesses[node]
         if node.block:

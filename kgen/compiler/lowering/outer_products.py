@@ -6,7 +6,7 @@ from contextlib import nullcontext
 
 from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.indexing import Guard, Value
-from kgen.compiler.lowering.operands import Engine, Operand, Panel, Slot, deal_threads
+from kgen.compiler.lowering.operands import Engine, Operand, Panel, deal_threads
 from kgen.compiler.lowering.reductions import Fold
 from kgen.compiler.lowering.tiles import register_offsets, run_length, thread_offset
 from kgen.compiler.numerics import ROUTINES
@@ -29,6 +29,7 @@ class _VectorPanel(Panel):
 
     def __init__(self, context: Context, operand: Operand, slab: int, dtype: DType) -> None:
         self._context, self._reader, size = context, operand.side.bits, operand.side.size
+        self.role = operand.role
         self._packed = [n for n, bit in enumerate(self._reader) if bit is None][:2]
         self.item = dtype, 1 << len(self._packed)
         along_depth, vector = operand.source(context)
@@ -108,9 +109,9 @@ class OuterProducts(Engine):
 
     def _take_steps(self, steps: list[tuple[_Items, _Items]]) -> None:
         """Adds one outer product for each step, given the items of its two operands."""
-        panels, totals = [self._panels[operand] for operand in self.operands], self.finish()
+        totals = self.finish()
         for items in steps:
-            rows, columns = (self._load(panel.slot, own) for panel, own in zip(panels, items, strict=True))
+            rows, columns = (self._load(operand, own) for operand, own in zip(self.operands, items, strict=True))
             for row, a in enumerate(rows):
                 places = list(enumerate(columns, row * len(columns)))
                 # Back and forth, so that each product shares an operand with the one before it.
@@ -130,10 +131,10 @@ class OuterProducts(Engine):
             return emitter.add("fma", f32, a, b, total)
         return emitter.op("add", total, emitter.op("mul", a, b))
 
-    def _load(self, slot: Slot, items: _Items) -> list[Node]:
-        emitter, found = self._context.emitter, {}
+    def _load(self, operand: Operand, items: _Items) -> list[Node]:
+        emitter, panel, found = self._context.emitter, self._panels[operand], {}
         for address, members in items:
-            vector = emitter.load(slot.arena, self._context.index.node(address))
+            vector = emitter.load(panel.slot.arena, self._context.index.node(address), role=panel.role)
             found.update({register: emitter.extract(vector, n) for n, register in enumerate(members)})
         return [found[register] for register in range(len(found))]
 

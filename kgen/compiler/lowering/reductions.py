@@ -21,13 +21,17 @@ from kgen.ir.types import boolean, f32, i32
 
 _MOST_SIBLINGS = 7
 _SHORTEST_FACTORED = 8
+_ROLES = {"sum": "total", "prod": "product", "max": "largest", "min": "smallest"}
+"""What a shader's text calls the state of each kind of reduction, if not by the kind."""
 
 
 class Fold:
     """Combines the states of one reduction. That is its value, or for argmax and argmin, a key and a position."""
 
-    def __init__(self, context: Context, node: Node) -> None:
+    def __init__(self, context: Context, node: Node, is_brief: bool = False) -> None:
+        """With `is_brief`, the arithmetic is too little to matter, and an extremum takes the form that reads best."""
         self._context, emitter, kind = context, context.emitter, node.attrs["kind"]
+        self._is_brief, self.role = is_brief, _ROLES.get(kind, kind)
         self._source, self.finds = node.args[0].dtype, kind.startswith("arg")
         self._op = REDUCING_OPS[kind.removeprefix("arg")]
         if self.finds:
@@ -52,14 +56,19 @@ class Fold:
     def combine(self, a: State, b: State) -> State:
         emitter = self._context.emitter
         if not self.finds:
-            return (self._context.numerics.apply(self._op, a[0].dtype, [a[0], b[0]], [a[0].dtype] * 2),)
+            value = self._context.numerics.apply(self._op, a[0].dtype, [a[0], b[0]], [a[0].dtype] * 2)
+            if self._is_brief:
+                self._context.numerics.end_extremum(value)
+            value.role = value.role or self.role
+            return (value,)
         beats = emitter.op("lt", *((a[0], b[0]) if self._op == "maximum" else (b[0], a[0])))
         is_earlier = emitter.op("and", emitter.op("eq", a[0], b[0]), emitter.op("lt", b[1], a[1]))
         wins = emitter.op("or", beats, is_earlier)
         return tuple(emitter.select(wins, y, x) for x, y in zip(a, b, strict=True))
 
     def tree(self, states: Sequence[State]) -> State:
-        half = len(states) // 2
+        """Combines states in pairs. Fours stay together, so that the elements of a vector can be folded first."""
+        half = len(states) // 2 if len(states) % 4 or len(states) == 4 else len(states) // 8 * 4
         return self.combine(self.tree(states[:half]), self.tree(states[half:])) if half else states[0]
 
     def present(self, terms: Sequence[tuple[Guard, State]], earlier: State, in_a_chain: bool) -> State:
@@ -114,10 +123,14 @@ def reduce(context: Context, node: Node, frame: Frame) -> list[Node]:
     """The registers of a reduction. Its siblings are evaluated in the same loop, so that they share its loads."""
     emitter, kept = context.emitter, context.dims_of(node)
     sweep = Sweep(context, context.dims.of(bound_axes(node)), spans(node), frame, kept)
-    folds = {each: Fold(context, each) for each in [node, *(_siblings(context, node, frame) if sweep.loops else ())]}
+    bits = sorted(bit for tile in sweep.bits.values() for bit in thread_bits(tile))
+    # Threads that share one row, and load each term once, wait for memory and for each other.
+    is_brief = bool(bits) and not (sweep.loops or context.workgroup.is_in_loop) and _loads_each_term(node)
+    siblings = _siblings(context, node, frame) if sweep.loops else ()
+    folds = {each: Fold(context, each, is_brief) for each in [node, *siblings]}
     outputs, roots = context.count(kept, frame), [each.args[0] for each in folds]
     totals = {
-        each: [tuple(emitter.var(x, each.name) for x in fold.identity) for _ in range(outputs)]
+        each: [tuple(emitter.var(x, each.name or fold.role) for x in fold.identity) for _ in range(outputs)]
         for each, fold in folds.items()
         if sweep.loops
     }
@@ -131,14 +144,14 @@ def reduce(context: Context, node: Node, frame: Frame) -> list[Node]:
             count = len(terms) // outputs
             in_a_chain = each.args[0].op == "mul" and each.attrs["kind"] == "sum" and outputs > 1
             earlier = [tuple(map(emitter.get, variables)) for variables in totals.get(each, [()] * outputs)]
-            states[each] = [
-                fold.present(terms[n * count : (n + 1) * count], earlier[n], in_a_chain) for n in range(outputs)
-            ]
-            for variables, state in zip(totals.get(each, ()), states[each], strict=False):
-                for variable, value in zip(variables, state, strict=True):
-                    emitter.set(variable, value)
+            with emitter.line(each.at), emitter.phase("Reduce this thread's terms." if bits else ""):
+                states[each] = [
+                    fold.present(terms[n * count : (n + 1) * count], earlier[n], in_a_chain) for n in range(outputs)
+                ]
+                for variables, state in zip(totals.get(each, ()), states[each], strict=False):
+                    for variable, value in zip(variables, state, strict=True):
+                        emitter.set(variable, value)
     states |= {each: [tuple(map(emitter.get, variables)) for variables in totals[each]] for each in totals}
-    bits = sorted(bit for tile in sweep.bits.values() for bit in thread_bits(tile))
     results = {each: across_threads(context, fold, states[each], bits) for each, fold in folds.items()}
     copies = context.schedule.threads >> len(occupied(frame[dim] for dim in kept).union(bits))
     for each in folds:
@@ -149,9 +162,15 @@ def reduce(context: Context, node: Node, frame: Frame) -> list[Node]:
 
 def across_threads(context: Context, fold: Fold, states: list[State], bits: list[int]) -> list[Node]:
     """Finishes each state, together with its copies in the threads that differ in `bits`."""
-    for crossed in context.workgroup.rounds(bits):
-        states = [fold.tree(copies) for copies in context.workgroup.gather(states, crossed, ordered=False)]
+    with context.emitter.phase("Combine the results of the threads that share this reduction."):
+        for crossed in context.workgroup.rounds(bits):
+            states = [fold.tree(copies) for copies in context.workgroup.gather(states, crossed, ordered=False)]
     return [fold.finish(state) for state in states]
+
+
+def _loads_each_term(node: Node) -> bool:
+    """Whether every term of a reduction reads an element of its own from memory."""
+    return any(each.op == "load" and each.axes == node.args[0].axes for each in surface(node.args[:1]))
 
 
 def _siblings(context: Context, node: Node, frame: Frame) -> list[Node]:

@@ -23,14 +23,16 @@ def scan(context: Context, node: Node, frame: Frame) -> list[Node]:
     if tile.stretch.loose:
         raise Unfit("a scan cannot start at positions that differ within a workgroup")
     context.note_work(node, frame)
-    rows, totals = scanner.chunk(frame)
+    with emitter.phase("Scan each thread's own elements, and add in the totals of the threads before it."):
+        rows, totals = scanner.chunk(frame)
     if not tile.is_whole:
-        carries = emitter.recall(("carry", context.key(node, frame))) or scanner.rescan(frame, totals)
-        has_earlier = context.index.less(tile.stretch.start, tile.base)
-        for row, total, variables in zip(rows, totals, carries, strict=True):
-            earlier = tuple(map(emitter.get, variables))
-            row[:] = [scanner.after(earlier, state, has_earlier) for state in row]
-            scanner.keep(variables, scanner.after(earlier, total, has_earlier))
+        with emitter.phase("Add in the total of the earlier chunks."):
+            carries = emitter.recall(("carry", context.key(node, frame))) or scanner.rescan(frame, totals)
+            has_earlier = context.index.less(tile.stretch.start, tile.base)
+            for row, total, variables in zip(rows, totals, carries, strict=True):
+                earlier = tuple(map(emitter.get, variables))
+                row[:] = [scanner.after(earlier, state, has_earlier) for state in row]
+                scanner.keep(variables, scanner.after(earlier, total, has_earlier))
     states = context.spread([state for row in rows for state in row], scanner.dims, context.dims_of(node), frame)
     return [state[position] for position in range(len(node.body.results)) for state in states]
 

@@ -15,7 +15,7 @@ from kgen.compiler.lowering import accesses
 from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.indexing import Guard, both
 from kgen.compiler.lowering.operands import Engine, Operand, Panel, Slot
-from kgen.compiler.lowering.sweeps import stretch_of
+from kgen.compiler.lowering.sweeps import name_positions, pulled_back, stretch_of
 from kgen.compiler.lowering.tiles import Frame, Tile, run_length
 from kgen.compiler.planning.dataflow import HEAVY, surface
 from kgen.compiler.scheduling.schedule import Unfit, bits_for
@@ -48,6 +48,7 @@ class Slabs:
         if self._peels and not stretch.ends_evenly:
             length = maximum(minimum(length, stretch.stop - start), 0)
         self._rounds = ceil_div(length, self._slab) if length.high > self._slab or skipped else Expr(1)
+        context.index.call(self._rounds, f"{self._depth}_slabs")
         self._typical = None if stretch.typical is None or chunk else math.ceil(stretch.typical / self._slab)
         self._panels: dict[Operand, Panel] = {}
 
@@ -62,18 +63,25 @@ class Slabs:
                     if panel.length:
                         panel.slot = Slot(*stack.enter_context(workgroup.reserve(*panel.item, panel.length)))
             last = self._rounds - 1
-            frames = self._fetch(self._named(last) if self._starts_at_end else Expr(0), self._limits)
+            with context.emitter.phase("Load this thread's part of the first slab of each operand."):
+                frames = self._fetch(self._named(last) if self._starts_at_end else Expr(0), self._limits)
             for operand in operands:
                 if operand not in self._panels:
                     self._engine.hold(operand, self._frame)
-            if self._shares:
-                workgroup.begin()
-            self._write({o: self._frame for o in self._panels if o.resident} | frames)
+            with context.emitter.phase("Stage the slabs for the other threads."):
+                if self._shares:
+                    workgroup.begin()
+                self._write({o: self._frame for o in self._panels if o.resident} | frames)
             if last.high > 0:
                 with context.repeating(-(-self._depth.covered // self._slab)):
                     self._loop(last if self._peels else self._rounds)
             if last.high <= 0 or self._peels:
-                self._engine.multiply(self._slab, Expr(0), self._has_step)
+                self._multiply(Expr(0))
+
+    def _multiply(self, first: Expr) -> None:
+        """Multiplies the slab that starts at position `first` of the depth."""
+        with self._context.emitter.phase("Multiply the staged slabs into this thread's totals."):
+            self._engine.multiply(self._slab, first, self._has_step)
 
     @property
     def _shares(self) -> bool:
@@ -88,6 +96,7 @@ class Slabs:
 
     def _named(self, number: Expr) -> Expr:
         index = self._context.index
+        index.call(number, "next_slab")
         return index.name(index.node(number), 0, min(self._rounds.high, INT_MAX // self._slab) - 1)
 
     def _loop(self, rounds: Expr) -> None:
@@ -101,14 +110,16 @@ class Slabs:
         with workgroup.count(
             rounds, f"{self._depth}_slab", most=INT_MAX // self._slab, rolled=rolled, typical=self._typical
         ) as number:
-            if self._peels:
-                frames = self._fetch(number if self._starts_at_end else number + 1, ())
-            else:
-                frames = self._fetch(self._named(minimum(number + 1, rounds - 1)), self._limits)
-            self._engine.multiply(self._slab, number * self._slab, self._has_step)
-            if self._shares:
-                workgroup.barrier()
-            self._write(frames)
+            with self._context.emitter.phase("Start loading the next slabs, which arrive during the multiplication."):
+                if self._peels:
+                    frames = self._fetch(number if self._starts_at_end else number + 1, ())
+                else:
+                    frames = self._fetch(self._named(minimum(number + 1, rounds - 1)), self._limits)
+            self._multiply(number * self._slab)
+            with self._context.emitter.phase("Replace the staged slabs with the next."):
+                if self._shares:
+                    workgroup.barrier()
+                self._write(frames)
 
     def _fetch(self, number: Expr, limits: tuple[Expr, ...]) -> dict[Operand, Frame]:
         """Starts the loads of one slab, and gives the frame in which each operand will be evaluated."""
@@ -118,6 +129,8 @@ class Slabs:
                 base = self._start + number * self._slab
                 tile = Tile(self._depth, panel.depth_bits, base, context.workgroup.thread, self._stretch, limits)
                 frame = self._frame | {self._depth: tile, operand.side.dim: self._side(operand, panel)}
+                name_positions(context, tile)
+                name_positions(context, frame[operand.side.dim])
                 for node in surface(operand.factors):
                     if node.op == "load":
                         accesses.fetch(context, node, frame)
@@ -129,7 +142,7 @@ class Slabs:
 
         That will not do for an operand with a loop in it, which may count the rows or lay them out afresh.
         """
-        index, side = self._context.index, operand.side.placed(panel.side_bits)
+        side = operand.side.placed(panel.side_bits)
         if not self._engine.shuns_guards or any(node.op in HEAVY for node in surface(operand.factors)):
             return side
         start, length = side.stretch.start, side.stretch.length
@@ -138,12 +151,7 @@ class Slabs:
         may_be_empty = side.is_whole and length.low <= 0
         if side.limits != (start + length,) or may_be_empty or not length.divisible_by(run):
             return side
-        positions, most = [], min(length.high, INT_MAX) // run - 1
-        for position in side.positions:
-            group, within = divmod(position - start, run)
-            pulled = self._context.emitter.op("min", index.node(group), index.node(length // run - 1))
-            positions.append(start + index.name(pulled, 0, most) * run + within)
-        return replace(side, limits=(), listed=positions)
+        return replace(side, limits=(), listed=pulled_back(self._context, side, run))
 
     def _write(self, frames: dict[Operand, Frame]) -> None:
         for operand, frame in frames.items():

@@ -74,13 +74,19 @@ def _emit_stores(context: Context, stores: Sequence[Node], frame: Frame) -> None
     sweep = Sweep(context, extra, limits, frame, grid)
     narrow = [store for store in stores if store not in wide]
     to_storage = any(store.attrs["tensor"] not in context.stage.shared for store in stores)
-    lasts = [prepare_store(context, store, grid, frame) for store in narrow] if sweep.loops else []
-    with sweep.run(wide) as inner:
-        writes = [prepare_store(context, store, (*grid, *extra), inner) for store in wide]
-        if not sweep.loops:
-            writes += [prepare_store(context, store, grid, inner) for store in narrow]
-        _write(context, writes, (*grid, *extra), inner, to_storage)
-    _write(context, lasts, grid, frame, to_storage)
+
+    def prepare(store: Node, dims: Sequence[Dim], frame: Frame) -> Callable[[], None]:
+        with context.emitter.line(store.at):
+            return prepare_store(context, store, dims, frame)
+
+    with context.emitter.line(next((store.at for store in stores), None)):
+        lasts = [prepare(store, grid, frame) for store in narrow] if sweep.loops else []
+        with sweep.run(wide) as inner:
+            writes = [prepare(store, (*grid, *extra), inner) for store in wide]
+            if not sweep.loops:
+                writes += [prepare(store, grid, inner) for store in narrow]
+            _write(context, writes, (*grid, *extra), inner, to_storage)
+        _write(context, lasts, grid, frame, to_storage)
 
 
 def _write(

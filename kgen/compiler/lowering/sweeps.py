@@ -7,7 +7,7 @@ from dataclasses import replace
 from kgen.compiler.lowering.accesses import address_of
 from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.hulls import distance, hull_of, mean_length
-from kgen.compiler.lowering.tiles import Frame, Stretch, Tile, listed_tile, occupied
+from kgen.compiler.lowering.tiles import Frame, Stretch, Tile, listed_tile, occupied, thread_offset
 from kgen.compiler.planning.dataflow import HEAVY, cone, surface
 from kgen.compiler.scheduling.dims import Dim, item_length, length_of
 from kgen.compiler.scheduling.schedule import LANE_BITS, Bits, Unfit, bits_for, thread_bits
@@ -78,7 +78,33 @@ def chunk_tile(context: Context, dim: Dim, bits: Bits, stretch: Stretch, number:
     key = ("tile", dim, bits, stretch, number)
     context.emitter.remember(key, tile)
     known: Tile = context.emitter.recall(key)
+    if known is tile:
+        name_positions(context, tile)
     return known
+
+
+def name_positions(context: Context, tile: Tile) -> None:
+    """Says what to call a tile's first position, its coordinates, and the part of it that the thread's number gives."""
+    dim, index = tile.dim, context.index
+    own = thread_offset(tile.thread, tile.bits)
+    index.call(tile.base + own, str(dim))
+    for monomial, _ in own.terms:
+        index.call(Expr(0, ((monomial, 1),)), f"{dim}_thread")
+    index.call(tile.base, f"{dim}_start")
+    for axis in dim.axes if len(dim.axes) > 1 else ():
+        index.call(tile.coordinate(tile.pulled[0] if tile.pulled else tile.base + own, (axis,)), axis.name)
+
+
+def pulled_back(context: Context, tile: Tile, run: int) -> list[Expr]:
+    """A tile's positions, where each `run` of them past the end repeats the last. The stretch must not be empty."""
+    index, start, length = context.index, tile.stretch.start, tile.stretch.length
+    positions, most = [], min(length.high, INT_MAX) // run - 1
+    for position in tile.positions:
+        group, within = divmod(position - start, run)
+        pulled = context.emitter.op("min", index.node(group), index.node(length // run - 1))
+        pulled.role = f"{tile.dim}_clamped"
+        positions.append(start + index.name(pulled, 0, most) * run + within)
+    return positions
 
 
 @contextmanager

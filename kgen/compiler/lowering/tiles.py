@@ -63,6 +63,8 @@ class Tile:
     """How many registers are in use, if the others would be absent in every thread."""
     trimmed: int | None = None
     """How many positions it has, if that is fewer than its bits can number. Only register bits tell the rest apart."""
+    pulled: list[Expr] | None = None
+    """Its positions with each absent one replaced by the last that exists, if single axes are to come from those."""
     _coordinates: dict[tuple[Axis, ...], list[Expr]] = field(default_factory=dict)
 
     @property
@@ -81,7 +83,8 @@ class Tile:
     def coordinates(self, axes: tuple[Axis, ...]) -> list[Expr]:
         """For each register, the row-major index along some neighbouring axes of the dimension."""
         if axes not in self._coordinates:
-            self._coordinates[axes] = [self.coordinate(position, axes) for position in self.positions]
+            positions = self.pulled if self.pulled and axes != self.dim.axes else self.positions
+            self._coordinates[axes] = [self.coordinate(position, axes) for position in positions]
         return self._coordinates[axes]
 
     def coordinate(self, position: Expr, axes: tuple[Axis, ...]) -> Expr:

@@ -63,11 +63,17 @@ class Workgroup:
         typical: float | None = None,
     ) -> Iterator[Expr]:
         """A loop from 0, whose counter stays below `most`."""
+        self._index.call(rounds, f"{name}s")
         bounds = self._index.node(0), self._index.node(rounds)
         with self.looping(rounds.high, diverges), self._emitter.count(*bounds, name=name, rolled=rolled) as counter:
             if typical is not None:
                 self.guesses[counter] = typical
             yield self._index.name(counter, 0, min(rounds.high, most) - 1)
+
+    @property
+    def is_in_loop(self) -> bool:
+        """Whether the code that is being emitted may run more than once."""
+        return bool(self._loops)
 
     def _meet(self) -> None:
         if any(diverges for diverges, _ in self._loops):
@@ -127,7 +133,7 @@ class Workgroup:
     def _shuffled(self, words: list[Node], bit: int, ordered: bool) -> list[list[Node]]:
         self._meet()
         emitter = self._emitter
-        theirs = [emitter.add("shuffle", word.type, word, mask=1 << bit) for word in words]
+        theirs = [emitter.add("shuffle", word.type, word, role="partner", mask=1 << bit) for word in words]
         if not ordered:
             return [words, theirs]
         is_upper = self._index.holds(self._index.less(0, self.thread // (1 << bit) % 2))
@@ -139,6 +145,7 @@ class Workgroup:
         others = tuple(None if bit in bits else bit for bit in range(bits_for(self.threads)))
         first_partner = thread_offset(self.thread, others)
         partners = sorted(register_offsets(others), key=lambda p: [p >> bit & 1 for bit in bits[::-1]])
+        self._index.call(first_partner, "partners")
         copies: list[list[Node]] = [[] for _ in partners]
         batch = max(_EXCHANGE_WORDS // self.threads, 1)
         # A browser clamps every index, and each clamped one takes a register. Vectors need a quarter as many.

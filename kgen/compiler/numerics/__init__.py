@@ -88,14 +88,23 @@ class Numerics:
                 return self._emitter.bitcast(args[0], f32)
         terms = self._terms(args)
         if op == "cast":
-            return self._conversions.cast(terms[0], arg_types[0], dtype).node
+            cast = self._conversions.cast(terms[0], arg_types[0], dtype)
+            return cast.as_routine(f"{dtype}_from_{arg_types[0]}", x=terms[0]).node
         if op == "bitcast":
             return self._conversions.bitcast(terms[0], arg_types[0], dtype).node
         if op == "mulhi" and self._has_i64 and dtype != i64:
             return (terms[0].to(i64) * terms[1].to(i64) >> 32).to(terms[0].dtype).node
         if op == "where":
             return where(terms[0], terms[1], terms[2]).node
-        return (self._float_op(op, terms) if terms[0].dtype == f32 else _exact_op(op, terms)).node
+        result = self._float_op(op, terms) if terms[0].dtype == f32 else _exact_op(op, terms)
+        if op != "div" and not set(result.node.args) <= set(args):
+            operands = dict(zip("x" if len(terms) == 1 else "abc", terms, strict=False))
+            result.as_routine(_routine_name(op, terms), "", **operands)
+        return result.node
+
+    def end_extremum(self, value: Node) -> None:
+        """Keeps later extrema from sharing the test for NaN of this one, so that each is a call of one function."""
+        self._emitter.forget(("extremum", value))
 
     def _float_op(self, op: str, terms: list[Term]) -> Term:
         x = terms[0]
@@ -129,6 +138,12 @@ class Numerics:
 
     def _terms(self, nodes: Sequence[Node]) -> list[Term]:
         return [Term(self._emitter, node) for node in nodes]
+
+
+def _routine_name(op: str, terms: list[Term]) -> str:
+    """What a shader's text calls the function for an op, such as `pow_with_2.5`. Constant operands are built in."""
+    constants = [f"{term.constant:g}".replace("-", "minus_") for term in terms if term.constant is not None]
+    return "_with_".join([op, *constants])
 
 
 def _exact_op(op: str, terms: list[Term]) -> Term:

@@ -16,6 +16,7 @@ from kgen.ir.types import f32, i32, u32
 
 _LARGEST_DIVISOR = 2.0**126
 """The reciprocal of a larger one is denormal, and may flush to zero."""
+_KEEP_NAN = "min and max may drop a NaN. The witness is a sum of absolute values, which does not."
 _BITS_A_ROUND = 8
 """Of long division: a remainder has 24 bits, and must fit in 32 after the shift."""
 
@@ -70,6 +71,8 @@ def extremum(op: str, a: Term, b: Term) -> Term:
         witness += other_witness
     plain = plain.op(op, b)
     result = where(witness.bits > INFINITY, witness, plain)
+    result.as_routine("keep_nan", _KEEP_NAN, value=plain, witness=witness)
+    witness.node.role = "witness"
     a.emitter.remember(("extremum", result.node), (plain, witness))
     return result
 
@@ -91,7 +94,9 @@ def divide(a: Term, b: Term) -> Term:
     if b.constant is not None and math.isinf(b.constant):
         return where(is_finite(a), a.number(0.0).with_sign_of(a if b.constant > 0 else -a), math.nan)
     scale = where(abs(b) > _LARGEST_DIVISOR, 0.25, 1.0, f32)
-    return (a * scale) / (b * scale)
+    scale.node.role = "scale"
+    summary = "GPUs multiply by the reciprocal, which would underflow for a huge divisor."
+    return ((a * scale) / (b * scale)).as_routine("divide", summary, a=a, b=b)
 
 
 def mod(a: Term, b: Term) -> Term:

@@ -116,7 +116,8 @@ class Conversions:
         if not rounds:
             return x.bits >> 16
         rounded = (x.bits + ((x.bits >> 16) & 1) + _just_below_half(16)) >> 16
-        return where(x.is_nan(), _BFLOAT_NAN, rounded) if self._guarded else rounded
+        bits = where(x.is_nan(), _BFLOAT_NAN, rounded) if self._guarded else rounded
+        return bits.as_routine("bf16_bits", x=x)
 
     def _half_bits(self, x: Term) -> Term:
         """The bits of the f16 nearest to `x`, ties to even, which the hardware's packing does not promise."""
@@ -127,7 +128,8 @@ class Conversions:
         bits = where(size < _SMALLEST_NORMAL_HALF, denormal, normal)
         if self._guarded:
             bits = where(size > INFINITY, _HALF_NAN, bits)
-        return bits | ((x.bits >> 16) & _HALF_SIGN)
+        bits |= (x.bits >> 16) & _HALF_SIGN
+        return bits.as_routine("f16_bits", "Rounds to nearest even, which the built-in packing does not promise.", x=x)
 
 
 def _just_below_half(bits: int) -> int:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kgen.ir.emit import Emitter, Operand
-from kgen.ir.nodes import Node
+from kgen.ir.nodes import Node, Routine
 from kgen.ir.types import DType, boolean, f32, u32
 
 SIGN, MAGNITUDE, INFINITY, SMALLEST_NORMAL = 0x80000000, 0x7FFFFFFF, 0x7F800000, 0x00800000
@@ -76,6 +76,13 @@ class Term:
             return Term(self.emitter, self.emitter.bitcast(self.node, dtype))
         data = struct.pack(_FORMATS[self.dtype.kind], self.constant)
         return self.number(struct.unpack(_FORMATS[dtype.kind], data)[0], dtype)
+
+    def as_routine(self, name: str, summary: str = "", **args: Term) -> Term:
+        """Marks this term as the result of a function of `args`, which a shader's text may then call by name."""
+        nodes = tuple(arg.node for arg in args.values())
+        if self.node.args and self.node not in nodes and all(known.name != name for known in self.node.routines):
+            self.node.routines += (Routine(name, nodes, summary, tuple(args)),)
+        return self
 
     def clamp(self, low: float, high: float) -> Term:
         return self.op("max", low).op("min", high)

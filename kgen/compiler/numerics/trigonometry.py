@@ -43,12 +43,14 @@ def circular(op: str, x: Term, any_range: bool) -> Term:
     angle, quarters = _reduce(x, any_range)
     square = angle * angle
     sine, cosine = angle * polynomial(square, _SIN), polynomial(square, _COS)
-    if op == "cos":
-        quarters += 1
-    even = (quarters & 1).eq(0)
+    turned = quarters + 1 if op == "cos" else quarters
+    even = (turned & 1).eq(0)
     if op == "tan":
-        return where(even, sine, -cosine) / where(even, cosine, sine)
-    return (where(even, sine, cosine).bits ^ ((quarters.bits << 30) & SIGN)).view(f32)
+        result = where(even, sine, -cosine) / where(even, cosine, sine)
+    else:
+        result = (where(even, sine, cosine).bits ^ ((turned.bits << 30) & SIGN)).view(f32)
+    summary = "The argument is angle + quarters * pi / 2."
+    return result.as_routine(f"{op}_of_reduced", summary, angle=angle, quarters=quarters)
 
 
 def _reduce(x: Term, any_range: bool) -> tuple[Term, Term]:
@@ -79,7 +81,7 @@ def _reduce_moderate(x: Term) -> tuple[Term, Term]:
     angle = quarters.op("fma", -_QUARTER_TURN[0], x)
     for part in _QUARTER_TURN[1:]:
         angle = quarters.op("fma", -part, angle.op("min", 4.0))
-    return angle, quarters.to(i32)
+    return angle.as_routine("reduced_angle", x=x), quarters.to(i32)
 
 
 def _reduce_large(x: Term) -> tuple[Term, Term]:
@@ -104,7 +106,8 @@ def _reduce_large(x: Term) -> tuple[Term, Term]:
     negative = (upper >> 31).bits
     fraction = (upper.bits ^ negative).to(f32) + ((low << 2) ^ negative).to(f32) * 2.0**-32
     angle = ((fraction * (math.pi / 2 * 2.0**-32)).bits | ((negative ^ x.bits) & SIGN)).view(f32)
-    return angle, where(x < 0, -quarters, quarters)
+    quarters = where(x < 0, -quarters, quarters)
+    return angle.as_routine("reduced_large_angle", x=x), quarters.as_routine("quarters_of_large_angle", x=x)
 
 
 def atan2(y: Term, x: Term) -> Term:

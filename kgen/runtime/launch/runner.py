@@ -237,6 +237,7 @@ class _Launch:
         self.dispatch, self.pipeline = dispatch, pipeline
         self.grid: tuple[int, int] | None = None
         uniforms = dispatch.shader.uniforms
+        symbols = {**symbols, **{name: value.evaluate(symbols) for name, value in dispatch.values.items()}}
         self.late = [(n, u.name) for n, u in enumerate(uniforms) if u.name in scalars or u.name not in symbols]
         self._format = _uniform_format(dispatch.shader)
         self._fields = [0 if u.name in scalars else symbols.get(u.name, 0) for u in uniforms]
