@@ -34,8 +34,7 @@ _FUNCTIONS = """
     subgroupShuffleXor floatBitsToInt floatBitsToUint intBitsToFloat uintBitsToFloat
 """
 _OTHER_FUNCTIONS = frozenset(
-    {"pow", "sign", "isnan", "isinf", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh"}
-    | {"asinh", "acosh", "atanh"}
+    {"pow", "sign", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh"} | {"asinh", "acosh", "atanh"}
 )
 """Built-in functions that kgen does not call, but has its own of. A variable may hide them, and a function may not."""
 _RESERVED = frozenset((_WGSL_WORDS + _GLSL_WORDS + _FUNCTIONS).split())

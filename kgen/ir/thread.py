@@ -138,6 +138,8 @@ class Shader:
     """Lines for the header comment."""
     private: list[Buffer] = field(default_factory=list)
     """Arrays of which each thread has its own. They have a length, and the access "private"."""
+    has_fast_math: bool = False
+    """Its compiler may take any float that a function receives or returns to be finite, so its text has none."""
 
     @property
     def shared_bytes(self) -> int:

@@ -22,7 +22,10 @@ def scale(x, by):
 
 
 def uniforms(kernel):
-    return {u.name for d in last_plan(kernel).dispatches() for u in d.shader.uniforms if "shape" in u.name}
+    """The extents that a kernel's uniforms are, or are worked out from."""
+    dispatches = list(last_plan(kernel).dispatches())
+    names = {atom.text for d in dispatches for value in d.values.values() for atom in value.variables()}
+    return {name for name in names.union(u.name for d in dispatches for u in d.shader.uniforms) if "shape" in name}
 
 
 def test_300_lengths_cost_at_most_8_compilations(plain_gpu):

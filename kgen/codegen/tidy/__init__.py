@@ -27,7 +27,9 @@ from kgen.ir.thread import Shader, prune
 
 
 def tidy(shader: Shader) -> Shader:
-    """A tidied copy of a shader."""
+    """A tidied copy of a shader, or the shader itself if it may have no functions."""
+    if shader.has_fast_math:
+        return shader
     body, library = _copy_of(shader.body, {}), Library()
     outline(body, library)
     prune(body)

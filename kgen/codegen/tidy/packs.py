@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from kgen.codegen.analysis import is_refused
-from kgen.ir.nodes import Block, Node, walk
+from kgen.ir.nodes import Block, Node, users_in, walk
 from kgen.ir.thread import Buffer, has_effect
 from kgen.ir.types import boolean, f32, i32, u32
 from kgen.ir.uniformity import barrier_conditions
@@ -88,6 +88,7 @@ class Packs:
         self._run_of = {node: number for number, run in enumerate(self._runs) for node in run}
         # A browser takes a whole vector to differ between threads if one element does, and refuses barriers under it.
         self._kept_scalar = barrier_conditions(body)
+        self._users = users_in(body)
         self._seen: set[Lanes] = set()
         self._pack_variables()
         for block in self._blocks:
@@ -149,7 +150,9 @@ class Packs:
         if any(node.type not in _ELEMENT_TYPES for node in (first, *first.args)):
             return False
         if first.op == "load":
-            return first.attrs["buffer"].access in ("read", "write")
+            # A gather is a function, whose result a compiler with fast math may take to be finite.
+            is_tested = first.type == f32 and any(user.op == "bitcast" for user in self._users[first])
+            return first.attrs["buffer"].access in ("read", "write") and not is_tested
         return not any(map(_has_hidden_constant, lanes))
 
 

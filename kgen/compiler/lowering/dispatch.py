@@ -185,6 +185,7 @@ def _shader(context: Context) -> Shader:
         body,
         addressed="addresses" in context.planning.target.features,
         subgroup_width=1 << len(unit.c_map.lanes) if unit else None,
-        notes=tuple(str(context.schedule).split("; ")[1:]),
+        notes=tuple(str(context.schedule).split("; ")),
+        has_fast_math=context.planning.target.reassociates,
         private=[buffer for buffer in context.buffers.private.values() if buffer in used],
     )

@@ -110,7 +110,7 @@ class Slabs:
         with workgroup.count(
             rounds, f"{self._depth}_slab", most=INT_MAX // self._slab, rolled=rolled, typical=self._typical
         ) as number:
-            with self._context.emitter.phase("Start loading the next slabs, which arrive during the multiplication."):
+            with self._context.emitter.phase("Fetch the next slabs, which arrive during the multiplication."):
                 if self._peels:
                     frames = self._fetch(number if self._starts_at_end else number + 1, ())
                 else:

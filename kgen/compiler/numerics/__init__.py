@@ -58,7 +58,9 @@ _FLOAT_OPS: dict[str, Callable[..., Term]] = {
     "atan": trigonometry.atan,
     "atan2": trigonometry.atan2,
 }
-ROUTINES = frozenset({*_FLOAT_OPS, "sin", "cos", "tan"}) - {"sign", "copysign", "isnan", "isinf", "isfinite"}
+_TESTS = frozenset({"isnan", "isinf", "isfinite"})
+"""These never become functions. Under fast math, a compiler may take a function's parameter to be finite."""
+ROUTINES = frozenset({*_FLOAT_OPS, "sin", "cos", "tan"}) - {"sign", "copysign", *_TESTS}
 """The ops that become tens of instructions, or hundreds."""
 _HARDWARE_NAMES = {"minimum": "min", "maximum": "max"}
 
@@ -97,7 +99,7 @@ class Numerics:
         if op == "where":
             return where(terms[0], terms[1], terms[2]).node
         result = self._float_op(op, terms) if terms[0].dtype == f32 else _exact_op(op, terms)
-        if op != "div" and not set(result.node.args) <= set(args):
+        if op not in ("div", *_TESTS) and not set(result.node.args) <= set(args):
             operands = dict(zip("x" if len(terms) == 1 else "abc", terms, strict=False))
             result.as_routine(_routine_name(op, terms), "", **operands)
         return result.node
