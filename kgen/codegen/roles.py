@@ -87,7 +87,7 @@ def _from_op(node: Node, is_addressing: bool) -> str:
     if _element(node) == boolean:
         return "in_range" if _is_range_test(node) else "condition"
     if node.op == "call":
-        return f"{node.attrs['function'].name.partition('_')[0].rstrip('24')}_result"
+        return f"{node.attrs['function'].name.partition('_')[0].removesuffix('4')}_result"
     if is_addressing:
         return "offset"
     if node.op == "bitcast":

@@ -69,7 +69,7 @@ def _terms(
         tile = frame[context.dims.holding[run.axes[0]]]
         return (tile.dim,), tile.coordinates(run.axes), context.inside(tile), True
     own = context.dims_of(run.node)
-    terms = context.exprs(run.node, own, frame)
+    terms = context.indices(run.node, own, frame)
     if is_covered:
         return own, terms, context.present(own, own, frame), True
     if run.node.op == "index" and own[0].extent is None:

@@ -19,6 +19,7 @@ from kgen.compiler.lowering.tiles import Frame, Tile, broadcast
 from kgen.compiler.lowering.workgroup import Workgroup
 from kgen.compiler.numerics import Numerics
 from kgen.compiler.planning.dataflow import INDEX_OPS, fits_i32, index_op, inputs, steering
+from kgen.compiler.planning.intervals import ANYTHING, Interval, Intervals
 from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.scheduling.dims import Dim, length_of
@@ -75,6 +76,8 @@ class Context:
         self.work = Counter[Node]()
         """How many terms of each reduction and scan a workgroup typically adds up."""
         self._rounds = 1.0
+        self._data_ranges = Intervals(_cast_of_float)
+        """They know nothing of axes, so they hold at absent positions too."""
 
     @contextmanager
     def repeating(self, rounds: float) -> Iterator[None]:
@@ -210,6 +213,15 @@ class Context:
     def exprs(self, node: Node, dims: Sequence[Dim], frame: Frame) -> list[Expr]:
         return [self.index.expr(value) for value in self.values(node, dims, frame)]
 
+    def indices(self, node: Node, dims: Sequence[Dim], frame: Frame) -> list[Expr]:
+        """As `exprs`, with the range that data has by its type or its arithmetic, as a byte or `x % 8` does."""
+        values = self.values(node, dims, frame)
+        # With fast math, a NaN that is cast to an integer may give any.
+        if self.planning.fast_math or all(isinstance(value, Expr) for value in values):
+            return [self.index.expr(value) for value in values]
+        low, high, _ = self._data_ranges(node)
+        return [value if isinstance(value, Expr) else self.index.name(value, low.low, high.high) for value in values]
+
     def count(self, dims: Iterable[Dim], frame: Frame) -> int:
         """The registers that a value over `dims` takes."""
         return math.prod(len(frame[dim].offsets) for dim in dims)
@@ -261,6 +273,11 @@ class Context:
         for node in self.ready(roots, (dim for dim in frame if dim not in varying)):
             if node.op != "param":
                 self.evaluate(node, frame)
+
+
+def _cast_of_float(node: Node) -> Interval | None:
+    """Any value, if a node is cast from a float. Only the device's own arithmetic keeps that within its bounds."""
+    return ANYTHING if node.op == "cast" and node.args[0].dtype.kind == "f" else None
 
 
 def _spelled_length(value: Expr) -> int:
