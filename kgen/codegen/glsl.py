@@ -10,7 +10,7 @@ from kgen.codegen.spirv.spec import Capability, Mode
 from kgen.codegen.statements import FunctionPrinter
 from kgen.compiler.faults import reporting_faults
 from kgen.ir.nodes import Node
-from kgen.ir.thread import PUSH_CONSTANT_BYTES, Buffer, Shader, parameter_layout
+from kgen.ir.thread import PUSH_CONSTANT_BYTES, Buffer, Shader, moves_part, parameter_layout
 from kgen.ir.types import DType, Fragment, Type, Vector, bf16, boolean, element_of, f16, f32, i8, i32, i64, u8, u32
 
 _BUILTINS = {
@@ -84,8 +84,8 @@ class _GlslPrinter(Printer):
         self._extensions: set[str] = set()
         self._rounds_halves = False
         self._block_names = {b: self.names.fresh(f"{self.buffer_names[b]}_memory") for b in shader.buffers}
-        # A store of one or two bytes sees its buffer through a reference type of that size.
-        parts = dict.fromkeys((n.attrs["buffer"], n.attrs["size"]) for n in self.nodes if n.op == "store_part")
+        # A load or store of one or two bytes sees its buffer through a reference type of that size.
+        parts = dict.fromkeys((n.attrs["buffer"], n.attrs["size"]) for n in self.nodes if moves_part(n))
         self._part_names = {(b, size): self.names.fresh(f"{self.buffer_names[b]}_part") for b, size in parts}
 
     def module(self) -> str:
@@ -212,6 +212,12 @@ class _GlslPrinter(Printer):
         offset = f"uint64_t({index.text}) * {buffer.item_bytes}ul"
         return Code(f"{self._block_names[buffer]}(params.{name} + {offset}).item")
 
+    def _part(self, node: Node, index: Code) -> str:
+        """The place of the one or two bytes that a node loads or stores."""
+        buffer, size = node.attrs["buffer"], node.attrs["size"]
+        address = f"params.{self.buffer_names[buffer]} + uint64_t({index.text}) * {size}ul"
+        return f"{self._part_names[buffer, size]}({address}).item"
+
     def read(self, buffer: Buffer, index: Code) -> str:
         item = self._item(buffer, index)
         if buffer.access != "atomic":
@@ -224,6 +230,8 @@ class _GlslPrinter(Printer):
     def expression(self, node: Node, args: list[Code]) -> Code:
         if node.op == "not" and isinstance(node.type, Vector) and node.type.element == boolean:
             return call("not", *args)
+        if moves_part(node):
+            return Code(f"uint({self._part(node, args[0])})")
         return super().expression(node, args)
 
     def on_vectors(self, node: Node, op: str, args: list[Code]) -> Code:
@@ -301,9 +309,7 @@ class _GlslPrinter(Printer):
             place = f"{self.buffer_names[node.attrs['buffer']]}, uint({args[0].text}), {node.attrs['stride']}u"
             return f"coopMatStore({args[1].text}, {place}, gl_CooperativeMatrixLayoutRowMajor);"
         if node.op == "store_part":
-            buffer, size = node.attrs["buffer"], node.attrs["size"]
-            address = f"params.{self.buffer_names[buffer]} + uint64_t({args[0].text}) * {size}ul"
-            return f"{self._part_names[buffer, size]}({address}).item = uint{8 * size}_t({args[1].text});"
+            return f"{self._part(node, args[0])} = uint{8 * node.attrs['size']}_t({args[1].text});"
         item = self._item(node.attrs["buffer"], args[0]).text
         if node.attrs["buffer"].access != "atomic":
             return f"{item} = {args[1].text};"

@@ -78,7 +78,7 @@ class Target:
     - "half_rounding": the op `pack_half`.
     - "f16": it is reported, but only matrix units need it.
     - "addresses": buffers are passed by address, so neither their number nor their size is limited.
-    - "narrow_stores": the op `store_part`, which also needs "addresses".
+    - "narrow_stores": the op `store_part` and loads of such parts, which also need "addresses".
     - "float_atomics": atomic storage buffers of f32.
     """
 

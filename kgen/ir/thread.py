@@ -27,7 +27,8 @@ vector          *scalars
 extract         vector or fragment   position    Of a fragment: this thread's element, widened to f32 or i32.
 var             initial                          A variable of any type, set afresh each time that it is reached.
 get / set       var / var value
-load            index [guard]        buffer      One item of the buffer. Where the guard is false: zeros, and no access.
+load            index [guard]        buffer,     One item of the buffer. Where the guard is false: zeros, and no access.
+                                     size        With a `size`, it is one part, as `store_part` counts them, as a u32.
 store           index value          buffer
 store_part      index bits           buffer,     Stores only the low `size` bytes of a u32, 1 or 2. `index` counts such
                                      size        parts. Other threads may load the item meanwhile, for its other parts.
@@ -211,6 +212,11 @@ def prune(body: Block) -> None:
                 sweep(node.block)
 
     sweep(body)
+
+
+def moves_part(node: Node) -> bool:
+    """Whether a node loads or stores only one or two bytes."""
+    return node.op in ("load", "store_part") and "size" in node.attrs
 
 
 def is_shared(loop: Node) -> bool:

@@ -82,6 +82,17 @@ def test_a_routine_is_one_function_however_often_it_is_used(print_shader):
     assert len(text[text.index(" main(") :].splitlines()) < 12
 
 
+def test_a_sine_and_a_cosine_share_their_angle():
+    """A driver would not merge two copies of the branch that reduces a large angle."""
+
+    def turned(x):
+        (i,) = kg.axes(1)
+        return (kg.sin(x[i]) * kg.cos(x[i])).order(i)
+
+    text = print_wgsl(shader_of(turned, "f32[1]"))
+    assert text.count("if (") == 1 and "sin_of_reduced(" in text and "cos_of_reduced(" in text
+
+
 def test_the_host_works_out_the_grid_and_the_extents():
     plan = plan_of(kernels.saxpy, "f32, f32[N], f32[N]", WEBGPU)
     (dispatch,) = plan.dispatches()

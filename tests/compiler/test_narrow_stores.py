@@ -147,3 +147,28 @@ def test_misuse_is_seen(shader, target, words):
     backend = SimulatorBackend(target)
     with pytest.raises((SimulationError, kg.Error, AssertionError), match=words):
         backend.launch(backend.build(shader), [backend.allocate(16)], None, b"", 1, 1)
+
+
+@kg.kernel
+def look_up(table, codes):
+    (i,) = kg.axes(1)
+    return table[codes[i]].order(i), table.get(codes[i] * 2 - 1, fill=0).order(i)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.bool_, np.int16, np.float16, ml_dtypes.bfloat16])
+def test_lookups_in_narrow_tables(device, dtype):
+    rng = np.random.default_rng(0)
+    table, codes = rng.integers(-100, 100, 256).astype(dtype), rng.integers(0, 256, 77, np.uint8)
+    places = codes.astype(int) * 2 - 1
+    answers = table[codes], np.where((places >= 0) & (places < 256), table[places % 256], dtype(0))
+    for each in device, from_backend(SimulatorBackend(TARGET)):
+        found = look_up(kg.asarray(table, device=each), kg.asarray(codes, device=each))
+        assert all(np.array_equal(result.numpy(), answer) for result, answer in zip(found, answers, strict=True))
+
+
+def test_a_byte_looks_up_its_own_element_with_no_guard():
+    (dispatch,) = plan_of(look_up, "u8[256], u8[1048576]", TARGET).dispatches()
+    loads = [node for node in walk(dispatch.shader.body) if node.op == "load" and node.attrs["buffer"].name == "table"]
+    assert {(node.attrs["size"], len(node.args)) for node in loads} == {(1, 1), (1, 2)}
+    assert print_shader(parse_shader(text := print_shader(dispatch.shader))) == text
+    judges.judge(dispatch.shader)

@@ -5,7 +5,7 @@ A shader needs of the device only what it uses:
 shuffle, lane, subgroup_width   basic and shuffle subgroup operations
 i64                             shaderInt64
 addressed                       bufferDeviceAddress, shaderInt64
-store_part                      storageBuffer16BitAccess and shaderInt16, or storageBuffer8BitAccess and shaderInt8
+store_part, loads of parts      storageBuffer16BitAccess and shaderInt16, or storageBuffer8BitAccess and shaderInt8
 atomic, on f32                  shaderBufferFloat32Atomics, shaderBufferFloat32AtomicAdd
 pack_half                       shaderFloat16, shaderRoundingModeRTEFloat16
 fragments                       cooperativeMatrix, vulkanMemoryModel, and by element: what pack_half needs (f16),

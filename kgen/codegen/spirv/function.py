@@ -23,6 +23,8 @@ from kgen.ir.types import DType, Fragment, Type, Vector, boolean, f16, f32, i32,
 
 _SIGN_BIT, _INFINITY_BITS, _NAN_BITS = 0x80000000, 0x7F800000, 0x7FC00000
 
+_PART_TYPES = {1: u8, 2: u16}
+
 # By op, then by the kind of the first operand.
 _INSTRUCTIONS = {
     "add": {"f": Op.FAdd, "i": Op.IAdd, "u": Op.IAdd},
@@ -265,16 +267,22 @@ class FunctionWriter:
 
     def _write_load(self, node: Node) -> int:
         module = self._module
+        assert node.type is not None
         if len(node.args) == 1:
             return self._read(node)
         before, end = module.block, self._open_if(self._ids[node.args[1]])
         value, inside = self._read(node), module.block
         self._branch_to(end)
-        return self._result(node, Op.Phi, value, inside, module.zero(module.type(node.attrs["buffer"].item)), before)
+        return self._result(node, Op.Phi, value, inside, module.zero(module.type(node.type)), before)
 
     def _read(self, node: Node) -> int:
         """Loads an item, whatever the node's guard says."""
         buffer = node.attrs["buffer"]
+        if size := node.attrs.get("size"):
+            dtype, access = _PART_TYPES[size], self._interface.operands(buffer, writes=False, size=size)
+            pointer = self._interface.part(buffer, dtype, *self._split_constant(node.args[0]))
+            part = self._module.value(Op.Load, self._module.type(dtype), pointer, *access)
+            return self._result(node, Op.UConvert, part)
         if buffer.access == "atomic":
             return self._result(node, Op.AtomicLoad, self._item(node), *self._interface.atomic_operands(buffer))
         return self._result(node, Op.Load, self._item(node), *self._interface.operands(buffer, writes=False))
@@ -287,7 +295,7 @@ class FunctionWriter:
             self._module.statement(Op.Store, pointer, value, *self._interface.operands(buffer, writes=True))
 
     def _write_store_part(self, node: Node) -> None:
-        module, buffer, dtype = self._module, node.attrs["buffer"], u8 if node.attrs["size"] == 1 else u16
+        module, buffer, dtype = self._module, node.attrs["buffer"], _PART_TYPES[node.attrs["size"]]
         pointer = self._interface.part(buffer, dtype, *self._split_constant(node.args[0]))
         bits = module.value(Op.UConvert, module.type(dtype), self._ids[node.args[1]])
         module.statement(Op.Store, pointer, bits, *self._interface.operands(buffer, writes=True, size=dtype.itemsize))

@@ -129,6 +129,8 @@ class _Outliner:
             return Function(routine.name, body, routine.summary)
 
         function = self._library.function((routine.name, _code_of(body)), make)
+        for arg in names:
+            self._users[arg].append(result)
         result.op, result.args, result.attrs, result.routines = "call", tuple(names), {"function": function}, ()
         return True
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from kgen.codegen.analysis import is_refused
 from kgen.ir.nodes import Block, Node, users_in, walk
-from kgen.ir.thread import Buffer, has_effect
+from kgen.ir.thread import Buffer, has_effect, moves_part
 from kgen.ir.types import boolean, f32, i32, u32
 from kgen.ir.uniformity import barrier_conditions
 
@@ -152,7 +152,7 @@ class Packs:
         if first.op == "load":
             # A gather is a function, whose result a compiler with fast math may take to be finite.
             is_tested = first.type == f32 and any(user.op == "bitcast" for user in self._users[first])
-            return first.attrs["buffer"].access in ("read", "write") and not is_tested
+            return first.attrs["buffer"].access in ("read", "write") and not (is_tested or moves_part(first))
         return not any(map(_has_hidden_constant, lanes))
 
 

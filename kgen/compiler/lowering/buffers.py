@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from kgen.compiler.lowering.indexing import Guard, Indexer
 from kgen.compiler.numerics import Numerics
+from kgen.compiler.planning.dataflow import cone
 from kgen.compiler.planning.stages import Stage, page_bytes, pages
 from kgen.compiler.planning.state import PlanningState
 from kgen.ir.emit import Emitter
@@ -18,7 +19,7 @@ from kgen.ir.index import Expr
 from kgen.ir.nodes import Node
 from kgen.ir.plan import FAULT_BASE, FLAG, Binding, Fault
 from kgen.ir.target import BINDING_ALIGNMENT
-from kgen.ir.tensor import Tensor
+from kgen.ir.tensor import Tensor, indices
 from kgen.ir.thread import Buffer
 from kgen.ir.types import DType, boolean, carrier, f32, i32, i64, u32
 
@@ -35,6 +36,11 @@ class Fetched(NamedTuple):
     item: Node
     place: int | Expr
     guard: Guard
+
+
+def _is_gather(load: Node) -> bool:
+    """Whether a load's position depends on what other loads gave."""
+    return any(node.op == "load" for node in cone(indices(load)))
 
 
 class Buffers:
@@ -69,7 +75,7 @@ class Buffers:
         self._pages: dict[tuple[str, int], list[Buffer]] = {}
         """The bindings of each buffer's pages, by the buffer's name and the width of its items."""
         self._unsized: dict[str, list[Buffer]] = {}
-        """Buffers to which only single narrow elements have been stored, which fits any width."""
+        """Buffers of which only single narrow elements have been loaded or stored, which fits any width."""
         self.flag = Buffer("flag", u32, access="atomic", note="raised by a fault")
         self.bindings = {self.flag: Binding(FLAG)}
         self.tallies: dict[Tensor, Buffer] = {}
@@ -217,6 +223,8 @@ class Buffers:
                     found.update({r: Fetched(loaded, addresses[r].constant % length, guard) for r in registers})
                 return [found[register] for register in range(len(addresses))]
         self._index.share(addresses)
+        if not is_written and tensor not in self._shared and self.reaches_parts(tensor) and _is_gather(load):
+            return [self._load_directly(tensor, *each) for each in zip(addresses, guards, strict=True)]
         return [
             Fetched(self._load(tensor, 1, address // per_word, guard, moment), address % per_word, guard)
             for address, guard in zip(addresses, guards, strict=True)
@@ -236,6 +244,24 @@ class Buffers:
             emitter.remember(key, found)
         assert found is not None
         return found
+
+    def _load_directly(self, tensor: Tensor, address: Expr, guard: Guard) -> Fetched:
+        """Loads one narrow element alone, which saves finding its word and shifting it down."""
+        emitter, key = self._emitter, ("part", tensor, address, guard)
+        if emitter.recall(key) is None:
+            args = filter(None, [self._index.node(address), self._index.condition(guard)])
+            buffer = self._buffer_of_parts(tensor)
+            emitter.remember(key, emitter.add("load", u32, *args, buffer=buffer, size=tensor.dtype.itemsize))
+        return Fetched(emitter.recall(key), 0, guard)
+
+    def _buffer_of_parts(self, tensor: Tensor) -> Buffer:
+        """The buffer through which to reach a tensor's narrow elements. Any width of items will do."""
+        home = self._planning.placement[tensor].home
+        sized = next((buffers for (other, _), buffers in self._pages.items() if other == home), None)
+        if sized is None and home not in self._unsized:
+            self._unsized[home] = self._bind(tensor)
+        (buffer,) = sized or self._unsized[home]
+        return buffer
 
     def element(self, tensor: Tensor, fetched: Fetched) -> Node:
         """Takes an element out of its item."""
@@ -324,18 +350,14 @@ class Buffers:
         mask = emitter.op("shl", emitter.const((1 << width) - 1, u32), shift)
         return emitter.op("not", mask), emitter.op("shl", self._numerics.pack([value], tensor.dtype), shift)
 
-    def stores_directly(self, tensor: Tensor) -> bool:
-        """Whether the device can store one narrow element of a tensor with no atomics."""
+    def reaches_parts(self, tensor: Tensor) -> bool:
+        """Whether the device can load or store one narrow element of a tensor alone, with no atomics."""
         is_offered = self._planning.target.features >= {"addresses", "narrow_stores"}
         return is_offered and self.per_word(tensor) > 1 and tensor not in self._updated
 
     def store_directly(self, tensor: Tensor, addresses: list[Expr], values: list[Node], guards: list[Guard]) -> None:
-        """Stores narrow elements one by one, where `stores_directly` says that the device can."""
-        home = self._planning.placement[tensor].home
-        sized = next((buffers for (other, _), buffers in self._pages.items() if other == home), None)
-        if sized is None and home not in self._unsized:
-            self._unsized[home] = self._bind(tensor)
-        (buffer,) = sized or self._unsized[home]
+        """Stores narrow elements one by one, where `reaches_parts` says that the device can."""
+        buffer = self._buffer_of_parts(tensor)
         self._index.share(addresses)
         writes = [
             (guard, self._index.node(address), self._numerics.pack([value], tensor.dtype), buffer)

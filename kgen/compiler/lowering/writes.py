@@ -157,7 +157,7 @@ def _fills_words(context: Context, addresses: list[Expr], guards: list[Guard], c
 def _write_each(context: Context, store: Node, addresses: list[Expr], values: list[Node], guards: list[Guard]) -> None:
     """Writes the elements one at a time."""
     tensor, mode, buffers = store.attrs["tensor"], store.attrs["mode"], context.buffers
-    if buffers.stores_directly(tensor):
+    if buffers.reaches_parts(tensor):
         buffers.store_directly(tensor, addresses, values, guards)
         return
     for address, value, guard in zip(addresses, values, guards, strict=True):

@@ -57,7 +57,7 @@ _FORMS = {op: Form(arity) for op, (arity, _) in _ALIKE.items()} | {
     "var": Form(1),
     "get": Form(1),
     "set": Form(2, typed=False),
-    "load": Form(range(1, 3), {"buffer": Buffer}),
+    "load": Form(range(1, 3), {"buffer": Buffer, "size": (1, 2, None)}),
     "store": Form(2, {"buffer": Buffer}, typed=False),
     "store_part": Form(2, {"buffer": Buffer, "size": (1, 2)}, typed=False),
     "atomic": Form(2, {"buffer": Buffer, "kind": _ATOMIC_KINDS}, typed=False),
@@ -149,7 +149,9 @@ class _ShaderVerifier(Verifier):
         self.require(buffer in self._buffers, f"{buffer.name} is not one of the shader's buffers")
         if op == "load":
             self.require_types(node.args, [i32, boolean][: len(node.args)])
-            self.require_type(buffer.item)
+            self.require_type(u32 if "size" in node.attrs else buffer.item)
+            has_parts = buffer.access == "read" and buffer.element == u32 and self._shader.addressed
+            self.require(has_parts or "size" not in node.attrs, "it needs a read buffer of u32, with an address")
         elif op == "store_part":
             self.require_types(node.args, [i32, u32])
             is_stored = buffer.length is None and buffer.access == "write" and buffer.element == u32

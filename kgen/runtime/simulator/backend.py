@@ -11,7 +11,7 @@ from kgen.interrupts import ignoring_float_errors
 from kgen.ir.nodes import Node, walk
 from kgen.ir.pointwise import Array, storage_type
 from kgen.ir.target import BINDING_ALIGNMENT, Target
-from kgen.ir.thread import Buffer, Shader, Uniform, parameter_layout
+from kgen.ir.thread import Buffer, Shader, Uniform, moves_part, parameter_layout
 from kgen.ir.types import Fragment, f32, i64, round_up
 from kgen.ir.uniformity import needed_shared_bytes
 from kgen.ir.verify import verify_shader
@@ -211,7 +211,7 @@ def _unmet_needs(shader: Shader, target: Target, width: int) -> Iterator[str]:
         "addresses": shader.addressed,
         "i64": i64 in types or any(uniform.dtype == i64 for uniform in shader.uniforms),
         "half_rounding": any(node.op == "pack_half" for node in nodes),
-        "narrow_stores": any(node.op == "store_part" for node in nodes),
+        "narrow_stores": any(map(moves_part, nodes)),
         "float_atomics": any(buffer.access == "atomic" and buffer.element == f32 for buffer in shader.buffers),
         "subgroups": any(map(_uses_subgroups, nodes)),
     }

@@ -12,7 +12,7 @@ from kgen.ir.pointwise import Array, storage_type
 from kgen.ir.thread import Buffer
 from kgen.ir.turns import UPDATES, take_turns
 from kgen.runtime.simulator.batch import Batch
-from kgen.runtime.simulator.lanes import Lanes, Mask, Value, bit_type, bits_of, within
+from kgen.runtime.simulator.lanes import Lanes, Mask, Value, bit_type, bits_of, choose, within
 from kgen.runtime.simulator.races import AccessHistory, MemoryAccess, race_error
 
 GARBAGE = 0xFD
@@ -97,6 +97,22 @@ class BufferView:
                 cause = self._cause[items, n, 0]
                 part.poison, part.cause = np.ascontiguousarray(poison[..., n]), np.where(cause, cause, fresh)
         return parts
+
+    def load_part(self, node: Node, index: Lanes, stamps: Array, mask: Mask, batch: Batch) -> list[Lanes]:
+        """Gives the one or two bytes that each thread loads, as a u32."""
+        size, places = node.attrs["size"], batch.defined(node, index, mask, "the address")
+        if (outside := within(mask, bits_of(places) >= (length := self._data.nbytes // size))).any():
+            raise batch.error(node, f"address {{}} is out of range for {length} parts", outside, places)
+        items, start = np.divmod(places.astype(np.int64) * size, self.buffer.item_bytes)
+        words = self.load(node, Lanes(items.astype(np.int32)), stamps, mask, batch)
+        word = words[0]
+        for number, other in enumerate(words[1:], 1):
+            word = choose(start // 4 == number, other, word)
+        shift, bits = (start % 4 * 8).astype(np.uint32), np.uint32((1 << 8 * size) - 1)
+        part = Lanes(word.data >> shift & bits)
+        if word.poison is not None:
+            part.poison, part.cause = word.poison >> shift & bits, word.cause
+        return [part]
 
     def store(
         self, node: Node, index: Lanes, value: Value, stamps: Array, mask: Mask, batch: Batch, any_wins: bool

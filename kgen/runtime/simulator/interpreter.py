@@ -229,9 +229,10 @@ class Interpreter:
         inside = _narrow(mask, self._batch.defined(node, args[1], mask, "the guard")) if has_guard else mask
         zero = Lanes(np.zeros((1, 1), storage_type(memory.buffer.element)))
         if inside is not mask and _nobody(inside):
-            parts = [zero] * memory.buffer.width
+            parts = [zero] * (1 if "size" in node.attrs else memory.buffer.width)
         else:
-            parts = memory.load(node, args[0], self._stamps, inside, self._batch)
+            load = memory.load_part if "size" in node.attrs else memory.load
+            parts = load(node, args[0], self._stamps, inside, self._batch)
             if inside is not mask:
                 parts = [choose(args[1].data, part, zero) for part in parts]
         return parts[0] if len(parts) == 1 else tuple(parts)
