@@ -176,6 +176,14 @@ def clamped_and_wrapped(x):
     return kg.sum(x[(i + 1) % h, kg.clip(j + 2 * s - 3, 0, w - 1)] * s, over=s).order(i, j)
 
 
+@case(whole(3, 11, dtype=np.int32, most=9999), reaches=["x: grid, unrolled; c: grid, unrolled", "(r r t0"])
+def records_of_bytes(blocks):
+    row, column = kg.axes(2)
+    x, c = kg.arange(3), kg.arange(3)
+    share = (5, 3, 1, 2)[blocks[row, column] >> 2 * x & 3]
+    return (share * kg.stack((7, 9, 11), c) + blocks[row, column]).astype(kg.u8).order(row, (column, x), c)
+
+
 @case(half(2, 2048), whole(5, 1024, dtype=np.int8), half(5, 64), reaches=["k: inner, tile 2048 (r r r r r t0"])
 def blocks_of_weights(x, packed, scales):
     m, n, k = kg.axes(3)

@@ -311,3 +311,12 @@ def resampled(x, *, shift):
 @pytest.mark.parametrize(("shift", "is_checked"), [(0, False), (0.7, False), (0.75, True), (-0.01, True)])
 def test_an_index_from_floats_is_checked_only_if_it_can_leave_its_tensor(shift, is_checked):
     assert bool(plan_of(resampled, "f32[1000]", PROFILES["webgpu"], shift=shift).faults) == is_checked
+
+
+@pytest.mark.parametrize(("mask", "is_checked"), [(3, False), (4, True), (-4, True)])
+def test_a_tuple_is_checked_only_if_its_index_can_be_outside(mask, is_checked):
+    def shares(codes):
+        (i,) = kg.axes(1)
+        return (0, 3, 1, 2)[codes[i] & mask].order(i)
+
+    assert bool(plan_of(shares, "i32[4096]", PROFILES["webgpu"]).faults) == is_checked

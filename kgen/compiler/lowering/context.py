@@ -19,7 +19,7 @@ from kgen.compiler.lowering.tiles import Frame, Tile, broadcast
 from kgen.compiler.lowering.workgroup import Workgroup
 from kgen.compiler.numerics import Numerics
 from kgen.compiler.planning.dataflow import INDEX_OPS, fits_i32, index_op, inputs, steering
-from kgen.compiler.planning.intervals import ANYTHING, Interval, Intervals
+from kgen.compiler.planning.intervals import data_intervals
 from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.scheduling.dims import Dim, length_of
@@ -76,8 +76,7 @@ class Context:
         self.work = Counter[Node]()
         """How many terms of each reduction and scan a workgroup typically adds up."""
         self._rounds = 1.0
-        self._data_ranges = Intervals(_cast_of_float)
-        """They know nothing of axes, so they hold at absent positions too."""
+        self._data_ranges = data_intervals()
 
     @contextmanager
     def repeating(self, rounds: float) -> Iterator[None]:
@@ -273,11 +272,6 @@ class Context:
         for node in self.ready(roots, (dim for dim in frame if dim not in varying)):
             if node.op != "param":
                 self.evaluate(node, frame)
-
-
-def _cast_of_float(node: Node) -> Interval | None:
-    """Any value, if a node is cast from a float. Only the device's own arithmetic keeps that within its bounds."""
-    return ANYTHING if node.op == "cast" and node.args[0].dtype.kind == "f" else None
 
 
 def _spelled_length(value: Expr) -> int:

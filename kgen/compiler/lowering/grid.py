@@ -79,7 +79,8 @@ class Grid:
                 ragged = dim, number, count
             else:
                 stretch = stretch_of(context, dim, None, {}, together=True)
-                frame[dim] = chunk_tile(context, dim, self._tiles[dim], stretch, number)
+                chunk = None if dim in context.schedule.unrolled else number
+                frame[dim] = chunk_tile(context, dim, self._tiles[dim], stretch, chunk)
                 self._spare_guards(frame[dim])
         if ragged is None:
             yield frame

@@ -144,7 +144,8 @@ class Numerics:
 
 def _routine_name(op: str, terms: list[Term]) -> str:
     """What a shader's text calls the function for an op, such as `pow_with_2.5`. Constant operands are built in."""
-    constants = [f"{term.constant:g}".replace("-", "minus_") for term in terms if term.constant is not None]
+    numbers = (f"{term.constant:{'g' if term.dtype == f32 else 'd'}}" for term in terms if term.constant is not None)
+    constants = [number.replace("-", "minus_") for number in numbers]
     return "_with_".join([op, *constants])
 
 

@@ -75,6 +75,14 @@ class Intervals:
         return Interval(Expr(int(max(min(low, 0), INT_MIN))), Expr(int(min(max(high, 0), INT_MAX))))
 
 
+def data_intervals() -> Intervals:
+    """Intervals that hold whatever the data, and at positions past the end of an axis too.
+
+    They know nothing of axes, nor of casts from floats, which only the device's own arithmetic keeps within bounds.
+    """
+    return Intervals(lambda node: ANYTHING if node.op == "cast" and node.args[0].dtype.kind == "f" else None)
+
+
 class LoopIntervals(Intervals):
     """Intervals that know the range of every axis, and of the counter of each loop that `enter` has been given."""
 

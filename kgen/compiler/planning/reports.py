@@ -2,9 +2,10 @@
 
 import string
 
+from kgen.compiler.planning.intervals import data_intervals
 from kgen.compiler.planning.state import Placement, PlanningState
 from kgen.compiler.planning.writer import Writer
-from kgen.ir.index import Expr
+from kgen.ir.index import Expr, at_most
 from kgen.ir.nodes import Block, Node, in_order
 from kgen.ir.plan import FLAG, Fault
 from kgen.ir.reports import MOST_WORDS, Report, bounds_template
@@ -29,6 +30,8 @@ def _store_reports_in(state: PlanningState, block: Block) -> None:
     for node in block.nodes:
         if node.block:
             _store_reports_in(state, node.block)
+        elif node.op == "report" and node.attrs["kind"] == "bounds" and _never_holds(node.args[0]):
+            continue
         elif node.op == "report":
             number = _add_fault(state, node)
             tensor = Tensor(f"report#{len(state.placement)}", u32, ())
@@ -37,6 +40,17 @@ def _store_reports_in(state: PlanningState, block: Block) -> None:
             node.attrs = {"tensor": tensor, "mode": "report", "fault": number, "named": in_order(node.axes)}
         write.nodes.append(node)
     block.nodes = write.nodes
+
+
+def _never_holds(condition: Node) -> bool:
+    """Whether the test for a bad position is false whatever the data, as that of `x & 3` in a tuple of four is."""
+    if condition.op in ("and", "or"):
+        # The flow's masks come first in an `and`, and may be a long chain.
+        return _never_holds(condition.args[1]) and (condition.op == "and" or _never_holds(condition.args[0]))
+    if condition.op not in ("lt", "le") or condition.args[0].type != i32:
+        return False
+    left, right = map(data_intervals(), condition.args)
+    return at_most(right.high + (1 if condition.op == "le" else 0), left.low)
 
 
 def _add_fault(state: PlanningState, report: Node) -> int:

@@ -19,6 +19,7 @@ from kgen.compiler.scheduling.gathers import gather_schedules
 from kgen.compiler.scheduling.pairwise import pairwise_schedules
 from kgen.compiler.scheduling.patches import patch_schedules
 from kgen.compiler.scheduling.phases import phase_schedules
+from kgen.compiler.scheduling.records import record_schedules
 from kgen.compiler.scheduling.scatters import scatter_schedules
 from kgen.compiler.scheduling.schedule import Schedule
 from kgen.compiler.scheduling.stencils import stencil_schedules
@@ -59,9 +60,10 @@ def propose(state: PlanningState, stage: Stage, every: bool = False) -> Proposal
     stencils, streaming = stencil_schedules(state, stage), streaming_schedules(state, stage)
     pairs = pairwise_schedules(state, stage) if all(product.joins for product in products.values()) else []
     scatters, gathers = scatter_schedules(state, stage), gather_schedules(state, stage)
+    records = record_schedules(state, stage)
     # Stencils take long to lower, so they wait until streaming is seen to be slow.
     likeliest = stencils if stage.sampled else patches
-    families = scatters, tiled, likeliest, pairs, streaming, gathers, stencils, cooperative
+    families = scatters, tiled, likeliest, pairs, streaming, gathers, stencils, records, cooperative
     schedules = [*dict.fromkeys(itertools.chain(*families)), serial]
     if tiled and all(shortest_side(state, product) >= _THIN_SIDE for product in products.values()):
         return Proposals(schedules, pairs[:_PAIRWISE_RIVALS])
@@ -69,6 +71,6 @@ def propose(state: PlanningState, stage: Stage, every: bool = False) -> Proposal
         return Proposals(schedules, [])  # No estimate can tell which rows will fall together.
     loops = any(node.op in HEAVY for node in stage.nodes)
     # The rivals are the best of each family, then the second best of each, and so on.
-    rivals = gathers, stencils, pairs, cooperative, tiled[:_TILED_RIVALS], streaming if loops else []
+    rivals = gathers, stencils, records, pairs, cooperative, tiled[:_TILED_RIVALS], streaming if loops else []
     by_turns = itertools.zip_longest(*rivals)
     return Proposals(schedules, [schedule for turn in by_turns for schedule in turn if schedule])
