@@ -1,4 +1,4 @@
-"""Prints the body of a function in a language with C's syntax: what gets a variable, and the control flow."""
+"""Prints the body of a function in a language with C's syntax. It decides which values get variables."""
 
 from __future__ import annotations
 
@@ -288,7 +288,7 @@ def _guard_of(node: Node) -> Node | None:
 
 
 def _steady_gets(nodes: list[Node], users: dict[Node, list[Node]]) -> set[Node]:
-    """The `get`s whose variable is not set before their last use, so that its name can stand for them."""
+    """The `get`s whose variable is not set before their last use, so that the variable's name can stand for them."""
     places = {node: place for place, node in enumerate(nodes)}
     ends = {node: place + len(list(walk(node.block))) if node.block else place for node, place in places.items()}
     changes: dict[Node, list[int]] = {}

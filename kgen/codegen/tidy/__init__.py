@@ -27,7 +27,7 @@ from kgen.ir.thread import Shader, prune
 
 
 def tidy(shader: Shader) -> Shader:
-    """A tidied copy of a shader, or the shader itself if it may have no functions."""
+    """Returns a tidied copy of a shader. The rewrites leave unused nodes behind, so it prunes after each."""
     if shader.has_fast_math:
         return shader
     body, library = _copy_of(shader.body, {}), Library()

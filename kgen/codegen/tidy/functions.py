@@ -12,6 +12,7 @@ from kgen.ir.types import Type
 _FEWEST_OPS = 3
 """A shorter routine reads best where it is used."""
 _INPUTS = frozenset({"load", "uniform", "shuffle", "matrix_load", "matrix_multiply", "call"})
+"""The ops that bring in a value from outside, which no routine does."""
 
 
 @dataclass(eq=False)
@@ -50,7 +51,10 @@ def outline(body: Block, library: Library) -> None:
 
 
 def _is_foreign(node: Node) -> bool:
-    """Whether no routine has such a node. To meet one means that folding has tied a routine to the code before it."""
+    """Whether a node is of a kind that no routine has.
+
+    Meeting one on the way back from a result means that folding has tied the routine to the code before it.
+    """
     if node.op == "builtin":
         return bool(node.attrs["name"] != "group_z")
     return node.op in _INPUTS or (has_effect(node) and node.op not in ("set", "break_if"))
@@ -82,7 +86,11 @@ def _code_of(body: Block) -> Hashable:
 
 
 class _Outliner:
-    """Follows a routine's result back to its arguments. What lies between is the function, whatever was folded."""
+    """Turns the routines of one body into calls.
+
+    Lowering only marks a routine's result with its name and its arguments. Constants may since have been folded into
+    it, so its code is found by following the result back to those arguments. Routines with equal code share a function.
+    """
 
     def __init__(self, body: Block, library: Library) -> None:
         self._body, self._library, self._users = body, library, users_in(body)

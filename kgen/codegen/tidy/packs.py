@@ -17,6 +17,7 @@ Lanes = tuple[Node, ...]
 """The scalars that are the elements of one vector."""
 
 WIDTH = 4
+"""The elements of the vectors that variables and stores are packed into."""
 _LARGEST_OFFSET = 2**30
 """Below this, the difference of two offsets fits an i32."""
 _ELEMENT_TYPES = f32, i32, u32, boolean
@@ -53,7 +54,7 @@ def as_offsets(lanes: Lanes) -> tuple[Node, list[int]] | None:
 
 
 def _steps_back(node: Node) -> dict[Node, int]:
-    """How much a node exceeds itself, and the node that it adds a small constant to."""
+    """The ways of writing a node as another plus a number. For `i + 8`, those are `{i + 8: 0, i: 8}`."""
     found = {node: 0}
     if node.op in ("add", "sub") and node.args[0].op != "const" and node.args[1].op == "const":
         amount = node.args[1].attrs["value"]
@@ -130,6 +131,7 @@ class Packs:
                 self._grow(tuple(each[first : first + WIDTH]))
 
     def _grow(self, seed: Lanes) -> None:
+        """Makes a pack of `seed` if its nodes are alike, and goes on to their operands."""
         pending = [seed]
         while pending:
             lanes = pending.pop()
@@ -143,6 +145,7 @@ class Packs:
             pending += zip(*(lane.args for lane in lanes), strict=False)
 
     def _can_pack(self, lanes: Lanes) -> bool:
+        """Whether nodes that are alike may become one vector op."""
         first = lanes[0]
         if any(lane in self.of for lane in lanes) or not self._kept_scalar.isdisjoint(lanes):
             return False

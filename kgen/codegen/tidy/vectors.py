@@ -11,8 +11,8 @@ from kgen.ir.thread import prune
 from kgen.ir.types import Type, Vector, boolean, f32, i32, u32
 
 _FOLDING_OPS = "add", "mul", "min", "max"
-_MOST_KNOTS = 4
-"""After so many packs of one run that wait for each other, the rest of it stays scalar too, which bounds the time."""
+_MOST_CYCLES = 4
+"""After so many cycles among the packs of one run, the rest of it stays scalar too, which bounds the time."""
 
 
 def vectorise(body: Block, library: Library) -> None:
@@ -86,19 +86,23 @@ class _Rewriter:
         self._nodes, self._vectors, self._spaced = outer
 
     def _unit(self, node: Node) -> Lanes:
+        """The pack that a node is in, or else the node alone."""
         return self._packs.get(node) or (node,)
 
     def _ordered(self, run: list[Node]) -> list[Lanes]:
-        """The packs and single nodes of a run, each after those that it uses. Packs that wait for themselves go."""
+        """The packs and single nodes of a run, each after those that it uses.
+
+        Two packs may each need an element of the other. The packs in such a cycle are broken up into scalars again.
+        """
         if is_fence(run[0]):
             return list(dict.fromkeys(map(self._unit, run)))
-        knots = 0
+        cycles = 0
         while True:
-            order, knot = self._sorted(run)
-            if not knot:
+            order, cycle = self._sorted(run)
+            if not cycle:
                 return order
-            knots += 1
-            for node in knot if knots < _MOST_KNOTS else run:
+            cycles += 1
+            for node in cycle if cycles < _MOST_CYCLES else run:
                 if node.op != "var":
                     self._packs.pop(node, None)
 

@@ -1,6 +1,8 @@
-"""Loads and stores of a tile: addresses, guards and bounds checks.
+"""Lowers the loads and stores of a tile: their addresses, their guards and their bounds checks.
 
-Every access is guarded unless it is proved in range, at absent positions too. So a driver's own checks can be off.
+Every access is guarded unless it is proved to be in range, at absent positions too. So a driver's own checks can be
+turned off. This module works out an address and a guard for each register, and `buffers` and `writes` then emit the
+accesses.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -11,7 +13,7 @@ from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.exchanges import widened
 from kgen.compiler.lowering.indexing import Guard, both
 from kgen.compiler.lowering.reports import check_indices, emit_report
-from kgen.compiler.lowering.tiles import Frame, occupied
+from kgen.compiler.lowering.tiles import Frame, Tile, occupied
 from kgen.compiler.lowering.turns import prepare_turns
 from kgen.compiler.lowering.writes import Write, join_runs
 from kgen.compiler.planning.accumulation import accumulates, is_tally
@@ -31,25 +33,26 @@ class _Addressed(NamedTuple):
 
     addresses: list[Expr]
     exists: list[Guard]
-    """Along the axes that index the tensor bare."""
+    """The guards of the axes that index the tensor bare. They fail at absent positions, which is never an error."""
     in_range: list[Guard]
-    """For the other indices."""
+    """The guards of the other indices. Where one fails, a load gives its fill or raises a fault."""
 
 
 def _address(context: Context, access: Node, tensor: Tensor, dims: Sequence[Dim], frame: Frame) -> _Addressed:
+    """Works out the address and the guards of each register of an access, over the dimensions `dims`."""
     count = context.count(dims, frame)
     addresses = [context.planning.placement[tensor].offset] * count
     exists: list[Guard] = [()] * count
     in_range = list(exists)
     for run in address_runs(context.planning, context.dims, access, tensor):
-        own, terms, guards, is_bare = _terms(
-            context, run, frame, "covered" in access.attrs, tensor not in context.stage.writes
-        )
+        is_covered, is_read_only = "covered" in access.attrs, tensor not in context.stage.writes
+        own, terms, guards, is_bare = _terms(context, run, frame, is_covered, is_read_only)
         spread = context.spread([term * run.stride for term in terms], own, dims, frame)
         addresses = [address + term for address, term in zip(addresses, spread, strict=True)]
         if any(guards):
             kept = exists if is_bare else in_range
             kept[:] = map(both, kept, context.spread(guards, own, dims, frame))
+    # Along a realigned row, adding a term that is always 0 can show that the addresses are aligned.
     for zero in (frame[dim].stretch.zero for dim in dims):
         if zero != 0 and (addresses[0] + zero).step > addresses[0].step:
             addresses = [address + zero for address in addresses]
@@ -64,7 +67,11 @@ def address_of(context: Context, access: Node, frame: Frame) -> Expr:
 def _terms(
     context: Context, run: Run, frame: Frame, is_covered: bool, is_read_only: bool
 ) -> tuple[tuple[Dim, ...], list[Expr], list[Guard], bool]:
-    """A run's dimensions, its index and guard for each of their registers, and whether it is a bare axis."""
+    """Works out one run's part of an address. A run is neighbouring indices that can be taken as one.
+
+    Returns the dimensions that it depends on, its index and its guard for each of their registers, and whether those
+    guards only say that a position exists.
+    """
     if run.node is None:
         tile = frame[context.dims.holding[run.axes[0]]]
         return (tile.dim,), tile.coordinates(run.axes), context.inside(tile), True
@@ -93,7 +100,7 @@ def stays_inside(index: Node, extent: Expr) -> bool:
 
 
 def _live(context: Context, where: Node | None, dims: Sequence[Dim], frame: Frame) -> list[Guard]:
-    """For each register, that its position exists and that `where` holds there."""
+    """For each register, the guard that its position exists and that `where` holds there."""
     present = context.present(dims, dims, frame)
     if where is None:
         return present
@@ -101,7 +108,10 @@ def _live(context: Context, where: Node | None, dims: Sequence[Dim], frame: Fram
 
 
 def fetch(context: Context, load: Node, frame: Frame) -> tuple[list[Fetched], list[Guard]]:
-    """Starts a load, and does nothing that would wait for it. Also gives where its indices are in range."""
+    """Starts a load, and emits nothing that would wait for it, so that other work can go on meanwhile.
+
+    Returns the elements, still in their items, and the guards that their indices are in range.
+    """
     key = ("fetched", context.key(load, frame))
     known: tuple[list[Fetched], list[Guard]] | None = context.emitter.recall(key)
     if known is None:
@@ -111,7 +121,7 @@ def fetch(context: Context, load: Node, frame: Frame) -> tuple[list[Fetched], li
         if "fault" in load.attrs:
             check_indices(context, load, dims, frame, _live(context, where, dims, frame), in_range)
         if where and all(any(axis in index.axes for index in indices(load)) for axis in where.axes):
-            # Nothing reads the others, which may be entries that another thread is writing.
+            # Where the mask fails, the element is not even read, since another thread may be writing it.
             in_range = list(map(both, in_range, _live(context, where, dims, frame)))
         guards = list(map(both, exists, in_range))
         known = context.buffers.fetch(tensor, addresses, guards, load, _sharers(context, load)), in_range
@@ -120,7 +130,7 @@ def fetch(context: Context, load: Node, frame: Frame) -> tuple[list[Fetched], li
 
 
 def _sharers(context: Context, load: Node) -> int:
-    """How many of a stage's loads may find their element in one vector with this one's, as `p[i, 0]` and `p[i, 1]`."""
+    """How many loads may find their elements in one vector with this one's, as `p[i, 0]` and `p[i, 1]` do."""
     if not indices(load):
         return 1
     row, offset = _row_of(load)
@@ -139,6 +149,7 @@ def _row_of(load: Node) -> tuple[Hashable, int]:
 
 
 def _source(context: Context, load: Node) -> Tensor:
+    """The tensor that a load really reads, which may be a copy of the one that it names."""
     return context.stage.redirected.get(load.attrs["tensor"], load.attrs["tensor"])
 
 
@@ -161,7 +172,11 @@ def load(context: Context, node: Node, frame: Frame) -> list[Node]:
 
 
 def prepare_store(context: Context, store: Node, dims: Sequence[Dim], frame: Frame) -> Callable[[], None]:
-    """Evaluates all that a store needs, and returns what then writes it. `dims` are those that it runs over."""
+    """Evaluates all that a store needs, and returns a function that emits the write.
+
+    The two are apart so that a stage can finish all its loads before it overwrites anything. `dims` are the dimensions
+    that the store runs over.
+    """
     tensor, (value, where) = store.attrs["tensor"], stored(store)
     frame, values = widened(context, store, dims, frame) or (frame, context.nodes(value, dims, frame))
     addresses, _, in_range = _address(context, store, tensor, dims, frame)
@@ -178,20 +193,16 @@ def prepare_store(context: Context, store: Node, dims: Sequence[Dim], frame: Fra
         return prepare_turns(context, store, dims, frame, list(zip(addresses, values, guards, strict=True)))
     if accumulates(store) and tensor.dtype.itemsize == 4 and not is_tally(context.planning, store):
         join_runs(context, store, _runs(context, store, dims, frame), addresses, values, guards)
-    overhangs = (
-        is_plain
-        and context.planning.placement[tensor].made
-        and not any(in_range)
-        and any(
-            frame[d].positions == addresses
-            and frame[d].limits == (tensor.size,)
-            and not frame[d].stretch.loose
-            and frame[d].stretch.floor is None
-            for d in dims
-        )
-    )
+    is_dense = is_plain and context.planning.placement[tensor].made and not any(in_range)
+    overhangs = is_dense and any(_covers(frame[dim], tensor, addresses) for dim in dims)
     may_fill_words = _may_fill_words(context, store, dims, frame)
     return Write(context, store, addresses, values, guards, overhangs, may_fill_words)
+
+
+def _covers(tile: Tile, tensor: Tensor, addresses: list[Expr]) -> bool:
+    """Whether a tile runs straight through a whole tensor, so that its absent positions lie in the padding after it."""
+    is_straight = tile.positions == addresses and tile.limits == (tensor.size,)
+    return is_straight and not tile.stretch.loose and tile.stretch.floor is None
 
 
 def _runs(context: Context, store: Node, dims: Sequence[Dim], frame: Frame) -> list[list[int]]:
@@ -210,12 +221,8 @@ def _may_fill_words(context: Context, store: Node, dims: Sequence[Dim], frame: F
     """Whether neighbouring registers are the elements of a word, if the uniform strides turn out to be even."""
     tensor, held = store.attrs["tensor"], [dim for dim in dims if len(frame[dim].offsets) > 1]
     count = context.buffers.per_word(tensor)
-    if (
-        count == 1
-        or not held
-        or all(stride.literal is not None for stride in context.planning.placement[tensor].strides)
-    ):
+    has_literal_strides = all(stride.literal is not None for stride in context.planning.placement[tensor].strides)
+    if count == 1 or not held or has_literal_strides:
         return False
-    return (
-        frame[held[-1]].offsets[:count] == [*range(count)] and contiguous_axis(context.planning, store) in held[-1].axes
-    )
+    holds_neighbours = frame[held[-1]].offsets[:count] == [*range(count)]
+    return holds_neighbours and contiguous_axis(context.planning, store) in held[-1].axes

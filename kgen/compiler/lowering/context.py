@@ -1,7 +1,10 @@
 """Evaluates nodes of the tensor IR a tile at a time.
 
-A value has no layout of its own. It is computed on demand in the frame of whatever needs it, as one thread-IR value
-for each register, and is remembered for as long as that code stays in scope.
+A value has no layout of its own. It is computed on demand in the frame of whatever needs it, as one thread-IR value for
+each register, and is remembered for as long as that code stays in scope. A value that is needed in two frames is
+computed twice.
+The registers of a value with several dimensions are listed in row-major order. If a thread holds 2 positions of `m` and
+4 of `n`, then `a[m]` has 2 registers, and `a[m] * b[n]` has 8.
 """
 
 from __future__ import annotations
@@ -33,13 +36,19 @@ from kgen.ir.types import boolean, carrier, i32, u32
 
 T = TypeVar("T")
 Handler = Callable[["Context", Node, Frame], Sequence[Value]]
+"""A function that evaluates one kind of node in a frame, and returns its registers."""
 
 _LONGEST_INDEX = 200
-"""An integer whose expression has more characters than this is data, and no index."""
+"""An integer whose expression is longer than this many characters is treated as data, so that it stops growing."""
+_ATOM_LENGTH = 16
+"""The characters that each atom of an expression counts for, besides those of its own text."""
 
 
 class Context:
-    """What the lowering of one stage under one schedule shares. `handlers` evaluate the ops that are not pointwise."""
+    """The state of one shader while it is being emitted, which all the modules of lowering share.
+
+    `handlers` evaluate the ops that are not pointwise, by the op's name. `widths` and `parts` are as for `Buffers`.
+    """
 
     def __init__(
         self,
@@ -64,13 +73,17 @@ class Context:
         self.buffers = Buffers(planning, stage, self.emitter, self.index, self.numerics, widths, parts)
         self._handlers = handlers
         self.steering = steering(stage.nodes)
+        """The nodes that must be defined even at absent positions, since they decide an address or a branch."""
         self.branches = Branches(self)
         self.has_failed = self.emitter.var(self.emitter.const(False, boolean), "failed")
-        """Whether this thread has raised a fault. Its loops then end, since they may have lost their way."""
+        """A variable that says whether this thread has raised a fault.
+
+        Its loops then end, since they may never otherwise.
+        """
         self.special: dict[Node, Handler] = {}
         """Nodes that something other than their op's handler evaluates."""
         self.preludes: dict[Node, list[Callable[[Context, Node, Frame], None]]] = {}
-        """What to do ahead of a loop."""
+        """For each loop, functions that emit code ahead of it."""
         self.rows_loaded: dict[Hashable, set[int]] = {}
         """The places that the stage loads in each row, once `accesses` has needed them."""
         self.work = Counter[Node]()
@@ -80,7 +93,7 @@ class Context:
 
     @contextmanager
     def repeating(self, rounds: float) -> Iterator[None]:
-        """Around a loop over the chunks of a dimension, of which there are typically so many."""
+        """Makes `note_work` count the code that is emitted inside as running so many `rounds`."""
         outer = self._rounds
         self._rounds *= rounds
         yield
@@ -124,7 +137,10 @@ class Context:
         self.emitter.remember(self.key(node, frame), values)
 
     def evaluate(self, root: Node, frame: Frame) -> Sequence[Value]:
-        """The registers of `root`, row-major over its dimensions."""
+        """Evaluates `root` in a frame, and returns its registers, row-major over its dimensions.
+
+        It keeps a stack of its own, since a long chain of ops would exhaust Python's.
+        """
         recall, pending, outer_line = self.emitter.recall, [root], self.emitter.at
         while pending:
             node = pending[-1]
@@ -174,7 +190,10 @@ class Context:
         return [self.emitter.op("ne", uniform, 0) if node.type == boolean else uniform]
 
     def apply(self, node: Node, args: Sequence[Value]) -> Value:
-        """The pointwise op of `node`, on one register of each operand."""
+        """Applies the pointwise op of `node` to one register of each operand.
+
+        Arithmetic on indices stays symbolic, and emits nothing, for as long as it cannot overflow.
+        """
         exprs = [arg for arg in args if isinstance(arg, Expr)]
         ends: tuple[int, ...] = ()
         if len(exprs) == len(args):
@@ -196,20 +215,22 @@ class Context:
         return self.index.name(value, min(ends), max(ends)) if ends and all(map(fits_i32, exprs)) else value
 
     def spread(self, items: Sequence[T], own: Sequence[Dim], dims: Sequence[Dim], frame: Frame) -> Sequence[T]:
-        """`items` has one for each register over `own`; this has one for each over `dims`."""
+        """Broadcasts a list that has an item for each register over `own`, to one for each register over `dims`."""
         if own == dims:
             return items
         counts = tuple(len(frame[dim].offsets) for dim in dims)
         return [items[n] for n in broadcast(counts, tuple(map(dims.index, own)))]
 
     def values(self, node: Node, dims: Sequence[Dim], frame: Frame) -> Sequence[Value]:
-        """The registers of a node, broadcast over `dims`. `nodes` and `exprs` give them in one form."""
+        """The registers of a node, broadcast over `dims`. Each is a thread-IR node or an index expression."""
         return self.spread(self.evaluate(node, frame), self.dims_of(node), dims, frame)
 
     def nodes(self, node: Node, dims: Sequence[Dim], frame: Frame) -> list[Node]:
+        """As `values`, with every register as a thread-IR node."""
         return [self.index.node(value) for value in self.values(node, dims, frame)]
 
     def exprs(self, node: Node, dims: Sequence[Dim], frame: Frame) -> list[Expr]:
+        """As `values`, with every register as an index expression."""
         return [self.index.expr(value) for value in self.values(node, dims, frame)]
 
     def indices(self, node: Node, dims: Sequence[Dim], frame: Frame) -> list[Expr]:
@@ -222,11 +243,11 @@ class Context:
         return [value if isinstance(value, Expr) else self.index.name(value, low.low, high.high) for value in values]
 
     def count(self, dims: Iterable[Dim], frame: Frame) -> int:
-        """The registers that a value over `dims` takes."""
+        """How many registers a value over `dims` takes."""
         return math.prod(len(frame[dim].offsets) for dim in dims)
 
     def inside(self, tile: Tile) -> list[Guard]:
-        """For each register, that it does not overhang the end."""
+        """For each register of a tile, the guard that its position lies within the tile's stretch."""
         if tile.guards is not None:
             return tile.guards
         less, floor = self.index.less, tile.stretch.floor
@@ -236,7 +257,10 @@ class Context:
         ]
 
     def present(self, along: Iterable[Dim], dims: Sequence[Dim], frame: Frame) -> list[Guard]:
-        """For each register over `dims`, that its position exists along the dimensions `along`."""
+        """For each register over `dims`, the guard that its position exists along the dimensions `along`.
+
+        In a hull, that includes lying within the element's own span.
+        """
         _check_apart(dims, frame)
         columns: list[Sequence[Guard]] = [[()] * self.count(dims, frame)]
         for dim in along:
@@ -250,7 +274,7 @@ class Context:
         return [both(*guards) for guards in zip(*columns, strict=True)]
 
     def ready(self, roots: Iterable[Node], bound: Iterable[Dim]) -> Iterator[Node]:
-        """The last values on the way to `roots` that need no dimensions but those `bound`."""
+        """Yields the values nearest to `roots` that can be computed with only the dimensions `bound`."""
         outermost = frozenset(bound)
         pending = [(root, outermost) for root in roots][::-1]
         seen = set()
@@ -268,14 +292,17 @@ class Context:
                 pending += [(operand, inside) for operand in inputs(node)[::-1]]
 
     def hoist(self, roots: Iterable[Node], frame: Frame, varying: Container[Dim] = ()) -> None:
-        """Evaluates, ahead of a loop, what `roots` need that will not change in it and lacks the `varying`."""
+        """Evaluates, ahead of a loop, the values that `roots` need and that will not change in it.
+
+        Values that have any of the dimensions `varying` are left for later too.
+        """
         for node in self.ready(roots, (dim for dim in frame if dim not in varying)):
             if node.op != "param":
                 self.evaluate(node, frame)
 
 
 def _spelled_length(value: Expr) -> int:
-    return sum(len(atom.text) + 16 for monomial, _ in value.terms for atom in monomial)
+    return sum(len(atom.text) + _ATOM_LENGTH for monomial, _ in value.terms for atom in monomial)
 
 
 def _check_apart(dims: Sequence[Dim], frame: Frame) -> None:

@@ -1,4 +1,8 @@
-"""Lowers one stage under one schedule to a dispatch, or to several if it reaches more than the bindings hold."""
+"""Lowers one stage under one schedule to a dispatch. This is the way into lowering.
+
+A stage takes several dispatches if its schedule treats the border apart, or if it reaches more memory than one shader's
+bindings hold.
+"""
 
 import math
 from collections import Counter
@@ -37,7 +41,10 @@ _HANDLERS: dict[str, Handler] = {
 _MOST_HALVINGS = 6
 """A stage is cut into at most 64 sections."""
 _SAFE_STEPS = 16384
-"""Well below what a driver that cuts loops allows, since pointwise ops have short loops of their own."""
+"""The most rounds that a thread's loops can take with no check, on a driver that cuts loops short.
+
+It is well below that driver's limit, since some pointwise ops have short loops of their own.
+"""
 _CUT_LOOP = Fault(
     "this driver ends a thread's loops after about 65,535 rounds in all, and the kernel needs more",
     None,
@@ -67,7 +74,10 @@ def lower(planning: PlanningState, stage: Stage, schedule: Schedule, name: str) 
     lowered = Lowered(schedule)
 
     def add_region(region: Region, suffix: str) -> None:
-        """Workgroups never wait for each other, so any run of them can be a dispatch."""
+        """Adds a dispatch for some workgroups, or one for each half of them if they need too many bindings.
+
+        Workgroups never wait for each other, so any run of them can be a dispatch.
+        """
         context, grid = _emit(planning, stage, schedule, region, f"{name}_{suffix}" if suffix else name)
         shader = _shader(context)
         if needed_shared_bytes(shader) > planning.target.limits.shared_bytes:
@@ -89,6 +99,7 @@ def lower(planning: PlanningState, stage: Stage, schedule: Schedule, name: str) 
 
 
 def _add_dispatch(lowered: Lowered, context: Context, shader: Shader, grid: Grid, continues: bool) -> None:
+    """Estimates a shader's time, and adds it to `lowered` as a dispatch."""
     planning, stage = context.planning, context.stage
     homes = [planning.placement[tensor] for tensor in (*stage.reads, *stage.writes, *stage.redirected.values())]
     share = grid.busy_share()
@@ -105,7 +116,10 @@ def _add_dispatch(lowered: Lowered, context: Context, shader: Shader, grid: Grid
 
 
 def _middle(section: range, counts: list[Expr]) -> int:
-    """A cut between whole rows of tiles if there is one, since a section across two rows may reach all of both."""
+    """The workgroup at which to cut a section in two. `counts` has the workgroups along each dimension.
+
+    It prefers a cut between whole rows of tiles, since a section across two rows may reach all the memory of both.
+    """
     rows = (product(counts[d + 1 :]).constant for d in range(len(counts)))
     cuts = ((section.start + section.stop + row) // (2 * row) * row for row in rows)
     return next(cut for cut in cuts if cut in section[1:])
@@ -136,7 +150,11 @@ def _emit(planning: PlanningState, stage: Stage, schedule: Schedule, region: Reg
 
 
 def _watch_loops(context: Context) -> None:
-    """Raises a fault if the driver has cut this thread's loops. Then it also cuts this one, of two unknown rounds."""
+    """Emits a check that raises a fault if the driver has cut this thread's loops short.
+
+    The check is one more loop, of two rounds that the driver cannot foresee. A thread that has used up its allowance
+    does not finish that either.
+    """
     emitter = context.emitter
     two = emitter.convert(
         emitter.op("min", emitter.op("add", emitter.pure("uniform", u32, name=FAULT_BASE), 1), 2), i32
@@ -148,7 +166,7 @@ def _watch_loops(context: Context) -> None:
 
 
 def _rearrange(context: Context, body: Block) -> None:
-    """Gives the code the form from which drivers make the best. It needs the body to be pruned, and leaves it so."""
+    """Gives the code the form that drivers compile best. It needs the body to be pruned, and leaves it so."""
     if any(map(is_self_paced, context.stage.nodes)):
         fold_conditions(body)
         prune(body)

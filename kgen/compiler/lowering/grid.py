@@ -17,16 +17,20 @@ from kgen.ir.tensor import indices
 
 
 class Region(NamedTuple):
-    """The workgroups that one dispatch of a stage has."""
+    """Says which of a stage's workgroups one dispatch has."""
 
     section: range | None = None
-    """Their numbers, if they are only a run of them all."""
+    """The numbers of the workgroups, or None for all of them."""
     is_border: bool = False
-    """If the schedule takes its border apart: whether they are that, or the rest."""
+    """Whether they are those on the border or the rest, if the schedule treats its border apart."""
 
 
 class Grid:
-    """Numbers the workgroups of a region, row-major over their tiles."""
+    """Numbers the workgroups of a region, row-major over their tiles.
+
+    For 100 by 100 points in tiles of 32 by 32, there are 4 by 4 workgroups, and number 6 has the tile at row 32 and
+    column 64.
+    """
 
     def __init__(self, context: Context, region: Region) -> None:
         section = region.section
@@ -42,7 +46,7 @@ class Grid:
         self._is_folded = self.groups.high > most
         if self._is_folded:
             is_power_of_two = self.groups.literal and self.groups.constant.bit_count() == 1
-            rows = ceil_div(self.groups, 1 << most.bit_length() - 1 if is_power_of_two else most)
+            rows = ceil_div(self.groups, 1 << (most.bit_length() - 1) if is_power_of_two else most)
             self.sides = ceil_div(self.groups, maximum(rows, 1)), rows
         for dim, count in zip(self._tiles, self.counts, strict=True):
             context.index.call(count, f"{dim}_tiles", is_checked=True)
@@ -50,6 +54,7 @@ class Grid:
         context.index.call(self.sides[0], "grid_width", is_checked=True)
 
     def _count(self, dim: Dim, size: int) -> Expr:
+        """The workgroups along a dimension, for tiles of `size`. Without its border, it has one fewer at each end."""
         if dim.extent is None:
             return ceil_div(Expr(dim.points), size)  # Enough for the typical length.
         return dim.extent // size - 2 if dim in self._inset else ceil_div(dim.extent, size)
@@ -114,7 +119,7 @@ class Grid:
             name_positions(context, tile)
 
     def _number(self) -> Expr:
-        """This workgroup's number. Those that only fill the last row of a folded grid end here."""
+        """Emits this workgroup's number. Workgroups that only fill the last row of a folded grid exit here."""
         context, emitter, index = self._context, self._context.emitter, self._context.index
         number = emitter.builtin("group_x")
         if self._is_folded:
@@ -123,6 +128,7 @@ class Grid:
                 emitter.add("exit_if", None, emitter.op("le", index.node(self.groups), number))
         if sum(count != 1 for count in self.counts) > 1:
             number.role = "group"
+        # The estimate follows the workgroup in the middle of the grid, as the most typical.
         middle = 0
         for count in map(context.planning.typical, self.counts):
             middle = middle * count + (count - 1) // 2

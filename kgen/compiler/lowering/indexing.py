@@ -1,4 +1,8 @@
-"""Turns index expressions and their comparisons into thread IR."""
+"""Turns index expressions and their comparisons into thread IR.
+
+Addresses are worked out as `Expr`s, whose ranges and divisors are known, and become instructions only when an access
+needs them. That is how a guard such as `i < n` vanishes when it can be proved, and how a load is known to be aligned.
+"""
 
 import functools
 import math
@@ -28,11 +32,17 @@ Value = Node | Expr
 """An i32 stays an expression for as long as it can, since only those can be proved in range or aligned."""
 
 Guard = tuple[Node, ...]
-"""Conditions that must all hold. They are kept apart so that equal guards can be told."""
+"""Conditions that must all hold, so the empty guard always does.
+
+They are not joined, so that guards can be compared.
+"""
 
 
 _EXACT_IN_FLOATS = 2**19
-"""`(a + 0.5) / b` is at least `0.5 / b` from a whole number. Below this `a`, that is eight ulps or more."""
+"""Below this `a`, `a // b` can be computed in floats, by truncating `(a + 0.5) * (1 / b)`.
+
+That quotient is at least `0.5 / b` from a whole number, which is then eight units in the last place or more.
+"""
 
 
 def both(*guards: Guard) -> Guard:
@@ -41,7 +51,7 @@ def both(*guards: Guard) -> Guard:
 
 
 def _divisions(value: Expr) -> int:
-    """How many distinct divisions by uniforms it takes."""
+    """How many distinct divisions by uniforms an expression takes."""
     found, pending = set(), [value]
     while pending:
         for atom in (atom for monomial, _ in pending.pop().terms for atom in monomial):
@@ -52,7 +62,10 @@ def _divisions(value: Expr) -> int:
 
 
 class Indexer:
-    """Emits expressions and comparisons, each once. A variable that it has not named itself is a uniform."""
+    """Emits index expressions and their comparisons, each only once.
+
+    A variable in an expression is either one that `name` made for a thread-IR node, or else a uniform.
+    """
 
     def __init__(self, emitter: Emitter, numerics: Numerics, shader_name: str) -> None:
         self._emitter, self._numerics, self._shader_name = emitter, numerics, shader_name
@@ -103,9 +116,11 @@ class Indexer:
         return node
 
     def expr(self, value: Value) -> Expr:
+        """A value as an index expression."""
         return value if isinstance(value, Expr) else self.name(value)
 
     def node(self, value: Value | int) -> Node:
+        """A value as a thread-IR node, which is emitted unless it already has been."""
         if isinstance(value, Node):
             return value
         value, emitter = as_expr(value), self._emitter
@@ -139,7 +154,11 @@ class Indexer:
         return total
 
     def share(self, values: Collection[Expr]) -> None:
-        """Prepares the nodes of addresses that lie uniform strides apart, so that each costs just one more sum."""
+        """Emits addresses that lie uniform strides apart in such a way that each costs just one more addition.
+
+        For `base + stride`, `base + 2 * stride` and so on, `base` is computed once, and the multiples do not change in
+        a loop.
+        """
         distinct = list(dict.fromkeys(value.terms for value in values))
         common = set(distinct[0]).intersection(*distinct)
         splits: dict[Terms, list[Terms]] = {terms: [(), (), ()] for terms in distinct}
@@ -156,14 +175,20 @@ class Indexer:
                 )
 
     def _age(self, atom: Atom) -> int:
-        """When an atom's newest variable was named: 0 for uniforms, and most for the innermost counter."""
+        """How late an atom's newest variable was named.
+
+        It is 0 for uniforms, and greatest for the innermost counter.
+        """
         if atom not in self._ages:
             inner = [self._age(a) for operand in atom.operands for a in operand.variables()]
             self._ages[atom] = int(atom.text[1:]) if atom.text in self._nodes else max(inner, default=0)
         return self._ages[atom]
 
     def _factored(self, terms: Terms) -> Iterator[tuple[Monomial, int, Expr | None]]:
-        """Gathers terms that differ only in their uniforms, so that a stride which is a polynomial is computed once."""
+        """Gathers terms that differ only in their uniforms, so that a stride which is a polynomial is computed once.
+
+        So `i * n + 2 * i` becomes `i * (n + 2)`. Yields each term as a monomial, a coefficient and maybe such a factor.
+        """
         groups: dict[Monomial, list[tuple[Monomial, int]]] = {}
         for monomial, coefficient in terms:
             moving = tuple(atom for atom in monomial if self._age(atom))
@@ -219,7 +244,11 @@ class Indexer:
         return by_host or self._emitter.op("max", self.node(divisor), 1)
 
     def _quotient(self, dividend: Expr, divisor: Node) -> Node:
-        """Emits a division. GPUs have none: drivers make a product of one by a constant, and 15 steps of others."""
+        """Emits a division of numbers that are not negative.
+
+        GPUs have no instruction for it. A driver turns a division by a constant into a multiplication, but any other
+        takes about 15 steps, so a small dividend goes through floats instead.
+        """
         emitter, node = self._emitter, self.node(dividend)
         if divisor.op != "const" and dividend.high < _EXACT_IN_FLOATS:
             reciprocal = emitter.op("div", 1.0, emitter.convert(divisor, f32))
@@ -253,6 +282,7 @@ class Indexer:
         return (self._emitter.op("lt", self.node(left), self.node(right)),)
 
     def within(self, index: Expr, extent: Expr) -> Guard:
+        """The guard `0 <= index < extent`."""
         return self.less(-1, index) + self.less(index, extent)
 
     def condition(self, guard: Guard) -> Node | None:
@@ -260,9 +290,11 @@ class Indexer:
         return self.join("and", guard) if guard else None
 
     def holds(self, guard: Guard) -> Node:
+        """A guard as one node, which is the constant True for the empty guard."""
         return self.condition(guard) or self._emitter.const(True, boolean)
 
     def join(self, op: str, conditions: Iterable[Node]) -> Node:
+        """Joins conditions with "and" or "or", leaving out repeats."""
         return functools.reduce(lambda a, b: self._emitter.op(op, a, b), dict.fromkeys(conditions))
 
     def either(self, guards: Iterable[Guard]) -> Guard:
@@ -273,7 +305,11 @@ class Indexer:
         return (*common, self.join("or", map(self.holds, rests))) if all(rests) else common
 
     def masked(self, value: Node, guard: Guard, otherwise: Node) -> Node:
-        """`value` where the guard holds. It is selected and never multiplied, since the rest may be NaN."""
+        """`value` where the guard holds, and else `otherwise`.
+
+        It selects and never multiplies by 0, since a masked value may be NaN. A guarded load gives 0 already, and needs
+        no select.
+        """
         is_zero = otherwise.op == "const" and str(otherwise.attrs["value"]) in ("0", "0.0", "False")
         if is_zero and set(guard) <= set(self._emitter.recall(("zero unless", value)) or ()):
             return value

@@ -1,4 +1,7 @@
-"""The user's loops, with their carried values in variables."""
+"""Lowers the user's loops, with their carried values in variables.
+
+A loop with no stores runs when one of its results is first needed. `statements` runs those that have stores.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,7 +21,10 @@ from kgen.ir.thread import is_shared
 from kgen.ir.types import boolean, i32, u32
 
 _ROUNDS_A_VOTE = 256
-"""A power of two. A vote costs about as much as a reduction, so this makes it free."""
+"""How often the threads of a shared loop ask each other whether any has raised a fault. It is a power of two.
+
+A vote costs about as much as a reduction, so at this rate it is as good as free.
+"""
 
 
 def result(context: Context, node: Node, frame: Frame) -> Sequence[Value]:
@@ -40,7 +46,10 @@ def result(context: Context, node: Node, frame: Frame) -> Sequence[Value]:
 
 
 def run_loop(context: Context, loop: Node, frame: Frame, effects: Callable[[Frame], None] | None = None) -> None:
-    """Runs the loop for each carried value whose dimensions are bound. `effects` emits the stores of a round."""
+    """Emits a loop, and remembers the final registers of its carried values.
+
+    It computes only the carried values whose dimensions the frame has. `effects` emits the stores of one round.
+    """
     whole = Sweep(context, context.dims.of(held_axes(loop)), (), frame, ())
     if whole.loops:
         raise Unfit("a carried value does not fit in registers")
@@ -83,7 +92,7 @@ def _runnable(context: Context, loop: Node, frame: Frame) -> list[int]:
 
 
 def _next(context: Context, loop: Node, position: int, frame: Frame) -> list[Node]:
-    """A carried value after this round. An element whose span misses the chunk keeps what it had."""
+    """The registers of a carried value after this round. An element whose span misses the chunk keeps what it had."""
     param = carried(loop)[position]
     dims = context.dims_of(param)
     values = context.nodes(next_values(loop)[position], dims, frame)
@@ -100,7 +109,10 @@ def _next(context: Context, loop: Node, position: int, frame: Frame) -> list[Nod
 
 
 def _rounds(context: Context, low: Expr, high: Expr, step: int) -> Expr:
-    """The rounds of a range. The distance between two i32 needs all 32 bits, so a long one is divided unsigned."""
+    """How many rounds a range takes.
+
+    The distance between two i32 may need all 32 bits, so a long one is divided as an unsigned number.
+    """
     rounds, emitter = ceil_div(maximum(high, low) - low, step), context.emitter
     if step == 1 or max(high.high, high.high - low.low, -low.low) + step <= INT_MAX:
         return rounds
@@ -111,6 +123,7 @@ def _rounds(context: Context, low: Expr, high: Expr, step: int) -> Expr:
 
 
 def _range(context: Context, loop: Node, frame: Frame, begin_round: Callable[[Frame], None]) -> Iterator[Frame]:
+    """Opens the loop of a `range`, and yields the frame of its body."""
     counter, step = loop.body.params[0], loop.attrs["step"]
     start, stop = own_bounds(context, loop.args[:2], frame)
     rounds = _rounds(context, *((start, stop) if step > 0 else (stop, start)), abs(step))
@@ -137,7 +150,10 @@ def _range(context: Context, loop: Node, frame: Frame, begin_round: Callable[[Fr
 
 
 def _watched_flag(context: Context, loop: Node, frame: Frame) -> Node | None:
-    """The flag by which a thread leaves a range early. It cannot while others may need it for a reduction."""
+    """The carried flag by which a thread may leave a range early, which is how a `break` is held in the tensor IR.
+
+    Returns None if there is none, or if other threads may still need this one for a reduction.
+    """
     flag = running_flag(loop)
     if flag is None or not all(dim in frame for dim in context.dims_of(flag)):
         return None
@@ -157,10 +173,11 @@ def _count_with_breaks(
         emitter.add("break_if", None, emitter.op("le", stop, number))
         emitter.set(counter, emitter.op("add", number, 1))
         yield context.index.name(number, 0, min(rounds.high, INT_MAX) - 1)
-        _leave_if_lost(context, emitted)
+        _leave_after_fault(context, emitted)
 
 
 def _tiles(context: Context, loop: Node, frame: Frame, begin_round: Callable[[Frame], None]) -> Iterator[Frame]:
+    """Opens the loop of a `kg.tiles`, and yields the frame of its body. That may be two loops, one after the other."""
     (dim,) = context.dims.of(bound_axes(loop))
     sweep = Sweep(context, [dim], loop.args[:1], frame, context.dims_of(loop.args[0]))
     # Beside matrix units, masks are a large part of the work.
@@ -170,6 +187,7 @@ def _tiles(context: Context, loop: Node, frame: Frame, begin_round: Callable[[Fr
 
 
 def _while(context: Context, loop: Node, frame: Frame, begin_round: Callable[[Frame], None]) -> Iterator[Frame]:
+    """Opens the loop of a `while`, and yields the frame of its body."""
     condition, emitter = loop.body.results[0], context.emitter
     dims = context.dims_of(condition)
     if context.count(dims, frame) > 1:
@@ -183,15 +201,15 @@ def _while(context: Context, loop: Node, frame: Frame, begin_round: Callable[[Fr
         emitter.add("break_if", None, emitter.op("not", holds))
         yield frame
         if is_shared(emitted) and _can_fail(context):
-            _leave_together_if_lost(context, rounds)
-        _leave_if_lost(context, emitted)
+            _leave_together_after_fault(context, rounds)
+        _leave_after_fault(context, emitted)
 
 
 def _can_fail(context: Context) -> bool:
     return any("fault" in node.attrs for node in context.stage.nodes)
 
 
-def _leave_together_if_lost(context: Context, rounds: Node) -> None:
+def _leave_together_after_fault(context: Context, rounds: Node) -> None:
     """Ends a shared loop if any thread of the workgroup has raised a fault. They ask each other only now and then."""
     emitter, workgroup = context.emitter, context.workgroup
     count, is_lost = emitter.op("add", emitter.get(rounds), 1), emitter.var(emitter.const(False, boolean), "lost")
@@ -205,8 +223,11 @@ def _leave_together_if_lost(context: Context, rounds: Node) -> None:
     emitter.add("break_if", None, emitter.get(is_lost))
 
 
-def _leave_if_lost(context: Context, emitted: Node) -> None:
-    """Ends a loop in the threads whose data might never end it, unless other threads would wait for them there."""
+def _leave_after_fault(context: Context, emitted: Node) -> None:
+    """Makes a thread leave a loop once it has raised a fault, since its data might never end the loop.
+
+    It emits nothing for a shared loop, where other threads would wait for that one.
+    """
     if is_shared(emitted) or not _can_fail(context):
         return
     context.emitter.add("break_if", None, context.emitter.get(context.has_failed))
@@ -214,7 +235,9 @@ def _leave_if_lost(context: Context, emitted: Node) -> None:
     nodes = []
     for node in emitted.body.nodes:
         raises = node.op == "if" and any(x.op == "set" and x.args[0] is context.has_failed for x in node.body.nodes)
-        nodes += [node, Node("break_if", None, node.args)] if raises else [node]
+        nodes.append(node)
+        if raises:
+            nodes.append(Node("break_if", None, node.args))
     emitted.body.nodes = nodes
 
 

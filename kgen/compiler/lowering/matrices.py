@@ -1,4 +1,8 @@
-"""Multiplies tiles on cooperative matrices."""
+"""Multiplies tiles on matrix units, which Vulkan calls cooperative matrices.
+
+A unit computes `c += a @ b` for small fragments. This engine keeps a subgroup's part of the tile as a grid of `c`
+fragments, and for each slab adds the products of the `a` and `b` fragments that its panels give.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -29,6 +33,7 @@ def suits(context: Context, unit: MatrixUnit, left: Operand, right: Operand) -> 
 
 
 def _column_order(unit: MatrixUnit, bits: Bits) -> Permutation | None:
+    """The order of a tile's columns that matches the unit's fragments of totals, or None if none does."""
     return matching(fragment_bits(unit.c_map, "column", unit.c.columns), bits)
 
 
@@ -40,10 +45,10 @@ def can_hold(unit: MatrixUnit, left: Operand) -> bool:
 
 
 def _can_stream(unit: MatrixUnit, left: Operand) -> bool:
+    """Whether each lane can load its own elements of the left operand's fragments, in whole words."""
     depths = fragment_bits(unit.a_map, "column", unit.a.columns) if unit.a_map else ()
-    return agrees(unit.a_map, unit.a, left.side.bits, depths) and depths.count(None) >= bits_for(
-        4 // unit.operand.itemsize
-    )
+    holds_whole_words = depths.count(None) >= bits_for(4 // unit.operand.itemsize)
+    return holds_whole_words and agrees(unit.a_map, unit.a, left.side.bits, depths)
 
 
 def held(context: Context, unit: MatrixUnit, left: Operand, frame: Frame, guards: list[Guard]) -> dict[Corner, Node]:
@@ -151,6 +156,7 @@ class Matrices(Engine):
         return [total for right in self.operands[1:] for total in self._totals_of(right)]
 
     def _totals_of(self, right: Operand) -> list[Node]:
+        """Takes the totals of one product out of their fragments, as the registers of its tile."""
         emitter = self._context.emitter
         found: dict[int, Node] = {}
         for (row, column), own in self._layout.items():

@@ -1,4 +1,8 @@
-"""The two sides of a tiled product, and what an engine that multiplies them must offer."""
+"""The two operands of a tiled product, and what an engine that multiplies them must offer.
+
+In `kg.sum(a[m, k] * b[k, n], over=k)`, the left operand is `a[m, k]`, whose **side** is `m`. The right one is `b[k,
+n]`, whose side is `n`. The **depth** of both is `k`.
+"""
 
 import functools
 from abc import ABC, abstractmethod
@@ -21,7 +25,10 @@ from kgen.ir.types import DType
 
 @dataclass(eq=False)
 class Operand:
-    """A product of `factors`, as a matrix of `side` by `depth`. Along all other `dims` it has one position."""
+    """One operand of a product, seen as a matrix of `side` by `depth`. Its elements are the product of `factors`.
+
+    Along all its other `dims` it has one position.
+    """
 
     factors: tuple[Node, ...]
     side: Tile
@@ -38,13 +45,12 @@ class Operand:
         return f"{first.name or next(loaded, 'operand').partition('#')[0]}_tile"
 
     def source(self, context: Context) -> tuple[bool, int]:
-        """Whether memory is contiguous along the depth, and how many elements load together along the way it is."""
+        """Whether the operand is contiguous in memory along the depth, and how many of its elements load together."""
         nodes = surface(self.factors)
         moved = traffic(context.planning, nodes)
         along_depth = sum(moved[a] for a in self.depth.axes) > sum(moved[a] for a in self.side.dim.axes)
-        return along_depth, vector_length(
-            context.planning, context.dims, self.depth if along_depth else self.side.dim, nodes
-        )
+        contiguous = self.depth if along_depth else self.side.dim
+        return along_depth, vector_length(context.planning, context.dims, contiguous, nodes)
 
     def values(self, context: Context, frame: Frame, factors: Sequence[Node] = ()) -> list[Node]:
         """The operand in a frame, row-major over the registers of the side, then of the depth."""
@@ -67,6 +73,7 @@ class Panel(ABC):
     side_bits: Bits
     depth_bits: Bits
     item: tuple[DType, int]
+    """The element type and the width of its items in shared memory."""
     length = 0
     """The items of shared memory that it needs, in `slot`."""
     slot: Slot
@@ -77,13 +84,18 @@ class Panel(ABC):
 
 
 class Engine(ABC):
-    """Holds the accumulators of one product, or of several that have the same left operand."""
+    """A way of multiplying tiles. It holds the totals of one product, or of several with the same left operand.
+
+    `Slabs` drives it: it asks for a `panel` for each operand, and calls `multiply` for each slab, between `start` and
+    `finish`.
+    """
 
     operands: Sequence[Operand]
     """The left one, and then the right one of each product."""
     least_slab = 1
+    """The shortest slab that it can multiply."""
     shuns_guards = False
-    """It is so quick that guards on loads would slow it, and its code is short enough to stand twice."""
+    """Whether it is so quick that guards on loads would slow it. Its code must be short enough to be emitted twice."""
 
     @abstractmethod
     def panel(self, operand: Operand, slab: int) -> Panel | None:
@@ -99,9 +111,11 @@ class Engine(ABC):
 
     @abstractmethod
     def multiply(self, slab: int, first: Expr, exists: Callable[[Expr], Guard]) -> None:
-        """Adds one slab. The panel of a resident operand holds them all, and this one begins at `first`.
+        """Adds the product of one slab to the totals.
 
-        Panels hold zeros past the end, so only an engine for which those are not neutral asks if a position `exists`.
+        The panel of a resident operand holds the whole depth, in which this slab begins at `first`. Panels hold zeros
+        past the end of the depth, so only an engine for which zeros are not neutral needs to ask whether a position
+        `exists`.
         """
 
     @abstractmethod
@@ -110,7 +124,11 @@ class Engine(ABC):
 
 
 def deal_threads(context: Context, first: tuple[int, Iterable[int]], second: tuple[int, Iterable[int]]) -> list[Bits]:
-    """Bits for two tiles, each given as its size and the bits that must be registers. The first gets the lanes."""
+    """Shares the workgroup's thread bits between two tiles, and returns the bits of each.
+
+    Each tile is given as its size, and the places of the bits that must be register bits. The first tile gets the
+    lowest thread bits, so it should be the one along which memory is contiguous.
+    """
     sizes = bits_for(first[0]), bits_for(second[0])
     ours, theirs = ([(n, b) for b in range(sizes[n]) if b not in {*tile[1]}] for n, tile in enumerate((first, second)))
     # A square of registers shares the most index arithmetic, which matters where that divides by uniforms.

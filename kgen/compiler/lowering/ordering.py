@@ -1,15 +1,15 @@
-"""Lays out a finished shader's code where drivers do that badly themselves."""
+"""Rearranges a finished shader's code in the cases where drivers do that badly themselves."""
 
 from kgen.ir.nodes import Block, Node, walk
 from kgen.ir.thread import Buffer, has_effect
 from kgen.ir.types import i32
 
 _MOST_ROUNDS, _MOST_UNROLLED_NODES = 27, 2048
-"""Enough for the cells around a point in space, each with a short loop through what it holds."""
+"""The limits on unrolling. They allow the 27 cells around a point in space, each with a short loop of its own."""
 _DRIVERS_ROUNDS = 32
-"""Mesa unrolls no longer loop."""
+"""The longest loop that Mesa's drivers unroll."""
 _TIMELY = frozenset({"load", "get", "var", "shuffle", "matrix_load"})
-"""What these give depends on when they run."""
+"""The ops whose results depend on when they run, so that they cannot be moved."""
 
 
 def unroll_outer_loops(block: Block, guesses: dict[Node, float]) -> None:
@@ -18,7 +18,8 @@ def unroll_outer_loops(block: Block, guesses: dict[Node, float]) -> None:
     for node in block.nodes:
         if node.block:
             unroll_outer_loops(node.block, guesses)
-        if not (rounds := _rounds_to_unroll(node)):
+        rounds = _rounds_to_unroll(node)
+        if not rounds:
             nodes.append(node)
         for number in rounds:
             (counter,) = node.body.params
@@ -57,9 +58,10 @@ def _copied(block: Block, copies: dict[Node, Node], guesses: dict[Node, float]) 
 
 
 def keep_passes_rolled(body: Block, spare_words: int) -> None:
-    """Hides the length of each short loop that reads again what an earlier one did, if that is over `spare_words`.
+    """Stops a driver from unrolling a short loop that reads over `spare_words` of what an earlier loop read.
 
-    A driver would unroll both, find the loads equal, and keep a thread's whole part of the row in registers.
+    The driver would unroll both, find the loads equal, and keep a thread's whole part of the row in registers. So the
+    loop's length is hidden from it, by adding a zero that it cannot see through.
     """
     for node in body.nodes:
         if node.block:

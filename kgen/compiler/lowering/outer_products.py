@@ -1,4 +1,8 @@
-"""Multiplies tiles on the ordinary arithmetic units, as unrolled outer products of vectors from shared memory."""
+"""Multiplies tiles on the ordinary arithmetic units, as unrolled outer products of vectors from shared memory.
+
+If a thread holds 4 rows by 4 columns of totals, then for each position of the depth it loads 4 numbers of each operand
+and does 16 multiply-adds.
+"""
 
 import itertools
 from collections.abc import Callable
@@ -25,7 +29,11 @@ _Items = list[tuple[Expr, list[int]]]
 
 
 class _VectorPanel(Panel):
-    """One row for each position of the depth. An item holds the positions of the reader's two lowest register bits."""
+    """An operand's slab in shared memory, with one row for each position of the depth.
+
+    An item holds up to four positions of the side that one thread multiplies, so that it reads them in one access. Rows
+    are padded, so that the threads which write them together fall in different banks.
+    """
 
     def __init__(self, context: Context, operand: Operand, slab: int, dtype: DType) -> None:
         self._context, self._reader, size = context, operand.side.bits, operand.side.size
@@ -47,6 +55,7 @@ class _VectorPanel(Panel):
         self.length = self._row(Expr((1 << len(self.depth_bits)) - 1)).constant + self._pitch
 
     def _row(self, depth: Expr) -> Expr:
+        """The index of the first item of the row for a position of the depth."""
         return depth * self._pitch + depth // self._run * self._padding
 
     def _items(self, bits: Bits) -> _Items:
@@ -65,9 +74,8 @@ class _VectorPanel(Panel):
         zero, depths = emitter.const(0, self.item[0]), register_offsets(self.depth_bits)
         values = [context.index.masked(value, guard, zero) for value, guard in zip(values, guards, strict=True)]
         first = thread_offset(context.workgroup.thread, self.depth_bits)
-        with emitter.when(
-            context.index.condition(context.workgroup.leads({*thread_bits(self.side_bits + self.depth_bits)}))
-        ):
+        writers = context.workgroup.leads({*thread_bits(self.side_bits + self.depth_bits)})
+        with emitter.when(context.index.condition(writers)):
             for item, members in self._items(self.side_bits):
                 for n, depth in enumerate(depths):
                     vector = emitter.vector([values[register * len(depths) + n] for register in members])
@@ -80,7 +88,10 @@ class _VectorPanel(Panel):
 
 
 class OuterProducts(Engine):
-    """The engine of the ordinary arithmetic units. With `joins`, it reduces pairs in place of products."""
+    """The engine of the ordinary arithmetic units.
+
+    With `joins`, each pair goes through those ops in place of a multiplication, as in a sum of `abs(a - b)`.
+    """
 
     def __init__(self, context: Context, node: Node, left: Operand, right: Operand, joins: tuple[Node, ...]) -> None:
         self._context, self._node, self.operands, self._joins = context, node, (left, right), joins
@@ -121,6 +132,7 @@ class OuterProducts(Engine):
             self._context.emitter.set(variable, total)
 
     def _added(self, a: Node, b: Node, total: Node) -> Node:
+        """A total with the term of one pair added in."""
         context, emitter = self._context, self._context.emitter
         if self._joins:
             known: dict[Node, Value] = {self.operands[0].factors[0]: a, self.operands[1].factors[0]: b}

@@ -1,4 +1,9 @@
-"""Reductions follow the bits of their tiles: registers fold, then threads exchange."""
+"""Lowers reductions. Each thread first folds its own registers, and then the threads combine their results.
+
+For example, 64 threads may sum a row of 1,024 in tiles of 256. Each thread adds up its 4 registers of each of the 4
+chunks. Then there is one exchange for each of the 6 thread bits, or for up to three of them at a time through shared
+memory. Every thread ends with the whole sum.
+"""
 
 import functools
 import itertools
@@ -20,13 +25,15 @@ from kgen.ir.tensor import Tensor, bound_axes, spans
 from kgen.ir.types import boolean, f32, i32
 
 _MOST_SIBLINGS = 7
+"""The most other reductions that share one's loop."""
 _SHORTEST_FACTORED = 8
+"""The fewest neighbouring terms from which a common factor is taken out."""
 _ROLES = {"sum": "total", "prod": "product", "max": "largest", "min": "smallest"}
 """What a shader's text calls the state of each kind of reduction, if not by the kind."""
 
 
 class Fold:
-    """Combines the states of one reduction. That is its value, or for argmax and argmin, a key and a position."""
+    """Combines the states of one reduction. A state is its value, or for argmax and argmin, a key and a position."""
 
     def __init__(self, context: Context, node: Node, is_brief: bool = False) -> None:
         """With `is_brief`, the arithmetic is too little to matter, and an extremum takes the form that reads best."""
@@ -42,7 +49,7 @@ class Fold:
             self.identity = (emitter.const(identity_of(self._op, node.dtype), node.dtype),)
 
     def key(self, value: Node) -> Node:
-        """Integers in the order of the values, where NaN wins and the two zeros tie."""
+        """An integer that sorts as a value does, for argmax and argmin. NaN always wins, and the two zeros tie."""
         emitter = self._context.emitter
         if self._source != f32:
             return emitter.select(value, 1, 0, i32) if self._source == boolean else value
@@ -54,6 +61,7 @@ class Fold:
         )
 
     def combine(self, a: State, b: State) -> State:
+        """Combines two states. Of two equal keys, the one at the earlier position wins."""
         emitter = self._context.emitter
         if not self.finds:
             value = self._context.numerics.apply(self._op, a[0].dtype, [a[0], b[0]], [a[0].dtype] * 2)
@@ -91,12 +99,17 @@ class Fold:
         return self.combine(earlier, self.tree(runs)) if earlier else self.tree(runs)
 
     def finish(self, state: State) -> Node:
+        """The result of a reduction, from its last state. An argmax or argmin of no terms gives 0."""
         emitter = self._context.emitter
         return emitter.select(emitter.op("eq", state[1], INT_MAX), 0, state[1]) if self.finds else state[0]
 
 
 def _factored(emitter: Emitter, terms: list[Node]) -> list[Node]:
-    """Products with the same sum. Neighbours of three factors that share one, such as a block's scale, become one."""
+    """Rewrites a list of products as a shorter one with the same sum, by taking out common factors.
+
+    In a quantised matrix, neighbouring terms `s * q * x` share their block's scale `s`. They become one, `s * sum(q *
+    x)`.
+    """
 
     def factors(term: Node) -> list[Node]:
         parts = term.args if term.op == "mul" else ()
@@ -204,7 +217,7 @@ def _needs(context: Context, node: Node) -> tuple[set[Node], set[Tensor]]:
 
 
 def _terms(context: Context, node: Node, fold: Fold, dims: tuple[Dim, ...], frame: Frame) -> list[tuple[Guard, State]]:
-    """For each register, that it is present, and its state."""
+    """For each register of a reduction's operand, the guard that it is present, and its state."""
     over = bound_axes(node)
     columns = [context.nodes(node.args[0], dims, frame)]
     if fold.finds:

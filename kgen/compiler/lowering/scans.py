@@ -1,8 +1,12 @@
-"""Scans, bit by bit: blocks of 1, 2, 4... positions each take in the total of the block before them.
+"""Lowers scans, one bit of the tile at a time.
 
+Blocks of 1, 2, 4... positions are joined in pairs, and the second of each pair takes in the total of the first. So a
+running sum of `[1, 2, 3, 4]` becomes `[1, 3] [3, 7]`, and then `[1, 3, 6, 10]`. A register bit joins blocks within a
+thread, and a thread bit takes an exchange.
 Absent positions come last, so they need no identity, and the user's function need not commute.
 """
 
+import itertools
 from collections.abc import Sequence
 
 from kgen.compiler.lowering.context import Context
@@ -17,7 +21,7 @@ from kgen.ir.tensor import bound_axes
 
 
 def scan(context: Context, node: Node, frame: Frame) -> list[Node]:
-    """The registers of each result in turn."""
+    """The registers of a scan. If it has several results, those of the first come first."""
     (dim,), emitter = context.dims.of(bound_axes(node)), context.emitter
     tile, scanner = frame[dim], _Scanner(context, node, dim)
     if tile.stretch.loose:
@@ -45,6 +49,7 @@ class _Scanner:
         self.dims = (*(other for other in context.dims_of(node) if other is not dim), dim)
 
     def combine(self, earlier: State, later: State) -> State:
+        """Applies the scan's function to two states."""
         context, block = self._context, self._node.body
         known: dict[Node, Value] = dict(zip(block.params, earlier + later, strict=True))
 
@@ -68,7 +73,7 @@ class _Scanner:
             self._context.emitter.set(variable, value)
 
     def chunk(self, frame: Frame) -> tuple[list[list[State]], list[State]]:
-        """The scan of each row of this chunk alone, and each row's total."""
+        """Scans each row of this chunk on its own. Returns the states of each row, and each row's total."""
         context, tile = self._context, frame[self._dim]
         operands = self._node.args[: len(self._node.body.results)]
         totals: list[State] = list(zip(*(context.nodes(value, self.dims, frame) for value in operands), strict=True))
@@ -81,7 +86,8 @@ class _Scanner:
                 blocks = [blocks[n] + [self.combine(totals[n], state) for state in blocks[n + 1]] for n in pairs]
                 totals = [self.combine(totals[n], totals[n + 1]) for n in pairs]
                 continue
-            crossed = next(context.workgroup.rounds(thread_bits(tuple(bits[: [*bits, None].index(None)]))))
+            leading = tuple(itertools.takewhile(lambda bit: bit is not None, bits))
+            crossed = next(context.workgroup.rounds(thread_bits(leading)))
             del bits[: len(crossed)]
             rank = thread_offset(context.workgroup.thread, crossed)
             # With a function that commutes, a shuffle's two copies need no sorting: only the partner's can be before.
@@ -96,7 +102,7 @@ class _Scanner:
         return blocks, totals
 
     def rescan(self, frame: Frame, like: list[State]) -> list[State]:
-        """Variables with the totals of all earlier chunks, for a scan that no loop carries along."""
+        """Scans all earlier chunks again, where no loop carries their totals along. Returns variables with those."""
         context, tile = self._context, frame[self._dim]
         carries = [tuple(context.emitter.var(value, "carry") for value in state) for state in like]
         earlier = (tile.base - tile.stretch.start) // tile.size

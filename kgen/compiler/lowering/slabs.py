@@ -1,10 +1,11 @@
-"""The loop of a tiled product.
+"""Emits the loop of a tiled product.
 
-Each operand is evaluated a slab at a time, in a layout that suits its source, and written to its panel. While one
-slab is multiplied, the loads of the next are in flight. There is one buffer and two barriers a slab: with two buffers
-and one barrier, NVIDIA's compiler makes the loop wait for its loads, and a product runs at half the speed.
-
-Beside matrix units, a guard on each load takes registers that the totals need, so the loop does without if it can.
+Each operand is evaluated a slab at a time, in a layout that suits its source, and written to its panel. While one slab
+is multiplied, the loads of the next are in flight. There is one buffer, with two barriers for each slab. With two
+buffers and one barrier, NVIDIA's compiler makes the loop wait for its loads, and a product runs at half the speed.
+Beside matrix units, a guard on each load takes registers that the totals need. So there the loop is **peeled**: the
+ragged slab at the end of the depth is loaded first, ahead of the loop, which then loads only whole slabs and needs no
+guards. A depth of 100 in slabs of 32 is taken in the order 96-99, 0-31, 32-63, 64-95.
 """
 
 import math
@@ -22,6 +23,7 @@ from kgen.compiler.scheduling.schedule import Unfit, bits_for
 from kgen.ir.index import INT_MAX, Expr, ceil_div, maximum, minimum
 from kgen.ir.nodes import Node
 from kgen.ir.tensor import bound_axes, spans
+from kgen.ir.types import divide_up
 
 
 class Slabs:
@@ -73,7 +75,7 @@ class Slabs:
                     workgroup.begin()
                 self._write({o: self._frame for o in self._panels if o.resident} | frames)
             if last.high > 0:
-                with context.repeating(-(-self._depth.covered // self._slab)):
+                with context.repeating(divide_up(self._depth.covered, self._slab)):
                     self._loop(last if self._peels else self._rounds)
             if last.high <= 0 or self._peels:
                 self._multiply(Expr(0))
@@ -89,21 +91,22 @@ class Slabs:
         return any(panel.length for panel in self._panels.values())
 
     def _has_step(self, step: Expr) -> Guard:
-        """That a position of the depth exists, counted from the start of a loop that is not peeled."""
+        """The guard that a position of the depth exists, counted from the start of a loop that is not peeled."""
         context, others = self._context, [dim for dim in self._over if dim is not self._depth]
         ends = (context.index.less(self._start + step, limit) for limit in self._limits)
         return both(*ends, *context.present(others, others, self._frame))
 
     def _named(self, number: Expr) -> Expr:
+        """A slab's number as a variable whose range is known."""
         index = self._context.index
         index.call(number, "next_slab")
         return index.name(index.node(number), 0, min(self._rounds.high, INT_MAX // self._slab) - 1)
 
     def _loop(self, rounds: Expr) -> None:
-        """Multiplies the slab in the panels, and replaces it.
+        """Emits the loop, each round of which multiplies the slab in the panels and replaces it with the next.
 
-        A peeled loop leaves the last multiplication to the code after it. The slab that overhangs came first, so it
-        fetches only whole ones. Any other loop fetches its last slab twice, which costs less than a branch.
+        A peeled loop leaves the last multiplication to the code after it. Any other loop fetches its last slab twice,
+        which costs less than a branch.
         """
         # NVIDIA's compiler schedules a streamed loop a fifth worse when it unrolls it.
         workgroup, rolled = self._context.workgroup, bool(self._context.schedule.streams)
@@ -138,9 +141,10 @@ class Slabs:
         return frames
 
     def _side(self, operand: Operand, panel: Panel) -> Tile:
-        """The operand's rows. Those past the end repeat the last that exist, and their totals go unused.
+        """The tile of an operand's side, in the layout that writes its panel.
 
-        That will not do for an operand with a loop in it, which may count the rows or lay them out afresh.
+        For an engine that shuns guards, rows past the end repeat the last that exist, and their totals go unused. That
+        will not do for an operand with a loop in it, which may count the rows or lay them out afresh.
         """
         side = operand.side.placed(panel.side_bits)
         if not self._engine.shuns_guards or any(node.op in HEAVY for node in surface(operand.factors)):
@@ -154,6 +158,7 @@ class Slabs:
         return replace(side, limits=(), listed=pulled_back(self._context, side, run))
 
     def _write(self, frames: dict[Operand, Frame]) -> None:
+        """Evaluates each operand in its frame, writes it to its panel, and waits for the other threads to do so."""
         for operand, frame in frames.items():
             guards = self._context.present(self._over, operand.dims, frame)
             self._panels[operand].write(operand.values(self._context, frame), guards)

@@ -1,4 +1,8 @@
-"""The statements of a stage, in an order that keeps the meaning of stores in place."""
+"""Emits the statements of a stage, in an order that keeps the meaning of stores in place.
+
+In `x[i] = x[i] / kg.sum(x[j], over=j)`, every thread must have finished reading `x` before any writes it. So the values
+of all the stores are evaluated first, then threads wait for each other if they must, and then they write.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -66,7 +70,10 @@ def _emit_phases(context: Context, frame: Frame) -> None:
 
 
 def _emit_stores(context: Context, stores: Sequence[Node], frame: Frame) -> None:
-    """Emits stores together. Those with only the grid's axes are evaluated before the others write, and write last."""
+    """Emits stores together, in a loop over any axes that they have beyond the grid's.
+
+    The stores with only the grid's axes are evaluated before the others write, and write last.
+    """
     grid, window = tuple(context.dims.grid), context.stage.window
     wide = [store for store in stores if store.axes - context.stage.grid]
     extra = context.dims.of(wide[0].axes - context.stage.grid) if wide else ()
@@ -92,6 +99,7 @@ def _emit_stores(context: Context, stores: Sequence[Node], frame: Frame) -> None
 def _write(
     context: Context, writes: list[Callable[[], None]], dims: Sequence[Dim], frame: Frame, to_storage: bool
 ) -> None:
+    """Emits prepared writes, after a barrier if other threads may still have to read what they overwrite."""
     stage = context.stage
     if writes and stage.reads & stage.writes:
         # Another thread may hold the same position, or have read it on the way to a reduction.
@@ -112,7 +120,7 @@ def _is_followed(context: Context, store: Node, loop: Node) -> bool:
 
 
 def _emit_loop(context: Context, loop: Node, frame: Frame) -> None:
-    """Each owner runs its own part of the loop, in the order that the user wrote."""
+    """Emits a loop that has stores. Each owner runs its own part of it, in the order that the user wrote."""
     kept = context.stage.grid | context.stage.statements[0].attrs["held"]
 
     def one_round(inner: Frame) -> None:

@@ -1,4 +1,8 @@
-"""Covers inner dimensions, a tile at a time."""
+"""Emits the loops that cover inner dimensions, a tile at a time.
+
+A sweep over 1,000 positions in tiles of 256 is a loop of 4 rounds, whose last chunk has 24 absent positions. A
+dimension that fits in one tile needs no loop.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -14,10 +18,14 @@ from kgen.compiler.scheduling.schedule import LANE_BITS, Bits, Unfit, bits_for, 
 from kgen.ir.index import INT_MAX, Expr, ceil_div
 from kgen.ir.nodes import Node
 from kgen.ir.tensor import bound_axes
+from kgen.ir.types import divide_up
 
 
 def stretch_of(context: Context, dim: Dim, span: Node | None, frame: Frame, together: bool) -> Stretch:
-    """What a loop over `dim` covers. With `together`, all threads take the same rounds if they can."""
+    """The positions that a loop over `dim` covers, within `span` if there is one.
+
+    With `together`, all threads take the same rounds if they can.
+    """
     if span is None:
         assert dim.extent is not None
         return Stretch(Expr(0), dim.extent, dim.extent)
@@ -38,7 +46,11 @@ def stretch_of(context: Context, dim: Dim, span: Node | None, frame: Frame, toge
 
 
 def _realigned(context: Context, dim: Dim, access: Node, frame: Frame) -> Stretch | None:
-    """A whole row, and before it the few positions back to where `access` has the start of a vector."""
+    """A stretch over a whole row that starts a little early, so that `access` can move aligned vectors.
+
+    If the row starts at address 6 and vectors have 4 elements, the stretch starts at position -2, which is address 4.
+    The positions before 0 are absent. Returns None if the thread has more than one row.
+    """
     others = [other for other in context.dims_of(access) if other is not dim]
     if dim.extent is None or not all(other in frame for other in others) or context.count(others, frame) > 1:
         return None
@@ -66,7 +78,7 @@ def own_bounds(context: Context, bounds: Sequence[Node], frame: Frame) -> tuple[
 
 
 def chunk_tile(context: Context, dim: Dim, bits: Bits, stretch: Stretch, number: Expr | None) -> Tile:
-    """One chunk of a stretch, or with no `number`, the only one."""
+    """The tile for chunk `number` of a stretch. With no number, the stretch has only one chunk."""
     trimmed = context.schedule.tile_length(dim) if dim is context.schedule.trimmed else None
     size = trimmed or 1 << len(bits)
     base = stretch.start if number is None else stretch.start + number * size
@@ -113,15 +125,17 @@ def chunk_numbers(context: Context, dim: Dim, stretch: Stretch, size: int) -> It
     rounds, typical = ceil_div(stretch.length, size), None if stretch.typical is None else stretch.typical / size + 0.5
     with (
         context.workgroup.count(rounds, f"{dim}_chunk", stretch.diverges, INT_MAX // size, typical=typical) as number,
-        context.repeating(-(-dim.covered // size)),
+        context.repeating(divide_up(dim.covered, size)),
     ):
         yield number
 
 
 class Sweep:
-    """Loops over `dims`, within `spans`, around what uses the dimensions `beside` of a frame.
+    """Loops over the dimensions `dims`, within their `spans`.
 
-    A dimension whose span is the chunk of a `tiles` loop is already bound, and stays as it is.
+    The code inside also uses the dimensions `beside` of the frame, so the sweep keeps off their thread bits. With
+    `serial`, it uses no bits at all, and takes one position a round. A dimension whose span is the chunk of a `tiles`
+    loop is already bound, and stays as it is.
     """
 
     def __init__(
@@ -169,7 +183,11 @@ class Sweep:
         return any(map(self._loops_over, self._fresh))
 
     def phases(self, roots: Sequence[Node], together: bool = False, splits: bool = False) -> Iterator[Frame]:
-        """As `run`. If it `splits` a long loop, the first frame is that of the chunks which need no masks."""
+        """Yields the frame inside the loops, as `run` does.
+
+        With `splits`, a long loop is cut into several, most of whose chunks need no masks. It then yields once for
+        each, and the caller emits the body each time.
+        """
         parts: Sequence[Stretch | None] = self._parts(together) if splits else []
         for part in parts or [None]:
             with self.run(roots, together, part) as frame:
@@ -192,7 +210,10 @@ class Sweep:
 
     @contextmanager
     def run(self, roots: Sequence[Node], together: bool = False, part: Stretch | None = None) -> Iterator[Frame]:
-        """Gives the frame inside the loops. `roots` are what will be evaluated there."""
+        """Opens the loops, and gives the frame inside them.
+
+        `roots` are what will be evaluated there. The parts of them that do not change are evaluated ahead of each loop.
+        """
         context, frame = self._context, dict(self._frame)
         scanned = context.dims.of(a for node in surface(roots) if node.op == "scan" for a in bound_axes(node))
 

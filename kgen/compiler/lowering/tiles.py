@@ -1,4 +1,11 @@
-"""A tile: the positions along one dimension that a workgroup holds at one time."""
+"""Tiles: the positions along one dimension that a workgroup holds at one time.
+
+A tile's **bits** say which thread and which register holds each position. They have an entry for each bit of a
+position, from the lowest up. An entry is None if that bit comes from the number of the register, and `n` if it is bit
+`n` of the thread's number.
+So the bits `(None, None, 0, 1, None)` describe a tile of 32 positions, in which each of 4 threads has 8 registers.
+Thread 0 holds the positions 0 to 3 and 16 to 19, and thread 1 holds 4 to 7 and 20 to 23.
+"""
 
 from __future__ import annotations
 
@@ -22,11 +29,11 @@ class Stretch:
     stop: Expr
     span: Node | None = None
     loose: bool = False
-    """It covers the span of every element of the workgroup, so each must still be masked by its own."""
+    """Whether it is a hull, which covers the spans of all the workgroup's elements. Each must be masked by its own."""
     diverges: bool = False
-    """Threads do not agree on it, so they cannot wait for each other inside."""
+    """Whether threads may disagree on it, so that they cannot wait for each other inside the loop."""
     ends_evenly: bool = True
-    """No position that it covers is absent."""
+    """Whether `start + length` is at most `stop`, so that `stop` needs no test of its own."""
     shared: Expr | None = None
     """If it is loose: how many of its first positions every element has, where that is known."""
     floor: Expr | None = None
@@ -37,7 +44,7 @@ class Stretch:
     """A guess at its length, if that is data."""
 
     def limits(self, size: int) -> tuple[Expr, ...]:
-        """What a position must be below, when the stretch is taken `size` at a time."""
+        """The numbers that a position must be below to exist, when the stretch is taken `size` at a time."""
         fills = self.length.divisible_by(size) and (self.length.low > 0 or self.length.high > size)
         overhang = () if fills else (self.start + self.length,)
         return overhang if self.ends_evenly else (*overhang, self.stop)
@@ -54,11 +61,11 @@ class Tile:
     stretch: Stretch
     limits: tuple[Expr, ...]
     is_whole: bool = False
-    """There is no other chunk."""
+    """Whether it is the only chunk of its stretch."""
     listed: list[Expr] | None = None
     """Its positions, if they follow no pattern of bits. Nothing can reduce or scan along such a tile."""
     guards: list[tuple[Node, ...]] | None = None
-    """Where each of those exists, if `limits` cannot say."""
+    """The guard that each listed position exists, if `limits` cannot say."""
     held: int | None = None
     """How many registers are in use, if the others would be absent in every thread."""
     trimmed: int | None = None
@@ -73,10 +80,12 @@ class Tile:
 
     @functools.cached_property
     def offsets(self) -> list[int]:
+        """For each register, how far its position is from that of the thread's first."""
         return register_offsets(self.bits, self.size)[: self.held]
 
     @functools.cached_property
     def positions(self) -> list[Expr]:
+        """For each register, its position along the dimension."""
         first = self.base + thread_offset(self.thread, self.bits)
         return self.listed or [first + offset for offset in self.offsets]
 
@@ -88,14 +97,14 @@ class Tile:
         return self._coordinates[axes]
 
     def coordinate(self, position: Expr, axes: tuple[Axis, ...]) -> Expr:
-        """Likewise, for one position."""
+        """The row-major index of one position along some neighbouring axes of the dimension."""
         fused = self.dim.axes
         after = fused[fused.index(axes[-1]) + 1 :]
         index = position // length_of(after) if after else position
         return index if axes[0] is fused[0] else index % length_of(axes)
 
     def placed(self, bits: Bits) -> Tile:
-        """The same positions, in other threads."""
+        """The same positions, held by other threads and registers."""
         assert not self.listed
         return Tile(
             self.dim, bits, self.base, self.thread, self.stretch, self.limits, self.is_whole, trimmed=self.trimmed
@@ -128,12 +137,19 @@ def run_length(bits: Bits) -> int:
 
 
 def thread_offset(thread: Expr, bits: Sequence[int | None]) -> Expr:
-    """The part of a position that the thread's number gives."""
-    total = Expr(0)
-    placed = [(place, bit) for place, bit in enumerate(bits) if bit is not None]
-    for _, group in itertools.groupby(enumerate(placed), lambda item: (item[1][0] - item[0], item[1][1] - item[0])):
-        run = [pair for _, pair in group]
-        total += thread // (1 << run[0][1]) % (1 << len(run)) * (1 << run[0][0])
+    """The part of a position that the thread's number gives.
+
+    For the bits `(None, None, 0, 1)`, it is `thread % 4 * 4`.
+    """
+    total, place = Expr(0), 0
+    while place < len(bits):
+        first, length = bits[place], 1
+        if first is not None:
+            # Consecutive thread bits at consecutive places move as one field.
+            while place + length < len(bits) and bits[place + length] == first + length:
+                length += 1
+            total += thread // (1 << first) % (1 << length) * (1 << place)
+        place += length
     return total
 
 
@@ -144,7 +160,11 @@ def occupied(tiles: Iterable[Tile]) -> set[int]:
 
 @functools.lru_cache(maxsize=1024)
 def broadcast(counts: tuple[int, ...], places: tuple[int, ...]) -> list[int]:
-    """For each register of a value with `counts` along its dimensions, that of one which has only those at `places`."""
+    """Maps each register of a value to the register of an operand that has only some of its dimensions.
+
+    `counts` has the value's registers along each dimension, and `places` says which dimensions the operand has. For the
+    counts `(2, 3)` and the places `(1,)`, the result is `[0, 1, 2, 0, 1, 2]`.
+    """
     found = []
     for point in itertools.product(*map(range, counts)):
         number = 0

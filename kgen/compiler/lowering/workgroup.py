@@ -25,7 +25,8 @@ State = tuple[Node, ...]
 class Workgroup:
     """The threads of one workgroup, and the loops that they are in.
 
-    Shared memory is used in phases: `begin`, write, `barrier`, read. So every use can have the same bytes.
+    Every use of shared memory goes through the same steps: `begin`, write, `barrier`, read. So all uses can take the
+    same bytes, one after another.
     """
 
     def __init__(self, emitter: Emitter, index: Indexer, target: Target, threads: int) -> None:
@@ -33,10 +34,13 @@ class Workgroup:
         self.thread = index.name(emitter.builtin("thread"), 0, threads - 1)
         self._lane_bits = bits_for(target.limits.subgroup_width or 1) if "subgroups" in target.features else 0
         self.arenas: dict[tuple[DType, int], Buffer] = {}
+        """The shared arrays that `reserve` hands out parts of, by their element type and width."""
         self.others: list[Buffer] = []
         """Shared arrays that last for the whole shader."""
         self._tops: dict[Buffer, int] = {}
+        """How many items of each arena are reserved now."""
         self._loops: list[tuple[bool, int]] = []
+        """For each open loop: whether it diverges, and the most times that its body runs."""
         self._has_phase = False
         self.steps = 0
         """The most rounds that a thread's loops can take in all."""
@@ -45,7 +49,10 @@ class Workgroup:
 
     @contextmanager
     def looping(self, rounds: int, diverges: bool) -> Iterator[None]:
-        """Around a loop of at most so many rounds. It `diverges` if threads may take different numbers of them."""
+        """Notes that the code emitted inside is in a loop of at most so many rounds.
+
+        The loop `diverges` if threads may take different numbers of them.
+        """
         rounds = max(rounds, 1) * (self._loops[-1][1] if self._loops else 1)
         self.steps += rounds
         self._loops.append((diverges, rounds))
@@ -62,7 +69,11 @@ class Workgroup:
         rolled: bool = False,
         typical: float | None = None,
     ) -> Iterator[Expr]:
-        """A loop from 0, whose counter stays below `most`."""
+        """Emits a loop from 0, and gives its counter, which stays below `most`.
+
+        A `rolled` loop asks the driver not to unroll it. `typical` is a guess at the rounds, for when they depend on
+        data.
+        """
         self._index.call(rounds, f"{name}s")
         bounds = self._index.node(0), self._index.node(rounds)
         with self.looping(rounds.high, diverges), self._emitter.count(*bounds, name=name, rolled=rolled) as counter:
@@ -75,25 +86,26 @@ class Workgroup:
         """Whether the code that is being emitted may run more than once."""
         return bool(self._loops)
 
-    def _meet(self) -> None:
+    def _check_together(self) -> None:
+        """Raises Unfit if some thread might not reach this place, where it is about to be waited for."""
         if any(diverges for diverges, _ in self._loops):
             raise Unfit("threads that loop for different lengths cannot work together")
 
     def barrier(self, storage: bool = False) -> None:
         """Waits for the whole workgroup, and makes shared memory visible. With `storage`, device memory too."""
         if self.threads > 1:
-            self._meet()
+            self._check_together()
             self._emitter.add("barrier", storage=storage)
 
     def begin(self) -> None:
-        """Waits until no thread still reads what an earlier phase wrote."""
+        """Starts a use of shared memory, by waiting until no thread still reads what an earlier use wrote."""
         if self._has_phase or self._loops:
             self.barrier()
         self._has_phase = True
 
     @contextmanager
     def reserve(self, element: DType, width: int, length: int) -> Iterator[tuple[Buffer, int]]:
-        """A shared array, and the first of `length` items in it."""
+        """Reserves `length` items of shared memory for the code emitted inside. Gives the array and the first item."""
         name = "exchange" if (element, width) == (u32, 1) else "slabs"
         arena = self.arenas.setdefault((element, width), Buffer(name, element, width, "write", 0))
         first = self._tops.get(arena, 0)
@@ -103,7 +115,10 @@ class Workgroup:
         self._tops[arena] = first
 
     def leads(self, used: set[int]) -> Guard:
-        """Holds in one thread out of each set that differ only in bits that are not `used`."""
+        """A guard that holds in just one of each set of threads that agree in the thread bits `used`.
+
+        Such threads hold copies of the same values, so only one of them should store those.
+        """
         mask = sum(1 << bit for bit in range(bits_for(self.threads)) if bit not in used)
         thread = self._index.node(self.thread)
         return (self._emitter.op("eq", self._emitter.op("and", thread, mask), 0),) if mask else ()
@@ -124,14 +139,17 @@ class Workgroup:
             yield group
 
     def gather(self, states: Sequence[State], bits: tuple[int, ...], ordered: bool) -> list[list[State]]:
-        """For each state, its copies in the threads that differ in one round's bits. `ordered` sorts them by those."""
+        """For each state, its copies in the threads that differ from this one in `bits`, which `rounds` gave.
+
+        This thread's own copy is among them. With `ordered`, they are sorted by those bits of the threads' numbers.
+        """
         words = [word for state in states for value in state for word in self.words(value, bits[0] < self._lane_bits)]
         copies = self._shuffled(words, bits[0], ordered) if bits[0] < self._lane_bits else self._shared(words, bits)
         sources = [iter(copy) for copy in copies]
         return [[tuple(self._value(source, value.dtype) for value in state) for source in sources] for state in states]
 
     def _shuffled(self, words: list[Node], bit: int, ordered: bool) -> list[list[Node]]:
-        self._meet()
+        self._check_together()
         emitter = self._emitter
         theirs = [emitter.add("shuffle", word.type, word, role="partner", mask=1 << bit) for word in words]
         if not ordered:
@@ -174,6 +192,7 @@ class Workgroup:
         return [value if keeps_type else emitter.bitcast(value, u32)]
 
     def _value(self, words: Iterator[Node], dtype: DType) -> Node:
+        """Puts a value together again from the next of its `words`."""
         emitter = self._emitter
         if dtype == boolean:
             return emitter.op("ne", next(words), 0)

@@ -1,4 +1,9 @@
-"""Private. Builds NumPy's meaning of each pointwise op out of the hardware's ops. `docs/numerics.md` has the errors."""
+"""Builds NumPy's meaning of each pointwise op out of the hardware's ops. `docs/numerics.md` has the errors.
+
+A GPU's own ops differ from NumPy's at the edges. Its `max` may drop a NaN, its `%` is undefined on negative integers,
+and its `sin` is accurate only near 0. `Numerics.apply` takes an op of the tensor IR, and emits thread IR that gets
+those cases right. The algorithms are written as formulas over `Term`s.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -68,7 +73,8 @@ _HARDWARE_NAMES = {"minimum": "min", "maximum": "max"}
 class Numerics:
     """Emits pointwise ops for one target. Narrow values are held in their carriers, already rounded or wrapped.
 
-    Some ops open blocks of their own, and most leave dead nodes behind.
+    Some ops open blocks of their own, and most leave dead nodes behind. With `fast_math`, it leaves out the code that
+    only NaNs, huge divisors and huge angles need.
     """
 
     def __init__(self, emitter: Emitter, target: Target, fast_math: bool = False) -> None:

@@ -18,7 +18,7 @@ _LARGEST_DIVISOR = 2.0**126
 """The reciprocal of a larger one is denormal, and may flush to zero."""
 _KEEP_NAN = "min and max may drop a NaN. The witness is a sum of absolute values, which does not."
 _BITS_A_ROUND = 8
-"""Of long division: a remainder has 24 bits, and must fit in 32 after the shift."""
+"""The bits that each round of long division takes. A remainder has 24 bits, and must fit in 32 after the shift."""
 
 
 def is_infinite(x: Term) -> Term:
@@ -78,7 +78,10 @@ def extremum(op: str, a: Term, b: Term) -> Term:
 
 
 def _plain_and_witness(x: Term) -> tuple[Term, Term]:
-    """A term that equals `x` unless it is NaN, and one that is NaN if it is, and otherwise not negative."""
+    """Splits `x` into a term that equals it unless it is NaN, and a witness of whether it is NaN.
+
+    The witness is NaN if `x` is, and is otherwise not negative, so that a sum of witnesses never cancels to NaN.
+    """
     known: tuple[Term, Term] | None = x.emitter.recall(("extremum", x.node))
     return known or (x, abs(x))
 

@@ -1,4 +1,8 @@
-"""Casts, and narrow elements in 32-bit words."""
+"""Casts between types, and the packing of narrow elements into 32-bit words.
+
+Two things are remembered about a value, so that round trips cost nothing. Its "origin" is the word and the position
+that it was unpacked from. For a value that was rounded to a narrow float, "unrounded" is what it was before.
+"""
 
 import functools
 import operator
@@ -18,7 +22,7 @@ _DROPPED_BITS = 13
 _REBIAS = (EXPONENT_BIAS - _HALF_BIAS) << FRACTION_BITS
 """Taken from the bits of an f32, it leaves the exponent of an f16."""
 _SMALLEST_NORMAL_HALF = (EXPONENT_BIAS - _HALF_BIAS + 1) << FRACTION_BITS
-"""As the bits of an f32."""
+"""The smallest normal f16, as the bits of an f32."""
 _HALF_DENORMAL_STEPS = 2.0**24
 """The least f16 is one over this."""
 
@@ -69,6 +73,7 @@ class Conversions:
             word = self.pack([x], dtype, rounds=True)
         elif self._half_rounding:
             packed = Term(x.emitter, x.emitter.pure("pack_half", u32, x.node, x.number(0).node))
+            # No grid has a third side, so this adds 0.
             word = packed + Term(x.emitter, x.emitter.builtin("group_z")).view(u32)
         else:
             word = self._half_bits(x)
@@ -83,11 +88,15 @@ class Conversions:
             x = where(x.is_nan(), 0, x)
         if dtype.itemsize < 4:
             return x.clamp(low, high).to(i32)
+        # An f32 cannot hold `high` itself. This is the largest one below it.
         largest_float = (high + 1) * (1 - 2.0**-24)
         return where(x > largest_float, high, x.clamp(low, largest_float).to(dtype))
 
     def pack(self, values: Sequence[Term], dtype: DType, rounds: bool) -> Term:
-        """A word of `values`. Floats may be any f32 if it `rounds`; otherwise the values must fit the type."""
+        """Packs `values` into one word, from bit 0 up.
+
+        With `rounds`, floats may be any f32, and are rounded. Otherwise the values must already fit the type.
+        """
         first, emitter = values[0], values[0].emitter
         if all(value.constant is not None for value in values):
             numbers = np.array([value.constant for value in values], storage_type(carrier(dtype)))
