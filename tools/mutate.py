@@ -44,8 +44,8 @@ MUTATIONS = [
     Mutation(
         "no barrier between slabs",
         "compiler/lowering/slabs.py",
-        "self._has_step)\n            if self._shares:\n                workgroup.barrier()",
-        "self._has_step)",
+        "workgroup.barrier()\n                self._write(frames)",
+        "pass\n                self._write(frames)",
     ),
     Mutation(
         "no barrier before a store in place",
