@@ -1,4 +1,4 @@
-"""A plan as JSON data: all that a host in another language needs to launch it. docs/export.md has the format."""
+"""Describes a plan as JSON, with all that a host in another language needs to launch it. See docs/manifest.md."""
 
 from __future__ import annotations
 

@@ -25,7 +25,9 @@ _SIGN_BIT, _INFINITY_BITS, _NAN_BITS = 0x80000000, 0x7F800000, 0x7FC00000
 
 _PART_TYPES = {1: u8, 2: u16}
 
-# By op, then by the kind of the first operand.
+"""The type of a part of a word, by its bytes."""
+
+# These three tables give an opcode by op, and then by the kind of the first operand, or of the buffer for an atomic.
 _INSTRUCTIONS = {
     "add": {"f": Op.FAdd, "i": Op.IAdd, "u": Op.IAdd},
     "sub": {"f": Op.FSub, "i": Op.ISub, "u": Op.ISub},
