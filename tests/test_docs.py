@@ -15,6 +15,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
+import kgen as kg
 from kgen import cli
 from tests.support.devices import open_device
 from tests.support.spread import THOROUGH
@@ -53,7 +54,7 @@ def run_page(text, script):
         if not block.is_sketch:
             source += "\n" * (block.line - source.count("\n")) + block.code
     script.write_text(source + "\nfor _name in [name for name in dir() if name[:5] == 'test_']: globals()[_name]()\n")
-    runpy.run_path(str(script), run_name="__main__")
+    return runpy.run_path(str(script), run_name="__main__")
 
 
 def anchors(page):
@@ -118,6 +119,16 @@ def test_the_links_resolve(page):
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
     assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_readme_quotes_the_real_shader_of_its_kernel(tmp_path):
+    readme = (ROOT / "README.md").read_text()
+    with open_device("cpu"):
+        matmul = run_page(readme, tmp_path / "readme.py")["matmul"]
+    (dispatch,) = kg.compile(matmul, "f32[1024, 1024], f32[1024, 1024]").dispatches
+    (excerpt,) = [match["code"] for match in _FENCE.finditer(readme) if match["language"] == "wgsl"]
+    quoted = " ".join(excerpt.split()).removesuffix(" ...")
+    assert quoted and quoted in " ".join(dispatch.code.split()), f"Take a new excerpt from:\n{dispatch.code}"
 
 
 def test_a_faulty_page_is_caught(tmp_path):
