@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from kgen.codegen.analysis import is_refused
 from kgen.ir.nodes import Block, Node, users_in, walk
 from kgen.ir.thread import Buffer, has_effect, moves_part
-from kgen.ir.types import Vector, boolean, f32, i32, u32
+from kgen.ir.types import boolean, f32, i32, u32
 from kgen.ir.uniformity import barrier_conditions
 
 Lanes = tuple[Node, ...]
@@ -90,7 +90,6 @@ class Packs:
         # A browser takes a whole vector to differ between threads if one element does, and refuses barriers under it.
         self._kept_scalar = barrier_conditions(body)
         self._users = users_in(body)
-        self._loaded = _latest_vector_loads(body)
         self._seen: set[Lanes] = set()
         self._pack_variables()
         for block in self._blocks:
@@ -151,8 +150,6 @@ class Packs:
             return False
         if len({self._run_of.get(lane) for lane in lanes}) > 1 or not first.args:
             return False
-        if len({self._loaded.get(lane) for lane in lanes} - {None}) == len(lanes):
-            return False  # Each lane could start when its own load arrives, and a vector would wait for them all.
         if any(node.type not in _ELEMENT_TYPES for node in (first, *first.args)):
             return False
         if first.op == "load":
@@ -160,19 +157,6 @@ class Packs:
             is_tested = first.type == f32 and any(user.op == "bitcast" for user in self._users[first])
             return first.attrs["buffer"].access in ("read", "write") and not (is_tested or moves_part(first))
         return not any(map(_has_hidden_constant, lanes))
-
-
-def _latest_vector_loads(body: Block) -> dict[Node, Node]:
-    """For each value in a loop, the last vector from device memory that it waits for in its own block."""
-    latest: dict[Node, Node] = {}
-    for loop in (node for node in walk(body) if node.op in ("for", "loop")):
-        places = {node: place for place, node in enumerate(loop.body.nodes)}
-        for node in places:
-            if node.op == "load" and isinstance(node.type, Vector) and node.attrs["buffer"].length is None:
-                latest[node] = node
-            elif loads := [latest[arg] for arg in node.args if arg in places and arg in latest]:
-                latest[node] = max(loads, key=places.__getitem__)
-    return latest
 
 
 def _has_hidden_constant(node: Node) -> bool:
