@@ -73,12 +73,19 @@ class Sample:
             self.values[node] = self._leaf(node)
         elif self.from_data.isdisjoint(node.args) and (node.op in _OPS or self._is_conversion(node)):
             self.values[node] = self._computed(node)
-        elif node.op == "and" and node.type == boolean and not self.from_data.issuperset(node.args):
+        elif self._is_guard_on_data(node):
             # An unknown guard is taken to hold.
             self.values[node] = next(self.values[arg] for arg in node.args if arg not in self.from_data)
         else:
             self.from_data.add(node)
             self.values[node] = self._made_up(node)
+
+    def _is_guard_on_data(self, node: Node) -> bool:
+        """Whether a node joins a known condition to one on data. That two data are equal is no such guard."""
+        unknown = [arg for arg in node.args if arg in self.from_data]
+        if node.op != "and" or node.type != boolean or len(unknown) != 1:
+            return False
+        return not (unknown[0].op == "eq" and self.from_data.issuperset(unknown[0].args))
 
     def _leaf(self, node: Node) -> Lanes:
         """The value of a constant, a uniform, a builtin, or a node that has a guess."""
