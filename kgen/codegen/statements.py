@@ -183,7 +183,7 @@ class FunctionPrinter:
         if "buffer" in node.attrs:
             if is_outside(node.attrs["buffer"], node.args[0]):
                 args[0] = self.bind("outside", i32, args[0].text, mutable=True)
-        elif node.type and node.args[-1].op == "const" and node.op not in ("var", "vector", "matrix", "call"):
+        elif node.type and node.op not in ("var", "vector", "matrix", "call") and node.args[-1].op == "const":
             last = node.args[-1]
             if is_refused(node.op, element_of(node.type), last.attrs["value"]):
                 args[-1] = self.bind("undefined", last.dtype, args[-1].text, mutable=True)

@@ -1,4 +1,4 @@
-"""The compiler, which is private.
+"""Private. The compiler.
 
 It takes Python source to the tensor IR, to stages and schedules, and to the thread IR.
 

@@ -1,4 +1,4 @@
-"""The intermediate representations (IRs) and the descriptions of devices. This package is private.
+"""Private. The intermediate representations (IRs) and the descriptions of devices.
 
 - `tensor.py` and `pointwise.py` define the tensor IR, and `thread.py` the thread IR. Both are made of `nodes.py`,
   `types.py` and `index.py`. `text/` prints and parses them, and `verify/` checks them.

@@ -8,6 +8,7 @@ from numpy.testing import assert_array_equal
 
 from kgen.codegen.wgsl import print_wgsl
 from kgen.compiler.numerics import Numerics
+from kgen.compiler.numerics.terms import Term
 from kgen.ir.target import PROFILES
 from kgen.ir.types import f32, i32
 from tests.support.routes import Program, Route
@@ -159,3 +160,12 @@ def test_what_decides_on_a_barrier_stays_out_of_vectors(route):
         p.store(out, p.op("add", p.op("mul", p.thread, 4), n), value)
     assert route.run(p)[out].tolist() == [2, 2, 2, -3, 2, 3, -3, -4]
     assert "agree" not in print_wgsl(p.finish()[0])
+
+
+@every_printer
+def test_a_routine_of_constants_is_a_function_with_no_parameters(route):
+    p = Program(threads=1)
+    out = p.output(1)
+    value = p.op("xor", p.op("mul", p.op("add", p.int(2), 3), 4), 1)
+    p.store(out, p.int(0), Term(p, value).as_routine("fixed").node)
+    assert route.run(p)[out].tolist() == [21]
