@@ -55,7 +55,8 @@ def _pooled(state: PlanningState, stage: Stage, excess: int, blank: set[Tensor])
     """
     accessed = [node.attrs["tensor"] for node in stage.nodes if node.op in ("load", "store")]
     homes = stage.statements[0].attrs.get("homes", {}).values()
-    movable = [t for t in dict.fromkeys([*accessed, *homes]) if t.dtype != i64 and has_binding(state, t)]
+    bound = [t for t in dict.fromkeys([*accessed, *homes]) if has_binding(state, t) and t not in stage.shared]
+    movable = [tensor for tensor in bound if tensor.dtype != i64]
     if not stage.statements[0].block:
         movable = [tensor for tensor in movable if tensor not in stage.writes]
     chosen = sorted(movable, key=lambda tensor: (tensor in stage.writes, state.typical(tensor.size)))[: excess + 1]
