@@ -352,3 +352,33 @@ def test_a_sum_down_columns_is_not_repeated_for_each_row(simulator):
     x = ramp(700, 16)
     np.testing.assert_allclose(shares(x), (x / x.sum(0)).sum(1), rtol=1e-5)
     assert last_plan(shares).seconds < 1e-4
+
+
+@pytest.mark.parametrize(("dtype", "length"), [(np.float16, 3), (np.uint8, 5), (np.uint8, 6)])
+def test_a_record_in_registers_may_end_inside_a_word(simulator, dtype, length):
+    @kg.kernel
+    def spread(x, n):
+        (r, c), i = kg.axes(2), kg.arange(n)
+        return (x[r, c] + i).astype(x.dtype).order(r, i, c)
+
+    x = ramp(20, length, dtype=dtype)
+    for position in range(3):
+        with as_if_large(SMALL_SIZES), steered(simulator, choose=lambda found, n=position: n % len(found)):
+            np.testing.assert_array_equal(spread(x, 7), x[:, None] + np.arange(7)[:, None])
+
+
+def test_a_row_in_shared_memory_is_not_pooled_when_bindings_run_out():
+    @kg.kernel
+    def relax(u, a, b, c, d):
+        item, x = kg.axes(2)
+        for step in range(a.shape[0]):
+            u[item, x] = u[item, 15 - x] + a[step, x] + b[step, x] + c[step, x] + d[step, x]
+
+    u, table = ramp(2, 16), ramp(5, 16)
+    expected = u.copy()
+    for row in table:
+        expected = expected[:, ::-1] + 4 * row
+    with open_device("vulkan1.3"), as_if_large(SMALL_SIZES):
+        relax(u, *(table.copy() for _ in range(4)))
+    np.testing.assert_array_equal(u, expected)
+    assert any("`u` stays in shared memory" in str(choice) for choice in last_plan(relax).choices)

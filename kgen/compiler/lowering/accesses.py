@@ -224,5 +224,6 @@ def _may_fill_words(context: Context, store: Node, dims: Sequence[Dim], frame: F
     has_literal_strides = all(stride.literal is not None for stride in context.planning.placement[tensor].strides)
     if count == 1 or not held or has_literal_strides:
         return False
-    holds_neighbours = frame[held[-1]].offsets[:count] == [*range(count)]
+    offsets = frame[held[-1]].offsets
+    holds_neighbours = offsets[:count] == [*range(count)] and len(offsets) % count == 0
     return holds_neighbours and contiguous_axis(context.planning, store) in held[-1].axes
