@@ -1,5 +1,7 @@
 """Random statements: new tensors, stores and loops."""
 
+import re
+
 from tests.programs.draft import EXACT, KIND, STORAGE, WILD, Axis, Tensor, Value, names, points, tupled
 from tests.programs.expressions import Expressions, convert, narrowed, tame
 
@@ -217,6 +219,14 @@ class Statements(Expressions):
         text = first if kind == "f32" else f"{first}.astype(kg.{kind})"
         return self.let(f"kg.cast({text}, kg.{kind})", kind, {*space, *self.pinned}, 50 if kind == "f32" else WILD)
 
+    def _loop_bound(self, space):
+        """An integer that surely has the axes that it lists. A carried value may gain some in a later round."""
+        bound = self.leaf(self.some(space, 0, 2), "i32")
+        if not re.search(r"\bv\d+\b", bound.text):
+            return bound
+        zeros = "".join(f" + 0 * {axis.name}" for axis in sorted(bound.axes) if axis.role != "counter")
+        return bound._replace(text=f"({bound}.astype(kg.i32){zeros})")
+
     def _range_bounds(self, space):
         """The arguments of a range, its most rounds, the size that it counts through, and the axes of its bounds."""
         short = [s for s in self.sizes if s.most <= _MOST_ROUNDS and self.fits([*space, Axis("", s)])]
@@ -225,7 +235,7 @@ class Statements(Expressions):
             n = size.name
             return self.pick(n, n, f"1, {n}", f"{n} - 1, -1, -1", f"0, {n}, 2"), max(size.most, 1), size, frozenset()
         if self.chance(0.35):
-            count = self.leaf(self.some(space, 0, 2), "i32")
+            count = self._loop_bound(space)
             return self.pick("{}", "1, {}", "{}, 0, -2").format(f"{count}.astype(kg.i32) % 4"), 3, None, count.axes
         return self.scalar(self.pick(0, 1, 2, 3, 3)), 3, None, frozenset()
 
@@ -296,7 +306,7 @@ class Statements(Expressions):
             axis = self.pick(*space)
             causal, window = f"kg.minimum({axis.name} + 1, {n})", f"kg.maximum({axis.name} - 5, 0)"
             return self.pick(causal, causal, f"{window}, {causal}", f"{axis.name}, {n}"), frozenset([axis])
-        ends = [self.leaf(self.some(space, 0, 2), "i32") for _ in range(self.pick(1, 2))]
+        ends = [self._loop_bound(space) for _ in range(self.pick(1, 2))]
         return ", ".join(f"{end}.astype(kg.i32) % ({n} + 1)" for end in ends), ends[0].axes | ends[-1].axes
 
     def tiles_loop(self, space, depth, stores=False, forms=()):
