@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import itertools
 import types
@@ -82,7 +83,9 @@ class Arguments:
             form.append(tree.__class__)
             self.scalars.append(peek(tree))
         elif isinstance(tree, tuple | list | dict) and not getattr(tree, "__dict__", None):
-            form += kind, tuple(tree) if isinstance(tree, dict) else len(tree)
+            form += kind, len(tree)
+            if isinstance(tree, dict):
+                self._add_keys(tree)
             for part in tree.values() if isinstance(tree, dict) else tree:
                 self._add(part)
         elif isinstance(tree, np.ndarray):
@@ -92,6 +95,16 @@ class Arguments:
         else:
             self._add_constant(tree)
 
+    def _add_keys(self, mapping: dict[Any, Any]) -> None:
+        """Sorts out a dict's keys, and what it gives for others."""
+        for key in mapping:
+            if type(key) is str:
+                self._form.append(key)
+            else:
+                self._add_constant(key)
+        if isinstance(mapping, collections.defaultdict):
+            self._add_constant(mapping.default_factory)
+
     def _add_constant(self, value: Any) -> None:
         """Sorts out an argument whose numbers are constants.
 
@@ -100,10 +113,14 @@ class Arguments:
         kind, form = type(value), self._form
         if kind is Array:
             self._add(value)
-        elif isinstance(value, CONSTANTS) or (libraries.is_immutable(kind) and isinstance(value, Hashable)):
-            form.append(exact(value) if isinstance(value, NUMBERS) else (kind, value))
-        elif kind is tuple or (dataclasses.is_dataclass(kind) and kind.__dataclass_params__.frozen):  # type: ignore[attr-defined]
-            parts = trees.parts_of(value) or []
+        elif isinstance(value, (*NUMBERS, complex, range)):
+            form.append(exact(value))
+        elif isinstance(value, CONSTANTS):
+            form.append((kind, value))
+        elif libraries.is_immutable(kind) and isinstance(value, Hashable):
+            form += (kind, value), repr(value)  # Equal times may have different zones.
+        elif kind in (tuple, frozenset) or (dataclasses.is_dataclass(kind) and kind.__dataclass_params__.frozen):  # type: ignore[attr-defined]
+            parts = list(value) if kind is frozenset else trees.parts_of(value) or []
             form += kind, len(parts)
             for part in parts:
                 self._add_constant(part)

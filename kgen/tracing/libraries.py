@@ -144,8 +144,8 @@ def is_cached_function(value: Any) -> bool:
 
 
 def is_immutable(kind: type) -> bool:
-    """Whether it is a class of the standard library whose equal instances are as good as one."""
-    return home_of(kind).partition(".")[0] in ("datetime", "decimal", "fractions", "pathlib") or kind is frozenset
+    """Whether it is a class of the standard library whose instances never change."""
+    return home_of(kind).partition(".")[0] in ("datetime", "decimal", "fractions", "pathlib")
 
 
 def is_inert(kind: type) -> bool:

@@ -102,11 +102,11 @@ def is_same(a: Any, b: Any) -> bool:
         return True
     if type(a) is not type(b) or isinstance(a, Placeholder):
         return False
-    if isinstance(a, int | float | complex | np.number):
+    if isinstance(a, int | float | complex | np.number | range):
         return exact(a) == exact(b)
     if type(a) is tuple:
         return len(a) == len(b) and all(map(is_same, a, b))
-    return isinstance(a, str | bytes | range | Origin) and a == b
+    return isinstance(a, str | bytes | Origin) and a == b
 
 
 def holds_no_memory(value: Any) -> bool:

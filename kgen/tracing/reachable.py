@@ -361,6 +361,8 @@ class ReachableState:
     def _visit_items(self, name: str, container: Any) -> None:
         if isinstance(container, dict):
             self._summarise(name, container, functools.partial(list, container))
+            if any(type(key) is not str for key in container):
+                self._summarise_members(name, container)  # Equal keys may differ, as 1 and 1.0 do.
             for key in list(container):
                 self._pending.append((f"a key of {name}", key, READ))
                 self._follow(f"{name}[{key!r}]" if isinstance(key, str | int) else name, container, key, [READ])
@@ -369,12 +371,14 @@ class ReachableState:
             for key in range(len(container)):
                 self._follow(f"{name}[{key}]", container, key, [READ])
         else:
-            items = list(container)
             if isinstance(container, set | collections.deque):
-                self.objects[id(items)] = name, items
-                # The default keeps the items alive, so that no other object can take one's address.
-                self._summarise(name, container, lambda _=items: list(map(id, container)))  # type: ignore[misc]
-            self._pending += [(f"{name}[{number}]", item, READ) for number, item in enumerate(items)]
+                self._summarise_members(name, container)
+            self._pending += [(f"{name}[{number}]", item, READ) for number, item in enumerate(container)]
+
+    def _summarise_members(self, name: str, container: Iterable[Any]) -> None:
+        """Watches which objects a container yields. They are kept alive, so that no other can take one's address."""
+        members = list(container)
+        self._summarise(name, members, lambda: list(map(id, container)))
 
     def _summarise(self, name: str, holder: Any, read: Callable[[], Any]) -> None:
         self.summaries.append(Summary(name, holder, read, read()))
