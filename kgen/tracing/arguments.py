@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import enum
 import itertools
 import types
 from collections.abc import Callable, Hashable
@@ -22,7 +23,7 @@ from kgen.runtime.launch.calls import overlap
 from kgen.runtime.symbolic import peek
 from kgen.tracing import libraries, trees
 from kgen.tracing.places import CONSTANTS
-from kgen.tracing.scalars import NUMBERS, exact
+from kgen.tracing.scalars import NUMBERS, exact, is_scalar
 
 
 class ForgottenHistory(HistoryStep):
@@ -79,7 +80,7 @@ class Arguments:
         if kind is Array:
             form.append(Array)
             self.arrays.append(tree)
-        elif isinstance(tree, NUMBERS) and kind is not bool:
+        elif is_scalar(tree):
             form.append(tree.__class__)
             self.scalars.append(peek(tree))
         elif isinstance(tree, tuple | list | dict) and not getattr(tree, "__dict__", None):
@@ -113,7 +114,7 @@ class Arguments:
         kind, form = type(value), self._form
         if kind is Array:
             self._add(value)
-        elif isinstance(value, (*NUMBERS, complex, range)):
+        elif isinstance(value, (*NUMBERS, complex, range)) and not isinstance(value, enum.Enum):
             form.append(exact(value))
         elif isinstance(value, CONSTANTS):
             form.append((kind, value))
@@ -162,8 +163,7 @@ class Arguments:
         originals: dict[int, tuple[Any, Any]] = {}
 
         def replace(leaf: Any) -> Any:
-            is_scalar = isinstance(leaf, NUMBERS) and type(leaf) is not bool
-            new = stand_in(leaf) if is_scalar else uploads.get(id(leaf), leaf)
+            new = stand_in(leaf) if is_scalar(leaf) else uploads.get(id(leaf), leaf)
             originals[id(new)] = new, leaf
             return new
 

@@ -12,6 +12,7 @@ import itertools
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
+from inspect import CO_VARARGS, CO_VARKEYWORDS
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -26,6 +27,8 @@ _INSPECTING_NAMES = frozenset({
     "groupby",
 })  # fmt: skip
 """The functions and methods, written in C, that compare or format their arguments."""
+_OTHER_TYPES = ("bool", "str", "tuple", "list", "dict")
+"""Types that neither a number nor its stand-in has."""
 _FORMAT_FIELD, _FIELD_ATTRIBUTE = re.compile(r"\{[^{}:!]*"), re.compile(r"\.(\w+)")
 
 
@@ -81,6 +84,8 @@ class FunctionAccesses:
     """Whether it compares values or turns them into text."""
     compares_types: bool = False
     """Whether it compares `int` with the `type` of something that comes from a shape."""
+    typed_parameters: set[str] = field(default_factory=set)
+    """The parameters from which a number may reach `type`, to be told from other numbers by the answer."""
 
 
 @functools.lru_cache(4096)
@@ -94,6 +99,7 @@ def accesses_of(code: CodeType) -> FunctionAccesses:
     parameters = set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
     for tokens in bodies:
         _add_accesses(found, tokens, parameters)
+    found.typed_parameters = _typed_parameters(code, [token for tokens in bodies for token in tokens])
     return found
 
 
@@ -201,6 +207,24 @@ def _inspects(tokens: list[Token]) -> bool:
         if token.loads_global(*_INSPECTING_NAMES) or (token.kind == "attribute" and token.value in _INSPECTING_NAMES):
             return True
     return False
+
+
+def _typed_parameters(code: CodeType, tokens: list[Token]) -> set[str]:
+    """Gives those that `type` is applied to, or all if it takes something else and the code names `int` or `float`."""
+    count = code.co_argcount + code.co_kwonlyargcount + (code.co_flags & (CO_VARARGS | CO_VARKEYWORDS)).bit_count()
+    parameters, typed = set(code.co_varnames[:count]), set()
+    for position, token in enumerate(tokens[:-4]):
+        argument, call, after = tokens[position + 1 : position + 4]
+        if not token.loads_global("type"):
+            continue
+        is_variable = argument.kind == "load" and call.kind == "call"
+        if is_variable and (after.kind == "attribute" or after.loads_global(*_OTHER_TYPES)):
+            continue
+        if is_variable and argument.value[1] in parameters:
+            typed.add(argument.value[1])
+        elif any(each.loads_global("int", "float") for each in tokens):
+            return parameters
+    return typed
 
 
 def _compares_types(tokens: list[Token]) -> bool:

@@ -9,11 +9,12 @@ None is a subclass of `int` or `float`, whose value C code could read unseen, bu
 
 from __future__ import annotations
 
+import enum
 import functools
 import math
 import operator
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal
 
@@ -26,6 +27,8 @@ from kgen.runtime.symbolic import Placeholder, Symbolic, peek, plain
 from kgen.source import is_called_by_library
 
 NUMBERS = (int, float, np.integer, np.floating)
+_CHOICES = (bool, enum.Enum)
+"""The numbers that Python branches on, and compares with `is`."""
 _LONGEST_EXPRESSION = 24
 """The most factors in an index expression. Longer arithmetic is no size, and is slow to multiply out."""
 _GREATEST_POWER, _LONGEST_SHIFT = 4, 64
@@ -155,6 +158,13 @@ class SymbolicNumber(Placeholder):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return np.asarray(self.fixed(), dtype)
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        """Gives NumPy the plain number. As an array of 64 bits, it would widen the other operands."""
+        return getattr(ufunc, method)(*_unwrapped(inputs), **_unwrapped(keywords))
+
+    def __array_function__(self, function: Any, _: object, args: Any, keywords: Any) -> Any:
+        return function(*_unwrapped(args), **_unwrapped(keywords))
+
     def __reduce_ex__(self, _: object) -> tuple[Any, ...]:
         return type(self.typical()), (self.fixed(),)
 
@@ -172,6 +182,15 @@ class SymbolicNumber(Placeholder):
 
     def _text(self, convert: Callable[[Any], str]) -> str:
         return self.scope.text(self, convert) if self.scope.is_open else convert(self.typical())
+
+
+def _unwrapped(arguments: Any) -> Any:
+    """Gives a copy of the arguments of a NumPy function, with the fixed value of each symbolic number."""
+    if isinstance(arguments, dict):
+        return {name: _unwrapped(value) for name, value in arguments.items()}
+    if isinstance(arguments, list | deque):
+        return list(map(_unwrapped, arguments))
+    return tuple(map(_unwrapped, arguments)) if isinstance(arguments, tuple) else plain(arguments)
 
 
 @functools.cache
@@ -248,8 +267,8 @@ def guard_range(number: Any, low: int, high: int) -> bool:
 
 
 def is_scalar(value: Any) -> bool:
-    """Whether a captured function takes it anew at each call. A flag is a constant, since Python branches on it."""
-    return isinstance(value, NUMBERS) and not isinstance(value, bool)
+    """Whether a captured function takes it anew at each call. A flag or a member of an enum is a constant."""
+    return isinstance(value, NUMBERS) and not isinstance(value, _CHOICES)
 
 
 def exact(value: Any) -> tuple[type, object]:

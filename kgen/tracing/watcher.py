@@ -12,8 +12,9 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from kgen.runtime.symbolic import Placeholder
 from kgen.source import is_library_file
-from kgen.tracing import libraries
+from kgen.tracing import libraries, trees
 from kgen.tracing.bytecode import INSPECT, formatted_attributes
 from kgen.tracing.namespaces import inspects_whole
 from kgen.tracing.reachable import ReachableState
@@ -79,6 +80,8 @@ class Watcher:
                 values = frame.f_locals
                 state.open_objects([values[name] for name in accesses.reflected_parameters if name in values])
             self._inspect_variables(frame)
+            if accesses.typed_parameters and not is_library_file(code.co_filename):
+                _give_plain_numbers(frame, accesses.typed_parameters)
         elif libraries.reads_any_attribute(frame):
             state.open_objects(list(frame.f_locals.values()))
         elif state.closed_namespaces and libraries.is_library_entry(frame, state.entered):
@@ -112,3 +115,23 @@ class Watcher:
                 accesses = (*variables.get(("local", name), ()), *variables.get(("cell", name), ()))
                 if any(inspects_whole(access, value) for access in accesses):
                     self._state.open_namespaces([value])
+
+
+def _give_plain_numbers(frame: types.FrameType, names: set[str]) -> None:
+    """Replaces the stand-ins in these parameters of a function that is starting, since `type` would give one away.
+
+    Before Python 3.13, the change takes effect as the hook returns, and another read of `f_locals` would undo it.
+    """
+    values, seen = frame.f_locals, set[int]()
+
+    def is_new(container: Any) -> bool:
+        count = len(seen)
+        seen.add(id(container))
+        return len(seen) > count
+
+    for name in names.intersection(values):
+        values[name] = trees.substituted(values[name], _plain_number, is_new)
+
+
+def _plain_number(leaf: Any) -> Any:
+    return leaf.fixed() if isinstance(leaf, Placeholder) else leaf

@@ -3,6 +3,7 @@
 import collections
 import datetime
 import decimal
+import enum
 
 import numpy as np
 import pytest
@@ -46,3 +47,56 @@ def test_state_that_changes_to_an_equal_value(name):
         table.update(value if isinstance(value, dict) else {"value": value})
         assert [step(array(1))[1] for _ in range(2)] == [repr(table)] * 2
     assert step.cache_info() == (2, 2)
+
+
+class Mode(enum.IntFlag):
+    FAST = 1
+    SAFE = 2
+
+
+def test_a_member_of_an_enum_of_integers_is_itself():
+    step = kg.capture(lambda x, mode: (x * 2 if mode is Mode.FAST else x * 3, Mode.SAFE in mode))
+    results = [step(array(1), mode) for mode in [Mode.FAST, Mode.SAFE] * 2]
+    assert [(y.item(), is_safe) for y, is_safe in results] == [(2, False), (3, True)] * 2
+    assert step.cache_info() == (2, 2)
+
+
+KINDS = {int: 2.0, float: 3.0}
+BYTES, HALVES = np.uint8([255]), np.float16([1 / 3])
+
+
+def doubled_if_a_number(*values):
+    first = values[0] * 2
+    return first if type(first) in (int, float) else 0
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda n: 2 if type(n) is int else 3,
+        lambda n: KINDS.get(type(n), 0),
+        lambda n: type(n)(2.5),
+        lambda n: doubled_if_a_number(n + 1),
+        lambda n: (lambda options: type(options["n"]) is int)({"n": n}),
+        lambda n: all(type(each) is int for each in (n, 1)),
+        lambda n: (BYTES + n)[0],
+        lambda n: (HALVES[0] * n).itemsize,
+        lambda n: np.where([True], n, HALVES).itemsize,
+        lambda n: np.clip(HALVES, 0, n).itemsize,
+    ],
+)
+def test_the_type_of_a_scalar_is_that_of_the_plain_number(use):
+    step, numbers = kg.capture(lambda x, n: x * float(use(n))), [1, 2, 2.5] * 2
+    assert [step(array(1), n).item() for n in numbers] == [float(use(n)) for n in numbers]
+    assert step.cache_info().replays >= 3
+
+
+def test_a_scalar_stays_free_where_type_cannot_give_it_away():
+    @kg.capture
+    def step(x, n):
+        if type(n) is tuple or type(x) is not kg.Array:
+            raise TypeError(type(n).__name__)
+        return x * n
+
+    assert [step(array(1), n).item() for n in range(2, 6)] == [2, 3, 4, 5]
+    assert step.cache_info() == (3, 1)
