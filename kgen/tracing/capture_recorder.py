@@ -9,11 +9,11 @@ from typing import Any, NoReturn
 from kgen.arrays.arguments import common_device
 from kgen.arrays.array import Array
 from kgen.arrays.kernels import Kernel
-from kgen.errors import CompileError, DeviceError
+from kgen.errors import CompileError, DeviceError, Error
 from kgen.runtime.device import Device
 from kgen.runtime.launch.traces import Traced
 from kgen.runtime.launch.tuning import records
-from kgen.runtime.symbolic import is_concrete
+from kgen.runtime.symbolic import is_concrete, plain
 from kgen.tracing.recorder import Recorder
 from kgen.tracing.scalars import guard_range
 from kgen.tracing.tape import ScalarTape
@@ -53,6 +53,14 @@ class CaptureRecorder(Recorder):
     def allocate(self, layout: Any) -> Array:
         self.use_device(layout.device)
         return super().allocate(layout)
+
+    def call(self, kernel: Kernel, args: Sequence[Any], constants: dict[str, Any]) -> Any:
+        try:
+            return super().call(kernel, args, constants)
+        except Error:
+            # The function may catch it and go on, which is right only for these scalars and extents.
+            plain(tuple(arg.shape if isinstance(arg, Array) else arg for arg in args))
+            raise
 
     def check_now(self, traced: Traced, args: Sequence[Any], values: dict[str, Any], varying: set[str]) -> None:
         for check in traced.checks:

@@ -14,7 +14,16 @@ from kgen.runtime.backends.backend import BUFFER_GRAIN
 from kgen.runtime.backends.pool import Allocation
 from kgen.runtime.device import Device
 from kgen.tracing.plans import PlannedCall, Planner
-from kgen.tracing.stages import CallGuard, DirectCall, Memory, RecordedCalls, Values, allocate, is_recordable
+from kgen.tracing.stages import (
+    CallGuard,
+    DirectCall,
+    DirectGuard,
+    Memory,
+    RecordedCalls,
+    Values,
+    allocate,
+    is_recordable,
+)
 
 Homes = dict[Buffer, tuple[Allocation, int]]
 """The memory and the first byte of each buffer that stays in one place from run to run."""
@@ -54,11 +63,13 @@ class _StageSequence:
     def __init__(self, calls: list[Call], planned: Mapping[Call, PlannedCall], workspace: Workspace, values: Values):
         self._workspace, context = workspace, workspace.device._context
         self._stages: list[DirectCall | RecordedCalls] = []
-        self.guards: dict[Hashable, CallGuard] = {}
+        self.guards: dict[Hashable, CallGuard | DirectGuard] = {}
         prepared: dict[Hashable, object] = {}
         for call in calls:
             if context is None or call not in planned or not is_recordable(planned[call]):
-                self._stages.append(DirectCall(call, workspace.planner, prepared))
+                self._stages.append(alone := DirectCall(call, workspace.planner, prepared))
+                if asserts := DirectGuard(call):
+                    self.guards[alone.kind] = asserts
                 continue
             stage = self._stages[-1] if self._stages else None
             if not isinstance(stage, RecordedCalls):

@@ -33,7 +33,7 @@ _BAKED_RECORDINGS = 3
 """This many sets of shapes get plans with every size baked in. After that, the sizes that differ become uniforms."""
 _SMALLEST_CLASS_BITS = 6
 """A size that a scalar decides is scheduled anew each time that it grows fourfold beyond 2 to this power."""
-_CONVERTERS = {"f": float, "i": int, "b": bool}
+CONVERTERS = {"f": float, "i": int, "b": bool}
 
 
 @dataclass(eq=False)
@@ -57,7 +57,7 @@ class PlannedCall:
     def __init__(self, call: Call, shared: SharedPlan, operands: dict[str, Operand]) -> None:
         self.call, self.shared, self.operands = call, shared, operands
         params = call.function.params
-        self._converters = {param.name: _CONVERTERS[param.kind] for param in params if isinstance(param, Scalar)}
+        self._converters = {param.name: CONVERTERS[param.kind] for param in params if isinstance(param, Scalar)}
 
     @property
     def executable(self) -> Executable:

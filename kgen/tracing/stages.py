@@ -19,6 +19,7 @@ from kgen.ir.graph import Buffer, Call, Operand, RunTimeScalar, View
 from kgen.ir.index import Expr, total
 from kgen.ir.plan import FLAG, MAX_ELEMENTS, Dispatch, Repeat
 from kgen.ir.pointwise import storage_type
+from kgen.ir.tensor import Scalar
 from kgen.ir.thread import parameter_layout
 from kgen.ir.types import DType, u8
 from kgen.runtime.backends.backend import WORD_BYTES, Replay, Step, address_bytes
@@ -26,10 +27,11 @@ from kgen.runtime.backends.context import DeviceContext, profiles
 from kgen.runtime.backends.pool import Allocation
 from kgen.runtime.device import Device
 from kgen.runtime.launch.calls import CpuCall
+from kgen.runtime.launch.checks import checks_of
 from kgen.runtime.launch.facts import page_bytes
 from kgen.runtime.launch.runner import UNIFORM_CODES, Launches, names_in, narrowed
 from kgen.runtime.launch.traces import Traced
-from kgen.tracing.plans import PlannedCall, Planner, layout_of_view, layouts_of
+from kgen.tracing.plans import CONVERTERS, PlannedCall, Planner, layout_of_view, layouts_of
 from kgen.tracing.scalars import evaluate
 
 Values = dict[str, Any]
@@ -56,7 +58,8 @@ class DirectCall:
         self.buffers = [*call.reads, *call.results]
         numbers = [(view.strides, view.offset) for view in call.views.values()]
         scalars = [repr(arg) for arg in call.args if not isinstance(arg, View)]
-        self._kind = prepared.setdefault((fingerprint(call), *numbers, *scalars, label_of(call)), object())
+        self.kind = prepared.setdefault((fingerprint(call), *numbers, *scalars, label_of(call)), object())
+        """The same object for calls that differ only in their buffers."""
         self._names = [*call.symbols, *(arg.name for arg in call.args if isinstance(arg, RunTimeScalar))]
         self._planned: dict[Hashable, PlannedCall] = {}
 
@@ -68,9 +71,9 @@ class DirectCall:
         if call.runner is not None:
             memory.update(zip(call.results, self._run_kernel(memory, values), strict=True))
             return
-        key = self._kind, *[repr(values[name]) for name in self._names]
+        key = self.kind, *[repr(values[name]) for name in self._names]
         if key not in self._prepared:
-            runs = [other for other in self._prepared if isinstance(other, tuple) and other[0] is self._kind]
+            runs = [other for other in self._prepared if isinstance(other, tuple) and other[0] is self.kind]
             for old in runs[:-_MOST_PREPARED]:
                 del self._prepared[old]
             self._prepared[key] = self._on_gpu(values) if self._device._context else self._on_oracle(values)
@@ -174,6 +177,25 @@ class CallGuard:
         if any(size.evaluate(own) > MAX_ELEMENTS for size in self._ranges):
             return False
         return all(end.evaluate(values) <= limit for end, limit in self._ends)
+
+
+class DirectGuard:
+    """The asserts of a direct call that scalars decide. It is false if there are none.
+
+    They are checked before a replay starts, so that the function itself runs and raises in the right place.
+    """
+
+    def __init__(self, call: Call) -> None:
+        pairs = zip(call.function.params, call.args, strict=True)
+        self._scalars = [(p.name, CONVERTERS[p.kind], arg) for p, arg in pairs if isinstance(p, Scalar)]
+        self._checks = [check for check in checks_of(call.function) if check.names and call.runner is None]
+
+    def __bool__(self) -> bool:
+        return bool(self._checks)
+
+    def admits(self, values: Values) -> bool:
+        own = values | {name: convert(evaluate(arg, values)) for name, convert, arg in self._scalars}
+        return all(check.holds(own) for check in self._checks)
 
 
 class _Launch(NamedTuple):

@@ -65,7 +65,7 @@ class ScalarTape(NumberScope):
     def apply(self, function: Callable[..., Any], *operands: Any) -> Any:
         key, call = _deferred(function, operands)
         if key not in self._known:
-            result, name = call(self.values), self._next_name()
+            result, name = self._now(call, operands), self._next_name()
             if not is_scalar(result):
                 return function(*map(plain, operands))
 
@@ -80,9 +80,17 @@ class ScalarTape(NumberScope):
     def guard(self, function: Callable[..., Any], *operands: Any) -> Any:
         key, call = _deferred(function, operands)
         if key not in self._known:
-            result = self._known[key] = call(self.values)
+            result = self._known[key] = self._now(call, operands)
             self._steps.append(lambda values, _: bool(call(values) == result))
         return self._known[key]
+
+    def _now(self, call: Callable[[Values], Any], operands: Sequence[Any]) -> Any:
+        """Gives a call's result now. An error fixes its operands, since the function may catch that and go on."""
+        try:
+            return call(self.values)
+        except Exception:
+            plain(tuple(operands))
+            raise
 
     def assume(self, relation: Relation, a: Expr, b: Expr) -> None:
         if (relation, a, b) not in self._known:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import kgen as kg
+from tests.support.devices import open_device
 
 pytestmark = pytest.mark.usefixtures("on_the_oracle")
 
@@ -100,3 +101,43 @@ def test_a_scalar_stays_free_where_type_cannot_give_it_away():
 
     assert [step(array(1), n).item() for n in range(2, 6)] == [2, 3, 4, 5]
     assert step.cache_info() == (3, 1)
+
+
+@kg.kernel
+def first(x, count):
+    assert count <= x.shape[0], "too many"
+    i = kg.arange(count)
+    return x[i].order(i)
+
+
+@kg.kernel
+def positive_times(x, by):
+    assert by > 0, "not positive"
+    (i,) = kg.axes(1)
+    return (x[i] * by).order(i)
+
+
+@pytest.mark.parametrize(
+    ("attempt", "bad"),
+    [
+        (lambda x, n: x * (1 / n), 0),
+        (lambda x, n: x * 10.0**n, 400),
+        (positive_times, 0),
+        (first, 5),
+        (lambda x, n: first(x[:n], 1), 0),
+    ],
+)
+@pytest.mark.parametrize("starts_badly", [False, True])
+@pytest.mark.parametrize("api", ["cpu", "vulkan"])
+def test_an_error_that_a_scalar_decides_is_caught_for_the_same_values(api, starts_badly, attempt, bad):
+    def function(x, n):
+        try:
+            return attempt(x, n)
+        except (ArithmeticError, kg.ShapeError):
+            return -x
+
+    step = kg.capture(function)
+    with open_device(api):
+        for n in [bad] * starts_badly + [2, 3, bad, 2, bad]:
+            np.testing.assert_allclose(step(array(1, 2, 3, 4), n), function(array(1, 2, 3, 4), n), rtol=1e-6)
+    assert step.cache_info().replays >= 3
