@@ -49,7 +49,7 @@ class Tracer(ABC):
         """Takes the place of the function `refreshed`, below."""
 
     @abstractmethod
-    def note_access(self, holder: Any, key: str, is_store: bool = False) -> None:
+    def note_access(self, holder: Any, key: str | int, is_store: bool = False) -> None:
         """Takes the place of the function `note_access`, below."""
 
     @abstractmethod
@@ -77,7 +77,7 @@ def refreshed(produce: Callable[[], Any], undo: Callable[[Any], object] | None =
     return active.refreshed(produce, undo) if active else produce()
 
 
-def note_access(holder: Any, key: str, is_store: bool = False) -> None:
+def note_access(holder: Any, key: str | int, is_store: bool = False) -> None:
     """Says that kgen is about to read or set an attribute or an item, which a recording must then watch."""
     if active := tracer.get():
         active.note_access(holder, key, is_store)

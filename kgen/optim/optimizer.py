@@ -13,7 +13,7 @@ import numpy as np
 import kgen as kg
 from kgen import ops
 from kgen.arrays.array import Array
-from kgen.arrays.tracer import note_access, refreshed
+from kgen.arrays.tracer import note_access, refreshed, tracer
 from kgen.errors import CallArgumentError, DeviceError, ShapeError
 from kgen.ops.arguments import NUMBERS
 from kgen.ops.random import next_stream
@@ -87,10 +87,11 @@ class Group(MutableMapping[str, Any]):
         return self._options[name]
 
     def __iter__(self) -> Iterator[str]:
+        refreshed(lambda: tuple(self._options))  # A captured function is recorded again when an option is added.
         return iter(self._options)
 
     def __len__(self) -> int:
-        return len(self._options)
+        return sum(1 for _ in self)
 
     def __repr__(self) -> str:
         return repr(self._options | {"params": f"{len(self.slots)} arrays"})
@@ -174,7 +175,7 @@ class Optimizer:
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops every parameter's gradient, or if `set_to_none` is false fills it with zeros."""
-        for group in self.param_groups:
+        for group in self._groups():
             for param in group["params"]:
                 if param.grad is not None:
                     param.grad = None if set_to_none else ops.zeros_like(param.grad)
@@ -182,14 +183,13 @@ class Optimizer:
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates each parameter that has a gradient, in place, and does not wait. Returns what `closure` does."""
         loss = closure() if closure else None
-        # A captured step is recorded again when a parameter is frozen, thawed or added.
-        refreshed(lambda: tuple([slot.param.requires_grad for group in self.param_groups for slot in group.slots]))
-        gradients = [[slot.param.grad for slot in group.slots] for group in self.param_groups]
+        groups = self._groups()
+        gradients = [[slot.param.grad for slot in group.slots] for group in groups]
         if all(grad is None for grads in gradients for grad in grads):
             message = "no parameter has a gradient: call backward first, and make the optimiser after any Module.to"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         with kg.no_grad():
-            for group, grads in zip(self.param_groups, gradients, strict=True):
+            for group, grads in zip(groups, gradients, strict=True):
                 for start, stop in _runs([grad is not None for grad in grads]):
                     _tick(group.clocks, start, stop)
                 for number, (slot, grad) in enumerate(zip(group.slots, grads, strict=True)):
@@ -204,7 +204,7 @@ class Optimizer:
         """
         state: dict[int, dict[str, Array]] = {}
         groups = []
-        for group in self.param_groups:
+        for group in self._groups():
             options = {name: peek(value) for name, value in group.items()}
             groups.append(options | {"params": list(range(len(state), len(state) + len(group.slots)))})
             for number in range(len(group.slots)):
@@ -217,7 +217,7 @@ class Optimizer:
             raise CallArgumentError('the state of an optimiser must be a dict with the keys "state" and "param_groups"')
         saved_groups = state_dict["param_groups"]
         sizes = [len(group["params"]) for group in saved_groups]
-        wanted = [len(group["params"]) for group in self.param_groups]
+        wanted = [len(group["params"]) for group in self._groups()]
         if sizes != wanted:
             raise ShapeError(f"the state has groups of {sizes} parameters, but the optimiser of {wanted}")
         options, copies = [], []
@@ -232,6 +232,15 @@ class Optimizer:
         with kg.no_grad():
             for target, source in copies:
                 target[...] = kg.asarray(source, target.dtype, target.device)
+
+    def _groups(self) -> list[Group]:
+        """Gives `param_groups`. A captured function is recorded again once a group is added, replaced or removed."""
+        groups = self.param_groups
+        if tracer.get():
+            note_access(vars(self), "param_groups")
+            for position in range(-1, len(groups)):  # The last place changes if the list grows.
+                note_access(groups, position)
+        return groups
 
     def _state_copies(self, group: Group, number: int, saved: Options | None, key: int) -> list[tuple[Array, Any]]:
         """Pairs each array of a parameter's state with the saved value to copy into it."""

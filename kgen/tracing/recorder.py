@@ -41,6 +41,8 @@ from kgen.tracing.scalars import NumberScope, SymbolicNumber, expr_of
 from kgen.tracing.watcher import Watcher
 
 _NUMBERS = (int, float, np.generic)
+_PLACE_NAMES = {"origin": "an array's requires_grad", "_grad": "an array's grad"}
+"""What a warning calls the attributes that kgen reports."""
 
 
 class PlannedStorage(Storage):
@@ -147,11 +149,11 @@ class Recorder(Tracer):
         self.uploads[self.view_of(array).buffer] = Upload(elements.copy(order="C"), layout)
         return array
 
-    def note_access(self, holder: Any, key: str, is_store: bool = False) -> None:
+    def note_access(self, holder: Any, key: str | int, is_store: bool = False) -> None:
         if isinstance(holder, PlannedStorage) and self.is_made(holder):
             return
         if not isinstance(holder, Leaf) or holder.number < self.first_step:
-            name = {"origin": "an array's requires_grad", "_grad": "an array's grad"}.get(key, key)
+            name = _PLACE_NAMES.get(key, key) if isinstance(key, str) else "an optimiser's param_groups"
             self.state.watch(name, holder, key, PathUse.STORE if is_store else PathUse.READ)
 
     def source(self, kernel: str) -> str:

@@ -4,11 +4,13 @@ import collections
 import datetime
 import decimal
 import enum
+import warnings
 
 import numpy as np
 import pytest
 
 import kgen as kg
+from kgen import optim
 from tests.support.devices import open_device
 
 pytestmark = pytest.mark.usefixtures("on_the_oracle")
@@ -141,3 +143,54 @@ def test_an_error_that_a_scalar_decides_is_caught_for_the_same_values(api, start
         for n in [bad] * starts_badly + [2, 3, bad, 2, bad]:
             np.testing.assert_allclose(step(array(1, 2, 3, 4), n), function(array(1, 2, 3, 4), n), rtol=1e-6)
     assert step.cache_info().replays >= 3
+
+
+def replace_the_group(optimizer, a, b):
+    optimizer.param_groups.clear()
+    optimizer.add_param_group({"params": [a], "lr": 0.5})
+
+
+CHANGES = {
+    "added": lambda optimizer, a, b: optimizer.add_param_group({"params": [b]}),
+    "replaced": replace_the_group,
+    "rebound": lambda optimizer, a, b: setattr(optimizer, "param_groups", optim.SGD([b], lr=0.5).param_groups),
+    "frozen": lambda optimizer, a, b: setattr(a, "requires_grad", False),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+@pytest.mark.parametrize("steps_inside", [False, True])
+def test_an_optimisers_groups_may_change(name, steps_inside):
+    def train(wrap):
+        a, b = (kg.asarray([1.0], requires_grad=True) for _ in range(2))
+        optimizer, seen = optim.SGD([a], lr=0.25), []
+
+        @wrap
+        def step(x):
+            optimizer.zero_grad()
+            ((a + b) * x).sum().backward()
+            if steps_inside:
+                optimizer.step()
+
+        for n in range(8):
+            if n == 4:
+                CHANGES[name](optimizer, a, b)
+            step(array(n))
+            if not steps_inside:
+                optimizer.step()
+            seen.append((a.item(), b.item()))
+        return step, seen
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "no parameter has a gradient")
+        step, captured = train(kg.capture)
+        assert captured == train(lambda function: function)[1] and step.cache_info().replays >= 4
+
+
+def test_an_option_that_a_group_gains_is_seen():
+    group = optim.SGD([kg.asarray([1.0], requires_grad=True)]).param_groups[0]
+    step = kg.capture(lambda x: x * dict(group).get("boost", 1.0))
+    assert [step(array(1)).item() for _ in range(2)] == [1, 1]
+    group["boost"] = 3.0
+    assert [step(array(1)).item() for _ in range(2)] == [3, 3]
+    assert step.cache_info() == (2, 2)
