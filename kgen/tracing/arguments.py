@@ -71,6 +71,10 @@ class Arguments:
                 step = storage.leaf or (storage.origin and storage.origin.step)
                 self._form.append(True)
                 identities.append(None if type(step) is ForgottenHistory else step)
+        if len(self.storages) < len(self.arrays):
+            # `is` tells one array that is given twice from two views of it.
+            numbers: dict[int, int] = {}
+            self._form += [numbers.setdefault(id(array), len(numbers)) for array in self.arrays]
         self.form: Hashable = tuple(self._form)
         self.identities: Hashable = tuple(identities)
 

@@ -79,6 +79,8 @@ class ReachableState:
         """The identities of the arrays that something other than a place leads to, such as a tuple."""
         self.objects: dict[int, tuple[str, Any]] = {}
         """All that was reached, by identity, each with its name."""
+        self.integers: set[int] = set()
+        """The integers that were reached. One may be the `id` of an array."""
         self.unwatchable: list[str] = []
         """Why the function may depend on more than the places, such as "it calls time.time"."""
         self.closed_namespaces: set[int] = set()
@@ -207,6 +209,8 @@ class ReachableState:
             if isinstance(value, Array):
                 self.held.add(id(value))
                 self._visit_array(name, value)
+            elif type(value) is int:
+                self.integers.add(value)
             elif not _is_stateless(value) and (id(value), access) not in self._visited:
                 self._visited.add((id(value), access))
                 self.objects.setdefault(id(value), (name, value))

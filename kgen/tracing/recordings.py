@@ -100,6 +100,9 @@ class Recording:
             (n, array._storage) for n, array in enumerate(arguments.arrays) if array._storage in state.arrays
         ]
         """The arguments that the function can also reach by itself. The graph cannot tell the two roles apart."""
+        replaced = {id(place.before) for place in effects.assigned} - {id(place.before) for place in effects.guarded}
+        self._addresses = state.integers | {id(a) for each in state.arrays.values() for _, a in each} - replaced
+        self._recognised = self._recognisable(arguments)
         self._closed_over = {
             buffer: storage for storage, buffer in recorder.existing.items() if buffer.role != "argument"
         }
@@ -115,6 +118,10 @@ class Recording:
         stored = {buffer: storage for storage, buffer in recorder.existing.items()}
         self._tracked = [buffer for buffer in self._updated if stored[buffer].origin is self._forgotten]
         """The buffers that were there before, and were overwritten with what had a history."""
+
+    def _recognisable(self, arguments: Arguments) -> list[int]:
+        """Gives the address of each array argument that the function could recognise with `is` or `id`, and else 0."""
+        return [id(array) if id(array) in self._addresses else 0 for array in arguments.arrays]
 
     def _run_first(self, recorder: CaptureRecorder, results: list[Buffer]) -> None:
         """Compiles the graph and runs it, which gives their memory to the arrays that the function has left."""
@@ -155,6 +162,8 @@ class Recording:
         arrays = arguments.arrays
         if not self._others.isdisjoint(arguments.storages) or any(arrays[n]._storage is not s for n, s in self._pinned):
             return "an argument is also an array that it reaches by itself"
+        if self._recognisable(arguments) != self._recognised:
+            return "it may tell an argument from another by its identity"
         storages = {buffer: array._stored() for buffer, array in zip(self._given, arrays, strict=True)}
         for place, layout, buffer in self._effects.interchangeable:
             array = place.read()

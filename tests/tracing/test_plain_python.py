@@ -194,3 +194,13 @@ def test_an_option_that_a_group_gains_is_seen():
     group["boost"] = 3.0
     assert [step(array(1)).item() for _ in range(2)] == [3, 3]
     assert step.cache_info() == (2, 2)
+
+
+def test_arguments_that_it_knows_by_their_identity():
+    special, params = array(1), [array(1), array(1), array(1)]
+    rates = {id(params[1]): 5.0, id(params[2]): 7.0}
+    step = kg.capture(lambda x, y: x * (2 if x is special else rates.get(id(x), 3 if x is y else 4)))
+    x, y = array(1), array(1)
+    pairs = [(x, y), (special, y), *((param, y) for param in params), (x, x), (x, x[:])]
+    assert [step(*pair).item() for pair in pairs * 2] == [4, 2, 4, 5, 7, 3, 4] * 2
+    assert step.cache_info().replays >= 7
