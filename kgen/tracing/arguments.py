@@ -50,6 +50,8 @@ class Arguments:
         self.arrays: list[Array] = []
         """All the arrays, in order. NumPy's have been uploaded."""
         self.scalars: list[Any] = []
+        self.containers: list[Any] = []
+        """The lists and dicts that were looked into."""
         self.objects: list[Any] = []
         """The arguments that are known by their identity, and whose state is watched."""
         self._hosts: dict[int, tuple[Any, Any]] = {}
@@ -89,6 +91,8 @@ class Arguments:
             self.scalars.append(peek(tree))
         elif isinstance(tree, tuple | list | dict) and not getattr(tree, "__dict__", None):
             form += kind, len(tree)
+            if not isinstance(tree, tuple):
+                self.containers.append(tree)
             if isinstance(tree, dict):
                 self._add_keys(tree)
             for part in tree.values() if isinstance(tree, dict) else tree:

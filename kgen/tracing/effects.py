@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import gc
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from kgen.arrays.array import Array
@@ -38,6 +38,18 @@ class _NewArray(NamedTuple):
 
 class _Argument(NamedTuple):
     """A leaf that is one of the arrays that the caller gave."""
+
+    position: int
+
+
+class _Container(NamedTuple):
+    """A leaf that is one of the lists and dicts that the caller gave."""
+
+    position: int
+
+
+class _Shared(NamedTuple):
+    """A leaf that a replay has built already, since it occurs more than once."""
 
     position: int
 
@@ -89,8 +101,7 @@ class Effects:
         self._places = [place for place in state.places.values() if not self._is_given_history(place)]
         changed = [place for place in self._places if self._has_effect(place)]
         self._find_carried(changed)
-        self._build_result = self._describe(result, None)
-        self._builders = [self._describe(place.now(), place) for place in changed]
+        self._describe_all(result, changed, arguments)
         self.assigned = changed
         """The places that a replay sets."""
         self._sort_places(set(changed))
@@ -99,7 +110,7 @@ class Effects:
         self._check_containers()
         self._find_strays()
         # A recording lasts, and must not keep the arrays of this call alive.
-        del self._recorder, self._arguments, self._gradients, self._places
+        del self._recorder, self._named, self._arguments, self._gradients, self._places
 
     def _forget_histories(self) -> None:
         """Drops the histories that the function gave to arrays, since a replay cannot give any.
@@ -145,12 +156,32 @@ class Effects:
             if storage.origin is None or is_forgotten:
                 self.carried[place] = storage.origin, array._is_detached
 
-    def _describe(self, tree: Any, place: Place | None) -> trees.Builder:
+    def _describe_all(self, result: Any, changed: list[Place], arguments: Arguments) -> None:
+        """Makes the builders of what occurs more than once, then of the result, and then of each place's new value.
+
+        So what is one object after the function is one after a replay too.
+        """
+        self._named: dict[int, _Container | _Shared] = {
+            id(each): _Container(position) for position, each in enumerate(arguments.containers)
+        }
+        known = {*self._recorder.state.objects, *self._named}
+        roots, places = [result, *(place.now() for place in changed)], [None, *changed]
+        self._builders: list[trees.Builder] = []
+        for tree, first in trees.repeated(roots, known, (Origin,)):
+            if isinstance(tree, Array) or trees.parts_of(tree) is not None:
+                self._builders.append(self._describe(tree, known, places[first]))
+                self._named[id(tree)] = _Shared(len(self._builders) - 1)
+                known.add(id(tree))
+        self._builders += [self._describe(root, known, place) for root, place in zip(roots, places, strict=True)]
+
+    def _describe(self, tree: Any, known: set[int], place: Place | None) -> trees.Builder:
         """Notes the leaves of the result, or of the new value of a place, and gives what builds it from others."""
-        known, leaves = self._recorder.state.objects, list[Any]()
+        leaves: list[Any] = []
         build = trees.builder_of(tree, leaves, known, (Origin,))
         for leaf in leaves:
-            if isinstance(leaf, Array):
+            if id(leaf) in self._named:
+                self._leaves.append(self._named[id(leaf)])
+            elif isinstance(leaf, Array):
                 self._leaves.append(self._describe_array(leaf))
             elif isinstance(leaf, SymbolicNumber) and leaf.scope is self._recorder.scope:
                 self._leaves.append(_Number(leaf.source))
@@ -241,22 +272,35 @@ class Effects:
     def _strays(self) -> Iterator[Buffer]:
         return (buffer for buffer, storage in self._recorder.made.items() if storage() and buffer not in self.results)
 
-    def apply(self, storages: dict[Buffer, Storage], arrays: Sequence[Array], values: dict[str, Any]) -> Any:
-        """Sets the places as the function would, and gives what it would return. `arrays` are the arguments."""
-        leaves = []
+    def apply(self, storages: dict[Buffer, Storage], arguments: Arguments, values: dict[str, Any]) -> Any:
+        """Sets the places as the function would, and gives what it would return."""
+        built: list[Any] = []
+        leaves = self._leaves_for(storages, arguments, values, built)
+        for build in self._builders:
+            built.append(build(leaves))
+        result, *assigned = built[-1 - len(self.assigned) :]
+        for place, value in zip(self.assigned, assigned, strict=True):
+            place.write(value)
+        return result
+
+    def _leaves_for(
+        self, storages: dict[Buffer, Storage], arguments: Arguments, values: dict[str, Any], built: list[Any]
+    ) -> Iterator[Any]:
+        """Yields the leaves of one replay. `built` grows meanwhile, by what has been built from the earlier ones."""
         for leaf in self._leaves:
             kind = type(leaf)
             if kind is _NewArray:
                 layout = leaf.layout or layout_of_view(leaf.view, leaf.device, values)
-                leaves.append(Array(storages[leaf.view.buffer], layout, leaf.is_detached))
+                yield Array(storages[leaf.view.buffer], layout, leaf.is_detached)
             elif kind is _Same:
-                leaves.append(leaf.value)
+                yield leaf.value
             elif kind is _Carried:
-                leaves.append(leaf.place.read())
+                yield leaf.place.read()
+            elif kind is _Argument:
+                yield arguments.arrays[leaf.position]
+            elif kind is _Container:
+                yield arguments.containers[leaf.position]
+            elif kind is _Shared:
+                yield built[leaf.position]
             else:
-                leaves.append(arrays[leaf.position] if kind is _Argument else evaluate(leaf.source, values))
-        remaining = iter(leaves)
-        result = self._build_result(remaining)
-        for place, build in zip(self.assigned, self._builders, strict=True):
-            place.write(build(remaining))
-        return result
+                yield evaluate(leaf.source, values)

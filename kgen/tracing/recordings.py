@@ -101,7 +101,8 @@ class Recording:
         ]
         """The arguments that the function can also reach by itself. The graph cannot tell the two roles apart."""
         replaced = {id(place.before) for place in effects.assigned} - {id(place.before) for place in effects.guarded}
-        self._addresses = state.integers | {id(a) for each in state.arrays.values() for _, a in each} - replaced
+        reached = {key for key, (_, value) in state.objects.items() if isinstance(value, Array | list | dict)}
+        self._addresses = state.integers | (reached - replaced)
         self._recognised = self._recognisable(arguments)
         self._closed_over = {
             buffer: storage for storage, buffer in recorder.existing.items() if buffer.role != "argument"
@@ -120,8 +121,8 @@ class Recording:
         """The buffers that were there before, and were overwritten with what had a history."""
 
     def _recognisable(self, arguments: Arguments) -> list[int]:
-        """Gives the address of each array argument that the function could recognise with `is` or `id`, and else 0."""
-        return [id(array) if id(array) in self._addresses else 0 for array in arguments.arrays]
+        """Gives the address of each array, list and dict that the function may know by `is` or `id`, and else 0."""
+        return [id(each) if id(each) in self._addresses else 0 for each in arguments.arrays + arguments.containers]
 
     def _run_first(self, recorder: CaptureRecorder, results: list[Buffer]) -> None:
         """Compiles the graph and runs it, which gives their memory to the arrays that the function has left."""
@@ -212,7 +213,7 @@ class Recording:
             storages[buffer] = storage = Storage(allocation)
             if is_tracked:
                 storage.origin = self._forgotten
-        return effects.apply(storages, arguments.arrays, values)
+        return effects.apply(storages, arguments, values)
 
 
 class _Storages(dict[Buffer, Storage]):

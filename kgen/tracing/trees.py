@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Container, Iterator
 from typing import Any
 
@@ -50,6 +51,26 @@ def builder_of(tree: Any, leaves: list[Any], known: Container[int] = (), leaf_ty
         return next
     make, builders = maker_of(tree), [builder_of(part, leaves, known, leaf_types) for part in parts]
     return lambda others: make([build(others) for build in builders])
+
+
+def repeated(trees: list[Any], known: Container[int], leaf_types: tuple[type, ...]) -> list[tuple[Any, int]]:
+    """Gives the containers and leaves that occur more than once, each after those inside it.
+
+    With each comes the number of the first tree that holds it.
+    """
+    counts: Counter[int] = Counter()
+    order = []
+
+    def visit(tree: Any, number: int) -> None:
+        counts[id(tree)] += 1
+        if counts[id(tree)] == 1 and id(tree) not in known and not isinstance(tree, leaf_types):
+            for part in parts_of(tree) or ():
+                visit(part, number)
+            order.append((tree, number))
+
+    for number, tree in enumerate(trees):
+        visit(tree, number)
+    return [(tree, number) for tree, number in order if counts[id(tree)] > 1]
 
 
 def maker_of(tree: Any) -> Callable[[list[Any]], Any]:

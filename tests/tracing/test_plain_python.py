@@ -5,6 +5,7 @@ import datetime
 import decimal
 import enum
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -204,3 +205,32 @@ def test_arguments_that_it_knows_by_their_identity():
     pairs = [(x, y), (special, y), *((param, y) for param in params), (x, x), (x, x[:])]
     assert [step(*pair).item() for pair in pairs * 2] == [4, 2, 4, 5, 7, 3, 4] * 2
     assert step.cache_info().replays >= 7
+
+
+def test_what_it_hands_out_twice_is_one_object():
+    state = SimpleNamespace(report=None, last=None, given=None)
+
+    @kg.capture
+    def step(batch, options):
+        last, row = batch[0] * options["rate"], []
+        report = {"rows": (row, row), "last": last}
+        state.report, state.last, state.given = report, last, batch
+        return report, options
+
+    for n in range(4):
+        batch, options = [array(n)], {"rate": n + 2}
+        report, same_options = step(batch, options)
+        assert report is state.report and state.given is batch and same_options is options
+        assert report["rows"][0] is report["rows"][1] and report["rows"][0] == []
+        assert report["last"] is state.last and state.last.item() == n * (n + 2)
+        report["rows"][0].append(n)
+    assert step.cache_info().replays >= 2
+
+
+def test_an_argument_is_not_taken_for_a_container_that_it_reaches():
+    own = [array(1)]
+    other = own.copy()
+    step = kg.capture(lambda given: (given[0] + 1, given, own))
+    for given in own, other, own, other:
+        _, same, its_own = step(given)
+        assert same is given and its_own is own
