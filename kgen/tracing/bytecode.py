@@ -21,6 +21,7 @@ from kgen.tracing.instructions import Token, receiving_call, tokens_of
 REFLECTING_BUILTINS = ("getattr", "hasattr", "setattr", "delattr", "vars", "dir")
 """The built-in functions that reach attributes of their first argument which the code does not name."""
 _REFLECTING_METHODS = frozenset({"__getattribute__", "__getstate__", "__reduce__", "__reduce_ex__", "__replace__"})
+_SETTERS = ("__setattr__", "__delattr__")
 _INSPECTING_NAMES = frozenset({
     "str", "repr", "ascii", "format", "format_map", "__str__", "__repr__", "__format__", "mod", "__mod__",
     "eq", "ne", "__eq__", "__ne__", "contains", "__contains__", "count", "countOf", "index", "indexOf", "remove",
@@ -99,6 +100,7 @@ def accesses_of(code: CodeType) -> FunctionAccesses:
     parameters = set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
     for tokens in bodies:
         _add_accesses(found, tokens, parameters)
+        _add_direct_stores(found, tokens, is_setter=code.co_name in _SETTERS)
     found.typed_parameters = _typed_parameters(code, [token for tokens in bodies for token in tokens])
     return found
 
@@ -137,6 +139,19 @@ def _add_accesses(found: FunctionAccesses, tokens: list[Token], parameters: set[
                 found.reflects_anything |= is_namespace_of_unknown or token.value in _REFLECTING_METHODS
             case "load":
                 _add_load(found, tokens, position, parameters, assigned)
+
+
+def _add_direct_stores(found: FunctionAccesses, tokens: list[Token], is_setter: bool) -> None:
+    """Adds calls such as `object.__setattr__(self, "rate", 2)`. A setter passes on a name that its caller shows."""
+    for position, token in enumerate(tokens):
+        if token.kind == "attribute" and token.value in _SETTERS:
+            start = tokens[position + 1 : position + 3]
+            key = next((each.value for each in start if each.kind == "const" and isinstance(each.value, str)), None)
+            if key is not None:
+                found.attributes[key].add(STORE)
+            # In `x.__setattr__(name, "text")`, the constant is the value.
+            is_named = key is not None and (start[0].kind == "const" or tokens[position + 3].kind != "call")
+            found.reflects_anything |= not is_named and not is_setter
 
 
 def _add_load(

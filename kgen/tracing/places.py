@@ -19,6 +19,7 @@ from kgen.runtime.device import Device
 from kgen.runtime.symbolic import Placeholder
 from kgen.tracing.bytecode import PathUse
 from kgen.tracing.scalars import exact
+from kgen.tracing.trees import item_setter
 
 CONSTANTS = (NoneType, int, float, complex, str, bytes, range, np.generic, np.dtype, DType, Device, enum.Enum)
 """Values that hold no state and no memory to speak of."""
@@ -42,6 +43,8 @@ class Place:
     holder: Any
     key: Any
     read: Callable[[], Any]
+    assign: Callable[[Any, Any], None]
+    """Takes the key and a value."""
     before: Any
     use: PathUse
 
@@ -55,15 +58,12 @@ class Place:
             return MISSING
 
     def write(self, value: Any) -> None:
-        """Sets its value, past any `__setattr__` of the user's. `MISSING` removes it."""
-        if isinstance(self.holder, dict | list):
-            if value is not MISSING:
-                self.holder[self.key] = value
-            elif isinstance(self.holder, dict):
-                self.holder.pop(self.key, None)
-        elif value is not MISSING:
-            (type if isinstance(self.holder, type) else object).__setattr__(self.holder, self.key, value)
-        elif self.now() is not MISSING:
+        """Sets its value, past any `__setattr__` or `__setitem__` of the user's. `MISSING` removes it."""
+        if value is not MISSING:
+            self.assign(self.key, value)
+        elif isinstance(self.holder, dict):
+            self.holder.pop(self.key, None)
+        elif not isinstance(self.holder, list) and self.now() is not MISSING:
             delattr(self.holder, self.key)
 
 
@@ -71,14 +71,15 @@ def place_of(name: str, holder: Any, key: Any, use: PathUse) -> Place:
     """Makes the place of an item of a dict or a list, or of an attribute that a class, a cell or a slot holds."""
     read: Callable[[], Any]
     if isinstance(holder, dict):
-        read = functools.partial(dict.get, holder, key, MISSING)
+        read, assign = functools.partial(dict.get, holder, key, MISSING), item_setter(holder)
     elif isinstance(holder, list):
-        read = functools.partial(list.__getitem__, holder, key)
+        read, assign = functools.partial(list.__getitem__, holder, key), item_setter(holder)
     elif isinstance(holder, type):
-        read = functools.partial(vars(holder).get, key, MISSING)
+        read, assign = functools.partial(vars(holder).get, key, MISSING), functools.partial(type.__setattr__, holder)
     else:
         read = functools.partial(getattr, holder, "cell_contents" if isinstance(holder, CellType) else key, MISSING)
-    place = Place(name, holder, key, read, None, use)
+        assign = functools.partial(object.__setattr__, holder)
+    place = Place(name, holder, key, read, assign, None, use)
     place.before = place.now()
     return place
 

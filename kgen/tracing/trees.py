@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections import Counter
+import functools
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Container, Iterator
 from typing import Any
 
@@ -94,6 +95,12 @@ def maker_of(tree: Any) -> Callable[[list[Any]], Any]:
     return lambda parts: filled(copy.copy(blank), parts)
 
 
+def item_setter(container: dict[Any, Any] | list[Any]) -> Callable[[Any, Any], None]:
+    """Gives what sets an item of a container, past any `__setitem__` of the user's, which has had its effect."""
+    native: Any = next(base for base in (OrderedDict, dict, list) if isinstance(container, base))
+    return functools.partial(native.__setitem__, container)
+
+
 def substituted(tree: Any, replace: Callable[[Any], Any], enters: Callable[[Any], bool] = lambda _: True) -> Any:
     """Gives the tree with each leaf replaced. Lists and dicts are changed in place, so whoever holds them sees it."""
     parts = parts_of(tree) if isinstance(tree, dict | list | tuple) and enters(tree) else None
@@ -104,7 +111,7 @@ def substituted(tree: Any, replace: Callable[[Any], Any], enters: Callable[[Any]
         return tree if all(a is b for a, b in zip(parts, new, strict=True)) else maker_of(tree)(new)
     for key, old, part in zip(list(tree) if isinstance(tree, dict) else range(len(tree)), parts, new, strict=True):
         if part is not old:
-            tree[key] = part
+            item_setter(tree)(key, part)
     return tree
 
 

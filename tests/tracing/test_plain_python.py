@@ -234,3 +234,42 @@ def test_an_argument_is_not_taken_for_a_container_that_it_reaches():
     for given in own, other, own, other:
         _, same, its_own = step(given)
         assert same is given and its_own is own
+
+
+@pytest.mark.parametrize("base", [dict, collections.OrderedDict])
+def test_a_containers_own_setter_acts_once(base):
+    class Doubling(base):
+        def __setitem__(self, key, value):
+            super().__setitem__(key, value * 2)
+
+    table = Doubling(last=array(0))
+
+    @kg.capture
+    def step(x, options):
+        table["last"] = x * options["rate"]
+
+    for n in range(2, 6):
+        options = Doubling(rate=n)
+        rate = options["rate"]
+        step(array(1), options)
+        assert (table["last"].item(), options["rate"]) == (2 * rate, rate)
+    assert step.cache_info().replays >= 2
+
+
+@pytest.mark.parametrize(
+    "store",
+    [
+        lambda holder, name, value: object.__setattr__(holder, "last", value),
+        lambda holder, name, value: holder.__setattr__("last", value),
+        lambda holder, name, value: object.__setattr__(holder, name, value),
+        lambda holder, name, value: holder.__setattr__(name, "text"),
+    ],
+)
+def test_an_attribute_that_is_set_by_its_method(store):
+    holder, expected = (type("Holder", (), {})() for _ in range(2))
+    step = kg.capture(lambda x, n: (store(holder, "last", n), x + 1))
+    for n in range(4):
+        holder.last = None
+        step(array(1), n), store(expected, "last", n)
+        assert holder.last == expected.last and type(holder.last) is type(expected.last)
+    assert step.cache_info() == (3, 1)
