@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import os
@@ -27,9 +28,14 @@ _PURE = frozenset({
     "_string", "_thread", "_warnings", "_weakref", "types",
 })  # fmt: skip
 """The modules whose built-in functions and methods depend on their arguments alone."""
-_IMPURE_BUILTINS = frozenset({"open", "input", "eval", "exec", "globals", "__import__"})
+_IMPURE_BUILTINS = frozenset({"open", "input", "eval", "exec", "globals", "__import__", "fromfile"})
 _OUTPUTS = frozenset({"write", "flush", "__exit__"})
-_NUMPY_READERS = frozenset({"load", "loadtxt", "genfromtxt", "fromfile", "memmap"})
+_READERS = {
+    "numpy": ("load", "loadtxt", "genfromtxt", "fromregex", "memmap"),
+    "kgen.checkpoints": ("load",),
+    "kgen.ops.random": ("get_state",),
+}
+"""The functions and classes of trusted libraries that give what nothing reports: a file, or a stream's position."""
 _INERT = frozenset({"logging", "threading", "_thread", "typing", "_abc", "operator", "decimal", "datetime", "re"})
 """The modules whose objects are constant, or hold nothing that a computation reads."""
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
@@ -77,7 +83,16 @@ def attributes_read_unseen(value: Any) -> list[str]:
     if isinstance(value, threading.Event):
         return ["_flag"]
     libraries = {home_of(base).partition(".")[0] for base in type(value).__mro__ if is_written_in_python(base)}
-    return list(getattr(value, "__dict__", ())) if libraries & {"contextlib", "functools", "numpy"} else []
+    names = list(getattr(value, "__dict__", ())) if libraries & {"contextlib", "functools", "numpy"} else []
+    if "contextlib" in libraries and "args" in names:
+        # A context manager that decorates a function makes a new generator from `args` for each call.
+        return [name for name in names if name != "gen"]
+    return names
+
+
+def is_context_decorator(function: types.FunctionType) -> bool:
+    """Whether a function is the wrapper that a context manager makes when it is used as a decorator."""
+    return function.__globals__ is vars(contextlib)
 
 
 def is_single_dispatch(function: types.FunctionType) -> bool:
@@ -124,9 +139,11 @@ def name_of(builtin: Any) -> str:
     return f"{builtin.__module__}.{builtin.__name__}" if builtin.__module__ else str(builtin.__qualname__)
 
 
-def reads_files(module: types.ModuleType, name: str) -> bool:
-    """Whether `name` is a function of a trusted module that reads a file."""
-    return module.__name__ == "numpy" and name in _NUMPY_READERS
+def reader_name(frame: types.FrameType) -> str | None:
+    """Names a running function of a trusted library, if it reads what cannot be watched."""
+    module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_qualname.partition(".")[0]
+    home = "numpy" if module.startswith("numpy.") else module
+    return f"{home}.{name}" if name in _READERS.get(home, ()) else None
 
 
 def is_written_in_python(kind: type) -> bool:

@@ -223,8 +223,6 @@ class ReachableState:
         step = access.steps[0] if access.steps else None
         rest = PathAccess(access.steps[1:], access.use)
         if step and isinstance(value, types.ModuleType):
-            if libraries.reads_files(value, step.key):
-                self.unwatchable.append(f"it calls {name}.{step.key}")
             self._follow(f"{name}.{step.key}", vars(value), step.key, [rest])
         elif step and _has_item(value, step):
             if isinstance(value, tuple):
@@ -277,10 +275,14 @@ class ReachableState:
             self._visit_numpy(name, value)
         elif isinstance(value, bytearray | memoryview | array.array):
             self._summarise(name, value, functools.partial(bytes, value))
-        elif isinstance(value, weakref.ref | contextvars.ContextVar):
-            read = value if isinstance(value, weakref.ref) else functools.partial(value.get, None)
-            self._summarise(name, value, lambda: id(read()))
-            self._pending.append((name, read(), READ))
+        elif isinstance(value, weakref.ref):
+            self._summarise(name, value, lambda: id(value()))
+            self._pending.append((name, value(), READ))
+        elif isinstance(value, contextvars.ContextVar):
+            held = value.get(MISSING)
+            self._summarise(name, value, lambda: value.get(MISSING) is held)
+            # Its default is among its referents.
+            self._pending += [(name, part, READ) for part in (held, *gc.get_referents(value))]
         else:
             self._visit_instance(name, value)
 
@@ -293,6 +295,8 @@ class ReachableState:
         if not libraries.is_trusted(function.__module__) and not is_library_file(function.__code__.co_filename):
             self._add_namespace(name, vars(function))
             self._add_holder(name, function, _FUNCTION_ATTRIBUTES)
+        if libraries.is_context_decorator(function):
+            self._pending += [(name, cell.cell_contents, READ) for cell in function.__closure__ or ()]
         if libraries.is_single_dispatch(function):
             self._pending.append((f"{name}.registry", vars(function)["registry"], READ))
 

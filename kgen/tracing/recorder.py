@@ -161,18 +161,26 @@ class Recorder(Tracer):
         return f"{site.op or kernel.lstrip('_')} ({os.path.basename(site.place)})"
 
     def call(self, kernel: Kernel, args: Sequence[Any], constants: dict[str, Any]) -> Any:
-        # The watcher need not see the compiler at work, and would slow it down.
+        # The watcher must see an argument's own `__array__`.
+        pairs = zip(kernel._parameters.names(len(args)), args, strict=True)
+        given: list[Any] = [
+            x if isinstance(x, (Array, *_NUMBERS)) or x is None else conversion.as_host(x, n) for n, x in pairs
+        ]
+        # It need not see the compiler at work, and would slow that down.
         hook = sys.getprofile()
         if hook != self.watcher.hook:
-            return self._call(kernel, args, constants)
+            return self._call(kernel, args, given, constants)
         try:
             sys.setprofile(None)
-            return self._call(kernel, args, constants)
+            return self._call(kernel, args, given, constants)
         finally:
             sys.setprofile(hook)
 
-    def _call(self, kernel: Kernel, originals: Sequence[Any], constants: dict[str, Any]) -> Any:
-        """Does what a plain call of a kernel does, but adds it to the graph in the place of launching it."""
+    def _call(self, kernel: Kernel, originals: Sequence[Any], given: list[Any], constants: dict[str, Any]) -> Any:
+        """Does what a plain call of a kernel does, but adds it to the graph in the place of launching it.
+
+        `given` has the arguments, with NumPy arrays for whatever else holds numbers.
+        """
         kernel._parameters.check(originals, constants)
         names = kernel._parameters.names(len(originals))
         constants = {name: plain(value) for name, value in constants.items()}
@@ -180,10 +188,6 @@ class Recorder(Tracer):
             if type(arg) is Array:
                 arg._stored()
         device = self.device_of(names, originals)
-        pairs = zip(names, originals, strict=True)
-        given: list[Any] = [
-            x if isinstance(x, (Array, *_NUMBERS)) or x is None else conversion.as_host(x, n) for n, x in pairs
-        ]
         traced = self._trace(kernel, names, given, device, constants)
         if tracking.get() and any(type(arg) is Array and edge_of(arg) for arg in given):
             return record_call(kernel, traced, originals, constants)

@@ -82,6 +82,8 @@ class Watcher:
             self._inspect_variables(frame)
             if accesses.typed_parameters and not is_library_file(code.co_filename):
                 _give_plain_numbers(frame, accesses.typed_parameters)
+        elif reader := libraries.reader_name(frame):
+            state.unwatchable.append(f"it calls {reader}")
         elif libraries.reads_any_attribute(frame):
             state.open_objects(list(frame.f_locals.values()))
         elif state.closed_namespaces and libraries.is_library_entry(frame, state.entered):

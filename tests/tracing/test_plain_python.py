@@ -4,6 +4,7 @@ import collections
 import datetime
 import decimal
 import enum
+import functools
 import warnings
 from types import SimpleNamespace
 
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 
 import kgen as kg
-from kgen import optim
+from kgen import ops, optim
 from tests.support.devices import open_device
 
 pytestmark = pytest.mark.usefixtures("on_the_oracle")
@@ -273,3 +274,55 @@ def test_an_attribute_that_is_set_by_its_method(store):
         step(array(1), n), store(expected, "last", n)
         assert holder.last == expected.last and type(holder.last) is type(expected.last)
     assert step.cache_info() == (3, 1)
+
+
+def test_what_a_kernels_argument_reads_to_become_an_array():
+    class Table:
+        def __array__(self, dtype=None, copy=None):
+            return np.float32([self.rate])
+
+    @kg.kernel
+    def add(x, y):
+        (i,) = kg.axes(1)
+        return (x[i] + y[i]).order(i)
+
+    table = Table()
+    step = kg.capture(lambda x: add(x, table))
+    for table.rate in 2.0, 5.0:
+        assert [step(array(1)).item() for _ in range(2)] == [1 + table.rate] * 2
+    assert step.cache_info() == (2, 2)
+
+
+@pytest.mark.parametrize(
+    ("save", "load"),
+    [
+        (np.save, np.load),
+        (np.savetxt, np.loadtxt),
+        (lambda path, x: x.tofile(path), functools.partial(np.fromfile, dtype=np.float32)),
+        (lambda path, x: x.tofile(path), functools.partial(np.memmap, dtype=np.float32)),
+        (kg.save, kg.load),
+    ],
+)
+def test_a_file_is_read_in_each_call_whatever_its_reader_is_called(save, load, tmp_path):
+    path = str(tmp_path / "rate.npy")
+    step = kg.capture(lambda x: x * float(load(path).sum()))
+    with pytest.warns(RuntimeWarning, match=r"load|fromfile|memmap"):
+        for n in range(4):
+            save(path, np.float32([n]))
+            assert step(array(1)).item() == n
+
+
+def test_a_draw_that_is_repeated_from_the_streams_state():
+    @kg.capture
+    def step(x):
+        state = ops.random.get_state()
+        first = ops.dropout(x, 0.5)
+        ops.random.set_state(state)
+        return first, ops.dropout(x, 0.5)
+
+    ops.random.seed(0)
+    with pytest.warns(RuntimeWarning, match="get_state"):
+        for _ in range(4):
+            first, again = step(ops.ones(64))
+            assert first.tolist() == again.tolist()
+            ops.random.uniform(size=1)

@@ -3,6 +3,7 @@
 import builtins
 import collections
 import contextlib
+import contextvars
 import copy
 import dataclasses
 import enum
@@ -267,6 +268,36 @@ def in_what_a_module_gains():
 def in_a_name_that_hides_a_builtin():
     read = types.FunctionType((lambda: abs(-2)).__code__, {})
     return read, lambda new: new == 2 or read.__globals__.update(abs=lambda _: new)
+
+
+def in_the_argument_of_a_decorator():
+    holder, current = Plain(1.0), [None]
+
+    @contextlib.contextmanager
+    def using(options):
+        current[0] = options.rate
+        yield
+        current[0] = None
+
+    return using(holder)(lambda: current[0]), functools.partial(setattr, holder, "rate")
+
+
+def in_a_context_that_decorates():
+    class Using(contextlib.ContextDecorator):
+        def __enter__(self):
+            current.value = self.rate
+
+        def __exit__(self, *_):
+            current.value = None
+
+    context, current = Using(), SimpleNamespace(value=None)
+    return context(lambda: current.value), functools.partial(setattr, context, "rate")
+
+
+def in_the_default_of_a_context_variable():
+    holder = Plain(1.0)
+    variable = contextvars.ContextVar("options", default=holder)
+    return lambda: variable.get().rate, functools.partial(setattr, holder, "rate")
 
 
 def in_a_default_factory():
