@@ -48,8 +48,16 @@ class Code(NamedTuple):
 
 
 def call(function: str, *args: Code) -> Code:
-    """A call of a function, or of a type's constructor."""
-    return Code(f"{function}({', '.join(arg.text for arg in args)})")
+    """A call of a function, or of a type's constructor.
+
+    WGSL would read `a < b, c > d` as a template, so a `<` gets brackets if a later argument could close it.
+    """
+    texts, has_closer = [], False
+    for arg in reversed(args):
+        is_loose = arg.binding == OTHER
+        texts.append(f"({arg.text})" if has_closer and is_loose and " < " in arg.text else arg.text)
+        has_closer |= is_loose and " >" in arg.text
+    return Code(f"{function}({', '.join(reversed(texts))})")
 
 
 def integer_literal(value: int | float, dtype: DType, suffix: str) -> Code:

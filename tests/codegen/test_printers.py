@@ -128,6 +128,18 @@ def test_exact_float_and_logical_ops(route):
 
 
 @every_route
+@pytest.mark.parametrize("op", ["lt", "le"])
+def test_comparisons_side_by_side_are_no_template(route, op):
+    """WGSL would take the arguments `a < b, b > 2` for a name with two parameters."""
+    a, b = np.random.default_rng(0).integers(-5, 5, (2, 64)).astype(np.int32)
+
+    def chosen(p, a, b):
+        return p.select(p.op("lt", a, 0), p.op(op, 2, b), p.op("lt", a, b))
+
+    check_columns(route, [a, b], {"select": (chosen, np.where(a < 0, COMPARISONS[op](2, b), a < b))})
+
+
+@every_route
 def test_approximate_float_ops(route):
     x = np.linspace(0.1, 3, 16, dtype=np.float32)
     functions = {op: getattr(np, op) for op in ("sqrt", "exp", "exp2", "log", "log2", "sin", "cos")}
