@@ -204,6 +204,9 @@ class _Plans:
                 layouts = {name: layout for name, (_, layout) in weights.items()}
                 launches = Launches(executable, layouts, values, ())
                 resident += launches.run([allocation for allocation, _ in weights.values()], values)
+                if variant.setup.plan.faults:
+                    # The device raises a fault only once, so results that met one must not be kept for later calls.
+                    self.device.synchronize()
             params = variant.plan.function.params
             names = [param.name for param in params[len(params) - len(resident) :]]
             self._ready[id(variant)] = self._build(variant), dict(zip(names, resident, strict=True))
@@ -297,8 +300,13 @@ class _LoadedCall(CompiledCall):
         refusals: list[Error] = []
         for variant in self._plans.candidates(given):
             try:
-                return self._prepare(variant, given)
-            except (ShapeError, BoundsError, Outgrown) as refusal:
+                values = _with_named_values(variant, given, self._plans.device)
+            except (ShapeError, BoundsError) as refusal:
+                refusals.append(refusal)
+                continue
+            try:
+                return self._prepare(variant, values)
+            except (ShapeError, Outgrown) as refusal:  # A BoundsError here comes from the device, and is no refusal.
                 refusals.append(refusal)
             except ShaderRefused:
                 if variant is self._plans.variants[-1]:
@@ -307,8 +315,7 @@ class _LoadedCall(CompiledCall):
                 return self._choose(given)
         raise refusals[0]
 
-    def _prepare(self, variant: Variant, given: dict[str, Any]) -> tuple[Launches, list[Allocation], dict[str, Any]]:
-        values = _with_named_values(variant, given, self._plans.device)
+    def _prepare(self, variant: Variant, values: dict[str, Any]) -> tuple[Launches, list[Allocation], dict[str, Any]]:
         executable, resident = self._plans.ready(variant)
         sizing = executable, [values.get(name) for name in executable.sizing_names]
         if self._prepared is None or self._prepared[0] != sizing:

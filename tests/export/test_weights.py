@@ -64,6 +64,41 @@ def test_a_module_runs_from_its_bundle(host, net, tmp_path):  # noqa: F811
         host(path, np.int32([11]))
 
 
+def bad_look_up(folder):
+    """A bundle whose work on the weights alone meets a bad index."""
+    with kg.device("cpu"):
+        table, ids = kg.asarray(normal(4, 8)), kg.asarray(np.int32([0, 9]))
+    path = saved(lambda x: x @ ops.cumsum(table[ids], 0).T, "f32[B, 8]", folder, typical=[{"B": 1}, {"B": 500}])
+    assert json.loads(path.read_bytes())["setup"]["flag"]
+    return path
+
+
+def test_a_fault_in_the_setup_fails_every_call_in_python(tmp_path):
+    with open_device("wgpu"):
+        program = kg.load_program(bad_look_up(tmp_path))
+        for rows in 1, 1, 2, 500, 1:
+            with pytest.raises(kg.BoundsError, match="index 9 is outside"):
+                program(normal(rows, 8))
+
+
+def test_a_fault_in_the_setup_fails_every_call_in_a_browser(browser, tmp_path):  # noqa: F811
+    body = """
+        const shape = [1, 8], run = () => kernel.run({x: {data: new Float32Array(8), shape}});
+        const buffer = device.createBuffer({size: 32, usage: GPUBufferUsage.STORAGE});
+        const outcome = (promise) => promise.then(() => "passed", (error) => error.name);
+        const encode = () => {
+            const encoder = device.createCommandEncoder();
+            kernel.encode(encoder, {x: {buffer, shape}});
+            device.queue.submit([encoder.finish()]);
+            return kernel.check();
+        };
+        const outcomes = await Promise.all([run(), run()].map(outcome));
+        for (const next of [run, encode, encode, () => kernel.check()]) outcomes.push(await outcome(next()));
+        return outcomes;
+    """
+    assert browser.with_kernel(bad_look_up(tmp_path), body) == ["BoundsError"] * 5 + ["passed"]
+
+
 def test_a_stored_version_2_bundle_still_runs():
     """It does `total += x * softmax(gain)` and gives `total * 2`. The gain is zeros, and the total ones."""
     path, x = SAMPLES / "bundles" / "version2" / "running.json", np.float32([4, 8, 12, 16])

@@ -75,6 +75,10 @@ class Kernel {
   #count = 0;
   /** The call whose uniforms are in the buffer that `run` uses. */
   #latest = null;
+  /** The flag of each plan's setup, until it is known to hold no fault. */
+  #setupFlags = new Map();
+  /** The plans that have been encoded since the last check. */
+  #unchecked = new Set();
 
   constructor(device, plans, resident) {
     this.#device = device;
@@ -167,15 +171,27 @@ class Kernel {
     }
   }
 
-  /** Computes what a plan needs that depends on the weights alone, before its first call. A fault raises `flag`. */
-  #setUp(plan, flag) {
+  /** Computes what a plan needs that depends on the weights alone, before its first call. */
+  #setUp(plan) {
     if (!plan.setup || plan.precomputed) return;
     const device = this.#device, call = new Call(device, plan.setup, {scope: new Scope(), tensors: new Map()});
     const tensors = [...call.tensors.values()].map((tensor) => makeResident(device, tensor, true));
-    this.#submit(call, new Map([[plan.setup.flag?.tensor, flag]]));
+    if (plan.setup.flag) this.#setupFlags.set(plan, allocate(device, this.#flagBytes));
+    this.#submit(call, new Map([[plan.setup.flag?.tensor, this.#setupFlags.get(plan)]]));
     const isResult = ({name}) => plan.setup.results.includes(name);
     plan.precomputed = new Map(tensors.filter(isResult).map((tensor) => [tensor.name, tensor]));
     tensors.filter((tensor) => !isResult(tensor)).forEach(destroyResident);
+  }
+
+  /** Rejects if a plan's setup met a fault, which spoils every call that uses its results. */
+  async #checkSetup(plan) {
+    const device = this.#device, flag = this.#setupFlags.get(plan);
+    if (!flag) return;
+    const reports = await watched(device, () => read(device, flag, this.#flagBytes));
+    // Another call has found it clear meanwhile, and has logged what it printed.
+    if (!this.#setupFlags.has(plan)) return;
+    report(this.#faults, reports);
+    this.#setupFlags.delete(plan);
   }
 
   /** Gives each tensor of a call that has no buffer yet a kept one, or a new one if it is a result that stays. */
@@ -201,20 +217,20 @@ class Kernel {
     const wanted = [...new Set([...written, ...(onDevice ? [] : plan.results.map((name) => tensors.get(name)))])];
     const launch = () => {
       const flag = this.#keep("flag of run", this.#flagBytes);
-      const mayFault = plan.flag || (plan.setup?.flag && !plan.precomputed);
-      if (mayFault) write(device, flag, 0, new Uint8Array(HEAD_BYTES));
-      this.#setUp(plan, flag);
+      if (plan.flag) write(device, flag, 0, new Uint8Array(HEAD_BYTES));
+      this.#setUp(plan);
       this.#fill(call, buffers, onDevice);
       for (const [name, bytes] of hosts) write(device, buffers.get(name), 0, bytes);
       this.#submit(call, buffers.set(plan.flag?.tensor, flag));
       const contents = wanted.map(({name, bytes}) => read(device, buffers.get(name), bytes));
-      return Promise.all([mayFault && read(device, flag, this.#flagBytes), ...contents]);
+      return Promise.all([plan.flag && read(device, flag, this.#flagBytes), ...contents]);
     };
     const [reports, ...contents] = await watched(device, launch).catch((error) => {
       // A buffer that the device could not make must not be used again.
       this.#release();
       throw error;
     });
+    await this.#checkSetup(plan);
     if (reports) report(this.#faults, reports);
     for (const tensor of written) hosts.get(tensor.name).set(new Uint8Array(contents[wanted.indexOf(tensor)]));
     return plan.results.map((name) => {
@@ -232,8 +248,9 @@ class Kernel {
       if (isArgument || output) buffers.set(name, checkedBuffer(tensor, output ?? args[name].buffer));
     }
     refuseSharedBuffers(tensors, buffers);
-    const flag = plan.flag || plan.setup?.flag ? this.#keep("flag of encode", this.#flagBytes) : null;
-    this.#setUp(plan, flag);
+    const flag = plan.flag ? this.#keep("flag of encode", this.#flagBytes) : null;
+    this.#setUp(plan);
+    this.#unchecked.add(plan);
     this.#fill(call, buffers, true);
     for (const buffer of buffers.values()) this.#encoded.add(buffer);
     // Each call has uniforms of its own here, since several may wait in one encoder.
@@ -247,13 +264,15 @@ class Kernel {
   }
 
   async check() {
-    const device = this.#device, flag = this.#kept.get("flag of encode");
-    if (!flag) return;
-    report(this.#faults, await watched(device, () => {
-      const reports = read(device, flag, this.#flagBytes);
+    const device = this.#device, flag = this.#kept.get("flag of encode"), plans = [...this.#unchecked];
+    this.#unchecked.clear();
+    const reports = flag && await watched(device, () => {
+      const content = read(device, flag, this.#flagBytes);
       write(device, flag, 0, new Uint8Array(HEAD_BYTES));
-      return reports;
-    }));
+      return content;
+    });
+    for (const plan of plans) await this.#checkSetup(plan);
+    if (reports) report(this.#faults, reports);
   }
 
   reset() {
