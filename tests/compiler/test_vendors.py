@@ -9,6 +9,7 @@ from benchmarks.kernels import layer_norm
 from benchmarks.vendors.cases import QUICK, Case
 from benchmarks.vendors.compilers import mesa_folder
 from benchmarks.vendors.judging import Judge
+from kgen import ops
 from kgen.compiler.estimates.pressure import register_pressure
 from kgen.ir.machine import NVIDIA
 from kgen.ir.types import f32
@@ -51,6 +52,12 @@ def test_a_product_for_another_machine_is_seen_to_spill(mesa):
 def test_the_passes_over_a_long_row_are_not_unrolled_into_registers(mesa):
     with Judge("xe", "wgsl") as judge:
         assert judge.judge(Case("layer norm", layer_norm, "f16[1024, 40960]")).spills == 0
+
+
+@pytest.mark.driver
+def test_a_window_over_a_tensor_of_four_pages_does_not_spill(mesa):
+    with Judge("xe", "wgsl") as judge:
+        assert judge.judge(Case("max pool", lambda x: ops.max_pool2d(x, 3, 2, 1), "f32[128, 64, 112, 112]")).spills == 0
 
 
 def test_pressure_counts_what_is_live_and_differs_among_threads():

@@ -7,7 +7,7 @@ It goes by the order in which the shader is written, although a driver may reord
 import itertools
 
 from kgen.ir.nodes import Block, Node, walk
-from kgen.ir.thread import Shader, is_shared
+from kgen.ir.thread import Buffer, Shader, is_shared
 from kgen.ir.types import Fragment, Vector, divide_up
 
 _ALIASES = frozenset({"get", "extract", "bitcast"})
@@ -43,13 +43,27 @@ def _words(node: Node) -> int:
     match node.type:
         case None:
             return 0
-        case _ if node.op == "select" and all(arg.op == "extract" for arg in node.args[1:]):
-            # This picks between loads from two pages of a tensor, and a driver keeps both until it must wait for them.
-            return 2
+        case _ if node.op == "select" and (pages := _pages_behind(node)):
+            # Until it must wait for the loads, a driver keeps each page's word, and the condition that picks its item.
+            return len(pages) + (len(pages) - 1) // pages[0].width
         case Fragment(element=element, length=length) | Vector(element=element, width=length):
             return divide_up(length * element.itemsize, _WORD_BYTES)
         case dtype:
             return max(dtype.itemsize // _WORD_BYTES, 1)  # On Intel, even a condition takes a register.
+
+
+def _pages_behind(value: Node) -> list[Buffer]:
+    """The pages of a tensor among which a chain of selects picks one loaded word. It is empty for other values."""
+    arms = []
+    while value.op == "select":
+        _, arm, value = value.args
+        arms.append(arm)
+        if arm.op not in ("extract", "load"):
+            return []
+    loads = [arm.args[0] if arm.op == "extract" else arm for arm in (*arms, value)]
+    pages = [load.attrs["buffer"] for load in loads if load.op == "load"]
+    is_one_tensor = len({page.name for page in pages}) == 1
+    return pages if is_one_tensor and len(set(pages)) == len(loads) else []
 
 
 class _LiveRanges:
