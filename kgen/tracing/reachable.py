@@ -12,6 +12,7 @@ from __future__ import annotations
 import array
 import collections
 import contextvars
+import copyreg
 import functools
 import gc
 import operator
@@ -372,7 +373,9 @@ class ReachableState:
             if any(type(key) is not str for key in container):
                 self._summarise_members(name, container)  # Equal keys may differ, as 1 and 1.0 do.
             for key in list(container):
-                self._pending.append((f"a key of {name}", key, READ))
+                # `copy` only looks classes up in this table, whose keys lead into every library that has added one.
+                if container is not copyreg.dispatch_table:
+                    self._pending.append((f"a key of {name}", key, READ))
                 self._follow(f"{name}[{key!r}]" if isinstance(key, str | int) else name, container, key, [READ])
         elif isinstance(container, list):
             self._summarise(name, container, functools.partial(len, container))

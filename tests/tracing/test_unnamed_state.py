@@ -5,6 +5,7 @@ import collections
 import contextlib
 import contextvars
 import copy
+import copyreg
 import dataclasses
 import enum
 import functools
@@ -322,6 +323,13 @@ def test_the_classes_and_attributes_of_constant_arguments():
         for holder.rate in 2.0, 5.0:
             assert [step(kg.asarray(np.float32([1])), argument).item() for _ in range(2)] == [holder.rate] * 2
         assert step.cache_info().replays == 2
+
+
+def test_a_copy_is_replayed_whatever_other_libraries_can_copy(monkeypatch):
+    """SymPy, which PyTorch imports, registers a class from which all of its state can be reached."""
+    monkeypatch.setitem(copyreg.dispatch_table, type("Foreign", (), {"numbers": iter([])}), repr)
+    holder = Plain(rate=1.0)
+    check(lambda: copy.copy(holder).rate, functools.partial(setattr, holder, "rate"))
 
 
 @pytest.mark.parametrize("copied", [copy.copy, dataclasses.replace])
