@@ -113,6 +113,16 @@ def test_a_recurrent_layer_takes_a_named_length(op, gates, tmp_path):
             assert_close(program(x), peers.onnx_runtime(path)(x=x), 1e-5)
 
 
+@pytest.mark.parametrize("scale", [0.7, 1.3, 1 / 3, 0.5**0.5])
+def test_a_bundle_scales_a_named_extent_as_onnx_runtime_does(scale, tmp_path):
+    text = 'g(float[1,1,L] x) => (float[1,1,M] y) { y = Resize<mode="linear">(x, , scales) }'
+    path = saved(model_of(text, scales=np.float32([1, 1, scale])), tmp_path)
+    with open_device("wgpu"):
+        program = kg.load_program(kg.compile(kg.load_onnx(path)).save(tmp_path)[-1])
+        for x in (normal(1, 1, length) for length in (9, 10, 20, 30)):
+            assert_close(program(x), peers.onnx_runtime(path)(x=x), 1e-5)
+
+
 def test_the_usual_lengths_suit_a_short_table_of_positions_or_a_past(tmp_path):
     text = """g(float[B,L] x, float[B,P] past, float[B,total_length] mask) => (float[B,L] y, float[B,total_length] z) {
         n = Shape<start=1>(x)  places = Slice(table, zero, n)  y = Add(x, places)

@@ -238,6 +238,22 @@ def test_a_mistake_is_named(on_the_oracle, call, message):
     assert isinstance(caught.value, kg.ArgumentError) == (call in BAD_OPTIONS)
 
 
+def test_a_bundle_refuses_an_extent_whose_scaled_size_floats_round_down(tmp_path):
+    def shrunk(x):
+        return ops.interpolate(x, scale_factor=0.7, mode="linear")
+
+    assert [int(n * 0.7) for n in (10, 90, 100)] == [7, 62, 70]
+    with open_device("wgpu"):
+        program = kg.load_program(kg.compile(shrunk, "f32[1, 1, L]").save(tmp_path)[-1])
+        for length, size in (10, 7), (89, 62), (91, 63), (100, 70):
+            assert program(np.ones((1, 1, length), np.float32)).shape == (1, 1, size)
+        x = np.ones((1, 1, 90), np.float32)
+        with pytest.raises(kg.ShapeError, match="this bundle was compiled for"):
+            program(x)
+        program = kg.load_program(kg.compile(shrunk, "f32[1, 1, L]", typical={"L": 90}).save(tmp_path)[-1])
+        assert program(x).shape == shrunk(x).shape == (1, 1, 62)
+
+
 def resized(x):
     doubled = ops.interpolate(x, scale_factor=2) + ops.interpolate(x, scale_factor=2.0, mode="bilinear")
     return ops.interpolate(doubled, scale_factor=0.75, mode="nearest-exact"), ops.interpolate(x, 3, mode="bicubic")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -15,8 +14,8 @@ from kgen.ir.types import f32
 from kgen.onnx.operators.indexing import positions
 from kgen.onnx.operators.table import operator
 from kgen.onnx.values import Tensor, cast
-from kgen.ops.resampling import resample
-from kgen.runtime.symbolic import is_concrete, surely_equal
+from kgen.ops.resampling import resample, scaled_extent
+from kgen.runtime.symbolic import surely_equal
 
 Pads = list[tuple[Any, Any]]
 """How much is added before and after each dimension."""
@@ -199,14 +198,6 @@ def Col2Im(
     return images.reshape(x.shape[0], x.shape[1] // block, *image_shape)
 
 
-def _scaled(extent: Any, scale: float) -> Any:
-    """An extent times a scale, rounded down. A number is multiplied in f32, as ONNX Runtime does."""
-    if is_concrete([extent]):
-        return int(np.float32(extent) * np.float32(scale))
-    ratio = Fraction(scale)
-    return extent * ratio.numerator // ratio.denominator
-
-
 @operator(settings=("roi", "scales", "sizes"), choices=_RESIZE_CHOICES)
 def Resize(
     x: Tensor,
@@ -241,7 +232,8 @@ def Resize(
             new_sizes[axis] = size
     else:
         for axis, scale in zip(axes, scales, strict=True):
-            new_sizes[axis], new_scales[axis] = _scaled(x.shape[axis], scale), scale
+            # ONNX Runtime multiplies in f32.
+            new_sizes[axis], new_scales[axis] = scaled_extent(x.shape[axis], scale, np.float32), scale
     changed = [
         axis for axis in range(x.ndim) if new_scales[axis] != 1 or not surely_equal(new_sizes[axis], x.shape[axis])
     ]
