@@ -123,6 +123,21 @@ def test_a_bundle_scales_a_named_extent_as_onnx_runtime_does(scale, tmp_path):
             assert_close(program(x), peers.onnx_runtime(path)(x=x), 1e-5)
 
 
+@pytest.mark.parametrize("side", ["SAME_UPPER", "SAME_LOWER"])
+def test_automatic_padding_with_a_stride_takes_named_extents(side, tmp_path):
+    text = """g(float[B,2,H,W] x) => (float[B,3,?,?] a, float[B,3,?,?] b, float[B,2,?,?] c, float[B,2,?,?] d,
+                                      float[B,2,?,?] e, float[B,2,?,?] f) {
+        a = Conv<SAME>(x, w)  b = Conv<SAME>(x, point)  c = MaxPool<SAME, kernel_shape=[3, 4]>(x)
+        d = AveragePool<SAME, kernel_shape=[3, 4]>(x)  e = LpPool<SAME, kernel_shape=[3, 4]>(x)
+        f = AveragePool<SAME, kernel_shape=[3, 4], count_include_pad=1>(x)
+    }""".replace("SAME", f'auto_pad="{side}", strides=[2, 3]')
+    path = saved(model_of(text, w=normal(3, 2, 3, 5), point=normal(3, 2, 1, 2)), tmp_path)
+    with open_device("wgpu"):
+        program = kg.load_program(kg.compile(kg.load_onnx(path)).save(tmp_path)[-1])
+        for x in normal(1, 2, 1, 1), normal(2, 2, 6, 8), normal(1, 2, 7, 9):
+            assert_close(program(x - 2), peers.onnx_runtime(path)(x=x - 2), 1e-5)
+
+
 def test_the_usual_lengths_suit_a_short_table_of_positions_or_a_past(tmp_path):
     text = """g(float[B,L] x, float[B,P] past, float[B,total_length] mask) => (float[B,L] y, float[B,total_length] z) {
         n = Shape<start=1>(x)  places = Slice(table, zero, n)  y = Add(x, places)

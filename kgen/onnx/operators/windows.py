@@ -10,12 +10,12 @@ import numpy as np
 
 from kgen import ops
 from kgen.errors import ShapeError
-from kgen.ir.types import f32
+from kgen.ir.types import f32, integer_range
 from kgen.onnx.operators.indexing import positions
 from kgen.onnx.operators.table import operator
 from kgen.onnx.values import Tensor, cast
 from kgen.ops.resampling import resample, scaled_extent
-from kgen.runtime.symbolic import surely_equal
+from kgen.runtime.symbolic import as_extent, is_concrete, surely_equal
 
 Pads = list[tuple[Any, Any]]
 """How much is added before and after each dimension."""
@@ -64,8 +64,21 @@ def _window(x: Tensor, kernel: Sequence[int], strides: Any, dilations: Any, pads
         for extent, size, stride, dilation in zip(x.shape[2:], kernel, strides, dilations, strict=True):
             # The last window starts this far from the end.
             rest = (extent - 1) % stride + 1
-            padding.append(_halves(max((size - 1) * dilation + 1 - rest, 0), auto_pad))
+            total = (size - 1) * dilation + 1 - rest
+            padding.append(_halves(max(total, 0) if is_concrete([total]) else as_extent(total), auto_pad))
     return {"stride": strides, "dilation": dilations, "padding": tuple(padding)}
+
+
+def _has_named_padding(window: dict[str, Any]) -> bool:
+    """Whether the padding depends on a named extent, as SAME does with a stride. The ops take only numbers for it."""
+    return not all(map(is_concrete, window["padding"]))
+
+
+def _padded(x: Tensor, window: dict[str, Any], fill: float = 0) -> tuple[Tensor, dict[str, Any]]:
+    """Moves padding that the ops do not take from the window to the image."""
+    if not _has_named_padding(window):
+        return x, window
+    return ops.pad(x, [(0, 0), (0, 0), *window["padding"]], constant_values=fill), window | {"padding": 0}
 
 
 @operator(takes_halves=True, choices=AUTO_PADS)
@@ -81,7 +94,8 @@ def Conv(
     pads: Any = None,
     strides: Any = None,
 ) -> Any:
-    return _op("conv", x)(x, w, bias, groups=group, **_window(x, w.shape[2:], strides, dilations, pads, auto_pad))
+    x, window = _padded(x, _window(x, w.shape[2:], strides, dilations, pads, auto_pad))
+    return _op("conv", x)(x, w, bias, groups=group, **window)
 
 
 @operator(takes_halves=True, choices=AUTO_PADS)
@@ -124,6 +138,8 @@ def MaxPool(
     outputs: int,
 ) -> Any:
     window = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
+    if outputs == 1:
+        x, window = _padded(x, window, -math.inf if x.dtype.kind == "f" else integer_range(x.dtype)[0])
     pooled = _op("max_pool", x)(x, kernel_shape, ceil_mode=bool(ceil_mode), return_indices=outputs > 1, **window)
     if outputs == 1:
         return pooled
@@ -159,8 +175,16 @@ def AveragePool(
     strides: Any = None,
 ) -> Any:
     window = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
-    pool = _op("avg_pool", x)
-    return pool(x, kernel_shape, ceil_mode=bool(ceil_mode), count_include_pad=bool(count_include_pad), **window)
+
+    def pool(image: Tensor) -> Any:
+        image, options = _padded(image, window)
+        options = options | {"ceil_mode": bool(ceil_mode), "count_include_pad": bool(count_include_pad)}
+        return _op("avg_pool", x)(image, kernel_shape, **options)
+
+    if count_include_pad or not _has_named_padding(window):
+        return pool(x)
+    # The second pool gives the share of each window that lies in the image.
+    return cast(pool(cast(x, f32)) / pool(ops.ones((1, 1, *x.shape[2:]))), x.dtype)
 
 
 @operator(choices=AUTO_PADS)
@@ -175,7 +199,7 @@ def LpPool(
     pads: Any = None,
     strides: Any = None,
 ) -> Any:
-    window = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
+    x, window = _padded(x, _window(x, kernel_shape, strides, dilations, pads, auto_pad))
     powers = ops.abs(cast(x, f32)) ** p
     sums = _op("avg_pool", x)(powers, kernel_shape, ceil_mode=bool(ceil_mode), divisor_override=1, **window)
     return cast(sums ** (1 / p), x.dtype)
