@@ -174,6 +174,7 @@ DAMAGE = {
     "missing": os.remove,
     "cut short": lambda file: file.write_bytes(file.read_bytes()[:-1]),
     "cut short|no safetensors": lambda file: file.write_text("<!doctype html>Not found"),
+    "damaged": lambda file: file.write_bytes(file.read_bytes()[:-9] + b"\r" + file.read_bytes()[-9:]),
     "of another bundle": from_another_save,
     "no tensor bias": lambda file: rewrite(file, lambda old: {k: v for k, v in old.items() if k != "bias"}),
     r"bias as f32\[7\], and it must be f32\[8\]": lambda file: rewrite(file, lambda old: old | {"bias": normal(7)}),

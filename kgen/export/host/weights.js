@@ -21,13 +21,7 @@ class ByteReader {
   /** Fills `bytes`, and gives them. */
   async read(bytes) {
     for (let filled = 0; filled < bytes.length; ) {
-      if (!this.#chunk.length) {
-        const {done, value} = await this.#reader.read().catch((error) => {
-          throw weightsError(`is cut short: ${error.message}`);
-        });
-        if (done) throw weightsError(`is cut short, at ${this.position} bytes`);
-        this.#chunk = value;
-      }
+      if (await this.isAtEnd()) throw weightsError(`is cut short, at ${this.position} bytes`);
       const count = Math.min(this.#chunk.length, bytes.length - filled);
       bytes.set(this.#chunk.subarray(0, count), filled);
       this.#chunk = this.#chunk.subarray(count);
@@ -35,6 +29,18 @@ class ByteReader {
       this.position += count;
     }
     return bytes;
+  }
+
+  /** Whether the stream has no more bytes. */
+  async isAtEnd() {
+    while (!this.#chunk.length) {
+      const {done, value} = await this.#reader.read().catch((error) => {
+        throw weightsError(`is cut short: ${error.message}`);
+      });
+      if (done) return true;
+      this.#chunk = value;
+    }
+    return false;
   }
 
   close() {
@@ -54,7 +60,7 @@ async function openWeights(source = new URL(encodeURIComponent(MANIFEST.weights_
   return new ByteReader(response.body ?? new Blob().stream());
 }
 
-/** Where each of the manifest's weights lies in the file's data, in the file's order. */
+/** Where each of the manifest's weights lies in the file's data, in the file's order, and where that data ends. */
 async function readHeader(reader) {
   const length = new DataView((await reader.read(new Uint8Array(8))).buffer).getBigUint64(0, true);
   // A server that lacks a file often answers with a web page.
@@ -73,18 +79,19 @@ async function readHeader(reader) {
     if (!found) throw weightsError(`has no tensor ${key}`);
     const has = `${found.dtype}[${found.shape}]`.toLowerCase(), wanted = `${dtype}[${shape}]`;
     if (has !== wanted) throw weightsError(`has ${key} as ${has}, and it must be ${wanted}`);
-    const [start, end] = found.data_offsets ?? [];
+    const [start, end] = Array.isArray(found.data_offsets) ? found.data_offsets : [];
     if (!isInteger(start, 0, Infinity) || end - start !== tensor.bytes) throw weightsError(`is damaged at ${key}`);
     return {tensor, role, start};
   });
-  return places.sort((a, b) => a.start - b.start || a.tensor.bytes - b.tensor.bytes);
+  const end = [...header.values()].reduce((most, entry) => Math.max(most, entry?.data_offsets?.[1] ?? 0), 0);
+  return {places: places.sort((a, b) => a.start - b.start || a.tensor.bytes - b.tensor.bytes), end};
 }
 
 /** The weights and the state as resident tensors, by name. A state also keeps its `initial` pieces that are not zero. */
 async function loadWeights(device, {weights: source, onProgress}) {
   const reader = await openWeights(source), resident = new Map(), piece = new Uint8Array(PIECE_BYTES);
   try {
-    const places = await readHeader(reader), first = reader.position;
+    const {places, end} = await readHeader(reader), first = reader.position;
     const total = first + Math.max(0, ...places.map(({tensor, start}) => start + tensor.bytes));
     let waitedAt = 0;
     for (const {tensor, role, start} of places) {
@@ -101,6 +108,10 @@ async function loadWeights(device, {weights: source, onProgress}) {
         await device.queue.onSubmittedWorkDone();
         waitedAt = reader.position;
       }
+    }
+    // Bytes that were put in on the way have moved the weights. Unused tensors at the end are not worth waiting for.
+    if (reader.position === first + end && !(await reader.isAtEnd())) {
+      throw weightsError("is damaged: it is longer than its header says");
     }
     return resident;
   } catch (error) {
