@@ -126,7 +126,9 @@ def gelu(x: Data, approximate: str = "none") -> Any:
 
 def _softplus(x: Any, beta: Any, threshold: Any) -> Any:
     scaled = x * beta
-    return kg.where(scaled > threshold, x, kg.log1p(kg.exp(kg.minimum(scaled, threshold))) / beta)
+    # `minimum` would halve the slope at the threshold itself.
+    bounded = kg.where(scaled > threshold, threshold, scaled)
+    return kg.where(scaled > threshold, x, kg.log1p(kg.exp(bounded)) / beta)
 
 
 @_activation

@@ -238,6 +238,13 @@ def test_a_mistake_is_named(on_the_oracle, call, message):
     assert isinstance(caught.value, kg.ArgumentError) == (call in BAD_OPTIONS)
 
 
+def test_softplus_has_its_whole_slope_at_the_threshold(place):
+    for value, beta, threshold in (20, 1.0, 20.0), (0.5, 2.0, 1.0):
+        x = kg.asarray(np.float32([value]), requires_grad=True)
+        ops.softplus(x, beta, threshold).sum().backward()
+        np.testing.assert_allclose(x.grad.numpy(), 1 / (1 + np.exp(-threshold)), 1e-6)
+
+
 def test_a_bundle_refuses_an_extent_whose_scaled_size_floats_round_down(tmp_path):
     def shrunk(x):
         return ops.interpolate(x, scale_factor=0.7, mode="linear")
