@@ -112,7 +112,9 @@ def is_standard_module(value: Any) -> bool:
 
 
 def is_standard(frame: types.FrameType) -> bool:
-    """Whether a running function belongs to the standard library."""
+    """Whether a running function belongs to the standard library, or is a named tuple's constructor, which it wrote."""
+    if str(frame.f_globals.get("__name__")).startswith("namedtuple_"):
+        return True
     return frame.f_code.co_filename.startswith(_STANDARD_FOLDERS) and "-packages" not in frame.f_code.co_filename
 
 
