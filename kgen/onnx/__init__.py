@@ -9,7 +9,8 @@ placement    which values are shape arithmetic on the host, and which constants 
 patterns     attention, norms and GELU, where an exporter wrote them out as many nodes
 
 A call then goes through the nodes in `interpreter`, which calls a function from `operators/` for each. `overflow`
-checks the 64-bit integers that `magnitudes` cannot bound, and `replays` spares most calls all of that Python.
+checks the 64-bit integers that `magnitudes` cannot bound, and `ratios` follows shapes that are worked out in floats.
+`replays` spares most calls all of that Python.
 """
 
 from __future__ import annotations

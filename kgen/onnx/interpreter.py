@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from kgen.arrays.array import Array
 from kgen.errors import Error, ShapeError
@@ -16,6 +16,7 @@ from kgen.onnx.magnitudes import Magnitudes
 from kgen.onnx.operators import OPERATORS
 from kgen.onnx.overflow import checked
 from kgen.onnx.placement import may_run_on_host
+from kgen.onnx.ratios import Ratios
 from kgen.onnx.values import as_setting, as_tensor, cast, is_host, on_device
 
 Scope = MutableMapping[str, Any]
@@ -23,6 +24,13 @@ Scope = MutableMapping[str, Any]
 
 _MISFITS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 """What Python and NumPy raise when an operator is given values that it is not defined for."""
+
+
+class _Facts(NamedTuple):
+    """What the host knows, in one call, of values that are on the device."""
+
+    magnitudes: Magnitudes
+    ratios: Ratios
 
 
 class GraphInterpreter:
@@ -48,19 +56,19 @@ class GraphInterpreter:
 
     def run(self, inputs: Sequence[Any]) -> list[Array]:
         """Gives the model's outputs, on the default device."""
-        outputs = self._run_graph(self._graph, self._constants, Magnitudes(), *inputs)
+        outputs = self._run_graph(self._graph, self._constants, _Facts(Magnitudes(), Ratios()), *inputs)
         return [self._on_device(name, value) for name, value in zip(self._graph.outputs, outputs, strict=True)]
 
-    def _run_graph(self, graph: OnnxGraph, outer: Scope, magnitudes: Magnitudes, *inputs: Any) -> list[Any]:
+    def _run_graph(self, graph: OnnxGraph, outer: Scope, facts: _Facts, *inputs: Any) -> list[Any]:
         own = dict(zip(graph.inputs, inputs, strict=True))
         scope = ChainMap(own, outer)
         for node in graph.nodes:
-            self._run_node(node, scope, magnitudes)
+            self._run_node(node, scope, facts)
             for name in self._last_uses[node]:
                 del own[name]
         return [self._widened(name, scope[name]) for name in graph.outputs]
 
-    def _run_node(self, node: OnnxNode, scope: Scope, magnitudes: Magnitudes) -> None:
+    def _run_node(self, node: OnnxNode, scope: Scope, facts: _Facts) -> None:
         """Adds a node's outputs to `scope`. It runs on the host if it can, and else on the device."""
         operator = OPERATORS[node.op]
         inputs = [scope[name] if name else None for name in node.inputs]
@@ -69,32 +77,34 @@ class GraphInterpreter:
         if all(is_host(inputs[place]) for place in data) and may_run_on_host(node, self._settings):
             results = run_on_host(node, inputs)
         if results is None:
-            results = self._run_on_device(node, inputs, data, scope, magnitudes)
+            results = self._run_on_device(node, inputs, data, scope, facts)
         if results is None:
             # The node stands for a pattern, and its operator does not take these shapes.
             inner = ChainMap[str, Any]({}, scope)
             for original in node.original:
-                self._run_node(original, inner, magnitudes)
+                self._run_node(original, inner, facts)
             results = [inner[name] for name in node.outputs]
         elif operator.takes_halves and (halved := [name for name in node.inputs if name in self._halved]):
             results = [cast(results[0], self._halved[halved[0]]), *results[1:]]
         scope.update((name, result) for name, result in zip(node.outputs, results, strict=False) if name)
 
     def _run_on_device(
-        self, node: OnnxNode, inputs: list[Any], data: list[int], scope: Scope, magnitudes: Magnitudes
+        self, node: OnnxNode, inputs: list[Any], data: list[int], scope: Scope, facts: _Facts
     ) -> list[Any] | None:
         """Gives a node's results, or None if its operator declines. `data` has the places that are no settings."""
         operands = inputs.copy()
         for place in data:
             operands[place] = self._operand(node, place, inputs[place])
         bodies = {
-            key: functools.partial(self._run_graph, value, scope, magnitudes)
+            key: functools.partial(self._run_graph, value, scope, facts)
             for key, value in node.attributes.items()
             if isinstance(value, OnnxGraph)
         }
         results = _call(node, operands, bodies | {"on_host": False})
-        if results and not magnitudes.note(node, inputs, results[0]) and node in self._may_overflow:
+        if results and not facts.magnitudes.note(node, inputs, results[0]) and node in self._may_overflow:
             results[0] = checked(node, operands, results[0], lambda floats: _call(node, floats, {}))
+        if results and node.outputs[0] in self._settings:
+            results[0] = facts.ratios.follow(node, inputs, results[0])
         return results
 
     def _operand(self, node: OnnxNode, place: int, value: Any) -> Any:

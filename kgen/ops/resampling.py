@@ -254,8 +254,11 @@ def scaled_extent(extent: Any, factor: float, kind: Any = np.float64) -> Any:
         ratio = Fraction(factor).limit_denominator(_LARGEST_DENOMINATOR)
         size = extent * ratio.numerator // ratio.denominator
         if ratio == factor:
-            return size
-        if kind(float(ratio)) == factor:
+            # The product is exact while its numerator fits a float, and always if it only moves the exponent.
+            most = 2 << np.finfo(kind).nmant
+            if ratio.numerator.bit_count() == 1 or most > INT_MAX or extent * ratio.numerator < most:
+                return size
+        elif kind(float(ratio)) == factor:
             limit, ranges = _departures(ratio, kind)
             if extent < limit:
                 rest = extent % ratio.denominator

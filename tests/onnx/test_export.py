@@ -138,6 +138,59 @@ def test_automatic_padding_with_a_stride_takes_named_extents(side, tmp_path):
             assert_close(program(x - 2), peers.onnx_runtime(path)(x=x - 2), 1e-5)
 
 
+def test_a_bundle_refuses_an_extent_whose_product_with_an_exact_scale_is_rounded(tmp_path):
+    scale = np.float32(2047 / 2048)
+    assert int(np.float32(18433) * scale) != 18433 * 2047 // 2048
+    text = 'g(float[1,1,L] x) => (float[1,1,M] y) { y = Resize<mode="linear">(x, , scales) }'
+    path = saved(model_of(text, scales=np.float32([1, 1, scale])), tmp_path)
+    with open_device("wgpu"):
+        program = kg.load_program(kg.compile(kg.load_onnx(path)).save(tmp_path)[-1])
+        assert program(normal(1, 1, 100)).shape == (1, 1, 99)
+        with pytest.raises(kg.ShapeError, match="this bundle was compiled for"):
+            program(normal(1, 1, 18433))
+
+
+def sized_by(steps):
+    """A model that counts up to `r`, which `steps` work out from `n`, the length of its input as a float."""
+    text = f"""g(float[L] x) => (int64[M] y) {{
+        s = Shape(x)  whole = Gather(s, zero)  n = Cast<to=1>(whole)  {steps}
+        count = Cast<to=7>(r)  y = Range(start, count, one)
+    }}"""
+    floats = {"f0": 0, "f1": 1, "f2": 2, "f3": 3, "f4": 4, "f7": 7, "tenths": 0.7, "half": 0.5, "scales": [2, 1.3]}
+    return model_of(text, zero=0, one=1, start=-20, axes=[0], **{name: np.float32(x) for name, x in floats.items()})
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "q = Div(n, f4)  r = Ceil(q)",
+        "q = Div(n, f3)  r = Ceil(q)",
+        "p = Mul(n, tenths)  c = Cast<to=1>(p)  r = Floor(c)",
+        "r = Mul(n, half)",
+        "d = Sub(n, f7)  q = Div(d, f3)  p = Add(q, f1)  r = Floor(p)",
+        "q = Div(n, f3)  c = Ceil(q)  p = Mul(c, f3)  d = Sub(p, n)  e = Sub(d, f1)  r = Clip(e, f0)",
+        "m = Min(n, f7)  h = Div(m, f2)  g = Neg(h)  f = Floor(g)  r = Max(f, g)",
+        "u = Unsqueeze(n, axes)  v = Concat<axis=0>(u, u)  p = Mul(v, scales)  f = Floor(p)  r = Gather(f, one)",
+    ],
+)
+def test_a_bundle_works_out_a_shape_that_the_model_has_in_floats(steps, tmp_path):
+    path = saved(sized_by(steps), tmp_path)
+    peer = peers.onnx_runtime(path)
+    with open_device("wgpu"):
+        program = kg.load_program(kg.compile(kg.load_onnx(path)).save(tmp_path)[-1])
+        for x in map(normal, [*range(1, 32), 1000]):
+            np.testing.assert_array_equal(program(x), peer(x=x)[0])
+
+
+def test_a_shape_that_floats_might_round_otherwise_is_refused(tmp_path):
+    with open_device("wgpu"):
+        with pytest.raises(kg.CompileError, match="cannot read an array back"):
+            kg.compile(kg.load_onnx(saved(sized_by("q = Div(n, f7)  r = Mul(q, f7)"), tmp_path)))
+        model = kg.load_onnx(saved(sized_by("r = Div(n, f3)"), tmp_path))
+        with pytest.raises(kg.ShapeError, match="this bundle was compiled for"):
+            kg.load_program(kg.compile(model).save(tmp_path)[-1])(np.zeros(1 << 22, np.float32))
+
+
 def test_the_usual_lengths_suit_a_short_table_of_positions_or_a_past(tmp_path):
     text = """g(float[B,L] x, float[B,P] past, float[B,total_length] mask) => (float[B,L] y, float[B,total_length] z) {
         n = Shape<start=1>(x)  places = Slice(table, zero, n)  y = Add(x, places)
