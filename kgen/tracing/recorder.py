@@ -161,28 +161,33 @@ class Recorder(Tracer):
         return f"{site.op or kernel.lstrip('_')} ({os.path.basename(site.place)})"
 
     def call(self, kernel: Kernel, args: Sequence[Any], constants: dict[str, Any]) -> Any:
+        self._unwatched(kernel._parameters.check, args, constants)
+        names = kernel._parameters.names(len(args))
         # The watcher must see an argument's own `__array__`.
-        pairs = zip(kernel._parameters.names(len(args)), args, strict=True)
         given: list[Any] = [
-            x if isinstance(x, (Array, *_NUMBERS)) or x is None else conversion.as_host(x, n) for n, x in pairs
+            x if isinstance(x, (Array, *_NUMBERS)) or x is None else conversion.as_host(x, name)
+            for name, x in zip(names, args, strict=True)
         ]
-        # It need not see the compiler at work, and would slow that down.
+        return self._unwatched(self._call, kernel, names, args, given, constants)
+
+    def _unwatched(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Calls one of kgen's own functions. The watcher need not see it at work, and would slow it down."""
         hook = sys.getprofile()
         if hook != self.watcher.hook:
-            return self._call(kernel, args, given, constants)
+            return function(*args)
         try:
             sys.setprofile(None)
-            return self._call(kernel, args, given, constants)
+            return function(*args)
         finally:
             sys.setprofile(hook)
 
-    def _call(self, kernel: Kernel, originals: Sequence[Any], given: list[Any], constants: dict[str, Any]) -> Any:
+    def _call(
+        self, kernel: Kernel, names: list[str], originals: Sequence[Any], given: list[Any], constants: dict[str, Any]
+    ) -> Any:
         """Does what a plain call of a kernel does, but adds it to the graph in the place of launching it.
 
         `given` has the arguments, with NumPy arrays for whatever else holds numbers.
         """
-        kernel._parameters.check(originals, constants)
-        names = kernel._parameters.names(len(originals))
         constants = {name: plain(value) for name, value in constants.items()}
         for arg in originals:
             if type(arg) is Array:

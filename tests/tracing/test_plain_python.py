@@ -147,6 +147,11 @@ def test_an_error_that_a_scalar_decides_is_caught_for_the_same_values(api, start
     assert step.cache_info().replays >= 3
 
 
+def test_an_argument_too_many_is_refused_before_it_is_converted():
+    with pytest.raises(kg.ArgumentError, match="too many positional arguments"):
+        kg.capture(lambda x: first(x, 1, "text"))(array(1))
+
+
 def replace_the_group(optimizer, a, b):
     optimizer.param_groups.clear()
     optimizer.add_param_group({"params": [a], "lr": 0.5})
