@@ -42,33 +42,38 @@ def test_onnx_ships_the_graphs_that_the_docs_count():
     assert (len(LIGHT), len(SIMPLE)) == (9, 23)
 
 
-@pytest.mark.parametrize("name", LIGHT)
-def test_the_image_networks_that_onnx_ships(name, on_the_oracle, tmp_path):
-    """All weights are equal, so all logits are, and a stored softmax is flat.
+def ramp_for(model):
+    """The input that ONNX's own runner gives an image network."""
+    shape = model.inputs[0].shape
+    return (np.arange(np.prod(shape)).reshape(shape) / np.prod(shape)).astype(np.float32)
 
-    But the logits are near 1e10, so a BLAS that rounds one of them up makes a peak. A softmax is therefore checked
-    against its own logits, and those against ONNX Runtime's.
-    """
+
+# SqueezeNet's logits are all 9.5e9, so its stored softmax needs them equal to the bit. The oracle's BLAS may sum its
+# last rows in another order than the rest.
+@pytest.mark.parametrize(("name", "api"), [(name, "vulkan" if "squeezenet" in name else "cpu") for name in LIGHT])
+def test_the_image_networks_that_onnx_ships(name, api):
+    with open_device(api):
+        model = kg.load_onnx(SHIPPED / "light" / f"{name}.onnx")
+        found = model(ramp_for(model))
+    # The tolerances are those of ONNX's own runner.
+    rtol = 2e-3 if "densenet" in name else 1e-3
+    np.testing.assert_allclose(found, stored(SHIPPED / "light" / f"{name}_output_0.pb"), rtol, 1e-7)
+
+
+@pytest.mark.parametrize("name", [name for name in LIGHT if "densenet" not in name])
+def test_the_logits_of_the_image_networks_that_end_in_a_softmax(name, on_the_oracle, tmp_path):
+    """All weights are equal, so a stored softmax is flat, and says nothing of the logits' value."""
     network = onnx.load(SHIPPED / "light" / f"{name}.onnx")
-    has_softmax = network.graph.node[-1].op_type == "Softmax"
-    if has_softmax:
-        logits = network.graph.output.add()
-        logits.name = network.graph.node[-1].input[0]
-        logits.type.CopyFrom(network.graph.output[0].type)
+    output = network.graph.output.add()
+    output.name = network.graph.node[-1].input[0]
+    output.type.CopyFrom(network.graph.output[0].type)
     onnx.save(network, path := tmp_path / "network.onnx")
     model = kg.load_onnx(path)
-    shape = model.inputs[0].shape
-    ramp = (np.arange(np.prod(shape)).reshape(shape) / np.prod(shape)).astype(np.float32)
-    # The input and the tolerances are those of ONNX's own runner.
-    rtol = 2e-3 if "densenet" in name else 1e-3
-    if has_softmax:
-        shares, logits = model(ramp)
-        peer = peers.onnx_runtime(path)(**{model.inputs[0].name: ramp})[1]
-        np.testing.assert_allclose(logits, peer, rtol, 1e-7)
-        weights = np.exp(logits - logits.max())
-        np.testing.assert_allclose(shares, weights / weights.sum(), rtol, 1e-7)
-    else:
-        np.testing.assert_allclose(model(ramp), stored(SHIPPED / "light" / f"{name}_output_0.pb"), rtol, 1e-7)
+    ramp = ramp_for(model)
+    shares, logits = model(ramp)
+    np.testing.assert_allclose(logits, peers.onnx_runtime(path)(**{model.inputs[0].name: ramp})[1], 1e-3, 1e-7)
+    weights = np.exp(logits - logits.max())
+    np.testing.assert_allclose(shares, weights / weights.sum(), 1e-3, 1e-7)
 
 
 @pytest.mark.parametrize("name", SIMPLE)
