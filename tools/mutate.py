@@ -215,7 +215,7 @@ MUTATIONS = [
         'return apart | (axes & own_entries(loop).get(accesses[0].attrs["tensor"], frozenset()))',
         "return axes",
         (
-            "tests/compiler/test_control_flow.py::test_a_loop_that_no_device_can_run_is_refused_with_a_remedy_that_works",
+            "tests/compiler/test_loops_on_data.py::test_a_loop_that_no_device_can_run_is_refused_with_a_remedy_that_works",
         ),
     ),
     Mutation(
@@ -251,7 +251,7 @@ MUTATIONS = [
         "compiler/frontend/loop_builder.py",
         "len(numbers) == 2 and (numbers[1] - numbers[0]) * step > 0",
         "True",
-        ("tests/compiler/test_control_flow.py::test_what_a_loop_may_never_assign_does_not_outlive_it",),
+        ("tests/compiler/test_loops_on_data.py::test_what_a_loop_may_never_assign_does_not_outlive_it",),
     ),
     Mutation(
         "prints run past their room",

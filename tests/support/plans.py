@@ -1,5 +1,6 @@
-"""Compiles a kernel as far as its plan, for any target and with no device."""
+"""Compiles a kernel as far as its plan, for any target and with no device, and looks into plans."""
 
+from kgen.arrays.kernels import last_plan
 from kgen.compiler.frontend import ScalarArgument, TensorArgument, trace
 from kgen.compiler.pipeline import compile_plan
 from kgen.ir.plan import MAX_ELEMENTS, Fact
@@ -19,3 +20,7 @@ def plan_of(kernel, signature, target, typical=2**22, **constants):
     literals = {symbol: dim for symbol, dim in extents.items() if isinstance(dim, int)}
     facts = {s: Fact(n, n, n) if s in literals else Fact(typical, 0, MAX_ELEMENTS) for s, n in extents.items()}
     return compile_plan(trace(function, arguments, constants, literals).function, facts, target)
+
+
+def shaders_of(kernel):
+    return [dispatch.shader for dispatch in last_plan(kernel).dispatches()]
