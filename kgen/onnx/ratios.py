@@ -16,10 +16,11 @@ from typing import Any
 import numpy as np
 
 from kgen.arrays.conversion import Host
+from kgen.ir.types import divide_up
 from kgen.onnx.graph import OnnxNode
 from kgen.onnx.operators import OPERATORS
 from kgen.onnx.values import as_setting, as_tensor, is_host
-from kgen.ops.resampling import scaled_extent
+from kgen.ops.scaled_extents import scaled_extent
 from kgen.runtime.symbolic import is_concrete
 
 _FLOATS, _INTEGERS = (1, 11), (6, 7)
@@ -56,7 +57,7 @@ class _Scaled:
 
 
 def _ratio(top: Any, bottom: int, roundings: int = 0) -> _Ratio:
-    """Gives the result of one step. The comparisons make a bundle refuse extents that are too large for it."""
+    """Makes the fraction that one float operation gives. A bundle refuses extents that take `top` out of range."""
     roundings += bottom.bit_count() != 1
     if roundings > _MOST_ROUNDINGS or not -_LARGEST_TOP < top < _LARGEST_TOP:
         raise _Inexact
@@ -114,7 +115,7 @@ def _floor(value: Any) -> _Ratio:
 def _ceiling(value: Any) -> _Ratio:
     if not isinstance(value, _Ratio):
         raise _Inexact
-    return _Ratio((value.top + value.bottom - 1) // value.bottom)
+    return _Ratio(divide_up(value.top, value.bottom))
 
 
 def _truncated(value: Any) -> Any:
@@ -175,6 +176,7 @@ class Ratios:
         return result
 
     def _result(self, node: OnnxNode, inputs: Sequence[Any]) -> Host:
+        """Gives the fractions of a node's first result, if that is a float that can be followed."""
         pairs = list(zip(node.inputs, inputs, strict=True))
         if node.op == "Cast" and node.attributes["to"] in _FLOATS:
             if is_host(inputs[0]) and inputs[0].dtype == object:
@@ -193,7 +195,7 @@ class Ratios:
         return np.asarray(operator.function(*arguments, **node.attributes), object)
 
     def _fractions(self, name: str, value: Any) -> Host:
-        """Gives those of a constant, or of a value that was followed."""
+        """Gives the fractions of a constant, or of a value that was followed."""
         if is_host(value):
             return np.array([_constant(number) for number in value.flat], object).reshape(value.shape)
         if name not in self._known:

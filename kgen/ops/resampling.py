@@ -4,25 +4,21 @@ A *source* is the position in the image, in pixels and as a float, that an eleme
 *taps* are the pixels around it, and a filter weighs each by its distance from the source.
 """
 
-import functools
 import math
 from collections.abc import Sequence
-from fractions import Fraction
 from typing import Any
-
-import numpy as np
 
 import kgen as kg
 from kgen.arrays.array import Array
 from kgen.errors import CallArgumentError, ShapeError
-from kgen.ir.index import INT_MAX
 from kgen.ops.arguments import Data, integer, number, one_of, op
 from kgen.ops.normalising import float_type
 from kgen.ops.pooling import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
 from kgen.ops.rearranging import repeated
 from kgen.ops.rounding import rounded_quotient
+from kgen.ops.scaled_extents import scaled_extent
 from kgen.ops.shaping import replaced
-from kgen.runtime.symbolic import is_concrete, plain, surely_equal
+from kgen.runtime.symbolic import surely_equal
 
 _CUBIC_A = -0.75
 """The slope of Keys' cubic filter at a distance of 1, in PyTorch, OpenCV and ONNX."""
@@ -30,10 +26,6 @@ _ANTIALIASED_CUBIC_A = -0.5
 """The same in Pillow, which PyTorch follows when it antialiases."""
 _LEAST_SPAN = 1e-6
 """Stands for the distance between the corners of a result of one pixel, to avoid dividing by 0."""
-_LARGEST_DENOMINATOR = 10_000
-"""A scale factor of up to four decimals counts as an exact fraction."""
-_MOST_MULTIPLES = 1 << 21
-"""How many multiples of that fraction's denominator are tried, to learn which of them floats round down."""
 
 _COORDINATES = "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"
 _ROUNDINGS = "floor", "ceil", "round_prefer_floor", "round_prefer_ceil"
@@ -225,46 +217,6 @@ def _for_each_dimension(value: Any, name: str, rank: int) -> list[Any]:
     if len(items) != rank:
         raise CallArgumentError(f"{name} must be one number or {rank}, not {value}")
     return items
-
-
-@functools.cache
-def _departures(ratio: Fraction, kind: Any) -> tuple[int, list[list[int]]]:
-    """Finds the extents whose product with `ratio` rounds down to another integer in floats of `kind` than exactly.
-
-    Below the limit that it gives, those are the multiples of the denominator within some ranges, which come out 1 less.
-    """
-    top, step = ratio.numerator, ratio.denominator
-    # Any other product lies at least `1 / step` from an integer, which is more than its error below this.
-    limit = min(int(1 / (np.finfo(kind).eps * top)), _MOST_MULTIPLES * step, INT_MAX)
-    counts = np.arange(-(-limit // step))
-    is_short = (counts * step).astype(kind) * kind(float(ratio)) < counts * top
-    edges = np.flatnonzero(np.diff(is_short, prepend=False, append=False)).reshape(-1, 2)
-    return limit, ((edges - [0, 1]) * step).tolist()
-
-
-def scaled_extent(extent: Any, factor: float, kind: Any = np.float64) -> Any:
-    """`extent * factor`, rounded down. The product is taken in floats of `kind`, where 90 * 0.7 may be short of 63.
-
-    A bundle's host computes extents in integers, by the fraction that `factor` stands for. The comparisons here make it
-    refuse an extent for which that would give another size.
-    """
-    if not 0 < factor < math.inf:
-        raise CallArgumentError(f"a scale factor must be positive, not {factor}")
-    if not is_concrete([extent]):
-        ratio = Fraction(factor).limit_denominator(_LARGEST_DENOMINATOR)
-        size = extent * ratio.numerator // ratio.denominator
-        if ratio == factor:
-            # The product is exact while its numerator fits a float, and always if it only moves the exponent.
-            most = 2 << np.finfo(kind).nmant
-            if ratio.numerator.bit_count() == 1 or most > INT_MAX or extent * ratio.numerator < most:
-                return size
-        elif kind(float(ratio)) == factor:
-            limit, ranges = _departures(ratio, kind)
-            if extent < limit:
-                rest = extent % ratio.denominator
-                is_short = any(rest + abs(extent - low) + abs(extent - high) == high - low for low, high in ranges)
-                return size - 1 if is_short else size
-    return math.floor(kind(plain(extent)) * kind(factor))
 
 
 def _sizes_and_scales(x: Array, size: Any, scale_factor: Any) -> tuple[list[int], list[float | None]]:

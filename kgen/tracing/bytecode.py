@@ -225,7 +225,10 @@ def _inspects(tokens: list[Token]) -> bool:
 
 
 def _typed_parameters(code: CodeType, tokens: list[Token]) -> set[str]:
-    """Gives those that `type` is applied to, or all if it takes something else and the code names `int` or `float`."""
+    """Gives the parameters whose `type` the code may ask for.
+
+    That is all of them if it asks for the type of another value, and names `int` or `float`.
+    """
     count = code.co_argcount + code.co_kwonlyargcount + (code.co_flags & (CO_VARARGS | CO_VARKEYWORDS)).bit_count()
     parameters, typed = set(code.co_varnames[:count]), set()
     for position, token in enumerate(tokens[:-4]):

@@ -44,7 +44,7 @@ class Place:
     key: Any
     read: Callable[[], Any]
     assign: Callable[[Any, Any], None]
-    """Takes the key and a value."""
+    """Stores a value under a key of the holder."""
     before: Any
     use: PathUse
 

@@ -25,6 +25,7 @@ from kgen.runtime.launch.facts import ShapeHistory, page_bytes
 from kgen.runtime.launch.fallbacks import build_executable, troubled_schedules
 from kgen.runtime.launch.runner import Executable
 from kgen.runtime.launch.steering import warn_of
+from kgen.runtime.launch.traces import CONVERTERS
 from kgen.runtime.layout import Layout, layout_of
 from kgen.tracing.scalars import evaluate
 
@@ -33,7 +34,6 @@ _BAKED_RECORDINGS = 3
 """This many sets of shapes get plans with every size baked in. After that, the sizes that differ become uniforms."""
 _SMALLEST_CLASS_BITS = 6
 """A size that a scalar decides is scheduled anew each time that it grows fourfold beyond 2 to this power."""
-CONVERTERS = {"f": float, "i": int, "b": bool}
 
 
 @dataclass(eq=False)

@@ -30,8 +30,8 @@ from kgen.runtime.launch.calls import CpuCall
 from kgen.runtime.launch.checks import checks_of
 from kgen.runtime.launch.facts import page_bytes
 from kgen.runtime.launch.runner import UNIFORM_CODES, Launches, names_in, narrowed
-from kgen.runtime.launch.traces import Traced
-from kgen.tracing.plans import CONVERTERS, PlannedCall, Planner, layout_of_view, layouts_of
+from kgen.runtime.launch.traces import CONVERTERS, Traced
+from kgen.tracing.plans import PlannedCall, Planner, layout_of_view, layouts_of
 from kgen.tracing.scalars import evaluate
 
 Values = dict[str, Any]

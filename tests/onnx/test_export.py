@@ -23,6 +23,11 @@ POOLED = """g(float[B,L,8] x, int64[B,L] mask) => (float[B,2,4] y, int64[L] plac
 }"""
 
 
+def bundled(path):
+    """Compiles an ONNX file into its folder, and loads the bundle."""
+    return kg.load_program(kg.compile(kg.load_onnx(path)).save(path.parent)[-1])
+
+
 def pooled():
     return model_of(POOLED, zero=0, one=1, last=[-1], middle=[1], halves=[2, -1], table=normal(200, 8), w=normal(8, 8))
 
@@ -108,7 +113,7 @@ def test_a_recurrent_layer_takes_a_named_length(op, gates, tmp_path):
     text = f"g(float[T,B,3] x) => (float[T,2,B,5] y, float[2,B,5] h) {{ y, h = {layer} }}"
     path = saved(model_of(text, w=normal(2, gates * 5, 3), r=normal(2, gates * 5, 5)), tmp_path)
     with open_device("wgpu"):
-        program = kg.load_program(kg.compile(kg.load_onnx(path)).save(tmp_path)[-1])
+        program = bundled(path)
         for x in normal(1, 1, 3), normal(9, 3, 3):
             assert_close(program(x), peers.onnx_runtime(path)(x=x), 1e-5)
 
@@ -118,7 +123,7 @@ def test_a_bundle_scales_a_named_extent_as_onnx_runtime_does(scale, tmp_path):
     text = 'g(float[1,1,L] x) => (float[1,1,M] y) { y = Resize<mode="linear">(x, , scales) }'
     path = saved(model_of(text, scales=np.float32([1, 1, scale])), tmp_path)
     with open_device("wgpu"):
-        program = kg.load_program(kg.compile(kg.load_onnx(path)).save(tmp_path)[-1])
+        program = bundled(path)
         for x in (normal(1, 1, length) for length in (9, 10, 20, 30)):
             assert_close(program(x), peers.onnx_runtime(path)(x=x), 1e-5)
 
@@ -133,7 +138,7 @@ def test_automatic_padding_with_a_stride_takes_named_extents(side, tmp_path):
     }""".replace("SAME", f'auto_pad="{side}", strides=[2, 3]')
     path = saved(model_of(text, w=normal(3, 2, 3, 5), point=normal(3, 2, 1, 2)), tmp_path)
     with open_device("wgpu"):
-        program = kg.load_program(kg.compile(kg.load_onnx(path)).save(tmp_path)[-1])
+        program = bundled(path)
         for x in normal(1, 2, 1, 1), normal(2, 2, 6, 8), normal(1, 2, 7, 9):
             assert_close(program(x - 2), peers.onnx_runtime(path)(x=x - 2), 1e-5)
 
@@ -144,7 +149,7 @@ def test_a_bundle_refuses_an_extent_whose_product_with_an_exact_scale_is_rounded
     text = 'g(float[1,1,L] x) => (float[1,1,M] y) { y = Resize<mode="linear">(x, , scales) }'
     path = saved(model_of(text, scales=np.float32([1, 1, scale])), tmp_path)
     with open_device("wgpu"):
-        program = kg.load_program(kg.compile(kg.load_onnx(path)).save(tmp_path)[-1])
+        program = bundled(path)
         assert program(normal(1, 1, 100)).shape == (1, 1, 99)
         with pytest.raises(kg.ShapeError, match="this bundle was compiled for"):
             program(normal(1, 1, 18433))
@@ -177,7 +182,7 @@ def test_a_bundle_works_out_a_shape_that_the_model_has_in_floats(steps, tmp_path
     path = saved(sized_by(steps), tmp_path)
     peer = peers.onnx_runtime(path)
     with open_device("wgpu"):
-        program = kg.load_program(kg.compile(kg.load_onnx(path)).save(tmp_path)[-1])
+        program = bundled(path)
         for x in map(normal, [*range(1, 32), 1000]):
             np.testing.assert_array_equal(program(x), peer(x=x)[0])
 
@@ -186,9 +191,9 @@ def test_a_shape_that_floats_might_round_otherwise_is_refused(tmp_path):
     with open_device("wgpu"):
         with pytest.raises(kg.CompileError, match="cannot read an array back"):
             kg.compile(kg.load_onnx(saved(sized_by("q = Div(n, f7)  r = Mul(q, f7)"), tmp_path)))
-        model = kg.load_onnx(saved(sized_by("r = Div(n, f3)"), tmp_path))
+        program = bundled(saved(sized_by("r = Div(n, f3)"), tmp_path))
         with pytest.raises(kg.ShapeError, match="this bundle was compiled for"):
-            kg.load_program(kg.compile(model).save(tmp_path)[-1])(np.zeros(1 << 22, np.float32))
+            program(np.zeros(1 << 22, np.float32))
 
 
 def test_the_usual_lengths_suit_a_short_table_of_positions_or_a_past(tmp_path):

@@ -14,7 +14,8 @@ from kgen.ir.types import f32, integer_range
 from kgen.onnx.operators.indexing import positions
 from kgen.onnx.operators.table import operator
 from kgen.onnx.values import Tensor, cast
-from kgen.ops.resampling import resample, scaled_extent
+from kgen.ops.resampling import resample
+from kgen.ops.scaled_extents import scaled_extent
 from kgen.runtime.symbolic import as_extent, is_concrete, surely_equal
 
 Pads = list[tuple[Any, Any]]

@@ -20,7 +20,7 @@ from kgen.runtime.symbolic import peek
 if TYPE_CHECKING:
     from kgen.compiler.frontend import Trace
 
-_CONVERTERS: dict[str, Callable[[Any], Any]] = {"f": float, "i": int, "b": bool}
+CONVERTERS: dict[str, Callable[[Any], Any]] = {"f": float, "i": int, "b": bool}
 _FLOAT_BOUND = 2**128
 """No f32 is this large."""
 
@@ -73,7 +73,7 @@ class Traced:
         self.trace, self.function = trace, trace.function
         params = self.function.params
         self.names = [param.name for param in params]
-        self.scalars = [(n, p.name, _CONVERTERS[p.kind]) for n, p in enumerate(params) if isinstance(p, Scalar)]
+        self.scalars = [(n, p.name, CONVERTERS[p.kind]) for n, p in enumerate(params) if isinstance(p, Scalar)]
         """The position, name and conversion of each scalar parameter. `tensors` and `written` are positions too."""
         self.tensors = [n for n, param in enumerate(params) if not isinstance(param, Scalar)]
         self.written = [n for n in self.tensors if self.names[n] in trace.written]
