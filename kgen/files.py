@@ -71,7 +71,7 @@ def drafts_in(folder: Path) -> Iterator[Path]:
             except FileNotFoundError:
                 continue
             _wait_for_lock(lock.fileno())
-            if (drafts / _LOCK_NAME).exists():
+            if _is_lock_of(drafts, lock.fileno()):
                 yield drafts
                 break
     _flush_folder(folder)
@@ -120,6 +120,14 @@ def _wait_for_lock(descriptor: int) -> None:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
 
 
+def _is_lock_of(drafts: Path, descriptor: int) -> bool:
+    """Whether an open file is still a folder's lock. Other writers may have removed it, and made another."""
+    try:
+        return os.path.samestat(os.fstat(descriptor), os.stat(drafts / _LOCK_NAME))
+    except FileNotFoundError:
+        return False
+
+
 def _remove_if_abandoned(drafts: Path) -> None:
     """Removes a folder of drafts if its lock is free. It stays if that cannot be told."""
     if drafts.is_symlink():
@@ -128,7 +136,10 @@ def _remove_if_abandoned(drafts: Path) -> None:
         if sys.platform == "win32":
             (drafts / _LOCK_NAME).unlink(missing_ok=True)
         else:
-            fcntl.flock(stack.enter_context(open(drafts / _LOCK_NAME, "ab")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            lock = stack.enter_context(open(drafts / _LOCK_NAME, "ab"))
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not _is_lock_of(drafts, lock.fileno()):
+                return
         shutil.rmtree(drafts)
 
 

@@ -22,6 +22,27 @@ def test_many_writers_share_a_folder(tmp_path):
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {n: n * 1000 for n in "0123"}
 
 
+@pytest.mark.parametrize("is_sweeping", [False, True])
+def test_a_lock_that_was_replaced_meanwhile_counts_for_nothing(is_sweeping, tmp_path, monkeypatch):
+    """Between the opening of a lock and its taking, one writer may remove it and another make it again."""
+    fcntl = pytest.importorskip("fcntl")
+    flock, contested = fcntl.flock, []
+    if is_sweeping:
+        (tmp_path / ".kgen-drafts-other").mkdir()
+
+    def late(descriptor, operation):
+        if not contested:
+            (lock,) = tmp_path.glob("*/.lock")
+            lock.unlink()
+            lock.touch()
+            contested.append(lock.parent)
+        flock(descriptor, operation)
+
+    monkeypatch.setattr(fcntl, "flock", late)
+    with files.drafts_in(tmp_path) as drafts:
+        assert drafts != contested[0] and contested[0].exists() == is_sweeping
+
+
 def test_a_failed_write_changes_nothing(tmp_path):
     files.write_file(tmp_path / "file", "old")
     with pytest.raises(KeyboardInterrupt), files.replacing(tmp_path / "file") as draft:
