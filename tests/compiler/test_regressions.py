@@ -382,3 +382,16 @@ def test_a_row_in_shared_memory_is_not_pooled_when_bindings_run_out():
         relax(u, *(table.copy() for _ in range(4)))
     np.testing.assert_array_equal(u, expected)
     assert any("`u` stays in shared memory" in str(choice) for choice in last_plan(relax).choices)
+
+
+def test_an_empty_axis_does_not_put_a_long_one_in_registers():
+    @kg.kernel
+    def running_peaks(x, n):
+        i, j = kg.arange(n), kg.arange(x.shape[0])
+        peaks = 0.0
+        for step in range(x.shape[1]):
+            peaks = kg.cummax(peaks + x[j, step] - i + kg.sum(peaks + x[j, step], over=j), over=i)
+        return peaks.order(i, j)
+
+    with open_device("tensor-cores"):
+        assert running_peaks(ramp(0, 3), 10).shape == (10, 0)

@@ -66,8 +66,11 @@ def owner_axes(loop: Node) -> frozenset[Axis]:
 
 
 def most_points(axes: Iterable[Axis]) -> int:
-    """An upper bound on the number of points that some axes span, in any call that the plan admits."""
-    return math.prod(INT_MAX if axis.extent is None else axis.extent.high for axis in axes)
+    """An upper bound on the number of points that some axes span, in any call that the plan admits.
+
+    An empty axis counts as one point. It still gets a tile, and must not hide the length of the others.
+    """
+    return math.prod(INT_MAX if axis.extent is None else max(axis.extent.high, 1) for axis in axes)
 
 
 def by_threads(loop: Node, results: list[int]) -> Ownership | None:
