@@ -47,11 +47,11 @@ def plus_one(x):
 @pytest.fixture
 def own_backend(monkeypatch, tmp_path):
     """Opens a backend that the test may ruin, on a real driver whose adapter has some fields replaced."""
-    monkeypatch.setenv("KGEN_CACHE_DIR", str(tmp_path))
     opened = []
 
     def open_one(api, change=lambda physical: None, **fields):
         number = open_device(api)._adapter.number
+        monkeypatch.setenv("KGEN_CACHE_DIR", str(tmp_path))
         if api == "wgpu":
             from kgen.runtime.backends.webgpu.backend import WebGpuBackend
             from kgen.runtime.backends.webgpu.device import OwnDevice
@@ -275,7 +275,7 @@ def test_an_integrated_gpu_allocates_past_its_small_heaps(own_backend, monkeypat
     megabyte, free = 1 << 20, {}
 
     def laptop(physical):
-        number = physical.memory_types[0].number
+        number = next(kind.number for kind in physical.memory_types if kind.flags & MAPPABLE == MAPPABLE)
         heaps = [(LOCAL | MAPPABLE, 8), (LOCAL, 24), (MAPPABLE | CACHED, 256)]
         physical.memory_types = [MemoryType(number, flags, n, size * megabyte) for n, (flags, size) in enumerate(heaps)]
         free.update(enumerate(size * megabyte for _, size in heaps))
@@ -286,6 +286,7 @@ def test_an_integrated_gpu_allocates_past_its_small_heaps(own_backend, monkeypat
         free[kind.heap] -= size
         return real(block, kind, size)
 
+    open_device("vulkan")  # The shared device must open with the real heaps.
     monkeypatch.setattr(MemoryBlock, "_allocate", allocate)
     with from_backend(own_backend("vulkan", laptop, kind="integrated"), pooled=True) as device:
         assert device.limits.max_buffer_bytes == 256 * megabyte
@@ -338,10 +339,11 @@ def test_no_wait_outlasts_its_deadline_or_ctrl_c(api, own_backend):
 def test_a_device_that_hangs_in_its_probes_does_not_open(own_backend, monkeypatch):
     from kgen.runtime.backends import waiting
 
-    open_device("vulkan")
+    backend = open_device("vulkan")._context.backend
     monkeypatch.setattr(waiting, "PROBE_DEADLINE_SECONDS", 0.005)
-    stall(open_device("vulkan")._context.backend, monkeypatch)
-    with pytest.raises(kg.DeviceError, match=r"finished nothing for 0\.05 s"):
+    stall(backend, monkeypatch)
+    deadline = 0.05 if backend.adapter.kind == "cpu" else 0.005
+    with pytest.raises(kg.DeviceError, match=f"finished nothing for {deadline} s"):
         own_backend("vulkan")
 
 

@@ -212,7 +212,7 @@ def test_memory_is_suballocated_and_given_back(open_device, monkeypatch):
             backend.free(live.pop(random.integers(len(live))))
     spans = sorted((buffer.address, buffer.address + buffer.size) for buffer in live)
     assert all(first[1] <= second[0] for first, second in itertools.pairwise(spans))
-    assert len(allocations) <= 1
+    assert len(allocations) <= len({backend._memory, backend._scalars})
     live += [backend.allocate(backend._memory.block_bytes // 32 * share) for share in (16, 16, 17)]
     for buffer in live:
         backend.free(buffer)

@@ -161,7 +161,10 @@ def _run_in_backend(backend, pipeline, arrays, uniforms, program):
     results = [np.empty(array.nbytes, np.uint8) for array in arrays]
     for buffer, array in zip(buffers, arrays, strict=True):
         backend.write(buffer, array.reshape(-1).view(np.uint8))
-    backend.launch(pipeline, buffers, program.starts, uniforms, *program.groups)
+    starts = program.starts
+    if starts and min(starts) < 0:  # A card's addresses can be so small that such a start wraps around.
+        starts = [(each.address + start) % 2**64 - each.address for each, start in zip(buffers, starts, strict=True)]
+    backend.launch(pipeline, buffers, starts, uniforms, *program.groups)
     for buffer, result in zip(buffers, results, strict=True):
         backend.read(buffer, 0, result)
         backend.free(buffer)
