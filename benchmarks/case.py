@@ -43,6 +43,13 @@ def below(limit: int, *shape: int, dtype: Any = np.int32) -> Random:
     return Random(shape, dtype, limit)
 
 
+def uniform(low: float, high: float, *shape: int) -> np.ndarray:
+    """Floats that are spread evenly over a range. Other arguments give unrelated ones."""
+    size = math.prod(shape)
+    rng = np.random.default_rng(abs(hash((low, high, *shape))))
+    return np.resize(rng.uniform(low, high, min(size, _BLOCK)).astype(np.float32), shape)
+
+
 def offsets(lengths: np.ndarray) -> np.ndarray:
     """Where each of some rows starts, and where the last one ends."""
     return np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
