@@ -8,7 +8,7 @@ import numpy as np
 from kgen.errors import DeviceError
 from kgen.ir.target import BINDING_ALIGNMENT
 from kgen.runtime.backends.backend import Bytes
-from kgen.runtime.backends.vulkan.api import NULL, OUT_OF_MEMORY, Structs, ffi, integer, vk
+from kgen.runtime.backends.vulkan.api import NULL, OUT_OF_MEMORY, Structs, chain, ffi, integer, vk
 from kgen.runtime.backends.vulkan.device import VulkanDevice
 from kgen.runtime.backends.vulkan.physical import MemoryType
 
@@ -103,7 +103,11 @@ class MemoryBlock:
             return int(vk.VK_ERROR_OUT_OF_DEVICE_MEMORY)
         structs, made = Structs(), ffi.new("VkDeviceMemory *")
         flags = structs.new("VkMemoryAllocateFlagsInfo", flags=vk.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)
-        info = structs.new("VkMemoryAllocateInfo", pNext=flags, allocationSize=size, memoryTypeIndex=kind.number)
+        # On an H200, scattered reads over 16 MB run twice as fast in memory that is dedicated to its buffer. The driver
+        # seems to give only such memory large pages.
+        dedicated = structs.new("VkMemoryDedicatedAllocateInfo", buffer=self.handle)
+        extras = chain(flags, dedicated)
+        info = structs.new("VkMemoryAllocateInfo", pNext=extras, allocationSize=size, memoryTypeIndex=kind.number)
         result: int = vk.vkAllocateMemory(self._device.handle, info, NULL, made)
         if result >= 0:
             self._memory = made[0]
