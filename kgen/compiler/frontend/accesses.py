@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING
 
 from kgen.compiler.frontend.promotion import KIND_ORDER, promote, typing_of
@@ -64,6 +64,10 @@ class Accesses:
         node = self._graph.emit("load", tensor.dtype, *args, tensor=tensor)
         self._loaded[node] = self._versions.get(tensor, 0), self._graph.frames[-1]
         return node
+
+    def era_of(self, load: Node) -> Hashable:
+        """A key that is equal for loads of one tensor only if no store can come between them."""
+        return self._loaded[load]
 
     def can_repeat(self, load: Node) -> bool:
         """Whether an earlier load would give the same value if it were made again here.

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from kgen.compiler.frontend import structs
 from kgen.compiler.frontend.limits import MAX_UNROLL
 from kgen.compiler.frontend.promotion import typing_of
+from kgen.compiler.frontend.twins import Twins, cyclic_shift
 from kgen.compiler.frontend.values import FString, Operand, Strength, Value, describe, escape_braces
 from kgen.ir.index import Expr
 from kgen.ir.nodes import Axis, Node, in_order
@@ -35,6 +36,7 @@ class Vectors:
 
     def __init__(self, builder: Builder) -> None:
         self._builder, self._graph, self._operands, self._axes = builder, builder.graph, builder.operands, builder.axes
+        self._twins = Twins(builder.accesses.era_of)
 
     def stack(self, things: object, along: object) -> Any:
         """Builds `kg.stack(things, along)`. Structs are stacked leaf by leaf."""
@@ -139,6 +141,7 @@ class Vectors:
     def _substitute(self, root: Node, axis: Axis, position: Node, is_inside: bool) -> Node:
         """Copies the nodes behind `root` that have `axis`, with `position` in its place."""
         copies: dict[Node, Node] = {}
+        firsts: dict[int, Node] = {}
         pending, reduced = [root], self._builder.masks.axes & _reduced_axes(root, axis)
         while pending:
             node = pending[-1]
@@ -146,6 +149,8 @@ class Vectors:
                 pending.pop()
             elif node.op == "index":
                 copies[node] = position
+            elif (twin := firsts.get(self._twins.number(node))) is not None:
+                copies[node] = twin
             elif not self._can_copy(node, position):
                 copies[node] = self._looked_up(node, axis, position)
             elif missing := [arg for arg in node.args if axis in arg.axes and arg not in copies]:
@@ -153,6 +158,7 @@ class Vectors:
             else:
                 args = [copies.get(arg, arg) for arg in node.args]
                 copies[node] = self._copy(node, args, is_inside, is_masked=reduced.isdisjoint(node.axes))
+                firsts[self._twins.number(node)] = copies[node]
         return copies[root]
 
     def _can_copy(self, node: Node, position: Node) -> bool:
@@ -182,6 +188,9 @@ class Vectors:
             return self._builder.reductions.emit(node.attrs["kind"], args[0], node.attrs["over"])
         if node.op == "lt" and all(arg.op == "const" for arg in args):
             return graph.constant(args[0].attrs["value"] < args[1].attrs["value"], boolean)
+        if node.op == "mod" and args[1].op == "const" and (found := cyclic_shift(args[0], args[1].attrs["value"])):
+            position, shift = found[0], graph.constant(found[1], i32)
+            return graph.emit("mod", i32, graph.emit("add", i32, position, shift), args[1]) if position else shift
         if node.op == "where" and args[0].op == "const":
             return args[1] if args[0].attrs["value"] else args[2]
         return graph.emit(node.op, node.dtype, *args)

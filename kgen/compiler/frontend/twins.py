@@ -1,0 +1,70 @@
+"""Finds the nodes that compute the same value, so that `.at` copies each value once.
+
+`.at` copies all that lies behind a value. In a Python loop, each round copies the copies of the round before, and their
+number would grow exponentially. But a 3 by 3 matrix has only nine cyclic shifts, so most of the copies are twins.
+"""
+
+from collections.abc import Callable, Hashable
+
+from kgen.ir.nodes import Node
+from kgen.ir.plan import MAX_ELEMENTS
+from kgen.ir.pointwise import POINTWISE
+from kgen.ir.tensor import checked_where
+from kgen.ir.types import i32
+
+_MOST_SHIFT = 2**31 - MAX_ELEMENTS
+"""A position plus less than this cannot overflow."""
+_PURE = frozenset({*POINTWISE, "const", "index", "reduce", "load"})
+
+
+class Twins:
+    """Numbers nodes, so that those with one number have one value. `era` tells apart loads with a store between."""
+
+    def __init__(self, era: Callable[[Node], Hashable]) -> None:
+        self._era = era
+        self._numbers: dict[Node, int] = {}
+        self._formulas: dict[Hashable, int] = {}
+
+    def number(self, root: Node) -> int:
+        """The number of a node."""
+        numbers, pending = self._numbers, [root]
+        while pending:
+            node = pending[-1]
+            if node in numbers:
+                pending.pop()
+            elif _is_pure(node) and (missing := [arg for arg in node.args if arg not in numbers]):
+                pending += missing
+            else:
+                numbers[node] = self._formulas.setdefault(self._formula(node), len(self._formulas))
+        return numbers[root]
+
+    def _formula(self, node: Node) -> Hashable:
+        if not _is_pure(node):
+            return node
+        details = repr(node.attrs["value"]) if node.op == "const" else tuple(node.attrs.values())
+        era = self._era(node) if node.op == "load" else None
+        return node.op, node.type, node.axes, details, era, *(self._numbers[arg] for arg in node.args)
+
+
+def _is_pure(node: Node) -> bool:
+    """Whether a node's formula says what it is. The mask of a load may still be widened, so that one's does not."""
+    return node.op in _PURE and not (node.op == "load" and checked_where(node))
+
+
+def cyclic_shift(dividend: Node, period: int) -> tuple[Node | None, int] | None:
+    """Gives `position` and `shift`, where `dividend % period` is `(position + shift) % period`. None if it is not.
+
+    The position is that along an axis, or None for 0.
+    """
+    node, shift, reach = dividend, 0, period
+    while node.op in ("add", "sub", "mod") and node.type == i32 and node.args[1].op == "const":
+        number = node.args[1].attrs["value"]
+        if node.op == "mod" and number != period:
+            return None
+        shift += {"add": number, "sub": -number, "mod": 0}[node.op]
+        node, reach = node.args[0], reach + abs(number)
+    if node.op == "const":
+        shift, reach = shift + node.attrs["value"], reach + abs(node.attrs["value"])
+    if node.type != i32 or node.op not in ("index", "const") or period <= 0 or reach >= _MOST_SHIFT:
+        return None
+    return node if node.op == "index" else None, shift % period
