@@ -12,35 +12,61 @@ from kgen.compiler.planning.strides import memory_order
 from kgen.compiler.scheduling.constraints import most_register_bits, most_thread_bits, snug_bits
 from kgen.compiler.scheduling.dims import Dims
 from kgen.compiler.scheduling.schedule import VECTOR_BITS, Schedule, bits_for, registers
-from kgen.ir.nodes import Axis
+from kgen.ir.nodes import Axis, all_axes
+from kgen.ir.tensor import bound_axes, indices, spans
 from kgen.ir.types import divide_up
 
 _MOST_OUTPUTS = 16
 """For one thread. More put the stores of neighbouring threads too far apart."""
+_MOST_TERMS = 4
+"""The longest axis of a reduction that is unrolled within a record."""
 
 
 def record_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
     """The schedules with a record for each thread, the longest record first.
 
-    There are none unless the stage is a large map, and the innermost axes of what it stores are short.
+    There are none unless the stage is a large map, and the innermost axes of what it stores are short. A map may have
+    reductions of a few terms, as the product of two small matrices does.
     """
-    is_map = not any(node.op in HEAVY or node.block or node.axes - stage.grid for node in stage.nodes)
+    loops = [node for node in stage.nodes if node.op in HEAVY or node.block]
+    inner = all_axes(stage.nodes).union(*map(bound_axes, loops)) - stage.grid
+    is_map = all(node.op == "reduce" and not spans(node) for node in loops) and not stage.sampled
     if not (state.is_large and is_map) or stage.held or stage.window or stage.ragged or stage.singles:
+        return []
+    if not all(_is_literal(axis) and most_points([axis]) <= _MOST_TERMS for axis in inner):
         return []
     schedules: list[Schedule] = []
     record: list[Axis] = []
-    for axis in memory_order(state, stage.grid, stage.statements)[:0:-1]:
+    for axis in memory_order(state, all_axes(stage.statements), stage.statements)[:0:-1]:
         record.append(axis)
-        if axis.extent is None or axis.extent.literal is None or most_points(record) > _MOST_OUTPUTS:
+        if not _is_literal(axis) or most_points(record) > _MOST_OUTPUTS:
             break
-        spare_bits = most_register_bits(stage) - sum(bits_for(most_points([each])) for each in record)
+        held = inner.union(record)
+        widest = max(sum(bits_for(most_points([each])) for each in node.axes & held) for node in stage.nodes)
+        spare_bits = most_register_bits(stage) - widest
+        if 1 << widest <= _MOST_OUTPUTS * _MOST_TERMS and _is_permuted(stage, record):
+            spare_bits = max(spare_bits, 0)
         runs = (VECTOR_BITS, 0) if most_points(record) << VECTOR_BITS <= _MOST_OUTPUTS else (0,)
-        if axis.extent.literal > 1:
-            schedules[:0] = [_schedule(state, stage, list(record), bits) for bits in runs if bits <= spare_bits]
+        if most_points([axis]) > 1 and state.points(stage.grid - set(record)) > 1:
+            schedules[:0] = [_schedule(state, stage, held, bits) for bits in runs if bits <= spare_bits]
     return schedules
 
 
-def _schedule(state: PlanningState, stage: Stage, record: list[Axis], run_bits: int) -> Schedule:
+def _is_literal(axis: Axis) -> bool:
+    return axis.extent is not None and axis.extent.literal is not None
+
+
+def _is_permuted(stage: Stage, record: list[Axis]) -> bool:
+    """Whether a load takes a record's positions in another order, as `.at(i, (i + 1) % 3)` makes it do.
+
+    Such a stage has a copy of its work for each order. With every position known, the copies become one again, so its
+    shader is far shorter than its nodes suggest.
+    """
+    loads = (node for node in stage.nodes if node.op == "load")
+    return any(i.op == "mod" and i.axes and i.axes <= set(record) for node in loads for i in indices(node))
+
+
+def _schedule(state: PlanningState, stage: Stage, record: frozenset[Axis], run_bits: int) -> Schedule:
     """The schedule in which a thread makes `1 << run_bits` neighbouring records. Four always fill whole words."""
     dims = Dims(state, stage, lambda axis: axis if axis in record else None)
     held = dims.of(record)
