@@ -7,20 +7,22 @@ round at a time, each would use 4 bytes of every sector that it loads.
 import itertools
 
 from kgen.compiler.planning.copying import offset_of
-from kgen.compiler.planning.dataflow import duplicate, fits_i32, host_value, loop_bounds, stores_in
+from kgen.compiler.planning.dataflow import HEAVY, cone, duplicate, fits_i32, host_value, loop_bounds, stores_in
 from kgen.compiler.planning.decisions import Topic
 from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.planning.writer import Writer
-from kgen.ir.index import Expr
+from kgen.ir.index import Expr, ceil_div
 from kgen.ir.nodes import Block, Node
-from kgen.ir.tensor import carried, indices, initial_values, next_values, spans
-from kgen.ir.types import i32
+from kgen.ir.tensor import carried, indices, initial_values, next_values, spans, stored
+from kgen.ir.types import boolean, i32
 
 _UNROLLED = Topic("{} takes several rounds at a time", "{} takes one round at a time")
 _MOST_NODES = 512
 """The most nodes in an unrolled body."""
-_FACTORS = (8, 4)
-"""The numbers of rounds to try taking at a time. Eight f32 fill a sector of memory, and four a vector."""
+_FACTORS = (16, 8, 4)
+"""The numbers of rounds to try taking at a time. Sixteen f32 fill two sectors of memory, and four a vector."""
+_GROUP = 4
+"""The rounds must be a multiple of this many, so that a vector is either all there or all past the end."""
 
 
 def unroll_loops(state: PlanningState) -> None:
@@ -45,7 +47,7 @@ def _rounds(loop: Node) -> Expr | None:
     if start is None or stop is None or abs(loop.attrs["step"]) != 1:
         return None
     rounds: Expr = (stop - start) * loop.attrs["step"]
-    return rounds if fits_i32(rounds) else None
+    return rounds if fits_i32(rounds + max(_FACTORS)) else None
 
 
 def _factor(state: PlanningState, loop: Node) -> int | None:
@@ -62,13 +64,21 @@ def _factor(state: PlanningState, loop: Node) -> int | None:
     written = {store.attrs["tensor"] for store in stores_in(loop) if "tensor" in store.attrs}
     if any(node.op == "load" and node.attrs["tensor"] in written for node in nodes):
         return None
-    walks = (
+    walks = sum(
         offset_of(indices(node)[-1])[0] is loop.body.params[0] and state.placement[tensor].strides[-1] == 1
         for node in nodes
         if (tensor := node.attrs.get("tensor")) and node.axes and tensor.shape
     )
-    fitting = (factor for factor in _FACTORS if rounds.divisible_by(factor) and factor * len(nodes) <= _MOST_NODES)
-    return next(fitting, None) if any(walks) else None
+    if not walks or not rounds.divisible_by(_GROUP):
+        return None
+    # Rounds past the end are computed and thrown away, so they must not be able to fail.
+    can_overhang = not any("fault" in node.attrs or node.attrs.get("mode") == "report" for node in nodes)
+    for factor in _FACTORS:
+        fits = factor == _GROUP or 2 * factor * walks <= state.machine.thread_registers
+        is_filled = rounds.divisible_by(factor) or (can_overhang and state.rounds[loop] >= _GROUP * factor)
+        if fits and is_filled and factor * len(nodes) <= _MOST_NODES:
+            return factor
+    return None
 
 
 def _is_apart(store: Node, loop: Node) -> bool:
@@ -87,22 +97,53 @@ def _unroll(state: PlanningState, loop: Node, factor: int, before: Writer) -> No
     """
     counter, step, rounds, write = loop.body.params[0], loop.attrs["step"], _rounds(loop), Writer()
     assert rounds is not None
-    turn = Node("param", i32, name=counter.name)
-    first = write.add("add", i32, loop.args[0], write.add("mul", i32, turn, write.size(factor * step)))
-    values = carried(loop)
+    turn, values = Node("param", i32, name=counter.name), carried(loop)
     waiting: dict[Node, list[Node]] = {node: [] for node in loop.body.nodes if _is_apart(node, loop)}
-    for number in range(factor):
-        copies = dict(zip(carried(loop), values, strict=True))
-        copies[counter] = write.add("add", i32, first, write.size(number * step))
-        for node in loop.body.nodes:
-            copy = copies[node] = duplicate(node)
-            copy.args = tuple(copies.get(arg, arg) for arg in node.args)
-            waiting.get(node, write.nodes).append(copy)
-        values = tuple(copies.get(value, value) for value in next_values(loop))
+    for earlier in range(0, factor, _GROUP):
+        done, exists = write.index_op("add", write.index_op("mul", turn, factor), earlier), None
+        if earlier and not rounds.divisible_by(factor):
+            # A group past the end repeats the last one's positions, and has no effect.
+            exists = write.add("lt", boolean, done, write.size(rounds))
+            groups = write.index_op(
+                "minimum", write.index_op("floordiv", done, _GROUP), write.size(rounds // _GROUP - 1)
+            )
+            done = write.index_op("mul", groups, _GROUP)
+        first, kept = write.index_op("add", loop.args[0], write.index_op("mul", done, step)), values
+        for number in range(_GROUP):
+            copies = dict(zip(carried(loop), values, strict=True))
+            copies[counter] = write.index_op("add", first, number * step)
+            for node in loop.body.nodes:
+                copy = copies[node] = duplicate(node)
+                copy.args = tuple(copies.get(arg, arg) for arg in node.args)
+                if exists and copy.op == "store":
+                    _restrict(copy, exists, write)
+                waiting.get(node, write.nodes).append(copy)
+            values = tuple(copies.get(value, value) for value in next_values(loop))
+        if exists:
+            values = tuple(
+                write.add("where", new.dtype, exists, new, old) for new, old in zip(values, kept, strict=True)
+            )
     for store in itertools.chain(*waiting.values()):
         store.attrs["apart"] = True
         write.nodes.append(store)
-    loop.block = Block(write.nodes, (turn, *carried(loop)), values)
-    loop.args = (before.size(0), before.size(rounds // factor), *initial_values(loop))
+    loop.block = Block(_loads_first(write.nodes, carried(loop)), (turn, *carried(loop)), values)
+    loop.args = (before.size(0), before.size(ceil_div(rounds, factor)), *initial_values(loop))
     loop.attrs["step"] = 1
     state.rounds[loop] /= factor
+
+
+def _restrict(store: Node, condition: Node, write: Writer) -> None:
+    """Makes a store run only where a condition holds too."""
+    place, where = len(indices(store)) + 1, stored(store)[1]
+    both = condition if where.attrs.get("value") is True else write.add("and", boolean, where, condition)
+    store.args = (*store.args[:place], both, *store.args[place + 1 :])
+
+
+def _loads_first(nodes: list[Node], params: tuple[Node, ...]) -> list[Node]:
+    """Moves ahead the loads that need no carried value, so that those of all the rounds are in flight together."""
+    late = set(params)
+    for node in nodes:
+        if node.op in HEAVY or not late.isdisjoint(node.args):
+            late.add(node)
+    early = set(cone(node for node in nodes if node.op == "load" and node not in late and "fault" not in node.attrs))
+    return sorted(nodes, key=lambda node: node not in early)
