@@ -23,7 +23,7 @@ from kgen.compiler.planning.decisions import Topic, subject_of
 from kgen.compiler.planning.ownership import most_points
 from kgen.compiler.planning.products import find_product
 from kgen.compiler.planning.state import PlanningState, extent_of, is_storable
-from kgen.compiler.planning.strides import memory_order
+from kgen.compiler.planning.stored_forms import narrow_stored, stored_order, users_of
 from kgen.compiler.planning.writer import Writer
 from kgen.ir.nodes import Axis, Block, Node, all_axes, walk
 from kgen.ir.pointwise import POINTWISE
@@ -50,10 +50,13 @@ class _Use(NamedTuple):
     """How many heavy nodes lie around the value there. It is 0 if a statement evaluates it directly."""
 
 
-def to_memory(state: PlanningState, node: Node, write: Writer) -> None:
-    """Writes the statements that store the value of `node` in scratch, and turns `node` into a load of that."""
+def to_memory(state: PlanningState, node: Node, write: Writer, axes: tuple[Axis, ...] | None = None) -> None:
+    """Writes the statements that store the value of `node` in scratch, and turns `node` into a load of that.
+
+    `axes` are those of the node, in the order that the scratch is to have.
+    """
     original = duplicate(node)
-    axes = memory_order(state, node.axes, surface(inputs(node)))
+    axes = axes or stored_order(state, node, {})
     ragged = [axis for axis in axes if axis.extent is None]
     home = state.scratch(node.name, node.dtype, (state.capacities[a] if a in ragged else extent_of(a) for a in axes))
     if ragged and "addresses" not in state.target.features:
@@ -70,19 +73,21 @@ def send_to_memory(state: PlanningState, chosen: set[Node]) -> None:
 
     Values that differ only in the names of their axes, as the two means of a covariance do, are stored once.
     """
+    if not chosen:
+        return
     written = {node.attrs["tensor"] for node in walk(state.body) if node.op == "store"}
     for block in list(host_blocks(state.body)):
-        write, homes = Writer(), dict[Hashable, Tensor]()
+        write, homes, users = Writer(), dict[Hashable, Tensor](), users_of(block)
         for node in block.nodes:
             if node not in chosen:
                 write.nodes.append(node)
                 continue
-            axes = memory_order(state, node.axes, surface(inputs(node)))
+            axes = stored_order(state, node, users)
             formula = formula_of(node, axes, written)
             if formula in homes:
                 write.redefine(node, write.load(homes[formula], axes))
                 continue
-            to_memory(state, node, write)
+            to_memory(state, node, write, axes)
             if formula is not None:
                 homes[formula] = node.attrs["tensor"]
         block.nodes = write.nodes
@@ -134,7 +139,7 @@ def materialize(state: PlanningState) -> None:
     visit(state.body)
     stored = {(node.at, subject_of(node)) for node in chosen}
     state.decisions.superseded.update(each for each in left_alone if (each.at, each.subject) in stored)
-    send_to_memory(state, chosen)
+    send_to_memory(state, narrow_stored(state, chosen))
 
 
 def _broadcast_values(state: PlanningState) -> set[Node]:
