@@ -44,6 +44,7 @@ from kgen.compiler.planning.share_loop_rows import share_loop_rows
 from kgen.compiler.planning.simplify_indices import simplify_indices
 from kgen.compiler.planning.specialize import specialize
 from kgen.compiler.planning.spill_loops import detach_loops
+from kgen.compiler.planning.split_axes import split_axes
 from kgen.compiler.planning.split_long import split_long
 from kgen.compiler.planning.split_long_rows import split_long_rows
 from kgen.compiler.planning.split_wide_statements import split_wide_statements
@@ -110,6 +111,7 @@ def _rewrite(state: PlanningState) -> list[Node]:
 
     # Find the matrix products, and remove the `tiles` loops that have none.
     _run(drop_repeated_terms, state)
+    _run(split_axes, state)
     _run(allow_thin_products, state)
     _run(factor_sums, state)
     _run(flatten_tiles, state)

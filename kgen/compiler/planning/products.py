@@ -60,7 +60,7 @@ def allow_thin_products(state: PlanningState) -> None:
     """
     looped = {node for loop in walk(state.body) if loop.op == "tiles" for node in loop.body.nodes}
     for node in walk(state.body):
-        found = _widest(state, node, _factorise) if _is_sum_of_products(state, node) else None
+        found = _widest(state, node, _factorise) if is_sum_of_products(state, node) else None
         if found and 1 < shortest_side(state, found) < state.sizes.product_side:
             batch = state.points(node.axes - found.rows - found.columns)
             state.thin_products |= state.decisions.decide(_THIN, node, guess=node in looped and batch >= state.units)
@@ -68,7 +68,7 @@ def allow_thin_products(state: PlanningState) -> None:
 
 def find_product(state: PlanningState, node: Node) -> Product | None:
     """A node seen as a matrix product, or None unless it is one and is large enough to be worth tiling."""
-    found = _widest(state, node, _factorise) if _is_sum_of_products(state, node) else None
+    found = _widest(state, node, _factorise) if is_sum_of_products(state, node) else None
     shortest = 2 if state.thin_products else state.sizes.product_side
     return found if found and shortest_side(state, found) >= shortest else None
 
@@ -102,7 +102,8 @@ def shortest_side(state: PlanningState, product: Product) -> int:
     return min(state.points(product.rows), state.points(product.columns))
 
 
-def _is_sum_of_products(state: PlanningState, node: Node) -> bool:
+def is_sum_of_products(state: PlanningState, node: Node) -> bool:
+    """Whether a node is a sum of products that is long enough to be tiled, whatever the axes of its factors."""
     if node.op != "reduce" or node.attrs["kind"] != "sum" or node.type not in _TILED_TYPES:
         return False
     return node.args[0].op == "mul" and state.points(node.attrs["over"]) >= state.sizes.product_depth
