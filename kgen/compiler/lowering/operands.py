@@ -15,7 +15,7 @@ from kgen.compiler.lowering.indexing import Guard
 from kgen.compiler.lowering.tiles import Frame, Tile
 from kgen.compiler.planning.dataflow import surface
 from kgen.compiler.planning.strides import traffic
-from kgen.compiler.scheduling.dims import Dim, length_of, vector_length
+from kgen.compiler.scheduling.dims import Dim, needs_division, vector_length
 from kgen.compiler.scheduling.schedule import LANE_BITS, Bits, bits_for
 from kgen.ir.index import Expr
 from kgen.ir.nodes import Node
@@ -132,7 +132,7 @@ def deal_threads(context: Context, first: tuple[int, Iterable[int]], second: tup
     sizes = bits_for(first[0]), bits_for(second[0])
     ours, theirs = ([(n, b) for b in range(sizes[n]) if b not in {*tile[1]}] for n, tile in enumerate((first, second)))
     # A square of registers shares the most index arithmetic, which matters where that divides by uniforms.
-    divides = any(len(dim.axes) > 1 and length_of(dim.axes[1:]).literal is None for dim in context.schedule.depths)
+    divides = any(map(needs_division, context.schedule.depths))
     order = ours[:LANE_BITS] + theirs + ours[LANE_BITS:] if divides else ours + theirs
     dealt = dict(zip(order, range(bits_for(context.schedule.threads)), strict=False))
     return [tuple(dealt.get((n, bit)) for bit in range(size)) for n, size in enumerate(sizes)]

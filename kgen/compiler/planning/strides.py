@@ -8,7 +8,7 @@ from kgen.compiler.planning.state import PlanningState, space_of
 from kgen.ir.nodes import Axis, Node, in_order
 from kgen.ir.tensor import indices
 
-_FAR = float(2**32)
+FAR = float(2**32)
 """The step that is assumed for an index that is data."""
 _DEPTH = 8
 """How many ops deep an index is followed. Anything further counts as data."""
@@ -30,7 +30,7 @@ def slopes_of(state: PlanningState, node: Node, depth: int = _DEPTH) -> dict[Axi
     if node.op == "index":
         return {node.attrs["axis"]: 1}
     if not node.axes or depth == 0 or node.op in ("load", "sample", "reduce", "result", "param"):
-        return dict.fromkeys(node.axes, _FAR)
+        return dict.fromkeys(node.axes, FAR)
     scale = 1.0
     known = [state.typical(value) for arg in node.args if (value := host_value(arg))]
     if known and node.op in ("mul", "floordiv"):
@@ -72,4 +72,4 @@ def memory_order(state: PlanningState, axes: Iterable[Axis], nodes: Iterable[Nod
         return ordered
     main = max(accesses, key=lambda n: (len(n.axes.intersection(ordered)), n.op == "store", state.points(n.axes)))
     steps = strides(state, main)
-    return tuple(sorted(ordered, key=lambda axis: -steps.get(axis, _FAR)))
+    return tuple(sorted(ordered, key=lambda axis: -steps.get(axis, FAR)))

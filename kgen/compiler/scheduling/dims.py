@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.state import PlanningState, extent_of, is_storable
-from kgen.compiler.planning.strides import contiguous_axis, memory_order, strides
+from kgen.compiler.planning.strides import FAR, contiguous_axis, memory_order, slopes_of, strides
 from kgen.ir.index import Expr, clamped, product
 from kgen.ir.nodes import Axis, Node, in_order
 from kgen.ir.tensor import Tensor, bound_axes, indices
@@ -39,6 +39,11 @@ class Dim:
 def length_of(axes: Iterable[Axis]) -> Expr:
     """The number of points that some axes span."""
     return product(clamped(extent_of(axis)) for axis in axes)
+
+
+def needs_division(dim: Dim) -> bool:
+    """Whether it takes a division by uniforms to find the axes of a position along a dimension."""
+    return len(dim.axes) > 1 and length_of(dim.axes[1:]).literal is None
 
 
 class Dims:
@@ -169,7 +174,7 @@ def _is_aligned(state: PlanningState, dims: Dims, dim: Dim, access: Node, length
     if axis in state.ragged:
         return False
     for run in runs:
-        if run.stride == 1 and (axis in run.axes or (run.node and run.node.axes == {axis})):
+        if run.stride == 1 and (axis in run.axes or (run.node and _walks(state, run.node, axis, length))):
             if run.node and run.node.op == "index" and dim.extent is None:
                 span = run.extent
             elif any(state.points([a]) > 1 for a in dim.axes[dim.axes.index((run.axes or (axis,))[-1]) + 1 :]):
@@ -184,3 +189,12 @@ def _is_aligned(state: PlanningState, dims: Dims, dim: Dim, access: Node, length
         elif not (run.stride.divisible_by(length) or run.extent == 1):
             return False
     return placement.offset.divisible_by(length)
+
+
+def _walks(state: PlanningState, index: Node, axis: Axis | None, length: int) -> bool:
+    """Whether an index moves along `axis`, and along any other only by whole vectors, as `16 * patch + axis` does."""
+    if axis not in index.axes:
+        return False
+    slopes = slopes_of(state, index)
+    others = (slopes.get(other, FAR) for other in index.axes - {axis})
+    return all(0 < slope < FAR and slope % length == 0 for slope in others)

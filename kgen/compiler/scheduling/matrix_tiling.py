@@ -22,7 +22,7 @@ from kgen.compiler.planning.products import are_siblings
 from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.scheduling.constraints import most_thread_bits
-from kgen.compiler.scheduling.dims import Dim, Dims
+from kgen.compiler.scheduling.dims import Dim, Dims, needs_division
 from kgen.compiler.scheduling.hints import unmet_hints
 from kgen.compiler.scheduling.product_model import (
     KEPT,
@@ -53,6 +53,8 @@ _KEPT_A_MANNER = KEPT // 4
 
 _LEAST_REGISTERS, _USUAL_REGISTERS = 32, 72
 """The registers for addresses and counters: what a driver can squeeze them into, and what it takes if it may."""
+_DIVIDING_REGISTERS = 32
+"""The further registers of a loop that divides by uniforms to find its addresses, as a convolution of any size does."""
 _STREAMED_REGISTERS, _STAGED_REGISTERS = 1.6, 1.15
 """The registers for each word in flight. A streamed one overlaps with the word that it will replace."""
 _SPARE_REGISTERS, _SPILL_STALL = 25, 0.008
@@ -215,6 +217,8 @@ class MatrixTiler:
         shared = np.max([summed_bytes, *(loop.shared for loop in loops)], axis=0)
         least_registers = held * len(self._products) + streamed * _STREAMED_REGISTERS + staged + _LEAST_REGISTERS
         registers = held * len(self._products) + (streamed + staged) * _STAGED_REGISTERS + _USUAL_REGISTERS
+        if any(needs_division(product.depth) for product in self._products):
+            registers += _DIVIDING_REGISTERS
 
         # A compute unit runs `turns` workgroups in all, `together` at a time, which makes so many `waves`.
         turns = np.ceil(self._groups / state.units)
