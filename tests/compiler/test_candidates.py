@@ -367,6 +367,57 @@ def a_product_beside_other_pairs(x, w, v):
     return (kg.sum(shared * first, over=k) + others).order(i, j)
 
 
+@case(half(17, 32), half(16, 16), reaches=["o is split in two", "matrices"])
+def grouped_linear(x, w):
+    (m, o, c) = kg.axes(3)
+    return kg.sum(x[m, o // 8 * 16 + c] * w[o, c], over=c).order(m, o)
+
+
+@case(half(16, 9), half(16, 8, 6), reaches=["y is split in two", "matrices"])
+def transposed_convolution(x, w):
+    (c, o), y, r = kg.axes(2), kg.arange(3 * x.shape[1]), kg.arange(2)
+    total = kg.sum(x.get(c, (y - 4) // 3 - r, fill=0) * w[c, o, (y - 4) % 3 + 3 * r], over=(c, r))
+    return (total + y // 2 + (y + 3) // 3).order(o, y), (y % 3).order(y)
+
+
+@case(half(18, 16), half(16, 17), half(17, 16), whole(17), reaches=["matrices"])
+def two_layers(x, first, second, bias):
+    m, k, h, n = kg.axes(4)
+    total = kg.sum(x[m, k] * first[k, h], over=k) + bias[h]
+    return kg.sum((kg.maximum(total, 0) - total / 2).astype(kg.f16) * second[h, n], over=h).order(m, n)
+
+
+@case(whole(21, 3, 3, most=1), reaches=["i: grid, unrolled"])
+def cofactors_twice(matrices):
+    n, i, j = kg.axes(3)
+    r = matrices[n, i, j]
+    for _ in range(2):
+        (a, b), (c, d) = ([r.at(i, (i + down) % 3).at(j, (j - back) % 3) for back in (2, 1)] for down in (1, 2))
+        r = a * d - b * c + kg.sum(r * a, over=j).at(i, 0)
+    return r.order(n, i, j)
+
+
+@case(rng.integers(-9, 9, (40, 2)).astype(np.int32), whole(40, 2), reaches=["sample_i_j_part: grid"])
+def windows_of_pairs(places, values):
+    (sample, part), i, j = kg.axes(2), kg.arange(3), kg.arange(3)
+    grid = kg.zeros((32, 32, 2), kg.f32)
+    grid[(places[sample, 0] + i) % 32, (places[sample, 1] + j) % 32, part] += values[sample, part] * (i - j)
+    return grid
+
+
+@case(whole(5, 68), whole(5, 68), reaches=["several rounds at a time"])
+def rounds_left_over(x, y):
+    (row,) = kg.axes(1)
+    waits, totals, wait, backwards = kg.empty(x.shape, kg.f32), kg.zeros((5, 3), kg.f32), 0.0, 0.0
+    for t in range(x.shape[1]):
+        wait = kg.maximum(wait + x[row, t] - y[row, t], 0)
+        waits[row, t] = wait
+        kg.scatter(totals, (row, t % 3), wait, op="add", where=x[row, t] > 0)
+    for t in range(x.shape[1] - 1, -1, -1):
+        backwards = kg.abs(backwards - y[row, t])
+    return waits, totals, wait.order(row), backwards.order(row)
+
+
 def outcome(function, arguments, device):
     copies = [argument.copy() if isinstance(argument, np.ndarray) else argument for argument in arguments]
     with device:

@@ -320,3 +320,39 @@ def test_a_tuple_is_checked_only_if_its_index_can_be_outside(mask, is_checked):
         return (0, 3, 1, 2)[codes[i] & mask].order(i)
 
     assert bool(plan_of(shares, "i32[4096]", PROFILES["webgpu"]).faults) == is_checked
+
+
+def test_a_hidden_layer_is_stored_in_its_narrow_type_and_read_along_its_rows():
+    def two_layers(x, first, second):
+        m, k, h, n = kg.axes(4)
+        hidden = kg.maximum(kg.sum(x[m, k] * first[h, k], over=k), 0).astype(kg.f16)
+        return kg.sum(hidden * second[n, h], over=h).astype(kg.f16).order(m, n)
+
+    plan = plan_of(two_layers, "f16[8192, 1024], f16[2048, 1024], f16[1024, 2048]", tensor_core_target())
+    assert sorted((t.dtype == kg.f16, *(n.literal for n in t.shape)) for t in plan.tensors) == [
+        (True, 8192, 1024),
+        (True, 8192, 2048),
+    ]
+
+
+@pytest.mark.parametrize("index", [lambda o, c: o // 64 * 128 + c, lambda o, c: (o + 1) % 4 * 128 + c])
+def test_a_product_in_groups_runs_on_matrix_units(index):
+    def grouped(x, w):
+        m, o, c = kg.axes(3)
+        return kg.sum(x[m, index(o, c)] * w[o, c], over=c).astype(kg.f16).order(m, o)
+
+    (dispatch,) = Plan(grouped, "f16[16384, 512], f16[256, 128]").dispatches
+    assert "f16 matrices" in dispatch.schedule
+
+
+def test_rounds_of_cyclic_shifts_grow_a_shader_in_line_with_their_number():
+    def crossed(vectors, *, rounds):
+        n, i = kg.axes(2)
+        v = vectors[n, i]
+        for _ in range(rounds):
+            v = v.at(i, (i + 1) % 3) * v.at(i, (i + 2) % 3) - v.at(i, (i - 1) % 3) / kg.sum(v * v, over=i)
+        return v.order(n, i)
+
+    four, eight = (Plan(crossed, "f32[1000000, 3]", rounds=rounds) for rounds in (4, 8))
+    assert len(eight.nodes) < 2 * len(four.nodes)
+    assert [dispatch.schedule.count("unrolled") for dispatch in eight.dispatches] == [1]
