@@ -77,6 +77,7 @@ class FunctionAccesses:
     attributes: dict[str, set[PathAccess]] = field(default_factory=lambda: defaultdict(set))
     """By name, whatever object each is read from."""
     imports: set[str] = field(default_factory=set)
+    """The modules that it imports. A relative name has its dots."""
     reflected_parameters: set[str] = field(default_factory=set)
     """The parameters whose attributes it may read without naming them, as `getattr(self, name)` does."""
     reflects_anything: bool = False
@@ -125,7 +126,8 @@ def _add_accesses(found: FunctionAccesses, tokens: list[Token], parameters: set[
             case "store attribute":
                 found.attributes[token.value].add(STORE)
             case "import":
-                found.imports.add(token.value)
+                level = tokens[position - 2].value
+                found.imports.add("." * level + token.value)
             case "match by name":
                 found.attributes[token.value].add(INSPECT)
             case "match by position":

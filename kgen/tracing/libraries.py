@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
+import io
 import os
 import sys
 import threading
@@ -158,8 +159,24 @@ def is_written_in_python(kind: type) -> bool:
 
 
 def is_cached_function(value: Any) -> bool:
-    """Whether it is a user's function under `functools.cache`."""
-    return isinstance(value, functools._lru_cache_wrapper) and not is_trusted(home_of(value))
+    """Whether it is a user's function under `functools.cache`. A cached `partial` has `functools` for its home."""
+    if not isinstance(value, functools._lru_cache_wrapper):
+        return False
+    return home_of(value) == "functools" or not is_trusted(home_of(value))
+
+
+def is_table_of_links(part: Any, cached: Any) -> bool:
+    """Whether a part of a bounded `lru_cache` is the dict in which it finds its entries."""
+    if type(part) is not dict or part is vars(cached):
+        return False
+    return all(type(link).__name__ == "_lru_list_elem" for link in part.values())
+
+
+def is_output_stream(value: Any) -> bool:
+    """Whether a value is a stream that a function can only print to."""
+    if value is sys.stdout or value is sys.stderr:
+        return True
+    return isinstance(value, io.TextIOWrapper) and (value.closed or not value.readable())
 
 
 def is_immutable(kind: type) -> bool:
@@ -176,7 +193,6 @@ def is_inert(kind: type) -> bool:
         is_mutable = is_written_in_python(kind) or hasattr(kind, "__next__") or kind.__name__ == "ndarray"
         return not is_mutable and not module.startswith("numpy.random")
     is_descriptor = not is_written_in_python(kind) and hasattr(kind, "__get__")
-    is_stream = kind in (type(sys.stdout), type(sys.stderr))
     is_annotation = kind in (types.GenericAlias, types.UnionType)
     is_constant = module in _INERT and kind not in (threading.local, threading.Event)
-    return is_constant or is_descriptor or is_stream or is_annotation
+    return is_constant or is_descriptor or is_annotation

@@ -11,10 +11,14 @@ from __future__ import annotations
 
 import array
 import collections
+import contextlib
 import contextvars
 import copyreg
 import functools
 import gc
+import importlib.util
+import inspect
+import itertools
 import operator
 import re
 import sys
@@ -137,12 +141,12 @@ class ReachableState:
         self._follow_globals(frame.f_globals, accesses)
         functions = self._functions[id(code)]
         if not functions and id(code) not in self._defined and not libraries.is_standard(frame):
-            # Something that cannot be looked into led here, such as a registry in C.
-            functions += (found for found in gc.get_referrers(code) if type(found) is types.FunctionType)
+            functions += self._search_for(code)
         for function in functions:
             self._follow_function(function, accesses)
-        for module in accesses.imports:
-            self._pending.append((module, sys.modules.get(module), READ))
+        if not libraries.is_standard(frame):
+            imported = _imported_modules(accesses.imports, frame.f_globals.get("__package__"))
+            self._pending += [(module, sys.modules.get(module), READ) for module in imported]
         if accesses.reflects_anything:
             self._open_all()
         self.name_attributes(accesses.attributes)
@@ -171,6 +175,13 @@ class ReachableState:
             # The outer ones come first, and to open one reaches those inside it.
             for namespace in namespaces_in(values, self.objects):
                 self.open_objects([namespace])
+
+    def _search_for(self, code: types.CodeType) -> list[types.FunctionType]:
+        """Finds the functions of some code to which only C led, as a registry may. `gc.freeze` can hide them."""
+        functions = [found for found in gc.get_referrers(code) if type(found) is types.FunctionType]
+        if not functions and code.co_flags & inspect.CO_OPTIMIZED:
+            self.unwatchable.append(f"it calls {code.co_qualname}, whose closure and defaults gc.freeze has hidden")
+        return functions
 
     def _follow_globals(self, namespace: dict[str, Any], found: FunctionAccesses) -> None:
         # A user may yet define a name that the code now takes from the built-ins.
@@ -261,17 +272,19 @@ class ReachableState:
         elif isinstance(value, types.BuiltinFunctionType | types.MethodWrapperType):
             self._visit_builtin(name, value)
         elif isinstance(value, types.ModuleType):
-            if not libraries.is_trusted(value.__name__) and value.__name__ not in sys.stdlib_module_names:
-                self._summarise(f"the attributes of {name}", value, functools.partial(len, vars(value)))
-                self._add_holder(name, vars(value), vars(value))
+            self._visit_module(name, value)
         elif any(value is getter or type(value) is getter for getter in _GETTERS):
             self._open_all()
         elif isinstance(value, type):
             self._visit_class(value)
         elif type(value) is functools.partial and not isinstance(value.func, types.FunctionType | types.MethodType):
             self._pending += [(name, part, _PASSED) for part in (value.func, *value.args, value.keywords)]
+        elif libraries.is_cached_function(value) and value.cache_info().maxsize:
+            self._visit_bounded_cache(name, value)
         elif isinstance(value, WRAPPERS) or libraries.is_cached_function(value):
             self._pending += [(name, part, READ) for part in gc.get_referents(value)]
+        elif isinstance(value, np.ufunc):
+            self._pending += [(name, part, READ) for part in gc.get_referents(value) if callable(part)]
         elif isinstance(value, np.ndarray | np.void) and not value.dtype.hasobject:
             self._visit_numpy(name, value)
         elif isinstance(value, bytearray | memoryview | array.array):
@@ -286,6 +299,20 @@ class ReachableState:
             self._pending += [(name, part, READ) for part in (held, *gc.get_referents(value))]
         else:
             self._visit_instance(name, value)
+
+    def _visit_module(self, name: str, module: types.ModuleType) -> None:
+        """Follows the named attributes of a module. A library's count too, since they lead to such as `os.environ`."""
+        namespace = vars(module)
+        if not libraries.is_trusted(module.__name__) and module.__name__ not in sys.stdlib_module_names:
+            self._summarise(f"the attributes of {name}", module, functools.partial(len, namespace))
+        # Code that names `modules` nearly always means a network's.
+        self._add_holder(name, namespace, [key for key, item in namespace.items() if item is not sys.modules])
+
+    def _visit_bounded_cache(self, name: str, cached: Any) -> None:
+        """Watches the keys and results of an `lru_cache`. Its table has only links, which it reorders and reuses."""
+        parts = gc.get_referents(cached)
+        self._summarise(name, parts, lambda: sorted(map(id, gc.get_referents(cached))))
+        self._pending += [(name, part, READ) for part in parts if not libraries.is_table_of_links(part, cached)]
 
     def _visit_function(self, name: str, function: types.FunctionType) -> None:
         """What its code names is followed only once that code has started to run."""
@@ -340,7 +367,7 @@ class ReachableState:
     def _visit_instance(self, name: str, value: Any) -> None:
         """Follows an object's class, items and named attributes. One with hidden state in C cannot be watched."""
         kind = type(value)
-        if libraries.is_inert(kind):
+        if libraries.is_inert(kind) or libraries.is_output_stream(value):
             return
         native = next(base for base in kind.__mro__ if not libraries.is_written_in_python(base))
         if isinstance(value, CONTAINERS):
@@ -426,6 +453,15 @@ class ReachableState:
             for attribute in list(attributes):
                 if not (is_definition and attribute.startswith(("__", "_abc_"))):
                     self._follow(f"{name}.{attribute}", holder, attribute, [READ])
+
+
+def _imported_modules(imports: Iterable[str], package: str | None) -> list[str]:
+    """Gives the full names of imported modules, and of the packages above them, which `import a.b` leads to too."""
+    names: list[str] = []
+    for name in imports:
+        with contextlib.suppress(ImportError):  # The statement raises that too, if it runs.
+            names += itertools.accumulate(importlib.util.resolve_name(name, package).split("."), "{}.{}".format)
+    return names
 
 
 def _is_stateless(value: Any) -> bool:
