@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 import enum
 import itertools
 import types
@@ -128,7 +127,7 @@ class Arguments:
             form.append((kind, value))
         elif libraries.is_immutable(kind) and isinstance(value, Hashable):
             form += (kind, value), repr(value)  # Equal times may have different zones.
-        elif kind in (tuple, frozenset) or (dataclasses.is_dataclass(kind) and kind.__dataclass_params__.frozen):  # type: ignore[attr-defined]
+        elif kind in (tuple, frozenset) or trees.is_frozen(value):
             parts = list(value) if kind is frozenset else trees.parts_of(value) or []
             form += kind, len(parts)
             for part in parts:

@@ -100,6 +100,7 @@ class Effects:
         self._symbolic: list[tuple[Array, _NewArray]] = []
         self._places = [place for place in state.places.values() if not self._is_given_history(place)]
         changed = [place for place in self._places if self._has_effect(place)]
+        self._hold_stored(changed)
         self._find_carried(changed)
         self._describe_all(result, changed, arguments)
         self.assigned = changed
@@ -137,6 +138,15 @@ class Effects:
         now = place.now()
         is_count = PathUse.TALLY in place.use and PathUse.READ not in place.use and not isinstance(now, SymbolicNumber)
         return not is_count and not is_same(now, place.before)
+
+    def _hold_stored(self, changed: list[Place]) -> None:
+        """Ties the recording to the arrays in each place that the function may have set to what it held already.
+
+        `self.last = x` leaves no trace while `self.last` is `x`, yet it must happen for any other `x`.
+        """
+        for place in set(self._places).difference(changed):
+            if PathUse.STORE in place.use and not isinstance(place.holder, Leaf):
+                self._recorder.state.hold(place.name, place.before)
 
     def _find_carried(self, changed: list[Place]) -> None:
         """Finds the arrays that the function reads and replaces, as in `self.h = cell(self.h)`.

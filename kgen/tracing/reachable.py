@@ -35,7 +35,7 @@ from kgen.arrays.kernels import Kernel
 from kgen.arrays.storage import Storage
 from kgen.runtime.symbolic import Placeholder
 from kgen.source import is_library_file
-from kgen.tracing import libraries
+from kgen.tracing import libraries, trees
 from kgen.tracing.bytecode import (
     INSPECT,
     READ,
@@ -121,6 +121,19 @@ class ReachableState:
         place = self.places[id(holder), key]
         place.use |= use
         return place
+
+    def hold(self, name: str, value: Any) -> None:
+        """Notes the arrays, lists and dicts in a value as known by their identity, but does not watch what they hold."""
+        if isinstance(value, Array):
+            self.held.add(id(value))
+            if id(value) not in self.objects and value._storage is not None:
+                self.arrays.setdefault(value._storage, []).append((name, value))
+                self.objects[id(value)] = name, value
+        elif isinstance(value, list | dict):
+            self.objects.setdefault(id(value), (name, value))
+        elif isinstance(value, tuple) or trees.is_frozen(value):
+            for part in trees.parts_of(value) or ():
+                self.hold(name, part)
 
     def undo(self) -> None:
         """Gives each place the value that it had, and drops the attributes that were added."""

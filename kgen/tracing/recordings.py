@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -238,6 +239,9 @@ def _settle_places(recorder: Recorder) -> None:
     for summary in state.summaries:
         if isinstance(summary.holder, dict | list) and summary.has_changed():
             trees.settled(summary.holder)
+    for _, value in state.objects.values():
+        if isinstance(value, deque):
+            trees.settled(value)
 
 
 def _parameter_name(function: Callable[..., Any], arguments: Arguments, thing: Any, number: int) -> str:

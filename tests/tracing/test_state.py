@@ -502,3 +502,43 @@ def test_a_replaced_array_is_not_taken_for_another_way_to_it(holder):
     assert [step().item() for _ in range(4)] == [2, 3, 4, 5]
     state.h = mark
     assert step().item() == 1101
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: [x], lambda x: (x, "label")], ids=["array", "list", "tuple"])
+def test_an_argument_is_stored_though_the_recording_found_it_there(wrap):
+    batches = [wrap(array(n)) for n in range(5)]
+    state = SimpleNamespace(last=batches[0])
+
+    @kg.capture
+    def step(batch):
+        state.last = batch
+        return batch[0] * 2
+
+    for n, batch in enumerate(batches):
+        step(batch)
+        assert state.last[0].item() == n
+    assert step.cache_info() == (3, 2)
+
+
+def test_a_replaced_array_is_stored_though_the_recording_found_it_there():
+    start = array(0)
+    state = SimpleNamespace(previous=start, h=start)
+
+    @kg.capture
+    def step(x):
+        state.previous = state.h
+        state.h = state.h + x
+
+    for n in range(5):
+        step(array(1))
+        assert (state.previous.item(), state.h.item()) == (n, n + 1)
+    assert step.cache_info() == (3, 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*no replay")
+def test_scalars_that_it_puts_in_a_deque_are_plain_numbers():
+    recent = collections.deque(maxlen=2)
+    step = kg.capture(lambda n: recent.append(n + 1))
+    for n in range(3):
+        step(n)
+        assert type(recent[-1]) is int
