@@ -56,12 +56,12 @@ class _ExportRecorder(Recorder):
 
     def refuse_read_back(self) -> NoReturn:
         remedy = "Python cannot depend on what an array holds. Move that step into a kernel."
-        raise CompileError("an exported function cannot read an array back", remedy=remedy)
+        self.scope.refuse(CompileError("an exported function cannot read an array back", remedy=remedy))
 
     def refreshed(self, produce: Callable[[], Any], undo: Callable[[Any], object] | None) -> Any:
         if undo:
             remedy = "Give it a seed, or pass the random numbers in as an argument."
-            raise CompileError("a bundle has no default stream, and would repeat one draw", remedy=remedy)
+            self.scope.refuse(CompileError("a bundle has no default stream, and would repeat one draw", remedy=remedy))
         return produce()
 
     def device_of(self, names: Sequence[str], args: Sequence[Any]) -> Device:

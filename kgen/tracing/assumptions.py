@@ -10,6 +10,8 @@ import operator
 from collections.abc import Callable, Collection
 from typing import Any, NoReturn
 
+import numpy as np
+
 from kgen.errors import CompileError
 from kgen.ir.index import Expr
 from kgen.tracing.scalars import NumberScope, Relation, SymbolicInteger, SymbolicNumber
@@ -53,6 +55,10 @@ class Assumptions(NumberScope):
     def is_unit(self, extent: SymbolicInteger) -> bool:
         return False
 
+    def public_type(self, value: Any) -> type:
+        """A bundle is called with Python's numbers. Only kgen needs the NumPy type, for the signature's precision."""
+        return type(value.item() if isinstance(value, np.generic) else value)
+
     def text(self, number: SymbolicNumber, convert: Callable[[Any], str]) -> str:
         return _name_of(number)
 
@@ -60,9 +66,8 @@ class Assumptions(NumberScope):
         remedy = "Pass it straight to a kernel or a pointwise op, or set it as a constant."
         if isinstance(number, SymbolicInteger):
             remedy = "Write a number for it in the signature, or set it as a constant."
-        raise CompileError(
-            f"{_name_of(number)} is known only at run time, but is needed at compile time", remedy=remedy
-        )
+        message = f"{_name_of(number)} is known only at run time, but is needed at compile time"
+        self.refuse(CompileError(message, remedy=remedy))
 
     def apply(self, function: Callable[..., Any], *operands: Any) -> NoReturn:
         self.fix(next(operand for operand in operands if isinstance(operand, SymbolicNumber)))

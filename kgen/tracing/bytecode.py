@@ -88,6 +88,8 @@ class FunctionAccesses:
     """Whether it compares `int` with the `type` of something that comes from a shape."""
     typed_parameters: set[str] = field(default_factory=set)
     """The parameters from which a number may reach `type`, to be told from other numbers by the answer."""
+    identified_flags: set[str] = field(default_factory=set)
+    """The parameters of which it asks `is True` or `is False`."""
 
 
 @functools.lru_cache(4096)
@@ -102,7 +104,9 @@ def accesses_of(code: CodeType) -> FunctionAccesses:
     for tokens in bodies:
         _add_accesses(found, tokens, parameters)
         _add_direct_stores(found, tokens, is_setter=code.co_name in _SETTERS)
-    found.typed_parameters = _typed_parameters(code, [token for tokens in bodies for token in tokens])
+    everything = [token for tokens in bodies for token in tokens]
+    found.typed_parameters = _typed_parameters(code, everything)
+    found.identified_flags = _identified_flags(everything) & parameters
     return found
 
 
@@ -245,6 +249,15 @@ def _typed_parameters(code: CodeType, tokens: list[Token]) -> set[str]:
         elif any(each.loads_global("int", "float") for each in tokens):
             return parameters
     return typed
+
+
+def _identified_flags(tokens: list[Token]) -> set[str]:
+    """Gives the variables that `is` compares with True or False."""
+    return {
+        variable.value[1]
+        for variable, constant, operation in zip(tokens, tokens[1:], tokens[2:], strict=False)
+        if (variable.kind, constant.kind, operation.kind) == ("load", "const", "is") and type(constant.value) is bool
+    }
 
 
 def _compares_types(tokens: list[Token]) -> bool:

@@ -29,10 +29,9 @@ class CaptureRecorder(Recorder):
         self.device: Device | None = None
 
     def refuse_read_back(self) -> NoReturn:
-        raise DeviceError(
-            f"{self.name} is captured, so it cannot read an array back: a replay runs no Python",
-            remedy="Return the array and read it outside, or choose on the device with where.",
-        )
+        message = f"{self.name} is captured, so it cannot read an array back: a replay runs no Python"
+        remedy = "Return the array and read it outside, or choose on the device with where."
+        self.scope.refuse(DeviceError(message, remedy=remedy))
 
     def refreshed(self, produce: Callable[[], Any], undo: Callable[[Any], object] | None) -> Any:
         return self.scope.refreshed(produce, undo)

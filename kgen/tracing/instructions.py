@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 TokenKind = Literal[
     "const", "load", "store", "attribute", "store attribute", "item", "store item", "call", "import",
-    "increment", "compare", "format", "match by name", "match by position", "other",
+    "increment", "compare", "is", "format", "match by name", "match by position", "other",
 ]  # fmt: skip
 
 _IGNORED = ("COPY", "SWAP", "PUSH_NULL", "PRECALL", "EXTENDED_ARG", "NOP")
@@ -27,6 +27,7 @@ _KINDS: dict[str, TokenKind] = {
     "IMPORT_NAME": "import",
     "COMPARE_OP": "compare",
     "CONTAINS_OP": "compare",
+    "IS_OP": "is",
     "FORMAT_VALUE": "format",
     "FORMAT_SIMPLE": "format",
     "FORMAT_WITH_SPEC": "format",

@@ -34,7 +34,8 @@ from kgen.runtime.launch.traces import Traced
 from kgen.runtime.layout import Layout, check_fits, layout_of
 from kgen.runtime.scopes import call_with
 from kgen.runtime.symbolic import is_concrete, peek, plain, typical
-from kgen.source import current_site
+from kgen.source import current_site, is_library_file
+from kgen.tracing import libraries
 from kgen.tracing.bytecode import PathUse
 from kgen.tracing.reachable import ReachableState
 from kgen.tracing.scalars import NumberScope, SymbolicNumber, expr_of
@@ -97,11 +98,21 @@ class Recorder(Tracer):
     def run(self, function: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         """Calls the function, and records the deferred work that it leaves too."""
         try:
-            return call_with(tracer, self, self.watcher.run, function, *args, **keywords)
+            result = call_with(tracer, self, self.watcher.run, function, *args, **keywords)
+            self._raise_caught_refusal()
+            return result
         finally:
+            self.scope.refusals.clear()  # Their tracebacks hold the function's arrays.
             if not isinstance(sys.exception(), KeyboardInterrupt):
                 call_with(tracer, self, deferred.launch_all)
             self.is_open = False
+
+    def _raise_caught_refusal(self) -> None:
+        """Raises a refusal that the user's code caught, since that code then went a way that a plain call would not."""
+        for error in self.scope.refusals:
+            catcher = error.__traceback__ and error.__traceback__.tb_frame
+            if catcher and not libraries.is_standard(catcher) and not is_library_file(catcher.f_code.co_filename):
+                raise error
 
     def device_of(self, names: Sequence[str], args: Sequence[Any]) -> Device:
         """Gives the device of a call's results."""

@@ -16,11 +16,12 @@ import operator
 from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 
 from kgen.arrays.array import Array
+from kgen.errors import Error
 from kgen.ir.graph import RunTimeScalar
 from kgen.ir.index import Expr, Monomial, at_most, maximum
 from kgen.runtime.symbolic import Placeholder, Symbolic, peek, plain
@@ -48,6 +49,17 @@ class NumberScope(ABC):
         """Once the recording ends, its numbers act as their values."""
         self.values: dict[str, Any] = {}
         """The value of each name in this recording."""
+        self.refusals: list[Error] = []
+        """The errors that a plain call would not have raised."""
+
+    def refuse(self, error: Error) -> NoReturn:
+        """Raises an error for what only a plain call can do. The recorder raises it again if the function catches it."""
+        self.refusals.append(error)
+        raise error
+
+    def public_type(self, value: Any) -> type:
+        """Gives the type that the function sees in a symbolic number which has this value."""
+        return type(value)
 
     @abstractmethod
     def apply(self, function: Callable[..., Any], *operands: Any) -> Any:
@@ -147,7 +159,7 @@ class SymbolicNumber(Placeholder):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return type(self.typical())
+        return type(self.typical()) if is_called_by_library() else self.scope.public_type(self.typical())
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self.typical(), name)

@@ -12,6 +12,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from kgen.runtime.symbolic import Placeholder
 from kgen.source import is_library_file
 from kgen.tracing import libraries, trees
@@ -80,6 +82,10 @@ class Watcher:
                 values = frame.f_locals
                 state.open_objects([values[name] for name in accesses.reflected_parameters if name in values])
             self._inspect_variables(frame)
+            for name in accesses.identified_flags:
+                # No stand-in is True or False. An exported function's refuses to give its value.
+                if isinstance(flag := frame.f_locals.get(name), Placeholder) and isinstance(flag.typical(), np.bool_):
+                    flag.fixed()
             if accesses.typed_parameters and not is_library_file(code.co_filename):
                 _give_plain_numbers(frame, accesses.typed_parameters)
         elif reader := libraries.reader_name(frame):

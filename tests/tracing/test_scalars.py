@@ -166,3 +166,42 @@ def test_attention_reads_only_the_keys_that_are_filled(api, mask):
         assert tracked.grad[:, :, :length].numpy().any() and not tracked.grad[:, :, length:].numpy().any()
         with pytest.raises(kg.ShapeError, match="key_length is 13"):
             ops.attention(q, k, v, key_length=13)
+
+
+def or_else_one(find):
+    def function(x):
+        try:
+            scale = find(x)
+        except Exception:
+            scale = 1
+        return x * scale
+
+    return function
+
+
+@pytest.mark.parametrize(
+    "find", [lambda x: int(x.shape[0]), lambda x: x.max().item(), lambda x: ops.random.uniform(size=1)]
+)
+def test_an_exported_function_cannot_catch_its_refusal(find):
+    with pytest.raises(kg.CompileError, match=r"only at run time|read an array back|default stream"):
+        kg.compile(or_else_one(find), "f32[N]")
+
+
+@pytest.mark.usefixtures("on_the_oracle")
+def test_a_captured_function_cannot_catch_its_refusal():
+    with pytest.raises(kg.DeviceError, match="read an array back"):
+        kg.capture(or_else_one(lambda x: x.max().item()))(ops.ones(2))
+
+
+def test_a_flag_that_is_asked_for_its_identity_is_refused():
+    with pytest.raises(kg.CompileError, match="flag is known only at run time"):
+        kg.compile(lambda x, flag: x * 2 if flag is True else x + 1, "f32[N], bool")
+
+
+@pytest.mark.parametrize(("dtype", "kind"), [("f32", float), ("f16", float), ("u32", int), ("bool", bool)])
+def test_an_exported_scalar_is_an_instance_of_pythons_type(dtype, kind):
+    def function(x, scalar):
+        assert isinstance(scalar, kind)
+        return x * scalar
+
+    kg.compile(function, f"f32[N], {dtype}")
