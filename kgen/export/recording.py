@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
@@ -18,6 +19,7 @@ from kgen.compiler.graph.drop_calls import drop_dead_calls
 from kgen.errors import CompileArgumentError, CompileError, Error
 from kgen.export.entry_points import EntryPoint
 from kgen.export.graphs import GraphCompiler
+from kgen.export.repeats import cause_to_differ, check_repeats
 from kgen.export.signatures import Signature
 from kgen.export.weights import named_weights
 from kgen.interrupts import is_from_signal_handler
@@ -86,7 +88,7 @@ class _ExportRecorder(Recorder):
 
 
 class FunctionEntryPoint(EntryPoint):
-    """A Python function as the entry point of a bundle. It runs once, on arrays with no content."""
+    """A Python function as the entry point of a bundle. It runs on arrays with no content."""
 
     def __init__(
         self, function: Callable[..., Any], text: str | None, constants: Mapping[str, Any], typical: Mapping[str, int]
@@ -108,9 +110,12 @@ class FunctionEntryPoint(EntryPoint):
             names = self._names(function, len(parameters), constants)
         self.signature = Signature(names, parameters, typical)
         self._recorder = recorder = _ExportRecorder(self.name, _assumptions(self.signature, typical, asked))
-        self._arguments: dict[Buffer, str] = {}
-        args = [self._argument(name, parameter) for name, parameter in self.signature.parameters.items()]
-        self._results = self._record(function, args, constants)
+        args = self._stand_ins(recorder)
+        named_args = zip(self.signature.parameters, args, strict=True)
+        self._arguments = {recorder.view_of(arg).buffer: name for name, arg in named_args if isinstance(arg, Array)}
+        self._results, cause = self._record(function, args, constants)
+        if cause:
+            self._check_repeats(functools.partial(function, **constants), cause)
         self._graph = recorder.graph()
         drop_dead_calls(self._graph)
         self.weights = named_weights(function, recorder, self._graph, self.signature.parameters)
@@ -144,9 +149,12 @@ class FunctionEntryPoint(EntryPoint):
             names += [f"{name}[{n}]" for n in range(len(value))] if is_rest else [name]
         return names[:count]
 
-    def _argument(self, name: str, parameter: Parameter) -> Any:
+    def _stand_ins(self, recorder: _ExportRecorder) -> list[Any]:
+        return [self._argument(recorder, name, parameter) for name, parameter in self.signature.parameters.items()]
+
+    def _argument(self, recorder: _ExportRecorder, name: str, parameter: Parameter) -> Any:
         """Makes the stand-in that the function is given for one parameter."""
-        recorder, scope, dtype = self._recorder, self._recorder.scope, parameter.dtype
+        scope, dtype = recorder.scope, parameter.dtype
         if parameter.is_none:
             return None
         if parameter.dims is None:
@@ -158,12 +166,16 @@ class FunctionEntryPoint(EntryPoint):
         extents = (variable(f"@{dim}", 0, MAX_ELEMENTS) if isinstance(dim, str) else dim for dim in parameter.dims)
         shape: Any = tuple(extent if isinstance(extent, int) else SymbolicExtent(scope, extent) for extent in extents)
         array = recorder.allocate(layout_of(recorder.device, dtype, shape))
-        buffer = recorder.view_of(array).buffer
-        buffer.role, self._arguments[buffer] = "argument", name
+        recorder.view_of(array).buffer.role = "argument"
         return array
 
-    def _record(self, function: Callable[..., Any], args: list[Any], constants: Mapping[str, Any]) -> list[View]:
-        """Runs the function, and then puts back all the Python state that it changed."""
+    def _record(
+        self, function: Callable[..., Any], args: list[Any], constants: Mapping[str, Any]
+    ) -> tuple[list[View], str | None]:
+        """Runs the function, and then puts back all the Python state that it changed.
+
+        It gives the results, and any cause that the function has to act otherwise in its next call.
+        """
         recorder = self._recorder
         deferred.launch_all()
         for name, value in (self.name, function), *constants.items():
@@ -174,7 +186,7 @@ class FunctionEntryPoint(EntryPoint):
                     lambda: self._whole_results(function(*args, **constants), args), (), {}
                 )
             self._refuse_changes()
-            return [recorder.view_of(array) for array in results]
+            return [recorder.view_of(array) for array in results], cause_to_differ(recorder.state)
         except Exception as error:
             if isinstance(error, Error) or is_from_signal_handler(error):
                 raise
@@ -184,8 +196,13 @@ class FunctionEntryPoint(EntryPoint):
             recorder.scope.is_open = False
             recorder.state.undo()
 
+    def _check_repeats(self, function: Callable[..., Any], cause: str) -> None:
+        recorder = _ExportRecorder(self.name, Assumptions(dict(self._recorder.scope.values), ()))
+        with recorder.device:
+            check_repeats(recorder, function, functools.partial(self._stand_ins, recorder), cause)
+
     def _refuse_changes(self) -> None:
-        """Refuses a function whose next call would differ from this one in its Python state."""
+        """Refuses the changes to Python state that are sure to make the function's next call differ from this one."""
         recorder = self._recorder
         for place in recorder.state.places.values():
             now = place.now()

@@ -7,11 +7,14 @@ import enum
 import functools
 import io
 import os
+import random
 import sys
 import threading
 import types
 from collections.abc import Container
 from typing import Any
+
+import numpy as np
 
 _TRUSTED = frozenset({
     # kgen reports its own state to the tracer, and these are what it runs on.
@@ -170,6 +173,11 @@ def is_table_of_links(part: Any, cached: Any) -> bool:
     if type(part) is not dict or part is vars(cached):
         return False
     return all(type(link).__name__ == "_lru_list_elem" for link in part.values())
+
+
+def is_random_generator(value: Any) -> bool:
+    """Whether it is one of Python's or NumPy's generators of random numbers, whose state `pickle` gives."""
+    return type(value) in (random.Random, np.random.RandomState, np.random.Generator)
 
 
 def is_output_stream(value: Any) -> bool:

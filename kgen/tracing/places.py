@@ -92,6 +92,8 @@ class Summary:
     holder: Any
     read: Callable[[], Any]
     before: Any
+    restore: Callable[[], object] | None = None
+    """Takes the container back to how it was, but for the items that have places of their own."""
 
     def has_changed(self) -> bool:
         return bool(self.read() != self.before)

@@ -20,6 +20,7 @@ import importlib.util
 import inspect
 import itertools
 import operator
+import pickle
 import re
 import sys
 import threading
@@ -35,7 +36,7 @@ from kgen.arrays.kernels import Kernel
 from kgen.arrays.storage import Storage
 from kgen.runtime.symbolic import Placeholder
 from kgen.source import is_library_file
-from kgen.tracing import libraries, trees
+from kgen.tracing import libraries, restoring, trees
 from kgen.tracing.bytecode import (
     INSPECT,
     READ,
@@ -136,14 +137,15 @@ class ReachableState:
                 self.hold(name, part)
 
     def undo(self) -> None:
-        """Gives each place the value that it had, and drops the attributes that were added."""
+        """Gives each container the members that it had, and each place its value."""
+        for summary in self.summaries:
+            if summary.restore and summary.has_changed():
+                summary.restore()
+        for _, log, length in self.logs.values():
+            del log[length:]
         for place in self.places.values():
             if place.now() is not place.before:
                 place.write(place.before)
-        for summary in self.summaries:
-            if isinstance(summary.holder, dict) and summary.has_changed():
-                for key in [key for key in summary.holder if key not in summary.before]:
-                    del summary.holder[key]
 
     def enter(self, frame: types.FrameType) -> FunctionAccesses:
         """Follows what a function names, as it first starts, and gives its accesses."""
@@ -324,7 +326,7 @@ class ReachableState:
     def _visit_bounded_cache(self, name: str, cached: Any) -> None:
         """Watches the keys and results of an `lru_cache`. Its table has only links, which it reorders and reuses."""
         parts = gc.get_referents(cached)
-        self._summarise(name, parts, lambda: sorted(map(id, gc.get_referents(cached))))
+        self._summarise(name, parts, lambda: sorted(map(id, gc.get_referents(cached))), cached.cache_clear)
         self._pending += [(name, part, READ) for part in parts if not libraries.is_table_of_links(part, cached)]
 
     def _visit_function(self, name: str, function: types.FunctionType) -> None:
@@ -350,6 +352,7 @@ class ReachableState:
 
     def _visit_numpy(self, name: str, value: Any) -> None:
         self._summarise(name, value, lambda: (value.shape, value.dtype, np.asarray(value).tobytes()))
+        self.summaries[-1].restore = functools.partial(restoring.refill_numpy, value, *self.summaries[-1].before)
         if isinstance(value, np.ma.MaskedArray):
             self._follow(f"{name}.mask", vars(value), "_mask", [READ])
         elif hasattr(value, "__dict__"):
@@ -391,6 +394,9 @@ class ReachableState:
             self._summarise(name, value, lambda: [(key, id(item)) for key, item in vars(value).items()])
         elif native not in (object, types.SimpleNamespace) and not issubclass(native, _STATELESS):
             self.unwatchable.append(f"it uses {name}, a {kind.__name__} whose state cannot be seen")
+            if libraries.is_random_generator(value):
+                # An exported function may hold one, but may not draw from it.
+                self._summarise(name, value, functools.partial(pickle.dumps, value))
             return
         self._pending.append((kind.__name__, kind, READ))
         if native is not threading.local and libraries.is_written_in_python(kind):
@@ -409,7 +415,7 @@ class ReachableState:
 
     def _visit_items(self, name: str, container: Any) -> None:
         if isinstance(container, dict):
-            self._summarise(name, container, functools.partial(list, container))
+            self._summarise(name, container, functools.partial(list, container), restoring.of_keys(container))
             if any(type(key) is not str for key in container):
                 self._summarise_members(name, container)  # Equal keys may differ, as 1 and 1.0 do.
             for key in list(container):
@@ -418,7 +424,7 @@ class ReachableState:
                     self._pending.append((f"a key of {name}", key, READ))
                 self._follow(f"{name}[{key!r}]" if isinstance(key, str | int) else name, container, key, [READ])
         elif isinstance(container, list):
-            self._summarise(name, container, functools.partial(len, container))
+            self._summarise(name, container, functools.partial(len, container), restoring.of_length(container))
             for key in range(len(container)):
                 self._follow(f"{name}[{key}]", container, key, [READ])
         else:
@@ -429,14 +435,19 @@ class ReachableState:
     def _summarise_members(self, name: str, container: Iterable[Any]) -> None:
         """Watches which objects a container yields. They are kept alive, so that no other can take one's address."""
         members = list(container)
-        self._summarise(name, members, lambda: list(map(id, container)))
+        restore = None if isinstance(container, dict) else functools.partial(restoring.refill, container, members)
+        self._summarise(name, members, lambda: list(map(id, container)), restore)
 
-    def _summarise(self, name: str, holder: Any, read: Callable[[], Any]) -> None:
-        self.summaries.append(Summary(name, holder, read, read()))
+    def _summarise(
+        self, name: str, holder: Any, read: Callable[[], Any], restore: Callable[[], object] | None = None
+    ) -> None:
+        self.summaries.append(Summary(name, holder, read, read(), restore))
 
     def _add_namespace(self, name: str, namespace: dict[str, Any]) -> None:
         """Watches the attributes of an instance. A new one might hide its class's, so their names count too."""
-        self._summarise(f"the attributes of {name}", namespace, functools.partial(tuple, namespace))
+        self._summarise(
+            f"the attributes of {name}", namespace, functools.partial(tuple, namespace), restoring.of_keys(namespace)
+        )
         self._add_holder(name, namespace, namespace)
 
     def _add_holder(self, name: str, holder: Any, attributes: Iterable[str]) -> None:

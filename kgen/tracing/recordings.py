@@ -239,9 +239,10 @@ def _settle_places(recorder: Recorder) -> None:
     for summary in state.summaries:
         if isinstance(summary.holder, dict | list) and summary.has_changed():
             trees.settled(summary.holder)
-    for _, value in state.objects.values():
-        if isinstance(value, deque):
-            trees.settled(value)
+    for queue in (value for _, value in state.objects.values() if isinstance(value, deque)):
+        for position, item in enumerate(list(queue)):
+            if id(item) not in state.objects and (new := trees.settled(item)) is not item:
+                deque.__setitem__(queue, position, new)
 
 
 def _parameter_name(function: Callable[..., Any], arguments: Arguments, thing: Any, number: int) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-from collections import Counter, OrderedDict, deque
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Container, Iterator
 from typing import Any
 
@@ -122,10 +122,6 @@ def substituted(tree: Any, replace: Callable[[Any], Any], enters: Callable[[Any]
 
 def settled(tree: Any) -> Any:
     """Gives the tree with plain numbers in the place of symbolic ones."""
-    if isinstance(tree, deque):
-        for position, item in enumerate(list(tree)):
-            deque.__setitem__(tree, position, settled(item))
-        return tree
     if not isinstance(tree, dict | list | tuple) and (parts := parts_of(tree)):
         for name, part in zip(_field_names(tree), parts, strict=True):
             object.__setattr__(tree, name, settled(part))

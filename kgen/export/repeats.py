@@ -1,0 +1,164 @@
+"""Checks that an exported function does in its second call what it does in its first, as its bundle will.
+
+A function may change Python state harmlessly, as one does that makes a table at first use. It may also carry something
+over, as one does that keeps a position or a growing cache. To tell them apart, it is recorded twice in a row.
+"""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from kgen.arrays.array import Array
+from kgen.arrays.autograd.backward import Leaf
+from kgen.arrays.storage import Storage
+from kgen.errors import CompileError
+from kgen.interrupts import is_from_signal_handler
+from kgen.ir.graph import Buffer, Call, Operand, View
+from kgen.runtime.symbolic import same_shape
+from kgen.tracing import trees
+from kgen.tracing.bytecode import PathUse
+from kgen.tracing.places import CONSTANTS, is_same
+from kgen.tracing.reachable import ReachableState
+from kgen.tracing.recorder import Recorder
+from kgen.tracing.scalars import SymbolicExtent, SymbolicNumber
+from kgen.tracing.watcher import Watcher
+
+
+def cause_to_differ(state: ReachableState) -> str | None:
+    """Says why a function's next call might not be like the one that was just recorded, or gives None."""
+    return _first_change(state, is_same) or next(iter(state.unwatchable), None)
+
+
+def check_repeats(
+    recorder: Recorder, function: Callable[..., Any], make_arguments: Callable[[], list[Any]], cause: str
+) -> None:
+    """Raises unless two calls in a row compute the same, and the second leaves the Python state as it found it."""
+    states = ReachableState(), ReachableState()
+    remedy = (
+        "A bundle runs no Python. Pass what changes as an argument, or keep it in an array that is updated in place. "
+        "If the first call only sets things up, make that call before exporting."
+    )
+    try:
+        first, second = [_record(recorder, state, function, make_arguments()) for state in states]
+        change = _first_change(states[1], _is_alike) or _kept_scalar(states[1])
+    except Exception as error:
+        if is_from_signal_handler(error):
+            raise
+        raise CompileError(f"{recorder.name} fails when it is called again: {cause}", remedy=remedy) from error
+    finally:
+        recorder.scope.is_open = False
+        for state in reversed(states):
+            state.undo()
+    if change or not _compute_the_same(recorder, first, second):
+        raise CompileError(f"{recorder.name} differs from call to call: {change or cause}", remedy=remedy)
+
+
+def _first_change(state: ReachableState, is_equal: Callable[[Any, Any], bool]) -> str | None:
+    """Names a change that the function made to what it can read. Gradients and histories are no part of a bundle."""
+    for place in state.places.values():
+        is_read = PathUse.READ in place.use and not isinstance(place.holder, Leaf | Storage)
+        if is_read and not is_equal(place.now(), place.before):
+            return f"it changes {place.name}"
+    return next((f"it changes {summary.name}" for summary in state.summaries if summary.has_changed()), None)
+
+
+def _kept_scalar(state: ReachableState) -> str | None:
+    """Names a place that still holds a scalar argument of the call before. Both calls have one symbol for that."""
+    for place in state.places.values():
+        is_scalar = isinstance(place.before, SymbolicNumber) and not isinstance(place.before, SymbolicExtent)
+        if is_scalar and PathUse.READ in place.use and place.now() is place.before:
+            return f"it keeps a scalar in {place.name}"
+    return None
+
+
+def _is_alike(a: Any, b: Any) -> bool:
+    """Whether two values differ at most in what their arrays hold, or in which objects of one class they are."""
+    if is_same(a, b):
+        return True
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, Array):
+        return a.dtype == b.dtype and same_shape(a.shape, b.shape)
+    if isinstance(a, SymbolicNumber):
+        return bool(a.source == b.source)
+    ours, theirs = trees.parts_of(a), trees.parts_of(b)
+    if ours is None or theirs is None:
+        return not isinstance(a, CONSTANTS)
+    return len(ours) == len(theirs) and all(map(_is_alike, ours, theirs))
+
+
+class _Run(NamedTuple):
+    """One recorded call of the function."""
+
+    arguments: list[Buffer]
+    calls: list[Call]
+    results: list[View]
+
+
+class _UnfusingWatcher(Watcher):
+    """Launches each op as it returns. Otherwise a new table would fuse into its use, and an old one would not."""
+
+    def hook(self, frame: types.FrameType, event: str, argument: Any) -> None:
+        super().hook(frame, event, argument)
+        if event == "return" and type(argument) is Array:
+            argument._stored()
+
+
+def _record(recorder: Recorder, state: ReachableState, function: Callable[..., Any], args: list[Any]) -> _Run:
+    recorder.state, recorder.watcher, recorder.calls, recorder.is_open = state, _UnfusingWatcher(state), [], True
+    results = trees.leaves_of(recorder.run(function, args, {}))
+    arguments = [recorder.view_of(arg).buffer for arg in args if isinstance(arg, Array)]
+    return _Run(arguments, recorder.calls, [recorder.view_of(x) for x in results if isinstance(x, Array)])
+
+
+def _compute_the_same(recorder: Recorder, first: _Run, second: _Run) -> bool:
+    """Whether the two runs make the same results and updates of their own arguments and of the state."""
+    written = {buffer for call in first.calls + second.calls for buffer in call.updates}
+    state = [buffer for buffer in recorder.existing.values() if buffer in written]
+    contents = _Contents(recorder)
+    expected = contents.after(first, state, "now")
+    contents.forget()
+    contents.after(first, state, "earlier")
+    return contents.after(second, state, "now") == expected
+
+
+class _Contents:
+    """Numbers what each buffer holds. Two get the same number if the same calls made them from the same inputs."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._numbers: dict[Hashable, int] = {}
+        self._held: dict[Buffer, int] = {}
+
+    def forget(self) -> None:
+        """Takes every buffer back to what it held before any run."""
+        self._held.clear()
+
+    def after(self, run: _Run, state: Collection[Buffer], when: str) -> Sequence[Hashable]:
+        """Follows a run whose arguments and state are those of `when`, and gives all that its caller can see."""
+        inputs = [*run.arguments, *state]
+        for position, buffer in enumerate(inputs):
+            self._held[buffer] = self._number((when, position))
+        for call in run.calls:
+            work = self._number((call.function, *map(self._operand, call.args)))
+            for position, buffer in enumerate(call.writes):
+                self._held[buffer] = self._number((work, position))
+        return [*map(self._operand, run.results), *map(self._content, inputs)]
+
+    def _number(self, key: Hashable) -> int:
+        return self._numbers.setdefault(key, len(self._numbers))
+
+    def _operand(self, operand: Operand) -> Hashable:
+        if isinstance(operand, View):
+            return self._content(operand.buffer), operand.dtype, operand.shape, operand.strides, operand.offset
+        return repr(operand) if isinstance(operand, float) else operand
+
+    def _content(self, buffer: Buffer) -> int:
+        if buffer not in self._held:
+            upload = self._recorder.uploads.get(buffer)
+            is_made = buffer in self._recorder.made
+            key = (buffer.dtype, buffer.shape, upload and upload.elements.tobytes()) if is_made else buffer
+            self._held[buffer] = self._number(key)
+        return self._held[buffer]
