@@ -23,7 +23,7 @@ from kgen.export.repeats import cause_to_differ, check_repeats
 from kgen.export.signatures import Signature
 from kgen.export.weights import named_weights
 from kgen.interrupts import is_from_signal_handler
-from kgen.ir.graph import Buffer, RunTimeScalar, View
+from kgen.ir.graph import RunTimeScalar, View
 from kgen.ir.index import variable
 from kgen.ir.plan import MAX_ELEMENTS, Plan
 from kgen.ir.signature import Parameter, parse_signature

@@ -124,7 +124,7 @@ class ReachableState:
         return place
 
     def hold(self, name: str, value: Any) -> None:
-        """Notes the arrays, lists and dicts in a value as known by their identity, but does not watch what they hold."""
+        """Notes the arrays, lists and dicts in a value as known by their identity. It does not watch their content."""
         if isinstance(value, Array):
             self.held.add(id(value))
             if id(value) not in self.objects and value._storage is not None:

@@ -53,7 +53,7 @@ class NumberScope(ABC):
         """The errors that a plain call would not have raised."""
 
     def refuse(self, error: Error) -> NoReturn:
-        """Raises an error for what only a plain call can do. The recorder raises it again if the function catches it."""
+        """Raises an error for what only a plain call can do. If the function catches it, it is raised again."""
         self.refusals.append(error)
         raise error
 
