@@ -125,6 +125,8 @@ def _add_accesses(found: FunctionAccesses, tokens: list[Token], parameters: set[
     assigned = {token.value[1] for token in tokens if token.kind == "store"}
     for position, token in enumerate(tokens):
         match token.kind:
+            case "store" | "store attribute" if _ends_a_tally(tokens, position):
+                pass
             case "store":
                 found.variables[token.value].add(STORE)
             case "store attribute":
@@ -145,6 +147,11 @@ def _add_accesses(found: FunctionAccesses, tokens: list[Token], parameters: set[
                 found.reflects_anything |= is_namespace_of_unknown or token.value in _REFLECTING_METHODS
             case "load":
                 _add_load(found, tokens, position, parameters, assigned)
+
+
+def _ends_a_tally(tokens: list[Token], position: int) -> bool:
+    """Whether a store is that of `n += 1`, for which the load before it stands."""
+    return (tokens[position - 2].kind, tokens[position - 1].kind) == ("const", "increment")
 
 
 def _add_direct_stores(found: FunctionAccesses, tokens: list[Token], is_setter: bool) -> None:

@@ -99,7 +99,10 @@ class Effects:
         self._forget_histories()
         self._symbolic: list[tuple[Array, _NewArray]] = []
         self._places = [place for place in state.places.values() if not self._is_given_history(place)]
-        changed = [place for place in self._places if self._has_effect(place)]
+        self.counts = self._find_counts()
+        """The integers that the function adds to and never reads, each with what it adds."""
+        self._places = [place for place in self._places if place not in self.counts]
+        changed = [place for place in self._places if not is_same(place.now(), place.before)]
         self._hold_stored(changed)
         self._find_carried(changed)
         self._describe_all(result, changed, arguments)
@@ -108,6 +111,8 @@ class Effects:
         self._sort_places(set(changed))
         self.released = [place for place, _, buffer in self.interchangeable if buffer is None and place in changed]
         """The places whose old arrays a replay may drop before it makes the new ones."""
+        self._appended: list[tuple[list[Any], trees.Builder, list[Any]]] = []
+        """Each log that gained constants, with what builds its new items, and their leaves."""
         self._check_containers()
         self._find_strays()
         # A recording lasts, and must not keep the arrays of this call alive.
@@ -133,11 +138,18 @@ class Effects:
             return False
         return storage in self._arguments or storage in self._gradients
 
-    def _has_effect(self, place: Place) -> bool:
-        """Whether the function changed a place. To add a constant to a count that it never reads is no change."""
-        now = place.now()
-        is_count = PathUse.TALLY in place.use and PathUse.READ not in place.use and not isinstance(now, SymbolicNumber)
-        return not is_count and not is_same(now, place.before)
+    def _find_counts(self) -> dict[Place, int]:
+        """Finds the counts. A number that is also set outright, or whose sum rounds, is read like any other."""
+        counts = {}
+        for place in self._places:
+            now = place.now()
+            if place.use is PathUse.TALLY and now is place.before:
+                continue
+            if place.use is PathUse.TALLY and type(now) is type(place.before) is int:
+                counts[place] = now - place.before
+            elif PathUse.TALLY in place.use:
+                place.use |= PathUse.READ
+        return counts
 
     def _hold_stored(self, changed: list[Place]) -> None:
         """Ties the recording to the arrays in each place that the function may have set to what it held already.
@@ -266,10 +278,14 @@ class Effects:
             if summary.has_changed():
                 self.obstacle = self.obstacle or f"it changes {summary.name}"
         for name, log, length in state.logs.values():
-            for leaf in trees.leaves_of(log[length:]):
-                is_foreign = isinstance(leaf, Array) and leaf._pending is not None
-                if not is_foreign and (isinstance(leaf, SymbolicNumber) or not isinstance(leaf, CONSTANTS)):
-                    self.obstacle = self.obstacle or f"it appends to {name}"
+            leaves: list[Any] = []
+            # An array that is still deferred came from another thread.
+            items = [item for item in log[length:] if not (isinstance(item, Array) and item._pending)]
+            build = trees.builder_of(items, leaves, state.objects)
+            if any(isinstance(leaf, SymbolicNumber) or not isinstance(leaf, CONSTANTS) for leaf in leaves):
+                self.obstacle = self.obstacle or f"it appends to {name}"
+            elif items:
+                self._appended.append((log, build, leaves))
 
     def _find_strays(self) -> None:
         """Makes results of the arrays that something else still holds, such as a cache that has just been filled."""
@@ -291,6 +307,10 @@ class Effects:
         result, *assigned = built[-1 - len(self.assigned) :]
         for place, value in zip(self.assigned, assigned, strict=True):
             place.write(value)
+        for place, added in self.counts.items():
+            place.write(place.read() + added)
+        for log, build, constants in self._appended:
+            log.extend(build(iter(constants)))
         return result
 
     def _leaves_for(

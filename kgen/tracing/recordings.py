@@ -175,6 +175,9 @@ class Recording:
                 storages[buffer] = array._stored()
                 if storages[buffer] in self._others:
                     return f"{place.name} is also an array that it reaches otherwise"
+        for place in self._effects.counts:
+            if type(place.now()) is not int:
+                return f"{place.name} changes between calls"
         if self._effects.carried and (cause := self._unfit_carried(arguments)):
             return cause
         if len(storages) > len(arguments.storages) and len(set(storages.values())) < len(storages):

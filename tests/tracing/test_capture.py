@@ -330,7 +330,7 @@ def test_rebound_variables_and_attributes(either):
     assert [step().tolist()[0] for _ in range(2)] == [3, 3]
     model.w = array(2, 2, 2)
     assert [step().tolist()[0] for _ in range(2)] == [6, 6]
-    assert runs == 3
+    assert (runs, step.cache_info().recordings) == (6, 3)
 
 
 def test_attributes_and_items_that_the_function_names():

@@ -275,7 +275,7 @@ def test_state_that_it_does_not_read_may_change():
 
     for options["step"], holder.step in enumerate(range(4)):
         assert step(array(1)).item() == 6
-    assert step.cache_info() == (3, 1) and (holder.runs, log) == (1, ["ran"])
+    assert step.cache_info() == (3, 1) and (holder.runs, log) == (4, ["ran"] * 4)
 
 
 def test_a_count_that_it_reads_is_kept():
@@ -542,3 +542,50 @@ def test_scalars_that_it_puts_in_a_deque_are_plain_numbers():
     for n in range(3):
         step(n)
         assert type(recent[-1]) is int
+
+
+def test_a_count_that_only_the_caller_reads_advances():
+    cache, tallies = SimpleNamespace(rows=ops.zeros(8), position=0), {"tokens": 0}
+
+    @kg.capture
+    def step(x, position):
+        cache.rows[position] = x[0]
+        cache.position += 1
+        for _ in range(3):
+            tallies["tokens"] += 2
+
+    for n in range(1, 7):
+        step(array(n), cache.position)
+    assert (cache.rows.tolist(), tallies) == ([1, 2, 3, 4, 5, 6, 0, 0], {"tokens": 36})
+    assert step.cache_info().replays >= 4
+    cache.position, tallies["tokens"] = 0, 0.1
+    step(array(9), cache.position)
+    assert (cache.position, tallies["tokens"]) == (1, 0.1 + 2 + 2 + 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*no replay")
+def test_a_count_that_it_resets_or_that_rounds():
+    state = SimpleNamespace(layers=5, time=0.0)
+
+    @kg.capture
+    def count():
+        state.layers = 0
+        for _ in range(3):
+            state.layers += 1
+
+    @kg.capture
+    def advance():
+        state.time += 0.1
+
+    for layers, time_now in zip([9, 9, 3, 3, 0], itertools.accumulate([0.1] * 5), strict=True):
+        state.layers = layers
+        count(), advance()
+        assert (state.layers, state.time) == (3, time_now)
+
+
+def test_constants_that_it_appends_are_appended_by_each_replay():
+    sizes = []
+    step = kg.capture(lambda x: sizes.append({"rows": x.shape[0]}))
+    for _ in range(3):
+        step(array(1, 2))
+    assert sizes == [{"rows": 2}] * 3 and sizes[1] is not sizes[2] and step.cache_info() == (2, 1)
