@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import enum
 import functools
@@ -173,6 +174,13 @@ def is_table_of_links(part: Any, cached: Any) -> bool:
     if type(part) is not dict or part is vars(cached):
         return False
     return all(type(link).__name__ == "_lru_list_elem" for link in part.values())
+
+
+def is_added_builtin(name: str) -> bool:
+    """Whether a program has put something of its own under this name in `builtins`."""
+    value = vars(builtins).get(name, len)
+    is_stock = isinstance(value, types.BuiltinFunctionType | types.NotImplementedType | types.EllipsisType)
+    return not is_stock and home_of(value) != "builtins"
 
 
 def is_random_generator(value: Any) -> bool:

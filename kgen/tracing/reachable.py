@@ -10,6 +10,7 @@ two `SimpleNamespace` objects. The objects that such code can get at are *opened
 from __future__ import annotations
 
 import array
+import builtins
 import collections
 import contextlib
 import contextvars
@@ -204,6 +205,8 @@ class ReachableState:
         for (scope, name), accesses in found.variables.items():
             if scope == "global" and (name in namespace or STORE in accesses or may_gain_names):
                 self._follow(name, namespace, name, accesses)
+                if name not in namespace and libraries.is_added_builtin(name):
+                    self._follow(name, vars(builtins), name, accesses)
 
     def _follow_function(self, function: types.FunctionType, found: FunctionAccesses) -> None:
         """Follows the globals, the closure and the defaults of a function whose code has started to run."""

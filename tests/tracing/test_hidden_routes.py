@@ -176,3 +176,11 @@ def test_a_bounded_cache_is_watched(size):
     table.cache_clear()
     assert [step(ops.ones(1)).item() for _ in range(3)] == [7] * 3
     assert step.cache_info().replays == 4
+
+
+def test_a_name_that_the_program_adds_to_the_builtins(monkeypatch):
+    step = kg.capture(lambda x: x * ADDED_RATE)  # noqa: F821
+    for rate in 2, 5:
+        monkeypatch.setattr("builtins.ADDED_RATE", rate, raising=False)
+        assert [step(ops.ones(1)).item() for _ in range(2)] == [rate] * 2
+    assert step.cache_info() == (2, 2)
