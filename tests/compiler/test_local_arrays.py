@@ -1,5 +1,6 @@
 """Local arrays, and lists that take run-time indices."""
 
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal

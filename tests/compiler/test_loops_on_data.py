@@ -1,5 +1,6 @@
 """Loops that elements leave on their own."""
 
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
