@@ -77,6 +77,7 @@ class FunctionAccesses:
     attributes: dict[str, set[PathAccess]] = field(default_factory=lambda: defaultdict(set))
     """By name, whatever object each is read from."""
     imports: set[str] = field(default_factory=set)
+    """The modules that it imports. A relative name has its dots."""
     reflected_parameters: set[str] = field(default_factory=set)
     """The parameters whose attributes it may read without naming them, as `getattr(self, name)` does."""
     reflects_anything: bool = False
@@ -87,6 +88,8 @@ class FunctionAccesses:
     """Whether it compares `int` with the `type` of something that comes from a shape."""
     typed_parameters: set[str] = field(default_factory=set)
     """The parameters from which a number may reach `type`, to be told from other numbers by the answer."""
+    identified_flags: set[str] = field(default_factory=set)
+    """The parameters of which it asks `is True` or `is False`."""
 
 
 @functools.lru_cache(4096)
@@ -101,7 +104,9 @@ def accesses_of(code: CodeType) -> FunctionAccesses:
     for tokens in bodies:
         _add_accesses(found, tokens, parameters)
         _add_direct_stores(found, tokens, is_setter=code.co_name in _SETTERS)
-    found.typed_parameters = _typed_parameters(code, [token for tokens in bodies for token in tokens])
+    everything = [token for tokens in bodies for token in tokens]
+    found.typed_parameters = _typed_parameters(code, everything)
+    found.identified_flags = _identified_flags(everything) & parameters
     return found
 
 
@@ -120,12 +125,15 @@ def _add_accesses(found: FunctionAccesses, tokens: list[Token], parameters: set[
     assigned = {token.value[1] for token in tokens if token.kind == "store"}
     for position, token in enumerate(tokens):
         match token.kind:
+            case "store" | "store attribute" if _ends_a_tally(tokens, position):
+                pass
             case "store":
                 found.variables[token.value].add(STORE)
             case "store attribute":
                 found.attributes[token.value].add(STORE)
             case "import":
-                found.imports.add(token.value)
+                level = tokens[position - 2].value
+                found.imports.add("." * level + token.value)
             case "match by name":
                 found.attributes[token.value].add(INSPECT)
             case "match by position":
@@ -139,6 +147,11 @@ def _add_accesses(found: FunctionAccesses, tokens: list[Token], parameters: set[
                 found.reflects_anything |= is_namespace_of_unknown or token.value in _REFLECTING_METHODS
             case "load":
                 _add_load(found, tokens, position, parameters, assigned)
+
+
+def _ends_a_tally(tokens: list[Token], position: int) -> bool:
+    """Whether a store is that of `n += 1`, for which the load before it stands."""
+    return (tokens[position - 2].kind, tokens[position - 1].kind) == ("const", "increment")
 
 
 def _add_direct_stores(found: FunctionAccesses, tokens: list[Token], is_setter: bool) -> None:
@@ -243,6 +256,15 @@ def _typed_parameters(code: CodeType, tokens: list[Token]) -> set[str]:
         elif any(each.loads_global("int", "float") for each in tokens):
             return parameters
     return typed
+
+
+def _identified_flags(tokens: list[Token]) -> set[str]:
+    """Gives the variables that `is` compares with True or False."""
+    return {
+        variable.value[1]
+        for variable, constant, operation in zip(tokens, tokens[1:], tokens[2:], strict=False)
+        if (variable.kind, constant.kind, operation.kind) == ("load", "const", "is") and type(constant.value) is bool
+    }
 
 
 def _compares_types(tokens: list[Token]) -> bool:

@@ -10,12 +10,18 @@ two `SimpleNamespace` objects. The objects that such code can get at are *opened
 from __future__ import annotations
 
 import array
+import builtins
 import collections
+import contextlib
 import contextvars
 import copyreg
 import functools
 import gc
+import importlib.util
+import inspect
+import itertools
 import operator
+import pickle
 import re
 import sys
 import threading
@@ -31,7 +37,7 @@ from kgen.arrays.kernels import Kernel
 from kgen.arrays.storage import Storage
 from kgen.runtime.symbolic import Placeholder
 from kgen.source import is_library_file
-from kgen.tracing import libraries
+from kgen.tracing import libraries, restoring, trees
 from kgen.tracing.bytecode import (
     INSPECT,
     READ,
@@ -118,15 +124,29 @@ class ReachableState:
         place.use |= use
         return place
 
+    def hold(self, name: str, value: Any) -> None:
+        """Notes the arrays, lists and dicts in a value as known by their identity. It does not watch their content."""
+        if isinstance(value, Array):
+            self.held.add(id(value))
+            if id(value) not in self.objects and value._storage is not None:
+                self.arrays.setdefault(value._storage, []).append((name, value))
+                self.objects[id(value)] = name, value
+        elif isinstance(value, list | dict):
+            self.objects.setdefault(id(value), (name, value))
+        elif isinstance(value, tuple) or trees.is_frozen(value):
+            for part in trees.parts_of(value) or ():
+                self.hold(name, part)
+
     def undo(self) -> None:
-        """Gives each place the value that it had, and drops the attributes that were added."""
+        """Gives each container the members that it had, and each place its value."""
+        for summary in self.summaries:
+            if summary.restore and summary.has_changed():
+                summary.restore()
+        for _, log, length in self.logs.values():
+            del log[length:]
         for place in self.places.values():
             if place.now() is not place.before:
                 place.write(place.before)
-        for summary in self.summaries:
-            if isinstance(summary.holder, dict) and summary.has_changed():
-                for key in [key for key in summary.holder if key not in summary.before]:
-                    del summary.holder[key]
 
     def enter(self, frame: types.FrameType) -> FunctionAccesses:
         """Follows what a function names, as it first starts, and gives its accesses."""
@@ -137,12 +157,12 @@ class ReachableState:
         self._follow_globals(frame.f_globals, accesses)
         functions = self._functions[id(code)]
         if not functions and id(code) not in self._defined and not libraries.is_standard(frame):
-            # Something that cannot be looked into led here, such as a registry in C.
-            functions += (found for found in gc.get_referrers(code) if type(found) is types.FunctionType)
+            functions += self._search_for(code)
         for function in functions:
             self._follow_function(function, accesses)
-        for module in accesses.imports:
-            self._pending.append((module, sys.modules.get(module), READ))
+        if not libraries.is_standard(frame):
+            imported = _imported_modules(accesses.imports, frame.f_globals.get("__package__"))
+            self._pending += [(module, sys.modules.get(module), READ) for module in imported]
         if accesses.reflects_anything:
             self._open_all()
         self.name_attributes(accesses.attributes)
@@ -172,12 +192,21 @@ class ReachableState:
             for namespace in namespaces_in(values, self.objects):
                 self.open_objects([namespace])
 
+    def _search_for(self, code: types.CodeType) -> list[types.FunctionType]:
+        """Finds the functions of some code to which only C led, as a registry may. `gc.freeze` can hide them."""
+        functions = [found for found in gc.get_referrers(code) if type(found) is types.FunctionType]
+        if not functions and code.co_flags & inspect.CO_OPTIMIZED:
+            self.unwatchable.append(f"it calls {code.co_qualname}, whose closure and defaults gc.freeze has hidden")
+        return functions
+
     def _follow_globals(self, namespace: dict[str, Any], found: FunctionAccesses) -> None:
         # A user may yet define a name that the code now takes from the built-ins.
         may_gain_names = not libraries.is_library_namespace(namespace)
         for (scope, name), accesses in found.variables.items():
             if scope == "global" and (name in namespace or STORE in accesses or may_gain_names):
                 self._follow(name, namespace, name, accesses)
+                if name not in namespace and libraries.is_added_builtin(name):
+                    self._follow(name, vars(builtins), name, accesses)
 
     def _follow_function(self, function: types.FunctionType, found: FunctionAccesses) -> None:
         """Follows the globals, the closure and the defaults of a function whose code has started to run."""
@@ -261,17 +290,19 @@ class ReachableState:
         elif isinstance(value, types.BuiltinFunctionType | types.MethodWrapperType):
             self._visit_builtin(name, value)
         elif isinstance(value, types.ModuleType):
-            if not libraries.is_trusted(value.__name__) and value.__name__ not in sys.stdlib_module_names:
-                self._summarise(f"the attributes of {name}", value, functools.partial(len, vars(value)))
-                self._add_holder(name, vars(value), vars(value))
+            self._visit_module(name, value)
         elif any(value is getter or type(value) is getter for getter in _GETTERS):
             self._open_all()
         elif isinstance(value, type):
             self._visit_class(value)
         elif type(value) is functools.partial and not isinstance(value.func, types.FunctionType | types.MethodType):
             self._pending += [(name, part, _PASSED) for part in (value.func, *value.args, value.keywords)]
+        elif libraries.is_cached_function(value) and value.cache_info().maxsize:
+            self._visit_bounded_cache(name, value)
         elif isinstance(value, WRAPPERS) or libraries.is_cached_function(value):
             self._pending += [(name, part, READ) for part in gc.get_referents(value)]
+        elif isinstance(value, np.ufunc):
+            self._pending += [(name, part, READ) for part in gc.get_referents(value) if callable(part)]
         elif isinstance(value, np.ndarray | np.void) and not value.dtype.hasobject:
             self._visit_numpy(name, value)
         elif isinstance(value, bytearray | memoryview | array.array):
@@ -286,6 +317,20 @@ class ReachableState:
             self._pending += [(name, part, READ) for part in (held, *gc.get_referents(value))]
         else:
             self._visit_instance(name, value)
+
+    def _visit_module(self, name: str, module: types.ModuleType) -> None:
+        """Follows the named attributes of a module. A library's count too, since they lead to such as `os.environ`."""
+        namespace = vars(module)
+        if not libraries.is_trusted(module.__name__) and module.__name__ not in sys.stdlib_module_names:
+            self._summarise(f"the attributes of {name}", module, functools.partial(len, namespace))
+        # Code that names `modules` nearly always means a network's.
+        self._add_holder(name, namespace, [key for key, item in namespace.items() if item is not sys.modules])
+
+    def _visit_bounded_cache(self, name: str, cached: Any) -> None:
+        """Watches the keys and results of an `lru_cache`. Its table has only links, which it reorders and reuses."""
+        parts = gc.get_referents(cached)
+        self._summarise(name, parts, lambda: sorted(map(id, gc.get_referents(cached))), cached.cache_clear)
+        self._pending += [(name, part, READ) for part in parts if not libraries.is_table_of_links(part, cached)]
 
     def _visit_function(self, name: str, function: types.FunctionType) -> None:
         """What its code names is followed only once that code has started to run."""
@@ -310,6 +355,7 @@ class ReachableState:
 
     def _visit_numpy(self, name: str, value: Any) -> None:
         self._summarise(name, value, lambda: (value.shape, value.dtype, np.asarray(value).tobytes()))
+        self.summaries[-1].restore = functools.partial(restoring.refill_numpy, value, *self.summaries[-1].before)
         if isinstance(value, np.ma.MaskedArray):
             self._follow(f"{name}.mask", vars(value), "_mask", [READ])
         elif hasattr(value, "__dict__"):
@@ -340,7 +386,7 @@ class ReachableState:
     def _visit_instance(self, name: str, value: Any) -> None:
         """Follows an object's class, items and named attributes. One with hidden state in C cannot be watched."""
         kind = type(value)
-        if libraries.is_inert(kind):
+        if libraries.is_inert(kind) or libraries.is_output_stream(value):
             return
         native = next(base for base in kind.__mro__ if not libraries.is_written_in_python(base))
         if isinstance(value, CONTAINERS):
@@ -351,6 +397,9 @@ class ReachableState:
             self._summarise(name, value, lambda: [(key, id(item)) for key, item in vars(value).items()])
         elif native not in (object, types.SimpleNamespace) and not issubclass(native, _STATELESS):
             self.unwatchable.append(f"it uses {name}, a {kind.__name__} whose state cannot be seen")
+            if libraries.is_random_generator(value):
+                # An exported function may hold one, but may not draw from it.
+                self._summarise(name, value, functools.partial(pickle.dumps, value))
             return
         self._pending.append((kind.__name__, kind, READ))
         if native is not threading.local and libraries.is_written_in_python(kind):
@@ -369,7 +418,7 @@ class ReachableState:
 
     def _visit_items(self, name: str, container: Any) -> None:
         if isinstance(container, dict):
-            self._summarise(name, container, functools.partial(list, container))
+            self._summarise(name, container, functools.partial(list, container), restoring.of_keys(container))
             if any(type(key) is not str for key in container):
                 self._summarise_members(name, container)  # Equal keys may differ, as 1 and 1.0 do.
             for key in list(container):
@@ -378,7 +427,7 @@ class ReachableState:
                     self._pending.append((f"a key of {name}", key, READ))
                 self._follow(f"{name}[{key!r}]" if isinstance(key, str | int) else name, container, key, [READ])
         elif isinstance(container, list):
-            self._summarise(name, container, functools.partial(len, container))
+            self._summarise(name, container, functools.partial(len, container), restoring.of_length(container))
             for key in range(len(container)):
                 self._follow(f"{name}[{key}]", container, key, [READ])
         else:
@@ -389,14 +438,19 @@ class ReachableState:
     def _summarise_members(self, name: str, container: Iterable[Any]) -> None:
         """Watches which objects a container yields. They are kept alive, so that no other can take one's address."""
         members = list(container)
-        self._summarise(name, members, lambda: list(map(id, container)))
+        restore = None if isinstance(container, dict) else functools.partial(restoring.refill, container, members)
+        self._summarise(name, members, lambda: list(map(id, container)), restore)
 
-    def _summarise(self, name: str, holder: Any, read: Callable[[], Any]) -> None:
-        self.summaries.append(Summary(name, holder, read, read()))
+    def _summarise(
+        self, name: str, holder: Any, read: Callable[[], Any], restore: Callable[[], object] | None = None
+    ) -> None:
+        self.summaries.append(Summary(name, holder, read, read(), restore))
 
     def _add_namespace(self, name: str, namespace: dict[str, Any]) -> None:
         """Watches the attributes of an instance. A new one might hide its class's, so their names count too."""
-        self._summarise(f"the attributes of {name}", namespace, functools.partial(tuple, namespace))
+        self._summarise(
+            f"the attributes of {name}", namespace, functools.partial(tuple, namespace), restoring.of_keys(namespace)
+        )
         self._add_holder(name, namespace, namespace)
 
     def _add_holder(self, name: str, holder: Any, attributes: Iterable[str]) -> None:
@@ -426,6 +480,15 @@ class ReachableState:
             for attribute in list(attributes):
                 if not (is_definition and attribute.startswith(("__", "_abc_"))):
                     self._follow(f"{name}.{attribute}", holder, attribute, [READ])
+
+
+def _imported_modules(imports: Iterable[str], package: str | None) -> list[str]:
+    """Gives the full names of imported modules, and of the packages above them, which `import a.b` leads to too."""
+    names: list[str] = []
+    for name in imports:
+        with contextlib.suppress(ImportError):  # The statement raises that too, if it runs.
+            names += itertools.accumulate(importlib.util.resolve_name(name, package).split("."), "{}.{}".format)
+    return names
 
 
 def _is_stateless(value: Any) -> bool:

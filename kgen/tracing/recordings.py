@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -174,6 +175,9 @@ class Recording:
                 storages[buffer] = array._stored()
                 if storages[buffer] in self._others:
                     return f"{place.name} is also an array that it reaches otherwise"
+        for place in self._effects.counts:
+            if type(place.now()) is not int:
+                return f"{place.name} changes between calls"
         if self._effects.carried and (cause := self._unfit_carried(arguments)):
             return cause
         if len(storages) > len(arguments.storages) and len(set(storages.values())) < len(storages):
@@ -238,6 +242,10 @@ def _settle_places(recorder: Recorder) -> None:
     for summary in state.summaries:
         if isinstance(summary.holder, dict | list) and summary.has_changed():
             trees.settled(summary.holder)
+    for queue in (value for _, value in state.objects.values() if isinstance(value, deque)):
+        for position, item in enumerate(list(queue)):
+            if id(item) not in state.objects and (new := trees.settled(item)) is not item:
+                deque.__setitem__(queue, position, new)
 
 
 def _parameter_name(function: Callable[..., Any], arguments: Arguments, thing: Any, number: int) -> str:

@@ -30,6 +30,11 @@ def is_value(thing: Any) -> bool:
     return type(thing).__module__.startswith("kgen.")
 
 
+def is_frozen(thing: Any) -> bool:
+    """Whether it is an instance of a frozen dataclass."""
+    return dataclasses.is_dataclass(type(thing)) and thing.__dataclass_params__.frozen
+
+
 def _field_names(record: Any) -> list[str]:
     return list(getattr(record, "__dict__", None) or [field.name for field in dataclasses.fields(record)])
 
