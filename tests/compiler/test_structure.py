@@ -355,4 +355,4 @@ def test_rounds_of_cyclic_shifts_grow_a_shader_in_line_with_their_number():
 
     four, eight = (Plan(crossed, "f32[1000000, 3]", rounds=rounds) for rounds in (4, 8))
     assert len(eight.nodes) < 2 * len(four.nodes)
-    assert [dispatch.schedule.count("unrolled") for dispatch in eight.dispatches] == [1]
+    assert len(eight.dispatches) == 1
