@@ -395,3 +395,15 @@ def test_an_empty_axis_does_not_put_a_long_one_in_registers():
 
     with open_device("tensor-cores"):
         assert running_peaks(ramp(0, 3), 10).shape == (10, 0)
+
+
+def test_a_bad_index_is_found_behind_a_position_that_is_surely_in_range(simulator):
+    @kg.kernel
+    def same_everywhere(x, table, ids):
+        (i,), j = kg.axes(1), kg.arange(4)
+        return x[i].at(j, table[ids[i]] & 3).order(i)
+
+    x, table = ramp(3), ramp(5, dtype=np.int32)
+    np.testing.assert_array_equal(same_everywhere(x, table, np.int32([4, 0, 1])), x)
+    with pytest.raises(kg.BoundsError, match="table"):
+        same_everywhere(x, table, np.int32([4, 5, 1]))

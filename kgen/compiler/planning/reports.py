@@ -2,14 +2,15 @@
 
 import string
 
+from kgen.compiler.planning.dataflow import cone
 from kgen.compiler.planning.intervals import data_intervals
 from kgen.compiler.planning.state import Placement, PlanningState
 from kgen.compiler.planning.writer import Writer
 from kgen.ir.index import Expr, at_most
-from kgen.ir.nodes import Block, Node, in_order
+from kgen.ir.nodes import Block, Node, in_order, walk
 from kgen.ir.plan import FLAG, Fault
 from kgen.ir.reports import MOST_WORDS, Report, bounds_template
-from kgen.ir.tensor import Tensor, shown_values
+from kgen.ir.tensor import Tensor, checked_where, fill_of, has_effect, shown_values
 from kgen.ir.types import i32, u32
 from kgen.source import is_library_file
 
@@ -22,15 +23,31 @@ def store_reports(state: PlanningState) -> None:
 
     It must be the first pass, since the others know no effect but a store.
     """
-    _store_reports_in(state, state.body)
+    _store_reports_in(state, state.body, _needless_checks(state.body))
 
 
-def _store_reports_in(state: PlanningState, block: Block) -> None:
+def _needless_checks(body: Block) -> set[Node]:
+    """The checks of positions that cannot fail, unless one is the only user of a load that can."""
+    checks = (node for node in walk(body) if node.op == "report" and node.attrs["kind"] == "bounds")
+    needless = {check for check in checks if _never_holds(check.args[0])}
+    if not needless:
+        return needless
+    roots = [node for node in walk(body) if has_effect(node) and node not in needless]
+    roots += (value for node in walk(body) if node.block for value in (*node.args, *node.block.results))
+    used = set(cone(roots, lambda node: node.block is None))
+    return {check for check in needless if not any(map(_can_fail, set(cone([check], lambda n: n not in used)) - used))}
+
+
+def _can_fail(node: Node) -> bool:
+    return node.op == "load" and (fill_of(node) is None or checked_where(node) is not None)
+
+
+def _store_reports_in(state: PlanningState, block: Block, needless: set[Node]) -> None:
     write = Writer()
     for node in block.nodes:
         if node.block:
-            _store_reports_in(state, node.block)
-        elif node.op == "report" and node.attrs["kind"] == "bounds" and _never_holds(node.args[0]):
+            _store_reports_in(state, node.block, needless)
+        elif node in needless:
             continue
         elif node.op == "report":
             number = _add_fault(state, node)
