@@ -1,12 +1,15 @@
 """Small kernels that were once compiled wrongly, with NumPy's answers. The simulator also checks how they run."""
 
 import dataclasses
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import kgen as kg
 from kgen.arrays.kernels import last_plan
+from kgen.compiler.planning.decisions import Decisions
+from kgen.ir.machine import Sizes
 from kgen.runtime.device import steered
 from tests.programs.devices import open_device
 from tests.programs.running import SMALL_SIZES, as_if_large, every_means
@@ -407,3 +410,19 @@ def test_a_bad_index_is_found_behind_a_position_that_is_surely_in_range(simulato
     np.testing.assert_array_equal(same_everywhere(x, table, np.int32([4, 0, 1])), x)
     with pytest.raises(kg.BoundsError, match="table"):
         same_everywhere(x, table, np.int32([4, 5, 1]))
+
+
+def test_a_reduction_in_an_inlined_tensor_keeps_off_the_threads_of_its_reader(simulator):
+    def changes(logits):
+        clip, frame, token = kg.axes(3)
+        best = kg.argmax(logits[clip, frame, token], over=token).order(clip, frame)
+        return kg.cumsum(best[clip, frame] != best.get(clip, frame - 1, fill=0), over=frame).order(clip, frame)
+
+    logits = np.random.default_rng(0).standard_normal((3, 70, 29), np.float32)
+    expected = np.cumsum(np.diff(logits.argmax(2), prepend=0) != 0, 1)
+    inlines = mock.patch.object(Decisions, "decide", lambda _, topic, node, guess, subject="": subject == "`best`")
+    for position in range(4):
+        with inlines, as_if_large(Sizes(large_call=1)), steered(simulator, choose=lambda s, n=position: n % len(s)):
+            kernel = kg.kernel(changes)
+            np.testing.assert_array_equal(kernel(logits), expected)
+        assert len(list(last_plan(kernel).dispatches())) == 1

@@ -4,12 +4,13 @@ In a blur of a blur, the outer one reads the inner at `i - 1`, `i` and `i + 1`. 
 positions of `i`, those are twelve reads but only six distinct positions, and the inner blur is computed at those six.
 """
 
+import functools
 import itertools
 import math
 
 from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.indexing import both
-from kgen.compiler.lowering.tiles import Frame, listed_tile
+from kgen.compiler.lowering.tiles import Frame, listed_tile, occupied
 from kgen.compiler.planning.state import extent_of
 from kgen.ir.index import Expr
 from kgen.ir.nodes import Axis, Node
@@ -24,13 +25,14 @@ def sample(context: Context, node: Node, frame: Frame) -> list[Node]:
     value, fills = node.args[0], node.args[len(over) + 1 :]
     columns = [context.exprs(index, dims, frame) for index in node.args[1 : len(over) + 1]]
     points = [tuple(column[n] for column in columns) for n in range(context.count(dims, frame))]
+    in_box = functools.partial(_in_box, context, value, over, frozenset(occupied(frame[dim] for dim in dims)))
     box = [list(dict.fromkeys(column)) for column in columns]
     if math.prod(map(len, box)) <= _MOST_WASTE * len(points):
         # A slice at a time, so that a driver which keeps this order needs few registers.
         slices = [[[at], *box[1:]] for at in box[0]] if len(box) > 1 else [box]
-        found = {point: each for part in slices for point, each in _in_box(context, value, over, part).items()}
+        found = {point: each for part in slices for point, each in in_box(part).items()}
     else:
-        found = {point: _in_box(context, value, over, [[at] for at in point])[point] for point in dict.fromkeys(points)}
+        found = {point: in_box([[at] for at in point])[point] for point in dict.fromkeys(points)}
     values = [found[point] for point in points]
     if not fills:
         return values
@@ -39,11 +41,14 @@ def sample(context: Context, node: Node, frame: Frame) -> list[Node]:
 
 
 def _in_box(
-    context: Context, value: Node, over: tuple[Axis, ...], box: list[list[Expr]]
+    context: Context, value: Node, over: tuple[Axis, ...], follows: frozenset[int], box: list[list[Expr]]
 ) -> dict[tuple[Expr, ...], Node]:
-    """Evaluates `value` at every combination of the positions in `box`, which has a list of them for each axis."""
+    """Evaluates `value` at every combination of the positions in `box`, which has a list of them for each axis.
+
+    The positions differ along the thread bits that they `follow`, so no reduction in `value` can share out over those.
+    """
     frame: Frame = {}
     for axis, positions in zip(over, box, strict=True):
         guards = [context.index.within(at, extent_of(axis)) for at in positions]
-        frame[context.dims.holding[axis]] = listed_tile(context.dims.holding[axis], positions, guards)
+        frame[context.dims.holding[axis]] = listed_tile(context.dims.holding[axis], positions, guards, follows)
     return dict(zip(itertools.product(*box), context.nodes(value, list(frame), frame), strict=True))

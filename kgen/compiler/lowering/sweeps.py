@@ -54,7 +54,7 @@ def _realigned(context: Context, dim: Dim, access: Node, frame: Frame) -> Stretc
     others = [other for other in context.dims_of(access) if other is not dim]
     if dim.extent is None or not all(other in frame for other in others) or context.count(others, frame) > 1:
         return None
-    first = address_of(context, access, frame | {dim: listed_tile(dim, [Expr(0)], [()])})
+    first = address_of(context, access, frame | {dim: listed_tile(dim, [Expr(0)], [()], frozenset())})
     index, length = context.index, item_length(access)
     skew = index.name(context.emitter.op("and", index.node(first), length - 1), 0, length - 1)
     vectors = index.name(

@@ -66,6 +66,8 @@ class Tile:
     """Its positions, if they follow no pattern of bits. Nothing can reduce or scan along such a tile."""
     guards: list[tuple[Node, ...]] | None = None
     """The guard that each listed position exists, if `limits` cannot say."""
+    follows: frozenset[int] = frozenset()
+    """The thread bits that its listed positions depend on."""
     held: int | None = None
     """How many registers are in use, if the others would be absent in every thread."""
     trimmed: int | None = None
@@ -115,11 +117,12 @@ Frame = dict[Dim, Tile]
 """The tile of each dimension that is bound at some place in a shader."""
 
 
-def listed_tile(dim: Dim, positions: list[Expr], guards: list[tuple[Node, ...]]) -> Tile:
-    """A tile in which a thread holds any positions at all."""
+def listed_tile(dim: Dim, positions: list[Expr], guards: list[tuple[Node, ...]], follows: frozenset[int]) -> Tile:
+    """A tile in which a thread holds any positions at all. Threads that differ in the bits it `follows` hold others."""
     bits, nothing = registers(bits_for(len(positions))), Expr(0)
     stretch = Stretch(nothing, nothing, nothing)
-    return Tile(dim, bits, nothing, nothing, stretch, (), listed=positions, guards=guards, held=len(positions))
+    count = len(positions)
+    return Tile(dim, bits, nothing, nothing, stretch, (), listed=positions, guards=guards, follows=follows, held=count)
 
 
 def register_offsets(bits: Bits, size: int | None = None) -> list[int]:
@@ -155,7 +158,7 @@ def thread_offset(thread: Expr, bits: Sequence[int | None]) -> Expr:
 
 def occupied(tiles: Iterable[Tile]) -> set[int]:
     """The thread bits that some tiles use."""
-    return {bit for tile in tiles for bit in thread_bits(tile.bits)}
+    return {bit for tile in tiles for bit in (*thread_bits(tile.bits), *tile.follows)}
 
 
 @functools.lru_cache(maxsize=1024)
