@@ -19,8 +19,11 @@ from kgen.ir.types import boolean, i32
 _UNROLLED = Topic("{} takes several rounds at a time", "{} takes one round at a time")
 _MOST_NODES = 512
 """The most nodes in an unrolled body."""
-_FACTORS = (16, 8, 4)
-"""The numbers of rounds to try taking at a time. Sixteen f32 fill two sectors of memory, and four a vector."""
+_FACTORS = (8, 4)
+"""The numbers of rounds to try taking at a time. Eight f32 fill a sector of memory, and four a vector.
+
+Sixteen made three loops of five slower on an H200.
+"""
 _GROUP = 4
 """The rounds must be a multiple of this many, so that a vector is either all there or all past the end."""
 
@@ -64,7 +67,7 @@ def _factor(state: PlanningState, loop: Node) -> int | None:
     written = {store.attrs["tensor"] for store in stores_in(loop) if "tensor" in store.attrs}
     if any(node.op == "load" and node.attrs["tensor"] in written for node in nodes):
         return None
-    walks = sum(
+    walks = any(
         offset_of(indices(node)[-1])[0] is loop.body.params[0] and state.placement[tensor].strides[-1] == 1
         for node in nodes
         if (tensor := node.attrs.get("tensor")) and node.axes and tensor.shape
@@ -74,9 +77,8 @@ def _factor(state: PlanningState, loop: Node) -> int | None:
     # Rounds past the end are computed and thrown away, so they must not be able to fail.
     can_overhang = not any("fault" in node.attrs or node.attrs.get("mode") == "report" for node in nodes)
     for factor in _FACTORS:
-        fits = factor == _GROUP or 2 * factor * walks <= state.machine.thread_registers
         is_filled = rounds.divisible_by(factor) or (can_overhang and state.rounds[loop] >= _GROUP * factor)
-        if fits and is_filled and factor * len(nodes) <= _MOST_NODES:
+        if is_filled and factor * len(nodes) <= _MOST_NODES:
             return factor
     return None
 
