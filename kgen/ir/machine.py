@@ -40,6 +40,10 @@ class Sizes:
     """How often each element of an operand must be used, for repacking it to be worth the copy."""
     repack_products: int = 2**30
     """The fewest multiplications of a convolution that repacks its operands, which takes two more dispatches."""
+    band_height: int = 8
+    """The most rows of tiles in a band. On an H200, 16 were no faster."""
+    banded_cache_share: float = 1
+    """A product gets bands if a row of its tiles reads more than this share of the cache."""
     streamed_rows: int = 64
     """The fewest rows of a product that streams one operand.
 

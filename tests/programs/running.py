@@ -153,7 +153,7 @@ SMALL_SIZES = Sizes(
     repack_reuses=4, repack_products=1, streamed_rows=1,
     row_window=(4, 16), column_window=(2, 8), product_window=(4, 32), split_points=16,
     unmasked_chunks=1, tally_updates=2, pair_reuse=2, pair_points=64, pair_depth=2,
-    bordered_tiles=3,
+    bordered_tiles=3, band_height=2, banded_cache_share=0,
     spread_length=4, long_row=2, skewed_points=1, realigned_row=4, phase_points=1, phase_rows=0, large_call=1,
 )  # fmt: skip
 

@@ -9,6 +9,7 @@ from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.indexing import both
 from kgen.compiler.lowering.sweeps import chunk_tile, name_positions, pulled_back, stretch_of
 from kgen.compiler.lowering.tiles import Frame, Tile, run_length
+from kgen.compiler.scheduling.bands import find_band
 from kgen.compiler.scheduling.dims import Dim
 from kgen.compiler.scheduling.schedule import Unfit
 from kgen.ir.index import INT_MAX, Expr, ceil_div, maximum, product
@@ -29,7 +30,7 @@ class Grid:
     """Numbers the workgroups of a region, row-major over their tiles.
 
     For 100 by 100 points in tiles of 32 by 32, there are 4 by 4 workgroups, and number 6 has the tile at row 32 and
-    column 64.
+    column 64. The rows of a large product are numbered in bands instead, as `scheduling/bands.py` explains.
     """
 
     def __init__(self, context: Context, region: Region) -> None:
@@ -39,7 +40,13 @@ class Grid:
         self._inset = frozenset() if region.is_border else context.schedule.bordered
         self.counts = [self._count(dim, context.schedule.tile_length(dim)) for dim in self._tiles]
         """The workgroups along each dimension."""
-        self.groups = Expr(len(section)) if section else product(self.counts)
+        self._band = find_band(context.planning, context.stage, dict(zip(self._tiles, self.counts, strict=True)))
+        self._radices = [
+            ceil_div(count, self._band.height) if dim is self._band.rows else count
+            for dim, count in zip(self._tiles, self.counts, strict=True)
+        ]
+        """The radices of a workgroup's number, but for the lowest, which is the height of a band."""
+        self.groups = Expr(len(section)) if section else product(self._radices) * self._band.height
         self.sides = self.groups, Expr(1)
         """What the host dispatches. The workgroups are folded in two where one side would be too long."""
         most = context.planning.target.limits.max_groups
@@ -130,7 +137,7 @@ class Grid:
             number.role = "group"
         # The estimate follows the workgroup in the middle of the grid, as the most typical.
         middle = 0
-        for count in map(context.planning.typical, self.counts):
+        for count in *map(context.planning.typical, self._radices), self._band.height:
             middle = middle * count + (count - 1) // 2
         context.workgroup.guesses[number] = 0 if self._section or self._is_border else max(middle, 0)
         first = self._section.start if self._section else 0
@@ -138,13 +145,19 @@ class Grid:
 
     def _tile_numbers(self) -> Iterator[tuple[Dim, Expr, Expr]]:
         """Each dimension from the fastest on, with the number of this workgroup's tile, and how many there are."""
-        index, rest = self._context.index, self._number()
-        counts = dict(zip(self._tiles, self.counts, strict=True))
-        outermost = next((dim for dim in counts if counts[dim] != 1), None)
+        index, band = self._context.index, self._band
+        rest, row_in_band = divmod(self._number(), band.height)
+        counts, radices = (dict(zip(self._tiles, each, strict=True)) for each in (self.counts, self._radices))
+        outermost = next((dim for dim in radices if radices[dim] != 1), None)
         for dim in reversed(counts):
-            rest, number = (Expr(0), rest) if dim is outermost else divmod(rest, counts[dim])
+            rest, number = (Expr(0), rest) if dim is outermost else divmod(rest, radices[dim])
+            if dim is band.rows:
+                number = number * band.height + row_in_band
             node = index.node(number)
             node.role = node.role or f"{dim}_tile"
+            if dim is band.rows and not counts[dim].divisible_by(band.height):
+                emitter = self._context.emitter
+                emitter.add("exit_if", None, emitter.op("le", index.node(counts[dim]), node))
             first, last = 0, min(counts[dim].high - 1, MAX_ELEMENTS // self._context.schedule.tile_length(dim))
             if self._section:
                 first, last = max(first, number.low), min(last, number.high)
