@@ -24,15 +24,17 @@ from kgen.ir.types import f32
 _CHANNEL_BITS = 3, 2
 """The register bits to try for the channels: a thread takes eight of them, or four."""
 _MOST_TAPS = 16
-"""The most points around a position that a thread may add up, since they are unrolled."""
+"""The most points around a position that are unrolled."""
+_LOOPED_TAP_BITS = 2
+"""More points are a loop, which takes one vector of weights at a time."""
 
 
 def gather_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
-    """The schedules for resampling. There are none unless addresses come from floats or data, along the stored axis."""
+    """The schedules for resampling. There are none unless addresses come from floats, data or remainders."""
     if not state.is_large or stage.sampled or stage.window or unshared_axes(stage):
         return []
     addressing = cone(index for node in stage.nodes if node.op == "load" for index in indices(node))
-    costly = [node for node in addressing if node.op == "load" or node.type == f32]
+    costly = [node for node in addressing if node.op in ("load", "mod") or node.type == f32]
     addressed = frozenset(axis for node in costly for axis in node.axes)
     if contiguous_axis(state, stage.statements[0]) not in addressed or any(node.block for node in stage.nodes):
         return []
@@ -40,11 +42,13 @@ def gather_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
     wide = [dim for dim in dims.tiled if dim.points > 1]
     outputs = [dim for dim in wide if dim.axes[0] in addressed]
     channels = [dim for dim in wide if dim not in outputs]
-    if len(outputs) != 1 or len(channels) != 1 or most_points(a for dim in dims.inner for a in dim.axes) > _MOST_TAPS:
+    is_long = most_points(axis for dim in dims.inner for axis in dim.axes) > _MOST_TAPS
+    if len(outputs) != 1 or len(channels) != 1 or (is_long and len(dims.inner) > 1):
         return []
     count = snug_bits(outputs[0].points, most_thread_bits(state))
     word = registers(max(map(word_bits, stage.statements)))
-    tiles = {outputs[0]: (*word, *range(count))} | {dim: registers(bits_for(dim.points)) for dim in dims.inner}
+    taps = {dim: registers(_LOOPED_TAP_BITS if is_long else bits_for(dim.points)) for dim in dims.inner}
+    tiles = {outputs[0]: (*word, *range(count))} | taps
     most = min(bits_for(channels[0].points), most_register_bits(stage) - len(word))
     held = dict.fromkeys(min(bits, most) for bits in _CHANNEL_BITS if most > 0)
     return [Schedule(dims, 1 << count, tiles | {channels[0]: registers(bits)}) for bits in held]
