@@ -66,7 +66,9 @@ def propose(state: PlanningState, stage: Stage, every: bool = False) -> Proposal
     families = scatters, tiled, likeliest, pairs, streaming, gathers, stencils, records, cooperative
     schedules = [*dict.fromkeys(itertools.chain(*families)), serial]
     if tiled and all(shortest_side(state, product) >= _THIN_SIDE for product in products.values()):
-        return Proposals(schedules, pairs[:_PAIRWISE_RIVALS])
+        # The quick model of matrix units was fitted to attention, and ranks other reductions of a product badly.
+        is_reduced = any(node.axes - stage.grid for node in products) and not any(node.block for node in stage.nodes)
+        return Proposals(schedules, tiled[:_TILED_RIVALS] if is_reduced and tiled[0].unit else pairs[:_PAIRWISE_RIVALS])
     if scatters:
         return Proposals(schedules, [])  # No estimate can tell which rows will fall together.
     loops = any(node.op in HEAVY for node in stage.nodes)
