@@ -418,6 +418,23 @@ def rounds_left_over(x, y):
     return waits, totals, wait.order(row), backwards.order(row)
 
 
+@case(rng.integers(0, 3, (9, 2, 4)).astype(np.uint8), reaches=["is built apart", "private memory"])
+def compacted_records(cells):
+    game, row = kg.axes(2)
+    moved, filled = kg.full(cells.shape, -1, kg.i8), 0
+    for column in range(4):
+        if cells[game, row, column] > 0:
+            moved[game, row, filled] = cells[game, row, column].astype(kg.i8)
+            filled += 1
+    return moved
+
+
+@case(whole(5, 30, dtype=np.int16), whole(5, 19), reaches=["clip: grid, tile 8 (r r r)"])
+def polyphase_filter(sound, filters):
+    (clip, tap), t = kg.axes(2), kg.arange(37)
+    return kg.sum(sound.get(clip, t * 4 // 5 + tap - 9, fill=0) * filters[t * 4 % 5, tap], over=tap).order(clip, t)
+
+
 def outcome(function, arguments, device):
     copies = [argument.copy() if isinstance(argument, np.ndarray) else argument for argument in arguments]
     with device:

@@ -22,6 +22,7 @@ _MOST_ITEMS = 256
 """The most elements in one thread's array."""
 _MOST_TRIED = 16
 """The most tensors that are tried. The limit keeps planning linear."""
+_STAGED = Topic("{} is built apart, and then copied out", "{} is scattered into in place")
 _PRIVATE = Topic("{} is an array in each thread's private memory", "{} is kept in device memory")
 
 
@@ -30,6 +31,7 @@ def keep_local_arrays(state: PlanningState) -> None:
 
     It must run before `place_loops`.
     """
+    _stage_results(state)
     accesses: dict[Tensor, list[Node]] = {tensor: [] for tensor in state.made if tensor not in state.returned}
     for node in walk(state.body):
         if node.attrs.get("tensor") in accesses:
@@ -49,6 +51,34 @@ def keep_local_arrays(state: PlanningState) -> None:
                 break
 
 
+def _stage_results(state: PlanningState) -> None:
+    """Builds in a temporary tensor each result that several statements scatter into, and then copies that out.
+
+    Each of those statements would be a pass over the result. The temporary tensor can be a local array.
+    """
+    for result in [tensor for tensor in state.made if tensor in state.returned and state.is_large]:
+        accesses = [node for node in walk(state.body) if node.attrs.get("tensor") is result]
+        scatters = [node for node in accesses if node.op == "store" and node in state.body.nodes and _is_data(node)]
+        if len(scatters) < 2 or not _is_fill(accesses[0]) or result.dtype == i64 or any(map(takes_turns, scatters)):
+            continue
+        bare = _bare_axes(accesses)
+        owners = set(filter(None, bare))
+        is_owned = len(owners) == sum(map(bool, bare)) and all(node.axes == owners for node in scatters)
+        fits = bool(owners) and is_owned and _is_small(result, bare)
+        if fits and state.decisions.decide(_STAGED, scatters[0], guess=True, subject=f"`{result.name}`"):
+            staged, write = state.scratch(result.name, result.dtype, result.shape), Writer()
+            for access in accesses:
+                access.attrs["tensor"] = staged
+            axes = [owner or own for owner, own in zip(bare, state.axes_along(result.shape), strict=True)]
+            write.store(result, axes, write.load(staged, axes))
+            state.body.nodes += write.nodes
+
+
+def _is_data(store: Node) -> bool:
+    """Whether the position of a store depends on a load."""
+    return any(node.op == "load" for node in cone(indices(store)))
+
+
 def _is_used_as_array(state: PlanningState, tensor: Tensor, accesses: list[Node]) -> bool:
     """Whether a tensor is loaded, and is stored to in a loop or at positions that are data.
 
@@ -57,8 +87,7 @@ def _is_used_as_array(state: PlanningState, tensor: Tensor, accesses: list[Node]
     stores = [node for node in accesses if node.op == "store"]
     if tensor.dtype == i64 or len(stores) == len(accesses) or any(map(takes_turns, stores)):
         return False
-    is_scattered = any(node.op == "load" for store in stores for node in cone(indices(store)))
-    return is_scattered or not set(stores) <= set(state.body.nodes)
+    return any(map(_is_data, stores)) or not set(stores) <= set(state.body.nodes)
 
 
 def _is_fill(access: Node) -> bool:
