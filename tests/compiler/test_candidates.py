@@ -421,7 +421,7 @@ def rounds_left_over(x, y):
 @case(rng.integers(0, 3, (9, 2, 4)).astype(np.uint8), reaches=["is built apart", "private memory"])
 def compacted_records(cells):
     game, row = kg.axes(2)
-    moved, filled = kg.full(cells.shape, -1, kg.i8), 0
+    moved, filled = kg.zeros(cells.shape, kg.i8), 0
     for column in range(4):
         if cells[game, row, column] > 0:
             moved[game, row, filled] = cells[game, row, column].astype(kg.i8)
