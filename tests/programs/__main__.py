@@ -21,8 +21,8 @@ from tests.programs.devices import expand, open_device
 
 _KINDS = {"general": 0.8, "scalars": 0.1, "gradients": 0.1}
 """The share of each kind of program."""
-_MOST_SECONDS = 60
-"""For one program. Its process is then ended, since it may be inside a driver."""
+_MOST_SECONDS = 180
+"""For one program, before it is taken to hang. The simulator has needed 35 s for one with 32,768 points."""
 _YOUNG_OBJECTS = 100_000
 """Python looks for cycles after so many allocations. The default of 700 suits programs that make fewer nodes."""
 
