@@ -53,7 +53,7 @@ def sizes_around(extent):
     return sizes if THOROUGH else sizes[:1] + sizes[2:3]
 
 
-SLOW_TO_SWEEP = {case.name for case in TABLES["fields6"] + TABLES["fields7"] + TABLES["fields8"] + TABLES["fields9"]}
+SLOW_TO_SWEEP = {case.name for number in range(6, 11) for case in TABLES[f"fields{number}"]}
 """Planning these at every size takes most of a minute, so only a thorough run does."""
 
 
