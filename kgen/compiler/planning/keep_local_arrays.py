@@ -58,13 +58,13 @@ def _stage_results(state: PlanningState) -> None:
     """
     for result in [tensor for tensor in state.made if tensor in state.returned and state.is_large]:
         accesses = [node for node in walk(state.body) if node.attrs.get("tensor") is result]
-        scatters = [node for node in accesses if node.op == "store" and node in state.body.nodes and _is_data(node)]
+        stores = (node for node in accesses if node.op == "store" and node in state.body.nodes)
+        scatters = list(filter(_is_scatter, stores))
         if len(scatters) < 2 or not _is_fill(accesses[0]) or result.dtype == i64 or any(map(takes_turns, scatters)):
             continue
         bare = _bare_axes(accesses)
         owners = set(filter(None, bare))
-        is_owned = len(owners) == sum(map(bool, bare)) and all(node.axes == owners for node in scatters)
-        fits = bool(owners) and is_owned and _is_small(result, bare)
+        fits = _is_shared_out(result, bare) and _is_small(result, bare) and all(s.axes == owners for s in scatters)
         if fits and state.decisions.decide(_STAGED, scatters[0], guess=True, subject=f"`{result.name}`"):
             staged, write = state.scratch(result.name, result.dtype, result.shape), Writer()
             for access in accesses:
@@ -74,7 +74,13 @@ def _stage_results(state: PlanningState) -> None:
             state.body.nodes += write.nodes
 
 
-def _is_data(store: Node) -> bool:
+def _is_shared_out(tensor: Tensor, owners: list[Axis | None]) -> bool:
+    """Whether each element of a tensor has exactly one owner, so that a copy along the owners is a copy of it all."""
+    owned = [(axis, extent) for axis, extent in zip(owners, tensor.shape, strict=True) if axis]
+    return 0 < len(owned) == len(dict(owned)) and all(axis.extent == extent for axis, extent in owned)
+
+
+def _is_scatter(store: Node) -> bool:
     """Whether the position of a store depends on a load."""
     return any(node.op == "load" for node in cone(indices(store)))
 
@@ -87,7 +93,7 @@ def _is_used_as_array(state: PlanningState, tensor: Tensor, accesses: list[Node]
     stores = [node for node in accesses if node.op == "store"]
     if tensor.dtype == i64 or len(stores) == len(accesses) or any(map(takes_turns, stores)):
         return False
-    return any(map(_is_data, stores)) or not set(stores) <= set(state.body.nodes)
+    return any(map(_is_scatter, stores)) or not set(stores) <= set(state.body.nodes)
 
 
 def _is_fill(access: Node) -> bool:
