@@ -14,9 +14,8 @@ from kgen.compiler.planning.products import is_sum_of_products
 from kgen.compiler.planning.state import PlanningState, extent_of
 from kgen.compiler.planning.writer import Writer
 from kgen.ir.index import Expr
-from kgen.ir.nodes import Axis, Node, all_axes, contents
+from kgen.ir.nodes import Axis, Node, all_axes, contents, walk
 from kgen.ir.plan import MAX_ELEMENTS
-from kgen.ir.tensor import bound_axes
 from kgen.ir.types import i32
 
 _SPLIT = Topic("{} is split in two, to give a product a side", "{} is left whole")
@@ -79,12 +78,13 @@ def _only_divided(factor: Node) -> Iterator[tuple[Axis, int, str]]:
 
 
 def _is_free(state: PlanningState, axis: Axis) -> bool:
-    """Whether nothing loops along an axis or names it in a fault, so that any two axes can stand in for it."""
-    for node in state.body.nodes:
-        if node.block and axis in all_axes([node, *contents(node)]):
+    """Whether two axes can stand in for an axis: no block uses it, nothing runs along it, and nothing names it."""
+    if axis.name in dict(state.hints.tiles):
+        return False
+    for node in walk(state.body):
+        if axis in node.attrs.get("over", ()) or (node.block and axis in all_axes([node, *contents(node)])):
             return False
-        is_special = "fault" in node.attrs or "fetches" in node.attrs or node.op == "span"
-        if axis in (*bound_axes(node), *node.attrs.get("over", ())) or (is_special and axis in node.axes):
+        if axis in node.axes and ("fault" in node.attrs or "fetches" in node.attrs or node.op == "span"):
             return False
     return True
 
