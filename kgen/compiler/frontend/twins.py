@@ -67,4 +67,7 @@ def cyclic_shift(dividend: Node, period: int) -> tuple[Node | None, int] | None:
         shift, reach = shift + node.attrs["value"], reach + abs(node.attrs["value"])
     if node.type != i32 or node.op not in ("index", "const") or period <= 0 or reach >= _MOST_SHIFT:
         return None
-    return node if node.op == "index" else None, shift % period
+    if node.op == "const":
+        return None, shift % period
+    # An axis of `kg.tiles` has no extent, and its positions may lie so near the end of i32 that a shift overflows.
+    return None if node.attrs["axis"].extent is None else (node, shift % period)
