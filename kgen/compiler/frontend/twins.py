@@ -5,6 +5,7 @@ number would grow exponentially. But a 3 by 3 matrix has only nine cyclic shifts
 """
 
 from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 from kgen.ir.nodes import Node
 from kgen.ir.plan import MAX_ELEMENTS
@@ -51,11 +52,15 @@ def _is_pure(node: Node) -> bool:
     return node.op in _PURE and not (node.op == "load" and checked_where(node))
 
 
-def cyclic_shift(dividend: Node, period: int) -> tuple[Node | None, int] | None:
-    """Gives `position` and `shift`, where `dividend % period` is `(position + shift) % period`. None if it is not.
+class CyclicShift(NamedTuple):
+    """Stands for `(position + shift) % period`. The position is that along an axis, or None for 0."""
 
-    The position is that along an axis, or None for 0.
-    """
+    position: Node | None
+    shift: int
+
+
+def cyclic_shift(dividend: Node, period: int) -> CyclicShift | None:
+    """Sees `dividend % period` as one cyclic shift, or gives None. `((i + 2) % 3 + 2) % 3` is `(i + 1) % 3`."""
     node, shift, reach = dividend, 0, period
     while node.op in ("add", "sub", "mod") and node.type == i32 and node.args[1].op == "const":
         number = node.args[1].attrs["value"]
@@ -68,6 +73,6 @@ def cyclic_shift(dividend: Node, period: int) -> tuple[Node | None, int] | None:
     if node.type != i32 or node.op not in ("index", "const") or period <= 0 or reach >= _MOST_SHIFT:
         return None
     if node.op == "const":
-        return None, shift % period
+        return CyclicShift(None, shift % period)
     # An axis of `kg.tiles` has no extent, and its positions may lie so near the end of i32 that a shift overflows.
-    return None if node.attrs["axis"].extent is None else (node, shift % period)
+    return None if node.attrs["axis"].extent is None else CyclicShift(node, shift % period)

@@ -189,8 +189,10 @@ class Vectors:
         if node.op == "lt" and all(arg.op == "const" for arg in args):
             return graph.constant(args[0].attrs["value"] < args[1].attrs["value"], boolean)
         if node.op == "mod" and args[1].op == "const" and (found := cyclic_shift(args[0], args[1].attrs["value"])):
-            position, shift = found[0], graph.constant(found[1], i32)
-            return graph.emit("mod", i32, graph.emit("add", i32, position, shift), args[1]) if position else shift
+            shift = graph.constant(found.shift, i32)
+            if found.position is None:
+                return shift
+            return graph.emit("mod", i32, graph.emit("add", i32, found.position, shift), args[1])
         if node.op == "where" and args[0].op == "const":
             return args[1] if args[0].attrs["value"] else args[2]
         return graph.emit(node.op, node.dtype, *args)

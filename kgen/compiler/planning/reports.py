@@ -35,7 +35,11 @@ def _needless_checks(body: Block) -> set[Node]:
     roots = [node for node in walk(body) if has_effect(node) and node not in needless]
     roots += (value for node in walk(body) if node.block for value in (*node.args, *node.block.results))
     used = set(cone(roots, lambda node: node.block is None))
-    return {check for check in needless if not any(map(_can_fail, set(cone([check], lambda n: n not in used)) - used))}
+
+    def keeps_a_load_alive(check: Node) -> bool:
+        return any(_can_fail(node) for node in cone([check], lambda node: node not in used) if node not in used)
+
+    return {check for check in needless if not keeps_a_load_alive(check)}
 
 
 def _can_fail(node: Node) -> bool:

@@ -106,10 +106,7 @@ def _unroll(state: PlanningState, loop: Node, factor: int, before: Writer) -> No
         if earlier and not rounds.divisible_by(factor):
             # A group past the end repeats the last one's positions, and has no effect.
             exists = write.add("lt", boolean, done, write.size(rounds))
-            groups = write.index_op(
-                "minimum", write.index_op("floordiv", done, _GROUP), write.size(rounds // _GROUP - 1)
-            )
-            done = write.index_op("mul", groups, _GROUP)
+            done = _at_most_last_group(done, rounds, write)
         first, kept = write.index_op("add", loop.args[0], write.index_op("mul", done, step)), values
         for number in range(_GROUP):
             copies = dict(zip(carried(loop), values, strict=True))
@@ -132,6 +129,12 @@ def _unroll(state: PlanningState, loop: Node, factor: int, before: Writer) -> No
     loop.args = (before.size(0), before.size(ceil_div(rounds, factor)), *initial_values(loop))
     loop.attrs["step"] = 1
     state.rounds[loop] /= factor
+
+
+def _at_most_last_group(done: Node, rounds: Expr, write: Writer) -> Node:
+    """Writes `min(done, rounds - _GROUP)`, in a form that shows it to be a whole number of groups."""
+    groups = write.index_op("floordiv", done, _GROUP)
+    return write.index_op("mul", write.index_op("minimum", groups, write.size(rounds // _GROUP - 1)), _GROUP)
 
 
 def _restrict(store: Node, condition: Node, write: Writer) -> None:
