@@ -1,4 +1,4 @@
-"""Kernels at the edges of what a rewrite may assume. Each must give the oracle's answer, whatever the search decides."""
+"""Kernels at the edges of what a rewrite may assume, which must be right whatever the search decides."""
 
 import numpy as np
 import pytest
