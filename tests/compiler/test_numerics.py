@@ -200,6 +200,16 @@ def test_ops_that_take_short_cuts_on_a_constant(route, dtype):
 
 
 @every_route
+@pytest.mark.parametrize("divisor", [-9, 360, 4095 / 2**14, 4097])
+def test_remainders_by_a_constant_are_exact_beside_its_multiples(route, divisor):
+    multiples = np.float32(divisor) * np.float32([*range(-300, 300), *range(1900, 2100), *range(4000, 8300, 20)])[:1000]
+    below, above = (np.nextafter(multiples, np.float32(end)) for end in (-np.inf, np.inf))
+    x = np.concatenate([multiples, below, above, samples(f32)[1][:1096]])
+    x = np.where(np.abs(x) < TINY, np.float32(0), x)
+    check(Bench(route, len(x)), [(op, f32, [f32] * 2, [x, np.float32(divisor)]) for op in ("fmod", "mod", "floordiv")])
+
+
+@every_route
 def test_nested_extrema_keep_nan(route):
     bench, (x, y), z = Bench(route), samples(f32), samples(f32, seed=1)[0][::-1].copy()
     a, b, c = map(bench.input, (x, y, z))

@@ -19,6 +19,12 @@ _LARGEST_DIVISOR = 2.0**126
 _KEEP_NAN = "min and max may drop a NaN. The witness is a sum of absolute values, which does not."
 _BITS_A_ROUND = 8
 """The bits that each round of long division takes. A remainder has 24 bits, and must fit in 32 after the shift."""
+_SHORT_BITS = 12
+"""The product of two numbers with this many significant bits is exact."""
+_MODERATE_DIVISOR = 2.0**60
+"""Between this and its reciprocal, no step of a remainder can overflow or become denormal."""
+_QUOTIENT_BIAS = 1 + 2.0**-20
+"""This outweighs the rounding of a quotient, which is then right or one too large."""
 
 
 def is_infinite(x: Term) -> Term:
@@ -125,11 +131,36 @@ def _signs_differ(remainder: Term, b: Term) -> Term:
 
 
 def fmod(a: Term, b: Term) -> Term:
-    """C's `fmod`, which has the sign of `a` and is exact, by long division of the significands."""
+    """C's `fmod`, which has the sign of `a` and is exact."""
     emitter, key = a.emitter, ("fmod", a.node, b.node)
     result: Term | None = emitter.recall(key)
-    if result is not None:
-        return result
+    if result is None:
+        result = _by_short_constant(a, b) if _is_short(b.constant) else _long_division(a, b)
+        emitter.remember(key, result)
+    return result
+
+
+def _is_short(divisor: float | None) -> bool:
+    """Whether a divisor is a constant of moderate size with few significant bits, as 24 and 360 are."""
+    if divisor is None or not 1 / _MODERATE_DIVISOR <= abs(divisor) <= _MODERATE_DIVISOR:
+        return False
+    return math.ldexp(math.frexp(divisor)[0], _SHORT_BITS).is_integer()
+
+
+def _by_short_constant(a: Term, b: Term) -> Term:
+    """`fmod` by a short constant. While the quotient is short too, their product is exact, and so is what is left."""
+    divisor = abs(b.constant or 0)
+    whole = (abs(a) * (_QUOTIENT_BIAS / divisor)).op("floor")
+    rest = abs(a) - whole * divisor
+    result = Variable(copysign(where(rest < 0, rest + divisor, rest), a), "remainder")
+    with a.emitter.when((a.magnitude_bits >= a.number(divisor * 2 ** (_SHORT_BITS - 1)).bits).node):
+        result.set(_long_division(a, b))
+    return result.get()
+
+
+def _long_division(a: Term, b: Term) -> Term:
+    """`fmod` for any operands, by long division of their significands."""
+    emitter = a.emitter
     (dividend, high), (divisor, low) = _significand_and_exponent(a), _significand_and_exponent(b)
     divisor, distance = divisor.op("max", 1), high - low
     rest = Variable(dividend % divisor, "remainder")
@@ -139,9 +170,7 @@ def fmod(a: Term, b: Term) -> Term:
     scaled = whole.to(f32).view(i32) + ((low - INTEGER_BIAS) << FRACTION_BITS)
     size = where(whole.eq(0), 0, where(scaled < SMALLEST_NORMAL, 0, scaled)).view(f32)
     undefined = ~is_finite(a) | (b.magnitude_bits - 1 >= INFINITY)
-    result = where(undefined, math.nan, where(a.magnitude_bits < b.magnitude_bits, a, size.with_sign_of(a)))
-    emitter.remember(key, result)
-    return result
+    return where(undefined, math.nan, where(a.magnitude_bits < b.magnitude_bits, a, size.with_sign_of(a)))
 
 
 def _significand_and_exponent(x: Term) -> tuple[Term, Term]:
