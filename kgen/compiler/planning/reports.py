@@ -3,7 +3,7 @@
 import string
 
 from kgen.compiler.planning.dataflow import cone
-from kgen.compiler.planning.intervals import data_intervals
+from kgen.compiler.planning.intervals import ANYTHING, Interval, Intervals
 from kgen.compiler.planning.state import Placement, PlanningState
 from kgen.compiler.planning.writer import Writer
 from kgen.ir.index import Expr, at_most
@@ -70,8 +70,15 @@ def _never_holds(condition: Node) -> bool:
         return _never_holds(condition.args[1]) and (condition.op == "and" or _never_holds(condition.args[0]))
     if condition.op not in ("lt", "le") or condition.args[0].type != i32:
         return False
-    left, right = map(data_intervals(), condition.args)
+    left, right = map(Intervals(_along_axis), condition.args)
     return at_most(right.high + (1 if condition.op == "le" else 0), left.low)
+
+
+def _along_axis(node: Node) -> Interval | None:
+    """The interval of the position along an axis. Nothing is assumed of a float, which devices may round otherwise."""
+    if node.op == "index" and (extent := node.attrs["axis"].extent) is not None:
+        return Interval(Expr(0), extent - 1)
+    return ANYTHING if node.op == "cast" and node.args[0].dtype.kind == "f" else None
 
 
 def _add_fault(state: PlanningState, report: Node) -> int:
