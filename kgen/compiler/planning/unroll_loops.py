@@ -62,7 +62,7 @@ def _factor(state: PlanningState, loop: Node) -> int | None:
     if rounds is None or any(node.block or "fetches" in node.attrs for node in nodes):
         return None
     # A copy of a round takes the last one's values for its parameters, so they must have the same axes.
-    if any("running" in p.attrs or p.axes != v.axes for p, v in zip(carried(loop), next_values(loop), strict=True)):
+    if any(p.axes != v.axes for p, v in zip(carried(loop), next_values(loop), strict=True)):
         return None
     written = {store.attrs["tensor"] for store in stores_in(loop) if "tensor" in store.attrs}
     if any(node.op == "load" and node.attrs["tensor"] in written for node in nodes):
