@@ -435,6 +435,33 @@ def polyphase_filter(sound, filters):
     return kg.sum(sound.get(clip, t * 4 // 5 + tap - 9, fill=0) * filters[t * 4 % 5, tap], over=tap).order(clip, t)
 
 
+@case(whole(6, 36), whole(6) + 9, reaches=["several rounds at a time"])
+def leaves_an_unrolled_loop(sizes, orders):
+    (book,) = kg.axes(1)
+    left, taken = orders[book], kg.zeros(sizes.shape, kg.f32)
+    for level in range(sizes.shape[1]):
+        left -= kg.abs(sizes[book, level])
+        if left <= 0:
+            break
+        taken[book, level] = left
+    return taken, left.order(book)
+
+
+@case(whole(7, 6, 5), reaches=["way: grid, unrolled"])
+def votes_of_cells(cells):
+    (cell, i, j), way = kg.axes(3), kg.arange(9)
+    return kg.sum(kg.maximum(2 - kg.abs(cells[cell, i, j] * 3 - way), 0), over=(i, j)).order(cell, way)
+
+
+@case(whole(9, 10, 3, 3, most=1), whole(9, 3), reaches=["runs inside one dispatch"])
+def markov_chains(moves, start):
+    chain, state, before = kg.axes(3)
+    held = start[chain, state]
+    for step in range(moves.shape[1]):
+        held = kg.sum(held.at(state, before) * moves[chain, step, before, state], over=before)
+    return held.order(chain, state)
+
+
 def outcome(function, arguments, device):
     copies = [argument.copy() if isinstance(argument, np.ndarray) else argument for argument in arguments]
     with device:

@@ -1,7 +1,7 @@
 """Schedules for resampling, where an address takes much arithmetic and is the same for every channel.
 
 Neighbouring threads take neighbouring outputs, and each takes its output in several channels. So it works out each
-address, and each weight, once for them all.
+address, and each weight, once for them all. With no channels, it still takes all of an output's taps by itself.
 """
 
 from kgen.compiler.planning.dataflow import cone
@@ -43,12 +43,14 @@ def gather_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
     outputs = [dim for dim in wide if dim.axes[0] in addressed]
     channels = [dim for dim in wide if dim not in outputs]
     is_long = most_points(axis for dim in dims.inner for axis in dim.axes) > _MOST_TAPS
-    if len(outputs) != 1 or len(channels) != 1 or (is_long and len(dims.inner) > 1):
+    if len(outputs) != 1 or len(channels) > 1 or (is_long and (len(dims.inner) > 1 or not channels)):
         return []
     count = snug_bits(outputs[0].points, most_thread_bits(state))
     word = registers(max(map(word_bits, stage.statements)))
     taps = {dim: registers(_LOOPED_TAP_BITS if is_long else bits_for(dim.points)) for dim in dims.inner}
     tiles = {outputs[0]: (*word, *range(count))} | taps
+    if not channels:
+        return [Schedule(dims, 1 << count, tiles)] if taps else []
     most = min(bits_for(channels[0].points), most_register_bits(stage) - len(word))
     held = dict.fromkeys(min(bits, most) for bits in _CHANNEL_BITS if most > 0)
     return [Schedule(dims, 1 << count, tiles | {channels[0]: registers(bits)}) for bits in held]

@@ -20,20 +20,23 @@ _MOST_OUTPUTS = 16
 """For one thread. More put the stores of neighbouring threads too far apart."""
 _MOST_TERMS = 4
 """The longest axis of a reduction that is unrolled within a record."""
+_LONGEST_LOOP = 256
+"""The most terms that a thread adds up alone. More are better shared among threads."""
 
 
 def record_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
     """The schedules with a record for each thread, the longest record first.
 
-    There are none unless the stage is a large map, and the innermost axes of what it stores are short. A map may have
-    reductions of a few terms, as the product of two small matrices does.
+    There are none unless the innermost axes of what a large stage stores are short. The stage may have reductions.
+    Short ones are unrolled, as in the product of two small matrices, and a thread loops along the others.
     """
     loops = [node for node in stage.nodes if node.op in HEAVY or node.block]
     inner = all_axes(stage.nodes).union(*map(bound_axes, loops)) - stage.grid
     is_map = all(node.op == "reduce" and not spans(node) for node in loops) and not stage.sampled
     if not (state.is_large and is_map) or stage.held or stage.window or stage.ragged or stage.singles:
         return []
-    if not all(_is_literal(axis) and most_points([axis]) <= _MOST_TERMS for axis in inner):
+    short = frozenset(axis for axis in inner if _is_literal(axis) and most_points([axis]) <= _MOST_TERMS)
+    if state.points(inner - short) > _LONGEST_LOOP:
         return []
     schedules: list[Schedule] = []
     record: list[Axis] = []
@@ -41,7 +44,7 @@ def record_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
         record.append(axis)
         if not _is_literal(axis) or most_points(record) > _MOST_OUTPUTS:
             break
-        held = inner.union(record)
+        held = short.union(record)
         widest = max(sum(bits_for(most_points([each])) for each in node.axes & held) for node in stage.nodes)
         spare_bits = most_register_bits(stage) - widest
         if 1 << widest <= _MOST_OUTPUTS * _MOST_TERMS and _is_permuted(stage, record):
