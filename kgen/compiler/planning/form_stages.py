@@ -231,6 +231,8 @@ def _merge(state: PlanningState, statements: list[Node]) -> Stage | None:
     own_grids = [space - inner for space, inner in zip(spaces, inners, strict=True)]
     grid = frozenset.intersection(*spaces) - frozenset[Axis]().union(*inners)
     if len(statements) > 1:
+        if window and not window.axes <= grid:
+            return None  # Each workgroup takes one window.
         # The stores that go beyond the grid run in one inner loop, so they must agree on its axes and its spans.
         beyond_grid = {
             (space - grid, tuple(span for span in spans(store) if span is not window))
