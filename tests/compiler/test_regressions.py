@@ -426,3 +426,30 @@ def test_a_reduction_in_an_inlined_tensor_keeps_off_the_threads_of_its_reader(si
             kernel = kg.kernel(changes)
             np.testing.assert_array_equal(kernel(logits), expected)
         assert len(list(last_plan(kernel).dispatches())) == 1
+
+
+def test_a_bad_index_is_found_behind_a_tensor_that_nothing_reads(simulator):
+    @kg.kernel
+    def forgets(table, ids):
+        (i,) = kg.axes(1)
+        table[ids[i]].order(i)
+        return ids[i].order(i)
+
+    np.testing.assert_array_equal(forgets(ramp(5), np.int32([4, 0])), [4, 0])
+    with pytest.raises(kg.BoundsError, match="table"):
+        forgets(ramp(5), np.int32([4, 5]))
+
+
+def test_a_result_with_no_window_does_not_join_the_parts_of_a_scan(simulator):
+    def shifted_fold(x, terms):
+        row, k, i = kg.axes(3)
+        total = kg.sum(x[row, k], over=k)
+        pairs = terms[row, i] + total, 1
+        folded = kg.reduce(lambda a, b: (a[0] + b[0], a[1] * b[1]), pairs, i, (0, 1))[0]
+        return folded.order(row), total.order(row)
+
+    x, terms = ramp(36, 2, dtype=np.int32), ramp(36, 9, dtype=np.int32)
+    with as_if_large(dataclasses.replace(SMALL_SIZES, row_window=(2, 8))):
+        folded, total = kg.kernel(shifted_fold)(x, terms)
+    np.testing.assert_array_equal(total, x.sum(1))
+    np.testing.assert_array_equal(folded, terms.sum(1) + 9 * x.sum(1))

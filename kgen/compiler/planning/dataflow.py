@@ -6,12 +6,12 @@ the surface has the `relu`, the `+`, the load of `bias` and the `sum`. The cone 
 and `b`.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 
 from kgen.ir import index
 from kgen.ir.index import Expr
 from kgen.ir.nodes import Axis, Block, Node, all_axes, contents, walk
-from kgen.ir.tensor import LOOPS, axes_of, bound_axes, carried, indices
+from kgen.ir.tensor import LOOPS, axes_of, bound_axes, carried, has_effect, indices
 from kgen.ir.types import i32
 
 HEAVY = frozenset({"reduce", "scan", "range", "tiles", "while"})
@@ -50,6 +50,16 @@ def cone(roots: Iterable[Node], enter: Callable[[Node], bool] = lambda _: True) 
 def surface(roots: Iterable[Node]) -> list[Node]:
     """The cone of `roots` up to the first heavy nodes and samples, which are listed but not entered."""
     return cone(roots, lambda node: node.op not in HEAVY and node.op != "sample")
+
+
+def used_only_by(effects: Collection[Node], body: Block) -> dict[Node, set[Node]]:
+    """For each of some `effects`, the nodes that it is computed from, and that no other effect or loop of `body` is."""
+    if not effects:
+        return {}
+    roots = [node for node in walk(body) if has_effect(node) and node not in effects]
+    roots += (value for node in walk(body) if node.block for value in (*node.args, *node.block.results))
+    used = set(cone(roots, lambda node: node.block is None))
+    return {effect: set(cone([effect], lambda node: node not in used)) - used for effect in effects}
 
 
 def steering(nodes: Iterable[Node]) -> set[Node]:

@@ -1,6 +1,6 @@
 """Saves trips through memory, by removing loads of what was just stored, and stores that nothing reads."""
 
-from kgen.compiler.planning.dataflow import host_blocks, position, replace, stores_in
+from kgen.compiler.planning.dataflow import host_blocks, position, replace, stores_in, used_only_by
 from kgen.compiler.planning.disjoint import is_injective
 from kgen.compiler.planning.state import PlanningState
 from kgen.ir.nodes import Block, Node, remove_dead, walk
@@ -69,4 +69,9 @@ def remove_unused(state: PlanningState) -> None:
             tensor in read or "fault" in node.attrs or not state.placement[node.attrs["tensor"]].made
         )
 
-    remove_dead(state.body, matters)
+    # A bad index must be found even if only such a store uses what it loads.
+    unread = {node for node in walk(state.body) if node.op == "store" and not matters(node)}
+    checking = {
+        store for store, own in used_only_by(unread, state.body).items() if any("fault" in n.attrs for n in own)
+    }
+    remove_dead(state.body, lambda node: matters(node) or node in checking)

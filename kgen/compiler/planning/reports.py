@@ -2,7 +2,7 @@
 
 import string
 
-from kgen.compiler.planning.dataflow import cone
+from kgen.compiler.planning.dataflow import used_only_by
 from kgen.compiler.planning.intervals import ANYTHING, Interval, Intervals
 from kgen.compiler.planning.state import Placement, PlanningState
 from kgen.compiler.planning.writer import Writer
@@ -10,7 +10,7 @@ from kgen.ir.index import Expr, at_most
 from kgen.ir.nodes import Block, Node, in_order, walk
 from kgen.ir.plan import FLAG, Fault
 from kgen.ir.reports import MOST_WORDS, Report, bounds_template
-from kgen.ir.tensor import Tensor, checked_where, fill_of, has_effect, shown_values
+from kgen.ir.tensor import Tensor, checked_where, fill_of, shown_values
 from kgen.ir.types import i32, u32
 from kgen.source import is_library_file
 
@@ -30,16 +30,7 @@ def _needless_checks(body: Block) -> set[Node]:
     """The checks of positions that cannot fail, unless one is the only user of a load that can."""
     checks = (node for node in walk(body) if node.op == "report" and node.attrs["kind"] == "bounds")
     needless = {check for check in checks if _never_holds(check.args[0])}
-    if not needless:
-        return needless
-    roots = [node for node in walk(body) if has_effect(node) and node not in needless]
-    roots += (value for node in walk(body) if node.block for value in (*node.args, *node.block.results))
-    used = set(cone(roots, lambda node: node.block is None))
-
-    def keeps_a_load_alive(check: Node) -> bool:
-        return any(_can_fail(node) for node in cone([check], lambda node: node not in used) if node not in used)
-
-    return {check for check in needless if not keeps_a_load_alive(check)}
+    return {check for check, own in used_only_by(needless, body).items() if not any(map(_can_fail, own))}
 
 
 def _can_fail(node: Node) -> bool:
