@@ -268,14 +268,23 @@ def _identified_flags(tokens: list[Token]) -> set[str]:
 
 
 def _compares_types(tokens: list[Token]) -> bool:
-    """Whether `type(...)` is followed at once by `int`, and its argument is an extent or a local variable."""
+    """Whether `type(...)` is compared at once with `int`, and its argument is an extent or a local variable."""
     reads_shapes = any(token.kind == "attribute" and token.value == "shape" for token in tokens)
     for position, token in enumerate(tokens):
         if token.loads_global("type"):
             argument = list(itertools.takewhile(lambda each: each.kind != "call", tokens[position + 1 :]))
             is_local = len(argument) == 1 and reads_shapes
             is_extent = any(each.kind == "attribute" and each.value in ("shape", "size") for each in argument)
-            after_call = position + len(argument) + 2
-            if (is_local or is_extent) and any(each.loads_global("int") for each in tokens[after_call:][:2]):
+            before, after = tokens[max(position - 3, 0) : position], tokens[position + len(argument) + 2 :][:3]
+            is_right_operand = after[0].kind in ("is", "compare")
+            if (is_local or is_extent) and _names_int(before if is_right_operand else after):
                 return True
     return False
+
+
+def _names_int(tokens: list[Token]) -> bool:
+    """Whether a few tokens have `int`, its name as text, or the `type` of an integer."""
+    constants = [token.value for token in tokens if token.kind == "const"]
+    if any(token.loads_global("type") for token in tokens) and any(type(each) is int for each in constants):
+        return True
+    return any(token.loads_global("int") for token in tokens) or any(each == "int" for each in constants)

@@ -238,3 +238,17 @@ def test_changes_that_no_later_call_can_tell_are_exported(function, tmp_path):
     for n in range(1, 4):
         wanted = function(state, kg.asarray(noise(n)), n)
         np.testing.assert_allclose(program(noise(n), n), wanted, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * (2.0 if type(x.shape[0]) == type(1) else 3.0),  # noqa: E721, UP003
+        lambda x: x * (2.0 if type(1) is type(x.shape[0]) else 3.0),  # noqa: UP003
+        lambda x: x * (2.0 if int is type(x.shape[0]) else 3.0),
+        lambda x: x * (2.0 if type(x.shape[0]).__name__ == "int" else 3.0),
+    ],
+)
+def test_a_branch_on_the_type_of_a_named_extent_is_refused_however_it_is_spelled(function):
+    with pytest.raises(kg.CompileError, match="isinstance"):
+        kg.compile(function, "f32[N]")
