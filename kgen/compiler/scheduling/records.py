@@ -49,7 +49,9 @@ def record_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
         spare_bits = most_register_bits(stage) - widest
         if 1 << widest <= _MOST_OUTPUTS * _MOST_TERMS and _is_permuted(stage, record):
             spare_bits = max(spare_bits, 0)
-        runs = (VECTOR_BITS, 0) if most_points(record) << VECTOR_BITS <= _MOST_OUTPUTS else (0,)
+        # Beside a loop, four records spill on Intel's cards, although their pressure is counted as low.
+        takes_four = short == inner and most_points(record) << VECTOR_BITS <= _MOST_OUTPUTS
+        runs = (VECTOR_BITS, 0) if takes_four else (0,)
         if most_points([axis]) > 1 and state.points(stage.grid - set(record)) > 1:
             schedules[:0] = [_schedule(state, stage, held, bits) for bits in runs if bits <= spare_bits]
     return schedules
