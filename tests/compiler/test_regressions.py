@@ -453,3 +453,18 @@ def test_a_result_with_no_window_does_not_join_the_parts_of_a_scan(simulator):
         folded, total = kg.kernel(shifted_fold)(x, terms)
     np.testing.assert_array_equal(total, x.sum(1))
     np.testing.assert_array_equal(folded, terms.sum(1) + 9 * x.sum(1))
+
+
+def test_an_update_in_place_reads_nothing_past_its_window(simulator):
+    def raises_and_scans(x, steps):
+        row, i = kg.axes(2)
+        running = kg.cumsum(steps[row, i], over=i).astype(kg.u8).order(row, i)
+        x[row, i + 4] += 1
+        return running
+
+    for position in range(6):
+        x, steps = ramp(2, 132, dtype=np.int32), ramp(2, 128, dtype=np.uint8)
+        expected = x + (np.arange(132) >= 4)
+        with as_if_large(SMALL_SIZES), steered(simulator, choose=lambda found, n=position: n % len(found)):
+            np.testing.assert_array_equal(kg.kernel(raises_and_scans)(x, steps), steps.cumsum(1) % 256)
+        np.testing.assert_array_equal(x, expected)

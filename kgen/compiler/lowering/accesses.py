@@ -123,6 +123,9 @@ def fetch(context: Context, load: Node, frame: Frame) -> tuple[list[Fetched], li
         if where and all(any(axis in index.axes for index in indices(load)) for axis in where.axes):
             # Where the mask fails, the element is not even read, since another thread may be writing it.
             in_range = list(map(both, in_range, _live(context, where, dims, frame)))
+        if context.stage.window and tensor in context.stage.writes:
+            # A position past the end of the window is another workgroup's, which may be writing its element.
+            exists = list(map(both, exists, _live(context, None, dims, frame)))
         guards = list(map(both, exists, in_range))
         known = context.buffers.fetch(tensor, addresses, guards, load, _sharers(context, load)), in_range
         context.emitter.remember(key, known)
