@@ -1,5 +1,6 @@
 """The `device` fixture: a test that takes it runs on the oracle, wgpu and Vulkan, plain and under both profiles."""
 
+import gc
 import re
 import signal
 import sys
@@ -83,3 +84,12 @@ def on_the_oracle():
     """For what no device has a part in."""
     with kg.device("cpu"):
         yield
+
+
+@pytest.fixture
+def no_gc_callbacks():
+    """For tests of real signals. Hypothesis has such a callback, and Python drops what a handler raises inside one."""
+    callbacks = gc.callbacks.copy()
+    gc.callbacks.clear()
+    yield
+    gc.callbacks.extend(callbacks)

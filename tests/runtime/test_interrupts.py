@@ -238,7 +238,7 @@ def test_training(api):
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs POSIX timers")
 @every_api
-def test_real_signals(api):
+def test_real_signals(api, no_gc_callbacks):
     def handler(*_):
         raise Timeout
 

@@ -308,7 +308,7 @@ def stall(backend, patch):
 
 
 @every_driver
-def test_no_wait_outlasts_its_deadline_or_ctrl_c(api, own_backend):
+def test_no_wait_outlasts_its_deadline_or_ctrl_c(api, own_backend, no_gc_callbacks):
     with from_backend(own_backend(api), pooled=True) as device:
         x = plus_one(kg.asarray([1]))
         device.synchronize()
