@@ -22,6 +22,8 @@ FAULT_BASE = "<faults>"
 
 MAX_ELEMENTS = 2**31 - 2**21
 """The most elements in a buffer or along an axis: indices are i32, and the last tile may overhang."""
+MOST_SHIFT = 2**31 - MAX_ELEMENTS
+"""A position along an axis, plus at most this much, cannot overflow."""
 
 
 @dataclass(frozen=True, slots=True)

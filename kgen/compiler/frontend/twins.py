@@ -8,13 +8,11 @@ from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from kgen.ir.nodes import Node
-from kgen.ir.plan import MAX_ELEMENTS
+from kgen.ir.plan import MOST_SHIFT
 from kgen.ir.pointwise import POINTWISE
 from kgen.ir.tensor import checked_where
 from kgen.ir.types import i32
 
-_MOST_SHIFT = 2**31 - MAX_ELEMENTS
-"""A position plus less than this cannot overflow."""
 _PURE = frozenset({*POINTWISE, "const", "index", "reduce", "load"})
 
 
@@ -70,7 +68,7 @@ def cyclic_shift(dividend: Node, period: int) -> CyclicShift | None:
         node, reach = node.args[0], reach + abs(number)
     if node.op == "const":
         shift, reach = shift + node.attrs["value"], reach + abs(node.attrs["value"])
-    if node.type != i32 or node.op not in ("index", "const") or period <= 0 or reach >= _MOST_SHIFT:
+    if node.type != i32 or node.op not in ("index", "const") or period <= 0 or reach >= MOST_SHIFT:
         return None
     if node.op == "const":
         return CyclicShift(None, shift % period)

@@ -6,7 +6,7 @@ the surface has the `relu`, the `+`, the load of `bias` and the `sum`. The cone 
 and `b`.
 """
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 
 from kgen.ir import index
 from kgen.ir.index import Expr
@@ -16,6 +16,7 @@ from kgen.ir.types import i32
 
 HEAVY = frozenset({"reduce", "scan", "range", "tiles", "while"})
 """The heavy ops. Each becomes a loop in the shader, so it is costly to compute more than once."""
+Users = Mapping[Node, list[Node]]
 
 
 def inputs(node: Node) -> tuple[Node, ...]:
@@ -28,6 +29,15 @@ def inputs(node: Node) -> tuple[Node, ...]:
         used += inner.args + (inner.block.results if inner.block else ())
     defined = set(inside)
     return tuple(dict.fromkeys([*node.args, *(n for n in used if n not in defined)]))
+
+
+def users_of(block: Block) -> Users:
+    """For each node that a block uses, those of its own nodes that do."""
+    users: dict[Node, list[Node]] = {}
+    for node in block.nodes:
+        for operand in dict.fromkeys(inputs(node)):
+            users.setdefault(operand, []).append(node)
+    return users
 
 
 def cone(roots: Iterable[Node], enter: Callable[[Node], bool] = lambda _: True) -> list[Node]:

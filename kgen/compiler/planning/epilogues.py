@@ -5,7 +5,7 @@ in software. With a GELU fused after that, NVIDIA's compiler makes the whole pro
 dispatch adds a sixth at most.
 """
 
-from kgen.compiler.planning.dataflow import HEAVY, inputs, surface
+from kgen.compiler.planning.dataflow import HEAVY, Users, inputs, surface, users_of
 from kgen.compiler.planning.products import find_product
 from kgen.compiler.planning.state import PlanningState, is_storable
 from kgen.ir.nodes import Block, Node
@@ -16,10 +16,7 @@ def epilogue_inputs(state: PlanningState, block: Block) -> list[Node]:
     narrow = {unit.operand for unit in state.target.matrix_units if unit.is_opaque}
     if not narrow or not state.is_large:
         return []
-    users: dict[Node, set[Node]] = {}
-    for node in block.nodes:
-        for operand in inputs(node):
-            users.setdefault(operand, set()).add(node)
+    users = users_of(block)
     stored = surface(node for node in block.nodes if node.op == "store")
     reduced = set(surface(operand for node in block.nodes if node.op in HEAVY for operand in inputs(node)))
     totals = (node for node in stored if node in block.nodes and node not in reduced and is_storable(node.axes))
@@ -27,7 +24,7 @@ def epilogue_inputs(state: PlanningState, block: Block) -> list[Node]:
     return [cut for total in products if (cut := _cut(total, users))]
 
 
-def _cut(total: Node, users: dict[Node, set[Node]]) -> Node | None:
+def _cut(total: Node, users: Users) -> Node | None:
     """The value at which to cut: the product, or its cast if that is its only user.
 
     None if the value is only stored.

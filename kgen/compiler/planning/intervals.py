@@ -75,6 +75,12 @@ class Intervals:
         return Interval(Expr(int(max(min(low, 0), INT_MIN))), Expr(int(min(max(high, 0), INT_MAX))))
 
 
+def whole_axis(node: Node) -> Interval | None:
+    """The interval of the position along an axis that has an extent. None for any other node."""
+    extent = node.attrs["axis"].extent if node.op == "index" else None
+    return None if extent is None else Interval(Expr(0), extent - 1)
+
+
 def data_intervals() -> Intervals:
     """Intervals that hold whatever the data, and at positions past the end of an axis too.
 

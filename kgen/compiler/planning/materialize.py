@@ -18,12 +18,13 @@ from kgen.compiler.planning.dataflow import (
     steering,
     stores_in,
     surface,
+    users_of,
 )
 from kgen.compiler.planning.decisions import Topic, subject_of
 from kgen.compiler.planning.ownership import most_points
 from kgen.compiler.planning.products import find_product
 from kgen.compiler.planning.state import PlanningState, extent_of, is_storable
-from kgen.compiler.planning.stored_forms import narrow_stored, stored_order, users_of
+from kgen.compiler.planning.stored_forms import narrow_stored, stored_order
 from kgen.compiler.planning.writer import Writer
 from kgen.ir.nodes import Axis, Block, Node, all_axes, walk
 from kgen.ir.pointwise import POINTWISE

@@ -14,7 +14,7 @@ All but the first apply only to products on matrix units.
 from typing import NamedTuple
 
 from kgen.compiler.planning.dataflow import is_whole, position, surface
-from kgen.compiler.planning.intervals import ANYTHING, Interval, Intervals
+from kgen.compiler.planning.intervals import ANYTHING, Intervals, whole_axis
 from kgen.compiler.planning.products import Product, find_product, shortest_side
 from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.planning.strides import contiguous_axis, memory_order
@@ -168,7 +168,7 @@ def _along(load: Node, axis: Axis) -> _Packing | None:
     tensor, fill = load.attrs["tensor"], fill_of(load)
     fill = fill.args[0] if fill and fill.op == "cast" else fill
     places = [d for d, index in enumerate(indices(load)) if axis in index.axes]
-    ranges = list(map(Intervals(_whole_axis), indices(load)))
+    ranges = list(map(Intervals(whole_axis), indices(load)))
     if len(places) != 1 or ANYTHING in ranges or any(each.low.literal is None for each in ranges):
         return None
     extents = tuple(clamped(each.high - each.low + 1) for each in ranges)
@@ -176,12 +176,6 @@ def _along(load: Node, axis: Axis) -> _Packing | None:
         return None
     order = (*(d for d in range(len(ranges)) if d not in places), *places)
     return _Packing(tensor, order, tuple(each.low.constant for each in ranges), extents, fill)
-
-
-def _whole_axis(node: Node) -> Interval | None:
-    """The interval of the position along an axis that has an extent. None for any other node."""
-    extent = node.attrs["axis"].extent if node.op == "index" else None
-    return None if extent is None else Interval(Expr(0), extent - 1)
 
 
 class _Copier:

@@ -3,7 +3,7 @@
 import string
 
 from kgen.compiler.planning.dataflow import used_only_by
-from kgen.compiler.planning.intervals import ANYTHING, Interval, Intervals
+from kgen.compiler.planning.intervals import ANYTHING, Interval, Intervals, whole_axis
 from kgen.compiler.planning.state import Placement, PlanningState
 from kgen.compiler.planning.writer import Writer
 from kgen.ir.index import Expr, at_most
@@ -67,9 +67,7 @@ def _never_holds(condition: Node) -> bool:
 
 def _along_axis(node: Node) -> Interval | None:
     """The interval of the position along an axis. Nothing is assumed of a float, which devices may round otherwise."""
-    if node.op == "index" and (extent := node.attrs["axis"].extent) is not None:
-        return Interval(Expr(0), extent - 1)
-    return ANYTHING if node.op == "cast" and node.args[0].dtype.kind == "f" else None
+    return ANYTHING if node.op == "cast" and node.args[0].dtype.kind == "f" else whole_axis(node)
 
 
 def _add_fault(state: PlanningState, report: Node) -> int:

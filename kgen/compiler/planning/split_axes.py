@@ -15,12 +15,10 @@ from kgen.compiler.planning.state import PlanningState, extent_of
 from kgen.compiler.planning.writer import Writer
 from kgen.ir.index import Expr
 from kgen.ir.nodes import Axis, Node, all_axes, contents, walk
-from kgen.ir.plan import MAX_ELEMENTS
+from kgen.ir.plan import MOST_SHIFT
 from kgen.ir.types import i32
 
 _SPLIT = Topic("{} is split in two, to give a product a side", "{} is left whole")
-_MOST_OFFSET = 2**31 - MAX_ELEMENTS
-"""A position plus at most this much cannot overflow."""
 
 
 def split_axes(state: PlanningState) -> None:
@@ -40,7 +38,7 @@ def _division(node: Node) -> tuple[Axis, int, int] | None:
         return None
     (position, offset), divisor = offset_of(node.args[0]), host_value(node.args[1])
     period = divisor.literal if divisor else None
-    if position is None or position.op != "index" or not period or period < 2 or abs(offset) > _MOST_OFFSET:
+    if position is None or position.op != "index" or not period or period < 2 or abs(offset) > MOST_SHIFT:
         return None
     return position.attrs["axis"], offset, period
 

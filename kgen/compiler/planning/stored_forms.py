@@ -4,26 +4,13 @@ In `h = relu(sum(x * w) + bias).astype(f16)`, it is the sum that must not be com
 bytes, and a product that reads it can use matrix units with no work on each element. So `h` is what is stored.
 """
 
-from collections.abc import Mapping
-
-from kgen.compiler.planning.dataflow import HEAVY, cone, host_blocks, inputs, surface
+from kgen.compiler.planning.dataflow import HEAVY, Users, cone, host_blocks, inputs, surface, users_of
 from kgen.compiler.planning.products import find_product
 from kgen.compiler.planning.state import PlanningState, is_storable
 from kgen.compiler.planning.strides import contiguous_axis, memory_order
 from kgen.ir.nodes import Axis, Block, Node
 from kgen.ir.pointwise import POINTWISE
 from kgen.ir.tensor import bound_axes
-
-Users = Mapping[Node, list[Node]]
-
-
-def users_of(block: Block) -> Users:
-    """For each node that a block uses, those of its own nodes that do."""
-    users: dict[Node, list[Node]] = {}
-    for node in block.nodes:
-        for operand in dict.fromkeys(inputs(node)):
-            users.setdefault(operand, []).append(node)
-    return users
 
 
 def narrow_stored(state: PlanningState, chosen: set[Node]) -> set[Node]:
