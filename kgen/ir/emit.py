@@ -160,7 +160,9 @@ class Emitter:
 
     def load(self, buffer: Buffer, index: Node, guard: Node | None = None, role: str = "") -> Node:
         """An item of a buffer. Where `guard` is false, it is zero and memory is not touched."""
-        args = (index,) if guard is None else (index, guard)
+        if guard and guard.op == "const" and not guard.attrs["value"]:
+            return self.vector([self.const(0, buffer.element)] * buffer.width)
+        args = (index,) if guard is None or guard.op == "const" else (index, guard)
         return self.add("load", buffer.item, *args, role=role, buffer=buffer)
 
     def store(self, buffer: Buffer, index: Node, value: Node) -> None:

@@ -21,7 +21,7 @@ from kgen.compiler.planning.dataflow import (
 )
 from kgen.compiler.planning.decisions import Topic
 from kgen.compiler.planning.materialize import send_to_memory
-from kgen.compiler.planning.products import Product, find_product, shortest_side
+from kgen.compiler.planning.products import Product, find_contraction, find_product, shortest_side
 from kgen.compiler.planning.split_wide_statements import bindable_window
 from kgen.compiler.planning.state import PlanningState, extent_of, is_storable
 from kgen.compiler.planning.strides import memory_order, traffic
@@ -42,6 +42,11 @@ _GROUPS_A_UNIT = 2
 """The workgroups that each compute unit needs to be busy, in a product or in a reduction along rows."""
 _PRODUCT_TILE = 64
 """The side of the smallest tile at which a product runs well."""
+_REDUCED_TILE = 128
+"""The side of the tile at which a product runs best, if one of its sides is reduced."""
+_REDUCED_GROUPS_A_UNIT = 8
+"""With so many of those workgroups, which run two at a time, a compute unit idles for at most a quarter of the time."""
+_LONGEST_SIDE = 2**18
 _MOST_PARTIALS = 2**24
 """The most partial results of a split, so that they fit one binding on any device."""
 
@@ -83,6 +88,8 @@ def _first_guess(state: PlanningState, node: Node, length: int, outputs: int) ->
     """How to split a node that has `length` terms for each of its `outputs`."""
     if found := find_product(state, node):
         return _guess_for_product(state, found, length, outputs)
+    if _reduces_side_of_product(state, node):
+        return _guess_for_reduced_product(state, outputs)
     sizes, units = state.sizes, state.units
     moved = traffic(state, surface(node.args))
     is_along_rows = not moved or moved.most_common(1)[0][0] in bound_axes(node)
@@ -119,6 +126,23 @@ def _guess_for_product(state: PlanningState, found: Product, length: int, output
     return _Split(parts, shortest, longest, is_starved=groups <= enough_groups)
 
 
+def _reduces_side_of_product(state: PlanningState, node: Node) -> bool:
+    """Whether a reduction runs along the rows or the columns of a product, as `max(q @ k.T, over=j)` does."""
+    over = set(bound_axes(node))
+    products = filter(None, (find_contraction(state, inner) for inner in surface(node.args)))
+    return node.op == "reduce" and any(over <= found.rows or over <= found.columns for found in products)
+
+
+def _guess_for_reduced_product(state: PlanningState, outputs: int) -> _Split:
+    """How to split a reduction along one side of a product.
+
+    Unsplit, each workgroup takes a whole row of tiles. With few such rows, most of the device idles during the last.
+    """
+    groups = divide_up(outputs, _REDUCED_TILE)
+    parts = _REDUCED_GROUPS_A_UNIT * state.units // groups
+    return _Split(parts, _REDUCED_TILE, _LONGEST_SIDE, is_starved=parts > 0)
+
+
 def _slices_suffice(state: PlanningState, unit: MatrixUnit, length: int, outputs: int) -> bool:
     """Whether a product on matrix units is faster unsplit, with the subgroups of each workgroup sharing its sum."""
     side = max(math.isqrt(outputs // state.units), unit.c.rows)
@@ -146,7 +170,7 @@ def _window_length(state: PlanningState, node: Node) -> int | None:
     may_be_finer = is_starved and length // parts > shortest
     if may_be_finer and state.decisions.decide(_FINER, node, guess=_has_small_tiles(state, node, outputs)):
         parts *= _MORE_PARTS
-    if find_product(state, node):
+    if find_product(state, node) or _reduces_side_of_product(state, node):
         # Each part is a few long workgroups, so their number must match the compute units closely.
         window = divide_up(length, parts * shortest) * shortest
     else:
