@@ -107,7 +107,7 @@ class _UnfusingWatcher(Watcher):
 
 
 def _record(recorder: Recorder, state: ReachableState, function: Callable[..., Any], args: list[Any]) -> _Run:
-    recorder.state, recorder.watcher, recorder.calls, recorder.is_open = state, _UnfusingWatcher(state), [], True
+    recorder.restart(state, _UnfusingWatcher(state))
     results = trees.leaves_of(recorder.run(function, args, {}))
     arguments = [recorder.view_of(arg).buffer for arg in args if isinstance(arg, Array)]
     return _Run(arguments, recorder.calls, [recorder.view_of(x) for x in results if isinstance(x, Array)])

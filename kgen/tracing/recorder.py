@@ -107,6 +107,11 @@ class Recorder(Tracer):
                 call_with(tracer, self, deferred.launch_all)
             self.is_open = False
 
+    def restart(self, state: ReachableState, watcher: Watcher) -> None:
+        """Begins the recording of another call, with no calls so far. The buffers of the earlier ones stay known."""
+        self.state, self.watcher = state, watcher
+        self.calls, self.is_open = [], True
+
     def _raise_caught_refusal(self) -> None:
         """Raises a refusal that the user's code caught, since that code then went a way that a plain call would not."""
         for error in self.scope.refusals:
