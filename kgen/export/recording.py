@@ -66,6 +66,12 @@ class _ExportRecorder(Recorder):
             self.scope.refuse(CompileError("a bundle has no default stream, and would repeat one draw", remedy=remedy))
         return produce()
 
+    def note_access(self, holder: Any, key: str | int, is_store: bool = False) -> None:
+        if isinstance(holder, Leaf) and not holder.is_whole:
+            # An untracked array gets its leaf as its grad is first set, so a new leaf may belong to an old array.
+            self.state.watch("an array's grad", holder, key, PathUse.READ)
+        super().note_access(holder, key, is_store)
+
     def device_of(self, names: Sequence[str], args: Sequence[Any]) -> Device:
         if len(self.calls) >= _MOST_CALLS:
             raise CompileError(f"{self.name} calls more than {_MOST_CALLS} kernels", remedy="Loop inside a kernel.")

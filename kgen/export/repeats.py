@@ -14,6 +14,7 @@ from kgen.arrays.array import Array
 from kgen.arrays.autograd.backward import Leaf
 from kgen.arrays.storage import Storage
 from kgen.errors import CompileError
+from kgen.export.stale_gradients import GradientChange, fills_with_zeros, first_used, gradient_changes, zeroed_by
 from kgen.interrupts import is_from_signal_handler
 from kgen.ir.graph import Buffer, Call, Operand, View
 from kgen.runtime.symbolic import same_shape
@@ -25,10 +26,15 @@ from kgen.tracing.recorder import Recorder
 from kgen.tracing.scalars import SymbolicExtent, SymbolicNumber
 from kgen.tracing.watcher import Watcher
 
+_CHANGES_A_GRADIENT = "it changes an array's grad"
+
 
 def cause_to_differ(state: ReachableState) -> str | None:
     """Says why a function's next call might not be like the one that was just recorded, or gives None."""
-    return _first_change(state, is_same) or next(iter(state.unwatchable), None)
+    if cause := _first_change(state, is_same) or next(iter(state.unwatchable), None):
+        return cause
+    gradients = (place for place in state.places.values() if isinstance(place.holder, Leaf))
+    return _CHANGES_A_GRADIENT if any(place.now() is not place.before for place in gradients) else None
 
 
 def check_repeats(
@@ -51,12 +57,18 @@ def check_repeats(
         recorder.scope.is_open = False
         for state in reversed(states):
             state.undo()
-    if change or not _compute_the_same(recorder, first, second):
+    if name := _carried_gradient(recorder, first, second):
+        message = f"{recorder.name} differs from call to call: it uses what an earlier call left in {name}"
+        remedy = "Call zero_grad(), or set that grad to None, at the start of the function."
+        raise CompileError(message, remedy=remedy)
+    # To add to a gradient of zeros takes other calls than to make the gradient, but gives the same.
+    may_differ = cause == _CHANGES_A_GRADIENT and _zeroes_a_gradient(first, second)
+    if change or not (may_differ or _compute_the_same(recorder, first, second)):
         raise CompileError(f"{recorder.name} differs from call to call: {change or cause}", remedy=remedy)
 
 
 def _first_change(state: ReachableState, is_equal: Callable[[Any, Any], bool]) -> str | None:
-    """Names a change that the function made to what it can read. Gradients and histories are no part of a bundle."""
+    """Names a change that the function made to what it can read. Gradients and histories do not count."""
     for place in state.places.values():
         is_read = PathUse.READ in place.use and not isinstance(place.holder, Leaf | Storage)
         if is_read and not is_equal(place.now(), place.before):
@@ -95,6 +107,7 @@ class _Run(NamedTuple):
     arguments: list[Buffer]
     calls: list[Call]
     results: list[View]
+    gradients: list[GradientChange]
 
 
 class _UnfusingWatcher(Watcher):
@@ -108,9 +121,28 @@ class _UnfusingWatcher(Watcher):
 
 def _record(recorder: Recorder, state: ReachableState, function: Callable[..., Any], args: list[Any]) -> _Run:
     recorder.restart(state, _UnfusingWatcher(state))
-    results = trees.leaves_of(recorder.run(function, args, {}))
+    returned = trees.leaves_of(recorder.run(function, args, {}))
     arguments = [recorder.view_of(arg).buffer for arg in args if isinstance(arg, Array)]
-    return _Run(arguments, recorder.calls, [recorder.view_of(x) for x in results if isinstance(x, Array)])
+    results = [recorder.view_of(x) for x in returned if isinstance(x, Array)]
+    return _Run(arguments, recorder.calls, results, gradient_changes(recorder))
+
+
+def _carried_gradient(recorder: Recorder, first: _Run, second: _Run) -> str | None:
+    """Names a stale gradient whose content a run's results, arguments or state depend on, or gives None."""
+    unzeroed = recorder.made.keys() - zeroed_by(first.calls)
+    found = {before: name for name, before, _ in first.gradients if before}
+    left = {after: name for name, _, after in first.gradients if after and after in unzeroed}
+    state = [buffer for buffer in recorder.existing.values() if buffer not in found]
+    for run, stale in (first, found), (second, left):
+        if name := first_used(stale, run.calls, [*(view.buffer for view in run.results), *run.arguments, *state]):
+            return name
+    return None
+
+
+def _zeroes_a_gradient(first: _Run, second: _Run) -> bool:
+    """Whether some gradient that the runs made is filled with zeros at any time."""
+    gradients = {change.after for change in first.gradients + second.gradients}
+    return any(fills_with_zeros(call) and call.updates[0] in gradients for call in first.calls + second.calls)
 
 
 def _compute_the_same(recorder: Recorder, first: _Run, second: _Run) -> bool:
