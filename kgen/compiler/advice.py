@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from kgen.compiler.lowering.dispatch import Lowered
-from kgen.compiler.planning.dataflow import cone, is_part_of_axis, surface
+from kgen.compiler.planning.dataflow import depends_on_data, is_part_of_axis, surface
 from kgen.compiler.planning.decisions import Question, subject_of
 from kgen.compiler.planning.products import Product, find_product, shortest_side
 from kgen.compiler.planning.state import PlanningState, space_of
@@ -163,5 +163,4 @@ def _direct_axes(node: Node) -> frozenset[Axis]:
     """The axes along which a load of data moves by a formula, and not by a loaded index."""
     if node.op != "load" or node.dtype.kind != "f":
         return frozenset()
-    formulas = (index for index in indices(node) if all(part.op != "load" for part in cone([index])))
-    return all_axes(formulas)
+    return all_axes(index for index in indices(node) if not depends_on_data([index]))

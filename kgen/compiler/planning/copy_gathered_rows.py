@@ -6,7 +6,7 @@ Here each lane of a subgroup loads from a different cache line of the row `belie
 loads several times as fast as device memory does.
 """
 
-from kgen.compiler.planning.dataflow import cone, stores_in
+from kgen.compiler.planning.dataflow import is_indirect, stores_in
 from kgen.compiler.planning.decisions import Topic
 from kgen.compiler.planning.join_phases import WORD_BYTES
 from kgen.compiler.planning.state import PlanningState
@@ -56,5 +56,4 @@ def _rows_of(state: PlanningState, load: Node) -> tuple[Axis, ...]:
     is_short = state.sizes.shared_row <= length <= state.target.limits.shared_bytes // WORD_BYTES
     if not (is_short and tensor.dtype.itemsize == WORD_BYTES and state.points(rows) >= state.units):
         return ()
-    is_data = any(node.op == "load" for node in cone(indices(load)))
-    return tuple(rows) if is_data and state.points(load.axes.difference(rows)) >= length else ()
+    return tuple(rows) if is_indirect(load) and state.points(load.axes.difference(rows)) >= length else ()

@@ -62,6 +62,16 @@ def surface(roots: Iterable[Node]) -> list[Node]:
     return cone(roots, lambda node: node.op not in HEAVY and node.op != "sample")
 
 
+def depends_on_data(values: Iterable[Node]) -> bool:
+    """Whether any of the values is computed from a load."""
+    return any(node.op == "load" for node in cone(values))
+
+
+def is_indirect(access: Node) -> bool:
+    """Whether the position of a load or store comes from data, which makes it a gather or a scatter."""
+    return depends_on_data(indices(access))
+
+
 def used_only_by(effects: Collection[Node], body: Block) -> dict[Node, set[Node]]:
     """For each of some `effects`, the nodes that it is computed from, and that no other effect or loop of `body` is."""
     if not effects:

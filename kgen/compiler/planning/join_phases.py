@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from kgen.compiler.planning.dataflow import HEAVY, cone
+from kgen.compiler.planning.dataflow import HEAVY, is_indirect
 from kgen.compiler.planning.decisions import Topic
 from kgen.compiler.planning.stages import Repeated, Stage, spare_bindings
 from kgen.compiler.planning.state import Placement, PlanningState
@@ -157,7 +157,7 @@ def _is_chosen(state: PlanningState, accesses: Sequence[Node]) -> bool:
     """
     stores = [node for node in accesses if node.op == "store"]
     moved = [node for node in accesses if node.op == "store" or state.is_scratch(node.attrs["tensor"])]
-    is_scattered = any(node.op == "load" for access in moved for node in cone(indices(access)))
+    is_scattered = any(map(is_indirect, moved))
     is_interleaved = len(stores) > len({store.attrs["tensor"] for store in stores})
     name = f"`{stores[0].attrs['tensor'].name.partition('#')[0]}`"
     return state.decisions.decide(_JOINS, stores[0], is_scattered or is_interleaved, name)

@@ -6,7 +6,7 @@ it can hold that row, and the tensor needs no buffer.
 
 import math
 
-from kgen.compiler.planning.dataflow import cone, is_whole, position, stores_in
+from kgen.compiler.planning.dataflow import is_indirect, is_whole, position, stores_in
 from kgen.compiler.planning.decisions import Topic
 from kgen.compiler.planning.enclosures import Enclosure, enclosures
 from kgen.compiler.planning.ownership import is_busy_enough
@@ -59,7 +59,7 @@ def _stage_results(state: PlanningState) -> None:
     for result in [tensor for tensor in state.made if tensor in state.returned and state.is_large]:
         accesses = [node for node in walk(state.body) if node.attrs.get("tensor") is result]
         stores = (node for node in accesses if node.op == "store" and node in state.body.nodes)
-        scatters = list(filter(_is_scatter, stores))
+        scatters = list(filter(is_indirect, stores))
         if len(scatters) < 2 or not _is_fill(accesses[0]) or result.dtype == i64 or any(map(takes_turns, scatters)):
             continue
         bare = _bare_axes(accesses)
@@ -80,11 +80,6 @@ def _is_shared_out(tensor: Tensor, owners: list[Axis | None]) -> bool:
     return 0 < len(owned) == len(dict(owned)) and all(axis.extent == extent for axis, extent in owned)
 
 
-def _is_scatter(store: Node) -> bool:
-    """Whether the position of a store depends on a load."""
-    return any(node.op == "load" for node in cone(indices(store)))
-
-
 def _is_used_as_array(state: PlanningState, tensor: Tensor, accesses: list[Node]) -> bool:
     """Whether a tensor is loaded, and is stored to in a loop or at positions that are data.
 
@@ -93,7 +88,7 @@ def _is_used_as_array(state: PlanningState, tensor: Tensor, accesses: list[Node]
     stores = [node for node in accesses if node.op == "store"]
     if tensor.dtype == i64 or len(stores) == len(accesses) or any(map(takes_turns, stores)):
         return False
-    return any(map(_is_scatter, stores)) or not set(stores) <= set(state.body.nodes)
+    return any(map(is_indirect, stores)) or not set(stores) <= set(state.body.nodes)
 
 
 def _is_fill(access: Node) -> bool:
