@@ -2,6 +2,8 @@
 
 `.at` copies all that lies behind a value. In a Python loop, each round copies the copies of the round before, and their
 number would grow exponentially. But a 3 by 3 matrix has only nine cyclic shifts, so most of the copies are twins.
+
+`share_equal_nodes` would merge them too, but only once the body is finished and the copies have been made.
 """
 
 from collections.abc import Callable, Hashable
@@ -38,6 +40,7 @@ class Twins:
         return numbers[root]
 
     def _formula(self, node: Node) -> Hashable:
+        """The key that twins share. The node's arguments must have their numbers."""
         if not _is_pure(node):
             return node
         details = repr(node.attrs["value"]) if node.op == "const" else tuple(node.attrs.values())

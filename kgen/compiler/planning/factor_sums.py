@@ -6,15 +6,13 @@ differently, as any float sum may. Sums that gain nothing are left as they are.
 
 import functools
 
-from kgen.compiler.planning.products import find_product
+from kgen.compiler.planning.products import MOST_FACTORS, find_product
 from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.planning.writer import Writer
 from kgen.ir.nodes import Axis, Node, remove_dead, walk
 from kgen.ir.tensor import has_effect, spans
 from kgen.ir.types import boolean, f16, f32, i32
 
-_MOST_FACTORS = 16
-"""The most factors that a term is taken apart into. Repeated squaring would otherwise double them at each level."""
 _SPLIT_DEPTH = 2
 """How many levels of `+` and `-` in a term are split, which gives at most four sums."""
 
@@ -77,7 +75,7 @@ def _factors(term: Node, over: frozenset[Axis]) -> tuple[list[Node], list[tuple[
     pending = [term]
     while pending:
         node = pending.pop()
-        has_room = len(inner) + len(outer) + len(pending) < _MOST_FACTORS
+        has_room = len(inner) + len(outer) + len(pending) < MOST_FACTORS
         if over.isdisjoint(node.axes):
             outer.append(("mul", node))
         elif node.op == "mul" and has_room:

@@ -45,7 +45,7 @@ class Product:
 
 
 _TILED_TYPES = (f32, i32, u32)
-_MOST_FACTORS = 16
+MOST_FACTORS = 16
 """The most factors that a term is taken apart into. Repeated squaring would otherwise double them at each level."""
 _MOST_JOINS = 8
 """The most ops that may combine the two sides of a reduction of pairs."""
@@ -154,7 +154,7 @@ def _factorise(term: Node, over: frozenset[Axis], row: Axis, column: Axis) -> Pr
         node = pending.pop()
         if not {row, column} <= node.axes:
             factors.append(node)
-        elif node.op == "mul" and len(factors) + len(pending) < _MOST_FACTORS:
+        elif node.op == "mul" and len(factors) + len(pending) < MOST_FACTORS:
             pending += node.args[::-1]
         else:
             return None

@@ -6,6 +6,7 @@ columns. A transposed convolution, whose filters are read at `y % 2`, gains its 
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from kgen.compiler.planning.copying import offset_of
 from kgen.compiler.planning.dataflow import cone, host_value, refresh_axes
@@ -21,13 +22,20 @@ from kgen.ir.types import i32
 _SPLIT = Topic("{} is split in two, to give a product a side", "{} is left whole")
 
 
+class _Gain(NamedTuple):
+    """What a split of one axis by `period` would gain: a side of the product grows `growth` times as long."""
+
+    period: int
+    growth: int
+
+
 def split_axes(state: PlanningState) -> None:
     """Splits such axes. It must run after `check_bounds`, and before the passes that act on products."""
     if not state.is_large:
         return
     for total in [node for node in state.body.nodes if is_sum_of_products(state, node)]:
-        for axis, (period, gained) in _gains(state, total).items():
-            is_side = gained >= state.sizes.product_side
+        for axis, (period, growth) in _gains(state, total).items():
+            is_side = growth >= state.sizes.product_side
             if _is_free(state, axis) and state.decisions.decide(_SPLIT, total, is_side, f"the axis {axis.name}"):
                 _split(state, axis, period)
 
@@ -43,25 +51,29 @@ def _division(node: Node) -> tuple[Axis, int, int] | None:
     return position.attrs["axis"], offset, period
 
 
-def _factors(term: Node) -> list[Node]:
+def _distinct_factors(term: Node) -> list[Node]:
+    """The nodes that a term is the product of. Each is listed once, however often it is multiplied in."""
     return [node for node in cone([term], lambda node: node.op == "mul" and node.type == term.type) if node.op != "mul"]
 
 
-def _gains(state: PlanningState, total: Node) -> dict[Axis, tuple[int, int]]:
-    """For each axis whose split would lengthen a side of a sum, its period and the factor by which the side grows."""
-    factors, gains = _factors(total.args[0]), dict[Axis, tuple[int, int]]()
+def _gains(state: PlanningState, total: Node) -> dict[Axis, _Gain]:
+    """The best split of each axis whose split would lengthen a side of a sum."""
+    factors = _distinct_factors(total.args[0])
+    best: dict[Axis, _Gain] = {}
     for factor in factors:
         for axis, period, op in _only_divided(factor):
             others = [other for other in factors if other is not factor and axis in other.axes]
             has_side = bool((factor.axes & total.axes) - all_axes(others))
             if others and has_side and axis in total.axes and axis.extent and axis.extent.divisible_by(period):
-                gained = period if op == "floordiv" else state.points([axis]) // period
-                gains[axis] = max(gains.get(axis, (period, 1)), (period, gained), key=lambda each: each[1])
-    return {axis: gain for axis, gain in gains.items() if gain[1] > 1 and state.points([axis]) > gain[0]}
+                growth = period if op == "floordiv" else state.points([axis]) // period
+                if axis not in best or growth > best[axis].growth:
+                    best[axis] = _Gain(period, growth)
+    return {axis: gain for axis, gain in best.items() if gain.growth > 1 and state.points([axis]) > gain.period}
 
 
 def _only_divided(factor: Node) -> Iterator[tuple[Axis, int, str]]:
     """Each axis of which a factor sees only the quotient or only the remainder, with that period and op."""
+    # How the factor sees each axis: as a period and an op, or as None if it sees the whole position.
     ways: dict[Axis, set[tuple[int, str] | None]] = {}
     for node in cone([factor], lambda node: _division(node) is None):
         if node.op == "index":

@@ -20,7 +20,8 @@ def narrow_stored(state: PlanningState, chosen: set[Node]) -> set[Node]:
         users = users_of(block)
         for value in reversed(block.nodes):
             if value in chosen and is_storable(value.axes) and (cast := _narrowing(value, block, users, stored)):
-                stored ^= {value, cast}
+                stored.remove(value)
+                stored.add(cast)
     return stored
 
 
