@@ -37,8 +37,6 @@ from kgen.tracing.scalars import evaluate
 Values = dict[str, Any]
 Memory = dict[Buffer, Allocation]
 """The memory of the buffers that are live in a run, but for the scratch that recorded launches share."""
-Runner = Callable[[Sequence[Any]], Sequence[Array]]
-"""Calls a kernel on arrays and numbers, and gives the arrays that it made."""
 
 _MOST_PREPARED = 64
 """For how many values of its symbols a direct call stays prepared."""

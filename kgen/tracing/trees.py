@@ -39,10 +39,10 @@ def _field_names(record: Any) -> list[str]:
     return list(getattr(record, "__dict__", None) or [field.name for field in dataclasses.fields(record)])
 
 
-def leaves_of(tree: Any, known: Container[int] = ()) -> list[Any]:
-    """Gives the leaves of a tree, in order. A container whose identity is `known` is a leaf."""
+def leaves_of(tree: Any) -> list[Any]:
+    """Gives the leaves of a tree, in order."""
     leaves: list[Any] = []
-    builder_of(tree, leaves, known)
+    builder_of(tree, leaves)
     return leaves
 
 
