@@ -185,7 +185,7 @@ class FunctionEntryPoint(EntryPoint):
         recorder = self._recorder
         deferred.launch_all()
         for name, value in (self.name, function), *constants.items():
-            recorder.state.reach(name, value)
+            recorder.watcher.search.reach(name, value)
         try:
             with recorder.device:
                 results: list[Array] = recorder.run(

@@ -120,7 +120,7 @@ class _UnfusingWatcher(Watcher):
 
 
 def _record(recorder: Recorder, state: ReachableState, function: Callable[..., Any], args: list[Any]) -> _Run:
-    recorder.restart(state, _UnfusingWatcher(state))
+    recorder.restart(_UnfusingWatcher(state))
     returned = trees.leaves_of(recorder.run(function, args, {}))
     arguments = [recorder.view_of(arg).buffer for arg in args if isinstance(arg, Array)]
     results = [recorder.view_of(x) for x in returned if isinstance(x, Array)]

@@ -107,9 +107,9 @@ class Recorder(Tracer):
                 call_with(tracer, self, deferred.launch_all)
             self.is_open = False
 
-    def restart(self, state: ReachableState, watcher: Watcher) -> None:
+    def restart(self, watcher: Watcher) -> None:
         """Begins the recording of another call, with no calls so far. The buffers of the earlier ones stay known."""
-        self.state, self.watcher = state, watcher
+        self.state, self.watcher = watcher.state, watcher
         self.calls, self.is_open = [], True
 
     def _raise_caught_refusal(self) -> None:

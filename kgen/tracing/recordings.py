@@ -49,11 +49,11 @@ class Recording:
     ) -> None:
         self._name, self._forgotten, self._workspace_for = name, forgotten, workspace_for
         recorder = CaptureRecorder(name)
-        tape, state = recorder.scope, recorder.state
+        tape, state, search = recorder.scope, recorder.state, recorder.watcher.search
         self._given = [recorder.buffer_of(array._stored(), array.dtype, "argument") for array in arguments.arrays]
         for number, thing in enumerate(arguments.objects):
-            state.reach(_parameter_name(function, arguments, thing, number), thing)
-        state.reach("the arguments", arguments.constants())
+            search.reach(_parameter_name(function, arguments, thing, number), thing)
+        search.reach("the arguments", arguments.constants())
 
         def run(args: Sequence[Any], keywords: dict[str, Any]) -> Any:
             result = recorder.run(function, args, keywords)
