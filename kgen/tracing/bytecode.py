@@ -12,11 +12,11 @@ import itertools
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
-from inspect import CO_VARARGS, CO_VARKEYWORDS
 from types import CodeType
 from typing import Any, NamedTuple
 
 from kgen.tracing.instructions import Token, receiving_call, tokens_of
+from kgen.tracing.type_checks import compares_types, identified_flags, typed_parameters
 
 REFLECTING_BUILTINS = ("getattr", "hasattr", "setattr", "delattr", "vars", "dir")
 """The built-in functions that reach attributes of their first argument which the code does not name."""
@@ -28,8 +28,6 @@ _INSPECTING_NAMES = frozenset({
     "groupby",
 })  # fmt: skip
 """The functions and methods, written in C, that compare or format their arguments."""
-_OTHER_TYPES = ("bool", "str", "tuple", "list", "dict")
-"""Types that neither a number nor its stand-in has."""
 _FORMAT_FIELD, _FIELD_ATTRIBUTE = re.compile(r"\{[^{}:!]*"), re.compile(r"\.(\w+)")
 
 
@@ -98,15 +96,15 @@ def accesses_of(code: CodeType) -> FunctionAccesses:
     bodies = [tokens_of(each) for each in (code, *inner_code(code))]
     found = FunctionAccesses(
         inspects=any(map(_inspects, bodies)),
-        compares_types=any(map(_compares_types, bodies)),
+        compares_types=any(map(compares_types, bodies)),
     )
     parameters = set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
     for tokens in bodies:
         _add_accesses(found, tokens, parameters)
         _add_direct_stores(found, tokens, is_setter=code.co_name in _SETTERS)
     everything = [token for tokens in bodies for token in tokens]
-    found.typed_parameters = _typed_parameters(code, everything)
-    found.identified_flags = _identified_flags(everything) & parameters
+    found.typed_parameters = typed_parameters(code, everything)
+    found.identified_flags = identified_flags(everything) & parameters
     return found
 
 
@@ -235,56 +233,3 @@ def _inspects(tokens: list[Token]) -> bool:
         if token.loads_global(*_INSPECTING_NAMES) or (token.kind == "attribute" and token.value in _INSPECTING_NAMES):
             return True
     return False
-
-
-def _typed_parameters(code: CodeType, tokens: list[Token]) -> set[str]:
-    """Gives the parameters whose `type` the code may ask for.
-
-    That is all of them if it asks for the type of another value, and names `int` or `float`.
-    """
-    count = code.co_argcount + code.co_kwonlyargcount + (code.co_flags & (CO_VARARGS | CO_VARKEYWORDS)).bit_count()
-    parameters, typed = set(code.co_varnames[:count]), set()
-    for position, token in enumerate(tokens[:-4]):
-        argument, call, after = tokens[position + 1 : position + 4]
-        if not token.loads_global("type"):
-            continue
-        is_variable = argument.kind == "load" and call.kind == "call"
-        if is_variable and (after.kind == "attribute" or after.loads_global(*_OTHER_TYPES)):
-            continue
-        if is_variable and argument.value[1] in parameters:
-            typed.add(argument.value[1])
-        elif any(each.loads_global("int", "float") for each in tokens):
-            return parameters
-    return typed
-
-
-def _identified_flags(tokens: list[Token]) -> set[str]:
-    """Gives the variables that `is` compares with True or False."""
-    return {
-        variable.value[1]
-        for variable, constant, operation in zip(tokens, tokens[1:], tokens[2:], strict=False)
-        if (variable.kind, constant.kind, operation.kind) == ("load", "const", "is") and type(constant.value) is bool
-    }
-
-
-def _compares_types(tokens: list[Token]) -> bool:
-    """Whether `type(...)` is compared at once with `int`, and its argument is an extent or a local variable."""
-    reads_shapes = any(token.kind == "attribute" and token.value == "shape" for token in tokens)
-    for position, token in enumerate(tokens):
-        if token.loads_global("type"):
-            argument = list(itertools.takewhile(lambda each: each.kind != "call", tokens[position + 1 :]))
-            is_local = len(argument) == 1 and reads_shapes
-            is_extent = any(each.kind == "attribute" and each.value in ("shape", "size") for each in argument)
-            before, after = tokens[max(position - 3, 0) : position], tokens[position + len(argument) + 2 :][:3]
-            is_right_operand = after[0].kind in ("is", "compare")
-            if (is_local or is_extent) and _names_int(before if is_right_operand else after):
-                return True
-    return False
-
-
-def _names_int(tokens: list[Token]) -> bool:
-    """Whether a few tokens have `int`, its name as text, or the `type` of an integer."""
-    constants = [token.value for token in tokens if token.kind == "const"]
-    if any(token.loads_global("type") for token in tokens) and any(type(each) is int for each in constants):
-        return True
-    return any(token.loads_global("int") for token in tokens) or any(each == "int" for each in constants)
