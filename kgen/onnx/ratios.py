@@ -25,9 +25,9 @@ from kgen.runtime.symbolic import is_concrete
 
 _FLOATS, _INTEGERS = (1, 11), (6, 7)
 """ONNX's numbers for f32 and float64, and for i32 and int64."""
-_LARGEST_TOP, _MOST_ROUNDINGS = 1 << 22, 3
+_LARGEST_NUMERATOR, _MOST_ROUNDINGS = 1 << 22, 3
 """Within these, the errors of f32 add up to less than the gap between a fraction and the next of its denominator."""
-_LONGEST_FACTOR = 1 << 10
+_LARGEST_EXACT_DENOMINATOR = 1 << 10
 """A factor with a larger denominator is taken to be a rounded decimal."""
 _MOVES = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Gather", "Slice", "Concat")
 """The operators that only move elements, and work on NumPy arrays of any objects."""
@@ -39,10 +39,13 @@ class _Inexact(Exception):
 
 @dataclass(frozen=True)
 class _Ratio:
-    """A float that is `top / bottom`, but for its `roundings`. `top` may be symbolic, and `bottom` is positive."""
+    """A float that is `numerator / denominator`, but for its `roundings`.
 
-    top: Any
-    bottom: int = 1
+    The numerator may be symbolic, and the denominator is positive.
+    """
+
+    numerator: Any
+    denominator: int = 1
     roundings: int = 0
     constant: np.floating[Any] | None = None
     """The float itself, if it is known."""
@@ -56,15 +59,17 @@ class _Scaled:
     factor: np.floating[Any]
 
 
-def _ratio(top: Any, bottom: int, roundings: int = 0) -> _Ratio:
-    """Makes the fraction that one float operation gives. A bundle refuses extents that take `top` out of range."""
-    roundings += bottom.bit_count() != 1
-    if roundings > _MOST_ROUNDINGS or not -_LARGEST_TOP < top < _LARGEST_TOP:
+def _ratio(numerator: Any, denominator: int, roundings: int = 0) -> _Ratio:
+    """Makes the fraction that one float operation gives. A bundle refuses extents that take it out of range."""
+    if denominator.bit_count() != 1:  # A float holds only fractions over a power of two.
+        roundings += 1
+    if roundings > _MOST_ROUNDINGS or not -_LARGEST_NUMERATOR < numerator < _LARGEST_NUMERATOR:
         raise _Inexact
-    return _Ratio(top, bottom, roundings)
+    return _Ratio(numerator, denominator, roundings)
 
 
 def _exact(value: Any) -> _Ratio:
+    """Gives `value`, which must be a fraction that was never rounded."""
     if not isinstance(value, _Ratio) or value.roundings:
         raise _Inexact
     return value
@@ -72,31 +77,33 @@ def _exact(value: Any) -> _Ratio:
 
 def _sum(a: Any, b: Any, sign: int = 1) -> _Ratio:
     # Two rounded values may miss the whole number that they add up to. One of them and a whole number cannot.
-    if not (isinstance(a, _Ratio) and isinstance(b, _Ratio) and 1 in (a.bottom, b.bottom)):
+    if not (isinstance(a, _Ratio) and isinstance(b, _Ratio) and 1 in (a.denominator, b.denominator)):
         a, b = _exact(a), _exact(b)
-    bottom = max(a.bottom, b.bottom)
-    return _ratio(a.top * (bottom // a.bottom) + sign * b.top * (bottom // b.bottom), bottom, a.roundings + b.roundings)
+    denominator = max(a.denominator, b.denominator)
+    numerator = a.numerator * (denominator // a.denominator) + sign * b.numerator * (denominator // b.denominator)
+    return _ratio(numerator, denominator, a.roundings + b.roundings)
 
 
 def _product(a: Any, b: Any) -> _Ratio | _Scaled:
     a, b = _exact(a), _exact(b)
     for whole, factor in (a, b), (b, a):
-        if whole.bottom == 1 and factor.bottom > _LONGEST_FACTOR and factor.constant and factor.constant > 0:
-            return _Scaled(whole.top, factor.constant)
-    return _ratio(a.top * b.top, a.bottom * b.bottom)
+        is_decimal = factor.denominator > _LARGEST_EXACT_DENOMINATOR
+        if whole.denominator == 1 and is_decimal and factor.constant and factor.constant > 0:
+            return _Scaled(whole.numerator, factor.constant)
+    return _ratio(a.numerator * b.numerator, a.denominator * b.denominator)
 
 
 def _quotient(a: Any, b: Any) -> _Ratio:
     a, b = _exact(a), _exact(b)
-    if not is_concrete([b.top]) or b.top <= 0:
+    if not is_concrete([b.numerator]) or b.numerator <= 0:
         raise _Inexact
-    return _ratio(a.top * b.bottom, a.bottom * b.top)
+    return _ratio(a.numerator * b.denominator, a.denominator * b.numerator)
 
 
 def _extreme(sign: int, a: Any, b: Any) -> _Ratio:
     """The greater of two values, or with a `sign` of -1 the lesser. A comparison would limit a bundle to one side."""
     total, gap = _sum(_exact(a), _exact(b)), _sum(a, b, -1)
-    return _Ratio((total.top + sign * abs(gap.top)) // 2, total.bottom)
+    return _Ratio((total.numerator + sign * abs(gap.numerator)) // 2, total.denominator)
 
 
 def _clipped(value: Any, low: Any = None, high: Any = None) -> Any:
@@ -106,7 +113,7 @@ def _clipped(value: Any, low: Any = None, high: Any = None) -> Any:
 
 def _floor(value: Any) -> _Ratio:
     if isinstance(value, _Ratio):
-        return _Ratio(value.top // value.bottom)
+        return _Ratio(value.numerator // value.denominator)
     if value.whole < 0:
         raise _Inexact
     return _Ratio(scaled_extent(value.whole, float(value.factor), type(value.factor)))
@@ -115,19 +122,19 @@ def _floor(value: Any) -> _Ratio:
 def _ceiling(value: Any) -> _Ratio:
     if not isinstance(value, _Ratio):
         raise _Inexact
-    return _Ratio(divide_up(value.top, value.bottom))
+    return _Ratio(divide_up(value.numerator, value.denominator))
 
 
 def _truncated(value: Any) -> Any:
     """Gives the integer that a cast makes of a float."""
-    is_negative = isinstance(value, _Ratio) and value.bottom > 1 and value.top < 0
-    return (_ceiling if is_negative else _floor)(value).top
+    is_negative = isinstance(value, _Ratio) and value.denominator > 1 and value.numerator < 0
+    return (_ceiling if is_negative else _floor)(value).numerator
 
 
 def _recast(value: Any) -> Any:
     """Gives a float after a cast to f32 or float64, which may round it once more."""
     if isinstance(value, _Ratio):
-        return _ratio(value.top, value.bottom, value.roundings)
+        return _ratio(value.numerator, value.denominator, value.roundings)
     if not isinstance(value.factor, np.float32):
         raise _Inexact
     return value

@@ -19,18 +19,27 @@ _MOST_MULTIPLES = 1 << 21
 
 
 @functools.cache
-def _departures(ratio: Fraction, kind: Any) -> tuple[int, list[list[int]]]:
+def _short_extents(ratio: Fraction, kind: Any) -> tuple[int, list[list[int]]]:
     """Finds the extents whose product with `ratio` rounds down to another integer in floats of `kind` than exactly.
 
     Below the limit that it gives, those are the multiples of the denominator within some ranges, which come out 1 less.
     """
-    top, step = ratio.numerator, ratio.denominator
-    # Any other product lies at least `1 / step` from an integer, which is more than its error below this.
-    limit = min(int(1 / (np.finfo(kind).eps * top)), _MOST_MULTIPLES * step, INT_MAX)
-    counts = np.arange(divide_up(limit, step))
-    is_short = (counts * step).astype(kind) * kind(float(ratio)) < counts * top
+    numerator, denominator = ratio.numerator, ratio.denominator
+    # Any other product lies at least `1 / denominator` from an integer, which is more than its error below this.
+    limit = min(int(1 / (np.finfo(kind).eps * numerator)), _MOST_MULTIPLES * denominator, INT_MAX)
+    counts = np.arange(divide_up(limit, denominator))
+    is_short = (counts * denominator).astype(kind) * kind(float(ratio)) < counts * numerator
     edges = np.flatnonzero(np.diff(is_short, prepend=False, append=False)).reshape(-1, 2)
-    return limit, ((edges - [0, 1]) * step).tolist()
+    return limit, ((edges - [0, 1]) * denominator).tolist()
+
+
+def _is_multiple_within(extent: Any, step: int, low: int, high: int) -> bool:
+    """Whether `extent` is a multiple of `step` from `low` to `high`.
+
+    It takes one comparison, since a bundle refuses the extents that change the outcome of any. The distances to the two
+    ends add up to `high - low` inside the range, and to more outside it.
+    """
+    return bool(extent % step + abs(extent - low) + abs(extent - high) == high - low)
 
 
 def scaled_extent(extent: Any, factor: float, kind: Any = np.float64) -> Any:
@@ -50,9 +59,8 @@ def scaled_extent(extent: Any, factor: float, kind: Any = np.float64) -> Any:
             if ratio.numerator.bit_count() == 1 or most > INT_MAX or extent * ratio.numerator < most:
                 return size
         elif kind(float(ratio)) == factor:
-            limit, ranges = _departures(ratio, kind)
+            limit, ranges = _short_extents(ratio, kind)
             if extent < limit:
-                rest = extent % ratio.denominator
-                is_short = any(rest + abs(extent - low) + abs(extent - high) == high - low for low, high in ranges)
+                is_short = any(_is_multiple_within(extent, ratio.denominator, low, high) for low, high in ranges)
                 return size - 1 if is_short else size
     return math.floor(kind(plain(extent)) * kind(factor))
