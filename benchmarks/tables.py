@@ -1,7 +1,7 @@
 """Every case, by the table that it stands in."""
 
 from benchmarks import formulas, library
-from benchmarks.fields import eighth, fifth, first, fourth, ninth, second, seventh, sixth, tenth, third
+from benchmarks.fields import eighth, eleventh, fifth, first, fourth, ninth, second, seventh, sixth, tenth, third
 
 TABLES = {
     "tuned": library.TARGETED,
@@ -17,5 +17,6 @@ TABLES = {
     "fields8": eighth.CASES,
     "fields9": ninth.CASES,
     "fields10": tenth.CASES,
+    "fields11": eleventh.CASES,
 }
 CASES = {case.name: case for cases in TABLES.values() for case in cases}

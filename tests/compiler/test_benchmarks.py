@@ -53,8 +53,8 @@ def sizes_around(extent):
     return sizes if THOROUGH else sizes[:1] + sizes[2:3]
 
 
-SLOW_TO_SWEEP = {case.name for number in range(6, 11) for case in TABLES[f"fields{number}"]}
-"""Planning these at every size takes most of a minute, so only a thorough run does."""
+SLOW_TO_SWEEP = {case.name for number in range(6, 12) for case in TABLES[f"fields{number}"]}
+"""Planning these at every size takes minutes, so only a thorough run does."""
 
 
 @pytest.mark.parametrize("name", [name for name in SMALL if THOROUGH or name not in SLOW_TO_SWEEP])
