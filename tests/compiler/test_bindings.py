@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import kgen as kg
-from kgen.arrays.kernels import Kernel
+from kgen.arrays.kernels import Kernel, last_plan
+from kgen.ir.plan import Repeat
 from kgen.ir.target import PROFILES
 from kgen.runtime.device import from_backend
 from kgen.runtime.simulator import SimulatorBackend
@@ -154,3 +155,24 @@ def test_sections_end_with_rows_of_tiles():
         return (kg.cumsum(x[r, c], over=c) / kg.sum(x[r, c], over=c)).order(r, c)
 
     assert len(kg.compile(shares, "f32[3, 30000000]", profile="vulkan1.3").dispatches) < 16
+
+
+def three_largest(x):
+    row, place, best = kg.arange(x.shape[0]), kg.arange(3), [-99, -99, -99]
+    for t in range(x.shape[1]):
+        n = 2
+        if x[row, t] > best[n]:
+            while n > 0 and best[n - 1] < x[row, t]:
+                best[n] = best[n - 1]
+                n -= 1
+            best[n] = x[row, t]
+    return kg.stack(best, place).order(row, place)
+
+
+@pytest.mark.parametrize("profile", ["webgpu", "vulkan1.3"])
+def test_a_loop_with_many_checks_and_results_stays_in_its_dispatch(profile):
+    """All checks share the flag's binding. Under vulkan1.3, the three results must share one too."""
+    x, kernel = numbers(8192, 40), kg.kernel(three_largest)
+    with open_device("vulkan", profile):
+        same(kernel(x), -np.sort(-x)[:, :3])
+    assert not any(isinstance(step, Repeat) for step in last_plan(kernel).steps)

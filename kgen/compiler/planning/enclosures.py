@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kgen.compiler.planning.dataflow import cone, inputs, replace, stores_in
-from kgen.compiler.planning.ownership import REGISTER_POINTS, by_threads, coupled_axes, fits_bindings, most_points
+from kgen.compiler.planning.ownership import REGISTER_POINTS, by_threads, coupled_axes, most_points
+from kgen.compiler.planning.stages import fits_bindings
 from kgen.compiler.planning.state import PlanningState, is_storable
 from kgen.compiler.planning.writer import Writer
 from kgen.ir.nodes import Axis, Block, Node, contents, in_order

@@ -166,19 +166,6 @@ def _read_by(node: Node) -> set[Tensor]:
     return {node.attrs["tensor"]} if node.op == "load" else set()
 
 
-def fits_bindings(state: PlanningState, loop: Node, results: int) -> bool:
-    """Whether the device has the bindings for a loop with that many `results` to be one dispatch.
-
-    Each written tensor and each result takes one. All inputs can be pooled into one more, and the flag may need
-    another.
-    """
-    written = {store.attrs["tensor"] for store in stores_in(loop)}
-    if not written or "addresses" in state.target.features:
-        return True
-    pool, flag = 1, 1
-    return len(written) + results + pool + flag <= state.target.limits.max_bindings
-
-
 def is_busy_enough(state: PlanningState, loop: Node, owners: frozenset[Axis]) -> bool:
     """Whether a loop has enough owners to keep the device busy, or so little work in each that it does not matter."""
     inside, long_round = list(walk(loop.body)), state.sizes.long_round

@@ -7,7 +7,6 @@ from kgen.compiler.planning.ownership import (
     Ownership,
     by_threads,
     by_workgroups,
-    fits_bindings,
     is_busy_enough,
     loops_in,
     most_points,
@@ -15,6 +14,7 @@ from kgen.compiler.planning.ownership import (
     shared_tensor,
 )
 from kgen.compiler.planning.spill_loops import detach_loops_in, load_results, results_in_use, spill_loop
+from kgen.compiler.planning.stages import fits_bindings
 from kgen.compiler.planning.state import PlanningState, is_storable
 from kgen.compiler.planning.writer import Writer
 from kgen.errors import CompileError
@@ -77,11 +77,13 @@ def _ownership(state: PlanningState, block: Block, loop: Node) -> Ownership | No
         if any(map(is_self_paced, loops_in(loop))) and (spilled := spill_loop(state, block, loop)):
             return spilled
         raise refusal
-    if ownership is None or not fits_bindings(state, loop, len(results)):
+    if ownership is None:
         return None
     # The host would dispatch every round, also once all elements have left.
     ends_early = running_flag(loop) is not None and state.rounds[loop] > _MOST_IDLE_ROUNDS
     guess = ends_early or (alone is not None and is_busy_enough(state, loop, alone.owners))
+    # A loop that writes too many tensors can stay only if they fit one pool, which is left for the search to try.
+    guess = guess and fits_bindings(state, loop, len(results))
     return ownership if state.decisions.decide(_STAYS, loop, guess) else None
 
 

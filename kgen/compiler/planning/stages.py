@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from kgen.compiler.planning.dataflow import is_part_of_axis
+from kgen.compiler.planning.dataflow import is_part_of_axis, stores_in
 from kgen.compiler.planning.ownership import held_axes
 from kgen.compiler.planning.state import PlanningState
 from kgen.ir.nodes import Axis, Node, all_axes
@@ -108,3 +108,17 @@ def spare_bindings(state: PlanningState, stage: Stage) -> int:
 def has_binding(state: PlanningState, tensor: Tensor) -> bool:
     """Whether a tensor takes bindings of its own. A local array does not, and nor does the stand-in for the flag."""
     return not state.placement[tensor].private and state.placement[tensor].home != FLAG
+
+
+def fits_bindings(state: PlanningState, loop: Node, results: int) -> bool:
+    """Whether the device surely has the bindings for a loop with that many `results` to be one dispatch.
+
+    Each written tensor and each result takes one. All inputs can be pooled into one more, and the flag, which all
+    reports share, may need another.
+    """
+    written = {store.attrs["tensor"] for store in stores_in(loop)}
+    if not written or "addresses" in state.target.features:
+        return True
+    own = sum(has_binding(state, tensor) for tensor in written)
+    pool, flag = 1, 1
+    return own + results + pool + flag <= state.target.limits.max_bindings
