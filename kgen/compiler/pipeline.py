@@ -39,6 +39,7 @@ from kgen.compiler.planning.products import allow_thin_products
 from kgen.compiler.planning.reduce_rows_first import reduce_rows_first
 from kgen.compiler.planning.repack_operands import repack_operands
 from kgen.compiler.planning.reports import store_reports
+from kgen.compiler.planning.scan_totals import reduce_scans
 from kgen.compiler.planning.scratch_budget import is_scratch_modest
 from kgen.compiler.planning.share_loop_rows import share_loop_rows
 from kgen.compiler.planning.simplify_indices import simplify_indices
@@ -135,6 +136,7 @@ def _rewrite(state: PlanningState) -> list[Node]:
     _run(copy_gathered_rows, state)
 
     # Decide which values go through memory.
+    _run(reduce_scans, state)
     _run(reduce_rows_first, state)
     _run(cut_chains, state)
     _run(materialize, state)

@@ -462,6 +462,12 @@ def markov_chains(moves, start):
     return held.order(chain, state)
 
 
+@case(half(20, 16), half(300, 16), reaches=["matrices", "the max is split"])
+def best_matches(queries, keys):
+    i, j, d = kg.axes(3)
+    return kg.max(kg.sum(queries[i, d] * keys[j, d], over=d), over=j).order(i)
+
+
 def outcome(function, arguments, device):
     copies = [argument.copy() if isinstance(argument, np.ndarray) else argument for argument in arguments]
     with device:

@@ -234,7 +234,6 @@ class _Rewriter:
         vector = self._add(like, op, type, base, self._add(like, "vector", type, *amounts))
         vector.role, self._spaced[key] = base.role, (vector, offsets[0])
         return vector
-        return self._add(like, "vector", type, *lanes)
 
 
 def _are_same(lanes: Lanes) -> bool:

@@ -4,10 +4,13 @@ Blocks of 1, 2, 4... positions are joined in pairs, and the second of each pair 
 running sum of `[1, 2, 3, 4]` becomes `[1, 3] [3, 7]`, and then `[1, 3, 6, 10]`. A register bit joins blocks within a
 thread, and a thread bit takes an exchange.
 Absent positions come last, so they need no identity, and the user's function need not commute.
+
+A scan that is marked `total` is used only at its last position. It joins only the totals, and gives those everywhere.
 """
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.indexing import Guard, Value
@@ -15,9 +18,12 @@ from kgen.compiler.lowering.sweeps import chunk_tile
 from kgen.compiler.lowering.tiles import Frame, thread_offset
 from kgen.compiler.lowering.workgroup import State
 from kgen.compiler.scheduling.dims import Dim
-from kgen.compiler.scheduling.schedule import Unfit, thread_bits
+from kgen.compiler.scheduling.schedule import Bits, Unfit, thread_bits
 from kgen.ir.nodes import Node
 from kgen.ir.tensor import bound_axes
+
+_Total = tuple[Guard, State]
+"""The total of a block of positions, after the guard that the first of them exists."""
 
 
 def scan(context: Context, node: Node, frame: Frame) -> list[Node]:
@@ -37,7 +43,9 @@ def scan(context: Context, node: Node, frame: Frame) -> list[Node]:
                 earlier = tuple(map(emitter.get, variables))
                 row[:] = [scanner.after(earlier, state, has_earlier) for state in row]
                 scanner.keep(variables, scanner.after(earlier, total, has_earlier))
-    states = context.spread([state for row in rows for state in row], scanner.dims, context.dims_of(node), frame)
+    copies = len(tile.offsets) if "total" in node.attrs else 1
+    listed = [state for row in rows for state in row * copies]
+    states = context.spread(listed, scanner.dims, context.dims_of(node), frame)
     return [state[position] for position in range(len(node.body.results)) for state in states]
 
 
@@ -77,18 +85,16 @@ class _Scanner:
         context, tile = self._context, frame[self._dim]
         operands = self._node.args[: len(self._node.body.results)]
         totals: list[State] = list(zip(*(context.nodes(value, self.dims, frame) for value in operands), strict=True))
+        if "total" in self._node.attrs:
+            totals = self._joined(totals, frame)
+            return [[state] for state in totals], totals
         blocks = [[state] for state in totals]
-        bits = list(tile.bits)
-        while bits:
-            if bits[0] is None:
-                bits.pop(0)
+        for crossed in self._steps(tile.bits):
+            if not crossed:
                 pairs = range(0, len(blocks), 2)
                 blocks = [blocks[n] + [self.combine(totals[n], state) for state in blocks[n + 1]] for n in pairs]
                 totals = [self.combine(totals[n], totals[n + 1]) for n in pairs]
                 continue
-            leading = tuple(itertools.takewhile(lambda bit: bit is not None, bits))
-            crossed = next(context.workgroup.rounds(thread_bits(leading)))
-            del bits[: len(crossed)]
             rank = thread_offset(context.workgroup.thread, crossed)
             # With a function that commutes, a shuffle's two copies need no sorting: only the partner's can be before.
             is_swap = bool(self._node.attrs["kind"]) and context.workgroup.shuffles(crossed[0])
@@ -100,6 +106,33 @@ class _Scanner:
                 blocks[n] = [self.after(before, state, context.index.less(0, rank)) for state in blocks[n]]
                 totals[n] = total
         return blocks, totals
+
+    def _steps(self, bits: Bits) -> Iterator[tuple[int, ...]]:
+        """The thread bits that each step crosses, in order. A step that joins registers crosses none."""
+        for is_register, run in itertools.groupby(bits, key=lambda bit: bit is None):
+            own = tuple(run)
+            yield from [()] * len(own) if is_register else self._context.workgroup.rounds(thread_bits(own))
+
+    def _joined(self, states: list[State], frame: Frame) -> list[State]:
+        """The total of each row of this chunk, from the states of all registers. Absent positions are left out."""
+        context = self._context
+        blocks = list(zip(context.present((self._dim,), self.dims, frame), states, strict=True))
+        for crossed in self._steps(frame[self._dim].bits):
+            if not crossed:
+                runs = [blocks[n : n + 2] for n in range(0, len(blocks), 2)]
+            elif any(guard for guard, _ in blocks):
+                flagged = [(context.index.holds(guard), *state) for guard, state in blocks]
+                gathered = context.workgroup.gather(flagged, crossed, ordered=True)
+                runs = [[((copy[0],), copy[1:]) for copy in copies] for copies in gathered]
+            else:
+                gathered = context.workgroup.gather([state for _, state in blocks], crossed, ordered=True)
+                runs = [[((), copy) for copy in copies] for copies in gathered]
+            blocks = [functools.reduce(self._join, run) for run in runs]
+        return [state for _, state in blocks]
+
+    def _join(self, earlier: _Total, later: _Total) -> _Total:
+        (exists, first), (has_more, second) = earlier, later
+        return exists, self.choose(has_more, self.combine(first, second), first)
 
     def rescan(self, frame: Frame, like: list[State]) -> list[State]:
         """Scans all earlier chunks again, where no loop carries their totals along. Returns variables with those."""

@@ -28,7 +28,7 @@ from kgen.compiler.planning.stored_forms import narrow_stored, stored_order
 from kgen.compiler.planning.writer import Writer
 from kgen.ir.nodes import Axis, Block, Node, all_axes, walk
 from kgen.ir.pointwise import POINTWISE
-from kgen.ir.tensor import Tensor, bound_axes
+from kgen.ir.tensor import Tensor, bound_axes, spans
 from kgen.ir.types import i32
 
 _DEEPEST_NESTING = 16
@@ -225,7 +225,7 @@ def _repeats_work(
 
     nested = [use.user for use in uses if use.depth]
     if source.op == "scan":
-        return _scan_needs_memory(state, value, bound_axes(source), uses, scan_axes)
+        return _scan_needs_memory(state, value, source, uses, scan_axes)
     if any(find_product(state, user) for user in nested):
         return True
     if source.op == "tiles":
@@ -249,15 +249,20 @@ def _repeats_work(
 def _scan_needs_memory(
     state: PlanningState,
     value: Node,
-    over: tuple[Axis, ...],
+    scan: Node,
     uses: list[_Use],
     scan_axes: dict[Node, tuple[Axis, ...]],
 ) -> bool:
-    """Whether the result of a scan along `over` should go through memory."""
-    if any(use.depth for use in uses):
-        # Inside another loop it is scanned afresh for each chunk, unless one tile holds it all.
-        fits_a_tile = most_points(over) <= state.sizes.row_window[0]
-        return not fits_a_tile or state.decisions.decide(_STORED, value, guess=True)
+    """Whether a result of a scan should go through memory."""
+    over = bound_axes(scan)
+    if nested := [use.user for use in uses if use.depth]:
+        # A reduction along the same axis carries it from chunk to chunk. Any other loop scans it afresh for each
+        # chunk, unless one tile holds it all.
+        is_carried = all(user.op == "reduce" and bound_axes(user) == over and not spans(user) for user in nested)
+        if is_carried and "total" in scan.attrs:
+            return False
+        can_stay = is_carried or most_points(over) <= state.sizes.row_window[0]
+        return not can_stay or state.decisions.decide(_STORED, value, guess=True)
     # A store can carry a scan from chunk to chunk along one axis only.
     return any(scan_axes.setdefault(use.user, over) != over for use in uses)
 

@@ -12,7 +12,6 @@ from typing import NamedTuple
 from kgen.compiler.planning.dataflow import (
     HEAVY,
     become,
-    cone,
     duplicate,
     host_blocks,
     inputs,
@@ -23,11 +22,19 @@ from kgen.compiler.planning.decisions import Topic
 from kgen.compiler.planning.materialize import send_to_memory
 from kgen.compiler.planning.products import Product, find_contraction, find_product, shortest_side
 from kgen.compiler.planning.split_wide_statements import bindable_window
-from kgen.compiler.planning.state import PlanningState, extent_of, is_storable
-from kgen.compiler.planning.strides import memory_order, traffic
+from kgen.compiler.planning.state import PlanningState, is_storable
+from kgen.compiler.planning.strides import traffic
+from kgen.compiler.planning.windows import (
+    Windows,
+    partial_axes,
+    running_along,
+    scan_like,
+    through_memory,
+    window_of,
+    window_totals,
+)
 from kgen.compiler.planning.writer import Writer
-from kgen.ir.index import Expr, ceil_div, product
-from kgen.ir.nodes import Axis, Block, Node, in_order
+from kgen.ir.nodes import Node
 from kgen.ir.target import MatrixUnit
 from kgen.ir.tensor import axes_of, bound_axes, spans
 from kgen.ir.types import boolean, divide_up, i32
@@ -46,20 +53,14 @@ _REDUCED_TILE = 128
 """The side of the tile at which a product runs best, if one of its sides is reduced."""
 _REDUCED_GROUPS_A_UNIT = 8
 """With so many of those workgroups, which run two at a time, a compute unit idles for at most a quarter of the time."""
-_LONGEST_SIDE = 2**18
 _MOST_PARTIALS = 2**24
 """The most partial results of a split, so that they fit one binding on any device."""
 
-_SHARE_MULTIPLE = 32
-"""The shares of a span are multiples of this, so that few tiles overhang."""
 _MORE_PARTS = 4
 """The factor by which the search tries more parts than the first guess has."""
 
 _SPLITS = Topic("{} is split into parts, which a second dispatch combines", "{} is not split")
 _FINER = Topic("{} gets four times the usual number of parts", "{} gets the usual number of parts")
-
-Windows = dict[tuple[tuple[Axis, ...], tuple[Node, ...], int], Node]
-"""The windows made so far, by the axes that they cut, the spans of those, and their length."""
 
 
 class _Split(NamedTuple):
@@ -140,7 +141,7 @@ def _guess_for_reduced_product(state: PlanningState, outputs: int) -> _Split:
     """
     groups = divide_up(outputs, _REDUCED_TILE)
     parts = _REDUCED_GROUPS_A_UNIT * state.units // groups
-    return _Split(parts, _REDUCED_TILE, _LONGEST_SIDE, is_starved=parts > 0)
+    return _Split(parts, _REDUCED_TILE, state.sizes.row_window[1], is_starved=parts > 0)
 
 
 def _slices_suffice(state: PlanningState, unit: MatrixUnit, length: int, outputs: int) -> bool:
@@ -149,7 +150,7 @@ def _slices_suffice(state: PlanningState, unit: MatrixUnit, length: int, outputs
     return not unit.is_opaque and side * length <= state.sizes.sliced_points
 
 
-def _window_length(state: PlanningState, node: Node) -> int | None:
+def window_length(state: PlanningState, node: Node) -> int | None:
     """The length of the windows to cut a reduction or a scan into, or None to leave it whole."""
     if not _can_split(node):
         return None
@@ -194,13 +195,13 @@ def split_long(state: PlanningState) -> bool:
     reduction of the partial results may itself be long.
     """
     hosted = [node for block in host_blocks(state.body) for node in block.nodes]
-    lengths = {node: length for node in hosted if (length := _window_length(state, node))}
+    lengths = {node: length for node in hosted if (length := window_length(state, node))}
     if not lengths:
         return False
     # A workgroup sees only its own window. So whatever else runs along the whole of the same axes blocks the split,
     # and goes through memory first.
     results = {node: node.args[0] for node in hosted if node.op == "result"}
-    blocking = {inner for node in lengths for inner in _along(surface(node.args), bound_axes(node))}
+    blocking = {inner for node in lengths for inner in running_along(surface(node.args), bound_axes(node))}
     for user in (node for node in hosted if node.op in HEAVY):
         # Only a store can take a scan's window for its own.
         blocking.update(node for node in surface(inputs(user)) if node.op == "scan" and node in lengths)
@@ -209,19 +210,15 @@ def split_long(state: PlanningState) -> bool:
         scans = [node for node in reached if node.op == "scan" and node in lengths]
         if scans:
             fuses = len(scans) == 1 and store.axes == scans[0].axes and not spans(store) and "homes" not in store.attrs
-            others = [node for node in _along(reached, bound_axes(scans[0])) if node is not scans[0]]
+            others = [node for node in running_along(reached, bound_axes(scans[0])) if node is not scans[0]]
             blocking.update(others if fuses else scans)
     chosen = {node for node in hosted if results.get(node, node) in blocking and node.type and is_storable(node.axes)}
     if chosen:
         send_to_memory(state, chosen)
         return True
-    return _split(state, {n: length for n, length in lengths.items() if not _along(surface(n.args), bound_axes(n))})
-
-
-def _along(nodes: list[Node], axes: tuple[Axis, ...]) -> list[Node]:
-    """The heavy nodes among `nodes` that run along any of `axes`, or that are computed from one that does."""
-    heavy = [node for node in nodes if node.op == "reduce" or node.block]
-    return [node for node in heavy if any(set(bound_axes(inner)) & set(axes) for inner in cone([node]))]
+    return _split(
+        state, {n: length for n, length in lengths.items() if not running_along(surface(n.args), bound_axes(n))}
+    )
 
 
 def _split(state: PlanningState, lengths: dict[Node, int]) -> bool:
@@ -232,7 +229,7 @@ def _split(state: PlanningState, lengths: dict[Node, int]) -> bool:
         windows: Windows = {}
         for node in block.nodes:
             if node in lengths:
-                window = _window(state, node, lengths[node], windows, write)
+                window = window_of(state, node, lengths[node], windows, write)
                 if node.op == "reduce":
                     _split_reduction(state, node, window, write)
                 else:
@@ -253,71 +250,15 @@ def _is_windowed(scan: Node) -> bool:
     return any("length" in span.attrs for span in spans(scan))
 
 
-def _window(state: PlanningState, node: Node, length: int, known: Windows, write: Writer) -> Node:
-    """Writes the window or share for a node.
-
-    Nodes that are cut alike get the same one, so they can share a dispatch.
-    """
-    over, limits = bound_axes(node), spans(node)
-    if node.attrs["kind"] not in ("argmax", "argmin"):
-        over = memory_order(state, over, surface(node.args))
-    if (over, limits, length) in known:
-        return known[over, limits, length]
-    if limits:
-        window = _share_of(state, limits[0], divide_up(state.points(over), length), write)
-    else:
-        total = product(map(extent_of, over))
-        part = write.index(state.axis("part", ceil_div(total, length)))
-        start = write.add("mul", i32, part, write.size(length))
-        stop = write.add("minimum", i32, write.add("add", i32, start, write.size(length)), write.size(total))
-        window = write.add("span", None, start, stop, over=over, length=length)
-    known[over, limits, length] = window
-    return window
-
-
-def _share_of(state: PlanningState, span: Node, parts: int, write: Writer) -> Node:
-    """Writes a span that is one of `parts` equal shares of another, along a new axis.
-
-    The last may be short or empty.
-    """
-
-    op = write.index_op
-
-    start, stop = span.args
-    length = op("sub", op("maximum", stop, start), start)
-    # The length of a share is `length / parts`, rounded up to a multiple.
-    each = op("mul", op("add", op("floordiv", op("sub", length, 1), parts * _SHARE_MULTIPLE), 1), _SHARE_MULTIPLE)
-    before = op("minimum", op("mul", write.index(state.axis("part", Expr(parts))), each), length)
-    first = op("add", start, before)
-    last = op("add", first, op("minimum", op("sub", length, before), each))
-    return write.add("span", None, first, last, over=span.attrs["over"], parts=parts)
-
-
-def _partial_axes(state: PlanningState, node: Node, part: Axis) -> tuple[Axis, ...]:
-    """The order of the axes in the tensor of partial results.
-
-    The axis `part` takes the place that the axis which it cuts has in memory, so that both dispatches read well.
-    """
-    reached = surface(node.args)
-    kept = memory_order(state, node.axes - set(bound_axes(node)), reached)
-    moved = traffic(state, reached)
-    if found := find_product(state, node):
-        return (part, *sorted(in_order(kept), key=lambda axis: (axis in found.columns, axis in found.rows)))
-    fastest = moved.most_common(1)[0][0] if moved else None
-    return (part, *sorted(kept, key=lambda axis: axis is fastest)) if fastest in kept else (*kept, part)
-
-
 def _split_reduction(state: PlanningState, node: Node, window: Node, write: Writer) -> None:
     """Stores the result of each part, and turns `node` into their reduction."""
     (part,), kind, value = window.axes - node.axes, node.attrs["kind"], node.args[0]
-    axes = _partial_axes(state, node, part)
+    axes = partial_axes(state, node, part)
 
     def partial(kind: str, like: Node) -> Node:
-        home = state.scratch_over(f"{node.name or kind}_parts", like.dtype, axes)
         reduced = write.add("reduce", like.dtype, value, window, kind=kind, over=node.attrs["over"])
         reduced.at, reduced.name = node.at, node.name
-        write.store(home, axes, reduced)
-        return write.load(home, axes)
+        return through_memory(state, reduced, f"{node.name or kind}_parts", axes, write)
 
     final = partial(kind, node)
     if kind.startswith("arg"):
@@ -329,48 +270,18 @@ def _split_reduction(state: PlanningState, node: Node, window: Node, write: Writ
         write.redefine(node, write.add("reduce", node.dtype, final, kind=kind, over=(part,)))
 
 
-def _copy_of(combine: Block) -> Block:
-    """A copy of a scan's combining block, for use in another scan."""
-    copies = {old: duplicate(old) for old in (*combine.params, *combine.nodes)}
-    for new in copies.values():
-        new.args = tuple(copies.get(arg, arg) for arg in new.args)
-    results = tuple(copies.get(result, result) for result in combine.results)
-    return Block([copies[node] for node in combine.nodes], tuple(copies[param] for param in combine.params), results)
-
-
 def _split_scan(state: PlanningState, scan: Node, window: Node, write: Writer) -> list[Node]:
     """Writes a scan in three steps, and gives the nodes that replace its results.
 
     The first reduces each window to a total. The second scans those totals. The third scans each window again, and
     combines that with the running total of the windows before it.
     """
-    (part,), (axis,), kind, values = window.axes, bound_axes(scan), scan.attrs["kind"], scan.args
-    axes = _partial_axes(state, scan, part)
-
-    def scanned(operands: list[Node], over: Axis, *limits: Node) -> list[Node]:
-        node = write.add("scan", None, *operands, *limits, over=(over,), kind=kind)
-        node.block = _copy_of(scan.body)
-        results = [write.add("result", v.dtype, node, position=n) for n, v in enumerate(values)]
-        for result in results:
-            result.axes = node.axes
-        return results
-
-    def through_memory(value: Node, hint: str, *rest: Node) -> Node:
-        home = state.scratch_over(hint, value.dtype, axes)
-        write.store(home, axes, value, *rest)
-        return write.load(home, axes)
-
-    one = write.size(1)
-    if kind:
-        total = write.add("reduce", values[0].dtype, values[0], window, kind=kind, over=(axis,))
-        totals = [through_memory(total, "totals")]
-    else:
-        is_last = write.add("eq", boolean, write.add("add", i32, write.index(axis), one), window.args[1])
-        totals = [through_memory(v, "totals", is_last, window) for v in scanned(list(values), axis, window)]
+    (part,), (axis,) = window.axes, bound_axes(scan)
+    axes, totals, one = partial_axes(state, scan, part), window_totals(state, scan, window, write), write.size(1)
     previous = write.add("sub", i32, write.index(part), one)
-    homes = [through_memory(v, "running").attrs["tensor"] for v in scanned(totals, part)]
-    earlier = [write.load(home, [previous if a is part else a for a in axes]) for home in homes]
-    local = scanned(list(values), axis, window)
+    running = [through_memory(state, value, "running", axes, write) for value in scan_like(scan, totals, part, write)]
+    earlier = [write.load(each.attrs["tensor"], [previous if a is part else a for a in axes]) for each in running]
+    local = scan_like(scan, scan.args, axis, write, window)
     copies = dict(zip(scan.body.params, earlier + local, strict=True))
     for old in scan.body.nodes:
         new = copies[old] = duplicate(old)

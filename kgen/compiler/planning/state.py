@@ -16,6 +16,8 @@ Attributes of a span:
 - `length` makes it a window: one of the equal parts into which some axes are cut. The span's one axis numbers them.
 - `parts` makes it a share: one of that many equal parts of another span, whose length only the device knows.
 
+A scan with the attribute `total` is used only at the last position of its axis, or of each window.
+
 Attributes of a loop that has stores and stays inside one dispatch (`ownership.py` explains the first two):
 
 - `owners` are the axes of its grid.

@@ -11,7 +11,7 @@ import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from kgen.compiler.planning.dataflow import cone, loop_bounds
+from kgen.compiler.planning.dataflow import depends_on_data, loop_bounds
 from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.scheduling.dims import Dim
@@ -116,7 +116,7 @@ class ProductModel:
     ) -> None:
         self._state, self._stage, self._products, self._chunked = state, stage, products, chunked
         bounds = (bound for node in stage.nodes if node.op == "tiles" for bound in loop_bounds(node))
-        self._has_loaded_bounds = any(node.op == "load" for node in cone(bounds))
+        self._has_loaded_bounds = depends_on_data(bounds)
         self._sides = {dim for product in products for dim in (product.rows, product.columns)}
 
     def cycles(self, schedule: Schedule) -> float:

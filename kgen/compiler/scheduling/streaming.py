@@ -32,8 +32,8 @@ from kgen.compiler.scheduling.constraints import (
 )
 from kgen.compiler.scheduling.dims import Dim, Dims, item_length, vector_length
 from kgen.compiler.scheduling.schedule import LANE_BITS, VECTOR_BITS, Bits, Schedule, bits_for, registers, thread_bits
-from kgen.ir.nodes import Axis, Node
-from kgen.ir.tensor import indices
+from kgen.ir.nodes import Axis, Node, all_axes
+from kgen.ir.tensor import bound_axes, indices
 from kgen.ir.types import divide_up, u32
 
 _WHOLE_ROW_BITS = 5
@@ -47,6 +47,8 @@ _RUN_BITS = (5, 6)
 
 Such a run starts at a known byte, and has one scale.
 """
+_SCANNED_RUN_BITS = (4, 3)
+"""The same for a row that is scanned. Each run takes its own exchanges between threads, so long ones need fewer."""
 _CROSSING_SHARE = 4
 """A second contiguous axis matters if its traffic is at least the first one's divided by this."""
 _MANY_ROWS = 64
@@ -127,6 +129,8 @@ def streaming_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
     if roles.is_packed():
         shorter, longer = (_Knobs(usual, unroll_bits=0, run_bits=bits) for bits in _RUN_BITS)
         knobs = [shorter, knobs[0], longer, *knobs[1:]]
+    if roles.only_scans_rows():
+        knobs[1:1] = (_Knobs(usual, unroll_bits=0, run_bits=bits) for bits in _SCANNED_RUN_BITS)
     if state.hints.threads:
         knobs.append(_Knobs(most_thread_bits(state, bits_for(state.hints.threads)), unroll_bits=2))
     found = [_Layout(roles, knob).schedule() for knob in knobs]
@@ -233,6 +237,17 @@ class _Roles:
             return False
         positions = (node.args[0] for node in self.stage.nodes if node.op in ("floordiv", "shr"))
         return any(node.op == "index" and node.attrs["axis"] in row.axes for node in positions)
+
+    def only_scans_rows(self) -> bool:
+        """Whether threads share a row that is scanned, and along which nothing is stored."""
+        row = self.lane
+        if (
+            row is None
+            or row is not self.inner
+            or any(all_axes(indices(store)) >= {*row.axes} for store in self.stage.statements)
+        ):
+            return False
+        return any(node.op == "scan" and bound_axes(node) == row.axes for node in self.stage.nodes)
 
     def longest(self, dim: Dim) -> int:
         """The most positions of `dim` that a workgroup can have to cover."""
