@@ -19,11 +19,10 @@ from benchmarks.tables import CASES, TABLES
 def run_cases(names: list[str], options: argparse.Namespace) -> list[dict[str, Any]]:
     """Processes compile a round of cases side by side, and then take turns to time them."""
     jobs, context = min(options.jobs, len(names)), multiprocessing.get_context("spawn")
-    turns = running.Turns(context.Barrier(jobs), context.Lock())
-    rounds = [names[first : first + jobs] for first in range(0, len(names), jobs)]
-    shares = [[each[job] if job < len(each) else None for each in rounds] for job in range(jobs)]
+    turns = running.Turns(context.Barrier(jobs), context.Lock(), context.Value("i", 0))
     with ProcessPoolExecutor(jobs, context, running.start_worker, (turns,)) as workers:
-        found = {row["name"]: row for rows in workers.map(running.run, shares, [options] * jobs) for row in rows}
+        shares = workers.map(running.run, [names] * jobs, [options] * jobs)
+        found = {row["name"]: row for rows in shares for row in rows}
         for worker in multiprocessing.active_children():
             worker.kill()  # So many processes take minutes to close three drivers each.
     return [found[name] for name in names]
@@ -43,6 +42,7 @@ def main() -> int:
     parser.add_argument("words", nargs="*", help=f"parts of the names of cases, or any of: {tables}, overheads")
     parser.add_argument("--routes", default="wgpu,vulkan")
     parser.add_argument("--jobs", type=int, default=16, help="processes that compile side by side")
+    parser.add_argument("--round", type=int, default=16, help="cases that are kept in the GPU's memory at once")
     parser.add_argument("--warm-up", type=float, default=0.05, help="seconds before each timing")
     parser.add_argument("--eager", action="store_true", help="leave out torch.compile, which takes most of the time")
     parser.add_argument("--tune", type=float, default=0, help="also time each formula after so many seconds of tuning")

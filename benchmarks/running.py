@@ -3,9 +3,11 @@
 import argparse
 import functools
 import gc
+import json
 import os
 import sys
 import tempfile
+import time
 import traceback
 import warnings
 from collections.abc import Callable
@@ -24,10 +26,12 @@ Row = dict[str, Any]
 
 
 class Turns(NamedTuple):
-    """Keeps the GPU quiet while one process times."""
+    """Shares out the cases, and keeps the GPU quiet while one process times."""
 
     barrier: Any
     lock: Any
+    taken: Any
+    """How many cases have been taken."""
 
 
 class _Timing(NamedTuple):
@@ -48,21 +52,14 @@ def start_worker(turns: Turns) -> None:
     measure.prepare_peer()
 
 
-def run(names: list[str | None], options: argparse.Namespace) -> list[Row]:
-    """The rows of some cases, one for each round. A case that fails gets a row that says so."""
+def run(names: list[str], options: argparse.Namespace) -> list[Row]:
+    """The rows of the cases that this process takes. In each round, it takes cases for as long as any are left."""
     rows = []
-    for name in names:
+    for first in range(0, len(names), options.round):
+        torch.compiler.reset()
         timings: list[_Timing] = []
-        if name:
-            table = next(table for table, cases in TABLES.items() if CASES[name] in cases)
-            rows.append({"name": name, "table": table})
-            try:
-                timings = _prepare(CASES[name], rows[-1], options)
-            except Exception as error:
-                traceback.print_exc()
-                rows[-1]["failure"] = str(error).partition("\n")[0]
-            # A round waits for its slowest case, which is then the one that has not said this.
-            print(f"{name} is ready", file=sys.stderr)
+        while (number := _take(min(first + options.round, len(names)))) is not None:
+            rows.append(_prepared(names[number], timings, options))
         if _turns.barrier.wait() == 0:
             measure.wake()
         _turns.barrier.wait()
@@ -70,12 +67,36 @@ def run(names: list[str | None], options: argparse.Namespace) -> list[Row]:
             for timing in timings:
                 timing.record["seconds"] = measure.seconds(timing.call, timing.wait, options.warm_up)
         _turns.barrier.wait()
-        if name:
-            print(rows[-1], file=sys.stderr)
+        for row in rows:
+            if row["name"] in names[first:]:
+                print(json.dumps(row), file=sys.stderr)
         timings.clear()
         gc.collect()
         torch.cuda.empty_cache()
     return rows
+
+
+def _take(end: int) -> int | None:
+    """The number of the next case that no process has taken, or None if that would be `end`."""
+    with _turns.taken.get_lock():
+        number: int = _turns.taken.value
+        _turns.taken.value = min(number + 1, end)
+    return number if number < end else None
+
+
+def _prepared(name: str, timings: list[_Timing], options: argparse.Namespace) -> Row:
+    """Compiles and checks a case, and adds its calls to `timings`. If it fails, its row says so."""
+    row: Row = {"name": name, "table": next(table for table, cases in TABLES.items() if CASES[name] in cases)}
+    start = time.monotonic()
+    try:
+        timings += _prepare(CASES[name], row, options)
+    except Exception as error:
+        traceback.print_exc()
+        row["failure"] = str(error).partition("\n")[0]
+    torch.cuda.empty_cache()
+    # A round waits for its slowest case, which is then the one that has not said this.
+    print(f"{name} is ready after {time.monotonic() - start:.0f} s", file=sys.stderr)
+    return row
 
 
 def _prepare(case: Case, row: Row, options: argparse.Namespace) -> list[_Timing]:
@@ -84,7 +105,6 @@ def _prepare(case: Case, row: Row, options: argparse.Namespace) -> list[_Timing]
     inputs = [torch.from_numpy(x).cuda() for x in hosted]
     given = case.peer_arguments(*inputs) if case.peer_arguments else inputs
     answer = case.answer(*(x.double() for x in inputs)) if case.answer else case.peer(*given)
-    torch.compiler.reset()
     peers = {"eager": case.peer} | ({} if options.eager else {"compiled": torch.compile(case.peer, dynamic=False)})
     timings = []
     for label, peer in peers.items():
