@@ -14,7 +14,7 @@ from kgen.compiler.frontend.cleanup import index_only_tensors, stored_tensors
 from kgen.compiler.frontend.evaluator import Evaluator
 from kgen.compiler.frontend.loops import Unroll
 from kgen.compiler.frontend.run_time_loops import LoopNeeds, Retry
-from kgen.compiler.frontend.store_warnings import shared_local_arrays
+from kgen.compiler.frontend.store_warnings import shared_atomics, shared_local_arrays
 from kgen.compiler.frontend.values import describe
 from kgen.errors import CompileError, Error, Source, internal_error
 from kgen.interrupts import is_from_signal_handler
@@ -148,7 +148,7 @@ def _evaluate(
     returned = evaluator.inliner.inline(closure, args, keywords)
     name, doc = function.__name__.strip("<>"), inspect.cleandoc(function.__doc__ or "")
     result = builder.finish(name, returned, fast_math=fast_math, doc=doc, at=at)
-    evaluator.warnings |= dict.fromkeys(shared_local_arrays(result))
+    evaluator.warnings |= dict.fromkeys([*shared_local_arrays(result), *shared_atomics(result)])
     written, index_only = (
         frozenset(tensor.name for tensor in tensors.difference(result.made))
         for tensors in (stored_tensors(result.body), index_only_tensors(result.body))

@@ -97,7 +97,7 @@ FORMS = [
 ]
 
 
-@pytest.mark.filterwarnings("ignore::SyntaxWarning", "ignore:the positions")
+@pytest.mark.filterwarnings("ignore::SyntaxWarning", "ignore:the positions", "ignore:this kg.atomic")
 def test_a_mistake_is_never_an_internal_error():
     draw, refused = random.Random(0), 0
     for form in FORMS:
