@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING
 
 from kgen.compiler.frontend.promotion import KIND_ORDER, promote, typing_of
-from kgen.compiler.frontend.store_warnings import local_array_remedy
+from kgen.compiler.frontend.store_warnings import atomic_remedy, has_atomic, local_array_remedy
 from kgen.compiler.frontend.values import (
     NO_AXES,
     Operand,
@@ -103,10 +103,15 @@ class Accesses:
         axes = self._axes.of_control().union(*(node.axes for node in indices))
         if extra := (value.axes | condition.axes) - axes:
             remedy = "Index the tensor with every axis, or reduce the others first, as with kg.sum(v, over=...)."
-            if tensor in self._builder.tensors.made and mode == "set" and not axes:
-                remedy += f"\n  {local_array_remedy(tensor, extra)}"
             part = "value" if value.axes & extra else "where"
-            self._graph.fail(f"the {part} has {axis_names(extra)}, which the index lacks", remedy)
+            message = f"the {part} has {axis_names(extra)}, which the index lacks"
+            if has_atomic(indices):
+                message += ", as does the kg.atomic that it comes from"
+                remedy = atomic_remedy(extra, tiled=bool(self._axes.chunks_along(extra)))
+                remedy += "\n  If one result is meant for all, add the axes to the index, or reduce over them."
+            elif tensor in self._builder.tensors.made and mode == "set" and not axes:
+                remedy += f"\n  {local_array_remedy(tensor, extra)}"
+            self._graph.fail(message, remedy)
         return self._store(tensor, [*indices, value, self._masks.restrict(condition)], mode=mode)
 
     def subtract_at(self, out: TensorValue, index: object, thing: object) -> None:

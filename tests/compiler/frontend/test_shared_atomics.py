@@ -6,6 +6,7 @@ import textwrap
 import numpy as np
 import pytest
 
+import kgen as kg
 from tests.support.frontend_support import run
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -80,3 +81,18 @@ def test_along_tiles_the_remedy_is_a_range(call):
         call("for j in kg.tiles(4):\n    out[j] = kg.atomic(count, 0, 1)")
     _, out, _ = call("for j in range(x.shape[0]):\n    out[j] = kg.atomic(count, 0, 1)")
     assert sorted(out[:4]) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "out[kg.atomic(count, 0, 1{})] = x[i]",
+        "slot = kg.atomic(count, 0, 1{})\nout[slot % 16] += x[i]",
+        "kg.scatter(out, kg.atomic(count, 0, 1{}), x[i], where=x[i] != 0)",
+    ],
+)
+def test_an_index_from_an_atomic_is_refused_with_a_remedy_that_works(call, body):
+    with pytest.raises(kg.CompileError, match=r"(?s)as does the kg\.atomic.* give it where=i >= 0,"):
+        call(body.format(""))
+    _, out, _ = call(body.format(", where=i >= 0"))
+    assert sorted(out[:4]) == [-1, 3, 5, 7]
