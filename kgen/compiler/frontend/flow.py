@@ -212,6 +212,10 @@ class Flow:
             if kind_of(yes) == kind_of(no):
                 remedy = "Assign a value in each arm, and make the tensor with .order afterwards."
                 graph.fail(f"{name} is one tensor for some elements, but another for others", remedy)
+        elif kind_of(yes) == kind_of(no):
+            if callable(yes):
+                remedy = "Choose between their results instead, as in f(v) if condition else g(v)."
+            graph.fail(f"{name} is {kind_of(yes)} for some elements, but a different one for others", remedy)
         graph.fail(f"{name} is {kind_of(yes)} for some elements, but {kind_of(no)} for others", remedy)
 
 

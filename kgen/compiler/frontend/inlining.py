@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import functools
 import sys
-from dataclasses import dataclass
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
@@ -23,15 +22,16 @@ if TYPE_CHECKING:
 _STANDARD_LIBRARY = functools.__file__.removesuffix("c").removesuffix("functools.py")
 
 
-@dataclass(eq=False, slots=True)
 class Closure:
-    """A function to inline. `outer` holds its file and globals, and the variables around it if it has any."""
+    """A function to inline. `outer` holds its file and globals, and the variables around it if it has any.
 
-    inliner: Inliner
-    name: str
-    node: Definition
-    outer: Scope
-    defaults: dict[str, Any]
+    It is no dataclass, since branches and loops would take one apart as a struct.
+    """
+
+    __slots__ = ("defaults", "inliner", "name", "node", "outer")
+
+    def __init__(self, inliner: Inliner, name: str, node: Definition, outer: Scope, defaults: dict[str, Any]) -> None:
+        self.inliner, self.name, self.node, self.outer, self.defaults = inliner, name, node, outer, defaults
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         return self.inliner.inline(self, args, keywords)

@@ -89,7 +89,8 @@ class Library:
         if structs.items(yes) is None and structs.items(no) is None:
             return where(yes, no)
         if not structs.have_same_form(yes, no):
-            message = f"kg.where cannot choose between {kind_of(yes)} and {kind_of(no)}"
+            other = "one of another form" if kind_of(no) == kind_of(yes) else kind_of(no)
+            message = f"kg.where cannot choose between {kind_of(yes)} and {other}"
             self._builder.graph.fail(message, "Give two numbers or values, or two structs of the same form.")
         pairs = zip(structs.leaves(yes), structs.leaves(no), strict=True)
         return structs.with_leaves(yes, (a if a is b else where(a, b) for a, b in pairs))

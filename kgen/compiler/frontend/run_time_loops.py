@@ -278,8 +278,9 @@ class RunTimeLoop:
                 f"the tensor variable {name} cannot be rebound in a run-time loop",
                 f"Store into it instead, as in {name}[i] = v: the right side is read before anything is written.",
             )
+        after = "a different one" if kind_of(end) == kind_of(initial) else kind_of(end)
         self._graph.fail(
-            f"{name} is {kind_of(initial)} before the loop, but {kind_of(end)} after a round",
+            f"{name} is {kind_of(initial)} before the loop, but {after} after a round",
             "A run-time loop carries numbers, values, and structs of them that keep their form.",
         )
 

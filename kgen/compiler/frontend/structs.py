@@ -10,6 +10,7 @@ from typing import Any
 from kgen.compiler.frontend.constants import state_of
 from kgen.compiler.frontend.limits import MAX_STEPS
 from kgen.errors import CompileError
+from kgen.ir.types import DType
 
 
 class ChosenList(tuple[Any, ...]):
@@ -92,4 +93,4 @@ def have_same_form(a: Any, b: Any) -> bool:
 
 
 def _is_dataclass(thing: Any) -> bool:
-    return dataclasses.is_dataclass(thing) and not isinstance(thing, type)
+    return dataclasses.is_dataclass(thing) and not isinstance(thing, type | DType)
