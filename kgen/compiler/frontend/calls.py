@@ -241,7 +241,11 @@ class Calls:
             args = tuple(statics.integer(bound, "a bound of a range") for bound in bounds)
         elif function is print:
             args = tuple(map(self._printable, args))
-        result = self._python.call(function, *args, **keywords)
+        outer, statics.question = statics.question, _question_of(function, keywords)
+        try:
+            result = self._python.call(function, *args, **keywords)
+        finally:
+            statics.question = outer
         if is_reshaping:
             self._python.check_size(owner)
         # A method, such as dict.get, may give a list that is older than the loop.
@@ -267,6 +271,23 @@ class Calls:
     def _inlining(self, thing: Any) -> Any:
         """A function as one that Python can call to have it inlined. Anything else stays as it is."""
         return functools.partial(self.call, thing) if callable(thing) else thing
+
+
+def _question_of(function: Any, keywords: dict[str, Any]) -> tuple[str, str]:
+    """What a function that Python runs decides by testing values, and how to do that at run time instead."""
+    name = getattr(function, "__name__", None) or describe(function)
+    if function is sorted or name == "sort":
+        remedy = "Sort a list v by passes over its neighbours: `if v[n + 1] < v[n]: v[n], v[n + 1] = v[n + 1], v[n]`."
+        return f"the order that {name} gives", remedy
+    if function is min or function is max:
+        sign = "<" if function is min else ">"
+        test = f"v {sign} best" if keywords.get("key") is None else f"key(v) {sign} key(best)"
+        remedy = f"Start with the first item, and loop over the rest with `best = v if {test} else best`."
+        return f"the item that {name} chooses", remedy
+    if function is filter:
+        remedy = "The length of a list is fixed at compile time. Choose in the item instead: `x if condition else 0`."
+        return "what filter keeps", remedy
+    return f"a condition that {name} tests", f"Python runs {name} at compile time. Write out its work with for and if."
 
 
 def _inner_function(function: object) -> Callable[..., Any] | None:

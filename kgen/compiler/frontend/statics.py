@@ -29,6 +29,8 @@ class Statics:
         """The pinned extents, by symbol."""
         self.awaited: dict[str, Axis] = {}
         """The placeholder symbols for the extents of free axes that were asked for before they had one."""
+        self.question = "this condition", _BRANCH
+        """What the truth of a value would decide at present, and the remedy if it is known only at run time."""
 
     def is_static(self, operand: Operand) -> bool:
         """Whether the operand follows from extents and numbers."""
@@ -71,7 +73,7 @@ class Statics:
 
     def truth(self, operand: Operand) -> bool:
         """The operand as a Python bool."""
-        return bool(self.number(operand, "this condition", _BRANCH))
+        return bool(self.number(operand, *self.question))
 
     def shown(self, operand: Operand) -> object:
         """The operand for a message: a number if the extents give it, which pins nothing, and otherwise itself."""

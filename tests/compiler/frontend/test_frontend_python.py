@@ -13,7 +13,7 @@ from kgen.compiler.frontend import Builder, ScalarArgument, TensorArgument, cons
 from kgen.ir.nodes import walk
 from kgen.ir.verify import verify_function
 from kgen.runtime import oracle
-from tests.support.frontend_support import A, X, close, ints, run, traced
+from tests.support.frontend_support import A, X, close, each, ints, run, same, traced
 
 
 @kg.kernel
@@ -193,3 +193,18 @@ def test_tracing_takes_linear_time():
         return time.process_time() - start
 
     assert min(seconds(2000) for _ in range(2)) < 30 * min(seconds(200) for _ in range(3))
+
+
+def test_the_remedies_for_sorted_and_a_key_agree_with_python():
+    def by_hand(x):
+        v, best = [x, 0.0, -1.0], x
+        for item in v[1:]:
+            best = item if abs(item) > abs(best) else best
+        for _ in v:
+            for n in range(len(v) - 1):
+                if v[n + 1] < v[n]:
+                    v[n], v[n + 1] = v[n + 1], v[n]
+        return v[1] + 10 * best
+
+    x = np.float32([1, -2, -0.5, 3])
+    same(run(each, x, f=by_hand), np.float32([sorted([v, 0, -1])[1] + 10 * max(v, 0, -1, key=abs) for v in x]))
