@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import ast
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -75,6 +75,9 @@ class RunTimeLoop:
         self._return: ast.AST | None = None
         self._tests_in_body = False
         """Whether the condition of this `while` has effects. The loop is then built as `while True`, with a `break`."""
+        names = _always_bound(node.test) if isinstance(node, ast.While) else ()
+        self._set_by_test = {(id(evaluator.names.current.variables), name) for name in names}
+        """The variables that the condition of this `while` assigns, even if no round follows."""
 
     def run(self) -> Exit | None:
         """Builds the loop and what follows from how it ended."""
@@ -211,19 +214,23 @@ class RunTimeLoop:
 
         A round that read it too early has failed already, and one that may skip it has left it `Unavailable`.
         """
-        is_wanted = self._loop.is_entered and (self._node, change.key) in self._evaluator.loop_needs.outliving
+        is_wanted = self._is_reached(change) and (self._node, change.key) in self._evaluator.loop_needs.outliving
         is_set = not isinstance(change.container[change.key], Unavailable)
         return is_wanted and is_set and (change.old is MISSING or isinstance(change.old, Unavailable))
 
-    def _ask_for_value(self, name: object) -> None:
+    def _is_reached(self, change: Change) -> bool:
+        """Whether all running elements start the part of the loop that assigns a place: its condition or its body."""
+        return self._loop.is_entered or (id(change.container), change.key) in self._set_by_test
+
+    def _ask_for_value(self, change: Change) -> None:
         """Asks for another try, in which a variable that the loop assigns has a value after it.
 
         Returns only if none can.
         """
-        outliving = self._evaluator.loop_needs.outliving
+        outliving, name = self._evaluator.loop_needs.outliving, change.key
         # Unrolling a loop that elements leave on their own would give much code, or never end.
         is_left = (id(self._hidden), "running") in self._places
-        if self._loop.is_entered and is_left and isinstance(name, str) and (self._node, name) not in outliving:
+        if self._is_reached(change) and is_left and isinstance(name, str) and (self._node, name) not in outliving:
             outliving.add((self._node, name))
             raise Retry
         self._loop.frame.unroll()
@@ -233,7 +240,7 @@ class RunTimeLoop:
         for place in self._places.values():
             change = place.change
             if place.refusal:
-                place.start = Unavailable(place.refusal, functools.partial(self._ask_for_value, change.key))
+                place.start = Unavailable(place.refusal, functools.partial(self._ask_for_value, change))
             else:
                 place.start = _rebuilt(place.form, change.old, values, self._journal.note)
                 if place.form and isinstance(change.key, str):
@@ -287,6 +294,24 @@ class RunTimeLoop:
 
 def _is_always_true(test: ast.expr) -> bool:
     return isinstance(test, ast.Constant) and bool(test.value)
+
+
+def _always_bound(test: ast.AST) -> Iterator[str]:
+    """The names that `:=` binds in the parts of an expression that Python never skips."""
+    parts: Iterable[ast.AST] = ast.iter_child_nodes(test)
+    match test:
+        case ast.NamedExpr():
+            yield test.target.id
+        case ast.BoolOp():
+            parts = test.values[:1]
+        case ast.IfExp():
+            parts = [test.test]
+        case ast.Compare():
+            parts = [test.left, test.comparators[0]]
+        case ast.Lambda() | ast.GeneratorExp() | ast.ListComp() | ast.SetComp() | ast.DictComp():
+            parts = []
+    for part in parts:
+        yield from _always_bound(part)
 
 
 def _blank(thing: Any) -> Any:

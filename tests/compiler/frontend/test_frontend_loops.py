@@ -9,7 +9,7 @@ import pytest
 import kgen as kg
 from kgen.ir.nodes import walk
 from kgen.ir.tensor import carried
-from tests.support.frontend_support import A, X, close, ints, ops, run, same, traced
+from tests.support.frontend_support import A, X, close, each, ints, ops, run, same, traced
 
 
 def test_binary_search():
@@ -270,3 +270,52 @@ def test_a_while_over_extents_is_unrolled_when_it_must_be():
 
     close(run(kernel, X[:8].copy()), X[:8].sum())
     assert traced(kernel, X[:8]).pinned == {"x.shape0": 8}
+
+
+def _walrus(x):
+    n = 0
+    while (v := x - n) > 0:
+        n += 2
+    return v
+
+
+def _walrus_with_exits(x):
+    n = 0
+    while (pair := (x - n, n > 2))[0] > 0 and n < 6:
+        n += 2
+        if x == 3:
+            break
+        if x == 4:
+            pair = (50, False)
+            continue
+        if x == 5:
+            return -7
+    else:
+        n += pair[0]
+    return pair[0] * 100 + pair[1] * 10 + n
+
+
+def _walrus_in_an_arm_and_a_loop(x):
+    total = 0
+    for t in range(x):
+        if t % 2:
+            rest = x + t
+            while (half := rest // 2) > 2:
+                rest = half
+        else:
+            half = 9
+        total = total * 3 + half
+    return total
+
+
+def _walrus_of_a_number(x):
+    n = 0
+    while x > (v := n * 0.5):
+        n += 3
+    return int(v * 2)
+
+
+@pytest.mark.parametrize("f", [_walrus, _walrus_with_exits, _walrus_in_an_arm_and_a_loop, _walrus_of_a_number])
+def test_what_the_condition_of_a_while_always_binds_outlives_it(f):
+    x = ints(*range(-2, 12))
+    same(run(each, x, f=f), ints(*map(f, x.tolist())))
