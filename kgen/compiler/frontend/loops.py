@@ -170,6 +170,7 @@ class Loops:
                 with contextlib.suppress(_Abandoned):
                     return self._try_at_run_time(node, LoopBuilder(self._builder, "while"))
                 region.catches = (ast.Break,)
+                condition = self._peek(node)
             self._evaluator.point_at(node.test)
             if not self._statics.truth(condition):
                 break
@@ -181,15 +182,18 @@ class Loops:
     def _peek(self, node: ast.While) -> bool | Value:
         """Evaluates the condition of a `while`.
 
-        If it is a run-time value, its effects are taken back for the loop to have.
+        If a run-time loop is to be tried, the condition's effects are taken back for that loop to have.
         """
         evaluator, saved = self._evaluator, self._evaluator.save()
-        self._flow.open()
+        region = self._flow.open()
         thing = evaluator.evaluate(node.test)
         evaluator.point_at(node.test)
         self._graph.step()
         condition = evaluator.conditions.of(thing)
-        if self._statics.is_static(condition):
+        is_static = self._statics.is_static(condition)
+        if is_static and isinstance(condition, Value) and region.log.has_reshaped:
+            self._unrolled.add(node)
+        if is_static and (not isinstance(condition, Value) or node in self._unrolled):
             self._flow.close(None)
         else:
             # The loop sees a carried variable where the first test saw a bare axis, so the extents must stay.

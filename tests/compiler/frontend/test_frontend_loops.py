@@ -319,3 +319,37 @@ def _walrus_of_a_number(x):
 def test_what_the_condition_of_a_while_always_binds_outlives_it(f):
     x = ints(*range(-2, 12))
     same(run(each, x, f=f), ints(*map(f, x.tolist())))
+
+
+def _counts_halvings(x):
+    n, rounds = x.shape[0], 0
+    while (n := n // 2) > 0:
+        rounds += 1
+    return rounds * 100 + n
+
+
+def _halves_to_a_new_name(x):
+    n = x.shape[0]
+    while (half := n // 2) > 2:
+        n = half
+    return half
+
+
+def _must_be_unrolled(x):
+    k, total = 0, 0
+    while (k := k + 1) < x.shape[0]:
+        total += math.factorial(k)
+    return total * 100 + k
+
+
+def _pops_in_its_condition(x):
+    stack, rounds = [99, 9, 5, 3, 0], 0
+    while stack.pop() < x.shape[0]:
+        rounds += 1
+    return rounds * 100 + len(stack)
+
+
+@pytest.mark.parametrize("size", [1, 4, 11])
+@pytest.mark.parametrize("kernel", [_counts_halvings, _halves_to_a_new_name, _must_be_unrolled, _pops_in_its_condition])
+def test_a_condition_on_shapes_takes_effect_once_a_round(kernel, size):
+    assert run(kernel, X[:size]) == kernel(X[:size])
