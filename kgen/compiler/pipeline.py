@@ -41,6 +41,7 @@ from kgen.compiler.planning.repack_operands import repack_operands
 from kgen.compiler.planning.reports import store_reports
 from kgen.compiler.planning.scan_totals import reduce_scans
 from kgen.compiler.planning.scratch_budget import is_scratch_modest
+from kgen.compiler.planning.share_loads import share_loads
 from kgen.compiler.planning.share_loop_rows import share_loop_rows
 from kgen.compiler.planning.simplify_indices import simplify_indices
 from kgen.compiler.planning.specialize import specialize
@@ -106,6 +107,7 @@ def _rewrite(state: PlanningState) -> list[Node]:
     # Put the function in the form that the later passes expect, while its accesses are still the user's.
     _run(store_reports, state)
     _run(forget_unused_results, state)
+    _run(share_loads, state)
     _run(sum_loops, state)
     _run(measure_loops, state)
     asserts = _run(check_bounds, state)

@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import kgen as kg
+from kgen.arrays.kernels import last_plan
 from kgen.ir.nodes import walk
 from kgen.runtime.device import steered
 from tests.programs import scalars
@@ -233,3 +234,27 @@ def test_barriers_stay_in_control_flow_that_other_compilers_accept():
     assert any(shader.private for shader in shaders)
     for shader in shaders:
         judge(shader)
+
+
+def parsed(text, places, wanted):
+    (i,) = kg.axes(1)
+    value = 0
+    if wanted[i]:
+        if text[places[i]] == 45:
+            value = -1
+        elif text[places[i]] != 46:
+            value = text[places[i]] - 48
+    elif i % 2:
+        value = 100 + text[places[i]]
+    return value.order(i)
+
+
+def test_arms_share_a_load_only_where_it_is_checked_anyway(gpu):
+    text, wanted = np.int32([45, 46, 55]), np.array([True, True, True, True, False, False])
+    kernel = kg.kernel(parsed)
+    with gpu:
+        np.testing.assert_array_equal(kernel(text, np.int32([0, 1, 2, 2, 99, 0]), wanted), [-1, 0, 7, 7, 0, 145])
+        assert len([fault for fault in last_plan(kernel).faults if fault.bounds]) == 2
+        for places in [0, 1, 99, 2, 0, 0], [0, 1, 2, 2, 0, 99]:
+            with pytest.raises(kg.BoundsError, match="99"):
+                np.asarray(kernel(text, np.int32(places), wanted))
