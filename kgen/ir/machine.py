@@ -156,6 +156,12 @@ class Machine:
     """The time of a dispatch that does nothing."""
     launch_cycles: int = 140
     """The cycles that a compute unit takes to start a workgroup, which limits a dispatch of very small ones."""
+    most_block_pressure: int = 0
+    """A lower `most_pressure` for a thread's unrolled block of outputs, such as a stencil's, or 0 for none.
+
+    A driver that reorders well still does not find the best order for so much code. A block above this limit is
+    first put in that order, and is then measured again.
+    """
     sizes: Sizes = Sizes()
 
 
@@ -183,5 +189,6 @@ NVIDIA = Machine(
     line_bytes=128,
     atomic_cycles=3,
     dispatch_seconds=2.5e-6,
+    most_block_pressure=600,
 )
 """Measured on an H200. Shared memory is that of the GeForce cards, which have less."""

@@ -38,6 +38,15 @@ class Fetched(NamedTuple):
     guard: Guard
 
 
+class ItemWrite(NamedTuple):
+    """The store of one item, where its guard holds."""
+
+    guard: Guard
+    place: Node
+    item: Node
+    buffer: Buffer
+
+
 class Buffers:
     """The storage buffers of one shader, and the accesses to them.
 
@@ -273,11 +282,18 @@ class Buffers:
         return value
 
     def store(
-        self, tensor: Tensor, addresses: Sequence[Expr], values: list[Node], guards: Sequence[Guard], overhangs: bool
+        self,
+        tensor: Tensor,
+        addresses: Sequence[Expr],
+        values: list[Node],
+        guards: Sequence[Guard],
+        overhangs: bool,
+        trade: Callable[[list[ItemWrite]], list[ItemWrite]] | None = None,
     ) -> bool:
         """Stores values as whole items. Returns False, and emits nothing, if they do not fill even whole words.
 
         With `overhangs`, the elements that a guard rules out are only padding, so they may be overwritten with zeros.
+        `trade` may swap the stores for those of other threads.
         """
         emitter, per_word = self._emitter, self.per_word(tensor)
         for width in self._widths(tensor):
@@ -293,8 +309,8 @@ class Buffers:
             words = [self._word(tensor, kept[n : n + per_word]) for n in range(0, len(kept), per_word)]
             whole = emitter.vector(words)
             for buffer, index, is_here in self._places(tensor, width, item):
-                writes.append((guard + is_here, index, whole, buffer))
-        self._write("store", writes)
+                writes.append(ItemWrite(guard + is_here, index, whole, buffer))
+        self._write("store", trade(writes) if trade and writes else writes)
         return True
 
     def _whole_items(

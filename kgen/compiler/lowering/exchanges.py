@@ -1,12 +1,16 @@
-"""Moves the results of a matrix unit between lanes, so that a narrow store writes whole sectors.
+"""Moves values between lanes before a store, so that neighbouring lanes write neighbouring addresses.
 
-In a fragment, four neighbouring lanes hold two columns each, and a lane's next two lie eight further on. So lane 0 has
-columns 0, 1, 8 and 9. As f16, one store by the four lanes is only half a sector. After the exchange, lane 0 has columns
-0 to 3. Each step swaps a thread bit of the tile with a register bit above it.
+In a matrix unit's fragment, four neighbouring lanes hold two columns each, and a lane's next two lie eight further on.
+So lane 0 has columns 0, 1, 8 and 9. As f16, one store by the four lanes is only half a sector. After the exchange, lane
+0 has columns 0 to 3. Each step swaps a thread bit of the tile with a register bit above it.
+
+In a loop along rows, each lane has several items of its own row. After the exchange, each store of eight lanes writes
+eight items of one row.
 """
 
 from collections.abc import Sequence
 
+from kgen.compiler.lowering.buffers import ItemWrite
 from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.tiles import Frame, run_length
 from kgen.compiler.planning.strides import contiguous_axis
@@ -14,10 +18,12 @@ from kgen.compiler.scheduling.dims import Dim, vector_length
 from kgen.compiler.scheduling.schedule import bits_for
 from kgen.ir.nodes import Node
 from kgen.ir.tensor import indices, stored
-from kgen.ir.types import f32
+from kgen.ir.types import f32, i32, i64
 
 _LONGEST_RUN = 4
 """Four lanes with so many f16 each fill a sector."""
+_TEAM_BITS = 3
+"""Eight lanes with a vector each fill a cache line."""
 
 
 def widened(context: Context, store: Node, dims: Sequence[Dim], frame: Frame) -> tuple[Frame, list[Node]] | None:
@@ -45,6 +51,31 @@ def widened(context: Context, store: Node, dims: Sequence[Dim], frame: Frame) ->
         return None
     rounded = [context.index.node(context.apply(value, [each])) for each in values]
     return frame | {dim: frame[dim].placed(tuple(bits))}, list(context.spread(rounded, order, dims, frame))
+
+
+def transposed(context: Context, writes: list[ItemWrite]) -> list[ItemWrite]:
+    """Trades a thread's stores with its neighbours', so that each of them is made by all of those lanes together.
+
+    The index of an item travels with its words, and is negative where nothing is to be stored.
+    """
+    emitter, index, workgroup = context.emitter, context.index, context.workgroup
+    bits = min(bits_for(len(writes)), _TEAM_BITS, bits_for(workgroup.threads))
+    buffer, team = writes[0].buffer, 1 << bits
+    is_one_buffer = all(write.buffer is buffer for write in writes) and buffer.length is None
+    if not (bits and workgroup.shuffles(bits - 1) and workgroup.is_together and is_one_buffer) or buffer.element == i64:
+        return writes
+    nowhere, traded = emitter.const(-1, i32), []
+    with emitter.phase("Trade items with the neighbouring threads, so that each store fills a cache line of one row."):
+        for first in range(0, len(writes), team):
+            own = writes[first : first + team]
+            places = [index.masked(write.place, write.guard, nowhere) for write in own] + [nowhere] * (team - len(own))
+            items = [write.item for write in own] + [own[0].item] * (team - len(own))
+            columns = [places, *([emitter.extract(item, n) for item in items] for n in range(buffer.width))]
+            for bit in range(bits):
+                columns = [_swapped(context, column, 1 << bit, bit) for column in columns]
+            for place, *words in zip(*columns, strict=True):
+                traded.append(ItemWrite((emitter.op("lt", nowhere, place),), place, emitter.vector(words), buffer))
+    return traded
 
 
 def _swapped(context: Context, values: list[Node], run: int, lane: int) -> list[Node]:

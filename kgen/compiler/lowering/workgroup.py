@@ -86,9 +86,14 @@ class Workgroup:
         """Whether the code that is being emitted may run more than once."""
         return bool(self._loops)
 
+    @property
+    def is_together(self) -> bool:
+        """Whether every thread takes the same rounds of the open loops."""
+        return not any(diverges for diverges, _ in self._loops)
+
     def _check_together(self) -> None:
         """Raises Unfit if some thread might not reach this place, where it is about to be waited for."""
-        if any(diverges for diverges, _ in self._loops):
+        if not self.is_together:
             raise Unfit("threads that loop for different lengths cannot work together")
 
     def barrier(self, storage: bool = False) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from kgen.compiler.lowering.context import Context
+from kgen.compiler.lowering.exchanges import transposed
 from kgen.compiler.lowering.indexing import Guard, both
 from kgen.compiler.planning.accumulation import combining_op
 from kgen.compiler.planning.disjoint import is_injective
@@ -77,7 +78,8 @@ def write_tile(
     cases.
     """
     tensor, is_plain, buffers = store.attrs["tensor"], store.attrs["mode"] == "set", context.buffers
-    if is_plain and buffers.store(tensor, addresses, values, guards, overhangs):
+    trade = functools.partial(transposed, context) if "traded" in store.attrs else None
+    if is_plain and buffers.store(tensor, addresses, values, guards, overhangs, trade):
         return
     if is_plain and context.schedule.realigned and _write_vectors(context, store, addresses, values, guards):
         return

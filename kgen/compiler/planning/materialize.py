@@ -22,7 +22,7 @@ from kgen.compiler.planning.dataflow import (
 )
 from kgen.compiler.planning.decisions import Topic, subject_of
 from kgen.compiler.planning.ownership import most_points
-from kgen.compiler.planning.products import find_product
+from kgen.compiler.planning.products import find_contraction, find_product
 from kgen.compiler.planning.state import PlanningState, extent_of, is_storable
 from kgen.compiler.planning.stored_forms import narrow_stored, stored_order
 from kgen.compiler.planning.writer import Writer
@@ -212,6 +212,10 @@ def _repeats_work(
         return True
     along = frozenset(axis for node in (source, *walk(source.block or Block())) for axis in bound_axes(node))
     own = value.axes | along | source.axes
+    if find_contraction(state, source):
+        # Each window of a split reduction takes other tiles of the product, so none is repeated.
+        windows = (span for use in uses for span in spans(use.user) if "length" in span.attrs)
+        own |= all_axes(window for window in windows if own.issuperset(window.attrs["over"]))
     # A use repeats the work once for each point of the axes that it has and the value lacks.
     wasteful = [use for use in uses if state.points(use.space - own) > state.sizes.tolerated_repeats]
     repeated = max((state.points(use.space | own) for use in uses), default=0)

@@ -32,6 +32,7 @@ Attributes of an access:
 - `fault` says that the device must check its indices. It is a number among the plan's faults.
 - `named` goes with `fault`. It has the axes whose position the fault's record shows.
 - `apart` marks a store in a loop whose elements nothing else in that loop touches.
+- `traded` goes with `apart`, where neighbouring threads should trade their items before they store them.
 - `covered` marks a load whose tensor was made to hold every index that it can have, so that it needs no guard.
 """
 

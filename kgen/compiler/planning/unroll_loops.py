@@ -2,6 +2,9 @@
 
 In `for t in range(n): state = f(state, x[row, t])`, neighbouring threads are a whole row apart in memory. Taken one
 round at a time, each would use 4 bytes of every sector that it loads.
+
+Stores suffer more than loads, since no cache near the threads joins them. So a loop that stores along its rows takes
+enough rounds to fill a cache line, and lowering has neighbouring threads trade their items (`lowering/exchanges.py`).
 """
 
 import itertools
@@ -13,7 +16,7 @@ from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.planning.writer import Writer
 from kgen.ir.index import Expr, ceil_div
 from kgen.ir.nodes import Block, Node
-from kgen.ir.tensor import carried, indices, initial_values, next_values, spans, stored
+from kgen.ir.tensor import carried, indices, initial_values, next_values, running_flag, spans, stored
 from kgen.ir.types import boolean, i32
 
 _UNROLLED = Topic("{} takes several rounds at a time", "{} takes one round at a time")
@@ -24,6 +27,9 @@ _FACTORS = (8, 4)
 
 Sixteen made three loops of five slower on an H200.
 """
+_TRADED_FACTORS = (32, 16)
+"""The same for a loop whose stores are traded. On an H200, 32 rounds take 0.63 of the time of 8, and 16 take 0.72."""
+_MOST_TRADED_NODES = 1024
 _GROUP = 4
 """The rounds must be a multiple of this many, so that a vector is either all there or all past the end."""
 
@@ -39,7 +45,10 @@ def unroll_loops(state: PlanningState) -> None:
     for node in state.body.nodes:
         factor = _factor(state, node) if node.op == "range" else None
         if factor and state.decisions.decide(_UNROLLED, node, guess=True):
-            _unroll(state, node, factor, write)
+            if longer := _traded_factor(state, node):
+                for store in _row_stores(state, node):
+                    store.attrs["traded"] = True
+            _unroll(state, node, longer or factor, write)
         write.nodes.append(node)
     state.body.nodes = write.nodes
 
@@ -50,7 +59,7 @@ def _rounds(loop: Node) -> Expr | None:
     if start is None or stop is None or abs(loop.attrs["step"]) != 1:
         return None
     rounds: Expr = (stop - start) * loop.attrs["step"]
-    return rounds if fits_i32(rounds + max(_FACTORS)) else None
+    return rounds if fits_i32(rounds + max(_TRADED_FACTORS)) else None
 
 
 def _factor(state: PlanningState, loop: Node) -> int | None:
@@ -67,20 +76,47 @@ def _factor(state: PlanningState, loop: Node) -> int | None:
     written = {store.attrs["tensor"] for store in stores_in(loop) if "tensor" in store.attrs}
     if any(node.op == "load" and node.attrs["tensor"] in written for node in nodes):
         return None
-    walks = any(
-        offset_of(indices(node)[-1])[0] is loop.body.params[0] and state.placement[tensor].strides[-1] == 1
-        for node in nodes
-        if (tensor := node.attrs.get("tensor")) and node.axes and tensor.shape
-    )
-    if not walks or not rounds.divisible_by(_GROUP):
+    if not any(_walks(state, node, loop) for node in nodes) or not rounds.divisible_by(_GROUP):
         return None
-    # Rounds past the end are computed and thrown away, so they must not be able to fail.
-    can_overhang = not any("fault" in node.attrs or node.attrs.get("mode") == "report" for node in nodes)
-    for factor in _FACTORS:
-        is_filled = rounds.divisible_by(factor) or (can_overhang and state.rounds[loop] >= _GROUP * factor)
-        if is_filled and factor * len(nodes) <= _MOST_NODES:
-            return factor
-    return None
+    fitting = (factor for factor in _FACTORS if factor * len(nodes) <= _MOST_NODES)
+    return next((factor for factor in fitting if _is_filled(state, loop, factor)), None)
+
+
+def _traded_factor(state: PlanningState, loop: Node) -> int | None:
+    """How many rounds to take at a time if the threads are to trade their stores, or None if they are not."""
+    rounds, walking = _rounds(loop), sum(_walks(state, node, loop) for node in loop.body.nodes)
+    if "subgroups" not in state.target.features or not _row_stores(state, loop) or running_flag(loop):
+        return None
+    # The loads of all the rounds are held at once, and must leave half of the registers for other things.
+    most = min(_MOST_TRADED_NODES // len(loop.body.nodes), state.machine.thread_registers // 2 // walking)
+    whole = rounds.literal if rounds is not None else None
+    if whole is not None and max(_FACTORS) < whole <= min(most, max(_TRADED_FACTORS)):
+        return whole
+    return next((factor for factor in _TRADED_FACTORS if factor <= most and _is_filled(state, loop, factor)), None)
+
+
+def _walks(state: PlanningState, node: Node, loop: Node) -> bool:
+    """Whether a node is an access that moves along memory with a loop's counter, in a row of each thread's own."""
+    if not ((tensor := node.attrs.get("tensor")) and node.axes and tensor.shape):
+        return False
+    return offset_of(indices(node)[-1])[0] is loop.body.params[0] and state.placement[tensor].strides[-1] == 1
+
+
+def _row_stores(state: PlanningState, loop: Node) -> list[Node]:
+    """The stores of a loop that walk along rows, and can wait for the end of several rounds."""
+    return [node for node in loop.body.nodes if _is_apart(node, loop) and _walks(state, node, loop)]
+
+
+def _is_filled(state: PlanningState, loop: Node, factor: int) -> bool:
+    """Whether few or none of the rounds would lie past the end, if a loop took `factor` at a time.
+
+    Such rounds are computed and thrown away, so they must not be able to fail.
+    """
+    rounds = _rounds(loop)
+    if rounds is not None and rounds.divisible_by(factor):
+        return True
+    can_overhang = not any("fault" in node.attrs or node.attrs.get("mode") == "report" for node in loop.body.nodes)
+    return can_overhang and state.rounds[loop] >= _GROUP * factor
 
 
 def _is_apart(store: Node, loop: Node) -> bool:

@@ -15,7 +15,7 @@ from kgen.compiler.planning.products import find_contraction, shortest_side
 from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.scheduling.cooperative import cooperative_schedules
-from kgen.compiler.scheduling.gathers import gather_schedules
+from kgen.compiler.scheduling.gathers import follows_coordinates, gather_schedules
 from kgen.compiler.scheduling.pairwise import pairwise_schedules
 from kgen.compiler.scheduling.patches import patch_schedules
 from kgen.compiler.scheduling.phases import phase_schedules
@@ -63,14 +63,17 @@ def propose(state: PlanningState, stage: Stage, every: bool = False) -> Proposal
     records = record_schedules(state, stage)
     # Stencils take long to lower, so they wait until streaming is seen to be slow.
     likeliest = stencils if stage.sampled else patches
+    is_warp = len(gathers) == 1 and gathers[0].dims.inner and not likeliest and follows_coordinates(stage)
+    if is_warp:
+        likeliest = gathers
     families = scatters, tiled, likeliest, pairs, streaming, gathers, stencils, records, cooperative
     schedules = [*dict.fromkeys(itertools.chain(*families)), serial]
     if tiled and all(shortest_side(state, product) >= _THIN_SIDE for product in products.values()):
         # The quick model of matrix units was fitted to attention, and ranks other reductions of a product badly.
         is_reduced = any(node.axes - stage.grid for node in products) and not any(node.block for node in stage.nodes)
         return Proposals(schedules, tiled[:_TILED_RIVALS] if is_reduced and tiled[0].unit else pairs[:_PAIRWISE_RIVALS])
-    if scatters:
-        return Proposals(schedules, [])  # No estimate can tell which rows will fall together.
+    if scatters or is_warp:
+        return Proposals(schedules, [])  # No estimate can tell which addresses will fall together.
     loops = any(node.op in HEAVY for node in stage.nodes)
     # The rivals are the best of each family, then the second best of each, and so on.
     rivals = gathers, stencils, records, pairs, cooperative, tiled[:_TILED_RIVALS], streaming if loops else []

@@ -18,7 +18,7 @@ from kgen.compiler.scheduling.constraints import (
 )
 from kgen.compiler.scheduling.dims import Dims
 from kgen.compiler.scheduling.schedule import Schedule, bits_for, registers
-from kgen.ir.tensor import indices
+from kgen.ir.tensor import bound_axes, indices
 from kgen.ir.types import f32
 
 _CHANNEL_BITS = 3, 2
@@ -27,6 +27,16 @@ _MOST_TAPS = 16
 """The most points around a position that are unrolled."""
 _LOOPED_TAP_BITS = 2
 """More points are a loop, which takes one vector of weights at a time."""
+
+
+def follows_coordinates(stage: Stage) -> bool:
+    """Whether some address is worked out from a loaded float, as in a warp or the lookup of a texture.
+
+    Neighbouring outputs then mostly read neighbouring inputs, which the estimate cannot know. On an H200, a thread for
+    each output is twice as fast as sharing its taps where they do, and takes a fifth longer where they do not.
+    """
+    addressing = cone(index for node in stage.nodes if node.op == "load" for index in indices(node))
+    return any(node.op == "load" and node.dtype.kind == "f" for node in addressing)
 
 
 def gather_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
@@ -43,11 +53,14 @@ def gather_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
     outputs = [dim for dim in wide if dim.axes[0] in addressed]
     channels = [dim for dim in wide if dim not in outputs]
     is_long = most_points(axis for dim in dims.inner for axis in dim.axes) > _MOST_TAPS
-    if len(outputs) != 1 or len(channels) > 1 or (is_long and (len(dims.inner) > 1 or not channels)):
+    if len(outputs) != 1 or len(channels) > 1 or (is_long and not channels):
         return []
     count = snug_bits(outputs[0].points, most_thread_bits(state))
     word = registers(max(map(word_bits, stage.statements)))
-    taps = {dim: registers(_LOOPED_TAP_BITS if is_long else bits_for(dim.points)) for dim in dims.inner}
+    taps = {dim: registers(bits_for(dim.points)) for dim in dims.inner}
+    if is_long:
+        innermost = next(dims.holding[bound_axes(node)[-1]] for node in stage.nodes if bound_axes(node))
+        taps = dict.fromkeys(dims.inner, ()) | {innermost: registers(_LOOPED_TAP_BITS)}
     tiles = {outputs[0]: (*word, *range(count))} | taps
     if not channels:
         return [Schedule(dims, 1 << count, tiles)] if taps else []
