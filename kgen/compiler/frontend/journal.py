@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -98,12 +99,13 @@ class Journal:
 
     def require_reshapable(self, container: object) -> None:
         """Refuses to let a container grow, shrink or be reordered by code that runs an unknown number of times."""
-        for log in reversed(self.logs):
-            if not self.is_older(container, log):
-                return
+        logs = list(itertools.takewhile(lambda log: self.is_older(container, log), reversed(self.logs)))
+        for log, outer in itertools.zip_longest(logs, logs[1:]):
             log.has_reshaped = True
-            if log.run_time == "loop":
+            if log.run_time and any(each.run_time == "loop" for each in logs):
                 self._graph.frames[-1].unroll()
+            # The test of a `while` may be a condition on the whole round, though all elements agree on it.
+            if log.run_time == "loop" or (log.run_time and outer and outer.run_time == "loop"):
                 self._graph.fail(
                     f"{describe(container)} from outside a run-time loop cannot grow, shrink or be reordered in it",
                     "Store into a tensor, or give the range literal bounds so that it can be unrolled.",

@@ -353,3 +353,14 @@ def _pops_in_its_condition(x):
 @pytest.mark.parametrize("kernel", [_counts_halvings, _halves_to_a_new_name, _must_be_unrolled, _pops_in_its_condition])
 def test_a_condition_on_shapes_takes_effect_once_a_round(kernel, size):
     assert run(kernel, X[:size]) == kernel(X[:size])
+
+
+@pytest.mark.parametrize("size", [1, 4, 11])
+def test_a_while_on_shapes_with_a_walrus_may_append(size):
+    def kernel(x):
+        n, halves = x.shape[0], []
+        while (n := n // 2) > 0:
+            halves.append(n)
+        return sum(halves) * 100 + len(halves) + n
+
+    assert run(kernel, X[:size]) == kernel(X[:size])
