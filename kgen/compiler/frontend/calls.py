@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +17,7 @@ from kgen.compiler.frontend import structs
 from kgen.compiler.frontend.constants import is_constant
 from kgen.compiler.frontend.inlining import Closure, is_users, users_method
 from kgen.compiler.frontend.library import Library
+from kgen.compiler.frontend.searches import Begun
 from kgen.compiler.frontend.values import (
     NUMERIC,
     RUN_TIME,
@@ -76,6 +77,14 @@ class Calls:
 
     def on_Call(self, node: ast.Call) -> Any:
         function = self._evaluator.evaluate(node.func)
+        match node:
+            case ast.Call(args=[ast.GeneratorExp() as generator, *rest], keywords=[]) if (
+                function is next and len(rest) <= 1 and not any(isinstance(x, ast.Starred) for x in rest)
+            ) or ((function is any or function is all) and not rest):
+                searches = self._evaluator.searches
+                begun, default = searches.argument(generator), self._evaluator.expressions.spread(rest)
+                self._evaluator.point_at(node)
+                return searches.first(begun, *default) if function is next else self._fold(function.__name__, (begun,))
         args, keywords = self.arguments(node)
         return self.call(function, *args, **keywords)
 
@@ -170,6 +179,13 @@ class Calls:
             return self._python.call(issubclass, _python_type(args[0]), args[1])
         if function is divmod and len(args) == 2:
             return self._builder.arithmetic.apply("floordiv", *args), self._builder.arithmetic.apply("mod", *args)
+        if function is next and isinstance(args[0], tuple):
+            self._graph.fail(
+                "next takes only a generator expression that is written in the call, and at most one default",
+                "Write next(v for v in items), or make a list and index it.",
+            )
+        if function is tuple and len(args) == 1 and evaluator.searches.is_iterator(args[0]):
+            return tuple(iter(args[0]))  # A copy, which stands for no iterator.
         if name in ("sum", "min", "max", "any", "all"):
             return self._fold(name, args)
         return self._convert(name, args[0]) if len(args) == 1 else NotImplemented
@@ -179,9 +195,12 @@ class Calls:
         evaluator, first = self._evaluator, args[0]
         if len(args) == 1 and isinstance(first, Value):
             self._graph.fail(f"Python's {name} takes a sequence, not a value", f"Reduce with kg.{name}(v, over=...).")
-        if name in ("any", "all") and len(args) == 1 and isinstance(first, tuple | list):
-            conditions = map(evaluator.conditions.of, self._python.items(first))
-            return evaluator.conditions.connect("and" if name == "all" else "or", conditions)
+        if name in ("any", "all") and len(args) == 1 and isinstance(first, tuple | list | Begun):
+            op = "and" if name == "all" else "or"
+            is_lazy = isinstance(first, Begun) or evaluator.searches.is_iterator(first)
+            if is_lazy or any(users_method(item, "__bool__") for item in self._python.items(first)):
+                return evaluator.searches.connect(op, first, evaluator.conditions.of)
+            return evaluator.conditions.connect(op, map(evaluator.conditions.of, self._python.items(first)))
         if name == "sum" and len(args) <= 2 and isinstance(first, tuple | list):
             if any(users_method(item, "__add__") for item in first):
                 add = functools.partial(evaluator.operators.binary, "add")
@@ -243,13 +262,20 @@ class Calls:
             args = tuple(map(self._printable, args))
         outer, statics.question = statics.question, _question_of(function, keywords)
         try:
-            result = self._python.call(function, *args, **keywords)
+            result = self._run(function, args, keywords)
         finally:
             statics.question = outer
         if is_reshaping:
             self._python.check_size(owner)
         # A method, such as dict.get, may give a list that is older than the loop.
         return result if isinstance(owner, list | dict) and name != "copy" else self._noted(result, args)
+
+    def _run(self, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """The result of a call that Python makes. If that is an iterator, a later search of it is prepared for."""
+        searches, make = self._evaluator.searches, functools.partial(self._python.call, function, *args, **keywords)
+        if function is not iter and not (isinstance(function, type) and issubclass(function, Iterator)):
+            return make()
+        return searches.made(make, args, searches.source_of(function, args, keywords))
 
     def _printable(self, thing: Any) -> Any:
         """An argument of `print`, with the extents of this call in an f-string."""

@@ -12,6 +12,7 @@ from kgen.compiler.frontend import structs
 from kgen.compiler.frontend.flow import Exit
 from kgen.compiler.frontend.inlining import users_method
 from kgen.compiler.frontend.promotion import typing_of
+from kgen.compiler.frontend.skips import SKIPPED
 from kgen.compiler.frontend.values import NUMERIC, RUN_TIME, TensorValue, Value
 from kgen.ir.types import boolean
 
@@ -27,6 +28,8 @@ class Conditions:
         self._builder, self._statics = evaluator.builder, evaluator.builder.statics
         self.is_asserting = False
         """Whether an assert is being evaluated. Its conditions on extents are checked at each call, and so pin none."""
+        self._asserted: set[ast.expr] = set()
+        """The parts of asserts of which only the truth matters."""
 
     def of(self, thing: Any) -> bool | Value:
         """The truth of `thing`: a bool if it is known now, and otherwise a value of type bool."""
@@ -47,9 +50,9 @@ class Conditions:
         """Evaluates the test of a branch. It gives a bool if shapes decide it, or if unrolling a loop would."""
         thing = self._evaluator.evaluate(node)
         self._evaluator.point_at(node)
-        return self._decided(thing)
+        return self.decided(thing)
 
-    def _decided(self, thing: Any) -> bool | Value:
+    def decided(self, thing: Any) -> bool | Value:
         """The truth of `thing`, at compile time if at all possible.
 
         That may pin extents, or start a loop again unrolled.
@@ -61,6 +64,25 @@ class Conditions:
                 if loop.prefers_unrolling:
                     loop.unroll()
         return self.of(thing)
+
+    def asserted(self, test: ast.expr) -> bool | Value:
+        """Evaluates the test of an assert."""
+        pending = [test]
+        while pending:
+            self._asserted.add(part := pending.pop())
+            if isinstance(part, ast.BoolOp):
+                pending += part.values
+            elif isinstance(part, ast.UnaryOp) and isinstance(part.op, ast.Not):
+                pending.append(part.operand)
+            elif isinstance(part, ast.IfExp):
+                pending += part.test, part.body, part.orelse
+            elif isinstance(part, ast.Call) and ast.unparse(part.func) in ("any", "all"):
+                pending += [arg.elt for arg in part.args if isinstance(arg, ast.GeneratorExp | ast.ListComp)]
+        outer, self.is_asserting = self.is_asserting, True
+        thing = self._evaluator.evaluate(test)
+        self._evaluator.point_at(test)
+        condition, self.is_asserting = self.of(thing), outer
+        return condition
 
     def on_If(self, node: ast.If) -> Exit | None:
         """Evaluates an `if` and its whole chain of `elif`s, as one region."""
@@ -107,7 +129,7 @@ class Conditions:
             right = functools.partial(self._evaluator.evaluate, following)
             is_flag = isinstance(result, Value) and result.dtype == boolean
             stays_a_value = is_flag and (self.is_asserting or not self._statics.is_static(result))
-            decided = result if stays_a_value else self._decided(result)
+            decided = result if stays_a_value else self.decided(result)
             if isinstance(decided, Value):
                 result = self.short_circuit(op, result, right, node)
             elif decided == (op == "or"):
@@ -125,18 +147,26 @@ class Conditions:
         condition = self.of(left)
         assert isinstance(condition, Value)
         goes_on = condition if op == "and" else self.negated(condition)
+        if self.is_asserting:
+            other = self._evaluator.skips.only_where(goes_on, right)
+            self._evaluator.point_at(node)
+            if other is SKIPPED:
+                return left
+            if node in self._asserted or not isinstance(other, NUMERIC) or (self._is_flag(other) and condition is left):
+                return arithmetic.apply(op, condition, self.of(other))
+            return self._flow.choose(goes_on, other, left, f"the result of `{op}`")
         self._flow.open()
         taken = self._flow.branch(goes_on, lambda: found.append(right()))
         self._evaluator.point_at(node)
         self._flow.close(None)
         (other,) = found
-        is_flag = isinstance(other, NUMERIC) and typing_of(self._builder.operands.check(other))[0] == boolean
-        if self.is_asserting:
-            return arithmetic.apply(op, condition, self.of(other))
-        if is_flag and condition is left:
+        if self._is_flag(other) and condition is left:
             return arithmetic.apply(op, taken if op == "and" else self.negated(taken), self.of(other))
-        self._decided(condition)
+        self.decided(condition)
         return self._flow.choose(taken, other, left, f"the result of `{op}`")
+
+    def _is_flag(self, thing: Any) -> bool:
+        return isinstance(thing, NUMERIC) and typing_of(self._builder.operands.check(thing))[0] == boolean
 
     def connect(self, op: str, things: Iterable[Any]) -> Any:
         """Evaluates `all` or `any`, by the op "and" or "or".

@@ -22,6 +22,8 @@ from kgen.compiler.frontend.operators import Operators
 from kgen.compiler.frontend.python import Python
 from kgen.compiler.frontend.run_time_loops import LoopNeeds
 from kgen.compiler.frontend.scopes import Names, Scope
+from kgen.compiler.frontend.searches import Searches
+from kgen.compiler.frontend.skips import Skips
 from kgen.compiler.frontend.statements import Statements
 from kgen.errors import Source
 
@@ -59,6 +61,8 @@ class Evaluator:
         self.inliner = Inliner(self)
         self.operators = Operators(self)
         self.conditions = Conditions(self)
+        self.skips = Skips(self)
+        self.searches = Searches(self)
         self.attributes = Attributes(self)
         self.lookups = Lookups(self)
         self.expressions = Expressions(self)
@@ -67,7 +71,7 @@ class Evaluator:
         parts = [self.inliner, self.operators, self.conditions, self.attributes, self.expressions, self.calls]
         self._methods = {
             getattr(ast, name.removeprefix("on_")): getattr(part, name)
-            for part in (*parts, self.statements, Loops(self))
+            for part in (*parts, self.searches, self.statements, Loops(self))
             for name in vars(type(part))
             if name.startswith("on_")
         }

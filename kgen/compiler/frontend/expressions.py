@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from kgen.compiler.frontend import structs
+from kgen.compiler.frontend.guards import MISSING
 from kgen.compiler.frontend.scopes import Scope
 from kgen.compiler.frontend.values import FString, Value
 
@@ -28,6 +29,7 @@ class Expressions:
         return node.value
 
     def on_Name(self, node: ast.Name) -> Any:
+        self._evaluator.skips.require_assigned(node)
         value = self._names.current.variables.get(node.id)
         if type(value) is Value:
             return value
@@ -78,8 +80,10 @@ class Expressions:
     def on_Slice(self, node: ast.Slice) -> Any:
         return slice(*(part and self._evaluate(part) for part in (node.lower, node.upper, node.step)))
 
-    def _comprehend(self, clauses: Sequence[ast.comprehension], item: Callable[[], Any]) -> list[Any]:
-        """The items of a comprehension."""
+    def _comprehend(
+        self, clauses: Sequence[ast.comprehension], item: Callable[[], Any], first: Any = MISSING
+    ) -> list[Any]:
+        """The items of a comprehension. `first` is its first sequence, if that has been evaluated."""
         evaluator, outer, found = self._evaluator, self._names.current, []
         self._names.scope = Scope(outer.file, outer.function, outer, frozenset(), self._note({}), is_comprehension=True)
 
@@ -87,7 +91,7 @@ class Expressions:
             return bool(evaluator.builder.statics.number(evaluator.conditions.test(test), "this condition", _FILTERED))
 
         def run(clause: ast.comprehension, *rest: ast.comprehension) -> None:
-            sequence = self._evaluate(clause.iter)
+            sequence = first if clause is clauses[0] and first is not MISSING else self._evaluate(clause.iter)
             evaluator.point_at(clause.iter)
             for value in self._python.items(sequence):
                 evaluator.graph.step()
@@ -106,8 +110,9 @@ class Expressions:
     def on_ListComp(self, node: ast.ListComp) -> Any:
         return self._note(self._comprehend(node.generators, lambda: self._evaluate(node.elt)))
 
-    def on_GeneratorExp(self, node: ast.GeneratorExp) -> Any:
-        return tuple(self._comprehend(node.generators, lambda: self._evaluate(node.elt)))
+    def generated(self, node: ast.GeneratorExp, first: Any) -> tuple[Any, ...]:
+        """All the items of a generator expression, given its first sequence."""
+        return tuple(self._comprehend(node.generators, lambda: self._evaluate(node.elt), first))
 
     def on_SetComp(self, node: ast.SetComp) -> Any:
         return self._note(self._python.call(set, self._comprehend(node.generators, lambda: self._evaluate(node.elt))))

@@ -26,7 +26,7 @@ from kgen.compiler.frontend.builder import Builder
 from kgen.compiler.frontend.constants import is_constant, snapshot
 from kgen.compiler.frontend.guards import MISSING
 from kgen.compiler.frontend.journal import Change, Journal, Log, PlaceKey
-from kgen.compiler.frontend.scopes import Unavailable, name_after
+from kgen.compiler.frontend.scopes import FLAG_ENDING, Unavailable, name_after
 from kgen.compiler.frontend.values import NO_AXES, Strength, TensorValue, Value, describe
 from kgen.errors import CompileError
 from kgen.ir.nodes import Axis, Node
@@ -168,8 +168,11 @@ class Flow:
         paths, graph = region.paths, self._graph
         changes = {key: change for path in paths for key, change in path.changes.items()}
         for key, change in changes.items():
+            values = [path.values.get(key, change.old) for path in paths]
+            if change.name.endswith(FLAG_ENDING):
+                values = [value if isinstance(value, Value) else True for value in values]
             try:
-                value = self._choose_among(paths, [path.values.get(key, change.old) for path in paths], change.name)
+                value = self._choose_among(paths, values, change.name)
             except CompileError as error:
                 value = Unavailable(CompileError(error.message, remedy=error.remedy))
             if isinstance(change.key, str):

@@ -23,6 +23,7 @@ from kgen.compiler.frontend.loop_builder import LoopBuilder
 from kgen.compiler.frontend.promotion import typing_of
 from kgen.compiler.frontend.python import Restart
 from kgen.compiler.frontend.run_time_loops import RunTimeLoop
+from kgen.compiler.frontend.searches import Begun
 from kgen.compiler.frontend.values import NO_AXES, UnrolledCounter, Value
 from kgen.ir.nodes import Axis, in_order
 from kgen.ir.types import boolean, i32
@@ -71,10 +72,12 @@ class Loops:
                 return self._range(node, *([0, *args] if len(args) == 1 else args))
             sequence = evaluator.calls.call(function, *args, **keywords)
         else:
-            sequence = evaluator.evaluate(call)
+            sequence = evaluator.searches.argument(call) if _may_leave(node) else evaluator.evaluate(call)
         evaluator.point_at(call)
         if isinstance(sequence, range):
             return self._range(node, sequence.start, sequence.stop, sequence.step)
+        if isinstance(sequence, Begun) or (evaluator.searches.is_iterator(sequence) and _may_leave(node)):
+            return self._unroll(node, functools.partial(self._lazy_rounds, node, sequence))
         return self._unroll(node, functools.partial(self._for_rounds, node, evaluator.python.items(sequence)))
 
     def _inner_range(self, call: ast.Call) -> ast.Call | None:
@@ -133,6 +136,26 @@ class Loops:
             self._graph.step()
             self._evaluator.statements.assign(node.target, item)
             if end := self._round(node):
+                return end
+        return self._run_else(node, region)
+
+    def _lazy_rounds(self, node: ast.For, iterator: Any, region: Region) -> Exit | None:
+        """Unrolls a `for` over an iterator, whose later items are not made for the elements that have left."""
+        evaluator, flow = self._evaluator, self._flow
+        evaluator.point_at(node.iter)
+        items, require_stoppable = evaluator.searches.each(iterator)
+        for count, (kept, item) in enumerate(items, 1):
+            evaluator.point_at(node.iter)
+            evaluator.python.check_length(count)
+            flow.open(ast.Continue)
+            if isinstance(kept, Value):
+                flow.branch(evaluator.conditions.negated(kept), lambda: None)
+            evaluator.statements.assign(node.target, item)
+            end = flow.close(evaluator.run(node.body))
+            if end or region.paths or region.has_escapes:
+                evaluator.point_at(node.iter)
+                require_stoppable()
+            if end:
                 return end
         return self._run_else(node, region)
 
@@ -254,3 +277,8 @@ class Loops:
             self._unrolled.add(node)
             raise _Abandoned from None
         return built.finish()
+
+
+def _may_leave(node: ast.For) -> bool:
+    """Whether the text of a loop has a `break` or a `return`."""
+    return any(isinstance(part, ast.Break | ast.Return) for part in ast.walk(node))

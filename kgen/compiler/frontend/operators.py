@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import functools
 import operator
 from typing import TYPE_CHECKING, Any
 
@@ -11,9 +12,12 @@ import numpy as np
 
 from kgen.compiler.frontend import structs
 from kgen.compiler.frontend.constants import compared_by_identity, is_constant
+from kgen.compiler.frontend.flow import NOTHING
 from kgen.compiler.frontend.folding import PYTHON_OPERATORS, call_quietly
 from kgen.compiler.frontend.inlining import users_method
 from kgen.compiler.frontend.promotion import as_dtype
+from kgen.compiler.frontend.searches import Begun
+from kgen.compiler.frontend.skips import SKIPPED
 from kgen.compiler.frontend.values import NUMERIC, RUN_TIME, FString, Value, describe
 from kgen.ir.types import DType
 
@@ -142,18 +146,28 @@ class Operators:
     def on_Compare(self, node: ast.Compare) -> Any:
         left = self._evaluator.evaluate(node.left)
         result: Any = True
-        for symbol, right_node in zip(node.ops, node.comparators, strict=True):
-            right = self._evaluator.evaluate(right_node)
-            self._evaluator.point_at(node)
-            if isinstance(right, Value) and right_node is not node.comparators[-1] and self._is_bare_mask(right_node):
-                self._graph.fail("& and | bind more tightly than comparisons", "Add parentheses: (a < b) & (c < d).")
-            link = self._compare(symbol, left, right)
-            link = bool(link) if isinstance(link, np.bool_) else link
-            result = link if result is True else self._arithmetic.apply("and", result, link)
-            if result is False:
+        for number in range(len(node.ops)):
+            goes_on = self._evaluator.conditions.of(result)
+            found = self._evaluator.skips.only_where(goes_on, functools.partial(self._link, node, number, left))
+            if found is SKIPPED:
                 break
-            left = right
+            left, link = found
+            result = link if result is True else self._arithmetic.apply("and", result, link)
         return result
+
+    def _link(self, node: ast.Compare, number: int, left: Any) -> tuple[Any, Any]:
+        """One comparison of a chain: its right operand, and its result."""
+        symbol, right_node = node.ops[number], node.comparators[number]
+        is_last = right_node is node.comparators[-1]
+        is_search = is_last and isinstance(symbol, ast.In | ast.NotIn)
+        right = self._evaluator.searches.argument(right_node) if is_search else self._evaluator.evaluate(right_node)
+        self._evaluator.point_at(node)
+        if right is NOTHING:
+            return right, False
+        if isinstance(right, Value) and not is_last and self._is_bare_mask(right_node):
+            self._graph.fail("& and | bind more tightly than comparisons", "Add parentheses: (a < b) & (c < d).")
+        link = self._compare(symbol, left, right)
+        return right, bool(link) if isinstance(link, np.bool_) else link
 
     def _is_bare_mask(self, node: ast.expr) -> bool:
         """Whether a node is the middle of `a < b & c < d`, where the user has left out the parentheses."""
@@ -198,6 +212,11 @@ class Operators:
     def _contains(self, container: Any, item: Any) -> Any:
         if method := users_method(container, "__contains__"):
             return self._evaluator.conditions.of(self._evaluator.inliner.call_method(method, container, item))
+        has_own_test = isinstance(container, tuple | list) and any(
+            users_method(x, "__eq__") for x in (item, *container)
+        )
+        if has_own_test or isinstance(container, Begun) or self._evaluator.searches.is_iterator(container):
+            return self._is_among(container, item)
         if not isinstance(container, tuple | list | set | frozenset):
             key = self._builder.statics.number(item, "this value") if isinstance(item, Value) else item
             if isinstance(container, range) and isinstance(key, int):
@@ -206,6 +225,22 @@ class Operators:
         if all(isinstance(x, Value) and x.axis for x in (item, *container)):
             return any(x is item for x in container)
         return self._evaluator.conditions.connect("or", (self._equal(item, x) for x in container))
+
+    def _is_among(self, iterator: Any, item: Any) -> Any:
+        """Evaluates `item in iterator`, which stops at the first match. Among axes alone, it compares no positions."""
+        conditions = self._evaluator.conditions
+        axes: list[Value] = []
+        are_all_axes = isinstance(item, Value) and bool(item.axis)
+
+        def matches(other: Any) -> Any:
+            nonlocal are_all_axes
+            if are_all_axes and isinstance(other, Value) and other.axis:
+                axes.append(other)
+                return other is item
+            are_all_axes = False
+            return conditions.connect("or", (conditions.of(self._equal(item, x)) for x in (*axes, other)))
+
+        return self._evaluator.searches.connect("or", iterator, matches)
 
 
 def _compares_fields(thing: Any) -> bool:

@@ -20,6 +20,7 @@ from kgen.compiler.frontend.tensors import UNNAMED_TENSOR
 from kgen.compiler.frontend.values import TensorValue, Value
 from kgen.errors import CompileError
 
+FLAG_ENDING = " is assigned"
 _MOST_NAMED_ITEMS = 32
 """The items of a longer sequence get no names, so that assigning it takes constant time."""
 
@@ -79,6 +80,8 @@ class Names:
         if scope is None:
             self._graph.fail(f"{name} belongs to a function outside the kernel, so it cannot be assigned")
         self._journal.write(scope.variables, name, value)
+        if flag_of(name) in scope.variables:
+            self._journal.write(scope.variables, flag_of(name), True)
 
     def look_up(self, name: str) -> Any:
         """What a name stands for, by Python's rules."""
@@ -107,6 +110,11 @@ class Names:
                 self._graph.fail(error.message, error.remedy)
             self._constants[id(value)] = value
         return value
+
+
+def flag_of(name: str) -> str:
+    """The hidden variable that tells which elements have a value for a variable. With none, they all do."""
+    return name + FLAG_ENDING
 
 
 def name_after(thing: Any, name: str) -> None:

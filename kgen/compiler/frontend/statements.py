@@ -12,6 +12,7 @@ from kgen.compiler.frontend.inlining import users_method
 from kgen.compiler.frontend.operators import OPERATORS
 from kgen.compiler.frontend.promotion import KIND_ORDER, typing_of
 from kgen.compiler.frontend.scopes import name_after
+from kgen.compiler.frontend.skips import SKIPPED
 from kgen.compiler.frontend.store_warnings import may_repeat
 from kgen.compiler.frontend.values import NUMERIC, FString, TensorValue, Value, counted, describe
 from kgen.errors import Error
@@ -175,15 +176,23 @@ class Statements:
             self._graph.fail(f"{describe(owner)} cannot be changed", "Use a list, or a tensor.")
 
     def on_Assert(self, node: ast.Assert) -> None:
-        conditions = self._evaluator.conditions
-        outer, conditions.is_asserting = conditions.is_asserting, True
-        thing = self._evaluate(node.test)
-        self._point_at(node.test)
-        condition, conditions.is_asserting = conditions.of(thing), outer
-        if condition is not True:
-            message = self._evaluate(node.msg) if node.msg else f"assert {ast.unparse(node.test)} fails"
+        conditions, reports = self._evaluator.conditions, self._builder.reports
+        condition = conditions.asserted(node.test)
+        if condition is True:
+            return
+        message = f"assert {ast.unparse(node.test)} fails"
+        if written := node.msg:
+            message = self._evaluator.skips.only_where(conditions.negated(condition), lambda: self._message(written))
+        if message is not SKIPPED:
             self._point_at(node.test)
-            self._builder.reports.require(condition, self._builder.reports.join([message]))
+            reports.require(condition, reports.join([message]))
+
+    def _message(self, node: ast.expr) -> FString:
+        """The message of an assert. What it assigns is taken back, since no element that evaluates it goes on."""
+        self._journal.open()
+        message = self._builder.reports.join([self._evaluate(node)])
+        self._journal.rewind()
+        return message
 
     def on_Raise(self, node: ast.Raise) -> Exit:
         """Evaluates a `raise`. In an arm it becomes a check at run time, and anywhere else it fails the compilation."""

@@ -1,0 +1,242 @@
+"""Evaluates what takes items from an iterator only until it has its answer: `any`, `all`, `next`, `in`, `for`.
+
+Elsewhere an iterator is a tuple of all its items. Here each item is made only for the elements that still search.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from kgen.compiler.frontend import structs
+from kgen.compiler.frontend.guards import MISSING
+from kgen.compiler.frontend.journal import Change
+from kgen.compiler.frontend.scopes import Scope
+from kgen.compiler.frontend.skips import SKIPPED, Watch
+from kgen.compiler.frontend.values import FString
+
+if TYPE_CHECKING:
+    from kgen.compiler.frontend.evaluator import Evaluator
+
+_Items = Iterator[tuple[Any, Any]]
+"""Items, each after the condition on which the filters keep it."""
+_Source = Callable[["_Search", Any], _Items]
+"""Makes the items of an iterator one at a time, for a search and for the elements where a condition holds."""
+
+
+class _Over(Exception):
+    """No element is still searching."""
+
+
+@dataclass(eq=False, slots=True)
+class _Search:
+    """A search under way. `answer` joins the tests of the items so far by `op`, which is "and" or "or"."""
+
+    evaluator: Evaluator
+    op: str
+    answer: Any
+    has_acted: bool = False
+    """Whether it reads an iterator whose items were all made first, with effects that cannot be taken back."""
+
+    def step(self, kept: Any, part: Callable[[], Any]) -> Any:
+        """The value of `part()`, for the elements that still search and where `kept` holds."""
+        evaluator = self.evaluator
+        goes_on = self.answer if self.op == "and" else evaluator.conditions.negated(self.answer)
+        result = evaluator.skips.only_where(evaluator.conditions.connect("and", [goes_on, kept]), part)
+        if result is SKIPPED:
+            raise _Over
+        return result
+
+    def require_stoppable(self) -> None:
+        """Refuses to stop early in an iterator whose later items have had their effects."""
+        if self.has_acted:
+            self.evaluator.graph.fail(
+                "this may stop early, but all the items of its iterator were made first, with their effects",
+                "Write a generator expression in this very place, as in any(f(v) for v in items).",
+            )
+
+
+class _Made(NamedTuple):
+    """An iterator whose items were all made before anything asked for them."""
+
+    items: tuple[Any, ...]
+    source: _Source | None
+    """Makes them again, if that can be done."""
+    assigned: list[tuple[Change, Any]]
+    has_acted: bool
+    """Whether making them did something that cannot be taken back."""
+
+
+class Searches:
+    """Goes through iterators as lazily as Python does."""
+
+    def __init__(self, evaluator: Evaluator) -> None:
+        self._evaluator, self._graph, self._names = evaluator, evaluator.graph, evaluator.names
+        self._conditions, self._journal = evaluator.conditions, evaluator.journal
+        self._made: dict[int, _Made] = {}
+
+    def on_GeneratorExp(self, node: ast.GeneratorExp) -> Any:
+        evaluator = self._evaluator
+        first = evaluator.evaluate(node.generators[0].iter)
+        source = functools.partial(self._generate, node, self._names.current, functools.partial(self._items, first))
+        return self.made(lambda: evaluator.expressions.generated(node, first), [first], source)
+
+    def source_of(self, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> _Source | None:
+        """How to make the items of a call of `map`, `zip` or `enumerate` one at a time. None for any other call."""
+
+        def rows(sequences: Sequence[Any], search: _Search, kept: Any) -> _Items:
+            for row in zip(*(self._items(sequence, search, kept) for sequence in sequences), strict=False):
+                yield kept, tuple(item for _, item in row)
+
+        def mapped(search: _Search, kept: Any) -> _Items:
+            for _, row in rows(args[1:], search, kept):
+                yield kept, search.step(kept, functools.partial(args[0], *row))
+
+        def numbered(search: _Search, kept: Any) -> _Items:
+            for number, (_, item) in enumerate(self._items(args[0], search, kept), *args[1:], **keywords):
+                yield kept, (number, item)
+
+        if function is map:
+            return mapped
+        if not any(map(self.is_iterator, args)):
+            return None
+        return functools.partial(rows, args) if function is zip else numbered if function is enumerate else None
+
+    def made(self, make: Callable[[], Any], inputs: Iterable[Any], source: _Source | None) -> Any:
+        """The tuple that `make()` gives in place of an iterator over `inputs`. What making it did is noted."""
+        watch, log = Watch(self._evaluator), self._journal.open()
+        items = make()
+        self._journal.keep()
+        assigned = [(change, change.container[change.key]) for change in log.changes.values()]
+        earlier = [self._made[id(thing)] for thing in inputs if id(thing) in self._made]
+        has_acted = watch.has_acted or log.has_reshaped or any(each.has_acted for each in earlier)
+        if source is None:
+            has_acted = has_acted or bool(assigned) or any(each.assigned for each in earlier)
+        if isinstance(items, tuple) and items:
+            self._made[id(items)] = _Made(items, None if has_acted else source, assigned, has_acted)
+        return items
+
+    def is_iterator(self, thing: Any) -> bool:
+        """Whether this is a tuple that stands for an iterator."""
+        return id(thing) in self._made
+
+    def each(self, iterator: Any) -> tuple[_Items, Callable[[], None]]:
+        """The items of an iterator for a `for`, and a check to call when elements leave that loop.
+
+        Each item is made for the elements that are running when it is asked for.
+        """
+        search = _Search(self._evaluator, "and", True)
+        return self._items(iterator, search, True), search.require_stoppable
+
+    def argument(self, node: ast.expr) -> Any:
+        """Evaluates what is to be searched. A generator expression is only begun, and gives a `Begun`."""
+        if not isinstance(node, ast.GeneratorExp):
+            return self._evaluator.evaluate(node)
+        first = functools.partial(self._items, self.argument(node.generators[0].iter))
+        return Begun(functools.partial(self._generate, node, self._names.current, first))
+
+    def connect(self, op: str, iterator: Any, test: Callable[[Any], Any]) -> Any:
+        """Whether all items pass a test, if `op` is "and", or whether any does, if it is "or"."""
+        return self._search(op, iterator, test)[0]
+
+    def first(self, generator: Begun, *default: Any) -> Any:
+        """Evaluates `next(generator, *default)`."""
+        is_found, items = self._search("or", generator, lambda _: True)
+        if not items and not default:
+            self._graph.fail("this generator has no items", "Give next a default, as in next(items, 0).")
+        items += [(True, item) for item in default]
+        del items[next((n + 1 for n, (kept, _) in enumerate(items) if kept is True), len(items)) :]
+        if items[-1][0] is not True:
+            self._evaluator.builder.reports.require(is_found, FString("next finds no item, and has no default", ()))
+        result = items[-1][1]
+        for kept, item in items[-2::-1]:
+            result = self._evaluator.flow.choose(kept, item, result, "the result of next")
+        return structs.read_only(result) if len(items) > 1 else result
+
+    def _search(self, op: str, iterator: Any, test: Callable[[Any], Any]) -> tuple[Any, list[tuple[Any, Any]]]:
+        """The answer of a search, and the items that it went through."""
+        conditions, at, seen = self._conditions, self._graph.at, []
+        search = _Search(self._evaluator, op, op == "and")
+        try:
+            for kept, item in self._items(iterator, search, True):
+                seen.append((kept, item))
+                self._graph.at = at
+                self._evaluator.python.check_length(len(seen))
+                passes = search.step(kept, functools.partial(test, item))
+                if op == "and":
+                    passes = conditions.connect("or", [conditions.negated(kept), passes])
+                else:
+                    passes = conditions.connect("and", [kept, passes])
+                search.answer = conditions.connect(op, [search.answer, passes])
+                if search.answer is not (op == "and"):
+                    search.require_stoppable()
+                if passes is (op == "or"):
+                    break
+        except _Over:
+            pass
+        self._graph.at = at
+        return search.answer, seen
+
+    def _items(self, thing: Any, search: _Search, kept: Any) -> _Items:
+        """The items of a sequence or an iterator."""
+        made = self._made.get(id(thing))
+        if isinstance(thing, Begun):
+            yield from thing.source(search, kept)
+        elif made and made.source:
+            for change, value in made.assigned:
+                if change.old is not MISSING and _holds(change, value):
+                    self._journal.write(change.container, change.key, change.old)
+            yield from made.source(search, kept)
+        else:
+            search.has_acted |= bool(made and made.has_acted)
+            yield from ((kept, item) for item in self._evaluator.python.items(thing))
+
+    def _generate(self, node: ast.GeneratorExp, outer: Scope, first: _Source, search: _Search, kept: Any) -> _Items:
+        """The items of a generator expression that was written in the scope `outer`."""
+        evaluator = self._evaluator
+        scope = Scope(outer.file, outer.function, outer, frozenset(), self._journal.note({}), is_comprehension=True)
+
+        def inside(function: Callable[..., Any], *args: Any) -> Any:
+            caller, self._names.scope = self._names.scope, scope
+            result = function(*args)
+            self._names.scope = caller
+            return result
+
+        def step(kept: Any, function: Callable[[ast.expr], Any], part: ast.expr) -> Any:
+            inside(evaluator.point_at, part)
+            return search.step(kept, functools.partial(inside, function, part))
+
+        def run(values: _Items, clause: ast.comprehension, rest: Sequence[ast.comprehension]) -> _Items:
+            inside(evaluator.point_at, clause.iter)
+            for holds, value in values:
+                self._graph.step()
+                inside(evaluator.statements.assign, clause.target, value)
+                for test in clause.ifs:
+                    if (passes := step(holds, self._conditions.test, test)) is False:
+                        break
+                    holds = self._conditions.connect("and", [holds, passes])
+                else:
+                    if rest:
+                        inner = self._items(step(holds, self.argument, rest[0].iter), search, holds)
+                        yield from run(inner, rest[0], rest[1:])
+                    else:
+                        yield holds, step(holds, evaluator.evaluate, node.elt)
+
+        return run(first(search, kept), node.generators[0], node.generators[1:])
+
+
+@dataclass(eq=False, slots=True)
+class Begun:
+    """A generator expression of which only the first sequence has been evaluated."""
+
+    source: _Source
+
+
+def _holds(change: Change, value: Any) -> bool:
+    """Whether the place of a change holds this very value."""
+    if isinstance(change.container, dict):
+        return change.container.get(change.key, MISSING) is value
+    return change.key < len(change.container) and change.container[change.key] is value
