@@ -74,7 +74,7 @@ class Printer(ABC):
         """The declaration of a local with its initial value, less the semicolon."""
 
     @abstractmethod
-    def signature(self, name: str, params: Mapping[str, Type], result: Type) -> str:
+    def signature(self, name: str, params: Mapping[str, Type], result: Type | None) -> str:
         """The head of a function, up to its brace."""
 
     @abstractmethod
@@ -180,7 +180,7 @@ class Printer(ABC):
             case "load":
                 return Code(self.read(node.attrs["buffer"], args[0]))
             case "call" | "gather":
-                return call(self._function_names[node.attrs["function"]], *args)
+                return self.helper_call(node, args)
             case "vector":
                 return self._vector(node, args)
             case "convert":
@@ -195,6 +195,10 @@ class Printer(ABC):
         if node.op in self.functions:
             return call(self.functions[node.op], *(args if node.op == "unpack_half" else self.widened(node, args)))
         return self.special(node, args)
+
+    def helper_call(self, node: Node, args: list[Code]) -> Code:
+        """The call of a node's function."""
+        return call(self._function_names[node.attrs["function"]], *args)
 
     def _vector(self, node: Node, args: list[Code]) -> Code:
         assert node.type is not None

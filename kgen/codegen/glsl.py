@@ -177,9 +177,9 @@ class _GlslPrinter(Printer):
     def builtin(self, name: str) -> str:
         return _BUILTINS[name]
 
-    def signature(self, name: str, params: Mapping[str, Type], result: Type) -> str:
+    def signature(self, name: str, params: Mapping[str, Type], result: Type | None) -> str:
         listed = ", ".join(f"{self.type_name(type)} {param}" for param, type in params.items())
-        return f"{self.type_name(result)} {name}({listed})"
+        return f"{self.type_name(result) if result else 'void'} {name}({listed})"
 
     def literal(self, value: bool | int | float, dtype: DType) -> Code:
         if dtype == boolean:

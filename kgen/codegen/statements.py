@@ -234,6 +234,8 @@ class FunctionPrinter:
             self.line(self._printer.effect(node, args))
         elif node.op in ("break_if", "exit_if"):
             self.line(f"if ({args[0].text}) {{ {'break' if node.op == 'break_if' else 'return'}; }}")
+        elif "function" in node.attrs:
+            self.line(self._printer.helper_call(node, args).text + ";")
         else:
             self.line(self._printer.effect(node, args))
 

@@ -147,9 +147,9 @@ class _WgslPrinter(Printer):
         variable, _, part = _BUILTINS[name]
         return variable + part
 
-    def signature(self, name: str, params: Mapping[str, Type], result: Type) -> str:
+    def signature(self, name: str, params: Mapping[str, Type], result: Type | None) -> str:
         listed = ", ".join(f"{param}: {self.type_name(type)}" for param, type in params.items())
-        return f"fn {name}({listed}) -> {self.type_name(result)}"
+        return f"fn {name}({listed})" + (f" -> {self.type_name(result)}" if result else "")
 
     def literal(self, value: bool | int | float, dtype: DType) -> Code:
         if dtype == boolean:

@@ -9,6 +9,8 @@ call       *arguments      function    The result of a `Function`.
 gather     index [guard]   buffer,     A `call` that loads a vector, one element for each of `index`. `guard` is a
                            function    scalar, as for `load`. With a vector of guards as the function's second
                                        argument, `lane_guards` is set.
+atomic     *arguments      buffer,     Calls a `Function` that has no result, and writes to `buffer`.
+                           function
 swizzle    vector          positions   Those elements of a vector.
 set        var value       position    Sets one element of a vector.
 
@@ -20,6 +22,7 @@ import dataclasses
 
 from kgen.codegen.tidy.accumulators import update_in_place
 from kgen.codegen.tidy.functions import Library, outline
+from kgen.codegen.tidy.records import outline_records
 from kgen.codegen.tidy.retyping import retype_shared
 from kgen.codegen.tidy.vectors import vectorise
 from kgen.ir.nodes import Block, Node
@@ -31,6 +34,8 @@ def tidy(shader: Shader) -> Shader:
     if shader.has_fast_math:
         return shader
     body, library = _copy_of(shader.body, {}), Library()
+    outline_records(body, library)
+    prune(body)
     outline(body, library)
     prune(body)
     shared = retype_shared(body, shader.shared)

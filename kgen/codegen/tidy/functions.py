@@ -17,18 +17,16 @@ _INPUTS = frozenset({"load", "uniform", "shuffle", "matrix_load", "matrix_multip
 
 @dataclass(eq=False)
 class Function:
-    """A helper in a shader's text. The parameters of `body` are its own, and it returns the one result of `body`."""
+    """A helper in a shader's text. The parameters of `body` are its own, and it returns the result of `body`, if any."""
 
     name: str
     body: Block
     summary: str = ""
 
     @property
-    def type(self) -> Type:
-        """The type that it returns."""
-        (result,) = self.body.results
-        assert result.type is not None
-        return result.type
+    def type(self) -> Type | None:
+        """The type that it returns, or None if it only has effects."""
+        return self.body.results[0].type if self.body.results else None
 
 
 class Library:
@@ -75,7 +73,7 @@ def _operands_first(body: Block) -> list[Node]:
     return list(ordered)
 
 
-def _code_of(body: Block) -> Hashable:
+def code_of(body: Block) -> Hashable:
     """A key that is equal for bodies that do the same."""
     nodes = [*body.params, *walk(body)]
     numbers = {node: number for number, node in enumerate(nodes)}
@@ -136,7 +134,7 @@ class _Outliner:
             prune(body)
             return Function(routine.name, body, routine.summary)
 
-        function = self._library.function((routine.name, _code_of(body)), make)
+        function = self._library.function((routine.name, code_of(body)), make)
         for arg in names:
             self._users[arg].append(result)
         result.op, result.args, result.attrs, result.routines = "call", tuple(names), {"function": function}, ()

@@ -1,4 +1,8 @@
-"""Emits the code that raises faults and prints lines, by writing the records that `ir/reports.py` describes."""
+"""Emits the code that raises faults and prints lines, by writing the records that `ir/reports.py` describes.
+
+Each store of a record has the role "fault", "index", "dimension", "extent", "value" or "position", by which a printer
+can make a function of the code.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -15,6 +19,8 @@ from kgen.ir.types import boolean, i32, u32
 
 _Row = Sequence[Value]
 """The values that a record holds for one register."""
+_BAD_INDEX = "index", "dimension", "extent"
+"""The roles of the values that the record of a bad index shows."""
 
 
 def check_indices(
@@ -94,7 +100,7 @@ def _raise(context: Context, source: Node, condition: Node, details: Callable[[]
         code = _code(context, source)
         earlier = emitter.add("fetch", u32, context.index.node(0), code, buffer=flag, kind="max")
         with emitter.when(emitter.op("and", emitter.op("eq", earlier, 0), _has_room(context))):
-            _write_record(context, Expr(FIRST_FAULT), code, details())
+            _write_record(context, source, Expr(FIRST_FAULT), details())
 
 
 def _print(context: Context, report: Node, condition: Node, row: _Row) -> None:
@@ -102,15 +108,18 @@ def _print(context: Context, report: Node, condition: Node, row: _Row) -> None:
     bound_words = context.planning.target.limits.max_binding_bytes // u32.itemsize
     room = min(MOST_PRINTS, (bound_words - FIRST_PRINT) // RECORD_WORDS)
     with emitter.when(emitter.op("and", condition, _has_room(context))):
-        line = emitter.add("fetch", u32, index.node(PRINT_COUNT), emitter.const(1, u32), buffer=flag, kind="add")
+        one = emitter.const(1, u32)
+        line = emitter.add("fetch", u32, index.node(PRINT_COUNT), one, role="line", buffer=flag, kind="add")
         with emitter.when(emitter.op("lt", line, room)):
             first = index.name(emitter.bitcast(line, i32), 0, MOST_PRINTS - 1) * RECORD_WORDS + FIRST_PRINT
-            _write_record(context, first, _code(context, report), row)
+            _write_record(context, report, first, row)
 
 
 def _code(context: Context, source: Node) -> Node:
     """The number by which the host knows a node's fault."""
-    return context.emitter.op("add", context.emitter.pure("uniform", u32, name=FAULT_BASE), source.attrs["fault"])
+    code = context.emitter.op("add", context.emitter.pure("uniform", u32, name=FAULT_BASE), source.attrs["fault"])
+    code.role = "code"
+    return code
 
 
 def _has_room(context: Context) -> Node:
@@ -118,13 +127,16 @@ def _has_room(context: Context) -> Node:
     return context.emitter.op("le", DETAILED, context.emitter.pure("uniform", u32, name=FAULT_BASE))
 
 
-def _write_record(context: Context, first: Expr, code: Node, row: _Row) -> None:
-    """Writes a fault's code and then the values of a row, from word `first` of the flag's buffer on."""
-    words = [code]
-    for value in map(context.index.node, row):
+def _write_record(context: Context, source: Node, first: Expr, row: _Row) -> None:
+    """Writes the code of a node's fault and then the values of a row, from word `first` of the flag's buffer on."""
+    positions = ("position",) * len(source.attrs["named"])
+    shown = ("value",) * (len(row) - len(positions)) if source.attrs.get("mode") == "report" else _BAD_INDEX
+    words = [(_code(context, source), "fault")]
+    for value, role in zip(map(context.index.node, row), (*shown, *positions), strict=True):
         if value.op == "const" and value.type == i32:
-            words.append(context.emitter.const(value.attrs["value"], u32))
+            words.append((context.emitter.const(value.attrs["value"], u32), role))
         else:
-            words += context.workgroup.words(value, keeps_type=False)
-    for offset, word in enumerate(words):
-        context.emitter.store(context.buffers.flag, context.index.node(first + offset), word)
+            words += ((word, role) for word in context.workgroup.words(value, keeps_type=False))
+    for offset, (word, role) in enumerate(words):
+        place = context.index.node(first + offset)
+        context.emitter.add("store", None, place, word, role=role, buffer=context.buffers.flag)
