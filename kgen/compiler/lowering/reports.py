@@ -7,10 +7,10 @@ can make a function of the code.
 from collections.abc import Callable, Sequence
 
 from kgen.compiler.lowering.context import Context
-from kgen.compiler.lowering.indexing import Guard, Value
+from kgen.compiler.lowering.indexing import Guard, Value, both
 from kgen.compiler.lowering.tiles import Frame
 from kgen.compiler.scheduling.dims import Dim
-from kgen.ir.index import Expr
+from kgen.ir.index import Expr, maximum
 from kgen.ir.nodes import Node
 from kgen.ir.plan import FAULT_BASE
 from kgen.ir.reports import DETAILED, FIRST_FAULT, FIRST_PRINT, MOST_PRINTS, PRINT_COUNT, RECORD_WORDS
@@ -30,6 +30,13 @@ def check_indices(
 
     The record holds the bad index, the number of its dimension, that dimension's extent, and the element's position.
     """
+    if not any(in_range):
+        return
+    sides = enumerate(zip(indices(access), access.attrs["tensor"].shape, strict=True))
+    checked = [(d, x, extent) for d, (x, extent) in sides if x.op != "index" or x.attrs["axis"].extent != extent]
+    # In a loop, the test of the index itself is worth more, since it tells `folding` that the access needs no guard.
+    equals = {} if context.workgroup.is_in_loop else _tests_for_emptiness(context, checked, dims, frame)
+    in_range = [both(tuple(equals.get(test, test) for test in guard)) for guard in in_range]
     index, pairs = context.index, list(zip(live, in_range, strict=True))
     # Registers with the same guards fail together, so the first of them stands for all.
     bad = {
@@ -39,8 +46,6 @@ def check_indices(
     }
 
     def details() -> _Row:
-        sides = enumerate(zip(indices(access), access.attrs["tensor"].shape, strict=True))
-        checked = [(d, x, extent) for d, (x, extent) in sides if x.op != "index" or x.attrs["axis"].extent != extent]
         columns = [context.values(node, dims, frame) for _, node, _ in checked]
         rows = _rows(context, access, columns, dims, frame)
         row = _first(context, [(condition, rows[n]) for n, condition in bad.items()])
@@ -50,8 +55,23 @@ def check_indices(
         ]
         return [*_first(context, cases), *row[len(checked) :]]
 
-    if bad:
-        _raise(context, access, index.join("or", bad.values()), details)
+    _raise(context, access, index.join("or", bad.values()), details)
+
+
+def _tests_for_emptiness(
+    context: Context, checked: Sequence[tuple[int, Node, Expr]], dims: Sequence[Dim], frame: Frame
+) -> dict[Node, Node]:
+    """For the guard `index < extent` of each index that wraps around, the equal test `0 < extent`.
+
+    All the loads of a stencil then have the same check, and share it.
+    """
+    index, equals = context.index, dict[Node, Node]()
+    for _, node, extent in checked:
+        for x in context.values(node, dims, frame) if extent.low <= 0 else ():
+            atom = x.atom if isinstance(x, Expr) else None
+            if atom and atom.operator == "%" and atom.operands[1] == maximum(extent, 1):
+                equals.update(zip(index.less(index.expr(x), extent), index.less(0, extent), strict=False))
+    return equals
 
 
 def emit_report(context: Context, report: Node, dims: Sequence[Dim], frame: Frame, guards: Sequence[Guard]) -> None:
