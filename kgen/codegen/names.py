@@ -81,6 +81,8 @@ def _identifier(hint: str) -> str:
     """A hint as ASCII letters, digits and single underscores, in none of the reserved families."""
     # Planning makes names distinct with a "#" and a number, and GLSL reserves the name of a kernel's result.
     hint = re.sub(r"^out(?=\d*(_|$))", "result", re.sub(r"(#[^#]*)*#\d+", "", hint))
+    # The front end calls the values of a `return` inside a loop "the result", with a number for each of several.
+    hint = re.sub(r"^the result", "return_value_", hint)
     if not hint.isascii():
         hint = unicodedata.normalize("NFKD", hint.replace("ß", "ss")).encode("ascii", "ignore").decode()
     stem = "_".join(re.findall("[A-Za-z0-9]+", hint[:_LONGEST_NAME])) or "value"
