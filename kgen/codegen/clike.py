@@ -53,7 +53,7 @@ class Printer(ABC):
         self.buffer_names = {buffer: self.names.fresh(buffer.name) for buffer in buffers}
         members = Identifiers(*(self.buffer_names[buffer] for buffer in shader.buffers))
         self.uniform_names = {(u.name, u.dtype): members.fresh(u.name) for u in shader.uniforms}
-        self._function_names = {f: self.names.for_function(f.name, str(f.type)) for f in _called(shader.body, set())}
+        self.function_names = {f: self.names.for_function(f.name, str(f.type)) for f in _called(shader.body, set())}
         self.builtins = sorted({node.attrs["name"] for node in self.nodes if node.op == "builtin"})
         self._builtin_code: dict[str, Code] = {}
 
@@ -129,7 +129,7 @@ class Printer(ABC):
     def helpers(self) -> list[list[str]]:
         """The text of the functions that the shader calls, in sections. Those of one line join the section before."""
         texts = {}
-        for function, name in self._function_names.items():
+        for function, name in self.function_names.items():
             # A local may hide a buffer that the function does not use.
             is_pure = not any("buffer" in node.attrs for node in walk(function.body))
             body = FunctionPrinter(self, function.body, self.names.inner(self.buffer_names.values() if is_pure else ()))
@@ -198,7 +198,7 @@ class Printer(ABC):
 
     def helper_call(self, node: Node, args: list[Code]) -> Code:
         """The call of a node's function."""
-        return call(self._function_names[node.attrs["function"]], *args)
+        return call(self.function_names[node.attrs["function"]], *args)
 
     def _vector(self, node: Node, args: list[Code]) -> Code:
         assert node.type is not None
@@ -220,6 +220,8 @@ class Printer(ABC):
             # Neither operand is negative, and unsigned division is the quicker.
             unsigned = [self._as_unsigned(arg, code) for arg, code in zip(node.args, args, strict=True)]
             return call(self.type_name(node.type), self.binary(op, dtype, *unsigned))
+        if op == "lt" and node.type == boolean and dtype == i32 and node.args[0].attrs.get("value") == -1:
+            return self.binary("ge", dtype, args[1], self.literal(0, i32))
         is_vector = isinstance(node.type, Vector) and OPERATORS[op][1] == OTHER
         if is_vector:
             args = self.widened(node, args)

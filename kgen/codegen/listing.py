@@ -44,6 +44,14 @@ class Listing:
             self.add(comment(node.phase))
         self._phase = node.phase
 
+    def is_empty_after(self, opening: str) -> bool:
+        """Whether the open braces have this head, and no lines yet."""
+        return bool(self.lines) and self.lines[-1].strip() == opening + " {"
+
+    def reopen(self, opening: str) -> None:
+        """Gives another head to the open braces, which have no lines yet."""
+        self.lines[-1] = "  " * (self._depth - 1) + opening + " {"
+
     def join_last_two(self) -> None:
         """Puts a declaration and the one-line statement after it on one line, if they fit."""
         joined = f"{self.lines[-2]} {self.lines[-1].strip()}"

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import TYPE_CHECKING
 
-from kgen.codegen.analysis import is_outside, is_refused
+from kgen.codegen.analysis import is_outside, is_refused, opposite
 from kgen.codegen.expressions import ATOM, SUM, Code
 from kgen.codegen.listing import Listing
 from kgen.codegen.names import Identifiers
 from kgen.codegen.roles import names_for
 from kgen.ir.nodes import Block, Node, users_in, walk
+from kgen.ir.thread import is_shared
 from kgen.ir.types import Type, Vector, element_of, i32
 
 if TYPE_CHECKING:
@@ -22,6 +24,7 @@ _REST_OF_LINE = 24
 _SHORT_OPERAND = 24
 """An operand of up to so many characters gains nothing from a variable."""
 _ELEMENTS = "xyzw"
+_ENDLESS = "for (;;)"
 
 
 class FunctionPrinter:
@@ -34,6 +37,10 @@ class FunctionPrinter:
     def __init__(self, printer: Printer, body: Block, names: Identifiers) -> None:
         self._printer, self._body, self.names = printer, body, names
         self._nodes, self._users = list(walk(body)), users_in(body)
+        self._breaks = _breaks_after_branches(self._nodes)
+        """For an `if` whose condition also ends its loop, that `break_if`. It is printed as the branch's last line."""
+        for leave in self._breaks.values():
+            self._users[leave.args[0]].remove(leave)
         self._hints = names_for(self._nodes, self._users)
         self._steady_gets = _steady_gets(self._nodes, self._users)
         self._listing = Listing()
@@ -95,10 +102,11 @@ class FunctionPrinter:
         uses += (node.body.nodes[0].args[1] for node in block.nodes if _is_guarded_store(node))
         inlinable = {node for node in uses if len(self._users[node]) + (node in block.results) == 1}
         inlinable -= {node.args[0] for node in block.nodes if _is_offset(node) and node not in inlinable}
-        for node in block.nodes:
+        taken_in = {self._breaks.get(node) for node in block.nodes}
+        for node in (each for each in block.nodes if each not in taken_in):
             self._node = node
             if node.type is None:
-                self._statement(node)
+                self._statement(node, block)
             else:
                 self._value(node, node in inlinable and not node.name and node.op not in _STAYS_IN_PLACE)
         self._close_guard()
@@ -212,8 +220,8 @@ class FunctionPrinter:
                 self._listing.join_last_two()
             self._guard, self._guarded = None, []
 
-    def _statement(self, node: Node) -> None:
-        """Prints a node that has no value."""
+    def _statement(self, node: Node, block: Block) -> None:
+        """Prints a node of `block` that has no value."""
         args, _, _ = self._operands(node)
         if node.block:
             self._settle(None)
@@ -223,6 +231,8 @@ class FunctionPrinter:
             later = {each: self._waiting.pop(each) for each in list(self._waiting) if each not in inside}
             with self._listing.braces(self._opening(node, args), node):
                 self._block(node.body)
+                if node in self._breaks:
+                    self._listing.add("break;")
             self._waiting |= later
         elif node.op == "set":
             self._settle(node.args[0])
@@ -232,12 +242,30 @@ class FunctionPrinter:
                 if waiting in self._waiting and waiting.phase not in ("", node.phase):
                     self._give_variable(waiting)
             self.line(self._printer.effect(node, args))
-        elif node.op in ("break_if", "exit_if"):
-            self.line(f"if ({args[0].text}) {{ {'break' if node.op == 'break_if' else 'return'}; }}")
+        elif node.op == "break_if":
+            self._break(node.args[0], args[0], block)
+        elif node.op == "exit_if":
+            self.line(f"if ({args[0].text}) {{ return; }}")
         elif "function" in node.attrs:
             self.line(self._printer.helper_call(node, args).text + ";")
         else:
             self.line(self._printer.effect(node, args))
+
+    def _break(self, condition: Node, code: Code, block: Block) -> None:
+        """Prints a way out of a loop. If it would be the first line of an endless loop, that becomes a `while`."""
+        self._catch_up()
+        if self._listing.is_empty_after(_ENDLESS):
+            # With no line since the head, what was computed in this block is still an expression of outer names.
+            turned = opposite(condition) if condition in block.nodes else None
+            if turned:
+                goes_on = self._printer.expression(turned, [self._code[arg] for arg in turned.args])
+            elif condition.op == "not" and condition in block.nodes:
+                goes_on = self._code[condition.args[0]]
+            else:
+                goes_on = Code(f"!{code.within(ATOM)}")
+            self._listing.reopen(f"while ({goes_on.text})")
+        else:
+            self.line(f"if ({code.text}) {{ break; }}")
 
     def _assignment(self, node: Node, args: list[Code]) -> str:
         place = _elements(node, args[0]) if "position" in node.attrs else args[0]
@@ -248,13 +276,24 @@ class FunctionPrinter:
         if node.op == "if":
             return f"if ({args[0].text})"
         if node.op == "loop":
-            return "for (;;)"
+            return _ENDLESS
         printer, counter = self._printer, self.names.fresh(node.body.params[0].name or "step")
         self._code[node.body.params[0]] = Code(counter)
         start = printer.declaration(counter, i32, args[0].text, mutable=True)
         advance = f"{counter}++" if node.attrs["step"] == 1 else f"{counter} += {node.attrs['step']}"
         hint = printer.rolled() if node.attrs.get("rolled") else ""
         return f"{hint}for ({start}; {counter} < {args[1].within(SUM)}; {advance})"
+
+
+def _breaks_after_branches(nodes: list[Node]) -> dict[Node, Node]:
+    """For each `if` that a `break_if` on the same condition follows, that break. Loops with barriers have none."""
+    loops = (node for node in nodes if node.op in ("loop", "for"))
+    return {
+        branch: leave
+        for loop in loops
+        for branch, leave in itertools.pairwise(loop.body.nodes)
+        if (branch.op, leave.op) == ("if", "break_if") and branch.args == leave.args and not is_shared(loop)
+    }
 
 
 def _is_element(node: Node) -> bool:

@@ -10,7 +10,7 @@ from kgen.codegen.listing import WIDTH
 from kgen.codegen.statements import FunctionPrinter
 from kgen.compiler.faults import reporting_faults
 from kgen.errors import CompileError
-from kgen.ir.nodes import Node
+from kgen.ir.nodes import Node, walk
 from kgen.ir.thread import Buffer, Shader
 from kgen.ir.types import DType, Fragment, Type, Vector, boolean, element_of, f32, i32, i64, u32
 from kgen.ir.uniformity import unproven_branches
@@ -126,7 +126,8 @@ class _WgslPrinter(Printer):
         for buffer in self.shader.buffers:
             if buffer not in used:
                 yield f"_ = arrayLength(&{self.buffer_names[buffer]});"
-        if self.uniform_names and not any(node.op == "uniform" for node in self.nodes):
+        in_helpers = (node for function in self.function_names for node in walk(function.body))
+        if self.uniform_names and not any(node.op == "uniform" for node in (*self.nodes, *in_helpers)):
             yield f"_ = params.{next(iter(self.uniform_names.values()))};"
 
     def _item_name(self, buffer: Buffer) -> str:

@@ -14,6 +14,8 @@ atomic     *arguments      buffer,     Calls a `Function` that has no result, an
 swizzle    vector          positions   Those elements of a vector.
 set        var value       position    Sets one element of a vector.
 
+A `break_if` may also stand directly in a `for`.
+
 Arithmetic, comparisons, `select`, `convert`, `bitcast` and `shuffle` may also have vector types, and then act on each
 element. A scalar among their operands stands for a vector full of it.
 """
@@ -21,9 +23,11 @@ element. A scalar among their operands stands for a vector full of it.
 import dataclasses
 
 from kgen.codegen.tidy.accumulators import update_in_place
+from kgen.codegen.tidy.counters import restore_counters
 from kgen.codegen.tidy.functions import Library, outline
 from kgen.codegen.tidy.records import outline_records
-from kgen.codegen.tidy.retyping import retype_shared
+from kgen.codegen.tidy.retyping import retype_arrays
+from kgen.codegen.tidy.trivia import drop_trivia
 from kgen.codegen.tidy.vectors import vectorise
 from kgen.ir.nodes import Block, Node
 from kgen.ir.thread import Shader, prune
@@ -38,13 +42,18 @@ def tidy(shader: Shader) -> Shader:
     prune(body)
     outline(body, library)
     prune(body)
-    shared = retype_shared(body, shader.shared)
+    shared, private = retype_arrays(body, shader.shared), retype_arrays(body, shader.private)
     prune(body)
+    restore_counters(body)
+    prune(body)
+    for each in body, *(function.body for function in library):
+        drop_trivia(each)
+        prune(each)
     vectorise(body, library)
     prune(body)
     update_in_place(body)
     prune(body)
-    return dataclasses.replace(shader, body=body, shared=shared)
+    return dataclasses.replace(shader, body=body, shared=shared, private=private)
 
 
 def _copy_of(block: Block, copies: dict[Node, Node]) -> Block:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 
 from kgen.ir.nodes import Block, Node, users_in, walk
@@ -17,7 +17,7 @@ _INPUTS = frozenset({"load", "uniform", "shuffle", "matrix_load", "matrix_multip
 
 @dataclass(eq=False)
 class Function:
-    """A helper in a shader's text. The parameters of `body` are its own, and it returns the result of `body`, if any."""
+    """A helper in a shader's text. The parameters of `body` are its own, and so is its result, if it has one."""
 
     name: str
     body: Block
@@ -34,6 +34,9 @@ class Library:
 
     def __init__(self) -> None:
         self._functions: dict[Hashable, Function] = {}
+
+    def __iter__(self) -> Iterator[Function]:
+        return iter(self._functions.values())
 
     def function(self, key: Hashable, make: Callable[[], Function]) -> Function:
         """The function that goes by `key`, which is made if it is new."""
