@@ -1,12 +1,16 @@
-"""Emits the code that raises faults and prints lines, by writing the records that `ir/reports.py` describes."""
+"""Emits the code that raises faults and prints lines, by writing the records that `ir/reports.py` describes.
+
+Each store of a record has the role "fault", "index", "dimension", "extent", "value" or "position", by which a printer
+can make a function of the code.
+"""
 
 from collections.abc import Callable, Sequence
 
 from kgen.compiler.lowering.context import Context
-from kgen.compiler.lowering.indexing import Guard, Value
+from kgen.compiler.lowering.indexing import Guard, Value, both
 from kgen.compiler.lowering.tiles import Frame
 from kgen.compiler.scheduling.dims import Dim
-from kgen.ir.index import Expr
+from kgen.ir.index import Expr, maximum
 from kgen.ir.nodes import Node
 from kgen.ir.plan import FAULT_BASE
 from kgen.ir.reports import DETAILED, FIRST_FAULT, FIRST_PRINT, MOST_PRINTS, PRINT_COUNT, RECORD_WORDS
@@ -15,6 +19,8 @@ from kgen.ir.types import boolean, i32, u32
 
 _Row = Sequence[Value]
 """The values that a record holds for one register."""
+_BAD_INDEX = "index", "dimension", "extent"
+"""The roles of the values that the record of a bad index shows."""
 
 
 def check_indices(
@@ -24,6 +30,13 @@ def check_indices(
 
     The record holds the bad index, the number of its dimension, that dimension's extent, and the element's position.
     """
+    if not any(in_range):
+        return
+    sides = enumerate(zip(indices(access), access.attrs["tensor"].shape, strict=True))
+    checked = [(d, x, extent) for d, (x, extent) in sides if x.op != "index" or x.attrs["axis"].extent != extent]
+    # In a loop, the test of the index itself is worth more, since it tells `folding` that the access needs no guard.
+    equals = {} if context.workgroup.is_in_loop else _tests_for_emptiness(context, checked, dims, frame)
+    in_range = [both(tuple(equals.get(test, test) for test in guard)) for guard in in_range]
     index, pairs = context.index, list(zip(live, in_range, strict=True))
     # Registers with the same guards fail together, so the first of them stands for all.
     bad = {
@@ -33,8 +46,6 @@ def check_indices(
     }
 
     def details() -> _Row:
-        sides = enumerate(zip(indices(access), access.attrs["tensor"].shape, strict=True))
-        checked = [(d, x, extent) for d, (x, extent) in sides if x.op != "index" or x.attrs["axis"].extent != extent]
         columns = [context.values(node, dims, frame) for _, node, _ in checked]
         rows = _rows(context, access, columns, dims, frame)
         row = _first(context, [(condition, rows[n]) for n, condition in bad.items()])
@@ -44,8 +55,23 @@ def check_indices(
         ]
         return [*_first(context, cases), *row[len(checked) :]]
 
-    if bad:
-        _raise(context, access, index.join("or", bad.values()), details)
+    _raise(context, access, index.join("or", bad.values()), details)
+
+
+def _tests_for_emptiness(
+    context: Context, checked: Sequence[tuple[int, Node, Expr]], dims: Sequence[Dim], frame: Frame
+) -> dict[Node, Node]:
+    """For the guard `index < extent` of each index that wraps around, the equal test `0 < extent`.
+
+    All the loads of a stencil then have the same check, and share it.
+    """
+    index, equals = context.index, dict[Node, Node]()
+    for _, node, extent in checked:
+        for x in context.values(node, dims, frame) if extent.low <= 0 else ():
+            atom = x.atom if isinstance(x, Expr) else None
+            if atom and atom.operator == "%" and atom.operands[1] == maximum(extent, 1):
+                equals.update(zip(index.less(index.expr(x), extent), index.less(0, extent), strict=False))
+    return equals
 
 
 def emit_report(context: Context, report: Node, dims: Sequence[Dim], frame: Frame, guards: Sequence[Guard]) -> None:
@@ -94,7 +120,7 @@ def _raise(context: Context, source: Node, condition: Node, details: Callable[[]
         code = _code(context, source)
         earlier = emitter.add("fetch", u32, context.index.node(0), code, buffer=flag, kind="max")
         with emitter.when(emitter.op("and", emitter.op("eq", earlier, 0), _has_room(context))):
-            _write_record(context, Expr(FIRST_FAULT), code, details())
+            _write_record(context, source, Expr(FIRST_FAULT), details())
 
 
 def _print(context: Context, report: Node, condition: Node, row: _Row) -> None:
@@ -102,15 +128,18 @@ def _print(context: Context, report: Node, condition: Node, row: _Row) -> None:
     bound_words = context.planning.target.limits.max_binding_bytes // u32.itemsize
     room = min(MOST_PRINTS, (bound_words - FIRST_PRINT) // RECORD_WORDS)
     with emitter.when(emitter.op("and", condition, _has_room(context))):
-        line = emitter.add("fetch", u32, index.node(PRINT_COUNT), emitter.const(1, u32), buffer=flag, kind="add")
+        one = emitter.const(1, u32)
+        line = emitter.add("fetch", u32, index.node(PRINT_COUNT), one, role="line", buffer=flag, kind="add")
         with emitter.when(emitter.op("lt", line, room)):
             first = index.name(emitter.bitcast(line, i32), 0, MOST_PRINTS - 1) * RECORD_WORDS + FIRST_PRINT
-            _write_record(context, first, _code(context, report), row)
+            _write_record(context, report, first, row)
 
 
 def _code(context: Context, source: Node) -> Node:
     """The number by which the host knows a node's fault."""
-    return context.emitter.op("add", context.emitter.pure("uniform", u32, name=FAULT_BASE), source.attrs["fault"])
+    code = context.emitter.op("add", context.emitter.pure("uniform", u32, name=FAULT_BASE), source.attrs["fault"])
+    code.role = "code"
+    return code
 
 
 def _has_room(context: Context) -> Node:
@@ -118,13 +147,16 @@ def _has_room(context: Context) -> Node:
     return context.emitter.op("le", DETAILED, context.emitter.pure("uniform", u32, name=FAULT_BASE))
 
 
-def _write_record(context: Context, first: Expr, code: Node, row: _Row) -> None:
-    """Writes a fault's code and then the values of a row, from word `first` of the flag's buffer on."""
-    words = [code]
-    for value in map(context.index.node, row):
+def _write_record(context: Context, source: Node, first: Expr, row: _Row) -> None:
+    """Writes the code of a node's fault and then the values of a row, from word `first` of the flag's buffer on."""
+    positions = ("position",) * len(source.attrs["named"])
+    shown = ("value",) * (len(row) - len(positions)) if source.attrs.get("mode") == "report" else _BAD_INDEX
+    words = [(_code(context, source), "fault")]
+    for value, role in zip(map(context.index.node, row), (*shown, *positions), strict=True):
         if value.op == "const" and value.type == i32:
-            words.append(context.emitter.const(value.attrs["value"], u32))
+            words.append((context.emitter.const(value.attrs["value"], u32), role))
         else:
-            words += context.workgroup.words(value, keeps_type=False)
-    for offset, word in enumerate(words):
-        context.emitter.store(context.buffers.flag, context.index.node(first + offset), word)
+            words += ((word, role) for word in context.workgroup.words(value, keeps_type=False))
+    for offset, (word, role) in enumerate(words):
+        place = context.index.node(first + offset)
+        context.emitter.add("store", None, place, word, role=role, buffer=context.buffers.flag)
