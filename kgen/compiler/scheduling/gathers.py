@@ -18,7 +18,8 @@ from kgen.compiler.scheduling.constraints import (
 )
 from kgen.compiler.scheduling.dims import Dims
 from kgen.compiler.scheduling.schedule import Schedule, bits_for, registers
-from kgen.ir.tensor import bound_axes, indices
+from kgen.ir.nodes import all_axes
+from kgen.ir.tensor import indices
 from kgen.ir.types import f32
 
 _CHANNEL_BITS = 3, 2
@@ -59,7 +60,8 @@ def gather_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
     word = registers(max(map(word_bits, stage.statements)))
     taps = {dim: registers(bits_for(dim.points)) for dim in dims.inner}
     if is_long:
-        innermost = next(dims.holding[bound_axes(node)[-1]] for node in stage.nodes if bound_axes(node))
+        along_rows = all_axes(indices(node)[-1] for node in stage.nodes if node.op == "load" and node.axes > addressed)
+        innermost = max(dims.inner, key=lambda dim: not along_rows.isdisjoint(dim.axes))
         taps = dict.fromkeys(dims.inner, ()) | {innermost: registers(_LOOPED_TAP_BITS)}
     tiles = {outputs[0]: (*word, *range(count))} | taps
     if not channels:
