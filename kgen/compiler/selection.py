@@ -139,6 +139,4 @@ def _without_spills(
 
 def overflow_of(state: PlanningState, lowered: Lowered) -> float:
     """The register pressure of a stage, as a multiple of what the machine can hold. Above 1, it spills."""
-    machine = state.machine
-    most = (machine.most_block_pressure if lowered.schedule.unrolled else 0) or machine.most_pressure
-    return max(register_pressure(each.shader) for each in lowered.dispatches) / most
+    return max(register_pressure(each.shader) for each in lowered.dispatches) / state.machine.most_pressure

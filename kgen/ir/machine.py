@@ -156,12 +156,6 @@ class Machine:
     """The time of a dispatch that does nothing."""
     launch_cycles: int = 140
     """The cycles that a compute unit takes to start a workgroup, which limits a dispatch of very small ones."""
-    most_block_pressure: int = 0
-    """A lower `most_pressure` for a thread's unrolled block of outputs, such as a stencil's, or 0 for none.
-
-    A driver that reorders well still does not find the best order for so much code. A block above this limit is
-    first put in that order, and is then measured again.
-    """
     sizes: Sizes = Sizes()
 
 
@@ -179,7 +173,7 @@ NVIDIA = Machine(
     unit_registers=65536,
     unit_shared_bytes=100 << 10,
     thread_registers=255,
-    most_pressure=2048,
+    most_pressure=1024,
     unrolled_steps=16,
     memory_bandwidth=32e9,
     memory_latency=600,
@@ -189,6 +183,5 @@ NVIDIA = Machine(
     line_bytes=128,
     atomic_cycles=3,
     dispatch_seconds=2.5e-6,
-    most_block_pressure=600,
 )
 """Measured on an H200. Shared memory is that of the GeForce cards, which have less."""

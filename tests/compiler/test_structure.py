@@ -356,3 +356,32 @@ def test_rounds_of_cyclic_shifts_grow_a_shader_in_line_with_their_number():
     four, eight = (Plan(crossed, "f32[1000000, 3]", rounds=rounds) for rounds in (4, 8))
     assert len(eight.nodes) < 2 * len(four.nodes)
     assert len(eight.dispatches) == 1
+
+
+@pytest.mark.parametrize("dtype", ["f16", "f32"])
+def test_a_product_that_is_reduced_along_a_side_fills_the_device_and_is_never_stored(dtype):
+    def best_matches(queries, keys):
+        i, j, d = kg.axes(3)
+        return kg.max(kg.sum(queries[i, d] * keys[j, d], over=d), over=j).order(i)
+
+    plan = Plan(best_matches, f"{dtype}[2048, 512], {dtype}[65536, 512]")
+    assert plan.threads >= 2**16 and max(plan.sizes) <= 2**18
+
+
+def test_each_thread_of_a_warped_picture_takes_its_own_taps():
+    def blurred_warp(picture, flow):
+        (y, x), i, j = kg.axes(2), kg.arange(3), kg.arange(3)
+        row, column = (kg.floor(flow[y, x, k]).astype(kg.i32) for k in range(2))
+        return kg.mean(picture.get(row + i, column + j, mode="clamp"), over=(i, j)).order(y, x)
+
+    plan = Plan(blurred_warp, f"f32{SQUARE}, f32[2048, 2048, 2]")
+    assert len(plan.accesses("picture")) >= 9 and plan.count("shuffle", "barrier") == 0
+
+
+def test_taps_at_places_rounded_from_floats_are_not_unrolled_as_a_stencil():
+    def shrunk(pictures, weights):
+        (n, i, j), y, x = kg.axes(3), kg.arange(400), kg.arange(400)
+        row, column = (kg.floor(at * 2.5).astype(kg.i32) for at in (y, x))
+        return kg.sum(weights[i, j] * pictures.get(n, row + i, column + j, fill=0), over=(i, j)).order(n, y, x)
+
+    assert len(Plan(shrunk, "f32[24, 1000, 1000], f32[10, 10]").accesses("pictures")) < 200

@@ -27,18 +27,13 @@ def register_pressure(shader: Shader) -> int:
 
     Values that a whole workgroup shares are left out, since GPUs keep them in registers of another kind.
     """
-    return pressure_of(shader.body)
-
-
-def pressure_of(body: Block) -> int:
-    """The register pressure of a shader's body."""
     ranges = _LiveRanges()
-    ranges.add(body, [])
+    ranges.add(shader.body, [])
     changes = [0] * (ranges.clock + 1)
     for node, start in ranges.starts.items():
         changes[start] += _words(node)
         changes[ranges.ends[node]] -= _words(node)
-    has_checks = any(node.op == "fetch" for node in walk(body))
+    has_checks = any(node.op == "fetch" for node in walk(shader.body))
     unseen = (_RAGGED_WORDS if ranges.has_ragged_tiles else 0) + (_CHECK_WORDS if has_checks else 0)
     return max(itertools.accumulate(changes)) + unseen
 

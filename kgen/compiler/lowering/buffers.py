@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from kgen.compiler.lowering.indexing import Guard, Indexer
 from kgen.compiler.numerics import Numerics
-from kgen.compiler.planning.dataflow import is_indirect
+from kgen.compiler.planning.dataflow import cone, is_indirect
 from kgen.compiler.planning.stages import Stage, page_bytes, pages
 from kgen.compiler.planning.state import PlanningState
 from kgen.ir.emit import Emitter
@@ -19,7 +19,7 @@ from kgen.ir.index import Expr
 from kgen.ir.nodes import Node
 from kgen.ir.plan import FAULT_BASE, FLAG, Binding, Fault
 from kgen.ir.target import BINDING_ALIGNMENT
-from kgen.ir.tensor import Tensor
+from kgen.ir.tensor import Tensor, indices
 from kgen.ir.thread import Buffer
 from kgen.ir.types import DType, boolean, carrier, f32, i32, i64, u32
 
@@ -36,6 +36,11 @@ class Fetched(NamedTuple):
     item: Node
     place: int | Expr
     guard: Guard
+
+
+def _is_lone(load: Node, addresses: Sequence[Expr]) -> bool:
+    """Whether a load's elements are unlikely to share a word: they are gathered, or a loop takes one a round."""
+    return is_indirect(load) or (len(addresses) == 1 and any(node.op == "param" for node in cone(indices(load))))
 
 
 class ItemWrite(NamedTuple):
@@ -227,7 +232,7 @@ class Buffers:
                     found.update({r: Fetched(loaded, addresses[r].constant % length, guard) for r in registers})
                 return [found[register] for register in range(len(addresses))]
         self._index.share(addresses)
-        if not is_written and tensor not in self._shared and self.reaches_parts(tensor) and is_indirect(load):
+        if not is_written and tensor not in self._shared and self.reaches_parts(tensor) and _is_lone(load, addresses):
             return [self._load_directly(tensor, *each) for each in zip(addresses, guards, strict=True)]
         return [
             Fetched(self._load(tensor, 1, address // per_word, guard, moment), address % per_word, guard)

@@ -9,7 +9,6 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from kgen.compiler.estimates.counts import count
-from kgen.compiler.estimates.pressure import pressure_of
 from kgen.compiler.estimates.timing import estimate
 from kgen.compiler.lowering import accesses, loops, products, reductions, samples, scans
 from kgen.compiler.lowering.context import Context, Handler
@@ -176,8 +175,6 @@ def _rearrange(context: Context, body: Block) -> None:
             unroll_outer_loops(body, context.workgroup.guesses)
     if exits := [place for place, node in enumerate(body.nodes) if node.op == "matrix_store"]:
         delay_arithmetic(body, exits[0])
-    elif context.schedule.unrolled and 0 < context.planning.machine.most_block_pressure < pressure_of(body):
-        delay_arithmetic(body, 0)
     # Narrow elements take twice their words once they are unpacked, and the passes need as many again.
     keep_passes_rolled(body, context.planning.machine.most_pressure // 4)
 

@@ -120,11 +120,11 @@ def pulled_back(context: Context, tile: Tile, run: int) -> list[Expr]:
 
 
 @contextmanager
-def chunk_numbers(context: Context, dim: Dim, stretch: Stretch, size: int) -> Iterator[Expr]:
-    """A loop over the chunks of a stretch. It gives their numbers."""
+def chunk_numbers(context: Context, dim: Dim, stretch: Stretch, size: int, rolled: bool = False) -> Iterator[Expr]:
+    """A loop over the chunks of a stretch. It gives their numbers. A driver is asked not to unroll a `rolled` one."""
     rounds, typical = ceil_div(stretch.length, size), None if stretch.typical is None else stretch.typical / size + 0.5
     with (
-        context.workgroup.count(rounds, f"{dim}_chunk", stretch.diverges, INT_MAX // size, typical=typical) as number,
+        context.workgroup.count(rounds, f"{dim}_chunk", stretch.diverges, INT_MAX // size, rolled, typical) as number,
         context.repeating(divide_up(dim.covered, size)),
     ):
         yield number
@@ -231,7 +231,9 @@ class Sweep:
                 if self._loops_over(dim):
                     context.hoist(roots, frame)
                     carries = self._carries(roots, dim, frame)
-                    number = stack.enter_context(chunk_numbers(context, dim, stretch, 1 << len(bits)))
+                    # A window may have only a few tiles of a product, and the registers cannot hold two.
+                    rolled = span is not None and "length" in span.attrs and _has_products(context, roots)
+                    number = stack.enter_context(chunk_numbers(context, dim, stretch, 1 << len(bits), rolled))
                 frame = frame | {dim: chunk_tile(context, dim, bits, stretch, number)}
                 for scan, variables in carries.items():
                     context.emitter.remember(("carry", context.key(scan, frame)), variables)

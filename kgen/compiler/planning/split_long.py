@@ -168,10 +168,11 @@ def window_length(state: PlanningState, node: Node) -> int | None:
     if parts <= 1:
         # Either the axis is too long for one window, or the search has overruled the guess.
         parts = 1 if length > longest else _MORE_PARTS
-    may_be_finer = is_starved and length // parts > shortest
+    is_reduced_product = _reduces_side_of_product(state, node)
+    may_be_finer = is_starved and length // parts > shortest and not is_reduced_product
     if may_be_finer and state.decisions.decide(_FINER, node, guess=_has_small_tiles(state, node, outputs)):
         parts *= _MORE_PARTS
-    if find_product(state, node) or _reduces_side_of_product(state, node):
+    if find_product(state, node) or is_reduced_product:
         # Each part is a few long workgroups, so their number must match the compute units closely.
         window = divide_up(length, parts * shortest) * shortest
     else:

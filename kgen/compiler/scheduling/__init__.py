@@ -63,7 +63,7 @@ def propose(state: PlanningState, stage: Stage, every: bool = False) -> Proposal
     records = record_schedules(state, stage)
     # Stencils take long to lower, so they wait until streaming is seen to be slow.
     likeliest = stencils if stage.sampled else patches
-    is_warp = len(gathers) == 1 and gathers[0].dims.inner and not likeliest and follows_coordinates(stage)
+    is_warp = len(gathers) == 1 and bool(gathers[0].dims.inner) and not likeliest and follows_coordinates(stage)
     if is_warp:
         likeliest = gathers
     families = scatters, tiled, likeliest, pairs, streaming, gathers, stencils, records, cooperative

@@ -4,7 +4,7 @@ Neighbouring threads take neighbouring outputs, and each takes its output in sev
 address, and each weight, once for them all. With no channels, it still takes all of an output's taps by itself.
 """
 
-from kgen.compiler.planning.dataflow import cone
+from kgen.compiler.planning.dataflow import cone, depends_on_data
 from kgen.compiler.planning.ownership import most_points
 from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.state import PlanningState
@@ -31,13 +31,13 @@ _LOOPED_TAP_BITS = 2
 
 
 def follows_coordinates(stage: Stage) -> bool:
-    """Whether some address is worked out from a loaded float, as in a warp or the lookup of a texture.
+    """Whether some address is rounded from a float that is data, as in a warp or the lookup of a texture.
 
     Neighbouring outputs then mostly read neighbouring inputs, which the estimate cannot know. On an H200, a thread for
     each output is twice as fast as sharing its taps where they do, and takes a fifth longer where they do not.
     """
     addressing = cone(index for node in stage.nodes if node.op == "load" for index in indices(node))
-    return any(node.op == "load" and node.dtype.kind == "f" for node in addressing)
+    return depends_on_data(node for node in addressing if node.op == "cast" and node.args[0].type == f32)
 
 
 def gather_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:

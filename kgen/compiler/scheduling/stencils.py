@@ -80,7 +80,8 @@ def _sliding_axes(state: PlanningState, stage: Stage) -> set[Axis]:
     for node in reads:
         is_repeated = sources[node.attrs.get("tensor")] > 1
         for index in node.args[1:] if node.op == "sample" else indices(node):
-            has_taps = bool(index.axes - stage.grid)
+            # Lowering cannot see that two taps fall on one input, if their places are rounded from floats.
+            has_taps = bool(index.axes - stage.grid) and all(each.type != f32 for each in cone([index]))
             for axis, slope in slopes_of(state, index).items():
                 overlaps = has_taps or node.op == "sample" or (is_repeated and _is_shifted(index))
                 if axis in stage.grid and 0 < slope <= NEAR and overlaps and state.points([axis]) > _FEW_CHANNELS:
