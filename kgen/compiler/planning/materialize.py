@@ -196,6 +196,18 @@ def _is_extra_pass(state: PlanningState, source: Node, use: _Use) -> bool:
     return set(bound_axes(source)) == set(bound_axes(use.user))
 
 
+def _one_for_each_pass(uses: list[_Use]) -> list[_Use]:
+    """Counts as one use the reductions of one value over one window, since they share a loop.
+
+    A split `argmax` makes two such: one finds each window's extreme, and the other its position.
+    """
+    passes: dict[Hashable, _Use] = {}
+    for use in uses:
+        is_windowed = use.user.op == "reduce" and any("length" in span.attrs for span in spans(use.user))
+        passes.setdefault((use.user.args, use.space, use.block) if is_windowed else use, use)
+    return list(passes.values())
+
+
 def _repeats_work(
     state: PlanningState,
     value: Node,
@@ -216,6 +228,7 @@ def _repeats_work(
         # Each window of a split reduction takes other tiles of the product, so none is repeated.
         windows = (span for use in uses for span in spans(use.user) if "length" in span.attrs)
         own |= all_axes(window for window in windows if own.issuperset(window.attrs["over"]))
+        uses = _one_for_each_pass(uses)
     # A use repeats the work once for each point of the axes that it has and the value lacks.
     wasteful = [use for use in uses if state.points(use.space - own) > state.sizes.tolerated_repeats]
     repeated = max((state.points(use.space | own) for use in uses), default=0)

@@ -60,6 +60,7 @@ def gather_schedules(state: PlanningState, stage: Stage) -> list[Schedule]:
     word = registers(max(map(word_bits, stage.statements)))
     taps = {dim: registers(bits_for(dim.points)) for dim in dims.inner}
     if is_long:
+        # Every inner dimension is a loop. The one along the rows of the weights takes a vector at a time.
         along_rows = all_axes(indices(node)[-1] for node in stage.nodes if node.op == "load" and node.axes > addressed)
         innermost = max(dims.inner, key=lambda dim: not along_rows.isdisjoint(dim.axes))
         taps = dict.fromkeys(dims.inner, ()) | {innermost: registers(_LOOPED_TAP_BITS)}
