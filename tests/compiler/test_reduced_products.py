@@ -18,7 +18,13 @@ def nearest(points, centres):
     return kg.argmin(kg.sum(abs(points[i, k] - centres[j, k]), over=k), over=j).order(i)
 
 
-@pytest.mark.parametrize("kernel", [best_match, nearest])
+def best_and_its_score(queries, keys):
+    i, j, k = kg.axes(3)
+    score = kg.sum(queries[i, k] * keys[j, k], over=k)
+    return kg.argmax(score, over=j).order(i), kg.max(score, over=j).order(i)
+
+
+@pytest.mark.parametrize("kernel", [best_match, nearest, best_and_its_score])
 @pytest.mark.parametrize("target", ["tensor-cores", "webgpu"])
 def test_the_position_of_an_extreme_needs_no_stored_product(kernel, target):
     rows, columns = 4096, 100_001
@@ -27,7 +33,7 @@ def test_the_position_of_an_extreme_needs_no_stored_product(kernel, target):
 
 
 @pytest.mark.filterwarnings("ignore::kgen.PerformanceWarning")
-@pytest.mark.parametrize("kernel", [best_match, nearest])
+@pytest.mark.parametrize("kernel", [best_match, nearest, best_and_its_score])
 def test_every_way_finds_the_first_extreme(kernel):
     ways = Ways(kernel, [half(17, 16), half(300, 16)], open_device("small-tensor-cores"))
     ways.run_all(schedules=2)

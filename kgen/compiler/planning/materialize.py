@@ -197,14 +197,14 @@ def _is_extra_pass(state: PlanningState, source: Node, use: _Use) -> bool:
 
 
 def _one_for_each_pass(uses: list[_Use]) -> list[_Use]:
-    """Counts as one use the reductions of one value over one window, since they share a loop.
+    """Counts as one use the reductions of one value over the same positions, since they share a loop.
 
-    A split `argmax` makes two such: one finds each window's extreme, and the other its position.
+    An extreme and its position are two such, and a split `argmax` needs both for each window.
     """
     passes: dict[Hashable, _Use] = {}
     for use in uses:
-        is_windowed = use.user.op == "reduce" and any("length" in span.attrs for span in spans(use.user))
-        passes.setdefault((use.user.args, use.space, use.block) if is_windowed else use, use)
+        key = use.user.args, bound_axes(use.user), use.space, use.block
+        passes.setdefault(key if use.user.op == "reduce" else use, use)
     return list(passes.values())
 
 
