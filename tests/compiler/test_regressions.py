@@ -468,3 +468,17 @@ def test_an_update_in_place_reads_nothing_past_its_window(simulator):
         with as_if_large(SMALL_SIZES), steered(simulator, choose=lambda found, n=position: n % len(found)):
             np.testing.assert_array_equal(kg.kernel(raises_and_scans)(x, steps), steps.cumsum(1) % 256)
         np.testing.assert_array_equal(x, expected)
+
+
+def test_the_oracle_places_a_bad_index_in_short_spans_that_lie_far_apart():
+    @kg.kernel
+    def banded(x, picks):
+        row, total = kg.arange(x.shape[0]), 0.0
+        for j in kg.tiles(row, row + 1):
+            total += kg.sum(x[picks[j]], over=j)
+        return total.order(row)
+
+    picks = np.zeros(256, np.int32)
+    picks[200] = 999
+    with kg.device("cpu"), pytest.raises(kg.BoundsError, match=r"(?s)999.*j ?= ?200"):
+        banded(np.ones(256, np.float32), picks)

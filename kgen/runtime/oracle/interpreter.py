@@ -201,8 +201,10 @@ class _Interpreter:
         if stray := accesses.first_stray(array, indices, mask):
             axes, (dimension, index) = in_order(node.axes), stray
             is_it = apply(lambda x: x == index, bool, indices[dimension])
-            dims = self.dims(axes)
-            found = points_where(both(is_it, project(mask, dims)), dims, [self.position([axis]) for axis in axes])
+            # Where each element counts a span from its own start, a position also varies along that element's axes.
+            places = [self.position([axis]) for axis in axes]
+            dims = union([self.dims(axes), is_it.dims, *(place.dims for place in places)])
+            found = points_where(both(is_it, project(mask, dims)), dims, places)
             position = [int(column[0]) for column in next(found)]
             raise accesses.bounds_error(node, (index, dimension, array.shape[dimension]), position)
         return indices
