@@ -385,3 +385,19 @@ def test_taps_at_places_rounded_from_floats_are_not_unrolled_as_a_stencil():
         return kg.sum(weights[i, j] * pictures.get(n, row + i, column + j, fill=0), over=(i, j)).order(n, y, x)
 
     assert len(Plan(shrunk, "f32[24, 1000, 1000], f32[10, 10]").accesses("pictures")) < 200
+
+
+def test_a_loop_with_a_break_and_many_elements_is_never_given_to_the_host():
+    def probe(keys, table, payloads):
+        (row,) = kg.axes(1)
+        slot, found = (keys[row] * 1540483477 >> 7) % table.shape[0], -1
+        for _ in range(10):
+            if table[slot] == keys[row]:
+                found = payloads[slot]
+                break
+            if table[slot] < 0:
+                break
+            slot = (slot + 1) % table.shape[0]
+        return found.order(row)
+
+    assert len(Plan(probe, "i32[15000000], i32[3000017], i32[3000017]").dispatches) == 1

@@ -81,9 +81,11 @@ def _ownership(state: PlanningState, block: Block, loop: Node) -> Ownership | No
         return None
     # The host would dispatch every round, also once all elements have left.
     ends_early = running_flag(loop) is not None and state.rounds[loop] > _MOST_IDLE_ROUNDS
-    guess = ends_early or (alone is not None and is_busy_enough(state, loop, alone.owners))
+    is_busy = alone is not None and is_busy_enough(state, loop, alone.owners)
     # A loop that writes too many tensors can stay only if they fit one pool, which is left for the search to try.
-    guess = guess and fits_bindings(state, loop, len(results))
+    guess = (ends_early or is_busy) and fits_bindings(state, loop, len(results))
+    if guess and is_busy and running_flag(loop):
+        return ownership  # The estimate cannot see what a `break` saves, so the search is not asked.
     return ownership if state.decisions.decide(_STAYS, loop, guess) else None
 
 
