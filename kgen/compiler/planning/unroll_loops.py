@@ -28,8 +28,12 @@ _FACTORS = (8, 4)
 Sixteen made three loops of five slower on an H200.
 """
 _TRADED_FACTORS = (32, 16)
-"""The same for a loop whose stores are traded. On an H200, 32 rounds take 0.63 of the time of 8, and 16 take 0.72."""
+"""The same for a loop whose stores are traded.
+
+In a CUDA copy of such a loop on an H200, 32 rounds took 0.63 of the time of 8 with no trade, and 16 took 0.72.
+"""
 _MOST_TRADED_NODES = 1024
+"""The most nodes in the unrolled body of such a loop, which bounds the time to compile."""
 _GROUP = 4
 """The rounds must be a multiple of this many, so that a vector is either all there or all past the end."""
 
