@@ -6,7 +6,7 @@ Here each lane of a subgroup loads from a different cache line of the row `belie
 loads several times as fast as device memory does.
 """
 
-from kgen.compiler.planning.dataflow import is_indirect, stores_in
+from kgen.compiler.planning.dataflow import is_indirect, written_tensors
 from kgen.compiler.planning.decisions import Topic
 from kgen.compiler.planning.join_phases import WORD_BYTES
 from kgen.compiler.planning.state import PlanningState
@@ -25,7 +25,7 @@ def copy_gathered_rows(state: PlanningState) -> None:
     """
     if not state.is_large or state.sectioned:
         return
-    written = {store.attrs["tensor"] for node in state.body.nodes for store in stores_in(node)}
+    written = written_tensors(state.body)
     write = Writer()
     copies: dict[tuple[Tensor, tuple[Axis, ...]], Tensor] = {}
     for load in state.body.nodes:

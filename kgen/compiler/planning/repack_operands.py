@@ -13,7 +13,7 @@ All but the first apply only to products on matrix units.
 
 from typing import NamedTuple
 
-from kgen.compiler.planning.dataflow import is_whole, position, surface
+from kgen.compiler.planning.dataflow import is_whole, position, surface, written_tensors
 from kgen.compiler.planning.intervals import ANYTHING, Intervals, whole_axis
 from kgen.compiler.planning.products import Product, find_product, shortest_side
 from kgen.compiler.planning.state import PlanningState
@@ -51,7 +51,7 @@ def repack_operands(state: PlanningState) -> None:
     The copies are made before all other statements, so it leaves alone the tensors that the kernel writes.
     """
     narrow = {unit.operand for unit in state.target.matrix_units}
-    written = {node.attrs["tensor"] for node in walk(state.body) if node.op == "store"}
+    written = written_tensors(state.body)
     copier = _Copier(state)
 
     def is_input(node: Node) -> bool:

@@ -1,8 +1,8 @@
 """Reads an element once where several arms of an `if` read it, as a parser does with `text[at]`."""
 
-from kgen.compiler.planning.dataflow import cone, replace
+from kgen.compiler.planning.dataflow import cone, replace, written_tensors
 from kgen.compiler.planning.state import PlanningState
-from kgen.ir.nodes import Block, Node, all_axes, walk
+from kgen.ir.nodes import Block, Node, all_axes
 from kgen.ir.tensor import Tensor, checked_where, fill_of, indices
 
 _Loads = dict[tuple[Tensor, tuple[Node, ...]], tuple[Node, ...]]
@@ -14,7 +14,7 @@ def share_loads(state: PlanningState) -> None:
 
     It must run before `check_bounds`, which then has fewer checks to make.
     """
-    written = {node.attrs["tensor"] for node in walk(state.body) if node.op == "store"}
+    written = written_tensors(state.body)
     if shared := _share_in(state.body, {}, written):
         replace(state.body, shared)
 
