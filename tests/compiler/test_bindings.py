@@ -7,6 +7,7 @@ import pytest
 
 import kgen as kg
 from kgen.arrays.kernels import Kernel, last_plan
+from kgen.ir.emit import Emitter
 from kgen.ir.plan import Repeat
 from kgen.ir.target import PROFILES
 from kgen.runtime.device import from_backend
@@ -176,3 +177,17 @@ def test_a_loop_with_many_checks_and_results_stays_in_its_dispatch(profile):
     with open_device("vulkan", profile):
         same(kernel(x), -np.sort(-x)[:, :3])
     assert not any(isinstance(step, Repeat) for step in last_plan(kernel).steps)
+
+
+def test_a_gather_from_thousands_of_pages_is_refused_before_code_is_written_for_each(monkeypatch):
+    @kg.kernel
+    def look_up(table, keys):
+        (row,) = kg.axes(1)
+        return table[keys[row]].order(row)
+
+    loads, load = [], Emitter.load
+    monkeypatch.setattr(Emitter, "load", lambda *args: loads.append(args) or load(*args))
+    pages = 2048
+    with small_bindings(size=1024), pytest.raises(kg.DeviceError, match="storage bindings"):
+        look_up(numbers(256 * pages), np.arange(64, dtype=np.int32))
+    assert 0 < len(loads) < pages

@@ -74,6 +74,11 @@ class Buffers:
         self._caps, self._parts = widths, parts
         self.reached: dict[str, range] = {}
         """The bytes that accesses may touch, in each buffer of a fixed size that is larger than one binding."""
+        self.is_incomplete = False
+        """Whether one access may fall in more pages than the device has bindings.
+
+        Such a shader cannot be used, and there may be thousands of pages, so the access is written for only the first.
+        """
         self._written = {planning.placement[tensor].home for tensor in stage.writes}
         self._written.update(tensor.name for tensor in stage.shared if not stage.phases)
         stores = [node for node in stage.nodes if node.op == "store"]
@@ -173,13 +178,14 @@ class Buffers:
         item_bytes = width * buffers[0].element.itemsize
         self._reach(tensor, item.low * item_bytes, (item.high + 1) * item_bytes)
         size = page_bytes(self._planning) // item_bytes
-        for buffer in buffers:
+        start = self.bindings[buffers[0]].first_byte // item_bytes
+        lowest, highest = (min(max((end - start) // size, 0), len(buffers) - 1) for end in (item.low, item.high))
+        if highest - lowest >= self._planning.target.limits.max_bindings:
+            self.is_incomplete, highest = True, lowest
+        for buffer in buffers[lowest : highest + 1]:
             first = self.bindings[buffer].first_byte // item_bytes
-            has_previous, has_next = buffer is not buffers[0], buffer is not buffers[-1]
-            if (has_previous and item.high < first) or (has_next and item.low >= first + size):
-                continue
-            after = self._index.less(first - 1, item) if has_previous else ()
-            before = self._index.less(item, first + size) if has_next else ()
+            after = self._index.less(first - 1, item) if buffer is not buffers[0] else ()
+            before = self._index.less(item, first + size) if buffer is not buffers[-1] else ()
             yield buffer, self._index.node(item - first), after + before
 
     def _reach(self, tensor: Tensor, start: int, stop: int) -> None:

@@ -82,7 +82,8 @@ def lower(planning: PlanningState, stage: Stage, schedule: Schedule, name: str) 
         shader = _shader(context)
         if needed_shared_bytes(shader) > planning.target.limits.shared_bytes:
             raise Unfit("the tiles need too much shared memory")
-        if not planning.sectioned or len(shader.buffers) <= planning.target.limits.max_bindings:
+        is_bindable = not planning.sectioned or len(shader.buffers) <= planning.target.limits.max_bindings
+        if is_bindable and not context.buffers.is_incomplete:
             _add_dispatch(lowered, context, shader, grid, continues=bool(lowered.dispatches))
             return
         section = region.section or range(product(grid.counts).literal or 0)
