@@ -14,7 +14,7 @@ from typing import Literal
 
 from kgen.ir.index import Expr, product
 from kgen.ir.nodes import Node, walk
-from kgen.ir.tensor import Function, Tensor, dense_strides
+from kgen.ir.tensor import Function, Tensor, dense_strides, written_tensors
 from kgen.ir.types import DType
 
 Role = Literal["argument", "weight", "state", "result", "constant", "scratch"]
@@ -110,7 +110,7 @@ class Call:
     @cached_property
     def updates(self) -> list[Buffer]:
         """The buffers of the arguments that it writes."""
-        stored = {node.attrs["tensor"] for node in self.nodes if node.op == "store"}
+        stored = written_tensors(self.nodes)
         return [view.buffer for tensor, view in self.views.items() if tensor in stored]
 
     @property

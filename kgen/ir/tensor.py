@@ -56,7 +56,7 @@ inside. The same holds for the condition of a `while`, which an element leaves f
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -179,6 +179,16 @@ def has_effect(node: Node) -> bool:
 def reads_memory(node: Node) -> bool:
     """Whether a node gives a value from its tensor. A load does, and so does an atomic whose result is used."""
     return node.op == "load" or bool(node.attrs.get("fetches"))
+
+
+def written_tensors(nodes: Iterable[Node]) -> set[Tensor]:
+    """The tensors that nodes write: by stores, or as the homes that planning gives the results of loops and atomics."""
+    written = set()
+    for node in nodes:
+        if node.op == "store":
+            written.add(node.attrs["tensor"])
+        written.update(node.attrs.get("homes", {}).values())
+    return written
 
 
 def indices(access: Node) -> tuple[Node, ...]:

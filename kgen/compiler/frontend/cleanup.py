@@ -6,12 +6,7 @@ from collections.abc import Hashable
 
 from kgen.ir import tensor as ir
 from kgen.ir.nodes import Block, Node, walk
-from kgen.ir.tensor import LOOPS, Tensor
-
-
-def stored_tensors(block: Block) -> set[Tensor]:
-    """The tensors that a block stores into, at any depth."""
-    return {node.attrs["tensor"] for node in walk(block) if node.op == "store"}
+from kgen.ir.tensor import LOOPS, Tensor, written_tensors
 
 
 def refresh_axes(body: Block) -> None:
@@ -51,7 +46,7 @@ def share_equal_nodes(body: Block) -> None:
                 continue
             kept.append(node)
             if node.op == "store" or node.block:
-                for tensor in stored_tensors(node.block) if node.block else [node.attrs["tensor"]]:
+                for tensor in written_tensors(walk(node.block)) if node.block else [node.attrs["tensor"]]:
                     versions[tensor] = versions.get(tensor, 0) + 1
             if node.block:
                 visit(node.block)
@@ -146,4 +141,4 @@ def index_only_tensors(body: Block) -> set[Tensor]:
             feeds[node] = _condition(node)
     as_data = _reach(roots, feeds)
     loaded = {node.attrs["tensor"] for node in loads}
-    return loaded - {node.attrs["tensor"] for node in loads if node in as_data} - stored_tensors(body)
+    return loaded - {node.attrs["tensor"] for node in loads if node in as_data} - written_tensors(walk(body))

@@ -10,7 +10,7 @@ from types import FunctionType
 from typing import Any, Literal
 
 from kgen.compiler.frontend.builder import Builder
-from kgen.compiler.frontend.cleanup import index_only_tensors, stored_tensors
+from kgen.compiler.frontend.cleanup import index_only_tensors
 from kgen.compiler.frontend.evaluator import Evaluator
 from kgen.compiler.frontend.loops import Unroll
 from kgen.compiler.frontend.run_time_loops import LoopNeeds, Retry
@@ -18,7 +18,8 @@ from kgen.compiler.frontend.store_warnings import shared_atomics, shared_local_a
 from kgen.compiler.frontend.values import describe
 from kgen.errors import CompileError, Error, Source, internal_error
 from kgen.interrupts import is_from_signal_handler
-from kgen.ir.tensor import Function
+from kgen.ir.nodes import walk
+from kgen.ir.tensor import Function, written_tensors
 from kgen.ir.types import DType
 
 
@@ -151,7 +152,7 @@ def _evaluate(
     evaluator.warnings |= dict.fromkeys([*shared_local_arrays(result), *shared_atomics(result)])
     written, index_only = (
         frozenset(tensor.name for tensor in tensors.difference(result.made))
-        for tensors in (stored_tensors(result.body), index_only_tensors(result.body))
+        for tensors in (written_tensors(walk(result.body)), index_only_tensors(result.body))
     )
     single = not (returned is None or isinstance(returned, tuple | list))
     inlined = tuple(dict.fromkeys(evaluator.calls.inlined))

@@ -12,7 +12,7 @@ from kgen.compiler.lowering.accesses import address_of
 from kgen.compiler.lowering.context import Context
 from kgen.compiler.lowering.hulls import distance, hull_of, mean_length
 from kgen.compiler.lowering.tiles import Frame, Stretch, Tile, listed_tile, occupied, thread_offset
-from kgen.compiler.planning.dataflow import HEAVY, cone, surface
+from kgen.compiler.planning.dataflow import HEAVY, cone, is_window, surface
 from kgen.compiler.scheduling.dims import Dim, item_length, length_of
 from kgen.compiler.scheduling.schedule import LANE_BITS, Bits, Unfit, bits_for, thread_bits
 from kgen.ir.index import INT_MAX, Expr, ceil_div
@@ -232,7 +232,7 @@ class Sweep:
                     context.hoist(roots, frame)
                     carries = self._carries(roots, dim, frame)
                     # A window may have only a few tiles of a product, and the registers cannot hold two.
-                    rolled = span is not None and "length" in span.attrs and _has_products(context, roots)
+                    rolled = span is not None and is_window(span) and _has_products(context, roots)
                     number = stack.enter_context(chunk_numbers(context, dim, stretch, 1 << len(bits), rolled))
                 frame = frame | {dim: chunk_tile(context, dim, bits, stretch, number)}
                 for scan, variables in carries.items():

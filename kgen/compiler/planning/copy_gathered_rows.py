@@ -6,14 +6,14 @@ Here each lane of a subgroup loads from a different cache line of the row `belie
 loads several times as fast as device memory does.
 """
 
-from kgen.compiler.planning.dataflow import is_indirect, written_tensors
+from kgen.compiler.planning.dataflow import is_indirect
 from kgen.compiler.planning.decisions import Topic
 from kgen.compiler.planning.join_phases import WORD_BYTES
 from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.planning.writer import Writer
 from kgen.ir.index import product
-from kgen.ir.nodes import Axis, Node
-from kgen.ir.tensor import Tensor, indices
+from kgen.ir.nodes import Axis, Node, walk
+from kgen.ir.tensor import Tensor, indices, written_tensors
 
 _COPIES = Topic("each row of {} is copied before it is gathered from", "{} is gathered from where it is")
 
@@ -25,7 +25,7 @@ def copy_gathered_rows(state: PlanningState) -> None:
     """
     if not state.is_large or state.sectioned:
         return
-    written = written_tensors(state.body)
+    written = written_tensors(walk(state.body))
     write = Writer()
     copies: dict[tuple[Tensor, tuple[Axis, ...]], Tensor] = {}
     for load in state.body.nodes:

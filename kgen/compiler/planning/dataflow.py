@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 from kgen.ir import index
 from kgen.ir.index import Expr
 from kgen.ir.nodes import Axis, Block, Node, all_axes, contents, walk
-from kgen.ir.tensor import LOOPS, Tensor, axes_of, bound_axes, carried, has_effect, indices
+from kgen.ir.tensor import LOOPS, axes_of, bound_axes, carried, has_effect, indices
 from kgen.ir.types import i32
 
 HEAVY = frozenset({"reduce", "scan", "range", "tiles", "while"})
@@ -122,20 +122,19 @@ def counter_of(loop: Node) -> Axis | Node:
     return bound_axes(loop)[0] if loop.op == "tiles" else loop.body.params[0]
 
 
+def is_window(node: Node) -> bool:
+    """Whether a node is a window: one of the spans of a fixed length that `split_long` cuts an axis into."""
+    return node.op == "span" and "length" in node.attrs
+
+
 def is_part_of_axis(node: Node) -> bool:
     """Whether a node is a window or a share, which are the spans that `split_long` cuts an axis into."""
-    return node.op == "span" and ("length" in node.attrs or "parts" in node.attrs)
+    return is_window(node) or (node.op == "span" and "parts" in node.attrs)
 
 
 def stores_in(node: Node) -> list[Node]:
     """The stores inside a node's block, or the node itself if it is one."""
     return [inner for inner in contents(node) if inner.op == "store"]
-
-
-def written_tensors(body: Block) -> set[Tensor]:
-    """The tensors that a body writes: by its stores, or as the homes of the results of loops and atomics."""
-    stored = {node.attrs["tensor"] for node in walk(body) if node.op == "store"}
-    return stored.union(*(node.attrs.get("homes", {}).values() for node in walk(body)))
 
 
 def host_blocks(block: Block) -> Iterator[Block]:

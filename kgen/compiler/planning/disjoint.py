@@ -5,7 +5,7 @@ Each test is true only if there is a proof. False means that the elements may me
 
 from collections import Counter
 
-from kgen.compiler.planning.dataflow import HOST_DEPTH, cone, fits_i32, host_value, position
+from kgen.compiler.planning.dataflow import HOST_DEPTH, cone, fits_i32, host_value, is_window, position
 from kgen.ir.index import INT_MAX, Expr, at_most
 from kgen.ir.nodes import Axis, Node
 from kgen.ir.tensor import indices, spans
@@ -75,7 +75,7 @@ def is_injective(store: Node) -> bool:
     told_apart = {axis for node in indices(store) if (axis := _monotonic_axis(node))}
     told_apart.update(*(_digits(node, "fault" in store.attrs) for node in indices(store) if len(node.axes) > 1))
     # The axis that numbers the windows needs no index, since different windows cover different positions.
-    windows = {axis for span in spans(store) if "length" in span.attrs for axis in span.axes}
+    windows = {axis for span in spans(store) if is_window(span) for axis in span.axes}
     return store.axes - windows <= told_apart
 
 

@@ -16,7 +16,7 @@ from __future__ import annotations
 from collections import Counter
 
 from kgen.compiler.planning.accumulation import accumulates
-from kgen.compiler.planning.dataflow import HEAVY, cone, host_blocks, position, stores_in
+from kgen.compiler.planning.dataflow import HEAVY, cone, host_blocks, is_window, position, stores_in
 from kgen.compiler.planning.decisions import Topic
 from kgen.compiler.planning.disjoint import are_disjoint, is_injective
 from kgen.compiler.planning.materialize import to_memory
@@ -216,7 +216,7 @@ def _merge(state: PlanningState, statements: list[Node]) -> Stage | None:
         return Stage(statements, owner_axes(statements[0]), nodes)
 
     # A stage has at most one window, and all that runs along the axes which it cuts must keep to it.
-    windows = [node for node in nodes if node.op == "span" and "length" in node.attrs]
+    windows = [node for node in nodes if is_window(node)]
     window = windows[0] if windows else None
     if len(windows) > 1 or len(statements) > _MOST_STATEMENTS:
         return None

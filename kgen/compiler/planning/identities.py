@@ -5,6 +5,8 @@ import math
 from kgen.ir.types import DType, boolean, f32, integer_range
 
 REDUCING_OPS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum", "any": "or", "all": "and"}
+NUMERIC_KINDS = {REDUCING_OPS[kind]: kind for kind in ("sum", "prod", "max", "min")}
+"""The kind of reduction that repeats each op on numbers. On those, `or` and `and` are bitwise, and have none."""
 _ON_BOOLS = {"maximum": "or", "minimum": "and"}
 
 

@@ -15,6 +15,7 @@ from kgen.compiler.planning.dataflow import (
     duplicate,
     host_blocks,
     inputs,
+    is_window,
     steering,
     stores_in,
     surface,
@@ -28,7 +29,7 @@ from kgen.compiler.planning.stored_forms import narrow_stored, stored_order
 from kgen.compiler.planning.writer import Writer
 from kgen.ir.nodes import Axis, Block, Node, all_axes, walk
 from kgen.ir.pointwise import POINTWISE
-from kgen.ir.tensor import Tensor, bound_axes, spans
+from kgen.ir.tensor import Tensor, bound_axes, spans, written_tensors
 from kgen.ir.types import i32
 
 _DEEPEST_NESTING = 16
@@ -76,7 +77,7 @@ def send_to_memory(state: PlanningState, chosen: set[Node]) -> None:
     """
     if not chosen:
         return
-    written = {node.attrs["tensor"] for node in walk(state.body) if node.op == "store"}
+    written = written_tensors(walk(state.body))
     for block in list(host_blocks(state.body)):
         write, homes, users = Writer(), dict[Hashable, Tensor](), users_of(block)
         for node in block.nodes:
@@ -226,7 +227,7 @@ def _repeats_work(
     own = value.axes | along | source.axes
     if find_contraction(state, source):
         # Each window of a split reduction takes other tiles of the product, so none is repeated.
-        windows = (span for use in uses for span in spans(use.user) if "length" in span.attrs)
+        windows = (span for use in uses for span in spans(use.user) if is_window(span))
         own |= all_axes(window for window in windows if own.issuperset(window.attrs["over"]))
         uses = _one_for_each_pass(uses)
     # A use repeats the work once for each point of the axes that it has and the value lacks.

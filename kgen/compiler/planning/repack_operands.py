@@ -13,7 +13,7 @@ All but the first apply only to products on matrix units.
 
 from typing import NamedTuple
 
-from kgen.compiler.planning.dataflow import is_whole, position, surface, written_tensors
+from kgen.compiler.planning.dataflow import is_whole, position, surface
 from kgen.compiler.planning.intervals import ANYTHING, Intervals, whole_axis
 from kgen.compiler.planning.products import Product, find_product, shortest_side
 from kgen.compiler.planning.state import PlanningState
@@ -22,7 +22,7 @@ from kgen.compiler.planning.writer import Writer
 from kgen.ir.index import Expr, ceil_div, clamped, product
 from kgen.ir.nodes import Axis, Node, walk
 from kgen.ir.plan import MAX_ELEMENTS
-from kgen.ir.tensor import Tensor, bound_axes, dense_strides, fill_of, indices
+from kgen.ir.tensor import Tensor, bound_axes, dense_strides, fill_of, indices, written_tensors
 from kgen.ir.types import i32
 
 _BATCH_GAIN = 16
@@ -51,7 +51,7 @@ def repack_operands(state: PlanningState) -> None:
     The copies are made before all other statements, so it leaves alone the tensors that the kernel writes.
     """
     narrow = {unit.operand for unit in state.target.matrix_units}
-    written = written_tensors(state.body)
+    written = written_tensors(walk(state.body))
     copier = _Copier(state)
 
     def is_input(node: Node) -> bool:

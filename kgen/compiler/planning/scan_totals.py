@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from kgen.compiler.planning.dataflow import Users, host_blocks, host_value, surface, users_of
 from kgen.compiler.planning.forward_stores import remove_unused
+from kgen.compiler.planning.identities import NUMERIC_KINDS
 from kgen.compiler.planning.split_long import window_length
 from kgen.compiler.planning.state import PlanningState, extent_of, is_storable
 from kgen.compiler.planning.windows import running_along, scan_like, window_of, window_totals
@@ -15,9 +16,6 @@ from kgen.compiler.planning.writer import Writer
 from kgen.ir.nodes import Axis, Node
 from kgen.ir.tensor import bound_axes, spans
 from kgen.ir.types import DType, boolean, i32
-
-_KINDS = {"add": "sum", "mul": "prod", "maximum": "max", "minimum": "min"}
-"""The kind of reduction that does the work of a scan whose function is just this op."""
 
 
 class _Pick(NamedTuple):
@@ -88,8 +86,8 @@ def _adds_up(node: Node, scan: Node) -> bool:
 def _totals(state: PlanningState, scan: Node, write: Writer) -> list[Node]:
     """Writes the values that a scan ends with, which are zeros if its axis is empty."""
     (axis,), (first, *others) = bound_axes(scan), scan.body.results
-    if not others and first.op in _KINDS and first.type != boolean and set(first.args) == set(scan.body.params):
-        total = write.add("reduce", first.dtype, scan.args[0], kind=_KINDS[first.op], over=(axis,))
+    if not others and first.op in NUMERIC_KINDS and first.type != boolean and set(first.args) == set(scan.body.params):
+        total = write.add("reduce", first.dtype, scan.args[0], kind=NUMERIC_KINDS[first.op], over=(axis,))
         total.at = scan.at
         exists = write.add("lt", boolean, write.size(0), write.size(extent_of(axis)))
         return [total if extent_of(axis).low else write.add("where", first.dtype, exists, total, _zero(first, write))]

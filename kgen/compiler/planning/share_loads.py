@@ -1,9 +1,9 @@
 """Reads an element once where several arms of an `if` read it, as a parser does with `text[at]`."""
 
-from kgen.compiler.planning.dataflow import cone, replace, written_tensors
+from kgen.compiler.planning.dataflow import cone, replace
 from kgen.compiler.planning.state import PlanningState
-from kgen.ir.nodes import Block, Node, all_axes
-from kgen.ir.tensor import Tensor, checked_where, fill_of, indices
+from kgen.ir.nodes import Block, Node, all_axes, walk
+from kgen.ir.tensor import Tensor, checked_where, fill_of, indices, written_tensors
 
 _Loads = dict[tuple[Tensor, tuple[Node, ...]], tuple[Node, ...]]
 """The checked loads so far, by their tensor and indices."""
@@ -14,7 +14,7 @@ def share_loads(state: PlanningState) -> None:
 
     It must run before `check_bounds`, which then has fewer checks to make.
     """
-    written = written_tensors(state.body)
+    written = written_tensors(walk(state.body))
     if shared := _share_in(state.body, {}, written):
         replace(state.body, shared)
 

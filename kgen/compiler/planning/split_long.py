@@ -16,6 +16,7 @@ from kgen.compiler.planning.dataflow import (
     host_blocks,
     inputs,
     is_part_of_axis,
+    is_window,
     surface,
 )
 from kgen.compiler.planning.decisions import Topic
@@ -73,6 +74,8 @@ class _Split(NamedTuple):
     """The limits on the length of a part."""
     is_starved: bool
     """Whether there is so little other work to share out that more parts might pay."""
+    is_reduced_product: bool = False
+    """Whether the reduction runs along the rows or the columns of a product."""
 
 
 def _can_split(node: Node) -> bool:
@@ -141,7 +144,7 @@ def _guess_for_reduced_product(state: PlanningState, outputs: int) -> _Split:
     """
     groups = divide_up(outputs, _REDUCED_TILE)
     parts = _REDUCED_GROUPS_A_UNIT * state.units // groups
-    return _Split(parts, _REDUCED_TILE, state.sizes.row_window[1], is_starved=parts > 0)
+    return _Split(parts, _REDUCED_TILE, state.sizes.row_window[1], is_starved=parts > 0, is_reduced_product=True)
 
 
 def _slices_suffice(state: PlanningState, unit: MatrixUnit, length: int, outputs: int) -> bool:
@@ -159,7 +162,7 @@ def window_length(state: PlanningState, node: Node) -> int | None:
     bindable = None if spans(node) else bindable_window(state, node)
     if length < _FEWEST_WINDOWS * state.sizes.column_window[0]:
         return bindable
-    parts, shortest, longest, is_starved = _first_guess(state, node, length, outputs)
+    parts, shortest, longest, is_starved, is_reduced_product = _first_guess(state, node, length, outputs)
     splits = parts > 1 or length > longest
     if is_starved and 2 * shortest <= length <= longest:
         splits = state.decisions.decide(_SPLITS, node, splits)
@@ -168,7 +171,6 @@ def window_length(state: PlanningState, node: Node) -> int | None:
     if parts <= 1:
         # Either the axis is too long for one window, or the search has overruled the guess.
         parts = 1 if length > longest else _MORE_PARTS
-    is_reduced_product = _reduces_side_of_product(state, node)
     may_be_finer = is_starved and length // parts > shortest and not is_reduced_product
     if may_be_finer and state.decisions.decide(_FINER, node, guess=_has_small_tiles(state, node, outputs)):
         parts *= _MORE_PARTS
@@ -239,16 +241,12 @@ def _split(state: PlanningState, lengths: dict[Node, int]) -> bool:
             if node.op == "result" and node.args[0] in joined:
                 become(node, joined[node.args[0]][node.attrs["position"]])
             elif node.op == "store" and not spans(node):
-                scans = (n for n in surface([node]) if n.op == "scan" and _is_windowed(n))
+                scans = (n for n in surface([node]) if n.op == "scan" and any(map(is_window, spans(n))))
                 node.args += next(map(spans, scans), ())
             node.axes |= axes_of(node)
             write.nodes.append(node)
         block.nodes = write.nodes
     return bool(lengths)
-
-
-def _is_windowed(scan: Node) -> bool:
-    return any("length" in span.attrs for span in spans(scan))
 
 
 def _split_reduction(state: PlanningState, node: Node, window: Node, write: Writer) -> None:

@@ -10,7 +10,7 @@ from kgen.compiler.planning.state import PlanningState
 from kgen.ir.nodes import Axis, Node, all_axes
 from kgen.ir.plan import FLAG
 from kgen.ir.target import BINDING_ALIGNMENT
-from kgen.ir.tensor import Tensor
+from kgen.ir.tensor import Tensor, written_tensors
 from kgen.ir.types import divide_up
 
 
@@ -46,8 +46,7 @@ class Stage:
 
     def __post_init__(self) -> None:
         self.reads = {node.attrs["tensor"] for node in self.nodes if node.op == "load"}
-        self.writes = {node.attrs["tensor"] for node in self.nodes if node.op == "store"}
-        self.writes.update(home for node in self.nodes for home in node.attrs.get("homes", {}).values())
+        self.writes = written_tensors(self.nodes)
         self.reads -= self.shared.keys()
         self.writes -= self.shared.keys()
         parts = [node for node in self.nodes if is_part_of_axis(node) or node is self.ragged]

@@ -2,6 +2,7 @@
 
 from kgen.compiler.planning.dataflow import become, cone, refresh_axes
 from kgen.compiler.planning.decisions import Topic
+from kgen.compiler.planning.identities import NUMERIC_KINDS
 from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.planning.writer import Writer
 from kgen.ir.nodes import Block, Node
@@ -10,7 +11,7 @@ from kgen.ir.tensor import carried, initial_values, next_values
 from kgen.ir.types import boolean, f32, i32
 
 _REDUCES = Topic("{} becomes a reduction", "{} takes its rounds in order")
-_KINDS = {"add": "sum", "maximum": "max", "minimum": "min"}
+_ACCUMULATING = frozenset({"add", "maximum", "minimum"})
 _LEAVES = frozenset({"load", "const", "size", "scalar", "index"})
 
 
@@ -35,7 +36,7 @@ def _terms(loop: Node) -> list[Node]:
     terms = []
     for param, following in zip(carried(loop), next_values(loop), strict=True):
         others = [arg for arg in following.args if arg is not param]
-        if following.op not in _KINDS or len(others) != 1 or following.type == boolean:
+        if following.op not in _ACCUMULATING or len(others) != 1 or following.type == boolean:
             return []
         # A float sum is computed as written, unless its terms are products.
         if following.op == "add" and following.type == f32 and others[0].op != "mul":
@@ -57,7 +58,7 @@ def _to_tiles(state: PlanningState, loop: Node, terms: list[Node]) -> None:
     updates = next_values(loop)
     write.nodes = [counter, *(node for node in loop.body.nodes if node not in updates)]
     for param, update, term in zip(carried(loop), updates, terms, strict=True):
-        total = write.add("reduce", term.dtype, term, chunk, kind=_KINDS[update.op], over=(axis,))
+        total = write.add("reduce", term.dtype, term, chunk, kind=NUMERIC_KINDS[update.op], over=(axis,))
         total.at, update.args = update.at, (param, total)
         write.nodes.append(update)
     loop.block = Block(write.nodes, (chunk, *carried(loop)), updates)

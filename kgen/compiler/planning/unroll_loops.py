@@ -82,8 +82,7 @@ def _factor(state: PlanningState, loop: Node) -> int | None:
         return None
     if not any(_walks(state, node, loop) for node in nodes) or not rounds.divisible_by(_GROUP):
         return None
-    fitting = (factor for factor in _FACTORS if factor * len(nodes) <= _MOST_NODES)
-    return next((factor for factor in fitting if _is_filled(state, loop, factor)), None)
+    return _first_filled(state, loop, _FACTORS, most=_MOST_NODES // len(nodes))
 
 
 def _traded_factor(state: PlanningState, loop: Node) -> int | None:
@@ -96,7 +95,12 @@ def _traded_factor(state: PlanningState, loop: Node) -> int | None:
     whole = rounds.literal if rounds is not None else None
     if whole is not None and max(_FACTORS) < whole <= min(most, max(_TRADED_FACTORS)):
         return whole
-    return next((factor for factor in _TRADED_FACTORS if factor <= most and _is_filled(state, loop, factor)), None)
+    return _first_filled(state, loop, _TRADED_FACTORS, most)
+
+
+def _first_filled(state: PlanningState, loop: Node, factors: tuple[int, ...], most: int) -> int | None:
+    """The first of `factors` that is at most `most`, and that the loop's rounds fill."""
+    return next((factor for factor in factors if factor <= most and _is_filled(state, loop, factor)), None)
 
 
 def _walks(state: PlanningState, node: Node, loop: Node) -> bool:

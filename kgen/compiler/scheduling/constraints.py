@@ -1,6 +1,6 @@
 """The limits that every family of schedules must respect: those of the device, and those that the stage's loops set."""
 
-from kgen.compiler.planning.dataflow import host_value
+from kgen.compiler.planning.dataflow import host_value, is_window
 from kgen.compiler.planning.ownership import most_points
 from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.state import PlanningState
@@ -26,7 +26,7 @@ def unshared_axes(stage: Stage) -> frozenset[Axis]:
     for node in stage.nodes:
         if node.op == "while":
             axes |= node.body.results[0].axes
-        elif node.op == "range" or (node.op == "span" and "length" not in node.attrs):
+        elif node.op == "range" or (node.op == "span" and not is_window(node)):
             axes.update(*(bound.axes for bound in node.args[:2] if host_value(bound) is None))
         if node.op == "range":
             axes |= pace_axes(node) - stage.held

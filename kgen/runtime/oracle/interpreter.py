@@ -63,7 +63,7 @@ def run(function: Function, arguments: Sequence[Array | Number], chunk: int | No
         else:
             symbols[param.name] = np.asarray(argument).item()
     check_asserts(function, symbols)
-    written = {node.attrs["tensor"] for node in walk(function.body) if node.op == "store"} & arrays.keys()
+    written = ir.written_tensors(walk(function.body)) & arrays.keys()
     for tensor in arrays.keys() - written:
         if any(np.may_share_memory(arrays[tensor], arrays[other]) for other in written):
             arrays[tensor] = arrays[tensor].copy()
@@ -365,7 +365,7 @@ class _Interpreter:
     def elements_interact(self, loop: Node, dims: Dims) -> bool:
         """Whether the elements along `dims` may meet in a loop, through a reduction or through memory."""
         nodes = list(walk(loop.body))
-        stored = {node.attrs["tensor"] for node in nodes if node.op == "store"}
+        stored = ir.written_tensors(nodes)
         return any(node.op == "load" and node.attrs["tensor"] in stored for node in nodes) or any(
             self.known_dims.get(axis) in dims for node in nodes for axis in ir.bound_axes(node)
         )

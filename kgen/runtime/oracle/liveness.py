@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from kgen.ir.nodes import Block, Node, walk
-from kgen.ir.tensor import Tensor
+from kgen.ir.tensor import Tensor, written_tensors
 from kgen.runtime.oracle.reports import rounded_value
 
 Step = tuple[Node, list[Node]]
@@ -34,7 +34,7 @@ def analyse(body: Block) -> Liveness:
     stored: set[Tensor] = set()
     for top in reversed(body.nodes):
         nodes = [top, *(walk(top.block) if top.block else ())]
-        stored.update(node.attrs["tensor"] for node in nodes if node.op == "store")
+        stored |= written_tensors(nodes)
         found.overwritten.update(node for node in nodes if node.op == "load" and node.attrs["tensor"] in stored)
     return found
 

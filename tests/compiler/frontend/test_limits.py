@@ -111,7 +111,7 @@ def test_a_mistake_is_never_an_internal_error():
     assert len(FORMS) / 2 < refused < len(FORMS)
 
 
-@pytest.mark.parametrize(("module", "name"), [(tracing, "stored_tensors"), (reverse, "pull_back")])
+@pytest.mark.parametrize(("module", "name"), [(tracing, "written_tensors"), (reverse, "pull_back")])
 def test_a_fault_of_kgens_own_is_an_internal_error(monkeypatch, module, name):
     monkeypatch.setattr(module, name, lambda *_: {}["missing"])
     square = kg.kernel(lambda x: x[0] * x[0])
