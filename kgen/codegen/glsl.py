@@ -18,6 +18,7 @@ _BUILTINS = {
     "group_x": "gl_WorkGroupID.x",
     "group_y": "gl_WorkGroupID.y",
     "group_z": "gl_WorkGroupID.z",
+    "groups_x": "gl_NumWorkGroups.x",
     "lane": "gl_SubgroupInvocationID",
     "subgroup_width": "gl_SubgroupSize",
 }

@@ -24,6 +24,7 @@ _BUILTINS = {
     "group_x": ("workgroup_id", "vec3u", ".x"),
     "group_y": ("workgroup_id", "vec3u", ".y"),
     "group_z": ("workgroup_id", "vec3u", ".z"),
+    "groups_x": ("num_workgroups", "vec3u", ".x"),
     "lane": ("subgroup_invocation_id", "u32", ""),
     "subgroup_width": ("subgroup_size", "u32", ""),
 }

@@ -6,8 +6,9 @@ undefined where noted, so `compiler/numerics` builds NumPy's meaning out of them
 op              args                 attrs       meaning
 const                                value       Any value of the type, infinity and NaN too.
 uniform                              name        One of the shader's uniforms.
-builtin                              name        As i32: thread (in the workgroup), group_x, group_y, lane,
-                                                 subgroup_width, and group_z: a 0 that no driver knows to be one.
+builtin                              name        As i32: thread (in the workgroup), group_x, group_y, groups_x
+                                                 (the grid's width), lane, subgroup_width, and group_z: a 0 that no
+                                                 driver knows to be one.
 add sub mul neg                                  Integers wrap.
 div rem                                          Integers: only for a dividend >= 0 and a divisor > 0. No float rem.
                                                  A float divisor above 2^126 may count as infinite.

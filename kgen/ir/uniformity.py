@@ -80,7 +80,7 @@ def _varies_by_itself(node: Node) -> bool:
     if "buffer" in node.attrs and node.op not in ("fetch", "exchange"):
         return bool(node.attrs["buffer"].access != "read" or node.attrs["buffer"].length is not None)
     if node.op == "builtin":
-        return node.attrs["name"] not in ("group_x", "group_y", "group_z")
+        return node.attrs["name"] not in ("group_x", "group_y", "group_z", "groups_x")
     return node.op in ("shuffle", "fetch", "exchange")
 
 

@@ -1,5 +1,6 @@
 """The WGSL and GLSL of real kernels read as a person would write them."""
 
+import dataclasses
 import re
 
 import numpy as np
@@ -8,12 +9,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import kgen as kg
 from examples import kernels
+from kgen.arrays.kernels import last_plan
 from kgen.codegen.glsl import print_glsl
 from kgen.codegen.manifest import describe_plan
 from kgen.codegen.wgsl import print_wgsl
 from kgen.ir.nodes import walk
 from kgen.ir.target import PROFILES
 from tests.support import judges
+from tests.support.devices import open_device
 from tests.support.plans import plan_of
 
 WEBGPU = PROFILES["webgpu"]
@@ -100,6 +103,24 @@ def test_the_host_works_out_the_grid_and_the_extents():
     described = describe_plan(plan, WEBGPU)
     fields = {field["name"] for field in described["dispatches"][0]["uniforms"]["fields"]}
     assert dispatch.values and {value["name"] for value in described["values"]} == set(dispatch.values) < fields
+
+
+def ramp(n):
+    i = kg.arange(n)
+    return (2 * i).order(i)
+
+
+@pytest.mark.parametrize("api", ["wgpu", "vulkan"])
+def test_a_grid_that_a_scalar_sizes_reads_its_width_from_the_device(api, monkeypatch):
+    kernel = kg.kernel(ramp)
+    with open_device(api) as device:
+        narrow = dataclasses.replace(device._target.limits, max_groups=61)
+        monkeypatch.setattr(device, "_target", dataclasses.replace(device._target, limits=narrow))
+        for n in 5, 70001, 150000:
+            assert_array_equal(kernel(n), 2 * np.arange(n))
+    (dispatch,) = last_plan(kernel).dispatches()
+    assert dispatch.grid[1].evaluate({"n": 150000}) > 1
+    assert not any(node.op == "div" for node in walk(dispatch.shader.body))
 
 
 @pytest.mark.parametrize("shape", [(3, 3), (2, 9), (9, 2), (40, 37), (35, 34)])

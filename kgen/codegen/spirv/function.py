@@ -83,6 +83,7 @@ _BUILTINS = {
     "group_x": BuiltIn.WorkgroupId,
     "group_y": BuiltIn.WorkgroupId,
     "group_z": BuiltIn.WorkgroupId,
+    "groups_x": BuiltIn.NumWorkgroups,
     "lane": BuiltIn.SubgroupLocalInvocationId,
     "subgroup_width": BuiltIn.SubgroupSize,
 }
@@ -150,12 +151,13 @@ class FunctionWriter:
 
     def _write_builtin(self, node: Node) -> int:
         module, builtin = self._module, _BUILTINS[node.attrs["name"]]
-        type = module.type(Vector(u32, 3) if builtin == BuiltIn.WorkgroupId else u32)
+        is_vector = builtin in (BuiltIn.WorkgroupId, BuiltIn.NumWorkgroups)
+        type = module.type(Vector(u32, 3) if is_vector else u32)
         if builtin not in self._inputs:
             self._inputs[builtin] = module.variable(StorageClass.Input, type)
             module.decorate(self._inputs[builtin], Decoration.BuiltIn, builtin)
         value = module.value(Op.Load, type, self._inputs[builtin])
-        if builtin == BuiltIn.WorkgroupId:
+        if is_vector:
             value = module.value(Op.CompositeExtract, module.type(u32), value, "xyz".index(node.attrs["name"][-1]))
         elif builtin != BuiltIn.LocalInvocationIndex:
             module.capabilities.add(Capability.GroupNonUniform)

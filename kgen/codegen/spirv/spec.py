@@ -161,6 +161,7 @@ class StorageClass:
 class BuiltIn:
     """Inputs that the device gives each thread."""
 
+    NumWorkgroups = 24
     WorkgroupId = 26
     LocalInvocationIndex = 29
     SubgroupSize = 36

@@ -14,7 +14,7 @@ from kgen.compiler.scheduling.dims import Dim
 from kgen.compiler.scheduling.schedule import Unfit
 from kgen.ir.index import INT_MAX, Expr, ceil_div, maximum, product
 from kgen.ir.plan import MAX_ELEMENTS
-from kgen.ir.tensor import indices
+from kgen.ir.tensor import indices, is_extent_symbol
 
 
 class Region(NamedTuple):
@@ -130,7 +130,11 @@ class Grid:
         context, emitter, index = self._context, self._context.emitter, self._context.index
         number = emitter.builtin("group_x")
         if self._is_folded:
-            number = emitter.op("add", emitter.op("mul", emitter.builtin("group_y"), index.node(self.sides[0])), number)
+            # The host works out only what follows from extents. Where a scalar has a part, the device is asked.
+            is_known = all(is_extent_symbol(atom.text) for atom in self.sides[0].variables())
+            row = emitter.builtin("group_y")
+            width = index.node(self.sides[0]) if is_known else emitter.builtin("groups_x")
+            number = emitter.op("add", emitter.op("mul", row, width), number)
             if self.sides[0] * self.sides[1] != self.groups:
                 emitter.add("exit_if", None, emitter.op("le", index.node(self.groups), number))
         if sum(count != 1 for count in self.counts) > 1:

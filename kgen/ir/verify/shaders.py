@@ -44,7 +44,7 @@ _FIXED: dict[str, tuple[list[DType], Type | None]] = {
 _FORMS = {op: Form(arity) for op, (arity, _) in _ALIKE.items()} | {
     "const": Form(0, {"value": int | float}),
     "uniform": Form(0, {"name": str}),
-    "builtin": Form(0, {"name": ("thread", "group_x", "group_y", "group_z", "lane", "subgroup_width")}),
+    "builtin": Form(0, {"name": ("thread", "group_x", "group_y", "group_z", "groups_x", "lane", "subgroup_width")}),
     "shl": Form(2),
     "shr": Form(2),
     "select": Form(3),

@@ -147,6 +147,8 @@ class Interpreter:
                 return batch.groups % batch.columns
             case "group_y":
                 return batch.groups // batch.columns
+            case "groups_x":
+                return np.array([[batch.columns]])
             case "group_z":
                 return np.array([[0]])
         return np.array([[batch.width]])
