@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     workloads.add_arguments(parser)
     add_machine_option(parser)
     parser.add_argument("--arch", choices=list(ARCHITECTURES), help="for the occupancy (default: the device's)")
-    parser.add_argument("--candidates", action="store_true", help="also estimate the schedules that were not chosen")
+    parser.add_argument("--candidates", action="store_true", help="estimate each chosen schedule and its rivals")
 
 
 def run(options: argparse.Namespace) -> int:

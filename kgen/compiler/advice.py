@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from kgen.compiler.lowering.dispatch import Lowered
-from kgen.compiler.planning.dataflow import depends_on_data, is_part_of_axis, surface
+from kgen.compiler.planning.dataflow import depends_on_data, is_part_of_axis, stores_in, surface
 from kgen.compiler.planning.decisions import Question, subject_of
 from kgen.compiler.planning.products import Product, find_product, shortest_side
 from kgen.compiler.planning.state import PlanningState, space_of
 from kgen.compiler.scheduling.hints import unmet_hints
-from kgen.ir.nodes import Axis, Node, all_axes
+from kgen.ir.nodes import Axis, Node, all_axes, walk
 from kgen.ir.plan import Dispatch, Plan, Remark, Repeat, seconds_of
 from kgen.ir.tensor import bound_axes, indices, spans
 from kgen.ir.types import f32
@@ -22,6 +22,8 @@ _REPEATS = 4
 """A plan counts as repeating work if it does this many times the work of its formula."""
 _LONG_LOOP = 256
 """A host loop is worth a warning from this many rounds on."""
+_LARGE_ROUND = 2**16
+"""From this many positions on, one workgroup takes several times as long over a round as a dispatch would."""
 _MATRIX_GAIN = 2
 """Missing the matrix units is worth a warning where they would be at least this many times as fast."""
 
@@ -54,7 +56,9 @@ def find_warnings(state: PlanningState, plan: Plan, stages: list[Lowered], least
     if plan.seconds - least >= state.sizes.worth_warning:
         is_slow = plan.seconds >= _SLOWDOWN * least
         causes = itertools.chain(
+            _costly_hints(state, plan, stages),
             _long_repeats(state, plan.steps),
+            _lonely_loops(state),
             _repeated_work(state, stages) if is_slow else (),
             _missed_products(state, stages, plan.seconds) if is_slow else (),
         )
@@ -73,6 +77,15 @@ def _unmet_hints(state: PlanningState, plan: Plan, stages: list[Lowered]) -> Ite
         yield Remark(message, plan.function.at, "Hints are powers of two. `kgen explain --candidates` lists what fits.")
 
 
+def _costly_hints(state: PlanningState, plan: Plan, stages: list[Lowered]) -> Iterator[Remark]:
+    """A warning if the plan would be several times as fast without its hints."""
+    hinted = sum(stage.seconds for stage in stages)
+    unhinted = hinted - sum(stage.cost_of_hints for stage in stages)
+    if hinted >= _SLOWDOWN * unhinted > 0:
+        message = f"the hints make {state.name} take about {hinted / unhinted:,.0f} times as long, by the estimate"
+        yield Remark(message, plan.function.at, "Drop them, or let tune=True time the schedules.")
+
+
 def _long_repeats(state: PlanningState, steps: list[Dispatch | Repeat]) -> Iterator[Remark]:
     """A warning for each host loop of many rounds in which launching the dispatches takes longer than their work."""
     for loop in (step for step in steps if isinstance(step, Repeat)):
@@ -83,9 +96,27 @@ def _long_repeats(state: PlanningState, steps: list[Dispatch | Repeat]) -> Itera
                 f"each of this loop's {loop.rounds:,} rounds is a dispatch of its own, with little work to do",
                 loop.at,
                 "Write a recurrence with kg.scan, or keep the state in a variable that the loop carries, so that "
-                "each round needs only what the same element computed before.",
+                "each round needs only what the same element computed before. If it needs its neighbours, as a "
+                "stencil does, give each call a batch of problems.",
             )
         yield from _long_repeats(state, loop.steps)
+
+
+def _lonely_loops(state: PlanningState) -> Iterator[Remark]:
+    """A warning for each loop whose rounds are large, but are left to a few workgroups while the others idle."""
+    for loop in walk(state.body):
+        if "owners" not in loop.attrs or loop.attrs.get("once"):
+            continue
+        owners = loop.attrs["owners"]
+        points = max((state.points(store.axes - owners) for store in stores_in(loop)), default=0)
+        if points >= _LARGE_ROUND and _SLOWDOWN * state.points(owners) <= state.units:
+            yield Remark(
+                f"one workgroup takes all {points:,} positions in each round of this loop, since they depend on each "
+                "other and only the device knows when the loop ends",
+                loop.at,
+                "Loop over range(most), with a bound made of shapes and scalar arguments, and leave it with break. "
+                "Each round then gets the whole device.",
+            )
 
 
 def _repeated_work(state: PlanningState, stages: list[Lowered]) -> Iterator[Remark]:

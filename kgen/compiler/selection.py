@@ -1,7 +1,8 @@
 """Picks the schedule of a stage, and lowers it.
 
 It takes the likeliest proposal that fits the device. For a large call, if that one seems slow, it also lowers rivals
-and compares their estimates. If the winner would spill registers, it looks for a lighter one.
+and compares their estimates. If the winner would spill registers, it looks for a lighter one. The author's hints
+then overrule that choice, if another schedule meets more of them.
 """
 
 import math
@@ -14,7 +15,7 @@ from kgen.compiler.planning.fit_bindings import OutOfBindings
 from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.scheduling import propose
-from kgen.compiler.scheduling.hints import following_hints
+from kgen.compiler.scheduling.hints import following_hints, unmet_hints
 from kgen.compiler.scheduling.schedule import Schedule, Unfit
 from kgen.ir.nodes import walk
 
@@ -65,13 +66,16 @@ def select(state: PlanningState, stage: Stage, name: str, choose: Chooser | None
     It raises Unfit if no schedule can run the stage, which only a loop that holds a great deal can cause.
     """
     schedules, rivals = propose(state, stage, every=choose is not None)
-    if state.hints and schedules:
-        schedules, rivals = following_hints(state, schedules), []
     best = None
-    if state.is_large and not state.hints:
+    if state.is_large:
         best = _best_of(state, stage, name, _first_fit(state, stage, name, schedules, effort), rivals, effort)
         best = _without_spills(state, stage, name, best, schedules, effort)
-        schedules = [best.schedule, *(other for other in schedules[:-1] if other is not best.schedule), schedules[-1]]
+        schedules = _led_by(best.schedule, schedules)
+    if state.hints and schedules:
+        schedules = following_hints(state, schedules)
+        if best:
+            best = _hinted(state, stage, name, best, schedules, effort)
+            schedules = _led_by(best.schedule, schedules)
     if choose and schedules:
         schedules = [schedules[choose(schedules)], *schedules]
     return best if best and best.schedule is schedules[0] else _first_fit(state, stage, name, schedules, effort)
@@ -80,6 +84,30 @@ def select(state: PlanningState, stage: Stage, name: str, choose: Chooser | None
 def is_better(seconds: float, best: float) -> bool:
     """Whether an estimate beats the `best` so far by the margin."""
     return seconds < MARGIN * best
+
+
+def _led_by(first: Schedule, schedules: list[Schedule]) -> list[Schedule]:
+    """The schedules, with `first` at their head. The last one, which fits every device, is still the last."""
+    return [first, *(other for other in schedules[:-1] if other is not first), schedules[-1]]
+
+
+def _hinted(
+    state: PlanningState, stage: Stage, name: str, unhinted: Lowered, schedules: list[Schedule], effort: Effort
+) -> Lowered:
+    """The fastest of the `schedules` that meet the most hints, or `unhinted` if none meets more than it does."""
+
+    def misses(schedule: Schedule) -> int:
+        return len(unmet_hints(state.hints, schedule))
+
+    closer = [schedule for schedule in schedules if misses(schedule) < misses(unhinted.schedule)]
+    try:
+        first = _first_fit(state, stage, name, closer, effort)
+    except Unfit:
+        return unhinted
+    rivals = [schedule for schedule in closer if misses(schedule) == misses(first.schedule)]
+    best = _best_of(state, stage, name, first, rivals, effort)
+    best.cost_of_hints = best.seconds - unhinted.seconds
+    return best
 
 
 def _first_fit(state: PlanningState, stage: Stage, name: str, schedules: list[Schedule], effort: Effort) -> Lowered:

@@ -64,6 +64,35 @@ def test_a_hint_that_cannot_be_met_is_warned_of_once(hints):
     assert [each.filename for each in caught] == [kernels.__file__]
 
 
+def depthwise(x, w):
+    (b, c, r, s), y, z = kg.axes(4), kg.arange(x.shape[2]), kg.arange(x.shape[3])
+    return kg.sum(x.get(b, c, y + r - 3, z + s - 3, fill=0) * w[c, r, s], over=(r, s)).order(b, c, y, z)
+
+
+def schedule_of_depthwise(**hints):
+    signature = "f32[128, 96, 56, 56], f32[96, 7, 7]"
+    (dispatch,) = kg.compile(kg.kernel(depthwise, **hints), signature, machine="nvidia").dispatches
+    return dispatch.schedule
+
+
+def test_a_hint_that_changes_nothing_or_cannot_be_met_leaves_the_best_schedule():
+    best = schedule_of_depthwise()
+    assert schedule_of_depthwise(threads=int(best.split()[0])) == best
+    with pytest.warns(kg.PerformanceWarning, match="cannot have"):
+        assert schedule_of_depthwise(threads=4096) == best
+
+
+def test_the_schedules_that_meet_a_hint_are_compared():
+    assert not schedule_of_depthwise().startswith("256 threads")
+    schedule = schedule_of_depthwise(threads=256)
+    assert schedule.startswith("256 threads") and "unrolled" in schedule
+
+
+def test_a_hint_that_costs_much_is_followed_and_warned_of():
+    with pytest.warns(kg.PerformanceWarning, match="the hints make depthwise take about"):
+        assert "grid, tile 1024 " in schedule_of_depthwise(tiles={"z": 1024})
+
+
 def test_a_hint_must_name_an_axis(on_the_oracle):
     kernel = kg.kernel(kernels.matmul, tiles={"j": 64})
     for attempt in lambda: kernel(whole(2, 2), whole(2, 2)), lambda: kg.compile(kernel):
@@ -109,6 +138,12 @@ def long_loop(u, steps):
         u[i] = u.get(i - 1, fill=0) + u.get(i + 1, fill=0)
 
 
+def relax(u):
+    (i,) = kg.axes(1)
+    while kg.max(u[i], over=i) > 1:
+        u[i] = (u.get(i - 1, fill=0) + u.get(i + 1, fill=0)) / 2
+
+
 def score_for_each_output(q, k, v, starts):
     i, (d, e) = kg.arange(starts.shape[0] - 1), kg.axes(2)
     total = 0.0
@@ -124,6 +159,7 @@ def score_for_each_output(q, k, v, starts):
         (masked_product, "f16[4096, 1024], f16[4096, 1024], i32[4096]", "kg.where", "kg.where", "one of the factors"),
         (unrounded_product, "f16[4096, 4096], f16[4096, 4096]", "kg.tanh", "matrix units", "astype(kg.f16)"),
         (long_loop, "f32[100000], i32", "range(2000)", "2,000 rounds", "kg.scan"),
+        (relax, "f32[1000000]", "while", "one workgroup takes all 1,000,000", "range(most)"),
         (
             score_for_each_output,
             "f32[64, 65536], f32[2000, 65536], f32[2000, 16384], i32[65]",
@@ -141,6 +177,7 @@ def test_a_slow_plan_names_its_cause_and_a_remedy(kernel, signature, line, cause
 
 def test_a_small_call_gets_no_warning():
     assert not plan_of(expert_for_each_row, "f16[256, 64], f16[8, 64, 64], i32[256]", TARGET).warnings
+    assert not plan_of(relax, "f32[10000]", TARGET).warnings
 
 
 def test_a_product_of_f32_is_not_told_to_round():

@@ -106,7 +106,7 @@ class Statements:
             if may_repeat(accesses.scatter(tensor, key, new)):
                 message = (
                     f"the positions of this update of {tensor.tensor.name} may repeat, and then only one counts. "
-                    "Only +=, -=, |=, &= and ^= count all. If they never repeat, write it as x[...] = x[...] op v."
+                    "Only +=, -=, |=, &= and ^= count all. If they never repeat, write it as a plain assignment."
                 )
                 self._evaluator.warnings[message, self._graph.at] = None
 

@@ -63,6 +63,8 @@ class Lowered:
     """The sizes that the host must check for them."""
     work: Counter[Node] = field(default_factory=Counter)
     """How many results of each reduction and scan they typically compute."""
+    cost_of_hints: float = 0
+    """How many seconds longer they take than those of the schedule that the author's hints overruled."""
 
     @property
     def seconds(self) -> float:
