@@ -6,6 +6,7 @@ import ast
 import dataclasses
 import functools
 import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -90,9 +91,27 @@ class Operators:
         """Builds `left < right` or `left <= right` on structs. The first items that differ decide."""
         apply, firsts, seconds = self._arithmetic.apply, _compared_items(left), _compared_items(right)
         result = apply(op, len(firsts), len(seconds))
+        if _has_own_test((firsts, seconds), "__eq__", "__lt__", "__gt__"):
+            return self._precedes_in_turn(zip(firsts, seconds, strict=False), result)
         for a, b in reversed(list(zip(firsts, seconds, strict=False))):
             result = apply("or", self.binary("lt", a, b), apply("and", self._equal(a, b), result))
         return result
+
+    def _precedes_in_turn(self, pairs: Iterable[tuple[Any, Any]], on_a_tie: bool) -> Any:
+        """Orders structs as Python does: `==` runs up to the first pair that differs, and `<` on that pair alone."""
+        conditions, only_where = self._evaluator.conditions, self._evaluator.skips.only_where
+
+        def test_where(condition: Any, test: Callable[..., Any], *args: Any) -> Any:
+            holds = only_where(condition, lambda: conditions.of(test(*args)))
+            return holds is not SKIPPED and conditions.connect("and", [condition, holds])
+
+        result, is_tied = False, True
+        for a, b in pairs:
+            stays_tied = test_where(is_tied, self._equal, a, b)
+            differs = conditions.connect("and", [is_tied, conditions.negated(stays_tied)])
+            result = conditions.connect("or", [result, test_where(differs, self.binary, "lt", a, b)])
+            is_tied = stays_tied
+        return conditions.connect("or", [result, on_a_tie and is_tied])
 
     def in_place(self, op: str, left: Any, right: Any) -> Any:
         """The value that `left op= right` assigns. A list, dict or set is changed in place, as in Python."""
@@ -202,19 +221,25 @@ class Operators:
         if type(left) is type(right) and _compares_fields(left):
             left, right = _compared_items(left), _compared_items(right)
         if any(isinstance(left, kind) and isinstance(right, kind) for kind in (tuple, list)):
-            return len(left) == len(right) and self._evaluator.conditions.connect("and", map(self._equal, left, right))
+            return len(left) == len(right) and self._are_items_equal(left, right)
         if isinstance(left, DType) or isinstance(right, DType):
             return as_dtype(left) == as_dtype(right)
         if isinstance(left, RUN_TIME) or isinstance(right, RUN_TIME):
             return False
         return self._python.call(operator.eq, left, right)
 
+    def _are_items_equal(self, left: Sequence[Any], right: Sequence[Any]) -> Any:
+        """Compares two sequences of one length. A user's `__eq__` runs only where the items before it were equal."""
+        conditions = self._evaluator.conditions
+        if not _has_own_test((left, right), "__eq__"):
+            return conditions.connect("and", map(self._equal, left, right))
+        pairs = tuple(zip(left, right, strict=True))
+        return self._evaluator.searches.connect("and", pairs, lambda pair: conditions.of(self._equal(*pair)))
+
     def _contains(self, container: Any, item: Any) -> Any:
         if method := users_method(container, "__contains__"):
             return self._evaluator.conditions.of(self._evaluator.inliner.call_method(method, container, item))
-        has_own_test = isinstance(container, tuple | list) and any(
-            users_method(x, "__eq__") for x in (item, *container)
-        )
+        has_own_test = isinstance(container, tuple | list) and _has_own_test((item, *container), "__eq__")
         if has_own_test or isinstance(container, Begun) or self._evaluator.searches.is_iterator(container):
             return self._is_among(container, item)
         if not isinstance(container, tuple | list | set | frozenset):
@@ -241,6 +266,19 @@ class Operators:
             return conditions.connect("or", (conditions.of(self._equal(item, x)) for x in (*axes, other)))
 
         return self._evaluator.searches.connect("or", iterator, matches)
+
+
+def _has_own_test(things: Iterable[Any], *names: str) -> bool:
+    """Whether a user wrote one of these methods for any of the things, or for an item at any depth in them."""
+    pending, seen = list(things), set[int]()
+    while pending:
+        thing = pending.pop()
+        if any(users_method(thing, name) for name in names):
+            return True
+        if id(thing) not in seen:
+            seen.add(id(thing))
+            pending += structs.items(thing) or ()
+    return False
 
 
 def _compares_fields(thing: Any) -> bool:

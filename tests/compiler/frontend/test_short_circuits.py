@@ -26,6 +26,9 @@ class Asks:
     def __eq__(self, other):
         return self.ask() == other
 
+    def __lt__(self, other):
+        return self.ask() < other
+
 
 def _stored(x, f):
     items = (f(c) > x for c in (1, 3, 6))
@@ -75,6 +78,9 @@ SEARCHES = {
     "filter of a list": lambda x, f: x + sum([f(c) for c in (1, 3, 6) if c > 1 if c < 6]),
     "own bool": lambda x, f: any([Asks(lambda: f(1) + x), Asks(lambda: f(3))]),
     "own eq": lambda x, f: x in [Asks(lambda: f(1) + x * 0), Asks(lambda: f(3))],
+    "own eq in a tuple": lambda x, f: (x, Asks(lambda: f(3))) == (1, 3),
+    "own eq in an inner tuple": lambda x, f: (x, 3) in [(1, Asks(lambda: f(3))), (2, Asks(lambda: f(4)))],
+    "own order in a tuple": lambda x, f: (x % 2, Asks(lambda: f(1) + x), Asks(lambda: f(3))) < (1, 4, 3, 0),
 }
 MADE_FIRST = {
     "stored": _stored,
