@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kgen.compiler.frontend import structs
 from kgen.compiler.frontend.guards import MISSING
-from kgen.compiler.frontend.journal import Change
+from kgen.compiler.frontend.journal import Change, Log
 from kgen.compiler.frontend.scopes import Scope
 from kgen.compiler.frontend.skips import SKIPPED, Watch
 from kgen.compiler.frontend.values import FString
@@ -66,6 +66,8 @@ class _Made(NamedTuple):
     source: _Source | None
     """Makes them again, if that can be done."""
     assigned: list[tuple[Change, Any]]
+    arms: list[Log]
+    """The run-time conditions and loops around the place where it was made."""
     has_acted: bool
     """Whether making them did something that cannot be taken back."""
 
@@ -116,7 +118,7 @@ class Searches:
         if source is None:
             has_acted = has_acted or bool(assigned) or any(each.assigned for each in earlier)
         if isinstance(items, tuple) and items:
-            self._made[id(items)] = _Made(items, None if has_acted else source, assigned, has_acted)
+            self._made[id(items)] = _Made(items, None if has_acted else source, assigned, self._arms(), has_acted)
         return items
 
     def is_iterator(self, thing: Any) -> bool:
@@ -185,14 +187,26 @@ class Searches:
         made = self._made.get(id(thing))
         if isinstance(thing, Begun):
             yield from thing.source(search, kept)
-        elif made and made.source:
-            for change, value in made.assigned:
-                if change.old is not MISSING and _holds(change, value):
-                    self._journal.write(change.container, change.key, change.old)
+        elif made and made.source and self._take_back(made):
             yield from made.source(search, kept)
         else:
-            search.has_acted |= bool(made and made.has_acted)
+            search.has_acted |= bool(made and (made.has_acted or made.assigned))
             yield from ((kept, item) for item in self._evaluator.python.items(thing))
+
+    def _take_back(self, made: _Made) -> bool:
+        """Undoes what making an iterator assigned, and tells whether that could be done.
+
+        It cannot if one of those places has changed since, or if only some of the elements have come here.
+        """
+        replaced = [(change, value) for change, value in made.assigned if change.old is not MISSING]
+        if replaced and not (made.arms == self._arms() and all(_holds(*each) for each in replaced)):
+            return False
+        for change, _ in replaced:
+            self._journal.write(change.container, change.key, change.old)
+        return True
+
+    def _arms(self) -> list[Log]:
+        return [log for log in self._journal.logs if log.run_time]
 
     def _generate(self, node: ast.GeneratorExp, outer: Scope, first: _Source, search: _Search, kept: Any) -> _Items:
         """The items of a generator expression that was written in the scope `outer`."""

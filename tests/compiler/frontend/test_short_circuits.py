@@ -140,6 +140,27 @@ def test_an_iterator_whose_stores_came_first_is_refused(name):
         traced(_acts, DATA, DATA, DATA, search=MADE_FIRST[name])
 
 
+def _stored_then_called(x, f):
+    items = (f(c) > x for c in (1, 3, 6))
+    f(2)
+    return any(items)
+
+
+def _stored_then_searched_in_an_arm(x, f):
+    items = (f(c) > x for c in (1, 3, 6))
+    return x > 1 and any(items)
+
+
+def _zips_two_that_assign(x, f):
+    return any(a + b > x for a, b in zip((f(c) for c in (1, 3)), (f(c) for c in (2, 4)), strict=True))
+
+
+@pytest.mark.parametrize("search", [_stored_then_called, _stored_then_searched_in_an_arm, _zips_two_that_assign])
+def test_an_iterator_whose_assignments_cannot_be_taken_back_is_refused(search):
+    with pytest.raises(kg.CompileError, match="this may stop early"):
+        traced(each, DATA, f=lambda x: _assigns(x, search=search))
+
+
 def _walrus_in_a_chain(x):
     w = 1
     return (0 < x < (w := 9)) + w * 10
