@@ -223,13 +223,17 @@ class Searches:
             inside(evaluator.point_at, part)
             return search.step(kept, functools.partial(inside, function, part))
 
+        def keeps(test: ast.expr) -> Any:
+            """A user's `__bool__` may give a condition on shapes. A step under a false one would end the search."""
+            return self._conditions.decided(self._conditions.test(test))
+
         def run(values: _Items, clause: ast.comprehension, rest: Sequence[ast.comprehension]) -> _Items:
             inside(evaluator.point_at, clause.iter)
             for holds, value in values:
                 self._graph.step()
                 inside(evaluator.statements.assign, clause.target, value)
                 for test in clause.ifs:
-                    if (passes := step(holds, self._conditions.test, test)) is False:
+                    if (passes := step(holds, keeps, test)) is False:
                         break
                     holds = self._conditions.connect("and", [holds, passes])
                 else:

@@ -272,6 +272,14 @@ def test_a_skipped_append_works_on_shapes_and_is_refused_on_data(name):
         traced(lambda x: _appends(x[0], search=search), DATA)
 
 
+def test_a_search_goes_on_past_an_item_that_a_users_bool_drops_on_shapes():
+    def f(size):
+        last = 0
+        return any((last := c) > 0 for c in (-50, 7) if Asks(lambda c=c: size + c)) + last * 10
+
+    assert run(lambda x: f(x.shape[0]), X) == f(len(X)) == 71
+
+
 def test_parts_with_no_effects_pin_nothing_and_build_no_branch():
     def kernel(x):
         n = x.shape[0]
