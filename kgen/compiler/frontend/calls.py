@@ -275,7 +275,7 @@ class Calls:
         searches, make = self._evaluator.searches, functools.partial(self._python.call, function, *args, **keywords)
         if function is not iter and not (isinstance(function, type) and issubclass(function, Iterator)):
             return make()
-        return searches.made(make, args, searches.source_of(function, args, keywords))
+        return searches.made(make, args, searches.source_of(function, args, keywords), computes=function is map)
 
     def _printable(self, thing: Any) -> Any:
         """An argument of `print`, with the extents of this call in an f-string."""

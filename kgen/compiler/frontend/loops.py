@@ -76,7 +76,8 @@ class Loops:
         evaluator.point_at(call)
         if isinstance(sequence, range):
             return self._range(node, sequence.start, sequence.stop, sequence.step)
-        if isinstance(sequence, Begun) or (evaluator.searches.is_iterator(sequence) and _may_leave(node)):
+        is_search = isinstance(sequence, Begun) or (evaluator.searches.is_iterator(sequence) and _may_leave(node))
+        if is_search or evaluator.searches.reads_a_list(sequence):
             return self._unroll(node, functools.partial(self._lazy_rounds, node, sequence))
         return self._unroll(node, functools.partial(self._for_rounds, node, evaluator.python.items(sequence)))
 
@@ -140,13 +141,14 @@ class Loops:
         return self._run_else(node, region)
 
     def _lazy_rounds(self, node: ast.For, iterator: Any, region: Region) -> Exit | None:
-        """Unrolls a `for` over an iterator, whose later items are not made for the elements that have left."""
+        """Unrolls a `for` that takes each item only as its round begins, and only for the elements still in it."""
         evaluator, flow = self._evaluator, self._flow
         evaluator.point_at(node.iter)
         items, require_stoppable = evaluator.searches.each(iterator)
         for count, (kept, item) in enumerate(items, 1):
             evaluator.point_at(node.iter)
             evaluator.python.check_length(count)
+            self._graph.step()
             flow.open(ast.Continue)
             if isinstance(kept, Value):
                 flow.branch(evaluator.conditions.negated(kept), lambda: None)

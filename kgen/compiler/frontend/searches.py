@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import ast
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -70,6 +70,8 @@ class _Made(NamedTuple):
     """The run-time conditions and loops around the place where it was made."""
     has_acted: bool
     """Whether making them did something that cannot be taken back."""
+    reads_a_list: bool
+    """Whether it only hands on the items of a list, which may change before they are asked for."""
 
 
 class Searches:
@@ -87,7 +89,7 @@ class Searches:
         return self.made(lambda: evaluator.expressions.generated(node, first), [first], source)
 
     def source_of(self, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> _Source | None:
-        """How to make the items of a call of `map`, `zip` or `enumerate` one at a time. None for any other call."""
+        """How to make the items of `map`, `zip`, `enumerate` or `reversed` one at a time. None for any other call."""
 
         def rows(sequences: Sequence[Any], search: _Search, kept: Any) -> _Items:
             for row in zip(*(self._items(sequence, search, kept) for sequence in sequences), strict=False):
@@ -103,12 +105,17 @@ class Searches:
 
         if function is map:
             return mapped
-        if not any(map(self.is_iterator, args)):
+        if function is reversed and args and type(args[0]) is list:
+            return lambda _, kept: ((kept, self._names.available(item)) for item in reversed(args[0]))
+        if not any(self.is_iterator(arg) or self.reads_a_list(arg) for arg in args):
             return None
         return functools.partial(rows, args) if function is zip else numbered if function is enumerate else None
 
-    def made(self, make: Callable[[], Any], inputs: Iterable[Any], source: _Source | None) -> Any:
-        """The tuple that `make()` gives in place of an iterator over `inputs`. What making it did is noted."""
+    def made(self, make: Callable[[], Any], inputs: Sequence[Any], source: _Source | None, computes: bool = True) -> Any:
+        """The tuple that `make()` gives in place of an iterator over `inputs`. What making it did is noted.
+
+        `computes` is false for one that only hands on the items of its inputs.
+        """
         watch, log = Watch(self._evaluator), self._journal.open()
         items = make()
         self._journal.keep()
@@ -118,12 +125,18 @@ class Searches:
         if source is None:
             has_acted = has_acted or bool(assigned) or any(each.assigned for each in earlier)
         if isinstance(items, tuple) and items:
-            self._made[id(items)] = _Made(items, None if has_acted else source, assigned, self._arms(), has_acted)
+            source = None if has_acted else source
+            reads_a_list = source is not None and not computes and any(map(self.reads_a_list, inputs))
+            self._made[id(items)] = _Made(items, source, assigned, self._arms(), has_acted, reads_a_list)
         return items
 
     def is_iterator(self, thing: Any) -> bool:
         """Whether this is a tuple that stands for an iterator."""
         return id(thing) in self._made
+
+    def reads_a_list(self, thing: Any) -> bool:
+        """Whether this is a list, or hands on the items of one. A loop over it sees what its body writes there."""
+        return type(thing) is list or (self.is_iterator(thing) and self._made[id(thing)].reads_a_list)
 
     def each(self, iterator: Any) -> tuple[_Items, Callable[[], None]]:
         """The items of an iterator for a `for`, and a check to call when elements leave that loop.
@@ -187,6 +200,8 @@ class Searches:
         made = self._made.get(id(thing))
         if isinstance(thing, Begun):
             yield from thing.source(search, kept)
+        elif type(thing) is list:
+            yield from ((kept, self._names.available(item)) for item in thing)
         elif made and made.source and self._take_back(made):
             yield from made.source(search, kept)
         else:

@@ -161,6 +161,41 @@ def test_an_iterator_whose_assignments_cannot_be_taken_back_is_refused(search):
         traced(each, DATA, f=lambda x: _assigns(x, search=search))
 
 
+@pytest.mark.parametrize(
+    "through",
+    [
+        lambda v: v,
+        reversed,
+        enumerate,
+        lambda v: enumerate(zip(range(3), v, strict=True)),
+        lambda v: tuple(enumerate(v)),
+    ],
+)
+def test_a_loop_over_a_list_sees_what_its_body_writes_there(through):
+    def f(x):
+        items, total = [x, 2, 3], 0
+        for item in through(items):
+            while isinstance(item, tuple):
+                item = item[1]
+            total = total * 3 + item
+            if item > 1:
+                items[1] += item
+        return total
+
+    same(run(each, DATA, f=f), ints(*map(f, DATA.tolist())))
+
+
+def test_a_loop_over_a_list_reaches_what_its_body_appends():
+    def f(x):
+        queue = [(x, 2)]
+        for value, depth in queue:
+            if depth:
+                queue.append((value * 2, depth - 1))
+        return queue[-1][0]
+
+    same(run(each, DATA, f=f), DATA * 4)
+
+
 def _walrus_in_a_chain(x):
     w = 1
     return (0 < x < (w := 9)) + w * 10
