@@ -14,7 +14,14 @@ from kgen.arrays.array import Array
 from kgen.arrays.autograd.backward import Leaf
 from kgen.arrays.storage import Storage
 from kgen.errors import CompileError
-from kgen.export.stale_gradients import GradientChange, fills_with_zeros, first_used, gradient_changes, zeroed_by
+from kgen.export.stale_gradients import (
+    GradientChange,
+    fills_with_zeros,
+    first_used,
+    gradient_changes,
+    handed_on,
+    zeroed_by,
+)
 from kgen.interrupts import is_from_signal_handler
 from kgen.ir.graph import Buffer, Call, Operand, View
 from kgen.runtime.symbolic import same_shape
@@ -62,8 +69,8 @@ def check_repeats(
         remedy = "Call zero_grad(), or set that grad to None, at the start of the function."
         raise CompileError(message, remedy=remedy)
     # To add to a gradient of zeros takes other calls than to make the gradient, but gives the same.
-    may_differ = cause == _CHANGES_A_GRADIENT and _zeroes_a_gradient(first, second)
-    if change or not (may_differ or _compute_the_same(recorder, first, second)):
+    contents = _Contents(recorder, cause == _CHANGES_A_GRADIENT and _zeroes_a_gradient(first, second))
+    if change or not _compute_the_same(recorder, first, second, contents):
         raise CompileError(f"{recorder.name} differs from call to call: {change or cause}", remedy=remedy)
 
 
@@ -145,11 +152,10 @@ def _zeroes_a_gradient(first: _Run, second: _Run) -> bool:
     return any(fills_with_zeros(call) and call.updates[0] in gradients for call in first.calls + second.calls)
 
 
-def _compute_the_same(recorder: Recorder, first: _Run, second: _Run) -> bool:
+def _compute_the_same(recorder: Recorder, first: _Run, second: _Run, contents: _Contents) -> bool:
     """Whether the two runs make the same results and updates of their own arguments and of the state."""
     written = {buffer for call in first.calls + second.calls for buffer in call.updates}
     state = [buffer for buffer in recorder.existing.values() if buffer in written]
-    contents = _Contents(recorder)
     expected = contents.after(first, state, "now")
     contents.forget()
     contents.after(first, state, "earlier")
@@ -157,16 +163,21 @@ def _compute_the_same(recorder: Recorder, first: _Run, second: _Run) -> bool:
 
 
 class _Contents:
-    """Numbers what each buffer holds. Two get the same number if the same calls made them from the same inputs."""
+    """Numbers what each buffer holds. Two get the same number if the same calls made them from the same inputs.
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    With `follows_gradients`, a copy, or a sum with zeros, keeps the number of its source, whatever their layouts are.
+    """
+
+    def __init__(self, recorder: Recorder, follows_gradients: bool) -> None:
+        self._recorder, self._follows_gradients = recorder, follows_gradients
+        self._zeroed: set[Buffer] = set()
         self._numbers: dict[Hashable, int] = {}
         self._held: dict[Buffer, int] = {}
 
     def forget(self) -> None:
         """Takes every buffer back to what it held before any run."""
         self._held.clear()
+        self._zeroed.clear()
 
     def after(self, run: _Run, state: Collection[Buffer], when: str) -> Sequence[Hashable]:
         """Follows a run whose arguments and state are those of `when`, and gives all that its caller can see."""
@@ -174,9 +185,11 @@ class _Contents:
         for position, buffer in enumerate(inputs):
             self._held[buffer] = self._number((when, position))
         for call in run.calls:
+            source = handed_on(call, self._zeroed) if self._follows_gradients else None
             work = self._number((call.function, *map(self._operand, call.args)))
             for position, buffer in enumerate(call.writes):
-                self._held[buffer] = self._number((work, position))
+                self._held[buffer] = self._content(source) if source else self._number((work, position))
+            self._zeroed = self._zeroed.difference(call.writes) | zeroed_by([call])
         return [*map(self._operand, run.results), *map(self._content, inputs)]
 
     def _number(self, key: Hashable) -> int:

@@ -18,6 +18,7 @@ from kgen.compiler.graph.accesses import covering_stores
 from kgen.compiler.graph.drop_calls import checks_or_reports
 from kgen.ir.graph import Buffer, Call, View
 from kgen.ir.index import product
+from kgen.ir.nodes import Node
 from kgen.ir.tensor import stored
 from kgen.tracing.recorder import Recorder
 
@@ -75,7 +76,26 @@ def fills_with_zeros(call: Call) -> bool:
     stores = covering_stores(call, tensor)
     if len(stores) != 1 or product(view.shape) * view.dtype.itemsize != view.buffer.bytes:
         return False
-    value, _ = stored(stores[0])
+    return _uncast(stored(stores[0])[0]).op == "scalar"
+
+
+def handed_on(call: Call, zeroed: Collection[Buffer]) -> Buffer | None:
+    """The buffer that a call only copies, or only adds to one that is `zeroed`. None for any other call.
+
+    These are the two ways in which `backward` gives an array its gradient.
+    """
+    stores = [node for node in call.nodes if node.op == "store"]
+    sources = [buffer for buffer in call.reads if buffer not in call.updates]
+    if len(stores) != 1 or len(sources) != 1:
+        return None
+    value = _uncast(stored(stores[0])[0])
+    if not call.updates:
+        return sources[0] if value.op == "load" else None
+    is_sum = value.op == "add" and all(_uncast(arg).op == "load" for arg in value.args)
+    return sources[0] if is_sum and call.updates[0] in zeroed else None
+
+
+def _uncast(value: Node) -> Node:
     while value.op == "cast":
         value = value.args[0]
-    return value.op == "scalar"
+    return value

@@ -74,6 +74,10 @@ class Trainer:
         scale = 2 if self.layer.weight.grad is None else 3
         return self.backward(x) * scale
 
+    def branches_then_zeroes(self, x):
+        scale = 2 if self.layer.weight.grad is None else 3
+        return self.replaces_by_zeros_first(x) * scale
+
 
 def batch(seed):
     return kg.asarray(np.random.default_rng(seed).standard_normal((2, 4), np.float32))
@@ -107,9 +111,10 @@ def test_a_gradient_that_python_would_carry_over_is_refused(method, has_gradient
     assert trainer.layer.weight.grad is gradient
 
 
-def test_a_branch_on_whether_there_is_a_gradient_is_refused():
+@pytest.mark.parametrize("method", [Trainer.branches, Trainer.branches_then_zeroes])
+def test_a_branch_on_whether_there_is_a_gradient_is_refused(method):
     with pytest.raises(kg.CompileError, match="differs from call to call: it changes an array's grad"):
-        kg.compile(Trainer().branches, "f32[B, 4]")
+        kg.compile(bound(method, False)[1], "f32[B, 4]")
 
 
 def test_a_gradient_that_is_added_up_by_hand_on_an_untracked_array_is_refused():
