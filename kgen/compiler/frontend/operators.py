@@ -97,7 +97,7 @@ class Operators:
             result = apply("or", self.binary("lt", a, b), apply("and", self._equal(a, b), result))
         return result
 
-    def _precedes_in_turn(self, pairs: Iterable[tuple[Any, Any]], on_a_tie: bool) -> Any:
+    def _precedes_in_turn(self, pairs: Iterable[tuple[Any, Any]], on_a_tie: Any) -> Any:
         """Orders structs as Python does: `==` runs up to the first pair that differs, and `<` on that pair alone."""
         conditions, only_where = self._evaluator.conditions, self._evaluator.skips.only_where
 

@@ -86,7 +86,7 @@ class Searches:
         evaluator = self._evaluator
         first = evaluator.evaluate(node.generators[0].iter)
         source = functools.partial(self._generate, node, self._names.current, functools.partial(self._items, first))
-        return self.made(lambda: evaluator.expressions.generated(node, first), [first], source)
+        return self.made(lambda: evaluator.expressions.generated(node, first), [first], source, computes=True)
 
     def source_of(self, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> _Source | None:
         """How to make the items of `map`, `zip`, `enumerate` or `reversed` one at a time. None for any other call."""
@@ -111,7 +111,7 @@ class Searches:
             return None
         return functools.partial(rows, args) if function is zip else numbered if function is enumerate else None
 
-    def made(self, make: Callable[[], Any], inputs: Sequence[Any], source: _Source | None, computes: bool = True) -> Any:
+    def made(self, make: Callable[[], Any], inputs: Sequence[Any], source: _Source | None, computes: bool) -> Any:
         """The tuple that `make()` gives in place of an iterator over `inputs`. What making it did is noted.
 
         `computes` is false for one that only hands on the items of its inputs.
