@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import ast
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kgen.compiler.frontend import structs
 from kgen.compiler.frontend.guards import MISSING
-from kgen.compiler.frontend.journal import Change
+from kgen.compiler.frontend.journal import Change, Log
 from kgen.compiler.frontend.scopes import Scope
 from kgen.compiler.frontend.skips import SKIPPED, Watch
 from kgen.compiler.frontend.values import FString
@@ -66,8 +66,12 @@ class _Made(NamedTuple):
     source: _Source | None
     """Makes them again, if that can be done."""
     assigned: list[tuple[Change, Any]]
+    arms: list[Log]
+    """The run-time conditions and loops around the place where it was made."""
     has_acted: bool
     """Whether making them did something that cannot be taken back."""
+    reads_a_list: bool
+    """Whether it only hands on the items of a list, which may change before they are asked for."""
 
 
 class Searches:
@@ -82,10 +86,10 @@ class Searches:
         evaluator = self._evaluator
         first = evaluator.evaluate(node.generators[0].iter)
         source = functools.partial(self._generate, node, self._names.current, functools.partial(self._items, first))
-        return self.made(lambda: evaluator.expressions.generated(node, first), [first], source)
+        return self.made(lambda: evaluator.expressions.generated(node, first), [first], source, computes=True)
 
     def source_of(self, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> _Source | None:
-        """How to make the items of a call of `map`, `zip` or `enumerate` one at a time. None for any other call."""
+        """How to make the items of `map`, `zip`, `enumerate` or `reversed` one at a time. None for any other call."""
 
         def rows(sequences: Sequence[Any], search: _Search, kept: Any) -> _Items:
             for row in zip(*(self._items(sequence, search, kept) for sequence in sequences), strict=False):
@@ -101,12 +105,17 @@ class Searches:
 
         if function is map:
             return mapped
-        if not any(map(self.is_iterator, args)):
+        if function is reversed and args and type(args[0]) is list:
+            return lambda _, kept: ((kept, self._names.available(item)) for item in reversed(args[0]))
+        if not any(self.is_iterator(arg) or self.reads_a_list(arg) for arg in args):
             return None
         return functools.partial(rows, args) if function is zip else numbered if function is enumerate else None
 
-    def made(self, make: Callable[[], Any], inputs: Iterable[Any], source: _Source | None) -> Any:
-        """The tuple that `make()` gives in place of an iterator over `inputs`. What making it did is noted."""
+    def made(self, make: Callable[[], Any], inputs: Sequence[Any], source: _Source | None, computes: bool) -> Any:
+        """The tuple that `make()` gives in place of an iterator over `inputs`. What making it did is noted.
+
+        `computes` is false for one that only hands on the items of its inputs.
+        """
         watch, log = Watch(self._evaluator), self._journal.open()
         items = make()
         self._journal.keep()
@@ -116,12 +125,18 @@ class Searches:
         if source is None:
             has_acted = has_acted or bool(assigned) or any(each.assigned for each in earlier)
         if isinstance(items, tuple) and items:
-            self._made[id(items)] = _Made(items, None if has_acted else source, assigned, has_acted)
+            source = None if has_acted else source
+            reads_a_list = source is not None and not computes and any(map(self.reads_a_list, inputs))
+            self._made[id(items)] = _Made(items, source, assigned, self._arms(), has_acted, reads_a_list)
         return items
 
     def is_iterator(self, thing: Any) -> bool:
         """Whether this is a tuple that stands for an iterator."""
         return id(thing) in self._made
+
+    def reads_a_list(self, thing: Any) -> bool:
+        """Whether this is a list, or hands on the items of one. A loop over it sees what its body writes there."""
+        return type(thing) is list or (self.is_iterator(thing) and self._made[id(thing)].reads_a_list)
 
     def each(self, iterator: Any) -> tuple[_Items, Callable[[], None]]:
         """The items of an iterator for a `for`, and a check to call when elements leave that loop.
@@ -185,14 +200,28 @@ class Searches:
         made = self._made.get(id(thing))
         if isinstance(thing, Begun):
             yield from thing.source(search, kept)
-        elif made and made.source:
-            for change, value in made.assigned:
-                if change.old is not MISSING and _holds(change, value):
-                    self._journal.write(change.container, change.key, change.old)
+        elif type(thing) is list:
+            yield from ((kept, self._names.available(item)) for item in thing)
+        elif made and made.source and self._take_back(made):
             yield from made.source(search, kept)
         else:
-            search.has_acted |= bool(made and made.has_acted)
+            search.has_acted |= bool(made and (made.has_acted or made.assigned))
             yield from ((kept, item) for item in self._evaluator.python.items(thing))
+
+    def _take_back(self, made: _Made) -> bool:
+        """Undoes what making an iterator assigned, and tells whether that could be done.
+
+        It cannot if one of those places has changed since, or if only some of the elements have come here.
+        """
+        replaced = [(change, value) for change, value in made.assigned if change.old is not MISSING]
+        if replaced and not (made.arms == self._arms() and all(_holds(*each) for each in replaced)):
+            return False
+        for change, _ in replaced:
+            self._journal.write(change.container, change.key, change.old)
+        return True
+
+    def _arms(self) -> list[Log]:
+        return [log for log in self._journal.logs if log.run_time]
 
     def _generate(self, node: ast.GeneratorExp, outer: Scope, first: _Source, search: _Search, kept: Any) -> _Items:
         """The items of a generator expression that was written in the scope `outer`."""
@@ -209,13 +238,17 @@ class Searches:
             inside(evaluator.point_at, part)
             return search.step(kept, functools.partial(inside, function, part))
 
+        def keeps(test: ast.expr) -> Any:
+            """A user's `__bool__` may give a condition on shapes. A step under a false one would end the search."""
+            return self._conditions.decided(self._conditions.test(test))
+
         def run(values: _Items, clause: ast.comprehension, rest: Sequence[ast.comprehension]) -> _Items:
             inside(evaluator.point_at, clause.iter)
             for holds, value in values:
                 self._graph.step()
                 inside(evaluator.statements.assign, clause.target, value)
                 for test in clause.ifs:
-                    if (passes := step(holds, self._conditions.test, test)) is False:
+                    if (passes := step(holds, keeps, test)) is False:
                         break
                     holds = self._conditions.connect("and", [holds, passes])
                 else:

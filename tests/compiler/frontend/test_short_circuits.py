@@ -26,6 +26,9 @@ class Asks:
     def __eq__(self, other):
         return self.ask() == other
 
+    def __lt__(self, other):
+        return self.ask() < other
+
 
 def _stored(x, f):
     items = (f(c) > x for c in (1, 3, 6))
@@ -75,6 +78,9 @@ SEARCHES = {
     "filter of a list": lambda x, f: x + sum([f(c) for c in (1, 3, 6) if c > 1 if c < 6]),
     "own bool": lambda x, f: any([Asks(lambda: f(1) + x), Asks(lambda: f(3))]),
     "own eq": lambda x, f: x in [Asks(lambda: f(1) + x * 0), Asks(lambda: f(3))],
+    "own eq in a tuple": lambda x, f: (x, Asks(lambda: f(3))) == (1, 3),
+    "own eq in an inner tuple": lambda x, f: (x, 3) in [(1, Asks(lambda: f(3))), (2, Asks(lambda: f(4)))],
+    "own order in a tuple": lambda x, f: (x % 2, Asks(lambda: f(1) + x), Asks(lambda: f(3))) < (1, 4, 3, 0),
 }
 MADE_FIRST = {
     "stored": _stored,
@@ -132,6 +138,62 @@ def test_a_skipped_helper_stores_nothing(name):
 def test_an_iterator_whose_stores_came_first_is_refused(name):
     with pytest.raises(kg.CompileError, match="this may stop early"):
         traced(_acts, DATA, DATA, DATA, search=MADE_FIRST[name])
+
+
+def _stored_then_called(x, f):
+    items = (f(c) > x for c in (1, 3, 6))
+    f(2)
+    return any(items)
+
+
+def _stored_then_searched_in_an_arm(x, f):
+    items = (f(c) > x for c in (1, 3, 6))
+    return x > 1 and any(items)
+
+
+def _zips_two_that_assign(x, f):
+    return any(a + b > x for a, b in zip((f(c) for c in (1, 3)), (f(c) for c in (2, 4)), strict=True))
+
+
+@pytest.mark.parametrize("search", [_stored_then_called, _stored_then_searched_in_an_arm, _zips_two_that_assign])
+def test_an_iterator_whose_assignments_cannot_be_taken_back_is_refused(search):
+    with pytest.raises(kg.CompileError, match="this may stop early"):
+        traced(each, DATA, f=lambda x: _assigns(x, search=search))
+
+
+@pytest.mark.parametrize(
+    "through",
+    [
+        lambda v: v,
+        reversed,
+        enumerate,
+        lambda v: enumerate(zip(range(3), v, strict=True)),
+        lambda v: tuple(enumerate(v)),
+    ],
+)
+def test_a_loop_over_a_list_sees_what_its_body_writes_there(through):
+    def f(x):
+        items, total = [x, 2, 3], 0
+        for item in through(items):
+            while isinstance(item, tuple):
+                item = item[1]
+            total = total * 3 + item
+            if item > 1:
+                items[1] += item
+        return total
+
+    same(run(each, DATA, f=f), ints(*map(f, DATA.tolist())))
+
+
+def test_a_loop_over_a_list_reaches_what_its_body_appends():
+    def f(x):
+        queue = [(x, 2)]
+        for value, depth in queue:
+            if depth:
+                queue.append((value * 2, depth - 1))
+        return queue[-1][0]
+
+    same(run(each, DATA, f=f), DATA * 4)
 
 
 def _walrus_in_a_chain(x):
@@ -243,6 +305,14 @@ def test_a_skipped_append_works_on_shapes_and_is_refused_on_data(name):
         assert run(lambda x: _appends(x.shape[0], search=search), X[:size]) == _appends(size, search=search)
     with pytest.raises(kg.CompileError, match="for only some elements"):
         traced(lambda x: _appends(x[0], search=search), DATA)
+
+
+def test_a_search_goes_on_past_an_item_that_a_users_bool_drops_on_shapes():
+    def f(size):
+        last = 0
+        return any((last := c) > 0 for c in (-50, 7) if Asks(lambda c=c: size + c)) + last * 10
+
+    assert run(lambda x: f(x.shape[0]), X) == f(len(X)) == 71
 
 
 def test_parts_with_no_effects_pin_nothing_and_build_no_branch():
