@@ -77,7 +77,7 @@ class Loops:
         if isinstance(sequence, range):
             return self._range(node, sequence.start, sequence.stop, sequence.step)
         is_search = isinstance(sequence, Begun) or (evaluator.searches.is_iterator(sequence) and _may_leave(node))
-        if is_search or evaluator.searches.reads_a_list(sequence):
+        if is_search or evaluator.searches.reads_live(sequence):
             return self._unroll(node, functools.partial(self._lazy_rounds, node, sequence))
         return self._unroll(node, functools.partial(self._for_rounds, node, evaluator.python.items(sequence)))
 

@@ -34,6 +34,7 @@ _ASKED_BY_BUILT_INS = (
     "__ceil__", "__trunc__", "__str__", "__repr__", "__format__", "__hash__", "__eq__", "__lt__", "__gt__",
 )  # fmt: skip
 """The special methods that Python calls for a built-in function, where the evaluator does not see it."""
+_LIVE_TYPES: tuple[type, ...] = (list, type({}.values()), type({}.items()))
 _ITEMS_A_STEP = 64
 """Python goes through about this many items in the time that the front end takes for one operation."""
 _ELEMENTS_AN_ITEM = 16
@@ -158,6 +159,24 @@ class Python:
             self.check_length(len(thing))  # type: ignore[arg-type]
             return tuple(map(self._names.available, thing))
         return tuple(map(self._names.available, self.call(iter, thing)))
+
+    def in_turn(self, thing: Any) -> Iterator[Any]:
+        """The items of a sequence. Those of one that `is_live` are read only as they are asked for, as in Python."""
+        if not is_live(thing):
+            yield from self.items(thing)
+            return
+        self.check_length(len(thing))
+        try:
+            yield from map(self._names.available, thing)
+        except RecursionError:
+            raise
+        except RuntimeError as error:  # A dict has gained or lost keys.
+            self._refuse(error, ())
+
+
+def is_live(thing: Any) -> bool:
+    """Whether a loop over this sees what its body writes there. That holds for a list, and for the values of a dict."""
+    return type(thing) in _LIVE_TYPES
 
 
 def _listed(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from kgen.compiler.frontend import structs
 from kgen.compiler.frontend.guards import MISSING
 from kgen.compiler.frontend.journal import Change, Log
+from kgen.compiler.frontend.python import is_live
 from kgen.compiler.frontend.scopes import Scope
 from kgen.compiler.frontend.skips import SKIPPED, Watch
 from kgen.compiler.frontend.values import FString
@@ -70,8 +71,8 @@ class _Made(NamedTuple):
     """The run-time conditions and loops around the place where it was made."""
     has_acted: bool
     """Whether making them did something that cannot be taken back."""
-    reads_a_list: bool
-    """Whether it only hands on the items of a list, which may change before they are asked for."""
+    reads_live: bool
+    """Whether it only hands on the items of a list or a dict, which may change before they are asked for."""
 
 
 class Searches:
@@ -107,7 +108,7 @@ class Searches:
             return mapped
         if function is reversed and args and type(args[0]) is list:
             return lambda _, kept: ((kept, self._names.available(item)) for item in reversed(args[0]))
-        if not any(self.is_iterator(arg) or self.reads_a_list(arg) for arg in args):
+        if not any(self.is_iterator(arg) or self.reads_live(arg) for arg in args):
             return None
         return functools.partial(rows, args) if function is zip else numbered if function is enumerate else None
 
@@ -126,17 +127,17 @@ class Searches:
             has_acted = has_acted or bool(assigned) or any(each.assigned for each in earlier)
         if isinstance(items, tuple) and items:
             source = None if has_acted else source
-            reads_a_list = source is not None and not computes and any(map(self.reads_a_list, inputs))
-            self._made[id(items)] = _Made(items, source, assigned, self._arms(), has_acted, reads_a_list)
+            reads_live = source is not None and not computes and any(map(self.reads_live, inputs))
+            self._made[id(items)] = _Made(items, source, assigned, self._arms(), has_acted, reads_live)
         return items
 
     def is_iterator(self, thing: Any) -> bool:
         """Whether this is a tuple that stands for an iterator."""
         return id(thing) in self._made
 
-    def reads_a_list(self, thing: Any) -> bool:
-        """Whether this is a list, or hands on the items of one. A loop over it sees what its body writes there."""
-        return type(thing) is list or (self.is_iterator(thing) and self._made[id(thing)].reads_a_list)
+    def reads_live(self, thing: Any) -> bool:
+        """Whether this `is_live`, or hands on the items of something that is."""
+        return is_live(thing) or (self.is_iterator(thing) and self._made[id(thing)].reads_live)
 
     def each(self, iterator: Any) -> tuple[_Items, Callable[[], None]]:
         """The items of an iterator for a `for`, and a check to call when elements leave that loop.
@@ -200,13 +201,11 @@ class Searches:
         made = self._made.get(id(thing))
         if isinstance(thing, Begun):
             yield from thing.source(search, kept)
-        elif type(thing) is list:
-            yield from ((kept, self._names.available(item)) for item in thing)
         elif made and made.source and self._take_back(made):
             yield from made.source(search, kept)
         else:
             search.has_acted |= bool(made and (made.has_acted or made.assigned))
-            yield from ((kept, item) for item in self._evaluator.python.items(thing))
+            yield from ((kept, item) for item in self._evaluator.python.in_turn(thing))
 
     def _take_back(self, made: _Made) -> bool:
         """Undoes what making an iterator assigned, and tells whether that could be done.

@@ -185,6 +185,43 @@ def test_a_loop_over_a_list_sees_what_its_body_writes_there(through):
     same(run(each, DATA, f=f), ints(*map(f, DATA.tolist())))
 
 
+@pytest.mark.parametrize("through", [dict.items, lambda table: enumerate(table.values())])
+def test_a_loop_over_a_dict_sees_what_its_body_writes_there(through):
+    def f(x):
+        table, total = {"a": x, "b": 2, "c": 3}, 0
+        for _, item in through(table):
+            total = total * 3 + item
+            if item > 1:
+                table["c"] += item
+        return total
+
+    same(run(each, DATA, f=f), ints(*map(f, DATA.tolist())))
+
+
+def test_a_comprehension_sees_what_it_writes_to_its_list():
+    def f(x):
+        items = [x, 2, 3]
+
+        def pass_on(item):
+            items[2] += item
+            return item
+
+        return sum([pass_on(item) for item in items])
+
+    same(run(each, DATA, f=f), ints(*map(f, DATA.tolist())))
+
+
+def test_a_dict_that_grows_in_a_loop_over_it_is_refused_as_in_python():
+    def f(x):
+        table = {0: x}
+        for key, item in table.items():
+            table[key + 1] = item
+        return x
+
+    with pytest.raises(kg.CompileError, match="changed size"):
+        traced(each, DATA, f=f)
+
+
 def test_a_loop_over_a_list_reaches_what_its_body_appends():
     def f(x):
         queue = [(x, 2)]
