@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 import kgen as kg
-from benchmarks.case import Table, below, f16, f32, offsets
+from benchmarks.case import Table, below, f16, f32, offsets, uniform
 from kgen import ops
 
 CASES = Table()
@@ -409,3 +409,81 @@ def swiglu(x, gate, up):
 )
 def _(x, gate, up):
     return functional.silu(functional.linear(x, gate)) * functional.linear(x, up)
+
+
+@kg.kernel
+def linear_with_zero_points(x, w, zeros, scales):
+    m, n, k = kg.axes(3)
+    return (kg.sum((x[m, k] - zeros[m]) * w[n, k], over=k) * scales[n]).astype(kg.f16).order(m, n)
+
+
+def zero_point_arguments(n: int = 4096) -> list[Any]:
+    return [below(256, n, n, dtype=np.uint8), below(256, n, n, dtype=np.int8), below(256, n), f32(n, scale=1e-5)]
+
+
+@CASES.peer_of(
+    "linear layer of u8 less a zero point, by i8",
+    linear_with_zero_points,
+    zero_point_arguments,
+    0.45,
+    small={"n": 32},
+    needs_matrices=True,
+)
+def _(x, w, zeros, scales):
+    products = torch._int_mm((x.int() - 128).to(torch.int8), w.T)
+    return ((products + (128 - zeros[:, None]) * w.sum(1, dtype=torch.int32)) * scales).half()
+
+
+@kg.kernel
+def pruned_linear(x, w, keep):
+    m, n, k = kg.axes(3)
+    return kg.sum(x[m, k] * kg.where(keep[n, k] > 0, w[n, k], 0), over=k).astype(kg.f16).order(m, n)
+
+
+@CASES.peer_of(
+    "linear layer with masked weights, f16",
+    pruned_linear,
+    lambda n=4096: [f16(n, n), f16(n, n, scale=n**-0.5), below(2, n, n, dtype=np.uint8)],
+    0.45,
+    small={"n": 32},
+    needs_matrices=True,
+)
+def _(x, w, keep):
+    return functional.linear(x, torch.where(keep > 0, w, 0))
+
+
+@kg.kernel
+def potential_energy(positions, masses):
+    i, j, c = kg.axes(3)
+    square = kg.sum((positions[i, c] - positions[j, c]) ** 2, over=c)
+    return kg.sum(masses[i] * masses[j] * kg.rsqrt(square + 0.1), over=(i, j)).order()
+
+
+@CASES.peer_of(
+    "one sum over all pairs of bodies",
+    potential_energy,
+    lambda n=16384: [f32(n, 3), uniform(0.5, 1, n)],
+    0.8,
+    small={"n": 20},
+)
+def _(positions, masses):
+    square = sum((along[:, None] - along) ** 2 for along in positions.T)
+    return (masses[:, None] * masses * torch.rsqrt(square + 0.1)).sum()
+
+
+@kg.kernel
+def depthwise_filter_gradient(x, grad):
+    (n, c, i, j), u, v = kg.axes(4), kg.arange(7), kg.arange(7)
+    return kg.sum(x.get(n, c, i + u - 3, j + v - 3, fill=0) * grad[n, c, i, j], over=(n, i, j)).order(c, u, v)
+
+
+@CASES.peer_of(
+    "gradient of a depthwise 7x7 filter",
+    depthwise_filter_gradient,
+    lambda n=64, c=96, side=56: [f32(n, c, side, side)] * 2,
+    0.8,
+    small={"n": 2, "c": 3, "side": 9},
+)
+def _(x, grad):
+    channels = x.shape[1]
+    return torch.nn.grad.conv2d_weight(x, (channels, 1, 7, 7), grad, padding=3, groups=channels)[:, 0]

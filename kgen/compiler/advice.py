@@ -24,6 +24,8 @@ _LONG_LOOP = 256
 """A host loop is worth a warning from this many rounds on."""
 _LARGE_ROUND = 2**16
 """From this many positions on, one workgroup takes several times as long over a round as a dispatch would."""
+_LARGE_SHARE = 0.3
+"""A stage is worth a warning from this share of its plan's time on. A product's gradient has two such stages."""
 _MATRIX_GAIN = 2
 """Missing the matrix units is worth a warning where they would be at least this many times as fast."""
 
@@ -61,6 +63,7 @@ def find_warnings(state: PlanningState, plan: Plan, stages: list[Lowered], least
             _lonely_loops(state),
             _repeated_work(state, stages) if is_slow else (),
             _missed_products(state, stages, plan.seconds) if is_slow else (),
+            _stored_scores(state, plan.seconds) if is_slow else (),
         )
         found += itertools.islice(causes, 1)
     return found
@@ -138,7 +141,7 @@ def _repeated_work(state: PlanningState, stages: list[Lowered]) -> Iterator[Rema
 def _missed_products(state: PlanningState, stages: list[Lowered], seconds: float) -> Iterator[Remark]:
     """A warning for each slow sum that a small change would turn into a tiled product, or move to matrix units."""
     for stage in stages:
-        if stage.seconds < seconds / 2:
+        if stage.seconds < _LARGE_SHARE * seconds:
             continue
         sums = (node for node in stage.work if node.op == "reduce" and node.attrs["kind"] == "sum")
         for node in sums:
@@ -149,8 +152,38 @@ def _missed_products(state: PlanningState, stages: list[Lowered], seconds: float
                 yield Remark(
                     f"{subject_of(node)} misses the matrix units, since one of its factors is computed in f32",
                     node.at,
-                    "Round each side with .astype(kg.f16) before the two are multiplied.",
+                    "Round each side with .astype(kg.f16) before the two are multiplied. If this is a gradient, end "
+                    "the kernel at its product, rounded to f16, and do the rest in another kernel.",
                 )
+
+
+def _stored_scores(state: PlanningState, seconds: float) -> Iterator[Remark]:
+    """A warning for a product that dwarfs the arguments and results, and is stored only to be reduced again."""
+    scratch = set(state.made) - set(state.returned)
+    needed = sum(placement.typical_bytes for tensor, placement in state.placement.items() if tensor not in scratch)
+    for store in (node for node in state.body.nodes if node.op == "store" and node.attrs["tensor"] in scratch):
+        size = state.placement[store.attrs["tensor"]].typical_bytes
+        # It is written once, and read at least once.
+        is_costly = 2 * size / (state.units * state.machine.memory_bandwidth) >= _LARGE_SHARE * seconds
+        products = [node for node in surface([store]) if find_product(state, node) and not spans(node)]
+        if products and is_costly and size >= _REPEATS * needed and _is_reduced_one_way(state, store):
+            yield Remark(
+                f"{subject_of(products[0])} goes through {size / 1e6:,.0f} MB of memory, which is "
+                f"{size / needed:,.0f} times the arguments and results",
+                products[0].at,
+                "Take the axis that it is reduced along in chunks, with kg.tiles, and carry running totals. "
+                "The tutorial does that for attention.",
+            )
+
+
+def _is_reduced_one_way(state: PlanningState, store: Node) -> bool:
+    """Whether all that reads a stored tensor reduces it along one and the same dimension, as chunks could too."""
+    loads = {node for node in state.body.nodes if node.op == "load" and node.attrs["tensor"] is store.attrs["tensor"]}
+    dimensions = set(range(len(indices(store))))
+    for user in (node for node in state.body.nodes if node.op in ("reduce", "scan", "store")):
+        for load in loads.intersection(surface(user.args)):
+            dimensions &= {n for n, index in enumerate(indices(load)) if not index.axes.isdisjoint(bound_axes(user))}
+    return bool(loads and dimensions)
 
 
 def _would_suit_matrices(state: PlanningState, node: Node, product: Product, seconds: float) -> bool:
@@ -181,6 +214,8 @@ def _why_no_product(state: PlanningState, node: Node) -> Iterator[Remark]:
         return
     if is_masked:
         cause, remedy = "a kg.where stands around the multiplication", "Apply kg.where to one of the factors."
+    elif not any(load.op == "load" and depends_on_data(indices(load)) for load in surface(factors)):
+        return
     else:
         cause = "a loaded index gives each row an operand of its own"
         remedy = (

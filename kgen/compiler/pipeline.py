@@ -18,6 +18,7 @@ from kgen.compiler.faults import reporting_faults
 from kgen.compiler.lowering.dispatch import Lowered
 from kgen.compiler.planning.accumulation import avoid_atomics, widen_accumulation
 from kgen.compiler.planning.atomics import enclose_atomics, forget_unused_results, home_atomics
+from kgen.compiler.planning.centre_bytes import centre_bytes
 from kgen.compiler.planning.check_bounds import check_bounds
 from kgen.compiler.planning.copy_gathered_rows import copy_gathered_rows
 from kgen.compiler.planning.cut_chains import cut_chains
@@ -117,6 +118,7 @@ def _rewrite(state: PlanningState) -> list[Node]:
     _run(split_axes, state)
     _run(allow_thin_products, state)
     _run(factor_sums, state)
+    _run(centre_bytes, state)
     _run(flatten_tiles, state)
     _run(split_long_rows, state)
 

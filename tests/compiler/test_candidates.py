@@ -468,6 +468,79 @@ def best_matches(queries, keys):
     return kg.max(kg.sum(queries[i, d] * keys[j, d], over=d), over=j).order(i)
 
 
+def every_byte(*shape, dtype):
+    return np.random.default_rng(shape).integers(0, 256, shape).astype(dtype)
+
+
+@case(every_byte(19, 70, dtype="u1"), every_byte(17, 70, dtype="u1"), reaches=["i8 matrices", "as it is written"])
+def unsigned_bytes(a, b):
+    m, n, k = kg.axes(3)
+    return kg.sum(a[m, k] * b[n, k], over=k).order(m, n)
+
+
+@case(
+    every_byte(19, 70, dtype="i1"),
+    every_byte(70, 17, dtype="u1"),
+    every_byte(19, dtype="i4") * 8388607,
+    every_byte(17, dtype="u1"),
+    reaches=["i8 matrices"],
+)
+def bytes_less_their_zero_points(a, b, a_zero, b_zero):
+    m, n, k = kg.axes(3)
+    return kg.sum((a[m, k] + a_zero[m]) * (b[k, n] - b_zero[n]), over=k).order(m, n)
+
+
+@case(every_byte(40, 32, dtype="u1"), every_byte(16, 3, 32, dtype="i1"), reaches=["i8 matrices"])
+def padded_convolution_of_bytes(x, w):
+    t, (o, tap, c) = kg.arange(x.shape[0]), kg.axes(3)
+    return kg.sum((x.get(t + tap - 1, c, fill=7) - 3) * w[o, tap, c], over=(tap, c)).order(t, o)
+
+
+@case(
+    every_byte(19, 70, dtype="u1"),
+    every_byte(17, 70, dtype="u1"),
+    np.int32([[0, 70], [5, 5], [9, 50]]),
+    reaches=["rewritten as a product of i8"],
+)
+def bytes_in_ragged_chunks(a, b, bounds):
+    (g, m, n), total = kg.axes(3), 0
+    for k in kg.tiles(bounds[g, 0], bounds[g, 1]):
+        total = kg.maximum(total, -1) + kg.sum(a[m, k] * b[n, k], over=k)
+    return total.order(g, m, n)
+
+
+@case(whole(19, 70), whole(17, 70), reaches=["i8 matrices"])
+def counts_in_common(a, b):
+    m, n, k = kg.axes(3)
+    return kg.sum((a[m, k] > 0) & (b[n, k] < 0), over=k).order(m, n)
+
+
+@case(half(19, 40), half(17, 40), whole(17, 40), reaches=["f16 matrices"])
+def choices_among_halves(a, b, keep):
+    m, n, k = kg.axes(3)
+    return kg.sum(kg.maximum(-a[m, k], 0) * kg.where(keep[n, k] > 0, b[n, k], 1), over=k).order(m, n)
+
+
+@case(half(19, 40), half(17, 40), whole(17, 40) + 4097, reaches=["by FMA"])
+def choice_between_a_half_and_a_float(a, b, wide):
+    m, n, k = kg.axes(3)
+    with_a_constant = kg.sum(kg.maximum(a[m, k], 2049) * b[n, k], over=k)
+    with_a_load = kg.sum(a[m, k] * kg.where(b[n, k] > 0, b[n, k], wide[n, k]), over=k)
+    return with_a_constant.order(m, n), with_a_load.order(m, n)
+
+
+@case(whole(70, 3), reaches=["reduces its inner axes first"])
+def sum_over_all_pairs(points):
+    i, j, c = kg.axes(3)
+    return kg.sum(kg.abs(kg.sum(points[i, c] - 2 * points[j, c], over=c)), over=(i, j)).order()
+
+
+@case(whole(3, 2, 17, 18), whole(3, 2, 17, 18), reaches=["reduces its inner axes first"])
+def gradient_of_a_depthwise_filter(x, g):
+    (n, c, i, j), u, v = kg.axes(4), kg.arange(3), kg.arange(3)
+    return kg.sum(x.get(n, c, i + u - 1, j + v - 1, fill=0) * g[n, c, i, j], over=(n, i, j)).order(c, u, v)
+
+
 def outcome(function, arguments, device):
     copies = [argument.copy() if isinstance(argument, np.ndarray) else argument for argument in arguments]
     with device:

@@ -11,9 +11,12 @@ import kgen as kg
 from examples import kernels
 from kgen.arrays.kernels import last_plan
 from kgen.cli import main
+from kgen.compiler.gradients import differentiate
+from kgen.compiler.pipeline import compile_plan
 from kgen.runtime.device import from_backend
 from kgen.runtime.simulator import SimulatorBackend, tensor_core_target
 from tests.programs.devices import open_device
+from tests.support import plans
 from tests.support.plans import plan_of
 
 TARGET = tensor_core_target()
@@ -144,6 +147,12 @@ def relax(u):
         u[i] = (u.get(i - 1, fill=0) + u.get(i + 1, fill=0)) / 2
 
 
+def plain_attention(q, k, v):
+    h, i, j, d, e = kg.axes(5)
+    weight = kg.exp(kg.sum(q[h, i, d] * k[h, j, d], over=d))
+    return kg.sum((weight / kg.sum(weight, over=j)).astype(kg.f16) * v[h, j, e], over=j).order(h, i, e)
+
+
 def score_for_each_output(q, k, v, starts):
     i, (d, e) = kg.arange(starts.shape[0] - 1), kg.axes(2)
     total = 0.0
@@ -159,6 +168,7 @@ def score_for_each_output(q, k, v, starts):
         (masked_product, "f16[4096, 1024], f16[4096, 1024], i32[4096]", "kg.where", "kg.where", "one of the factors"),
         (unrounded_product, "f16[4096, 4096], f16[4096, 4096]", "kg.tanh", "matrix units", "astype(kg.f16)"),
         (long_loop, "f32[100000], i32", "range(2000)", "2,000 rounds", "kg.scan"),
+        (plain_attention, ", ".join(["f16[32, 4096, 64]"] * 3), "q[h, i, d]", "MB of memory", "kg.tiles"),
         (relax, "f32[1000000]", "while", "one workgroup takes all 1,000,000", "range(most)"),
         (
             score_for_each_output,
@@ -178,6 +188,27 @@ def test_a_slow_plan_names_its_cause_and_a_remedy(kernel, signature, line, cause
 def test_a_small_call_gets_no_warning():
     assert not plan_of(expert_for_each_row, "f16[256, 64], f16[8, 64, 64], i32[256]", TARGET).warnings
     assert not plan_of(relax, "f32[10000]", TARGET).warnings
+
+
+def test_a_product_with_scales_for_each_block_is_not_said_to_have_a_loaded_index():
+    def scaled_blocks(a, b, a_scales, b_scales):
+        (m, n, g), k = kg.axes(3), kg.arange(128)
+        block = kg.sum(a[m, g * 128 + k] * b[n, g * 128 + k], over=k)
+        return kg.sum(block * a_scales[m, g] * b_scales[n // 128, g], over=g).order(m, n)
+
+    assert not plan_of(scaled_blocks, "i8[4096, 4096], i8[4096, 4096], f32[4096, 32], f32[32, 32]", TARGET).warnings
+
+
+@pytest.mark.parametrize(("activation", "warns"), [(lambda x: kg.maximum(x, 0), False), (kg.tanh, True)])
+def test_the_gradient_of_an_activated_product_has_matrix_units_or_a_warning(activation, warns, monkeypatch):
+    def layer(x, w, *, activation):
+        m, n, k = kg.axes(3)
+        return activation(kg.sum(x[m, k] * w[n, k], over=k)).astype(kg.f16).order(m, n)
+
+    monkeypatch.setattr(plans, "compile_plan", lambda f, *rest: compile_plan(differentiate(f, [0, 1], [0]), *rest))
+    plan = plan_of(layer, "f16[4096, 4096], f16[4096, 4096]", TARGET, activation=activation)
+    assert any("by FMA" in dispatch.schedule for dispatch in plan.dispatches()) == warns
+    assert ["If this is a gradient" in warning.remedy for warning in plan.warnings] == [True] * warns
 
 
 def test_a_product_of_f32_is_not_told_to_round():

@@ -11,10 +11,14 @@ from kgen.compiler.planning.state import PlanningState
 from kgen.compiler.planning.writer import Writer
 from kgen.ir.nodes import Axis, Node, remove_dead, walk
 from kgen.ir.tensor import has_effect, spans
-from kgen.ir.types import boolean, f16, f32, i32
+from kgen.ir.types import DType, boolean, f16, f32, i32
 
 _SPLIT_DEPTH = 2
 """How many levels of `+` and `-` in a term are split, which gives at most four sums."""
+_CHOOSING = frozenset({"where", "maximum", "minimum", "neg", "abs"})
+"""The ops whose result any narrow float holds exactly, if it holds their operands."""
+_CHOICE_DEPTH = 3
+"""Enough for a mask around a clip."""
 
 
 def factor_sums(state: PlanningState) -> None:
@@ -91,14 +95,25 @@ def _factors(term: Node, over: frozenset[Axis]) -> tuple[list[Node], list[tuple[
 def _in_one_narrow_type(state: PlanningState, factors: list[Node], write: Writer) -> list[Node]:
     """Recasts two factors as widenings of the same narrow float, which is the form that matrix units take.
 
-    That is done only where it changes no value: each must come from that float type, or from an 8-bit integer.
+    That is done only where it changes no value: each must come from that float type, or from an 8-bit integer, or
+    be a choice between such values.
     """
     sources = [_narrow_source(factor) for factor in factors]
-    floats = {source.dtype for source in sources if source.dtype.itemsize > 1}
+    floats = {dtype for source in sources for dtype in _types_held(source, _CHOICE_DEPTH) if dtype.itemsize > 1}
     dtype = floats.pop() if floats else f16
     if len(factors) != 2 or floats or not any(unit.operand == dtype for unit in state.target.matrix_units):
         return factors
     return [write.cast(write.cast(source, dtype), f32) for source in sources]
+
+
+def _types_held(value: Node, depth: int) -> set[DType]:
+    """The types that a value's numbers come from. It looks through `depth` levels of ops that only choose or negate."""
+    value = _narrow_source(value)
+    if value.op == "const" and value.attrs["value"] in (-1, 0, 1):
+        return set()
+    if value.op not in _CHOOSING or value.type != f32 or not depth:
+        return {value.dtype}
+    return set().union(*(_types_held(arg, depth - 1) for arg in value.args))
 
 
 def _narrow_source(node: Node) -> Node:
