@@ -24,6 +24,7 @@ from kgen.export.stale_gradients import (
 )
 from kgen.interrupts import is_from_signal_handler
 from kgen.ir.graph import Buffer, Call, Operand, View
+from kgen.ir.index import Expr
 from kgen.runtime.symbolic import same_shape
 from kgen.tracing import trees
 from kgen.tracing.bytecode import PathUse
@@ -162,10 +163,21 @@ def _compute_the_same(recorder: Recorder, first: _Run, second: _Run, contents: _
     return contents.after(second, state, "now") == expected
 
 
+def _runs(view: View) -> tuple[tuple[Expr, Expr], ...]:
+    """The extent and stride of each dimension, after joining those that continue each other, as some ops do."""
+    runs: list[tuple[Expr, Expr]] = []
+    for extent, stride in zip(view.shape, view.strides, strict=True):
+        if runs and runs[-1][1] == extent * stride:
+            runs[-1] = runs[-1][0] * extent, stride
+        elif extent != 1:
+            runs.append((extent, stride))
+    return tuple(runs)
+
+
 class _Contents:
     """Numbers what each buffer holds. Two get the same number if the same calls made them from the same inputs.
 
-    With `follows_gradients`, a copy, or a sum with zeros, keeps the number of its source, whatever their layouts are.
+    With `follows_gradients`, a copy of some elements and their sum with zeros get the same number.
     """
 
     def __init__(self, recorder: Recorder, follows_gradients: bool) -> None:
@@ -188,9 +200,15 @@ class _Contents:
             source = handed_on(call, self._zeroed) if self._follows_gradients else None
             work = self._number((call.function, *map(self._operand, call.args)))
             for position, buffer in enumerate(call.writes):
-                self._held[buffer] = self._content(source) if source else self._number((work, position))
+                self._held[buffer] = self._copy_of(source) if source else self._number((work, position))
             self._zeroed = self._zeroed.difference(call.writes) | zeroed_by([call])
         return [*map(self._operand, run.results), *map(self._content, inputs)]
+
+    def _copy_of(self, source: View) -> int:
+        """The number of a row-major copy. It is that of the source's buffer, if the elements keep their places."""
+        if source.is_dense and source.offset == 0:
+            return self._content(source.buffer)
+        return self._number(("copy", self._content(source.buffer), source.dtype, source.offset, _runs(source)))
 
     def _number(self, key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers))

@@ -14,12 +14,13 @@ from typing import NamedTuple
 
 from kgen.arrays.array import Array
 from kgen.arrays.autograd.backward import Leaf
-from kgen.compiler.graph.accesses import covering_stores
+from kgen.compiler.graph.accesses import covering_stores, whole_axes
 from kgen.compiler.graph.drop_calls import checks_or_reports
 from kgen.ir.graph import Buffer, Call, View
 from kgen.ir.index import product
 from kgen.ir.nodes import Node
 from kgen.ir.tensor import stored
+from kgen.ir.types import f32
 from kgen.tracing.recorder import Recorder
 
 
@@ -73,26 +74,38 @@ def fills_with_zeros(call: Call) -> bool:
     if len(call.views) != 1 or call.results or any(arg != 0 for arg in call.args if not isinstance(arg, View)):
         return False
     ((tensor, view),) = call.views.items()
+    if view.buffer.role == "weight":
+        return False  # It was there before the recording, which does not know its size yet.
     stores = covering_stores(call, tensor)
     if len(stores) != 1 or product(view.shape) * view.dtype.itemsize != view.buffer.bytes:
         return False
     return _uncast(stored(stores[0])[0]).op == "scalar"
 
 
-def handed_on(call: Call, zeroed: Collection[Buffer]) -> Buffer | None:
-    """The buffer that a call only copies, or only adds to one that is `zeroed`. None for any other call.
+def handed_on(call: Call, zeroed: Collection[Buffer]) -> View | None:
+    """The view whose elements, in row-major order, a call leaves in a whole buffer. None for any other call.
 
-    These are the two ways in which `backward` gives an array its gradient.
+    It copies them, or adds them to a buffer that is `zeroed`. Those are the two ways in which `backward` gives an array
+    its gradient.
     """
     stores = [node for node in call.nodes if node.op == "store"]
-    sources = [buffer for buffer in call.reads if buffer not in call.updates]
-    if len(stores) != 1 or len(sources) != 1:
+    sources = {tensor: view for tensor, view in call.views.items() if view.buffer not in call.updates}
+    if len(stores) != 1 or len(sources) != 1 or len(call.writes) != 1:
         return None
-    value = _uncast(stored(stores[0])[0])
-    if not call.updates:
-        return sources[0] if value.op == "load" else None
-    is_sum = value.op == "add" and all(_uncast(arg).op == "load" for arg in value.args)
-    return sources[0] if is_sum and call.updates[0] in zeroed else None
+    (store,), ((tensor, source),), (written,) = stores, sources.items(), call.writes
+    target = call.views.get(store.attrs["tensor"], written.whole)
+    value = _uncast(stored(store)[0])
+    is_sum = value.op == "add" and written in zeroed
+    terms = list(map(_uncast, value.args)) if is_sum else [value]
+    axes = whole_axes(store)
+    if axes is None or not all(term.op == "load" and whole_axes(term) == axes for term in terms):
+        return None
+    loaded = {tensor, store.attrs["tensor"]} if is_sum else {tensor}
+    types = {target.dtype, source.dtype, *(node.dtype for node in call.nodes if node.op == "cast")}
+    is_exact = target.dtype == source.dtype and types <= {source.dtype, f32} and source.dtype.kind == "f"
+    is_whole = target.is_dense and product(target.shape) * target.dtype.itemsize == written.bytes
+    is_set = bool(covering_stores(call, store.attrs["tensor"]))
+    return source if is_exact and is_whole and is_set and {term.attrs["tensor"] for term in terms} == loaded else None
 
 
 def _uncast(value: Node) -> Node:

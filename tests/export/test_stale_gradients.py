@@ -18,7 +18,9 @@ class Trainer:
     def __init__(self):
         ops.random.seed(0)
         self.layer = nn.Linear(4, 4)
-        self.optimizer = optim.SGD(self.layer.parameters(), lr=0.125, momentum=0.5)
+        self.total = ops.zeros(())
+        self.cube = kg.asarray(np.linspace(-1, 1, 16, dtype=np.float32).reshape(2, 2, 4), requires_grad=True)
+        self.optimizer = optim.SGD([*self.layer.parameters(), self.cube], lr=0.125, momentum=0.5)
 
     def backward(self, x):
         loss = (self.layer(x) ** 2).mean()
@@ -52,6 +54,19 @@ class Trainer:
         self.optimizer.zero_grad(set_to_none=False)
         return loss
 
+    def permutes_the_weight(self, x):
+        self.optimizer.zero_grad(set_to_none=False)
+        loss = ((x @ self.cube.transpose(2, 0, 1).reshape(4, 4)) ** 2).mean()
+        loss.backward()
+        self.optimizer.step()
+        return loss.detach()
+
+    def sums_into_a_kept_array(self, x):
+        self.total += x.sum()
+        loss = self.replaces_by_zeros_first(x * self.total)
+        self.total[...] = 0
+        return loss
+
     def fills(self, x, *, rows=..., value=0):
         loss = self.never_clears(x)
         self.layer.weight.grad[rows] = value
@@ -63,6 +78,12 @@ class Trainer:
 
     def fills_with_ones(self, x):
         return self.fills(x, value=1)
+
+    def fills_one_element_first(self, x):
+        if self.layer.bias.grad is not None:
+            self.layer.bias.grad[0] = 0
+        self.layer.weight.grad = None
+        return self.clears_last(x)
 
     def steps_a_call_late(self, x):
         if self.layer.weight.grad is not None:
@@ -99,6 +120,7 @@ def bound(method, has_gradients):
         (Trainer.replaces_by_zeros_last, True),
         (Trainer.fills_one_row, False),
         (Trainer.fills_with_ones, False),
+        (Trainer.fills_one_element_first, True),
         (Trainer.steps_a_call_late, False),
         (Trainer.steps_a_call_late, True),
     ],
@@ -115,6 +137,32 @@ def test_a_gradient_that_python_would_carry_over_is_refused(method, has_gradient
 def test_a_branch_on_whether_there_is_a_gradient_is_refused(method):
     with pytest.raises(kg.CompileError, match="differs from call to call: it changes an array's grad"):
         kg.compile(bound(method, False)[1], "f32[B, 4]")
+
+
+def added_to_zeros(x):
+    total = ops.zeros(x.shape)
+    total += x
+    return total
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        lambda x: x.T.copy(),
+        lambda x: x[:, ::-1].copy(),
+        lambda x: x.astype(kg.i32).astype(kg.f32),
+        lambda x: x.astype(kg.f16).astype(kg.f32),
+        lambda x: added_to_zeros(x.T),
+    ],
+)
+def test_a_copy_that_moves_or_rounds_elements_is_not_taken_for_its_source(later):
+    trainer = Trainer()
+
+    def step(x):
+        return trainer.replaces_by_zeros_first(x.copy() if trainer.layer.weight.grad is None else later(x))
+
+    with pytest.raises(kg.CompileError, match="differs from call to call"):
+        kg.compile(step, "f32[4, 4]")
 
 
 def test_a_gradient_that_is_added_up_by_hand_on_an_untracked_array_is_refused():
@@ -142,6 +190,8 @@ def test_a_gradient_that_is_added_up_by_hand_on_an_untracked_array_is_refused():
         (Trainer.replaces_by_zeros_first, False),
         (Trainer.replaces_by_zeros_first, True),
         (Trainer.replaces_by_zeros_last, False),
+        (Trainer.permutes_the_weight, False),
+        (Trainer.sums_into_a_kept_array, False),
         (Trainer.fills, False),
         (Trainer.fills_one_row, True),
     ],
