@@ -272,9 +272,12 @@ class Calls:
 
     def _run(self, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         """The result of a call that Python makes. If that is an iterator, a later search of it is prepared for."""
-        searches, make = self._evaluator.searches, functools.partial(self._python.call, function, *args, **keywords)
+        searches = self._evaluator.searches
         if function is not iter and not (isinstance(function, type) and issubclass(function, Iterator)):
-            return make()
+            return self._python.call(function, *args, **keywords)
+        # An iterator that is given twice must be a real one again, so that each item goes to only one of its places.
+        given = searches.sharing(args, lambda arg: iter(arg) if searches.is_repeated(arg, args) else arg)
+        make = functools.partial(self._python.call, function, *given, **keywords)
         return searches.made(make, args, searches.source_of(function, args, keywords), computes=function is map)
 
     def _printable(self, thing: Any) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from types import BuiltinFunctionType, FrameType
 from typing import Any, NoReturn
@@ -34,7 +35,13 @@ _ASKED_BY_BUILT_INS = (
     "__ceil__", "__trunc__", "__str__", "__repr__", "__format__", "__hash__", "__eq__", "__lt__", "__gt__",
 )  # fmt: skip
 """The special methods that Python calls for a built-in function, where the evaluator does not see it."""
-_LIVE_TYPES: tuple[type, ...] = (list, type({}.values()), type({}.items()))
+_LIVE_TYPES: tuple[type, ...] = (
+    list,
+    type({}.values()),
+    type({}.items()),
+    type(OrderedDict[Any, Any]().values()),
+    type(OrderedDict[Any, Any]().items()),
+)
 _ITEMS_A_STEP = 64
 """Python goes through about this many items in the time that the front end takes for one operation."""
 _ELEMENTS_AN_ITEM = 16
@@ -112,7 +119,8 @@ class Python:
         # A built-in function may go through all of an iterable, and one of the user's may be endless.
         is_consumer = function is not iter and _is_built_in(function)
         for leaf in leaves:
-            if isinstance(leaf, range):
+            # `zip` ends with its shortest sequence, and the length of its result is checked.
+            if isinstance(leaf, range) and function is not zip:
                 self.check_length(len(leaf[: MAX_UNROLL + 1]))
                 self._count_items(len(leaf))
             elif isinstance(leaf, np.ndarray):

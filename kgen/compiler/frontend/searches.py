@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import ast
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -90,10 +90,16 @@ class Searches:
         return self.made(lambda: evaluator.expressions.generated(node, first), [first], source, computes=True)
 
     def source_of(self, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> _Source | None:
-        """How to make the items of `map`, `zip`, `enumerate` or `reversed` one at a time. None for any other call."""
+        """How to make the items of `map`, `zip`, `enumerate`, `reversed` or `iter` one at a time, or else None."""
 
         def rows(sequences: Sequence[Any], search: _Search, kept: Any) -> _Items:
-            for row in zip(*(self._items(sequence, search, kept) for sequence in sequences), strict=False):
+            def column(sequence: Any) -> _Items:
+                """A range may be of any length, since another column ends the rows."""
+                if isinstance(sequence, range):
+                    return ((kept, number) for number in sequence)
+                return self._items(sequence, search, kept)
+
+            for row in zip(*self.sharing(sequences, column), strict=False):
                 yield kept, tuple(item for _, item in row)
 
         def mapped(search: _Search, kept: Any) -> _Items:
@@ -104,10 +110,18 @@ class Searches:
             for number, (_, item) in enumerate(self._items(args[0], search, kept), *args[1:], **keywords):
                 yield kept, (number, item)
 
+        def backwards(last: int, _: _Search, kept: Any) -> _Items:
+            for position in range(last, -1, -1):
+                if position >= len(args[0]):
+                    return
+                yield kept, self._names.available(args[0][position])
+
         if function is map:
             return mapped
         if function is reversed and args and type(args[0]) is list:
-            return lambda _, kept: ((kept, self._names.available(item)) for item in reversed(args[0]))
+            return functools.partial(backwards, len(args[0]) - 1)
+        if function is iter and len(args) == 1 and is_live(args[0]):
+            return functools.partial(self._items, args[0])
         if not any(self.is_iterator(arg) or self.reads_live(arg) for arg in args):
             return None
         return functools.partial(rows, args) if function is zip else numbered if function is enumerate else None
@@ -135,9 +149,24 @@ class Searches:
         """Whether this is a tuple that stands for an iterator."""
         return id(thing) in self._made
 
+    def is_repeated(self, thing: Any, args: Sequence[Any]) -> bool:
+        """Whether this is an iterator that is among the arguments more than once."""
+        return self.is_iterator(thing) and sum(arg is thing for arg in args) > 1
+
     def reads_live(self, thing: Any) -> bool:
         """Whether this `is_live`, or hands on the items of something that is."""
         return is_live(thing) or (self.is_iterator(thing) and self._made[id(thing)].reads_live)
+
+    def sharing(self, sequences: Sequence[Any], begin: Callable[[Any], Any]) -> list[Any]:
+        """Begins each sequence. An iterator that is given twice, as in `zip(it, it)`, is begun only once."""
+        begun = {id(sequence): begin(sequence) for sequence in sequences if self.is_iterator(sequence)}
+        return [begun[id(sequence)] if id(sequence) in begun else begin(sequence) for sequence in sequences]
+
+    def in_turn(self, thing: Any) -> Iterable[Any]:
+        """The items for a comprehension. Those of something that `reads_live` are read only as they are asked for."""
+        if not self.reads_live(thing):
+            return self._evaluator.python.items(thing)
+        return (item for _, item in self.each(thing)[0])
 
     def each(self, iterator: Any) -> tuple[_Items, Callable[[], None]]:
         """The items of an iterator for a `for`, and a check to call when elements leave that loop.

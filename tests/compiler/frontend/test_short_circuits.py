@@ -2,6 +2,7 @@
 
 # ruff: noqa: C417, C419, RUF018
 
+import collections
 import dataclasses
 
 import numpy as np
@@ -167,6 +168,8 @@ def test_an_iterator_whose_assignments_cannot_be_taken_back_is_refused(search):
         lambda v: v,
         reversed,
         enumerate,
+        iter,
+        lambda v: zip(range(10**6), v, strict=False),
         lambda v: enumerate(zip(range(3), v, strict=True)),
         lambda v: tuple(enumerate(v)),
     ],
@@ -198,6 +201,16 @@ def test_a_loop_over_a_dict_sees_what_its_body_writes_there(through):
     same(run(each, DATA, f=f), ints(*map(f, DATA.tolist())))
 
 
+def test_a_loop_over_an_ordered_dict_sees_what_its_body_writes_there():
+    def f(x):
+        table = collections.OrderedDict(a=x, b=2)
+        for item in table.values():
+            table["b"] += item
+        return table["b"]
+
+    same(run(each, DATA, f=f), ints(*map(f, DATA.tolist())))
+
+
 def test_a_comprehension_sees_what_it_writes_to_its_list():
     def f(x):
         items = [x, 2, 3]
@@ -206,7 +219,31 @@ def test_a_comprehension_sees_what_it_writes_to_its_list():
             items[2] += item
             return item
 
-        return sum([pass_on(item) for item in items])
+        return sum([pass_on(item) for item in items]) + sum([n * pass_on(item) for n, item in enumerate(items)])
+
+    same(run(each, DATA, f=f), ints(*map(f, DATA.tolist())))
+
+
+def test_reversed_starts_where_its_list_ended_when_it_was_called():
+    def f(x):
+        items, total = [x, 2, 3], 0
+        backwards = reversed(items)
+        items.append(9)
+        for item in backwards:
+            total = total * 3 + item
+        return total
+
+    same(run(each, DATA, f=f), ints(*map(f, DATA.tolist())))
+
+
+@pytest.mark.parametrize("kind", [list, tuple])
+def test_an_iterator_that_is_zipped_with_itself_gives_each_item_once(kind):
+    def f(x):
+        total = sum(a * b for a, b in zip(*[iter(kind([x, 2, 3, 4, 5]))] * 2, strict=False))
+        items = iter(kind([2, x, 4, 5]))
+        for a, b in zip(items, items, strict=True):
+            total = total * 3 + a - b
+        return total
 
     same(run(each, DATA, f=f), ints(*map(f, DATA.tolist())))
 
