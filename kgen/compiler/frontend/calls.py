@@ -278,7 +278,7 @@ class Calls:
         # An iterator that is given twice must be a real one again, so that each item goes to only one of its places.
         given = searches.sharing(args, lambda arg: iter(arg) if searches.is_repeated(arg, args) else arg)
         make = functools.partial(self._python.call, function, *given, **keywords)
-        return searches.made(make, args, searches.source_of(function, args, keywords), computes=function is map)
+        return searches.made(make, args, searches.source_of(function, args, keywords))
 
     def _printable(self, thing: Any) -> Any:
         """An argument of `print`, with the extents of this call in an f-string."""

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import ast
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -72,7 +72,7 @@ class _Made(NamedTuple):
     has_acted: bool
     """Whether making them did something that cannot be taken back."""
     reads_live: bool
-    """Whether it only hands on the items of a list or a dict, which may change before they are asked for."""
+    """Whether its items come from those of a list or a dict, which may change before they are asked for."""
 
 
 class Searches:
@@ -87,7 +87,7 @@ class Searches:
         evaluator = self._evaluator
         first = evaluator.evaluate(node.generators[0].iter)
         source = functools.partial(self._generate, node, self._names.current, functools.partial(self._items, first))
-        return self.made(lambda: evaluator.expressions.generated(node, first), [first], source, computes=True)
+        return self.made(lambda: evaluator.expressions.generated(node, first), [first], source)
 
     def source_of(self, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> _Source | None:
         """How to make the items of `map`, `zip`, `enumerate`, `reversed` or `iter` one at a time, or else None."""
@@ -126,11 +126,8 @@ class Searches:
             return None
         return functools.partial(rows, args) if function is zip else numbered if function is enumerate else None
 
-    def made(self, make: Callable[[], Any], inputs: Sequence[Any], source: _Source | None, computes: bool) -> Any:
-        """The tuple that `make()` gives in place of an iterator over `inputs`. What making it did is noted.
-
-        `computes` is false for one that only hands on the items of its inputs.
-        """
+    def made(self, make: Callable[[], Any], inputs: Sequence[Any], source: _Source | None) -> Any:
+        """The tuple that `make()` gives in place of an iterator over `inputs`. What making it did is noted."""
         watch, log = Watch(self._evaluator), self._journal.open()
         items = make()
         self._journal.keep()
@@ -141,7 +138,7 @@ class Searches:
             has_acted = has_acted or bool(assigned) or any(each.assigned for each in earlier)
         if isinstance(items, tuple) and items:
             source = None if has_acted else source
-            reads_live = source is not None and not computes and any(map(self.reads_live, inputs))
+            reads_live = source is not None and any(map(self.reads_live, inputs))
             self._made[id(items)] = _Made(items, source, assigned, self._arms(), has_acted, reads_live)
         return items
 
@@ -154,7 +151,7 @@ class Searches:
         return self.is_iterator(thing) and sum(arg is thing for arg in args) > 1
 
     def reads_live(self, thing: Any) -> bool:
-        """Whether this `is_live`, or hands on the items of something that is."""
+        """Whether this `is_live`, or makes its items from those of something that is."""
         return is_live(thing) or (self.is_iterator(thing) and self._made[id(thing)].reads_live)
 
     def sharing(self, sequences: Sequence[Any], begin: Callable[[Any], Any]) -> list[Any]:
@@ -162,11 +159,14 @@ class Searches:
         begun = {id(sequence): begin(sequence) for sequence in sequences if self.is_iterator(sequence)}
         return [begun[id(sequence)] if id(sequence) in begun else begin(sequence) for sequence in sequences]
 
-    def in_turn(self, thing: Any) -> Iterable[Any]:
+    def in_turn(self, thing: Any) -> Iterator[Any]:
         """The items for a comprehension. Those of something that `reads_live` are read only as they are asked for."""
         if not self.reads_live(thing):
-            return self._evaluator.python.items(thing)
-        return (item for _, item in self.each(thing)[0])
+            yield from self._evaluator.python.items(thing)
+            return
+        for kept, item in self.each(thing)[0]:
+            if self._evaluator.builder.statics.number(kept, "this generator's filter", "Use a for loop with an if."):
+                yield item
 
     def each(self, iterator: Any) -> tuple[_Items, Callable[[], None]]:
         """The items of an iterator for a `for`, and a check to call when elements leave that loop.

@@ -211,6 +211,25 @@ def test_a_loop_over_an_ordered_dict_sees_what_its_body_writes_there():
     same(run(each, DATA, f=f), ints(*map(f, DATA.tolist())))
 
 
+def _through_a_generator(x):
+    items, total = [x, 2, 3], 0
+    for item in (2 * own for own in items):
+        total, items[2] = total * 3 + item, items[2] + item
+    return total
+
+
+def _through_map(x):
+    items, total = [x, 2, 3], 0
+    for item in map(lambda own: 2 * own, items):
+        total, items[2] = total * 3 + item, items[2] + item
+    return total
+
+
+@pytest.mark.parametrize("f", [_through_a_generator, _through_map])
+def test_a_loop_over_values_computed_from_a_list_sees_what_its_body_writes_there(f):
+    same(run(each, DATA, f=f), ints(*map(f, DATA.tolist())))
+
+
 def test_a_comprehension_sees_what_it_writes_to_its_list():
     def f(x):
         items = [x, 2, 3]
