@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from kgen.compiler.lowering.dispatch import Lowered
-from kgen.compiler.planning.dataflow import depends_on_data, is_part_of_axis, stores_in, surface
+from kgen.compiler.planning.dataflow import cone, depends_on_data, is_part_of_axis, stores_in, surface
 from kgen.compiler.planning.decisions import Question, subject_of
 from kgen.compiler.planning.products import Product, find_product, shortest_side
 from kgen.compiler.planning.state import PlanningState, space_of
@@ -158,15 +158,19 @@ def _missed_products(state: PlanningState, stages: list[Lowered], seconds: float
 
 
 def _stored_scores(state: PlanningState, seconds: float) -> Iterator[Remark]:
-    """A warning for a product that dwarfs the arguments and results, and is stored only to be reduced again."""
+    """A warning for a stored product that dwarfs the arguments and results, if moving it takes most of the time."""
     scratch = set(state.made) - set(state.returned)
     needed = sum(placement.typical_bytes for tensor, placement in state.placement.items() if tensor not in scratch)
-    for store in (node for node in state.body.nodes if node.op == "store" and node.attrs["tensor"] in scratch):
-        size = state.placement[store.attrs["tensor"]].typical_bytes
-        # It is written once, and read at least once.
-        is_costly = 2 * size / (state.units * state.machine.memory_bandwidth) >= _LARGE_SHARE * seconds
+    stores = [node for node in state.body.nodes if node.op == "store"]
+    for store in stores:
+        tensor = store.attrs["tensor"]
+        size = state.placement[tensor].typical_bytes
+        if tensor not in scratch or size < _REPEATS * needed:
+            continue
+        passes = sum(any(node.attrs.get("tensor") is tensor for node in cone([other])) for other in stores)
+        is_costly = passes * size / (state.units * state.machine.memory_bandwidth) >= seconds / 2
         products = [node for node in surface([store]) if find_product(state, node) and not spans(node)]
-        if products and is_costly and size >= _REPEATS * needed and _is_reduced_one_way(state, store):
+        if products and is_costly and _is_reduced_one_way(state, store):
             yield Remark(
                 f"{subject_of(products[0])} goes through {size / 1e6:,.0f} MB of memory, which is "
                 f"{size / needed:,.0f} times the arguments and results",

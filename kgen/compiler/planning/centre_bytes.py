@@ -1,8 +1,8 @@
 """Rewrites integer products of bools, of u8 and of shifted bytes as products of i8, which matrix units take.
 
 Each factor becomes an i8 plus an offset that is the same for all terms. A u8 is `i8 + 128`, and a quantised value less
-its zero point is `i8 - zero`. Then `sum((p + a) * (q + b))` is `sum(p * q) + b * sum(p) + a * sum(q + b)`, in which only
-the first sum has both rows and columns. Integers wrap, so this is exact.
+its zero point is `i8 - zero`. Then `sum((p + a) * (q + b))` is `sum(p * q) + b * sum(p) + a * sum(q + b)`, in which
+only the first sum has both rows and columns. Integers wrap, so this is exact.
 """
 
 from typing import NamedTuple
