@@ -153,6 +153,11 @@ def plain_attention(q, k, v):
     return kg.sum((weight / kg.sum(weight, over=j)).astype(kg.f16) * v[h, j, e], over=j).order(h, i, e)
 
 
+def band_of_scores(q, k):
+    (i, d), back = kg.axes(2), kg.arange(256)
+    return kg.sum(q[i, d] * k.get(i - back, d, fill=0), over=d).order(i, back)
+
+
 def score_for_each_output(q, k, v, starts):
     i, (d, e) = kg.arange(starts.shape[0] - 1), kg.axes(2)
     total = 0.0
@@ -169,6 +174,7 @@ def score_for_each_output(q, k, v, starts):
         (unrounded_product, "f16[4096, 4096], f16[4096, 4096]", "kg.tanh", "matrix units", "astype(kg.f16)"),
         (long_loop, "f32[100000], i32", "range(2000)", "2,000 rounds", "kg.scan"),
         (plain_attention, ", ".join(["f16[32, 4096, 64]"] * 3), "q[h, i, d]", "MB of memory", "kg.tiles"),
+        (band_of_scores, "f16[131072, 128], f16[131072, 128]", "i - back", "offsets from its rows", "kg.tiles"),
         (relax, "f32[1000000]", "while", "one workgroup takes all 1,000,000", "range(most)"),
         (
             score_for_each_output,
