@@ -23,6 +23,8 @@ from kgen.ir.types import DType, boolean, carrier, f32, i32
 Operand = Node | int | float
 _PURE = frozenset({"const", "size", "scalar", "index", "reduce", *POINTWISE})
 _LOGICAL = frozenset({"and", "or", "not", "reduce"})
+_MOST_FACTORS = 16
+"""A product is taken apart into at most this many factors, since shared squares would double them at each level."""
 
 
 class GatedTerm(NamedTuple):
@@ -34,6 +36,13 @@ class GatedTerm(NamedTuple):
 
     value: Node
     gates: tuple[Node, ...] = ()
+
+
+class LoadGradient(NamedTuple):
+    """The gradient `term` at each point of a load whose indices are `at`."""
+
+    at: tuple[Node, ...]
+    term: GatedTerm
 
 
 class BackwardGraph:
@@ -276,6 +285,19 @@ class BackwardGraph:
                 live.update(inputs(node))
                 tensors.update(tensors_read(node))
         return kept[::-1]
+
+
+def factors_of(value: Node) -> list[Node]:
+    """The factors of a nested product, in order."""
+    factors: list[Node] = []
+    pending = [value]
+    while pending:
+        node = pending.pop()
+        if node.op == "mul" and len(factors) + len(pending) < _MOST_FACTORS:
+            pending += node.args[::-1]
+        else:
+            factors.append(node)
+    return factors
 
 
 def tensors_read(node: Node) -> list[Tensor]:

@@ -8,9 +8,10 @@ product.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from kgen.compiler.gradients.backward_graph import GatedTerm
+from kgen.compiler.gradients.backward_graph import GatedTerm, LoadGradient, factors_of
+from kgen.compiler.gradients.chained_loads import ChainedLoads
+from kgen.compiler.gradients.digits import in_digits
 from kgen.compiler.gradients.inversion import HitCondition, Inversion
 from kgen.compiler.gradients.positions import Positions
 from kgen.compiler.gradients.scatters import scatter_sum
@@ -18,17 +19,6 @@ from kgen.compiler.planning.state import extent_of
 from kgen.ir.nodes import Axis, Node
 from kgen.ir.tensor import Tensor, fill_of
 from kgen.ir.types import DType, boolean, f32
-
-_MOST_FACTORS = 16
-"""A product is taken apart into at most this many factors, since shared squares would double them at each level."""
-
-
-class LoadGradient(NamedTuple):
-    """The gradient `term` at each point of a load whose indices are `at`."""
-
-    at: tuple[Node, ...]
-    term: GatedTerm
-
 
 GradientPart = LoadGradient | Tensor
 """A part of a tensor's gradient: that of one load, or a whole tensor of the same shape."""
@@ -40,19 +30,26 @@ class Gatherer:
     def __init__(self, positions: Positions, reduced: set[Axis]) -> None:
         self._positions, self._graph, self._reduced = positions, positions.graph, reduced
 
-    def gradient(self, tensor: Tensor, parts: Sequence[GradientPart], dtype: DType) -> Tensor:
-        """Makes a tensor that holds the sum of the parts, and has the shape of `tensor`."""
+    def gradient(
+        self, tensor: Tensor, parts: Sequence[GradientPart], dtype: DType, unpadded: Tensor | None = None
+    ) -> Tensor:
+        """Makes a tensor that holds the sum of the parts, and has the shape of `tensor`.
+
+        If `tensor` stands for another one with a border, that is `unpadded`.
+        """
         graph = self._graph
         loads = [self._with_conditions_as_gates(part) for part in parts if isinstance(part, LoadGradient)]
         element_axes = self._element_axes(tensor, loads)
         at = [graph.index(axis) for axis in element_axes]
         values = [graph.load(part, at) for part in parts if isinstance(part, Tensor)]
-        for load in loads:
-            product = self._product(load.term.value)
-            inversion = Inversion(self._positions, load.at, element_axes, self._reduced, phased=product is not None)
-            if not inversion.is_gather:
-                values.append(scatter_sum(graph, tensor, load.at, load.term, at))
+        chained = ChainedLoads(self._positions, tensor, lambda padded, own: self.gradient(padded, own, f32, tensor))
+        for given in loads:
+            solved = self._solved(given, element_axes, unpadded or tensor)
+            if not solved:
+                if not chained.take(given):
+                    values.append(scatter_sum(graph, tensor, given.at, given.term, at))
                 continue
+            load, product, inversion = solved
             value = self._gathered(load.term, product, inversion)
             elements = [self._positions.node(element) for element in inversion.elements]
             if elements == at:
@@ -65,6 +62,7 @@ class Gatherer:
             if len(parts) == 1:
                 return home
             values.append(graph.load(home, at))
+        values += chained.gradients(at)
         home = graph.tensor(f"{tensor.name}_grad", dtype, map(extent_of, element_axes))
         graph.store(home, at, graph.fold("add", values) if values else graph.const(0))
         return home
@@ -73,6 +71,18 @@ class Gatherer:
         """Whether it is proved that no two points along `axes` fall on one element, through the indices `at`."""
         inversion = Inversion(self._positions, at, self._element_axes(tensor, []), self._reduced)
         return all(extent_of(axis) == 1 for axis in (*inversion.over, *axes.difference(inversion.places)))
+
+    def _solved(
+        self, load: LoadGradient, element_axes: Sequence[Axis], read: Tensor
+    ) -> tuple[LoadGradient, tuple[Node, list[Node]] | None, Inversion] | None:
+        """Solves a load's indices, as they are or else in digits. Gives that load, its product and the solution."""
+        for is_split in False, True:
+            if tried := in_digits(self._positions, load, self._reduced) if is_split else load:
+                product = self._product(tried.term.value)
+                inversion = Inversion(self._positions, tried.at, element_axes, self._reduced, bool(product), read.shape)
+                if inversion.is_gather:
+                    return tried, product, inversion
+        return None
 
     def _with_conditions_as_gates(self, load: LoadGradient) -> LoadGradient:
         """Rewrites each index of the form `where(condition, index, -1)` as that index, with the condition as a gate."""
@@ -102,7 +112,7 @@ class Gatherer:
 
         None if it has not just one.
         """
-        factors = _factors(value)
+        factors = factors_of(value)
         sums = [factor for factor in factors if factor in self._graph.sums and factor.args[0].op == "mul"]
         return (sums[0], [factor for factor in factors if factor is not sums[0]]) if len(sums) == 1 else None
 
@@ -128,7 +138,7 @@ class Gatherer:
         graph, positions, places = self._graph, self._positions, inversion.places
         bound = {axis: graph.axis(axis.name, extent_of(axis)) for axis in total.attrs["over"]}
         within = {**places, **{axis: positions.new(fresh) for axis, fresh in bound.items()}}
-        pairs = [(factor, positions.moved(factor, within), bound) for factor in _factors(total.args[0])]
+        pairs = [(factor, positions.moved(factor, within), bound) for factor in factors_of(total.args[0])]
         outside = []
         for scale in scales:
             moved = positions.moved(scale, places)
@@ -160,16 +170,3 @@ class Gatherer:
             index.attrs.get("axis") is mask.axis and self._positions.same(length, extent)
             for index, extent in zip(load.args, load.attrs["tensor"].shape, strict=True)
         )
-
-
-def _factors(value: Node) -> list[Node]:
-    """The factors of a nested product, in order."""
-    factors: list[Node] = []
-    pending = [value]
-    while pending:
-        node = pending.pop()
-        if node.op == "mul" and len(factors) + len(pending) < _MOST_FACTORS:
-            pending += node.args[::-1]
-        else:
-            factors.append(node)
-    return factors

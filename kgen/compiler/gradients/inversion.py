@@ -17,6 +17,9 @@ from kgen.compiler.planning.state import extent_of
 from kgen.ir.index import Expr, at_most, ceil_div, maximum, total
 from kgen.ir.nodes import Axis, Node, in_order
 
+_LONG = 2**20
+"""Axes that may be longer than this count as equally long, since such a bound says only that an extent is not known."""
+
 
 class HitCondition(NamedTuple):
     """One condition for a point to fall on an element.
@@ -35,7 +38,8 @@ class Inversion:
 
     `element_axes` has an axis for each dimension of the tensor. With `phased`, a strided dimension is instead counted
     by two new axes, the step and the phase, which keeps a product whole. `reduced` are the axes that the forward
-    function reduces along, which are the better ones to sum over.
+    function reduces along, which are the better ones to sum over. If the tensor is a padded one, `read_shape` is that
+    of the tensor which the forward function reads, since an axis that spans that is the better one to solve for.
     """
 
     def __init__(
@@ -45,6 +49,7 @@ class Inversion:
         element_axes: Sequence[Axis],
         reduced: set[Axis],
         phased: bool = False,
+        read_shape: Sequence[Expr] | None = None,
     ) -> None:
         self._positions, self._graph, self._reduced = positions, positions.graph, reduced
         self.elements = [positions.new(axis) for axis in element_axes]
@@ -61,7 +66,8 @@ class Inversion:
         self._summed: list[Axis] = []
         solved: set[Axis] = set()
         for d in sorted(range(len(at)), key=lambda d: (at[d].op != "index", len(at[d].axes))):
-            if self._solve_dimension(d, at[d], extent_of(element_axes[d]), phased):
+            extent = extent_of(element_axes[d])
+            if self._solve_dimension(d, at[d], read_shape[d] if read_shape else extent, extent, phased):
                 solved |= at[d].axes
             else:
                 self._unsolved.append((at[d], d))
@@ -70,8 +76,8 @@ class Inversion:
         self.over = self._sum_over_unsolved()
         """The new axes that number the points on one element."""
 
-    def _solve_dimension(self, d: int, index: Node, extent: Expr, phased: bool) -> bool:
-        """Solves the index of dimension `d`, whose extent is given. False if it is not affine in the unsolved axes."""
+    def _solve_dimension(self, d: int, index: Node, extent: Expr, padded: Expr, phased: bool) -> bool:
+        """Solves the index of dimension `d`, given its extent without and with padding. False if it is not affine."""
         positions, form = self._positions, self._positions.form(index)
         if form is None:
             return False
@@ -90,7 +96,7 @@ class Inversion:
         if phased and lead and terms[lead] != 1 and not positions.has_axes(offset) and self._has_phases(terms, lead):
             stride = terms[lead]
             if stride.literal or offset == 0:
-                self._by_phase(terms, lead, *self._count_in_strides(d, extent, stride, offset, lead), extent)
+                self._by_phase(terms, lead, *self._count_in_strides(d, padded, stride, offset, lead), extent)
                 return True
         self._solve(terms, target - offset, extent)
         return True
@@ -109,7 +115,7 @@ class Inversion:
         def rank(axis: Axis) -> tuple[bool, bool, int, int]:
             length = extent_of(axis)
             spans_it = not symbols.isdisjoint(length.variables())
-            return spans_it, axis not in self._reduced, length.high, abs(terms[axis].constant)
+            return spans_it, axis not in self._reduced, min(length.high, _LONG), abs(terms[axis].constant)
 
         return max((axis for axis in terms if terms[axis].literal), key=rank, default=None)
 

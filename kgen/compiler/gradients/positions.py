@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from kgen.compiler.gradients.backward_graph import BackwardGraph
 from kgen.compiler.planning.dataflow import INDEX_OPS, cone, host_value, index_op
 from kgen.compiler.planning.state import extent_of
-from kgen.ir.index import INT_MAX, Atom, Expr, product, variable
+from kgen.ir.index import INT_MAX, INT_MIN, Atom, Expr, product, variable
 from kgen.ir.nodes import Axis, Node
 from kgen.ir.pointwise import POINTWISE
 from kgen.ir.tensor import checked_where, fill_of, indices
@@ -31,6 +31,7 @@ class Positions:
         self.graph = graph
         self._axes: dict[str, Axis] = {}
         self._forms: dict[Node, Expr | None] = {}
+        self._stand_ins: dict[str, Node] = {}
         self._equal: dict[str, Expr] = {}
 
     def learn(self, condition: Node) -> None:
@@ -73,13 +74,21 @@ class Positions:
         self._axes[name] = axis
         return variable(name, 0, min(max(extent_of(axis).high - 1, 1), INT_MAX))
 
+    def standing_for(self, position: Node) -> Expr:
+        """A new variable for any position in the gradient, even one that the algebra cannot express."""
+        if position.op == "index":
+            return self.new(position.attrs["axis"])
+        name = f"<node {self.graph.places[position]}>"
+        self._stand_ins[name] = position
+        return variable(name, INT_MIN)
+
     def axis_of(self, value: Expr) -> Axis | None:
         """The axis that `value` is, if it is nothing more."""
         return self._axes.get(value.atom.text) if value.atom else None
 
     def has_axes(self, value: Expr) -> bool:
         """Whether an expression has the variable of some axis."""
-        return any(atom.text in self._axes for atom in value.variables())
+        return any(atom.text in self._axes or atom.text in self._stand_ins for atom in value.variables())
 
     def unknowns(self, value: Expr) -> list[Axis]:
         """The axes whose old variables are in `value`."""
@@ -129,7 +138,7 @@ class Positions:
     def _atom(self, atom: Atom) -> Node:
         if atom.operator:
             return self.graph.op(_OPERATORS[atom.operator], *map(self.node, atom.operands))
-        return self.graph.index(self._axes[atom.text])
+        return self._stand_ins.get(atom.text) or self.graph.index(self._axes[atom.text])
 
     def renamed(self, axis: Axis, place: Expr) -> Axis | None:
         """The axis that `place` is, if it has the same extent as `axis`, so that the move only renames.

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from kgen.compiler.faults import reporting_faults
-from kgen.compiler.gradients.backward_graph import BackwardGraph, GatedTerm, tensors_read
+from kgen.compiler.gradients.backward_graph import BackwardGraph, GatedTerm, LoadGradient, tensors_read
 from kgen.compiler.gradients.derivatives import pull_back, pull_back_reduction
-from kgen.compiler.gradients.gathers import Gatherer, GradientPart, LoadGradient
+from kgen.compiler.gradients.gathers import Gatherer, GradientPart
 from kgen.compiler.gradients.positions import Positions
 from kgen.compiler.gradients.scans import pull_back_scan
 from kgen.compiler.gradients.winners import elect_winners, is_last_point
