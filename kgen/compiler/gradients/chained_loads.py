@@ -64,7 +64,8 @@ class ChainedLoads:
         """The parts of an element's gradient that come from the loads that were taken."""
         values = []
         for group in self._groups:
-            is_direct = all(chain and len(chain.coefficients) <= 1 for member in group for chain in member.chains)
+            chains = [chain for member in group for chain in member.chains]
+            is_direct = all(chain and chain.affine and len(chain.affine[0]) <= 1 for chain in chains)
             branches = any(step.branches for fold in group[0].folds for step in fold.steps)
             if is_direct and (len(group) == 1 or not branches):
                 values += [self._direct(member, element) for member in group]
@@ -77,8 +78,10 @@ class ChainedLoads:
         graph, positions, folds, axes = self._graph, self._positions, [], []
         for chain, fold in zip(member.chains, member.folds, strict=True):
             assert chain
-            axis, coefficient = next(iter(chain.coefficients.items()), (None, 1))
-            steps = (Step("mul", Expr(coefficient)), Step("add", chain.offset), *fold.steps)
+            assert chain.affine
+            coefficients, offset = chain.affine
+            axis, coefficient = next(iter(coefficients.items()), (None, 1))
+            steps = (Step("mul", Expr(coefficient)), Step("add", offset), *fold.steps)
             folds.append(Fold(Interval(Expr(0), extent_of(axis) - 1 if axis else Expr(0)), steps, fold.extent))
             axes.append(axis)
         value = graph.gated(*member.load.term)

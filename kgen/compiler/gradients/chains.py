@@ -6,12 +6,14 @@ step can be undone by itself, which is what `folds.py` does.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from kgen.compiler.gradients.positions import Positions
+from kgen.compiler.gradients.scalings import Scaling, scaling_of
 from kgen.compiler.planning.state import extent_of
-from kgen.ir.index import Expr, maximum, minimum, total
+from kgen.ir.index import Expr, at_most, maximum, minimum, total
 from kgen.ir.nodes import Axis, Node
 from kgen.ir.tensor import is_extent_symbol
 from kgen.ir.types import i32
@@ -42,15 +44,32 @@ class Interval(NamedTuple):
 
 
 class Step(NamedTuple):
-    """The map from `t` to `op(t, operand)`. The op "mirror" gives `min(t, operand - t)`."""
+    """The map from `t` to `op(t, operand)`. The op "mirror" gives `min(t, operand - t)`, and "scale" a `scaling`."""
 
-    op: Literal["add", "mul", "floordiv", "mod", "xor", "minimum", "maximum", "mirror"]
+    op: Literal["add", "mul", "floordiv", "mod", "xor", "minimum", "maximum", "mirror", "scale"]
     operand: Expr
+    scaling: Scaling | None = None
 
     @property
     def branches(self) -> bool:
         """Whether it is made of two pieces."""
         return self.op in ("minimum", "maximum", "mirror")
+
+    def is_idle(self, given: Interval) -> bool:
+        """Whether it is proved to leave every position in an interval where it is."""
+        (low, high), by = given, self.operand
+        match self.op:
+            case "add":
+                return by == 0
+            case "mul" | "floordiv":
+                return by == 1
+            case "mod":
+                return at_most(0, low) and at_most(high + 1, by)
+            case "minimum":
+                return at_most(high, by)
+            case "maximum":
+                return at_most(by, low)
+        return False
 
     def image(self, given: Interval) -> Interval:
         """An interval that holds all that the step makes of the given one."""
@@ -73,39 +92,46 @@ class Step(NamedTuple):
                 return Interval(maximum(low, by), maximum(high, by))
             case "mirror":
                 return Interval(minimum(low, by - high), by // 2)
+            case "scale":
+                assert self.scaling
+                return Interval(*self.scaling.bounds)
 
 
 class Chain(NamedTuple):
-    """An index that is `steps` applied in order to `source`, which is `offset` plus each axis times its coefficient."""
+    """An index that is `steps` applied in order to `source`, whose values lie in `interval`."""
 
     source: Node
-    coefficients: dict[Axis, int]
-    offset: Expr
+    interval: Interval
     steps: tuple[Step, ...]
-
-    @property
-    def interval(self) -> Interval:
-        """The values that the source can have."""
-        reaches = [(c, (extent_of(axis) - 1) * c) for axis, c in self.coefficients.items()]
-        return Interval(
-            self.offset + total(reach for c, reach in reaches if c < 0),
-            self.offset + total(reach for c, reach in reaches if c > 0),
-        )
+    affine: tuple[dict[Axis, int], Expr] | None
+    """The coefficient of each axis of the source, and its offset. None if the source is itself a chain."""
 
 
 def chain_of(positions: Positions, index: Node) -> Chain | None:
     """An index as a chain. None if it is not one, or if its points lie too thinly in its range, as a hash's do."""
-    source, steps = index, list[Step]()
+    source, steps, before_border = index, list[Step](), None
     while len(steps) <= _MOST_STEPS and (last := _last_steps(positions, source)):
         # A step that the algebra can prove idle is kept all the same, so that all taps of a stencil have equal steps.
         if all(step.op in ("add", "mul") for step in last[1]) and _affine(positions, source):
             break
         source, steps = last[0], last[1] + steps
+        if steps[0].branches:
+            before_border = source, len(steps)
     affine = _affine(positions, source)
     if not affine or sum(step.branches for step in steps) > _MOST_BRANCHINGS:
         return None
-    chain = Chain(source, *affine, tuple(steps))
-    return chain if _is_dense(chain) else None
+    reaches = [(c, (extent_of(axis) - 1) * c) for axis, c in affine[0].items()]
+    low, high = (affine[1] + total(reach for c, reach in reaches if (c > 0) == is_high) for is_high in (False, True))
+    interval = Interval(low, high)
+    if not _is_dense(affine[0], interval, steps):
+        return None
+    if not (before_border and steps[0].scaling):
+        return Chain(source, interval, tuple(steps), affine)
+    # Each piece of the border would repeat the sum over a scaling's window, so the chain starts where they part.
+    source, count = before_border
+    for step in steps[:-count]:
+        interval = step.image(interval)
+    return Chain(source, interval, tuple(steps[-count:]), None)
 
 
 def _affine(positions: Positions, index: Node) -> tuple[dict[Axis, int], Expr] | None:
@@ -122,6 +148,8 @@ def _last_steps(positions: Positions, node: Node) -> tuple[Node, list[Step]] | N
     moving, negated = [arg for arg in node.args if arg.axes], Step("mul", Expr(-1))
     if node.type != i32 or node.op == "load" or not moving:
         return None
+    if scaling := scaling_of(positions, node):
+        return positions.graph.index(scaling.axis), [Step("scale", Expr(0), scaling)]
     if node.op in ("neg", "abs"):
         return moving[0], [negated] if node.op == "neg" else [Step("mirror", Expr(0)), negated]
     if len(node.args) != 2:
@@ -162,17 +190,19 @@ def _mirror(positions: Positions, operands: Sequence[Node]) -> tuple[Node, list[
     return None
 
 
-def _is_dense(chain: Chain) -> bool:
+def _is_dense(coefficients: dict[Axis, int], interval: Interval, steps: Sequence[Step]) -> bool:
     """Whether no interval along a chain is much wider than the source has points."""
-    far = [abs(c) for axis, c in chain.coefficients.items() if abs(c) * extent_of(axis).high > _SHORT_REACH]
-    spread, interval = max(far, default=1), chain.interval
-    for place, step in enumerate(chain.steps):
+    far = [abs(c) for axis, c in coefficients.items() if abs(c) * extent_of(axis).high > _SHORT_REACH]
+    spread = max(far, default=1)
+    for place, step in enumerate(steps):
         size = abs(step.operand.constant)
         if step.op == "mul" and size > 1:
             if interval.has_scalars:
                 return False  # The product may wrap.
             spread *= size
-        if step.op == "xor" and size > _SHORT_REACH and place < len(chain.steps) - 1:
+        if step.scaling:
+            spread *= math.ceil(abs(step.scaling.slope))
+        if step.op == "xor" and size > _SHORT_REACH and place < len(steps) - 1:
             return False
         interval = step.image(interval)
     return spread <= _MOST_SPREAD

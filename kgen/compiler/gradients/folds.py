@@ -8,15 +8,20 @@ atomics, and the work grows only with the sizes of the two tensors.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from kgen.compiler.gradients.backward_graph import BackwardGraph
 from kgen.compiler.gradients.chains import Interval, Step
 from kgen.compiler.gradients.positions import Positions
+from kgen.compiler.gradients.scalings import MARGIN
 from kgen.ir.index import Expr, at_most, ceil_div, maximum, minimum
 from kgen.ir.nodes import Node
+from kgen.ir.types import f32, i32
 
 _FEW_LAPS = 4
+_MOST_BORDERED = 2
+"""How many dimensions with borders one pass folds. Each triples its pieces, and nests their sums one deeper."""
 
 _Gradient = Callable[[Node], Node]
 """Gives the gradient at any position along one dimension. It is exactly 0 at a position that no point has."""
@@ -37,27 +42,51 @@ def folded(
 
     `source` gives the gradient at a position before the steps, and must give exactly 0 outside the intervals.
     """
+    graph = positions.graph
+    bordered = [d for d, fold in enumerate(folds) if any(step.branches for step, _ in _needed(positions, fold))]
+    if len(bordered) > _MOST_BORDERED:
+        # Fold the last dimensions into a tensor of their own, and then the first ones of that.
+        cut = bordered[-_MOST_BORDERED]
+        shape = [*(fold.interval.length for fold in folds[:cut]), *(fold.extent for fold in folds[cut:])]
+        partly, corner = graph.tensor("folded", f32, shape), [graph.size(fold.interval.low) for fold in folds[:cut]]
+        at = graph.whole_indices(partly)
+        first = [graph.op("add", index, low) for index, low in zip(at, corner, strict=False)]
+        graph.store(partly, at, folded(positions, folds[cut:], lambda last: source([*first, *last]), at[cut:]))
+
+        def from_partly(at: Sequence[Node]) -> Node:
+            moved = [graph.op("sub", index, low) for index, low in zip(at, corner, strict=True)]
+            return graph.load(partly, [*moved, *element[cut:]], guarded=True)
+
+        return folded(positions, folds[:cut], from_partly, element[:cut])
 
     def along(before: tuple[Node, ...]) -> Node:
         if len(before) == len(folds):
             return source(before)
-        interval, steps, extent = folds[len(before)]
+        fold = folds[len(before)]
         gradient: _Gradient = lambda position: along((*before, position))  # noqa: E731
-        for step in steps:
-            gradient = _Undoing(positions, step, interval, extent, gradient).at
-            interval = step.image(interval)
+        for step, interval in _needed(positions, fold):
+            gradient = _Undoing(graph, step, interval, positions.canonical(fold.extent), gradient).at
         return gradient(element[len(before)])
 
     return along(())
 
 
+def _needed(positions: Positions, fold: Fold) -> Iterator[tuple[Step, Interval]]:
+    """The steps of a fold that may move some position, each with the interval that it is given."""
+    interval = Interval(*map(positions.canonical, fold.interval))
+    for given in fold.steps:
+        step = given._replace(operand=positions.canonical(given.operand))
+        if not step.is_idle(interval):
+            yield step, interval
+            interval = step.image(interval)
+
+
 class _Undoing:
     """The gradient after one step, given that `before` it, which is 0 outside `interval`."""
 
-    def __init__(self, positions: Positions, step: Step, interval: Interval, extent: Expr, before: _Gradient) -> None:
-        self._positions, self._graph, self._step, self._extent = positions, positions.graph, step, extent
-        self._interval = Interval(*map(positions.canonical, interval))
-        self._by, self._source = positions.canonical(step.operand), before
+    def __init__(self, graph: BackwardGraph, step: Step, interval: Interval, extent: Expr, before: _Gradient) -> None:
+        self._graph, self._step, self._by, self._interval = graph, step, step.operand, interval
+        self._extent, self._source = extent, before
 
     def at(self, y: Node) -> Node:
         """The sum of the gradients of the positions that the step maps to `y`."""
@@ -65,22 +94,22 @@ class _Undoing:
         operand = graph.size(by)
         match self._step.op:
             case "add":
-                return self._source(emit("sub", y, operand) if by != 0 else y)
-            case "mul" if abs(by.constant) == 1:
-                return self._source(y if by == 1 else emit("neg", y))
+                return self._source(emit("sub", y, operand))
+            case "mul" if by == -1:
+                return self._source(emit("neg", y))
             case "mul":
                 value = self._before(emit("floordiv", y if by.constant > 0 else emit("neg", y), abs(by.constant)))
                 return graph.gated(value, [emit("eq", emit("mod", y, abs(by.constant)), 0)])
             case "xor":
                 return self._before(self._flipped(y))
+            case "scale":
+                return self._unscaled(y)
             case "floordiv":
                 # Without the gate, a product that wraps could come back into the interval.
                 return graph.gated(self._sum(emit("mul", y, operand), by), self._within(y, low // by, high // by))
             case "mod":
-                return self._source(y) if at_most(0, low) and at_most(high + 1, by) else self._unwrapped(y)
+                return self._unwrapped(y)
             case "minimum" | "maximum":
-                if at_most(high, by) if self._step.op == "minimum" else at_most(by, low):
-                    return self._source(y)
                 kept = emit("le", y, operand) if self._step.op == "minimum" else emit("le", operand, y)
                 ends = graph.gated(self._beyond, [emit("eq", y, operand)])
                 return emit("add", graph.gated(self._before(y), [kept]), ends)
@@ -104,6 +133,17 @@ class _Undoing:
             return emit("xor", y, mask)
         bit = emit("mod", emit("floordiv", y, mask) if mask > 1 else y, 2)
         return emit("sub", emit("add", y, mask), emit("mul", bit, 2 * mask))
+
+    def _unscaled(self, y: Node) -> Node:
+        """Undoes a scaling. The table makes every shader agree on the index of a position, however it rounds."""
+        graph, emit, scaling = self._graph, self._graph.op, self._step.scaling
+        assert scaling
+        start = emit("mul", graph.cast(y if scaling.slope > 0 else emit("add", y, 1), f32), 1 / scaling.slope)
+        first = graph.cast(emit("ceil", emit("sub", start, scaling.shift + MARGIN)), i32)
+        axis = graph.axis("fold", scaling.width)
+        position = emit("add", emit("sub", first, graph.size(scaling.slack)), graph.index(axis))
+        index = graph.load(graph.spill(scaling.index).attrs["tensor"], [position], guarded=True)
+        return graph.reduce("sum", graph.gated(self._before(position), [emit("eq", index, y)]), [axis])
 
     def _within(self, position: Node, low: Expr, high: Expr) -> list[Node]:
         graph = self._graph
@@ -131,7 +171,7 @@ class _Undoing:
         graph, period, (low, high) = self._graph, self._by, self._interval
         laps = Expr(1) if at_most(high - low + 1, period) else ceil_div(self._interval.length, period)
         gates = self._within(y, Expr(0), period - 1)
-        follows_extent = not set(period.variables()).isdisjoint(self._positions.canonical(self._extent).variables())
+        follows_extent = not set(period.variables()).isdisjoint(self._extent.variables())
         if follows_extent or laps.high <= _FEW_LAPS:
             return graph.gated(self._sum(self._in_first_lap(y), laps, period), gates)
         # The tensor may be far longer than the period, so the later laps are not summed for each of its elements.

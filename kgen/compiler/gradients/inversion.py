@@ -14,8 +14,9 @@ from typing import NamedTuple
 
 from kgen.compiler.gradients.positions import Positions, old_name
 from kgen.compiler.planning.state import extent_of
-from kgen.ir.index import Expr, at_most, ceil_div, maximum, total
+from kgen.ir.index import INT_MAX, Expr, at_most, ceil_div, maximum, minimum, total
 from kgen.ir.nodes import Axis, Node, in_order
+from kgen.ir.tensor import is_extent_symbol
 
 _LONG = 2**20
 """Axes that may be longer than this count as equally long, since such a bound says only that an extent is not known."""
@@ -63,6 +64,8 @@ class Inversion:
         """Expressions that must be 0 at such a point, each with the axis that it is about."""
         self._unsolved: list[tuple[Node, int]] = []
         """The indices that are not affine, each with its dimension. They are compared with the element at run time."""
+        self._products: list[tuple[Axis, Expr, Expr]] = []
+        """Axes, each with a scalar and what their product must be. It is compared in i32, where it may wrap."""
         self._summed: list[Axis] = []
         solved: set[Axis] = set()
         for d in sorted(range(len(at)), key=lambda d: (at[d].op != "index", len(at[d].axes))):
@@ -117,7 +120,10 @@ class Inversion:
             spans_it = not symbols.isdisjoint(length.variables())
             return spans_it, axis not in self._reduced, min(length.high, _LONG), abs(terms[axis].constant)
 
-        return max((axis for axis in terms if terms[axis].literal), key=rank, default=None)
+        best = max((axis for axis in terms if terms[axis].literal), key=rank, default=None)
+        # A stride that is a scalar costs more to divide by, so it leads only where it is plainly the better one.
+        strided = max((axis for axis in terms if _is_scalar(terms[axis])), key=rank, default=None)
+        return strided if strided and (not best or rank(strided)[:2] > rank(best)[:2]) else best
 
     def _is_outermost(self, terms: dict[Axis, Expr], lead: Axis) -> bool:
         """Whether the other terms together stay below the coefficient of `lead`, as the lower digits of a number do."""
@@ -158,10 +164,28 @@ class Inversion:
             self._by_phase(terms, lead, *divmod(target, maximum(terms[lead], 1)), extent)
         else:
             left = target - total(c * self._positions.old(axis) for axis, c in terms.items() if axis is not lead)
+            if terms[lead].literal is None:
+                self._by_scalar(lead, terms[lead], left)
+                return
             stride = terms[lead].constant
             quotient, remainder = divmod(left if stride > 0 else -left, abs(stride))
             self._zeros.append((remainder, lead))
             self._assign(lead, quotient)
+
+    def _by_scalar(self, lead: Axis, stride: Expr, left: Expr) -> None:
+        """Solves `stride * lead == left`, for a stride that is known only at run time and may be any number.
+
+        If it is 0, or so large that the product may wrap, several values of `lead` can fit. Then all are tried, along
+        an axis that otherwise has one position.
+        """
+        length, sign = extent_of(lead), maximum(minimum(stride, 1), -1)
+        size = maximum(maximum(stride, -maximum(stride, -INT_MAX)), 0)
+        most = Expr(INT_MAX - 1) // maximum(length - 1, 1)
+        divides = maximum(minimum(minimum(size, most + 1 - size), 1), 0)
+        self._summed.append(tried := self._graph.axis(lead.name, maximum((1 - divides) * length, 1)))
+        place = left // maximum(size, 1) * (sign * divides) + self._positions.new(tried)
+        self._products.append((lead, stride, left))
+        self._assign(lead, place)
 
     def _by_phase(self, terms: dict[Axis, Expr], lead: Axis, step: Expr, phase: Expr, extent: Expr) -> None:
         """Solves a strided sum, given the quotient and the remainder of its target by the stride."""
@@ -184,6 +208,7 @@ class Inversion:
         values = {old_name(axis): place}
         self.places = {own: known.substitute(values) for own, known in self.places.items()}
         self._zeros = [(zero.substitute(values), about) for zero, about in self._zeros]
+        self._products = [(lead, stride, left.substitute(values)) for lead, stride, left in self._products]
 
     def _sum_over_unsolved(self) -> list[Axis]:
         """Gives each axis that is still unsolved a new one to be summed over, and lists all such axes."""
@@ -197,6 +222,9 @@ class Inversion:
         """The conditions that all hold at exactly those points which exist, and which fall on the element."""
         positions, graph = self._positions, self._graph
         found = [HitCondition(graph.op("eq", positions.node(zero), 0), axis) for zero, axis in self._zeros if zero != 0]
+        for lead, stride, left in self._products:
+            reached = graph.op("mul", positions.node(self.places[lead]), graph.size(stride))
+            found.append(HitCondition(graph.op("eq", reached, positions.node(left)), lead))
         for axis, place in self.places.items():
             if positions.renamed(axis, place):
                 continue
@@ -210,3 +238,9 @@ class Inversion:
             sides = positions.moved(index, self.places), positions.node(self.elements[d])
             found.append(HitCondition(graph.op("eq", *sides)))
         return found
+
+
+def _is_scalar(coefficient: Expr) -> bool:
+    """Whether a coefficient is a scalar argument, and nothing more."""
+    atom = coefficient.atom
+    return atom is not None and not atom.operator and not is_extent_symbol(atom.text)
