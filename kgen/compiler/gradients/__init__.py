@@ -6,6 +6,8 @@ It recomputes the forward values that it needs, so only the arguments are kept b
 - The gradient of a load must be added into its tensor. `gathers.py` turns that round, so that each element gathers what
   falls on it, with the help of `inversion.py` and `positions.py`. Where an index is data, `scatters.py` adds with
   atomics instead.
+- `digits.py` makes an index affine by splitting an axis. `chained_loads.py` gathers through one that wraps, clamps or
+  rounds: `chains.py` and `scalings.py` read it as steps, and `folds.py` undoes those.
 - `winners.py` makes the two passes agree where several points store to one element.
 - `backward_graph.py` builds the nodes.
 """

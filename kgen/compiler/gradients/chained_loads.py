@@ -21,6 +21,8 @@ from kgen.ir.types import f32
 
 _NEAR = 64
 """Loads share a padded tensor only if their intervals end this close together."""
+_MOST_SCALED = 2
+"""The most indices of a load that may be scalings. Their windows multiply, and more would take long to compile."""
 
 
 class _Member(NamedTuple):
@@ -45,14 +47,14 @@ class ChainedLoads:
         chains, folds = list[Chain | None](), []
         for d, (index, extent) in enumerate(zip(load.at, self._tensor.shape, strict=True)):
             is_apart = all(index.axes.isdisjoint(other.axes) for other in (*load.at[:d], *load.at[d + 1 :]))
-            chain = chain_of(self._positions, index) if is_apart else None
+            chain = chain_of(self._positions, index, extent) if is_apart else None
             if not chain and index.axes and self._positions.form(index) is None:
                 return False
             chains.append(chain)
             low, high = chain.interval if chain else (Expr(0), extent - 1)
             interval = Interval(self._positions.canonical(low), self._positions.canonical(high))
             folds.append(Fold(interval, chain.steps if chain else (), extent))
-        if not any(fold.steps for fold in folds):
+        if not any(fold.steps for fold in folds) or sum(bool(c and c.is_scaled) for c in chains) > _MOST_SCALED:
             return False
         group = next((group for group in self._groups if all(map(_are_near, group[0].folds, folds))), None)
         if group is None:

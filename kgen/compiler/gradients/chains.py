@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 from kgen.compiler.gradients.positions import Positions
 from kgen.compiler.gradients.scalings import Scaling, scaling_of
 from kgen.compiler.planning.state import extent_of
-from kgen.ir.index import Expr, at_most, maximum, minimum, total
+from kgen.ir.index import Expr, at_most, maximum, minimum, total, variable
 from kgen.ir.nodes import Axis, Node
 from kgen.ir.tensor import is_extent_symbol
 from kgen.ir.types import i32
@@ -106,11 +106,19 @@ class Chain(NamedTuple):
     affine: tuple[dict[Axis, int], Expr] | None
     """The coefficient of each axis of the source, and its offset. None if the source is itself a chain."""
 
+    @property
+    def is_scaled(self) -> bool:
+        """Whether it, or the chain that is its source, starts with a scaling."""
+        return not self.affine or any(step.scaling for step in self.steps)
 
-def chain_of(positions: Positions, index: Node) -> Chain | None:
-    """An index as a chain. None if it is not one, or if its points lie too thinly in its range, as a hash's do."""
+
+def chain_of(positions: Positions, index: Node, extent: Expr) -> Chain | None:
+    """An index into a dimension of this extent, as a chain.
+
+    None if it is not one, or if its points lie too thinly in its range, as those of a hash do.
+    """
     source, steps, before_border = index, list[Step](), None
-    while len(steps) <= _MOST_STEPS and (last := _last_steps(positions, source)):
+    while len(steps) <= _MOST_STEPS and (last := _last_steps(positions, source, extent)):
         # A step that the algebra can prove idle is kept all the same, so that all taps of a stencil have equal steps.
         if all(step.op in ("add", "mul") for step in last[1]) and _affine(positions, source):
             break
@@ -123,7 +131,7 @@ def chain_of(positions: Positions, index: Node) -> Chain | None:
     reaches = [(c, (extent_of(axis) - 1) * c) for axis, c in affine[0].items()]
     low, high = (affine[1] + total(reach for c, reach in reaches if (c > 0) == is_high) for is_high in (False, True))
     interval = Interval(low, high)
-    if not _is_dense(affine[0], interval, steps):
+    if not _is_dense(*affine, interval, steps):
         return None
     if not (before_border and steps[0].scaling):
         return Chain(source, interval, tuple(steps), affine)
@@ -143,7 +151,7 @@ def _affine(positions: Positions, index: Node) -> tuple[dict[Axis, int], Expr] |
     return {axis: c.constant for axis, c in linear[0].items()}, linear[1]
 
 
-def _last_steps(positions: Positions, node: Node) -> tuple[Node, list[Step]] | None:
+def _last_steps(positions: Positions, node: Node, extent: Expr) -> tuple[Node, list[Step]] | None:
     """The one operand of a node that has axes, and the steps that make the node of it. None if there are none such."""
     moving, negated = [arg for arg in node.args if arg.axes], Step("mul", Expr(-1))
     if node.type != i32 or node.op == "load" or not moving:
@@ -170,7 +178,7 @@ def _last_steps(positions: Positions, node: Node) -> tuple[Node, list[Step]] | N
             steps = [Step("mul", by)]
         case "floordiv" if is_first and by.low > 0:
             steps = [Step("floordiv", by)]
-        case "mod" if is_first and by.low >= 0:
+        case "mod" if is_first and _given_elements(by, extent).low >= 0:
             steps = [Step("mod", maximum(by, 1))]  # Both `% 0` and `% 1` give 0.
         case "shl" | "shr" if is_first and number is not None and 0 <= number < 24:
             steps = [Step("mul" if node.op == "shl" else "floordiv", Expr(1 << number))]
@@ -179,6 +187,12 @@ def _last_steps(positions: Positions, node: Node) -> tuple[Node, list[Step]] | N
         case "xor" if number is not None and number >= 0:
             steps = [Step("xor", by)]
     return (moving[0], steps) if steps else None
+
+
+def _given_elements(value: Expr, extent: Expr) -> Expr:
+    """A value with the range that it has if `extent` is not 0. In an empty tensor, no index matters."""
+    atom = extent.atom
+    return value.substitute({atom.text: variable(atom.text, 1)}) if atom and is_extent_symbol(atom.text) else value
 
 
 def _mirror(positions: Positions, operands: Sequence[Node]) -> tuple[Node, list[Step]] | None:
@@ -190,10 +204,12 @@ def _mirror(positions: Positions, operands: Sequence[Node]) -> tuple[Node, list[
     return None
 
 
-def _is_dense(coefficients: dict[Axis, int], interval: Interval, steps: Sequence[Step]) -> bool:
+def _is_dense(coefficients: dict[Axis, int], offset: Expr, interval: Interval, steps: Sequence[Step]) -> bool:
     """Whether no interval along a chain is much wider than the source has points."""
     far = [abs(c) for axis, c in coefficients.items() if abs(c) * extent_of(axis).high > _SHORT_REACH]
     spread = max(far, default=1)
+    if steps and interval.has_scalars and any(len(m) > 1 or abs(c) > 1 for m, c in offset.terms):
+        return False  # A multiple of a scalar may wrap.
     for place, step in enumerate(steps):
         size = abs(step.operand.constant)
         if step.op == "mul" and size > 1:

@@ -59,6 +59,11 @@ def folded(
 
         return folded(positions, folds[:cut], from_partly, element[:cut])
 
+    for fold in folds:
+        for step, interval in _needed(positions, fold):
+            if step.op != "add" and interval.has_scalars:
+                _require_no_wrap(graph, interval)
+
     def along(before: tuple[Node, ...]) -> Node:
         if len(before) == len(folds):
             return source(before)
@@ -81,12 +86,20 @@ def _needed(positions: Positions, fold: Fold) -> Iterator[tuple[Step, Interval]]
             interval = step.image(interval)
 
 
+def _require_no_wrap(graph: BackwardGraph, interval: Interval) -> None:
+    """Asserts that both ends of an interval fit an i32. A position that wraps is not where the steps would put it."""
+    quarters = [graph.size(end // 2**30) for end in interval]
+    fits = graph.fold("and", [test for n in quarters for test in (graph.op("le", -2, n), graph.op("le", n, 1))])
+    message = "a scalar shifts an index past the range of an i32, so the gradient of its load cannot be found"
+    graph.add("assert", None, fits, error="bounds", message=message, remedy="Take the scalar's remainder first.")
+
+
 class _Undoing:
     """The gradient after one step, given that `before` it, which is 0 outside `interval`."""
 
     def __init__(self, graph: BackwardGraph, step: Step, interval: Interval, extent: Expr, before: _Gradient) -> None:
         self._graph, self._step, self._by, self._interval = graph, step, step.operand, interval
-        self._extent, self._source = extent, before
+        self._extent, self._before = extent, before
 
     def at(self, y: Node) -> Node:
         """The sum of the gradients of the positions that the step maps to `y`."""
@@ -94,9 +107,9 @@ class _Undoing:
         operand = graph.size(by)
         match self._step.op:
             case "add":
-                return self._source(emit("sub", y, operand))
+                return self._before(emit("sub", y, operand))
             case "mul" if by == -1:
-                return self._source(emit("neg", y))
+                return self._before(emit("neg", y))
             case "mul":
                 value = self._before(emit("floordiv", y if by.constant > 0 else emit("neg", y), abs(by.constant)))
                 return graph.gated(value, [emit("eq", emit("mod", y, abs(by.constant)), 0)])
@@ -118,14 +131,6 @@ class _Undoing:
                 far = self._before(emit("sub", operand, y))
                 return emit("add", near, graph.gated(far, [emit("le", y, graph.size((by - 1) // 2))]))
 
-    def _before(self, position: Node) -> Node:
-        """The gradient before the step.
-
-        An interval that a scalar moves has its ends written out, so that the host raises if one does not fit an i32.
-        """
-        gates = self._within(position, *self._interval) if self._interval.has_scalars else []
-        return self._graph.gated(self._source(position), gates)
-
     def _flipped(self, y: Node) -> Node:
         """`y ^ operand`. One bit is flipped by arithmetic, in which the planner can still see vectors."""
         emit, mask = self._graph.op, self._by.constant
@@ -142,7 +147,7 @@ class _Undoing:
         first = graph.cast(emit("ceil", emit("sub", start, scaling.shift + MARGIN)), i32)
         axis = graph.axis("fold", scaling.width)
         position = emit("add", emit("sub", first, graph.size(scaling.slack)), graph.index(axis))
-        index = graph.load(graph.spill(scaling.index).attrs["tensor"], [position], guarded=True)
+        index = graph.load(graph.spill(scaling.node).attrs["tensor"], [position], guarded=True)
         return graph.reduce("sum", graph.gated(self._before(position), [emit("eq", index, y)]), [axis])
 
     def _within(self, position: Node, low: Expr, high: Expr) -> list[Node]:

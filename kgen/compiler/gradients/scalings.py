@@ -20,7 +20,7 @@ _ROUNDINGS = {"floor": 0.0, "round": 0.5, "ceil": 1.0}
 _DEEPEST = 8
 _LEAST_SLOPE, _MOST_SLOPE, _FARTHEST = 2.0**-10, 8, 2.0**12
 _UNIT = 2.0**-23
-"""The relative error of one op, with room for that of a constant. A division counts as four."""
+"""The relative error of one op, which a driver may round either way. A division counts as four."""
 _SLOPE_PARTS = 1024
 MARGIN = 0.25
 """How far a window reaches past the exact solution at each end, before any `slack`."""
@@ -36,12 +36,12 @@ class _Line(NamedTuple):
 
 
 class Scaling(NamedTuple):
-    """An `index` that is `floor(slope * (axis + shift))`, but for rounding.
+    """An index, `node`, that is `floor(slope * (axis + shift))`, but for rounding.
 
     Rounding moves a position by at most `error` times its distance from `-farthest`, there and back together.
     """
 
-    index: Node
+    node: Node
     axis: Axis
     slope: float
     shift: float
@@ -83,7 +83,9 @@ def scaling_of(positions: Positions, index: Node) -> Scaling | None:
     farthest = max(line.farthest, abs(shift)) + 1 / abs(line.slope)
     if abs(line.slope) > _MOST_SLOPE or farthest > _FARTHEST:
         return None
-    return Scaling(index, axis, line.slope, shift, (line.roundings + 4) * _UNIT, math.ceil(farthest))
+    # The way back is a cast, a product with a rounded number, and a difference.
+    roundings = line.roundings + (2 if _scales_exactly(line.slope) else 4)
+    return Scaling(index, axis, line.slope, shift, roundings * _UNIT, math.ceil(farthest))
 
 
 def _line(positions: Positions, node: Node, depth: int) -> _Line | None:
@@ -93,10 +95,10 @@ def _line(positions: Positions, node: Node, depth: int) -> _Line | None:
         linear = positions.linear(form) if form is not None else None
         if not linear or len(linear[0]) != 1 or linear[1].literal is None:
             return None
-        (slope,) = (c.literal for c in linear[0].values())
-        if slope not in (1, -1):  # A larger one may wrap.
+        (sign,) = linear[0].values()
+        if sign not in (1, -1):  # A larger coefficient may wrap.
             return None
-        return _Line(slope, linear[1].constant / slope, 1, abs(linear[1].constant))
+        return _Line(sign.constant, linear[1].constant * sign.constant, 1, abs(linear[1].constant))
     numbers = [arg.attrs["value"] for arg in node.args if arg.op == "const"]
     if not depth or node.op not in ("add", "sub", "mul", "div") or len(numbers) != 1:
         return None
@@ -112,4 +114,10 @@ def _line(positions: Positions, node: Node, depth: int) -> _Line | None:
         slope = slope * number if node.op == "mul" else slope / number
     if not _LEAST_SLOPE <= abs(slope) <= 1 / _LEAST_SLOPE:
         return None
-    return _Line(slope, shift, line.roundings + (4 if node.op == "div" else 1), max(line.farthest, abs(shift)))
+    roundings = 0 if node.op == "mul" and _scales_exactly(number) else 4 if node.op == "div" else 1
+    return _Line(slope, shift, line.roundings + roundings, max(line.farthest, abs(shift)))
+
+
+def _scales_exactly(factor: float) -> bool:
+    """Whether a factor is a power of two, or the negative of one."""
+    return abs(math.frexp(factor)[0]) == 0.5

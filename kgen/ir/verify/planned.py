@@ -41,8 +41,8 @@ class _PlannedVerifier(FunctionVerifier):
         super()._check_axis(axis, opens=True)
 
     def _check_axes(self, node: Node) -> None:
-        """Allows a load to keep the axes that `simplify_indices` took out of its indices."""
-        if node.op != "load" or not ir.axes_of(node) <= node.axes:
+        """Allows a load or a sample to keep the axes that `simplify_indices` took out of its indices."""
+        if node.op not in ("load", "sample") or not ir.axes_of(node) <= node.axes:
             super()._check_axes(node)
 
     def _check_limited(self, node: Node) -> None:
