@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from kgen.compiler.gradients.backward_graph import LoadGradient
+from kgen.compiler.gradients.backward_graph import GatedTerm, LoadGradient
 from kgen.compiler.gradients.chains import Chain, Interval, Step, chain_of
 from kgen.compiler.gradients.folds import Fold, folded
 from kgen.compiler.gradients.positions import Positions
@@ -17,7 +17,7 @@ from kgen.compiler.planning.state import extent_of
 from kgen.ir.index import Expr
 from kgen.ir.nodes import Node
 from kgen.ir.tensor import Tensor
-from kgen.ir.types import f32
+from kgen.ir.types import f32, i32
 
 _NEAR = 64
 """Loads share a padded tensor only if their intervals end this close together."""
@@ -37,8 +37,13 @@ class ChainedLoads:
     """Collects such loads of one tensor. `gather` makes the gradient of a padded tensor from that of its loads."""
 
     def __init__(
-        self, positions: Positions, tensor: Tensor, gather: Callable[[Tensor, list[LoadGradient]], Tensor]
+        self,
+        positions: Positions,
+        tensor: Tensor,
+        gather: Callable[[Tensor, list[LoadGradient]], Tensor],
+        can_gather: Callable[[LoadGradient], bool],
     ) -> None:
+        self._can_gather = can_gather
         self._positions, self._graph, self._tensor, self._gather = positions, positions.graph, tensor, gather
         self._groups: list[list[_Member]] = []
 
@@ -48,13 +53,14 @@ class ChainedLoads:
         for d, (index, extent) in enumerate(zip(load.at, self._tensor.shape, strict=True)):
             is_apart = all(index.axes.isdisjoint(other.axes) for other in (*load.at[:d], *load.at[d + 1 :]))
             chain = chain_of(self._positions, index, extent) if is_apart else None
-            if not chain and index.axes and self._positions.form(index) is None:
-                return False
             chains.append(chain)
             low, high = chain.interval if chain else (Expr(0), extent - 1)
             interval = Interval(self._positions.canonical(low), self._positions.canonical(high))
             folds.append(Fold(interval, chain.steps if chain else (), extent))
         if not any(fold.steps for fold in folds) or sum(bool(c and c.is_scaled) for c in chains) > _MOST_SCALED:
+            return False
+        others = tuple(self._graph.const(0, i32) if c else index for c, index in zip(chains, load.at, strict=True))
+        if not self._can_gather(LoadGradient(others, GatedTerm(self._graph.const(0)))):
             return False
         group = next((group for group in self._groups if all(map(_are_near, group[0].folds, folds))), None)
         if group is None:

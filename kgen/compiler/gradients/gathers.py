@@ -42,7 +42,12 @@ class Gatherer:
         element_axes = self._element_axes(tensor, loads)
         at = [graph.index(axis) for axis in element_axes]
         values = [graph.load(part, at) for part in parts if isinstance(part, Tensor)]
-        chained = ChainedLoads(self._positions, tensor, lambda padded, own: self.gradient(padded, own, f32, tensor))
+        chained = ChainedLoads(
+            self._positions,
+            tensor,
+            gather=lambda padded, own: self.gradient(padded, own, f32, tensor),
+            can_gather=lambda load: bool(self._solved(load, element_axes, tensor)),
+        )
         for given in loads:
             solved = self._solved(given, element_axes, unpadded or tensor)
             if not solved:
