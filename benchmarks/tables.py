@@ -1,12 +1,13 @@
 """Every case, by the table that it stands in."""
 
-from benchmarks import formulas, library
+from benchmarks import formulas, gradients, library
 from benchmarks.fields import eighth, eleventh, fifth, first, fourth, ninth, second, seventh, sixth, tenth, third
 
 TABLES = {
     "tuned": library.TARGETED,
     "nearby": library.NEARBY,
     "formulas": formulas.CASES,
+    "gradients": gradients.CASES,
     "fields1": first.CASES,
     "fields2": second.CASES,
     "fields3": third.CASES,

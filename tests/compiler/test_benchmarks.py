@@ -10,12 +10,13 @@ import kgen as kg
 from kgen.ir.types import DTYPES
 from kgen.runtime.simulator import tensor_core_target
 from tests.support.peers import torch as load_torch
-from tests.support.plans import plan_of
+from tests.support.plans import backward_plan_of, plan_of
 from tests.support.spread import THOROUGH
 
 torch = load_torch()
 
 from benchmarks import measure  # noqa: E402
+from benchmarks.gradients import Backward  # noqa: E402
 from benchmarks.tables import CASES, TABLES  # noqa: E402
 
 SMALL = [name for name, case in CASES.items() if case.small]
@@ -38,8 +39,11 @@ MOST_JUMP = 4
 
 def planned(kernel, arguments):
     types = {np.dtype(dtype): dtype for dtype in DTYPES.values() if dtype != kg.bf16}
-    signature = ", ".join(f"{types[np.dtype(each.dtype)]}{list(each.shape)}" for each in arguments)
-    return plan_of(kernel, signature, TARGET)
+    tensors = [f"{types[np.dtype(each.dtype)]}{list(each.shape)}" for each in arguments]
+    if isinstance(kernel, Backward):
+        signature = ", ".join(tensors[:-1] + ["i32"] * len(kernel.scalars))
+        return backward_plan_of(kernel.kernel, signature, TARGET, kernel.wanted, kernel.scalars)
+    return plan_of(kernel, ", ".join(tensors), TARGET)
 
 
 def defaults_of(case):
@@ -53,7 +57,8 @@ def sizes_around(extent):
     return sizes if THOROUGH else sizes[:1] + sizes[2:3]
 
 
-SLOW_TO_SWEEP = {case.name for number in range(6, 12) for case in TABLES[f"fields{number}"]}
+SLOW_TABLES = "gradients", *(f"fields{number}" for number in range(6, 12))
+SLOW_TO_SWEEP = {case.name for table in SLOW_TABLES for case in TABLES[table]}
 """Planning these at every size takes minutes, so only a thorough run does."""
 
 
