@@ -135,6 +135,34 @@ def test_a_shift_that_overflows_raises_and_one_that_just_fits_is_exact(mode):
             assert_exact(kernel, device, [(5, 9, 1, 2**31 - 3)])
 
 
+def test_a_mirror_that_overflows_raises(on_the_oracle):
+    with pytest.raises(kg.BoundsError, match="past the range of an i32"):
+        derived(reader("minimum(i, s - i)", "fill"), 7, whole_numbers(9, 3), 2 - 2**31, whole_numbers(2, 9))
+
+
+@pytest.mark.parametrize(
+    ("index", "mode"),
+    [
+        ("abs(i + s) % n", "fill"),
+        ("abs(i + u - s)", "clamp"),
+        ("minimum(i, s - i)", "clamp"),
+        ("(i + u) % maximum(s, 1)", "wrap"),
+        ("(i + s) % 16000057", "clamp"),
+        ("(i + u - 4) // maximum(s, 1) + 1", "fill"),
+        ("(i + s) >> 23", "wrap"),
+    ],
+)
+def test_a_large_scalar_or_period_adds_no_work(index, mode):
+    scalars = 3, -2, 2**23 - 4, 1234567891, -1234567891
+    small, large = (
+        backward_plan_of(reader(index, mode), "f32[64, 512], f32[512, 3], i32", TARGET, scalars=[s])
+        for s in (512, 1234567891)
+    )
+    assert large.seconds <= min(4 * small.seconds, 1e-3)
+    for device in kg.device("cpu"), open_device("width-8"):
+        assert_exact(reader(index, mode, "uniform"), device, [(7, 9, 3, s) for s in scalars])
+
+
 def test_a_scaling_along_an_axis_too_long_for_exact_floats_loses_no_point(on_the_oracle):
     @kg.kernel
     def stretched(x, length):

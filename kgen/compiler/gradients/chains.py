@@ -40,7 +40,17 @@ class Interval(NamedTuple):
     @property
     def has_scalars(self) -> bool:
         """Whether a scalar argument moves it, so that it may lie anywhere among the i32s."""
-        return not all(is_extent_symbol(atom.text) for end in self for atom in end.variables())
+        return any(map(has_scalars, self))
+
+
+def has_scalars(value: Expr) -> bool:
+    """Whether an expression has a scalar argument, and not only extents."""
+    return not all(is_extent_symbol(atom.text) for atom in value.variables())
+
+
+def may_be_vast(value: Expr) -> bool:
+    """Whether a period or a divisor may be far larger than any tensor, so that no sum should run along it."""
+    return has_scalars(value) or (value.literal or 0) > _SHORT_REACH
 
 
 class Step(NamedTuple):
@@ -91,6 +101,9 @@ class Step(NamedTuple):
             case "maximum":
                 return Interval(maximum(low, by), maximum(high, by))
             case "mirror":
+                if given.has_scalars or has_scalars(by):
+                    # All of the interval may lie far to one side of the mirror.
+                    return Interval(minimum(low, by - high), minimum(minimum(high, by - low), by // 2))
                 return Interval(minimum(low, by - high), by // 2)
             case "scale":
                 assert self.scaling
@@ -219,6 +232,9 @@ def _is_dense(coefficients: dict[Axis, int], offset: Expr, interval: Interval, s
         if step.scaling:
             spread *= math.ceil(abs(step.scaling.slope))
         if step.op == "xor" and size > _SHORT_REACH and place < len(steps) - 1:
+            return False
+        is_summed_along = any(later.op in ("mod", "minimum", "maximum") for later in steps[place + 1 :])
+        if step.op == "mod" and may_be_vast(step.operand) and is_summed_along:
             return False
         interval = step.image(interval)
     return spread <= _MOST_SPREAD

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from kgen.compiler.gradients.backward_graph import BackwardGraph
-from kgen.compiler.gradients.chains import Interval, Step
+from kgen.compiler.gradients.chains import Interval, Step, has_scalars, may_be_vast
 from kgen.compiler.gradients.positions import Positions
 from kgen.compiler.gradients.scalings import MARGIN
 from kgen.ir.index import Expr, at_most, ceil_div, maximum, minimum
@@ -63,6 +63,8 @@ def folded(
         for step, interval in _needed(positions, fold):
             if step.op != "add" and interval.has_scalars:
                 _require_no_wrap(graph, interval)
+            if step.op == "mirror" and has_scalars(step.operand):
+                _require_no_wrap(graph, Interval(step.operand - interval.high, step.operand - interval.low))
 
     def along(before: tuple[Node, ...]) -> Node:
         if len(before) == len(folds):
@@ -119,7 +121,7 @@ class _Undoing:
                 return self._unscaled(y)
             case "floordiv":
                 # Without the gate, a product that wraps could come back into the interval.
-                return graph.gated(self._sum(emit("mul", y, operand), by), self._within(y, low // by, high // by))
+                return graph.gated(self._undivided(y), self._within(y, low // by, high // by))
             case "mod":
                 return self._unwrapped(y)
             case "minimum" | "maximum":
@@ -138,6 +140,18 @@ class _Undoing:
             return emit("xor", y, mask)
         bit = emit("mod", emit("floordiv", y, mask) if mask > 1 else y, 2)
         return emit("sub", emit("add", y, mask), emit("mul", bit, 2 * mask))
+
+    def _undivided(self, y: Node) -> Node:
+        """The sum over the positions whose quotient is `y`. Of a vast divisor's, it takes no more than there are."""
+        graph, emit, by, low = self._graph, self._graph.op, self._by, self._interval.low
+        start = emit("mul", y, graph.size(by))
+        if not may_be_vast(by):
+            return self._sum(start, by)
+        skipped = graph.where(emit("eq", y, graph.size(low // by)), graph.size(low % by), graph.const(0, i32))
+        axis = graph.axis("fold", minimum(by, self._interval.length))
+        value = self._before(emit("add", emit("add", start, skipped), graph.index(axis)))
+        has_quotient = emit("lt", graph.index(axis), emit("sub", graph.size(by), skipped))
+        return graph.reduce("sum", graph.gated(value, [has_quotient]), [axis])
 
     def _unscaled(self, y: Node) -> Node:
         """Undoes a scaling. The table makes every shader agree on the index of a position, however it rounds."""
