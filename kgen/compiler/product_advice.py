@@ -50,7 +50,7 @@ def stored_products(state: PlanningState, seconds: float) -> Iterator[Remark]:
     for store in stores:
         tensor = store.attrs["tensor"]
         size = state.placement[tensor].typical_bytes
-        if tensor not in scratch or size < _DWARFS * needed:
+        if tensor not in scratch or not 0 < _DWARFS * needed <= size:
             continue
         passes = sum(any(node.attrs.get("tensor") is tensor for node in cone([other])) for other in stores)
         is_costly = passes * size / (state.units * state.machine.memory_bandwidth) >= seconds / 2

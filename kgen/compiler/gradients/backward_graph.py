@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kgen.compiler.planning.dataflow import inputs, stores_in
+from kgen.compiler.planning.products import MOST_FACTORS
 from kgen.compiler.planning.state import extent_of
 from kgen.errors import Source
 from kgen.ir.index import Expr
@@ -23,8 +24,6 @@ from kgen.ir.types import DType, boolean, carrier, f32, i32
 Operand = Node | int | float
 _PURE = frozenset({"const", "size", "scalar", "index", "reduce", *POINTWISE})
 _LOGICAL = frozenset({"and", "or", "not", "reduce"})
-_MOST_FACTORS = 16
-"""A product is taken apart into at most this many factors, since shared squares would double them at each level."""
 
 
 class GatedTerm(NamedTuple):
@@ -293,7 +292,7 @@ def factors_of(value: Node) -> list[Node]:
     pending = [value]
     while pending:
         node = pending.pop()
-        if node.op == "mul" and len(factors) + len(pending) < _MOST_FACTORS:
+        if node.op == "mul" and len(factors) + len(pending) < MOST_FACTORS:
             pending += node.args[::-1]
         else:
             factors.append(node)
