@@ -10,9 +10,9 @@ from typing import NamedTuple
 from kgen.compiler.planning.decisions import Topic
 from kgen.compiler.planning.products import find_product
 from kgen.compiler.planning.state import PlanningState
-from kgen.compiler.planning.writer import Writer
-from kgen.ir.nodes import Axis, Node, remove_dead, walk
-from kgen.ir.tensor import bound_axes, has_effect, spans
+from kgen.compiler.planning.writer import Writer, rewrite_values
+from kgen.ir.nodes import Axis, Node
+from kgen.ir.tensor import bound_axes, spans
 from kgen.ir.types import boolean, i8, i32, u8
 
 _AS_BYTES = Topic("{} is rewritten as a product of i8", "{} is computed as it is written")
@@ -28,20 +28,14 @@ class _Centred(NamedTuple):
 
 def centre_bytes(state: PlanningState) -> None:
     """Rewrites each such sum that gains by it. It must run before the passes that act on products."""
-    if not state.is_large:
-        return
-    for block in [state.body, *(node.block for node in walk(state.body) if node.block)]:
-        write = Writer()
-        for node in block.nodes:
-            trial = Writer()
-            total = _as_product_of_bytes(state, node, trial)
-            if total and total.axes == node.axes and state.decisions.decide(_AS_BYTES, node, guess=True):
-                trial.redefine(node, total)
-                write.nodes += trial.nodes
-            else:
-                write.nodes.append(node)
-        block.nodes = write.nodes
-    remove_dead(state.body, has_effect)
+
+    def rewrite(node: Node, write: Writer) -> Node | None:
+        total = _as_product_of_bytes(state, node, write)
+        is_taken = total and total.axes == node.axes and state.decisions.decide(_AS_BYTES, node, guess=True)
+        return total if is_taken else None
+
+    if state.is_large:
+        rewrite_values(state.body, rewrite)
 
 
 def _as_product_of_bytes(state: PlanningState, node: Node, write: Writer) -> Node | None:

@@ -8,9 +8,9 @@ import functools
 
 from kgen.compiler.planning.products import MOST_FACTORS, find_product
 from kgen.compiler.planning.state import PlanningState
-from kgen.compiler.planning.writer import Writer
-from kgen.ir.nodes import Axis, Node, remove_dead, walk
-from kgen.ir.tensor import has_effect, spans
+from kgen.compiler.planning.writer import Writer, rewrite_values
+from kgen.ir.nodes import Axis, Node
+from kgen.ir.tensor import spans
 from kgen.ir.types import DType, boolean, f16, f32, i32
 
 _SPLIT_DEPTH = 2
@@ -23,19 +23,13 @@ _CHOICE_DEPTH = 3
 
 def factor_sums(state: PlanningState) -> None:
     """Rewrites f32 sums so that more of them are products. It must run before the passes that act on products."""
-    for block in [state.body, *(node.block for node in walk(state.body) if node.block)]:
-        write = Writer()
-        for node in block.nodes:
-            trial = Writer()
-            is_sum = node.op == "reduce" and node.attrs["kind"] == "sum" and node.type == f32
-            total = _as_products(state, node, node.args[0], trial, _SPLIT_DEPTH) if is_sum else None
-            if total and total.axes == node.axes and _gains(state, node, trial.nodes):
-                trial.redefine(node, total)
-                write.nodes += trial.nodes
-            else:
-                write.nodes.append(node)
-        block.nodes = write.nodes
-    remove_dead(state.body, has_effect)
+
+    def rewrite(node: Node, write: Writer) -> Node | None:
+        is_sum = node.op == "reduce" and node.attrs["kind"] == "sum" and node.type == f32
+        total = _as_products(state, node, node.args[0], write, _SPLIT_DEPTH) if is_sum else None
+        return total if total and total.axes == node.axes and _gains(state, node, write.nodes) else None
+
+    rewrite_values(state.body, rewrite)
 
 
 def _gains(state: PlanningState, old: Node, new: list[Node]) -> bool:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from kgen.compiler.planning.dataflow import become
 from kgen.compiler.planning.state import PlanningState
 from kgen.ir.index import Expr, as_expr
-from kgen.ir.nodes import Axis, Block, Node
-from kgen.ir.tensor import Tensor, axes_of
+from kgen.ir.nodes import Axis, Block, Node, remove_dead, walk
+from kgen.ir.tensor import Tensor, axes_of, has_effect
 from kgen.ir.types import DType, boolean, i32
 
 
@@ -80,3 +80,19 @@ class Writer:
 
     def _indices(self, at: Iterable[Axis | Node]) -> list[Node]:
         return [self.index(x) if isinstance(x, Axis) else x for x in at]
+
+
+def rewrite_values(body: Block, rewrite: Callable[[Node, Writer], Node | None]) -> None:
+    """Offers each node, at any depth, to `rewrite`, and then removes the nodes that nothing uses any more.
+
+    To replace a node, that writes the same value in another way and gives its last node. With None, the node stays.
+    """
+    for block in [body, *(node.block for node in walk(body) if node.block)]:
+        nodes = []
+        for node in block.nodes:
+            trial = Writer()
+            if latest := rewrite(node, trial):
+                trial.redefine(node, latest)
+            nodes += trial.nodes if latest else [node]
+        block.nodes = nodes
+    remove_dead(body, has_effect)
