@@ -16,7 +16,7 @@ LAYERS = {
     ],
     "kgen.compiler": [
         "faults", "frontend", "planning", "gradients", "scheduling", "estimates", "numerics", "lowering",
-        "advice selection", "pipeline", "graph",
+        "product_advice", "advice selection", "pipeline", "graph",
     ],
     "kgen.runtime": [
         "scopes symbolic", "backends", "device", "discovery layout", "oracle simulator", "launch",

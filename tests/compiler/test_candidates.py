@@ -338,7 +338,7 @@ def equal_values_along_other_axes(x, y):
     return kg.sum(left * right, over=n).order(i, j), kg.sum(left * unlike, over=n).order(i, j)
 
 
-@case(whole(2, 5, 11, dtype=np.int8), reaches=["reduces each row first"])
+@case(whole(2, 5, 11, dtype=np.int8), reaches=["reduces its inner axes first"])
 def sums_over_neighbours(x):
     b, i, j = kg.axes(3)
     step = x[b, i, j] - x.get(b, i + 1, j - 1, mode="wrap")
