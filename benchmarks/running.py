@@ -1,6 +1,7 @@
 """What one process does with its cases: it compiles and checks each, waits for the others, and times it in its turn."""
 
 import argparse
+import contextlib
 import functools
 import gc
 import json
@@ -10,7 +11,7 @@ import tempfile
 import time
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +24,8 @@ from benchmarks.case import Case
 from benchmarks.tables import CASES, TABLES
 
 Row = dict[str, Any]
+_MOST_IDLE_BYTES = 3 << 30
+"""The memory that PyTorch may keep for reuse in each process. Some eager peers leave tens of GB behind."""
 
 
 class Turns(NamedTuple):
@@ -57,19 +60,16 @@ def run(names: list[str], options: argparse.Namespace) -> list[Row]:
     rows = []
     for first in range(0, len(names), options.round):
         torch.compiler.reset()
-        timings: list[_Timing] = []
+        timings: list[tuple[Row, list[_Timing]]] = []
         while (number := _take(min(first + options.round, len(names)))) is not None:
-            rows.append(_prepared(names[number], timings, options))
+            timings.append(_prepared(names[number], options))
         if _turns.barrier.wait() == 0:
             measure.wake()
         _turns.barrier.wait()
         with _turns.lock:
-            for timing in timings:
-                timing.record["seconds"] = measure.seconds(timing.call, timing.wait, options.warm_up)
+            _take_turn(timings, options.warm_up)
         _turns.barrier.wait()
-        for row in rows:
-            if row["name"] in names[first:]:
-                print(json.dumps(row), file=sys.stderr)
+        rows += [row for row, _ in timings]
         timings.clear()
         gc.collect()
         torch.cuda.empty_cache()
@@ -84,19 +84,38 @@ def _take(end: int) -> int | None:
     return number if number < end else None
 
 
-def _prepared(name: str, timings: list[_Timing], options: argparse.Namespace) -> Row:
-    """Compiles and checks a case, and adds its calls to `timings`. If it fails, its row says so."""
-    row: Row = {"name": name, "table": next(table for table, cases in TABLES.items() if CASES[name] in cases)}
-    start = time.monotonic()
+@contextlib.contextmanager
+def _noting_failure(row: Row) -> Iterator[None]:
+    """Puts any exception in a case's row. If it ended the process, the others would wait for that one for ever."""
     try:
-        timings += _prepare(CASES[name], row, options)
+        yield
     except Exception as error:
         traceback.print_exc()
         row["failure"] = str(error).partition("\n")[0]
+
+
+def _take_turn(cases: list[tuple[Row, list[_Timing]]], warm_up: float) -> None:
+    """Times the calls of some cases, and prints each row as it is done."""
+    for row, timings in cases:
+        with _noting_failure(row):
+            for timing in timings:
+                timing.record["seconds"] = measure.seconds(timing.call, timing.wait, warm_up)
+        print(json.dumps(row), file=sys.stderr)
+        if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > _MOST_IDLE_BYTES:
+            torch.cuda.empty_cache()
+            measure.wake()  # Memory is slow for a moment after much of it is freed.
+
+
+def _prepared(name: str, options: argparse.Namespace) -> tuple[Row, list[_Timing]]:
+    """Compiles and checks a case, and gives its row and its calls. If it fails, its row says so."""
+    row: Row = {"name": name, "table": next(table for table, cases in TABLES.items() if CASES[name] in cases)}
+    start, timings = time.monotonic(), []
+    with _noting_failure(row):
+        timings = _prepare(CASES[name], row, options)
     torch.cuda.empty_cache()
     # A round waits for its slowest case, which is then the one that has not said this.
     print(f"{name} is ready after {time.monotonic() - start:.0f} s", file=sys.stderr)
-    return row
+    return row, timings
 
 
 def _prepare(case: Case, row: Row, options: argparse.Namespace) -> list[_Timing]:
