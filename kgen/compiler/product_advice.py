@@ -33,6 +33,9 @@ def missed_products(state: PlanningState, stages: list[Lowered], seconds: float)
             if found is None:
                 yield from _why_no_product(state, node)
                 yield from _band_by_offsets(state, node)
+                yield from _weighted_difference(state, node)
+            elif any(dispatch.estimate.bound == "atomics" for dispatch in stage.dispatches):
+                yield from _overlapping_additions(state, node)
             elif _would_suit_matrices(state, node, found, stage.seconds):
                 yield Remark(
                     f"{subject_of(node)} misses the matrix units, since one of its factors is computed in f32",
@@ -131,6 +134,35 @@ def _band_by_offsets(state: PlanningState, node: Node) -> Iterator[Remark]:
                     node.at,
                     "Give the columns an axis of their own, as in for j in kg.tiles(kg.maximum(i - 255, 0), i + 1).",
                 )
+
+
+def _weighted_difference(state: PlanningState, node: Node) -> Iterator[Remark]:
+    """A warning for a sum such as `w[i, j] * (a[i, d] - b[j, d])` over `j`, which hides a product of `w` and `b`."""
+    over = frozenset(bound_axes(node))
+    if not is_sum_of_products(state, node) or state.points(over) < state.sizes.pair_depth:
+        return
+    for weight, difference in node.args[0].args, node.args[0].args[::-1]:
+        moving = [part for part in difference.args if part.axes & over]
+        if difference.op in ("add", "sub") and len(moving) == 1:
+            rows, columns = weight.axes - moving[0].axes - over, moving[0].axes - weight.axes - over
+            if min(state.points(rows), state.points(columns)) >= state.sizes.pair_reuse:
+                yield Remark(
+                    f"{subject_of(node)} is not tiled as a matrix product, since one factor is a sum or a difference",
+                    node.at,
+                    "If the two parts do not nearly cancel, multiply it out: sum(w * (a - b)) is "
+                    "a * sum(w) - sum(w * b).",
+                )
+
+
+def _overlapping_additions(state: PlanningState, product: Node) -> Iterator[Remark]:
+    """A warning for a product that is added into windows which overlap, as by `out[2 * i + u] += ...`."""
+    for store in (node for node in state.body.nodes if node.op == "store" and product in surface([node])):
+        if any(len(index.axes) > 1 for index in indices(store)) and not depends_on_data(indices(store)):
+            yield Remark(
+                f"{subject_of(product)} is added into windows that overlap, so most of the time goes to atomics",
+                store.at,
+                "Give the outputs axes of their own, and have each sum the inputs that fall on it.",
+            )
 
 
 def _direct_axes(node: Node) -> frozenset[Axis]:

@@ -158,6 +158,17 @@ def band_of_scores(q, k):
     return kg.sum(q[i, d] * k.get(i - back, d, fill=0), over=d).order(i, back)
 
 
+def pull_of_neighbours(w, a, b):
+    i, j, d = kg.axes(3)
+    return kg.sum(w[i, j] * (a[i, d] - b[j, d]), over=j).order(i, d)
+
+
+def spread_over_windows(x, w):
+    (i, c, o, u), out = kg.axes(4), kg.zeros((2 * x.shape[0] + w.shape[1], w.shape[0]))
+    out[2 * i + u, o] += kg.sum(x[i, c] * w[o, u, c], over=c)
+    return out
+
+
 def score_for_each_output(q, k, v, starts):
     i, (d, e) = kg.arange(starts.shape[0] - 1), kg.axes(2)
     total = 0.0
@@ -175,6 +186,8 @@ def score_for_each_output(q, k, v, starts):
         (long_loop, "f32[100000], i32", "range(2000)", "2,000 rounds", "kg.scan"),
         (plain_attention, ", ".join(["f16[32, 4096, 64]"] * 3), "q[h, i, d]", "MB of memory", "kg.tiles"),
         (band_of_scores, "f16[131072, 128], f16[131072, 128]", "i - back", "offsets from its rows", "kg.tiles"),
+        (pull_of_neighbours, "f32[8192, 8192], f32[8192, 256], f32[8192, 256]", "kg.sum", "difference", "multiply it"),
+        (spread_over_windows, "f16[100000, 128], f16[128, 16, 128]", "+=", "atomics", "axes of their own"),
         (relax, "f32[1000000]", "while", "one workgroup takes all 1,000,000", "range(most)"),
         (
             score_for_each_output,
