@@ -207,7 +207,7 @@ MUTATIONS = [
         "compiler/lowering/accesses.py",
         "if where and all(any(axis in",
         "if False and all(any(axis in",
-        _in_simulator("control_flow", "ragged_rows_write_their_own_entries"),
+        _in_simulator("loops_on_data", "ragged_rows_write_their_own_entries"),
     ),
     Mutation(
         "elements that meet go at their own pace",
@@ -223,7 +223,7 @@ MUTATIONS = [
         "compiler/planning/ownership.py",
         "for each in _read_by(node) & written)]",
         "for each in ())]",
-        _in_simulator("control_flow", "a_while_reads_a_row_before_it_stores"),
+        _in_simulator("loops_on_data", "a_while_reads_a_row_before_it_stores"),
     ),
     Mutation(
         "the counter of an atomic is never filled",

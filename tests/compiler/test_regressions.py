@@ -259,6 +259,24 @@ def test_a_product_within_one_slab_whose_rows_end_at_different_places(number):
         np.testing.assert_array_equal(ragged(q, v, ramp(1), c), (weights @ v).transpose(2, 0, 1))
 
 
+def test_a_product_whose_rows_start_apart_and_gather_shares_no_slab():
+    """The threads cannot loop together, since a gap between their rows might hold a bad index."""
+
+    @kg.kernel
+    def ragged(q, v, marks, picks):
+        b, row, e = kg.axes(3)
+        total = 0.0
+        for c in kg.tiles(row % 3, row % 8):
+            total += kg.sum((q[b, row] + c) * v[b, picks[c], e], over=c)
+            marks[0] = 1.0
+        return total.order(e, b, row)
+
+    q, v, c, row = ramp(8, 8), ramp(8, 7, 17), np.arange(7), np.arange(8)[:, None]
+    weights = (q[..., None] + c) * ((row % 3 <= c) & (c < row))
+    with steered(open_device("webgpu"), choose=lambda _: 0):
+        np.testing.assert_array_equal(ragged(q, v, ramp(1), c), (weights @ v).transpose(2, 0, 1))
+
+
 def test_padding_that_a_loop_carries_is_no_index(simulator):
     @kg.kernel
     def alternating(x, flags, steps):
