@@ -276,7 +276,7 @@ class Calls:
         if function is not iter and not (isinstance(function, type) and issubclass(function, Iterator)):
             return self._python.call(function, *args, **keywords)
         # An iterator that is given twice must be a real one again, so that each item goes to only one of its places.
-        given = searches.sharing(args, lambda arg: iter(arg) if searches.is_repeated(arg, args) else arg)
+        given = searches.begin_all(args, lambda arg: iter(arg) if searches.is_repeated(arg, args) else arg)
         make = functools.partial(self._python.call, function, *given, **keywords)
         return searches.made(make, args, searches.source_of(function, args, keywords))
 

@@ -93,7 +93,7 @@ class Expressions:
         def run(clause: ast.comprehension, *rest: ast.comprehension) -> None:
             sequence = first if clause is clauses[0] and first is not MISSING else self._evaluate(clause.iter)
             evaluator.point_at(clause.iter)
-            for value in evaluator.searches.in_turn(sequence):
+            for value in evaluator.searches.for_comprehension(sequence):
                 evaluator.graph.step()
                 evaluator.statements.assign(clause.target, value)
                 if all(map(holds, clause.ifs)):

@@ -11,7 +11,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,7 +23,6 @@ from kgen.compiler.frontend.loop_builder import LoopBuilder
 from kgen.compiler.frontend.promotion import typing_of
 from kgen.compiler.frontend.python import Restart
 from kgen.compiler.frontend.run_time_loops import RunTimeLoop
-from kgen.compiler.frontend.searches import Begun
 from kgen.compiler.frontend.values import NO_AXES, UnrolledCounter, Value
 from kgen.ir.nodes import Axis, in_order
 from kgen.ir.types import boolean, i32
@@ -72,14 +71,11 @@ class Loops:
                 return self._range(node, *([0, *args] if len(args) == 1 else args))
             sequence = evaluator.calls.call(function, *args, **keywords)
         else:
-            sequence = evaluator.searches.argument(call) if _may_leave(node) else evaluator.evaluate(call)
+            sequence = evaluator.searches.argument(call)
         evaluator.point_at(call)
         if isinstance(sequence, range):
             return self._range(node, sequence.start, sequence.stop, sequence.step)
-        is_search = isinstance(sequence, Begun) or (evaluator.searches.is_iterator(sequence) and _may_leave(node))
-        if is_search or evaluator.searches.reads_live(sequence):
-            return self._unroll(node, functools.partial(self._lazy_rounds, node, sequence))
-        return self._unroll(node, functools.partial(self._for_rounds, node, evaluator.python.items(sequence)))
+        return self._unroll(node, functools.partial(self._for_rounds, node, sequence))
 
     def _inner_range(self, call: ast.Call) -> ast.Call | None:
         """The only argument of a call, if that is written as `range(...)`. Otherwise None."""
@@ -130,21 +126,11 @@ class Loops:
             node, functools.partial(self._for_rounds, node, list(map(UnrolledCounter, range(start, stop, step))))
         )
 
-    def _for_rounds(self, node: ast.For, items: Iterable[Any], region: Region) -> Exit | None:
-        """Unrolls a `for`, with one round for each item."""
-        for item in items:
-            self._evaluator.point_at(node.iter)
-            self._graph.step()
-            self._evaluator.statements.assign(node.target, item)
-            if end := self._round(node):
-                return end
-        return self._run_else(node, region)
-
-    def _lazy_rounds(self, node: ast.For, iterator: Any, region: Region) -> Exit | None:
-        """Unrolls a `for` that takes each item only as its round begins, and only for the elements still in it."""
+    def _for_rounds(self, node: ast.For, sequence: Any, region: Region) -> Exit | None:
+        """Unrolls a `for`. Each item is taken only as its round begins, and only for the elements still in the loop."""
         evaluator, flow = self._evaluator, self._flow
         evaluator.point_at(node.iter)
-        items, require_stoppable = evaluator.searches.each(iterator)
+        items, require_stoppable = evaluator.searches.each(sequence)
         for count, (kept, item) in enumerate(items, 1):
             evaluator.point_at(node.iter)
             evaluator.python.check_length(count)
@@ -154,7 +140,7 @@ class Loops:
                 flow.branch(evaluator.conditions.negated(kept), lambda: None)
             evaluator.statements.assign(node.target, item)
             end = flow.close(evaluator.run(node.body))
-            if end or region.paths or region.has_escapes:
+            if (end or region.paths or region.has_escapes) and _may_leave(node):
                 evaluator.point_at(node.iter)
                 require_stoppable()
             if end:

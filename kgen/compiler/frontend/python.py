@@ -35,7 +35,7 @@ _ASKED_BY_BUILT_INS = (
     "__ceil__", "__trunc__", "__str__", "__repr__", "__format__", "__hash__", "__eq__", "__lt__", "__gt__",
 )  # fmt: skip
 """The special methods that Python calls for a built-in function, where the evaluator does not see it."""
-_LIVE_TYPES: tuple[type, ...] = (
+_WRITABLE_TYPES: tuple[type, ...] = (
     list,
     type({}.values()),
     type({}.items()),
@@ -168,9 +168,9 @@ class Python:
             return tuple(map(self._names.available, thing))
         return tuple(map(self._names.available, self.call(iter, thing)))
 
-    def in_turn(self, thing: Any) -> Iterator[Any]:
-        """The items of a sequence. Those of one that `is_live` are read only as they are asked for, as in Python."""
-        if not is_live(thing):
+    def iterate(self, thing: Any) -> Iterator[Any]:
+        """The items of a sequence. Those that a loop could overwrite are read only as they are asked for."""
+        if not is_writable(thing):
             yield from self.items(thing)
             return
         self.check_length(len(thing))
@@ -182,9 +182,9 @@ class Python:
             self._refuse(error, ())
 
 
-def is_live(thing: Any) -> bool:
-    """Whether a loop over this sees what its body writes there. That holds for a list, and for the values of a dict."""
-    return type(thing) in _LIVE_TYPES
+def is_writable(thing: Any) -> bool:
+    """Whether this is a list or a view of a dict's values, whose items may be overwritten during a loop over it."""
+    return type(thing) in _WRITABLE_TYPES
 
 
 def _listed(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:

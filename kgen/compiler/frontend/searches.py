@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from kgen.compiler.frontend import structs
 from kgen.compiler.frontend.guards import MISSING
 from kgen.compiler.frontend.journal import Change, Log
-from kgen.compiler.frontend.python import is_live
+from kgen.compiler.frontend.python import is_writable
 from kgen.compiler.frontend.scopes import Scope
 from kgen.compiler.frontend.skips import SKIPPED, Watch
 from kgen.compiler.frontend.values import FString
@@ -71,8 +71,6 @@ class _Made(NamedTuple):
     """The run-time conditions and loops around the place where it was made."""
     has_acted: bool
     """Whether making them did something that cannot be taken back."""
-    reads_live: bool
-    """Whether its items come from those of a list or a dict, which may change before they are asked for."""
 
 
 class Searches:
@@ -99,7 +97,7 @@ class Searches:
                     return ((kept, number) for number in sequence)
                 return self._items(sequence, search, kept)
 
-            for row in zip(*self.sharing(sequences, column), strict=False):
+            for row in zip(*self.begin_all(sequences, column), strict=False):
                 yield kept, tuple(item for _, item in row)
 
         def mapped(search: _Search, kept: Any) -> _Items:
@@ -120,9 +118,9 @@ class Searches:
             return mapped
         if function is reversed and args and type(args[0]) is list:
             return functools.partial(backwards, len(args[0]) - 1)
-        if function is iter and len(args) == 1 and is_live(args[0]):
+        if function is iter and len(args) == 1 and is_writable(args[0]):
             return functools.partial(self._items, args[0])
-        if not any(self.is_iterator(arg) or self.reads_live(arg) for arg in args):
+        if not any(self.is_iterator(arg) or is_writable(arg) for arg in args):
             return None
         return functools.partial(rows, args) if function is zip else numbered if function is enumerate else None
 
@@ -138,8 +136,7 @@ class Searches:
             has_acted = has_acted or bool(assigned) or any(each.assigned for each in earlier)
         if isinstance(items, tuple) and items:
             source = None if has_acted else source
-            reads_live = source is not None and any(map(self.reads_live, inputs))
-            self._made[id(items)] = _Made(items, source, assigned, self._arms(), has_acted, reads_live)
+            self._made[id(items)] = _Made(items, source, assigned, self._arms(), has_acted)
         return items
 
     def is_iterator(self, thing: Any) -> bool:
@@ -150,26 +147,22 @@ class Searches:
         """Whether this is an iterator that is among the arguments more than once."""
         return self.is_iterator(thing) and sum(arg is thing for arg in args) > 1
 
-    def reads_live(self, thing: Any) -> bool:
-        """Whether this `is_live`, or makes its items from those of something that is."""
-        return is_live(thing) or (self.is_iterator(thing) and self._made[id(thing)].reads_live)
+    def begin_all(self, sequences: Sequence[Any], begin: Callable[[Any], Any]) -> list[Any]:
+        """The result of `begin` for each sequence.
 
-    def sharing(self, sequences: Sequence[Any], begin: Callable[[Any], Any]) -> list[Any]:
-        """Begins each sequence. An iterator that is given twice, as in `zip(it, it)`, is begun only once."""
+        The places of an iterator that is given twice, as in `zip(it, it)`, share one result, and so take turns at it.
+        """
         begun = {id(sequence): begin(sequence) for sequence in sequences if self.is_iterator(sequence)}
         return [begun[id(sequence)] if id(sequence) in begun else begin(sequence) for sequence in sequences]
 
-    def in_turn(self, thing: Any) -> Iterator[Any]:
-        """The items for a comprehension. Those of something that `reads_live` are read only as they are asked for."""
-        if not self.reads_live(thing):
-            yield from self._evaluator.python.items(thing)
-            return
+    def for_comprehension(self, thing: Any) -> Iterator[Any]:
+        """The items for a comprehension, each made as it is asked for. Their filters must not depend on data."""
         for kept, item in self.each(thing)[0]:
             if self._evaluator.builder.statics.number(kept, "this generator's filter", "Use a for loop with an if."):
                 yield item
 
     def each(self, iterator: Any) -> tuple[_Items, Callable[[], None]]:
-        """The items of an iterator for a `for`, and a check to call when elements leave that loop.
+        """The items of a sequence or an iterator for a `for`, and a check to call when elements leave that loop.
 
         Each item is made for the elements that are running when it is asked for.
         """
@@ -234,7 +227,7 @@ class Searches:
             yield from made.source(search, kept)
         else:
             search.has_acted |= bool(made and (made.has_acted or made.assigned))
-            yield from ((kept, item) for item in self._evaluator.python.in_turn(thing))
+            yield from ((kept, item) for item in self._evaluator.python.iterate(thing))
 
     def _take_back(self, made: _Made) -> bool:
         """Undoes what making an iterator assigned, and tells whether that could be done.

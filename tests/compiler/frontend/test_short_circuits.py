@@ -230,6 +230,56 @@ def test_a_loop_over_values_computed_from_a_list_sees_what_its_body_writes_there
     same(run(each, DATA, f=f), ints(*map(f, DATA.tolist())))
 
 
+def _reads_the_total(x):
+    total = x
+    for item in (total + c for c in (1, 2, 3)):
+        total = total * 2 + item
+    return total
+
+
+def _kept_and_reads_another_list(x):
+    state = [x]
+    items = (state[0] * c for c in range(1, 4))
+    state[0] += 5
+    for n, item in enumerate(items):
+        state[0] += item + n
+    return state[0]
+
+
+def _mapped_over_a_tuple(x):
+    state = {"total": x}
+    for item in map(lambda c: state["total"] - c, (4, 5, 6)):
+        state["total"] += item
+    return state["total"]
+
+
+def _read_by_a_comprehension(x):
+    total = x
+    items = (total + c for c in (1, 2, 3))
+    return sum([total := total + item for item in items])
+
+
+def _filtered_by_what_the_loop_writes(x):
+    total = x
+    for item in (c for c in (1, 2, 3, 4) if total < 7):
+        total += item
+    return total
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        _reads_the_total,
+        _kept_and_reads_another_list,
+        _mapped_over_a_tuple,
+        _read_by_a_comprehension,
+        _filtered_by_what_the_loop_writes,
+    ],
+)
+def test_the_items_of_an_iterator_see_what_the_loop_over_them_writes(f):
+    same(run(each, DATA, f=f), ints(*map(f, DATA.tolist())))
+
+
 def test_a_comprehension_sees_what_it_writes_to_its_list():
     def f(x):
         items = [x, 2, 3]
