@@ -3,8 +3,8 @@
 import pytest
 
 import kgen as kg
-from tests.compiler.test_candidates import Ways, whole
 from tests.programs.devices import open_device
+from tests.support.ways import Ways, whole
 
 
 def multiplied(x, w, trail):

@@ -3,9 +3,9 @@
 import pytest
 
 import kgen as kg
-from tests.compiler.test_candidates import Ways, half
 from tests.programs.devices import TARGETS, open_device
 from tests.support.plans import plan_of
+from tests.support.ways import Ways, half
 
 
 def best_match(queries, keys):

@@ -5,9 +5,9 @@ import pytest
 
 import kgen as kg
 from kgen.arrays.kernels import last_plan
-from tests.compiler.test_candidates import Ways, half, whole
 from tests.programs.devices import open_device
 from tests.programs.running import SMALL_SIZES, as_if_large
+from tests.support.ways import Ways, half, whole
 
 CASES = {}
 SLOTS = np.random.default_rng(0).integers(0, 4, (9, 2)).astype(np.int32)

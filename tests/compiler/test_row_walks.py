@@ -6,9 +6,9 @@ import pytest
 import kgen as kg
 from kgen.arrays.kernels import last_plan
 from kgen.ir.nodes import walk
-from tests.compiler.test_candidates import outcome, whole
 from tests.programs.devices import open_device
 from tests.programs.running import SMALL_SIZES, as_if_large
+from tests.support.ways import outcome, whole
 
 
 def forwards(x, out):

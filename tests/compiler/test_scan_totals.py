@@ -5,9 +5,9 @@ import pytest
 
 import kgen as kg
 from kgen.ir.target import PROFILES
-from tests.compiler.test_candidates import Ways, half, whole
 from tests.programs.devices import open_device
 from tests.support.plans import plan_of
+from tests.support.ways import Ways, half, whole
 
 
 def compose(f, g):
