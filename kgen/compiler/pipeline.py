@@ -35,9 +35,9 @@ from kgen.compiler.planning.keep_local_arrays import keep_local_arrays
 from kgen.compiler.planning.materialize import materialize
 from kgen.compiler.planning.measure_loops import measure_loops
 from kgen.compiler.planning.merge_borders import merge_borders
+from kgen.compiler.planning.nest_reductions import nest_reductions
 from kgen.compiler.planning.place_loops import cannot_repeat, place_loops
 from kgen.compiler.planning.products import allow_thin_products
-from kgen.compiler.planning.reduce_rows_first import reduce_rows_first
 from kgen.compiler.planning.repack_operands import repack_operands
 from kgen.compiler.planning.reports import store_reports
 from kgen.compiler.planning.scan_totals import reduce_scans
@@ -141,7 +141,7 @@ def _rewrite(state: PlanningState) -> list[Node]:
 
     # Decide which values go through memory.
     _run(reduce_scans, state)
-    _run(reduce_rows_first, state)
+    _run(nest_reductions, state)
     _run(cut_chains, state)
     _run(materialize, state)
     _run(split_wide_statements, state)

@@ -32,8 +32,9 @@ def missed_products(state: PlanningState, stages: list[Lowered], seconds: float)
             found = find_product(state, node)
             if found is None:
                 yield from _why_no_product(state, node)
-                yield from _band_by_offsets(state, node)
-                yield from _weighted_difference(state, node)
+                if is_sum_of_products(state, node) and state.points(bound_axes(node)) >= state.sizes.pair_depth:
+                    yield from _band_by_offsets(state, node)
+                    yield from _weighted_difference(state, node)
             elif any(dispatch.estimate.bound == "atomics" for dispatch in stage.dispatches):
                 yield from _overlapping_additions(state, node)
             elif _would_suit_matrices(state, node, found, stage.seconds):
@@ -120,8 +121,6 @@ def _why_no_product(state: PlanningState, node: Node) -> Iterator[Remark]:
 def _band_by_offsets(state: PlanningState, node: Node) -> Iterator[Remark]:
     """A warning for a wide band of a product on narrow floats, as `sum(q[i, d] * k[i - w, d], over=d)` is."""
     units = {unit.operand for unit in state.target.matrix_units if unit.c.element == f32}
-    if not is_sum_of_products(state, node) or state.points(bound_axes(node)) < state.sizes.pair_depth:
-        return
     factors = [factor.args[0] if factor.op == "cast" else factor for factor in node.args[0].args]
     for plain, shifted in factors, factors[::-1]:
         if shifted.op != "load" or shifted.type not in units or plain.type != shifted.type:
@@ -139,8 +138,6 @@ def _band_by_offsets(state: PlanningState, node: Node) -> Iterator[Remark]:
 def _weighted_difference(state: PlanningState, node: Node) -> Iterator[Remark]:
     """A warning for a sum such as `w[i, j] * (a[i, d] - b[j, d])` over `j`, which hides a product of `w` and `b`."""
     over = frozenset(bound_axes(node))
-    if not is_sum_of_products(state, node) or state.points(over) < state.sizes.pair_depth:
-        return
     for weight, difference in node.args[0].args, node.args[0].args[::-1]:
         moving = [part for part in difference.args if part.axes & over]
         if difference.op in ("add", "sub") and len(moving) == 1:

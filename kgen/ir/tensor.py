@@ -151,6 +151,11 @@ def is_extent_symbol(name: str) -> bool:
     return name.rstrip("0123456789").endswith(".shape")
 
 
+def has_only_extents(value: Expr) -> bool:
+    """Whether the arguments' extents alone decide an expression, with no scalar argument or other variable."""
+    return all(is_extent_symbol(atom.text) for atom in value.variables())
+
+
 def stride_symbol(tensor: str, dimension: int) -> str:
     """The name of the variable that holds an argument's stride. It counts elements, and may be zero or negative."""
     return f"{tensor}.stride{dimension}"

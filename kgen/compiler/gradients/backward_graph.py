@@ -128,11 +128,14 @@ class BackwardGraph:
         return self.where(self.fold("and", gates), value, 0, value.dtype) if gates else value
 
     def masked(self, factor: Node, gates: Sequence[Node]) -> Node:
-        """Gates a factor as `gated` does, but keeps it a cast of a narrow float if it is one, as matrix units need."""
-        masked = self.gated(factor, gates)
-        if gates and factor.op == "cast" and factor.args[0].dtype.kind == "f":
-            return self.cast(self.cast(masked, factor.args[0].dtype), f32)
-        return masked
+        """Gates a factor as `gated` does, and keeps it narrow."""
+        return self.kept_narrow(self.gated(factor, gates), factor) if gates else factor
+
+    def kept_narrow(self, value: Node, source: Node) -> Node:
+        """Rounds `value` to the float from which `source` was widened, if it was, since matrix units need that."""
+        if source.op == "cast" and source.args[0].dtype.kind == "f":
+            return self.cast(self.cast(value, source.args[0].dtype), f32)
+        return value
 
     def total(self, terms: Sequence[GatedTerm]) -> GatedTerm:
         """Adds up some terms.

@@ -15,7 +15,7 @@ from kgen.compiler.gradients.scalings import Scaling, scaling_of
 from kgen.compiler.planning.state import extent_of
 from kgen.ir.index import Expr, at_most, maximum, minimum, total, variable
 from kgen.ir.nodes import Axis, Node
-from kgen.ir.tensor import is_extent_symbol
+from kgen.ir.tensor import has_only_extents, is_extent_symbol
 from kgen.ir.types import i32
 
 _MOST_STEPS = 8
@@ -40,17 +40,12 @@ class Interval(NamedTuple):
     @property
     def has_scalars(self) -> bool:
         """Whether a scalar argument moves it, so that it may lie anywhere among the i32s."""
-        return any(map(has_scalars, self))
-
-
-def has_scalars(value: Expr) -> bool:
-    """Whether an expression has a scalar argument, and not only extents."""
-    return not all(is_extent_symbol(atom.text) for atom in value.variables())
+        return not all(map(has_only_extents, self))
 
 
 def may_be_vast(value: Expr) -> bool:
     """Whether a period or a divisor may be far larger than any tensor, so that no sum should run along it."""
-    return has_scalars(value) or (value.literal or 0) > _SHORT_REACH
+    return not has_only_extents(value) or (value.literal or 0) > _SHORT_REACH
 
 
 class Step(NamedTuple):
@@ -101,7 +96,7 @@ class Step(NamedTuple):
             case "maximum":
                 return Interval(maximum(low, by), maximum(high, by))
             case "mirror":
-                if given.has_scalars or has_scalars(by):
+                if given.has_scalars or not has_only_extents(by):
                     # All of the interval may lie far to one side of the mirror.
                     return Interval(minimum(low, by - high), minimum(minimum(high, by - low), by // 2))
                 return Interval(minimum(low, by - high), by // 2)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from kgen.compiler.gradients.backward_graph import BackwardGraph, GatedTerm
 from kgen.ir.nodes import Node
-from kgen.ir.types import bf16, f16, f32
 
 _STEPS = frozenset({"floor", "ceil", "round", "trunc", "sign", "floordiv"})
 """The ops whose slope is 0 wherever they have one."""
@@ -32,10 +31,8 @@ def pull_back(
             return GatedTerm(value, (*gates, a if position == 1 else emit("not", a)))
         case (("maximum" | "minimum"), _):
             loses = emit("lt", a, b) if (op == "maximum") == (position == 0) else emit("lt", b, a)
-            share = graph.where(emit("eq", a, b), emit("mul", value, 0.5), value)
-            if value.op == "cast" and value.args[0].type in (f16, bf16):
-                # Matrix units need the share to stay narrow. Only half of a subnormal number is rounded by that.
-                share = graph.cast(graph.cast(share, value.args[0].dtype), f32)
+            # Keeping the share narrow rounds only the half of a subnormal number.
+            share = graph.kept_narrow(graph.where(emit("eq", a, b), emit("mul", value, 0.5), value), value)
             return GatedTerm(share, (*gates, emit("not", loses)))
         case "div", 0:
             if b.axes <= value.axes:

@@ -12,11 +12,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from kgen.compiler.gradients.backward_graph import BackwardGraph
-from kgen.compiler.gradients.chains import Interval, Step, has_scalars, may_be_vast
+from kgen.compiler.gradients.chains import Interval, Step, may_be_vast
 from kgen.compiler.gradients.positions import Positions
 from kgen.compiler.gradients.scalings import MARGIN
 from kgen.ir.index import Expr, at_most, ceil_div, maximum, minimum
 from kgen.ir.nodes import Node
+from kgen.ir.tensor import has_only_extents
 from kgen.ir.types import f32, i32
 
 _FEW_LAPS = 4
@@ -63,7 +64,7 @@ def folded(
         for step, interval in _needed(positions, fold):
             if step.op != "add" and interval.has_scalars:
                 _require_no_wrap(graph, interval)
-            if step.op == "mirror" and has_scalars(step.operand):
+            if step.op == "mirror" and not has_only_extents(step.operand):
                 _require_no_wrap(graph, Interval(step.operand - interval.high, step.operand - interval.low))
 
     def along(before: tuple[Node, ...]) -> Node:

@@ -14,7 +14,7 @@ from kgen.compiler.scheduling.dims import Dim
 from kgen.compiler.scheduling.schedule import Unfit
 from kgen.ir.index import INT_MAX, Expr, ceil_div, maximum, product
 from kgen.ir.plan import MAX_ELEMENTS
-from kgen.ir.tensor import indices, is_extent_symbol
+from kgen.ir.tensor import has_only_extents, indices
 
 
 class Region(NamedTuple):
@@ -131,9 +131,8 @@ class Grid:
         number = emitter.builtin("group_x")
         if self._is_folded:
             # The host works out only what follows from extents. Where a scalar has a part, the device is asked.
-            is_known = all(is_extent_symbol(atom.text) for atom in self.sides[0].variables())
             row = emitter.builtin("group_y")
-            width = index.node(self.sides[0]) if is_known else emitter.builtin("groups_x")
+            width = index.node(self.sides[0]) if has_only_extents(self.sides[0]) else emitter.builtin("groups_x")
             number = emitter.op("add", emitter.op("mul", row, width), number)
             if self.sides[0] * self.sides[1] != self.groups:
                 emitter.add("exit_if", None, emitter.op("le", index.node(self.groups), number))

@@ -25,7 +25,7 @@ from kgen.ir.index import (
     without_remainders,
 )
 from kgen.ir.nodes import Node
-from kgen.ir.tensor import is_extent_symbol
+from kgen.ir.tensor import has_only_extents
 from kgen.ir.types import boolean, f32, i32, u32
 
 Value = Node | Expr
@@ -64,7 +64,8 @@ def _divisions(value: Expr) -> int:
 class Indexer:
     """Emits index expressions and their comparisons, each only once.
 
-    A variable in an expression is either one that `name` made for a thread-IR node, or else a uniform.
+    A variable in an expression is either one that `name` made for a thread-IR node, or else a uniform. The host works
+    out the costlier expressions of extents, which are the same for every thread, and passes them as uniforms too.
     """
 
     def __init__(self, emitter: Emitter, numerics: Numerics, shader_name: str) -> None:
@@ -102,7 +103,7 @@ class Indexer:
             value, atoms = Expr(0, terms), [atom for monomial, _ in terms for atom in monomial]
             is_checked = terms in self._checked
             takes_work = any(atom.operator for atom in atoms) or (is_checked and len(atoms) > 1)
-            if not (takes_work and all(is_extent_symbol(atom.text) for atom in value.variables())):
+            if not (takes_work and has_only_extents(value)):
                 return None
             if not (is_checked or fits_i32(value)):
                 return None

@@ -20,10 +20,10 @@ from kgen.compiler.planning.writer import Writer
 from kgen.ir.nodes import Axis, Node
 from kgen.ir.tensor import bound_axes, indices, spans
 
-_BY_ROWS = Topic("{} reduces its inner axes first", "{} runs along all of its axes at once")
+_NESTED = Topic("{} reduces its inner axes first", "{} runs along all of its axes at once")
 
 
-def reduce_rows_first(state: PlanningState) -> None:
+def nest_reductions(state: PlanningState) -> None:
     """Turns such a reduction into two. The first guess is not to, so only the search does this.
 
     It needs `tiles` loops to be flattened, and must run before `materialize`.
@@ -32,18 +32,26 @@ def reduce_rows_first(state: PlanningState) -> None:
         return
     write = Writer()
     for node in state.body.nodes:
-        row, sliding = (_long_row(state, node), _sliding_axes(state, node)) if _can_nest(state, node) else ((), ())
-        if (row or sliding) and state.decisions.decide(_BY_ROWS, node, guess=False):
-            kind, first = node.attrs["kind"], row or sliding
-            rows = write.add("reduce", node.dtype, node.args[0], kind=kind, over=first)
-            rows.at, rows.name = node.at, node.name
-            if not row:
+        first, is_stored = _first_axes(state, node)
+        if first and state.decisions.decide(_NESTED, node, guess=False):
+            kind = node.attrs["kind"]
+            inner = write.add("reduce", node.dtype, node.args[0], kind=kind, over=first)
+            inner.at, inner.name = node.at, node.name
+            if is_stored:
                 to_memory(state, write.nodes.pop(), write)
             others = tuple(axis for axis in bound_axes(node) if axis not in first)
-            write.redefine(node, write.add("reduce", node.dtype, rows, kind=kind, over=others))
+            write.redefine(node, write.add("reduce", node.dtype, inner, kind=kind, over=others))
         else:
             write.nodes.append(node)
     state.body.nodes = write.nodes
+
+
+def _first_axes(state: PlanningState, node: Node) -> tuple[tuple[Axis, ...], bool]:
+    """The axes that a node might better reduce first, if any, and whether the result of that is to be stored."""
+    if not _can_nest(state, node):
+        return (), False
+    row = _long_row(state, node)
+    return (row, False) if row else (_sliding_axes(state, node), True)
 
 
 def _can_nest(state: PlanningState, node: Node) -> bool:
