@@ -23,6 +23,7 @@ from kgen.compiler.frontend.loop_builder import LoopBuilder
 from kgen.compiler.frontend.promotion import typing_of
 from kgen.compiler.frontend.python import Restart
 from kgen.compiler.frontend.run_time_loops import RunTimeLoop
+from kgen.compiler.frontend.searches import Begun
 from kgen.compiler.frontend.values import NO_AXES, UnrolledCounter, Value
 from kgen.ir.nodes import Axis, in_order
 from kgen.ir.types import boolean, i32
@@ -75,6 +76,8 @@ class Loops:
         evaluator.point_at(call)
         if isinstance(sequence, range):
             return self._range(node, sequence.start, sequence.stop, sequence.step)
+        if not (isinstance(sequence, Begun) or _may_leave(node) or evaluator.searches.may_be_stale(sequence)):
+            sequence = evaluator.python.items(sequence)  # An iterator's items are then not made a second time.
         return self._unroll(node, functools.partial(self._for_rounds, node, sequence))
 
     def _inner_range(self, call: ast.Call) -> ast.Call | None:

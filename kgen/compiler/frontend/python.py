@@ -7,7 +7,7 @@ import operator
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from types import BuiltinFunctionType, FrameType
+from types import BuiltinFunctionType, FrameType, ModuleType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -47,6 +47,10 @@ _ITEMS_A_STEP = 64
 _ELEMENTS_AN_ITEM = 16
 """NumPy goes through about this many elements in the time that Python takes for one item."""
 _OWN_PACKAGES = ("builtins", "kgen", "numpy")
+_PURE_PACKAGES = (*_OWN_PACKAGES, "math", "_operator", "functools", "_functools")
+"""The packages whose functions, but for `print`, are taken to change nothing."""
+_SAFE_OWNERS = (str, bytes, int, float, tuple, frozenset, range, np.generic, list, dict, set)
+"""The types whose objects either never change, or change only where the journal sees it."""
 
 
 class Restart(BaseException):
@@ -63,11 +67,14 @@ class Python:
     def __init__(self, graph: BodyGraph, names: Names, guards: Guards) -> None:
         self._graph, self._names, self._guards = graph, names, guards
         self._lines = 0
+        self.unseen_effects = 0
+        """How many calls may have changed something that the journal does not watch, such as a deque or a seed."""
 
     def call(self, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
         """Has Python run `function(*args, **keywords)`. An iterator comes back as a tuple of all its items."""
         graph, at, tracer = self._graph, self._graph.at, sys.gettrace()
         looks_only = any(function is each for each in _LOOKS_ONLY)
+        self.unseen_effects += _may_act_unseen(function)
         try:
             if not looks_only:
                 self._check_arguments(function, args, keywords)
@@ -201,6 +208,15 @@ def _asks_a_constant(function: Callable[..., Any], args: tuple[Any, ...]) -> boo
         return False
     has_own_methods = any(users_method(arg, name) for arg in filter(_is_foreign, args) for name in _ASKED_BY_BUILT_INS)
     return has_own_methods and is_constant((function, args))
+
+
+def _may_act_unseen(function: Callable[..., Any]) -> bool:
+    """Whether calling a function twice may differ from calling it once, in a way that the journal would miss."""
+    owner = getattr(function, "__self__", None)
+    if owner is not None and not isinstance(owner, ModuleType | type):
+        return not isinstance(owner, _SAFE_OWNERS)
+    package = (getattr(function, "__module__", None) or type(function).__module__).partition(".")[0]
+    return function is print or not (isinstance(function, type) or package in _PURE_PACKAGES)
 
 
 def _may_run_lines(function: Callable[..., Any], args: tuple[Any, ...]) -> bool:

@@ -71,6 +71,8 @@ class _Made(NamedTuple):
     """The run-time conditions and loops around the place where it was made."""
     has_acted: bool
     """Whether making them did something that cannot be taken back."""
+    may_be_stale: bool
+    """Whether it can be made again, from a list or a dict whose items may have been overwritten by then."""
 
 
 class Searches:
@@ -98,15 +100,16 @@ class Searches:
                 return self._items(sequence, search, kept)
 
             for row in zip(*self.begin_all(sequences, column), strict=False):
-                yield kept, tuple(item for _, item in row)
+                yield kept, tuple(self._in_step(kept, *cell) for cell in row)
 
         def mapped(search: _Search, kept: Any) -> _Items:
-            for _, row in rows(args[1:], search, kept):
-                yield kept, search.step(kept, functools.partial(args[0], *row))
+            lone = ((holds, (item,)) for holds, item in self._items(args[1], search, kept))
+            for holds, row in lone if len(args) == 2 else rows(args[1:], search, kept):
+                yield holds, search.step(holds, functools.partial(args[0], *row))
 
         def numbered(search: _Search, kept: Any) -> _Items:
-            for number, (_, item) in enumerate(self._items(args[0], search, kept), *args[1:], **keywords):
-                yield kept, (number, item)
+            for number, cell in enumerate(self._items(args[0], search, kept), *args[1:], **keywords):
+                yield kept, (number, self._in_step(kept, *cell))
 
         def backwards(last: int, _: _Search, kept: Any) -> _Items:
             for position in range(last, -1, -1):
@@ -124,19 +127,32 @@ class Searches:
             return None
         return functools.partial(rows, args) if function is zip else numbered if function is enumerate else None
 
+    def _in_step(self, kept: Any, holds: Any, item: Any) -> Any:
+        """An item that is paired by its position. That needs it to be there for all the elements that are `kept`."""
+        if holds is not kept:
+            self._graph.fail(
+                "this counts or pairs the items of a generator whose filter is known only at run time",
+                "Use a for loop with an if.",
+            )
+        return item
+
     def made(self, make: Callable[[], Any], inputs: Sequence[Any], source: _Source | None) -> Any:
         """The tuple that `make()` gives in place of an iterator over `inputs`. What making it did is noted."""
-        watch, log = Watch(self._evaluator), self._journal.open()
+        python = self._evaluator.python
+        watch, log, unseen_effects = Watch(self._evaluator), self._journal.open(), python.unseen_effects
         items = make()
         self._journal.keep()
         assigned = [(change, change.container[change.key]) for change in log.changes.values()]
         earlier = [self._made[id(thing)] for thing in inputs if id(thing) in self._made]
         has_acted = watch.has_acted or log.has_reshaped or any(each.has_acted for each in earlier)
+        if python.unseen_effects > unseen_effects:
+            source = None
         if source is None:
             has_acted = has_acted or bool(assigned) or any(each.assigned for each in earlier)
         if isinstance(items, tuple) and items:
             source = None if has_acted else source
-            self._made[id(items)] = _Made(items, source, assigned, self._arms(), has_acted)
+            may_be_stale = source is not None and any(map(self.may_be_stale, inputs))
+            self._made[id(items)] = _Made(items, source, assigned, self._arms(), has_acted, may_be_stale)
         return items
 
     def is_iterator(self, thing: Any) -> bool:
@@ -147,6 +163,10 @@ class Searches:
         """Whether this is an iterator that is among the arguments more than once."""
         return self.is_iterator(thing) and sum(arg is thing for arg in args) > 1
 
+    def may_be_stale(self, thing: Any) -> bool:
+        """Whether a loop must take each item of this only as it comes to it, since a list or a dict holds them."""
+        return is_writable(thing) or (self.is_iterator(thing) and self._made[id(thing)].may_be_stale)
+
     def begin_all(self, sequences: Sequence[Any], begin: Callable[[Any], Any]) -> list[Any]:
         """The result of `begin` for each sequence.
 
@@ -156,7 +176,10 @@ class Searches:
         return [begun[id(sequence)] if id(sequence) in begun else begin(sequence) for sequence in sequences]
 
     def for_comprehension(self, thing: Any) -> Iterator[Any]:
-        """The items for a comprehension, each made as it is asked for. Their filters must not depend on data."""
+        """The items that a comprehension goes through, whose filters must not depend on data."""
+        if not self.may_be_stale(thing):
+            yield from self._evaluator.python.items(thing)
+            return
         for kept, item in self.each(thing)[0]:
             if self._evaluator.builder.statics.number(kept, "this generator's filter", "Use a for loop with an if."):
                 yield item

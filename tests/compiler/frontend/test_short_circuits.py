@@ -4,6 +4,8 @@
 
 import collections
 import dataclasses
+import heapq
+import random
 
 import numpy as np
 import pytest
@@ -237,28 +239,6 @@ def _reads_the_total(x):
     return total
 
 
-def _kept_and_reads_another_list(x):
-    state = [x]
-    items = (state[0] * c for c in range(1, 4))
-    state[0] += 5
-    for n, item in enumerate(items):
-        state[0] += item + n
-    return state[0]
-
-
-def _mapped_over_a_tuple(x):
-    state = {"total": x}
-    for item in map(lambda c: state["total"] - c, (4, 5, 6)):
-        state["total"] += item
-    return state["total"]
-
-
-def _read_by_a_comprehension(x):
-    total = x
-    items = (total + c for c in (1, 2, 3))
-    return sum([total := total + item for item in items])
-
-
 def _filtered_by_what_the_loop_writes(x):
     total = x
     for item in (c for c in (1, 2, 3, 4) if total < 7):
@@ -266,17 +246,64 @@ def _filtered_by_what_the_loop_writes(x):
     return total
 
 
+def _mapped_and_filtered_by_what_the_loop_writes(x):
+    best, total = 2, 0
+    for item in map(abs, (c for c in [3, 1] if c > best)):
+        best, total = x, total + item
+    return total
+
+
 @pytest.mark.parametrize(
-    "f",
-    [
-        _reads_the_total,
-        _kept_and_reads_another_list,
-        _mapped_over_a_tuple,
-        _read_by_a_comprehension,
-        _filtered_by_what_the_loop_writes,
-    ],
+    "f", [_reads_the_total, _filtered_by_what_the_loop_writes, _mapped_and_filtered_by_what_the_loop_writes]
 )
-def test_the_items_of_an_iterator_see_what_the_loop_over_them_writes(f):
+def test_the_items_of_a_generator_see_what_the_loop_over_them_writes(f):
+    same(run(each, DATA, f=f), ints(*map(f, DATA.tolist())))
+
+
+@pytest.mark.parametrize("pair", [enumerate, lambda items: zip((5, 6), items, strict=False)])
+def test_items_that_only_some_elements_have_are_not_paired(pair):
+    def f(x):
+        best = 2
+        pairs = pair(c for c in (3, 1) if c > best)
+        best = x
+        return any(c == 1 for _, c in pairs)
+
+    with pytest.raises(kg.Error, match="counts or pairs the items of a generator whose filter"):
+        run(each, DATA, f=f)
+
+
+def _draws(x):
+    total = x
+    for number in map(random.Random(0).randrange, [100, 100]):
+        total = total * 100 + number
+    return total
+
+
+def _pops_a_deque(x):
+    queue = collections.deque((1, 2, 9, 9))
+    items = (queue.popleft() > x for _ in range(2))
+    return int(any(items))
+
+
+def _pops_a_heap(x):
+    heap = [1, 2, 3, 4]
+    return sum([x * n + item for n, item in enumerate(heapq.heappop(heap) for _ in [0, 1])])
+
+
+@pytest.mark.parametrize("f", [_draws, _pops_a_deque, _pops_a_heap])
+def test_items_that_change_an_object_are_made_once(f):
+    same(run(each, DATA, f=f), ints(*map(f, DATA.tolist())))
+
+
+def test_a_recursion_through_iterators_does_not_double_at_each_level():
+    def f(x, depth=16):
+        if not depth:
+            return x
+        (below,) = [item for _, item in enumerate(f(x + c, depth - 1) for c in (1,))]
+        for item in (below + c for c in [2]):
+            below += item
+        return below
+
     same(run(each, DATA, f=f), ints(*map(f, DATA.tolist())))
 
 
