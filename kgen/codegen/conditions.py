@@ -8,6 +8,8 @@ from kgen.ir.types import element_of, i32
 _IN_RANGE, _OUT_OF_RANGE = "in_range", "is_outside"
 _LONGEST = 24
 """The most characters of a name that is put together from others."""
+_LARGEST_SPELLED = 999
+"""A larger number is called a limit in a name, where its digits would tell a reader nothing."""
 _RELATIONS = {"lt": "below", "le": "at_most", "eq": "is", "ne": "is_not"}
 _MIRRORED = {"lt": "above", "le": "at_least", "eq": "is", "ne": "is_not"}
 _WITH_ZERO = {"below": "is_negative", "above": "is_positive", "is": "is_zero", "is_not": "is_not_zero"}
@@ -63,8 +65,10 @@ def _comparison(node: Node, name_of: Callable[[Node], str]) -> str:
     value = other.attrs["value"]
     if value == 0 and relation in _WITH_ZERO:
         test = _WITH_ZERO[relation]
+    elif abs(value) <= _LARGEST_SPELLED and value % 1 == 0:
+        test = f"{relation}_{int(value)}".replace("-", "minus_")
     else:
-        test = f"{relation}_{f'{value:g}'.replace('-', 'minus_')}" if value % 1 == 0 else f"{relation}_limit"
+        test = f"{relation}_limit"
     return f"{name_of(subject)}_{test}".lstrip("_")
 
 

@@ -117,6 +117,8 @@ def _from_op(node: Node, is_addressing: bool) -> str:
         return "offset"
     if node.op == "bitcast":
         return "value" if _element(node) == f32 else "bits"
+    if node.op == "select" and sum(map(_is_constant, node.args[1:])) == 1:
+        return "masked"
     return _BY_OP.get(node.op, "value")
 
 

@@ -85,6 +85,28 @@ def test_a_routine_is_one_function_however_often_it_is_used(print_shader):
     assert len(text[text.index(" main(") :].splitlines()) < 12
 
 
+@either_language
+def test_an_argmax_calls_functions_to_rank_its_candidates(print_shader):
+    def best(x):
+        i, j = kg.axes(2)
+        return kg.argmax(x[i, j], over=j).order(i)
+
+    text = print_shader(shader_of(best, "f32[4096, 1000]"))
+    assert re.findall(r"^(?:fn|int|bool) (\w+)\(", text, re.MULTILINE)[:2] == ["sort_key", "beats"]
+    assert "best_position" in text and "bits" not in text[text.index(" main(") :]
+
+
+def test_no_name_spells_out_a_large_number():
+    def far(x, ids):
+        (i,) = kg.axes(1)
+        return (kg.where(ids[i] > 3_000_000, x[i], 2 * x[i]) * kg.where(ids[i] > 3_000_000, x[i] + 1, x[i])).order(i)
+
+    plan = plan_of(far, "f32[50000000], i32[50000000]", WEBGPU)
+    names = re.findall(r"\blet (\w+)", "".join(print_wgsl(dispatch.shader) for dispatch in plan.dispatches()))
+    assert "is_past_page" in names and any(name.endswith("_limit") for name in names)
+    assert [name for name in names if re.search(r"\d{3}|\de", name)] == []
+
+
 def test_a_sine_and_a_cosine_share_their_angle():
     """A driver would not merge two copies of the branch that reduces a large angle."""
 

@@ -186,6 +186,8 @@ class Buffers:
             first = self.bindings[buffer].first_byte // item_bytes
             after = self._index.less(first - 1, item) if buffer is not buffers[0] else ()
             before = self._index.less(item, first + size) if buffer is not buffers[-1] else ()
+            for test in after:
+                test.role = test.role or "is_past_page"
             yield buffer, self._index.node(item - first), after + before
 
     def _reach(self, tensor: Tensor, start: int, stop: int) -> None:

@@ -14,6 +14,8 @@ from kgen.compiler.lowering.indexing import Guard
 from kgen.compiler.lowering.sweeps import Sweep
 from kgen.compiler.lowering.tiles import Frame, occupied
 from kgen.compiler.lowering.workgroup import State
+from kgen.compiler.numerics import ranking
+from kgen.compiler.numerics.terms import Term
 from kgen.compiler.planning.dataflow import HEAVY, cone, surface
 from kgen.compiler.planning.identities import REDUCING_OPS, identity_of, reducing_op
 from kgen.compiler.scheduling.dims import Dim, length_of
@@ -53,12 +55,9 @@ class Fold:
         emitter = self._context.emitter
         if self._source != f32:
             return emitter.select(value, 1, 0, i32) if self._source == boolean else value
-        bits = emitter.bitcast(value, i32)
-        size = emitter.op("and", bits, INT_MAX)
-        signed = emitter.select(emitter.op("lt", bits, 0), emitter.op("neg", size), size)
-        return emitter.select(
-            self._context.numerics.is_nan(value), INT_MAX * (1 if self._op == "maximum" else -1), signed
-        )
+        key = ranking.sort_key(Term(emitter, value), wants_largest=self._op == "maximum").node
+        key.role = key.role or "key"
+        return key
 
     def combine(self, a: State, b: State) -> State:
         """Combines two states. Of two equal keys, the one at the earlier position wins."""
@@ -69,10 +68,11 @@ class Fold:
                 self._context.numerics.end_extremum(value)
             value.role = value.role or self.role
             return (value,)
-        beats = emitter.op("lt", *((a[0], b[0]) if self._op == "maximum" else (b[0], a[0])))
-        is_earlier = emitter.op("and", emitter.op("eq", a[0], b[0]), emitter.op("lt", b[1], a[1]))
-        wins = emitter.op("or", beats, is_earlier)
-        return tuple(emitter.select(wins, y, x) for x, y in zip(a, b, strict=True))
+        wins = ranking.beats(*(Term(emitter, part) for part in (*b, *a)), wants_largest=self._op == "maximum").node
+        state = tuple(emitter.select(wins, y, x) for x, y in zip(a, b, strict=True))
+        for node, role in zip((wins, *state), ("wins", "best_key", "best_position"), strict=True):
+            node.role = node.role or role
+        return state
 
     def tree(self, states: Sequence[State]) -> State:
         """Combines states in pairs. Fours stay together, so that the elements of a vector can be folded first."""

@@ -16,7 +16,7 @@ from kgen.ir.emit import Emitter
 from kgen.ir.nodes import Node
 from kgen.ir.pointwise import evaluate, storage_type
 from kgen.ir.target import Target
-from kgen.ir.types import DType, boolean, carrier, f32, i64
+from kgen.ir.types import DType, carrier, f32, i64
 
 _INTEGER_OPS: dict[str, Callable[..., Term]] = {
     "floordiv": integers.floordiv,
@@ -139,10 +139,6 @@ class Numerics:
     def pack(self, values: Sequence[Node], dtype: DType) -> Node:
         """A u32 word of values that already fit `dtype`, from bit 0 up. The rest of it is zero."""
         return self._conversions.pack(self._terms(values), dtype, rounds=False).node
-
-    def is_nan(self, x: Node) -> Node:
-        """Whether a value of any type is NaN."""
-        return Term(self._emitter, x).is_nan().node if x.type == f32 else self._emitter.const(False, boolean)
 
     def _terms(self, nodes: Sequence[Node]) -> list[Term]:
         return [Term(self._emitter, node) for node in nodes]
