@@ -75,9 +75,9 @@ MUTATIONS = [
     ),
     Mutation(
         "argmax ties go to the last",
-        "compiler/lowering/reductions.py",
-        'emitter.op("lt", b[1], a[1])',
-        'emitter.op("lt", a[1], b[1])',
+        "compiler/numerics/ranking.py",
+        "(position < rival_position)",
+        "(rival_position < position)",
     ),
     Mutation(
         "a scan swaps its operands",
