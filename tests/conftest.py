@@ -10,6 +10,7 @@ from hypothesis.internal.conjecture import providers
 
 import kgen as kg
 from kgen.compiler.pipeline import observing
+from kgen.ir.nodes import walk
 from kgen.ir.verify.planned import verify_planned
 from tests.support.devices import GPUS, open_device
 
@@ -41,9 +42,28 @@ def _entered(request):
         device.synchronize()
 
 
+def _snapshot(function):
+    """All that the verifier reads of a function, in a form that can be compared."""
+    parts = [function.params, function.returns, [(each, each.name, each.dtype, each.shape) for each in function.made]]
+    for node in walk(function.body):
+        block = node.block and (len(node.block.nodes), node.block.params, node.block.results)
+        parts.append((node, node.op, node.type, node.args, dict(node.attrs), node.axes, block))
+    return parts
+
+
 @pytest.fixture(autouse=True)
 def _verified_passes():
-    with observing(lambda _, state: verify_planned(state.as_function())):
+    """Verifies the function after each planning pass that changes it. Most change nothing."""
+    verified = None
+
+    def verify(_, state):
+        nonlocal verified
+        function = state.as_function()
+        if (snapshot := _snapshot(function)) != verified:
+            verify_planned(function)
+            verified = snapshot
+
+    with observing(verify):
         yield
 
 
@@ -84,6 +104,15 @@ def on_the_oracle():
     """For what no device has a part in."""
     with kg.device("cpu"):
         yield
+
+
+@pytest.fixture(scope="module")
+def quick_collections():
+    """For modules that collect garbage often. Searching all that the suite has imported takes a second each time."""
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

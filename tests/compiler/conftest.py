@@ -1,13 +1,13 @@
 """The `anywhere` fixture, for what the compiler does alike for every device."""
 
-import os
 
 import pytest
 
 from tests.programs.devices import open_device as open_simulator
 from tests.support.devices import GPUS, open_device
+from tests.support.spread import THOROUGH
 
-_DRIVERS = GPUS if os.environ.get("KGEN_THOROUGH") == "1" else [("wgpu", "webgpu"), ("vulkan", None)]
+_DRIVERS = GPUS if THOROUGH else [("wgpu", "webgpu"), ("vulkan", None)]
 
 
 @pytest.fixture(params=[("cpu", None), ("simulator",), *_DRIVERS], ids=lambda choice: "-".join(filter(None, choice)))

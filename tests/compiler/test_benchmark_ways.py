@@ -24,7 +24,7 @@ load_torch()
 from benchmarks.measure import TOLERANCES  # noqa: E402
 from benchmarks.tables import CASES  # noqa: E402
 
-WAYS = 40 if THOROUGH else 3
+WAYS = 40 if THOROUGH else 2
 TARGETS = "small-tensor-cores", "webgpu", "narrow-stores", "width-8"
 SIZES = SMALL_SIZES, Sizes(large_call=1, phase_rows=0, phase_points=1, repack_reuses=4, repack_products=1)
 MOST_ELEMENTS = 40_000

@@ -57,7 +57,7 @@ def sizes_around(extent):
     return sizes if THOROUGH else sizes[:1] + sizes[2:3]
 
 
-SLOW_TABLES = "gradients", *(f"fields{number}" for number in range(6, 12))
+SLOW_TABLES = "gradients", *(f"fields{number}" for number in range(4, 12))
 SLOW_TO_SWEEP = {case.name for table in SLOW_TABLES for case in TABLES[table]}
 """Planning these at every size takes minutes, so only a thorough run does."""
 

@@ -1,6 +1,5 @@
 """Branches on data, and what holds for all control flow."""
 
-import os
 import random
 
 import numpy as np
@@ -16,9 +15,10 @@ from tests.programs.devices import TARGETS, open_device
 from tests.support.frontend_support import ints
 from tests.support.judges import judge
 from tests.support.plans import shaders_of
+from tests.support.spread import THOROUGH
 
 RNG = np.random.default_rng(0)
-SCALE = 10 if os.environ.get("KGEN_THOROUGH") == "1" else 1
+SCALE = 10 if THOROUGH else 1
 
 
 def nodes_in_branches(shader):

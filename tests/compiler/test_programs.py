@@ -16,8 +16,9 @@ from tests.programs.control import generate
 from tests.programs.devices import TARGETS, open_device
 from tests.programs.running import Refused, disagreement
 from tests.support.devices import open_device as open_gpu
+from tests.support.spread import THOROUGH
 
-SCALE = 10 if os.environ.get("KGEN_THOROUGH") == "1" else 1
+SCALE = 10 if THOROUGH else 1
 
 
 def check(draw, device, seed):
@@ -38,7 +39,7 @@ def check_all(device, seeds):
 @pytest.mark.parametrize("name", TARGETS)
 def test_numbered_programs_in_the_simulator(name):
     """The same ones as the command's first."""
-    check_all(open_device(name), range(list(TARGETS).index(name), 12 * SCALE * len(TARGETS), len(TARGETS)))
+    check_all(open_device(name), range(list(TARGETS).index(name), 6 * SCALE * len(TARGETS), len(TARGETS)))
 
 
 @pytest.mark.parametrize("choice", [("vulkan", None), ("wgpu", None), ("vulkan", "vulkan1.3"), ("wgpu", "webgpu")])

@@ -119,7 +119,7 @@ def simulated_work(kernel, arguments):
 
 
 @pytest.mark.filterwarnings("ignore::kgen.PerformanceWarning")
-@pytest.mark.parametrize("seed", range(1000 if THOROUGH else 60))
+@pytest.mark.parametrize("seed", range(1000 if THOROUGH else 40))
 def test_a_plan_does_about_the_work_of_its_formula_or_warns(seed):
     formula = Formula(seed)
     kernel = load(formula.source)["program"]

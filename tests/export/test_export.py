@@ -21,6 +21,7 @@ from kgen.codegen.manifest import HOST_OPS
 from kgen.export.schema import first_problem, schema
 from tests.export.test_hosts import STORED, add, arithmetic, narrow, normal, smear
 from tests.support.devices import open_device
+from tests.support.spread import THOROUGH
 
 
 @pytest.fixture
@@ -59,7 +60,7 @@ def test_a_manifest_with_any_field_changed_opens_or_is_refused_clearly(stored):
     original, rng, refusals = json.loads(stored.read_bytes()) | {"variants": []}, np.random.default_rng(0), 0
     every, judge = list(places(original)), jsonschema.Draft202012Validator(schema())
     junk = [None, -1, 7, 2**70, 1.5, True, "", "../x", [], ["//", 1], {}, {"op": "add", "type": "f32", "args": [1]}]
-    for trial in range(3000 if os.environ.get("KGEN_THOROUGH") else 120):
+    for trial in range(3000 if THOROUGH else 120):
         *path, key = every[rng.integers(len(every))]
         parent = manifest = copy.deepcopy(original)
         for step in path:

@@ -24,6 +24,7 @@ from kgen.runtime.simulator import SimulatorBackend
 from tests.support.devices import IMPORT_PATH, open_device
 
 ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.usefixtures("quick_collections")
 
 
 @kg.kernel

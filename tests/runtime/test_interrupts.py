@@ -2,7 +2,6 @@
 
 import contextvars
 import gc
-import os
 import signal
 import sys
 import time
@@ -16,8 +15,9 @@ from kgen.interrupts import uninterrupted
 from kgen.runtime.backends import copying
 from tests.support.devices import open_device
 from tests.support.interrupts import Timeout, describe, interrupt_at, points_of, raising_handler
+from tests.support.spread import THOROUGH
 
-THOROUGH = os.environ.get("KGEN_THOROUGH") == "1"
+pytestmark = pytest.mark.usefixtures("quick_collections")
 every_api = pytest.mark.parametrize("api", ["cpu", "wgpu", "vulkan"])
 every_driver = pytest.mark.parametrize("api", ["wgpu", "vulkan"])
 

@@ -24,7 +24,7 @@ if ADAPTERS:
     from kgen.runtime.backends.vulkan.matrix_shaders import matrix_shader
     from kgen.runtime.backends.vulkan.physical import MatrixShape
 
-pytestmark = pytest.mark.usefixtures("private_cache")
+pytestmark = pytest.mark.usefixtures("private_cache", "quick_collections")
 private_cache, physical, open_device = vulkan_support.private_cache, vulkan_support.physical, vulkan_support.open_device
 both_ways = pytest.mark.parametrize("addressed", [True, False], ids=["addresses", "descriptors"])
 

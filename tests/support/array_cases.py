@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import os
 import zlib
 from typing import NamedTuple
 
@@ -16,8 +15,8 @@ import kgen as kg
 from kgen.runtime.device import from_backend
 from kgen.runtime.simulator import SimulatorBackend, tensor_core_target
 from tests.support.devices import GPUS, open_device
+from tests.support.spread import THOROUGH
 
-THOROUGH = bool(os.environ.get("KGEN_THOROUGH"))
 FLOATS = ["float32", "float32", "float16", "bfloat16"]
 INTEGERS = ["int32", "uint32", "int16", "uint16", "int8", "uint8"]
 EVERY_TYPE = [*FLOATS, *INTEGERS, "bool"]

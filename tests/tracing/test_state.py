@@ -25,7 +25,7 @@ import pytest
 import kgen as kg
 from kgen import nn, ops, optim
 
-pytestmark = pytest.mark.usefixtures("on_the_oracle")
+pytestmark = pytest.mark.usefixtures("on_the_oracle", "quick_collections")
 
 RATE = 1.0
 
