@@ -142,7 +142,8 @@ def _sharers(context: Context, load: Node) -> int:
             if other.op == "load" and indices(other):
                 key, place = _row_of(other)
                 context.rows_loaded.setdefault(key, set()).add(place)
-    return max(sum(abs(other - offset) < item_length(load) for other in context.rows_loaded.get(row, ())), 1)
+    near = range(offset - item_length(load) + 1, offset + item_length(load))
+    return max(len(context.rows_loaded.get(row, set()).intersection(near)), 1)
 
 
 def _row_of(load: Node) -> tuple[Hashable, int]:
