@@ -129,7 +129,8 @@ def cost(kernel, length):
 
 @pytest.mark.parametrize("name", CHAINS)
 def test_the_cost_of_a_link_does_not_grow_with_the_chain(name):
-    kernel, (short, long) = CHAINS[name], (27, 540) if THOROUGH else (18, 72)
+    """Even the short chain is long enough to have its schedules compared, which adds a fixed share to each link."""
+    kernel, short, long = CHAINS[name], 27, 540 if THOROUGH else 108
     compiled(kernel, 2)
     assert (cost(kernel, long) / long <= 1.3 * cost(kernel, short) / short).all()
 
