@@ -5,6 +5,7 @@ import re
 import signal
 import sys
 
+import numpy as np
 import pytest
 from hypothesis.internal.conjecture import providers
 
@@ -12,6 +13,7 @@ import kgen as kg
 from kgen.compiler.pipeline import observing
 from kgen.ir.nodes import walk
 from kgen.ir.verify.planned import verify_planned
+from tests.support import ways
 from tests.support.devices import GPUS, open_device
 
 # A shell starts background jobs with Ctrl-C ignored, and some tests send it.
@@ -65,6 +67,14 @@ def _verified_passes():
 
     with observing(verify):
         yield
+
+
+@pytest.fixture(autouse=True)
+def _own_random_data(request):
+    """Seeds the generators that tests share with the test's name, so that its data does not depend on what ran before."""
+    for value in ways.rng, *vars(request.module).values():
+        if isinstance(value, np.random.Generator):
+            value.bit_generator.state = np.random.PCG64(list(request.node.nodeid.encode())).state
 
 
 @pytest.fixture(autouse=True)

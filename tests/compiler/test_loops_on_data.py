@@ -76,6 +76,7 @@ def test_a_while_reduces_what_it_carries(anywhere, size):
         return (v + other).order(r, c)
 
     x, steps = RNG.integers(1, 9, (5, size)).astype(np.float32) * 2 ** np.float32(np.arange(5))[:, None], ints(*[0] * 5)
+    x[2, 1] = 131  # No row's norm is this prime times a power of two, where a rounding would decide the last round.
     start = x / x.max() * 64
     rounds = np.ceil(np.log2(np.linalg.norm(start, axis=1)))
     assert_allclose(shrink(x, steps), 3 * start / 2 ** rounds[:, None], rtol=1e-6)
