@@ -71,7 +71,7 @@ def _verified_passes():
 
 @pytest.fixture(autouse=True)
 def _own_random_data(request):
-    """Seeds the generators that tests share with the test's name, so that its data does not depend on what ran before."""
+    """Seeds the shared generators from the name of the test, so that its data does not depend on what ran before."""
     for value in ways.rng, *vars(request.module).values():
         if isinstance(value, np.random.Generator):
             value.bit_generator.state = np.random.PCG64(list(request.node.nodeid.encode())).state
