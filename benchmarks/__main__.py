@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from benchmarks import overheads, report, running
-from benchmarks.tables import CASES, TABLES
+from benchmarks.tables import CASES, FIELDS, TABLES
 
 
 def run_cases(names: list[str], options: argparse.Namespace) -> list[dict[str, Any]]:
@@ -39,7 +39,7 @@ def add_second_peer(rows: list[dict[str, Any]]) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     tables = ", ".join(TABLES)
-    parser.add_argument("words", nargs="*", help=f"parts of the names of cases, or any of: {tables}, overheads")
+    parser.add_argument("words", nargs="*", help=f"parts of the names of cases, or any of: {tables}, fields, overheads")
     parser.add_argument("--routes", default="wgpu,vulkan")
     parser.add_argument("--jobs", type=int, default=16, help="processes that compile side by side")
     parser.add_argument("--round", type=int, default=16, help="cases that are kept in the GPU's memory at once")
@@ -49,6 +49,8 @@ def main() -> int:
     parser.add_argument("--json", type=Path, default=Path("benchmark.json"))
     options = parser.parse_args()
     routes, words = options.routes.split(","), options.words or [*TABLES, "overheads"]
+    if "fields" in words:
+        words = [*(word for word in words if word != "fields"), *FIELDS]
     names = [
         case.name
         for table, cases in TABLES.items()

@@ -1,6 +1,5 @@
 """The `anywhere` fixture, for what the compiler does alike for every device."""
 
-
 import pytest
 
 from tests.programs.devices import open_device as open_simulator

@@ -17,7 +17,7 @@ torch = load_torch()
 
 from benchmarks import measure  # noqa: E402
 from benchmarks.gradients import Backward  # noqa: E402
-from benchmarks.tables import CASES, TABLES  # noqa: E402
+from benchmarks.tables import CASES, FIELDS, TABLES  # noqa: E402
 
 SMALL = [name for name, case in CASES.items() if case.small]
 
@@ -57,8 +57,10 @@ def sizes_around(extent):
     return sizes if THOROUGH else sizes[:1] + sizes[2:3]
 
 
-SLOW_TABLES = "gradients", *(f"fields{number}" for number in range(4, 12))
-SLOW_TO_SWEEP = {case.name for table in SLOW_TABLES for case in TABLES[table]}
+SWEPT_IN_A_FIELD = 3
+SLOW_TO_SWEEP = {case.name for case in TABLES["gradients"]} | {
+    case.name for cases in FIELDS.values() for case in cases[SWEPT_IN_A_FIELD:]
+}
 """Planning these at every size takes minutes, so only a thorough run does."""
 
 

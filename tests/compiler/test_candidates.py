@@ -1,6 +1,5 @@
 """Kernels that reach each family of schedules and each choice of the planner, run every way in the simulator."""
 
-
 import numpy as np
 import pytest
 
