@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from threadpoolctl import threadpool_limits
 
 import kgen as kg
 from kgen import ops
@@ -48,11 +49,11 @@ def ramp_for(model):
     return (np.arange(np.prod(shape)).reshape(shape) / np.prod(shape)).astype(np.float32)
 
 
-# SqueezeNet's logits are all 9.5e9, so its stored softmax needs them equal to the bit. The oracle's BLAS may sum its
-# last rows in another order than the rest.
+# The logits are huge and all equal, so a stored softmax needs them equal to the bit. The oracle's BLAS may sum the last
+# rows of each thread's share in another order than the rest. For SqueezeNet, it does so even with one thread.
 @pytest.mark.parametrize(("name", "api"), [(name, "vulkan" if "squeezenet" in name else "cpu") for name in LIGHT])
 def test_the_image_networks_that_onnx_ships(name, api):
-    with open_device(api):
+    with open_device(api), threadpool_limits(1):
         model = kg.load_onnx(SHIPPED / "light" / f"{name}.onnx")
         found = model(ramp_for(model))
     # The tolerances are those of ONNX's own runner.
