@@ -401,3 +401,22 @@ def _(r):
         cofactor = torch.linalg.cross(r.roll(-1, 1), r.roll(-2, 1))
         r = (r + cofactor / (r[:, :1] * cofactor[:, :1]).sum(2, keepdim=True)) / 2
     return r
+
+
+@kg.kernel
+def vorticity(v):
+    n, y, x = kg.axes(3)
+    h, w = v.shape[1], v.shape[2]
+    across = v[n, y, (x + 1) % w, 1] - v[n, y, (x - 1) % w, 1]
+    return (across - v[n, (y + 1) % h, x, 0] + v[n, (y - 1) % h, x, 0]).order(n, y, x)
+
+
+@CASES.peer_of(
+    "vorticity of a periodic flow",
+    vorticity,
+    lambda n=24, h=721, w=1440: [f32(n, h, w, 2)],
+    small={"n": 2, "h": 5, "w": 6},
+)
+def _(v):
+    a, b = v.unbind(3)
+    return b.roll(-1, 2) - b.roll(1, 2) - a.roll(-1, 1) + a.roll(1, 1)

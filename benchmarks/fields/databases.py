@@ -301,3 +301,18 @@ def _(users, pages):
     mixed = mixed ^ mixed >> 16
     rank = 23 - torch.frexp((mixed & 0x3FFFFF).float()).exponent
     return users.new_zeros(64 * 1024).scatter_reduce_(0, pages * 1024 + (mixed >> 22), rank, "amax").view(64, 1024)
+
+
+@kg.kernel
+def totals_by_zone(zone, value, weight):
+    i, c = kg.axes(2)
+    total = kg.zeros((900, value.shape[1]), kg.f32)
+    total[zone[i], c] += value[i, c] * weight[i]
+    return total
+
+
+@CASES.peer_of(
+    "weighted totals by zone", totals_by_zone, lambda n=5_000_000: [below(900, n), f32(n, 6), f32(n)], small={"n": 30}
+)
+def _(zone, value, weight):
+    return value.new_zeros(900, value.shape[1]).index_add(0, zone.long(), value * weight[:, None])

@@ -240,3 +240,21 @@ def _(starts, bases, qualities, alleles):
     first, second = torch.where(bases[:, None] == alleles[site], 1 - wrong, wrong / 3).split(1, 1)
     total = wrong.new_zeros(len(alleles), 3).index_add_(0, site, (first * (1 - share) + second * share).log10())
     return 10 * (total.amax(1, keepdim=True) - total)
+
+
+@kg.kernel
+def column_entropies(counts):
+    n, k, t = kg.axes(3)
+    p = counts[n, k, t] / kg.sum(counts[n, k, t], over=k)
+    return (-kg.sum(p * kg.log(p), over=k)).order(n, t)
+
+
+@CASES.peer_of(
+    "entropies of an alignment's columns",
+    column_entropies,
+    lambda n=300, k=21, t=9001: [uniform(0.1, 5, n, k, t)],
+    small={"n": 3, "k": 5, "t": 7},
+)
+def _(counts):
+    p = counts / counts.sum(1, keepdim=True)
+    return -(p * p.log()).sum(1)

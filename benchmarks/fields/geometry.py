@@ -289,3 +289,21 @@ def _(points):
     for shift, mask in BIT_SPREADS:
         bits = (bits | bits << shift) & mask
     return bits[:, 0] | bits[:, 1] << 1 | bits[:, 2] << 2
+
+
+@kg.kernel
+def transport_step(a, b, mass):
+    i, j, c = kg.axes(3)
+    score = mass[j] - kg.sum((a[i, c] - b[j, c]) ** 2, over=c)
+    top = kg.max(score, over=j)
+    return (top + kg.log(kg.sum(kg.exp(score - top), over=j))).order(i)
+
+
+@CASES.peer_of(
+    "a step of optimal transport between clouds",
+    transport_step,
+    lambda n=12001, m=9000: [f32(n, 3), f32(m, 3), f32(m)],
+    small={"n": 5, "m": 9},
+)
+def _(a, b, mass):
+    return (mass - ((a[:, None] - b) ** 2).sum(2)).logsumexp(1)

@@ -319,3 +319,20 @@ def grouped_convolution(images, filters, bias):
 )
 def _(images, filters, bias):
     return functional.conv2d(images, filters, bias, padding=1, groups=images.shape[1] // filters.shape[1]).relu()
+
+
+@kg.kernel
+def mode_product(x, u):
+    b, i, j, k, r = kg.axes(5)
+    return kg.sum(x[b, i, j, k] * u[j, r], over=j).order(b, i, r, k)
+
+
+@CASES.peer_of(
+    "a mode product of a Tucker layer, f16",
+    mode_product,
+    lambda b=16, i=48, j=192, k=200, r=96: [f16(b, i, j, k), f16(j, r, scale=0.1)],
+    needs_matrices=True,
+    small={"b": 2, "i": 3, "j": 5, "k": 4, "r": 3},
+)
+def _(x, u):
+    return u.T @ x

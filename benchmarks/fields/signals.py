@@ -314,3 +314,21 @@ def _(phonemes, durations, positions):
     frames = torch.arange(len(positions), device=positions.device).repeat(len(phonemes), 1)
     spoken = torch.searchsorted(durations.cumsum(1), frames, right=True)
     return functional.pad(phonemes, (0, 0, 0, 1)).take_along_dim(spoken[..., None], 1) + positions
+
+
+@kg.kernel
+def skewness(x):
+    n, c, t = kg.axes(3)
+    d = x[n, t, c] - kg.mean(x[n, t, c], over=t)
+    return (kg.mean(d**3, over=t) / kg.mean(d**2, over=t) ** 1.5).order(n, c)
+
+
+@CASES.peer_of(
+    "skewness of a sensor's three channels",
+    skewness,
+    lambda n=5000, t=3000: [uniform(0, 1, n, t, 3) ** 2],
+    small={"n": 3, "t": 9},
+)
+def _(x):
+    d = x - x.mean(1, keepdim=True)
+    return (d**3).mean(1) / (d**2).mean(1) ** 1.5

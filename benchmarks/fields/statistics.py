@@ -311,3 +311,33 @@ def _(items, correct, slopes, difficulties, levels):
     chance = 0.2 + 0.8 * (slopes[items][..., None] * (levels - difficulties[items][..., None])).sigmoid()
     score = torch.where(correct[..., None] != 0, chance, 1 - chance).log().sum(1) - levels**2 / 2
     return (score.softmax(1) * levels).sum(1)
+
+
+@kg.kernel
+def canberra(a, b):
+    i, j, c = kg.axes(3)
+    return kg.sum(kg.abs(a[i, c] - b[j, c]) / (kg.abs(a[i, c]) + kg.abs(b[j, c]) + 1e-6), over=c).order(i, j)
+
+
+@CASES.peer_of(
+    "Canberra distances", canberra, lambda n=3001, m=1500, c=72: [f32(n, c), f32(m, c)], small={"n": 5, "m": 4, "c": 7}
+)
+def _(a, b):
+    return ((a[:, None] - b).abs() / (a[:, None].abs() + b.abs() + 1e-6)).sum(2)
+
+
+@kg.kernel
+def mahalanobis(x, precision, mean):
+    n, k, i, j = kg.axes(4)
+    return kg.sum((x[n, i] - mean[k, i]) * precision[k, i, j] * (x[n, j] - mean[k, j]), over=(i, j)).order(n, k)
+
+
+@CASES.peer_of(
+    "Mahalanobis distances",
+    mahalanobis,
+    lambda n=400_000, k=12, d=10: [f32(n, d), f32(k, d, d), f32(k, d)],
+    small={"n": 7, "k": 3, "d": 4},
+)
+def _(x, precision, mean):
+    d = x[:, None] - mean
+    return (torch.einsum("nki,kij->nkj", d, precision) * d).sum(2)
