@@ -24,7 +24,7 @@ from kgen.compiler.planning.materialize import send_to_memory
 from kgen.compiler.planning.products import Product, find_contraction, find_product, shortest_side
 from kgen.compiler.planning.split_wide_statements import bindable_window
 from kgen.compiler.planning.state import PlanningState, is_storable
-from kgen.compiler.planning.strides import traffic
+from kgen.compiler.planning.strides import find_interleaving, traffic
 from kgen.compiler.planning.windows import (
     Windows,
     partial_axes,
@@ -95,8 +95,11 @@ def _first_guess(state: PlanningState, node: Node, length: int, outputs: int) ->
     if _reduces_side_of_product(state, node):
         return _guess_for_reduced_product(state, outputs)
     sizes, units = state.sizes, state.units
-    moved = traffic(state, surface(node.args))
-    is_along_rows = not moved or moved.most_common(1)[0][0] in bound_axes(node)
+    reached, over = surface(node.args), bound_axes(node)
+    moved = traffic(state, reached)
+    is_along_rows = not moved or moved.most_common(1)[0][0] in over
+    if interleaving := find_interleaving(state, reached, node.axes - set(over), over):
+        is_along_rows, outputs = True, outputs // state.points([interleaving.channel])
     if is_along_rows or outputs < _FEWEST_COLUMNS:
         shortest, longest = sizes.row_window
         is_worthwhile = outputs < _GROUPS_A_UNIT * units and length > _FEWEST_WINDOWS * shortest

@@ -3,7 +3,8 @@
 Neighbouring threads lie along the **lane dimension**, which is the one that carries most of the traffic, and each
 thread holds a vector of it. There are three cases:
 
-- In a reduction along rows, such as softmax, the lane dimension is an inner one, and threads share a row.
+- In a reduction along rows, such as softmax, the lane dimension is an inner one, and threads share a row. That
+  holds too where a few rows are interleaved, as in the mean colour of an image.
 - In a map, or a reduction down columns, it is in the grid, and each thread has outputs of its own.
 - In a transpose there are two such dimensions, and threads cover both.
 
@@ -18,7 +19,7 @@ from kgen.compiler.planning.dataflow import HEAVY, position
 from kgen.compiler.planning.ownership import most_points
 from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.state import PlanningState
-from kgen.compiler.planning.strides import contiguous_axis, traffic
+from kgen.compiler.planning.strides import Interleaving, contiguous_axis, find_interleaving, traffic
 from kgen.compiler.scheduling.constraints import (
     LARGEST_THREAD_BITS,
     SMALL_THREAD_BITS,
@@ -154,6 +155,10 @@ class _Roles:
         """The second contiguous dimension of a transpose."""
         reused = self._reused_axes() if crossing is None else frozenset()
         """A short dimension of the grid that a thread holds whole, so that its positions share their loads."""
+        self.interleaving = self._interleaving(lane) if crossing is None and not reused else None
+        """Where rows are interleaved, threads lie along the row, and each holds all the channels."""
+        if self.interleaving:
+            lane, reused = self.interleaving.row, frozenset([self.interleaving.channel])
         unshared = unshared_axes(stage)
         self.dims = dims = Dims(state, stage, lambda axis: (axis is crossing, axis in reused, axis in unshared))
         self.fixed = register_tiles(stage, dims)
@@ -177,6 +182,10 @@ class _Roles:
         self.vector_bits = {
             dim: bits_for(vector_length(state, dims, dim, stage.nodes)) for dim in (self.lane, self.crossing) if dim
         }
+        if self.interleaving and self.lane and self.reused:
+            # The channels at four positions fill whole words. But if registers are short, the channels come first.
+            spare_bits = most_register_bits(stage) - bits_for(self.reused.points)
+            self.vector_bits[self.lane] = max(min(VECTOR_BITS, spare_bits), 0)
         self.misaligned = self._misaligned_access()
 
     def _crossing_axis(self, ranked: list[tuple[Axis, int]]) -> Axis | None:
@@ -204,6 +213,14 @@ class _Roles:
         largest = max(loads, key=lambda node: self.state.points(node.axes))
         lacked = frozenset(axis for axis in stage.grid - largest.axes - stage.singles if axis.extent != 1)
         return lacked if 1 < self.state.points(lacked) <= _FEW_POINTS and lacked != stage.grid else frozenset()
+
+    def _interleaving(self, lane: Axis | None) -> Interleaving | None:
+        """The interleaved rows that the stage reduces, if their channels would otherwise be the `lane`."""
+        stage = self.stage
+        reduced = {axis for node in stage.nodes if node.op in HEAVY for axis in bound_axes(node)} - stage.grid
+        found = find_interleaving(self.state, stage.nodes, stage.grid - stage.singles, reduced - stage.held)
+        is_free = lane not in stage.held | unshared_axes(stage)
+        return found if found and found.channel is lane and is_free else None
 
     def _misaligned_access(self) -> Node | None:
         """The largest narrow store along a long odd row, if its elements would otherwise take two atomics each.
@@ -295,7 +312,14 @@ class _Layout:
             if dim not in self._tiles:
                 self._tiles[dim] = self._other_inner(dim)
         realigned = (roles.lane, roles.misaligned) if self._knobs.realigns and roles.lane and roles.misaligned else None
-        return Schedule(roles.dims, 1 << count, self._tiles, realigned=realigned)
+        return Schedule(roles.dims, 1 << count, self._tiles, unrolled=self._unrolled(), realigned=realigned)
+
+    def _unrolled(self) -> frozenset[Dim]:
+        """The dimension of interleaved channels, if a thread holds all of them and their number is a literal."""
+        channels = self._roles.reused
+        if not self._roles.interleaving or channels is None or channels.extent != channels.points:
+            return frozenset()
+        return frozenset([channels] if 1 << len(self._tiles[channels]) >= channels.points else [])
 
     def _take(self, dim: Dim, wanted: int) -> Bits:
         """Takes up to `wanted` register bits for a dimension, out of those that are left."""
