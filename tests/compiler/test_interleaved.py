@@ -1,9 +1,13 @@
 """Reductions and scans along rows whose few channels alternate in memory, as the colours of an image do."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import kgen as kg
+from kgen.compiler.planning import interleaving
+from kgen.compiler.selection import is_better
 from kgen.runtime.simulator import tensor_core_target
 from tests.programs.devices import open_device
 from tests.support.plans import plan_of
@@ -41,6 +45,14 @@ def weighted_by_the_first_channel(x):
     n, t, c = kg.axes(3)
     weight = x[n, t, 0].astype(kg.f32)
     return (kg.sum(x[n, t, c].astype(kg.f32) * weight, over=t) - kg.sum(weight, over=t)).order(n, c)
+
+
+def up_to_a_length(x):
+    n, c = kg.axes(2)
+    total = 0.0
+    for t in kg.tiles(x.shape[1] - 1 - x[n, 0, 0].astype(kg.i32)):
+        total += kg.sum(x[n, t, c].astype(kg.f32), over=t)
+    return total.order(n, c)
 
 
 def over_the_whole_batch(x):
@@ -102,3 +114,47 @@ def test_a_bundle_for_three_channels_takes_any_number(function, tmp_path):
 def test_many_rows_take_one_dispatch_in_which_a_thread_holds_all_channels(function, shape):
     (dispatch,) = plan_of(function, f"f32[{shape}]", tensor_core_target()).dispatches()
     assert "c: grid, unrolled" in str(dispatch.schedule)
+
+
+def mean_direction(x):
+    n, t, c = kg.axes(3)
+    return kg.mean(x[n, t, c] * kg.rsqrt(kg.sum(x[n, t, c] ** 2, over=c)), over=t).order(n, c)
+
+
+def ranges_below_the_widest(x):
+    n, t, c = kg.axes(3)
+    extent = kg.max(x[n, t, c], over=t) - kg.min(x[n, t, c], over=t)
+    return (extent - kg.max(extent, over=c)).order(n, c)
+
+
+def sliding_sums(x):
+    (n, c), i, k = kg.axes(2), kg.arange(x.shape[1] - 256), kg.arange(257)
+    return kg.sum(x[n, i + k, c], over=k).order(n, i, c)
+
+
+def to_time_major(x):
+    n, t, c = kg.axes(3)
+    return (kg.max(x[n, t, c], over=t) - x[n, t, c]).order(t, n, c)
+
+
+@pytest.mark.parametrize(
+    ("function", "signature"),
+    [
+        (mean_direction, "f32[512, 50176, 7]"),
+        (ranges_below_the_widest, "f32[512, 50176, 7]"),
+        (sliding_sums, "f32[16, 48000, 6]"),
+        (to_time_major, "f16[300000, 40, 7]"),
+        (up_to_a_length, "f16[300000, 40, 7]"),
+    ],
+)
+def test_a_plan_is_no_slower_than_with_the_channels_as_columns(function, signature):
+    chosen = plan_of(function, signature, tensor_core_target())
+    with mock.patch.object(interleaving, "_interleaving_of", lambda *_: None):
+        as_columns = plan_of(function, signature, tensor_core_target())
+    assert not is_better(as_columns.seconds, chosen.seconds)
+
+
+def test_a_tensor_may_take_more_bindings_than_there_are():
+    x = array((9, 67, 7), np.int16)
+    with open_device("few-pages"):
+        np.testing.assert_array_equal(kg.kernel(totals)(x), x.sum(1))

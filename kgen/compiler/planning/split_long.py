@@ -20,11 +20,12 @@ from kgen.compiler.planning.dataflow import (
     surface,
 )
 from kgen.compiler.planning.decisions import Topic
+from kgen.compiler.planning.interleaving import find_interleaving
 from kgen.compiler.planning.materialize import send_to_memory
 from kgen.compiler.planning.products import Product, find_contraction, find_product, shortest_side
 from kgen.compiler.planning.split_wide_statements import bindable_window
 from kgen.compiler.planning.state import PlanningState, is_storable
-from kgen.compiler.planning.strides import find_interleaving, traffic
+from kgen.compiler.planning.strides import traffic
 from kgen.compiler.planning.windows import (
     Windows,
     partial_axes,

@@ -1,8 +1,7 @@
 """Estimates how far an access moves through memory along each axis. Only choices depend on this, and no answer does."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
-from typing import NamedTuple
+from collections.abc import Iterable
 
 from kgen.compiler.planning.dataflow import host_value
 from kgen.compiler.planning.state import PlanningState, space_of
@@ -15,19 +14,6 @@ _DEPTH = 8
 """How many ops deep an index is followed. Anything further counts as data."""
 NEAR = 4
 """Steps up to this many elements still share cache lines between neighbouring threads."""
-_MOST_CHANNELS = 7
-"""With more, the channels at one position fill a sector of memory, so threads can lie along them."""
-_SHORTEST_INTERLEAVED = 32
-"""Rows that are shorter give a subgroup too little to share."""
-
-
-class Interleaving(NamedTuple):
-    """A few rows whose elements alternate in memory, as the colours of an image's pixels do."""
-
-    channel: Axis
-    """The short axis that tells the rows apart."""
-    row: Axis
-    """The axis that comes next in memory."""
 
 
 def strides(state: PlanningState, access: Node) -> dict[Axis, float]:
@@ -72,29 +58,6 @@ def traffic(state: PlanningState, nodes: Iterable[Node]) -> Counter[Axis]:
         if node.op in ("load", "store") and (axis := contiguous_axis(state, node)):
             moved[axis] += state.points(space_of(state, node)) * node.attrs["tensor"].dtype.itemsize
     return moved
-
-
-def find_interleaving(
-    state: PlanningState, nodes: Iterable[Node], kept: frozenset[Axis], reduced: Collection[Axis]
-) -> Interleaving | None:
-    """The interleaved rows of the largest load among `nodes`, if the rows are `reduced` and the channels `kept`.
-
-    Threads should then lie along the row, although it is the channels that are contiguous. A load that lacks a kept
-    axis does not count: it is read many times, so it comes from the cache.
-    """
-    loads = (node for node in nodes if node.op == "load")
-    load = max(loads, key=lambda node: state.points(node.axes) * node.attrs["tensor"].dtype.itemsize, default=None)
-    if load is None or state.points(kept - load.axes) > 1:
-        return None
-    channel, steps = contiguous_axis(state, load), strides(state, load)
-    if channel is None or channel not in kept or steps[channel] != 1:
-        return None
-    channels, row, length = state.points([channel]), None, 1
-    for axis in sorted(steps, key=steps.__getitem__):
-        if axis in reduced and steps[axis] == channels * length:
-            row, length = row or axis, length * state.points([axis])
-    is_interleaved = channels <= _MOST_CHANNELS and length >= _SHORTEST_INTERLEAVED
-    return Interleaving(channel, row) if row and is_interleaved else None
 
 
 def memory_order(state: PlanningState, axes: Iterable[Axis], nodes: Iterable[Node]) -> tuple[Axis, ...]:

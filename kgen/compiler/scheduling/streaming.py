@@ -16,10 +16,11 @@ from typing import NamedTuple
 
 from kgen.compiler.planning.accumulation import is_tally
 from kgen.compiler.planning.dataflow import HEAVY, position
+from kgen.compiler.planning.interleaving import Interleaving, find_interleaving
 from kgen.compiler.planning.ownership import most_points
 from kgen.compiler.planning.stages import Stage
 from kgen.compiler.planning.state import PlanningState
-from kgen.compiler.planning.strides import Interleaving, contiguous_axis, find_interleaving, traffic
+from kgen.compiler.planning.strides import contiguous_axis, traffic
 from kgen.compiler.scheduling.constraints import (
     LARGEST_THREAD_BITS,
     SMALL_THREAD_BITS,
@@ -154,9 +155,9 @@ class _Roles:
         crossing = self._crossing_axis(ranked)
         """The second contiguous dimension of a transpose."""
         reused = self._reused_axes() if crossing is None else frozenset()
-        """A short dimension of the grid that a thread holds whole, so that its positions share their loads."""
+        """A short dimension of the grid that a thread holds whole, since its positions share loads or cache lines."""
         self.interleaving = self._interleaving(lane) if crossing is None and not reused else None
-        """Where rows are interleaved, threads lie along the row, and each holds all the channels."""
+        """Where rows are interleaved, the row is the lane dimension, and the channels are the reused one."""
         if self.interleaving:
             lane, reused = self.interleaving.row, frozenset([self.interleaving.channel])
         unshared = unshared_axes(stage)
@@ -217,10 +218,11 @@ class _Roles:
     def _interleaving(self, lane: Axis | None) -> Interleaving | None:
         """The interleaved rows that the stage reduces, if their channels would otherwise be the `lane`."""
         stage = self.stage
+        if lane not in stage.grid - stage.held - unshared_axes(stage):
+            return None
         reduced = {axis for node in stage.nodes if node.op in HEAVY for axis in bound_axes(node)} - stage.grid
         found = find_interleaving(self.state, stage.nodes, stage.grid - stage.singles, reduced - stage.held)
-        is_free = lane not in stage.held | unshared_axes(stage)
-        return found if found and found.channel is lane and is_free else None
+        return found if found and found.channel is lane else None
 
     def _misaligned_access(self) -> Node | None:
         """The largest narrow store along a long odd row, if its elements would otherwise take two atomics each.
