@@ -15,11 +15,14 @@ from kgen.ir.nodes import Axis, Node
 from kgen.ir.tensor import bound_axes
 
 _MOST_CHANNELS = 7
-"""More take too many registers, and eight of four bytes fill a sector of memory, so threads can lie along them."""
+"""The most channels that a thread holds, and so the longest step along an interleaved row.
+
+More take too many registers. And eight of four bytes fill a sector of memory, so threads can lie along them.
+"""
 _MOST_REDUCED_CHANNELS = 4
-"""A reduction over more channels is a loop, which would go along the row once for each."""
+"""The most channels, if they are reduced too. More make a loop, which would go along the row once for each."""
 _SHORTEST_ROW = 32
-"""A shorter row gives a subgroup too little to share."""
+"""The fewest positions of a row. With fewer, a subgroup has too little to share."""
 
 _AS_ROWS = Topic("the channels of {} are reduced as interleaved rows", "the channels of {} are reduced as columns")
 

@@ -156,11 +156,11 @@ class _Roles:
         """The second contiguous dimension of a transpose."""
         reused = self._reused_axes() if crossing is None else frozenset()
         """A short dimension of the grid that a thread holds whole, since its positions share loads or cache lines."""
-        self.interleaving = self._interleaving(lane) if crossing is None and not reused else None
+        unshared = unshared_axes(stage)
+        self.interleaving = self._interleaving(lane, unshared) if crossing is None and not reused else None
         """Where rows are interleaved, the row is the lane dimension, and the channels are the reused one."""
         if self.interleaving:
             lane, reused = self.interleaving.row, frozenset([self.interleaving.channel])
-        unshared = unshared_axes(stage)
         self.dims = dims = Dims(state, stage, lambda axis: (axis is crossing, axis in reused, axis in unshared))
         self.fixed = register_tiles(stage, dims)
         """The tiles of the dimensions that loops hold, which no knob changes."""
@@ -215,10 +215,10 @@ class _Roles:
         lacked = frozenset(axis for axis in stage.grid - largest.axes - stage.singles if axis.extent != 1)
         return lacked if 1 < self.state.points(lacked) <= _FEW_POINTS and lacked != stage.grid else frozenset()
 
-    def _interleaving(self, lane: Axis | None) -> Interleaving | None:
+    def _interleaving(self, lane: Axis | None, unshared: frozenset[Axis]) -> Interleaving | None:
         """The interleaved rows that the stage reduces, if their channels would otherwise be the `lane`."""
         stage = self.stage
-        if lane not in stage.grid - stage.held - unshared_axes(stage):
+        if lane not in stage.grid - stage.held - unshared:
             return None
         reduced = {axis for node in stage.nodes if node.op in HEAVY for axis in bound_axes(node)} - stage.grid
         found = find_interleaving(self.state, stage.nodes, stage.grid - stage.singles, reduced - stage.held)
